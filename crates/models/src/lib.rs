@@ -1,0 +1,1 @@
+//! Finds and reads checkpoints, and turns each model family into a program.

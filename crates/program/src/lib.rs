@@ -1,0 +1,22 @@
+//! What a model and a platform agree on.
+//!
+//! A model family emits a [`Program`]: a flat list of coarse [`Op`]s. A [`Platform`] compiles it into a [`Runner`],
+//! which executes [`Step`]s. The [`Interpreter`] is the platform that every other one is tested against.
+
+mod interpreter;
+mod op;
+mod platform;
+mod rows;
+pub mod sampler;
+mod step;
+mod weight;
+
+pub use interpreter::Interpreter;
+pub use op::{Attention, Expert, Op, Program, Rope, Value};
+pub use platform::{Batching, Device, Options, Platform, Precision, Runner, Unavailable};
+pub use rows::{RowState, Rows};
+pub use step::{
+    Admission, KernelTime, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling,
+    Span, Step, StepOutput, TokenId,
+};
+pub use weight::{BlockScales, Format, Weight, fp8_to_f32};

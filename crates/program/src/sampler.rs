@@ -1,0 +1,157 @@
+//! The definition of sampling, which device samplers follow.
+//!
+//! Logits pass through, in order: mask, suppression, bias, penalties, temperature, min-p, top-k and top-p. Each cut is
+//! a threshold, so tokens that tie stay or go together. The token drawn is the largest after adding Gumbel noise that
+//! depends on the seed, the position and the token id alone.
+
+use std::collections::BTreeMap;
+
+use crate::{Logprobs, Pick, RowState, Sampling, TokenId};
+
+/// Temperatures below this are greedy; dividing by them could overflow.
+pub const GREEDY_BELOW: f32 = 1e-5;
+
+const RULED_OUT: f32 = f32::NEG_INFINITY;
+
+/// Scores the row's token at `position` if it has one, and draws it otherwise. `logits` excludes padding ids.
+pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u32]>) -> Pick {
+    let sampling = &row.sampling;
+    let given = row.tokens.get(position).copied();
+    let corrupted = Pick { token: given.unwrap_or(0), logprobs: None, corrupted: true };
+    let report = |token: TokenId, scores: &[f32]| Pick {
+        token,
+        logprobs: sampling.logprobs.map(|count| logprobs(scores, token, count)),
+        corrupted: false,
+    };
+    if !logits.iter().all(|logit| logit.is_finite()) {
+        return corrupted;
+    }
+    if let Some(token) = given {
+        return report(token, logits);
+    }
+    let mut scores = logits.to_vec();
+    adjust(&mut scores, row, allowed);
+    let mut token = argmax(scores.iter().copied());
+    let best = scores[token as usize];
+    if !best.is_finite() {
+        return corrupted;
+    }
+    if sampling.temperature >= GREEDY_BELOW {
+        scores.iter_mut().for_each(|score| *score = (*score - best) / sampling.temperature);
+        truncate(&mut scores, sampling);
+        let key = noise_key(sampling.seed, position);
+        let noisy = |(id, &score): (TokenId, &f32)| if score < -NOISE_SPREAD { score } else { score + gumbel(key, id) };
+        token = argmax((0..).zip(&scores).map(noisy));
+    }
+    report(token, if sampling.processed_logprobs { &scores } else { logits })
+}
+
+/// Applies the mask, suppression, bias and penalties.
+fn adjust(scores: &mut [f32], row: &RowState, allowed: Option<&[u32]>) {
+    let sampling = &row.sampling;
+    if let Some(words) = allowed {
+        for (id, score) in scores.iter_mut().enumerate() {
+            if words.get(id / 32).is_none_or(|word| word >> (id % 32) & 1 == 0) {
+                *score = RULED_OUT;
+            }
+        }
+    }
+    if row.tokens.len() - row.prompt_len < sampling.min_tokens {
+        sampling.suppress.iter().for_each(|&id| scores[id as usize] = RULED_OUT);
+    }
+    sampling.bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
+    if (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) == (1.0, 0.0, 0.0) {
+        return;
+    }
+    // The repetition penalty sees the prompt too; the other two count generated tokens alone.
+    let mut generated = BTreeMap::<TokenId, u32>::new();
+    for (position, &id) in row.tokens.iter().enumerate() {
+        *generated.entry(id).or_default() += u32::from(position >= row.prompt_len);
+    }
+    for (id, count) in generated {
+        let score = &mut scores[id as usize];
+        *score = if *score > 0.0 { *score / sampling.repetition_penalty } else { *score * sampling.repetition_penalty };
+        if count > 0 {
+            *score -= sampling.frequency_penalty * count as f32 + sampling.presence_penalty;
+        }
+    }
+}
+
+/// Applies min-p, top-k and top-p to scores whose maximum is zero.
+fn truncate(scores: &mut [f32], sampling: &Sampling) {
+    let mut floor = sampling.min_p.ln();
+    if sampling.top_k > 0 || sampling.top_p < 1.0 {
+        let mut kept: Vec<f32> = scores.iter().copied().filter(|&score| score >= floor).collect();
+        if (1..kept.len()).contains(&sampling.top_k) {
+            floor = *kept.select_nth_unstable_by(sampling.top_k - 1, |a, b| b.total_cmp(a)).1;
+            kept.retain(|&score| score >= floor);
+        }
+        if sampling.top_p < 1.0 {
+            let wanted = f64::from(sampling.top_p) * mass(&kept, 0.0);
+            floor = nucleus_floor(&mut kept, wanted);
+        }
+    }
+    scores.iter_mut().filter(|score| **score < floor).for_each(|score| *score = RULED_OUT);
+}
+
+/// The highest score such that it and all above it have the wanted mass. Bisects, so that nothing is sorted.
+fn nucleus_floor(mut scores: &mut [f32], mut wanted: f64) -> f32 {
+    while scores.len() > 1 {
+        let half = scores.len() / 2;
+        scores.select_nth_unstable_by(half, |a, b| b.total_cmp(a));
+        let (upper, lower) = scores.split_at_mut(half);
+        let upper_mass = mass(upper, 0.0);
+        (scores, wanted) = if upper_mass >= wanted { (upper, wanted) } else { (lower, wanted - upper_mass) };
+    }
+    scores[0]
+}
+
+fn mass(scores: &[f32], max: f32) -> f64 {
+    scores.iter().map(|score| f64::from((score - max).exp())).sum()
+}
+
+/// The index of the largest value; the lowest such index on a tie.
+fn argmax(values: impl Iterator<Item = f32>) -> TokenId {
+    (0..).zip(values).fold((0, RULED_OUT), |best, next| if next.1 > best.1 { next } else { best }).0
+}
+
+fn logprobs(scores: &[f32], token: TokenId, count: usize) -> Logprobs {
+    let max = scores.iter().copied().fold(RULED_OUT, f32::max);
+    let log_sum = mass(scores, max).ln() as f32;
+    let mut top: Vec<(TokenId, f32)> = Vec::new();
+    for (id, &score) in (0..).zip(scores).filter(|(_, score)| **score > RULED_OUT) {
+        if top.len() < count || top.last().is_some_and(|last| score > last.1) {
+            top.insert(top.partition_point(|entry| entry.1 >= score), (id, score));
+            top.truncate(count);
+        }
+    }
+    top.iter_mut().for_each(|entry| entry.1 = entry.1 - max - log_sum);
+    let score = scores[token as usize];
+    let likelier = scores.iter().filter(|&&other| other > score).count();
+    Logprobs { logprob: score - max - log_sum, rank: likelier as u32 + 1, top }
+}
+
+/// [`gumbel`] lies between -2.9 and 22.9, so a token this far behind the best cannot win and needs no noise.
+const NOISE_SPREAD: f32 = 26.0;
+
+/// Mixes a seed and a position into the key of that position's noise.
+pub fn noise_key(seed: u64, position: usize) -> u64 {
+    let mix = |mut x: u64| {
+        x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    };
+    mix(mix(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+}
+
+/// Standard Gumbel noise. Small uniforms give the large values, so the winning tail has all 32 bits of resolution.
+pub fn gumbel(key: u64, id: TokenId) -> f32 {
+    let mix = |mut x: u32| {
+        x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
+        x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
+        x ^ x >> 16
+    };
+    let bits = mix(mix(id ^ key as u32).wrapping_add((key >> 32) as u32));
+    let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(1.0 - f32::EPSILON / 2.0);
+    -(-(-uniform).ln_1p()).ln()
+}

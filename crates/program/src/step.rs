@@ -1,0 +1,145 @@
+//! What goes to a platform for one step, and what comes back.
+
+use std::time::Duration;
+
+/// Tokens in one KV page.
+pub const PAGE_TOKENS: usize = 16;
+/// The most alternatives that a position can report.
+pub const MAX_TOP_LOGPROBS: usize = 20;
+/// The most entries in [`Sampling::bias`], and in [`Sampling::suppress`].
+pub const MAX_BIASES: usize = 1024;
+
+pub type TokenId = u32;
+
+/// One page of KV, across all layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PageId(pub u32);
+
+/// The device state that a running request owns: its tokens, page table and sampling settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Row(pub u32);
+
+/// Steps take effect in the order submitted, so a later step may reuse a row or a page while an earlier one is in
+/// flight. Within a layer, every span stores its KV before any span attends, so a span may read a page that another
+/// span of the same step fills.
+#[derive(Clone, Debug, Default)]
+pub struct Step {
+    pub admissions: Vec<Admission>,
+    /// At least one, and at most one for each row.
+    pub spans: Vec<Span>,
+}
+
+/// Gives a row to a request, with an empty page table. The same step holds the row's first span.
+#[derive(Clone, Debug)]
+pub struct Admission {
+    pub row: Row,
+    /// The prompt, then whatever was generated before a preemption.
+    pub tokens: Vec<TokenId>,
+    pub prompt_len: usize,
+    pub sampling: Sampling,
+}
+
+/// Computes positions `start..start + len` of a row. The row's pages hold the KV of all earlier positions.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub row: Row,
+    pub start: usize,
+    pub len: usize,
+    /// Appended to the row's page table, which then covers `start + len` tokens. A page that has never been written
+    /// for this row may hold anything, NaN included.
+    pub new_pages: Vec<PageId>,
+    /// How many of the span's last positions yield a [`Pick`] of the token after them. A token that came with the
+    /// admission is only scored. Any other is drawn and appended to the row, where the next step finds it.
+    pub picks: usize,
+}
+
+impl Span {
+    pub fn end(&self) -> usize {
+        self.start + self.len
+    }
+}
+
+/// How a row's tokens are drawn. [`crate::sampler`] defines each field's meaning.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    pub seed: u64,
+    /// 0 is greedy.
+    pub temperature: f32,
+    /// 0 keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub repetition_penalty: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    /// Added to logits. Each token appears once.
+    pub bias: Vec<(TokenId, f32)>,
+    /// Not drawn until `min_tokens` have been generated.
+    pub suppress: Vec<TokenId>,
+    pub min_tokens: usize,
+    /// Report logprobs, with this many alternatives.
+    pub logprobs: Option<usize>,
+    /// Report the distribution that a token was drawn from, not the model's own.
+    pub processed_logprobs: bool,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            bias: Vec::new(),
+            suppress: Vec::new(),
+            min_tokens: 0,
+            logprobs: None,
+            processed_logprobs: false,
+        }
+    }
+}
+
+/// The tokens that a row may draw in one step: token `t` is bit `t % 32` of word `t / 32`. Missing words are zero.
+#[derive(Clone, Debug)]
+pub struct Mask {
+    pub row: Row,
+    pub allowed: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct StepOutput {
+    /// Each span's picks, in the order of the step's spans.
+    pub picks: Vec<Pick>,
+    /// Empty unless the runner is profiling.
+    pub kernels: Vec<KernelTime>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pick {
+    pub token: TokenId,
+    /// Present if the row's sampling asks for them.
+    pub logprobs: Option<Logprobs>,
+    /// A logit was not finite, or no token was allowed. A drawn `token` is then 0, and there are no logprobs.
+    pub corrupted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub logprob: f32,
+    /// One more than the number of likelier tokens.
+    pub rank: u32,
+    /// The likeliest tokens, best first, ties by id. Tokens that are ruled out do not appear.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct KernelTime {
+    pub name: &'static str,
+    /// Since profiling was switched on.
+    pub start: Duration,
+    pub duration: Duration,
+}

@@ -1,0 +1,1 @@
+//! Decides what each step computes: queues, KV pages and the prefix cache.
