@@ -12,6 +12,9 @@ use crate::{
 /// One vector for each token.
 type Matrix = Vec<Vec<f32>>;
 
+/// A page and a place in it.
+type Slot = (PageId, usize);
+
 pub struct Interpreter;
 
 impl Platform for Interpreter {
@@ -43,8 +46,8 @@ struct Machine {
     vocab: usize,
     pages: usize,
     rows: Rows,
-    /// The key and value of each attention op, page and place in the page.
-    kv: HashMap<(usize, (PageId, usize)), [Vec<f32>; 2]>,
+    /// The key and value of each attention op and slot.
+    kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
     spans: Vec<Span>,
     logits: Matrix,
     done: VecDeque<StepOutput>,
