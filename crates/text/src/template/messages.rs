@@ -1,0 +1,81 @@
+//! Turns messages as clients send them into what templates expect.
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+/// What one template understands.
+pub struct Dialect {
+    /// Otherwise a developer message becomes a system message.
+    pub developer_role: bool,
+    /// For every other role, content parts are joined into one string.
+    pub roles_with_parts: Vec<&'static str>,
+}
+
+impl Dialect {
+    pub fn prepare(&self, message: &Value) -> Result<Value> {
+        let mut fields = message.as_object().context("a message must be an object")?.clone();
+        // Templates ask whether a key is there, and would print a null as "None".
+        fields.retain(|key, value| !(value.is_null() || key == "tool_calls" && *value == json!([])));
+        let mut message = Value::Object(fields);
+
+        if message["role"] == "developer" && !self.developer_role {
+            message["role"] = "system".into();
+        }
+        let role = message["role"].as_str().context("role must be a string")?;
+        match &message["content"] {
+            Value::Null => message["content"] = "".into(),
+            Value::String(_) => {}
+            Value::Array(parts) => {
+                let texts = parts.iter().map(part_text).collect::<Result<Vec<_>>>()?;
+                message["content"] = if self.roles_with_parts.contains(&role) {
+                    texts.iter().map(|text| json!({"type": "text", "text": text})).collect()
+                } else {
+                    texts.join("\n").into()
+                };
+            }
+            _ => bail!("content must be a string, a list of parts or null"),
+        }
+
+        // Clients and templates each know the reasoning by one of these names.
+        let names = ["reasoning_content", "thinking", "reasoning"];
+        if let Some(reasoning) = names.iter().find_map(|name| message.get(name)).cloned() {
+            names.iter().for_each(|name| message[name] = reasoning.clone());
+        }
+        if let Some(calls) = message.get_mut("tool_calls") {
+            calls.as_array_mut().context("tool_calls must be a list")?.iter_mut().for_each(parse_arguments);
+        }
+        Ok(message)
+    }
+}
+
+fn part_text(part: &Value) -> Result<&str> {
+    if let Some(text) = part.as_str() {
+        return Ok(text);
+    }
+    let kind = part["type"].as_str().unwrap_or("text");
+    let is_text = ["text", "input_text", "output_text", "refusal"].contains(&kind);
+    ensure!(is_text, "content of type {kind:?} is not supported; this model takes only text");
+    let key = if kind == "refusal" { kind } else { "text" };
+    part[key].as_str().with_context(|| format!("a content part of type {kind:?} needs a string in {key:?}"))
+}
+
+/// The API carries arguments as JSON text, but templates expect an object. Text that is not JSON stays as it is, so
+/// that a call that was once cut short does not spoil the rest of the conversation.
+fn parse_arguments(call: &mut Value) {
+    let Some(function) = call.get_mut("function").and_then(Value::as_object_mut) else { return };
+    let parsed = match function.get("arguments") {
+        Some(Value::String(text)) if !text.trim().is_empty() => serde_json::from_str(text).ok(),
+        Some(Value::String(_) | Value::Null) | None => Some(json!({})),
+        Some(_) => None,
+    };
+    function.extend(parsed.map(|arguments| ("arguments".to_owned(), arguments)));
+}
+
+/// The text that a prepared message ends with.
+pub fn last_text(message: &mut Value) -> Option<&mut String> {
+    let text = match &mut message["content"] {
+        Value::Array(parts) => &mut parts.last_mut()?["text"],
+        text => text,
+    };
+    if let Value::String(text) = text { Some(text) } else { None }
+}
