@@ -1,1 +1,79 @@
 //! Finds and reads checkpoints, and turns each model family into a program.
+//!
+//! [`resolve`] turns a hub name into a folder, and [`load`] turns a folder into a [`Model`].
+
+mod blocks;
+mod builder;
+mod config;
+mod families;
+mod fp8;
+mod hub;
+mod json;
+mod rope;
+mod tensors;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+mod windows;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tokmill_program::{Program, TokenId};
+
+use crate::builder::Builder;
+use crate::config::Config;
+use crate::json::Json;
+use crate::tensors::Tensors;
+
+pub use hub::{HubOptions, resolve};
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    pub program: Program,
+    /// The most tokens that the model can attend over.
+    pub context: usize,
+    /// The width of the logits, which may be padded past the tokenizer's size.
+    pub vocab: usize,
+    /// The end-of-sequence ids of `config.json` and `generation_config.json`, sorted.
+    pub eos: Vec<TokenId>,
+    pub generation: Generation,
+}
+
+/// The sampling defaults in `generation_config.json`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Generation {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub max_new_tokens: Option<usize>,
+}
+
+/// Reads a checkpoint's settings and maps its weights, whose bytes stay on disk until a platform compiles them.
+pub fn load(folder: &Path) -> Result<Model> {
+    read(folder).with_context(|| format!("cannot load the model in {}", folder.display()))
+}
+
+fn read(folder: &Path) -> Result<Model> {
+    let config = Config::read(folder)?;
+    let tensors = Tensors::open(folder, config.fp8_block)?;
+    let mut builder = Builder::new(&config, &tensors);
+    (config.family.build)(&config, &mut builder)?;
+
+    let path = folder.join("generation_config.json");
+    let settings = if path.exists() { Json::read(&path)? } else { Json::default() };
+    let mut eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
+    eos.sort_unstable();
+    eos.dedup();
+    let generation = Generation {
+        temperature: settings.get("temperature")?,
+        // vLLM's users write -1 for "keep all".
+        top_k: settings.get::<isize>("top_k")?.map(|top_k| top_k.max(0).unsigned_abs()),
+        top_p: settings.get("top_p")?,
+        min_p: settings.get("min_p")?,
+        repetition_penalty: settings.get("repetition_penalty")?,
+        max_new_tokens: settings.get("max_new_tokens")?,
+    };
+    Ok(Model { program: builder.finish(), context: config.context, vocab: config.vocab, eos, generation })
+}

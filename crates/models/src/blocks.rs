@@ -1,0 +1,125 @@
+//! The blocks that families compose. Platforms fuse by matching the order in which these emit their ops.
+
+use anyhow::{Result, ensure};
+use tokmill_program::{Attention, Expert, Op, Value};
+
+use crate::builder::Builder;
+use crate::config::Config;
+
+#[derive(Clone, Copy)]
+pub struct SelfAttention {
+    pub shape: Attention,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// Norm each head of q and k before the rope.
+    pub qk_norm: bool,
+}
+
+impl SelfAttention {
+    pub fn plain(config: &Config) -> Self {
+        Self { shape: config.attention, qkv_bias: false, output_bias: false, qk_norm: false }
+    }
+
+    /// With biases on all four projections if the config sets `attention_bias`.
+    pub fn with_optional_bias(config: &Config) -> Result<Self> {
+        let bias = config.json.flag("attention_bias")?;
+        Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::plain(config) })
+    }
+
+    pub fn window(self, window: Option<usize>) -> Self {
+        Self { shape: Attention { window, ..self.shape }, ..self }
+    }
+
+    pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
+        let Attention { heads, kv_heads, head_dim, .. } = self.shape;
+        let mut q = b.linear(x, "self_attn.q_proj", heads * head_dim, self.qkv_bias)?;
+        let mut k = b.linear(x, "self_attn.k_proj", kv_heads * head_dim, self.qkv_bias)?;
+        let v = b.linear(x, "self_attn.v_proj", kv_heads * head_dim, self.qkv_bias)?;
+        if self.qk_norm {
+            q = b.norm(q, "self_attn.q_norm", head_dim)?;
+            k = b.norm(k, "self_attn.k_norm", head_dim)?;
+        }
+        let [q, k] = [q, k].map(|x| b.push(Op::Rope { x, rope: b.config.rope.clone() }));
+        let mixed = b.push(Op::Attention { q, k, v, shape: self.shape });
+        b.linear(mixed, "self_attn.o_proj", b.config.hidden, self.output_bias)
+    }
+}
+
+pub fn gated_mlp(b: &mut Builder, x: Value, bias: bool) -> Result<Value> {
+    let width = b.config.json.size("intermediate_size")?;
+    let gate = b.linear(x, "mlp.gate_proj", width, bias)?;
+    let up = b.linear(x, "mlp.up_proj", width, bias)?;
+    let gated = b.push(Op::SwiGlu { gate, up });
+    b.linear(gated, "mlp.down_proj", b.config.hidden, bias)
+}
+
+/// A router and its experts.
+pub struct Mixture {
+    experts: usize,
+    top_k: usize,
+    width: usize,
+    normalize: bool,
+}
+
+/// The names under which a checkpoint may keep a mixture.
+pub struct Layout {
+    pub router: &'static str,
+    pub experts: Experts,
+}
+
+pub enum Experts {
+    /// `{prefix}.{expert}.{name}.weight`, for the names of gate, up and down.
+    Separate { prefix: &'static str, names: [&'static str; 3] },
+    /// Two stacks with a matrix for each expert. The rows of the gate come before those of up.
+    Fused { gate_up: &'static str, down: &'static str },
+}
+
+/// As transformers holds most mixtures in memory, and so as trainers often save them.
+pub const FUSED: Layout = Layout {
+    router: "mlp.gate",
+    experts: Experts::Fused { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
+};
+
+impl Mixture {
+    /// `width` is the config's key for an expert's inner width.
+    pub fn new(config: &Config, width: &str, normalize: bool) -> Result<Self> {
+        let json = &config.json;
+        let experts = json.optional_size("num_experts")?.map_or_else(|| json.size("num_local_experts"), Ok)?;
+        let top_k = json.size("num_experts_per_tok")?;
+        ensure!(top_k <= experts, "{} is {top_k}, but there are {experts} experts", json.name("num_experts_per_tok"));
+        Ok(Self { experts, top_k, width: json.size(width)?, normalize })
+    }
+
+    /// Reads the layout that the checkpoint has. If it has none, the error names a tensor of the first.
+    pub fn emit(&self, b: &mut Builder, x: Value, layouts: &[Layout]) -> Result<Value> {
+        let present = |layout: &&Layout| match layout.experts {
+            Experts::Separate { prefix, names: [gate, ..] } => b.has(&format!("{prefix}.0.{gate}.weight")),
+            Experts::Fused { gate_up, .. } => b.has(gate_up),
+        };
+        let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
+        let logits = b.linear(x, layout.router, self.experts, false)?;
+        let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize });
+        let experts = self.read(b, &layout.experts)?;
+        Ok(b.push(Op::Experts { x, route, experts }))
+    }
+
+    fn read(&self, b: &Builder, experts: &Experts) -> Result<Vec<Expert>> {
+        let (hidden, width) = (b.config.hidden, self.width);
+        match *experts {
+            Experts::Separate { prefix, names: [gate, up, down] } => {
+                let expert = |index| {
+                    let weight = |name, shape: [usize; 2]| b.weight(&format!("{prefix}.{index}.{name}.weight"), &shape);
+                    let (gate, up) = (weight(gate, [width, hidden])?, weight(up, [width, hidden])?);
+                    Ok(Expert { gate, up, down: weight(down, [hidden, width])? })
+                };
+                (0..self.experts).map(expert).collect()
+            }
+            Experts::Fused { gate_up, down } => {
+                let halves = b.slices(gate_up, [self.experts, 2 * width, hidden], 2)?;
+                let downs = b.slices(down, [self.experts, hidden, width], 1)?;
+                let pairs = halves.as_chunks().0.iter().cloned();
+                Ok(pairs.zip(downs).map(|([gate, up], down)| Expert { gate, up, down }).collect())
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! The part of `config.json` that every family shares.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokmill_program::{Attention, Rope};
+
+use crate::families::{self, Family};
+use crate::json::Json;
+use crate::{fp8, rope};
+
+/// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
+const MAX_HEAD_DIM: usize = 4096;
+
+pub struct Config {
+    pub family: &'static Family,
+    /// The whole file, for the fields that a family has of its own.
+    pub json: Json,
+    pub vocab: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub context: usize,
+    pub eps: f32,
+    pub tied: bool,
+    /// With the usual scale, and no window.
+    pub attention: Attention,
+    pub rope: Arc<Rope>,
+    /// The rows and columns that share one FP8 scale, in a checkpoint that has block scales.
+    pub fp8_block: Option<[usize; 2]>,
+}
+
+impl Config {
+    /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
+    pub fn read(folder: &Path) -> Result<Self> {
+        let mut json = Json::read(&folder.join("config.json"))?;
+        let family = families::find(&json)?;
+        family.defaults.iter().for_each(|&(key, value)| json.set_default(key, value));
+
+        let activation = json.get("hidden_act")?.unwrap_or(String::from("silu"));
+        ensure!(
+            ["silu", "swish"].contains(&activation.as_str()),
+            "{} is `{activation}`, but the only supported activation is silu",
+            json.name("hidden_act")
+        );
+        let hidden = json.size("hidden_size")?;
+        let attention = attention(&json, hidden)?;
+        let (rope, context) = rope::read(&json, attention.head_dim)?;
+        Ok(Self {
+            family,
+            vocab: json.size("vocab_size")?,
+            hidden,
+            layers: json.size("num_hidden_layers")?,
+            context,
+            eps: json.positive("rms_norm_eps")? as f32,
+            tied: json.flag("tie_word_embeddings")?,
+            attention,
+            rope: Arc::new(rope),
+            fp8_block: fp8::read_scheme(&json)?,
+            json,
+        })
+    }
+}
+
+fn attention(json: &Json, hidden: usize) -> Result<Attention> {
+    let heads = json.size("num_attention_heads")?;
+    let kv_heads = json.optional_size("num_key_value_heads")?.unwrap_or(heads);
+    let head_dim = json.optional_size("head_dim")?.unwrap_or(hidden / heads);
+    ensure!(
+        heads.is_multiple_of(kv_heads),
+        "{} is {kv_heads}, which does not divide the {heads} attention heads",
+        json.name("num_key_value_heads")
+    );
+    ensure!(
+        head_dim.is_multiple_of(2) && (2..=MAX_HEAD_DIM).contains(&head_dim),
+        "{} is {head_dim}, but must be an even number from 2 to {MAX_HEAD_DIM}",
+        json.name("head_dim")
+    );
+    Ok(Attention { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5) as f32, window: None })
+}

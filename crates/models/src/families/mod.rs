@@ -1,0 +1,52 @@
+//! One file for each model family, and the table that finds it.
+
+mod granite_moe;
+mod llama;
+mod mistral;
+mod mixtral;
+mod qwen2;
+mod qwen3;
+mod qwen3_moe;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::Value;
+
+use crate::builder::Builder;
+use crate::config::Config;
+use crate::json::Json;
+
+pub struct Family {
+    /// The `model_type` in `config.json`.
+    name: &'static str,
+    /// What transformers assumes in this family for fields that a config leaves out.
+    pub defaults: &'static [(&'static str, u32)],
+    /// Emits the whole forward pass, and returns the logits.
+    pub build: fn(&Config, &mut Builder) -> Result<Value>,
+}
+
+const FAMILIES: &[Family] = &[
+    Family { name: "granitemoe", defaults: &[], build: granite_moe::build },
+    Family { name: "llama", defaults: &[], build: llama::build },
+    Family { name: "mistral", defaults: &[("sliding_window", 4096)], build: mistral::build },
+    Family { name: "mixtral", defaults: &[("rope_theta", 1_000_000)], build: mixtral::build },
+    Family { name: "qwen2", defaults: &[], build: qwen2::build },
+    Family { name: "qwen3", defaults: &[("head_dim", 128)], build: qwen3::build },
+    Family { name: "qwen3_moe", defaults: &[], build: qwen3_moe::build },
+];
+
+pub fn find(config: &Json) -> Result<&'static Family> {
+    let name: String = config.require("model_type")?;
+    let family = FAMILIES.iter().find(|family| family.name == name).with_context(|| {
+        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+        format!("{} is `{name}`, but the supported families are {}", config.name("model_type"), names.join(", "))
+    })?;
+    // A classifier or an embedding model has the same `model_type`, and with a tied head it would load and babble.
+    let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+    ensure!(
+        classes.is_empty() || classes.iter().any(|class| class.ends_with("ForCausalLM")),
+        "{} is `{}`, but only models that generate text (`...ForCausalLM`) are supported",
+        config.name("architectures"),
+        classes.join(", ")
+    );
+    Ok(family)
+}

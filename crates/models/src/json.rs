@@ -1,0 +1,89 @@
+//! Typed fields of a JSON settings file, with errors that name the file and the field.
+
+use std::fs;
+use std::num::NonZeroU32;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use tokmill_program::TokenId;
+
+/// A JSON object. A field that is `null` counts as absent.
+#[derive(Default)]
+pub struct Json {
+    /// Where the object is, such as `config.json: rope_scaling.`; a key completes it.
+    place: String,
+    fields: Map<String, Value>,
+}
+
+impl Json {
+    pub fn read(path: &Path) -> Result<Self> {
+        let file = path.file_name().unwrap_or_default().display();
+        let text = fs::read_to_string(path).with_context(|| format!("cannot read {file}"))?;
+        let fields = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .with_context(|| format!("{file} is not a JSON object"))?;
+        Ok(Self { place: format!("{file}: "), fields })
+    }
+
+    /// The file and the field, for a message.
+    pub fn name(&self, key: &str) -> String {
+        format!("{}{key}", self.place)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(String::as_str)
+    }
+
+    /// Gives a value to a field that is left out. One that is `null` stays so.
+    pub fn set_default(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.entry(key).or_insert(value.into());
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        Option::<T>::deserialize(self.fields.get(key).unwrap_or(&Value::Null)).with_context(|| self.name(key))
+    }
+
+    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.get(key)?.with_context(|| format!("{} is missing", self.name(key)))
+    }
+
+    /// False when absent.
+    pub fn flag(&self, key: &str) -> Result<bool> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    /// A positive count, small enough that the product of two cannot overflow.
+    pub fn size(&self, key: &str) -> Result<usize> {
+        Ok(self.require::<NonZeroU32>(key)?.get() as usize)
+    }
+
+    pub fn optional_size(&self, key: &str) -> Result<Option<usize>> {
+        Ok(self.get::<NonZeroU32>(key)?.map(|size| size.get() as usize))
+    }
+
+    pub fn positive(&self, key: &str) -> Result<f64> {
+        let number = self.require(key)?;
+        ensure!(number > 0.0, "{} is {number}, but must be positive", self.name(key));
+        Ok(number)
+    }
+
+    pub fn optional_positive(&self, key: &str) -> Result<Option<f64>> {
+        self.get::<f64>(key)?.map(|_| self.positive(key)).transpose()
+    }
+
+    /// One id, a list of them, or none.
+    pub fn ids(&self, key: &str) -> Result<Vec<TokenId>> {
+        match self.fields.get(key) {
+            Some(Value::Array(_)) => self.require(key),
+            _ => Ok(Vec::from_iter(self.get(key)?)),
+        }
+    }
+
+    /// A nested object. An empty one counts as absent.
+    pub fn object(&self, key: &str) -> Result<Option<Json>> {
+        let fields = self.get::<Map<_, _>>(key)?.filter(|fields| !fields.is_empty());
+        Ok(fields.map(|fields| Json { place: format!("{}.", self.name(key)), fields }))
+    }
+}
