@@ -1,1 +1,15 @@
-//! Decides what each step computes: queues, KV pages and the prefix cache.
+//! Decides what each step computes.
+//!
+//! The [`Scheduler`] is a pure state machine: requests, cancels and a step's picks go in, and steps and [`Event`]s come
+//! out. It has no clock, thread or I/O, so a seed replays any run of it.
+
+mod job;
+mod pool;
+mod scheduler;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+pub use job::{Job, Prompt};
+pub use scheduler::{End, Event, Plan, Scheduler};
+pub use sequence::SequenceId;

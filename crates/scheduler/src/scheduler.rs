@@ -1,0 +1,255 @@
+//! The queues, and the rules that fill a step.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use tokmill_program::{Batching, PAGE_TOKENS, Pick, Row, Step};
+
+use crate::pool::Pool;
+use crate::sequence::{Budget, Running, Sequence};
+use crate::{Job, SequenceId};
+
+/// A step, and whose spans it holds.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub step: Step,
+    /// The owner of each span.
+    pub owners: Vec<SequenceId>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// It got a row for the first time, and found this many prompt tokens in the cache.
+    Scheduled { cached_tokens: usize },
+    /// It gave up its row and pages, and waits to compute them again.
+    Preempted,
+    /// The next prompt token was scored.
+    Scored(Pick),
+    /// The next token was drawn. With an `End`, it is the last.
+    Drawn(Pick, Option<End>),
+    /// It ended without drawing a last token.
+    Ended(End),
+}
+
+/// Why a sequence ended, unless it was cancelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Stopped,
+    LengthCapped,
+    /// It could outgrow the whole pool.
+    Ignored,
+    /// Its logits were not finite.
+    Corrupted,
+}
+
+pub struct Scheduler {
+    batching: Batching,
+    pool: Pool,
+    free_rows: Vec<Row>,
+    /// New and preempted sequences.
+    waiting: BTreeMap<SequenceId, Sequence>,
+    running: BTreeMap<SequenceId, Running>,
+    /// A waiting sequence that did not fit. It is not looked up again until pages are released.
+    blocked: Option<SequenceId>,
+    /// For each step in flight, the positions that it picks for each sequence.
+    in_flight: VecDeque<Vec<(SequenceId, Range<usize>)>>,
+    events: Vec<(SequenceId, Event)>,
+}
+
+impl Scheduler {
+    pub fn new(batching: Batching, pages: usize) -> Self {
+        assert!((1..=batching.step_tokens).contains(&batching.rows), "every row needs a token in every step");
+        Self {
+            batching,
+            pool: Pool::new(pages),
+            free_rows: (0..batching.rows as u32).rev().map(Row).collect(),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            blocked: None,
+            in_flight: VecDeque::new(),
+            events: Vec::new(),
+        }
+    }
+
+    pub fn running(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// The share of the pool that running sequences hold.
+    pub fn usage(&self) -> f64 {
+        1.0 - self.pool.free() as f64 / self.pool.size() as f64
+    }
+
+    /// What has happened since the last call, in order.
+    pub fn events(&mut self) -> Vec<(SequenceId, Event)> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// Queues one choice of a job. An id is used once.
+    pub fn submit(&mut self, id: SequenceId, job: Arc<Job>) {
+        let sequence = Sequence::new(job, id.choice);
+        if sequence.next_pick == sequence.job.max_len() {
+            self.events.push((id, Event::Ended(End::LengthCapped)));
+        } else if sequence.may_outgrow(self.pool.size()) {
+            self.events.push((id, Event::Ended(End::Ignored)));
+        } else {
+            self.waiting.insert(id, sequence);
+        }
+    }
+
+    /// Forgets a sequence, in whatever state. Steps run in order, so its row and pages can be reused at once.
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.evict(id);
+        self.waiting.remove(&id);
+    }
+
+    /// Plans the next step, if there is anything to compute. The step must be run. One earlier step may be in flight.
+    pub fn plan(&mut self) -> Option<Plan> {
+        assert!(self.in_flight.len() < 2, "two steps are in flight already");
+        let preempted = self.grow();
+        let mut plan = Plan::default();
+        let mut budget = Budget { tokens: self.batching.step_tokens, picks: self.batching.rows };
+        // Decodes go first, so that a long prompt never holds up a stream.
+        let (decodes, prefills): (Vec<_>, Vec<_>) =
+            self.running.iter_mut().filter(|(_, run)| run.pending() > 0).partition(|(_, run)| run.pending() == 1);
+        for (&id, run) in decodes.into_iter().chain(prefills) {
+            if !budget.is_spent() {
+                plan.step.spans.push(run.advance(&mut budget, &mut self.pool));
+                plan.owners.push(id);
+            }
+        }
+        // Budget is left only when every running prompt is wholly planned, so a newcomer finds all their pages.
+        // After a preemption there is no room to spare, and the victim's last pick may still be in flight.
+        while !preempted && !budget.is_spent() {
+            let Some((id, mut run)) = self.admit() else { break };
+            plan.step.admissions.push(run.sequence.admission(run.row, id.choice));
+            plan.step.spans.push(run.advance(&mut budget, &mut self.pool));
+            plan.owners.push(id);
+            self.running.insert(id, run);
+        }
+        if plan.owners.is_empty() {
+            return None;
+        }
+        let picked = plan.step.spans.iter().map(|span| span.end() + 1 - span.picks..span.end() + 1);
+        self.in_flight.push_back(plan.owners.iter().copied().zip(picked).collect());
+        Some(plan)
+    }
+
+    /// Takes the picks of the oldest step in flight.
+    pub fn complete(&mut self, picks: Vec<Pick>) {
+        let spans = self.in_flight.pop_front().expect("a step is in flight");
+        let mut picks = picks.into_iter();
+        for (id, positions) in spans {
+            for position in positions {
+                self.accept(id, position, picks.next().expect("the runner returns every pick"));
+            }
+        }
+    }
+
+    /// Gives a page to each decode that has filled its last, preempting from the back. Returns whether it preempted.
+    fn grow(&mut self) -> bool {
+        let full = self.running.iter().filter(|(_, run)| run.needs_page() && run.pending() > 0);
+        let mut preempted = false;
+        for id in full.map(|(&id, _)| id).collect::<Vec<_>>() {
+            while let Some(run) = self.running.get_mut(&id) {
+                if let Some(page) = self.pool.take() {
+                    run.pages.push(page);
+                    break;
+                }
+                let last = self.running.last_key_value().map_or(id, |(&last, _)| last);
+                self.preempt(last);
+                preempted = true;
+            }
+        }
+        preempted
+    }
+
+    /// Gives the first waiting sequence a row and pages for all its known tokens, if there is room.
+    fn admit(&mut self) -> Option<(SequenceId, Running)> {
+        let row = *self.free_rows.last()?;
+        let first = self.waiting.first_entry().filter(|first| Some(*first.key()) != self.blocked)?;
+        let (id, sequence) = (*first.key(), first.get());
+        let mut pages = sequence.cached(&self.pool);
+        let cached = pages.len();
+        let wanted = sequence.known().min(sequence.max_computed()).div_ceil(PAGE_TOKENS);
+        let taken = wanted - pages.iter().filter(|&&page| self.pool.is_held(page)).count();
+        // Leaving everyone their next page keeps a newcomer from being preempted as soon as it is computed.
+        let spare = self.pool.free().checked_sub(taken + usize::from(sequence.may_outgrow(wanted)));
+        let growing = || self.running.values().filter(|run| run.sequence.may_outgrow(run.pages.len())).count();
+        if spare.is_none_or(|spare| spare < self.running.len() && spare < growing()) {
+            self.blocked = Some(id);
+            return None;
+        }
+        let mut sequence = first.remove();
+        self.free_rows.pop();
+        pages.iter().for_each(|&page| self.pool.share(page));
+        pages.resize_with(wanted, || self.pool.take().expect("the pages were counted"));
+        sequence.borrowed = cached > 0;
+        if !std::mem::replace(&mut sequence.was_admitted, true) {
+            self.events.push((id, Event::Scheduled { cached_tokens: cached * PAGE_TOKENS }));
+        }
+        Some((id, Running::new(sequence, row, pages, cached)))
+    }
+
+    /// Takes back a running sequence's row and pages.
+    fn evict(&mut self, id: SequenceId) -> Option<Sequence> {
+        let run = self.running.remove(&id)?;
+        self.free_rows.push(run.row);
+        // A page is of no use without those before it, so the last is the first to leave the cache.
+        run.pages.into_iter().rev().for_each(|page| self.pool.release(page));
+        self.blocked = None;
+        Some(run.sequence)
+    }
+
+    fn preempt(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.evict(id) {
+            self.waiting.insert(id, sequence);
+            self.events.push((id, Event::Preempted));
+        }
+    }
+
+    fn accept(&mut self, id: SequenceId, position: usize, pick: Pick) {
+        let running = self.running.get_mut(&id).map(|run| &mut run.sequence);
+        // Picks are dropped if they were planned before the sequence ended, or before a NaN set it back.
+        let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { return };
+        if position != sequence.next_pick {
+            return;
+        }
+        if pick.corrupted {
+            sequence.keys(0).for_each(|key| self.pool.forget(key));
+            if !sequence.borrowed {
+                return self.end(id, Event::Ended(End::Corrupted));
+            }
+            // The NaN may have come from a page that another sequence wrote.
+            sequence.may_borrow = false;
+            return self.preempt(id);
+        }
+        sequence.next_pick += 1;
+        let capped = (sequence.next_pick == sequence.job.max_len()).then_some(End::LengthCapped);
+        if position < sequence.known() {
+            self.events.push((id, Event::Scored(pick)));
+            if let Some(end) = capped {
+                self.end(id, Event::Ended(end));
+            }
+            return;
+        }
+        if let Some(end) = sequence.job.stop_tokens.binary_search(&pick.token).ok().map(|_| End::Stopped).or(capped) {
+            return self.end(id, Event::Drawn(pick, Some(end)));
+        }
+        sequence.push(pick.token);
+        self.events.push((id, Event::Drawn(pick, None)));
+        if let Some(run) = self.running.get_mut(&id) {
+            run.publish(&mut self.pool);
+        }
+    }
+
+    fn end(&mut self, id: SequenceId, event: Event) {
+        self.cancel(id);
+        self.events.push((id, event));
+    }
+}

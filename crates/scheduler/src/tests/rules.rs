@@ -1,0 +1,195 @@
+//! The scheduler's promises about what is computed, and when.
+
+use std::sync::Arc;
+
+use tokmill_program::{Batching, Pick, TokenId};
+
+use super::device::{Device, solo};
+use super::job;
+use crate::{End, Event, Job, Scheduler, SequenceId};
+
+/// A scheduler and a device, with two steps in flight.
+struct Bench {
+    scheduler: Scheduler,
+    device: Device,
+    in_flight: Option<Vec<Pick>>,
+    /// For each step, the request and length of each span.
+    steps: Vec<Vec<(u64, usize)>>,
+    events: Vec<(u64, Event)>,
+    /// The request whose spans store NaN.
+    faulty: Option<u64>,
+}
+
+fn id(request: u64) -> SequenceId {
+    SequenceId { priority: 0, request, choice: 0 }
+}
+
+fn tokens(first: TokenId, count: TokenId) -> Vec<TokenId> {
+    (first..first + count).collect()
+}
+
+impl Bench {
+    fn new(rows: usize, step_tokens: usize, pages: usize) -> Self {
+        let batching = Batching { rows, step_tokens };
+        let (scheduler, device) = (Scheduler::new(batching, pages), Device::new(batching, pages));
+        Self { scheduler, device, in_flight: None, steps: Vec::new(), events: Vec::new(), faulty: None }
+    }
+
+    fn submit(&mut self, request: u64, prompt: &[TokenId], max_tokens: usize) {
+        self.scheduler.submit(id(request), Arc::new(job(prompt, max_tokens, 0)));
+    }
+
+    /// Returns whether a step was planned or completed.
+    fn turn(&mut self) -> bool {
+        let next = self.scheduler.plan().map(|plan| {
+            let spans = || plan.owners.iter().zip(&plan.step.spans);
+            self.steps.push(spans().map(|(id, span)| (id.request, span.len)).collect());
+            let faulty = spans().find(|(id, _)| Some(id.request) == self.faulty).map(|(_, span)| span.row);
+            self.device.run(plan.step, faulty)
+        });
+        let done = std::mem::replace(&mut self.in_flight, next).map(|picks| self.scheduler.complete(picks));
+        self.events.extend(self.scheduler.events().into_iter().map(|(id, event)| (id.request, event)));
+        done.is_some() || self.in_flight.is_some()
+    }
+
+    fn finish(&mut self) {
+        while self.turn() {}
+        assert_eq!((self.scheduler.running(), self.scheduler.waiting(), self.scheduler.usage()), (0, 0, 0.0));
+    }
+
+    fn computed(&self) -> usize {
+        self.steps.iter().flatten().map(|span| span.1).sum()
+    }
+
+    fn drawn(&self, request: u64) -> Vec<Pick> {
+        let own = self.events.iter().filter(|event| event.0 == request);
+        own.filter_map(|event| if let Event::Drawn(pick, _) = &event.1 { Some(pick.clone()) } else { None }).collect()
+    }
+
+    fn cached(&self, request: u64, cached_tokens: usize) -> bool {
+        self.events.contains(&(request, Event::Scheduled { cached_tokens }))
+    }
+}
+
+#[test]
+fn a_lone_prompt_fills_every_step_and_nothing_runs_past_its_cap() {
+    let mut bench = Bench::new(4, 64, 20);
+    bench.submit(0, &tokens(0, 150), 3);
+    bench.finish();
+    assert_eq!(bench.steps, [[(0, 64)], [(0, 64)], [(0, 22)], [(0, 1)], [(0, 1)]]);
+}
+
+#[test]
+fn decodes_go_before_an_older_or_more_urgent_prefill() {
+    let mut bench = Bench::new(4, 32, 20);
+    bench.submit(1, &[1, 2], 20);
+    bench.turn();
+    bench.submit(0, &tokens(0, 100), 1);
+    bench.finish();
+    assert_eq!(bench.steps[1..4], [[(1, 1), (0, 31)]; 3]);
+}
+
+#[test]
+fn a_burst_computes_its_new_prefix_once_whatever_the_budget() {
+    for step_tokens in [8, 50, 96, 1000] {
+        let mut bench = Bench::new(8, step_tokens, 40);
+        for request in 0..8 {
+            bench.submit(request, &[tokens(0, 96), tokens(100 + request as TokenId, 5)].concat(), 1);
+        }
+        bench.finish();
+        assert_eq!(bench.computed(), 96 + 8 * 5, "{step_tokens} tokens a step");
+    }
+}
+
+#[test]
+fn an_urgent_newcomer_shares_a_prefix_that_is_half_computed() {
+    let mut bench = Bench::new(4, 40, 40);
+    bench.submit(1, &tokens(0, 161), 1);
+    bench.turn();
+    bench.submit(0, &tokens(0, 161), 1);
+    bench.finish();
+    assert_eq!(bench.computed(), 161 + 1);
+}
+
+#[test]
+fn choices_share_the_prompt_while_the_first_scores_it() {
+    let mut bench = Bench::new(4, 64, 40);
+    let job = Arc::new(Job { score_prompt: true, ..job(&tokens(0, 66), 1, 0) });
+    (0..3).for_each(|choice| bench.scheduler.submit(SequenceId { choice, ..id(0) }, job.clone()));
+    bench.finish();
+    assert_eq!(bench.computed(), 66 + 2 * 2);
+}
+
+#[test]
+fn a_reply_is_cached_for_the_next_turn() {
+    let mut bench = Bench::new(2, 64, 10);
+    bench.submit(0, &tokens(0, 10), 40);
+    bench.finish();
+    let reply = bench.drawn(0).into_iter().map(|pick| pick.token);
+    bench.submit(1, &tokens(0, 10).into_iter().chain(reply).collect::<Vec<_>>(), 1);
+    bench.finish();
+    assert!(bench.cached(1, 48));
+}
+
+#[test]
+fn the_cache_evicts_the_end_of_the_least_recent_prompt() {
+    let mut bench = Bench::new(1, 64, 6);
+    for (request, first) in [(0, 0), (1, 100), (2, 200), (3, 100), (4, 0)] {
+        bench.submit(request, &tokens(first, 33), 1);
+        bench.finish();
+    }
+    assert!(bench.cached(3, 32) && bench.cached(4, 16), "{:?}", bench.events);
+}
+
+#[test]
+fn lower_priorities_run_first_and_ties_in_order_of_arrival() {
+    let mut bench = Bench::new(1, 8, 4);
+    for (request, priority) in [(0, 5), (1, -1), (2, 5), (3, 0)] {
+        bench.scheduler.submit(SequenceId { priority, ..id(request) }, Arc::new(job(&[1], 1, 0)));
+    }
+    bench.finish();
+    assert_eq!(bench.steps, [[(1, 1)], [(3, 1)], [(0, 1)], [(2, 1)]]);
+}
+
+#[test]
+fn under_pressure_the_oldest_runs_in_every_step_and_little_is_recomputed() {
+    let mut bench = Bench::new(8, 64, 24);
+    (0..16).for_each(|request| bench.submit(request, &tokens(100 * request as TokenId, 64), 100));
+    bench.finish();
+    assert!(bench.steps[..100].iter().all(|step| step[0].0 == 0));
+    let preemptions = bench.events.iter().filter(|event| event.1 == Event::Preempted).count();
+    assert!((1..=16).contains(&preemptions), "{preemptions} preemptions");
+    assert!(bench.computed() < 16 * 163 * 3 / 2, "{} tokens computed", bench.computed());
+}
+
+#[test]
+fn a_job_that_could_outgrow_the_pool_is_ignored_at_once() {
+    let mut bench = Bench::new(2, 64, 2);
+    bench.submit(0, &tokens(0, 20), 14);
+    bench.submit(1, &tokens(0, 20), 13);
+    bench.finish();
+    assert_eq!(bench.events[0], (0, Event::Ended(End::Ignored)));
+    assert_eq!(bench.drawn(1).len(), 13);
+}
+
+#[test]
+fn a_corrupted_writer_fails_and_its_reader_recomputes() {
+    let mut bench = Bench::new(2, 64, 10);
+    bench.faulty = Some(0);
+    bench.submit(0, &tokens(0, 40), 5);
+    bench.submit(1, &tokens(0, 40), 5);
+    bench.finish();
+    assert!(bench.cached(1, 32) && bench.events.contains(&(0, Event::Ended(End::Corrupted))));
+    assert_eq!(bench.drawn(1), solo(&job(&tokens(0, 40), 5, 0), 0));
+}
+
+#[test]
+fn a_corrupted_request_leaves_nothing_in_the_cache() {
+    let mut bench = Bench::new(2, 64, 10);
+    bench.faulty = Some(0);
+    for request in 0..2 {
+        bench.submit(request, &tokens(0, 40), 5);
+        bench.finish();
+    }
+    assert!(bench.cached(1, 0));
+}

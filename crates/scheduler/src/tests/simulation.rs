@@ -1,0 +1,250 @@
+//! Random traffic on tiny pools, with two steps in flight. Each run is decided by its seed.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use tokmill_program::sampler::noise_key;
+use tokmill_program::{Batching, PAGE_TOKENS, Pick, TokenId};
+
+use super::device::{Device, VOCAB, solo};
+use super::job;
+use crate::{End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
+
+const REQUESTS: u64 = 24;
+/// Far more than any healthy run takes.
+const MAX_TURNS: usize = 20_000;
+
+/// Faults that the simulation must notice.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Bug {
+    /// A row gets its pages in the wrong order.
+    SwappedPages,
+    /// A chunk's first position is taken for computed.
+    SkippedToken,
+    /// Tenants share a cache.
+    IgnoredSalt,
+    /// A cancel never arrives.
+    LostCancel,
+    /// A submission never arrives.
+    LostRequest,
+}
+
+struct Client {
+    job: Arc<Job>,
+    picks: Vec<Pick>,
+    end: Option<End>,
+    cancelled: bool,
+    /// One of its own spans stored NaN.
+    faulty: bool,
+}
+
+struct Simulation {
+    seed: u64,
+    draws: usize,
+    bug: Option<Bug>,
+    pages: usize,
+    scheduler: Scheduler,
+    device: Device,
+    in_flight: VecDeque<Vec<Pick>>,
+    clients: BTreeMap<SequenceId, Client>,
+    /// Whole sequences of earlier requests, for later prompts to start with.
+    history: Vec<Vec<TokenId>>,
+    /// How often each thing happened.
+    seen: BTreeMap<&'static str, usize>,
+}
+
+impl Simulation {
+    fn new(seed: u64, bug: Option<Bug>) -> Self {
+        let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
+        let rows = 1 + below(0, 6);
+        let batching = Batching { rows, step_tokens: rows + below(1, [3, 20, 150][below(2, 3)]) };
+        let pages = 3 + below(3, 14);
+        Self {
+            seed,
+            draws: 0,
+            bug,
+            pages,
+            scheduler: Scheduler::new(batching, pages),
+            device: Device::new(batching, pages),
+            in_flight: VecDeque::new(),
+            clients: BTreeMap::new(),
+            history: vec![Vec::new()],
+            seen: BTreeMap::new(),
+        }
+    }
+
+    fn below(&mut self, bound: usize) -> usize {
+        self.draws += 1;
+        noise_key(self.seed, self.draws) as usize % bound
+    }
+
+    fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == 0
+    }
+
+    fn see(&mut self, what: &'static str) {
+        *self.seen.entry(what).or_default() += 1;
+    }
+
+    fn submit(&mut self, request: u64) {
+        let earlier = self.history.len() - 1 - self.below(self.history.len().min(4));
+        let mut prompt = self.history[earlier].clone();
+        prompt.truncate(self.below(80));
+        let fresh = self.below(24) + usize::from(prompt.is_empty());
+        prompt.extend((0..fresh).map(|_| self.below(VOCAB as usize) as TokenId));
+        let max_tokens = if self.one_in(8) { self.below(2) } else { self.below(50) };
+        let mut job = job(&prompt, max_tokens, self.one_in(5).into());
+        if self.bug == Some(Bug::IgnoredSalt) {
+            job.prompt = Prompt::new(prompt[..].into(), &[]);
+        }
+        job.sampling.seed = self.below(2) as u64;
+        job.stop_tokens = Vec::from_iter(self.one_in(3).then_some(1));
+        prompt.extend(solo(&job, 0).iter().map(|pick| pick.token));
+        self.history.push(prompt);
+        job.score_prompt = self.one_in(5);
+
+        let (job, priority) = (Arc::new(job), if self.seed % 2 == 1 { self.below(3) as i64 } else { 0 });
+        for choice in 0..if self.one_in(4) { 3 } else { 1 } {
+            let id = SequenceId { priority, request, choice };
+            if self.bug != Some(Bug::LostRequest) || request != 7 {
+                self.scheduler.submit(id, job.clone());
+            }
+            self.clients
+                .insert(id, Client { job: job.clone(), picks: vec![], end: None, cancelled: false, faulty: false });
+        }
+        self.read_events();
+    }
+
+    fn open(&self) -> impl Iterator<Item = SequenceId> {
+        self.clients.iter().filter(|(_, client)| client.end.is_none() && !client.cancelled).map(|(&id, _)| id)
+    }
+
+    fn maybe_cancel(&mut self) {
+        let open: Vec<_> = self.open().collect();
+        if !open.is_empty() && self.one_in(150) {
+            let id = open[self.below(open.len().min(8))];
+            self.clients.get_mut(&id).unwrap().cancelled = true;
+            if self.bug != Some(Bug::LostCancel) {
+                self.scheduler.cancel(id);
+            }
+            self.see("cancel");
+        }
+    }
+
+    fn launch(&mut self, mut plan: Plan) {
+        for span in &mut plan.step.spans {
+            match self.bug {
+                Some(Bug::SwappedPages) => span.new_pages.reverse(),
+                Some(Bug::SkippedToken) if span.start > 0 && span.len > span.picks.max(1) => {
+                    (span.start, span.len) = (span.start + 1, span.len - 1);
+                }
+                _ => {}
+            }
+        }
+        let span = self.below(plan.owners.len());
+        let odds = if plan.step.spans[span].len > 1 { 20 } else { 300 };
+        let faulty = (self.seed.is_multiple_of(3) && self.one_in(odds)).then(|| {
+            self.clients.get_mut(&plan.owners[span]).unwrap().faulty = true;
+            plan.step.spans[span].row
+        });
+        self.in_flight.push_back(self.device.run(plan.step, faulty));
+    }
+
+    fn read_events(&mut self) {
+        for (id, event) in self.scheduler.events() {
+            let client = self.clients.get_mut(&id).unwrap();
+            assert_eq!(client.end, None, "seed {}: {id:?} has an event after its end", self.seed);
+            match &event {
+                Event::Scored(pick) => client.picks.push(pick.clone()),
+                Event::Drawn(pick, end) => {
+                    client.picks.push(pick.clone());
+                    client.end = *end;
+                }
+                Event::Ended(end) => client.end = Some(*end),
+                Event::Scheduled { .. } | Event::Preempted => {}
+            }
+            self.see(match event {
+                Event::Scheduled { cached_tokens: 1.. } => "cache hit",
+                Event::Preempted => "preemption",
+                Event::Scored(_) => "scored token",
+                Event::Drawn(_, Some(End::Stopped)) => "stop",
+                Event::Ended(End::Ignored) => "ignored",
+                Event::Ended(End::Corrupted) => "corrupted",
+                _ => "other",
+            });
+        }
+    }
+
+    fn run(&mut self) -> Result<(), String> {
+        let (mut submitted, pace) = (0, 1 + self.below(30));
+        for _ in 0..MAX_TURNS {
+            while submitted < REQUESTS && self.below(pace + 1) == 0 {
+                self.submit(submitted);
+                submitted += 1;
+            }
+            self.maybe_cancel();
+            let plan = self.scheduler.plan();
+            self.read_events();
+            if plan.is_none() && self.in_flight.is_empty() && self.open().next().is_some() {
+                return Err("stall: work is open and nothing runs".into());
+            }
+            let keep = usize::from(plan.is_some() && !self.one_in(10));
+            plan.into_iter().for_each(|plan| self.launch(plan));
+            while self.in_flight.len() > keep {
+                self.maybe_cancel();
+                self.scheduler.complete(self.in_flight.pop_front().unwrap());
+                self.read_events();
+            }
+            if self.open().next().is_none() {
+                if self.scheduler.usage() > 0.0 || self.scheduler.running() + self.scheduler.waiting() > 0 {
+                    return Err("leak: pages or rows are held with nothing open".into());
+                }
+                if submitted == REQUESTS {
+                    return self.clients.iter().try_for_each(|(&id, client)| self.judge(id, client));
+                }
+            }
+        }
+        Err("stall: steps run and the work does not end".into())
+    }
+
+    fn judge(&self, id: SequenceId, client: &Client) -> Result<(), String> {
+        let solo = solo(&client.job, id.choice);
+        let drew = client.job.max_tokens > 0;
+        let stopped = drew && solo.last().is_some_and(|last| client.job.stop_tokens.contains(&last.token));
+        let right = match client.end {
+            None => solo.starts_with(&client.picks),
+            Some(End::Corrupted) => client.faulty && solo.starts_with(&client.picks),
+            Some(End::Ignored) => client.job.max_len() - 1 > self.pages * PAGE_TOKENS,
+            Some(end) => solo == client.picks && stopped == (end == End::Stopped),
+        };
+        right.then_some(()).ok_or_else(|| format!("output: {id:?} ended as {:?}, unlike its solo run", client.end))
+    }
+}
+
+#[test]
+fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
+    let seeds = std::env::var("TOKMILL_SEEDS").map_or(150, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
+    let mut seen = BTreeMap::new();
+    for seed in 0..seeds {
+        let mut simulation = Simulation::new(seed, None);
+        assert_eq!(simulation.run(), Ok(()), "seed {seed}");
+        simulation.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
+    }
+    for what in ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted"] {
+        assert!(seen.get(what) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
+    }
+}
+
+#[test]
+fn planted_bugs_are_caught() {
+    for (bug, symptom) in [
+        (Bug::SwappedPages, "output"),
+        (Bug::SkippedToken, "output"),
+        (Bug::IgnoredSalt, "output"),
+        (Bug::LostCancel, "leak"),
+        (Bug::LostRequest, "stall"),
+    ] {
+        let caught = |seed| Simulation::new(seed, Some(bug)).run().is_err_and(|error| error.starts_with(symptom));
+        assert!((0..40).any(caught), "{bug:?} went unnoticed");
+    }
+}
