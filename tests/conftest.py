@@ -1,0 +1,100 @@
+"""Tests of the real binary, against transformers and through real clients.
+
+    cargo build && pytest                 # everything, on the CPU
+    pytest --platform cuda -m "not hub"   # on a GPU, with no network
+
+TOKMILL_BIN names the binary; the default is target/debug/tokmill.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+BINARY = os.environ.get("TOKMILL_BIN", str(Path(__file__).parent.parent / "target/debug/tokmill"))
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Long enough for a first download.
+START_SECONDS = 900
+
+
+def pytest_addoption(parser):
+    parser.addoption("--platform", default="cpu", help="the platform that every server runs on")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smollm", "granite"} & set(item.fixturenames):
+            item.add_marker("hub")
+
+
+@dataclass
+class Server:
+    url: str
+    model: str
+
+    def post(self, route, **body):
+        """The JSON reply to a request for this server's model."""
+        data = json.dumps({"model": self.model} | body).encode()
+        request = urllib.request.Request(self.url + route, data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request, timeout=600) as reply:
+            return json.load(reply)
+
+    def is_healthy(self):
+        with contextlib.suppress(OSError), urllib.request.urlopen(self.url + "/health", timeout=5):
+            return True
+        return False
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def serve(pytestconfig, tmp_path_factory):
+    """`with serve(model, *flags) as server` runs `tokmill serve` for the length of the block."""
+
+    @contextlib.contextmanager
+    def serve(model, *flags):
+        port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
+        # A small pool, so that several servers and a reference model fit side by side.
+        options = {"--port": port, "--platform": pytestconfig.option.platform, "--num-gpu-blocks-override": 512}
+        options["--max-model-len"] = 4096
+        defaults = [word for option in options.items() if option[0] not in flags for word in option]
+        with log.open("w") as output:
+            command = [BINARY, "serve", *map(str, [model, *defaults, *flags])]
+            process = subprocess.Popen(command, stdout=output, stderr=output)
+        try:
+            server = Server(f"http://127.0.0.1:{port}", str(model))
+            deadline = time.monotonic() + START_SECONDS
+            while not server.is_healthy():
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            yield server
+            assert process.poll() is None, log.read_text()
+        finally:
+            process.kill()
+            process.wait()
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def smollm(serve):
+    with serve(SMOLLM) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def granite(serve):
+    with serve(GRANITE) as server:
+        yield server
