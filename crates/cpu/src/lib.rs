@@ -1,1 +1,119 @@
 //! The CPU platform.
+//!
+//! [`lower`] turns a program into instructions, which a [`machine`] executes on a [`pool`] of threads. Activations are
+//! f32. Nearly all the time goes to the one kernel in [`multiply`], which is written once over the vectors of [`simd`].
+
+#![allow(unsafe_code, rustdoc::private_intra_doc_links)]
+
+mod attention;
+mod budget;
+mod element;
+mod experts;
+mod kv;
+mod linear;
+mod lower;
+mod machine;
+mod memory;
+mod multiply;
+mod pool;
+mod rowwise;
+mod runner;
+mod simd;
+mod weights;
+mod workers;
+
+use std::num::NonZeroUsize;
+use std::{env, thread};
+
+use anyhow::{Context, Result, anyhow};
+use tokmill_program::{Batching, Device, Options, Platform, Program, Runner, Unavailable};
+
+use crate::kv::Layer;
+use crate::machine::Machine;
+use crate::pool::Pool;
+use crate::runner::CpuRunner;
+pub use crate::simd::Kernels;
+use crate::workers::Workers;
+
+const _: () = assert!(cfg!(target_endian = "little"), "checkpoint values are used as they are stored");
+
+const KERNELS_VARIABLE: &str = "TOKMILL_CPU_KERNELS";
+const THREADS_VARIABLE: &str = "TOKMILL_CPU_THREADS";
+const MAX_THREADS: usize = 1024;
+
+/// The fastest kernels on every core that the process may use, unless the environment says otherwise.
+pub struct Cpu;
+
+impl Platform for Cpu {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        CpuWith::from_environment()?.probe()
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let cpu = CpuWith::from_environment().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
+        cpu.compile(program, options)
+    }
+}
+
+/// The platform with a chosen kernel path and thread count.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuWith {
+    pub kernels: Kernels,
+    pub threads: NonZeroUsize,
+}
+
+impl CpuWith {
+    fn from_environment() -> Result<Self, Unavailable> {
+        let paths = Kernels::available();
+        let names: Vec<_> = paths.iter().map(|path| path.name()).collect();
+        let kernels =
+            variable(KERNELS_VARIABLE, &format!("a path that this processor has: {}", names.join(", ")), |text| {
+                paths.iter().copied().find(|path| path.name().eq_ignore_ascii_case(text))
+            })?;
+        let threads = variable(THREADS_VARIABLE, &format!("a number from 1 to {MAX_THREADS}"), |text| {
+            text.parse().ok().filter(|threads: &NonZeroUsize| threads.get() <= MAX_THREADS)
+        })?;
+        let threads = threads.or(thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN);
+        Ok(Self { kernels: kernels.unwrap_or(paths[0]), threads })
+    }
+}
+
+/// The value of an environment variable, unless it is unset or empty.
+fn variable<T>(name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Unavailable> {
+    let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
+    parse(text.to_string_lossy().trim()).map(Some).ok_or_else(|| Unavailable {
+        reason: format!("{name} is {text:?}"),
+        remedy: format!("unset it, or set it to {wanted}"),
+        hardware_present: true,
+    })
+}
+
+impl Platform for CpuWith {
+    fn name(&self) -> &'static str {
+        Cpu.name()
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        let (total_memory, free_memory) = budget::memory();
+        let description =
+            format!("{} CPU, {} kernels, threads: {}", env::consts::ARCH, self.kernels.name(), self.threads);
+        // Prefill is at full speed from about a hundred tokens a step. Past that, a longer step only makes the other
+        // streams wait, so the budget follows the threads.
+        let step_tokens = (64 * self.threads.get()).clamp(256, 1024);
+        Ok(Device { description, total_memory, free_memory, batching: Batching { rows: 64, step_tokens } })
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let (plan, weights) = lower::lower(program, options);
+        let fixed_bytes = weights.bytes + Machine::scratch_bytes(&plan);
+        let page_bytes = plan.layers.iter().map(Layer::page_bytes).sum();
+        let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
+        let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
+        let machine = Machine::load(plan, weights, pages, options, Workers { pool, kernels: self.kernels })?;
+        Ok(Box::new(CpuRunner::start(machine, pages)?))
+    }
+}

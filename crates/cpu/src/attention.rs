@@ -1,0 +1,253 @@
+//! Causal attention over paged KV.
+//!
+//! Queries that share a KV head are taken in *groups*, so keys and values are read once for the group, in prefill and
+//! in decode alike. Keys are cut into blocks at fixed positions. Each block gives each query a *partial* result that
+//! starts from zero, and a query's partials are folded from left to right. A block that a query cannot see changes
+//! nothing, so its bits do not depend on its group, nor on whether one thread or many computed its blocks.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use tokmill_program::{PAGE_TOKENS, PageId, Rows, Span};
+
+use crate::kv::Layer;
+use crate::memory::{Matrix, stride};
+use crate::multiply::{Product, TILE_ROWS};
+use crate::pool::Disjoint;
+use crate::rowwise::{exp, reduce};
+use crate::simd::{Kernels, LANES};
+use crate::workers::Workers;
+
+/// Pages in a block. More folds less often; fewer spreads one request over more threads.
+const BLOCK_PAGES: usize = 16;
+const BLOCK: usize = BLOCK_PAGES * PAGE_TOKENS;
+
+/// The most queries in a group. More reads KV less often; fewer wastes less work above the causal diagonal.
+const GROUP: usize = 8 * TILE_ROWS;
+
+/// The values of scratch for partials when blocks are spread over threads. A step that needs more is not spread.
+pub const SPREAD_VALUES: usize = 4 << 20;
+
+thread_local! {
+    /// A group's scores for one block.
+    static SCORES: RefCell<Vec<f32>> = RefCell::new(vec![0.0; GROUP * BLOCK]);
+    /// A group's partials for one block, and its folded ones.
+    static PARTIALS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Queries of one span and one KV head. A span's queries are numbered by token, then by head.
+struct Group<'a> {
+    pages: &'a [PageId],
+    kv_head: usize,
+    queries: Range<usize>,
+    /// The row of the step, and the position, of the span's first token.
+    first_row: usize,
+    first_position: usize,
+}
+
+/// One attention op in one step, with its KV already stored.
+pub struct Attend<'a> {
+    pub layer: &'a Layer,
+    pub pages: &'a [u8],
+    pub q: Matrix<'a>,
+    pub out: Disjoint<'a, f32>,
+    pub kernels: Kernels,
+}
+
+impl Attend<'_> {
+    pub fn run(&self, workers: &mut Workers, rows: &Rows, spans: &[Span], scratch: &mut [f32]) {
+        let groups = self.groups(rows, spans);
+        let widest = groups.iter().map(|group| group.queries.len()).max().unwrap_or(1) * self.partial_len();
+        let blocks: usize = groups.iter().map(|group| self.blocks(group).len()).sum();
+        if groups.len() >= 4 * workers.pool.threads() || blocks == groups.len() || blocks * widest > scratch.len() {
+            return workers.pool.run(groups.len(), &|index| {
+                let group = &groups[index];
+                PARTIALS.with_borrow_mut(|partials| {
+                    partials.resize(partials.len().max(2 * widest), 0.0);
+                    let (folded, next) = partials.split_at_mut(widest);
+                    let blocks = self.blocks(group);
+                    self.block(group, blocks.start, folded);
+                    for block in blocks.skip(1) {
+                        self.block(group, block, next);
+                        self.fold(group, folded, next);
+                    }
+                    // SAFETY: this task alone has this group.
+                    unsafe { self.finish(group, folded) };
+                });
+            });
+        }
+        // Too few groups to keep the threads busy, as when one long request decodes: each block is a task.
+        let tasks: Vec<_> =
+            groups.iter().flat_map(|group| self.blocks(group).map(move |block| (group, block))).collect();
+        let scratch = &mut scratch[..blocks * widest];
+        workers.pool.chunks(scratch, widest, |task, partials| self.block(tasks[task].0, tasks[task].1, partials));
+        let mut partials = scratch.chunks_mut(widest);
+        for group in &groups {
+            let mut own = partials.by_ref().take(self.blocks(group).len());
+            let folded = own.next().expect("a query sees itself");
+            own.for_each(|next| self.fold(group, folded, next));
+            // SAFETY: the tasks have ended.
+            unsafe { self.finish(group, folded) };
+        }
+    }
+
+    fn heads_per_kv(&self) -> usize {
+        self.layer.shape.heads / self.layer.shape.kv_heads
+    }
+
+    /// A partial is the weighted sum of values, then a vector that starts with the top score and the sum of weights.
+    fn partial_len(&self) -> usize {
+        stride(self.layer.shape.head_dim) + LANES
+    }
+
+    fn groups<'a>(&self, rows: &'a Rows, spans: &[Span]) -> Vec<Group<'a>> {
+        let (mut groups, mut first_row) = (Vec::new(), 0);
+        for span in spans {
+            let (pages, queries) = (&rows[span.row].pages, span.len * self.heads_per_kv());
+            for kv_head in 0..self.layer.shape.kv_heads {
+                for start in (0..queries).step_by(GROUP) {
+                    let queries = start..queries.min(start + GROUP);
+                    groups.push(Group { pages, kv_head, queries, first_row, first_position: span.start });
+                }
+            }
+            first_row += span.len;
+        }
+        groups
+    }
+
+    /// Where a query starts in `q`, and its result in `out`.
+    fn offset(&self, group: &Group, query: usize) -> usize {
+        let (token, head) = (query / self.heads_per_kv(), query % self.heads_per_kv());
+        let head = group.kv_head * self.heads_per_kv() + head;
+        (group.first_row + token) * self.q.stride() + head * self.layer.shape.head_dim
+    }
+
+    /// The positions that a query sees.
+    fn seen(&self, group: &Group, query: usize) -> Range<usize> {
+        let end = group.first_position + query / self.heads_per_kv() + 1;
+        self.layer.shape.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+
+    /// The pages, as places in the row's table, that any of a group's queries see.
+    fn seen_pages(&self, group: &Group) -> Range<usize> {
+        let (first, last) = (self.seen(group, group.queries.start), self.seen(group, group.queries.end - 1));
+        first.start / PAGE_TOKENS..last.end.div_ceil(PAGE_TOKENS)
+    }
+
+    fn blocks(&self, group: &Group) -> Range<usize> {
+        let pages = self.seen_pages(group);
+        pages.start / BLOCK_PAGES..pages.end.div_ceil(BLOCK_PAGES)
+    }
+
+    /// Computes a group's partials for one block.
+    fn block(&self, group: &Group, block: usize, partials: &mut [f32]) {
+        let (layer, dim) = (self.layer, self.layer.shape.head_dim);
+        let seen = self.seen_pages(group);
+        let seen = seen.start.max(block * BLOCK_PAGES)..seen.end.min((block + 1) * BLOCK_PAGES);
+        let (first_key, keys) = (seen.start * PAGE_TOKENS, seen.len() * PAGE_TOKENS);
+        let parts: Vec<_> = group.pages[seen].iter().map(|&page| layer.head_at(page, group.kv_head)).collect();
+        let mut scales = [[[0.0; PAGE_TOKENS]; BLOCK_PAGES]; 2];
+        for (page, &at) in parts.iter().enumerate() {
+            let of_page = Layer::scales(&self.pages[at..at + layer.head_bytes()]);
+            (scales[0][page], scales[1][page]) = (of_page[0], of_page[1]);
+        }
+        let queries: Vec<_> = group.queries.clone().map(|query| self.offset(group, query)).collect();
+        let score_rows: Vec<_> = (0..queries.len()).map(|query| query * BLOCK).collect();
+        let value_panels: Vec<_> = (0..dim.div_ceil(LANES)).map(|panel| layer.values_at(panel)).collect();
+        let partials = &mut partials[..queries.len() * self.partial_len()];
+        assert!(queries.iter().all(|start| start + dim <= self.q.values.len()));
+
+        SCORES.with_borrow_mut(|scores| {
+            let by_keys = Product {
+                x: self.q.values.as_ptr(),
+                rows: &queries,
+                weights: self.pages.as_ptr(),
+                element: layer.element,
+                panels: &parts,
+                runs: &[layer.keys_at()],
+                depth: dim,
+                scales: None,
+                out: scores.as_mut_ptr(),
+                out_stride: BLOCK,
+                accumulate: false,
+                upcoming: None,
+            };
+            // SAFETY: the queries and the parts were checked above, and `scores` holds a whole group and block.
+            unsafe { self.kernels.multiply(&by_keys) };
+            self.kernels.vectorize(
+                #[inline(always)]
+                || {
+                    let rows = scores.chunks_mut(BLOCK).zip(partials.chunks_mut(self.partial_len()));
+                    for (query, (scores, partial)) in group.queries.clone().zip(rows) {
+                        let Range { start, end } = self.seen(group, query);
+                        let [start, end] = [start, end].map(|at| at.saturating_sub(first_key).min(keys));
+                        let scales = [scales[0].as_flattened(), scales[1].as_flattened()];
+                        let top_and_sum = weigh(&mut scores[..keys], start..end, layer.shape.scale, scales);
+                        partial[stride(dim)..][..2].copy_from_slice(&top_and_sum);
+                    }
+                },
+            );
+            let by_values = Product {
+                x: scores.as_ptr(),
+                rows: &score_rows,
+                panels: &value_panels,
+                runs: &parts,
+                depth: PAGE_TOKENS,
+                out: partials.as_mut_ptr(),
+                out_stride: self.partial_len(),
+                ..by_keys
+            };
+            // SAFETY: as above, and `partials` holds a row for each query.
+            unsafe { self.kernels.multiply(&by_values) };
+        });
+    }
+
+    fn fold(&self, group: &Group, folded: &mut [f32], next: &[f32]) {
+        let (len, top_at) = (self.partial_len(), stride(self.layer.shape.head_dim));
+        self.kernels.vectorize(
+            #[inline(always)]
+            || {
+                for (folded, next) in folded.chunks_mut(len).zip(next.chunks(len)).take(group.queries.len()) {
+                    let top = folded[top_at].max(next[top_at]);
+                    let (old, new) = (exp(folded[top_at] - top), exp(next[top_at] - top));
+                    for (folded, next) in folded[..top_at].iter_mut().zip(next) {
+                        *folded = *folded * old + next * new;
+                    }
+                    (folded[top_at], folded[top_at + 1]) = (top, folded[top_at + 1] * old + next[top_at + 1] * new);
+                }
+            },
+        );
+    }
+
+    /// # Safety
+    /// Nothing else may be using the group's part of `out`.
+    unsafe fn finish(&self, group: &Group, folded: &[f32]) {
+        let dim = self.layer.shape.head_dim;
+        for (query, folded) in group.queries.clone().zip(folded.chunks(self.partial_len())) {
+            // SAFETY: the caller's contract.
+            let out = unsafe { self.out.part(self.offset(group, query), dim) };
+            let shrink = folded[stride(dim) + 1].recip();
+            out.iter_mut().zip(folded).for_each(|(out, sum)| *out = sum * shrink);
+        }
+    }
+}
+
+/// Turns a query's products with key codes into its weights for value codes, which are zero outside `seen`. Returns
+/// the top score, and the sum of the weights before the value scales.
+#[inline(always)]
+fn weigh(scores: &mut [f32], seen: Range<usize>, scale: f32, [key_scales, value_scales]: [&[f32]; 2]) -> [f32; 2] {
+    for (score, key_scale) in scores.iter_mut().zip(key_scales) {
+        *score *= key_scale * scale;
+    }
+    scores[..seen.start].fill(f32::NEG_INFINITY);
+    scores[seen.end..].fill(f32::NEG_INFINITY);
+    let top = reduce(scores, f32::MIN, |score| score, |top, score| if score > top { score } else { top });
+    for score in scores.iter_mut() {
+        *score = exp(*score - top);
+    }
+    let sum = reduce(scores, 0.0, |weight| weight, |a, b| a + b);
+    for (weight, value_scale) in scores[seen.clone()].iter_mut().zip(&value_scales[seen]) {
+        *weight *= value_scale;
+    }
+    [top, sum]
+}

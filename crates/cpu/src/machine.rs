@@ -1,0 +1,165 @@
+//! A loaded program with its memory, and the two halves of a step.
+
+use std::mem::take;
+use std::time::Instant;
+
+use anyhow::Result;
+use memmap2::MmapMut;
+use tokmill_program::{KernelTime, Mask, Options, Rows, Span, Step, StepOutput};
+
+use crate::attention::{Attend, SPREAD_VALUES};
+use crate::linear::{Projection, project};
+use crate::lower::{Instruction, Kernel, Plan};
+use crate::memory::{Matrix, reserve, stride};
+use crate::pool::Disjoint;
+use crate::rowwise::turns;
+use crate::weights::Weights;
+use crate::workers::Workers;
+
+pub struct Machine {
+    plan: Plan,
+    /// The plan's slots, one after another.
+    arena: MmapMut,
+    state: State,
+    vocab: usize,
+    pub profiler: Profiler,
+}
+
+/// All that an instruction uses beside its buffers.
+struct State {
+    workers: Workers,
+    weights: MmapMut,
+    /// The pages of each layer.
+    kv: Vec<MmapMut>,
+    attention_scratch: MmapMut,
+    rows: Rows,
+    spans: Vec<Span>,
+}
+
+#[derive(Default)]
+pub struct Profiler {
+    /// When profiling was switched on, if it is on.
+    pub since: Option<Instant>,
+    times: Vec<KernelTime>,
+}
+
+impl Profiler {
+    fn time(&mut self, name: &'static str, work: impl FnOnce()) {
+        let Some(since) = self.since else { return work() };
+        let start = since.elapsed();
+        work();
+        self.times.push(KernelTime { name, start, duration: since.elapsed() - start });
+    }
+}
+
+impl Machine {
+    pub fn scratch_bytes(plan: &Plan) -> usize {
+        4 * (plan.slots.iter().sum::<usize>() + SPREAD_VALUES)
+    }
+
+    pub fn load(plan: Plan, weights: Weights, pages: usize, options: &Options, mut workers: Workers) -> Result<Self> {
+        let kv = plan.layers.iter().map(|layer| reserve(pages.saturating_mul(layer.page_bytes()), "the KV pool"));
+        let state = State {
+            kv: kv.collect::<Result<_>>()?,
+            attention_scratch: reserve(4 * SPREAD_VALUES, "attention")?,
+            weights: weights.load(&mut workers.pool)?,
+            workers,
+            rows: Rows::new(options.batching.rows),
+            spans: Vec::new(),
+        };
+        let arena = reserve(4 * plan.slots.iter().sum::<usize>(), "activations")?;
+        Ok(Self { plan, arena, state, vocab: options.vocab, profiler: Profiler::default() })
+    }
+
+    pub fn forward(&mut self, step: Step) {
+        let Self { plan, state, profiler, .. } = self;
+        state.spans = state.rows.begin(step);
+        let tokens = state.spans.iter().map(|span| span.len).sum();
+        let picks = state.spans.iter().map(|span| span.picks).sum();
+        let mut slots = split(&mut self.arena, &plan.slots);
+        for instruction in &plan.instructions {
+            let [inputs, outputs] = [&instruction.inputs, &instruction.outputs]
+                .map(|buffers| buffers.iter().map(|&buffer| plan.buffers[buffer]));
+            // The outputs leave `slots` for the time of the instruction, so that the inputs can be borrowed from it.
+            let mut taken: Vec<_> = outputs.map(|buffer| (buffer, take(&mut slots[buffer.slot]))).collect();
+            let outputs: Vec<_> =
+                taken.iter_mut().map(|(buffer, slot)| &mut slot[..buffer.len(tokens, picks)]).collect();
+            let inputs: Vec<_> =
+                inputs.map(|b| Matrix { values: &slots[b.slot][..b.len(tokens, picks)], width: b.width }).collect();
+            if !outputs[0].is_empty() {
+                profiler.time(instruction.name, || state.execute(plan, instruction, &inputs, outputs));
+            }
+            taken.into_iter().for_each(|(buffer, slot)| slots[buffer.slot] = slot);
+        }
+    }
+
+    pub fn sample(&mut self, masks: &[Mask]) -> StepOutput {
+        let State { workers, rows, spans, .. } = &mut self.state;
+        let buffer = self.plan.buffers[self.plan.logits];
+        let logits =
+            Matrix { values: split(&mut self.arena, &self.plan.slots).swap_remove(buffer.slot), width: buffer.width };
+        let mut picks: Vec<_> = Rows::picks(spans).map(|place| (place, None)).collect();
+        self.profiler.time("sample", || {
+            workers.pool.chunks(&mut picks, 1, |index, chunk| {
+                let ((row, position), pick) = &mut chunk[0];
+                *pick = Some(rows.pick(*row, *position, &logits.row(index)[..self.vocab], masks));
+            });
+        });
+        let picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
+        rows.finish(spans, &picks);
+        StepOutput { picks, kernels: take(&mut self.profiler.times) }
+    }
+}
+
+fn split<'a>(arena: &'a mut [u8], slots: &[usize]) -> Vec<&'a mut [f32]> {
+    let mut rest: &mut [f32] = bytemuck::cast_slice_mut(arena);
+    slots.iter().map(|&len| rest.split_off_mut(..len).expect("the arena holds every slot")).collect()
+}
+
+impl State {
+    fn execute(&mut self, plan: &Plan, instruction: &Instruction, inputs: &[Matrix], mut outputs: Vec<&mut [f32]>) {
+        let Self { workers, rows, spans, .. } = self;
+        let width = plan.buffers[instruction.outputs[0]].width;
+        // The row and position of each token.
+        let places = || spans.iter().flat_map(|span| (span.start..span.end()).map(|at| (&rows[span.row], at)));
+        match &instruction.kernel {
+            Kernel::Embed(table) => {
+                let ids: Vec<_> = places().map(|(row, at)| row.tokens[at] as usize).collect();
+                workers.fill_rows(outputs[0], width, |token, out| out.copy_from_slice(&table.row(ids[token])));
+            }
+            Kernel::Turns(rope) => {
+                let positions: Vec<_> = places().map(|(_, at)| at).collect();
+                workers.fill_rows(outputs[0], width, |token, out| turns(rope, positions[token], out));
+            }
+            Kernel::Rowwise(op) => op.run(workers, inputs, outputs[0], width),
+            Kernel::Linear(linears) => {
+                let projections = linears.iter().zip(outputs).map(|((weight, bias), out)| Projection {
+                    x: inputs[0],
+                    gather: None,
+                    weight,
+                    bias: bias.as_deref(),
+                    out: Disjoint::new(out),
+                    out_stride: stride(weight.outputs),
+                });
+                project(workers, &self.weights, &projections.collect::<Vec<_>>());
+            }
+            Kernel::Attention(layer) => {
+                let (layer, pages) = (&plan.layers[*layer], &mut self.kv[*layer]);
+                let slots: Vec<_> = places().map(|(row, at)| row.slot(at)).collect();
+                layer.store(workers, pages, &slots, inputs[1], inputs[2]);
+                let attend =
+                    Attend { layer, pages, q: inputs[0], out: Disjoint::new(outputs[0]), kernels: workers.kernels };
+                attend.run(workers, rows, spans, bytemuck::cast_slice_mut(&mut self.attention_scratch));
+            }
+            Kernel::Experts(experts) => {
+                let buffers = outputs.try_into().expect("an output and its scratch");
+                experts.run(workers, &self.weights, inputs[0], inputs[1], buffers);
+            }
+            Kernel::Select => {
+                let picked = spans.iter().flat_map(|span| (0..span.len).map(|index| span.len - index <= span.picks));
+                let tokens: Vec<_> = (0..).zip(picked).filter_map(|(token, picked)| picked.then_some(token)).collect();
+                workers.fill_rows(outputs[0], width, |pick, out| out.copy_from_slice(inputs[0].row(tokens[pick])));
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! A vector as two 256-bit registers.
+
+use std::arch::x86_64::*;
+
+use super::Vector;
+use crate::element::Element;
+use crate::multiply::Product;
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn vectorize(body: impl FnOnce()) {
+    body()
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub unsafe fn multiply(product: &Product) {
+    // SAFETY: the caller vouches for the product.
+    unsafe { product.compute::<Avx2>() }
+}
+
+/// Sixteen E4M3 values with their fields moved to where f16 has them.
+#[inline(always)]
+pub unsafe fn fp8_as_f16(from: *const u8) -> __m256i {
+    // SAFETY: the contract of `Vector`.
+    unsafe {
+        let signed = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast()));
+        _mm256_and_si256(_mm256_slli_epi16::<7>(signed), _mm256_set1_epi16(!0x4000))
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Avx2(__m256, __m256);
+
+impl Vector for Avx2 {
+    const MANY_REGISTERS: bool = false;
+
+    #[inline(always)]
+    unsafe fn splat(value: f32) -> Self {
+        // SAFETY: the contract of `Vector`.
+        unsafe { Self(_mm256_set1_ps(value), _mm256_set1_ps(value)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load(from: *const u8, element: Element) -> Self {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            match element {
+                Element::F32 => Self(_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast())),
+                Element::F16 => Self(
+                    _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                    _mm256_cvtph_ps(_mm_loadu_si128(from.add(16).cast())),
+                ),
+                Element::Bf16 => {
+                    let pairs = _mm256_loadu_si256(from.cast());
+                    let high = _mm256_and_si256(pairs, _mm256_set1_epi32(!0xffff));
+                    Self(_mm256_castsi256_ps(_mm256_slli_epi32::<16>(pairs)), _mm256_castsi256_ps(high))
+                }
+                Element::Fp8 => {
+                    let halves = fp8_as_f16(from);
+                    let (low, high) = (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+                    Self(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the contract of `Vector`.
+        unsafe {
+            _mm256_storeu_ps(to, self.0);
+            _mm256_storeu_ps(to.add(8), self.1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
+        // SAFETY: the contract of `Vector`.
+        unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, sum.0), _mm256_fmadd_ps(self.1, factor.1, sum.1)) }
+    }
+
+    #[inline(always)]
+    unsafe fn prefetch(address: *const u8) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+}

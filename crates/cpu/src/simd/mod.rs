@@ -1,0 +1,99 @@
+//! The kernel paths. Each gives the same 16-lane vector, so every kernel is written once.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use crate::element::Element;
+use crate::multiply::Product;
+
+pub const LANES: usize = 16;
+
+/// What [`Product`] needs of an instruction set.
+///
+/// # Safety
+/// Every method needs a processor that has the instructions, and pointers to [`LANES`] values of any alignment.
+#[allow(clippy::missing_safety_doc)]
+pub trait Vector: Copy {
+    /// Whether the registers hold 24 vectors of sums, not just 6.
+    const MANY_REGISTERS: bool;
+
+    unsafe fn splat(value: f32) -> Self;
+    /// Widens stored values to f32. Bf16 lanes are stored in the order 0, 8, 1, 9, ..., which a shift and a mask undo.
+    unsafe fn load(from: *const u8, element: Element) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    /// `self * factor + sum`.
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
+    /// A hint, for which any address will do.
+    unsafe fn prefetch(_address: *const u8) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    Portable,
+}
+
+/// A kernel path that this processor can run: there is no way to make another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kernels(Set);
+
+impl Kernels {
+    /// The fastest first. The last is always the portable one.
+    pub fn available() -> Vec<Self> {
+        let mut sets = vec![Set::Portable];
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
+            sets.push(Set::Avx2);
+            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+                sets.push(Set::Avx512);
+            }
+        }
+        sets.into_iter().rev().map(Self).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => "avx2",
+            Set::Portable => "portable",
+        }
+    }
+
+    /// Runs plain Rust, vectorised by the compiler for this path. That reaches only what is inlined, so mark `body`
+    /// and what it calls `#[inline(always)]`.
+    #[inline(always)]
+    pub(crate) fn vectorize(self, body: impl FnOnce()) {
+        match self.0 {
+            // SAFETY: `available` found the instructions.
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512 => unsafe { avx512::vectorize(body) },
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx2 => unsafe { avx2::vectorize(body) },
+            Set::Portable => body(),
+        }
+    }
+
+    /// # Safety
+    /// See [`Product`].
+    pub(crate) unsafe fn multiply(self, product: &Product) {
+        // SAFETY: `available` found the instructions, and the caller vouches for the product.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 => avx512::multiply(product),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx2 => avx2::multiply(product),
+                Set::Portable => product.compute::<portable::Portable>(),
+            }
+        }
+    }
+}

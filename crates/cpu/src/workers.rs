@@ -1,0 +1,31 @@
+//! The threads and the kernel path that ops run on.
+
+use crate::memory::stride;
+use crate::pool::Pool;
+use crate::simd::Kernels;
+
+/// Values in a task of a row-by-row op. More spends less on handing out tasks; fewer spreads small steps wider.
+const TASK_VALUES: usize = 8192;
+
+pub struct Workers {
+    pub pool: Pool,
+    pub kernels: Kernels,
+}
+
+impl Workers {
+    /// Calls `fill` with the index and the values of each row. See [`Kernels::vectorize`] for how to write it.
+    pub fn fill_rows(&mut self, out: &mut [f32], width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) {
+        let (kernels, stride) = (self.kernels, stride(width));
+        let task_rows = TASK_VALUES.div_ceil(stride);
+        self.pool.chunks(out, task_rows * stride, |task, rows| {
+            kernels.vectorize(
+                #[inline(always)]
+                || {
+                    for (index, row) in rows.chunks_mut(stride).enumerate() {
+                        fill(task * task_rows + index, &mut row[..width]);
+                    }
+                },
+            );
+        });
+    }
+}

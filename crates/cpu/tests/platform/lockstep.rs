@@ -1,0 +1,46 @@
+//! A platform that runs each step on several others, and fails unless they agree to the bit.
+
+use anyhow::{Result, ensure};
+use tokmill_cpu::CpuWith;
+use tokmill_program::{Device, Mask, Options, Platform, Program, Runner, Step, StepOutput, Unavailable};
+
+pub struct Lockstep(pub Vec<CpuWith>);
+
+impl Platform for Lockstep {
+    fn name(&self) -> &'static str {
+        self.0[0].kernels.name()
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        self.0[0].probe()
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let runners = self.0.iter().map(|cpu| Ok((*cpu, cpu.compile(program, options)?)));
+        Ok(Box::new(Runners(runners.collect::<Result<_>>()?)))
+    }
+}
+
+struct Runners(Vec<(CpuWith, Box<dyn Runner>)>);
+
+impl Runner for Runners {
+    fn pages(&self) -> usize {
+        self.0[0].1.pages()
+    }
+
+    fn forward(&mut self, step: Step) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, runner)| runner.forward(step.clone()))
+    }
+
+    fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, runner)| runner.sample(masks.clone()))
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        let (first, output) = (self.0[0].0, self.0[0].1.wait()?);
+        for (cpu, runner) in &mut self.0[1..] {
+            ensure!(runner.wait()?.picks == output.picks, "{cpu:?} and {first:?} differ");
+        }
+        Ok(output)
+    }
+}

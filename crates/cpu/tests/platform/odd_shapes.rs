@@ -1,0 +1,187 @@
+//! Widths that nothing divides, held to a far tighter bound than platforms in general: activations here are f32.
+
+use std::sync::Arc;
+
+use tokmill_cpu::{Cpu, Kernels};
+use tokmill_program::{
+    Admission, Attention, Batching, BlockScales, Expert, Format, Interpreter, Op, Options, PageId, Pick, Platform,
+    Precision, Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight,
+};
+
+use crate::cpu;
+
+const VOCAB: usize = 83;
+const HIDDEN: usize = 37;
+const TOKENS: usize = 300;
+
+/// Builds a program whose weights all have one format.
+struct Builder {
+    program: Program,
+    format: fn([usize; 2]) -> Format,
+    state: u32,
+}
+
+impl Builder {
+    /// Random signs and fractions, with magnitudes from 1/32 to 1/8. FP8 gets there through its scales.
+    fn weight(&mut self, shape: [usize; 2]) -> Weight {
+        let format = (self.format)(shape);
+        let (free, fixed) = match format {
+            Format::F32 => (0x80ff_ffff_u32, 0x3d00_0000),
+            Format::F16 => (0x87ff, 0x2800),
+            Format::Bf16 => (0x80ff, 0x3d00),
+            Format::Fp8(_) => (0xbf, 0),
+        };
+        let mut bytes = Vec::new();
+        for _ in 0..shape[0] * shape[1] {
+            self.state ^= self.state << 13;
+            self.state ^= self.state >> 17;
+            self.state ^= self.state << 5;
+            bytes.extend(&(self.state & free | fixed).to_le_bytes()[..format.size()]);
+        }
+        Weight::new(&self.state.to_string(), shape, format, Arc::new(bytes), 0)
+    }
+
+    fn linear(&mut self, x: Value, outputs: usize) -> Value {
+        let (weight, bias) = (self.weight([outputs, self.program.width(x)]), Some(self.weight([1, outputs])));
+        self.program.push(Op::Linear { x, weight, bias })
+    }
+
+    fn norm(&mut self, x: Value) -> Value {
+        let gain = self.weight([1, self.program.width(x)]);
+        let x = self.program.push(Op::Norm { x, gain, eps: 1e-5 });
+        self.program.push(Op::Scale { x, factor: 12.0 })
+    }
+
+    /// An embedding, `middle` and a head.
+    fn build(format: fn([usize; 2]) -> Format, middle: impl Fn(&mut Self, Value) -> Value) -> Program {
+        let mut builder = Self { program: Program::default(), format, state: 1 };
+        let table = builder.weight([VOCAB, HIDDEN]);
+        let x = builder.program.push(Op::Embed { table });
+        let x = builder.norm(x);
+        let x = middle(&mut builder, x);
+        let x = builder.program.push(Op::Select { x });
+        let x = builder.norm(x);
+        builder.linear(x, VOCAB);
+        builder.program
+    }
+}
+
+fn mlp(b: &mut Builder, x: Value) -> Value {
+    let (gate, up) = (b.linear(x, 1101), b.linear(x, 1101));
+    let active = b.program.push(Op::SwiGlu { gate, up });
+    let down = b.linear(active, HIDDEN);
+    b.program.push(Op::Add { a: x, b: down })
+}
+
+fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
+    let (batching, weights, kv) = (Batching { rows: TOKENS, step_tokens: TOKENS }, Precision::Auto, Precision::Auto);
+    let options = Options { batching, context: 400, vocab: VOCAB, pages: Some(19), memory_share: 0.9, weights, kv };
+    platform.compile(program, &options).unwrap()
+}
+
+/// Submits a step that scores `len` positions of one text.
+fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
+    let mut step = Step::default();
+    let mut span = Span { row: Row(0), start, len, new_pages: Vec::new(), picks: len };
+    if start == 0 {
+        let tokens = (0..=TOKENS).map(|at| (at * at / 3 % VOCAB) as u32).collect();
+        let sampling = Sampling { logprobs: Some(0), ..Sampling::default() };
+        step.admissions.push(Admission { row: span.row, tokens, prompt_len: TOKENS + 1, sampling });
+        span.new_pages.extend((0..19).rev().map(PageId));
+    }
+    step.spans.push(span);
+    runner.forward(step).unwrap();
+    runner.sample(Vec::new()).unwrap();
+}
+
+fn score(platform: &dyn Platform, program: &Program) -> Vec<Pick> {
+    let (mut runner, mut picks) = (compile(platform, program), Vec::new());
+    for len in [1, 2, 3, 4, 5, 6, 7, 13, 257, 1, 1] {
+        submit(&mut *runner, picks.len(), len);
+        picks.extend(runner.wait().unwrap().picks);
+    }
+    picks
+}
+
+fn assert_within(bound: f32, program: &Program) {
+    let expected = score(&Interpreter, program);
+    for kernels in Kernels::available() {
+        let picks = score(&cpu(kernels, 2), program);
+        assert_eq!(picks.len(), TOKENS);
+        for (at, (got, expected)) in picks.iter().zip(&expected).enumerate() {
+            let [got, expected] = [got, expected].map(|pick| pick.logprobs.as_ref().unwrap().logprob);
+            assert!((got - expected).abs() <= bound, "{kernels:?} at {at}: {got}, not {expected}");
+        }
+    }
+}
+
+fn fp8_blocks([rows, cols]: [usize; 2]) -> Format {
+    let values = (0..rows.div_ceil(5) * cols.div_ceil(7)).map(|block| 0.1 + 0.03 * (block % 11) as f32).collect();
+    Format::Fp8(BlockScales { rows: 5, cols: 7, values })
+}
+
+/// A few dozen roundings of f32. Rounding anything to f16 or bf16 would cost a hundred times more.
+const F32_ROUNDING: f32 = 1e-5;
+
+#[test]
+fn weights_of_every_format_keep_their_precision() {
+    for format in [|_| Format::F32, |_| Format::F16, |_| Format::Bf16, fp8_blocks] {
+        assert_within(F32_ROUNDING, &Builder::build(format, mlp));
+    }
+}
+
+#[test]
+fn experts_may_differ_in_width() {
+    let mixture = |b: &mut Builder, x| {
+        let logits = b.linear(x, 5);
+        let route = b.program.push(Op::Route { logits, top_k: 3, normalize: false });
+        let experts = [1, 70, 19, 33, 16].map(|width| {
+            let [gate, up, down] = [[width, HIDDEN], [width, HIDDEN], [HIDDEN, width]].map(|shape| b.weight(shape));
+            Expert { gate, up, down }
+        });
+        b.program.push(Op::Experts { x, route, experts: experts.into() })
+    };
+    assert_within(F32_ROUNDING, &Builder::build(|_| Format::Bf16, mixture));
+}
+
+#[test]
+fn attention_takes_any_head_size_group_and_window() {
+    for (heads, kv_heads, head_dim, window) in [(3, 3, 2, Some(1)), (50, 1, 10, Some(21)), (10, 2, 82, None)] {
+        let attention = |b: &mut Builder, x| {
+            let frequencies = (1..=head_dim / 2).map(|pair| 1.0 / pair as f32).collect();
+            let rope = Arc::new(Rope { frequencies, scale: 1.1 });
+            let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| b.linear(x, heads * head_dim));
+            let [q, k] = [q, k].map(|x| b.program.push(Op::Rope { x, rope: rope.clone() }));
+            let shape = Attention { heads, kv_heads, head_dim, scale: 0.5, window };
+            b.program.push(Op::Attention { q, k, v, shape })
+        };
+        // Keys and values have 11 significant bits, and logprobs spread over a few units.
+        assert_within(4.0 / 2048.0, &Builder::build(|_| Format::F32, attention));
+    }
+}
+
+#[test]
+fn a_nan_in_fp8_weights_corrupts_the_pick() {
+    let with_nan = |b: &mut Builder, x| {
+        let format = fp8_blocks([1, HIDDEN]);
+        let bytes: Vec<u8> = (0..HIDDEN).map(|at| if at == 9 { 0xff } else { 0x38 }).collect();
+        let weight = Weight::new("nan", [1, HIDDEN], format, Arc::new(bytes), 0);
+        b.program.push(Op::Linear { x, weight, bias: None })
+    };
+    assert!(score(&Cpu, &Builder::build(fp8_blocks, with_nan)).iter().all(|pick| pick.corrupted));
+}
+
+#[test]
+fn only_steps_submitted_while_profiling_report_their_kernels() {
+    let mut runner = compile(&Cpu, &Builder::build(|_| Format::Bf16, mlp));
+    for (start, on) in [false, true, false].into_iter().enumerate() {
+        runner.profile(on).unwrap();
+        submit(&mut *runner, start, 1);
+    }
+    let [before, during, after] = [(); 3].map(|()| runner.wait().unwrap().kernels);
+    assert!(before.is_empty() && after.is_empty());
+    let names: Vec<_> = during.iter().map(|kernel| kernel.name).collect();
+    assert_eq!(names.join(" "), "embed norm scale linear swiglu linear add select norm scale linear sample");
+    assert!(during.windows(2).all(|pair| pair[0].start + pair[0].duration <= pair[1].start));
+    assert!(runner.wait().is_err());
+}
