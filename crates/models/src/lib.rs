@@ -13,6 +13,8 @@ mod rope;
 mod tensors;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
+#[cfg(test)]
+mod tests;
 mod windows;
 
 use std::path::Path;

@@ -3,6 +3,8 @@
 mod cache;
 mod client;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;

@@ -1,0 +1,219 @@
+//! Downloads, from a stand-in for the hub on loopback.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use anyhow::Result;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::{HubOptions, Settings, from_hub, resolve};
+use crate::testing::Tiny;
+use crate::tests::assert_mentions;
+
+const REPO: &str = "maker/tiny";
+const WEIGHTS: &str = "model.safetensors";
+
+#[derive(Default)]
+struct State {
+    files: BTreeMap<String, Vec<u8>>,
+    commit: &'static str,
+    /// The answer to every request.
+    failure: Option<u16>,
+    /// The connection breaks after this many bytes of a body.
+    cut: Option<usize>,
+    /// The head of each request, in lower case.
+    requests: Vec<String>,
+}
+
+struct Hub {
+    url: String,
+    home: TempDir,
+    state: Arc<Mutex<State>>,
+}
+
+impl Hub {
+    fn start() -> Self {
+        let (home, source) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+        Tiny::default().write(source.path()).unwrap();
+        let read = |name: &str| (name.to_string(), fs::read(source.path().join(name)).unwrap());
+        let mut files = BTreeMap::from(["config.json", WEIGHTS].map(read));
+        for name in ["tokenizer.json", "additional_chat_templates/tool_use.jinja", "consolidated.safetensors", "a.bin"]
+        {
+            files.insert(name.into(), name.into());
+        }
+        let state = Arc::new(Mutex::new(State { files, commit: "c1", ..State::default() }));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let shared = state.clone();
+        thread::spawn(move || listener.incoming().for_each(|stream| answer(&stream.unwrap(), &shared)));
+        Self { url, home, state }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.lock().unwrap());
+    }
+
+    fn get(&self, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
+        let place = [("HF_ENDPOINT", &*self.url), ("HF_HOME", self.home.path().to_str().unwrap())];
+        from_hub(REPO, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
+    }
+
+    fn error(&self, variables: &[(&str, &str)]) -> String {
+        format!("{:#}", self.get("main", variables).unwrap_err())
+    }
+
+    /// The requests since the last call that start with `start`.
+    fn take(&self, start: &str) -> Vec<String> {
+        self.state.lock().unwrap().requests.drain(..).filter(|request| request.starts_with(start)).collect()
+    }
+}
+
+/// Like the hub, redirects a small file within the site, and the weights to another host.
+fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
+    let lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let request = lines.collect::<Vec<_>>().join("\n").to_lowercase();
+    let mut state = state.lock().unwrap();
+    state.requests.push(request.clone());
+    let path = request.split(' ').nth(1).unwrap();
+    let name = path.split_once(&format!("/{}/", state.commit)).map_or("", |(_, name)| name);
+    let (status, headers, body) = match (state.failure, state.files.get(name)) {
+        (Some(status), _) => (status, String::new(), Vec::new()),
+        (None, None) => {
+            let siblings: Vec<_> = state.files.keys().map(|name| json!({"rfilename": name})).collect();
+            (200, String::new(), json!({"sha": state.commit, "siblings": siblings}).to_string().into())
+        }
+        (None, Some(file)) if path.starts_with("/stored/") => {
+            let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));
+            let (status, start) = range.map_or((200, 0), |start| (206, start.parse().unwrap()));
+            (status, format!("etag: W/\"e{}\"\r\n", file.len()), file[start..].to_vec())
+        }
+        (None, Some(file)) if name == WEIGHTS => {
+            let (port, len) = (stream.local_addr().unwrap().port(), file.len());
+            let location = format!("location: http://localhost:{port}/stored/{}/{name}", state.commit);
+            (302, format!("{location}\r\nx-linked-etag: \"e{len}\"\r\nx-linked-size: {len}\r\n"), Vec::new())
+        }
+        (None, Some(_)) => (307, format!("location: /stored/{}/{name}\r\n", state.commit), Vec::new()),
+    };
+    let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
+    let sent = if request.starts_with("head") { 0 } else { body.len().min(state.cut.unwrap_or(usize::MAX)) };
+    stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).unwrap();
+}
+
+fn settings(options: &HubOptions, variables: &[(&str, &str)]) -> Settings {
+    Settings::new(options, |name| Some(variables.iter().find(|pair| pair.0 == name)?.1.into())).unwrap()
+}
+
+#[test]
+fn the_needed_files_go_into_the_shared_layout_once() {
+    let hub = Hub::start();
+    let folder = hub.get("main", &[]).unwrap();
+    let root = hub.home.path().join("hub/models--maker--tiny");
+    assert_eq!(folder, root.join("snapshots/c1"));
+    assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), "c1");
+    for (name, content) in &hub.state.lock().unwrap().files {
+        let needed = !["consolidated.safetensors", "a.bin"].contains(&name.as_str());
+        assert_eq!(fs::read(folder.join(name)).ok().as_ref(), needed.then_some(content), "{name}");
+    }
+    hub.take("");
+    assert_eq!(hub.get("main", &[]).unwrap(), folder);
+    assert_eq!(hub.take("").len(), 1);
+}
+
+#[test]
+fn a_new_commit_reuses_unchanged_content() {
+    let hub = Hub::start();
+    hub.get("main", &[]).unwrap();
+    hub.take("");
+    hub.change(|state| state.commit = "c2");
+    assert!(hub.get("refs/pr/1", &[]).unwrap().join(WEIGHTS).exists());
+    let requests = hub.take("get");
+    assert!(requests.len() == 1 && requests[0].contains("/revision/refs%2fpr%2f1 "), "{requests:?}");
+    for (revision, commit) in [("main", "c1"), ("refs/pr/1", "c2"), ("c1", "c1")] {
+        assert!(hub.get(revision, &[("HF_HUB_OFFLINE", "1")]).unwrap().ends_with(commit));
+    }
+}
+
+#[test]
+fn offline_mode_sends_nothing() {
+    let hub = Hub::start();
+    assert_mentions(&hub.error(&[("HF_HUB_OFFLINE", "True")]), &[REPO, "HF_HUB_OFFLINE"]);
+    assert!(hub.take("").is_empty());
+}
+
+#[test]
+fn the_cache_serves_when_the_hub_fails() {
+    let hub = Hub::start();
+    hub.change(|state| state.failure = Some(401));
+    assert_mentions(&hub.error(&[]), &[REPO, "401", "HF_TOKEN"]);
+    hub.change(|state| state.failure = None);
+    let folder = hub.get("main", &[]).unwrap();
+    hub.change(|state| state.failure = Some(503));
+    assert_eq!(hub.get("main", &[]).unwrap(), folder);
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", silent.local_addr().unwrap());
+    assert_eq!(hub.get("main", &[("HF_ENDPOINT", &url), ("HF_HUB_ETAG_TIMEOUT", "1")]).unwrap(), folder);
+}
+
+#[test]
+fn a_broken_download_continues_where_it_stopped() {
+    let hub = Hub::start();
+    hub.change(|state| state.cut = Some(100_000));
+    let weights = fs::read(hub.get("main", &[]).unwrap().join(WEIGHTS)).unwrap();
+    assert!(weights == hub.state.lock().unwrap().files[WEIGHTS]);
+    assert_eq!(hub.take("get /stored/c1/model.").len(), weights.len().div_ceil(100_000));
+}
+
+#[test]
+fn the_token_goes_to_the_hub_alone() {
+    let hub = Hub::start();
+    fs::write(hub.home.path().join("token"), "secret\r\n").unwrap();
+    hub.get("main", &[]).unwrap();
+    let (cdn, site): (Vec<_>, Vec<_>) = hub.take("").into_iter().partition(|head| head.contains("host: localhost"));
+    assert!(!cdn.is_empty() && cdn.iter().all(|request| !request.contains("secret")));
+    assert!(site.iter().all(|request| request.lines().any(|line| line == "authorization: bearer secret")));
+}
+
+#[test]
+fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
+    let hub = Hub::start();
+    hub.change(|state| *state.files.get_mut("config.json").unwrap() = br#"{"model_type": "bert"}"#.into());
+    assert_mentions(&hub.error(&[]), &[REPO, "bert"]);
+    assert!(hub.take("").iter().all(|request| !request.contains(WEIGHTS)));
+}
+
+#[test]
+fn the_hub_cannot_name_a_place_outside_the_cache() {
+    let hub = Hub::start();
+    hub.change(|state| state.commit = "../up");
+    assert_mentions(&hub.error(&[]), &["../up"]);
+    assert!(!hub.home.path().join("hub").exists());
+}
+
+#[test]
+fn the_most_specific_setting_chooses_the_cache() {
+    let variables = [("HF_HUB_CACHE", "/a"), ("HF_HOME", "/b"), ("XDG_CACHE_HOME", "/c")];
+    let options = HubOptions { token: Some("given".into()), ..HubOptions::default() };
+    let caches = [0, 1, 2].map(|skipped| settings(&options, &variables[skipped..]).cache);
+    assert_eq!(caches, ["/a", "/b/hub", "/c/huggingface/hub"].map(Path::new));
+    let chosen =
+        settings(&HubOptions { download_dir: Some("/d".into()), ..options }, &[variables[0], ("HF_TOKEN", "t")]);
+    assert_eq!((chosen.cache, chosen.token), ("/d".into(), Some("given".into())));
+}
+
+#[test]
+fn a_path_is_never_taken_for_a_hub_name() {
+    let folder = TempDir::new().unwrap();
+    let resolve = |path: &Path| resolve(path.to_str().unwrap(), &HubOptions::default());
+    assert_eq!(resolve(folder.path()).unwrap(), folder.path());
+    for missing in [&folder.path().join("gone"), Path::new("./gone"), Path::new("a/b/c"), Path::new("")] {
+        assert_mentions(&resolve(missing).unwrap_err().to_string(), &["there is no folder"]);
+    }
+    assert_mentions(&resolve(Path::new("Cargo.toml")).unwrap_err().to_string(), &["is a file"]);
+}
