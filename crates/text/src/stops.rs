@@ -30,6 +30,11 @@ impl Search {
         self.matched += usize::from(target[self.matched] == byte);
         self.matched == target.len()
     }
+
+    /// How many of the target's first bytes the text ends with.
+    pub fn matched(&self) -> usize {
+        self.matched
+    }
 }
 
 /// Ends a text at the first stop string, and holds back whatever may turn out to start one.

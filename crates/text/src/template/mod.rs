@@ -106,6 +106,11 @@ impl ChatTemplate {
         Ok(if after.starts_with(' ') { before } else { before.trim_end_matches(jinja::is_space) }.to_owned())
     }
 
+    /// Whether `text` occurs in the template's source.
+    pub(crate) fn mentions(&self, text: &str) -> bool {
+        self.jinja.templates().any(|(_, template)| template.source().contains(text))
+    }
+
     fn run(&self, messages: Vec<Value>, chat: &Chat) -> Result<String> {
         let list_or_none = |list: &[Value]| if list.is_empty() { Value::Null } else { list.into() };
         let mut variables = self.tokens.clone();

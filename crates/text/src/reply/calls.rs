@@ -1,0 +1,163 @@
+//! Finds tool calls in the answer. Text that only looked like the start of a call is given back as content.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use super::json_call::JsonCall;
+use super::scanner::Scanner;
+use super::tagged_call::TaggedCall;
+use super::{Events, Progress, ReplyEvent, Tool, ToolFormat};
+
+const CLOSER: &str = "</tool_call>";
+const SPACE: &str = " \t\r\n";
+/// Mistral's name, call id and markers together.
+const MAX_HEAD: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct CallParser {
+    format: ToolFormat,
+    tools: Arc<[Tool]>,
+    /// Otherwise a call counts only at the start of the answer, which is JSON that may quote a marker.
+    calls_in_text: bool,
+    state: State,
+    /// The text since the last content or call. It is content unless a call comes of it.
+    pending: String,
+    /// A marker led here. Without one, only a call to a known tool counts.
+    marked: bool,
+    in_list: bool,
+    any_content: bool,
+}
+
+#[derive(Clone, Debug)]
+enum State {
+    Text(Scanner),
+    /// Where a call may start: after a marker, or after another call.
+    Between,
+    /// Mistral's `name[ARGS]`.
+    Head(String),
+    Json(JsonCall),
+    Tagged(TaggedCall),
+    /// The start of [`CLOSER`].
+    Closer(String),
+}
+
+impl CallParser {
+    pub fn new(format: ToolFormat, tools: Arc<[Tool]>, calls_in_text: bool) -> Self {
+        let needs_no_marker = matches!(format, ToolFormat::Llama3 | ToolFormat::Granite);
+        let state = if needs_no_marker { State::Between } else { State::Text(Scanner::new(format.openers(), SPACE)) };
+        let pending = String::new();
+        Self { format, tools, calls_in_text, state, pending, marked: false, in_list: false, any_content: false }
+    }
+
+    pub(super) fn read(&mut self, c: char, events: &mut Events) {
+        let calls = events.calls;
+        let (progress, named) = match &mut self.state {
+            State::Text(scanner) => {
+                let (text, marker) = scanner.push(c);
+                self.pending = if marker.is_some() { scanner.release() } else { String::new() };
+                self.content(text, events);
+                return marker.into_iter().for_each(|marker| self.open(marker, events));
+            }
+            State::Json(call) => (call.read(c, &self.tools, events), call.is_named()),
+            State::Tagged(call) => (call.read(c, &self.tools, events), call.is_named()),
+            State::Closer(seen) => {
+                seen.push(c);
+                if seen == CLOSER {
+                    self.pending.clear();
+                    return self.resume_text(events);
+                }
+                (if CLOSER.starts_with(&*seen) { Progress::More } else { Progress::Stray }, false)
+            }
+            State::Head(_) => (self.head(c, events), events.calls > calls),
+            State::Between if c == ']' && self.in_list && calls > 0 => {
+                (self.in_list, self.pending) = (false, String::new());
+                return;
+            }
+            State::Between => (self.between(c, calls > 0), false),
+        };
+        self.pending.push(c);
+        if named {
+            self.pending.clear();
+        }
+        match progress {
+            Progress::More => {}
+            Progress::Done if named => self.state = State::Between,
+            Progress::Stray if named => {
+                self.state = State::Between;
+                self.read(c, events);
+            }
+            Progress::Done | Progress::Stray => self.resume_text(events),
+        }
+    }
+
+    /// What is left of a call that was cut short before its name is content, unless other calls came first.
+    pub(super) fn finish(mut self, events: &mut Events) {
+        let rest = match &mut self.state {
+            State::Text(scanner) => scanner.release(),
+            State::Json(call) if call.is_named() => return call.finish(events),
+            _ if events.calls > 0 => return,
+            _ => take(&mut self.pending),
+        };
+        if events.calls == 0 || !rest.trim().is_empty() {
+            self.content(rest, events);
+        }
+    }
+
+    fn open(&mut self, marker: &str, events: &mut Events) {
+        if self.any_content && !self.calls_in_text {
+            let quoted = take(&mut self.pending);
+            return self.content(quoted, events);
+        }
+        self.marked = true;
+        self.state = match self.format {
+            ToolFormat::Qwen3Coder => State::Tagged(TaggedCall::new(marker)),
+            _ => State::Between,
+        };
+    }
+
+    fn between(&mut self, c: char, after_call: bool) -> Progress {
+        match c {
+            '{' => self.state = State::Json(JsonCall::new(self.marked)),
+            '<' if after_call => self.state = State::Closer(c.into()),
+            '[' if !self.in_list => self.in_list = true,
+            ',' | ';' if after_call => {}
+            _ if c.is_whitespace() => {}
+            _ if self.format.is_mistral() && self.pending.ends_with(self.format.openers()[0]) => {
+                self.state = State::Head(c.into());
+            }
+            _ => return Progress::Stray,
+        }
+        Progress::More
+    }
+
+    fn head(&mut self, c: char, events: &mut Events) -> Progress {
+        let State::Head(head) = &mut self.state else { return Progress::Stray };
+        if c == '{' {
+            let name = head.split('[').next().unwrap_or_default().trim();
+            self.state = State::Json(JsonCall::after_name(name, events));
+        } else if head.len() < MAX_HEAD && (!c.is_whitespace() || head.ends_with(']')) {
+            head.push(c);
+        } else {
+            return Progress::Stray;
+        }
+        Progress::More
+    }
+
+    /// Reads the pending text again as plain text, but for the marker that led nowhere.
+    fn resume_text(&mut self, events: &mut Events) {
+        let mut pending = take(&mut self.pending);
+        let opener = self.format.openers().iter().find(|opener| pending.trim_start().starts_with(**opener));
+        if let Some(opener) = opener {
+            let rest = pending.split_off(pending.len() - pending.trim_start().len() + opener.len());
+            self.content(std::mem::replace(&mut pending, rest), events);
+        }
+        self.state = State::Text(Scanner::new(self.format.openers(), SPACE));
+        (self.marked, self.in_list) = (false, false);
+        pending.chars().for_each(|c| self.read(c, events));
+    }
+
+    fn content(&mut self, text: String, events: &mut Events) {
+        self.any_content |= !text.is_empty();
+        events.add(ReplyEvent::Content(text));
+    }
+}

@@ -1,0 +1,154 @@
+//! Reads one call in Qwen3-Coder's tags, and writes its arguments as JSON.
+//!
+//! The tags do not say whether `1` is a number or a string, so the tool's schema decides.
+
+use std::mem::take;
+
+use serde_json::Value;
+
+use super::scanner::Scanner;
+use super::{Events, Progress, ReplyEvent, Tool, is_free_text};
+
+/// What ends a value. The last two stand in where a model leaves the closing tag out.
+pub const VALUE_ENDS: &[&str] = &["\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>"];
+const MAX_TAG: usize = 256;
+/// How many schemas are looked at to learn a parameter's type, since references can loop.
+const MAX_SCHEMAS: usize = 64;
+
+#[derive(Clone, Debug)]
+pub struct TaggedCall {
+    /// The tag being read.
+    tag: String,
+    name: Option<String>,
+    parameter: Option<Parameter>,
+    any_parameter: bool,
+}
+
+#[derive(Clone, Debug)]
+struct Parameter {
+    name: String,
+    scanner: Scanner,
+    /// A value starts on the line after its tag.
+    started: bool,
+    /// The value so far. Absent for a plain string, which streams.
+    held: Option<String>,
+}
+
+impl TaggedCall {
+    /// `marker` is what started the call, which is its first tag if the model left `<tool_call>` out.
+    pub fn new(marker: &str) -> Self {
+        let tag = if marker.ends_with('>') { String::new() } else { marker.into() };
+        Self { tag, name: None, parameter: None, any_parameter: false }
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.name.is_some()
+    }
+
+    pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
+        let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
+        let schema = tool.map_or(&Value::Null, |tool| &tool.parameters);
+        let Some(parameter) = &mut self.parameter else { return self.read_tag(c, schema, events) };
+
+        let (mut text, end) = parameter.scanner.push(c);
+        if !text.is_empty() && !std::mem::replace(&mut parameter.started, true) && text.starts_with('\n') {
+            text.remove(0);
+        }
+        match &mut parameter.held {
+            Some(held) => held.push_str(&text),
+            None => {
+                let quoted = Value::from(text).to_string();
+                events.add(ReplyEvent::Arguments(quoted[1..quoted.len() - 1].into()));
+            }
+        }
+        let Some(end) = end else { return Progress::More };
+        let rest = parameter.held.take().map_or("\"".into(), |text| typed(text, &parameter.name, schema).to_string());
+        events.add(ReplyEvent::Arguments(rest));
+        self.parameter = None;
+        end.chars().fold(Progress::More, |_, c| self.read_tag(c, schema, events))
+    }
+
+    fn read_tag(&mut self, c: char, schema: &Value, events: &mut Events) -> Progress {
+        if self.tag.is_empty() && c.is_whitespace() {
+            return Progress::More;
+        }
+        self.tag.push(c);
+        if !self.tag.starts_with('<') || self.tag.len() > MAX_TAG || c == '\n' {
+            return self.close(Progress::Stray, events);
+        }
+        if c != '>' {
+            return Progress::More;
+        }
+        let tag = take(&mut self.tag);
+        match tag[1..tag.len() - 1].split_once('=') {
+            Some(("function", name)) if self.name.is_none() && !name.is_empty() => {
+                self.name = Some(name.into());
+                events.add(ReplyEvent::Call(name.into()));
+                events.add(ReplyEvent::Arguments("{".into()));
+            }
+            _ if self.name.is_none() => return Progress::Stray,
+            Some(("parameter", name)) => {
+                let streams = is_free_text(&schema["properties"][name]);
+                let comma = if std::mem::replace(&mut self.any_parameter, true) { ", " } else { "" };
+                let quote = if streams { "\"" } else { "" };
+                events.add(ReplyEvent::Arguments(format!("{comma}{}: {quote}", Value::from(name))));
+                let (scanner, held) = (Scanner::new(VALUE_ENDS, ""), (!streams).then(String::new));
+                self.parameter = Some(Parameter { name: name.into(), scanner, started: false, held });
+            }
+            _ if tag == "</parameter>" => {}
+            _ => return self.close(Progress::Done, events),
+        }
+        Progress::More
+    }
+
+    fn close(&self, progress: Progress, events: &mut Events) -> Progress {
+        if self.is_named() {
+            events.add(ReplyEvent::Arguments("}".into()));
+        }
+        progress
+    }
+}
+
+/// The text as JSON if it is JSON of a type that the parameter can have, and otherwise as a string.
+fn typed(text: String, parameter: &str, root: &Value) -> Value {
+    // The template prints earlier calls' values as Python does.
+    let json = match text.trim() {
+        "True" => "true",
+        "False" => "false",
+        "None" => "null",
+        other => other,
+    };
+    let Ok(value) = serde_json::from_str::<Value>(json) else { return text.into() };
+    let types = types(&root["properties"][parameter], root);
+    if types.contains(&"string") && !types.contains(&type_of(&value)) { text.into() } else { value }
+}
+
+/// The types that a schema names, with `integer` as `number`.
+fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
+    let each = |value: Option<&'a Value>| match value {
+        Some(Value::Array(list)) => list.as_slice(),
+        Some(single) => std::slice::from_ref(single),
+        None => &[],
+    };
+    let (mut types, mut schemas) = (Vec::new(), vec![schema]);
+    for _ in 0..MAX_SCHEMAS {
+        let Some(schema) = schemas.pop() else { break };
+        let names = each(schema.get("type")).iter().filter_map(Value::as_str);
+        types.extend(names.map(|name| if name == "integer" { "number" } else { name }));
+        types.extend(each(schema.get("enum")).iter().chain(schema.get("const")).map(type_of));
+        schemas.extend(["anyOf", "oneOf", "allOf"].iter().flat_map(|key| each(schema.get(key))));
+        schemas.extend(schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)));
+    }
+    types
+}
+
+fn type_of(value: &Value) -> &str {
+    match value {
+        Value::Null => "null",
+        Value::Bool(_) => "boolean",
+        Value::Number(_) => "number",
+        Value::String(_) => "string",
+        Value::Array(_) => "array",
+        Value::Object(_) => "object",
+    }
+}
