@@ -1,1 +1,145 @@
-//! The checks that every platform must pass.
+//! The checks that every platform must pass. Each compiles a seeded random decoder and drives its runner with steps.
+//!
+//! | Names | What must hold |
+//! |---|---|
+//! | `accuracy_*` | Logprobs are the interpreter's, up to rounding, at every step size |
+//! | `same_bits_*` | Logprobs are bit-equal however a token is reached, and NaN stays in its own request |
+//! | `sampler_*` | Picks are those of [`tokmill_program::sampler`] |
+//! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
+//!
+//! A platform's crate makes a test of each with one line in a file under `tests/`:
+//!
+//! ```text
+//! tokmill_conformance::tests!(tokmill_cpu::Cpu);
+//! tokmill_conformance::tests!(#[ignore = "needs a GPU"] tokmill_cuda::Cuda);
+//! ```
+//!
+//! The checks share no state, so they can run at once. With `--nocapture`, each prints what it measured.
+
+mod accuracy;
+mod driver;
+mod lookup;
+mod model;
+mod random;
+mod same_bits;
+mod sampling;
+mod scoring;
+mod shapes;
+mod weights;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use tokmill_program::Platform;
+
+use sampling::Setting::*;
+use shapes::*;
+use weights::Storage::*;
+
+pub struct Check {
+    pub name: &'static str,
+    /// Returns what it measured, or what differed.
+    pub run: fn(&dyn Platform) -> Result<String>,
+}
+
+impl Check {
+    /// Panics if there is no such check.
+    pub fn named(name: &str) -> &'static Self {
+        CHECKS.iter().find(|check| check.name == name).unwrap_or_else(|| panic!("no check is named {name}"))
+    }
+
+    /// Runs the check as a test: prints what it measured, or panics with what differed.
+    pub fn assert(&self, platform: &dyn Platform) {
+        let start = Instant::now();
+        match (self.run)(platform) {
+            Ok(measured) => println!("{}: {measured} ({:.1?})", self.name, start.elapsed()),
+            Err(error) => panic!("{} failed on {}: {error:#}", self.name, platform.name()),
+        }
+    }
+}
+
+/// Defines `CHECKS` and `tests!` from one list. `$d` is a dollar sign, which a macro cannot otherwise write.
+macro_rules! checks {
+    ($d:tt $($name:ident: $check:ident::$kind:ident($($argument:expr),*),)*) => {
+        pub const CHECKS: &[Check] =
+            &[$(Check { name: stringify!($name), run: |platform| $check::$kind(platform, $($argument),*) }),*];
+
+        /// Defines a `#[test]` for each check on this platform. Attributes before the platform go on every test.
+        #[macro_export]
+        macro_rules! tests {
+            ($d(#[$d attribute:meta])+ $d platform:path) => { $crate::tests!(@each [$d($d attribute),*] $d platform); };
+            (@each [$d($d attribute:meta),*] $d platform:expr) => {$(
+                #[test]
+                $d(#[$d attribute])*
+                fn $name() {
+                    $crate::Check::named(stringify!($name)).assert(&$d platform);
+                }
+            )*};
+            ($d platform:expr) => { $crate::tests!(@each [] $d platform); };
+        }
+    };
+}
+
+checks! { $
+    accuracy_llama: accuracy::sweep(LLAMA, 300, 1024),
+    accuracy_qwen2: accuracy::sweep(QWEN2, 300, 256),
+    accuracy_qwen3: accuracy::sweep(QWEN3, 400, 1024),
+    accuracy_granite: accuracy::sweep(GRANITE, 1200, 1024),
+    accuracy_window: accuracy::sweep(QWEN2.window(37), 300, 256),
+    accuracy_window_128: accuracy::sweep(SMALL_128.window(150), 500, 256),
+    accuracy_f16: accuracy::sweep(SMALL.stored(F16), 200, 64),
+    accuracy_f32: accuracy::sweep(SMALL.stored(F32), 200, 64),
+    accuracy_heads_of_96: accuracy::sweep(HEADS_OF_96, 300, 256),
+    accuracy_multiples_of_8: accuracy::sweep(MULTIPLES_OF_8, 200, 256),
+    accuracy_wide: accuracy::sweep(WIDE, 60, 128),
+    accuracy_long: accuracy::long(SMALL.layers(1)),
+    accuracy_moe_8: accuracy::sweep(MOE_8, 200, 1024),
+    accuracy_moe_8_unnormalised: accuracy::sweep(MOE_8_UNNORMALISED, 150, 64),
+    accuracy_moe_8_ties: accuracy::sweep(MOE_8_TIES, 150, 64),
+    accuracy_moe_40: accuracy::sweep(MOE_40, 200, 1024),
+    accuracy_moe_40_unnormalised: accuracy::sweep(MOE_40_UNNORMALISED, 150, 64),
+    accuracy_fp8_per_tensor: accuracy::sweep(SMALL_128.stored(Fp8PerTensor), 200, 64),
+    accuracy_fp8_per_channel: accuracy::sweep(SMALL_128.stored(Fp8PerChannel), 200, 256),
+    accuracy_fp8_blocks: accuracy::sweep(SMALL_128.stored(Fp8Blocks), 200, 1024),
+    accuracy_fp8_partial_blocks: accuracy::sweep(QWEN2.stored(Fp8Blocks), 200, 64),
+    accuracy_fp8_blocks_moe: accuracy::sweep(MOE_8.stored(Fp8Blocks), 100, 64),
+    accuracy_fp8_weights: accuracy::sweep(QWEN3.fp8_weights(), 200, 1024),
+    accuracy_fp8_weights_moe: accuracy::sweep(MOE_40.fp8_weights(), 150, 256),
+    accuracy_fp8_kv: accuracy::sweep(SMALL_128.fp8_kv(), 400, 256),
+    accuracy_fp8_kv_64: accuracy::sweep(QWEN2.window(37).fp8_kv(), 300, 256),
+
+    same_bits_llama: same_bits::short(LLAMA.untied(), 256),
+    same_bits_qwen3: same_bits::short(QWEN3, 1024),
+    same_bits_window: same_bits::short(QWEN2.window(37), 256),
+    same_bits_wide: same_bits::short(WIDE, 128),
+    same_bits_moe_8: same_bits::short(MOE_8, 1024),
+    same_bits_moe_40: same_bits::short(MOE_40, 256),
+    same_bits_fp8_blocks: same_bits::short(SMALL_128.stored(Fp8Blocks), 256),
+    same_bits_fp8_weights: same_bits::short(QWEN3.fp8_weights(), 1024),
+    same_bits_fp8_kv: same_bits::short(SMALL_128.fp8_kv(), 256),
+    same_bits_long: same_bits::long(SMALL_128),
+    same_bits_long_window: same_bits::long(SMALL.window(2200)),
+    same_bits_long_moe: same_bits::long(MOE_40.layers(1)),
+    same_bits_long_fp8: same_bits::long(SMALL_128.layers(1).fp8_weights().fp8_kv()),
+
+    sampler_greedy: sampling::small(&[Greedy]),
+    sampler_temperature: sampling::small(&[Temperature]),
+    sampler_top_k: sampling::small(&[Temperature, TopK]),
+    sampler_top_p: sampling::small(&[Temperature, TopP]),
+    sampler_min_p: sampling::small(&[Temperature, MinP]),
+    sampler_penalties: sampling::small(&[Temperature, Penalties]),
+    sampler_bias: sampling::small(&[Temperature, Bias]),
+    sampler_min_tokens: sampling::small(&[Temperature, MinTokens]),
+    sampler_masks: sampling::small(&[Temperature, Masks]),
+    sampler_scoring: sampling::small(&[Temperature, Scoring]),
+    sampler_everything: sampling::small(sampling::EVERYTHING),
+    sampler_large_vocabulary: sampling::large(),
+
+    brief_dense: accuracy::brief(SMALL_128),
+    brief_window: accuracy::brief(QWEN2.window(37)),
+    brief_multiples_of_8: accuracy::brief(MULTIPLES_OF_8),
+    brief_moe: accuracy::brief(MOE_40),
+    brief_fp8: accuracy::brief(SMALL_128.fp8_weights().fp8_kv()),
+    brief_shared_pages: same_bits::brief(SMALL_128.layers(1)),
+    brief_sampler: sampling::brief(),
+}

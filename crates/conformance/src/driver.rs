@@ -1,0 +1,254 @@
+//! Drives a runner as the engine does, with two steps in flight, but with each step spelled out by a check.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::rc::Rc;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::{
+    Admission, Batching, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row, Runner, Sampling,
+    Span, Step, TokenId,
+};
+
+use crate::random::Random;
+
+// Every check has the same limits, so that a platform can reuse the kernels that it compiled.
+pub const ROWS: usize = 300;
+pub const STEP_TOKENS: usize = 1100;
+const CONTEXT: usize = 4500;
+const PAGES: usize = 1500;
+
+pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
+    let batching = Batching { rows: ROWS, step_tokens: STEP_TOKENS };
+    Options { batching, context: CONTEXT, vocab, pages: Some(PAGES), memory_share: 0.9, weights, kv }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(usize);
+
+#[derive(Default)]
+pub struct Request {
+    /// The prompt, and the tokens drawn by the steps that have come back.
+    pub tokens: Vec<TokenId>,
+    pub prompt_len: usize,
+    pub sampling: Sampling,
+    /// The length of `tokens` once the steps in flight are back.
+    known: usize,
+    computed: usize,
+    row: Option<Row>,
+    pages: Vec<PageId>,
+    /// How many of `pages` the row has been given.
+    sent_pages: usize,
+}
+
+/// A request's share of a step: its next `len` positions, of which the last `picks` yield a pick.
+#[derive(Clone, Debug)]
+pub struct Work {
+    pub request: RequestId,
+    pub len: usize,
+    pub picks: usize,
+    pub mask: Option<Vec<u32>>,
+}
+
+impl RequestId {
+    pub fn work(self, len: usize, picks: usize) -> Work {
+        Work { request: self, len, picks, mask: None }
+    }
+}
+
+/// A step as it was submitted.
+pub struct Layout {
+    pub number: usize,
+    spans: Vec<Span>,
+    work: Vec<Work>,
+}
+
+impl Layout {
+    pub fn tokens(&self) -> usize {
+        self.spans.iter().map(|span| span.len).sum()
+    }
+}
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let shown: Vec<_> = self.spans.iter().take(6).map(|span| span.start..span.end()).collect();
+        let more = if shown.len() < self.spans.len() { " and more" } else { "" };
+        let single = self.spans.iter().filter(|span| span.len == 1).count();
+        let picks: usize = self.spans.iter().map(|span| span.picks).sum();
+        let (number, tokens, spans) = (self.number, self.tokens(), self.spans.len());
+        write!(
+            f,
+            "step {number} ({tokens} tokens, {picks} picks, {spans} spans, {single} of one token: {shown:?}{more})"
+        )
+    }
+}
+
+/// A pick, and where it came from.
+#[derive(Clone)]
+pub struct Seen {
+    pub request: RequestId,
+    /// The position of the token picked. Its logits are those of the position before.
+    pub position: usize,
+    pub drawn: bool,
+    pub pick: Pick,
+    pub layout: Rc<Layout>,
+    span: usize,
+}
+
+impl Seen {
+    pub fn mask(&self) -> Option<&[u32]> {
+        self.layout.work[self.span].mask.as_deref()
+    }
+}
+
+impl fmt::Display for Seen {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (span, at) = (&self.layout.spans[self.span], self.position - 1);
+        let offset = self.layout.spans[..self.span].iter().map(|span| span.len).sum::<usize>() + at - span.start;
+        let (range, row) = (span.start..span.end(), span.row.0);
+        write!(
+            f,
+            "logits of position {at}, span {} ({range:?}, row {row}), token {offset} of {}",
+            self.span, self.layout
+        )
+    }
+}
+
+pub struct Driver {
+    runner: Box<dyn Runner>,
+    pub random: Random,
+    requests: Vec<Request>,
+    /// Both are stacks, so whatever was just released is reused first, even by the next step in flight.
+    free_rows: Vec<Row>,
+    free_pages: Vec<PageId>,
+    /// How many requests hold each page.
+    holders: Vec<usize>,
+    steps: usize,
+    in_flight: VecDeque<Rc<Layout>>,
+    seen: Vec<Seen>,
+}
+
+impl Driver {
+    pub fn new(platform: &dyn Platform, program: &Program, options: &Options) -> Result<Self> {
+        let runner = platform.compile(program, options).context("compile failed")?;
+        ensure!(runner.pages() == PAGES, "the pool has {} pages, but {PAGES} were asked for", runner.pages());
+        let mut random = Random::new(2);
+        Ok(Self {
+            runner,
+            requests: Vec::new(),
+            free_rows: random.shuffled((0..ROWS as u32).map(Row)),
+            free_pages: random.shuffled((0..PAGES as u32).map(PageId)),
+            holders: vec![0; PAGES],
+            steps: 0,
+            in_flight: VecDeque::new(),
+            seen: Vec::new(),
+            random,
+        })
+    }
+
+    /// A new request. Its first step admits it.
+    pub fn add(&mut self, prompt: &[TokenId], sampling: Sampling) -> RequestId {
+        let (tokens, known) = (prompt.to_vec(), prompt.len());
+        self.requests.push(Request { tokens, prompt_len: known, known, sampling, ..Request::default() });
+        RequestId(self.requests.len() - 1)
+    }
+
+    pub fn request(&self, id: RequestId) -> &Request {
+        &self.requests[id.0]
+    }
+
+    /// How many of a request's tokens are still to be computed.
+    pub fn remaining(&self, id: RequestId) -> usize {
+        self.request(id).known - self.request(id).computed
+    }
+
+    /// Starts a new request on the first `pages` of another, which has filled them or does so in the same step.
+    pub fn share(&mut self, id: RequestId, owner: RequestId, pages: usize) {
+        self.reserve(owner, pages * PAGE_TOKENS);
+        let shared = self.request(owner).pages[..pages].to_vec();
+        shared.iter().for_each(|page| self.holders[page.0 as usize] += 1);
+        (self.requests[id.0].computed, self.requests[id.0].pages) = (pages * PAGE_TOKENS, shared);
+    }
+
+    /// Takes a request's row and pages. Once its drawn tokens are back, it can be admitted again.
+    pub fn release(&mut self, id: RequestId) {
+        let request = &mut self.requests[id.0];
+        (request.computed, request.sent_pages) = (0, 0);
+        self.free_rows.extend(request.row.take());
+        for page in self.random.shuffled(request.pages.drain(..)) {
+            self.holders[page.0 as usize] -= 1;
+            if self.holders[page.0 as usize] == 0 {
+                self.free_pages.push(page);
+            }
+        }
+    }
+
+    /// Submits a step, then waits for the one before it.
+    pub fn step(&mut self, work: Vec<Work>) -> Result<()> {
+        let (mut step, mut masks) = (Step::default(), Vec::new());
+        for &Work { request: id, len, picks, ref mask } in &work {
+            let start = self.request(id).computed;
+            self.reserve(id, start + len);
+            let request = &mut self.requests[id.0];
+            let row = *request.row.get_or_insert_with(|| {
+                assert_eq!(request.tokens.len(), request.known, "a drawn token is still in flight");
+                let row = self.free_rows.pop().expect("a check needs more rows than there are");
+                let (tokens, sampling) = (request.tokens.clone(), request.sampling.clone());
+                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling });
+                row
+            });
+            step.spans.push(Span { row, start, len, new_pages: request.pages[request.sent_pages..].to_vec(), picks });
+            masks.extend(mask.clone().map(|allowed| Mask { row, allowed }));
+            (request.computed, request.sent_pages) = (start + len, request.pages.len());
+            assert!(picks <= len && request.computed <= request.known, "a span outruns its request");
+            request.known += usize::from(picks > 0 && request.computed == request.known);
+        }
+        self.steps += 1;
+        let layout = Rc::new(Layout { number: self.steps, spans: step.spans.clone(), work });
+        let picks: usize = step.spans.iter().map(|span| span.picks).sum();
+        assert!((1..=STEP_TOKENS).contains(&layout.tokens()) && picks <= ROWS, "{layout} is not legal");
+        self.runner.forward(step).with_context(|| format!("forward failed in {layout}"))?;
+        self.runner.sample(masks).with_context(|| format!("sample failed in {layout}"))?;
+        self.in_flight.push_back(layout);
+        self.settle(1)
+    }
+
+    /// Waits for every step, and returns the picks since the last call.
+    pub fn finish(&mut self) -> Result<Vec<Seen>> {
+        self.settle(0)?;
+        Ok(std::mem::take(&mut self.seen))
+    }
+
+    fn reserve(&mut self, id: RequestId, tokens: usize) {
+        let pages = &mut self.requests[id.0].pages;
+        while pages.len() * PAGE_TOKENS < tokens {
+            let page = self.free_pages.pop().expect("a check needs more pages than there are");
+            self.holders[page.0 as usize] = 1;
+            pages.push(page);
+        }
+    }
+
+    fn settle(&mut self, leave: usize) -> Result<()> {
+        for layout in self.in_flight.drain(..self.in_flight.len() - leave) {
+            let picks = self.runner.wait().with_context(|| format!("wait failed for {layout}"))?.picks;
+            let places = |(index, span): (usize, &Span)| {
+                (span.end() - span.picks..span.end()).map(move |position| (index, position + 1))
+            };
+            let places: Vec<_> = layout.spans.iter().enumerate().flat_map(places).collect();
+            ensure!(picks.len() == places.len(), "{} picks came back from {layout}", picks.len());
+            for ((span, position), pick) in places.into_iter().zip(picks) {
+                let request = layout.work[span].request;
+                let tokens = &mut self.requests[request.0].tokens;
+                let seen =
+                    Seen { request, position, drawn: position == tokens.len(), pick, layout: layout.clone(), span };
+                if seen.drawn {
+                    tokens.push(seen.pick.token);
+                }
+                let given = tokens[position];
+                ensure!(seen.pick.token == given, "token {given} was to be scored, but got {:?}: {seen}", seen.pick);
+                self.seen.push(seen);
+            }
+        }
+        Ok(())
+    }
+}

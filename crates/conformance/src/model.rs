@@ -1,0 +1,236 @@
+//! Small random decoders, in the op order that real families emit, scaled so that every op moves the logprobs.
+
+use std::sync::Arc;
+
+use tokmill_program::{Attention, Expert, Op, Precision, Program, Rope, TokenId, Value, Weight};
+
+use crate::random::Random;
+use crate::weights::Storage;
+
+pub const VOCAB: usize = 1001;
+/// The rows of an embedding or a head. Those past [`VOCAB`] are large, so a softmax that counts them is far off.
+const PADDED_VOCAB: usize = 1031;
+/// The token whose embedding is NaN, unless the head is tied. No text holds it.
+pub const POISON: TokenId = VOCAB as TokenId - 1;
+/// Large enough to matter.
+const EPS: f32 = 0.1;
+/// The standard deviation of the logits.
+pub const LOGIT_SPREAD: f32 = 2.0;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Model {
+    pub layers: usize,
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    /// The width of the gated MLP, or of each expert.
+    pub mlp: usize,
+    pub mixture: Option<Mixture>,
+    /// The sliding window of the first layer and every second one after it.
+    pub window: Option<usize>,
+    pub rope_scale: f32,
+    pub biases: bool,
+    pub head_norms: bool,
+    /// Granite's multipliers on the embedding, attention scores, branches and logits.
+    pub multipliers: bool,
+    pub tied: bool,
+    pub storage: Storage,
+    pub weights: Precision,
+    pub kv: Precision,
+}
+
+/// Rounding flips a near-tie between two experts, and a flip looks like a fault. So these models have no near-ties:
+/// each expert has a residual channel that only the embedding writes, positive for `top_k` of them and negative for the
+/// rest. A router reads those channels strongly, which settles the choice, and all others weakly, which moves the shares.
+#[derive(Clone, Copy, Debug)]
+pub struct Mixture {
+    pub experts: usize,
+    pub top_k: usize,
+    pub normalize: bool,
+    /// The router is zero: all experts tie exactly, and every token goes to the first `top_k`.
+    pub ties: bool,
+}
+
+impl Model {
+    /// Whether a platform may round activations, weights or KV to FP8.
+    pub fn uses_fp8(&self) -> bool {
+        self.storage.is_fp8() || self.weights == Precision::Fp8 || self.kv == Precision::Fp8
+    }
+
+    /// The standard deviation of attention scores. A few keys take most of each softmax, so one wrong key shows.
+    /// It also multiplies the rounding errors of queries and keys, so models in FP8 have less of it.
+    pub fn sharpness(&self) -> f32 {
+        if self.uses_fp8() { 1.5 } else { 2.5 }
+    }
+
+    pub fn program(&self) -> Program {
+        let mut builder = Builder { model: *self, program: Program::default(), random: Random::new(1), weights: 0 };
+        builder.decoder();
+        builder.program
+    }
+
+    fn multiplier(&self, factor: f32) -> f32 {
+        if self.multipliers { factor } else { 1.0 }
+    }
+
+    fn routing_channels(&self) -> Vec<usize> {
+        let experts = self.mixture.map_or(0, |mixture| mixture.experts);
+        (0..experts).map(|expert| expert * self.hidden / experts).collect()
+    }
+}
+
+struct Builder {
+    model: Model,
+    program: Program,
+    random: Random,
+    weights: usize,
+}
+
+impl Builder {
+    fn decoder(&mut self) {
+        let model = self.model;
+        let (embedding_scale, branch_scale) = (model.multiplier(12.0), model.multiplier(0.22));
+        let table = self.embedding(1.0 / embedding_scale);
+        let frequencies = (0..model.head_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / model.head_dim as f32));
+        let rope = Arc::new(Rope { frequencies: frequencies.collect(), scale: model.rope_scale });
+        let mut x = self.program.push(Op::Embed { table: table.clone() });
+        x = self.scale(x, embedding_scale);
+        for layer in 0..model.layers {
+            let normed = self.norm(x, model.hidden, 1.0);
+            let branch = self.attention(normed, &rope, model.window.filter(|_| layer % 2 == 0), 1.5 / branch_scale);
+            let b = self.scale(branch, branch_scale);
+            x = self.program.push(Op::Add { a: x, b });
+            let normed = self.norm(x, model.hidden, 1.0);
+            let branch = match model.mixture {
+                Some(mixture) => self.experts(normed, mixture, 1.2 / branch_scale),
+                None => self.mlp(normed, 1.2 / branch_scale),
+            };
+            let b = self.scale(branch, branch_scale);
+            x = self.program.push(Op::Add { a: x, b });
+        }
+        x = self.program.push(Op::Select { x });
+        let logit_scale = model.multiplier(1.0 / 6.0);
+        // Gains of both signs keep a tied head from predicting its own input.
+        let gain =
+            self.values(model.hidden, LOGIT_SPREAD * embedding_scale / logit_scale / (model.hidden as f32).sqrt());
+        let gain = self.plain(model.hidden, &gain);
+        x = self.program.push(Op::Norm { x, gain, eps: EPS });
+        let weight = if model.tied {
+            table
+        } else {
+            let values = self.vocabulary(1.0 / embedding_scale);
+            self.plain(model.hidden, &values)
+        };
+        x = self.program.push(Op::Linear { x, weight, bias: None });
+        self.scale(x, logit_scale);
+    }
+
+    fn attention(&mut self, x: Value, rope: &Arc<Rope>, window: Option<usize>, gain: f32) -> Value {
+        let model @ Model { heads, kv_heads, head_dim, .. } = self.model;
+        let score_scale = model.multiplier(0.125);
+        let q_gain = model.sharpness() / score_scale / model.rope_scale.powi(2);
+        let gains = if model.head_norms { [3.0, 0.5] } else { [q_gain, 1.0] };
+        let mut q = self.projection(x, heads * head_dim, gains[0], model.biases);
+        let mut k = self.projection(x, kv_heads * head_dim, gains[1], model.biases);
+        let v = self.projection(x, kv_heads * head_dim, 1.0, model.biases);
+        if model.head_norms {
+            (q, k) = (self.norm(q, head_dim, q_gain), self.norm(k, head_dim, 1.0));
+        }
+        let [q, k] = [q, k].map(|x| self.program.push(Op::Rope { x, rope: rope.clone() }));
+        let shape = Attention { heads, kv_heads, head_dim, scale: score_scale / (head_dim as f32).sqrt(), window };
+        let x = self.program.push(Op::Attention { q, k, v, shape });
+        let weight = self.output_matrix(heads * head_dim, gain);
+        self.program.push(Op::Linear { x, weight, bias: None })
+    }
+
+    fn mlp(&mut self, x: Value, gain: f32) -> Value {
+        let [gate, up] = [(); 2].map(|()| self.projection(x, self.model.mlp, 1.0, false));
+        let x = self.program.push(Op::SwiGlu { gate, up });
+        let weight = self.output_matrix(self.model.mlp, gain);
+        self.program.push(Op::Linear { x, weight, bias: None })
+    }
+
+    fn experts(&mut self, x: Value, mixture: Mixture, gain: f32) -> Value {
+        let Model { hidden, mlp, .. } = self.model;
+        let mut router = self.values(mixture.experts * hidden, 0.1 / (hidden as f32).sqrt());
+        for (row, channel) in router.chunks_mut(hidden).zip(self.random.shuffled(self.model.routing_channels())) {
+            row[channel] = 1.5;
+        }
+        if mixture.ties {
+            router.fill(0.0);
+        }
+        let weight = self.plain(hidden, &router);
+        let logits = self.program.push(Op::Linear { x, weight, bias: None });
+        let route = self.program.push(Op::Route { logits, top_k: mixture.top_k, normalize: mixture.normalize });
+        let expert = |_| Expert {
+            gate: self.matrix(mlp, hidden, 1.0),
+            up: self.matrix(mlp, hidden, 1.0),
+            down: self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt()),
+        };
+        let experts = (0..mixture.experts).map(expert).collect();
+        self.program.push(Op::Experts { x, route, experts })
+    }
+
+    fn projection(&mut self, x: Value, width: usize, gain: f32, biased: bool) -> Value {
+        let weight = self.matrix(width, self.model.hidden, gain);
+        let bias = biased.then(|| self.values(width, 0.3 * gain)).map(|values| self.plain(width, &values));
+        self.program.push(Op::Linear { x, weight, bias })
+    }
+
+    fn norm(&mut self, x: Value, width: usize, gain: f32) -> Value {
+        let gains: Vec<f32> = (0..width).map(|_| gain * self.random.between(0.6, 1.4)).collect();
+        let gain = self.plain(width, &gains);
+        self.program.push(Op::Norm { x, gain, eps: EPS })
+    }
+
+    fn scale(&mut self, x: Value, factor: f32) -> Value {
+        if self.model.multipliers { self.program.push(Op::Scale { x, factor }) } else { x }
+    }
+
+    fn embedding(&mut self, rms: f32) -> Weight {
+        let model = self.model;
+        let mut table = self.vocabulary(rms);
+        let top_k = model.mixture.map_or(0, |mixture| mixture.top_k);
+        for row in table.chunks_mut(model.hidden) {
+            for (rank, channel) in self.random.shuffled(model.routing_channels()).into_iter().enumerate() {
+                row[channel] = self.random.between(0.6, 1.6) * if rank < top_k { rms } else { -rms };
+            }
+        }
+        if !model.tied {
+            table[POISON as usize * model.hidden..][..model.hidden].fill(f32::NAN);
+        }
+        self.plain(model.hidden, &table)
+    }
+
+    fn vocabulary(&mut self, rms: f32) -> Vec<f32> {
+        let hidden = self.model.hidden;
+        [self.values(VOCAB * hidden, rms), self.values((PADDED_VOCAB - VOCAB) * hidden, 8.0 * rms)].concat()
+    }
+
+    /// A matrix that multiplies its input's size by `gain`.
+    fn matrix(&mut self, rows: usize, cols: usize, gain: f32) -> Weight {
+        let values = self.values(rows * cols, gain / (cols as f32).sqrt());
+        self.store(self.model.storage, cols, &values)
+    }
+
+    /// A matrix that writes to the residual stream, but not to its routing channels.
+    fn output_matrix(&mut self, cols: usize, gain: f32) -> Weight {
+        let mut values = self.values(self.model.hidden * cols, gain / (cols as f32).sqrt());
+        self.model.routing_channels().into_iter().for_each(|channel| values[channel * cols..][..cols].fill(0.0));
+        self.store(self.model.storage, cols, &values)
+    }
+
+    fn values(&mut self, count: usize, rms: f32) -> Vec<f32> {
+        (0..count).map(|_| self.random.centred(rms)).collect()
+    }
+
+    fn plain(&mut self, cols: usize, values: &[f32]) -> Weight {
+        self.store(self.model.storage.unquantised(), cols, values)
+    }
+
+    fn store(&mut self, storage: Storage, cols: usize, values: &[f32]) -> Weight {
+        self.weights += 1;
+        storage.store(&format!("weight{}", self.weights), cols, values)
+    }
+}

@@ -1,0 +1,114 @@
+//! Ways to score texts, for the checks that compare logprobs.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hasher};
+
+use anyhow::{Result, bail};
+use tokmill_program::{Logprobs, Platform, Program, Sampling, TokenId};
+
+use crate::driver::{Driver, ROWS, RequestId, Seen, options};
+use crate::model::{Model, POISON, VOCAB};
+use crate::random::Random;
+
+pub type Text = Vec<TokenId>;
+
+const ALTERNATIVES: usize = 5;
+
+/// Random texts of these lengths. The last ids, which fall in a head's partial tile, are frequent.
+pub fn texts(lengths: &[usize]) -> Vec<Text> {
+    let mut random = Random::new(3);
+    lengths
+        .iter()
+        .map(|&len| random.tokens(len, POISON + 50).iter().map(|&id| id.min(POISON - 1 - id % 8)).collect())
+        .collect()
+}
+
+/// Each power of two up to `limit`, with both its neighbours.
+pub fn around_powers_of_two(limit: usize) -> Vec<usize> {
+    (1..=limit + 1).filter(|size| (size - 1..=size + 1).any(usize::is_power_of_two)).collect()
+}
+
+/// Reports logprobs, and never draws the poison.
+pub fn reporting(seed: u64) -> Sampling {
+    let (suppress, min_tokens) = (vec![POISON], 1000);
+    Sampling { seed, logprobs: Some(ALTERNATIVES), suppress, min_tokens, ..Sampling::default() }
+}
+
+impl Seen {
+    /// The logprobs of a sound request.
+    pub fn logprobs(&self) -> Result<&Logprobs> {
+        match &self.pick.logprobs {
+            Some(logprobs) if !self.pick.corrupted && logprobs.top.len() == ALTERNATIVES => Ok(logprobs),
+            _ => bail!("expected logprobs with {ALTERNATIVES} alternatives, but got {:?}: {self}", self.pick),
+        }
+    }
+}
+
+impl Driver {
+    pub fn for_model(platform: &dyn Platform, model: &Model, program: &Program) -> Result<Self> {
+        Self::new(platform, program, &options(VOCAB, model.weights, model.kv))
+    }
+
+    pub fn add_text(&mut self, text: &[TokenId]) -> RequestId {
+        self.add(text, reporting(0))
+    }
+
+    /// How many positions a request can compute without drawing a token.
+    pub fn unscored(&self, id: RequestId) -> usize {
+        self.remaining(id) - 1
+    }
+
+    /// Scores all that is left of a request, with nothing else in its steps.
+    pub fn score(&mut self, id: RequestId) -> Result<()> {
+        while self.unscored(id) > 0 {
+            let len = self.unscored(id).min(ROWS);
+            self.step(vec![id.work(len, len)])?;
+        }
+        Ok(())
+    }
+
+    pub fn score_each(&mut self, texts: &[Text]) -> Result<()> {
+        texts.iter().try_for_each(|text| {
+            let id = self.add_text(text);
+            self.score(id).map(|()| self.release(id))
+        })
+    }
+
+    /// Runs steps of exactly these sizes over the texts, end to end and round again, with as many picks as fit.
+    pub fn sweep(&mut self, texts: &[Text], sizes: &[usize]) -> Result<()> {
+        let mut texts = texts.iter().cycle();
+        let mut open = None;
+        for &size in sizes {
+            let (mut work, mut left, mut done) = (Vec::new(), size, Vec::new());
+            while left > 0 {
+                let id = open.take().unwrap_or_else(|| self.add_text(texts.next().expect("there are texts")));
+                let len = self.unscored(id).min(left);
+                work.push(id.work(len, len * size.min(ROWS) / size));
+                left -= len;
+                if len < self.unscored(id) { open = Some(id) } else { done.push(id) }
+            }
+            self.step(work)?;
+            done.into_iter().for_each(|id| self.release(id));
+        }
+        open.into_iter().for_each(|id| self.release(id));
+        Ok(())
+    }
+
+    /// Waits for every step. Each pick comes with a digest of its token and all before it, which alone decide it.
+    pub fn finish_keyed(&mut self) -> Result<Vec<(u64, Seen)>> {
+        let mut digests = HashMap::<RequestId, Vec<u64>>::new();
+        let seen = self.finish()?;
+        let keyed = |seen: Seen| {
+            let digests = digests.entry(seen.request).or_insert_with(|| {
+                let mut hasher = DefaultHasher::new();
+                let digest = |&token: &TokenId| {
+                    hasher.write_u32(token);
+                    hasher.finish()
+                };
+                self.request(seen.request).tokens.iter().map(digest).collect()
+            });
+            (digests[seen.position], seen)
+        };
+        Ok(seen.into_iter().map(keyed).collect())
+    }
+}

@@ -1,0 +1,73 @@
+//! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
+
+use tokmill_program::Precision;
+
+use crate::model::{Mixture, Model};
+use crate::weights::Storage;
+
+/// The cheapest, for long texts and for variations.
+pub const SMALL: Model = Model {
+    layers: 2,
+    hidden: 192,
+    heads: 2,
+    kv_heads: 2,
+    head_dim: 64,
+    mlp: 320,
+    mixture: None,
+    window: None,
+    rope_scale: 1.0,
+    biases: false,
+    head_norms: false,
+    multipliers: false,
+    tied: false,
+    storage: Storage::Bf16,
+    weights: Precision::Auto,
+    kv: Precision::Auto,
+};
+
+/// The same with heads of 128, and widths that FP8 blocks divide.
+pub const SMALL_128: Model = Model { hidden: 256, heads: 4, head_dim: 128, mlp: 384, head_norms: true, ..SMALL };
+
+pub const LLAMA: Model = Model { hidden: 576, heads: 9, kv_heads: 3, mlp: 960, tied: true, ..SMALL };
+pub const QWEN2: Model = Model { hidden: 320, heads: 7, kv_heads: 1, biases: true, rope_scale: 1.2, ..SMALL };
+pub const QWEN3: Model = Model { hidden: 320, heads: 8, mlp: 576, ..SMALL_128 };
+pub const GRANITE: Model = Model { multipliers: true, tied: true, ..SMALL };
+pub const HEADS_OF_96: Model = Model { heads: 4, head_dim: 96, head_norms: true, ..SMALL };
+pub const MULTIPLES_OF_8: Model = Model { hidden: 200, mlp: 328, ..SMALL };
+/// Wide enough that a platform splits its sums.
+pub const WIDE: Model = Model { layers: 1, hidden: 2048, mlp: 2048, ..QWEN3 };
+
+const TOP_2: Mixture = Mixture { experts: 8, top_k: 2, normalize: true, ties: false };
+const TOP_8: Mixture = Mixture { experts: 40, top_k: 8, ..TOP_2 };
+
+pub const MOE_8: Model = Model { mlp: 128, mixture: Some(TOP_2), ..SMALL_128 };
+pub const MOE_8_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_2 }), ..MOE_8 };
+pub const MOE_8_TIES: Model = Model { mixture: Some(Mixture { ties: true, ..TOP_2 }), ..MOE_8 };
+pub const MOE_40: Model = Model { mlp: 64, mixture: Some(TOP_8), multipliers: true, ..SMALL };
+pub const MOE_40_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_8 }), ..MOE_40 };
+
+impl Model {
+    pub const fn layers(self, layers: usize) -> Self {
+        Self { layers, ..self }
+    }
+
+    pub const fn window(self, tokens: usize) -> Self {
+        Self { window: Some(tokens), ..self }
+    }
+
+    pub const fn untied(self) -> Self {
+        Self { tied: false, ..self }
+    }
+
+    pub const fn stored(self, storage: Storage) -> Self {
+        Self { storage, ..self }
+    }
+
+    pub const fn fp8_weights(self) -> Self {
+        Self { weights: Precision::Fp8, ..self }
+    }
+
+    pub const fn fp8_kv(self) -> Self {
+        Self { kv: Precision::Fp8, ..self }
+    }
+}

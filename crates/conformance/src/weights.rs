@@ -1,0 +1,69 @@
+//! Stores numbers in each format that a checkpoint can have.
+
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use tokmill_program::{BlockScales, Format, Weight};
+
+use crate::random::Random;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Storage {
+    Bf16,
+    F16,
+    F32,
+    Fp8PerTensor,
+    Fp8PerChannel,
+    Fp8Blocks,
+}
+
+impl Storage {
+    pub fn is_fp8(self) -> bool {
+        !matches!(self, Self::Bf16 | Self::F16 | Self::F32)
+    }
+
+    /// FP8 checkpoints keep their embeddings, norms, biases, routers and heads in bf16.
+    pub fn unquantised(self) -> Self {
+        if self.is_fp8() { Self::Bf16 } else { self }
+    }
+
+    /// A matrix of `cols` columns. It starts at an odd address, since a checkpoint promises no alignment.
+    pub fn store(self, name: &str, cols: usize, values: &[f32]) -> Weight {
+        let rows = values.len() / cols;
+        let mut bytes = vec![0];
+        let format = match self {
+            Self::Bf16 => {
+                bytes.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()));
+                Format::Bf16
+            }
+            Self::F16 => {
+                bytes.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()));
+                Format::F16
+            }
+            Self::F32 => {
+                bytes.extend(values.iter().flat_map(|value| value.to_le_bytes()));
+                Format::F32
+            }
+            Self::Fp8PerTensor => quantise(values, cols, [rows, cols], &mut bytes),
+            Self::Fp8PerChannel => quantise(values, cols, [1, cols], &mut bytes),
+            Self::Fp8Blocks => quantise(values, cols, [128, 128], &mut bytes),
+        };
+        Weight::new(name, [rows, cols], format, Arc::new(bytes), 1)
+    }
+}
+
+/// Scales differ by up to eight times, so a value read with another block's scale is far off.
+fn quantise(values: &[f32], cols: usize, block: [usize; 2], bytes: &mut Vec<u8>) -> Format {
+    let tightest = values.iter().fold(f32::MIN_POSITIVE, |max, value| max.max(value.abs())) / 448.0;
+    let mut random = Random::new(values[0].to_bits().into());
+    let across = cols.div_ceil(block[1]);
+    let count = (values.len() / cols).div_ceil(block[0]) * across;
+    let scales: Arc<[f32]> = (0..count).map(|_| tightest * random.between(0.0, 3.0).exp2()).collect();
+    for (index, value) in values.iter().enumerate() {
+        let scale = scales[index / cols / block[0] * across + index % cols / block[1]];
+        // E4M3 is the top of an f16 that is 256 times smaller.
+        let bits = f16::from_f32(value / scale / 256.0).to_bits();
+        bytes.push((bits >> 8 & 0x80 | ((bits & 0x7fff) + 0x40) >> 7) as u8);
+    }
+    Format::Fp8(BlockScales { rows: block[0], cols: block[1], values: scales })
+}
