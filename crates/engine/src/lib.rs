@@ -1,1 +1,32 @@
-//! The step loop and the request streams.
+//! Runs a model for many requests at once.
+//!
+//! [`Engine::submit`] validates a [`Request`] and returns its [`Generation`], a stream of [`Delta`]s. One thread runs
+//! the step loop and handles token ids alone. Hashing, grammars and text are the work of other threads.
+
+mod config;
+mod engine;
+mod error;
+mod generation;
+mod guide;
+mod ledger;
+mod mailbox;
+mod request;
+mod shared;
+mod stats;
+mod trace;
+mod worker;
+
+pub use config::{Config, Info, Policy};
+pub use engine::Engine;
+pub use error::Error;
+pub use generation::{Delta, Finish, Generation, Usage};
+pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Request};
+pub use stats::{Histogram, Stats};
+pub use tokmill_models::Generation as SamplingDefaults;
+pub use tokmill_program::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Precision, TokenId};
+pub use trace::Trace;
+
+/// Locks a mutex even after a panic, so that open requests can still be told about the panic.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,139 @@
+//! What can be set, and what the settings come to for one model on one device.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, TokenId};
+
+use crate::SamplingDefaults;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// In order of arrival; priorities are ignored.
+    #[default]
+    Fcfs,
+    /// Lowest priority first, then in order of arrival.
+    Priority,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Unset, it is the model's context, or what the KV pool holds if that is less.
+    pub max_model_len: Option<usize>,
+    /// Unset, it is what suits the device.
+    pub max_num_seqs: Option<usize>,
+    /// Unset, it is what suits the device.
+    pub max_num_batched_tokens: Option<usize>,
+    /// The size of the KV pool. Unset, it is fitted to `memory_share`.
+    pub pages: Option<usize>,
+    pub memory_share: f64,
+    pub prefix_caching: bool,
+    pub policy: Policy,
+    /// Decides the seeds of requests that bring none.
+    pub seed: Option<u64>,
+    pub weights: Precision,
+    pub kv: Precision,
+    /// Report the distribution that a token was drawn from, not the model's own.
+    pub processed_logprobs: bool,
+    /// How many requests may be open beyond `max_num_seqs`.
+    pub max_waiting: usize,
+    /// A request is dropped when this much of its output is unread.
+    pub max_unread_bytes: usize,
+    /// A request is dropped when it has had output to read, and read none, for this long.
+    pub read_deadline: Duration,
+    /// The engine is dead when a step takes this long.
+    pub step_deadline: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            max_model_len: None,
+            max_num_seqs: None,
+            max_num_batched_tokens: None,
+            pages: None,
+            memory_share: 0.9,
+            prefix_caching: true,
+            policy: Policy::Fcfs,
+            seed: None,
+            weights: Precision::Auto,
+            kv: Precision::Auto,
+            processed_logprobs: false,
+            max_waiting: 8192,
+            max_unread_bytes: 64 << 20,
+            read_deadline: Duration::from_secs(60),
+            step_deadline: Duration::from_secs(300),
+        }
+    }
+}
+
+/// The figures that a running engine works with.
+#[derive(Clone, Debug)]
+pub struct Info {
+    pub device: String,
+    pub max_model_len: usize,
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub pages: usize,
+    /// Ids from this one up are refused, and never drawn.
+    pub vocab: usize,
+    pub eos: Vec<TokenId>,
+    /// Front ends apply these to the fields that a request leaves unset.
+    pub generation: SamplingDefaults,
+}
+
+impl Config {
+    /// Checks the settings, and fills the unset ones from the model's `context` and the device's `batching`.
+    pub(crate) fn options(&self, context: usize, vocab: usize, batching: Batching) -> Result<Options> {
+        for (flag, value) in [
+            ("--max-model-len", self.max_model_len),
+            ("--max-num-seqs", self.max_num_seqs),
+            ("--max-num-batched-tokens", self.max_num_batched_tokens),
+            ("--num-gpu-blocks-override", self.pages),
+        ] {
+            ensure!(value != Some(0), "{flag} is 0; it must be at least 1");
+        }
+        let Self { memory_share, pages, weights, kv, .. } = *self;
+        ensure!(
+            memory_share > 0.0 && memory_share <= 1.0,
+            "--gpu-memory-utilization is {memory_share}; it must be above 0 and at most 1"
+        );
+        let wanted = self.max_model_len.unwrap_or(context);
+        ensure!(
+            wanted <= context,
+            "--max-model-len is {wanted}, but the model's context is {context} tokens; lower it"
+        );
+        let rows = self.max_num_seqs.unwrap_or(batching.rows.min(self.max_num_batched_tokens.unwrap_or(usize::MAX)));
+        let step_tokens = self.max_num_batched_tokens.unwrap_or(batching.step_tokens.max(rows));
+        ensure!(
+            rows <= step_tokens,
+            "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
+        );
+        Ok(Options {
+            batching: Batching { rows, step_tokens },
+            context: wanted,
+            vocab,
+            pages,
+            memory_share,
+            weights,
+            kv,
+        })
+    }
+
+    /// The longest sequence to accept, such that any accepted request fits in a pool of `pages` by itself.
+    pub(crate) fn fit_context(&self, context: usize, pages: usize) -> Result<usize> {
+        let held = pages * PAGE_TOKENS;
+        if held < context {
+            let flag = if self.pages.is_some() { "--num-gpu-blocks-override" } else { "--gpu-memory-utilization" };
+            ensure!(held > 0, "no memory is left for the KV cache; raise {flag}");
+            ensure!(
+                self.max_model_len.is_none(),
+                "--max-model-len is {context}, but the KV cache holds {held} tokens; lower it, or raise {flag}"
+            );
+            tracing::warn!(
+                "the KV cache limits the context to {held} of the model's {context} tokens; {flag} raises it"
+            );
+        }
+        Ok(context.min(held))
+    }
+}

@@ -1,0 +1,231 @@
+//! The handle that front ends hold.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use anyhow::anyhow;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tokio::sync::oneshot;
+use tokmill_program::Platform;
+use tokmill_program::sampler::noise_key;
+use tokmill_scheduler::{Job, Prompt, Scheduler};
+use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
+
+use crate::error::catch_panic;
+use crate::guide::{Guide, Guides};
+use crate::ledger::{Ledger, Submission};
+use crate::mailbox::Mailbox;
+use crate::shared::Shared;
+use crate::worker::{Command, Worker};
+use crate::{Config, Error, Generation, Info, Policy, Request, Stats, Trace, lock};
+
+/// A running model. It stops, and frees the device, when its last clone and [`Generation`] are dropped.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub shared: Arc<Shared>,
+    /// Bounded by the limit on open requests: each sends a few commands at most. A send must not block, or be lost.
+    commands: mpsc::Sender<Command>,
+    worker: Option<JoinHandle<()>>,
+    tokenizer: Arc<Tokenizer>,
+    grammars: Arc<GrammarCompiler>,
+    grammar_threads: ThreadPool,
+    config: Config,
+    info: Info,
+    seed: u64,
+}
+
+impl Engine {
+    /// Loads the checkpoint in `folder`, compiles it, and starts the step loop.
+    pub fn start(folder: &Path, platform: &dyn Platform, config: &Config) -> anyhow::Result<Self> {
+        let model = tokmill_models::load(folder)?;
+        // A large tokenizer and a GPU driver each take a good part of a second.
+        let (tokenizer, device) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(folder)));
+            let device = platform.probe();
+            (tokenizer.join().expect("panics are caught"), device)
+        });
+        let tokenizer = Arc::new(tokenizer?);
+        let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
+        let vocab = tokenizer.vocab_size().min(model.vocab);
+        let options = config.options(model.context, vocab, device.batching)?;
+        let runner = platform.compile(&model.program, &options)?;
+
+        let mut eos = model.eos;
+        eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
+        eos.retain(|&id| (id as usize) < vocab);
+        let info = Info {
+            device: device.description,
+            max_model_len: config.fit_context(options.context, runner.pages())?,
+            max_num_seqs: options.batching.rows,
+            max_num_batched_tokens: options.batching.step_tokens,
+            pages: runner.pages(),
+            vocab,
+            eos,
+            generation: model.generation,
+        };
+
+        // Masks hold up a step, so they get most cores; the rest are left to the step loop and the readers.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let guides = Guides { by_choice: Default::default(), threads: pool("mask", (cores * 3 / 4).clamp(1, 16))? };
+        let shared = Arc::new(Shared::default());
+        let ledger = Ledger::new(Scheduler::new(options.batching, info.pages), guides, shared.clone());
+        let (commands, inbox) = mpsc::channel();
+        let worker = spawn(Worker { runner, ledger, shared: shared.clone(), trace: None }, inbox, config)?;
+        Ok(Self(Arc::new(Inner {
+            shared,
+            commands,
+            worker: Some(worker),
+            grammars: Arc::new(GrammarCompiler::new(tokenizer.clone(), &info.eos)),
+            grammar_threads: pool("grammar", (cores / 4).clamp(2, 8))?,
+            tokenizer,
+            config: config.clone(),
+            info,
+            seed: config.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+        })))
+    }
+
+    pub fn tokenizer(&self) -> &Arc<Tokenizer> {
+        &self.0.tokenizer
+    }
+
+    pub fn info(&self) -> &Info {
+        &self.0.info
+    }
+
+    /// Checks a request and queues it, without waiting. Its grammar is checked later: see [`Generation::accepted`].
+    pub fn submit(&self, mut request: Request) -> Result<Generation, Error> {
+        let Inner { config, info, shared, tokenizer, .. } = &*self.0;
+        let arrived = Instant::now();
+        request.check(info)?;
+        let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
+        let mailbox = Arc::new(Mailbox::new(config));
+        let ticket = shared.open(&mailbox, request.n, info.max_num_seqs.saturating_add(config.max_waiting))?;
+
+        let (number, prompt) = (ticket.number, Arc::<[_]>::from(std::mem::take(&mut request.prompt)));
+        let salt = match &request.cache_salt {
+            // A salt of its own keeps a request from others' pages, and still lets its choices share the prompt.
+            _ if !config.prefix_caching => format!("request {number}"),
+            Some(salt) => format!("tenant {salt}"),
+            None => String::new(),
+        };
+        let job = Job {
+            prompt: Prompt::new(prompt.clone(), salt.as_bytes()),
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - prompt.len()),
+            sampling: request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs),
+            stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
+            score_prompt: request.prompt_logprobs.is_some(),
+        };
+        let submission = Submission {
+            ticket,
+            job: Arc::new(job),
+            priority: if config.policy == Policy::Priority { request.priority } else { 0 },
+            n: request.n,
+            prompt_len: prompt.len(),
+            prefix_caching: config.prefix_caching,
+            guides: guide.map_or(Vec::new(), |guide| vec![guide; request.n]),
+            arrived,
+        };
+        if let Some(grammar) = request.grammar.take() {
+            self.submit_when_compiled(submission, grammar);
+        } else {
+            mailbox.accept();
+            self.send(Command::Submit(submission));
+        }
+        Ok(Generation::new(self.clone(), number, mailbox, prompt, &request, arrived))
+    }
+
+    fn submit_when_compiled(&self, mut submission: Submission, grammar: Grammar) {
+        let (grammars, commands) = (self.0.grammars.clone(), self.0.commands.clone());
+        self.0.grammar_threads.spawn_fifo(move || {
+            if submission.ticket.is_abandoned() {
+                return;
+            }
+            match catch_panic(|| grammars.compile(&grammar)) {
+                Ok(matcher) => submission.guides.iter_mut().for_each(|guide| guide.matcher = Some(matcher.clone())),
+                Err(error) => return submission.ticket.fail(Error::grammar(error)),
+            }
+            submission.ticket.mailbox.upgrade().inspect(|mailbox| mailbox.accept());
+            commands.send(Command::Submit(submission)).ok();
+        });
+    }
+
+    /// If the step loop is gone, every open request has been failed already.
+    pub(crate) fn send(&self, command: Command) {
+        self.0.commands.send(command).ok();
+    }
+
+    pub fn stats(&self) -> Stats {
+        let stats = lock(&self.0.shared.stats).clone();
+        Stats { waiting: self.0.shared.choices.load(Relaxed).saturating_sub(stats.running), ..stats }
+    }
+
+    /// Whether the engine takes requests: it is not draining, its runner works, and its steps finish.
+    pub fn health(&self) -> Result<(), Error> {
+        self.0.shared.state.borrow().refusal.clone().map_or(Ok(()), Err)
+    }
+
+    /// Resolves if the runner fails or hangs, once all open requests have been failed.
+    pub async fn dead(&self) -> Error {
+        let mut state = self.0.shared.state.subscribe();
+        state.wait_for(|state| matches!(state.refusal, Some(Error::Dead(_))) && state.open.is_empty()).await.ok();
+        self.health().expect_err("death is final")
+    }
+
+    /// Refuses new requests, and resolves when the open ones have all their output.
+    pub async fn drain(&self) {
+        self.0.shared.refuse(Error::ShuttingDown);
+        self.0.shared.state.subscribe().wait_for(|state| state.open.is_empty()).await.ok();
+    }
+
+    /// Fails the open requests and stops the step loop.
+    pub fn shutdown(&self) {
+        self.0.shared.fail_all(Error::ShuttingDown);
+        self.send(Command::Exit);
+    }
+
+    /// Starts recording steps and kernels, unless they are being recorded already.
+    pub fn start_profile(&self) -> Result<(), Error> {
+        self.health().map(|()| self.send(Command::StartProfile))
+    }
+
+    pub async fn stop_profile(&self) -> Result<Trace, Error> {
+        self.health()?;
+        let (reply, trace) = oneshot::channel();
+        self.send(Command::StopProfile(reply));
+        let trace = trace.await.map_err(|_| self.health().err().unwrap_or(Error::ShuttingDown))?;
+        trace.ok_or(Error::invalid("profile", "no profile is being recorded; start one first"))
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.commands.send(Command::Exit).ok();
+        // A hung step loop would never be joined.
+        let dead = matches!(self.shared.state.borrow().refusal, Some(Error::Dead(_)));
+        if let Some(worker) = self.worker.take().filter(|_| !dead) {
+            worker.join().ok();
+        }
+    }
+}
+
+fn pool(name: &'static str, threads: usize) -> anyhow::Result<ThreadPool> {
+    Ok(ThreadPoolBuilder::new().num_threads(threads).thread_name(move |index| format!("{name}-{index}")).build()?)
+}
+
+/// Starts the step loop, and the watchdog that follows it.
+fn spawn(mut worker: Worker, commands: mpsc::Receiver<Command>, config: &Config) -> std::io::Result<JoinHandle<()>> {
+    let ((alive, watched), shared, deadline) = (mpsc::channel(), worker.shared.clone(), config.step_deadline);
+    thread::Builder::new().name("watchdog".into()).spawn(move || shared.watch(deadline, &watched))?;
+    thread::Builder::new().name("engine".into()).spawn(move || {
+        if let Err(error) = catch_panic(|| worker.run(&commands)) {
+            worker.shared.die(format!("{error:#}"));
+        }
+        drop(alive);
+    })
+}

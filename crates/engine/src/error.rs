@@ -1,0 +1,38 @@
+//! Why a request was refused, or failed.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The request's own fault: sending it again cannot help.
+    #[error("{message}")]
+    Invalid { field: &'static str, message: String },
+    #[error("too many requests are waiting; try again shortly")]
+    Overloaded,
+    #[error("the engine is shutting down")]
+    ShuttingDown,
+    #[error("the model's logits for this request were not finite; its weights or precision may be at fault")]
+    Corrupted,
+    #[error("the request was dropped because its output was not being read")]
+    SlowReader,
+    #[error("the engine has stopped: {0}")]
+    Dead(String),
+}
+
+impl Error {
+    pub(crate) fn invalid(field: &'static str, message: impl Into<String>) -> Self {
+        Self::Invalid { field, message: message.into() }
+    }
+
+    pub(crate) fn grammar(error: anyhow::Error) -> Self {
+        Self::invalid("structured_outputs", format!("{error:#}"))
+    }
+}
+
+/// Turns a panic into an error, so that whoever waits for the work hears of it.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(anyhow::anyhow!("panicked: {}", message.unwrap_or("no message")))
+    })
+}

@@ -1,0 +1,150 @@
+//! Works out which tokens a choice may draw next, from its grammar, allowed ids and bad words.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rayon::ThreadPool;
+use rayon::prelude::*;
+use tokmill_program::{Mask, Row, TokenId};
+use tokmill_scheduler::SequenceId;
+use tokmill_text::{Matcher, Tokenizer};
+
+use crate::{Error, Info, Request};
+
+/// What the choices of a request have in common.
+struct Rules {
+    vocab: usize,
+    /// `allowed_token_ids`, as a mask.
+    allowed: Option<Vec<u32>>,
+    bad_words: Vec<Vec<TokenId>>,
+    min_tokens: usize,
+    /// Held back until `min_tokens`.
+    stops: Vec<TokenId>,
+    /// Held back for as long as the grammar lasts.
+    ignored_eos: Vec<TokenId>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Guide {
+    rules: Arc<Rules>,
+    pub matcher: Option<Matcher>,
+    drawn: Vec<TokenId>,
+    /// How many of them the matcher has seen.
+    matched: usize,
+    /// The latest mask had nothing but tokens that end the choice.
+    ending: bool,
+}
+
+impl Guide {
+    /// The guide of a request, but for its grammar.
+    pub fn new(request: &Request, info: &Info, tokenizer: &Tokenizer) -> Result<Self, Error> {
+        let allowed = request.allowed_token_ids.as_ref().map(|ids| {
+            let mut mask = vec![0; info.vocab.div_ceil(32)];
+            ids.iter().for_each(|id| mask[*id as usize / 32] |= 1 << (id % 32));
+            mask
+        });
+        let spellings = request.bad_words.iter().flat_map(|word| match word.trim_start() {
+            "" => vec![word.clone()],
+            bare => vec![bare.to_owned(), format!(" {bare}")],
+        });
+        let bad_words = spellings.map(|word| tokenizer.encode(&word, false)).collect::<anyhow::Result<_>>();
+        let rules = Rules {
+            vocab: info.vocab,
+            allowed,
+            bad_words: bad_words.map_err(|error| Error::invalid("bad_words", format!("{error:#}")))?,
+            min_tokens: request.min_tokens,
+            stops: request.stops_and(&info.eos),
+            ignored_eos: if request.ignore_eos { info.eos.clone() } else { Vec::new() },
+        };
+        Ok(Self { rules: Arc::new(rules), matcher: None, drawn: Vec::new(), matched: 0, ending: false })
+    }
+
+    fn mask(&mut self) -> Result<Vec<u32>, Error> {
+        let grammar = self.grammar_mask().map_err(Error::grammar)?;
+        let rules = &self.rules;
+        let mut mask = grammar.unwrap_or_else(|| vec![u32::MAX; rules.vocab.div_ceil(32)]);
+        mask.truncate(rules.vocab.div_ceil(32));
+        clear(&mut mask, rules.vocab as TokenId..rules.vocab.next_multiple_of(32) as TokenId);
+        mask.iter_mut().zip(rules.allowed.iter().flatten()).for_each(|(word, allowed)| *word &= allowed);
+        let begun = rules.bad_words.iter().filter_map(|word| word.split_last());
+        clear(&mut mask, begun.filter(|(_, start)| self.drawn.ends_with(start)).map(|(last, _)| *last));
+        if is_empty(&mask) {
+            let field = match (&rules.allowed, &rules.bad_words[..]) {
+                (Some(_), _) => "allowed_token_ids",
+                (None, [_, ..]) => "bad_words",
+                (None, []) => "structured_outputs",
+            };
+            let message = format!("after {} tokens, {field} leaves no token to draw; loosen it", self.drawn.len());
+            return Err(Error::invalid(field, message));
+        }
+        let held_back = match self.matcher {
+            _ if self.drawn.len() < rules.min_tokens => &rules.stops,
+            Some(_) if !rules.ignored_eos.is_empty() => &rules.ignored_eos,
+            _ => return Ok(mask),
+        };
+        let mut rest = mask.clone();
+        clear(&mut rest, held_back.iter().copied());
+        self.ending = is_empty(&rest);
+        Ok(if self.ending { mask } else { rest })
+    }
+
+    fn grammar_mask(&mut self) -> anyhow::Result<Option<Vec<u32>>> {
+        let Some(matcher) = &mut self.matcher else { return Ok(None) };
+        self.drawn[self.matched..].iter().try_for_each(|&token| matcher.advance(token))?;
+        self.matched = self.drawn.len();
+        self.matcher.take_if(|matcher| matcher.is_free());
+        self.matcher.as_mut().map(Matcher::mask).transpose()
+    }
+
+    /// Whether it will never rule out a token again.
+    fn is_spent(&self) -> bool {
+        let Rules { allowed, bad_words, min_tokens, .. } = &*self.rules;
+        self.matcher.is_none() && allowed.is_none() && bad_words.is_empty() && self.drawn.len() >= *min_tokens
+    }
+}
+
+fn clear(mask: &mut [u32], ids: impl Iterator<Item = TokenId>) {
+    for id in ids {
+        if let Some(word) = mask.get_mut(id as usize / 32) {
+            *word &= !(1 << (id % 32));
+        }
+    }
+}
+
+fn is_empty(mask: &[u32]) -> bool {
+    mask.iter().all(|&word| word == 0)
+}
+
+/// The guides of all choices that have one.
+pub(crate) struct Guides {
+    pub by_choice: BTreeMap<SequenceId, Guide>,
+    pub threads: ThreadPool,
+}
+
+impl Guides {
+    /// Notes a drawn token, leaving the grammar's work for the mask threads. Returns whether it must be the last.
+    pub fn push(&mut self, id: SequenceId, token: TokenId) -> bool {
+        self.by_choice.get_mut(&id).is_some_and(|guide| {
+            guide.drawn.push(token);
+            guide.ending
+        })
+    }
+
+    /// The masks of those `rows` that still have a guide.
+    pub fn masks(&mut self, rows: &[(SequenceId, Row)]) -> Vec<(SequenceId, Result<Mask, Error>)> {
+        let mut due: Vec<_> =
+            rows.iter().filter_map(|&(id, row)| Some((id, row, self.by_choice.remove(&id)?))).collect();
+        let mask = |(id, row, guide): &mut (SequenceId, Row, Guide)| {
+            (*id, guide.mask().map(|allowed| Mask { row: *row, allowed }))
+        };
+        let masks = match &mut due[..] {
+            // A lone mask is not worth waking a thread for.
+            lone @ ([] | [_]) => lone.iter_mut().map(mask).collect(),
+            // Their costs differ widely, so each is a task of its own.
+            many => self.threads.install(|| many.par_iter_mut().with_max_len(1).map(mask).collect()),
+        };
+        self.by_choice
+            .extend(due.into_iter().filter(|(.., guide)| !guide.is_spent()).map(|(id, _, guide)| (id, guide)));
+        masks
+    }
+}

@@ -1,0 +1,194 @@
+//! The step loop's record of open requests. It turns the scheduler's events into messages for readers, and figures.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use tokmill_program::{Logprobs, Mask, Pick, Row};
+use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
+
+use crate::guide::{Guide, Guides};
+use crate::mailbox::{Mailbox, Message, Token};
+use crate::shared::{Shared, Ticket};
+use crate::{Error, Stats, lock};
+
+/// A request that is ready to be scheduled.
+pub(crate) struct Submission {
+    pub ticket: Ticket,
+    pub job: Arc<Job>,
+    pub priority: i64,
+    pub n: usize,
+    pub prompt_len: usize,
+    pub prefix_caching: bool,
+    /// One for each choice, or none.
+    pub guides: Vec<Guide>,
+    pub arrived: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Queued,
+    Prefilling { since: Instant },
+    Decoding { latest: Instant },
+    Finished,
+}
+
+struct Entry {
+    request: Submission,
+    choices: Vec<Phase>,
+    scores: Vec<Logprobs>,
+}
+
+pub(crate) struct Ledger {
+    pub scheduler: Scheduler,
+    guides: Guides,
+    shared: Arc<Shared>,
+    entries: BTreeMap<u64, Entry>,
+    /// Sent once the figures are up to date, so that a reader who has finished finds them settled.
+    outbox: Vec<(u64, Weak<Mailbox>, Result<Message, Error>)>,
+}
+
+impl Ledger {
+    pub fn new(scheduler: Scheduler, guides: Guides, shared: Arc<Shared>) -> Self {
+        Self { scheduler, guides, shared, entries: BTreeMap::new(), outbox: Vec::new() }
+    }
+
+    pub fn submit(&mut self, mut request: Submission) {
+        // Its cancel may have come first, while its grammar compiled.
+        if request.ticket.is_abandoned() {
+            return;
+        }
+        let (priority, number) = (request.priority, request.ticket.number);
+        let ids = (0..request.n).map(|choice| SequenceId { priority, request: number, choice });
+        ids.clone().for_each(|id| self.scheduler.submit(id, request.job.clone()));
+        self.guides.by_choice.extend(ids.zip(std::mem::take(&mut request.guides)));
+        self.entries.insert(number, Entry { choices: vec![Phase::Queued; request.n], scores: Vec::new(), request });
+    }
+
+    /// Ends one choice, and with the last of them the request.
+    pub fn finish(&mut self, number: u64, choice: usize) {
+        let Some(entry) = self.entries.get_mut(&number) else { return };
+        if let Phase::Finished = std::mem::replace(&mut entry.choices[choice], Phase::Finished) {
+            return;
+        }
+        let id = SequenceId { priority: entry.request.priority, request: number, choice };
+        self.scheduler.cancel(id);
+        self.guides.by_choice.remove(&id);
+        if entry.request.ticket.finish_choice() {
+            self.entries.remove(&number);
+        }
+    }
+
+    pub fn cancel(&mut self, number: u64) {
+        let n = self.entries.get(&number).map_or(0, |entry| entry.request.n);
+        (0..n).for_each(|choice| self.finish(number, choice));
+    }
+
+    fn fail(&mut self, number: u64, error: Error) {
+        self.send(number, Err(error));
+        self.cancel(number);
+    }
+
+    fn send(&mut self, number: u64, message: Result<Message, Error>) {
+        if let Some(entry) = self.entries.get(&number) {
+            self.outbox.push((number, entry.request.ticket.mailbox.clone(), message));
+        }
+    }
+
+    /// The rows of a plan that draw a token under a guide.
+    pub fn guided_rows(&self, plan: &Plan) -> Vec<(SequenceId, Row)> {
+        let spans = plan.owners.iter().zip(&plan.step.spans);
+        let guided = spans.filter(|(id, span)| span.picks > 0 && self.guides.by_choice.contains_key(id));
+        let drawing = guided.filter(|(id, span)| span.end() >= self.entries[&id.request].request.prompt_len);
+        drawing.map(|(&id, span)| (id, span.row)).collect()
+    }
+
+    /// The masks of `rows`, whose earlier tokens must all have been published. A request that has none fails.
+    pub fn masks(&mut self, rows: &[(SequenceId, Row)]) -> Vec<Mask> {
+        let masks = self.guides.masks(rows).into_iter();
+        masks.filter_map(|(id, mask)| mask.map_err(|error| self.fail(id.request, error)).ok()).collect()
+    }
+
+    /// Passes on all that has happened since the last call.
+    pub fn publish(&mut self) {
+        let (now, shared) = (Instant::now(), self.shared.clone());
+        let mut stats = lock(&shared.stats);
+        for (id, event) in self.scheduler.events() {
+            self.record(id, event, now, &mut stats);
+        }
+        (stats.running, stats.kv_usage) = (self.scheduler.running(), self.scheduler.usage());
+        drop(stats);
+
+        let mut slow = Vec::new();
+        for (number, mailbox, message) in self.outbox.drain(..) {
+            let Some(mailbox) = mailbox.upgrade() else { continue };
+            match message {
+                Ok(message) => slow.extend((!mailbox.post(message, now)).then_some(number)),
+                Err(error) => mailbox.fail(error),
+            }
+        }
+        if !slow.is_empty() {
+            slow.into_iter().for_each(|number| self.fail(number, Error::SlowReader));
+            self.publish();
+        }
+    }
+
+    fn record(&mut self, id: SequenceId, event: Event, now: Instant, stats: &mut Stats) {
+        let Some(Entry { request, choices, scores }) = self.entries.get_mut(&id.request) else { return };
+        match event {
+            Event::Scheduled { cached_tokens } => {
+                choices[id.choice] = Phase::Prefilling { since: now };
+                stats.queue_time.observe((now - request.arrived).as_secs_f64());
+                if request.prefix_caching {
+                    stats.prefix_queries += request.prompt_len as u64;
+                    stats.prefix_hits += cached_tokens as u64;
+                }
+                if id.choice == 0 {
+                    stats.prompt_tokens += request.prompt_len as u64;
+                    self.send(id.request, Ok(Message::Cached(cached_tokens)));
+                }
+            }
+            Event::Preempted => stats.preemptions += 1,
+            Event::Scored(pick) => {
+                scores.extend(pick.logprobs);
+                if scores.len() + 1 == request.prompt_len {
+                    let scores = std::mem::take(scores);
+                    self.send(id.request, Ok(Message::Scores(scores)));
+                }
+            }
+            Event::Drawn(pick, end) => {
+                match std::mem::replace(&mut choices[id.choice], Phase::Decoding { latest: now }) {
+                    Phase::Prefilling { since } => {
+                        stats.prefill_time.observe((now - since).as_secs_f64());
+                        stats.time_to_first_token.observe((now - request.arrived).as_secs_f64());
+                    }
+                    Phase::Decoding { latest } => stats.inter_token_latency.observe((now - latest).as_secs_f64()),
+                    Phase::Queued | Phase::Finished => unreachable!("{id:?} drew a token without running"),
+                }
+                stats.generation_tokens += 1;
+                let end = self.guides.push(id, pick.token).then_some(End::Stopped).or(end);
+                self.deliver(id, Some(pick), end, now);
+            }
+            Event::Ended(End::Corrupted) => {
+                tracing::warn!("a request failed because its logits were not finite");
+                self.fail(id.request, Error::Corrupted);
+            }
+            Event::Ended(End::Ignored) => {
+                self.fail(
+                    id.request,
+                    Error::invalid("max_tokens", "the request cannot fit in the KV cache; shorten it"),
+                );
+            }
+            Event::Ended(end) => self.deliver(id, None, Some(end), now),
+        }
+    }
+
+    fn deliver(&mut self, id: SequenceId, pick: Option<Pick>, end: Option<End>, at: Instant) {
+        let (token, logprobs) = pick.map_or((None, None), |pick| (Some(pick.token), pick.logprobs));
+        let (last, stopped) = (end.is_some(), end == Some(End::Stopped));
+        self.send(id.request, Ok(Message::Token(Token { choice: id.choice, id: token, logprobs, last, stopped, at })));
+        if last {
+            self.finish(id.request, id.choice);
+        }
+    }
+}

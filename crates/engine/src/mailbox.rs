@@ -1,0 +1,115 @@
+//! Carries one request's output from the step loop to its reader. Posting never waits for the reader.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use tokmill_program::{Logprobs, TokenId};
+
+use crate::{Config, Error, lock};
+
+pub(crate) enum Message {
+    /// How much of the prompt was found in the cache.
+    Cached(usize),
+    /// The logprobs of the whole prompt.
+    Scores(Vec<Logprobs>),
+    Token(Token),
+}
+
+pub(crate) struct Token {
+    pub choice: usize,
+    /// `None` ends a choice that draws nothing.
+    pub id: Option<TokenId>,
+    pub logprobs: Option<Logprobs>,
+    /// The choice ends here.
+    pub last: bool,
+    /// It ends because this is a stop token.
+    pub stopped: bool,
+    pub at: Instant,
+}
+
+impl Message {
+    /// What it counts against the limit on unread output. Scores come once, and the context bounds them.
+    fn bytes(&self) -> usize {
+        let top = if let Self::Token(Token { logprobs: Some(logprobs), .. }) = self { &logprobs.top[..] } else { &[] };
+        size_of::<Self>() + size_of_val(top)
+    }
+}
+
+#[derive(Default)]
+struct Contents {
+    accepted: bool,
+    messages: VecDeque<Message>,
+    error: Option<Error>,
+    bytes: usize,
+    /// When the first message since the last read was posted.
+    unread_since: Option<Instant>,
+    reader: Option<Waker>,
+}
+
+pub(crate) struct Mailbox {
+    contents: Mutex<Contents>,
+    max_bytes: usize,
+    deadline: Duration,
+}
+
+impl Mailbox {
+    pub fn new(config: &Config) -> Self {
+        Self { contents: Mutex::default(), max_bytes: config.max_unread_bytes, deadline: config.read_deadline }
+    }
+
+    /// Says that the request has passed its last check.
+    pub fn accept(&self) {
+        self.change(|contents| contents.accepted = true);
+    }
+
+    /// Returns whether the reader is keeping up.
+    pub fn post(&self, message: Message, now: Instant) -> bool {
+        self.change(|contents| {
+            contents.bytes += message.bytes();
+            contents.messages.push_back(message);
+            contents.bytes <= self.max_bytes && now - *contents.unread_since.get_or_insert(now) <= self.deadline
+        })
+    }
+
+    /// Replaces whatever is unread with an error. The first error stands.
+    pub fn fail(&self, error: Error) {
+        self.change(|contents| {
+            contents.error.get_or_insert(error);
+            contents.messages = VecDeque::new();
+        });
+    }
+
+    pub fn poll_accepted(&self, cx: &Context) -> Poll<Result<(), Error>> {
+        self.poll(cx, |contents| contents.accepted.then_some(()))
+    }
+
+    pub fn poll_message(&self, cx: &Context) -> Poll<Result<Message, Error>> {
+        self.poll(cx, |contents| {
+            let message = contents.messages.pop_front()?;
+            contents.bytes -= message.bytes();
+            contents.unread_since = None;
+            Some(message)
+        })
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut contents = lock(&self.contents);
+        let (result, reader) = (change(&mut contents), contents.reader.take());
+        drop(contents);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
+        result
+    }
+
+    fn poll<T>(&self, cx: &Context, read: impl FnOnce(&mut Contents) -> Option<T>) -> Poll<Result<T, Error>> {
+        let mut contents = lock(&self.contents);
+        let ready = contents.error.clone().map(Err).or_else(|| read(&mut contents).map(Ok));
+        if ready.is_none() {
+            contents.reader = Some(cx.waker().clone());
+        }
+        ready.map_or(Poll::Pending, Poll::Ready)
+    }
+}

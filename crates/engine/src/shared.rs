@@ -1,0 +1,125 @@
+//! What the handles, the step loop and the watchdog all see: which requests are open, and whether the engine lives.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use crate::mailbox::Mailbox;
+use crate::{Error, Stats, lock};
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Why new requests are refused.
+    pub refusal: Option<Error>,
+    /// Each open request's mailbox, which lives as long as its reader.
+    pub open: HashMap<u64, Weak<Mailbox>>,
+    opened: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// Watchers are woken when the refusal changes, and when the last open request closes.
+    pub state: watch::Sender<State>,
+    pub stats: Mutex<Stats>,
+    /// The unfinished choices of all open requests, wherever they are.
+    pub choices: AtomicUsize,
+    /// When the step loop last came round. `None` while it has nothing to do.
+    pub progress: Mutex<Option<Instant>>,
+}
+
+impl Shared {
+    /// Opens a request, unless `limit` are open already.
+    pub fn open(self: &Arc<Self>, mailbox: &Arc<Mailbox>, choices: usize, limit: usize) -> Result<Ticket, Error> {
+        let mut number = Err(Error::Overloaded);
+        self.state.send_if_modified(|state| {
+            if let Some(refusal) = &state.refusal {
+                number = Err(refusal.clone());
+            } else if state.open.len() < limit {
+                state.opened += 1;
+                state.open.insert(state.opened, Arc::downgrade(mailbox));
+                number = Ok(state.opened);
+            }
+            false
+        });
+        let ticket = Ticket { number: number?, mailbox: Arc::downgrade(mailbox), choices, shared: self.clone() };
+        self.choices.fetch_add(choices, Relaxed);
+        Ok(ticket)
+    }
+
+    /// Refuses new requests. Death is final, and outranks any other reason.
+    pub fn refuse(&self, error: Error) {
+        self.state.send_modify(|state| {
+            if !matches!(state.refusal, Some(Error::Dead(_))) {
+                state.refusal = Some(error);
+            }
+        });
+    }
+
+    /// Refuses new requests and fails the open ones, without the step loop's help.
+    pub fn fail_all(&self, error: Error) {
+        self.refuse(error.clone());
+        self.state.send_modify(|state| {
+            let mailboxes = state.open.drain().filter_map(|(_, mailbox)| mailbox.upgrade());
+            mailboxes.for_each(|mailbox| mailbox.fail(error.clone()));
+        });
+    }
+
+    pub fn die(&self, cause: String) {
+        let error = Error::Dead(cause);
+        tracing::error!("{error}");
+        self.fail_all(error);
+    }
+
+    /// Declares the engine dead if a step outlasts `deadline`. Returns then, or when the step loop drops `alive`.
+    pub fn watch(&self, deadline: Duration, alive: &Receiver<()>) {
+        loop {
+            let busy = lock(&self.progress).map_or(Duration::ZERO, |since| since.elapsed());
+            let Some(left) = deadline.checked_sub(busy) else {
+                return self.die(format!("a step did not finish within {deadline:?}"));
+            };
+            if alive.recv_timeout(left) == Err(RecvTimeoutError::Disconnected) {
+                return;
+            }
+        }
+    }
+}
+
+/// A request is open for as long as its ticket lives.
+pub(crate) struct Ticket {
+    /// Counts up in order of arrival.
+    pub number: u64,
+    pub mailbox: Weak<Mailbox>,
+    choices: usize,
+    shared: Arc<Shared>,
+}
+
+impl Ticket {
+    /// Returns whether that was the last choice.
+    pub fn finish_choice(&mut self) -> bool {
+        self.shared.choices.fetch_sub(1, Relaxed);
+        self.choices -= 1;
+        self.choices == 0
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.mailbox.strong_count() == 0
+    }
+
+    /// Closes the request, and then tells its reader.
+    pub fn fail(self, error: Error) {
+        let mailbox = self.mailbox.upgrade();
+        drop(self);
+        mailbox.inspect(|mailbox| mailbox.fail(error));
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.shared.choices.fetch_sub(self.choices, Relaxed);
+        self.shared.state.send_if_modified(|state| state.open.remove(&self.number).is_some() && state.open.is_empty());
+    }
+}

@@ -1,0 +1,92 @@
+//! The figures behind the metrics. A choice counts as one request, except in `prompt_tokens`.
+
+const SECONDS: &[f64] = &[
+    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 7.5,
+    10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0,
+];
+const TOKENS: &[f64] = &[1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 1e2, 2e2, 5e2, 1e3, 2e3, 5e3, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5];
+
+#[derive(Clone, Debug)]
+pub struct Stats {
+    pub running: usize,
+    /// For a row, for pages or for a grammar.
+    pub waiting: usize,
+    /// The share of the KV pool that running requests hold.
+    pub kv_usage: f64,
+    pub prompt_tokens: u64,
+    pub generation_tokens: u64,
+    /// Prompt tokens looked up in the prefix cache.
+    pub prefix_queries: u64,
+    pub prefix_hits: u64,
+    pub preemptions: u64,
+    pub finished_stop: u64,
+    pub finished_length: u64,
+    pub finished_abort: u64,
+    pub finished_error: u64,
+    pub time_to_first_token: Histogram,
+    pub inter_token_latency: Histogram,
+    pub e2e_latency: Histogram,
+    /// From arrival until first scheduled.
+    pub queue_time: Histogram,
+    /// From then until the first token.
+    pub prefill_time: Histogram,
+    /// From then until the last token. Time spent preempted counts towards the phase that it fell in.
+    pub decode_time: Histogram,
+    pub request_prompt_tokens: Histogram,
+    pub request_generation_tokens: Histogram,
+}
+
+impl Default for Stats {
+    fn default() -> Self {
+        Self {
+            running: 0,
+            waiting: 0,
+            kv_usage: 0.0,
+            prompt_tokens: 0,
+            generation_tokens: 0,
+            prefix_queries: 0,
+            prefix_hits: 0,
+            preemptions: 0,
+            finished_stop: 0,
+            finished_length: 0,
+            finished_abort: 0,
+            finished_error: 0,
+            time_to_first_token: Histogram::new(SECONDS),
+            inter_token_latency: Histogram::new(SECONDS),
+            e2e_latency: Histogram::new(SECONDS),
+            queue_time: Histogram::new(SECONDS),
+            prefill_time: Histogram::new(SECONDS),
+            decode_time: Histogram::new(SECONDS),
+            request_prompt_tokens: Histogram::new(TOKENS),
+            request_generation_tokens: Histogram::new(TOKENS),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Histogram {
+    pub sum: f64,
+    bounds: &'static [f64],
+    /// One for each bound, and one for all above them.
+    counts: Vec<u64>,
+}
+
+impl Histogram {
+    fn new(bounds: &'static [f64]) -> Self {
+        Self { sum: 0.0, bounds, counts: vec![0; bounds.len() + 1] }
+    }
+
+    pub(crate) fn observe(&mut self, value: f64) {
+        self.sum += value;
+        self.counts[self.bounds.partition_point(|&bound| bound < value)] += 1;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    /// Each bucket's upper bound, and how many values fell in it alone. The last bound is infinite.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
+        self.bounds.iter().copied().chain([f64::INFINITY]).zip(self.counts.iter().copied())
+    }
+}
