@@ -85,13 +85,16 @@ pub struct Info {
 impl Config {
     /// Checks the settings, and fills the unset ones from the model's `context` and the device's `batching`.
     pub(crate) fn options(&self, context: usize, vocab: usize, batching: Batching) -> Result<Options> {
-        for (flag, value) in [
-            ("--max-model-len", self.max_model_len),
-            ("--max-num-seqs", self.max_num_seqs),
-            ("--max-num-batched-tokens", self.max_num_batched_tokens),
-            ("--num-gpu-blocks-override", self.pages),
+        // Far above any real setting, and low enough that no platform's sizes overflow.
+        for (flag, value, most) in [
+            ("--max-model-len", self.max_model_len, usize::MAX),
+            ("--max-num-seqs", self.max_num_seqs, 1 << 16),
+            ("--max-num-batched-tokens", self.max_num_batched_tokens, 1 << 24),
+            ("--num-gpu-blocks-override", self.pages, 1 << 24),
         ] {
-            ensure!(value != Some(0), "{flag} is 0; it must be at least 1");
+            let value = value.unwrap_or(1);
+            ensure!(value > 0, "{flag} is 0; it must be at least 1");
+            ensure!(value <= most, "{flag} is {value}; it must be at most {most}");
         }
         let Self { memory_share, pages, weights, kv, .. } = *self;
         ensure!(

@@ -146,7 +146,7 @@ impl Engine {
             if submission.ticket.is_abandoned() {
                 return;
             }
-            match catch_panic(|| grammars.compile(&grammar)) {
+            match catch_panic(|| grammars.compile(&grammar).map(Arc::new)) {
                 Ok(matcher) => submission.guides.iter_mut().for_each(|guide| guide.matcher = Some(matcher.clone())),
                 Err(error) => return submission.ticket.fail(Error::grammar(error)),
             }

@@ -27,7 +27,8 @@ struct Rules {
 #[derive(Clone)]
 pub(crate) struct Guide {
     rules: Arc<Rules>,
-    pub matcher: Option<Matcher>,
+    /// Shared with the other choices until first used, so that waiting ones cost no copy.
+    pub matcher: Option<Arc<Matcher>>,
     drawn: Vec<TokenId>,
     /// How many of them the matcher has seen.
     matched: usize,
@@ -89,11 +90,14 @@ impl Guide {
     }
 
     fn grammar_mask(&mut self) -> anyhow::Result<Option<Vec<u32>>> {
-        let Some(matcher) = &mut self.matcher else { return Ok(None) };
+        let Some(matcher) = self.matcher.as_mut().map(Arc::make_mut) else { return Ok(None) };
         self.drawn[self.matched..].iter().try_for_each(|&token| matcher.advance(token))?;
         self.matched = self.drawn.len();
-        self.matcher.take_if(|matcher| matcher.is_free());
-        self.matcher.as_mut().map(Matcher::mask).transpose()
+        if matcher.is_free() {
+            self.matcher = None;
+            return Ok(None);
+        }
+        matcher.mask().map(Some)
     }
 
     /// Whether it will never rule out a token again.

@@ -1,0 +1,9 @@
+//! The engine on a tiny random model, through the interpreter.
+
+mod faults;
+mod guides;
+mod harness;
+mod limits;
+mod logprobs;
+mod scheduling;
+mod text;
