@@ -38,8 +38,12 @@ def pytest_collection_modifyitems(items):
 
 @dataclass
 class Server:
-    url: str
+    port: int
     model: str
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     def post(self, route, **body):
         """The JSON reply to a request for this server's model."""
@@ -74,7 +78,7 @@ def serve(pytestconfig, tmp_path_factory):
             command = [BINARY, "serve", *map(str, [model, *defaults, *flags])]
             process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
-            server = Server(f"http://127.0.0.1:{port}", str(model))
+            server = Server(port, str(model))
             deadline = time.monotonic() + START_SECONDS
             while not server.is_healthy():
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
