@@ -1,6 +1,6 @@
 //! Measures the step loop's own time, on a device that takes none.
 //!
-//! `cargo run --release -p tokmill-engine --example overhead`
+//! `cargo run -p tokmill-engine --example overhead`
 
 use std::collections::VecDeque;
 use std::sync::mpsc::{Sender, channel};

@@ -89,6 +89,11 @@ impl Simulation {
     fn submit(&mut self, request: u64) {
         let earlier = self.history.len() - 1 - self.below(self.history.len().min(4));
         let mut prompt = self.history[earlier].clone();
+        if prompt.len() > 2 * PAGE_TOKENS && self.one_in(4) {
+            // Known pages in new places.
+            let cut = self.below(prompt.len() / PAGE_TOKENS) * PAGE_TOKENS;
+            prompt.drain(cut..cut + PAGE_TOKENS);
+        }
         prompt.truncate(self.below(80));
         let fresh = self.below(24) + usize::from(prompt.is_empty());
         prompt.extend((0..fresh).map(|_| self.below(VOCAB as usize) as TokenId));
