@@ -39,9 +39,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
     if sampling.temperature >= GREEDY_BELOW {
         scores.iter_mut().for_each(|score| *score = (*score - best) / sampling.temperature);
         truncate(&mut scores, sampling);
-        let key = noise_key(sampling.seed, position);
-        let noisy = |(id, &score): (TokenId, &f32)| if score < -NOISE_SPREAD { score } else { score + gumbel(key, id) };
-        token = argmax((0..).zip(&scores).map(noisy));
+        token = draw(&scores, noise_key(sampling.seed, position));
     }
     report(token, if sampling.processed_logprobs { &scores } else { logits })
 }
@@ -131,8 +129,18 @@ fn logprobs(scores: &[f32], token: TokenId, count: usize) -> Logprobs {
     Logprobs { logprob: score - max - log_sum, rank: likelier as u32 + 1, top }
 }
 
-/// [`gumbel`] lies between -2.9 and 22.9, so a token this far behind the best cannot win and needs no noise.
-const NOISE_SPREAD: f32 = 26.0;
+/// The largest score after adding noise; the lowest id on a tie. Noise is below `-ln(uniform)`, which the leading zeros
+/// of its bits bound, so nearly every token loses before any logarithm is taken.
+fn draw(scores: &[f32], key: u64) -> TokenId {
+    let mut best = (0, RULED_OUT);
+    for (id, &score) in (0..).zip(scores) {
+        if score + (noise_bits(key, id).leading_zeros() + 2) as f32 * std::f32::consts::LN_2 > best.1 {
+            let noisy = score + gumbel(key, id);
+            best = if noisy > best.1 { (id, noisy) } else { best };
+        }
+    }
+    best.0
+}
 
 /// Mixes a seed and a position into the key of that position's noise.
 pub fn noise_key(seed: u64, position: usize) -> u64 {
@@ -144,14 +152,17 @@ pub fn noise_key(seed: u64, position: usize) -> u64 {
     mix(mix(seed).wrapping_add((position as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
 }
 
-/// Standard Gumbel noise. Small uniforms give the large values, so the winning tail has all 32 bits of resolution.
-pub fn gumbel(key: u64, id: TokenId) -> f32 {
+fn noise_bits(key: u64, id: TokenId) -> u32 {
     let mix = |mut x: u32| {
         x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
         x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
         x ^ x >> 16
     };
-    let bits = mix(mix(id ^ key as u32).wrapping_add((key >> 32) as u32));
-    let uniform = ((bits as f32 + 0.5) / 4_294_967_296.0).min(1.0 - f32::EPSILON / 2.0);
+    mix(mix(id ^ key as u32).wrapping_add((key >> 32) as u32))
+}
+
+/// Standard Gumbel noise. Small uniforms give the large values, so the winning tail has all 32 bits of resolution.
+pub fn gumbel(key: u64, id: TokenId) -> f32 {
+    let uniform = ((noise_bits(key, id) as f32 + 0.5) / 4_294_967_296.0).min(1.0 - f32::EPSILON / 2.0);
     -(-(-uniform).ln_1p()).ln()
 }
