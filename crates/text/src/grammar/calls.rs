@@ -47,6 +47,11 @@ impl Calls {
         Ok(rules + &format!("ANY: /(?s:.*)/\nTEXT: (ANY & ~(ANY ({ends}) ANY)) \"\\n</parameter>\\n\"\n"))
     }
 
+    /// The tool that a line of [`Self::rules`] is about.
+    pub fn tool_of(&self, line: &str) -> Option<&Tool> {
+        self.tools.get(line.strip_prefix("tool")?.split_once(':')?.0.parse::<usize>().ok()?)
+    }
+
     fn call(&self, tool: &Tool, args_marker: &str) -> Result<String> {
         let in_object = |key: &str| -> Result<String> {
             let head = format!(r#"{{"name": {}, "{key}": "#, json!(tool.name));

@@ -106,7 +106,7 @@ struct Parser<'a> {
 
 impl<'a> Parser<'a> {
     fn new(text: &'a str) -> Self {
-        Self { rest: text, rules: Vec::new(), names: HashMap::new() }
+        Self { rest: text.trim_start_matches('\u{feff}'), rules: Vec::new(), names: HashMap::new() }
     }
 
     fn grammar(&mut self) -> Result<()> {

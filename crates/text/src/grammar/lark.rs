@@ -54,8 +54,7 @@ fn constraint(constraint: &Constraint) -> Result<String> {
         }
         Constraint::Grammar(text) => {
             check_text("the grammar", text)?;
-            let text = text.trim_start_matches('\u{feff}');
-            if gbnf::is_gbnf(text) { gbnf::to_lark(text) } else { Ok(text.to_owned()) }
+            if gbnf::is_gbnf(text) { gbnf::to_lark(text) } else { Ok(text.trim_start_matches('\u{feff}').into()) }
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Follows one reply through its grammar, a token at a time.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use llguidance::toktrie::SimpleVob;
 use tokmill_program::TokenId;
 
-use super::brief;
+use super::errors::stuck;
 use super::thinking::{Step, Thinking};
 
 pub struct Matcher {
@@ -64,8 +64,4 @@ impl Matcher {
 
 fn is_done(rules: &llguidance::Matcher) -> bool {
     rules.is_stopped() && !rules.is_error()
-}
-
-fn stuck(error: anyhow::Error) -> anyhow::Error {
-    anyhow!("the constraint could not be followed: {}", brief(&error))
 }

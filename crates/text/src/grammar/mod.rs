@@ -1,6 +1,7 @@
 //! Structured output. Every constraint becomes a Lark grammar, which llguidance turns into token masks.
 
 mod calls;
+mod errors;
 mod gbnf;
 mod lark;
 mod matcher;
@@ -25,8 +26,6 @@ use thinking::ThinkingTokens;
 /// llguidance recurses once for each link in a chain of rules or references. This covers the longest chain that the
 /// size limits in [`lark`] admit, and only the pages that are touched cost memory.
 const COMPILER_STACK: usize = 512 << 20;
-/// An error from llguidance can quote a whole grammar.
-const MAX_ERROR_CHARS: usize = 400;
 
 /// What a client asks of a reply's text.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,7 +90,7 @@ impl GrammarCompiler {
         // A constraint that spells the reasoning out governs it too.
         let spelled_out = grammar.calls.is_none() && grammar.answer.as_ref().is_some_and(Constraint::spells_reasoning);
         let reasoning = if spelled_out { Reasoning::Off } else { grammar.reasoning };
-        let rules = source.map(|source| self.compile_lark(source)).transpose()?;
+        let rules = source.map(|source| self.compile_lark(&source, grammar)).transpose()?;
         let thinking = (reasoning != Reasoning::Off).then(|| {
             let tokens = self.thinking.get_or_init(|| Arc::new(ThinkingTokens::new(self.tokenizer.clone(), &self.eos)));
             tokens.start(reasoning, grammar.thinking_budget)
@@ -99,12 +98,12 @@ impl GrammarCompiler {
         Ok(Matcher::new(rules, thinking.transpose()?, self.tokenizer.vocab_size()))
     }
 
-    fn compile_lark(&self, source: String) -> Result<llguidance::Matcher> {
+    fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<llguidance::Matcher> {
         let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(|error| anyhow!("{error}"))?;
         let compile = || {
-            let mut rules = llguidance::Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(source)));
+            let mut rules = llguidance::Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(source.into())));
             // A grammar that admits no text, or is too much work, shows it in its first mask.
-            rules.compute_mask_or_eos().map_err(|error| anyhow!("the constraint cannot be used: {}", brief(&error)))?;
+            rules.compute_mask_or_eos().map_err(|error| errors::refusal(&error, source, grammar))?;
             Ok(rules)
         };
         thread::scope(|scope| {
@@ -132,13 +131,4 @@ impl GrammarCompiler {
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(factory)
     }
-}
-
-/// An error from llguidance, cut down to what a client can act on.
-fn brief(error: &anyhow::Error) -> String {
-    let text = error.to_string();
-    let cause = ["\n<backtrace>", "\n<non-verbose", " Enable 'coerce_one_of'"]
-        .iter()
-        .fold(text.as_str(), |text, noise| text.split(noise).next().unwrap_or(text));
-    cause.trim().chars().take(MAX_ERROR_CHARS).collect()
 }

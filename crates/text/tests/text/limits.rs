@@ -1,0 +1,77 @@
+//! A constraint is enforced or refused, never dropped, and the largest ones cannot crash the process.
+
+use serde_json::{Map, Value, json};
+use tokmill_text::Constraint::{Choice, Grammar, Json, Regex};
+
+use crate::{Model, assert_error};
+
+#[test]
+fn a_constraint_that_cannot_be_enforced_is_refused() {
+    let model = Model::plain();
+    let cases = [
+        (Json(json!({})), "the schema is empty"),
+        (Json(json!({"name": "wrapped", "schema": {"type": "object"}})), "the schema is empty"),
+        (Json(json!(true)), "must be a JSON object"),
+        (Json(json!("{\"type\"")), "not valid JSON"),
+        (Json(json!({"type": "colour"})), "colour"),
+        (Json(json!({"type": "string", "pattern": "(a"})), "unclosed group"),
+        (Json(json!({"type": "string", "format": "shoe-size"})), "shoe-size"),
+        (Json(json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}})), "uniqueItems"),
+        (Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
+        (Json(json!({"$ref": "#/$defs/absent"})), "absent"),
+        (Json(json!({"$ref": "other.json"})), "other.json"),
+        (Json(json!({"$ref": "#"})), "cannot be used"),
+        (Regex(String::new()), "the regex is empty"),
+        (Regex("[a".into()), "unclosed character class"),
+        (Regex("a\\".into()), "lone backslash"),
+        (Regex("(?=a)b".into()), "look-around"),
+        (Choice(Vec::new()), "choices is empty"),
+        (Grammar("start: missing".into()), "missing"),
+        (Grammar("start: start".into()), "cannot be used"),
+        (Grammar("root ::= missing".into()), "uses the rule \"missing\", but does not define it"),
+        (Grammar("top ::= \"a\"".into()), "no rule named \"root\""),
+        (Grammar("root ::= \"a\"\nb ::= (\"a\" ]".into()), "line 2: unexpected ']'"),
+        (Grammar("root ::= \"a".into()), "not closed"),
+    ];
+    for (constraint, expected) in cases {
+        assert_error(model.compile(constraint), expected);
+    }
+}
+
+fn nested(levels: usize) -> Value {
+    (1..levels).fold(json!({"type": "null"}), |items, _| json!({"type": "array", "items": items}))
+}
+
+#[test]
+fn a_constraint_past_a_limit_is_refused() {
+    let model = Model::plain();
+    let cases = [
+        (Json(nested(101)), "more than 100 levels deep"),
+        (Json(format!("{}{{}}{}", r#"{"items":"#.repeat(10_000), "}".repeat(10_000)).into()), "recursion limit"),
+        (Json(json!({"anyOf": vec![json!({}); 20_000]})), "more than 20000 objects"),
+        (Json(json!({"const": "a".repeat(1 << 20)})), "the limit is 1048576"),
+        (Choice(vec![String::new(); 1 + (1 << 20)]), "the limit is 1048576"),
+        (Regex("a".repeat(200_000)), "the regex has 200000 bytes, the limit is 131072"),
+        (Regex(format!("{}a{}", "(".repeat(10_000), ")".repeat(10_000))), "cannot be used"),
+        (Grammar(format!("root ::= {}", "(".repeat(10_000))), "nested more than 100 deep"),
+        (Grammar(format!("start: {}", "(".repeat(10_000))), "too deeply nested"),
+    ];
+    for (constraint, expected) in cases {
+        assert_error(model.compile(constraint), expected);
+    }
+}
+
+#[test]
+fn long_chains_within_the_limits_compile() {
+    let model = Model::plain();
+    model.check(&model.compile(Json(nested(100))).unwrap(), &["[[[]]]"], &["[1]"]);
+
+    let links = 3000;
+    let link = |n: usize| (n.to_string(), json!({"$ref": format!("#/$defs/{}", n + 1)}));
+    let mut definitions: Map<_, _> = (0..links).map(link).collect();
+    definitions.insert(links.to_string(), json!({"type": "null"}));
+    model.check(&model.compile(Json(json!({"$ref": "#/$defs/0", "$defs": definitions}))).unwrap(), &["null"], &["1"]);
+
+    let rules: String = (0..links).map(|n| format!("r{n} ::= r{}\n", n + 1)).collect();
+    model.check(&model.compile(Grammar(format!("root ::= r0\n{rules}r{links} ::= \"a\""))).unwrap(), &["a"], &["b"]);
+}
