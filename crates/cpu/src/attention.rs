@@ -146,11 +146,8 @@ impl Attend<'_> {
         let seen = seen.start.max(block * BLOCK_PAGES)..seen.end.min((block + 1) * BLOCK_PAGES);
         let (first_key, keys) = (seen.start * PAGE_TOKENS, seen.len() * PAGE_TOKENS);
         let parts: Vec<_> = group.pages[seen].iter().map(|&page| layer.head_at(page, group.kv_head)).collect();
-        let mut scales = [[[0.0; PAGE_TOKENS]; BLOCK_PAGES]; 2];
-        for (page, &at) in parts.iter().enumerate() {
-            let of_page = Layer::scales(&self.pages[at..at + layer.head_bytes()]);
-            (scales[0][page], scales[1][page]) = (of_page[0], of_page[1]);
-        }
+        let value_scales: Vec<_> =
+            parts.iter().map(|&at| Layer::value_scales(&self.pages[at..at + layer.head_bytes()])).collect();
         let queries: Vec<_> = group.queries.clone().map(|query| self.offset(group, query)).collect();
         let score_rows: Vec<_> = (0..queries.len()).map(|query| query * BLOCK).collect();
         let value_panels: Vec<_> = (0..dim.div_ceil(LANES)).map(|panel| layer.values_at(panel)).collect();
@@ -166,11 +163,10 @@ impl Attend<'_> {
                 panels: &parts,
                 runs: &[layer.keys_at()],
                 depth: dim,
-                scales: None,
+                scaled: true,
                 out: scores.as_mut_ptr(),
                 out_stride: BLOCK,
                 accumulate: false,
-                upcoming: None,
             };
             // SAFETY: the queries and the parts were checked above, and `scores` holds a whole group and block.
             unsafe { self.kernels.multiply(&by_keys) };
@@ -181,7 +177,7 @@ impl Attend<'_> {
                     for (query, (scores, partial)) in group.queries.clone().zip(rows) {
                         let Range { start, end } = self.seen(group, query);
                         let [start, end] = [start, end].map(|at| at.saturating_sub(first_key).min(keys));
-                        let scales = [scales[0].as_flattened(), scales[1].as_flattened()];
+                        let scales = value_scales.as_flattened();
                         let top_and_sum = weigh(&mut scores[..keys], start..end, layer.shape.scale, scales);
                         partial[stride(dim)..][..2].copy_from_slice(&top_and_sum);
                     }
@@ -193,6 +189,7 @@ impl Attend<'_> {
                 panels: &value_panels,
                 runs: &parts,
                 depth: PAGE_TOKENS,
+                scaled: false,
                 out: partials.as_mut_ptr(),
                 out_stride: self.partial_len(),
                 ..by_keys
@@ -232,12 +229,12 @@ impl Attend<'_> {
     }
 }
 
-/// Turns a query's products with key codes into its weights for value codes, which are zero outside `seen`. Returns
+/// Turns a query's products with the keys into its weights for value codes, which are zero outside `seen`. Returns
 /// the top score, and the sum of the weights before the value scales.
 #[inline(always)]
-fn weigh(scores: &mut [f32], seen: Range<usize>, scale: f32, [key_scales, value_scales]: [&[f32]; 2]) -> [f32; 2] {
-    for (score, key_scale) in scores.iter_mut().zip(key_scales) {
-        *score *= key_scale * scale;
+fn weigh(scores: &mut [f32], seen: Range<usize>, scale: f32, value_scales: &[f32]) -> [f32; 2] {
+    for score in scores.iter_mut() {
+        *score *= scale;
     }
     scores[..seen.start].fill(f32::NEG_INFINITY);
     scores[seen.end..].fill(f32::NEG_INFINITY);

@@ -1,6 +1,6 @@
 //! One layer of the KV pool: `[page][kv head]`, where a head's part of a page is
 //!
-//! - 16 key scales and 16 value scales, in f32;
+//! - 16 value scales and 16 key scales, in f32;
 //! - the keys as one panel, `[dim][token]`;
 //! - the values as one panel for every 16 dims, `[dim / 16][token][dim % 16]`.
 //!
@@ -11,13 +11,12 @@ use tokmill_program::{Attention, PAGE_TOKENS, PageId, Precision};
 
 use crate::element::{Element, Quantizer};
 use crate::memory::{Matrix, stride};
+use crate::multiply::SCALES_BYTES;
 use crate::pool::Disjoint;
 use crate::simd::LANES;
 use crate::workers::Workers;
 
 const _: () = assert!(PAGE_TOKENS == LANES, "a page's keys are one panel");
-
-const SCALES_BYTES: usize = PAGE_TOKENS * 4;
 
 #[derive(Clone, Copy)]
 pub struct Layer {
@@ -52,10 +51,9 @@ impl Layer {
         page.0 as usize * self.page_bytes() + head * self.head_bytes()
     }
 
-    /// The key scales and the value scales of a head's part.
-    #[inline(always)]
-    pub fn scales(part: &[u8]) -> &[[f32; PAGE_TOKENS]] {
-        bytemuck::cast_slice(&part[..2 * SCALES_BYTES])
+    /// The value scales of a head's part.
+    pub fn value_scales(part: &[u8]) -> [f32; PAGE_TOKENS] {
+        *bytemuck::from_bytes(&part[..SCALES_BYTES])
     }
 
     /// Writes each token's key and value to its slot. A task has one head, so no two tasks share a byte.
@@ -85,7 +83,7 @@ impl Layer {
         let (of_key, of_value) = (Quantizer::new(k, element), Quantizer::new(v, element));
         let (scales, codes) = part.split_at_mut(self.keys_at());
         let scales: &mut [f32] = bytemuck::cast_slice_mut(scales);
-        (scales[place], scales[PAGE_TOKENS + place]) = (of_key.scale, of_value.scale);
+        (scales[place], scales[PAGE_TOKENS + place]) = (of_value.scale, of_key.scale);
         let vectors = codes.as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
         let (keys, values) = vectors.split_at_mut(stride(k.len()));
         for (panel, (k, v)) in k.chunks(LANES).zip(v.chunks(LANES)).enumerate() {

@@ -1,9 +1,7 @@
 //! Linear layers. A task is one strip of a matrix times one block of rows; its segments are added in order.
 
-use std::array::from_fn;
 use std::ops::Range;
 
-use crate::element::Element;
 use crate::memory::{Matrix, stride};
 use crate::multiply::{Product, TILE_ROWS};
 use crate::pool::Disjoint;
@@ -57,24 +55,22 @@ impl Projection<'_> {
             assert!(*start + weight.inputs <= self.x.values.len());
         }
         let out = self.out.address(rows.start * self.out_stride, rows.len() * self.out_stride).wrapping_add(channel);
-        let strip = weight.strip(memory, strip);
+        let (matrix, panels) = (&memory[weight.range()], weight.panels(strip));
         for (segment, inputs) in weight.segments().enumerate() {
-            let panels: [_; STRIP / LANES] = from_fn(|panel| panel * inputs.len() * LANES * weight.element.size());
             let product = Product {
                 x: self.x.values[inputs.start..].as_ptr(),
                 rows: &starts[..rows.len()],
-                weights: strip[weight.values_at(inputs.start)..].as_ptr(),
+                weights: matrix.as_ptr(),
                 element: weight.element,
                 panels: &panels[..channels / LANES],
-                runs: &[0],
+                runs: &[weight.values_at(segment)],
                 depth: inputs.len(),
-                scales: (weight.element == Element::Fp8).then(|| strip[weight.scales_at(segment)..].as_ptr().cast()),
+                scaled: weight.is_scaled(),
                 out,
                 out_stride: self.out_stride,
                 accumulate: segment > 0,
-                upcoming: Some(strip[weight.values_at(inputs.end)..].as_ptr()),
             };
-            // SAFETY: the rows and `out` were checked above, and the panels and scales lie within the strip.
+            // SAFETY: the rows and `out` were checked above, and the panels lie within the matrix.
             unsafe { kernels.multiply(&product) };
         }
         if let Some(bias) = self.bias {

@@ -4,12 +4,26 @@
 //! gives one input channel's weight for all 16. Each output is one lane's chain of multiply-adds, in the order of the
 //! input channels. Tiles of up to 6 rows by up to 4 panels only decide which chains run side by side, so one row and a
 //! thousand give the same bits.
+//!
+//! Panels are stored in the order of use, so while a tile reads its panels it prefetches what follows each of them.
 
 use crate::element::Element;
 use crate::simd::{LANES, Vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
+
+/// The bytes of one scale for each lane.
+pub const SCALES_BYTES: usize = LANES * 4;
+
+const CACHE_LINE: usize = 64;
+
+/// With this few rows, a tile has several panels and waits on memory alone. It is fastest with a short prefetch.
+const FEW_ROWS: usize = 2;
+const NEAR: usize = 8 * CACHE_LINE;
+
+/// Input channels in one turn of the inner loop. More saves loop overhead, until the sums no longer stay in registers.
+const UNROLL: usize = 2;
 
 /// `out[row][panel] (+)= scales[panel] * sum over run and k of x[row][run * depth + k] * weights[run + panel][k]`.
 ///
@@ -26,19 +40,21 @@ pub struct Product<'a> {
     /// A panel may lie in several pieces of `depth` vectors. This is the byte offset of each piece.
     pub runs: &'a [usize],
     pub depth: usize,
-    /// One for each output channel.
-    pub scales: Option<*const f32>,
+    /// Whether 16 scales, in f32, lie just before each panel's first piece.
+    pub scaled: bool,
     pub out: *mut f32,
     pub out_stride: usize,
     /// Add to `out` in place of overwriting it.
     pub accumulate: bool,
-    /// What the next product will read. As many bytes as this one reads are fetched from here, evenly over its time.
-    pub upcoming: Option<*const u8>,
 }
 
-/// Where the next prefetch goes, and how far each one moves it.
-struct Prefetch {
-    address: *const u8,
+/// Rows that cross all the panels together.
+#[derive(Clone, Copy)]
+struct Band {
+    row: usize,
+    element: Element,
+    /// How far past a panel's start its first prefetch goes, and how far each one moves on.
+    ahead: usize,
     step: usize,
 }
 
@@ -61,28 +77,28 @@ impl Product<'_> {
     /// Splits the rows evenly, since a tile with few rows keeps fewer multipliers busy.
     #[inline(always)]
     unsafe fn cover<V: Vector>(&self, element: Element) {
-        let tiles = self.rows.len().div_ceil(TILE_ROWS);
-        let ahead = &mut match self.upcoming {
-            Some(address) => Prefetch { address, step: (LANES * element.size()).div_ceil(tiles) },
-            None => Prefetch { address: self.x.cast(), step: 0 },
-        };
+        let (bands, panel_bytes) = (self.rows.len().div_ceil(TILE_ROWS), self.depth * LANES * element.size());
         let mut row = 0;
-        for tiles_left in (1..=tiles).rev() {
-            let rows = (self.rows.len() - row).div_ceil(tiles_left);
+        for index in 0..bands {
+            let rows = (self.rows.len() - row).div_ceil(bands - index);
+            // Only the first band would wait for memory, so each fetches its share of the next panel.
+            let ahead = if rows <= FEW_ROWS { NEAR } else { panel_bytes + panel_bytes * index / bands };
+            let step = CACHE_LINE.min(UNROLL * LANES * element.size()).div_ceil(bands);
+            let band = Band { row, element, ahead, step };
             // SAFETY: the caller's contract; these rows exist.
             unsafe {
                 match (rows, V::MANY_REGISTERS) {
-                    (1, _) => self.band::<V, 1, 4>(element, row, ahead),
-                    (2, false) => self.band::<V, 2, 2>(element, row, ahead),
-                    (3, false) => self.band::<V, 3, 1>(element, row, ahead),
-                    (4, false) => self.band::<V, 4, 1>(element, row, ahead),
-                    (5, false) => self.band::<V, 5, 1>(element, row, ahead),
-                    (_, false) => self.band::<V, 6, 1>(element, row, ahead),
-                    (2, true) => self.band::<V, 2, 4>(element, row, ahead),
-                    (3, true) => self.band::<V, 3, 4>(element, row, ahead),
-                    (4, true) => self.band::<V, 4, 4>(element, row, ahead),
-                    (5, true) => self.band::<V, 5, 4>(element, row, ahead),
-                    (_, true) => self.band::<V, 6, 4>(element, row, ahead),
+                    (1, _) => self.band::<V, 1, 4>(band),
+                    (2, false) => self.band::<V, 2, 2>(band),
+                    (3, false) => self.band::<V, 3, 1>(band),
+                    (4, false) => self.band::<V, 4, 1>(band),
+                    (5, false) => self.band::<V, 5, 1>(band),
+                    (_, false) => self.band::<V, 6, 1>(band),
+                    (2, true) => self.band::<V, 2, 4>(band),
+                    (3, true) => self.band::<V, 3, 4>(band),
+                    (4, true) => self.band::<V, 4, 4>(band),
+                    (5, true) => self.band::<V, 5, 4>(band),
+                    (_, true) => self.band::<V, 6, 4>(band),
                 }
             }
             row += rows;
@@ -91,76 +107,82 @@ impl Product<'_> {
 
     /// `R` rows by all the panels, `P` at a time.
     #[inline(always)]
-    unsafe fn band<V: Vector, const R: usize, const P: usize>(
-        &self,
-        element: Element,
-        row: usize,
-        ahead: &mut Prefetch,
-    ) {
+    unsafe fn band<V: Vector, const R: usize, const P: usize>(&self, band: Band) {
         let whole = self.panels.len() / P;
         // SAFETY: the caller's contract; these panels exist.
         unsafe {
             for tile in 0..whole {
-                self.tile::<V, R, P>(element, row, tile * P, ahead);
+                self.tile::<V, R, P>(band, tile * P);
             }
             for panel in whole * P..self.panels.len() {
-                self.tile::<V, R, 1>(element, row, panel, ahead);
+                self.tile::<V, R, 1>(band, panel);
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn tile<V: Vector, const R: usize, const P: usize>(
-        &self,
-        element: Element,
-        row: usize,
-        panel: usize,
-        ahead: &mut Prefetch,
-    ) {
+    unsafe fn tile<V: Vector, const R: usize, const P: usize>(&self, band: Band, panel: usize) {
         // SAFETY: every address is one that the contract of `Product` names.
         unsafe {
             let zero = V::splat(0.0);
             let mut sums = [[zero; P]; R];
-            let mut x = [self.x; R];
-            for r in 0..R {
-                x[r] = self.x.add(self.rows[row + r]);
-            }
-            for &run in self.runs {
-                let mut weights = [self.weights; P];
+            let (mut x, mut weights) = ([self.x; R], [self.weights; P]);
+            for (index, &run) in self.runs.iter().enumerate() {
+                for r in 0..R {
+                    x[r] = self.x.add(self.rows[band.row + r] + index * self.depth);
+                }
                 for p in 0..P {
                     weights[p] = self.weights.add(run + self.panels[panel + p]);
                 }
-                for k in 0..self.depth {
-                    let mut w = [zero; P];
-                    for p in 0..P {
-                        w[p] = V::load(weights[p].add(k * LANES * element.size()), element);
-                        if (p * LANES * element.size()).is_multiple_of(64) {
-                            V::prefetch(ahead.address);
-                        }
-                        ahead.address = ahead.address.wrapping_add(ahead.step);
-                    }
-                    for r in 0..R {
-                        let x = V::splat(*x[r].add(k));
+                let (turns, mut ahead) = (self.depth / UNROLL, band.ahead);
+                for turn in 0..turns {
+                    for _ in 0..(UNROLL * LANES * band.element.size()).div_ceil(CACHE_LINE) {
                         for p in 0..P {
-                            sums[r][p] = x.mul_add(w[p], sums[r][p]);
+                            V::prefetch(weights[p].wrapping_add(ahead), R <= FEW_ROWS);
                         }
+                        ahead += band.step;
+                    }
+                    for k in 0..UNROLL {
+                        add_channel(&mut sums, &x, &weights, turn * UNROLL + k, band.element);
                     }
                 }
-                for r in 0..R {
-                    x[r] = x[r].add(self.depth);
+                for k in turns * UNROLL..self.depth {
+                    add_channel(&mut sums, &x, &weights, k, band.element);
                 }
             }
             for p in 0..P {
-                let channel = (panel + p) * LANES;
-                let scale = match self.scales {
-                    Some(scales) => V::load(scales.add(channel).cast(), Element::F32),
-                    None => V::splat(1.0),
-                };
+                let start = self.weights.add(self.runs[0] + self.panels[panel + p]);
+                let scale = if self.scaled { V::load(start.sub(SCALES_BYTES), Element::F32) } else { V::splat(1.0) };
                 for r in 0..R {
-                    let out = self.out.add((row + r) * self.out_stride + channel);
+                    let out = self.out.add((band.row + r) * self.out_stride + (panel + p) * LANES);
                     let before = if self.accumulate { V::load(out.cast(), Element::F32) } else { zero };
                     sums[r][p].mul_add(scale, before).store(out);
                 }
+            }
+        }
+    }
+}
+
+/// Adds input channel `k` to every sum of a tile.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)]
+unsafe fn add_channel<V: Vector, const R: usize, const P: usize>(
+    sums: &mut [[V; P]; R],
+    x: &[*const f32; R],
+    weights: &[*const u8; P],
+    k: usize,
+    element: Element,
+) {
+    // SAFETY: `k` is within the depth of a `Product`.
+    unsafe {
+        let mut w = [V::splat(0.0); P];
+        for p in 0..P {
+            w[p] = V::load(weights[p].add(k * LANES * element.size()), element);
+        }
+        for r in 0..R {
+            let x = V::splat(*x[r].add(k));
+            for p in 0..P {
+                sums[r][p] = x.mul_add(w[p], sums[r][p]);
             }
         }
     }

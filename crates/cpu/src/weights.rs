@@ -1,8 +1,9 @@
 //! Weight matrices, rearranged at load into the order in which the kernel reads them.
 //!
-//! A matrix is cut into *strips* of 64 output channels, a strip into *segments* of input channels, and a segment into
-//! four panels (see [`crate::multiply`]). An FP8 strip ends with 64 scales for each segment. All matrices share one
-//! allocation in program order, so a decode step reads it from front to back.
+//! A matrix is cut into panels of 16 output channels (see [`crate::multiply`]), and a panel into *segments* of input
+//! channels. An FP8 segment starts with its 16 scales. Four neighbouring panels make a *strip*, which is computed
+//! together. They lie in four separate *planes*, each of which runs on from strip to strip, because a core reads four
+//! long streams faster than one.
 
 use std::ops::Range;
 
@@ -12,12 +13,17 @@ use tokmill_program::{Format, Weight};
 
 use crate::element::{Element, FP8_GAIN, Quantizer};
 use crate::memory::reserve;
+use crate::multiply::SCALES_BYTES;
 use crate::pool::Pool;
 use crate::simd::LANES;
 
-pub const STRIP: usize = 4 * LANES;
+pub const PLANES: usize = 4;
+pub const STRIP: usize = PLANES * LANES;
 
-/// Input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the nearest cache.
+/// Planes start this far past a multiple of 4 KiB from each other, so that they use different sets of the cache.
+const PLANE_SKEW: usize = 1024 + 64;
+
+/// The most input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the nearest cache.
 const SEGMENT: usize = 512;
 
 /// Where and how one matrix is stored.
@@ -40,26 +46,39 @@ impl Packed {
         (0..self.inputs).step_by(self.segment).map(|start| start..self.inputs.min(start + self.segment))
     }
 
-    /// Where in a strip the values for an input channel start, if it is the first of a segment.
-    pub fn values_at(&self, input: usize) -> usize {
-        input * STRIP * self.element.size()
+    pub fn is_scaled(&self) -> bool {
+        self.element == Element::Fp8
     }
 
-    /// Where in a strip a segment's scales start.
-    pub fn scales_at(&self, segment: usize) -> usize {
-        self.values_at(self.inputs) + if self.element == Element::Fp8 { segment * STRIP * 4 } else { 0 }
+    /// Where in a panel a segment's values start.
+    pub fn values_at(&self, segment: usize) -> usize {
+        segment * self.segment * LANES * self.element.size() + self.scales_bytes(segment + 1)
     }
 
-    fn strip_bytes(&self) -> usize {
-        self.scales_at(self.inputs.div_ceil(self.segment))
+    fn scales_bytes(&self, segments: usize) -> usize {
+        if self.is_scaled() { segments * SCALES_BYTES } else { 0 }
     }
 
-    pub fn strip<'a>(&self, memory: &'a [u8], strip: usize) -> &'a [u8] {
-        &memory[self.offset + strip * self.strip_bytes()..][..self.strip_bytes()]
+    fn panel_bytes(&self) -> usize {
+        self.inputs * LANES * self.element.size() + self.scales_bytes(self.inputs.div_ceil(self.segment))
     }
 
-    /// Fills in one output channel of a strip.
-    fn pack(&self, weight: &Weight, channel: usize, strip: &mut [u8]) {
+    fn plane_bytes(&self) -> usize {
+        (self.strips() * self.panel_bytes()).next_multiple_of(4096) + PLANE_SKEW
+    }
+
+    /// The matrix's part of the memory that [`Weights::load`] returns.
+    pub fn range(&self) -> Range<usize> {
+        self.offset..self.offset + PLANES * self.plane_bytes()
+    }
+
+    /// Where in that part each panel of a strip starts.
+    pub fn panels(&self, strip: usize) -> [usize; PLANES] {
+        std::array::from_fn(|plane| plane * self.plane_bytes() + strip * self.panel_bytes())
+    }
+
+    /// Fills in one output channel of a panel.
+    fn pack(&self, weight: &Weight, channel: usize, panel: &mut [u8]) {
         let stride = weight.cols * weight.format.size();
         let mut codes = &weight.bytes()[channel * stride..][..stride];
         let (mut quantized, mut scales) = (Vec::new(), Vec::new());
@@ -75,14 +94,13 @@ impl Packed {
             codes = &quantized;
             scales.extend(self.segments().map(|_| quantizer.scale));
         }
+        let (size, lane) = (self.element.size(), channel % LANES);
         for (segment, scale) in scales.iter().enumerate() {
-            strip[self.scales_at(segment) + channel % STRIP * 4..][..4].copy_from_slice(&scale.to_ne_bytes());
+            panel[self.values_at(segment) - SCALES_BYTES + lane * 4..][..4].copy_from_slice(&scale.to_ne_bytes());
         }
-        let (size, panel, lane) = (self.element.size(), channel % STRIP / LANES, channel % LANES);
         let lane = if self.element == Element::Bf16 { lane % 8 * 2 + lane / 8 } else { lane };
-        for inputs in self.segments() {
-            let from = &codes[inputs.start * size..inputs.end * size];
-            let to = &mut strip[self.values_at(inputs.start) + panel * LANES * from.len()..];
+        for (segment, inputs) in self.segments().enumerate() {
+            let (from, to) = (&codes[inputs.start * size..inputs.end * size], &mut panel[self.values_at(segment)..]);
             match size {
                 1 => fill_lane::<1>(from, to, lane),
                 2 => fill_lane::<2>(from, to, lane),
@@ -107,16 +125,20 @@ pub struct Weights {
 impl Weights {
     /// With `quantize`, a wider format becomes FP8 with one scale for each output channel.
     pub fn place(&mut self, weight: &Weight, quantize: bool) -> Packed {
-        let (element, segment) = match &weight.format {
-            Format::Fp8(blocks) if blocks.cols < weight.cols => (Element::Fp8, blocks.cols),
-            Format::Fp8(_) => (Element::Fp8, SEGMENT),
-            _ if quantize => (Element::Fp8, SEGMENT),
-            Format::F32 => (Element::F32, SEGMENT),
-            Format::F16 => (Element::F16, SEGMENT),
-            Format::Bf16 => (Element::Bf16, SEGMENT),
+        let element = match weight.format {
+            Format::Fp8(_) => Element::Fp8,
+            _ if quantize => Element::Fp8,
+            Format::F32 => Element::F32,
+            Format::F16 => Element::F16,
+            Format::Bf16 => Element::Bf16,
+        };
+        let segment = match &weight.format {
+            Format::Fp8(blocks) if blocks.cols < weight.cols => blocks.cols,
+            // Even lengths, since each segment prefetches as much as it reads.
+            _ => weight.cols.div_ceil(weight.cols.div_ceil(SEGMENT)).next_multiple_of(LANES),
         };
         let packed = Packed { element, outputs: weight.rows, inputs: weight.cols, segment, offset: self.bytes };
-        self.bytes += packed.strips() * packed.strip_bytes();
+        self.bytes = packed.range().end;
         self.matrices.push((weight.clone(), packed));
         packed
     }
@@ -124,10 +146,16 @@ impl Weights {
     pub fn load(self, pool: &mut Pool) -> Result<MmapMut> {
         let mut memory = reserve(self.bytes, "the weights")?;
         for (weight, packed) in &self.matrices {
-            let strips = &mut memory[packed.offset..][..packed.strips() * packed.strip_bytes()];
-            pool.chunks(strips, packed.strip_bytes(), |index, strip| {
-                (index * STRIP..packed.outputs).take(STRIP).for_each(|channel| packed.pack(weight, channel, strip));
-            });
+            for (plane, bytes) in memory[packed.range()].chunks_mut(packed.plane_bytes()).enumerate() {
+                pool.chunks(
+                    &mut bytes[..packed.strips() * packed.panel_bytes()],
+                    packed.panel_bytes(),
+                    |strip, panel| {
+                        let channels = (strip * STRIP + plane * LANES..packed.outputs).take(LANES);
+                        channels.for_each(|channel| packed.pack(weight, channel, panel));
+                    },
+                );
+            }
         }
         Ok(memory)
     }

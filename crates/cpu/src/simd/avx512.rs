@@ -71,8 +71,10 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
+    unsafe fn prefetch(address: *const u8, near: bool) {
         // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        unsafe {
+            if near { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        }
     }
 }

@@ -26,8 +26,8 @@ pub trait Vector: Copy {
     unsafe fn store(self, to: *mut f32);
     /// `self * factor + sum`.
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
-    /// A hint, for which any address will do.
-    unsafe fn prefetch(_address: *const u8) {}
+    /// A hint, for which any address will do. `near` asks for the first-level cache, not the second.
+    unsafe fn prefetch(_address: *const u8, _near: bool) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -25,10 +25,29 @@ mod on_any_threads_and_vector_path {
     tokmill_conformance::tests!(all());
 }
 
+/// Where it is the only path, it has had every check above. Elsewhere it skips the sampler, which no path touches, and
+/// the largest cases, which would double the time of the suite.
 mod portable {
     use super::*;
 
-    tokmill_conformance::tests!(cpu(Kernels::available().pop().unwrap(), 2));
+    fn passes(wanted: impl Fn(&str) -> bool) {
+        let checks: Vec<_> = tokmill_conformance::CHECKS.iter().filter(|check| wanted(check.name)).collect();
+        assert!(!checks.is_empty());
+        checks.iter().for_each(|check| check.assert(&cpu(Kernels::available().pop().unwrap(), 2)));
+    }
+
+    #[test]
+    fn matches_the_interpreter() {
+        let large = ["wide", "long", "llama", "qwen3", "fp8_weights"];
+        passes(|name| name.strip_prefix("accuracy_").is_some_and(|case| !large.contains(&case)));
+    }
+
+    #[test]
+    fn gives_the_same_bits() {
+        passes(|name| {
+            ["same_bits_window", "same_bits_moe_40", "same_bits_fp8_kv", "brief_shared_pages"].contains(&name)
+        });
+    }
 }
 
 #[test]
