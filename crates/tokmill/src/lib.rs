@@ -1,1 +1,29 @@
-//! A model serving engine: fast, small, and the same bits for the same request.
+//! Run a language model inside your own program, on the engine that `tokmill serve` uses.
+//!
+//! ```no_run
+//! use tokmill::{Message, Model, Options, Params};
+//!
+//! let model = Model::load("HuggingFaceTB/SmolLM2-135M-Instruct", &Options::default())?;
+//! let mut params = Params::default();
+//! params.max_tokens = Some(64);
+//! println!("{}", model.chat(&[Message::user("Why is the sky blue?")], &params)?.text()?);
+//! # Ok::<(), tokmill::Error>(())
+//! ```
+//!
+//! Calls block, and need no async runtime. Replies that are open together run in one batch, whether they were started
+//! by one thread or by many.
+
+#![deny(missing_docs)]
+
+mod cli;
+mod error;
+mod load;
+mod model;
+mod platform;
+mod reply;
+
+#[doc(hidden)]
+pub use cli::main as cli_main;
+pub use error::{Error, ErrorKind};
+pub use model::{Message, Model, Options, Params};
+pub use reply::{Finish, Piece, Reply};

@@ -1,0 +1,170 @@
+//! Anthropic's messages, blocks and tools, rewritten as a chat completion's.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokmill_text::ToolChoice;
+use utoipa::ToSchema;
+
+use crate::error::{ApiError, Result};
+use crate::fields::{Fields, JsonSchema, ResponseFormat};
+use crate::json::{self, TextOr};
+use crate::query::{Conversation, function_call, function_tool};
+
+#[derive(Deserialize, ToSchema)]
+pub struct MessagesRequest {
+    /// A final assistant message is continued.
+    #[schema(value_type = Vec<Object>)]
+    messages: Vec<Message>,
+    /// A string, or a list of text blocks.
+    #[schema(value_type = Option<Value>)]
+    system: Option<TextOr<Block>>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Tool>>,
+    /// An object whose `type` is `auto`, `any`, `tool` or `none`.
+    #[schema(value_type = Option<Object>)]
+    tool_choice: Option<Choice>,
+    stop_sequences: Option<Vec<String>>,
+    /// Its `type` sets the template's `enable_thinking`, and its `budget_tokens` bounds the reasoning.
+    #[schema(value_type = Option<Object>)]
+    thinking: Option<Thinking>,
+    /// Its `format.schema` constrains the reply.
+    #[schema(value_type = Option<Object>)]
+    output_config: Option<OutputConfig>,
+    /// The earlier name of `output_config.format`.
+    output_format: Option<JsonSchema>,
+}
+
+#[derive(Deserialize)]
+struct Message {
+    role: Role,
+    content: TextOr<Block>,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    User,
+    Assistant,
+    System,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Block {
+    Text { text: String },
+    Thinking { thinking: String },
+    RedactedThinking,
+    ToolUse { id: String, name: String, input: Value },
+    ToolResult { tool_use_id: String, content: Option<TextOr<Block>> },
+}
+
+#[derive(Deserialize)]
+struct Tool {
+    name: String,
+    description: Option<String>,
+    /// Tools that Anthropic runs itself have none, and are refused for that.
+    input_schema: Value,
+}
+
+#[derive(Deserialize)]
+struct Choice {
+    #[serde(flatten)]
+    kind: ChoiceKind,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ChoiceKind {
+    None,
+    Auto,
+    Any,
+    Tool { name: String },
+}
+
+#[derive(Deserialize)]
+struct Thinking {
+    r#type: String,
+    budget_tokens: Option<usize>,
+}
+
+#[derive(Deserialize)]
+struct OutputConfig {
+    format: Option<JsonSchema>,
+}
+
+impl MessagesRequest {
+    pub fn translate(body: &[u8], fields: &mut Fields) -> Result<Conversation> {
+        let request: Self = json::parse(body)?;
+        fields.stop = request.stop_sequences.map(TextOr::List).or(fields.stop.take());
+        if let Some(json_schema) = request.output_config.and_then(|config| config.format).or(request.output_format) {
+            fields.response_format = Some(ResponseFormat::JsonSchema { json_schema });
+        }
+        if let Some(thinking) = request.thinking {
+            fields.set_template_variable("enable_thinking", (thinking.r#type != "disabled").into());
+            fields.thinking_token_budget = thinking.budget_tokens.or(fields.thinking_token_budget);
+        }
+        match request.messages.last() {
+            Some(last) => fields.continue_final_message.get_or_insert(last.role == Role::Assistant),
+            None => return Err(ApiError::invalid("messages", "messages is empty; give at least one")),
+        };
+
+        let mut messages = Vec::new();
+        let system = request.system.map(|content| Message { role: Role::System, content });
+        for message in system.into_iter().chain(request.messages) {
+            message.add_to(&mut messages)?;
+        }
+        let tools = request.tools.into_iter().flatten();
+        let serial = request.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use);
+        Ok(Conversation {
+            messages,
+            tools: tools.map(|tool| function_tool(tool.name, tool.description, Some(tool.input_schema))).collect(),
+            documents: Vec::new(),
+            tool_choice: request.tool_choice.map(|choice| match choice.kind {
+                ChoiceKind::None => ToolChoice::None,
+                ChoiceKind::Auto => ToolChoice::Auto,
+                ChoiceKind::Any => ToolChoice::Required,
+                ChoiceKind::Tool { name } => ToolChoice::Named(name),
+            }),
+            parallel_tool_calls: serial.map(|serial| !serial),
+        })
+    }
+}
+
+impl Message {
+    /// Each tool result becomes a message of its own, ahead of the rest.
+    fn add_to(self, messages: &mut Vec<Value>) -> Result<()> {
+        let blocks = match self.content {
+            TextOr::Text(text) => vec![Block::Text { text }],
+            TextOr::List(blocks) => blocks,
+        };
+        let (mut texts, mut calls, mut reasoning) = (Vec::new(), Vec::new(), None::<String>);
+        for block in blocks {
+            match block {
+                Block::Text { text } => texts.push(text),
+                Block::Thinking { thinking } => reasoning.get_or_insert_default().push_str(&thinking),
+                Block::RedactedThinking => {}
+                Block::ToolUse { id, name, input } => calls.push(function_call(id, name, input)),
+                Block::ToolResult { tool_use_id, content } => {
+                    messages.push(json!({"role": "tool", "tool_call_id": tool_use_id, "content": result(content)?}));
+                }
+            }
+        }
+        if !texts.is_empty() || self.role == Role::Assistant {
+            messages.push(json!({"role": self.role, "content": texts, "reasoning": reasoning, "tool_calls": calls}));
+        }
+        Ok(())
+    }
+}
+
+fn result(content: Option<TextOr<Block>>) -> Result<Vec<String>> {
+    let text = |block| match block {
+        Block::Text { text } => Ok(text),
+        _ => Err(ApiError::invalid("messages", "the content of a tool_result may hold only text blocks")),
+    };
+    match content {
+        None => Ok(Vec::new()),
+        Some(TextOr::Text(text)) => Ok(vec![text]),
+        Some(TextOr::List(blocks)) => blocks.into_iter().map(text).collect(),
+    }
+}

@@ -1,0 +1,182 @@
+//! The request fields that mean the same on every route. A body is read twice: for these, and for its dialect's own.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Map, Number, Value};
+use utoipa::ToSchema;
+
+use crate::error::{Result, require};
+use crate::json::TextOr;
+
+/// Sampling, stopping, constraints and prompt building. Unset sampling fields come from the model's
+/// `generation_config.json`. Unknown fields are ignored.
+#[derive(Default, Deserialize, ToSchema)]
+pub struct Fields {
+    /// A served name. It may be left out.
+    pub model: Option<String>,
+    /// Becomes part of the reply's id. It need not be unique.
+    pub request_id: Option<String>,
+    pub stream: Option<bool>,
+    pub stream_options: Option<StreamOptions>,
+
+    /// Choices for each prompt.
+    pub n: Option<usize>,
+    /// Choice i uses `seed + i`.
+    #[schema(value_type = Option<i64>)]
+    pub seed: Option<Number>,
+    pub temperature: Option<f32>,
+    /// 0 or -1 keeps all tokens.
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    /// Token id to bias, clamped to between -100 and 100.
+    pub logit_bias: Option<BTreeMap<String, f32>>,
+    pub allowed_token_ids: Option<Vec<u32>>,
+    pub bad_words: Option<Vec<String>>,
+
+    /// Clamped to the rest of the context.
+    pub max_tokens: Option<usize>,
+    pub min_tokens: Option<usize>,
+    /// A string, or a list of them.
+    #[schema(value_type = Option<Value>)]
+    pub stop: Option<TextOr<String>>,
+    pub stop_token_ids: Option<Vec<u32>>,
+    pub ignore_eos: Option<bool>,
+    pub include_stop_str_in_output: Option<bool>,
+    pub skip_special_tokens: Option<bool>,
+
+    pub response_format: Option<ResponseFormat>,
+    pub structured_outputs: Option<StructuredOutputs>,
+    pub guided_json: Option<Value>,
+    pub guided_regex: Option<String>,
+    pub guided_choice: Option<Vec<String>>,
+    pub guided_grammar: Option<String>,
+
+    /// Score the prompt's tokens, with this many alternatives.
+    pub prompt_logprobs: Option<usize>,
+    /// Put the prompt, or a final assistant message, before the generated text.
+    pub echo: Option<bool>,
+    pub return_token_ids: Option<bool>,
+    /// Print tokens as `token_id:N`.
+    pub return_tokens_as_token_ids: Option<bool>,
+    pub include_reasoning: Option<bool>,
+    pub thinking_token_budget: Option<usize>,
+
+    /// Defaults to true for a prompt and to false for messages.
+    pub add_special_tokens: Option<bool>,
+    pub add_generation_prompt: Option<bool>,
+    pub continue_final_message: Option<bool>,
+    /// More variables for the chat template, such as `enable_thinking`.
+    #[schema(value_type = Option<Object>)]
+    pub chat_template_kwargs: Option<Map<String, Value>>,
+    /// Keep at most this many prompt tokens; -1 keeps what fits beside `max_tokens`.
+    pub truncate_prompt_tokens: Option<i64>,
+    pub truncation_side: Option<Side>,
+
+    /// Lower runs first, under `--scheduling-policy priority`.
+    pub priority: Option<i64>,
+    /// Requests share cached prefixes only if their salts are equal.
+    pub cache_salt: Option<String>,
+}
+
+impl Fields {
+    /// Gives the chat template a variable, unless `chat_template_kwargs` sets it.
+    pub(crate) fn set_template_variable(&mut self, name: &str, value: Value) {
+        self.chat_template_kwargs.get_or_insert_default().entry(name).or_insert(value);
+    }
+
+    pub(crate) fn set_reasoning_effort(&mut self, effort: Option<String>) {
+        if let Some(effort) = effort {
+            self.set_template_variable("enable_thinking", (effort != "none").into());
+            self.set_template_variable("reasoning_effort", effort.into());
+        }
+    }
+
+    /// For the dialects whose replies have no place for a second choice.
+    pub(crate) fn require_one_choice(&self) -> Result<()> {
+        require!(self.n.is_none_or(|n| n == 1), "n", "n must be 1 on this route; use /v1/chat/completions for more");
+        Ok(())
+    }
+}
+
+/// Fields that would change the answer and that are not implemented. To ignore them would mislead.
+#[derive(Deserialize)]
+pub struct Unsupported {
+    chat_template: Option<IgnoredAny>,
+    functions: Option<Vec<IgnoredAny>>,
+    logits_processors: Option<Vec<IgnoredAny>>,
+    prompt_embeds: Option<IgnoredAny>,
+    structural_tag: Option<IgnoredAny>,
+    suffix: Option<String>,
+    use_beam_search: Option<bool>,
+    previous_response_id: Option<IgnoredAny>,
+    conversation: Option<IgnoredAny>,
+    background: Option<bool>,
+}
+
+impl Unsupported {
+    /// The first one that is set, and what to do instead.
+    pub fn find(self) -> Option<(&'static str, &'static str)> {
+        let listed = |list: Option<Vec<IgnoredAny>>| list.is_some_and(|list| !list.is_empty());
+        let stateless = "the server stores nothing, so send the whole conversation in `input`";
+        let fields = [
+            (self.chat_template.is_some(), "chat_template", "start the server with --chat-template"),
+            (listed(self.functions), "functions", "use `tools`"),
+            (listed(self.logits_processors), "logits_processors", "use `logit_bias` or `structured_outputs`"),
+            (self.prompt_embeds.is_some(), "prompt_embeds", "send text or token ids in `prompt`"),
+            (self.structural_tag.is_some(), "structural_tag", "use `structured_outputs.grammar`"),
+            (self.suffix.is_some_and(|text| !text.is_empty()), "suffix", "put the model's infill markers in `prompt`"),
+            (self.use_beam_search == Some(true), "use_beam_search", "sample `n` choices"),
+            (self.previous_response_id.is_some(), "previous_response_id", stateless),
+            (self.conversation.is_some(), "conversation", stateless),
+            (self.background == Some(true), "background", "wait for the reply, or stream it"),
+        ];
+        fields.into_iter().find_map(|(set, name, remedy)| set.then_some((name, remedy)))
+    }
+}
+
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
+pub struct StreamOptions {
+    /// End with a chunk that has the usage and no choices.
+    pub include_usage: Option<bool>,
+    /// With `include_usage`, put the usage so far in every chunk.
+    pub continuous_usage_stats: Option<bool>,
+}
+
+/// The end of a prompt that is cut off. `left` is the default.
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Left,
+    Right,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum ResponseFormat {
+    Text,
+    JsonObject,
+    JsonSchema { json_schema: JsonSchema },
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct JsonSchema {
+    pub schema: Value,
+}
+
+/// Exactly one member must be set.
+#[derive(Default, Deserialize, ToSchema)]
+pub struct StructuredOutputs {
+    /// A JSON Schema, as an object or as its text.
+    pub json: Option<Value>,
+    pub json_object: Option<bool>,
+    pub regex: Option<String>,
+    pub choice: Option<Vec<String>>,
+    /// A Lark or GBNF grammar.
+    pub grammar: Option<String>,
+}

@@ -1,0 +1,109 @@
+//! JSON in and out: bodies parsed with errors that name the field, replies, and server-sent events.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::error::Category;
+
+use crate::error::{ApiError, Result};
+
+/// Errors quote the value at fault, which may be as long as the body.
+const QUOTED_CHARS: usize = 400;
+
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    // Serde would read an array as the fields in order.
+    if !body.trim_ascii_start().starts_with(b"{") {
+        return Err(ApiError::bad_request("the body must be a JSON object"));
+    }
+    let malformed = |error| ApiError::bad_request(format!("the body is not valid JSON: {error}"));
+    let mut reader = serde_json::Deserializer::from_slice(body);
+    let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
+        let path = error.path().iter().next().map(|_| shorten(&error.path().to_string()));
+        let error = error.into_inner();
+        match (path, error.classify()) {
+            (Some(path), _) if error.to_string().starts_with("recursion limit") => {
+                let field = path.split(['.', '[']).next().unwrap_or_default();
+                ApiError::invalid(field, format!("{field} is nested too deeply: the limit for a body is 127 levels"))
+            }
+            (Some(path), Category::Data) => {
+                ApiError::invalid(&path, format!("{path}: {}", shorten(&error.to_string())))
+            }
+            (None, Category::Data) => ApiError::bad_request(error),
+            _ => malformed(error),
+        }
+    })?;
+    reader.end().map_err(malformed)?;
+    Ok(value)
+}
+
+/// Keeps the two ends of a long text.
+pub fn shorten(text: &str) -> String {
+    if text.len() <= QUOTED_CHARS {
+        return text.into();
+    }
+    let head = text.floor_char_boundary(QUOTED_CHARS / 2);
+    let tail = text.ceil_char_boundary(text.len() - QUOTED_CHARS / 2);
+    format!("{}...{}", &text[..head], &text[tail..])
+}
+
+pub fn write(out: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(out, value).expect("a reply has only string and integer keys");
+}
+
+pub fn respond(value: &impl Serialize) -> Response {
+    let mut body = Vec::new();
+    write(&mut body, value);
+    respond_with(body)
+}
+
+pub fn respond_with(json: Vec<u8>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+}
+
+/// Appends an unnamed server-sent event. Compact JSON has no line break, so it is always one `data` line.
+pub fn event(out: &mut Vec<u8>, write_data: impl FnOnce(&mut Vec<u8>)) {
+    out.extend(b"data: ");
+    write_data(out);
+    out.extend(b"\n\n");
+}
+
+/// Appends a server-sent event that is named after its `type` member.
+pub fn named_event(out: &mut Vec<u8>, data: &serde_json::Value) {
+    out.extend(b"event: ");
+    out.extend(data["type"].as_str().unwrap_or_default().as_bytes());
+    out.push(b'\n');
+    event(out, |out| write(out, data));
+}
+
+/// A string, or a list. Unlike an untagged enum, it reports what is wrong with an item.
+pub enum TextOr<T> {
+    Text(String),
+    List(Vec<T>),
+}
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shapes<T>(PhantomData<T>);
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Shapes<T> {
+            type Value = TextOr<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string or a list")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(TextOr::Text(text.into()))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(items)).map(TextOr::List)
+            }
+        }
+        deserializer.deserialize_any(Shapes(PhantomData))
+    }
+}

@@ -1,0 +1,66 @@
+//! The socket: accepting connections, and draining them at shutdown.
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpSocket, lookup_host};
+use tokio_io_timeout::TimeoutWriter;
+
+use crate::limits;
+
+/// Connections that the kernel holds until they are accepted. A burst past it waits for a retransmission.
+const BACKLOG: u32 = 4096;
+
+/// Takes the address without accepting connections yet, so that a mistake shows before the model loads.
+pub async fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
+    let addresses: Vec<_> = lookup_host((host, port)).await?.collect();
+    let address = addresses.into_iter().min_by_key(|address| address.is_ipv6()).ok_or(io::ErrorKind::NotFound)?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+pub fn listen(socket: TcpSocket) -> io::Result<TcpListener> {
+    socket.listen(BACKLOG)
+}
+
+/// Serves until `stop`, then closes the listener. The future that it returns ends when the open requests have.
+pub async fn accept(
+    listener: TcpListener,
+    router: Router,
+    write_deadline: Duration,
+    stop: impl Future<Output = ()>,
+) -> impl Future<Output = ()> {
+    let connections = GracefulShutdown::new();
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(limits::IDLE).max_buf_size(limits::CONNECTION_BUFFER);
+    let mut stop = pin!(stop);
+    loop {
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            () = &mut stop => return connections.shutdown(),
+        };
+        match accepted {
+            Ok((stream, _)) => {
+                // This fails only on a connection that is already gone, which serving it will find out.
+                stream.set_nodelay(true).ok();
+                let mut stream = TimeoutWriter::new(stream);
+                stream.set_timeout(Some(write_deadline));
+                let service = TowerToHyperService::new(router.clone());
+                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)));
+            }
+            Err(error) => {
+                // Most likely out of file descriptors, until some connection ends.
+                tracing::warn!("could not accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The engine's statistics in Prometheus's text format, under vLLM's names.
+
+use std::fmt::{Display, Write};
+
+use tokmill_engine::{Histogram, PAGE_TOKENS};
+
+use crate::Server;
+
+pub fn render(server: &Server) -> String {
+    let stats = server.engine.stats();
+    let model = server.name().replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let mut page = Page { text: String::new(), model };
+
+    let gauges = [
+        ("num_requests_running", "Choices that hold a row.", stats.running as f64),
+        ("num_requests_waiting", "Choices that are queued or preempted.", stats.waiting as f64),
+        ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", stats.kv_usage),
+    ];
+    for (name, help, value) in gauges {
+        page.family(name, "gauge", help);
+        page.sample(name, "", value);
+    }
+    page.family("cache_config_info", "gauge", "The shape of the KV pool.");
+    let pool = format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, server.engine.info().pages);
+    page.sample("cache_config_info", &pool, 1);
+
+    let counters = [
+        ("prompt_tokens_total", "Prompt tokens, cached ones included.", stats.prompt_tokens),
+        ("generation_tokens_total", "Generated tokens.", stats.generation_tokens),
+        ("prefix_cache_queries_total", "Tokens looked up in the prefix cache.", stats.prefix_queries),
+        ("prefix_cache_hits_total", "Tokens found in the prefix cache.", stats.prefix_hits),
+        ("num_preemptions_total", "Choices that gave up their pages to be recomputed.", stats.preemptions),
+        ("spec_decode_num_drafts_total", "Drafts. The engine makes none.", 0),
+        ("spec_decode_num_draft_tokens_total", "Draft tokens. The engine makes none.", 0),
+        ("spec_decode_num_accepted_tokens_total", "Accepted draft tokens. The engine makes none.", 0),
+    ];
+    for (name, help, value) in counters {
+        page.family(name, "counter", help);
+        page.sample(name, "", value);
+    }
+    page.family("request_success_total", "counter", "Finished choices, by reason.");
+    let finished = [
+        ("stop", stats.finished_stop),
+        ("length", stats.finished_length),
+        ("abort", stats.finished_abort),
+        ("error", stats.finished_error),
+    ];
+    for (reason, count) in finished {
+        page.sample("request_success_total", &format!(r#",finished_reason="{reason}""#), count);
+    }
+
+    page.histogram("time_to_first_token_seconds", "From arrival to the first token.", &stats.time_to_first_token);
+    page.histogram("inter_token_latency_seconds", "From one token to the next.", &stats.inter_token_latency);
+    page.histogram("e2e_request_latency_seconds", "From arrival to the last token.", &stats.e2e_latency);
+    page.histogram("request_queue_time_seconds", "From arrival to the first step.", &stats.queue_time);
+    page.histogram("request_prefill_time_seconds", "From the first step to the first token.", &stats.prefill_time);
+    page.histogram("request_decode_time_seconds", "From the first token to the last.", &stats.decode_time);
+    page.histogram("request_prompt_tokens", "The length of a prompt.", &stats.request_prompt_tokens);
+    page.histogram("request_generation_tokens", "The length of a reply.", &stats.request_generation_tokens);
+    page.text
+}
+
+struct Page {
+    text: String,
+    /// Escaped as a label's value.
+    model: String,
+}
+
+impl Page {
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        writeln!(self.text, "# HELP vllm:{name} {help}\n# TYPE vllm:{name} {kind}").ok();
+    }
+
+    /// Each of `labels` starts with a comma.
+    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+        writeln!(self.text, r#"vllm:{name}{{model_name="{}"{labels}}} {value}"#, self.model).ok();
+    }
+
+    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
+        self.family(name, "histogram", help);
+        let mut below = 0;
+        for (bound, count) in histogram.buckets() {
+            below += count;
+            let bound = if bound.is_finite() { format!("{bound:?}") } else { "+Inf".into() };
+            self.sample(&format!("{name}_bucket"), &format!(r#",le="{bound}""#), below);
+        }
+        self.sample(&format!("{name}_sum"), "", histogram.sum);
+        self.sample(&format!("{name}_count"), "", below);
+    }
+}

@@ -1,0 +1,208 @@
+//! `/v1/chat/completions`.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokmill_engine::TokenId;
+use tokmill_text::ToolChoice;
+use utoipa::ToSchema;
+
+use super::{Names, Shown, reasons};
+use crate::error::{ApiError, Result, require};
+use crate::fields::Fields;
+use crate::json;
+use crate::query::{Conversation, Input, Query};
+use crate::reply::Writer;
+use crate::run::{Kind, Output, Run};
+
+const NAMES: Names = Names { prefix: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
+
+#[derive(Deserialize, ToSchema)]
+pub struct ChatRequest {
+    /// Objects with a `role` and text `content`, as a string or a list of parts.
+    messages: Vec<Value>,
+    tools: Option<Vec<Value>>,
+    /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}`.
+    tool_choice: Option<Value>,
+    parallel_tool_calls: Option<bool>,
+    /// For chat templates that print retrieved documents.
+    documents: Option<Vec<Value>>,
+    /// Takes precedence over `max_tokens`.
+    max_completion_tokens: Option<usize>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+    /// Passed to the chat template. `none` also turns `enable_thinking` off.
+    reasoning_effort: Option<String>,
+}
+
+pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
+    let request: ChatRequest = json::parse(body)?;
+    let alternatives = request.top_logprobs.unwrap_or(0);
+    let logprobs = (request.logprobs == Some(true)).then_some(alternatives);
+    require!(logprobs.is_some() || alternatives == 0, "top_logprobs", "top_logprobs needs logprobs to be true");
+    fields.max_tokens = request.max_completion_tokens.or(fields.max_tokens);
+    fields.set_reasoning_effort(request.reasoning_effort);
+
+    let tool_choice = request.tool_choice.map(|choice| tool_choice(&choice, "/function/name")).transpose()?;
+    let echoed = request.messages.last().filter(|last| fields.echo == Some(true) && last["role"] == "assistant");
+    let writer = Chat {
+        shown: Shown::new(&fields, logprobs),
+        echo: echoed.and_then(|last| last["content"].as_str()).unwrap_or_default().into(),
+        named_call: matches!(tool_choice, Some(ToolChoice::Named(_))),
+        started: false,
+    };
+    let conversation = Conversation {
+        messages: request.messages,
+        tools: request.tools.unwrap_or_default(),
+        documents: request.documents.unwrap_or_default(),
+        tool_choice,
+        parallel_tool_calls: request.parallel_tool_calls,
+    };
+    Ok((Query { input: Input::Conversation(conversation), fields, logprobs }, Box::new(writer)))
+}
+
+/// OpenAI's two APIs differ only in where they put a named function: at the JSON pointer `name`.
+pub fn tool_choice(choice: &Value, name: &str) -> Result<ToolChoice> {
+    match (choice.as_str(), choice.pointer(name).and_then(Value::as_str)) {
+        (Some("none"), _) => Ok(ToolChoice::None),
+        (Some("auto"), _) => Ok(ToolChoice::Auto),
+        (Some("required"), _) => Ok(ToolChoice::Required),
+        (_, Some(name)) => Ok(ToolChoice::Named(name.into())),
+        _ => {
+            let choice = json::shorten(&choice.to_string());
+            let message = format!("tool_choice is {choice}; it must be none, auto, required or a named function");
+            Err(ApiError::invalid("tool_choice", message))
+        }
+    }
+}
+
+struct Chat {
+    shown: Shown,
+    /// Goes before each choice's content.
+    echo: String,
+    /// A call that the client named finishes with `stop`, as it does at OpenAI.
+    named_call: bool,
+    /// A chunk has been written.
+    started: bool,
+}
+
+#[derive(Serialize)]
+struct Choices<'a, C, P> {
+    choices: C,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [TokenId]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<P>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a, L> {
+    index: usize,
+    #[serde(flatten)]
+    said: Said,
+    logprobs: Option<L>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [TokenId]>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Said {
+    Message(Value),
+    Delta(Value),
+}
+
+impl Chat {
+    fn choices<C: Serialize>(&mut self, run: &Run, choices: C) -> impl Serialize {
+        let first = !std::mem::replace(&mut self.started, true);
+        let (shown, generation) = (self.shown, run.generation(0));
+        let printer = shown.printer(run, shown.prompt_logprobs).filter(|_| first);
+        Choices {
+            choices,
+            prompt_token_ids: (shown.token_ids && first).then_some(generation.prompt()),
+            prompt_logprobs: printer.map(|printer| printer.prompt(generation)),
+        }
+    }
+
+    fn choice<'a>(&self, run: &'a Run, output: &'a Output, said: Said) -> impl Serialize + use<'a> {
+        let (mut finish_reason, stop_reason) = reasons(output.finish.as_ref());
+        if finish_reason == Some("stop") && run.made_calls(output.choice) && !self.named_call {
+            finish_reason = Some("tool_calls");
+        }
+        let printer = self.shown.printer(run, self.shown.logprobs);
+        Choice {
+            index: output.choice,
+            said,
+            logprobs: printer.map(|printer| printer.chat(&output.tokens, &output.logprobs)),
+            finish_reason,
+            stop_reason,
+            token_ids: self.shown.token_ids.then_some(&output.tokens),
+        }
+    }
+}
+
+impl Writer for Chat {
+    fn chunk(&mut self, run: &Run, output: Output, out: &mut Vec<u8>) {
+        let shown = self.shown;
+        if output.first {
+            let delta = json!({"role": "assistant", "content": self.echo});
+            let choice = json!({"index": output.choice, "delta": delta, "logprobs": null, "finish_reason": null});
+            NAMES.chunk(run, self.choices(run, [choice]), shown.continuous_usage, out);
+        }
+        let per_token = shown.token_ids || shown.logprobs.is_some() || shown.continuous_usage;
+        if per_token || !output.parts.is_empty() || output.finish.is_some() {
+            let choice = self.choice(run, &output, Said::Delta(members(&output, true)));
+            NAMES.chunk(run, self.choices(run, [choice]), shown.continuous_usage, out);
+        }
+    }
+
+    fn end(&mut self, run: &Run, out: &mut Vec<u8>) {
+        NAMES.end(run, &self.shown, out);
+    }
+
+    fn fail(&mut self, _: &Run, error: &ApiError, out: &mut Vec<u8>) {
+        super::fail(error, out);
+    }
+
+    fn whole(&mut self, run: &Run, choices: Vec<Output>, out: &mut Vec<u8>) {
+        let choice = |output| {
+            let mut message = members(output, false);
+            let content = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default());
+            message["role"] = "assistant".into();
+            message["content"] = (!content.is_empty() || !run.made_calls(output.choice)).then_some(content).into();
+            self.choice(run, output, Said::Message(message))
+        };
+        let choices: Vec<_> = choices.iter().map(choice).collect();
+        NAMES.whole(run, self.choices(run, choices), out);
+    }
+}
+
+/// The content, reasoning and calls of a message or a delta. What it lacks is left out.
+fn members(output: &Output, streamed: bool) -> Value {
+    let mut members = json!({});
+    let texts = [("content", Kind::Text), ("reasoning", Kind::Reasoning), ("reasoning_content", Kind::Reasoning)];
+    for (name, kind) in texts {
+        let text = output.text_of(&kind);
+        if !text.is_empty() {
+            members[name] = text.into();
+        }
+    }
+    let mut calls = Vec::new();
+    for part in &output.parts {
+        let Kind::Call { index, id, name } = &part.kind else { continue };
+        let mut call = if part.opens {
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": part.text}})
+        } else {
+            json!({"function": {"arguments": part.text}})
+        };
+        if streamed {
+            call["index"] = json!(index);
+        }
+        calls.push(call);
+    }
+    if !calls.is_empty() {
+        members["tool_calls"] = calls.into();
+    }
+    members
+}

@@ -1,0 +1,68 @@
+//! The OpenAPI document. Request schemas are derived from the types that read the requests.
+
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+use crate::anthropic::MessagesRequest;
+use crate::fields::Fields;
+use crate::openai::chat::ChatRequest;
+use crate::openai::completions::CompletionRequest;
+use crate::responses::ResponsesRequest;
+use crate::tokenize::{DetokenizeRequest, TokenizeRequest};
+
+pub fn document() -> Value {
+    let mut schemas = Map::new();
+    let fields = register::<Fields>(&mut schemas);
+    let with_body = |summary, own: Value| {
+        let mut operation = operation(summary);
+        let schema = json!({"allOf": [own, fields]});
+        operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": schema}}});
+        json!({"post": operation})
+    };
+    let get = |summary| json!({"get": operation(summary)});
+    let post = |summary| json!({"post": operation(summary)});
+    let messages = register::<MessagesRequest>(&mut schemas);
+    let mut paths = json!({
+        "/v1/chat/completions": with_body("OpenAI's chat completions", register::<ChatRequest>(&mut schemas)),
+        "/v1/completions": with_body("OpenAI's completions", register::<CompletionRequest>(&mut schemas)),
+        "/v1/responses": with_body("OpenAI's responses, stateless", register::<ResponsesRequest>(&mut schemas)),
+        "/v1/messages": with_body("Anthropic's messages", messages.clone()),
+        "/v1/messages/count_tokens": with_body("The length of a messages request's prompt", messages),
+        "/tokenize": with_body("The ids of a prompt or of messages", register::<TokenizeRequest>(&mut schemas)),
+        "/detokenize": with_body("The text of token ids", register::<DetokenizeRequest>(&mut schemas)),
+        "/v1/models": get("The served names, with max_model_len"),
+        "/v1/models/{name}": get("One served name"),
+        "/health": get("200 while the engine makes progress"),
+        "/metrics": get("Prometheus metrics"),
+        "/version": get("The release"),
+        "/openapi.json": get("This document"),
+        "/start_profile": post("Start a trace; needs --profile-dir"),
+        "/stop_profile": post("Write the trace, and return its path"),
+    });
+    let name = json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}});
+    paths["/v1/models/{name}"]["parameters"] = json!([name]);
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "tokmill", "version": env!("CARGO_PKG_VERSION")},
+        "paths": paths,
+        "security": [{}, {"key": []}],
+        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+    })
+}
+
+fn operation(summary: &str) -> Value {
+    let responses = json!({
+        "200": {"description": "The reply; server-sent events if the body sets `stream`"},
+        "4XX": {"description": "The request's own fault, named in `error.message`"},
+        "503": {"description": "Overloaded or shutting down; retry after `Retry-After` seconds"},
+    });
+    json!({"summary": summary, "responses": responses})
+}
+
+/// Adds a type's schema and those that it refers to, and returns a reference to it.
+fn register<T: ToSchema>(schemas: &mut Map<String, Value>) -> Value {
+    let mut found = vec![(T::name().into_owned(), T::schema())];
+    T::schemas(&mut found);
+    schemas.extend(found.into_iter().map(|(name, schema)| (name, json!(schema))));
+    json!({"$ref": format!("#/components/schemas/{}", T::name())})
+}

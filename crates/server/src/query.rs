@@ -1,0 +1,225 @@
+//! What every dialect translates to, and its validation into the engine's requests. The engine checks ranges and ids.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Number, Value, json};
+use tokmill_engine::{Request, TokenId};
+use tokmill_text::{Chat, Grammar, ReplyParser, TextOptions, ToolChoice, Wanted};
+
+use crate::error::{ApiError, Result, require};
+use crate::fields::{Fields, Side};
+use crate::json::{TextOr, shorten};
+use crate::{Server, constraint, limits};
+
+pub struct Query {
+    pub input: Input,
+    pub fields: Fields,
+    /// Report the logprobs of generated tokens, with this many alternatives.
+    pub logprobs: Option<usize>,
+}
+
+pub enum Input {
+    Prompts(Vec<Prompt>),
+    Conversation(Conversation),
+}
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<TokenId>),
+}
+
+/// Messages and tools as the chat completions API writes them.
+#[derive(Default)]
+pub struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub documents: Vec<Value>,
+    /// Unset, it is `Auto`.
+    pub tool_choice: Option<ToolChoice>,
+    pub parallel_tool_calls: Option<bool>,
+}
+
+pub struct Validated {
+    /// One for each prompt.
+    pub requests: Vec<Request>,
+    /// Finds reasoning and tool calls in the reply to a conversation.
+    pub parser: Option<ReplyParser>,
+}
+
+impl Server {
+    /// Renders and tokenizes the input, so it may take a while.
+    pub fn validate(&self, query: Query) -> Result<Validated> {
+        let Query { input, mut fields, logprobs } = query;
+        let constraint = constraint::take(&mut fields)?;
+        let mut request = Request { logprobs, ..self.settings(&mut fields)? };
+        let (prompts, parser) = match input {
+            Input::Prompts(prompts) => {
+                request.grammar = constraint.map(Grammar::from);
+                (self.prompts(prompts, &fields, request.n)?, None)
+            }
+            Input::Conversation(mut conversation) => {
+                let wanted = Wanted {
+                    tool_choice: conversation.tool_choice.take().unwrap_or_default(),
+                    parallel_tool_calls: conversation.parallel_tool_calls.unwrap_or(true),
+                    constraint,
+                    thinking_token_budget: fields.thinking_token_budget,
+                };
+                let (chat, text) = self.render(conversation, &mut fields)?;
+                let plan = self.formats.plan(&chat, &text, wanted).map_err(ApiError::bad_request)?;
+                (request.grammar, request.text.keep) = (plan.grammar, plan.markers);
+                (vec![self.encode(&text, fields.add_special_tokens.unwrap_or(false))?], Some(plan.parser))
+            }
+        };
+
+        let kept = self.tokens_kept(&fields)?;
+        let side = fields.truncation_side.unwrap_or(Side::Left);
+        let with_prompt = |mut prompt: Vec<TokenId>| {
+            let excess = prompt.len().saturating_sub(kept);
+            prompt.drain(if side == Side::Left { 0..excess } else { prompt.len() - excess..prompt.len() });
+            Request { prompt, ..request.clone() }
+        };
+        Ok(Validated { requests: prompts.into_iter().map(with_prompt).collect(), parser })
+    }
+
+    /// The prompt of a conversation.
+    pub(crate) fn tokenize(&self, conversation: Conversation, mut fields: Fields) -> Result<Vec<TokenId>> {
+        let (_, text) = self.render(conversation, &mut fields)?;
+        self.encode(&text, fields.add_special_tokens.unwrap_or(false))
+    }
+
+    pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        let context = self.engine.info().max_model_len;
+        let limit = limits::text_bytes(context);
+        require!(
+            text.len() <= limit,
+            "prompt",
+            "This model's maximum context length is {context} tokens. The prompt has {} bytes of text, and at most \
+             {limit} are tokenized; shorten it",
+            text.len()
+        );
+        self.engine.tokenizer().encode(text, add_special_tokens).map_err(|error| ApiError::invalid("prompt", error))
+    }
+
+    fn prompts(&self, prompts: Vec<Prompt>, fields: &Fields, n: usize) -> Result<Vec<Vec<TokenId>>> {
+        let count = prompts.len();
+        require!(
+            count == 1 || count.saturating_mul(n) <= limits::CHOICES,
+            "n",
+            "{count} prompts with n = {n} make too many choices; the limit is {}",
+            limits::CHOICES
+        );
+        let tokens = |prompt| match prompt {
+            Prompt::Text(text) => self.encode(&text, fields.add_special_tokens.unwrap_or(true)),
+            Prompt::Tokens(tokens) => Ok(tokens),
+        };
+        prompts.into_iter().map(tokens).collect()
+    }
+
+    fn render(&self, conversation: Conversation, fields: &mut Fields) -> Result<(Chat, String)> {
+        let no_template = "the model has no chat template; start the server with --chat-template, or send a prompt to \
+                           /v1/completions";
+        let template = self.template.as_ref().ok_or_else(|| ApiError::invalid("messages", no_template))?;
+        let Conversation { messages, tools, documents, .. } = conversation;
+        let mut kwargs = self.config.chat_template_kwargs.clone();
+        kwargs.extend(fields.chat_template_kwargs.take().into_iter().flatten());
+        let continue_final_message = fields.continue_final_message.unwrap_or(false);
+        let add_generation_prompt = fields.add_generation_prompt.unwrap_or(!continue_final_message);
+        let chat = Chat { messages, tools, documents, add_generation_prompt, continue_final_message, kwargs };
+        let text = template.render(&chat).map_err(|error| ApiError::invalid("messages", error))?;
+        Ok((chat, text))
+    }
+
+    /// A request with all but its prompt and grammar.
+    fn settings(&self, fields: &mut Fields) -> Result<Request> {
+        let defaults = self.config.sampling.as_ref().unwrap_or(&self.engine.info().generation);
+        require!(
+            fields.max_tokens != Some(0) || fields.echo == Some(true) || fields.prompt_logprobs.is_some(),
+            "max_tokens",
+            "max_tokens must be at least 1, unless echo or prompt_logprobs is set"
+        );
+        let top_k = fields.top_k.unwrap_or(defaults.top_k.unwrap_or(0) as i64);
+        require!(top_k >= -1, "top_k", "top_k is {top_k}; it must be at least 1, or 0 or -1 to keep all tokens");
+        let stop = match fields.stop.take() {
+            Some(TextOr::Text(stop)) => vec![stop],
+            Some(TextOr::List(stops)) => stops,
+            None => Vec::new(),
+        };
+        Ok(Request {
+            n: fields.n.unwrap_or(1),
+            max_tokens: fields.max_tokens.or(defaults.max_new_tokens),
+            min_tokens: fields.min_tokens.unwrap_or(0),
+            seed: fields.seed.as_ref().map(seed).transpose()?.flatten(),
+            temperature: fields.temperature.or(defaults.temperature).unwrap_or(1.0),
+            top_k: top_k.max(0) as usize,
+            top_p: fields.top_p.or(defaults.top_p).unwrap_or(1.0),
+            min_p: fields.min_p.or(defaults.min_p).unwrap_or(0.0),
+            repetition_penalty: fields.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
+            presence_penalty: fields.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: fields.frequency_penalty.unwrap_or(0.0),
+            logit_bias: logit_bias(fields.logit_bias.take().unwrap_or_default())?,
+            prompt_logprobs: fields.prompt_logprobs,
+            ignore_eos: fields.ignore_eos.unwrap_or(false),
+            stop_token_ids: fields.stop_token_ids.take().unwrap_or_default(),
+            text: TextOptions {
+                skip_special_tokens: fields.skip_special_tokens.unwrap_or(true),
+                keep: Vec::new(),
+                stop,
+                include_stop_str: fields.include_stop_str_in_output.unwrap_or(false),
+            },
+            allowed_token_ids: fields.allowed_token_ids.take(),
+            bad_words: fields.bad_words.take().unwrap_or_default(),
+            priority: fields.priority.unwrap_or(0),
+            cache_salt: fields.cache_salt.take(),
+            ..Request::default()
+        })
+    }
+
+    /// How many tokens of a prompt survive truncation.
+    fn tokens_kept(&self, fields: &Fields) -> Result<usize> {
+        let output = fields.max_tokens.unwrap_or(1).max(1);
+        match fields.truncate_prompt_tokens {
+            None => Ok(usize::MAX),
+            Some(-1) => {
+                let context = self.engine.info().max_model_len;
+                require!(
+                    output < context,
+                    "truncate_prompt_tokens",
+                    "max_tokens is {output}, which leaves the prompt no room in a context of {context}; lower it"
+                );
+                Ok(context - output)
+            }
+            Some(kept) => {
+                require!(kept > 0, "truncate_prompt_tokens", "truncate_prompt_tokens is {kept}; give -1, or 1 or more");
+                Ok(kept as usize)
+            }
+        }
+    }
+}
+
+/// To vLLM's clients, -1 means no seed.
+fn seed(number: &Number) -> Result<Option<u64>> {
+    let seed = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
+    require!(seed.is_some(), "seed", "seed is {number}; it must be an integer of at most 64 bits");
+    Ok(seed.filter(|_| number.as_i64() != Some(-1)))
+}
+
+fn logit_bias(biases: BTreeMap<String, f32>) -> Result<Vec<(TokenId, f32)>> {
+    let parse = |(key, bias): (String, f32)| match key.parse() {
+        Ok(id) => Ok((id, bias)),
+        Err(_) => Err(ApiError::invalid("logit_bias", format!("logit_bias: {:?} is not a token id", shorten(&key)))),
+    };
+    biases.into_iter().map(parse).collect()
+}
+
+/// An entry of [`Conversation::tools`].
+pub fn function_tool(name: String, description: Option<String>, parameters: Option<Value>) -> Value {
+    let members =
+        [("name", Some(name.into())), ("description", description.map(Value::from)), ("parameters", parameters)];
+    let function: Value = members.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
+    json!({"type": "function", "function": function})
+}
+
+/// An entry of a message's `tool_calls`. The arguments are an object or its text.
+pub fn function_call(id: String, name: String, arguments: Value) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+}

@@ -1,0 +1,163 @@
+//! From a body to its reply, streamed or whole, in any dialect.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::body::Body;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+
+use crate::error::{ApiError, Result, require};
+use crate::fields::{Fields, Unsupported};
+use crate::gate::Upload;
+use crate::json::{self, shorten};
+use crate::query::Query;
+use crate::run::{Output, Run};
+use crate::{Server, anthropic, limits, openai, responses};
+
+/// Events that are ready together go out in one write, up to about this size.
+const WRITE_BYTES: usize = 16 << 10;
+
+/// Reads a dialect's own fields from a body.
+pub type Translate = fn(&[u8], Fields) -> Result<(Query, Box<dyn Writer>)>;
+
+/// The routes that generate.
+pub const DIALECTS: [(&str, Translate); 4] = [
+    ("/v1/completions", openai::completions::translate),
+    ("/v1/chat/completions", openai::chat::translate),
+    ("/v1/responses", responses::translate),
+    ("/v1/messages", anthropic::translate),
+];
+
+/// Prints one reply in a dialect. A stream is `chunk`s and then `end` or `fail`; a plain reply is one `whole`.
+pub trait Writer: Send {
+    fn chunk(&mut self, run: &Run, output: Output, out: &mut Vec<u8>);
+    fn end(&mut self, run: &Run, out: &mut Vec<u8>);
+    fn fail(&mut self, run: &Run, error: &ApiError, out: &mut Vec<u8>);
+    fn whole(&mut self, run: &Run, choices: Vec<Output>, out: &mut Vec<u8>);
+}
+
+pub struct Reply {
+    run: Run,
+    writer: Box<dyn Writer>,
+    streamed: bool,
+}
+
+impl Reply {
+    pub async fn start(server: Arc<Server>, translate: Translate, upload: Upload, id: Option<String>) -> Result<Self> {
+        let mut reply = off_thread(move || {
+            let mut fields = server.fields(upload.body())?;
+            fields.request_id = id.or(fields.request_id);
+            let streamed = fields.stream.unwrap_or(false);
+            let (query, writer) = translate(upload.body(), fields)?;
+            Ok(Self { run: Run::start(server, query)?, writer, streamed })
+        })
+        .await?;
+        reply.run.accepted().await?;
+        Ok(reply)
+    }
+
+    pub async fn respond(self) -> Result<Response> {
+        if !self.streamed {
+            return Ok(json::respond_with(self.whole().await?));
+        }
+        let mut open = Some(self);
+        let writes = stream::poll_fn(move |context| {
+            let Some(reply) = &mut open else { return Poll::Ready(None) };
+            let mut out = Vec::new();
+            if reply.write_events(context, &mut out) {
+                open = None;
+            }
+            if out.is_empty() { Poll::Pending } else { Poll::Ready(Some(Ok::<_, Infallible>(out))) }
+        });
+        // The last header keeps nginx from holding events back.
+        let headers = [
+            (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
+            (header::CACHE_CONTROL.as_str(), "no-cache"),
+            ("x-accel-buffering", "no"),
+        ];
+        Ok((headers, Body::from_stream(writes)).into_response())
+    }
+
+    /// Writes the events that are ready, and says whether they were the last.
+    fn write_events(&mut self, context: &mut Context, out: &mut Vec<u8>) -> bool {
+        while out.len() < WRITE_BYTES {
+            match self.run.poll_next(context) {
+                Poll::Pending => break,
+                Poll::Ready(Some(Ok(output))) => self.writer.chunk(&self.run, output, out),
+                Poll::Ready(Some(Err(error))) => {
+                    self.writer.fail(&self.run, &error, out);
+                    return true;
+                }
+                Poll::Ready(None) => {
+                    self.writer.end(&self.run, out);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    async fn whole(mut self) -> Result<Vec<u8>> {
+        let empty = |choice| Output { choice, first: true, ..Output::default() };
+        let mut choices: Vec<_> = (0..self.run.choices()).map(empty).collect();
+        let mut entries = 0;
+        while let Some(output) = poll_fn(|context| self.run.poll_next(context)).await.transpose()? {
+            entries += output.tokens.len() + output.logprobs.iter().map(|entry| entry.top.len()).sum::<usize>();
+            require!(
+                entries <= limits::REPLY_ENTRIES,
+                "stream",
+                "the reply grew past the limit of {} tokens and alternatives; stream it",
+                limits::REPLY_ENTRIES
+            );
+            choices[output.choice].append(output);
+        }
+        off_thread(move || {
+            let mut out = Vec::new();
+            self.writer.whole(&self.run, choices, &mut out);
+            Ok(out)
+        })
+        .await
+    }
+}
+
+impl Server {
+    /// The JSON reply to one line of a batch file.
+    pub async fn answer(self: Arc<Self>, url: &str, body: Vec<u8>) -> Result<Vec<u8>> {
+        let Some(&(_, translate)) = DIALECTS.iter().find(|(path, _)| *path == url) else {
+            let paths = DIALECTS.map(|(path, _)| path).join(", ");
+            return Err(ApiError::invalid("url", format!("url is {:?}; it must be one of {paths}", shorten(url))));
+        };
+        let reply = Reply::start(self, translate, body.into(), None).await?;
+        require!(!reply.streamed, "stream", "a batch cannot stream; leave stream out");
+        reply.whole().await
+    }
+
+    /// The fields that all routes share, once it is known that the body is for this model and can be honoured.
+    pub(crate) fn fields(&self, body: &[u8]) -> Result<Fields> {
+        let fields: Fields = json::parse(body)?;
+        if let Some(model) = fields.model.as_deref().filter(|model| !model.is_empty()) {
+            self.check_model(model)?;
+        }
+        match json::parse::<Unsupported>(body)?.find() {
+            Some((name, remedy)) => Err(ApiError::invalid(name, format!("{name} is not supported; {remedy}"))),
+            None => Ok(fields),
+        }
+    }
+
+    pub(crate) fn check_model(&self, model: &str) -> Result<()> {
+        if self.config.names.iter().any(|name| name == model) {
+            return Ok(());
+        }
+        let message = format!("The model `{}` does not exist. This server has `{}`.", shorten(model), self.name());
+        Err(ApiError { status: StatusCode::NOT_FOUND, ..ApiError::invalid("model", message) })
+    }
+}
+
+/// Runs work whose time grows with a client's input where it cannot hold up other clients' streams.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+}

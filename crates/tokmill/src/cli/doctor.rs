@@ -1,0 +1,29 @@
+//! `tokmill doctor`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use indicatif::HumanBytes;
+
+use crate::platform::{self, PLATFORMS};
+
+pub fn run() -> Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(out, "tokmill {}\n", env!("CARGO_PKG_VERSION"))?;
+    for platform in PLATFORMS {
+        match platform.probe() {
+            Ok(device) => {
+                let (free, total) = (HumanBytes(device.free_memory), HumanBytes(device.total_memory));
+                writeln!(out, "{}: available", platform.name())?;
+                writeln!(out, "  device: {}\n  memory: {free} free of {total}\n", device.description)?;
+            }
+            Err(why) => {
+                let hardware = if why.hardware_present { ", though this machine has the hardware" } else { "" };
+                writeln!(out, "{}: unavailable{hardware}", platform.name())?;
+                writeln!(out, "  why: {}\n  to fix: {}\n", why.reason, why.remedy)?;
+            }
+        }
+    }
+    let chosen = platform::choose(PLATFORMS, None, drop)?;
+    Ok(writeln!(out, "Models will run on {} unless --platform names another.", chosen.name())?)
+}

@@ -1,0 +1,223 @@
+//! The flags of every command that loads a model. Their names are vLLM's.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
+use tokmill_engine::{Policy, Precision};
+use tokmill_models::HubOptions;
+
+use crate::load::Setup;
+
+#[derive(Args)]
+pub struct ModelFlags {
+    /// A Hugging Face hub name, or a folder
+    #[arg(value_name = "MODEL", required_unless_present = "model")]
+    name: Option<String>,
+    /// The same as MODEL
+    #[arg(long, conflicts_with = "name")]
+    model: Option<String>,
+    /// What requests may call the model; replies use the first [default: MODEL]
+    #[arg(long, value_name = "NAME", num_args = 1..)]
+    served_model_name: Vec<String>,
+
+    /// A branch, tag or commit [default: main]
+    #[arg(long, help_heading = "Download")]
+    revision: Option<String>,
+    /// The download cache [default: the Hugging Face cache]
+    #[arg(long, value_name = "FOLDER", help_heading = "Download")]
+    download_dir: Option<PathBuf>,
+    /// In place of HF_TOKEN
+    #[arg(long, value_name = "TOKEN", help_heading = "Download")]
+    hf_token: Option<String>,
+
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    chat: ChatFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Engine")]
+struct EngineFlags {
+    /// cuda or cpu [default: the best that works]
+    #[arg(long, alias = "device", value_name = "NAME")]
+    platform: Option<String>,
+    /// The most tokens in a prompt and its reply; 32k is 32,000 and 32K is 32,768
+    #[arg(long, value_name = "N", default_value = "auto", value_parser = context, allow_negative_numbers = true)]
+    max_model_len: Limit,
+    /// The most choices that run at once [default: by device]
+    #[arg(long, value_name = "N")]
+    max_num_seqs: Option<usize>,
+    /// The most tokens in one step [default: by device]
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_num_batched_tokens: Option<usize>,
+    /// The share of the device's memory for weights, scratch and KV [default: 0.9]
+    #[arg(long, value_name = "SHARE")]
+    gpu_memory_utilization: Option<f64>,
+    /// The size of the KV pool, in pages of 16 tokens [default: what the memory holds]
+    #[arg(long, value_name = "N")]
+    num_gpu_blocks_override: Option<usize>,
+    /// Quantize the weights at load [default: as the checkpoint stores them]
+    #[arg(long, short, value_name = "TYPE")]
+    quantization: Option<Quantization>,
+    /// The type of cached keys and values
+    #[arg(long, value_name = "TYPE", default_value = "auto")]
+    kv_cache_dtype: KvType,
+    /// Reuse the KV of prompts that start alike (the default)
+    #[arg(long, overrides_with = "no_enable_prefix_caching")]
+    enable_prefix_caching: bool,
+    /// Compute every prompt from its start
+    #[arg(long)]
+    no_enable_prefix_caching: bool,
+    /// The order in which waiting requests run
+    #[arg(long, value_name = "POLICY", default_value = "fcfs")]
+    scheduling_policy: Order,
+    /// Makes the seeds of requests without one repeat from run to run
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Report logprobs from before or after temperature, penalties and truncation
+    #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
+    logprobs_mode: LogprobsMode,
+    /// Where unset sampling fields come from: the model's generation_config.json, or neutral values
+    #[arg(long, value_name = "SOURCE", default_value = "auto")]
+    generation_config: GenerationConfig,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Chat")]
+struct ChatFlags {
+    /// A Jinja template or its file [default: the model's]
+    #[arg(long, value_name = "TEMPLATE")]
+    chat_template: Option<String>,
+    /// Variables for the template, such as {"enable_thinking": false}
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// The format of tool calls [default: detected from the template]
+    #[arg(long, value_name = "NAME")]
+    tool_call_parser: Option<String>,
+    /// The format of reasoning [default: detected from the template]
+    #[arg(long, value_name = "NAME")]
+    reasoning_parser: Option<String>,
+}
+
+/// `None` leaves it to the engine.
+#[derive(Clone)]
+struct Limit(Option<usize>);
+
+#[derive(Clone, ValueEnum)]
+enum Quantization {
+    Fp8,
+}
+
+#[derive(Clone, PartialEq, ValueEnum)]
+enum KvType {
+    Auto,
+    #[value(alias = "fp8_e4m3")]
+    Fp8,
+}
+
+#[derive(Clone, PartialEq, ValueEnum)]
+enum Order {
+    Fcfs,
+    Priority,
+}
+
+#[derive(Clone, PartialEq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum LogprobsMode {
+    RawLogprobs,
+    ProcessedLogprobs,
+}
+
+#[derive(Clone, PartialEq, ValueEnum)]
+enum GenerationConfig {
+    Auto,
+    #[value(alias = "vllm")]
+    Neutral,
+}
+
+impl ModelFlags {
+    pub fn setup(self) -> Setup {
+        let Self { engine: flags, chat, .. } = self;
+        let fp8_if = |asked| if asked { Precision::Fp8 } else { Precision::Auto };
+        let defaults = tokmill_engine::Config::default();
+        let engine = tokmill_engine::Config {
+            max_model_len: flags.max_model_len.0,
+            max_num_seqs: flags.max_num_seqs,
+            max_num_batched_tokens: flags.max_num_batched_tokens,
+            pages: flags.num_gpu_blocks_override,
+            memory_share: flags.gpu_memory_utilization.unwrap_or(defaults.memory_share),
+            prefix_caching: !flags.no_enable_prefix_caching,
+            policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
+            seed: flags.seed,
+            weights: fp8_if(flags.quantization.is_some()),
+            kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
+            processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
+            ..defaults
+        };
+        let server = tokmill_server::Config {
+            names: self.served_model_name,
+            chat_template: chat.chat_template,
+            chat_template_kwargs: chat.default_chat_template_kwargs.unwrap_or_default(),
+            tool_call_parser: chat.tool_call_parser,
+            reasoning_parser: chat.reasoning_parser,
+            sampling: (flags.generation_config == GenerationConfig::Neutral).then(Default::default),
+            ..tokmill_server::Config::new(&self.name.or(self.model).unwrap_or_default())
+        };
+        let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
+        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, engine, server }
+    }
+}
+
+fn context(text: &str) -> Result<Limit> {
+    Ok(Limit(if ["auto", "-1"].contains(&text) { None } else { Some(count(text)?) }))
+}
+
+/// A lower-case suffix is decimal and an upper-case one binary, as in vLLM.
+fn count(text: &str) -> Result<usize> {
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
+    let scaled = |(suffix, unit): (char, f64)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit);
+    let scaled = units.into_iter().find_map(scaled).filter(|count| count.is_finite() && *count >= 0.0);
+    scaled.map(|count| count.round() as usize).or(text.parse().ok()).context("give a count such as 4096, 32k or 32K")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn setup(flags: &str) -> Setup {
+        #[derive(Parser)]
+        struct Line {
+            #[command(flatten)]
+            flags: ModelFlags,
+        }
+        Line::parse_from(["tokmill", "model"].into_iter().chain(flags.split_whitespace())).flags.setup()
+    }
+
+    #[test]
+    fn counts_take_decimal_and_binary_suffixes() {
+        let counts = ["4096", "32k", "32K", "25.6k", "1M"].map(|text| count(text).unwrap());
+        assert_eq!(counts, [4096, 32_000, 32_768, 25_600, 1 << 20]);
+        assert!(["", "k", "-1k", "1.5", "32x"].iter().all(|text| count(text).is_err()));
+        assert_eq!(setup("--max-model-len -1").engine.max_model_len, None);
+    }
+
+    #[test]
+    fn each_fp8_flag_sets_its_own_precision() {
+        let precisions = |flags| [setup(flags).engine.weights, setup(flags).engine.kv];
+        assert_eq!(precisions(""), [Precision::Auto; 2]);
+        assert_eq!(precisions("--quantization fp8"), [Precision::Fp8, Precision::Auto]);
+        assert_eq!(precisions("--kv-cache-dtype fp8_e4m3"), [Precision::Auto, Precision::Fp8]);
+    }
+
+    #[test]
+    fn the_last_prefix_caching_flag_wins() {
+        assert!(setup("").engine.prefix_caching);
+        assert!(setup("--no-enable-prefix-caching --enable-prefix-caching").engine.prefix_caching);
+        assert!(!setup("--enable-prefix-caching --no-enable-prefix-caching").engine.prefix_caching);
+    }
+}

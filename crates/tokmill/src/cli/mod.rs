@@ -1,0 +1,101 @@
+//! The `tokmill` command.
+
+mod batch;
+mod chat;
+mod doctor;
+mod flags;
+mod results;
+mod serve;
+mod vllm;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use tokio::runtime::{self, Runtime};
+use tracing::Level;
+
+#[derive(Parser)]
+#[command(name = "tokmill", version, about, args_override_self = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logs: Logs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over HTTP, to OpenAI and Anthropic clients
+    Serve(serve::Serve),
+    /// Talk to a model in the terminal
+    Chat(chat::Chat),
+    /// Answer an OpenAI batch file; a rerun continues where the last run stopped
+    RunBatch(batch::RunBatch),
+    /// List the platforms and devices found, and what each missing one needs
+    Doctor,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Logs")]
+struct Logs {
+    /// Logs go to standard error, and never hold prompts or replies
+    #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
+    log_format: LogFormat,
+    /// `info` has a line for each request [default: info for serve, else warn]
+    #[arg(long, global = true, value_name = "LEVEL")]
+    log_level: Option<Level>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+/// The whole of the binary. It is not part of the API.
+pub fn main() -> ExitCode {
+    let mut command = Cli::command();
+    for name in ["serve", "run-batch"] {
+        command = command.mut_subcommand(name, |subcommand| subcommand.args(vllm::args()));
+    }
+    let matches = command.get_matches_from(std::env::args_os().map(vllm::respell));
+    let Cli { command, logs } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+
+    let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN };
+    let subscriber = tracing_subscriber::fmt().with_max_level(logs.log_level.unwrap_or(usual_level));
+    let subscriber = subscriber.with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    match logs.log_format {
+        LogFormat::Text => subscriber.init(),
+        LogFormat::Json => subscriber.json().flatten_event(true).init(),
+    }
+
+    let reviewed = matches.subcommand().map_or(Ok(()), |(_, flags)| vllm::review(flags));
+    let result = reviewed.and_then(|()| match command {
+        Command::Serve(serve) => serve.run(),
+        Command::Chat(chat) => chat.run(),
+        Command::RunBatch(batch) => batch.run(),
+        Command::Doctor => doctor::run(),
+    });
+    match (result, logs.log_format) {
+        (Ok(()), _) => return ExitCode::SUCCESS,
+        (Err(error), LogFormat::Text) => eprintln!("error: {error:#}"),
+        (Err(error), LogFormat::Json) => tracing::error!("{error:#}"),
+    }
+    ExitCode::FAILURE
+}
+
+/// Runs a command's future. It does not wait for other threads afterwards, since one may be stuck.
+fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = new_runtime()?;
+    let result = runtime.block_on(work);
+    runtime.shutdown_background();
+    result
+}
+
+fn new_runtime() -> std::io::Result<Runtime> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // A few threads write all streams; the blocking ones parse, render and tokenize.
+    let mut builder = runtime::Builder::new_multi_thread();
+    builder.worker_threads(cores.min(4)).max_blocking_threads(cores.max(16)).enable_all().build()
+}

@@ -1,0 +1,128 @@
+//! Loading a model and asking it for replies.
+
+use std::fmt;
+use std::sync::Arc;
+
+use serde_json::json;
+use tokmill_models::HubOptions;
+use tokmill_server::{Conversation, Fields, Input, Prompt, Query, Server, TextOr};
+
+use crate::load::Setup;
+use crate::{Error, ErrorKind, Reply};
+
+/// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
+#[derive(Clone)]
+pub struct Model {
+    server: Arc<Server>,
+}
+
+/// How to load a model. Each field is the `tokmill serve` flag of the same name, and has its default when unset.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// `cuda` or `cpu`.
+    pub platform: Option<String>,
+    /// A branch, tag or commit on the hub.
+    pub revision: Option<String>,
+    /// The most tokens in a prompt and its reply together.
+    pub max_model_len: Option<usize>,
+    /// The most replies that run at once. Others wait.
+    pub max_num_seqs: Option<usize>,
+    /// The share of the device's memory to take, above 0 and at most 1.
+    pub gpu_memory_utilization: Option<f64>,
+}
+
+/// How to generate one reply. Sampling fields that are unset come from the model's `generation_config.json`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Params {
+    /// Unset, a reply may fill the context.
+    pub max_tokens: Option<usize>,
+    /// 0 always picks the likeliest token.
+    pub temperature: Option<f32>,
+    /// Draw from the likeliest tokens that together have this probability.
+    pub top_p: Option<f32>,
+    /// The same seed, prompt and parameters give the same reply, whatever else is running.
+    pub seed: Option<u64>,
+    /// The reply ends before the first of these.
+    pub stop: Vec<String>,
+    /// The text of a JSON Schema that the reply must follow.
+    pub json_schema: Option<String>,
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Message {
+    role: &'static str,
+    content: String,
+}
+
+impl Message {
+    /// Instructions for the model.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: "system", content: content.into() }
+    }
+
+    /// What the user said.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: "user", content: content.into() }
+    }
+
+    /// An earlier reply of the model's.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: "assistant", content: content.into() }
+    }
+}
+
+impl Model {
+    /// Loads a folder, or a model from the Hugging Face hub, which is downloaded unless it is in the cache.
+    pub fn load(model: &str, options: &Options) -> Result<Self, Error> {
+        let defaults = tokmill_engine::Config::default();
+        let engine = tokmill_engine::Config {
+            max_model_len: options.max_model_len,
+            max_num_seqs: options.max_num_seqs,
+            memory_share: options.gpu_memory_utilization.unwrap_or(defaults.memory_share),
+            ..defaults
+        };
+        let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
+        let server = tokmill_server::Config::new(model);
+        Self::start(Setup { platform: options.platform.clone(), hub, engine, server })
+    }
+
+    pub(crate) fn start(setup: Setup) -> Result<Self, Error> {
+        setup.in_process().load().map(|server| Self { server }).map_err(|error| Error::new(ErrorKind::Load, error))
+    }
+
+    /// Starts the next assistant turn of a conversation.
+    pub fn chat(&self, messages: &[Message], params: &Params) -> Result<Reply, Error> {
+        let messages = messages.iter().map(|Message { role, content }| json!({"role": role, "content": content}));
+        self.submit(Input::Conversation(Conversation { messages: messages.collect(), ..Default::default() }), params)
+    }
+
+    /// Starts a continuation of plain text.
+    pub fn complete(&self, prompt: &str, params: &Params) -> Result<Reply, Error> {
+        self.submit(Input::Prompts(vec![Prompt::Text(prompt.into())]), params)
+    }
+
+    fn submit(&self, input: Input, params: &Params) -> Result<Reply, Error> {
+        let fields = Fields {
+            max_tokens: params.max_tokens,
+            temperature: params.temperature,
+            top_p: params.top_p,
+            seed: params.seed.map(Into::into),
+            stop: Some(TextOr::List(params.stop.clone())),
+            guided_json: params.json_schema.clone().map(Into::into),
+            ..Fields::default()
+        };
+        let validated = self.server.validate(Query { input, fields, logprobs: None });
+        let request = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?.requests.remove(0);
+        let generation = self.server.engine().submit(request).map_err(Error::from_engine)?;
+        Ok(Reply::new(generation, self.clone()))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Model").field("device", &self.server.engine().info().device).finish_non_exhaustive()
+    }
+}
