@@ -1,1 +1,103 @@
-//! The CUDA platform.
+//! The CUDA platform: our own kernels, compiled by NVRTC when a model is loaded.
+//!
+//! `fuse` recognises the program's blocks, `model` and `scratch` give everything an address, and `pass` lists a step's
+//! launches. `runner` plans each step on the host and replays those launches as a graph.
+#![allow(unsafe_code)]
+
+mod abi;
+mod compile;
+mod draws;
+mod driver;
+mod fuse;
+mod items;
+mod kernels;
+mod launch;
+mod load;
+mod memory;
+mod model;
+mod nvrtc;
+mod parallel;
+mod pass;
+mod patches;
+mod runner;
+mod scratch;
+mod tiling;
+mod wgmma;
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, anyhow, bail};
+use tokmill_program::{Batching, Device, Options, Platform, Program, Runner, Unavailable};
+
+use crate::driver::Gpu;
+use crate::launch::Target;
+use crate::nvrtc::Nvrtc;
+
+/// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves visible.
+pub struct Cuda;
+
+/// Starting the driver takes a good part of a second, so the process does it once.
+fn gpu() -> Result<&'static Arc<Gpu>> {
+    static OPENED: OnceLock<Result<Arc<Gpu>>> = OnceLock::new();
+    OPENED.get_or_init(Gpu::open).as_ref().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn target(gpu: &Gpu) -> Result<Target> {
+    let capability = gpu.capability()?;
+    let hopper = match std::env::var("TOKMILL_CUDA_PATH").as_deref() {
+        Ok("plain") => false,
+        Ok(other) => bail!("TOKMILL_CUDA_PATH is {other:?}; the only path that can be forced is \"plain\""),
+        Err(_) => capability == 90,
+    };
+    Ok(Target { capability, multiprocessors: gpu.multiprocessors()?, hopper })
+}
+
+fn has_nvidia_card() -> bool {
+    let says = |device: &Path, file: &str, start: &str| {
+        std::fs::read_to_string(device.join(file)).is_ok_and(|text| text.starts_with(start))
+    };
+    let mut devices = Path::new("/sys/bus/pci/devices").read_dir().into_iter().flatten().flatten().map(|d| d.path());
+    Path::new("/dev/nvidiactl").exists() || devices.any(|d| says(&d, "vendor", "0x10de") && says(&d, "class", "0x03"))
+}
+
+impl Platform for Cuda {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        const DRIVER: &str = "install NVIDIA's driver, version 580 or later, and check CUDA_VISIBLE_DEVICES";
+        let lacking = |remedy: &'static str| {
+            move |error: anyhow::Error| Unavailable {
+                reason: format!("{error:#}"),
+                remedy: remedy.into(),
+                hardware_present: true,
+            }
+        };
+        let gpu =
+            gpu().map_err(|error| Unavailable { hardware_present: has_nvidia_card(), ..lacking(DRIVER)(error) })?;
+        let read = || anyhow::Ok((gpu.name()?, gpu.driver_major()?, gpu.memory()?));
+        let (name, driver, (free_memory, total_memory)) = read().map_err(lacking(DRIVER))?;
+        let target = target(gpu).map_err(lacking("unset the variable"))?;
+        let capability = format!("compute capability {}.{}", target.capability / 10, target.capability % 10);
+        if target.capability < 80 {
+            return Err(lacking("use a card with compute capability 8.0 or later")(anyhow!("{name} has {capability}")));
+        }
+        if driver < 13 {
+            return Err(lacking(DRIVER)(anyhow!("the driver runs CUDA {driver}, and the kernels need CUDA 13")));
+        }
+        Nvrtc::get().map_err(lacking(
+            "run `pip install 'nvidia-cuda-nvrtc==13.0.*'` in the active Python environment, install the CUDA 13 toolkit, \
+             or set TOKMILL_NVRTC to the path of libnvrtc.so.13",
+        ))?;
+        let path = if target.hopper { "Hopper" } else { "plain" };
+        let batching = Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, step_tokens: 2048 };
+        Ok(Device { description: format!("{name}, {capability}, {path} kernels"), total_memory, free_memory, batching })
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let gpu = gpu()?;
+        Ok(Box::new(compile::compile(gpu, target(gpu)?, program, options)?))
+    }
+}

@@ -1,0 +1,177 @@
+// The arithmetic of attention, shared by both attention kernels and by the merge.
+//
+// A query folds blocks of keys from left to right within a span of SPAN_KEYS positions, starting each span from
+// nothing, and then folds the spans from left to right. A block or span in which it sees no key changes no bit. So the
+// result is the same whichever queries share a tile, and whether one thread block folds the spans or `merge` does.
+//
+// Defined per variant: HEAD (the head's width, padded to 64 or 128), GROUP (query heads per KV head), KV_FP8.
+#pragma once
+#include "common.cuh"
+
+constexpr u32 PAGE_BYTES = PAGE_TOKENS * HEAD * (KV_FP8 ? 1 : 2);  // of one head's keys, or its values
+constexpr u32 ATOM_STRIDE = 8 * HEAD * 2;                          // from 8 rows to the next 8
+// The largest score before any key. It is finite, so that differences from it are never NaN.
+constexpr f32 NO_SCORE = -1e30f;
+
+// Where 16-byte chunk `chunk` of a bf16 head lies in a page, or in a tile of queries.
+DEVICE u32 head_offset(u32 row, u32 chunk) {
+    return row / 8 * ATOM_STRIDE + chunk / 8 * 8 * LINE + row % 8 * LINE + (chunk % 8 ^ row % 8) * 16;
+}
+
+// One head's keys in a page. Its values follow them.
+DEVICE u8* keys_at(const Kv& kv, u32 page, u32 head) { return kv.data + ((u64)page * kv.heads + head) * 2 * PAGE_BYTES; }
+
+DEVICE f32 power_of_2(f32 exponent) {
+    f32 power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+// A span's unnormalised result for one query: HEAD values, four parts of the sum of weights, and the largest score.
+DEVICE f32* partial_at(const Heads& heads, u32 slot, u32 head) {
+    return heads.partials + ((u64)slot * heads.count + head) * (HEAD + PARTIAL_EXTRA);
+}
+
+// The fold over spans. `join` takes in a span's statistics; `mix` then does the same for four values.
+struct Total {
+    f32 top = NO_SCORE, sum = 0, old_share, new_share;
+
+    DEVICE void join(f32 span_top, f32 span_sum) {
+        f32 new_top = fmaxf(top, span_top);
+        old_share = power_of_2(top - new_top);
+        new_share = power_of_2(span_top - new_top);
+        top = new_top;
+        sum = fmaf(span_sum, new_share, sum * old_share);
+    }
+
+    DEVICE float4 mix(float4 total, float4 span) const { return fma4(span, new_share, total * old_share); }
+
+    DEVICE void store(const Heads& heads, u32 token, u32 head, u32 channel, float4 total) const {
+        u8* to = at(heads.out, token, (head * heads.width + channel) * 2);
+        store_if(channel < heads.width, to, pack_bf16(total * __fdividef(1, sum)));
+    }
+};
+
+// The work of a thread block: items sorted by cost, each once for every KV head, dealt out back and forth.
+struct Deal {
+    const AttentionArgs& a;
+    u32 count, round = 0, kv_head;
+    const Item* item;
+
+    DEVICE Deal(const AttentionArgs& a) : a(a), count(constant<u32>(a.item_count) * a.kv.heads) {}
+
+    DEVICE bool next() {
+        u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+        round++;
+        item = a.items + index / a.kv.heads;
+        kv_head = index % a.kv.heads;
+        return index < count;
+    }
+
+    DEVICE u32 queries() const { return item->members * GROUP; }
+    DEVICE const Member& member(u32 query) const { return a.members[item->first_member + query / GROUP]; }
+    DEVICE u32 head(u32 query) const { return kv_head * GROUP + query % GROUP; }
+    // In bytes from `a.q`.
+    DEVICE u32 q_offset(u32 query) const { return (member(query).token * a.heads.count + head(query)) * HEAD * 2; }
+    DEVICE const u32* pages() const { return a.page_tables + (u64)item->row * a.table_stride; }
+};
+
+// One thread's part of 16 queries, in the tensor cores' layout: two rows, 8 apart.
+struct Queries {
+    const Deal& deal;
+    u32 first, position[2];
+    f32 top[2], sum[2], shrink[2], out[HEAD / 2];
+    Total total[2];
+
+    DEVICE Queries(const Deal& deal, u32 warp) : deal(deal), first(warp * 16 + lane_id() / 4) {
+        UNROLL for (u32 half = 0; half < 2; half++) position[half] = live(half) ? deal.member(query(half)).position : 0;
+    }
+
+    DEVICE u32 query(u32 half) const { return first + 8 * half; }
+    DEVICE bool live(u32 half) const { return query(half) < deal.queries(); }
+
+    DEVICE f32* partial(u32 half) const {
+        u32 slot = deal.member(query(half)).first_slot + deal.item->first_key / SPAN_KEYS;
+        return partial_at(deal.a.heads, slot, deal.head(query(half)));
+    }
+
+    DEVICE void begin_span(bool resume) {
+        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] = 0;
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            top[half] = NO_SCORE, sum[half] = 0;
+            if (!resume || !live(half)) continue;
+            const f32* from = partial(half);
+            sum[half] = fresh<f32>(from + HEAD + lane_id() % 4);
+            top[half] = fresh<f32>(from + HEAD + 4);
+            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
+                float4 v = fresh<float4>(from + 16 * group + lane_id() % 4 * 4);
+                u32 i = 8 * group + 2 * half;
+                out[i] = v.x, out[i + 1] = v.y, out[i + 4] = v.z, out[i + 5] = v.w;
+            }
+        }
+    }
+
+    // Turns a block's scores into weights. `rescale` must follow before the block's values are added.
+    template <u32 N> DEVICE void weigh(f32 (&scores)[N], u32 first_key, u32 seen_from, u32 seen_to) {
+        if (first_key < seen_from || first_key + 2 * N > seen_to) {
+            UNROLL for (u32 i = 0; i < N; i++) {
+                // A key after the query wraps around to a distance beyond any window.
+                u32 distance = position[i / 2 % 2] - (first_key + lane_id() % 4 * 2) - (i / 4 * 8 + i % 2);
+                scores[i] = distance < deal.a.window ? scores[i] : -INFINITY;
+            }
+        }
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            f32 largest[2] = {-INFINITY, -INFINITY}, part[2] = {};
+            UNROLL for (u32 i = 0; i < N / 2; i++) largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
+            f32 new_top = fmaxf(top[half], across_lanes<4>(fmaxf(largest[0], largest[1]), Max()) * deal.a.scale_log2);
+            shrink[half] = power_of_2(top[half] - new_top);
+            top[half] = new_top;
+            UNROLL for (u32 i = 0; i < N / 2; i++) {
+                f32& score = scores[i / 2 * 4 + 2 * half + i % 2];
+                score = power_of_2(fmaf(score, deal.a.scale_log2, -new_top));
+                part[i % 2] = i < 2 ? score : part[i % 2] + score;
+            }
+            sum[half] = fmaf(sum[half], shrink[half], part[0] + part[1]);
+        }
+    }
+
+    DEVICE void rescale() {
+        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] *= shrink[i / 2 % 2];
+    }
+
+    // Leaves the span for `merge`, or for an item that resumes it.
+    DEVICE void save_span() const {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            if (!live(half)) continue;
+            f32* to = partial(half);
+            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
+                *(float4*)(to + 16 * group + lane_id() % 4 * 4) = four_channels(out, group, half);
+            }
+            to[HEAD + lane_id() % 4] = sum[half];
+            if (lane_id() % 4 == 0) to[HEAD + 4] = top[half];
+        }
+    }
+
+    // Folds the span into the total, whose values `kept(i)` holds between spans. After the last, writes the result.
+    template <class Kept> DEVICE void fold_span(bool is_first, bool is_last, Kept kept) {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            total[half].join(top[half], across_lanes<4>(sum[half], Sum()));
+            if (!live(half)) continue;
+            u32 token = deal.member(query(half)).token, head = deal.head(query(half));
+            float4 values[HEAD / 16];
+            UNROLL for (u32 i = 0; i < HEAD / 16; i++) {
+                values[i] = total[half].mix(is_first ? float4{} : kept(2 * i + half), four_channels(out, i, half));
+            }
+            if (is_last) {
+                UNROLL for (u32 i = 0; i < HEAD / 16; i++) total[half].store(deal.a.heads, token, head, 16 * i + lane_id() % 4 * 4, values[i]);
+            } else {
+                UNROLL for (u32 i = 0; i < HEAD / 16; i++) kept(2 * i + half) = values[i];
+            }
+        }
+    }
+};
+
+// Weights as the left operand of the product with the values: four registers for each 16 keys.
+template <u32 N> DEVICE void pack_weights(u32 (&packed)[N / 2], const f32 (&weights)[N]) {
+    UNROLL for (u32 i = 0; i < N / 2; i++) packed[i] = pack_bf16(weights[2 * i], weights[2 * i + 1]);
+}

@@ -1,0 +1,244 @@
+// Paged causal attention on Hopper: prefill, decode and shared prefixes alike.
+//
+// An item is up to 128 queries (tokens times the heads of one KV head) against a range of one row's keys. One warp
+// copies blocks of 128 keys and values into a ring, a page at a time; another gathers the queries. Two warpgroups take
+// 64 queries each. Each overlaps a block's softmax with the previous block's values, and they take turns at the tensor
+// cores. attention.cuh has the order of the sums.
+#include "attention.cuh"
+#include "hopper.cuh"
+
+constexpr u32 STAGES = 256 / HEAD, BLOCK_PAGES = BLOCK_KEYS / PAGE_TOKENS;
+constexpr u32 TILE_BYTES = 128 * HEAD * 2, SLOT_BYTES = TILE_BYTES / BLOCK_PAGES;
+constexpr u32 MULTIPLIERS = 8;  // warps
+enum Side { KEYS, VALUES };
+
+extern __shared__ __align__(1024) u8 memory[];
+
+// Offsets in shared memory.
+constexpr u32 Q_TILE = BARRIER_BYTES, TOTALS = Q_TILE + (1 + 2 * STAGES) * TILE_BYTES;
+DEVICE u32 tile_offset(u32 side, u32 stage) { return Q_TILE + (1 + side * STAGES + stage) * TILE_BYTES; }
+
+DEVICE u32 shared(u32 offset) { return shared_address(memory) + offset; }
+DEVICE u32 q_full() { return shared(0); }
+DEVICE u32 q_empty() { return shared(8); }
+DEVICE u32 full(u32 side, u32 stage) { return shared(16 + (side * STAGES + stage) * 24); }
+DEVICE u32 empty(u32 side, u32 stage) { return full(side, stage) + 8; }
+// FP8 pages have landed before they are full: they are widened in between.
+DEVICE u32 landed(u32 side, u32 stage) { return full(side, stage) + (KV_FP8 ? 16 : 0); }
+
+DEVICE void warp_arrive(u32 barrier) {
+    __syncwarp();
+    if (lane_id() == 0) barrier_arrive(barrier);
+}
+
+DEVICE u32 pages_in_block(u32 key, u32 end_key) { return min(BLOCK_PAGES, div_ceil(end_key - key, PAGE_TOKENS)); }
+
+DEVICE void load_pages(const AttentionArgs& a) {
+    Ring ring;
+    for (Deal deal(a); deal.next();) {
+        u32 end_key = deal.item->end_key, settled = deal.item->settled;
+        u64 policy = cache_policy(deal.item->members == 1);
+        const u32* pages = deal.pages() + lane_id();
+        auto page_at = [&](u32 key) {
+            return lane_id() < BLOCK_PAGES && key + lane_id() * PAGE_TOKENS < end_key ? pages[key / PAGE_TOKENS] : 0;
+        };
+        u32 page = page_at(deal.item->first_key);
+        for (u32 key = deal.item->first_key; key < end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+            const u8* from = keys_at(a.kv, page, deal.kv_head);
+            u32 count = pages_in_block(key, end_key);
+            page = page_at(key + BLOCK_KEYS);
+            if (key + BLOCK_KEYS > settled) await_inputs();
+            UNROLL for (u32 side = KEYS; side <= VALUES; side++) {
+                barrier_wait(empty(side, ring.stage), ring.parity ^ 1);
+                if (lane_id() == 0) barrier_expect(landed(side, ring.stage), count * PAGE_BYTES);
+                __syncwarp();
+                u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * SLOT_BYTES;
+                if (lane_id() < count) bulk_copy(to, from + side * PAGE_BYTES, PAGE_BYTES, landed(side, ring.stage), policy);
+                __syncwarp();
+            }
+        }
+    }
+}
+
+DEVICE void load_queries(const AttentionArgs& a) {
+    constexpr u32 CHUNKS = HEAD / 8, AT_ONCE = 32 / CHUNKS;
+    u32 parity = 1;
+    for (Deal deal(a); deal.next(); parity ^= 1) {
+        u32 queries = deal.queries(), offsets[4];
+        UNROLL for (u32 i = 0; i < 4; i++) offsets[i] = deal.q_offset(min(32 * i + lane_id(), queries - 1));
+        await_inputs();
+        barrier_wait(q_empty(), parity);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            for (u32 first = 32 * i; first < min(32 * i + 32, queries); first += AT_ONCE) {
+                u32 query = first + lane_id() / CHUNKS, chunk = lane_id() % CHUNKS;
+                u32 offset = __shfl_sync(FULL_WARP, offsets[i], query % 32);
+                copy_16_async(shared(Q_TILE) + head_offset(query, chunk), a.q + offset + 16 * chunk);
+            }
+        }
+        commit_copies();
+        await_copies<0>();
+        publish_shared();
+        warp_arrive(q_full());
+    }
+}
+
+// Widens FP8 pages to bf16 where they lie.
+DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
+    constexpr u32 CHUNKS = HEAD / 8, EACH = PAGE_TOKENS * CHUNKS / 32;
+    Ring ring;
+    for (Deal deal(a); deal.next();) {
+        for (u32 key = deal.item->first_key; key < deal.item->end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+            barrier_wait(landed(side, ring.stage), ring.parity);
+            u8* slot = memory + tile_offset(side, ring.stage);
+            for (u32 left = pages_in_block(key, deal.item->end_key); left > 0; left--, slot += SLOT_BYTES) {
+                uint2 narrow[EACH];
+                UNROLL for (u32 i = 0; i < EACH; i++) narrow[i] = ((uint2*)slot)[32 * i + lane_id()];
+                __syncwarp();
+                UNROLL for (u32 i = 0; i < EACH; i++) {
+                    auto [low, high] = narrow[i];
+                    *(uint4*)(slot + head_offset((32 * i + lane_id()) / CHUNKS, lane_id() % CHUNKS)) = {
+                        fp8_pair_to_bf16(low), fp8_pair_to_bf16(low >> 16), fp8_pair_to_bf16(high), fp8_pair_to_bf16(high >> 16)};
+                }
+            }
+            publish_shared();
+            warp_arrive(full(side, ring.stage));
+        }
+    }
+}
+
+DEVICE void start_scores(f32 (&scores)[BLOCK_KEYS / 2], u32 group, u32 stage) {
+    u64 q = operand(shared(Q_TILE) + group * TILE_BYTES / 2, ATOM_STRIDE);
+    u64 k = operand(shared(tile_offset(KEYS, stage)), ATOM_STRIDE);
+    pin(scores);
+    begin_products();
+    UNROLL for (u32 i = 0; i < HEAD / 16; i++) {
+        u32 offset = head_offset(0, 2 * i) / 16;
+        product_bf16(scores, q + offset, k + offset, i > 0);
+    }
+    commit_products();
+}
+
+DEVICE void start_values(f32 (&out)[HEAD / 2], u32 (&weights)[BLOCK_KEYS / 4], Ring block) {
+    u64 v = operand(shared(tile_offset(VALUES, block.stage)), ATOM_STRIDE);
+    barrier_wait(full(VALUES, block.stage), block.parity);
+    pin(out);
+    pin(weights);
+    begin_products();
+    UNROLL for (u32 i = 0; i < BLOCK_KEYS / 16; i++) product_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE / 16);
+    commit_products();
+}
+
+DEVICE void await_turn(u32 group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+DEVICE void pass_turn(u32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
+// Folds the keys from `key` up to `span_end`, which lie in one span.
+DEVICE void attend_span(Queries& queries, Ring& ring, u32 group, u32 key, u32 span_end) {
+    const Item& item = *queries.deal.item;
+    u32 seen_from = item.seen_from, seen_to = item.seen_to, end_key = item.end_key;
+    bool in_turns = TURNS && queries.deal.queries() > 64;
+    f32 scores[BLOCK_KEYS / 2];
+    u32 weights[BLOCK_KEYS / 4];
+    auto weigh = [&] {
+        pin(scores);
+        warp_arrive(empty(KEYS, ring.stage));
+        if (key + BLOCK_KEYS >= end_key) warp_arrive(q_empty());
+        queries.weigh(scores, key, seen_from, seen_to);
+    };
+    auto finish_values = [&](Ring block) {
+        await_products<0>();
+        pin(queries.out);
+        pin(weights);
+        warp_arrive(empty(VALUES, block.stage));
+    };
+
+    barrier_wait(full(KEYS, ring.stage), ring.parity);
+    start_scores(scores, group, ring.stage);
+    await_products<0>();
+    weigh();
+    queries.rescale();
+    pack_weights(weights, scores);
+    for (key += BLOCK_KEYS; key < span_end; key += BLOCK_KEYS) {
+        Ring previous = ring;
+        ring.advance(STAGES);
+        barrier_wait(full(KEYS, ring.stage), ring.parity);
+        if (in_turns) await_turn(group);
+        start_scores(scores, group, ring.stage);
+        start_values(queries.out, weights, previous);
+        if (in_turns) pass_turn(group);
+        await_products<1>();
+        weigh();
+        // This wait passes at once. Its branch keeps the assembler from moving the softmax behind the next wait.
+        pin(scores);
+        barrier_wait(full(VALUES, previous.stage), previous.parity);
+        finish_values(previous);
+        queries.rescale();
+        pack_weights(weights, scores);
+    }
+    start_values(queries.out, weights, ring);
+    finish_values(ring);
+    ring.advance(STAGES);
+}
+
+DEVICE void attend(const AttentionArgs& a, u32 warp) {
+    u32 group = warp / 4, parity = 0;
+    Ring ring;
+    if (TURNS && group == 1) pass_turn(group);
+    for (Deal deal(a); deal.next(); parity ^= 1) {
+        u32 first_key = __shfl_sync(FULL_WARP, deal.item->first_key, 0), end_key = __shfl_sync(FULL_WARP, deal.item->end_key, 0);
+        Queries queries(deal, warp);
+        if (deal.round == 1) await_inputs(a.stamp);
+        barrier_wait(q_full(), parity);
+        if (group * 64 >= __shfl_sync(FULL_WARP, deal.queries(), 0)) {
+            // A warpgroup without queries only keeps the barriers' counts.
+            warp_arrive(q_empty());
+            for (u32 key = first_key; key < end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+                UNROLL for (u32 side = KEYS; side <= VALUES; side++) {
+                    barrier_wait(full(side, ring.stage), ring.parity);
+                    warp_arrive(empty(side, ring.stage));
+                }
+            }
+            continue;
+        }
+        for (u32 key = first_key, span_end; key < end_key; key = span_end) {
+            span_end = min(end_key, (key / SPAN_KEYS + 1) * SPAN_KEYS);
+            queries.begin_span(deal.item->resumes);
+            attend_span(queries, ring, group, key, span_end);
+            auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
+            if (deal.item->saves) queries.save_span();
+            else queries.fold_span(key == first_key, span_end == end_key, kept);
+        }
+    }
+}
+
+KERNEL __launch_bounds__(384, 1) attention(const __grid_constant__ AttentionArgs a) {
+    start_next_kernel();
+    // A block without work makes room for the next kernel at once. Block 0 stays, to keep the kernels in order.
+    if (!Deal(a).next()) {
+        if (blockIdx.x == 0) await_inputs(a.stamp);
+        return;
+    }
+    if (threadIdx.x < 2 * STAGES) {
+        u32 side = threadIdx.x / STAGES, stage = threadIdx.x % STAGES;
+        barrier_init(full(side, stage), 1);
+        barrier_init(empty(side, stage), MULTIPLIERS);
+        if (KV_FP8) barrier_init(landed(side, stage), 1);
+    } else if (threadIdx.x == 32) {
+        barrier_init(q_full(), 1);
+        barrier_init(q_empty(), MULTIPLIERS);
+    }
+    // A last block's missing pages are not copied. Their weights are zero, so their values need only be finite.
+    for (u32 i = threadIdx.x; i < STAGES * TILE_BYTES / 16; i += 384) ((uint4*)(memory + tile_offset(VALUES, 0)))[i] = {};
+    publish_shared();
+    __syncthreads();
+
+    u32 warp = warp_id();
+    if (warp >= MULTIPLIERS) {
+        shrink_registers<40>();
+        if (warp == MULTIPLIERS) load_pages(a);
+        else if (warp == MULTIPLIERS + 1) load_queries(a);
+        else if (KV_FP8) widen_pages(a, warp - MULTIPLIERS - 2);
+    } else {
+        grow_registers<232>();
+        attend(a, warp);
+    }
+}

@@ -1,0 +1,184 @@
+// What every kernel shares: the argument structs, the memory layouts, and the hand-over between kernels.
+//
+// Kernels are compiled without fused multiply-add contraction, so one expression rounds alike in every kernel.
+#pragma once
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+template <class T, int N> using Array = T[N];
+
+#include "abi.cuh"  // generated from src/abi.rs
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+#define UNROLL _Pragma("unroll")
+#define INFINITY __int_as_float(0x7f800000)
+constexpr u32 FULL_WARP = 0xffffffff;
+
+DEVICE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
+DEVICE u32 round_up(u32 a, u32 b) { return div_ceil(a, b) * b; }
+DEVICE u32 lane_id() { return threadIdx.x % 32; }
+
+// On Hopper a kernel starts while its predecessor still runs. Until `await_inputs` it may read only weights, the
+// step's plan and the KV of earlier steps. What kernels of this step wrote is read past L1, with `fresh`.
+DEVICE void start_next_kernel() {
+#if HOPPER
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void await_inputs() {
+#if HOPPER
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void stamp_time(u64* stamp) {
+    if (threadIdx.x == 0 && blockIdx.x == 0 && blockIdx.y == 0) {
+        u64 now;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+        *stamp = now;
+    }
+}
+
+// Also notes when the predecessor ended, which is all that a profile needs.
+DEVICE void await_inputs(u64* stamp) {
+    await_inputs();
+    stamp_time(stamp);
+}
+
+template <class T> DEVICE T fresh(const void* address) { return __ldcg((const T*)address); }
+template <class T> DEVICE T constant(const void* address) { return __ldg((const T*)address); }
+
+// Accesses under a predicate. A branch would keep the compiler from overlapping the work around them.
+#define UNLESS_ZERO(flag) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p "
+DEVICE void store_if(bool wanted, void* to, uint2 v) {
+    asm volatile(UNLESS_ZERO("%0") "st.global.v2.b32 [%1], {%2, %3}; }" ::"r"((u32)wanted), "l"(to), "r"(v.x), "r"(v.y));
+}
+DEVICE void store_if(bool wanted, void* to, float4 v) {
+    asm volatile(UNLESS_ZERO("%0") "st.global.v4.f32 [%1], {%2, %3, %4, %5}; }"
+                 ::"r"((u32)wanted), "l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+}
+DEVICE float4 fresh_if(bool wanted, const void* from) {
+    float4 v = {};
+    asm volatile(UNLESS_ZERO("%4") "ld.global.cg.v4.f32 {%0, %1, %2, %3}, [%5]; }"
+                 : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "r"((u32)wanted), "l"(from));
+    return v;
+}
+
+DEVICE u32 pack_bf16(f32 low, f32 high) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+DEVICE uint2 pack_bf16(float4 v) { return {pack_bf16(v.x, v.y), pack_bf16(v.z, v.w)}; }
+DEVICE f32 low_bf16(u32 pair) { return __uint_as_float(pair << 16); }
+DEVICE f32 high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+DEVICE float4 unpack_bf16(uint2 v) { return {low_bf16(v.x), high_bf16(v.x), low_bf16(v.y), high_bf16(v.y)}; }
+
+DEVICE f32 from_f16(u16 half) {
+    f32 value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+    return value;
+}
+
+#if HOPPER
+constexpr f32 FP8_MAX = 448;
+
+DEVICE u32 pack_fp8(float4 v) {
+    u16 low, high;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v.y), "f"(v.x));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v.w), "f"(v.z));
+    return low | (u32)high << 16;
+}
+
+DEVICE u32 fp8_pair_to_bf16(u16 pair) {
+    u32 halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+    return pack_bf16(from_f16(halves), from_f16(halves >> 16));
+}
+#endif
+
+DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+DEVICE float4 operator-(float4 a, float4 b) { return {a.x - b.x, a.y - b.y, a.z - b.z, a.w - b.w}; }
+DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
+DEVICE float4 operator*(float4 a, f32 b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
+DEVICE float4 fma4(float4 a, f32 b, float4 c) {
+    return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
+DEVICE f32 sum_of_squares(float4 v) { return fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, v.x * v.x))); }
+DEVICE f32 largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
+
+// A float's bits, changed so that they sort as the float does.
+DEVICE u32 sortable(f32 value) {
+    u32 bits = __float_as_uint(value + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+DEVICE f32 from_sortable(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
+
+struct Sum {
+    template <class T> DEVICE T operator()(T a, T b) const { return a + b; }
+};
+struct Max {
+    template <class T> DEVICE T operator()(T a, T b) const { return max(a, b); }
+};
+
+// Combines the values of each run of LANES lanes, and gives the result to all of them.
+template <u32 LANES = 32, class T, class Op> DEVICE T across_lanes(T value, Op op) {
+    UNROLL for (u32 distance = 1; distance < LANES; distance *= 2) {
+        value = op(value, __shfl_xor_sync(FULL_WARP, value, distance));
+    }
+    return value;
+}
+
+// The same over a whole block, for operations to which zero is neutral.
+template <class T, class Op> DEVICE T across_block(T value, Op op) {
+    __shared__ T of_warp[32];
+    value = across_lanes(value, op);
+    __syncthreads();
+    if (lane_id() == 0) of_warp[threadIdx.x / 32] = value;
+    __syncthreads();
+    return across_lanes(lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : T(0), op);
+}
+
+// The sum over the lanes up to and including this one.
+template <class T> DEVICE T running_sum(T value) {
+    UNROLL for (u32 distance = 1; distance < 32; distance *= 2) {
+        T before = __shfl_up_sync(FULL_WARP, value, distance);
+        if (lane_id() >= distance) value += before;
+    }
+    return value;
+}
+
+// Where a byte of a row lies in a matrix of planes.
+DEVICE u8* at(Planes matrix, u32 row, u32 byte) {
+    return matrix.data + (u64)(byte / LINE) * (matrix.rows * LINE) + (row * LINE + (byte % LINE ^ row % 8 * 16));
+}
+
+// Tensor cores give a thread columns 2q, 2q+1, 2q+8 and 2q+9 of every 16. Output channels are stored in this order so
+// that those are four neighbours, which the thread can write at once.
+DEVICE u32 stored_channel(u32 channel) { return (channel & ~14) | (channel & 2) << 2 | (channel & 12) >> 1; }
+
+// Those four channels from group `group` of 16, for the thread's upper (0) or lower (1) row.
+template <u32 N> DEVICE float4 four_channels(const f32 (&sums)[N], u32 group, u32 half) {
+    u32 i = 8 * group + 2 * half;
+    return {sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
+}
+
+// Copies a row between matrices of planes, with the whole block.
+DEVICE void copy_row(Planes to, u32 to_row, Planes from, u32 from_row, u32 bytes) {
+    for (u32 byte = threadIdx.x * 16; byte < bytes; byte += blockDim.x * 16) {
+        *(uint4*)at(to, to_row, byte) = fresh<uint4>(at(from, from_row, byte));
+    }
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+DEVICE void copy_16_async(u32 to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <u32 PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }

@@ -1,0 +1,126 @@
+// What both matrix product kernels share: the order of tiles, and what becomes of a tile's sums.
+//
+// Defined per variant: TILE_M (rows), TILE_N (channels), EPILOGUE, OPERANDS, BIAS.
+#pragma once
+#include "stream.cuh"
+
+struct Tile {
+    u32 row, rows, channel, expert;
+};
+
+// The tiles of a product, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
+struct Tiles {
+    // Row tiles that pass over the weights together. More reads the weights less often, fewer keeps x in L2.
+    static constexpr u32 BAND = 16;
+
+    const GemmArgs& a;
+    u32 live, down, across;
+
+    DEVICE Tiles(const GemmArgs& a) : a(a) {
+        live = fresh<u32>(a.live);
+        down = a.expert_tiles ? live : div_ceil(live, TILE_M * a.cluster_m);
+        across = div_ceil(a.channels, TILE_N * a.cluster_n);
+    }
+
+    DEVICE u32 count() const { return down * across; }
+
+    DEVICE Tile get(u32 index, u32 rank_m, u32 rank_n) const {
+        if (a.expert_tiles) {
+            const ExpertTile* tile = a.expert_tiles + index / across;
+            u32 channel = (index % across * a.cluster_n + rank_n) * TILE_N;
+            return {fresh<u32>(&tile->row), fresh<u32>(&tile->rows), channel, fresh<u32>(&tile->expert)};
+        }
+        u32 first = index / (BAND * across) * BAND, within = index % (BAND * across), height = min(BAND, down - first);
+        u32 row = ((first + within % height) * a.cluster_m + rank_m) * TILE_M;
+        return {row, min(TILE_M, live - min(row, live)), (within / height * a.cluster_n + rank_n) * TILE_N, 0};
+    }
+};
+
+DEVICE f32 silu(f32 x) { return __fdividef(x, 1 + __expf(-x)); }
+
+// Finishes 16 rows of a tile in one warp. It is made before the sums, so that its loads overlap them.
+struct Epilogue {
+    static constexpr u32 GROUPS = TILE_N / 16;
+    // Groups of the residual stream in flight: more hides more latency, and takes 8 registers each.
+    static constexpr u32 AHEAD = GROUPS < 4 ? GROUPS : 4;
+
+    const GemmArgs& a;
+    const f32* scales;
+    u32 row, first_channel, channel;
+    bool live[2];
+    u64 squares[2];
+    f32 row_scale[2];
+    float4 residual[AHEAD][2];
+
+    DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 warp) : a(a) {
+        u32 in_tile = warp * 16 + lane_id() / 4;
+        scales = a.weight_scales + (u64)tile.expert * a.channels;
+        row = tile.row + in_tile;
+        first_channel = tile.channel;
+        // The mask changes nothing, but tells the compiler which bits of later addresses it can work out.
+        channel = tile.channel & ~((TILE_N & -TILE_N) - 1u) | lane_id() % 4 * 4;
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            live[half] = in_tile + 8 * half < tile.rows;
+            squares[half] = EPILOGUE != ADD_TO_STREAM && a.squares && live[half] ? fresh<u64>(a.squares + row + 8 * half) : 0;
+            row_scale[half] = OPERANDS != BF16 && live[half] ? fresh<f32>(a.row_scales + row + 8 * half) : 1;
+        }
+        if (u32 line = tile.channel + lane_id() * 16; lane_id() < GROUPS && line < a.channels) {
+            if (EPILOGUE == ADD_TO_STREAM) prefetch(a.stream.gain + line);
+            if (OPERANDS == FP8) prefetch(scales + line);
+            if (BIAS) prefetch(a.bias + line);
+        }
+        if (EPILOGUE == ADD_TO_STREAM) {
+            UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
+        }
+    }
+
+    DEVICE static void prefetch(const f32* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+    DEVICE bool has(u32 group, u32 half) const { return live[half] & first_channel + 16 * group < a.channels; }
+
+    DEVICE void load_residual(u32 group) {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            const f32* from = stream_at(a.stream, row, channel + 16 * group) + 8 * half * 16;
+            residual[group % AHEAD][half] = fresh_if(has(group, half), from);
+        }
+    }
+
+    DEVICE float4 value(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) const {
+        float4 v = four_channels(sums, group, half) * row_scale[half];
+        if (OPERANDS == FP8) v = v * constant<float4>(scales + channel + 16 * group);
+        return BIAS ? v + constant<float4>(a.bias + channel + 16 * group) : v;
+    }
+
+    DEVICE void finish(const f32 (&sums)[TILE_N / 2]) {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            if (EPILOGUE != ADD_TO_STREAM && a.squares) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
+        }
+        UNROLL for (u32 group = 0; group < GROUPS; group += EPILOGUE == SWIGLU ? 2 : 1) {
+            UNROLL for (u32 half = 0; half < 2; half++) store(sums, group, half);
+            if (EPILOGUE == ADD_TO_STREAM && group + AHEAD < GROUPS) load_residual(group + AHEAD);
+        }
+        if (EPILOGUE == ADD_TO_STREAM) {
+            UNROLL for (u32 half = 0; half < 2; half++) {
+                u64 total = across_lanes<4>(squares[half], Sum());
+                if (live[half] && lane_id() % 4 == 0) atomicAdd(a.stream.squares + row + 8 * half, total);
+            }
+        }
+    }
+
+    DEVICE void store(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) {
+        u32 below = 8 * half, c = channel + 16 * group;
+        bool wanted = has(group, half);
+        float4 v = value(sums, group, half);
+        if constexpr (EPILOGUE == STORE_BF16) {
+            store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(v));
+        } else if constexpr (EPILOGUE == STORE_F32) {
+            store_if(wanted, a.logits + (u64)(row + below) * a.logits_stride + channel + 16 * group, v * a.factor);
+        } else if constexpr (EPILOGUE == SWIGLU) {
+            // The weight has 16 gate rows, then their 16 up rows.
+            float4 gated = float4{silu(v.x), silu(v.y), silu(v.z), silu(v.w)} * value(sums, group + 1, half);
+            store_if(wanted, at(a.out, row, (c / 32 * 16 + c % 16) * 2) + below * LINE, pack_bf16(gated));
+        } else {
+            squares[half] += write_stream(wanted, a.stream, row, below, c, fma4(v, a.factor, residual[group % AHEAD][half]));
+        }
+    }
+};

@@ -1,0 +1,92 @@
+// Kernels that move whole rows, one block to a row.
+#include "stream.cuh"
+
+// Copies the host's changes from pinned memory to where they belong.
+KERNEL __launch_bounds__(256) patch(const __grid_constant__ PatchArgs a) {
+    Patch patch = a.patches[blockIdx.x];
+    for (u32 i = threadIdx.x; i < patch.words; i += blockDim.x) patch.to[i] = a.words[patch.from + i];
+}
+
+// Starts a token's residual stream, clears its sums of squares, and computes its rotary angles for all layers.
+KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
+    await_inputs(a.stamp);
+    start_next_kernel();
+    u32 token = blockIdx.x;
+    if (token >= *a.live) return;
+    Token place = a.tokens[token];
+    u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
+    for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) a.stream.squares[(u64)norm * a.stream.normed.rows + token] = 0;
+    for (u32 pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
+        f32 sin, cos;
+        sincosf(place.position * a.frequencies[pair], &sin, &cos);
+        a.turns[token * 2 * a.pairs + pair] = cos * a.rope_scale;
+        a.turns[token * 2 * a.pairs + a.pairs + pair] = sin * a.rope_scale;
+    }
+    __syncthreads();
+    write_stream_row(a.stream, token, a.width, [&](u32 channel) {
+        return unpack_bf16(constant<uint2>(at(a.table, row, channel * 2))) * a.factor;
+    });
+}
+
+// Gathers the tokens whose logits are wanted.
+KERNEL __launch_bounds__(256) select(const __grid_constant__ SelectArgs a) {
+    start_next_kernel();
+    u32 token = a.draws[blockIdx.x].token;
+    await_inputs(a.stamp);
+    copy_row(a.to.values, blockIdx.x, a.from.values, token, a.width * 2);
+    if (threadIdx.x == 0) a.to.squares[blockIdx.x] = fresh<u64>(a.from.squares + token);
+}
+
+#if HOPPER
+// Writes a row as E4M3, scaled so that its largest value fits. `value` gives four channels. Returns the scale.
+template <class Value> DEVICE f32 quantize_row(Planes to, u32 row, u32 width, Value value) {
+    f32 largest = 0;
+    _Pragma("unroll 4") for (u32 channel = threadIdx.x * 4; channel < width; channel += blockDim.x * 4) {
+        largest = fmaxf(largest, largest_size(value(channel)));
+    }
+    f32 scale = fmaxf(across_block(largest, Max()), 1e-20f) / FP8_MAX, inverse = 1 / scale;
+    _Pragma("unroll 4") for (u32 channel = threadIdx.x * 4; channel < round_up(width, LINE); channel += blockDim.x * 4) {
+        *(u32*)at(to, row, channel) = channel < width ? pack_fp8(value(channel) * inverse) : 0;
+    }
+    return scale;
+}
+
+// Makes the FP8 input of a product. The row waits in shared memory between the two passes.
+KERNEL __launch_bounds__(1024) quantize(const __grid_constant__ QuantizeArgs a) {
+    extern __shared__ uint4 staged[];
+    start_next_kernel();
+    await_inputs(a.stamp);
+    u32 row = blockIdx.x, live = fresh<u32>(a.live);
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < a.width / 8; i += blockDim.x) staged[i] = fresh<uint4>(at(a.from, row, 16 * i));
+    if (row >= live) return;
+    __syncthreads();
+    f32 scale = quantize_row(a.to, row, a.width, [](u32 channel) { return unpack_bf16(((uint2*)staged)[channel / 4]); });
+    if (threadIdx.x == 0) a.scales[row] = scale;
+}
+#endif
+
+// Moves a checkpoint's rows into a matrix of planes, whose padding is already zero.
+KERNEL __launch_bounds__(256) arrange(const __grid_constant__ ArrangeArgs a) {
+    u32 source_row = a.first_row + blockIdx.x;
+    u32 channel = a.first_channel + source_row / 16 * a.group_stride + source_row % 16, row = stored_channel(channel);
+    u64 first = (u64)blockIdx.x * a.width;
+    if (a.format == FROM_FP8) {
+        for (u32 i = threadIdx.x; i < a.width; i += blockDim.x) *at(a.to, row, i) = a.from[first + i];
+        return;
+    }
+    auto one = [&](u32 i) {
+        if (i >= a.width) return 0.0f;
+        if (a.format == FROM_F32) return ((const f32*)a.from)[first + i];
+        u16 bits = ((const u16*)a.from)[first + i];
+        return a.format == FROM_F16 ? from_f16(bits) : low_bf16(bits);
+    };
+    auto four = [&](u32 i) { return float4{one(i), one(i + 1), one(i + 2), one(i + 3)}; };
+#if HOPPER
+    if (a.scales) {
+        f32 scale = quantize_row(a.to, row, a.width, four);
+        if (threadIdx.x == 0) a.scales[channel] = scale;
+        return;
+    }
+#endif
+    for (u32 i = threadIdx.x * 4; i < a.width; i += blockDim.x * 4) *(uint2*)at(a.to, row, i * 2) = pack_bf16(four(i));
+}

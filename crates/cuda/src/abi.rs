@@ -1,0 +1,366 @@
+//! The constants and structs that host and kernels share. `abi.cuh` is generated from them, so the two cannot drift.
+
+use std::fmt::Write;
+use std::marker::PhantomData;
+
+use tokmill_program as program;
+
+use crate::memory::Ptr;
+
+/// A type with the same layout in Rust and in CUDA C++, for which every bit pattern is a value.
+pub trait Shared: Copy + Send + 'static {
+    fn c_name() -> String;
+}
+
+macro_rules! scalars {
+    ($($name:ident)*) => {$(
+        impl Shared for $name {
+            fn c_name() -> String {
+                stringify!($name).into()
+            }
+        }
+    )*};
+}
+scalars!(u8 u32 u64 f32);
+
+impl<T: Shared> Shared for Ptr<T> {
+    fn c_name() -> String {
+        T::c_name() + "*"
+    }
+}
+
+impl<T: Shared, const N: usize> Shared for [T; N] {
+    fn c_name() -> String {
+        format!("Array<{}, {N}>", T::c_name())
+    }
+}
+
+fn declare<T: Shared>(header: &mut String, field: &str, _: PhantomData<T>) {
+    write!(header, " {} {field};", T::c_name()).expect("writing to a string");
+}
+
+macro_rules! shared {
+    (
+        $($(#[$const_doc:meta])* const $constant:ident = $value:expr;)*
+        ---
+        $($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty),* $(,)? })*
+    ) => {
+        $($(#[$const_doc])* pub const $constant: u32 = $value;)*
+        $(
+            $(#[$doc])*
+            #[repr(C)]
+            #[derive(Clone, Copy, Debug, Default)]
+            pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
+
+            impl Shared for $name {
+                fn c_name() -> String {
+                    stringify!($name).into()
+                }
+            }
+        )*
+
+        pub fn header() -> String {
+            let mut header = String::new();
+            $(header += &format!("constexpr u32 {} = {};\n", stringify!($constant), $constant);)*
+            $(
+                header += concat!("struct ", stringify!($name), " {");
+                $(declare(&mut header, stringify!($field), PhantomData::<$type>);)*
+                header += &format!(" }};\nstatic_assert(sizeof({}) == {});\n", stringify!($name), size_of::<$name>());
+            )*
+            header
+        }
+    };
+}
+
+shared! {
+    const NONE = u32::MAX;
+    const PAGE_TOKENS = program::PAGE_TOKENS as u32;
+    const MAX_BIASES = program::MAX_BIASES as u32;
+    /// Bytes of a row in one plane: the width of the tensor cores' swizzle.
+    const LINE = 128;
+    /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
+    const BARRIER_BYTES = 1024;
+    /// The ring of the plain product kernel. Three of its widest stages fit the smallest card's shared memory.
+    const PLAIN_STAGES = 3;
+    /// Attention items start at multiples of this.
+    const BLOCK_KEYS = 128;
+    /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
+    const SPAN_KEYS = 1024;
+    /// Floats after a partial result's values.
+    const PARTIAL_EXTRA = 8;
+    const RUN_LOGITS = 512;
+    /// Runs in one block of `scan`.
+    const SCAN_RUNS = 8;
+
+    // What a product does with its sums.
+    const STORE_BF16 = 0;
+    const STORE_F32 = 1;
+    const SWIGLU = 2;
+    const ADD_TO_STREAM = 3;
+
+    // What it multiplies. FP8 has a scale for each channel, FP8_BLOCKS one for each plane of 16 channels.
+    const BF16 = 0;
+    const FP8 = 1;
+    const FP8_BLOCKS = 2;
+
+    // What `arrange` reads.
+    const FROM_BF16 = 0;
+    const FROM_F16 = 1;
+    const FROM_F32 = 2;
+    const FROM_FP8 = 3;
+    ---
+    /// The layout of every product's operands: `[plane][row][LINE bytes]`, where 16-byte chunk `c` of a line lies at
+    /// `c ^ row % 8`. That is how tensor cores want shared memory, so any run of rows is one plain copy.
+    struct Planes { data: Ptr<u8>, rows: u32 }
+
+    /// The residual stream and the input of the norm after it; see `stream.cuh`.
+    struct Stream {
+        /// `[channel / 16][token][16]`, so that a warp's part of a tile is contiguous.
+        values: Ptr<f32>,
+        normed: Planes,
+        gain: Ptr<f32>,
+        squares: Ptr<u64>,
+    }
+
+    /// Rows that still lack their 1/rms.
+    struct Normed { values: Planes, squares: Ptr<u64> }
+
+    struct Token {
+        row: u32,
+        position: u32,
+        /// Page times page size, plus the place in the page.
+        slot: u32,
+    }
+
+    struct Patch { to: Ptr<u32>, from: u32, words: u32 }
+    struct PatchArgs { patches: Ptr<Patch>, words: Ptr<u32> }
+
+    struct ArrangeArgs {
+        from: Ptr<u8>,
+        format: u32,
+        width: u32,
+        first_row: u32,
+        to: Planes,
+        first_channel: u32,
+        /// Channels from one group of 16 rows to the next.
+        group_stride: u32,
+        /// If present, rows are quantised and their scales go here.
+        scales: Ptr<f32>,
+    }
+
+    struct EmbedArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        tokens: Ptr<Token>,
+        history: Ptr<u32>,
+        context: u32,
+        table: Planes,
+        width: u32,
+        factor: f32,
+        stream: Stream,
+        norms: u32,
+        frequencies: Ptr<f32>,
+        pairs: u32,
+        rope_scale: f32,
+        /// For each token, its cosines and then its sines.
+        turns: Ptr<f32>,
+    }
+
+    struct QuantizeArgs { stamp: Ptr<u64>, live: Ptr<u32>, from: Planes, to: Planes, scales: Ptr<f32>, width: u32 }
+
+    struct ExpertTile { expert: u32, row: u32, rows: u32 }
+
+    struct GemmArgs {
+        stamp: Ptr<u64>,
+        /// Rows of `x`, or entries of `expert_tiles` if there are any.
+        live: Ptr<u32>,
+        expert_tiles: Ptr<ExpertTile>,
+        x: Planes,
+        weight: Planes,
+        planes: u32,
+        channels: u32,
+
+        /// The most rows of a tile that are live, and so the room for them in a stage.
+        x_rows: u32,
+        /// Planes in a stage.
+        depth: u32,
+        stages: u32,
+        cluster_m: u32,
+        cluster_n: u32,
+        /// Planes of the weight to fetch into L2, beyond those that fit the stages, while the previous kernel ends.
+        prefetch: u32,
+        read_once: u32,
+
+        /// If present, each row is multiplied by its 1/rms.
+        squares: Ptr<u64>,
+        inverse_width: f32,
+        eps: f32,
+        row_scales: Ptr<f32>,
+        weight_scales: Ptr<f32>,
+        bias: Ptr<f32>,
+        factor: f32,
+
+        out: Planes,
+        logits: Ptr<f32>,
+        logits_stride: u32,
+        stream: Stream,
+    }
+
+    /// One layer of the pool: `[page][kv head][keys, values][token][channel]`.
+    struct Kv { data: Ptr<u8>, heads: u32 }
+
+    /// Where attention's results go.
+    struct Heads { count: u32, width: u32, out: Planes, partials: Ptr<f32> }
+
+    struct RotateArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        tokens: Ptr<Token>,
+        qkv: Planes,
+        heads: u32,
+        width: u32,
+        first_key_channel: u32,
+        first_value_channel: u32,
+        q_gain: Ptr<f32>,
+        k_gain: Ptr<f32>,
+        eps: f32,
+        turns: Ptr<f32>,
+        q: Ptr<u8>,
+        kv: Kv,
+    }
+
+    /// Some tokens' queries against keys `first_key..end_key` of a row.
+    struct Item {
+        row: u32,
+        first_member: u32,
+        members: u32,
+        first_key: u32,
+        end_key: u32,
+        /// Every member sees keys `seen_from..seen_to`, which therefore need no mask.
+        seen_from: u32,
+        seen_to: u32,
+        /// Keys before this were stored by earlier steps.
+        settled: u32,
+        /// The item lies in one span, and leaves a partial result.
+        saves: u32,
+        /// It starts from the partial result that a shared prefix left in the middle of the span.
+        resumes: u32,
+    }
+
+    struct Member {
+        token: u32,
+        position: u32,
+        /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
+        first_slot: u32,
+    }
+
+    struct AttentionArgs {
+        stamp: Ptr<u64>,
+        item_count: Ptr<u32>,
+        items: Ptr<Item>,
+        members: Ptr<Member>,
+        page_tables: Ptr<u32>,
+        table_stride: u32,
+        q: Ptr<u8>,
+        kv: Kv,
+        heads: Heads,
+        scale_log2: f32,
+        window: u32,
+    }
+
+    struct Merge { token: u32, first_slot: u32, spans: u32 }
+    struct MergeArgs { stamp: Ptr<u64>, merge_count: Ptr<u32>, merges: Ptr<Merge>, heads: Heads }
+
+    struct Choice {
+        expert: u32,
+        /// After `route`, the place in the expert's queue; after `gather`, the row of the experts' input.
+        row: u32,
+        share: f32,
+    }
+    struct Queues { lengths: Ptr<u32>, choices: Ptr<Choice> }
+
+    struct RouteArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        logits: Ptr<f32>,
+        logits_stride: u32,
+        normalize: u32,
+        queues: Queues,
+    }
+
+    struct GatherArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        queues: Queues,
+        from: Normed,
+        to: Normed,
+        width: u32,
+        tile_rows: u32,
+        tiles: Ptr<ExpertTile>,
+        tile_count: Ptr<u32>,
+        row_count: Ptr<u32>,
+    }
+
+    struct CombineArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        queues: Queues,
+        from: Planes,
+        width: u32,
+        factor: f32,
+        stream: Stream,
+    }
+
+    /// A row's sampling. A temperature of 0 is greedy; `logprobs` may be NONE.
+    struct Settings {
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        log_min_p: f32,
+        repetition: f32,
+        presence: f32,
+        frequency: f32,
+        prompt_len: u32,
+        biases: u32,
+        logprobs: u32,
+        processed: u32,
+    }
+    struct Bias { token: u32, value: f32 }
+
+    /// One pick: the token at `position` of `row`, from the logits of the step's token `token`.
+    struct Draw { token: u32, row: u32, position: u32, given: u32, masked: u32, suppressed: u32, key: [u32; 2] }
+
+    struct SelectArgs { stamp: Ptr<u64>, draws: Ptr<Draw>, from: Normed, to: Normed, width: u32 }
+
+    /// What `scan` found in a run. `raw_best` is infinite if a logit is not finite.
+    struct Run { raw_best: f32, best: f32, winning: f32, winner: u32 }
+
+    struct Alternative { token: u32, logprob: f32 }
+    struct Picked {
+        token: u32,
+        corrupted: u32,
+        logprob: f32,
+        rank: u32,
+        top_count: u32,
+        top: [Alternative; program::MAX_TOP_LOGPROBS],
+    }
+
+    struct SampleArgs {
+        stamp: Ptr<u64>,
+        draws: Ptr<Draw>,
+        settings: Ptr<Settings>,
+        biases: Ptr<Bias>,
+        suppress: Ptr<u32>,
+        masks: Ptr<u32>,
+        history: Ptr<u32>,
+        context: u32,
+        vocab: u32,
+        /// Of `logits` and `scores`, and in bits of `masks`.
+        stride: u32,
+        logits: Ptr<f32>,
+        /// The logits of draws that have masks, biases or penalties, after those.
+        scores: Ptr<f32>,
+        runs: Ptr<Run>,
+        picked: Ptr<Picked>,
+    }
+}

@@ -1,0 +1,48 @@
+//! A kernel launch as plain data, so that a step can be planned, and its kernels compiled, without a device.
+
+use std::any::Any;
+
+use crate::abi::Shared;
+
+/// The card that kernels are built for.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// 90 for compute capability 9.0.
+    pub capability: u32,
+    pub multiprocessors: u32,
+    /// Whether to use Hopper's own instructions. Without them, kernels need only compute capability 8.0.
+    pub hopper: bool,
+}
+
+/// A source file and the constants that it is compiled with.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Variant {
+    pub file: &'static str,
+    pub constants: Vec<(&'static str, u32)>,
+}
+
+impl Variant {
+    pub fn of(file: &'static str) -> Self {
+        Self { file, constants: Vec::new() }
+    }
+}
+
+pub struct Launch {
+    /// What a profile calls it.
+    pub name: &'static str,
+    pub variant: Variant,
+    pub entry: &'static str,
+    pub grid: [u32; 2],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub cluster: u32,
+    /// The kernel's one parameter: its struct from `abi`.
+    pub args: Box<dyn Any + Send>,
+}
+
+impl Launch {
+    pub fn new(variant: Variant, entry: &'static str, blocks: usize, threads: u32, args: impl Shared) -> Self {
+        let grid = [blocks as u32, 1];
+        Self { name: entry, variant, entry, grid, threads, shared_bytes: 0, cluster: 1, args: Box::new(args) }
+    }
+}

@@ -1,0 +1,319 @@
+//! The launches of a step, for a given size.
+
+use std::collections::HashMap;
+
+use tokmill_program::Precision;
+
+use crate::abi::*;
+use crate::items::window;
+use crate::launch::{Launch, Target, Variant};
+use crate::memory::Ptr;
+use crate::model::{AttentionWeights, Branch, Matrix, Mlp, Model, Norm, Routing};
+use crate::scratch::{Scratch, padded_head, page_bytes};
+use crate::tiling::{Product, Tiling, knob};
+
+/// The sizes that steps are padded to. Kernels skip the padding, so a bucket only chooses tiles and grids.
+pub fn bucket(rows: usize) -> usize {
+    match rows {
+        0..=64 => rows.next_power_of_two(),
+        65..=256 => rows.next_multiple_of(64),
+        _ => rows.next_multiple_of((rows.next_power_of_two() / 16).max(128)),
+    }
+}
+
+/// Everything that decides a forward pass's launches.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Size {
+    pub tokens: usize,
+    /// Whether attention has items that resume a span, and spans to merge.
+    pub resumes: bool,
+    pub merges: bool,
+}
+
+/// A model at its addresses.
+pub struct Placed {
+    pub target: Target,
+    pub model: Model,
+    pub scratch: Scratch,
+    pub kv: Ptr<u8>,
+    pub kv_precision: Precision,
+    pub pages: usize,
+}
+
+/// The input of a product.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    x: Planes,
+    /// The norm whose 1/rms is still to be applied.
+    norm: Option<(Ptr<u64>, f32)>,
+    rows: usize,
+    live: Ptr<u32>,
+    routing: Option<&'a Routing>,
+}
+
+struct Pass<'a> {
+    placed: &'a Placed,
+    first_stamp: Ptr<u64>,
+    launches: Vec<Launch>,
+    tilings: HashMap<Product, Tiling>,
+}
+
+impl Placed {
+    /// The stamps of the kernels after the forward pass.
+    pub fn tail_stamps(&self) -> usize {
+        self.scratch.stamp_count - 5
+    }
+
+    fn pass(&self, first_stamp: usize) -> Pass<'_> {
+        let first_stamp = self.scratch.stamps.at(first_stamp);
+        Pass { placed: self, first_stamp, launches: Vec::new(), tilings: HashMap::new() }
+    }
+
+    /// The residual stream as the input of norm `index`: that of a block, or the last.
+    fn stream(&self, index: usize) -> (Stream, Norm) {
+        let Self { model, scratch, .. } = self;
+        let norm = model.blocks.get(index).map_or(model.norm, |block| block.norm);
+        let squares = scratch.squares.at(index * scratch.normed.rows as usize);
+        (Stream { values: scratch.stream, normed: scratch.normed, gain: norm.gain, squares }, norm)
+    }
+
+    /// From the step's tokens to the end of the last block.
+    pub fn forward(&self, size: Size) -> Vec<Launch> {
+        let Self { model, scratch, .. } = self;
+        let mut pass = self.pass(0);
+        let args = EmbedArgs {
+            stamp: pass.stamp(),
+            live: scratch.counts,
+            tokens: scratch.tokens,
+            history: scratch.rows.history,
+            context: scratch.rows.context as u32,
+            table: model.table.values,
+            width: model.padded_width() as u32,
+            factor: model.embed_factor,
+            stream: self.stream(0).0,
+            norms: model.blocks.len() as u32 + 1,
+            frequencies: model.frequencies,
+            pairs: model.pairs as u32,
+            rope_scale: model.rope_scale,
+            turns: scratch.turns,
+        };
+        pass.launches.push(Launch::new(Variant::of("rows.cu"), "embed", size.tokens, 256, args));
+        let mut kv = self.kv;
+        for (index, block) in model.blocks.iter().enumerate() {
+            let (stream, norm) = self.stream(index);
+            let norm = Some((stream.squares, norm.eps));
+            let input = Input { x: stream.normed, norm, rows: size.tokens, live: scratch.counts, routing: None };
+            let result = GemmArgs { stream: self.stream(index + 1).0, factor: block.factor, ..GemmArgs::default() };
+            match &block.branch {
+                Branch::Attention(weights) => {
+                    pass.attention(weights, kv, size, input, result);
+                    kv = kv.at(self.pages * page_bytes(&weights.shape, self.kv_precision));
+                }
+                Branch::Mlp(mlp) => pass.mlp(mlp, input, scratch.gated, ADD_TO_STREAM, result),
+                Branch::Experts(routing, mlp) => pass.experts(routing, mlp, input, result),
+            }
+        }
+        assert!(pass.launches.len() <= self.tail_stamps());
+        pass.launches
+    }
+
+    pub fn logits(&self, picks: usize) -> Vec<Launch> {
+        let Self { model, scratch, .. } = self;
+        let mut pass = self.pass(self.tail_stamps());
+        let (stream, norm) = self.stream(model.blocks.len());
+        let (from, to) = (Normed { values: stream.normed, squares: stream.squares }, scratch.selected);
+        let args = SelectArgs {
+            stamp: pass.stamp(),
+            draws: scratch.sampler.draws,
+            from,
+            to,
+            width: model.padded_width() as u32,
+        };
+        pass.launches.push(Launch::new(Variant::of("rows.cu"), "select", picks, 256, args));
+        let norm = Some((to.squares, norm.eps));
+        let input = Input { x: to.values, norm, rows: bucket(picks), live: scratch.counts.at(1), routing: None };
+        let (logits, logits_stride) = (scratch.sampler.logits, scratch.sampler.stride);
+        let args = GemmArgs { logits, logits_stride, factor: model.logits_factor, ..GemmArgs::default() };
+        pass.product("head", &model.head, input, STORE_F32, args);
+        pass.launches
+    }
+
+    pub fn sample(&self, picks: usize, picked: Ptr<Picked>) -> Vec<Launch> {
+        let stamp = self.scratch.stamps.at(self.tail_stamps() + 2);
+        let args = SampleArgs { stamp, picked, ..self.scratch.sampler };
+        let scan = Launch::new(Variant::of("sample.cu"), "scan", 0, SCAN_RUNS * 32, args);
+        let pick =
+            Launch::new(Variant::of("sample.cu"), "pick", picks, 1024, SampleArgs { stamp: stamp.at(1), ..args });
+        vec![Launch { grid: [args.vocab.div_ceil(SCAN_RUNS * RUN_LOGITS), picks as u32], ..scan }, pick]
+    }
+}
+
+impl Pass<'_> {
+    /// The stamp of the next launch.
+    fn stamp(&self) -> Ptr<u64> {
+        self.first_stamp.at(self.launches.len())
+    }
+
+    /// `args` says where the result goes.
+    fn product(&mut self, name: &'static str, matrix: &Matrix, mut input: Input, epilogue: u32, args: GemmArgs) {
+        let Placed { target, model, scratch, .. } = self.placed;
+        let (quantized, row_scales) = scratch.quantized;
+        if matrix.operands != BF16 {
+            let routed = input.routing.map(|routing| (routing.rows(input.rows), scratch.experts.counts.at(1)));
+            let ((rows, live), width) =
+                (routed.unwrap_or((input.rows, input.live)), matrix.inputs.next_multiple_of(8) as u32);
+            let args =
+                QuantizeArgs { stamp: self.stamp(), live, from: input.x, to: quantized, scales: row_scales, width };
+            // A few rows want many threads each; many rows want many blocks on a multiprocessor.
+            let threads = (width / 8).next_multiple_of(32).min(if rows <= 256 { 768 } else { 256 });
+            let launch = Launch::new(Variant::of("rows.cu"), "quantize", rows, threads, args);
+            self.launches.push(Launch { shared_bytes: 2 * width, ..launch });
+            input.x = quantized;
+        }
+        let (squares, eps) = input.norm.unwrap_or_default();
+        let args = GemmArgs {
+            stamp: self.stamp(),
+            live: input.routing.map_or(input.live, |_| scratch.experts.counts),
+            expert_tiles: input.routing.map_or(Ptr::default(), |_| scratch.experts.tiles),
+            x: input.x,
+            weight: matrix.values,
+            planes: matrix.planes() as u32,
+            channels: matrix.channels() as u32,
+            squares,
+            inverse_width: 1.0 / model.width as f32,
+            eps,
+            row_scales,
+            weight_scales: matrix.scales,
+            bias: matrix.bias,
+            ..args
+        };
+        let product = describe(matrix, input, epilogue);
+        let tiling = self.tilings.entry(product).or_insert_with(|| product.best_tiling(*target));
+        self.launches.push(tiling.launch(name, &product, *target, args));
+    }
+
+    fn mlp(&mut self, mlp: &Mlp, input: Input, gated: Planes, epilogue: u32, result: GemmArgs) {
+        self.product("gate and up", &mlp.gate_up, input, SWIGLU, GemmArgs { out: gated, ..GemmArgs::default() });
+        self.product("down", &mlp.down, Input { x: gated, norm: None, ..input }, epilogue, result);
+    }
+
+    fn attention(&mut self, weights: &AttentionWeights, kv: Ptr<u8>, size: Size, input: Input, result: GemmArgs) {
+        let Placed { target, scratch, kv_precision, .. } = self.placed;
+        let (shape, head) = (&weights.shape, padded_head(&weights.shape));
+        let plan = scratch.plans.iter().find(|plan| plan.shape == *shape).expect("every shape has a plan");
+        let constants = vec![
+            ("HEAD", head as u32),
+            ("GROUP", (shape.heads / shape.kv_heads) as u32),
+            ("KV_FP8", u32::from(*kv_precision == Precision::Fp8)),
+            ("TURNS", knob("TM_TURNS", 1)),
+        ];
+        let variant = |file| Variant { file, constants: constants.clone() };
+        let kv = Kv { data: kv, heads: shape.kv_heads as u32 };
+        let (count, width) = (shape.heads as u32, shape.head_dim as u32);
+        let heads = Heads { count, width, out: plan.attended, partials: scratch.partials };
+
+        self.product("qkv", &weights.qkv, input, STORE_BF16, GemmArgs { out: scratch.qkv, ..GemmArgs::default() });
+        let [q_norm, k_norm] = weights.head_norms.unwrap_or([Norm { gain: Ptr::default(), eps: 0.0 }; 2]);
+        let args = RotateArgs {
+            stamp: self.stamp(),
+            live: input.live,
+            tokens: scratch.tokens,
+            qkv: scratch.qkv,
+            heads: count,
+            width,
+            first_key_channel: weights.starts[1] as u32,
+            first_value_channel: weights.starts[2] as u32,
+            q_gain: q_norm.gain,
+            k_gain: k_norm.gain,
+            eps: q_norm.eps,
+            turns: scratch.turns,
+            q: scratch.q,
+            kv,
+        };
+        let threads = size.tokens * (shape.heads + shape.kv_heads) * head / 8;
+        self.launches.push(Launch::new(variant("heads.cu"), "rotate", threads.div_ceil(256), 256, args));
+
+        for list in 0..=usize::from(size.resumes) {
+            let args = AttentionArgs {
+                stamp: self.stamp(),
+                item_count: plan.counts.at(list),
+                items: plan.items[list],
+                members: plan.members,
+                page_tables: scratch.rows.pages,
+                table_stride: scratch.rows.table_stride as u32,
+                q: scratch.q,
+                kv,
+                heads,
+                scale_log2: shape.scale * std::f32::consts::LOG2_E,
+                window: window(shape),
+            };
+            let tile_bytes = 128 * head as u32 * 2;
+            let (file, threads, shared_bytes) = if target.hopper {
+                // The queries, 128 KiB of keys and values, and the total over spans in f32.
+                ("attention_hopper.cu", 384, BARRIER_BYTES + tile_bytes + (128 << 10) + 2 * tile_bytes)
+            } else {
+                ("attention_plain.cu", 256, 2 * tile_bytes)
+            };
+            let launch = Launch::new(variant(file), "attention", target.multiprocessors as usize, threads, args);
+            self.launches.push(Launch { shared_bytes, ..launch });
+        }
+        if size.merges {
+            let args = MergeArgs { stamp: self.stamp(), merge_count: plan.counts.at(2), merges: plan.merges, heads };
+            let blocks = (size.tokens * shape.heads * head / 4).div_ceil(256).min(2 * target.multiprocessors as usize);
+            self.launches.push(Launch::new(variant("heads.cu"), "merge", blocks, 256, args));
+        }
+        self.product("out", &weights.out, Input { x: plan.attended, norm: None, ..input }, ADD_TO_STREAM, result);
+    }
+
+    fn experts(&mut self, routing: &Routing, mlp: &Mlp, input: Input, result: GemmArgs) {
+        let Placed { target, model, scratch, .. } = self.placed;
+        let (room, width) = (&scratch.experts, model.padded_width() as u32);
+        let constants = vec![("EXPERTS", routing.experts as u32), ("TOP_K", routing.top_k as u32)];
+        let variant = Variant { file: "experts.cu", constants };
+        let (live, queues, (squares, eps)) = (input.live, room.queues, input.norm.expect("a block's input is normed"));
+        let norm = Some((room.gathered.squares, eps));
+        let gathered = Input { x: room.gathered.values, norm, routing: Some(routing), ..input };
+
+        let (logits, logits_stride) = (room.logits, routing.router.channels() as u32);
+        let args = GemmArgs { logits, logits_stride, factor: 1.0, ..GemmArgs::default() };
+        self.product("router", &routing.router, input, STORE_F32, args);
+        let args =
+            RouteArgs { stamp: self.stamp(), live, logits, logits_stride, normalize: routing.normalize.into(), queues };
+        self.launches.push(Launch::new(variant.clone(), "route", input.rows.div_ceil(4), 128, args));
+        let args = GatherArgs {
+            stamp: self.stamp(),
+            live,
+            queues,
+            from: Normed { values: input.x, squares },
+            to: room.gathered,
+            width,
+            tile_rows: describe(&mlp.gate_up, gathered, SWIGLU).routed_tile_m(*target),
+            tiles: room.tiles,
+            tile_count: room.counts,
+            row_count: room.counts.at(1),
+        };
+        self.launches.push(Launch::new(variant.clone(), "gather", input.rows, 256, args));
+        self.mlp(mlp, gathered, room.gated, STORE_BF16, GemmArgs { out: room.results, ..GemmArgs::default() });
+        let (from, factor, stream) = (room.results, result.factor, result.stream);
+        let args = CombineArgs { stamp: self.stamp(), live, queues, from, width, factor, stream };
+        self.launches.push(Launch::new(variant, "combine", input.rows, 512, args));
+    }
+}
+
+fn describe(matrix: &Matrix, input: Input, epilogue: u32) -> Product {
+    let (experts, likely_rows) = input.routing.map_or((1, input.rows), |routing| {
+        let chance = routing.top_k as f64 / routing.experts as f64;
+        let busy = routing.experts as f64 * (1.0 - (1.0 - chance).powi(input.rows as i32));
+        (busy.round() as usize, ((input.rows * routing.top_k) as f64 / busy).round() as usize)
+    });
+    Product {
+        epilogue,
+        operands: matrix.operands,
+        channels: matrix.channels() as u32,
+        planes: matrix.planes() as u32,
+        rows: input.rows as u32,
+        experts: experts as u32,
+        likely_rows: likely_rows as u32,
+        routed: input.routing.is_some(),
+    }
+}

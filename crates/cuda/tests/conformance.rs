@@ -1,0 +1,4 @@
+tokmill_conformance::tests!(
+    #[ignore = "needs a GPU"]
+    tokmill_cuda::Cuda
+);
