@@ -103,7 +103,7 @@ impl Platform for CpuWith {
             format!("{} CPU, {} kernels, threads: {}", env::consts::ARCH, self.kernels.name(), self.threads);
         // Prefill is at full speed from about a hundred tokens a step. Past that, a longer step only makes the other
         // streams wait, so the budget follows the threads.
-        let step_tokens = (64 * self.threads.get()).clamp(256, 1024);
+        let step_tokens = (32 * self.threads.get()).clamp(256, 1024);
         Ok(Device { description, total_memory, free_memory, batching: Batching { rows: 64, step_tokens } })
     }
 

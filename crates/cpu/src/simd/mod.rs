@@ -46,15 +46,12 @@ pub struct Kernels(Set);
 impl Kernels {
     /// The fastest first. The last is always the portable one.
     pub fn available() -> Vec<Self> {
-        let mut sets = vec![Set::Portable];
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
-            sets.push(Set::Avx2);
-            if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-                sets.push(Set::Avx512);
-            }
+            let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
+            return avx512.then_some(Set::Avx512).into_iter().chain([Set::Avx2, Set::Portable]).map(Self).collect();
         }
-        sets.into_iter().rev().map(Self).collect()
+        vec![Self(Set::Portable)]
     }
 
     pub fn name(self) -> &'static str {
