@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use tokmill_program::{Interpreter, Logprobs, Platform};
+use tokmill_program::{Interpreter, Logprobs, Platform, Precision};
 
 use crate::driver::{Driver, STEP_TOKENS, Seen};
 use crate::model::{LOGIT_SPREAD, Model};
@@ -26,22 +26,27 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
     compare(platform, model, &texts(&[sizes.iter().sum::<usize>() + 1]), &sizes)
 }
 
-/// The most that the mean error of a logprob may be.
+/// The most that the mean error of a logprob may be: its rms error if a platform rounds wherever it can.
 ///
-/// Rounding to 8 significant bits (bf16) changes a value by 0.17% rms, and to 4 bits (FP8) by 16 times that. A platform
-/// may round each op's result, and the weights of an f16 or f32 checkpoint: about 16 independent roundings a layer. Half
-/// of them reach the attention scores, which multiplies their effect by the sharpness, and a layer's error passes
-/// through the scores of the next, so errors add linearly over layers. In FP8 only the operands of products are rounded,
-/// half as many. A logit's error is the relative error times the logits' spread. This is the rms error if all of that
-/// reaches the logits undiluted by the residual stream; `tests/faults.rs` holds it between rounding and real faults.
+/// Rounding to 8 significant bits (bf16) changes a value by 0.17% rms, and to 4 bits (FP8) by 16 times that. In bf16 a
+/// platform may round each op's result, and the weights of an f16 or f32 checkpoint: about 16 independent roundings on
+/// the way through a layer. In FP8 it rounds both operands of a product, or keys and values: about 4, or 2. Half of the
+/// roundings reach the attention scores, where the sharpness multiplies them. A layer's error passes through the scores
+/// of the next, so errors add up linearly over layers. The logits' spread turns the relative error into a logprob's.
+///
+/// FP8's tolerance is several times wider, so its checks catch wrong scales and layouts, not subtle faults.
 fn tolerance(model: &Model) -> f32 {
-    let (rounding, count) = if model.uses_fp8() { (16.0 * 0.0017, 4.0) } else { (0.0017, 16.0) };
-    let per_layer = rounding * (count / 2.0 * (1.0 + model.sharpness().powi(2))).sqrt();
-    per_layer * model.layers as f32 * LOGIT_SPREAD * DILUTION
+    const BF16: f32 = 0.0017;
+    /// A branch's size against that of the residual stream once it has joined.
+    const BRANCH_SHARE: f32 = 0.7;
+    let (rounding, count) = match (model.has_fp8_weights(), model.kv) {
+        (true, _) => (16.0 * BF16, 4.0),
+        (false, Precision::Fp8) => (16.0 * BF16, 2.0),
+        (false, Precision::Auto) => (BF16, 16.0),
+    };
+    let per_layer = BRANCH_SHARE * rounding * (count / 2.0 * (1.0 + model.sharpness().powi(2))).sqrt();
+    per_layer * model.layers as f32 * LOGIT_SPREAD
 }
-
-/// A branch is at most this share of the residual stream that it joins.
-const DILUTION: f32 = 0.7;
 
 /// How far one logprob may exceed the mean's tolerance. Among thousands of near-normal errors the largest is five times
 /// their mean, and sharp attention makes some positions more sensitive than others.

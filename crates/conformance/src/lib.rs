@@ -108,6 +108,7 @@ checks! { $
     accuracy_fp8_kv: accuracy::sweep(SMALL_128.fp8_kv(), 400, 256),
     accuracy_fp8_kv_64: accuracy::sweep(QWEN2.window(37).fp8_kv(), 300, 256),
 
+    same_bits_small: same_bits::short(SMALL, 64),
     same_bits_llama: same_bits::short(LLAMA.untied(), 256),
     same_bits_qwen3: same_bits::short(QWEN3, 1024),
     same_bits_window: same_bits::short(QWEN2.window(37), 256),

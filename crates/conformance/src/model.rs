@@ -53,15 +53,15 @@ pub struct Mixture {
 }
 
 impl Model {
-    /// Whether a platform may round activations, weights or KV to FP8.
-    pub fn uses_fp8(&self) -> bool {
-        self.storage.is_fp8() || self.weights == Precision::Fp8 || self.kv == Precision::Fp8
+    /// If so, a platform may round the activations that they multiply to FP8 too.
+    pub fn has_fp8_weights(&self) -> bool {
+        self.storage.is_fp8() || self.weights == Precision::Fp8
     }
 
     /// The standard deviation of attention scores. A few keys take most of each softmax, so one wrong key shows.
     /// It also multiplies the rounding errors of queries and keys, so models in FP8 have less of it.
     pub fn sharpness(&self) -> f32 {
-        if self.uses_fp8() { 1.5 } else { 2.5 }
+        if self.has_fp8_weights() || self.kv == Precision::Fp8 { 1.5 } else { 2.5 }
     }
 
     pub fn program(&self) -> Program {

@@ -1,0 +1,264 @@
+//! The checks pass the interpreter, and fail it once a fault is planted in it.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokmill_conformance::Check;
+use tokmill_program::{
+    Device, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step, StepOutput,
+    Unavailable, Weight,
+};
+
+/// The interpreter, with one thing changed on its way in or out.
+#[derive(Clone, Copy)]
+enum Fault {
+    Ops(fn(&mut Op)),
+    Options(fn(&mut Options)),
+    Steps(fn(&mut Step)),
+    Sampling(fn(&mut Sampling)),
+    Masks(fn(&mut Vec<Mask>)),
+    /// Given every step so far, changes the picks of the last.
+    Picks(fn(&[Step], &mut [Pick])),
+    /// Each span runs to its end before the next one starts.
+    SpanBySpan,
+}
+
+impl Platform for Fault {
+    fn name(&self) -> &'static str {
+        "faulty"
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        Interpreter.probe()
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let (mut ops, mut options) = (program.ops().to_vec(), options.clone());
+        match self {
+            Fault::Ops(change) => ops.iter_mut().for_each(change),
+            Fault::Options(change) => change(&mut options),
+            _ => {}
+        }
+        let mut program = Program::default();
+        ops.into_iter().for_each(|op| _ = program.push(op));
+        let inner = Interpreter.compile(&program, &options)?;
+        Ok(Box::new(Faulty { fault: *self, inner, steps: Vec::new(), done: VecDeque::new() }))
+    }
+}
+
+struct Faulty {
+    fault: Fault,
+    inner: Box<dyn Runner>,
+    steps: Vec<Step>,
+    done: VecDeque<StepOutput>,
+}
+
+impl Runner for Faulty {
+    fn pages(&self) -> usize {
+        self.inner.pages()
+    }
+
+    fn forward(&mut self, step: Step) -> Result<()> {
+        self.steps.push(step);
+        Ok(())
+    }
+
+    fn sample(&mut self, mut masks: Vec<Mask>) -> Result<()> {
+        let mut parts = vec![self.steps.last().unwrap().clone()];
+        match self.fault {
+            Fault::Steps(change) => change(&mut parts[0]),
+            Fault::Sampling(change) => parts[0].admissions.iter_mut().for_each(|new| change(&mut new.sampling)),
+            Fault::Masks(change) => change(&mut masks),
+            Fault::SpanBySpan => {
+                let later = parts[0].spans.split_off(1);
+                parts.extend(later.into_iter().map(|span| Step { admissions: Vec::new(), spans: vec![span] }));
+            }
+            _ => {}
+        }
+        let mut output = StepOutput::default();
+        for part in parts {
+            self.inner.forward(part)?;
+            self.inner.sample(masks.clone())?;
+            output.picks.extend(self.inner.wait()?.picks);
+        }
+        if let Fault::Picks(change) = self.fault {
+            change(&self.steps, &mut output.picks);
+        }
+        self.done.push_back(output);
+        Ok(())
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        Ok(self.done.pop_front().unwrap())
+    }
+}
+
+#[track_caller]
+fn assert_caught(check: &str, says: &str, fault: Fault) {
+    match (Check::named(check).run)(&fault) {
+        Ok(measured) => panic!("{check} missed the fault: {measured}"),
+        Err(error) => assert!(format!("{error:#}").contains(says), "{check} failed for another reason: {error:#}"),
+    }
+}
+
+/// Plants a fault in each op that matches a pattern, and expects an accuracy check to catch it.
+macro_rules! assert_inaccurate {
+    ($check:literal, $op:pat $(if $guard:expr)? => $change:expr) => {
+        let change = |op: &mut Op| match op {
+            $op $(if $guard)? => $change,
+            _ => {}
+        };
+        assert_caught($check, "mean error", Fault::Ops(change))
+    };
+}
+
+/// Replaces each value of a weight, given its column.
+fn rewrite(weight: &mut Weight, change: impl Fn(usize, f32) -> f32) {
+    let values = (0..weight.rows).flat_map(|row| weight.row(row).into_iter().enumerate());
+    let bytes: Vec<u8> = values.flat_map(|(col, value)| change(col, value).to_le_bytes()).collect();
+    *weight = Weight::new(&weight.name, [weight.rows, weight.cols], Format::F32, Arc::new(bytes), 0);
+}
+
+fn round_to_bits(weight: &mut Weight, significant: u32) {
+    let dropped = 24 - significant;
+    rewrite(weight, |_, value| f32::from_bits((value.to_bits() + (1 << (dropped - 1))) >> dropped << dropped));
+}
+
+fn edit_rope(rope: &mut Arc<Rope>, change: fn(&mut Rope)) {
+    change(Arc::make_mut(rope));
+}
+
+fn flip_last_bits(picks: &mut [Pick]) {
+    for logprobs in picks.iter_mut().filter_map(|pick| pick.logprobs.as_mut()) {
+        logprobs.logprob = logprobs.logprob.next_up();
+    }
+}
+
+fn corrupt(picks: &mut [Pick]) {
+    picks.iter_mut().for_each(|pick| (pick.corrupted, pick.logprobs) = (true, None));
+}
+
+#[test]
+fn the_interpreter_passes() {
+    for name in ["brief_dense", "brief_window", "brief_moe", "same_bits_small", "sampler_everything"] {
+        Check::named(name).assert(&Interpreter);
+    }
+}
+
+#[test]
+fn rounding_to_bf16_passes_and_three_bits_fewer_fails() {
+    let to_bf16 = |op: &mut Op| {
+        if let Op::Linear { weight, .. } | Op::Embed { table: weight } | Op::Norm { gain: weight, .. } = op {
+            round_to_bits(weight, 8);
+        }
+    };
+    Check::named("accuracy_f32").assert(&Fault::Ops(to_bf16));
+    assert_inaccurate!("accuracy_f32", Op::Linear { weight, .. } => round_to_bits(weight, 5));
+}
+
+#[test]
+fn faults_in_attention_are_caught() {
+    assert_inaccurate!("brief_dense", Op::Attention { shape, .. } => shape.scale *= 1.04);
+    assert_inaccurate!("brief_dense", Op::Attention { shape, .. } => shape.window = Some(165));
+    assert_inaccurate!("brief_window", Op::Attention { shape, .. } => shape.window = shape.window.map(|w| w + 1));
+    assert_inaccurate!("brief_window", Op::Attention { shape, .. } => shape.window = Some(37));
+    assert_inaccurate!("brief_window", Op::Rope { rope, .. } => edit_rope(rope, |rope| rope.scale = 1.0));
+    assert_inaccurate!("brief_dense", Op::Rope { rope, .. } => edit_rope(rope, |rope| rope.frequencies[5] *= 1.05));
+    assert_inaccurate!("accuracy_fp8_kv", Op::Attention { shape, .. } => shape.window = Some(256));
+}
+
+#[test]
+fn faults_in_norms_and_products_are_caught() {
+    assert_inaccurate!("brief_dense", Op::Norm { eps, .. } => *eps = 0.0);
+    assert_inaccurate!("brief_dense", Op::Norm { gain, .. } if gain.cols == 128 => rewrite(gain, |_, g| g.max(1.0)));
+    assert_inaccurate!("brief_window", Op::Linear { bias, weight, .. } if weight.rows == 64 => *bias = None);
+    assert_inaccurate!("brief_moe", Op::Scale { factor, .. } if *factor == 0.22 => *factor = 0.25);
+    assert_inaccurate!("brief_multiples_of_8", Op::Linear { weight, .. } if weight.cols == 328 => {
+        rewrite(weight, |col, value| if col < 320 { value } else { 0.0 })
+    });
+    assert_inaccurate!("accuracy_fp8_per_tensor", Op::Linear { weight, .. } if weight.cols == 384 => {
+        rewrite(weight, |_, value| 2.0 * value)
+    });
+    assert_inaccurate!("accuracy_fp8_partial_blocks", Op::Linear { weight: Weight { format: Format::Fp8(blocks), .. }, .. } => {
+        let scales = Arc::make_mut(&mut blocks.values);
+        scales[scales.len() - 1] = scales[scales.len() - 2];
+    });
+    assert_caught("brief_dense", "mean error", Fault::Options(|options| options.vocab += 1));
+}
+
+#[test]
+fn faults_in_experts_are_caught() {
+    assert_inaccurate!("brief_moe", Op::Route { normalize, .. } => *normalize = false);
+    assert_inaccurate!("brief_moe", Op::Route { top_k, .. } => *top_k -= 1);
+    assert_inaccurate!("brief_moe", Op::Experts { experts, .. } => experts[39] = experts[38].clone());
+    assert_inaccurate!("brief_moe", Op::Linear { weight, .. } if weight.rows == 40 => rewrite(weight, |_, w| 0.7 * w));
+}
+
+#[test]
+fn a_last_bit_that_depends_on_the_step_is_caught() {
+    let in_crowds = |steps: &[Step], picks: &mut [Pick]| {
+        if steps.last().unwrap().spans.len() == 257 {
+            flip_last_bits(picks);
+        }
+    };
+    assert_caught("same_bits_small", "in a crowd: 257 of", Fault::Picks(in_crowds));
+    let past_a_span = |steps: &[Step], picks: &mut [Pick]| {
+        if steps.last().unwrap().spans.iter().filter(|span| span.len == 1 && span.start > 2048).count() > 1 {
+            flip_last_bits(picks);
+        }
+    };
+    assert_caught("brief_shared_pages", "in groups that share pages:", Fault::Picks(past_a_span));
+}
+
+#[test]
+fn attending_before_a_later_span_has_stored_is_caught() {
+    assert_caught("same_bits_small", "over pages filled in the same step:", Fault::SpanBySpan);
+}
+
+#[test]
+fn reading_nan_from_an_old_page_is_caught() {
+    let stale = |steps: &[Step], picks: &mut [Pick]| {
+        let pages = |step: &Step| step.spans.iter().flat_map(|span| span.new_pages.clone()).collect::<HashSet<_>>();
+        let all_poison =
+            |step: &Step| step.admissions.iter().any(|new| new.tokens.iter().all(|&id| id == new.tokens[0]));
+        if let [.., before, last] = steps
+            && all_poison(before)
+            && !pages(before).is_disjoint(&pages(last))
+        {
+            corrupt(picks);
+        }
+    };
+    assert_caught("same_bits_small", "on and beside pages of NaN:", Fault::Picks(stale));
+}
+
+#[test]
+fn nan_that_goes_unreported_is_caught() {
+    let flush = |op: &mut Op| {
+        if let Op::Embed { table } = op {
+            rewrite(table, |_, value| if value.is_nan() { 0.0 } else { value });
+        }
+    };
+    assert_caught("same_bits_small", "must give a corrupted pick", Fault::Ops(flush));
+}
+
+#[test]
+fn faults_in_sampling_are_caught() {
+    let caught = |check, fault| assert_caught(check, "picks differ", fault);
+    caught("sampler_temperature", Fault::Sampling(|sampling| sampling.seed &= 0xffff_ffff));
+    caught("sampler_temperature", Fault::Sampling(|sampling| sampling.temperature *= 1.001));
+    caught("sampler_greedy", Fault::Sampling(|sampling| sampling.temperature += 1e-4));
+    caught("sampler_top_k", Fault::Sampling(|sampling| sampling.top_k += usize::from(sampling.top_k > 0)));
+    caught("sampler_top_p", Fault::Sampling(|sampling| sampling.top_p *= 1.001));
+    caught("sampler_min_p", Fault::Sampling(|sampling| sampling.min_p *= 0.98));
+    caught("sampler_penalties", Fault::Sampling(|sampling| sampling.presence_penalty = 0.0));
+    caught("sampler_bias", Fault::Sampling(|sampling| sampling.bias.truncate(512)));
+    caught("sampler_min_tokens", Fault::Sampling(|sampling| sampling.min_tokens += 1));
+    caught("sampler_scoring", Fault::Sampling(|sampling| sampling.processed_logprobs = false));
+    caught("sampler_masks", Fault::Masks(|masks| masks.retain(|mask| !mask.allowed.is_empty())));
+    caught("sampler_masks", Fault::Masks(|masks| masks.iter_mut().for_each(|mask| mask.allowed.resize(32, !0))));
+    let forget_generated =
+        |step: &mut Step| step.admissions.iter_mut().for_each(|new| new.prompt_len = new.tokens.len());
+    caught("sampler_penalties", Fault::Steps(forget_generated));
+    caught("sampler_min_tokens", Fault::Steps(forget_generated));
+}
