@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, logging
 
 MEAN_RATIO = 1.25
 LARGEST_RATIO = 2.0
@@ -98,12 +98,12 @@ def transformers_logprobs(model: str | Path, ids: list[int], dtype: Any) -> list
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
     tokens = torch.tensor([ids], device=device)
     logprobs: list[float] = []
-    cache = None
+    cache = DynamicCache(config=network.config)
     with torch.inference_mode():
         for inputs, targets in zip(*(t.split(CHUNK_TOKENS, 1) for t in (tokens[:, :-1], tokens[:, 1:])), strict=True):
-            output = network(inputs, past_key_values=cache, use_cache=True)
-            cache = output.past_key_values
-            logprobs += output.logits.float().log_softmax(-1).gather(-1, targets[..., None]).flatten().tolist()
+            # By position: the cache's keyword differs between versions of transformers, and unknown ones are ignored.
+            logits = network(inputs, None, None, cache, use_cache=True).logits
+            logprobs += logits.float().log_softmax(-1).gather(-1, targets[..., None]).flatten().tolist()
     return logprobs
 
 
@@ -146,6 +146,7 @@ def main() -> None:
     if len(ids) < 2:
         parser.error(f"scoring needs at least 2 tokens, and the prompt has {len(ids)}")
 
+    logging.disable_progress_bar()
     reference = Reference(args.model, ids)
     print(f"transformers in bf16, {len(ids)} tokens: {reference.bf16}", flush=True)
     passed = 0

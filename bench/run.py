@@ -134,7 +134,8 @@ def against(value: float, figure: str, target: str) -> str:
 
 def report(run: Run, figures: dict[str, Any]) -> None:
     workload = figures.pop("workload")
-    untargeted = {"figure": "output_tok_s", "vllm": "-", "first": "-", "lead": "-"}
+    headline = "output_tok_s" if WORKLOADS[workload].output > 1 else "ttft_p50_ms"
+    untargeted = {"figure": headline, "vllm": "-", "first": "-", "lead": "-"}
     rows = [row for row in run.targets if row["workload"] == workload] or [untargeted]
     values = [figures.pop(row["figure"]) for row in rows]
     others = " ".join(f"{figure}={value}" for figure, value in figures.items())
