@@ -53,7 +53,7 @@ impl Engine {
         let tokenizer = Arc::new(tokenizer?);
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let vocab = tokenizer.vocab_size().min(model.vocab);
-        let options = config.options(model.context, vocab, device.batching)?;
+        let options = config.options(model.context, vocab, platform.batching(&device, &model.program))?;
         let runner = platform.compile(&model.program, &options)?;
 
         let mut eos = model.eos;

@@ -11,6 +11,11 @@ pub trait Platform: Send + Sync {
     /// The device that `compile` would use, or why there is none.
     fn probe(&self) -> Result<Device, Unavailable>;
 
+    /// What suits `program` on the device that `probe` found, unless the user says otherwise.
+    fn batching(&self, device: &Device, _program: &Program) -> Batching {
+        device.batching
+    }
+
     /// Loads the weights and takes all the memory that any legal step needs.
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>>;
 }
@@ -21,7 +26,7 @@ pub struct Device {
     pub description: String,
     pub total_memory: u64,
     pub free_memory: u64,
-    /// What suits this device, unless the user says otherwise.
+    /// What suits this device, before the model is known.
     pub batching: Batching,
 }
 
