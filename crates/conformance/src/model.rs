@@ -42,7 +42,7 @@ pub struct Model {
 
 /// Rounding flips a near-tie between two experts, and a flip looks like a fault. So these models have no near-ties:
 /// each expert has a residual channel that only the embedding writes, positive for `top_k` of them and negative for the
-/// rest. A router reads those channels strongly, which settles the choice, and all others weakly, which moves the shares.
+/// rest. A router reads those channels strongly, which settles the choice, and others weakly, which moves the shares.
 #[derive(Clone, Copy, Debug)]
 pub struct Mixture {
     pub experts: usize,

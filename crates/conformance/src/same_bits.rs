@@ -110,7 +110,7 @@ fn beside_poison(driver: &mut Driver, texts: &[Text]) -> Result<()> {
     Ok(())
 }
 
-/// Each group is an owner, how many of its pages are shared, and how many rows share them. The first row of a group goes
+/// Each group is an owner, how many of its pages are shared, and how many rows share them. A group's first row goes
 /// on with the owner's text, and each other one with a text of its own.
 fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<()> {
     const DECODES: usize = 4;
@@ -151,7 +151,7 @@ fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<(
     })
 }
 
-/// Generates after the first `pages` of a text, scores the result as a prompt, and generates it again with a preemption.
+/// Generates after the first `pages` of a text, scores the result as a prompt, and generates it again, preempted.
 fn generation(ledger: &mut Ledger, owner: RequestId, pages: usize) -> Result<()> {
     const TOKENS: usize = 20;
     let generate = |driver: &mut Driver, id: RequestId, count: usize| {
@@ -228,7 +228,8 @@ impl Ledger {
         match faults.iter().max_by(|a, b| a.0.total_cmp(&b.0)) {
             None => self.passed.push(name),
             Some((distance, worst)) => self.failures.push(format!(
-                "{name}: {} of {} picks differ, by up to {distance:e}, in steps of {sizes:?} tokens\n  first: {}\n  worst: {worst}",
+                "{name}: {} of {} picks differ, by up to {distance:e}, in steps of {sizes:?} tokens\n  \
+                 first: {}\n  worst: {worst}",
                 faults.len(),
                 picks.len(),
                 faults[0].1

@@ -209,8 +209,9 @@ fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
     shown.suppress.truncate(4);
     let mask = seen.mask().map(|words| (words.len(), words.iter().map(|word| word.count_ones()).sum::<u32>()));
     bail!(
-        "{} from the {seen}\n    got      {got:?}\n    expected {expected:?}\n    their logits: {} and {}\n    {shown:?}\n    \
-         {biases} biases, {suppressed} suppressed, mask (words, bits) {mask:?}, a prompt of {} in {tokens:?}",
+        "{} from the {seen}\n    got      {got:?}\n    expected {expected:?}\n    their logits: {} and {}\n    \
+         {shown:?}\n    {biases} biases, {suppressed} suppressed, mask (words, bits) {mask:?}, \
+         a prompt of {} in {tokens:?}",
         if seen.drawn { "drawn" } else { "scored" },
         logits[got.token as usize],
         logits[expected.token as usize],

@@ -180,7 +180,8 @@ fn faults_in_norms_and_products_are_caught() {
     assert_inaccurate!("accuracy_fp8_per_tensor", Op::Linear { weight, .. } if weight.cols == 384 => {
         rewrite(weight, |_, value| 2.0 * value)
     });
-    assert_inaccurate!("accuracy_fp8_partial_blocks", Op::Linear { weight: Weight { format: Format::Fp8(blocks), .. }, .. } => {
+    assert_inaccurate!("accuracy_fp8_partial_blocks", Op::Linear { weight, .. } => {
+        let Format::Fp8(blocks) = &mut weight.format else { return };
         let scales = Arc::make_mut(&mut blocks.values);
         scales[scales.len() - 1] = scales[scales.len() - 2];
     });
