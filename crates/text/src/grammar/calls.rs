@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::lark::{any_literal, check_size, json_schema, literal};
+use super::lark::{any_literal, check_properties, check_size, json_schema, literal};
 use crate::Tokenizer;
 use crate::reply::{Tool, ToolFormat, VALUE_ENDS, is_free_text, other_keyword};
 
@@ -75,6 +75,7 @@ fn tagged_call(tool: &Tool) -> Result<String> {
     if let Some(keyword) = other_keyword(schema, &enforced) {
         bail!("{keyword} at the top of the parameters cannot be enforced in the qwen3_coder format");
     }
+    check_properties(schema)?;
     let none = Map::new();
     let properties = schema["properties"].as_object().unwrap_or(&none);
     let required: Vec<_> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();

@@ -1,7 +1,8 @@
 //! Translates GBNF, the grammar notation of llama.cpp and XGrammar, into Lark.
 //!
 //! llguidance is fast inside a terminal and slow from one to the next, so every part of the grammar that does not
-//! recurse becomes one terminal.
+//! recurse becomes one terminal. A terminal takes all the text that it can, so between recursive rules a run of
+//! whitespace stays outside: it would swallow a line end that the next rule needs.
 
 use std::collections::HashMap;
 
@@ -11,6 +12,8 @@ use super::lark::literal;
 
 /// Parentheses inside parentheses.
 const MAX_DEPTH: usize = 100;
+/// Rules and groups. One byte of GBNF can add a link to a chain, so its size alone would not bound the stack.
+const MAX_RULES: usize = 4000;
 
 /// A rule's alternatives, each a sequence. A group in parentheses is a rule without a name.
 type Rule = Vec<Vec<Item>>;
@@ -24,6 +27,8 @@ struct Item {
 enum Atom {
     /// A Lark string or regex.
     Text(String),
+    /// The same, where it matches only whitespace.
+    Blank(String),
     Rule(usize),
 }
 
@@ -38,16 +43,19 @@ pub fn to_lark(text: &str) -> Result<String> {
         anyhow!("the grammar is not valid GBNF: line {line}: {error}")
     })?;
     let Parser { rules, names, .. } = parser;
+    ensure!(rules.len() <= MAX_RULES, "the grammar has {} rules and groups, the limit is {MAX_RULES}", rules.len());
     if let Some(name) = names.iter().filter(|&(_, &rule)| rules[rule].is_empty()).map(|(name, _)| name).min() {
         bail!("the grammar uses the rule {name:?}, but does not define it");
     }
     let root = *names.get("root").context("the grammar has no rule named \"root\"")?;
 
-    let flat = flat_rules(&rules);
+    let recursive = !flat_rules(&rules, |_| false)[root];
+    let stays_outside = |item: &Item| recursive && matches!(item.atom, Atom::Blank(_)) && !item.repeat.is_empty();
+    let flat = flat_rules(&rules, stays_outside);
     let name = |rule: usize| format!("{}{rule}", if flat[rule] { 'T' } else { 'r' });
-    let is_flat = |item: &Item| item.rule().is_none_or(|rule| flat[rule]);
+    let is_flat = |item: &Item| !stays_outside(item) && item.rule().is_none_or(|rule| flat[rule]);
     let spell = |item: &Item| match &item.atom {
-        Atom::Text(text) => format!("{text}{}", item.repeat),
+        Atom::Text(text) | Atom::Blank(text) => format!("{text}{}", item.repeat),
         Atom::Rule(rule) => format!("{}{}", name(*rule), item.repeat),
     };
     let mut lines = vec![format!("start: {}", name(root))];
@@ -77,11 +85,18 @@ impl Item {
     }
 }
 
-/// Which rules reach no recursion: those that use no rule, then those that use only such rules, and so on.
-fn flat_rules(rules: &[Rule]) -> Vec<bool> {
+impl Atom {
+    fn text(lark: String, blank: bool) -> Self {
+        if blank { Self::Blank(lark) } else { Self::Text(lark) }
+    }
+}
+
+/// Which rules can be terminals: those that use no rule, then those that use only such rules, and so on.
+fn flat_rules(rules: &[Rule], stays_outside: impl Fn(&Item) -> bool) -> Vec<bool> {
     let mut users = vec![Vec::new(); rules.len()];
     let mut unsettled = vec![0; rules.len()];
     for (rule, alternatives) in rules.iter().enumerate() {
+        unsettled[rule] = alternatives.iter().flatten().filter(|item| stays_outside(item)).count();
         for used in alternatives.iter().flatten().filter_map(Item::rule) {
             users[used].push(rule);
             unsettled[rule] += 1;
@@ -146,9 +161,9 @@ impl<'a> Parser<'a> {
             while !self.eat_here("\"") {
                 text.push(self.character()?);
             }
-            Ok(Atom::Text(literal(&text)))
+            Ok(Atom::text(literal(&text), text.trim().is_empty()))
         } else if self.eat("[") {
-            self.class().map(Atom::Text)
+            self.class()
         } else if self.eat(".") {
             Ok(Atom::Text("/(?s:.)/".into()))
         } else if self.eat("(") {
@@ -162,19 +177,21 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn class(&mut self) -> Result<String> {
-        let mut class = String::from(if self.eat_here("^") { "/[^" } else { "/[" });
+    fn class(&mut self) -> Result<Atom> {
+        let negated = self.eat_here("^");
+        let (mut class, mut blank) = (String::from(if negated { "/[^" } else { "/[" }), !negated);
         while !self.eat_here("]") {
             if let Some(short) = [r"\d", r"\w", r"\s"].into_iter().find(|short| self.eat_here(short)) {
                 class += &llguidance::regex_to_lark(short, "dws");
+                blank &= short == r"\s";
                 continue;
             }
-            class += &format!("\\x{{{:x}}}", u32::from(self.character()?));
-            if !self.rest.starts_with("-]") && self.eat_here("-") {
-                class += &format!("-\\x{{{:x}}}", u32::from(self.character()?));
-            }
+            let first = self.character()?;
+            let last = if !self.rest.starts_with("-]") && self.eat_here("-") { self.character()? } else { first };
+            class += &format!(r"\x{{{:x}}}-\x{{{:x}}}", u32::from(first), u32::from(last));
+            blank &= (first..=last).all(char::is_whitespace);
         }
-        Ok(class + "]/")
+        Ok(Atom::text(class + "]/", blank))
     }
 
     fn character(&mut self) -> Result<char> {

@@ -1,7 +1,7 @@
 //! Writes constraints in llguidance's dialect of Lark, and holds them to their limits.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Constraint, Grammar, gbnf};
 use crate::Tokenizer;
@@ -9,11 +9,13 @@ use crate::Tokenizer;
 /// For a schema, a list of choices, or the schemas of all the tools that can be called.
 const MAX_BYTES: usize = 1 << 20;
 /// For a regex or a grammar, which say far more with each byte.
-const MAX_GRAMMAR_BYTES: usize = 128 << 10;
+const MAX_GRAMMAR_BYTES: usize = 64 << 10;
 /// Levels of JSON. An object inside an object takes two.
 const MAX_SCHEMA_DEPTH: usize = 100;
-/// Objects and lists in one schema.
-const MAX_SCHEMA_NODES: usize = 20_000;
+/// JSON values in one schema, or choices.
+const MAX_VALUES: usize = 20_000;
+/// In one object. The time to compile it grows with the square of this.
+const MAX_PROPERTIES: usize = 1000;
 
 /// What may stand between two JSON tokens: enough to pretty-print, and too little to stall in.
 const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
@@ -49,7 +51,8 @@ fn constraint(constraint: &Constraint) -> Result<String> {
         }
         Constraint::Choice(choices) => {
             ensure!(!choices.is_empty(), "the list of choices is empty; give at least one");
-            check_size("the list of choices", choices.iter().map(|choice| choice.len() + 1).sum())?;
+            ensure!(choices.len() <= MAX_VALUES, "there are {} choices, the limit is {MAX_VALUES}", choices.len());
+            check_size("the list of choices", choices.iter().map(String::len).sum())?;
             Ok(format!("start: CHOICE\nCHOICE: {}", any_literal(choices.iter().map(String::as_str))))
         }
         Constraint::Grammar(text) => {
@@ -81,18 +84,26 @@ pub fn json_schema(schema: &Value) -> Result<String> {
     Ok(expression)
 }
 
-fn check_shape(value: &Value, depth: usize, nodes: &mut usize) -> Result<()> {
+fn check_shape(value: &Value, depth: usize, values: &mut usize) -> Result<()> {
+    *values += 1;
+    ensure!(*values <= MAX_VALUES, "the schema has more than {MAX_VALUES} JSON values, the limit");
     let children: &mut dyn Iterator<Item = &Value> = match value {
         Value::Array(items) => &mut items.iter(),
         Value::Object(fields) => &mut fields.values(),
         _ => return Ok(()),
     };
-    *nodes += 1;
     ensure!(depth <= MAX_SCHEMA_DEPTH, "the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep, the limit");
-    ensure!(*nodes <= MAX_SCHEMA_NODES, "the schema has more than {MAX_SCHEMA_NODES} objects and lists, the limit");
+    check_properties(value)?;
     for child in children {
-        check_shape(child, depth + 1, nodes)?;
+        check_shape(child, depth + 1, values)?;
     }
+    Ok(())
+}
+
+pub fn check_properties(schema: &Value) -> Result<()> {
+    let described = schema["properties"].as_object().map_or(0, Map::len);
+    let count = described.max(schema["required"].as_array().map_or(0, Vec::len));
+    ensure!(count <= MAX_PROPERTIES, "an object in the schema has {count} properties, the limit is {MAX_PROPERTIES}");
     Ok(())
 }
 

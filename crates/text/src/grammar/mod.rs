@@ -129,6 +129,8 @@ impl GrammarCompiler {
         let mut factory = ParserFactory::new_simple(&tokens)?;
         // Logs and errors must not carry the reply's text.
         factory.quiet().limits_mut().verbose_errors = false;
+        // The default is too few for an object with the most properties that we admit, all of them optional.
+        factory.limits_mut().max_items_in_row = 10_000;
         Ok(factory)
     }
 }

@@ -24,7 +24,7 @@ const TOOL_PARSERS: [(&str, ToolFormat); 8] = [
 
 /// What gives a template's format away. The first entry whose texts all occur wins.
 const SIGNS: [(&[&str], ToolFormat); 5] = [
-    (&["<function=", "<parameter="], ToolFormat::Qwen3Coder),
+    (&["<tool_call>", "<function=", "<parameter="], ToolFormat::Qwen3Coder),
     (&["<|tool_call|>", "<|start_of_role|>"], ToolFormat::Granite),
     (&["<tool_call>", "\"arguments"], ToolFormat::Hermes),
     (&["[TOOL_CALLS]"], ToolFormat::Mistral),

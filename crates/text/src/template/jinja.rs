@@ -8,7 +8,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
-use super::tojson::tojson;
+use super::tojson::{float, tojson};
 
 /// Instructions that one rendering may run. Real templates take a few hundred for each message.
 const FUEL: u64 = 10_000_000;
@@ -21,6 +21,8 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     jinja.set_unknown_method_callback(method);
     jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     jinja.add_function("strftime_now", strftime_now);
+    jinja.set_formatter(|out, _, value| Ok(out.write_str(&string(value))?));
+    jinja.add_filter("string", string);
     jinja.add_filter("tojson", tojson);
     jinja.add_filter("trim", |value: &Value, chars: Option<&str>| strip("strip", &value.to_string(), chars).to_owned());
     jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
@@ -43,6 +45,12 @@ pub fn invalid(message: impl Into<String>) -> Error {
 /// Python counts four separator controls as whitespace too.
 pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
+}
+
+/// MiniJinja would write a very small or very large float without an exponent.
+fn string(value: &Value) -> String {
+    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
+    is_float.then(|| f64::try_from(value.clone()).ok()).flatten().map_or_else(|| value.to_string(), float)
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {

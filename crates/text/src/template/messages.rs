@@ -23,8 +23,7 @@ impl Dialect {
         }
         let role = message["role"].as_str().context("role must be a string")?;
         match &message["content"] {
-            Value::Null => message["content"] = "".into(),
-            Value::String(_) => {}
+            Value::Null | Value::String(_) => {}
             Value::Array(parts) => {
                 let texts = parts.iter().map(part_text).collect::<Result<Vec<_>>>()?;
                 message["content"] = if self.roles_with_parts.contains(&role) {
@@ -36,10 +35,10 @@ impl Dialect {
             _ => bail!("content must be a string, a list of parts or null"),
         }
 
-        // Clients and templates each know the reasoning by one of these names.
+        // Clients send the reasoning under any of these names, and templates read one of the first two.
         let names = ["reasoning_content", "thinking", "reasoning"];
         if let Some(reasoning) = names.iter().find_map(|name| message.get(name)).cloned() {
-            names.iter().for_each(|name| message[name] = reasoning.clone());
+            names[..2].iter().for_each(|name| message[name] = reasoning.clone());
         }
         if let Some(calls) = message.get_mut("tool_calls") {
             calls.as_array_mut().context("tool_calls must be a list")?.iter_mut().for_each(parse_arguments);
@@ -73,9 +72,18 @@ fn parse_arguments(call: &mut Value) {
 
 /// The text that a prepared message ends with.
 pub fn last_text(message: &mut Value) -> Option<&mut String> {
-    let text = match &mut message["content"] {
+    let text = match message.get_mut("content")? {
         Value::Array(parts) => &mut parts.last_mut()?["text"],
         text => text,
     };
     if let Value::String(text) = text { Some(text) } else { None }
+}
+
+/// Gives empty content to each message that has none, and says whether there was one.
+pub fn fill_missing_content(messages: &mut Value) -> bool {
+    let missing = messages.as_array_mut().into_iter().flatten().filter(|message| message["content"].is_null());
+    missing.fold(false, |_, message| {
+        message["content"] = "".into();
+        true
+    })
 }

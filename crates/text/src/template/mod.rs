@@ -122,7 +122,12 @@ impl ChatTemplate {
 
         let for_tools = self.jinja.get_template(TOOL_USE).ok().filter(|_| !chat.tools.is_empty());
         let template = for_tools.map_or_else(|| self.jinja.get_template(DEFAULT), Ok)?;
-        template.render(Serde(&variables)).map_err(|error| anyhow!("the chat template failed: {error}"))
+        let mut prompt = template.render(Serde(&variables));
+        // Some templates ask whether a message has content, and others cannot do without.
+        if prompt.is_err() && messages::fill_missing_content(&mut variables["messages"]) {
+            prompt = template.render(Serde(&variables));
+        }
+        prompt.map_err(|error| anyhow!("the chat template failed: {error}"))
     }
 
     /// Whether the template prints the text of each part when this role's content is a list of parts.

@@ -10,6 +10,9 @@ use super::jinja::invalid;
 const MAX_INDENT: usize = 64;
 
 pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
+    if value.is_undefined() {
+        return Err(invalid("an undefined value cannot be written as JSON"));
+    }
     let option = |name| options.get::<Option<Value>>(name);
     let indent = option("indent")?.map(|indent| match indent.as_str() {
         Some(text) => text.to_owned(),
@@ -94,7 +97,7 @@ impl Writer {
 }
 
 /// Rust's debug form switches to an exponent where Python does, but Python gives it a sign and two digits.
-fn float(number: f64) -> String {
+pub fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
         Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),

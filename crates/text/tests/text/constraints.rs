@@ -115,6 +115,14 @@ fn gbnf_is_read() {
     check(Constraint::Grammar(r#"root ::= [a-z]+ "a" root? | "\u00e9"{2,}+"#.into()), &["bba", "éé"], &["bb", "é"]);
 }
 
+#[test]
+fn gbnf_whitespace_leaves_a_line_end_for_the_next_rule() {
+    let lines = r#"root ::= (term "\n")+
+                   term ::= [a-z]+ ws | "(" term ")" ws
+                   ws ::= [ \t\n]*"#;
+    check(Constraint::Grammar(lines.into()), &["a\n", "(b ) \n\nc\n"], &["a", "a b\n"]);
+}
+
 fn after_prompt(model: &Model, prompt: &str, wanted: Wanted) -> Matcher {
     let plan = Formats::new(None, None, Some("qwen3")).unwrap().plan(&hello(), prompt, wanted).unwrap();
     model.compiler.compile(&plan.grammar.unwrap()).unwrap()

@@ -48,10 +48,13 @@ fn a_constraint_past_a_limit_is_refused() {
     let cases = [
         (Json(nested(101)), "more than 100 levels deep"),
         (Json(format!("{}{{}}{}", r#"{"items":"#.repeat(10_000), "}".repeat(10_000)).into()), "recursion limit"),
-        (Json(json!({"anyOf": vec![json!({}); 20_000]})), "more than 20000 objects"),
+        (Json(json!({"anyOf": vec![json!({}); 20_000]})), "more than 20000 JSON values"),
+        (Json(json!({"type": "object", "required": vec!["a"; 1001]})), "1001 properties, the limit is 1000"),
+        (Grammar(format!("root ::= \"a\"{}", "?".repeat(60_000))), "60000 rules and groups, the limit is 4000"),
         (Json(json!({"const": "a".repeat(1 << 20)})), "the limit is 1048576"),
-        (Choice(vec![String::new(); 1 + (1 << 20)]), "the limit is 1048576"),
-        (Regex("a".repeat(200_000)), "the regex has 200000 bytes, the limit is 131072"),
+        (Choice(vec![String::new(); 20_001]), "20001 choices, the limit is 20000"),
+        (Choice(vec!["a".repeat(1 << 20); 2]), "the limit is 1048576"),
+        (Regex("a".repeat(200_000)), "the regex has 200000 bytes, the limit is 65536"),
         (Regex(format!("{}a{}", "(".repeat(10_000), ")".repeat(10_000))), "cannot be used"),
         (Grammar(format!("root ::= {}", "(".repeat(10_000))), "nested more than 100 deep"),
         (Grammar(format!("start: {}", "(".repeat(10_000))), "too deeply nested"),
@@ -62,9 +65,13 @@ fn a_constraint_past_a_limit_is_refused() {
 }
 
 #[test]
-fn long_chains_within_the_limits_compile() {
+fn large_constraints_within_the_limits_compile() {
     let model = Model::plain();
     model.check(&model.compile(Json(nested(100))).unwrap(), &["[[[]]]"], &["[1]"]);
+
+    let optional: Map<_, _> = (0..1000).map(|n| (n.to_string(), json!({"type": "null"}))).collect();
+    let wide = model.compile(Json(json!({"type": "object", "properties": optional}))).unwrap();
+    model.check(&wide, &[r#"{"0": null, "999": null}"#], &[r#"{"0": 1}"#]);
 
     let links = 3000;
     let link = |n: usize| (n.to_string(), json!({"$ref": format!("#/$defs/{}", n + 1)}));

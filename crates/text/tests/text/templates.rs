@@ -40,6 +40,7 @@ fn null_content_with_tool_calls_never_prints_none() {
     let chat = chat(json!([{"role": "assistant", "content": null, "name": null, "tool_calls": calls}]));
     let source = "{% set m = messages[0] %}{{ '[' + m.content + ']' }}{{ m.name }}\
                   {% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}";
+    assert_eq!(template("{{ messages[0].content }}{{ 'content' in messages[0] }}").render(&chat).unwrap(), "False");
     assert_eq!(template(source).render(&chat).unwrap(), r#"[]{"z": 1, "a": "é"}{}"{\"cut""#);
 }
 
