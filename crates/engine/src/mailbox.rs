@@ -81,16 +81,20 @@ impl Mailbox {
         });
     }
 
+    /// An error that comes after acceptance is left for the stream, however soon it comes.
     pub fn poll_accepted(&self, cx: &Context) -> Poll<Result<(), Error>> {
-        self.poll(cx, |contents| contents.accepted.then_some(()))
+        self.poll(cx, |contents| if contents.accepted { Some(Ok(())) } else { contents.error.clone().map(Err) })
     }
 
     pub fn poll_message(&self, cx: &Context) -> Poll<Result<Message, Error>> {
         self.poll(cx, |contents| {
+            if let Some(error) = &contents.error {
+                return Some(Err(error.clone()));
+            }
             let message = contents.messages.pop_front()?;
             contents.bytes -= message.bytes();
             contents.unread_since = None;
-            Some(message)
+            Some(Ok(message))
         })
     }
 
@@ -104,9 +108,9 @@ impl Mailbox {
         result
     }
 
-    fn poll<T>(&self, cx: &Context, read: impl FnOnce(&mut Contents) -> Option<T>) -> Poll<Result<T, Error>> {
+    fn poll<T>(&self, cx: &Context, read: impl FnOnce(&mut Contents) -> Option<T>) -> Poll<T> {
         let mut contents = lock(&self.contents);
-        let ready = contents.error.clone().map(Err).or_else(|| read(&mut contents).map(Ok));
+        let ready = read(&mut contents);
         if ready.is_none() {
             contents.reader = Some(cx.waker().clone());
         }
