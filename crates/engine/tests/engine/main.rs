@@ -5,5 +5,6 @@ mod guides;
 mod harness;
 mod limits;
 mod logprobs;
+mod rig;
 mod scheduling;
 mod text;

@@ -1,0 +1,131 @@
+//! A platform that tests can watch, hold up and break. The server's tests use it too.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use tokmill_program::{
+    Device, Interpreter, KernelTime, Mask, Options, Platform, Program, Row, Rows, Runner, Step, StepOutput, TokenId,
+    Unavailable,
+};
+
+/// The runner reports NaN for a prompt that starts with this token.
+pub const POISON: TokenId = 0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Forward { tokens: usize, picks: usize },
+    Sample { masks: usize },
+    Wait,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Mode {
+    #[default]
+    Work,
+    Hang,
+    Fail,
+    Panic,
+}
+
+#[derive(Default)]
+pub struct Controls {
+    pub calls: Vec<Call>,
+    /// What `wait` does.
+    mode: Mode,
+    pub dropped: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Rig(Arc<(Mutex<Controls>, Condvar)>);
+
+impl Rig {
+    pub fn controls(&self) -> MutexGuard<'_, Controls> {
+        self.0.0.lock().unwrap()
+    }
+
+    pub fn set(&self, mode: Mode) {
+        self.controls().mode = mode;
+        self.0.1.notify_all();
+    }
+
+    /// The tokens and picks of each step so far.
+    pub fn steps(&self) -> Vec<(usize, usize)> {
+        let size = |call: &Call| if let Call::Forward { tokens, picks } = *call { Some((tokens, picks)) } else { None };
+        self.controls().calls.iter().filter_map(size).collect()
+    }
+}
+
+impl Platform for Rig {
+    fn name(&self) -> &'static str {
+        "rig"
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        Interpreter.probe()
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let (inner, poisoned) = (Interpreter.compile(program, options)?, vec![false; options.batching.rows]);
+        Ok(Box::new(Rigged { inner, rig: self.clone(), poisoned, picks: VecDeque::new(), profiled: None }))
+    }
+}
+
+struct Rigged {
+    inner: Box<dyn Runner>,
+    rig: Rig,
+    /// By row.
+    poisoned: Vec<bool>,
+    /// For each step in flight, which picks are poisoned.
+    picks: VecDeque<Vec<bool>>,
+    profiled: Option<Instant>,
+}
+
+impl Runner for Rigged {
+    fn pages(&self) -> usize {
+        self.inner.pages()
+    }
+
+    fn forward(&mut self, step: Step) -> Result<()> {
+        step.admissions.iter().for_each(|new| self.poisoned[new.row.0 as usize] = new.tokens[0] == POISON);
+        let picks: Vec<_> = Rows::picks(&step.spans).map(|(Row(row), _)| self.poisoned[row as usize]).collect();
+        let tokens = step.spans.iter().map(|span| span.len).sum();
+        self.rig.controls().calls.push(Call::Forward { tokens, picks: picks.len() });
+        self.picks.push_back(picks);
+        self.inner.forward(step)
+    }
+
+    fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
+        self.rig.controls().calls.push(Call::Sample { masks: masks.len() });
+        self.inner.sample(masks)
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        self.rig.controls().calls.push(Call::Wait);
+        let mode = self.rig.0.1.wait_while(self.rig.controls(), |controls| controls.mode == Mode::Hang).unwrap().mode;
+        match mode {
+            Mode::Fail => bail!("the device fell off the bus"),
+            Mode::Panic => panic!("a kernel's assertion failed"),
+            Mode::Work | Mode::Hang => {}
+        }
+        let mut output = self.inner.wait()?;
+        output.picks.iter_mut().zip(self.picks.pop_front().unwrap()).for_each(|(pick, nan)| pick.corrupted |= nan);
+        if let Some(start) = self.profiled.map(|since| since.elapsed()) {
+            output.kernels =
+                ["left", "right"].map(|name| KernelTime { name, start, duration: Duration::from_nanos(9) }).into();
+        }
+        Ok(output)
+    }
+
+    fn profile(&mut self, on: bool) -> Result<()> {
+        self.profiled = on.then(Instant::now);
+        Ok(())
+    }
+}
+
+impl Drop for Rigged {
+    fn drop(&mut self) {
+        self.rig.controls().dropped = true;
+    }
+}

@@ -1,0 +1,14 @@
+//! The server on loopback, with a tiny random model whose tokens are bytes.
+
+mod anthropic;
+mod chat;
+mod client;
+mod completions;
+mod faults;
+mod harness;
+mod operations;
+mod refusals;
+mod responses;
+#[expect(dead_code, reason = "the engine's tests use the rest")]
+#[path = "../../../engine/tests/engine/rig.rs"]
+mod rig;

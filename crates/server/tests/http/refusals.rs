@@ -1,0 +1,175 @@
+//! Bad requests: each gets a 4xx that names its cause.
+
+use std::io::Read;
+
+use serde_json::{Value, json};
+use tokmill_text::testing::VOCAB_SIZE;
+
+use crate::harness::*;
+
+#[track_caller]
+fn assert_refused(answer: Answer, status: u16, cause: &str) {
+    assert_eq!(answer.status, status, "{cause}: {}", answer.text);
+    let error = answer.json()["error"].take();
+    assert_eq!((&error["code"], error["type"].is_string()), (&json!(status), true));
+    assert!(error["message"].as_str().unwrap().contains(cause), "{cause}: {error}");
+    assert!(answer.text.len() < 2000, "an error quotes little");
+}
+
+#[track_caller]
+fn assert_all_refused(server: &Client, path: &str, cases: &[(Value, &str)]) {
+    for (changes, cause) in cases {
+        for stream in [false, true] {
+            let body = with(&with(&ramble(4), json!({"stream": stream})), changes.clone());
+            assert_refused(server.post(path, &body), 400, cause);
+        }
+    }
+}
+
+#[test]
+fn a_bad_field_is_named_in_every_dialect_while_a_stream_beside_it_finishes() {
+    let server = serve();
+    server.rig.set(Mode::Hang);
+    let mut beside = server.open(COMPLETIONS, &with(&ramble(8), json!({"stream": true})));
+    let cases = [
+        (json!({"temperature": "hot"}), "temperature"),
+        (json!({"temperature": "x".repeat(100_000)}), "temperature"),
+        (json!({"temperature": 1e300}), "temperature"),
+        (json!({"top_p": 0}), "top_p"),
+        (json!({"top_k": -2}), "top_k"),
+        (json!({"max_tokens": -1}), "max_tokens"),
+        (json!({"max_tokens": 0}), "max_tokens"),
+        (json!({"min_tokens": 5}), "min_tokens"),
+        (json!({"seed": 1.5}), "seed"),
+        (json!({"n": 0}), "n "),
+        (json!({"n": u64::MAX}), "n "),
+        (json!({"stop": [1]}), "stop[0]"),
+        (json!({"stop": vec!["x"; 257]}), "the limit is 256"),
+        (json!({"stop_token_ids": [VOCAB_SIZE]}), "stop_token_ids"),
+        (json!({"allowed_token_ids": [VOCAB_SIZE]}), "allowed_token_ids"),
+        (json!({"allowed_token_ids": [-1]}), "allowed_token_ids"),
+        (json!({"logit_bias": {VOCAB_SIZE.to_string(): 1}}), "logit_bias"),
+        (json!({"logit_bias": {"a": 1}}), "logit_bias"),
+        (json!({"prompt_logprobs": 21}), "prompt_logprobs"),
+        (json!({"truncate_prompt_tokens": 0}), "truncate_prompt_tokens"),
+        (json!({"request_id": "x".repeat(257)}), "the limit is 256"),
+        (json!({"chat_template": "{{ 1 }}"}), "chat_template"),
+        (json!({"use_beam_search": true}), "use_beam_search"),
+        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
+        (json!({"structured_outputs": {}}), "structured_outputs"),
+        (json!({"structured_outputs": {"structural_tag": "{}"}}), "structured_outputs"),
+        (json!({"structured_outputs": {"regex": "("}}), "regex"),
+        (json!({"structured_outputs": {"json": {}}}), "schema"),
+        (json!({"structured_outputs": {"regex": "a"}, "guided_choice": ["a"]}), "2 constraints"),
+        (json!({"response_format": {"type": "json_schema"}}), "json_schema"),
+        (json!({"response_format": {"type": "yaml"}}), "yaml"),
+    ];
+    for path in [COMPLETIONS, CHAT, RESPONSES] {
+        assert_all_refused(&server, path, &cases);
+    }
+    server.rig.set(Mode::Work);
+    let mut stream = String::new();
+    beside.read_to_string(&mut stream).unwrap();
+    assert!(stream.contains(r#""finish_reason":"length""#), "{stream}");
+}
+
+#[test]
+fn bad_prompts_are_refused() {
+    let too_long = format!("This model's maximum context length is {CONTEXT} tokens");
+    let server = serve();
+    let cases = [
+        (json!({"prompt": null}), "prompt"),
+        (json!({"prompt": []}), "empty"),
+        (json!({"prompt": [[1], []]}), "empty"),
+        (json!({"prompt": [1, "a"]}), "mixes"),
+        (json!({"prompt": [1, -1]}), "prompt[1]"),
+        (json!({"prompt": [[1], [VOCAB_SIZE]]}), "vocabulary"),
+        (json!({"prompt": [1_u64 << 32]}), "vocabulary"),
+        (json!({"prompt": vec![1; CONTEXT]}), &too_long),
+        (json!({"prompt": "x".repeat(2 << 20)}), &too_long),
+        (json!({"prompt": vec!["x"; 1025]}), "the limit is 1024"),
+        (json!({"prompt": vec!["x"; 33], "n": 128}), "the limit is 4096"),
+        (json!({"prompt": vec![vec![1; 1000]; 4], "n": 128, "echo": true, "logprobs": 20}), "the limit is 8388608"),
+        (json!({"logprobs": 21}), "logprobs"),
+        (json!({"best_of": 2}), "best_of"),
+        (json!({"suffix": "end"}), "suffix"),
+    ];
+    assert_all_refused(&server, COMPLETIONS, &cases);
+    assert_refused(server.post("/detokenize", &json!({"tokens": [VOCAB_SIZE]})), 400, "vocabulary");
+    assert_refused(server.post("/tokenize", &json!({})), 400, "prompt or messages");
+    server.wait_until_idle();
+}
+
+#[test]
+fn bad_conversations_are_refused() {
+    let (server, tools) = (serve(), tool_history()["tools"].take());
+    let chats = [
+        (json!({"messages": []}), "messages"),
+        (json!({"messages": ["Hi"]}), "messages[0]"),
+        (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "image_url"),
+        (json!({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}), "chat_template"),
+        (json!({"top_logprobs": 2}), "top_logprobs"),
+        (json!({"tools": [1]}), "tools[0]"),
+        (json!({"tool_choice": "required"}), "tools"),
+        (json!({"tools": tools, "tool_choice": "any"}), "tool_choice"),
+        (json!({"tools": tools, "tool_choice": {"function": {"name": "other"}}}), "other"),
+        (json!({"functions": [{"name": "f"}]}), "functions"),
+    ];
+    assert_all_refused(&server, CHAT, &chats);
+    let responses = [
+        (json!({"input": [{"type": "item_reference", "id": "x"}]}), "input[0]"),
+        (json!({"tools": [{"type": "web_search"}]}), "web_search"),
+        (json!({"top_logprobs": 2}), "logprobs"),
+    ];
+    assert_all_refused(&server, RESPONSES, &responses);
+}
+
+#[test]
+fn a_model_without_a_template_refuses_chat_and_still_completes() {
+    let server =
+        serve_with(|settings| std::fs::write(settings.folder.path().join("tokenizer_config.json"), "{}").unwrap());
+    assert_refused(server.post(CHAT, &ramble(1)), 400, "--chat-template");
+    server.ok(COMPLETIONS, &ramble(1));
+}
+
+#[test]
+fn a_body_that_is_not_one_json_object_is_refused() {
+    let server = serve();
+    let nested = format!("{}{{}}{}", r#"{"items":"#.repeat(10_000), "}".repeat(10_000));
+    let deep = format!(r#"{{"prompt": "x", "structured_outputs": {{"json": {nested}}}}}"#);
+    for (body, cause) in [
+        (&b""[..], "JSON object"),
+        (b"[\"x\"]", "JSON object"),
+        (b"{\"prompt\": ", "not valid JSON"),
+        (b"{\"prompt\": \"x\"} {}", "not valid JSON"),
+        (b"{\"prompt\": \"\xff\"}", "not valid JSON"),
+        (br#"{"prompt": "\ud800"}"#, "not valid JSON"),
+        (b"{}", "prompt"),
+        (deep.as_bytes(), "nested too deeply"),
+    ] {
+        assert_refused(server.send("POST", COMPLETIONS, &[], body), 400, cause);
+    }
+}
+
+#[test]
+fn a_body_past_the_limit_is_refused_with_or_without_a_length() {
+    let server = serve();
+    let padded = |bytes: usize| format!(r#"{{"prompt": "x"{}}}"#, " ".repeat(bytes - 15)).into_bytes();
+    for headers in [&[][..], &[("transfer-encoding", "chunked")]] {
+        assert_refused(server.send("POST", COMPLETIONS, headers, &padded((16 << 20) + 1)), 413, "16777216 bytes");
+    }
+    // More large bodies than may be parsed at once, so a turn that was never given back would show.
+    for _ in 0..5 {
+        assert_eq!(server.send("POST", COMPLETIONS, &[], &padded(2 << 20)).status, 200);
+    }
+}
+
+#[test]
+fn an_unknown_model_route_or_method_is_named() {
+    let server = serve();
+    assert_refused(server.post(CHAT, &with(&ramble(1), json!({"model": "other"}))), 404, "`other` does not exist");
+    assert_refused(server.get("/v1/models/other"), 404, "`other` does not exist");
+    assert_refused(server.post("/v1/embeddings", &json!({})), 404, "POST /v1/embeddings");
+    assert_refused(server.get(CHAT), 405, "GET /v1/chat/completions");
+    assert_refused(server.post("/start_profile", &json!({})), 404, "--profile-dir");
+}

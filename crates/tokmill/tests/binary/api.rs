@@ -1,0 +1,50 @@
+use tokmill::{ErrorKind, Finish, Message, Model, Options, Params};
+
+use crate::harness::Scratch;
+
+fn load(scratch: &Scratch) -> Result<Model, tokmill::Error> {
+    let mut options = Options::default();
+    (options.platform, options.max_num_seqs) = (Some("cpu".into()), Some(4));
+    Model::load(scratch.path("tiny").to_str().unwrap(), &options)
+}
+
+#[test]
+fn replies_that_run_together_equal_one_that_runs_alone_and_outlive_the_model() {
+    let model = load(&Scratch::new()).unwrap();
+    let mut params = Params::default();
+    (params.max_tokens, params.seed) = (Some(8), Some(3));
+    let alone: Vec<_> = model.complete("Hi", &params).unwrap().map(Result::unwrap).collect();
+    assert_eq!((alone.len(), alone[0].finish, alone[7].finish), (8, None, Some(Finish::Length)));
+    let together: Vec<_> = (0..6).map(|_| model.complete("Hi", &params).unwrap()).collect();
+    drop(model);
+    let text: String = alone.into_iter().map(|piece| piece.text).collect();
+    assert!(together.into_iter().all(|reply| reply.text().unwrap() == text));
+}
+
+#[test]
+fn a_chat_follows_its_schema_and_stop_strings() {
+    let (model, messages) = (load(&Scratch::new()).unwrap(), [Message::system("Be brief."), Message::user("Hi")]);
+    let mut params = Params::default();
+    params.json_schema = Some(r#"{"const": "one two"}"#.into());
+    assert_eq!(model.chat(&messages, &params).unwrap().text().unwrap(), r#""one two""#);
+    params.stop = vec![" tw".into()];
+    assert_eq!(model.chat(&messages, &params).unwrap().text().unwrap(), r#""one"#);
+}
+
+#[test]
+fn errors_say_whose_fault_they_are() {
+    let scratch = Scratch::new();
+    let (model, mut params) = (load(&scratch).unwrap(), Params::default());
+    assert_eq!(model.chat(&[], &params).unwrap_err().kind(), ErrorKind::InvalidRequest);
+    assert_eq!(model.complete(&"x".repeat(600), &params).unwrap_err().kind(), ErrorKind::InvalidRequest);
+    params.json_schema = Some("{".into());
+    assert_eq!(
+        model.complete("Hi", &params).and_then(|reply| reply.text()).unwrap_err().kind(),
+        ErrorKind::InvalidRequest
+    );
+
+    let broken = Scratch::new();
+    broken.write("tiny/model.safetensors", "not weights");
+    let error = load(&broken).unwrap_err();
+    assert!(error.kind() == ErrorKind::Load && error.to_string().contains("model.safetensors"), "{error}");
+}

@@ -1,0 +1,10 @@
+//! The real binary and the Rust API, on the CPU platform with a tiny random model.
+
+mod api;
+mod batch;
+#[expect(dead_code, reason = "the server's tests use the rest")]
+#[path = "../../../server/tests/http/client.rs"]
+mod client;
+mod commands;
+mod harness;
+mod soak;
