@@ -22,7 +22,7 @@ SHAPE = {
 FP8_MAX = 448
 
 
-def write(folder, family, config, dtype=torch.bfloat16, **saving):
+def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
     """A model in which every feature moves the logits. With transformers' own initial values, most would not."""
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
@@ -35,6 +35,10 @@ def write(folder, family, config, dtype=torch.bfloat16, **saving):
             values.data.normal_(0, values.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, **saving)
 
+
+def write(folder, family, config, **options):
+    """Those weights, and a tokenizer for them."""
+    write_weights(folder, family, config, **options)
     words = sorted(pre_tokenizers.ByteLevel.alphabet()) + [f"Ġw{i}" for i in range(256, VOCAB - 1)]
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -9,7 +9,7 @@ TOKMILL_BIN names the binary; the default is target/debug/tokmill.
 import contextlib
 import json
 import os
-import socket
+import re
 import subprocess
 import time
 import urllib.request
@@ -52,16 +52,6 @@ class Server:
         with urllib.request.urlopen(request, timeout=600) as reply:
             return json.load(reply)
 
-    def is_healthy(self):
-        with contextlib.suppress(OSError), urllib.request.urlopen(self.url + "/health", timeout=5):
-            return True
-        return False
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
 
 @pytest.fixture(scope="session")
 def serve(pytestconfig, tmp_path_factory):
@@ -69,21 +59,20 @@ def serve(pytestconfig, tmp_path_factory):
 
     @contextlib.contextmanager
     def serve(model, *flags):
-        port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
+        log = tmp_path_factory.mktemp("server") / "log"
         # A small pool, so that several servers and a reference model fit side by side.
-        options = {"--port": port, "--platform": pytestconfig.option.platform, "--num-gpu-blocks-override": 512}
-        options["--max-model-len"] = 4096
+        options = {"--num-gpu-blocks-override": 512, "--max-model-len": 4096}
+        options |= {"--port": 0, "--platform": pytestconfig.option.platform}
         defaults = [word for option in options.items() if option[0] not in flags for word in option]
         with log.open("w") as output:
             command = [BINARY, "serve", *map(str, [model, *defaults, *flags])]
             process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
-            server = Server(port, str(model))
             deadline = time.monotonic() + START_SECONDS
-            while not server.is_healthy():
+            while not (listening := re.search(r"listening on http://127.0.0.1:(\d+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
-            yield server
+            yield Server(int(listening[1]), str(model))
             assert process.poll() is None, log.read_text()
         finally:
             process.kill()

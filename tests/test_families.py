@@ -25,10 +25,10 @@ QWEN3_MOE = {"head_dim": 128, "num_experts": 16, "num_experts_per_tok": 4, "moe_
 GRANITE = {
     "num_local_experts": 8,
     "num_experts_per_tok": 4,
-    "embedding_multiplier": 12.0,
+    "embedding_multiplier": 5.0,
     "attention_multiplier": 0.0625,
-    "residual_multiplier": 0.22,
-    "logits_scaling": 6.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
 
@@ -115,7 +115,7 @@ def test_a_family_matches_transformers(checkpoint, logprobs, name):
         ("llama-rope-llama3", rope(LLAMA3 | {"high_freq_factor": 3.0})),
         ("llama-rope-yarn", rope(YARN | {"attention_factor": 1.1})),
         ("qwen3-moe", {"norm_topk_prob": False}),
-        ("granite-moe", {"residual_multiplier": 0.25}),
+        ("granite-moe", {"attention_multiplier": 0.07}),
     ],
 )
 def test_the_rule_catches_a_small_mistake(checkpoint, logprobs, tmp_path, name, mistake):
