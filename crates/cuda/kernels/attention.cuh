@@ -80,11 +80,18 @@ struct Deal {
 struct Queries {
     const Deal& deal;
     u32 first, position[2];
-    f32 top[2], sum[2], shrink[2], out[HEAD / 2];
+    // How many of the warp's two runs of 8 rows hold a query.
+    u32 halves;
+    f32 top[2], sum[2], shrink[2] = {}, out[HEAD / 2] = {};
     Total total[2];
+    bool has_total = false;
 
     DEVICE Queries(const Deal& deal, u32 warp) : deal(deal), first(warp * 16 + lane_id() / 4) {
-        UNROLL for (u32 half = 0; half < 2; half++) position[half] = live(half) ? deal.member(query(half)).position : 0;
+        halves = __shfl_sync(FULL_WARP, live(0) + live(1), 0);
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            position[half] = live(half) ? deal.member(query(half)).position : 0;
+            top[half] = NO_SCORE, sum[half] = 0;
+        }
     }
 
     DEVICE u32 query(u32 half) const { return first + 8 * half; }
@@ -95,11 +102,10 @@ struct Queries {
         return partial_at(deal.a.heads, slot, deal.head(query(half)));
     }
 
-    DEVICE void begin_span(bool resume) {
-        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] = 0;
+    // Takes up the span where an earlier item left it.
+    DEVICE void resume() {
         UNROLL for (u32 half = 0; half < 2; half++) {
-            top[half] = NO_SCORE, sum[half] = 0;
-            if (!resume || !live(half)) continue;
+            if (!live(half)) continue;
             const f32* from = partial(half);
             sum[half] = fresh<f32>(from + HEAD + lane_id() % 4);
             top[half] = fresh<f32>(from + HEAD + 4);
@@ -113,14 +119,20 @@ struct Queries {
 
     // Turns a block's scores into weights. `rescale` must follow before the block's values are added.
     template <u32 N> DEVICE void weigh(f32 (&scores)[N], u32 first_key, u32 seen_from, u32 seen_to) {
+        // Decoding leaves most rows empty. Whatever their scores are, they reach no other row.
+        if (halves == 2) weigh_halves<2>(scores, first_key, seen_from, seen_to);
+        else if (halves == 1) weigh_halves<1>(scores, first_key, seen_from, seen_to);
+    }
+
+    template <u32 HALVES, u32 N> DEVICE void weigh_halves(f32 (&scores)[N], u32 first_key, u32 seen_from, u32 seen_to) {
         if (first_key < seen_from || first_key + 2 * N > seen_to) {
             UNROLL for (u32 i = 0; i < N; i++) {
                 // A key after the query wraps around to a distance beyond any window.
                 u32 distance = position[i / 2 % 2] - (first_key + lane_id() % 4 * 2) - (i / 4 * 8 + i % 2);
-                scores[i] = distance < deal.a.window ? scores[i] : -INFINITY;
+                if (i / 2 % 2 < HALVES) scores[i] = distance < deal.a.window ? scores[i] : -INFINITY;
             }
         }
-        UNROLL for (u32 half = 0; half < 2; half++) {
+        UNROLL for (u32 half = 0; half < HALVES; half++) {
             f32 largest[2] = {-INFINITY, -INFINITY}, part[2] = {};
             UNROLL for (u32 i = 0; i < N / 2; i++) largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
             f32 new_top = fmaxf(top[half], across_lanes<4>(fmaxf(largest[0], largest[1]), Max()) * deal.a.scale_log2);
@@ -152,20 +164,34 @@ struct Queries {
         }
     }
 
-    // Folds the span into the total, whose values `kept(i)` holds between spans. After the last, writes the result.
-    template <class Kept> DEVICE void fold_span(bool is_first, bool is_last, Kept kept) {
+    // A span ends in two parts, so that the next one can be weighed in between: its statistics join the total...
+    DEVICE void close_span() {
         UNROLL for (u32 half = 0; half < 2; half++) {
             total[half].join(top[half], across_lanes<4>(sum[half], Sum()));
+            top[half] = NO_SCORE, sum[half] = 0;
+        }
+    }
+
+    // ...and then its values, which `kept(i)` holds from one span to the next.
+    template <class Kept> DEVICE void keep_span(Kept kept) {
+        UNROLL for (u32 i = 0; i < HEAD / 8; i++) kept(i) = folded(kept, i / 2, i % 2);
+        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] = 0;
+        has_total = true;
+    }
+
+    template <class Kept> DEVICE float4 folded(Kept kept, u32 group, u32 half) const {
+        return total[half].mix(has_total ? kept(2 * group + half) : float4{}, four_channels(out, group, half));
+    }
+
+    // Ends the item's last span, and writes its result.
+    template <class Kept> DEVICE void finish(Kept kept) {
+        if (deal.item->saves) return save_span();
+        close_span();
+        UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             u32 token = deal.member(query(half)).token, head = deal.head(query(half));
-            float4 values[HEAD / 16];
-            UNROLL for (u32 i = 0; i < HEAD / 16; i++) {
-                values[i] = total[half].mix(is_first ? float4{} : kept(2 * i + half), four_channels(out, i, half));
-            }
-            if (is_last) {
-                UNROLL for (u32 i = 0; i < HEAD / 16; i++) total[half].store(deal.a.heads, token, head, 16 * i + lane_id() % 4 * 4, values[i]);
-            } else {
-                UNROLL for (u32 i = 0; i < HEAD / 16; i++) kept(2 * i + half) = values[i];
+            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
+                total[half].store(deal.a.heads, token, head, 16 * group + lane_id() % 4 * 4, folded(kept, group, half));
             }
         }
     }

@@ -131,13 +131,13 @@ DEVICE void start_values(f32 (&out)[HEAD / 2], u32 (&weights)[BLOCK_KEYS / 4], R
 DEVICE void await_turn(u32 group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 DEVICE void pass_turn(u32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
-// Folds the keys from `key` up to `span_end`, which lie in one span.
-DEVICE void attend_span(Queries& queries, Ring& ring, u32 group, u32 key, u32 span_end) {
+DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 end_key) {
     const Item& item = *queries.deal.item;
-    u32 seen_from = item.seen_from, seen_to = item.seen_to, end_key = item.end_key;
+    u32 seen_from = item.seen_from, seen_to = item.seen_to;
     bool in_turns = TURNS && queries.deal.queries() > 64;
     f32 scores[BLOCK_KEYS / 2];
     u32 weights[BLOCK_KEYS / 4];
+    auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
     auto weigh = [&] {
         pin(scores);
         warp_arrive(empty(KEYS, ring.stage));
@@ -151,13 +151,14 @@ DEVICE void attend_span(Queries& queries, Ring& ring, u32 group, u32 key, u32 sp
         warp_arrive(empty(VALUES, block.stage));
     };
 
+    if (item.resumes) queries.resume();
     barrier_wait(full(KEYS, ring.stage), ring.parity);
     start_scores(scores, group, ring.stage);
     await_products<0>();
     weigh();
     queries.rescale();
     pack_weights(weights, scores);
-    for (key += BLOCK_KEYS; key < span_end; key += BLOCK_KEYS) {
+    for (key += BLOCK_KEYS; key < end_key; key += BLOCK_KEYS) {
         Ring previous = ring;
         ring.advance(STAGES);
         barrier_wait(full(KEYS, ring.stage), ring.parity);
@@ -165,18 +166,22 @@ DEVICE void attend_span(Queries& queries, Ring& ring, u32 group, u32 key, u32 sp
         start_scores(scores, group, ring.stage);
         start_values(queries.out, weights, previous);
         if (in_turns) pass_turn(group);
+        bool new_span = key % SPAN_KEYS == 0;
+        if (new_span) queries.close_span();
         await_products<1>();
         weigh();
         // This wait passes at once. Its branch keeps the assembler from moving the softmax behind the next wait.
         pin(scores);
         barrier_wait(full(VALUES, previous.stage), previous.parity);
         finish_values(previous);
-        queries.rescale();
+        if (new_span) queries.keep_span(kept);
+        else queries.rescale();
         pack_weights(weights, scores);
     }
     start_values(queries.out, weights, ring);
     finish_values(ring);
     ring.advance(STAGES);
+    queries.finish(kept);
 }
 
 DEVICE void attend(const AttentionArgs& a, u32 warp) {
@@ -199,14 +204,7 @@ DEVICE void attend(const AttentionArgs& a, u32 warp) {
             }
             continue;
         }
-        for (u32 key = first_key, span_end; key < end_key; key = span_end) {
-            span_end = min(end_key, (key / SPAN_KEYS + 1) * SPAN_KEYS);
-            queries.begin_span(deal.item->resumes);
-            attend_span(queries, ring, group, key, span_end);
-            auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
-            if (deal.item->saves) queries.save_span();
-            else queries.fold_span(key == first_key, span_end == end_key, kept);
-        }
+        attend_item(queries, ring, group, first_key, end_key);
     }
 }
 

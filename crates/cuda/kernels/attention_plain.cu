@@ -52,18 +52,15 @@ KERNEL __launch_bounds__(256, 1) attention(const __grid_constant__ AttentionArgs
             UNROLL for (u32 i = 0; i < HEAD / 8; i++) q[i / 2][i % 2 * 2 + half] = fresh<u32>(from + 16 * i);
         }
         float4 total[HEAD / 8];
-        for (u32 key = first_key; key < end_key;) {
-            u32 span_end = min(end_key, (key / SPAN_KEYS + 1) * SPAN_KEYS);
-            bool is_first = key == first_key;
-            queries.begin_span(deal.item->resumes);
-            for (; key < span_end; key += KEYS) {
-                await_copies<0>();
-                __syncthreads();
-                fetch(key + KEYS);
-                if (16 * warp < deal.queries()) attend_block(queries, q, stage(key), key);
-            }
-            if (deal.item->saves) queries.save_span();
-            else queries.fold_span(is_first, span_end == end_key, [&](u32 i) -> float4& { return total[i]; });
+        auto kept = [&](u32 i) -> float4& { return total[i]; };
+        if (deal.item->resumes) queries.resume();
+        for (u32 key = first_key; key < end_key; key += KEYS) {
+            await_copies<0>();
+            __syncthreads();
+            fetch(key + KEYS);
+            if (key > first_key && key % SPAN_KEYS == 0) queries.close_span(), queries.keep_span(kept);
+            if (queries.halves > 0) attend_block(queries, q, stage(key), key);
         }
+        queries.finish(kept);
     }
 }

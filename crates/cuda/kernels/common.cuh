@@ -44,6 +44,14 @@ DEVICE void stamp_time(u64* stamp) {
     }
 }
 
+DEVICE void mark(u64* debug, u32 i) { // TM_
+    if (debug && threadIdx.x == 0) {
+        u64 now;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+        debug[blockIdx.x * 8 + i] = now;
+    }
+}
+
 // Also notes when the predecessor ended, which is all that a profile needs.
 DEVICE void await_inputs(u64* stamp) {
     await_inputs();

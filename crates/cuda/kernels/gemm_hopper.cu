@@ -18,6 +18,8 @@ constexpr u32 W_BYTES = TILE_N * LINE;
 struct Block {
     const GemmArgs& a;
     u32 base, cluster, rank_m, rank_n;
+    // Set once the previous kernel has ended.
+    volatile u32* has_inputs;
 
     DEVICE u32 full(u32 stage) const { return base + 16 * stage; }
     DEVICE u32 empty(u32 stage) const { return base + 16 * stage + 8; }
@@ -44,12 +46,26 @@ struct Source {
     DEVICE const u8* plane(u32 index) const { return from + (u64)index * plane_bytes; }
 
     DEVICE void copy(u32 to, u32 stride, u32 first, u32 count, u32 barrier) const {
+        if (bytes == plane_bytes && bytes == stride) return bulk_copy(to, plane(first), count * bytes, barrier, policy);
         _Pragma("unroll 1") for (u32 i = 0; i < count; i++) {
             if (sharers == 1) bulk_copy(to + i * stride, plane(first + i), bytes, barrier, policy);
             else bulk_multicast(to + i * stride + offset, plane(first + i), bytes, barrier, policy, blocks);
         }
     }
 };
+
+// Weights do not depend on the previous kernel, so they keep memory busy while it ends: first they fill the ring, then
+// L2. A burst would delay that kernel's own reads, so they are paced. Returns how many planes went to the ring.
+template <class Load> DEVICE u32 fetch_early(const Block& b, const Source& w, Load load_stage) {
+    const GemmArgs& a = b.a;
+    u32 start = clock(), plane = 0;
+    for (u32 stage = 0; plane < a.early_planes && !*b.has_inputs; stage++, plane += a.depth) {
+        if (stage < a.stages) load_stage(stage, plane);
+        else for (u32 i = 0; i < b.depth_at(plane); i++) prefetch_to_l2(w.plane(plane + i), w.bytes);
+        while ((u32)clock() - start < plane * a.plane_cycles && !*b.has_inputs) __nanosleep(40);
+    }
+    return min(plane, a.stages * a.depth);
+}
 
 DEVICE void load(const Block& b) {
     const GemmArgs& a = b.a;
@@ -62,7 +78,8 @@ DEVICE void load(const Block& b) {
 
     for (u32 index = b.first_tile(); index < tiles.count(); index += b.tile_step()) {
         Tile tile = tiles.get(index, b.rank_m, b.rank_n);
-        u32 x_rows = max(8, round_up(tile.rows, 8));
+        // If the matrix is one tile high, its planes are adjacent and all of a stage is one copy.
+        u32 x_rows = a.x.rows == a.x_rows && !a.expert_tiles ? a.x_rows : max(8, round_up(tile.rows, 8));
         Planes weight = {a.weight.data + (u64)tile.expert * a.planes * a.channels * LINE, a.weight.rows};
         Source w(weight, tile.channel, TILE_N, a.cluster_m, b.rank_m, same_channels, w_policy);
         Source x(a.x, tile.row, x_rows, a.cluster_n, b.rank_n, same_rows, x_policy);
@@ -71,11 +88,9 @@ DEVICE void load(const Block& b) {
             w.copy(b.w(stage), W_BYTES, plane, b.depth_at(plane), b.full(stage));
         };
 
-        // Weights do not depend on the previous kernel, so memory stays busy while it ends.
         u32 early = 0;
         if (index == b.first_tile()) {
-            for (u32 stage = 0; stage < a.stages && early < a.planes; stage++, early += a.depth) load_w(stage, early);
-            for (u32 plane = early; plane < min(early + a.prefetch, a.planes); plane++) prefetch_to_l2(w.plane(plane), w.bytes);
+            early = fetch_early(b, w, load_w);
             await_inputs();
         }
         for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
@@ -120,6 +135,7 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE
         u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(b.w(ring.stage), 8 * LINE);
         u32 next = plane, end = plane + b.depth_at(plane);
         barrier_wait(b.full(ring.stage), ring.parity);
+        if (plane == 0) mark(a.debug, 2);
         _Pragma("unroll 1") do {
             begin_products();
             multiply_plane(sums, x, w, next > 0);
@@ -165,13 +181,17 @@ DEVICE void multiply(const Block& b, u32 warp) {
     u32 first_row = warp / 4 * 64, index = b.first_tile();
     Tile tile = index < tiles.count() ? tiles.get(index, b.rank_m, b.rank_n) : Tile{};
     await_inputs(a.stamp);
+    if (threadIdx.x == 0) *b.has_inputs = true;
+    mark(a.debug, 1);
     while (index < tiles.count()) {
         if (first_row < __shfl_sync(FULL_WARP, tile.rows, 0)) {
             Epilogue epilogue(a, tile, warp);
             f32 sums[TILE_N / 2] = {};
             if constexpr (OPERANDS == FP8_BLOCKS) sum_scaled_tile(b, ring, first_row, tile, sums);
             else sum_tile(b, ring, first_row, sums);
+            mark(a.debug, 3);
             epilogue.finish(sums);
+            mark(a.debug, 4);
         } else {
             for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
                 barrier_wait(b.full(ring.stage), ring.parity);
@@ -186,8 +206,10 @@ DEVICE void multiply(const Block& b, u32 warp) {
 
 KERNEL __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ GemmArgs a) {
     extern __shared__ __align__(1024) u8 memory[];
+    mark(a.debug, 0);
     u32 cluster = a.cluster_m * a.cluster_n, rank = blockIdx.x % cluster;
-    Block b = {a, shared_address(memory), cluster, rank % a.cluster_m, rank / a.cluster_m};
+    Block b = {a, shared_address(memory), cluster, rank % a.cluster_m, rank / a.cluster_m, (u32*)(memory + BARRIER_BYTES) - 1};
+    if (threadIdx.x == 0) *b.has_inputs = false;
     if (threadIdx.x < a.stages) {
         barrier_init(b.full(threadIdx.x), 1);
         barrier_init(b.empty(threadIdx.x), MULTIPLIERS * cluster);

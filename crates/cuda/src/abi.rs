@@ -187,9 +187,11 @@ shared! {
         stages: u32,
         cluster_m: u32,
         cluster_n: u32,
-        /// Planes of the weight to fetch into L2, beyond those that fit the stages, while the previous kernel ends.
-        prefetch: u32,
         read_once: u32,
+        /// Planes of the weight to fetch before the previous kernel ends, and the cycles from one to the next.
+        early_planes: u32,
+        plane_cycles: u32,
+        debug: Ptr<u64>,
 
         /// If present, each row is multiplied by its 1/rms.
         squares: Ptr<u64>,

@@ -40,7 +40,7 @@ fn recognise<'p>(program: &'p Program, options: &Options, target: Target) -> Res
 fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Launch> {
     let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
     let forward = |tokens| placed.forward(Size { tokens, resumes: false, merges: true });
-    let logits = buckets(options.batching.rows).flat_map(|picks| placed.logits(picks));
+    let logits = buckets(options.batching.rows).flat_map(|picks| placed.logits(picks, picks));
     let rest = placed.sample(1, Ptr::default()).into_iter().chain([patches::launch(0, PatchArgs::default())]);
     buckets(options.batching.step_tokens).flat_map(forward).chain(logits).chain(rest)
 }

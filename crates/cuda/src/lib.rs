@@ -28,7 +28,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{Batching, Device, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Batching, Device, Op, Options, Platform, Program, Runner, Unavailable, Weight};
 
 use crate::driver::Gpu;
 use crate::launch::Target;
@@ -59,6 +59,20 @@ fn has_nvidia_card() -> bool {
     };
     let mut devices = Path::new("/sys/bus/pci/devices").read_dir().into_iter().flatten().flatten().map(|d| d.path());
     Path::new("/dev/nvidiactl").exists() || devices.any(|d| says(&d, "vendor", "0x10de") && says(&d, "class", "0x03"))
+}
+
+/// The multiplications in a step of about 50 ms on an H100.
+const STEP_PRODUCTS: usize = 16 << 40;
+
+fn products_per_token(program: &Program) -> usize {
+    let size = |weight: &Weight| weight.rows * weight.cols;
+    let ops = program.ops().iter().take_while(|op| !matches!(op, Op::Select { .. }));
+    ops.map(|op| match op {
+        Op::Linear { weight, .. } => size(weight),
+        Op::Experts { route, experts, .. } => program.width(*route) / 2 * 3 * size(&experts[0].gate),
+        _ => 0,
+    })
+    .sum()
 }
 
 impl Platform for Cuda {
@@ -94,6 +108,13 @@ impl Platform for Cuda {
         let path = if target.hopper { "Hopper" } else { "plain" };
         let batching = Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, step_tokens: 2048 };
         Ok(Device { description: format!("{name}, {capability}, {path} kernels"), total_memory, free_memory, batching })
+    }
+
+    fn batching(&self, device: &Device, program: &Program) -> Batching {
+        // Each step reads every weight, so longer steps are cheaper by the token; but streams pause for a whole step.
+        let fitting = STEP_PRODUCTS / products_per_token(program).max(1);
+        let least = device.batching.step_tokens;
+        Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching }
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {

@@ -53,6 +53,7 @@ struct Input<'a> {
 
 struct Pass<'a> {
     placed: &'a Placed,
+    scratch: &'a Scratch,
     first_stamp: Ptr<u64>,
     launches: Vec<Launch>,
     tilings: HashMap<Product, Tiling>,
@@ -64,23 +65,15 @@ impl Placed {
         self.scratch.stamp_count - 5
     }
 
-    fn pass(&self, first_stamp: usize) -> Pass<'_> {
+    fn pass<'a>(&'a self, scratch: &'a Scratch, first_stamp: usize) -> Pass<'a> {
         let first_stamp = self.scratch.stamps.at(first_stamp);
-        Pass { placed: self, first_stamp, launches: Vec::new(), tilings: HashMap::new() }
-    }
-
-    /// The residual stream as the input of norm `index`: that of a block, or the last.
-    fn stream(&self, index: usize) -> (Stream, Norm) {
-        let Self { model, scratch, .. } = self;
-        let norm = model.blocks.get(index).map_or(model.norm, |block| block.norm);
-        let squares = scratch.squares.at(index * scratch.normed.rows as usize);
-        (Stream { values: scratch.stream, normed: scratch.normed, gain: norm.gain, squares }, norm)
+        Pass { placed: self, scratch, first_stamp, launches: Vec::new(), tilings: HashMap::new() }
     }
 
     /// From the step's tokens to the end of the last block.
     pub fn forward(&self, size: Size) -> Vec<Launch> {
-        let Self { model, scratch, .. } = self;
-        let mut pass = self.pass(0);
+        let (model, scratch) = (&self.model, &self.scratch.packed(&self.model, size.tokens, 0));
+        let mut pass = self.pass(scratch, 0);
         let args = EmbedArgs {
             stamp: pass.stamp(),
             live: scratch.counts,
@@ -90,7 +83,7 @@ impl Placed {
             table: model.table.values,
             width: model.padded_width() as u32,
             factor: model.embed_factor,
-            stream: self.stream(0).0,
+            stream: pass.stream(0).0,
             norms: model.blocks.len() as u32 + 1,
             frequencies: model.frequencies,
             pairs: model.pairs as u32,
@@ -100,10 +93,10 @@ impl Placed {
         pass.launches.push(Launch::new(Variant::of("rows.cu"), "embed", size.tokens, 256, args));
         let mut kv = self.kv;
         for (index, block) in model.blocks.iter().enumerate() {
-            let (stream, norm) = self.stream(index);
+            let (stream, norm) = pass.stream(index);
             let norm = Some((stream.squares, norm.eps));
             let input = Input { x: stream.normed, norm, rows: size.tokens, live: scratch.counts, routing: None };
-            let result = GemmArgs { stream: self.stream(index + 1).0, factor: block.factor, ..GemmArgs::default() };
+            let result = GemmArgs { stream: pass.stream(index + 1).0, factor: block.factor, ..GemmArgs::default() };
             match &block.branch {
                 Branch::Attention(weights) => {
                     pass.attention(weights, kv, size, input, result);
@@ -117,10 +110,10 @@ impl Placed {
         pass.launches
     }
 
-    pub fn logits(&self, picks: usize) -> Vec<Launch> {
-        let Self { model, scratch, .. } = self;
-        let mut pass = self.pass(self.tail_stamps());
-        let (stream, norm) = self.stream(model.blocks.len());
+    pub fn logits(&self, tokens: usize, picks: usize) -> Vec<Launch> {
+        let (model, scratch) = (&self.model, &self.scratch.packed(&self.model, tokens, bucket(picks)));
+        let mut pass = self.pass(scratch, self.tail_stamps());
+        let (stream, norm) = pass.stream(model.blocks.len());
         let (from, to) = (Normed { values: stream.normed, squares: stream.squares }, scratch.selected);
         let args = SelectArgs {
             stamp: pass.stamp(),
@@ -154,9 +147,22 @@ impl Pass<'_> {
         self.first_stamp.at(self.launches.len())
     }
 
+    fn debug(&self) -> Ptr<u64> {
+        let i = self.launches.len();
+        if knob("LINE", 0) > 0 && (40..60).contains(&i) { Ptr::<u64>::new(self.placed.scratch.partials.0).at((4 << 20) + (i - 40) * 2048) } else { Ptr::default() }
+    }
+
+    /// The residual stream as the input of norm `index`: that of a block, or the last.
+    fn stream(&self, index: usize) -> (Stream, Norm) {
+        let (model, scratch) = (&self.placed.model, self.scratch);
+        let norm = model.blocks.get(index).map_or(model.norm, |block| block.norm);
+        let squares = scratch.squares.at(index * scratch.normed.rows as usize);
+        (Stream { values: scratch.stream, normed: scratch.normed, gain: norm.gain, squares }, norm)
+    }
+
     /// `args` says where the result goes.
     fn product(&mut self, name: &'static str, matrix: &Matrix, mut input: Input, epilogue: u32, args: GemmArgs) {
-        let Placed { target, model, scratch, .. } = self.placed;
+        let (Placed { target, model, .. }, scratch) = (self.placed, self.scratch);
         let (quantized, row_scales) = scratch.quantized;
         if matrix.operands != BF16 {
             let routed = input.routing.map(|routing| (routing.rows(input.rows), scratch.experts.counts.at(1)));
@@ -185,10 +191,15 @@ impl Pass<'_> {
             row_scales,
             weight_scales: matrix.scales,
             bias: matrix.bias,
+            debug: self.debug(),
             ..args
         };
-        let product = describe(matrix, input, epilogue);
-        let tiling = self.tilings.entry(product).or_insert_with(|| product.best_tiling(*target));
+        let product = Product { name, ..describe(matrix, input, epilogue) };
+        let tiling = self.tilings.entry(product).or_insert_with(|| {
+            let t = product.best_tiling(*target);
+            if knob("SHOW", 0) == product.rows { eprintln!("{name} {t:?}"); }
+            t
+        });
         self.launches.push(tiling.launch(name, &product, *target, args));
     }
 
@@ -198,7 +209,7 @@ impl Pass<'_> {
     }
 
     fn attention(&mut self, weights: &AttentionWeights, kv: Ptr<u8>, size: Size, input: Input, result: GemmArgs) {
-        let Placed { target, scratch, kv_precision, .. } = self.placed;
+        let (Placed { target, kv_precision, .. }, scratch) = (self.placed, self.scratch);
         let (shape, head) = (&weights.shape, padded_head(&weights.shape));
         let plan = scratch.plans.iter().find(|plan| plan.shape == *shape).expect("every shape has a plan");
         let constants = vec![
@@ -266,7 +277,7 @@ impl Pass<'_> {
     }
 
     fn experts(&mut self, routing: &Routing, mlp: &Mlp, input: Input, result: GemmArgs) {
-        let Placed { target, model, scratch, .. } = self.placed;
+        let (Placed { target, model, .. }, scratch) = (self.placed, self.scratch);
         let (room, width) = (&scratch.experts, model.padded_width() as u32);
         let constants = vec![("EXPERTS", routing.experts as u32), ("TOP_K", routing.top_k as u32)];
         let variant = Variant { file: "experts.cu", constants };
@@ -315,5 +326,6 @@ fn describe(matrix: &Matrix, input: Input, epilogue: u32) -> Product {
         experts: experts as u32,
         likely_rows: likely_rows as u32,
         routed: input.routing.is_some(),
+        name: "x",
     }
 }

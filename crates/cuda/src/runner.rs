@@ -21,8 +21,8 @@ pub struct CudaRunner {
     stream: Stream,
     /// Each with the names of its kernels. A size is captured when it first occurs.
     graphs: HashMap<Size, (Graph, Vec<&'static str>)>,
-    /// The launches that make logits, by the number of picks.
-    heads: HashMap<usize, Vec<Launch>>,
+    /// The launches that make logits, by the bucket of tokens and the number of picks.
+    heads: HashMap<(usize, usize), Vec<Launch>>,
     kernels: Kernels,
     placed: Placed,
     rows: Vec<HostRow>,
@@ -197,7 +197,11 @@ impl Runner for CudaRunner {
             flight.timed.extend(names.iter().copied().zip(0..));
         }
         if let picks @ 1.. = flight.draws.len() {
-            self.kernels.run(&self.stream, self.heads.entry(picks).or_insert_with(|| self.placed.logits(picks)))?;
+            let launches = self.heads.entry((size.tokens, picks)).or_insert_with(|| self.placed.logits(size.tokens, picks));
+            self.kernels.run(&self.stream, launches)?;
+            if self.profile.on {
+                flight.timed.extend(launches.iter().map(|launch| launch.name).zip(self.placed.tail_stamps()..));
+            }
         }
         Ok(())
     }
@@ -213,9 +217,8 @@ impl Runner for CudaRunner {
         if let picks @ 1.. = flight.draws.len() {
             let launches = self.placed.sample(picks, flight.picked.ptr());
             self.kernels.run(&self.stream, &launches)?;
-            if !flight.timed.is_empty() {
-                let names = self.heads[&picks].iter().chain(&launches).map(|launch| launch.name);
-                flight.timed.extend(names.chain(["end"]).zip(self.placed.tail_stamps()..));
+            if let Some(&(_, last)) = flight.timed.last() {
+                flight.timed.extend(launches.iter().map(|launch| launch.name).chain(["end"]).zip(last + 1..));
             }
         }
         if !flight.timed.is_empty() {
@@ -231,6 +234,26 @@ impl Runner for CudaRunner {
         self.stream.gpu().bind()?;
         flight.done.wait()?;
         self.finished += 1;
+        if self.finished as u32 == crate::tiling::knob("LINE", 0) {
+            let host = Pinned::<u64>::new(self.stream.gpu(), 20 * 2048)?;
+            self.stream.copy(host.ptr(), Ptr::<u64>::new(self.placed.scratch.partials.0).at(4 << 20), 20 * 2048)?;
+            self.stream.wait()?;
+            let all = host.read(0..20 * 2048);
+            let newest = *all.iter().max().unwrap();
+            let fresh = |t: &u64| *t + 800_000 > newest;
+            let t0 = all.iter().copied().filter(fresh).min().unwrap();
+            let names = &self.graphs.values().next().unwrap().1;
+            for (i, of) in all.chunks(2048).enumerate().skip(3).take(crate::tiling::knob("LINES", 7) as usize) {
+                let mut line = format!("TL {:9.9}", names[40 + i]);
+                for k in 0..5 {
+                    let mut t: Vec<f64> = of.chunks(8).map(|b| b[k]).filter(fresh).map(|t| (t - t0) as f64 / 1e3).collect();
+                    t.sort_by(f64::total_cmp);
+                    if k == 0 { line += &format!(" {}", t.len()); }
+                    if !t.is_empty() { line += &format!(" |{:.1} {:.1} {:.1}", t[0], t[t.len() / 2], t[t.len() - 1]); }
+                }
+                if line.contains('|') { eprintln!("{line}"); }
+            }
+        }
         let picked = flight.picked.read(0..flight.draws.len());
         let picks = picked.iter().zip(&flight.wants_logprobs).map(|(picked, &wants)| draws::pick(picked, wants));
         // A kernel's time runs from when its inputs were ready to when those of the next one were.

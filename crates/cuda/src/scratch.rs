@@ -4,7 +4,7 @@ use tokmill_program::{Attention, MAX_BIASES, Options, PAGE_TOKENS, Precision};
 
 use crate::abi::*;
 use crate::memory::{Arena, Ptr};
-use crate::model::{Branch, Matrix, Mlp, Model, Routing};
+use crate::model::{Branch, Matrix, Mlp, Model, PLANE_CHANNELS, Routing};
 
 /// Partial results of attention in one step. Once they are used up, tiles run uncut: slower, with the same bits.
 const MOST_SLOTS: usize = 8192;
@@ -21,6 +21,7 @@ pub fn page_bytes(shape: &Attention, precision: Precision) -> usize {
     2 * shape.kv_heads * PAGE_TOKENS * padded_head(shape) * if precision == Precision::Fp8 { 1 } else { 2 }
 }
 
+#[derive(Clone)]
 pub struct Scratch {
     pub rows: RowTables,
     /// The step's tokens, and its picks.
@@ -57,6 +58,7 @@ pub struct RowTables {
     pub table_stride: usize,
 }
 
+#[derive(Clone)]
 pub struct PlanRoom {
     pub shape: Attention,
     /// The lengths of the two lists of items, and of `merges`.
@@ -68,6 +70,7 @@ pub struct PlanRoom {
     pub attended: Planes,
 }
 
+#[derive(Clone)]
 pub struct ExpertRoom {
     pub logits: Ptr<f32>,
     pub queues: Queues,
@@ -156,6 +159,25 @@ impl Scratch {
             sampler: sampler(model, options, tables, arena),
             plans,
         }
+    }
+
+    /// The same memory, with the planes of a smaller step packed together: fewer pages to map, and fewer copies.
+    pub fn packed(&self, model: &Model, tokens: usize, picks: usize) -> Self {
+        let mut packed = self.clone();
+        if crate::tiling::knob("PACK", 1) == 0 { return packed; }
+        let pack = |planes: &mut Planes, rows: usize| planes.rows = planes.rows.min(rows.next_multiple_of(8) as u32);
+        let routed = most(model.blocks.iter().map(|block| match &block.branch {
+            Branch::Experts(routing, _) => routing.rows(tokens),
+            _ => tokens,
+        }));
+        let Self { normed, qkv, gated, quantized, experts, selected, plans, .. } = &mut packed;
+        let unpadded = plans.iter_mut().filter(|p| (p.shape.heads * p.shape.head_dim).is_multiple_of(PLANE_CHANNELS));
+        unpadded.map(|plan| &mut plan.attended).chain([normed, qkv, gated]).for_each(|planes| pack(planes, tokens));
+        for planes in [&mut quantized.0, &mut experts.gathered.values, &mut experts.gated, &mut experts.results] {
+            pack(planes, routed);
+        }
+        pack(&mut selected.values, picks);
+        packed
     }
 }
 

@@ -8,9 +8,8 @@ pub fn knob(name: &str, default: u32) -> u32 {
     std::env::var(name).map_or(default, |v| v.parse().unwrap())
 }
 
-/// Shared memory for a block that has a multiprocessor to itself, and for one that leaves room for the next kernel's.
-const WHOLE: u32 = 227 << 10;
-const HALF: u32 = 112 << 10;
+/// The most shared memory that a block can have on Hopper.
+const SHARED_BYTES: u32 = 227 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
@@ -24,6 +23,7 @@ pub struct Product {
     pub experts: u32,
     pub likely_rows: u32,
     pub routed: bool,
+    pub name: &'static str,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,35 +32,28 @@ pub struct Tiling {
     pub tile_n: u32,
     pub cluster_m: u32,
     pub cluster_n: u32,
-    /// The most shared memory to take.
-    pub room: u32,
+    
 }
 
 impl Product {
+    pub fn knob(&self, name: &str, default: u32) -> u32 {
+        knob(&format!("{name}_{}", &self.name[..1]), if self.name == "head" { default } else { knob(name, default) })
+    }
+
     /// The two products of a layer of experts share their row tiles, so the height depends on the rows alone.
     pub fn routed_tile_m(&self, target: Target) -> u32 {
         if target.hopper && self.likely_rows > 56 { 128 } else { 64 }
     }
 
     pub fn tilings(&self, target: Target) -> Vec<Tiling> {
-        let mut all = Vec::new();
-        if !target.hopper {
-            let shapes = [(64, 32), (64, 64), (64, 128), (128, 128)];
-            all.extend(shapes.map(|(tile_m, tile_n)| Tiling {
-                tile_m,
-                tile_n,
-                cluster_m: 1,
-                cluster_n: 1,
-                room: 96 << 10,
-            }));
-        }
-        for tile_m in [64, 128].into_iter().filter(|_| target.hopper) {
-            for tile_n in WIDTHS {
-                for (cluster_m, cluster_n) in [(1, 1), (1, 2), (2, 1), (2, 2), (1, 4)] {
-                    all.extend([HALF, WHOLE].map(|room| Tiling { tile_m, tile_n, cluster_m, cluster_n, room }));
-                }
-            }
-        }
+        let tiling = |(tile_m, tile_n), (cluster_m, cluster_n)| Tiling { tile_m, tile_n, cluster_m, cluster_n };
+        let mut all: Vec<Tiling> = if target.hopper {
+            let shapes = [64, 128].into_iter().flat_map(|tile_m| WIDTHS.map(|tile_n| (tile_m, tile_n)));
+            // Larger clusters cannot use every multiprocessor.
+            shapes.flat_map(|shape| [(1, 1), (2, 1), (1, 2)].map(|cluster| tiling(shape, cluster))).collect()
+        } else {
+            [(64, 32), (64, 64), (64, 128), (128, 128)].map(|shape| tiling(shape, (1, 1))).into()
+        };
         all.retain(|t| {
             let height = if self.routed {
                 t.tile_m == self.routed_tile_m(target) && t.cluster_m == 1
@@ -69,14 +62,15 @@ impl Product {
             };
             let width = (self.epilogue != SWIGLU || t.tile_n.is_multiple_of(32))
                 && (self.operands != FP8_BLOCKS || t.tile_n <= 128);
-            height && width && t.ring(self, target).1 >= 3.min(self.planes)
+            height && width
         });
         all
     }
 
     pub fn best_tiling(&self, target: Target) -> Tiling {
+        let (n, c) = (self.knob("N", 0), self.knob("C", 0));
         let best =
-            self.tilings(target).into_iter().min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
+            self.tilings(target).into_iter().filter(|t| (n == 0 || t.tile_n == n) && (c == 0 || t.cluster() == c || self.routed)).min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
         best.expect("a narrow tile fits every product")
     }
 }
@@ -96,11 +90,12 @@ impl Tiling {
 
     /// Planes in a stage, and stages. Deep stages mean fewer barriers; shallow ones are refilled sooner.
     fn ring(&self, product: &Product, target: Target) -> (u32, u32) {
-        let fitting = (self.room - BARRIER_BYTES) / self.plane_bytes(product);
+        let room = if product.likely_rows <= product.knob("HALFROWS", 16) && product.experts * product.channels * product.planes * LINE <= 13 << 20 { product.knob("SMEM", 112) << 10 } else { SHARED_BYTES };
+        let fitting = ((room - BARRIER_BYTES) / self.plane_bytes(product)).max(3);
         if !target.hopper {
             return (1, PLAIN_STAGES);
         }
-        let depth = (fitting / 6).clamp(1, 4).min(product.planes.div_ceil(3));
+        let depth = (fitting / product.knob("STAGES", 6)).clamp(1, product.knob("DEPTH", 4)).min(product.planes.div_ceil(3));
         let needed = product.planes.div_ceil(depth) * self.tiles(product).div_ceil(self.blocks(product, target));
         (depth, (fitting / depth).min(needed.max(3)).min(32))
     }
@@ -114,31 +109,26 @@ impl Tiling {
     }
 
     fn blocks(&self, product: &Product, target: Target) -> u32 {
-        // A cluster lies within one group of multiprocessors, and groups are not all multiples of four.
-        let usable = if self.cluster() > 2 && self.room == WHOLE {
-            target.multiprocessors * 10 / 11
-        } else {
-            target.multiprocessors
-        };
-        self.tiles(product).min(usable / self.cluster() * self.cluster())
+        self.tiles(product).min(target.multiprocessors / self.cluster() * self.cluster())
     }
 
-    /// An estimate of the product's time.
+    /// An estimate of the product's time, from rates measured on an H100: a plane takes as long as the slowest of the
+    /// tensor cores, the block's own intake, and L2; and the weights cannot come faster than memory gives them.
     fn cycles(&self, product: &Product, target: Target) -> f32 {
         let blocks = self.blocks(product, target);
         let waves = self.tiles(product).div_ceil(blocks) as f32;
         let (n, rows) = (self.tile_n as f32, self.x_rows(product).min(product.likely_rows.next_multiple_of(8)) as f32);
         let line = LINE as f32;
-        let multiply = 4.0 * (self.tile_m / 64) as f32 * (n / 2.0).max(16.0 + n / 4.0);
-        let receive = (rows + n) * line / 40.0;
-        let from_l2 = blocks as f32 * (rows / self.cluster_n as f32 + n / self.cluster_m as f32) * line / 2800.0;
-        let in_flight = self.ring(product, target);
-        let latency = 1500.0 / (in_flight.0 * (in_flight.1 - 1)) as f32;
-        let finish = rows * n * if product.epilogue == ADD_TO_STREAM { 0.25 } else { 0.08 };
-        let stream = (product.experts * product.channels * product.planes) as f32 * line / 1800.0;
-        let on_chip = waves * (product.planes as f32 * multiply.max(receive).max(from_l2).max(latency) + finish);
-        let start = if self.room == WHOLE { 3000.0 } else { 0.0 } + 300.0 * (self.cluster() - 1) as f32;
-        on_chip.max(stream) + 0.1 * on_chip.min(stream) + start
+        let multiply = ((self.tile_m / 64) as f32 * 2.2 * n).max(165.0);
+        let intake = (rows + n) * line / 43.0;
+        let from_l2 = blocks as f32 * (rows / self.cluster_n as f32 + n / self.cluster_m as f32) * line / 3900.0;
+        let finish = rows * n * if product.epilogue == ADD_TO_STREAM { 0.6 } else { 0.13 };
+        let plane = multiply.max(intake).max(from_l2) + 0.03 * from_l2;
+        let on_chip = waves * (product.planes as f32 * plane + finish) + 300.0 * (self.cluster() - 1) as f32;
+        let unused = 1.0 - self.tiles(product) as f32 / (waves * target.multiprocessors as f32);
+        let uneven = 1.0 + 0.3 * unused + 0.03 * (self.cluster() - 1) as f32 + n / 10_000.0;
+        let memory = (product.experts * product.channels) as f32 * product.planes as f32 * line / 1800.0 * uneven;
+        on_chip.max(memory) + 0.1 * on_chip.min(memory)
     }
 
     pub fn launch(&self, name: &'static str, product: &Product, target: Target, args: GemmArgs) -> Launch {
@@ -146,10 +136,11 @@ impl Tiling {
         let ((depth, stages), blocks, x_rows) =
             (self.ring(product, target), self.blocks(product, target), self.x_rows(product));
         let read_once = product.likely_rows <= tile_m * cluster_m;
-        let prefetch =
-            if read_once { (knob("TM_PREFETCH", 8) << 20) / (blocks * tile_n / cluster_m * LINE) } else { 0 };
+        let all_blocks = blocks * tile_n * LINE / cluster_m;
+        let early_planes = product.planes.min(stages * depth + (product.knob("AHEAD", 12) << 20) / all_blocks);
+        let plane_cycles = all_blocks / product.knob("PACE", 1800);
         let args =
-            GemmArgs { x_rows, depth, stages, cluster_m, cluster_n, prefetch, read_once: read_once.into(), ..args };
+            GemmArgs { early_planes, plane_cycles, x_rows, depth, stages, cluster_m, cluster_n, read_once: read_once.into(), ..args };
         let constants = vec![
             ("TILE_M", tile_m),
             ("TILE_N", tile_n),
