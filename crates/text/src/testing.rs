@@ -48,7 +48,7 @@ pub fn write_tokenizer(folder: &Path) -> io::Result<()> {
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
         })
     });
-    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": true});
     let framed = json!([{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);
     let tokenizer = json!({
         "version": "1.0",

@@ -17,8 +17,9 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 fn good(rng: &mut Rng) -> Value {
-    let text = "A prefix that many requests share. ".repeat(rng.usize(..4))
-        + &rng.alphabetic().to_string().repeat(rng.usize(1..40));
+    // Few distinct words, or the tokenizer's cache of them would still be filling when the run ends.
+    let mut text = "A prefix that many requests share.".repeat(rng.usize(..4));
+    (0..rng.usize(1..20)).for_each(|_| text.extend([' ', rng.char('a'..='e')]));
     let body = json!({
         "prompt": text, "input": text, "messages": [{"role": "user", "content": text}],
         "max_tokens": rng.usize(1..120), "seed": rng.u32(..), "stream": rng.bool(),
@@ -64,15 +65,15 @@ fn act(client: &Client, fields: &[String], rng: &mut Rng) {
     }
 }
 
-/// Linux alone reports it this way.
+/// Without mapped files, as code is paged in when it first runs. Linux alone reports it this way.
 fn resident_kib(process: &Process) -> Option<u64> {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.0.id())).ok()?;
-    status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse().ok()
+    status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()
 }
 
 #[test]
 fn a_soak_ends_with_no_5xx_no_page_held_flat_memory_and_a_bit_equal_canary() {
-    let (seed, rounds) = (setting("TOKMILL_SOAK_SEED", 1), setting("TOKMILL_SOAK_ROUNDS", 12));
+    let (seed, rounds) = (setting("TOKMILL_SOAK_SEED", 1), setting("TOKMILL_SOAK_ROUNDS", 24));
     let scratch = Scratch::new();
     let flags =
         "--num-gpu-blocks-override 24 --max-num-seqs 8 --max-num-batched-tokens 48 --scheduling-policy priority";
@@ -99,8 +100,11 @@ fn a_soak_ends_with_no_5xx_no_page_held_flat_memory_and_a_bit_equal_canary() {
     assert!(client.metric("num_preemptions_total") > 0.0 && client.metric("prefix_cache_hits_total") > 0.0);
     assert!(!scratch.read("stderr").contains("status=5"));
     println!("resident KiB after each round: {resident:?}");
-    if let Some(last) = resident.last() {
-        let halfway = resident[resident.len() / 2];
-        assert!(*last <= halfway + halfway / 20, "{resident:?}");
+    // A leak grows in every round, and the first use of a feature in only one.
+    let mut growth: Vec<_> =
+        resident[resident.len() / 2..].windows(2).map(|kib| kib[1].saturating_sub(kib[0])).collect();
+    growth.sort_unstable();
+    if let Some(&median) = growth.get(growth.len() / 2) {
+        assert!(median < CLIENTS * REQUESTS_PER_ROUND as u64, "a KiB or more for each request: {resident:?}");
     }
 }
