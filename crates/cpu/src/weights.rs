@@ -23,7 +23,8 @@ pub const STRIP: usize = PLANES * LANES;
 /// Planes start this far past a multiple of 4 KiB from each other, so that they use different sets of the cache.
 const PLANE_SKEW: usize = 1024 + 64;
 
-/// The most input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the nearest cache.
+/// The most input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the
+/// nearest cache.
 const SEGMENT: usize = 512;
 
 /// Where and how one matrix is stored.

@@ -19,7 +19,9 @@ DEVICE u32 head_offset(u32 row, u32 chunk) {
 }
 
 // One head's keys in a page. Its values follow them.
-DEVICE u8* keys_at(const Kv& kv, u32 page, u32 head) { return kv.data + ((u64)page * kv.heads + head) * 2 * PAGE_BYTES; }
+DEVICE u8* keys_at(const Kv& kv, u32 page, u32 head) {
+    return kv.data + ((u64)page * kv.heads + head) * 2 * PAGE_BYTES;
+}
 
 DEVICE f32 power_of_2(f32 exponent) {
     f32 power;
@@ -134,7 +136,9 @@ struct Queries {
         }
         UNROLL for (u32 half = 0; half < HALVES; half++) {
             f32 largest[2] = {-INFINITY, -INFINITY}, part[2] = {};
-            UNROLL for (u32 i = 0; i < N / 2; i++) largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
+            UNROLL for (u32 i = 0; i < N / 2; i++) {
+                largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
+            }
             f32 new_top = fmaxf(top[half], across_lanes<4>(fmaxf(largest[0], largest[1]), Max()) * deal.a.scale_log2);
             shrink[half] = power_of_2(top[half] - new_top);
             top[half] = new_top;

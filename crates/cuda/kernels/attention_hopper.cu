@@ -53,7 +53,9 @@ DEVICE void load_pages(const AttentionArgs& a) {
                 if (lane_id() == 0) barrier_expect(landed(side, ring.stage), count * PAGE_BYTES);
                 __syncwarp();
                 u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * SLOT_BYTES;
-                if (lane_id() < count) bulk_copy(to, from + side * PAGE_BYTES, PAGE_BYTES, landed(side, ring.stage), policy);
+                if (lane_id() < count) {
+                    bulk_copy(to, from + side * PAGE_BYTES, PAGE_BYTES, landed(side, ring.stage), policy);
+                }
                 __syncwarp();
             }
         }
@@ -97,7 +99,8 @@ DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
                 UNROLL for (u32 i = 0; i < EACH; i++) {
                     auto [low, high] = narrow[i];
                     *(uint4*)(slot + head_offset((32 * i + lane_id()) / CHUNKS, lane_id() % CHUNKS)) = {
-                        fp8_pair_to_bf16(low), fp8_pair_to_bf16(low >> 16), fp8_pair_to_bf16(high), fp8_pair_to_bf16(high >> 16)};
+                        fp8_pair_to_bf16(low), fp8_pair_to_bf16(low >> 16), fp8_pair_to_bf16(high),
+                        fp8_pair_to_bf16(high >> 16)};
                 }
             }
             publish_shared();
@@ -124,7 +127,9 @@ DEVICE void start_values(f32 (&out)[HEAD / 2], u32 (&weights)[BLOCK_KEYS / 4], R
     pin(out);
     pin(weights);
     begin_products();
-    UNROLL for (u32 i = 0; i < BLOCK_KEYS / 16; i++) product_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE / 16);
+    UNROLL for (u32 i = 0; i < BLOCK_KEYS / 16; i++) {
+        product_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE / 16);
+    }
     commit_products();
 }
 
@@ -134,7 +139,7 @@ DEVICE void pass_turn(u32 group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - 
 DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 end_key) {
     const Item& item = *queries.deal.item;
     u32 seen_from = item.seen_from, seen_to = item.seen_to;
-    bool in_turns = TURNS && queries.deal.queries() > 64;
+    bool in_turns = queries.deal.queries() > 64;
     f32 scores[BLOCK_KEYS / 2];
     u32 weights[BLOCK_KEYS / 4];
     auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
@@ -187,9 +192,10 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
 DEVICE void attend(const AttentionArgs& a, u32 warp) {
     u32 group = warp / 4, parity = 0;
     Ring ring;
-    if (TURNS && group == 1) pass_turn(group);
+    if (group == 1) pass_turn(group);
     for (Deal deal(a); deal.next(); parity ^= 1) {
-        u32 first_key = __shfl_sync(FULL_WARP, deal.item->first_key, 0), end_key = __shfl_sync(FULL_WARP, deal.item->end_key, 0);
+        u32 first_key = __shfl_sync(FULL_WARP, deal.item->first_key, 0);
+        u32 end_key = __shfl_sync(FULL_WARP, deal.item->end_key, 0);
         Queries queries(deal, warp);
         if (deal.round == 1) await_inputs(a.stamp);
         barrier_wait(q_full(), parity);
@@ -225,7 +231,9 @@ KERNEL __launch_bounds__(384, 1) attention(const __grid_constant__ AttentionArgs
         barrier_init(q_empty(), MULTIPLIERS);
     }
     // A last block's missing pages are not copied. Their weights are zero, so their values need only be finite.
-    for (u32 i = threadIdx.x; i < STAGES * TILE_BYTES / 16; i += 384) ((uint4*)(memory + tile_offset(VALUES, 0)))[i] = {};
+    for (u32 i = threadIdx.x; i < STAGES * TILE_BYTES / 16; i += 384) {
+        ((uint4*)(memory + tile_offset(VALUES, 0)))[i] = {};
+    }
     publish_shared();
     __syncthreads();
 

@@ -21,7 +21,8 @@ DEVICE void attend_block(Queries& queries, const u32 (&q)[HEAD / 16][4], u32 key
     pack_weights(weights, scores);
     UNROLL for (u32 i = 0; i < KEYS / 16; i++) {
         UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
-            load_matrices_transposed(b, keys + TILE_BYTES + head_offset(16 * i + rows_first().row, 2 * group + rows_first().chunk));
+            u32 offset = head_offset(16 * i + rows_first().row, 2 * group + rows_first().chunk);
+            load_matrices_transposed(b, keys + TILE_BYTES + offset);
             product_16(queries.out + 8 * group, weights + 4 * i, b);
         }
     }
@@ -36,7 +37,8 @@ KERNEL __launch_bounds__(256, 1) attention(const __grid_constant__ AttentionArgs
         auto fetch = [&](u32 key) {
             // The last page stands in for missing ones, whose weights are zero.
             for (u32 i = 0; key < end_key && i < KEYS / PAGE_TOKENS; i++) {
-                const u8* page = keys_at(a.kv, deal.pages()[min(key + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS], deal.kv_head);
+                u32 place = min(key + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS;
+                const u8* page = keys_at(a.kv, deal.pages()[place], deal.kv_head);
                 copy_async(stage(key) + i * PAGE_BYTES, page, PAGE_BYTES);
                 copy_async(stage(key) + TILE_BYTES + i * PAGE_BYTES, page + PAGE_BYTES, PAGE_BYTES);
             }

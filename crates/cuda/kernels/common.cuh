@@ -15,6 +15,8 @@ template <class T, int N> using Array = T[N];
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
 #define UNROLL _Pragma("unroll")
+#define UNROLL_4 _Pragma("unroll 4")
+#define ROLLED _Pragma("unroll 1")
 #define INFINITY __int_as_float(0x7f800000)
 constexpr u32 FULL_WARP = 0xffffffff;
 
@@ -44,14 +46,6 @@ DEVICE void stamp_time(u64* stamp) {
     }
 }
 
-DEVICE void mark(u64* debug, u32 i) { // TM_
-    if (debug && threadIdx.x == 0) {
-        u64 now;
-        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-        debug[blockIdx.x * 8 + i] = now;
-    }
-}
-
 // Also notes when the predecessor ended, which is all that a profile needs.
 DEVICE void await_inputs(u64* stamp) {
     await_inputs();
@@ -64,7 +58,8 @@ template <class T> DEVICE T constant(const void* address) { return __ldg((const 
 // Accesses under a predicate. A branch would keep the compiler from overlapping the work around them.
 #define UNLESS_ZERO(flag) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p "
 DEVICE void store_if(bool wanted, void* to, uint2 v) {
-    asm volatile(UNLESS_ZERO("%0") "st.global.v2.b32 [%1], {%2, %3}; }" ::"r"((u32)wanted), "l"(to), "r"(v.x), "r"(v.y));
+    asm volatile(UNLESS_ZERO("%0") "st.global.v2.b32 [%1], {%2, %3}; }"
+                 ::"r"((u32)wanted), "l"(to), "r"(v.x), "r"(v.y));
 }
 DEVICE void store_if(bool wanted, void* to, float4 v) {
     asm volatile(UNLESS_ZERO("%0") "st.global.v4.f32 [%1], {%2, %3, %4, %5}; }"

@@ -61,7 +61,7 @@ struct Epilogue {
         channel = tile.channel & ~((TILE_N & -TILE_N) - 1u) | lane_id() % 4 * 4;
         UNROLL for (u32 half = 0; half < 2; half++) {
             live[half] = in_tile + 8 * half < tile.rows;
-            squares[half] = EPILOGUE != ADD_TO_STREAM && a.squares && live[half] ? fresh<u64>(a.squares + row + 8 * half) : 0;
+            squares[half] = is_normed() && live[half] ? fresh<u64>(a.squares + row + 8 * half) : 0;
             row_scale[half] = OPERANDS != BF16 && live[half] ? fresh<f32>(a.row_scales + row + 8 * half) : 1;
         }
         if (u32 line = tile.channel + lane_id() * 16; lane_id() < GROUPS && line < a.channels) {
@@ -73,6 +73,8 @@ struct Epilogue {
             UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
         }
     }
+
+    DEVICE bool is_normed() const { return EPILOGUE != ADD_TO_STREAM && a.squares; }
 
     DEVICE static void prefetch(const f32* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
@@ -93,7 +95,7 @@ struct Epilogue {
 
     DEVICE void finish(const f32 (&sums)[TILE_N / 2]) {
         UNROLL for (u32 half = 0; half < 2; half++) {
-            if (EPILOGUE != ADD_TO_STREAM && a.squares) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
+            if (is_normed()) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
         }
         UNROLL for (u32 group = 0; group < GROUPS; group += EPILOGUE == SWIGLU ? 2 : 1) {
             UNROLL for (u32 half = 0; half < 2; half++) store(sums, group, half);
@@ -120,7 +122,8 @@ struct Epilogue {
             float4 gated = float4{silu(v.x), silu(v.y), silu(v.z), silu(v.w)} * value(sums, group + 1, half);
             store_if(wanted, at(a.out, row, (c / 32 * 16 + c % 16) * 2) + below * LINE, pack_bf16(gated));
         } else {
-            squares[half] += write_stream(wanted, a.stream, row, below, c, fma4(v, a.factor, residual[group % AHEAD][half]));
+            float4 sum = fma4(v, a.factor, residual[group % AHEAD][half]);
+            squares[half] += write_stream(wanted, a.stream, row, below, c, sum);
         }
     }
 };

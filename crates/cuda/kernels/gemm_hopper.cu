@@ -38,7 +38,8 @@ struct Source {
     u64 policy;
 
     DEVICE Source(Planes matrix, u32 row, u32 rows, u32 sharers, u32 rank, u16 blocks, u64 policy)
-        : plane_bytes(matrix.rows * LINE), bytes(rows * LINE / sharers), sharers(sharers), blocks(blocks), policy(policy) {
+        : plane_bytes(matrix.rows * LINE), bytes(rows * LINE / sharers), sharers(sharers), blocks(blocks),
+          policy(policy) {
         offset = rank * bytes;
         from = matrix.data + (u64)row * LINE + offset;
     }
@@ -47,7 +48,7 @@ struct Source {
 
     DEVICE void copy(u32 to, u32 stride, u32 first, u32 count, u32 barrier) const {
         if (bytes == plane_bytes && bytes == stride) return bulk_copy(to, plane(first), count * bytes, barrier, policy);
-        _Pragma("unroll 1") for (u32 i = 0; i < count; i++) {
+        ROLLED for (u32 i = 0; i < count; i++) {
             if (sharers == 1) bulk_copy(to + i * stride, plane(first + i), bytes, barrier, policy);
             else bulk_multicast(to + i * stride + offset, plane(first + i), bytes, barrier, policy, blocks);
         }
@@ -102,7 +103,9 @@ DEVICE void load(const Block& b) {
             // Near the end of a wide tile, one group of the residual stream for each stage.
             if (u32 group = a.planes - 1 - plane; EPILOGUE == ADD_TO_STREAM && TILE_N > 64 && group < TILE_N / 16) {
                 u32 channel = tile.channel + 16 * group;
-                if (channel < a.channels) prefetch_to_l2(stream_at(a.stream, tile.row, channel), x_rows * 16 * sizeof(f32));
+                if (channel < a.channels) {
+                    prefetch_to_l2(stream_at(a.stream, tile.row, channel), x_rows * 16 * sizeof(f32));
+                }
             }
         }
     }
@@ -135,8 +138,7 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE
         u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(b.w(ring.stage), 8 * LINE);
         u32 next = plane, end = plane + b.depth_at(plane);
         barrier_wait(b.full(ring.stage), ring.parity);
-        if (plane == 0) mark(a.debug, 2);
-        _Pragma("unroll 1") do {
+        ROLLED do {
             begin_products();
             multiply_plane(sums, x, w, next > 0);
             commit_products();
@@ -158,7 +160,7 @@ DEVICE void sum_scaled_tile(const Block& b, Ring& ring, u32 first_row, const Til
     for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
         u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(b.w(ring.stage), 8 * LINE);
         barrier_wait(b.full(ring.stage), ring.parity);
-        _Pragma("unroll 1") for (u32 i = 0; i < b.depth_at(plane); i++, x += a.x_rows * LINE / 16, w += W_BYTES / 16) {
+        ROLLED for (u32 i = 0; i < b.depth_at(plane); i++, x += a.x_rows * LINE / 16, w += W_BYTES / 16) {
             f32 part[TILE_N / 2], scale[TILE_N / 16];
             UNROLL for (u32 group = 0; group < TILE_N / 16; group++) scale[group] = constant<f32>(scales + group);
             scales += a.channels / 16;
@@ -182,16 +184,13 @@ DEVICE void multiply(const Block& b, u32 warp) {
     Tile tile = index < tiles.count() ? tiles.get(index, b.rank_m, b.rank_n) : Tile{};
     await_inputs(a.stamp);
     if (threadIdx.x == 0) *b.has_inputs = true;
-    mark(a.debug, 1);
     while (index < tiles.count()) {
         if (first_row < __shfl_sync(FULL_WARP, tile.rows, 0)) {
             Epilogue epilogue(a, tile, warp);
             f32 sums[TILE_N / 2] = {};
             if constexpr (OPERANDS == FP8_BLOCKS) sum_scaled_tile(b, ring, first_row, tile, sums);
             else sum_tile(b, ring, first_row, sums);
-            mark(a.debug, 3);
             epilogue.finish(sums);
-            mark(a.debug, 4);
         } else {
             for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
                 barrier_wait(b.full(ring.stage), ring.parity);
@@ -206,9 +205,9 @@ DEVICE void multiply(const Block& b, u32 warp) {
 
 KERNEL __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ GemmArgs a) {
     extern __shared__ __align__(1024) u8 memory[];
-    mark(a.debug, 0);
     u32 cluster = a.cluster_m * a.cluster_n, rank = blockIdx.x % cluster;
-    Block b = {a, shared_address(memory), cluster, rank % a.cluster_m, rank / a.cluster_m, (u32*)(memory + BARRIER_BYTES) - 1};
+    u32* has_inputs = (u32*)(memory + BARRIER_BYTES) - 1;
+    Block b = {a, shared_address(memory), cluster, rank % a.cluster_m, rank / a.cluster_m, has_inputs};
     if (threadIdx.x == 0) *b.has_inputs = false;
     if (threadIdx.x < a.stages) {
         barrier_init(b.full(threadIdx.x), 1);

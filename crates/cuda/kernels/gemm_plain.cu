@@ -1,7 +1,7 @@
 // x * weight^T in bf16 for any card since compute capability 8.0.
 //
 // A block computes tiles of TILE_M rows by TILE_N channels, each warp 16 rows of them. All threads copy planes into a
-// ring of PLAIN_STAGES. Every sum runs over K from left to right in one accumulator, so the tile shape cannot change a bit.
+// ring of PLAIN_STAGES. Every sum runs over K from left to right in one accumulator, so tiles cannot change a bit.
 #include "gemm.cuh"
 #include "plain.cuh"
 
@@ -11,7 +11,9 @@ KERNEL __launch_bounds__(TILE_M * 2) gemm(const __grid_constant__ GemmArgs a) {
     extern __shared__ __align__(1024) u8 memory[];
     await_inputs(a.stamp);
     u32 warp = threadIdx.x / 32;
-    auto w_stage = [&](u32 plane) { return shared_address(memory) + plane % PLAIN_STAGES * (TILE_N + a.x_rows) * LINE; };
+    auto w_stage = [&](u32 plane) {
+        return shared_address(memory) + plane % PLAIN_STAGES * (TILE_N + a.x_rows) * LINE;
+    };
     Tiles tiles(a);
     for (u32 index = blockIdx.x; index < tiles.count(); index += gridDim.x) {
         Tile tile = tiles.get(index, 0, 0);
@@ -36,7 +38,8 @@ KERNEL __launch_bounds__(TILE_M * 2) gemm(const __grid_constant__ GemmArgs a) {
                 u32 x[4], w[4], row = min(16 * warp + rows_first().row, x_rows - 1);
                 load_matrices(x, w_stage(plane) + TILE_N * LINE + swizzled(row, chunk + rows_first().chunk));
                 UNROLL for (u32 group = 0; group < TILE_N / 16; group++) {
-                    load_matrices(w, w_stage(plane) + swizzled(16 * group + columns_first().row, chunk + columns_first().chunk));
+                    u32 offset = swizzled(16 * group + columns_first().row, chunk + columns_first().chunk);
+                    load_matrices(w, w_stage(plane) + offset);
                     product_16(sums + 8 * group, x, w);
                 }
             }

@@ -20,7 +20,9 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     bool live = token < constant<u32>(a.live), is_key = head >= a.heads, has_pairs = live && 4 * chunk < pairs;
     const f32* gain = is_key ? a.k_gain : a.q_gain;
     float4 low_gain = {}, high_gain = {}, low = {}, high = {}, cos = {}, sin = {};
-    if (gain && has_pairs) low_gain = constant<float4>(gain + 4 * chunk), high_gain = constant<float4>(gain + pairs + 4 * chunk);
+    if (gain && has_pairs) {
+        low_gain = constant<float4>(gain + 4 * chunk), high_gain = constant<float4>(gain + pairs + 4 * chunk);
+    }
     u32 slot = live ? a.tokens[token].slot : 0;
     await_inputs(a.stamp);
 
@@ -34,7 +36,8 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     // Values are stored in the order of `stored_channel`.
     u32 v[4] = {};
     UNROLL for (u32 i = 0; i < 4; i++) {
-        u32 channel = chunk / 2 * 16 + 4 * i + chunk % 2 * 2, first_value = a.first_value_channel + (head - a.heads) * a.width;
+        u32 channel = chunk / 2 * 16 + 4 * i + chunk % 2 * 2;
+        u32 first_value = a.first_value_channel + (head - a.heads) * a.width;
         if (live && is_key && channel < a.width) v[i] = fresh<u32>(at(a.qkv, token, (first_value + channel) * 2));
     }
     float4 v_low = unpack_bf16({v[0], v[1]}), v_high = unpack_bf16({v[2], v[3]});
@@ -68,7 +71,8 @@ KERNEL __launch_bounds__(256) merge(const __grid_constant__ MergeArgs a) {
     start_next_kernel();
     u32 units = constant<u32>(a.merge_count) * a.heads.count, channel = threadIdx.x % LANES * 4;
     await_inputs(a.stamp);
-    for (u32 unit = (blockIdx.x * blockDim.x + threadIdx.x) / LANES; unit < units; unit += gridDim.x * blockDim.x / LANES) {
+    u32 at_once = gridDim.x * blockDim.x / LANES;
+    for (u32 unit = (blockIdx.x * blockDim.x + threadIdx.x) / LANES; unit < units; unit += at_once) {
         Merge job = a.merges[unit / a.heads.count];
         u32 head = unit % a.heads.count;
         Total total;
@@ -78,7 +82,8 @@ KERNEL __launch_bounds__(256) merge(const __grid_constant__ MergeArgs a) {
             f32 tops[AT_ONCE];
             UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
                 const f32* from = partial_at(a.heads, job.first_slot + min(first + i, job.spans - 1), head);
-                values[i] = fresh<float4>(from + channel), sums[i] = fresh<float4>(from + HEAD), tops[i] = fresh<f32>(from + HEAD + 4);
+                values[i] = fresh<float4>(from + channel), sums[i] = fresh<float4>(from + HEAD);
+                tops[i] = fresh<f32>(from + HEAD + 4);
             }
             UNROLL for (u32 i = 0; i < AT_ONCE; i++) {
                 if (first + i >= job.spans) break;

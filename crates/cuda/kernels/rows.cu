@@ -15,7 +15,9 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     if (token >= *a.live) return;
     Token place = a.tokens[token];
     u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
-    for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) a.stream.squares[(u64)norm * a.stream.normed.rows + token] = 0;
+    for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
+        a.stream.squares[(u64)norm * a.stream.normed.rows + token] = 0;
+    }
     for (u32 pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
         f32 sin, cos;
         sincosf(place.position * a.frequencies[pair], &sin, &cos);
@@ -41,11 +43,11 @@ KERNEL __launch_bounds__(256) select(const __grid_constant__ SelectArgs a) {
 // Writes a row as E4M3, scaled so that its largest value fits. `value` gives four channels. Returns the scale.
 template <class Value> DEVICE f32 quantize_row(Planes to, u32 row, u32 width, Value value) {
     f32 largest = 0;
-    _Pragma("unroll 4") for (u32 channel = threadIdx.x * 4; channel < width; channel += blockDim.x * 4) {
+    UNROLL_4 for (u32 channel = threadIdx.x * 4; channel < width; channel += blockDim.x * 4) {
         largest = fmaxf(largest, largest_size(value(channel)));
     }
     f32 scale = fmaxf(across_block(largest, Max()), 1e-20f) / FP8_MAX, inverse = 1 / scale;
-    _Pragma("unroll 4") for (u32 channel = threadIdx.x * 4; channel < round_up(width, LINE); channel += blockDim.x * 4) {
+    UNROLL_4 for (u32 channel = threadIdx.x * 4; channel < round_up(width, LINE); channel += blockDim.x * 4) {
         *(u32*)at(to, row, channel) = channel < width ? pack_fp8(value(channel) * inverse) : 0;
     }
     return scale;
@@ -57,10 +59,13 @@ KERNEL __launch_bounds__(1024) quantize(const __grid_constant__ QuantizeArgs a) 
     start_next_kernel();
     await_inputs(a.stamp);
     u32 row = blockIdx.x, live = fresh<u32>(a.live);
-    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < a.width / 8; i += blockDim.x) staged[i] = fresh<uint4>(at(a.from, row, 16 * i));
+    UNROLL_4 for (u32 i = threadIdx.x; i < a.width / 8; i += blockDim.x) {
+        staged[i] = fresh<uint4>(at(a.from, row, 16 * i));
+    }
     if (row >= live) return;
     __syncthreads();
-    f32 scale = quantize_row(a.to, row, a.width, [](u32 channel) { return unpack_bf16(((uint2*)staged)[channel / 4]); });
+    auto four = [](u32 channel) { return unpack_bf16(((uint2*)staged)[channel / 4]); };
+    f32 scale = quantize_row(a.to, row, a.width, four);
     if (threadIdx.x == 0) a.scales[row] = scale;
 }
 #endif

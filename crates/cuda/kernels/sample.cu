@@ -67,7 +67,8 @@ DEVICE void adjust(const SampleArgs& a, const Draw& draw, const Settings& s, u32
     }
     __syncthreads();
     for (u32 i = threadIdx.x; i < draw.suppressed; i += blockDim.x) {
-        if (u32 token = a.suppress[draw.row * MAX_BIASES + i]; token - first < LOGITS) biases[token - first] = -INFINITY;
+        u32 token = a.suppress[draw.row * MAX_BIASES + i];
+        if (token - first < LOGITS) biases[token - first] = -INFINITY;
     }
     __syncthreads();
     UNROLL for (u32 i = 0; i < EACH; i++) {
@@ -106,7 +107,9 @@ KERNEL __launch_bounds__(SCAN_RUNS * 32) scan(const __grid_constant__ SampleArgs
     }
     u64 won = across_lanes(entry(winning, winner), Max());
     raw_best = __all_sync(FULL_WARP, finite) ? raw_best : INFINITY;
-    if (lane_id() == 0) a.runs[blockIdx.y * (a.stride / RUN_LOGITS) + run] = {raw_best, best, entry_score(won), entry_token(won)};
+    if (lane_id() == 0) {
+        a.runs[blockIdx.y * (a.stride / RUN_LOGITS) + run] = {raw_best, best, entry_score(won), entry_token(won)};
+    }
 }
 
 // The scores of one draw that are still in play: those at most `limit` below the best, as bits of a float.
@@ -131,7 +134,7 @@ struct Field {
         }
     }
 
-    // Narrows to a field that still has the best `count`: nothing below the count-th best run's best can be one of them.
+    // Narrows to a field that still has the best `count`: none is below the best of the count-th best run.
     DEVICE void keep_best_runs(u32 count) {
         if (count > runs) return;
         u32 own = threadIdx.x < runs ? distance(run_best[threadIdx.x]) : 0, better = 0;
@@ -145,7 +148,7 @@ struct Field {
         __shared__ u64 of_warp[32], rest;
         u32 prefix = 0;
         u64 wanted = 0;
-        _Pragma("unroll 1") for (int shift = 20; shift >= 0; shift -= 10) {
+        ROLLED for (int shift = 20; shift >= 0; shift -= 10) {
             for (u32 bin = threadIdx.x; bin < 2048; bin += 1024) low[bin] = high[bin] = 0;
             __syncthreads();
             each([&](f32 score, u32) {
@@ -188,7 +191,9 @@ DEVICE u32 draw_with_cuts(Field& field, const Draw& draw, const Settings& s) {
     Field contenders = field;
     contenders.keep_within(NOISE_SPREAD * s.temperature);
     u64 won = 0;
-    contenders.each([&](f32 score, u32 token) { won = max(won, entry(field.tempered(score) + gumbel(draw, token), token)); });
+    contenders.each([&](f32 score, u32 token) {
+        won = max(won, entry(field.tempered(score) + gumbel(draw, token), token));
+    });
     return entry_token(across_block(won, Max()));
 }
 
@@ -202,7 +207,9 @@ DEVICE void report(Field field, u32 token, u32 alternatives, Picked& out) {
     u32 count = 0;
     for (u64 last = ~0ull; count < alternatives; count++) {
         u64 next = 0;
-        field.each([&](f32 score, u32 other) { next = max(next, entry(score, other) < last ? entry(score, other) : 0); });
+        field.each([&](f32 score, u32 other) {
+            next = max(next, entry(score, other) < last ? entry(score, other) : 0);
+        });
         last = across_block(next, Max());
         if (last == 0) break;
         if (threadIdx.x == 0) out.top[count] = {entry_token(last), field.tempered(entry_score(last)) - log_mass};
@@ -221,10 +228,12 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
     float4 run = {-INFINITY, -INFINITY};
     if (threadIdx.x < runs) run = fresh<float4>(a.runs + blockIdx.x * (a.stride / RUN_LOGITS) + threadIdx.x);
     raw_bests[threadIdx.x] = run.x, bests[threadIdx.x] = run.y;
-    f32 raw_best = from_sortable(across_block(sortable(run.x), Max())), best = from_sortable(across_block(sortable(run.y), Max()));
+    f32 raw_best = from_sortable(across_block(sortable(run.x), Max()));
+    f32 best = from_sortable(across_block(sortable(run.y), Max()));
     const f32 *logits = a.logits + (u64)blockIdx.x * a.stride, *scores = a.scores + (u64)blockIdx.x * a.stride;
     Field raw = {logits, raw_bests, a.vocab, runs, raw_best, 1};
-    Field field = {is_adjusted(draw, s) ? scores : logits, bests, a.vocab, runs, best, s.temperature > 0 ? s.temperature : 1};
+    f32 temperature = s.temperature > 0 ? s.temperature : 1;
+    Field field = {is_adjusted(draw, s) ? scores : logits, bests, a.vocab, runs, best, temperature};
 
     bool corrupted = raw_best == INFINITY || fabsf(best) == INFINITY;
     u32 token = 0;

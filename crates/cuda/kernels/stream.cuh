@@ -13,7 +13,8 @@ DEVICE f32* stream_at(const Stream& stream, u32 token, u32 channel) {
 // Writes four channels of the token `below` rows (a multiple of 8) under `token`, and returns their sum of squares.
 DEVICE u64 write_stream(bool live, const Stream& stream, u32 token, u32 below, u32 channel, float4 value) {
     store_if(live, stream_at(stream, token, channel) + below * 16, value);
-    store_if(live, at(stream.normed, token, channel * 2) + below * LINE, pack_bf16(value * constant<float4>(stream.gain + channel)));
+    store_if(live, at(stream.normed, token, channel * 2) + below * LINE,
+             pack_bf16(value * constant<float4>(stream.gain + channel)));
     return __float2ull_rn(live ? sum_of_squares(value) * SQUARE_SCALE : 0);
 }
 

@@ -191,7 +191,6 @@ shared! {
         /// Planes of the weight to fetch before the previous kernel ends, and the cycles from one to the next.
         early_planes: u32,
         plane_cycles: u32,
-        debug: Ptr<u64>,
 
         /// If present, each row is multiplied by its 1/rms.
         squares: Ptr<u64>,

@@ -138,7 +138,7 @@ mod tests {
         let experts = Variant { file: "experts.cu", constants: vec![("EXPERTS", 40), ("TOP_K", 8)] };
         let mut all = vec![Variant::of("rows.cu"), Variant::of("sample.cu"), experts];
         for (head, group, fp8) in [(64, 3, 0), (128, 4, 0), (128, 7, 1)] {
-            let constants = vec![("HEAD", head), ("GROUP", group), ("KV_FP8", fp8), ("TURNS", 1)];
+            let constants = vec![("HEAD", head), ("GROUP", group), ("KV_FP8", fp8)];
             let files = [attention, "heads.cu"].into_iter().filter(|_| hopper || fp8 == 0);
             all.extend(files.map(|file| Variant { file, constants: constants.clone() }));
         }
@@ -161,27 +161,10 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, but no GPU"]
     fn every_kernel_compiles_without_warnings() {
-        for (n, t) in SOURCES.iter().rev().take(2) {
-            fs::write(format!("/tmp/cubin/{n}"), t).unwrap();
-        } // TM_
         for (capability, hopper) in [(90, true), (80, false)] {
             let target = Target { capability, multiprocessors: 132, hopper };
             let compile = |(): &mut (), variant: &Variant| {
-                let (code, report) = compile(variant, target)?;
-                if let Some(folder) = env::var_os("TM_DUMP") {
-                    fs::write(
-                        Path::new(&folder).join(
-                            format!(
-                                "{}{:?}.cubin",
-                                variant.file,
-                                variant.constants.iter().map(|c| c.1).collect::<Vec<_>>()
-                            )
-                            .replace([' ', '['], "")
-                            .replace([',', ']'], "_"),
-                        ),
-                        code,
-                    )?;
-                }
+                let (_, report) = compile(variant, target)?;
                 println!("{variant:?}\n{report}");
                 Ok(report)
             };

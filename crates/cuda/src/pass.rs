@@ -10,7 +10,7 @@ use crate::launch::{Launch, Target, Variant};
 use crate::memory::Ptr;
 use crate::model::{AttentionWeights, Branch, Matrix, Mlp, Model, Norm, Routing};
 use crate::scratch::{Scratch, padded_head, page_bytes};
-use crate::tiling::{Product, Tiling, knob};
+use crate::tiling::{Product, Tiling};
 
 /// The sizes that steps are padded to. Kernels skip the padding, so a bucket only chooses tiles and grids.
 pub fn bucket(rows: usize) -> usize {
@@ -147,11 +147,6 @@ impl Pass<'_> {
         self.first_stamp.at(self.launches.len())
     }
 
-    fn debug(&self) -> Ptr<u64> {
-        let i = self.launches.len();
-        if knob("LINE", 0) > 0 && (40..60).contains(&i) { Ptr::<u64>::new(self.placed.scratch.partials.0).at((4 << 20) + (i - 40) * 2048) } else { Ptr::default() }
-    }
-
     /// The residual stream as the input of norm `index`: that of a block, or the last.
     fn stream(&self, index: usize) -> (Stream, Norm) {
         let (model, scratch) = (&self.placed.model, self.scratch);
@@ -191,15 +186,10 @@ impl Pass<'_> {
             row_scales,
             weight_scales: matrix.scales,
             bias: matrix.bias,
-            debug: self.debug(),
             ..args
         };
-        let product = Product { name, ..describe(matrix, input, epilogue) };
-        let tiling = self.tilings.entry(product).or_insert_with(|| {
-            let t = product.best_tiling(*target);
-            if knob("SHOW", 0) == product.rows { eprintln!("{name} {t:?}"); }
-            t
-        });
+        let product = describe(matrix, input, epilogue);
+        let tiling = self.tilings.entry(product).or_insert_with(|| product.best_tiling(*target));
         self.launches.push(tiling.launch(name, &product, *target, args));
     }
 
@@ -216,7 +206,6 @@ impl Pass<'_> {
             ("HEAD", head as u32),
             ("GROUP", (shape.heads / shape.kv_heads) as u32),
             ("KV_FP8", u32::from(*kv_precision == Precision::Fp8)),
-            ("TURNS", knob("TM_TURNS", 1)),
         ];
         let variant = |file| Variant { file, constants: constants.clone() };
         let kv = Kv { data: kv, heads: shape.kv_heads as u32 };
@@ -326,6 +315,5 @@ fn describe(matrix: &Matrix, input: Input, epilogue: u32) -> Product {
         experts: experts as u32,
         likely_rows: likely_rows as u32,
         routed: input.routing.is_some(),
-        name: "x",
     }
 }

@@ -197,7 +197,8 @@ impl Runner for CudaRunner {
             flight.timed.extend(names.iter().copied().zip(0..));
         }
         if let picks @ 1.. = flight.draws.len() {
-            let launches = self.heads.entry((size.tokens, picks)).or_insert_with(|| self.placed.logits(size.tokens, picks));
+            let launches =
+                self.heads.entry((size.tokens, picks)).or_insert_with(|| self.placed.logits(size.tokens, picks));
             self.kernels.run(&self.stream, launches)?;
             if self.profile.on {
                 flight.timed.extend(launches.iter().map(|launch| launch.name).zip(self.placed.tail_stamps()..));
@@ -234,26 +235,6 @@ impl Runner for CudaRunner {
         self.stream.gpu().bind()?;
         flight.done.wait()?;
         self.finished += 1;
-        if self.finished as u32 == crate::tiling::knob("LINE", 0) {
-            let host = Pinned::<u64>::new(self.stream.gpu(), 20 * 2048)?;
-            self.stream.copy(host.ptr(), Ptr::<u64>::new(self.placed.scratch.partials.0).at(4 << 20), 20 * 2048)?;
-            self.stream.wait()?;
-            let all = host.read(0..20 * 2048);
-            let newest = *all.iter().max().unwrap();
-            let fresh = |t: &u64| *t + 800_000 > newest;
-            let t0 = all.iter().copied().filter(fresh).min().unwrap();
-            let names = &self.graphs.values().next().unwrap().1;
-            for (i, of) in all.chunks(2048).enumerate().skip(3).take(crate::tiling::knob("LINES", 7) as usize) {
-                let mut line = format!("TL {:9.9}", names[40 + i]);
-                for k in 0..5 {
-                    let mut t: Vec<f64> = of.chunks(8).map(|b| b[k]).filter(fresh).map(|t| (t - t0) as f64 / 1e3).collect();
-                    t.sort_by(f64::total_cmp);
-                    if k == 0 { line += &format!(" {}", t.len()); }
-                    if !t.is_empty() { line += &format!(" |{:.1} {:.1} {:.1}", t[0], t[t.len() / 2], t[t.len() - 1]); }
-                }
-                if line.contains('|') { eprintln!("{line}"); }
-            }
-        }
         let picked = flight.picked.read(0..flight.draws.len());
         let picks = picked.iter().zip(&flight.wants_logprobs).map(|(picked, &wants)| draws::pick(picked, wants));
         // A kernel's time runs from when its inputs were ready to when those of the next one were.

@@ -164,7 +164,6 @@ impl Scratch {
     /// The same memory, with the planes of a smaller step packed together: fewer pages to map, and fewer copies.
     pub fn packed(&self, model: &Model, tokens: usize, picks: usize) -> Self {
         let mut packed = self.clone();
-        if crate::tiling::knob("PACK", 1) == 0 { return packed; }
         let pack = |planes: &mut Planes, rows: usize| planes.rows = planes.rows.min(rows.next_multiple_of(8) as u32);
         let routed = most(model.blocks.iter().map(|block| match &block.branch {
             Branch::Experts(routing, _) => routing.rows(tokens),

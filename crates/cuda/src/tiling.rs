@@ -4,12 +4,12 @@ use crate::abi::{ADD_TO_STREAM, BARRIER_BYTES, FP8_BLOCKS, GemmArgs, LINE, PLAIN
 use crate::launch::{Launch, Target, Variant};
 use crate::wgmma::WIDTHS;
 
-pub fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
-
 /// The most shared memory that a block can have on Hopper.
 const SHARED_BYTES: u32 = 227 << 10;
+/// Bytes from memory in a cycle.
+const MEMORY_RATE: u32 = 1800;
+/// Weights that wait in L2 for a product to start. More would push out what the running kernel needs.
+const EARLY_L2_BYTES: u32 = 12 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
@@ -23,7 +23,6 @@ pub struct Product {
     pub experts: u32,
     pub likely_rows: u32,
     pub routed: bool,
-    pub name: &'static str,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -32,12 +31,11 @@ pub struct Tiling {
     pub tile_n: u32,
     pub cluster_m: u32,
     pub cluster_n: u32,
-    
 }
 
 impl Product {
-    pub fn knob(&self, name: &str, default: u32) -> u32 {
-        knob(&format!("{name}_{}", &self.name[..1]), if self.name == "head" { default } else { knob(name, default) })
+    fn weight_bytes(&self) -> f32 {
+        (self.experts * self.channels) as f32 * (self.planes * LINE) as f32
     }
 
     /// The two products of a layer of experts share their row tiles, so the height depends on the rows alone.
@@ -68,9 +66,8 @@ impl Product {
     }
 
     pub fn best_tiling(&self, target: Target) -> Tiling {
-        let (n, c) = (self.knob("N", 0), self.knob("C", 0));
         let best =
-            self.tilings(target).into_iter().filter(|t| (n == 0 || t.tile_n == n) && (c == 0 || t.cluster() == c || self.routed)).min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
+            self.tilings(target).into_iter().min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
         best.expect("a narrow tile fits every product")
     }
 }
@@ -90,12 +87,15 @@ impl Tiling {
 
     /// Planes in a stage, and stages. Deep stages mean fewer barriers; shallow ones are refilled sooner.
     fn ring(&self, product: &Product, target: Target) -> (u32, u32) {
-        let room = if product.likely_rows <= product.knob("HALFROWS", 16) && product.experts * product.channels * product.planes * LINE <= 13 << 20 { product.knob("SMEM", 112) << 10 } else { SHARED_BYTES };
+        // A small product is all latency, so it leaves room for the next one to fetch its weights meanwhile.
+        let half = SHARED_BYTES / 2 - BARRIER_BYTES;
+        let small = product.likely_rows <= 16 && product.weight_bytes() <= (half * target.multiprocessors) as f32;
+        let room = if small { half } else { SHARED_BYTES };
         let fitting = ((room - BARRIER_BYTES) / self.plane_bytes(product)).max(3);
         if !target.hopper {
             return (1, PLAIN_STAGES);
         }
-        let depth = (fitting / product.knob("STAGES", 6)).clamp(1, product.knob("DEPTH", 4)).min(product.planes.div_ceil(3));
+        let depth = (fitting / 6).clamp(1, 4).min(product.planes.div_ceil(3));
         let needed = product.planes.div_ceil(depth) * self.tiles(product).div_ceil(self.blocks(product, target));
         (depth, (fitting / depth).min(needed.max(3)).min(32))
     }
@@ -125,22 +125,32 @@ impl Tiling {
         let finish = rows * n * if product.epilogue == ADD_TO_STREAM { 0.6 } else { 0.13 };
         let plane = multiply.max(intake).max(from_l2) + 0.03 * from_l2;
         let on_chip = waves * (product.planes as f32 * plane + finish) + 300.0 * (self.cluster() - 1) as f32;
+        // Memory is fastest when every multiprocessor reads, in narrow tiles, and none waits for a neighbour.
         let unused = 1.0 - self.tiles(product) as f32 / (waves * target.multiprocessors as f32);
         let uneven = 1.0 + 0.3 * unused + 0.03 * (self.cluster() - 1) as f32 + n / 10_000.0;
-        let memory = (product.experts * product.channels) as f32 * product.planes as f32 * line / 1800.0 * uneven;
+        let memory = product.weight_bytes() / MEMORY_RATE as f32 * uneven;
         on_chip.max(memory) + 0.1 * on_chip.min(memory)
     }
 
     pub fn launch(&self, name: &'static str, product: &Product, target: Target, args: GemmArgs) -> Launch {
-        let Self { tile_m, tile_n, cluster_m, cluster_n, .. } = *self;
+        let Self { tile_m, tile_n, cluster_m, cluster_n } = *self;
         let ((depth, stages), blocks, x_rows) =
             (self.ring(product, target), self.blocks(product, target), self.x_rows(product));
         let read_once = product.likely_rows <= tile_m * cluster_m;
-        let all_blocks = blocks * tile_n * LINE / cluster_m;
-        let early_planes = product.planes.min(stages * depth + (product.knob("AHEAD", 12) << 20) / all_blocks);
-        let plane_cycles = all_blocks / product.knob("PACE", 1800);
-        let args =
-            GemmArgs { early_planes, plane_cycles, x_rows, depth, stages, cluster_m, cluster_n, read_once: read_once.into(), ..args };
+        let plane_of_all = blocks * tile_n * LINE / cluster_m;
+        let early_planes = product.planes.min(stages * depth + EARLY_L2_BYTES / plane_of_all);
+        let plane_cycles = plane_of_all / MEMORY_RATE;
+        let args = GemmArgs {
+            early_planes,
+            plane_cycles,
+            x_rows,
+            depth,
+            stages,
+            cluster_m,
+            cluster_n,
+            read_once: read_once.into(),
+            ..args
+        };
         let constants = vec![
             ("TILE_M", tile_m),
             ("TILE_N", tile_n),

@@ -22,7 +22,7 @@ struct Bench {
 
 fn dense(epilogue: u32, operands: u32, [rows, channels, inputs]: [u32; 3]) -> Product {
     let planes = inputs / if operands == BF16 { 64 } else { 128 };
-    Product { epilogue, operands, channels, planes, rows, experts: 1, likely_rows: rows, routed: false, name: "x" }
+    Product { epilogue, operands, channels, planes, rows, experts: 1, likely_rows: rows, routed: false }
 }
 
 impl Bench {
@@ -146,7 +146,7 @@ fn the_estimate_chooses_tilings_near_the_fastest() {
                 let product = dense(epilogue, operands, [rows, channels, inputs]);
                 let mut tilings = product.tilings(bench.target);
                 tilings.sort_by(|a, b| a.cycles(&product, bench.target).total_cmp(&b.cycles(&product, bench.target)));
-                tilings.truncate(knob("TM_TOP", 12) as usize);
+                tilings.truncate(12);
                 cases.push((product, tilings));
             }
         }
