@@ -41,8 +41,11 @@ impl Json {
         self.fields.entry(key).or_insert(value.into());
     }
 
+    /// An integer may be written as `4096.0`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        Option::<T>::deserialize(self.fields.get(key).unwrap_or(&Value::Null)).with_context(|| self.name(key))
+        let value = self.fields.get(key).unwrap_or(&Value::Null);
+        let whole = value.as_f64().filter(|&float| float as i64 as f64 == float).map(|float| (float as i64).into());
+        Option::<T>::deserialize(whole.as_ref().unwrap_or(value)).with_context(|| self.name(key))
     }
 
     pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {

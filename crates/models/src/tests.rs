@@ -245,7 +245,7 @@ fn shards_are_those_that_the_index_lists() {
 #[test]
 fn generation_settings_are_read_as_windows_saves_them() {
     let folder = Checkpoint::new(json!({"eos_token_id": 7})).write();
-    let settings = "\u{feff}{\r\n\"eos_token_id\": [9, 7], \"temperature\": 1, \"top_k\": -1, \"top_p\": null\r\n}\r\n";
+    let settings = "\u{feff}{\r\n\"eos_token_id\": [9, 7], \"temperature\": 1, \"top_k\": -1.0, \"top_p\": null}\r\n";
     fs::write(folder.path().join("generation_config.json"), settings).unwrap();
     let model = load(folder.path()).unwrap();
     assert_eq!(model.eos, [7, 9]);

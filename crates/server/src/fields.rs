@@ -8,7 +8,7 @@ use serde_json::{Map, Number, Value};
 use utoipa::ToSchema;
 
 use crate::error::{Result, require};
-use crate::json::TextOr;
+use crate::json::{self, TextOr};
 
 /// Sampling, stopping, constraints and prompt building. Unset sampling fields come from the model's
 /// `generation_config.json`. Unknown fields are ignored.
@@ -22,17 +22,26 @@ pub struct Fields {
     pub stream_options: Option<StreamOptions>,
 
     /// Choices for each prompt.
+    #[serde(default, deserialize_with = "json::number")]
     pub n: Option<usize>,
     /// Choice i uses `seed + i`.
     #[schema(value_type = Option<i64>)]
+    #[serde(default, deserialize_with = "json::number")]
     pub seed: Option<Number>,
+    #[serde(default, deserialize_with = "json::number")]
     pub temperature: Option<f32>,
     /// 0 or -1 keeps all tokens.
+    #[serde(default, deserialize_with = "json::number")]
     pub top_k: Option<i64>,
+    #[serde(default, deserialize_with = "json::number")]
     pub top_p: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
     pub min_p: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
     pub repetition_penalty: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
     pub presence_penalty: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
     pub frequency_penalty: Option<f32>,
     /// Token id to bias, clamped to between -100 and 100.
     pub logit_bias: Option<BTreeMap<String, f32>>,
@@ -40,7 +49,9 @@ pub struct Fields {
     pub bad_words: Option<Vec<String>>,
 
     /// Clamped to the rest of the context.
+    #[serde(default, deserialize_with = "json::number")]
     pub max_tokens: Option<usize>,
+    #[serde(default, deserialize_with = "json::number")]
     pub min_tokens: Option<usize>,
     /// A string, or a list of them.
     #[schema(value_type = Option<Value>)]
@@ -58,6 +69,7 @@ pub struct Fields {
     pub guided_grammar: Option<String>,
 
     /// Score the prompt's tokens, with this many alternatives.
+    #[serde(default, deserialize_with = "json::number")]
     pub prompt_logprobs: Option<usize>,
     /// Put the prompt, or a final assistant message, before the generated text.
     pub echo: Option<bool>,
@@ -65,6 +77,7 @@ pub struct Fields {
     /// Print tokens as `token_id:N`.
     pub return_tokens_as_token_ids: Option<bool>,
     pub include_reasoning: Option<bool>,
+    #[serde(default, deserialize_with = "json::number")]
     pub thinking_token_budget: Option<usize>,
 
     /// Defaults to true for a prompt and to false for messages.
@@ -75,10 +88,12 @@ pub struct Fields {
     #[schema(value_type = Option<Object>)]
     pub chat_template_kwargs: Option<Map<String, Value>>,
     /// Keep at most this many prompt tokens; -1 keeps what fits beside `max_tokens`.
+    #[serde(default, deserialize_with = "json::number")]
     pub truncate_prompt_tokens: Option<i64>,
     pub truncation_side: Option<Side>,
 
     /// Lower runs first, under `--scheduling-policy priority`.
+    #[serde(default, deserialize_with = "json::number")]
     pub priority: Option<i64>,
     /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: Option<String>,

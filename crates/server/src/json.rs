@@ -6,8 +6,9 @@ use std::marker::PhantomData;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use serde::de::value::SeqAccessDeserializer;
-use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use serde_json::error::Category;
 
 use crate::error::{ApiError, Result};
@@ -30,15 +31,30 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
                 let field = path.split(['.', '[']).next().unwrap_or_default();
                 ApiError::invalid(field, format!("{field} is nested too deeply: the limit for a body is 127 levels"))
             }
-            (Some(path), Category::Data) => {
-                ApiError::invalid(&path, format!("{path}: {}", shorten(&error.to_string())))
-            }
-            (None, Category::Data) => ApiError::bad_request(error),
+            (Some(path), Category::Data) => ApiError::invalid(&path, format!("{path}: {}", shorten(&cause(&error)))),
+            (None, Category::Data) => ApiError::bad_request(cause(&error)),
             _ => malformed(error),
         }
     })?;
     reader.end().map_err(malformed)?;
     Ok(value)
+}
+
+/// Without its place in the body, which in a batch would pass for a line of the file.
+fn cause(error: &serde_json::Error) -> String {
+    let place = format!(" at line {} column {}", error.line(), error.column());
+    error.to_string().trim_end_matches(&place).into()
+}
+
+/// A numeric field. vLLM also takes `3.0`, `"3"` and `true` for one, so its clients send them.
+pub fn number<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<Option<T>, D::Error> {
+    let value = match Value::deserialize(deserializer)? {
+        Value::String(text) => text.trim().parse().map_or(Value::String(text), Value::Number),
+        Value::Bool(flag) => u8::from(flag).into(),
+        value => value,
+    };
+    let whole = value.as_f64().filter(|&float| value.is_f64() && float as i64 as f64 == float);
+    Option::deserialize(whole.map_or(value, |float| (float as i64).into())).map_err(D::Error::custom)
 }
 
 /// Keeps the two ends of a long text.
@@ -73,7 +89,7 @@ pub fn event(out: &mut Vec<u8>, write_data: impl FnOnce(&mut Vec<u8>)) {
 }
 
 /// Appends a server-sent event that is named after its `type` member.
-pub fn named_event(out: &mut Vec<u8>, data: &serde_json::Value) {
+pub fn named_event(out: &mut Vec<u8>, data: &Value) {
     out.extend(b"event: ");
     out.extend(data["type"].as_str().unwrap_or_default().as_bytes());
     out.push(b'\n');

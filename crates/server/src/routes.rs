@@ -43,7 +43,10 @@ pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
 }
 
 fn cors(origins: &[String]) -> anyhow::Result<CorsLayer> {
-    let parse = |origin: &String| HeaderValue::from_str(origin).with_context(|| format!("{origin:?} is not an origin"));
+    // An address bar shows a slash that the `Origin` header lacks.
+    let parse = |origin: &String| {
+        HeaderValue::from_str(origin.trim_end_matches('/')).with_context(|| format!("{origin:?} is not an origin"))
+    };
     let allowed = if origins.iter().any(|origin| origin == "*") {
         AllowOrigin::any()
     } else {

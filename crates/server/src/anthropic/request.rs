@@ -85,6 +85,7 @@ enum ChoiceKind {
 #[derive(Deserialize)]
 struct Thinking {
     r#type: String,
+    #[serde(default, deserialize_with = "json::number")]
     budget_tokens: Option<usize>,
 }
 

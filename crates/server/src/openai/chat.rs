@@ -27,8 +27,10 @@ pub struct ChatRequest {
     /// For chat templates that print retrieved documents.
     documents: Option<Vec<Value>>,
     /// Takes precedence over `max_tokens`.
+    #[serde(default, deserialize_with = "json::number")]
     max_completion_tokens: Option<usize>,
     logprobs: Option<bool>,
+    #[serde(default, deserialize_with = "json::number")]
     top_logprobs: Option<usize>,
     /// Passed to the chat template. `none` also turns `enable_thinking` off.
     reasoning_effort: Option<String>,

@@ -28,8 +28,10 @@ pub struct CompletionRequest {
     #[schema(value_type = Value)]
     prompt: TextOr<Member>,
     /// Report logprobs, with this many alternatives.
+    #[serde(default, deserialize_with = "json::number")]
     logprobs: Option<usize>,
     /// If set, it must equal `n`.
+    #[serde(default, deserialize_with = "json::number")]
     best_of: Option<usize>,
 }
 

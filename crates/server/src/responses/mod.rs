@@ -25,6 +25,7 @@ pub struct ResponsesRequest {
     /// `none`, `auto`, `required`, or `{"type": "function", "name": ...}`.
     tool_choice: Option<Value>,
     parallel_tool_calls: Option<bool>,
+    #[serde(default, deserialize_with = "json::number")]
     max_output_tokens: Option<usize>,
     /// Its `format` constrains the reply.
     #[schema(value_type = Option<Object>)]
@@ -33,6 +34,7 @@ pub struct ResponsesRequest {
     #[schema(value_type = Option<Object>)]
     reasoning: Option<Reasoning>,
     /// Must be 0.
+    #[serde(default, deserialize_with = "json::number")]
     top_logprobs: Option<usize>,
     /// Returned as it came.
     metadata: Option<Value>,

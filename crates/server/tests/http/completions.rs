@@ -194,6 +194,22 @@ fn every_sampling_field_reaches_the_engine() {
 }
 
 #[test]
+fn a_number_may_have_a_point_or_quotes_in_every_dialect() {
+    let server = serve();
+    let clean = json!({"max_tokens": 3, "max_completion_tokens": 3, "max_output_tokens": 3, "top_k": 9, "top_p": 0.5});
+    let loose = json!({
+        "max_tokens": 3.0, "max_completion_tokens": "3", "max_output_tokens": "3.0", "top_k": 9.0, "top_p": "0.5",
+        "seed": 1.0, "n": true,
+    });
+    for (path, member) in [(COMPLETIONS, "choices"), (CHAT, "choices"), (RESPONSES, "output"), (MESSAGES, "content")] {
+        let body = with(&ramble(8), json!({"request_id": "r"}));
+        let [clean, loose] =
+            [&clean, &loose].map(|fields| server.ok(path, &with(&body, fields.clone()))[member].take());
+        assert_eq!(list(&loose), list(&clean));
+    }
+}
+
+#[test]
 fn unset_sampling_fields_come_from_the_generation_config() {
     let server = serve_with(|settings| {
         std::fs::write(settings.folder.path().join("generation_config.json"), r#"{"top_k": 1}"#).unwrap();

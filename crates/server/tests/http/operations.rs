@@ -57,7 +57,7 @@ fn the_api_page_names_every_route_and_field() {
 #[test]
 fn browsers_get_cors_headers_for_allowed_origins_alone() {
     let server = serve_with(|settings| {
-        settings.server.allowed_origins = vec!["https://app.test".into()];
+        settings.server.allowed_origins = vec!["https://app.test/".into()];
         settings.server.api_keys = vec!["key".into()];
     });
     let ask = |method, origin| {

@@ -1,6 +1,6 @@
 //! Bad requests: each gets a 4xx that names its cause.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 use tokmill_text::testing::VOCAB_SIZE;
@@ -38,6 +38,8 @@ fn a_bad_field_is_named_in_every_dialect_while_a_stream_beside_it_finishes() {
         (json!({"top_p": 0}), "top_p"),
         (json!({"top_k": -2}), "top_k"),
         (json!({"max_tokens": -1}), "max_tokens"),
+        (json!({"max_tokens": 1.5}), "max_tokens"),
+        (json!({"max_tokens": 1e30}), "max_tokens"),
         (json!({"max_tokens": 0}), "max_tokens"),
         (json!({"min_tokens": 5}), "min_tokens"),
         (json!({"seed": 1.5}), "seed"),
@@ -126,10 +128,11 @@ fn bad_conversations_are_refused() {
 
 #[test]
 fn a_model_without_a_template_refuses_chat_and_still_completes() {
-    let server =
-        serve_with(|settings| std::fs::write(settings.folder.path().join("tokenizer_config.json"), "{}").unwrap());
-    assert_refused(server.post(CHAT, &ramble(1)), 400, "--chat-template");
-    server.ok(COMPLETIONS, &ramble(1));
+    for (file, contents) in [("tokenizer_config.json", "{}"), ("chat_template.jinja", "\n")] {
+        let server = serve_with(|settings| std::fs::write(settings.folder.path().join(file), contents).unwrap());
+        assert_refused(server.post(CHAT, &ramble(1)), 400, "--chat-template");
+        server.ok(COMPLETIONS, &ramble(1));
+    }
 }
 
 #[test]
@@ -162,6 +165,17 @@ fn a_body_past_the_limit_is_refused_with_or_without_a_length() {
     for _ in 0..5 {
         assert_eq!(server.send("POST", COMPLETIONS, &[], &padded(2 << 20)).status, 200);
     }
+}
+
+#[test]
+fn headers_past_the_limit_are_refused() {
+    let server = serve();
+    assert_eq!(server.send("GET", "/health", &[("cookie", &"x".repeat(60 << 10))], &[]).status, 200);
+    let mut socket = std::net::TcpStream::connect(server.0).unwrap();
+    write!(socket, "GET /health HTTP/1.1\r\ncookie: {}", "x".repeat(64 << 10)).unwrap();
+    let mut status = [0; 12];
+    socket.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 431");
 }
 
 #[test]

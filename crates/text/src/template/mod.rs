@@ -58,10 +58,11 @@ impl ChatTemplate {
     /// The model's template, if it has one. A `replacement` is a template's text, or the path of a file with it.
     pub fn load(folder: &Path, replacement: Option<&str>) -> Result<Option<Self>> {
         let config = Config::load(folder)?;
-        let sources = match replacement {
+        let mut sources = match replacement {
             Some(replacement) => vec![files::replacement(replacement)?],
             None => files::find(folder, &config)?,
         };
+        sources.retain(|source| !source.text.trim().is_empty());
         if sources.is_empty() {
             return Ok(None);
         }
