@@ -10,11 +10,14 @@ use clap::Args;
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use tokmill_server::{ApiError, Server};
 
 use super::flags::ModelFlags;
 use super::results::{Key, Results};
+
+const BOM: &[u8] = "\u{feff}".as_bytes();
 
 #[derive(Args)]
 pub struct RunBatch {
@@ -71,7 +74,7 @@ impl RunBatch {
                     server.engine().health().context("the batch stopped; rerun the command to continue")?;
                     if let Err(error) = &answer {
                         failed += 1;
-                        bar.suspend(|| eprintln!("{}", error.message.escape_debug()));
+                        bar.suspend(|| eprintln!("{}", error.message.replace(char::is_control, " ")));
                     }
                     results.append(&key, answer)?;
                     bar.inc(1);
@@ -100,11 +103,13 @@ async fn answer(server: &Arc<Server>, line: Line<'_>) -> (Key, Result<Vec<u8>, A
 
 fn lines<'a>(input: &'a [u8], model: &str) -> Result<Vec<Line<'a>>> {
     ensure!(!input.starts_with(b"\xff\xfe") && !input.starts_with(b"\xfe\xff"), "it is UTF-16; save it as UTF-8");
+    let is_array = serde_json::from_slice::<Vec<IgnoredAny>>(input.strip_prefix(BOM).unwrap_or(input)).is_ok();
+    ensure!(!is_array, "it is one JSON array; put each request on a line of its own, as `jq -c '.[]'` does");
     let mut first_use = HashMap::new();
     let mut lines = Vec::new();
     for (number, text) in (1_usize..).zip(input.split(|&byte| byte == b'\n')) {
         // Files that were joined have a byte-order mark at the start of each.
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
+        let text = text.strip_prefix(BOM).unwrap_or(text).trim_ascii();
         if text.is_empty() {
             continue;
         }

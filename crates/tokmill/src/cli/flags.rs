@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::{Args, ValueEnum};
+use clap::{ArgAction, Args, ValueEnum};
 use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
 use tokmill_models::HubOptions;
@@ -19,7 +19,7 @@ pub struct ModelFlags {
     #[arg(long, conflicts_with = "name")]
     model: Option<String>,
     /// What requests may call the model; replies use the first [default: MODEL]
-    #[arg(long, value_name = "NAME", num_args = 1..)]
+    #[arg(long, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
     served_model_name: Vec<String>,
 
     /// A branch, tag or commit [default: main]

@@ -84,7 +84,7 @@ impl Results {
             match serde_json::from_slice::<Record>(&line) {
                 Ok(record) if ours && record.error.is_some() => {}
                 Ok(record) if ours && custom_ids.contains(&record.custom_id) => {
-                    drop(self.places.insert(record.id, place))
+                    self.places.insert(record.id, place);
                 }
                 Ok(record) if ours => {
                     bail!("its line {number} answers {}, which is not in the input", json!(record.custom_id))

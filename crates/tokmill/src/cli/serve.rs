@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgAction, Args};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::flags::ModelFlags;
@@ -22,7 +22,8 @@ pub struct Serve {
     #[arg(long, default_value_t = 8000)]
     port: u16,
     /// Require one of these keys on all routes but /health and /metrics [default: TOKMILL_API_KEY or VLLM_API_KEY]
-    #[arg(long, value_name = "KEY", num_args = 1.., value_parser = NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Vec<String>,
     /// The web origins that may call the server, as a JSON list
     #[arg(long, value_name = "JSON", default_value = r#"["*"]"#)]

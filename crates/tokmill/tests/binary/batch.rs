@@ -62,6 +62,8 @@ fn a_file_with_a_byte_order_mark_crlf_and_blank_lines_reads_like_a_clean_one() {
 
     scratch.write("in", "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     assert!(scratch.run(RUN).err.contains("save it as UTF-8"));
+    scratch.write("in", format!("[\n{},{}]", saying("é"), saying("b")));
+    assert!(scratch.run(RUN).err.contains("one JSON array"));
 }
 
 #[test]
@@ -79,10 +81,8 @@ fn a_rerun_after_a_kill_keeps_what_was_done_and_finishes_the_rest_in_order() {
     scratch.write("out", &done[..done.len() - 10]);
 
     let results = results(&scratch);
-    assert!(
-        results.len() == 30
-            && results.iter().enumerate().all(|(index, result)| result["custom_id"] == index.to_string())
-    );
+    let custom_ids: Value = results.iter().map(|result| result["custom_id"].clone()).collect();
+    assert_eq!(custom_ids, (0..30).map(|index| index.to_string()).collect::<Value>());
     let finished = scratch.read("out");
     assert!(done.lines().rev().skip(1).all(|line| finished.contains(line)));
 }

@@ -86,6 +86,15 @@ fn vllms_key_variable_still_locks_the_server() {
 }
 
 #[test]
+fn a_list_flag_that_is_given_again_is_replaced() {
+    let scratch = Scratch::new();
+    let (_process, client) = scratch.serve("--api-key old --api-key new --served-model-name a --served-model-name b");
+    let models = |key| client.send("GET", "/v1/models", &[("x-api-key", key)], &[]);
+    assert_eq!(models("old").status, 401);
+    assert_eq!(joined(models("new").json()["data"].as_array().unwrap(), "/id"), "b");
+}
+
+#[test]
 fn a_burst_of_connections_is_served() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let scratch = Scratch::new();
