@@ -88,8 +88,8 @@ fn linears(model: &Model) -> Vec<Weight> {
 }
 
 fn experts(model: &Model) -> &[Expert] {
-    let find = |op| if let &Op::Experts { ref experts, .. } = op { Some(experts) } else { None };
-    model.program.ops().iter().find_map(find).unwrap()
+    let mut ops = model.program.ops().iter();
+    ops.find_map(|op| if let Op::Experts { experts, .. } = op { Some(experts) } else { None }).unwrap()
 }
 
 fn op_names(model: &Model) -> String {
