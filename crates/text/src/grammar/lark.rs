@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
-use super::{Constraint, Grammar, gbnf};
+use super::{Constraint, Grammar, gbnf, numbers};
 use crate::Tokenizer;
 
 /// For a schema, a list of choices, or the schemas of all the tools that can be called.
@@ -77,6 +77,7 @@ pub fn json_schema(schema: &Value) -> Result<String> {
     ensure!(schema.is_object(), "a schema must be a JSON object");
     check_shape(schema, 1, &mut 0)?;
     let mut schema = schema.clone();
+    numbers::fit(&mut schema)?;
     // This replaces any options that came with the schema, as one of them would skip unsupported keywords.
     schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE});
     let expression = format!("%json {schema}");

@@ -5,6 +5,7 @@ mod errors;
 mod gbnf;
 mod lark;
 mod matcher;
+mod numbers;
 mod thinking;
 
 use std::sync::{Arc, OnceLock};

@@ -23,6 +23,17 @@ fn a_schema_admits_compact_spaced_and_indented_json() {
 }
 
 #[test]
+fn a_number_may_be_bounded_by_the_range_of_its_type() {
+    let list = |items| Constraint::Json(json!({"type": "array", "items": {"anyOf": [items]}}));
+    let long = json!({"type": "integer", "minimum": i64::MIN, "maximum": i64::MAX});
+    check(list(long), &["[-8999999999999999999, 0, 12]"], &["[9223372036854775808]", "[0.5]"]);
+    let double = json!({"type": "number", "minimum": f64::MIN, "exclusiveMaximum": f64::MAX});
+    check(list(double), &["[-0.5, 0, 1234.25]"], &["[true]"]);
+    let data = json!({"minimum": -9_100_000_000_000_000_000_i64});
+    check(Constraint::Json(json!({"const": data})), &[&data.to_string()], &[r#"{"minimum":-9000000000000000000}"#]);
+}
+
+#[test]
 fn a_schema_may_refer_to_itself() {
     let node = json!({"type": "array", "items": {"$ref": "#/$defs/node"}, "maxItems": 2});
     check(Constraint::Json(json!({"$ref": "#/$defs/node", "$defs": {"node": node}})), &["[[], [[]]]"], &["[[],[],[]]"]);

@@ -46,6 +46,7 @@ fn nested(levels: usize) -> Value {
 fn a_constraint_past_a_limit_is_refused() {
     let model = Model::plain();
     let cases = [
+        (Json(json!({"enum": [1, {"id": (1_i64 << 53) + 1}]})), "9007199254740993 in the schema is too large"),
         (Json(nested(101)), "more than 100 levels deep"),
         (Json(format!("{}{{}}{}", r#"{"items":"#.repeat(10_000), "}".repeat(10_000)).into()), "recursion limit"),
         (Json(json!({"anyOf": vec![json!({}); 20_000]})), "more than 20000 JSON values"),
