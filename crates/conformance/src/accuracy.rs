@@ -35,7 +35,7 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
 /// of the next, so errors add up linearly over layers. The logits' spread turns the relative error into a logprob's.
 ///
 /// FP8's tolerance is several times wider, so its checks catch wrong scales and layouts, not subtle faults.
-fn tolerance(model: &Model) -> f32 {
+pub fn tolerance(model: &Model) -> f32 {
     const BF16: f32 = 0.0017;
     /// A branch's size against that of the residual stream once it has joined.
     const BRANCH_SHARE: f32 = 0.7;
@@ -50,7 +50,7 @@ fn tolerance(model: &Model) -> f32 {
 
 /// How far one logprob may exceed the mean's tolerance. Among thousands of near-normal errors the largest is five times
 /// their mean, and sharp attention makes some positions more sensitive than others.
-const LARGEST_OVER_MEAN: f32 = 6.0;
+pub const LARGEST_OVER_MEAN: f32 = 6.0;
 
 struct Difference<'a> {
     seen: &'a Seen,

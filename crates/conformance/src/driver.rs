@@ -5,6 +5,7 @@ use std::fmt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use tokmill_program::sparse::Sparsity;
 use tokmill_program::{
     Admission, Batching, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row, Runner, Sampling,
     Span, Step, TokenId,
@@ -15,12 +16,21 @@ use crate::random::Random;
 // Every check has the same limits, so that a platform can reuse the kernels that it compiled.
 pub const ROWS: usize = 300;
 pub const STEP_TOKENS: usize = 1100;
-const CONTEXT: usize = 4500;
+pub const CONTEXT: usize = 4500;
 const PAGES: usize = 1500;
 
 pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
     let batching = Batching { rows: ROWS, step_tokens: STEP_TOKENS };
-    Options { batching, context: CONTEXT, vocab, pages: Some(PAGES), memory_share: 0.9, weights, kv }
+    Options {
+        batching,
+        context: CONTEXT,
+        vocab,
+        pages: Some(PAGES),
+        memory_share: 0.9,
+        weights,
+        kv,
+        sparsity: Sparsity::default(),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,8 +158,13 @@ impl Driver {
 
     /// A new request. Its first step admits it.
     pub fn add(&mut self, prompt: &[TokenId], sampling: Sampling) -> RequestId {
-        let (tokens, known) = (prompt.to_vec(), prompt.len());
-        self.requests.push(Request { tokens, prompt_len: known, known, sampling, ..Request::default() });
+        self.add_replay(prompt, prompt.len(), sampling)
+    }
+
+    /// A new request that has generated the tokens from `prompt_len` on.
+    pub fn add_replay(&mut self, tokens: &[TokenId], prompt_len: usize, sampling: Sampling) -> RequestId {
+        let (tokens, known) = (tokens.to_vec(), tokens.len());
+        self.requests.push(Request { tokens, prompt_len, known, sampling, ..Request::default() });
         RequestId(self.requests.len() - 1)
     }
 

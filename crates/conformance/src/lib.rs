@@ -5,6 +5,7 @@
 //! | `accuracy_*` | Logprobs are the interpreter's, up to rounding, at every step size |
 //! | `same_bits_*` | Logprobs are bit-equal however a token is reached, and NaN stays in its own request |
 //! | `sampler_*` | Picks are those of [`tokmill_program::sampler`] |
+//! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
 //!
 //! A platform's crate makes a test of each with one line in a file under `tests/`:
@@ -25,6 +26,7 @@ mod same_bits;
 mod sampling;
 mod scoring;
 mod shapes;
+mod sparse;
 mod weights;
 
 use std::time::Instant;
@@ -34,6 +36,7 @@ use tokmill_program::Platform;
 
 use sampling::Setting::*;
 use shapes::*;
+pub use sparse::policies;
 use weights::Storage::*;
 
 pub struct Check {
@@ -136,11 +139,19 @@ checks! { $
     sampler_everything: sampling::small(sampling::EVERYTHING),
     sampler_large_vocabulary: sampling::large(),
 
+    sparse_128: sparse::matches(SMALL_128, 50),
+    sparse_heads_of_96: sparse::matches(HEADS_OF_96, 50),
+    sparse_beside_a_window: sparse::matches(QWEN2.window(37), 50),
+    sparse_fp8_kv: sparse::matches(SMALL_128.layers(1).fp8_kv(), 50),
+    sparse_same_bits: sparse::same_bits(SMALL_128, 250, 3),
+    sparse_same_bits_long: sparse::same_bits(SMALL, 2300, 70),
+
     brief_dense: accuracy::brief(SMALL_128),
     brief_window: accuracy::brief(QWEN2.window(37)),
     brief_multiples_of_8: accuracy::brief(MULTIPLES_OF_8),
     brief_moe: accuracy::brief(MOE_40),
     brief_fp8: accuracy::brief(SMALL_128.fp8_weights().fp8_kv()),
     brief_shared_pages: same_bits::brief(SMALL_128.layers(1)),
+    brief_sparse: sparse::matches(SMALL_128.layers(1), 12),
     brief_sampler: sampling::brief(),
 }

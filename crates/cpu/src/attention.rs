@@ -6,8 +6,10 @@
 //! nothing, so its bits do not depend on its group, nor on whether one thread or many computed its blocks.
 
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
 
+use tokmill_program::sparse::position_among;
 use tokmill_program::{PAGE_TOKENS, PageId, Rows, Span};
 
 use crate::kv::Layer;
@@ -35,12 +37,12 @@ thread_local! {
     static PARTIALS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Queries of one span and one KV head. A span's queries are numbered by token, then by head.
+/// Queries of one KV head, from one sparse token or a run of dense ones. They are numbered by token, then by head.
 struct Group<'a> {
     pages: &'a [PageId],
     kv_head: usize,
     queries: Range<usize>,
-    /// The row of the step, and the position, of the span's first token.
+    /// The row of the step, and the position, of its first token. A sparse token's position is among its kept pages.
     first_row: usize,
     first_position: usize,
 }
@@ -49,6 +51,8 @@ struct Group<'a> {
 pub struct Attend<'a> {
     pub layer: &'a Layer,
     pub pages: &'a [u8],
+    /// The pages that a token of the step and a KV head keep, if they are sparse.
+    pub selections: &'a HashMap<(usize, usize), Vec<PageId>>,
     pub q: Matrix<'a>,
     pub out: Disjoint<'a, f32>,
     pub kernels: Kernels,
@@ -100,14 +104,22 @@ impl Attend<'_> {
         stride(self.layer.shape.head_dim) + LANES
     }
 
-    fn groups<'a>(&self, rows: &'a Rows, spans: &[Span]) -> Vec<Group<'a>> {
+    fn groups<'a>(&'a self, rows: &'a Rows, spans: &[Span]) -> Vec<Group<'a>> {
         let (mut groups, mut first_row) = (Vec::new(), 0);
+        let is_dense = |token: &(usize, usize)| !self.selections.contains_key(&(token.0, 0));
         for span in spans {
-            let (pages, queries) = (&rows[span.row].pages, span.len * self.heads_per_kv());
-            for kv_head in 0..self.layer.shape.kv_heads {
-                for start in (0..queries).step_by(GROUP) {
-                    let queries = start..queries.min(start + GROUP);
-                    groups.push(Group { pages, kv_head, queries, first_row, first_position: span.start });
+            let tokens: Vec<_> = (first_row..).zip(span.start..span.end()).collect();
+            for run in tokens.chunk_by(|a, b| is_dense(a) && is_dense(b)) {
+                let ((first_row, position), queries) = (run[0], run.len() * self.heads_per_kv());
+                for kv_head in 0..self.layer.shape.kv_heads {
+                    let (pages, first_position) = match self.selections.get(&(first_row, kv_head)) {
+                        Some(kept) => (kept, position_among(kept.len(), position)),
+                        None => (&rows[span.row].pages, position),
+                    };
+                    for start in (0..queries).step_by(GROUP) {
+                        let queries = start..queries.min(start + GROUP);
+                        groups.push(Group { pages, kv_head, queries, first_row, first_position });
+                    }
                 }
             }
             first_row += span.len;

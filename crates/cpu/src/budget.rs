@@ -50,7 +50,16 @@ mod tests {
         let batching = Batching { rows: 8, step_tokens: 64 };
         let (context, weights, kv) = (context_pages * PAGE_TOKENS, Precision::Auto, Precision::Auto);
         pool_pages(
-            &Options { batching, context, vocab: 1, pages, memory_share: 0.5, weights, kv },
+            &Options {
+                batching,
+                context,
+                vocab: 1,
+                pages,
+                memory_share: 0.5,
+                weights,
+                kv,
+                sparsity: Default::default(),
+            },
             1000,
             fixed_bytes,
             1,

@@ -7,9 +7,9 @@
 //! Codes are f16 or FP8, scaled for each token and head. A stored code is always finite, because NaN goes into the
 //! scale. So attention can multiply whole pages, whatever an earlier owner left in them, and mask only the scales.
 
-use tokmill_program::{Attention, PAGE_TOKENS, PageId, Precision};
+use tokmill_program::{Attention, PAGE_TOKENS, PageId, Precision, fp8_to_f32};
 
-use crate::element::{Element, Quantizer};
+use crate::element::{Element, FP8_GAIN, Quantizer, f16_to_f32};
 use crate::memory::{Matrix, stride};
 use crate::multiply::SCALES_BYTES;
 use crate::pool::Disjoint;
@@ -54,6 +54,37 @@ impl Layer {
     /// The value scales of a head's part.
     pub fn value_scales(part: &[u8]) -> [f32; PAGE_TOKENS] {
         *bytemuck::from_bytes(&part[..SCALES_BYTES])
+    }
+
+    /// A head's keys in a page, as `[token][dim]`.
+    #[inline(always)]
+    pub fn keys(&self, pages: &[u8], page: PageId, head: usize) -> Vec<f32> {
+        let part = &pages[self.head_at(page, head)..][..self.head_bytes()];
+        self.read(&part[SCALES_BYTES..], &part[self.keys_at()..], |token, dim| dim * PAGE_TOKENS + token)
+    }
+
+    /// The same for its values.
+    #[inline(always)]
+    pub fn values(&self, pages: &[u8], page: PageId, head: usize) -> Vec<f32> {
+        let part = &pages[self.head_at(page, head)..][..self.head_bytes()];
+        let place = |token, dim| (dim / LANES * PAGE_TOKENS + token) * LANES + dim % LANES;
+        self.read(part, &part[self.values_at(0)..], place)
+    }
+
+    #[inline(always)]
+    fn read(&self, scales: &[u8], codes: &[u8], place: impl Fn(usize, usize) -> usize) -> Vec<f32> {
+        let scales: &[f32] = bytemuck::cast_slice(&scales[..SCALES_BYTES]);
+        let mut out = vec![0.0; PAGE_TOKENS * self.shape.head_dim];
+        for (token, row) in out.chunks_mut(self.shape.head_dim).enumerate() {
+            for (dim, out) in row.iter_mut().enumerate() {
+                let value = match self.element {
+                    Element::Fp8 => fp8_to_f32(codes[place(token, dim)]) / FP8_GAIN,
+                    _ => f16_to_f32(u16::from_le_bytes(codes.as_chunks().0[place(token, dim)])),
+                };
+                *out = value * scales[token];
+            }
+        }
+        out
     }
 
     /// Writes each token's key and value to its slot. A task has one head, so no two tasks share a byte.

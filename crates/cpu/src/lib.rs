@@ -19,6 +19,7 @@ mod pool;
 mod rowwise;
 mod runner;
 mod simd;
+mod summaries;
 mod weights;
 mod workers;
 
@@ -110,7 +111,10 @@ impl Platform for CpuWith {
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let (plan, weights) = lower::lower(program, options);
         let fixed_bytes = weights.bytes + Machine::scratch_bytes(&plan);
-        let page_bytes = plan.layers.iter().map(Layer::page_bytes).sum();
+        let with_fields = |(index, layer): (usize, &Layer)| {
+            layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer)
+        };
+        let page_bytes = plan.layers.iter().enumerate().map(with_fields).sum();
         let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
         let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
         let machine = Machine::load(plan, weights, pages, options, Workers { pool, kernels: self.kernels })?;

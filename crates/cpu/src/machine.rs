@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use memmap2::MmapMut;
+use tokmill_program::sparse::{Selector, Sparsity};
 use tokmill_program::{KernelTime, Mask, Options, Rows, Span, Step, StepOutput};
 
 use crate::attention::{Attend, SPREAD_VALUES};
@@ -13,6 +14,7 @@ use crate::lower::{Instruction, Kernel, Plan};
 use crate::memory::{Matrix, reserve, stride};
 use crate::pool::Disjoint;
 use crate::rowwise::turns;
+use crate::summaries::{self, Summaries};
 use crate::weights::Weights;
 use crate::workers::Workers;
 
@@ -31,6 +33,10 @@ struct State {
     weights: MmapMut,
     /// The pages of each layer.
     kv: Vec<MmapMut>,
+    /// Their summaries. A dense layer's are empty.
+    fields: Vec<MmapMut>,
+    sparsity: Sparsity,
+    selector: Selector,
     attention_scratch: MmapMut,
     rows: Rows,
     spans: Vec<Span>,
@@ -59,8 +65,14 @@ impl Machine {
 
     pub fn load(plan: Plan, weights: Weights, pages: usize, options: &Options, mut workers: Workers) -> Result<Self> {
         let kv = plan.layers.iter().map(|layer| reserve(pages.saturating_mul(layer.page_bytes()), "the KV pool"));
+        let fields = plan.layers.iter().enumerate().map(|(index, layer)| {
+            reserve(pages.saturating_mul(summaries::page_bytes(&options.sparsity, index, layer)), "page summaries")
+        });
         let state = State {
             kv: kv.collect::<Result<_>>()?,
+            fields: fields.collect::<Result<_>>()?,
+            sparsity: options.sparsity.clone(),
+            selector: Selector::default(),
             attention_scratch: reserve(4 * SPREAD_VALUES, "attention")?,
             weights: weights.load(&mut workers.pool)?,
             workers,
@@ -73,6 +85,7 @@ impl Machine {
 
     pub fn forward(&mut self, step: Step) {
         let Self { plan, state, profiler, .. } = self;
+        state.selector.begin(&step);
         state.spans = state.rows.begin(step);
         let tokens = state.spans.iter().map(|span| span.len).sum();
         let picks = state.spans.iter().map(|span| span.picks).sum();
@@ -94,7 +107,7 @@ impl Machine {
     }
 
     pub fn sample(&mut self, masks: &[Mask]) -> StepOutput {
-        let State { workers, rows, spans, .. } = &mut self.state;
+        let State { workers, rows, spans, selector, .. } = &mut self.state;
         let buffer = self.plan.buffers[self.plan.logits];
         let logits =
             Matrix { values: split(&mut self.arena, &self.plan.slots).swap_remove(buffer.slot), width: buffer.width };
@@ -105,7 +118,8 @@ impl Machine {
                 *pick = Some(rows.pick(*row, *position, &logits.row(index)[..self.vocab], masks));
             });
         });
-        let picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
+        let mut picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
+        selector.report(spans, &mut picks);
         rows.finish(spans, &picks);
         StepOutput { picks, kernels: take(&mut self.profiler.times) }
     }
@@ -143,12 +157,18 @@ impl State {
                 });
                 project(workers, &self.weights, &projections.collect::<Vec<_>>());
             }
-            Kernel::Attention(layer) => {
-                let (layer, pages) = (&plan.layers[*layer], &mut self.kv[*layer]);
+            &Kernel::Attention(index) => {
+                let (layer, pages, mut tasks) = (&plan.layers[index], &mut self.kv[index], Vec::new());
                 let slots: Vec<_> = places().map(|(row, at)| row.slot(at)).collect();
                 layer.store(workers, pages, &slots, inputs[1], inputs[2]);
-                let attend =
-                    Attend { layer, pages, q: inputs[0], out: Disjoint::new(outputs[0]), kernels: workers.kernels };
+                if self.sparsity.applies_to(index, &layer.shape) {
+                    let mut summaries = Summaries::new(&self.sparsity, layer, pages, &mut self.fields[index]);
+                    summaries.fill(workers, rows, spans);
+                    tasks = self.selector.tasks(index, layer.shape.kv_heads, rows, spans);
+                    summaries.select(workers, rows, inputs[0], &mut tasks);
+                }
+                let (selections, out) = (&self.selector.finish(index, rows, tasks), Disjoint::new(outputs[0]));
+                let attend = Attend { layer, pages, selections, q: inputs[0], out, kernels: workers.kernels };
                 attend.run(workers, rows, spans, bytemuck::cast_slice_mut(&mut self.attention_scratch));
             }
             Kernel::Experts(experts) => {

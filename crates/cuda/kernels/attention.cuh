@@ -75,7 +75,9 @@ struct Deal {
     DEVICE u32 head(u32 query) const { return kv_head * GROUP + query % GROUP; }
     // In bytes from `a.q`.
     DEVICE u32 q_offset(u32 query) const { return (member(query).token * a.heads.count + head(query)) * HEAD * 2; }
-    DEVICE const u32* pages() const { return a.page_tables + (u64)item->row * a.table_stride; }
+    DEVICE const u32* pages() const {
+        return a.page_tables + (u64)(item->row + item->chosen * kv_head) * a.table_stride;
+    }
 };
 
 // One thread's part of 16 queries, in the tensor cores' layout: two rows, 8 apart.

@@ -40,8 +40,10 @@ DEVICE void load_pages(const AttentionArgs& a) {
         u64 policy = cache_policy(deal.item->members == 1);
         const u32* pages = deal.pages() + lane_id();
         auto page_at = [&](u32 key) {
-            return lane_id() < BLOCK_PAGES && key + lane_id() * PAGE_TOKENS < end_key ? pages[key / PAGE_TOKENS] : 0;
+            bool exists = lane_id() < BLOCK_PAGES && key + lane_id() * PAGE_TOKENS < end_key;
+            return exists ? fresh<u32>(pages + key / PAGE_TOKENS) : 0;
         };
+        if (deal.item->chosen) await_inputs();
         u32 page = page_at(deal.item->first_key);
         for (u32 key = deal.item->first_key; key < end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
             const u8* from = keys_at(a.kv, page, deal.kv_head);

@@ -128,6 +128,9 @@ struct Sum {
 struct Max {
     template <class T> DEVICE T operator()(T a, T b) const { return max(a, b); }
 };
+struct Min {
+    template <class T> DEVICE T operator()(T a, T b) const { return min(a, b); }
+};
 
 // Combines the values of each run of LANES lanes, and gives the result to all of them.
 template <u32 LANES = 32, class T, class Op> DEVICE T across_lanes(T value, Op op) {

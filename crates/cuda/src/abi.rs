@@ -91,6 +91,10 @@ shared! {
     const RUN_LOGITS = 512;
     /// Runs in one block of `scan`.
     const SCAN_RUNS = 8;
+    /// The pages that a warp of `measure` takes at a time: one for each lane.
+    const RUN_PAGES = 32;
+    /// Changes the bits of a policy's sums over pages.
+    const CHOOSE_THREADS = 512;
 
     // What a product does with its sums.
     const STORE_BF16 = 0;
@@ -233,6 +237,8 @@ shared! {
     /// Some tokens' queries against keys `first_key..end_key` of a row.
     struct Item {
         row: u32,
+        /// The row is the first of the tables that `choose` has written, one for each KV head.
+        chosen: u32,
         first_member: u32,
         members: u32,
         first_key: u32,
@@ -271,6 +277,52 @@ shared! {
 
     struct Merge { token: u32, first_slot: u32, spans: u32 }
     struct MergeArgs { stamp: Ptr<u64>, merge_count: Ptr<u32>, merges: Ptr<Merge>, heads: Heads }
+
+    /// A layer's pages, and their fields: `[page][kv head][policy]`.
+    struct SparseLayer { kv: Kv, fields: Ptr<u8> }
+    struct SummarizeArgs { stamp: Ptr<u64>, count: Ptr<u32>, pages: Ptr<u32>, layers: Ptr<SparseLayer> }
+
+    struct SparseToken {
+        token: u32,
+        row: u32,
+        position: u32,
+        policy: u32,
+        /// Those before its own, which are scored.
+        pages: u32,
+        kept: u32,
+        first: u32,
+        last: u32,
+        /// The runs of pages that the tokens before it have.
+        first_run: u32,
+        /// The page table for its first KV head.
+        table: u32,
+        /// Pages that have a state.
+        with_state: u32,
+        /// How many tokens from this one on must be ranked in turn, as a state links them. 0 in all but the first.
+        chain: u32,
+        /// If present, `[layer][kv head]` of the kept mass and then the kept places.
+        report: Ptr<u32>,
+    }
+
+    struct SparseArgs {
+        stamp: Ptr<u64>,
+        /// Of `tokens`, and of their runs of pages.
+        counts: Ptr<u32>,
+        tokens: Ptr<SparseToken>,
+        page_tables: Ptr<u32>,
+        table_stride: u32,
+        q: Ptr<u8>,
+        scale_log2: f32,
+        layer: SparseLayer,
+        /// Among the sparse layers.
+        layer_index: u32,
+        /// `[token][kv head][measure][page]`.
+        measures: Ptr<f32>,
+        measure_count: u32,
+        /// `[row][kv head][state][page]`.
+        states: Ptr<f32>,
+        state_count: u32,
+    }
 
     struct Choice {
         expert: u32,

@@ -79,6 +79,7 @@ pub fn pick(picked: &Picked, wants_logprobs: bool) -> Pick {
         logprob: picked.logprob,
         rank: picked.rank,
         top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
+        kept: None,
     });
     Pick { token: picked.token, logprobs, corrupted }
 }

@@ -16,9 +16,12 @@ const BLOCK_PAGES: usize = (BLOCK_KEYS / PAGE_TOKENS) as usize;
 /// A group must save reading this many blocks of each head; below that, the extra kernels cost more than L2 hits.
 const WORTH_SHARING: usize = 16;
 
-/// A span of a step.
+/// A span of a step, or a part of one.
+#[derive(Clone)]
 pub struct Reader<'a> {
     pub row: u32,
+    /// It reads the pages that a sparse policy chooses on the device, as if they were all of a row.
+    pub chosen: bool,
     pub first_token: u32,
     pub positions: Range<u32>,
     /// Keys before this were stored by earlier steps.
@@ -134,6 +137,7 @@ impl Planner {
     fn add(&mut self, tile: &Tile, keys: Range<u32>, cut: bool) {
         let item = Item {
             row: tile.reader.row,
+            chosen: tile.reader.chosen.into(),
             first_member: tile.first_member,
             members: tile.positions.len() as u32,
             seen_from: tile.positions.end.saturating_sub(self.window),

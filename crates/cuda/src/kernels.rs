@@ -32,7 +32,9 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "plain.cuh",
         "rows.cu",
         "sample.cu",
-        "stream.cuh"
+        "sparse.cu",
+        "stream.cuh",
+        "tensor.cuh"
     ];
     written.into_iter().chain([("abi.cuh", abi::header()), ("wgmma.cuh", wgmma::header())]).collect()
 });
@@ -51,7 +53,9 @@ fn recipe(variant: &Variant, target: Target) -> (String, Vec<String>) {
 /// Returns the machine code, and the compiler's report of registers and spills.
 fn compile(variant: &Variant, target: Target) -> Result<(Vec<u8>, String)> {
     let (source, options) = recipe(variant, target);
-    Nvrtc::get()?.compile(&source, &SOURCES, &options).with_context(|| format!("compiling {variant:?}"))
+    let headers = [&SOURCES[..], &[("generated.cuh", variant.generated.to_string())]].concat();
+    let compiled = Nvrtc::get()?.compile(&source, &headers, &options);
+    compiled.with_context(|| format!("compiling {} with {:?}", variant.file, variant.constants))
 }
 
 fn cache_folder() -> Option<PathBuf> {
@@ -61,7 +65,7 @@ fn cache_folder() -> Option<PathBuf> {
 
 /// A cache file is named for everything that shaped it, and starts with the hash of the code that follows.
 fn cached(variant: &Variant, target: Target) -> Result<Vec<u8>> {
-    let key = format!("{:?}", (Nvrtc::get()?.version, recipe(variant, target), &*SOURCES));
+    let key = format!("{:?}", (Nvrtc::get()?.version, recipe(variant, target), &variant.generated, &*SOURCES));
     let path = cache_folder().map(|folder| folder.join(blake3::hash(key.as_bytes()).to_hex().as_str()));
     let stored = path.as_ref().and_then(|path| fs::read(path).ok()).unwrap_or_default();
     if let Some((hash, code)) = stored.split_first_chunk()
@@ -128,6 +132,8 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
+    use tokmill_program::{Attention, Precision};
+
     use super::*;
     use crate::abi::*;
 
@@ -135,12 +141,17 @@ mod tests {
     fn variants(hopper: bool) -> Vec<Variant> {
         let (gemm, attention) =
             if hopper { ("gemm_hopper.cu", "attention_hopper.cu") } else { ("gemm_plain.cu", "attention_plain.cu") };
-        let experts = Variant { file: "experts.cu", constants: vec![("EXPERTS", 40), ("TOP_K", 8)] };
+        let experts = Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)]);
         let mut all = vec![Variant::of("rows.cu"), Variant::of("sample.cu"), experts];
         for (head, group, fp8) in [(64, 3, 0), (128, 4, 0), (128, 7, 1)] {
             let constants = vec![("HEAD", head), ("GROUP", group), ("KV_FP8", fp8)];
             let files = [attention, "heads.cu"].into_iter().filter(|_| hopper || fp8 == 0);
-            all.extend(files.map(|file| Variant { file, constants: constants.clone() }));
+            all.extend(files.map(|file| Variant::with(file, constants.clone())));
+        }
+        for (head_dim, heads, kv) in [(128, 4, Precision::Auto), (64, 3, Precision::Fp8)] {
+            let shape = Attention { heads, kv_heads: 1, head_dim, scale: 1.0, window: None };
+            let kv = if hopper { kv } else { Precision::Auto };
+            all.push(crate::sparse::variant(&tokmill_conformance::policies(&shape).unwrap(), &shape, kv));
         }
         let widest: &[_] = if hopper { &[(BF16, 256), (FP8, 256), (FP8_BLOCKS, 128)] } else { &[(BF16, 128)] };
         for epilogue in [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_STREAM] {
@@ -152,7 +163,7 @@ mod tests {
                     ("OPERANDS", operands),
                     ("BIAS", u32::from(m == 64)),
                 ];
-                all.push(Variant { file: gemm, constants });
+                all.push(Variant::with(gemm, constants));
             }
         }
         all
@@ -165,7 +176,7 @@ mod tests {
             let target = Target { capability, multiprocessors: 132, hopper };
             let compile = |(): &mut (), variant: &Variant| {
                 let (_, report) = compile(variant, target)?;
-                println!("{variant:?}\n{report}");
+                println!("{} {:?}\n{report}", variant.file, variant.constants);
                 Ok(report)
             };
             for report in parallel::map(&variants(hopper), usize::MAX, || Ok(()), compile).unwrap() {

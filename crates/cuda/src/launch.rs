@@ -1,6 +1,7 @@
 //! A kernel launch as plain data, so that a step can be planned, and its kernels compiled, without a device.
 
 use std::any::Any;
+use std::sync::Arc;
 
 use crate::abi::Shared;
 
@@ -19,11 +20,17 @@ pub struct Target {
 pub struct Variant {
     pub file: &'static str,
     pub constants: Vec<(&'static str, u32)>,
+    /// What it finds in `generated.cuh`.
+    pub generated: Arc<str>,
 }
 
 impl Variant {
     pub fn of(file: &'static str) -> Self {
-        Self { file, constants: Vec::new() }
+        Self::with(file, Vec::new())
+    }
+
+    pub fn with(file: &'static str, constants: Vec<(&'static str, u32)>) -> Self {
+        Self { file, constants, generated: Arc::default() }
     }
 }
 

@@ -19,8 +19,11 @@ mod nvrtc;
 mod parallel;
 mod pass;
 mod patches;
+mod policies;
 mod runner;
 mod scratch;
+mod selection;
+mod sparse;
 mod tiling;
 mod wgmma;
 

@@ -9,7 +9,8 @@ use crate::items::window;
 use crate::launch::{Launch, Target, Variant};
 use crate::memory::Ptr;
 use crate::model::{AttentionWeights, Branch, Matrix, Mlp, Model, Norm, Routing};
-use crate::scratch::{Scratch, padded_head, page_bytes};
+use crate::scratch::{Scratch, attention_constants, padded_head};
+use crate::sparse::{SparseRoom, Summarize};
 use crate::tiling::{Product, Tiling};
 
 /// The sizes that steps are padded to. Kernels skip the padding, so a bucket only chooses tiles and grids.
@@ -22,12 +23,15 @@ pub fn bucket(rows: usize) -> usize {
 }
 
 /// Everything that decides a forward pass's launches.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Size {
     pub tokens: usize,
     /// Whether attention has items that resume a span, and spans to merge.
     pub resumes: bool,
     pub merges: bool,
+    /// Whether any token is sparse.
+    pub selects: bool,
+    pub summarize: Summarize,
 }
 
 /// A model at its addresses.
@@ -35,7 +39,9 @@ pub struct Placed {
     pub target: Target,
     pub model: Model,
     pub scratch: Scratch,
-    pub kv: Ptr<u8>,
+    pub sparse: Option<SparseRoom>,
+    /// For each attention layer.
+    pub kv: Vec<Kv>,
     pub kv_precision: Precision,
     pub pages: usize,
 }
@@ -91,7 +97,7 @@ impl Placed {
             turns: scratch.turns,
         };
         pass.launches.push(Launch::new(Variant::of("rows.cu"), "embed", size.tokens, 256, args));
-        let mut kv = self.kv;
+        let mut layer = 0;
         for (index, block) in model.blocks.iter().enumerate() {
             let (stream, norm) = pass.stream(index);
             let norm = Some((stream.squares, norm.eps));
@@ -99,12 +105,15 @@ impl Placed {
             let result = GemmArgs { stream: pass.stream(index + 1).0, factor: block.factor, ..GemmArgs::default() };
             match &block.branch {
                 Branch::Attention(weights) => {
-                    pass.attention(weights, kv, size, input, result);
-                    kv = kv.at(self.pages * page_bytes(&weights.shape, self.kv_precision));
+                    pass.attention(weights, layer, size, input, result);
+                    layer += 1;
                 }
                 Branch::Mlp(mlp) => pass.mlp(mlp, input, scratch.gated, ADD_TO_STREAM, result),
                 Branch::Experts(routing, mlp) => pass.experts(routing, mlp, input, result),
             }
+        }
+        if let Some(sparse) = self.sparse.as_ref().filter(|_| size.summarize == Summarize::AtTheEnd) {
+            pass.launches.push(sparse.summarize(None, size.tokens, pass.stamp()));
         }
         assert!(pass.launches.len() <= self.tail_stamps());
         pass.launches
@@ -198,17 +207,15 @@ impl Pass<'_> {
         self.product("down", &mlp.down, Input { x: gated, norm: None, ..input }, epilogue, result);
     }
 
-    fn attention(&mut self, weights: &AttentionWeights, kv: Ptr<u8>, size: Size, input: Input, result: GemmArgs) {
+    fn attention(&mut self, weights: &AttentionWeights, layer: usize, size: Size, input: Input, result: GemmArgs) {
         let (Placed { target, kv_precision, .. }, scratch) = (self.placed, self.scratch);
         let (shape, head) = (&weights.shape, padded_head(&weights.shape));
-        let plan = scratch.plans.iter().find(|plan| plan.shape == *shape).expect("every shape has a plan");
-        let constants = vec![
-            ("HEAD", head as u32),
-            ("GROUP", (shape.heads / shape.kv_heads) as u32),
-            ("KV_FP8", u32::from(*kv_precision == Precision::Fp8)),
-        ];
-        let variant = |file| Variant { file, constants: constants.clone() };
-        let kv = Kv { data: kv, heads: shape.kv_heads as u32 };
+        let sparse = self.placed.sparse.as_ref();
+        let sparse = sparse.and_then(|room| Some((room, room.layers.iter().position(|&sparse| sparse == layer)?)));
+        let kind = (*shape, size.selects && sparse.is_some());
+        let plan = scratch.plans.iter().find(|plan| (plan.shape, plan.sparse) == kind).expect("every shape has a plan");
+        let variant = |file| Variant::with(file, attention_constants(shape, *kv_precision));
+        let kv = self.placed.kv[layer];
         let (count, width) = (shape.heads as u32, shape.head_dim as u32);
         let heads = Heads { count, width, out: plan.attended, partials: scratch.partials };
 
@@ -232,6 +239,12 @@ impl Pass<'_> {
         };
         let threads = size.tokens * (shape.heads + shape.kv_heads) * head / 8;
         self.launches.push(Launch::new(variant("heads.cu"), "rotate", threads.div_ceil(256), 256, args));
+        if let Some((room, index)) = sparse.filter(|_| size.summarize == Summarize::InEachLayer) {
+            self.launches.push(room.summarize(Some(index), size.tokens, self.stamp()));
+        }
+        if let Some((room, index)) = sparse.filter(|_| size.selects) {
+            self.launches.extend(room.select(index, size.tokens, scratch, *target, self.stamp()));
+        }
 
         for list in 0..=usize::from(size.resumes) {
             let args = AttentionArgs {
@@ -269,7 +282,7 @@ impl Pass<'_> {
         let (Placed { target, model, .. }, scratch) = (self.placed, self.scratch);
         let (room, width) = (&scratch.experts, model.padded_width() as u32);
         let constants = vec![("EXPERTS", routing.experts as u32), ("TOP_K", routing.top_k as u32)];
-        let variant = Variant { file: "experts.cu", constants };
+        let variant = Variant::with("experts.cu", constants);
         let (live, queues, (squares, eps)) = (input.live, room.queues, input.norm.expect("a block's input is normed"));
         let norm = Some((room.gathered.squares, eps));
         let gathered = Input { x: room.gathered.values, norm, routing: Some(routing), ..input };

@@ -16,6 +16,7 @@ use crate::launch::Launch;
 use crate::memory::Ptr;
 use crate::pass::{Placed, Size, bucket};
 use crate::patches::Patches;
+use crate::selection::{Reports, Selected, Selection};
 
 pub struct CudaRunner {
     stream: Stream,
@@ -26,6 +27,7 @@ pub struct CudaRunner {
     kernels: Kernels,
     placed: Placed,
     rows: Vec<HostRow>,
+    selection: Selection,
     /// Steps use these in turn.
     flights: [Flight; 2],
     started: usize,
@@ -46,6 +48,7 @@ struct Flight {
     draws: Vec<Draw>,
     wants_logprobs: Vec<bool>,
     picked: Pinned<Picked>,
+    reports: Reports,
     /// While profiling, each kernel's name and the index of its stamp.
     timed: Vec<(&'static str, usize)>,
     stamps: Pinned<u64>,
@@ -75,6 +78,7 @@ impl CudaRunner {
                 draws: Vec::new(),
                 wants_logprobs: Vec::new(),
                 picked: Pinned::new(gpu, rows)?,
+                reports: Reports::default(),
                 timed: Vec::new(),
                 stamps: Pinned::new(gpu, placed.scratch.stamp_count)?,
                 done: Event::new(gpu)?,
@@ -83,6 +87,7 @@ impl CudaRunner {
         let mut flights = [flight()?, flight()?];
         let mut writer = flights[0].patches.writer(&stream, &kernels);
         vectors.iter().try_for_each(|(to, values)| writer.write(*to, values))?;
+        placed.sparse.iter().try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
         writer.apply()?;
         stream.wait()?;
         Ok(Self {
@@ -92,6 +97,7 @@ impl CudaRunner {
             kernels,
             placed,
             rows: vec![HostRow::default(); rows],
+            selection: Selection::new(rows),
             flights,
             started: 0,
             finished: 0,
@@ -113,6 +119,7 @@ impl CudaRunner {
             ensure!(new.tokens.len() <= scratch.rows.context, "row {row} is longer than the context");
             writer.write(scratch.rows.history.at(row * scratch.rows.context), &new.tokens)?;
             self.rows[row] = HostRow { pages: Vec::new(), drawer: Drawer::admit(new, &scratch.sampler, &mut writer)? };
+            self.selection.admit(new);
             admitted[row] = true;
         }
         let mut tokens = Vec::new();
@@ -145,13 +152,27 @@ impl CudaRunner {
             let (row, positions) = (span.row.0, span.start as u32..span.end() as u32);
             // A new row may read pages that another span of this step fills.
             let settled = if admitted[row as usize] { 0 } else { positions.start };
-            readers.push(Reader { row, first_token, positions, settled, pages: &self.rows[row as usize].pages });
+            readers.push(Reader {
+                row,
+                chosen: false,
+                first_token,
+                positions,
+                settled,
+                pages: &self.rows[row as usize].pages,
+            });
             first_token += span.len as u32;
         }
-        let mut size = Size { tokens: bucket(tokens.len()), resumes: false, merges: false };
+        let Selected { readers: sparse_readers, summarize, reports } = match &self.placed.sparse {
+            Some(room) => self.selection.plan(&readers, room, self.stream.gpu(), &mut writer)?,
+            None => Selected::default(),
+        };
+        flight.reports = reports;
+        let mut size =
+            Size { tokens: bucket(tokens.len()), selects: sparse_readers.is_some(), summarize, ..Size::default() };
         let room = Room { multiprocessors: self.placed.target.multiprocessors, slots: scratch.slots as u32 };
         for to in &scratch.plans {
-            let plan = items::plan(&readers, &to.shape, room);
+            let Some(readers) = (if to.sparse { sparse_readers.as_ref() } else { Some(&readers) }) else { continue };
+            let plan = items::plan(readers, &to.shape, room);
             writer
                 .write(to.counts, &[plan.items[0].len(), plan.items[1].len(), plan.merges.len()].map(|n| n as u32))?;
             writer.write(to.items[0], &plan.items[0])?;
@@ -237,6 +258,8 @@ impl Runner for CudaRunner {
         self.finished += 1;
         let picked = flight.picked.read(0..flight.draws.len());
         let picks = picked.iter().zip(&flight.wants_logprobs).map(|(picked, &wants)| draws::pick(picked, wants));
+        let mut picks: Vec<_> = picks.collect();
+        flight.reports.read(&flight.draws, &mut picks);
         // A kernel's time runs from when its inputs were ready to when those of the next one were.
         let stamps = flight.stamps.read(0..flight.timed.last().map_or(0, |last| last.1 + 1));
         let kernels = flight.timed.windows(2).map(|pair| {
@@ -245,7 +268,7 @@ impl Runner for CudaRunner {
             let origin = *self.profile.origin.get_or_insert(start);
             KernelTime { name: pair[0].0, start: since(origin, start), duration: since(start, end) }
         });
-        Ok(StepOutput { picks: picks.collect(), kernels: kernels.collect() })
+        Ok(StepOutput { picks, kernels: kernels.collect() })
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {

@@ -9,7 +9,7 @@ use crate::model::{Branch, Matrix, Mlp, Model, PLANE_CHANNELS, Routing};
 /// Partial results of attention in one step. Once they are used up, tiles run uncut: slower, with the same bits.
 const MOST_SLOTS: usize = 8192;
 /// More than the kernels of any block.
-const STAMPS_PER_BLOCK: usize = 8;
+const STAMPS_PER_BLOCK: usize = 12;
 
 /// The channels of a head in the KV pool.
 pub fn padded_head(shape: &Attention) -> usize {
@@ -21,13 +21,19 @@ pub fn page_bytes(shape: &Attention, precision: Precision) -> usize {
     2 * shape.kv_heads * PAGE_TOKENS * padded_head(shape) * if precision == Precision::Fp8 { 1 } else { 2 }
 }
 
+/// What every kernel that reads or writes KV is compiled with.
+pub fn attention_constants(shape: &Attention, kv: Precision) -> Vec<(&'static str, u32)> {
+    let (head, group) = (padded_head(shape) as u32, (shape.heads / shape.kv_heads) as u32);
+    vec![("HEAD", head), ("GROUP", group), ("KV_FP8", u32::from(kv == Precision::Fp8))]
+}
+
 #[derive(Clone)]
 pub struct Scratch {
     pub rows: RowTables,
     /// The step's tokens, and its picks.
     pub counts: Ptr<u32>,
     pub tokens: Ptr<Token>,
-    /// One for each distinct shape of attention.
+    /// One for each distinct shape of attention, and one more for the sparse layers.
     pub plans: Vec<PlanRoom>,
     pub slots: usize,
     pub stamps: Ptr<u64>,
@@ -54,6 +60,7 @@ pub struct Scratch {
 pub struct RowTables {
     pub history: Ptr<u32>,
     pub context: usize,
+    /// A table for each row. After them, each sparse token of a step has one for each KV head.
     pub pages: Ptr<u32>,
     pub table_stride: usize,
 }
@@ -61,6 +68,7 @@ pub struct RowTables {
 #[derive(Clone)]
 pub struct PlanRoom {
     pub shape: Attention,
+    pub sparse: bool,
     /// The lengths of the two lists of items, and of `merges`.
     pub counts: Ptr<u32>,
     pub items: [Ptr<Item>; 2],
@@ -98,18 +106,23 @@ impl Scratch {
     pub fn lay_out(model: &Model, options: &Options, tokens: usize, arena: &mut Arena) -> Self {
         let (rows, width) = (options.batching.rows, model.padded_width());
         let table_stride = options.context.div_ceil(PAGE_TOKENS);
+        let shapes: Vec<Attention> = model.attentions().map(|attention| attention.shape).collect();
+        let is_sparse = |(layer, shape): &(usize, &Attention)| options.sparsity.applies_to(*layer, shape);
+        let sparse_shape = shapes.iter().enumerate().find(is_sparse).map(|(_, shape)| *shape);
         let tables = RowTables {
             history: arena.take(rows * options.context),
             context: options.context,
-            pages: arena.take(rows * table_stride),
+            pages: arena.take(rows * (1 + sparse_shape.map_or(0, |shape| shape.kv_heads)) * table_stride),
             table_stride,
         };
         let slots = MOST_SLOTS.min(tokens * options.context.div_ceil(SPAN_KEYS as usize));
         let mut plans: Vec<PlanRoom> = Vec::new();
-        for shape in model.attentions().map(|attention| attention.shape) {
-            if plans.iter().all(|plan| plan.shape != shape) {
+        for (shape, sparse) in shapes.iter().map(|shape| (*shape, false)).chain(sparse_shape.map(|shape| (shape, true)))
+        {
+            if plans.iter().all(|plan| (plan.shape, plan.sparse) != (shape, sparse)) {
                 plans.push(PlanRoom {
                     shape,
+                    sparse,
                     counts: arena.take(3),
                     items: [arena.take(tokens + slots), arena.take(rows)],
                     members: arena.take(tokens),

@@ -160,7 +160,7 @@ impl Tiling {
         ];
         let ring_bytes = stages * depth * self.plane_bytes(product);
         if !target.hopper {
-            let variant = Variant { file: "gemm_plain.cu", constants };
+            let variant = Variant::with("gemm_plain.cu", constants);
             let launch = Launch::new(variant, "gemm", self.tiles(product) as usize, 2 * tile_m, args);
             return Launch { name, shared_bytes: ring_bytes, ..launch };
         }
@@ -168,7 +168,7 @@ impl Tiling {
         let threads = 2 * tile_m + if borrows_registers { 128 } else { 32 };
         // The last stage's warpgroups read a whole tile of x, however few rows it holds.
         let overhang = ((tile_m - x_rows) * LINE).saturating_sub(stages * depth * tile_n * LINE);
-        let launch = Launch::new(Variant { file: "gemm_hopper.cu", constants }, "gemm", blocks as usize, threads, args);
+        let launch = Launch::new(Variant::with("gemm_hopper.cu", constants), "gemm", blocks as usize, threads, args);
         Launch { name, shared_bytes: BARRIER_BYTES + ring_bytes + overhang, cluster: self.cluster(), ..launch }
     }
 }

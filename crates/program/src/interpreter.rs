@@ -1,12 +1,15 @@
 //! A plain f32 reading of a program: slow, and the oracle for every kernel.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 
 use anyhow::{Context, Result};
+use half::bf16;
 
+use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Device, Expert, Mask, Op, Options, PAGE_TOKENS, PageId, Platform, Program, Rope, Row,
-    RowState, Rows, Runner, Span, Step, StepOutput, Unavailable, Value, Weight,
+    Attention, Batching, Device, Expert, Mask, Op, Options, PAGE_TOKENS, PageId, Platform, Program, Rope, Row, Rows,
+    Runner, Span, Step, StepOutput, Unavailable, Value, Weight,
 };
 
 /// One vector for each token.
@@ -34,6 +37,8 @@ impl Platform for Interpreter {
             pages: options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS)),
             rows: Rows::new(options.batching.rows),
             kv: HashMap::new(),
+            sparsity: options.sparsity.clone(),
+            selector: Selector::default(),
             spans: Vec::new(),
             logits: Vec::new(),
             done: VecDeque::new(),
@@ -48,6 +53,8 @@ struct Machine {
     rows: Rows,
     /// The key and value of each attention op and slot.
     kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
+    sparsity: Sparsity,
+    selector: Selector,
     spans: Vec<Span>,
     logits: Matrix,
     done: VecDeque<StepOutput>,
@@ -59,6 +66,7 @@ impl Runner for Machine {
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {
+        self.selector.begin(&step);
         self.spans = self.rows.begin(step);
         let places: Vec<_> = self.spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect();
         let mut values = Vec::new();
@@ -70,10 +78,11 @@ impl Runner for Machine {
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
-        let picks: Vec<_> = Rows::picks(&self.spans)
+        let mut picks: Vec<_> = Rows::picks(&self.spans)
             .zip(&self.logits)
             .map(|((row, position), logits)| self.rows.pick(row, position, &logits[..self.vocab], &masks))
             .collect();
+        self.selector.report(&self.spans, &mut picks);
         self.rows.finish(&self.spans, &picks);
         self.done.push_back(StepOutput { picks, kernels: Vec::new() });
         Ok(())
@@ -97,7 +106,7 @@ impl Machine {
                 for ((k, v), &(row, at)) in of(k).zip(of(v)).zip(places) {
                     self.kv.insert((index, self.rows[row].slot(at)), [k.clone(), v.clone()]);
                 }
-                of(q).zip(places).map(|(q, &(row, at))| self.attend(index, shape, q, &self.rows[row], at)).collect()
+                self.attend(index, *shape, &values[q.0], places)
             }
             Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
             Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
@@ -111,23 +120,70 @@ impl Machine {
         }
     }
 
-    fn attend(&self, op: usize, shape: &Attention, q: &[f32], row: &RowState, position: usize) -> Vec<f32> {
-        let first = shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
-        let seen: Vec<_> = (first..=position).map(|at| &self.kv[&(op, row.slot(at))]).collect();
-        let mut out = vec![0.0; q.len()];
-        for (head, (q, out)) in q.chunks(shape.head_dim).zip(out.chunks_mut(shape.head_dim)).enumerate() {
-            let offset = head / (shape.heads / shape.kv_heads) * shape.head_dim;
-            let scores: Vec<f32> = seen.iter().map(|[k, _]| dot(q, &k[offset..][..q.len()]) * shape.scale).collect();
-            for (share, [_, v]) in softmax(&scores).into_iter().zip(&seen) {
-                out.iter_mut().zip(&v[offset..]).for_each(|(out, v)| *out += share * v);
+    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, places: &[(Row, usize)]) -> Matrix {
+        let layer = self.program.ops()[..op].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
+        let store = Layer { kv: &self.kv, op, dim: shape.head_dim, sparsity: &self.sparsity };
+        let mut tasks = Vec::new();
+        if self.sparsity.applies_to(layer, &shape) {
+            tasks = self.selector.tasks(layer, shape.kv_heads, &self.rows, &self.spans);
+        }
+        tasks.iter_mut().for_each(|task| task.run(&self.sparsity, &shape, &self.rows, &store, |token| &q[token]));
+        let selections = self.selector.finish(layer, &self.rows, tasks);
+
+        let mut out = vec![Vec::new(); q.len()];
+        for (token, &(row, position)) in places.iter().enumerate() {
+            for (kv_head, group) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
+                let (pages, position) = match selections.get(&(token, kv_head)) {
+                    Some(kept) => (kept, position_among(kept.len(), position)),
+                    None => (&self.rows[row].pages, position),
+                };
+                let first = shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
+                let at = |at: usize| &self.kv[&(op, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))];
+                let (seen, offset): (Vec<_>, _) = ((first..=position).map(at).collect(), kv_head * shape.head_dim);
+                for q in group.chunks(shape.head_dim) {
+                    let scores = seen.iter().map(|[k, _]| dot(q, &k[offset..][..q.len()]) * shape.scale);
+                    let mut sum = vec![0.0; q.len()];
+                    for (share, [_, v]) in softmax(&scores.collect::<Vec<_>>()).into_iter().zip(&seen) {
+                        sum.iter_mut().zip(&v[offset..]).for_each(|(sum, v)| *sum += share * v);
+                    }
+                    out[token].extend(sum);
+                }
             }
         }
         out
     }
 }
 
+/// One attention op's pages. Their fields are worked out whenever they are read.
+struct Layer<'a> {
+    kv: &'a HashMap<(usize, Slot), [Vec<f32>; 2]>,
+    op: usize,
+    dim: usize,
+    sparsity: &'a Sparsity,
+}
+
+impl Layer<'_> {
+    fn read(&self, page: PageId, kv_head: usize, side: usize) -> Vec<f32> {
+        let stored = (0..PAGE_TOKENS).map_while(|place| self.kv.get(&(self.op, (page, place))));
+        stored.flat_map(|both| &both[side][kv_head * self.dim..][..self.dim]).copied().collect()
+    }
+}
+
+impl Store for Layer<'_> {
+    fn keys(&self, page: PageId, kv_head: usize) -> Vec<f32> {
+        self.read(page, kv_head, 0)
+    }
+
+    fn fields(&self, page: PageId, kv_head: usize, policy: usize) -> Cow<'_, [bf16]> {
+        let policy = &self.sparsity.policies[policy];
+        let mut fields = vec![bf16::ZERO; policy.field_values()];
+        policy.summarize(&self.read(page, kv_head, 0), &self.read(page, kv_head, 1), &mut fields);
+        fields.into()
+    }
+}
+
 /// Sums in eight lanes, which lets the compiler use vectors.
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
     let lanes = a.iter().zip(b).fold([0.0; 8], |sum, (a, b)| std::array::from_fn(|i| sum[i] + a[i] * b[i]));
     lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
@@ -141,7 +197,7 @@ fn swiglu(gate: f32, up: f32) -> f32 {
     gate / (1.0 + (-gate).exp()) * up
 }
 
-fn softmax(scores: &[f32]) -> Vec<f32> {
+pub(crate) fn softmax(scores: &[f32]) -> Vec<f32> {
     let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
     let powers: Vec<f32> = scores.iter().map(|score| (score - max).exp()).collect();
     let sum: f32 = powers.iter().sum();

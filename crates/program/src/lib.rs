@@ -8,6 +8,7 @@ mod op;
 mod platform;
 mod rows;
 pub mod sampler;
+pub mod sparse;
 mod step;
 mod weight;
 

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::sparse::Sparsity;
 use crate::{Mask, Program, Step, StepOutput};
 
 pub trait Platform: Send + Sync {
@@ -68,6 +69,7 @@ pub struct Options {
     pub memory_share: f64,
     pub weights: Precision,
     pub kv: Precision,
+    pub sparsity: Sparsity,
 }
 
 /// A compiled program with its rows and KV pool. Each step is `forward`, then `sample`, then `wait`. Two steps may be

@@ -17,6 +17,11 @@ impl RowState {
     pub fn slot(&self, position: usize) -> (PageId, usize) {
         (self.pages[position / PAGE_TOKENS], position % PAGE_TOKENS)
     }
+
+    /// How many pages a position reads in a sparse layer, unless it reads them all.
+    pub fn kept(&self, position: usize) -> Option<usize> {
+        self.sampling.sparse.as_ref()?.kept(self.prompt_len, position)
+    }
 }
 
 #[derive(Debug)]

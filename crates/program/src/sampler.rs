@@ -126,7 +126,7 @@ fn logprobs(scores: &[f32], token: TokenId, count: usize) -> Logprobs {
     top.iter_mut().for_each(|entry| entry.1 = entry.1 - max - log_sum);
     let score = scores[token as usize];
     let likelier = scores.iter().filter(|&&other| other > score).count();
-    Logprobs { logprob: score - max - log_sum, rank: likelier as u32 + 1, top }
+    Logprobs { logprob: score - max - log_sum, rank: likelier as u32 + 1, top, kept: None }
 }
 
 /// The largest score after adding noise; the lowest id on a tie. Noise is below `-ln(uniform)`, which the leading zeros

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::sparse::{Kept, Sparse};
+
 /// Tokens in one KV page.
 pub const PAGE_TOKENS: usize = 16;
 /// The most alternatives that a position can report.
@@ -59,7 +61,7 @@ impl Span {
     }
 }
 
-/// How a row's tokens are drawn. [`crate::sampler`] defines each field's meaning.
+/// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but `sparse`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     pub seed: u64,
@@ -81,6 +83,9 @@ pub struct Sampling {
     pub logprobs: Option<usize>,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
+    /// Which pages its generated positions attend to. A step has at most one sparse position for each of the runner's
+    /// rows, over all its spans.
+    pub sparse: Option<Sparse>,
 }
 
 impl Default for Sampling {
@@ -99,6 +104,7 @@ impl Default for Sampling {
             min_tokens: 0,
             logprobs: None,
             processed_logprobs: false,
+            sparse: None,
         }
     }
 }
@@ -134,6 +140,8 @@ pub struct Logprobs {
     pub rank: u32,
     /// The likeliest tokens, best first, ties by id. Tokens that are ruled out do not appear.
     pub top: Vec<(TokenId, f32)>,
+    /// What the position before the token read, if it was sparse and [`Sparse::report`] is set.
+    pub kept: Option<Kept>,
 }
 
 #[derive(Clone, Debug)]

@@ -34,8 +34,16 @@ fn assert_yields<const COLS: usize>(
     program.push(Op::Linear { x, weight, bias: None });
 
     let (batching, auto) = (Batching { rows: 1, step_tokens: len }, Precision::Auto);
-    let options =
-        Options { batching, context: 16, vocab: width + 1, pages: Some(1), memory_share: 1.0, weights: auto, kv: auto };
+    let options = Options {
+        batching,
+        context: 16,
+        vocab: width + 1,
+        pages: Some(1),
+        memory_share: 1.0,
+        weights: auto,
+        kv: auto,
+        sparsity: Default::default(),
+    };
     let mut runner = Interpreter.compile(&program, &options).unwrap();
     let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
     let admission = Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling };

@@ -206,7 +206,7 @@ fn a_given_token_is_scored_untouched_and_ties_list_by_id() {
     let sampling = Sampling { logprobs: Some(3), temperature: 0.5, top_k: 1, ..processed() };
     let row = RowState { tokens: vec![0, 3], prompt_len: 2, pages: Vec::new(), sampling };
     let pick = pick(&[0.0, 0.0, 2f32.ln(), 0.0], &row, 1, Some(&[]));
-    let Logprobs { logprob, rank, top } = pick.logprobs.unwrap();
+    let Logprobs { logprob, rank, top, .. } = pick.logprobs.unwrap();
     assert_eq!((pick.token, rank, top.iter().map(|entry| entry.0).collect()), (3, 2, vec![2, 0, 1]));
     assert!((logprob - 0.2f32.ln()).abs() < 1e-6);
     // Evaluation harnesses compare the two for equality.

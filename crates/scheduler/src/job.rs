@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokmill_program::sparse::{Budget, Sparse};
 use tokmill_program::{PAGE_TOKENS, Sampling, TokenId};
 
 #[derive(Clone, Debug)]
@@ -20,6 +21,14 @@ impl Job {
     /// The most tokens that one choice holds.
     pub(crate) fn max_len(&self) -> usize {
         self.prompt.tokens.len() + self.max_tokens
+    }
+
+    /// The first position that does not read all its pages. It is past the end if there is none.
+    pub(crate) fn sparse_from(&self) -> usize {
+        let start = self.prompt.tokens.len();
+        let Some(sparse) = &self.sampling.sparse else { return usize::MAX };
+        let later_pages = ((start + 1).next_multiple_of(PAGE_TOKENS)..self.max_len()).step_by(PAGE_TOKENS);
+        std::iter::once(start).chain(later_pages).find(|&at| sparse.kept(start, at).is_some()).unwrap_or(usize::MAX)
     }
 }
 
@@ -52,5 +61,12 @@ impl PageKey {
     /// The key of the page that follows this one and holds `tokens`.
     pub fn then(&self, tokens: &[TokenId; PAGE_TOKENS]) -> Self {
         Self(blake3::keyed_hash(&self.0, tokens.map(TokenId::to_le_bytes).as_flattened()).into())
+    }
+
+    /// Sets the pages that follow apart from dense ones, and from those that were made sparse in any other way.
+    pub fn then_sparse(&self, sparse: &Sparse, prompt_len: usize) -> Self {
+        let formula = if let Budget::Formula { top_k, ratio } = sparse.budget { Some((top_k, ratio)) } else { None };
+        let settings = format!("{:?}", (sparse.policy, sparse.first, sparse.last, formula, prompt_len));
+        Self(blake3::derive_key("tokmill sparse pages", &[&self.0, settings.as_bytes()].concat()))
     }
 }

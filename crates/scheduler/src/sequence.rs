@@ -26,6 +26,7 @@ pub(crate) struct Sequence {
     keys: Vec<PageKey>,
     /// The position of the next token to score or draw.
     pub next_pick: usize,
+    sparse_from: usize,
     pub was_admitted: bool,
     /// Cleared after a NaN, so that a second one is surely the sequence's own.
     pub may_borrow: bool,
@@ -36,8 +37,8 @@ pub(crate) struct Sequence {
 impl Sequence {
     pub fn new(job: Arc<Job>, choice: usize) -> Self {
         let next_pick = if job.score_prompt && choice == 0 { 1 } else { job.prompt.tokens.len() };
-        let (generated, keys) = (Vec::new(), Vec::new());
-        Self { job, generated, keys, next_pick, was_admitted: false, may_borrow: true, borrowed: false }
+        let (generated, keys, sparse_from) = (Vec::new(), Vec::new(), job.sparse_from());
+        Self { job, generated, keys, next_pick, sparse_from, was_admitted: false, may_borrow: true, borrowed: false }
     }
 
     /// How many tokens the host knows. The device may be one ahead.
@@ -59,9 +60,12 @@ impl Sequence {
         self.job.prompt.keys.iter().chain(&self.keys).skip(1 + first)
     }
 
-    /// The cached pages that it can start from. They stop short of the position whose logits it needs next.
+    /// The cached pages that it can start from. They stop short of the position whose logits it needs next, and of
+    /// any that changed a policy's state.
     pub fn cached(&self, pool: &Pool) -> Vec<PageId> {
-        let most = if self.may_borrow { (self.next_pick - 1) / PAGE_TOKENS } else { 0 };
+        let stateful = self.job.sampling.sparse.as_ref().is_some_and(|sparse| sparse.stateful);
+        let end = (self.next_pick - 1).min(if stateful { self.sparse_from } else { usize::MAX });
+        let most = if self.may_borrow { end / PAGE_TOKENS } else { 0 };
         self.keys(0).take(most).map_while(|key| pool.find(key)).collect()
     }
 
@@ -72,7 +76,10 @@ impl Sequence {
             let mut page = [0; PAGE_TOKENS];
             let latest = prompt.tokens.iter().chain(&self.generated).rev();
             page.iter_mut().rev().zip(latest).for_each(|(slot, token)| *slot = *token);
-            let parent = self.keys.last().unwrap_or(&prompt.keys[prompt.keys.len() - 1]);
+            let mut parent = *self.keys.last().unwrap_or(&prompt.keys[prompt.keys.len() - 1]);
+            if let Some(sparse) = self.job.sampling.sparse.as_ref().filter(|_| self.sparse_from < self.known()) {
+                parent = parent.then_sparse(sparse, prompt.tokens.len());
+            }
             self.keys.push(parent.then(&page));
         }
     }
@@ -91,6 +98,7 @@ impl Sequence {
 /// What a step still has room for.
 pub(crate) struct Budget {
     pub tokens: usize,
+    /// Positions that pick, or that select their pages. Each needs a row's worth of scratch.
     pub picks: usize,
 }
 
@@ -133,10 +141,11 @@ impl Running {
     pub fn advance(&mut self, budget: &mut Budget, pool: &mut Pool) -> Span {
         let start = self.computed;
         let picks_from = start.max(self.sequence.next_pick - 1);
-        let end = (start + self.pending().min(budget.tokens)).min(picks_from + budget.picks);
+        let costly_from = picks_from.min(start.max(self.sequence.sparse_from));
+        let end = (start + self.pending().min(budget.tokens)).min(costly_from + budget.picks);
         let (len, picks) = (end - start, end.saturating_sub(picks_from));
         budget.tokens -= len;
-        budget.picks -= picks;
+        budget.picks -= end.saturating_sub(costly_from);
         let new_pages = self.pages[self.mapped..end.div_ceil(PAGE_TOKENS)].to_vec();
         self.mapped += new_pages.len();
         self.computed = end;

@@ -75,7 +75,16 @@ fn mlp(b: &mut Builder, x: Value) -> Value {
 
 fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
     let (batching, weights, kv) = (Batching { rows: TOKENS, step_tokens: TOKENS }, Precision::Auto, Precision::Auto);
-    let options = Options { batching, context: 400, vocab: VOCAB, pages: Some(19), memory_share: 0.9, weights, kv };
+    let options = Options {
+        batching,
+        context: 400,
+        vocab: VOCAB,
+        pages: Some(19),
+        memory_share: 0.9,
+        weights,
+        kv,
+        sparsity: Default::default(),
+    };
     platform.compile(program, &options).unwrap()
 }
 

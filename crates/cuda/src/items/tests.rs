@@ -15,7 +15,14 @@ fn checked_plan(rows: &Rows, shape: &Attention, room: Room) -> Plan {
     let tables: Vec<Vec<PageId>> = (0..).zip(rows).map(table).collect();
     let (mut readers, mut tokens) = (Vec::new(), Vec::new());
     for ((row, (.., positions)), pages) in (0..).zip(rows).zip(&tables) {
-        readers.push(Reader { row, first_token: tokens.len() as u32, positions: positions.clone(), settled: 0, pages });
+        readers.push(Reader {
+            row,
+            chosen: false,
+            first_token: tokens.len() as u32,
+            positions: positions.clone(),
+            settled: 0,
+            pages,
+        });
         tokens.extend(positions.clone().map(|position| (row as usize, position, Vec::new())));
     }
     let plan = plan(&readers, shape, room);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokmill_program::sampler::noise_key;
+use tokmill_program::sparse::{Budget, Sparse};
 use tokmill_program::{Batching, PAGE_TOKENS, Pick, TokenId};
 
 use super::device::{Device, VOCAB, solo};
@@ -27,6 +28,8 @@ enum Bug {
     LostCancel,
     /// A submission never arrives.
     LostRequest,
+    /// A policy with state is taken for one without, so cached pages spare it a replay.
+    ForgottenState,
 }
 
 struct Client {
@@ -103,6 +106,10 @@ impl Simulation {
             job.prompt = Prompt::new(prompt[..].into(), &[]);
         }
         job.sampling.seed = self.below(2) as u64;
+        if self.one_in(2) {
+            let (policy, first, budget) = (self.below(2), 1 + self.below(2), Budget::Formula { top_k: 0, ratio: 0.0 });
+            job.sampling.sparse = Some(Sparse { policy, stateful: policy == 1, first, last: 1, budget, report: false });
+        }
         job.stop_tokens = Vec::from_iter(self.one_in(3).then_some(1));
         prompt.extend(solo(&job, 0).iter().map(|pick| pick.token));
         self.history.push(prompt);
@@ -112,7 +119,11 @@ impl Simulation {
         for choice in 0..if self.one_in(4) { 3 } else { 1 } {
             let id = SequenceId { priority, request, choice };
             if self.bug != Some(Bug::LostRequest) || request != 7 {
-                self.scheduler.submit(id, job.clone());
+                let mut told = Job::clone(&job);
+                if let Some(sparse) = &mut told.sampling.sparse {
+                    sparse.stateful &= self.bug != Some(Bug::ForgottenState);
+                }
+                self.scheduler.submit(id, told.into());
             }
             self.clients
                 .insert(id, Client { job: job.clone(), picks: vec![], end: None, cancelled: false, faulty: false });
@@ -137,6 +148,9 @@ impl Simulation {
     }
 
     fn launch(&mut self, mut plan: Plan) {
+        for sparse in plan.step.admissions.iter_mut().filter_map(|new| new.sampling.sparse.as_mut()) {
+            sparse.stateful = sparse.policy == 1;
+        }
         for span in &mut plan.step.spans {
             match self.bug {
                 Some(Bug::SwappedPages) => span.new_pages.reverse(),
@@ -246,6 +260,7 @@ fn planted_bugs_are_caught() {
         (Bug::SwappedPages, "output"),
         (Bug::SkippedToken, "output"),
         (Bug::IgnoredSalt, "output"),
+        (Bug::ForgottenState, "output"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),
     ] {

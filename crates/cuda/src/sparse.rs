@@ -1,0 +1,151 @@
+//! Sparse attention's memory on the device, and its launches.
+
+use anyhow::{Result, ensure};
+use tokmill_program::sparse::{Node, Policy};
+use tokmill_program::{Attention, Options, PAGE_TOKENS, Precision};
+
+use crate::abi::{CHOOSE_THREADS, Kv, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
+use crate::launch::{Launch, Target, Variant};
+use crate::memory::{Arena, Ptr};
+use crate::model::Model;
+use crate::policies;
+use crate::scratch::{Scratch, attention_constants};
+
+/// `choose` ranks a row's pages in shared memory, of which the smallest card has 99 KiB.
+const MOST_TOKENS: usize = (90 << 10) / 4 * PAGE_TOKENS;
+
+/// When a step summarises the pages that it fills.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Summarize {
+    #[default]
+    Never,
+    /// All layers in one kernel. Nothing in the step reads the fields.
+    AtTheEnd,
+    InEachLayer,
+}
+
+pub struct SparseRoom {
+    shape: Attention,
+    variant: Variant,
+    /// Which of the attention layers are sparse.
+    pub layers: Vec<usize>,
+    /// The addresses of those, once [`Self::place`] has run, and their copy on the device.
+    pub placed: Vec<SparseLayer>,
+    pub table: Ptr<SparseLayer>,
+    /// The bytes that one of them adds to a page.
+    field_bytes: usize,
+    /// The step's sparse tokens, their runs of pages, and the pages that it fills.
+    pub counts: Ptr<u32>,
+    pub tokens: Ptr<SparseToken>,
+    pub filled: Ptr<u32>,
+    rows: usize,
+    measures: (Ptr<f32>, usize),
+    /// For each layer, with how many states a page has.
+    states: (Vec<Ptr<f32>>, usize),
+}
+
+pub fn variant(policies: &[Policy], shape: &Attention, kv: Precision) -> Variant {
+    let reads_values = |policy: &Policy| {
+        policy.graph.order(&policy.fields, |_| false).iter().any(|&x| policy.graph.node(x) == Node::Values)
+    };
+    let own = [("WIDTH", shape.head_dim as u32), ("READS_VALUES", policies.iter().any(reads_values).into())];
+    let constants = [&attention_constants(shape, kv)[..], &own].concat();
+    Variant { generated: policies::source(policies).into(), ..Variant::with("sparse.cu", constants) }
+}
+
+pub fn check(options: &Options) -> Result<()> {
+    ensure!(
+        options.sparsity.policies.is_empty() || options.context <= MOST_TOKENS,
+        "with a sparse policy, the cuda platform takes up to {MOST_TOKENS} tokens; lower --max-model-len"
+    );
+    Ok(())
+}
+
+impl SparseRoom {
+    /// `None` if no layer is sparse. `tokens` is the largest bucket.
+    pub fn lay_out(model: &Model, options: &Options, tokens: usize, arena: &mut Arena) -> Option<Self> {
+        let (policies, rows) = (&options.sparsity.policies, options.batching.rows);
+        let shapes = model.attentions().map(|attention| attention.shape).enumerate();
+        let (layers, shapes): (Vec<_>, Vec<_>) =
+            shapes.filter(|(layer, shape)| options.sparsity.applies_to(*layer, shape)).unzip();
+        let shape = *shapes.first()?;
+        let numbers = rows * shape.kv_heads * options.context.div_ceil(PAGE_TOKENS);
+        let measures = policies.iter().map(policies::measured_values).max()?;
+        let states = policies.iter().map(|policy| policy.states.len()).max()?;
+        Some(Self {
+            shape,
+            variant: variant(policies, &shape, options.kv),
+            placed: Vec::new(),
+            table: arena.take(layers.len()),
+            field_bytes: 2 * shape.kv_heads * policies::stored_values(policies),
+            counts: arena.take(3),
+            tokens: arena.take(rows),
+            filled: arena.take(tokens),
+            rows,
+            measures: (arena.take(numbers * measures), measures),
+            states: (layers.iter().map(|_| arena.take(numbers * states)).collect(), states),
+            layers,
+        })
+    }
+
+    /// What the fields of all layers add to a page.
+    pub fn page_bytes(&self) -> usize {
+        self.layers.len() * self.field_bytes
+    }
+
+    pub fn kv_heads(&self) -> usize {
+        self.shape.kv_heads
+    }
+
+    /// `kv` has every attention layer, and `fields` is the start of room for `pages` pages.
+    pub fn place(&mut self, kv: &[Kv], fields: Ptr<u8>, pages: usize) {
+        let place =
+            |(index, &layer)| SparseLayer { kv: kv[layer], fields: fields.at(index * pages * self.field_bytes) };
+        self.placed = self.layers.iter().enumerate().map(place).collect();
+    }
+
+    /// For one of the sparse layers or for all, in a step of up to `tokens`.
+    pub fn summarize(&self, index: Option<usize>, tokens: usize, stamp: Ptr<u64>) -> Launch {
+        let args = SummarizeArgs {
+            stamp,
+            count: self.counts.at(2),
+            pages: self.filled,
+            layers: self.table.at(index.unwrap_or(0)),
+        };
+        // A page fills for one token in 16, and a block takes 8 heads or more at a time.
+        let blocks = (tokens.div_ceil(PAGE_TOKENS / 2) * self.shape.kv_heads).div_ceil(8);
+        let launch = Launch::new(self.variant.clone(), "summarize", blocks, 128, args);
+        Launch { grid: [blocks as u32, index.map_or(self.layers.len() as u32, |_| 1)], ..launch }
+    }
+
+    /// The kernels that choose the pages of a sparse layer's tokens.
+    pub fn select(
+        &self,
+        index: usize,
+        tokens: usize,
+        scratch: &Scratch,
+        target: Target,
+        stamp: Ptr<u64>,
+    ) -> [Launch; 2] {
+        let args = SparseArgs {
+            stamp,
+            counts: self.counts,
+            tokens: self.tokens,
+            page_tables: scratch.rows.pages,
+            table_stride: scratch.rows.table_stride as u32,
+            q: scratch.q,
+            scale_log2: self.shape.scale * std::f32::consts::LOG2_E,
+            layer: self.placed[index],
+            layer_index: index as u32,
+            measures: self.measures.0,
+            measure_count: self.measures.1 as u32,
+            states: self.states.0[index],
+            state_count: self.states.1 as u32,
+        };
+        let (processors, units) = (target.multiprocessors as usize, tokens.min(self.rows) * self.shape.kv_heads);
+        let measure = Launch::new(self.variant.clone(), "measure", 3 * processors, 128, args);
+        let args = SparseArgs { stamp: stamp.at(1), ..args };
+        let choose = Launch::new(self.variant.clone(), "choose", units.min(processors), CHOOSE_THREADS, args);
+        [measure, Launch { shared_bytes: 4 * scratch.rows.table_stride as u32, ..choose }]
+    }
+}
