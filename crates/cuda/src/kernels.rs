@@ -43,7 +43,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
 fn recipe(variant: &Variant, target: Target) -> (String, Vec<String>) {
     let constants: String = variant.constants.iter().map(|(name, value)| format!("#define {name} {value}\n")).collect();
     let architecture = format!("-arch=sm_{}{}", target.capability, if target.hopper { "a" } else { "" });
-    let options = [&architecture, "-std=c++17", "--fmad=false", "--ptxas-options=--verbose"];
+    let options = [&architecture, "-std=c++17", "-default-device", "--fmad=false", "--ptxas-options=--verbose"];
     (
         format!("{constants}#define HOPPER {}\n#include \"{}\"\n", u32::from(target.hopper), variant.file),
         options.map(String::from).into(),

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use tokmill_models::Model;
 use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, TokenId};
 
-use crate::SamplingDefaults;
+use crate::{SamplingDefaults, SparseConfig};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
@@ -33,6 +34,7 @@ pub struct Config {
     pub seed: Option<u64>,
     pub weights: Precision,
     pub kv: Precision,
+    pub sparse: SparseConfig,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
     /// How many requests may be open beyond `max_num_seqs`.
@@ -58,6 +60,7 @@ impl Default for Config {
             seed: None,
             weights: Precision::Auto,
             kv: Precision::Auto,
+            sparse: SparseConfig::default(),
             processed_logprobs: false,
             max_waiting: 8192,
             max_unread_bytes: 64 << 20,
@@ -80,11 +83,15 @@ pub struct Info {
     pub eos: Vec<TokenId>,
     /// Front ends apply these to the fields that a request leaves unset.
     pub generation: SamplingDefaults,
+    /// The default first.
+    pub sparse_policies: Vec<String>,
+    pub sparse_layers: Vec<usize>,
 }
 
 impl Config {
-    /// Checks the settings, and fills the unset ones from the model's `context` and the device's `batching`.
-    pub(crate) fn options(&self, context: usize, vocab: usize, batching: Batching) -> Result<Options> {
+    /// Checks the settings, and fills the unset ones from the model and the device's `batching`.
+    pub(crate) fn options(&self, model: &Model, vocab: usize, batching: Batching) -> Result<Options> {
+        let context = model.context;
         // Far above any real setting, and low enough that no platform's sizes overflow.
         for (flag, value, most) in [
             ("--max-model-len", self.max_model_len, usize::MAX),
@@ -120,6 +127,7 @@ impl Config {
             memory_share,
             weights,
             kv,
+            sparsity: self.sparse.load(&model.program, wanted)?,
         })
     }
 

@@ -10,8 +10,9 @@ use std::time::Instant;
 use anyhow::anyhow;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
-use tokmill_program::Platform;
 use tokmill_program::sampler::noise_key;
+use tokmill_program::sparse::Sparsity;
+use tokmill_program::{Platform, Sampling};
 use tokmill_scheduler::{Job, Prompt, Scheduler};
 use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
 
@@ -37,6 +38,7 @@ pub(crate) struct Inner {
     grammar_threads: ThreadPool,
     config: Config,
     info: Info,
+    sparsity: Sparsity,
     seed: u64,
 }
 
@@ -53,7 +55,7 @@ impl Engine {
         let tokenizer = Arc::new(tokenizer?);
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let vocab = tokenizer.vocab_size().min(model.vocab);
-        let options = config.options(model.context, vocab, platform.batching(&device, &model.program))?;
+        let options = config.options(&model, vocab, platform.batching(&device, &model.program))?;
         let runner = platform.compile(&model.program, &options)?;
 
         let mut eos = model.eos;
@@ -68,6 +70,8 @@ impl Engine {
             vocab,
             eos,
             generation: model.generation,
+            sparse_policies: options.sparsity.policies.iter().map(|policy| policy.name.clone()).collect(),
+            sparse_layers: options.sparsity.layers(&model.program),
         };
 
         // Masks hold up a step, so they get most cores; the rest are left to the step loop and the readers.
@@ -86,6 +90,7 @@ impl Engine {
             tokenizer,
             config: config.clone(),
             info,
+            sparsity: options.sparsity,
             seed: config.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
         })))
     }
@@ -103,6 +108,7 @@ impl Engine {
         let Inner { config, info, shared, tokenizer, .. } = &*self.0;
         let arrived = Instant::now();
         request.check(info)?;
+        let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
         let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
         let mailbox = Arc::new(Mailbox::new(config));
         let ticket = shared.open(&mailbox, request.n, info.max_num_seqs.saturating_add(config.max_waiting))?;
@@ -114,10 +120,13 @@ impl Engine {
             Some(salt) => format!("tenant {salt}"),
             None => String::new(),
         };
+        let sampling = request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs);
+        let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - prompt.len());
         let job = Job {
             prompt: Prompt::new(prompt.clone(), salt.as_bytes()),
-            max_tokens: request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - prompt.len()),
-            sampling: request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs),
+            forced: request.forced.iter().copied().take(max_tokens).collect(),
+            max_tokens,
+            sampling: Sampling { sparse, ..sampling },
             stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
             score_prompt: request.prompt_logprobs.is_some(),
         };

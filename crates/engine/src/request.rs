@@ -6,7 +6,7 @@ use std::fmt::Display;
 use tokmill_program::{MAX_BIASES, MAX_TOP_LOGPROBS, Sampling, TokenId};
 use tokmill_text::{Grammar, TextOptions};
 
-use crate::{Error, Info};
+use crate::{Attend, Error, Info};
 
 /// The largest `n`.
 pub const MAX_CHOICES: usize = 128;
@@ -19,6 +19,8 @@ pub const MAX_BAD_WORDS: usize = 1024;
 #[derive(Clone, Debug)]
 pub struct Request {
     pub prompt: Vec<TokenId>,
+    /// The reply's first tokens, to score in place of drawing them. Unlike a prompt's, their positions may be sparse.
+    pub forced: Vec<TokenId>,
     /// How many choices to generate.
     pub n: usize,
     /// Cut to the rest of the context, which is also what `None` means.
@@ -54,12 +56,14 @@ pub struct Request {
     pub priority: i64,
     /// Only requests with equal salts share cached pages.
     pub cache_salt: Option<String>,
+    pub attend: Attend,
 }
 
 impl Default for Request {
     fn default() -> Self {
         Self {
             prompt: Vec::new(),
+            forced: Vec::new(),
             n: 1,
             max_tokens: None,
             min_tokens: 0,
@@ -82,6 +86,7 @@ impl Default for Request {
             bad_words: Vec::new(),
             priority: 0,
             cache_salt: None,
+            attend: Attend::AsUsual,
         }
     }
 }
@@ -91,7 +96,7 @@ impl Request {
         self.check_lengths(info.max_model_len)?;
         self.check_sampling()?;
         self.check_lists()?;
-        check_ids("prompt", &self.prompt, info.vocab)?;
+        check_ids("prompt", self.prompt.iter().chain(&self.forced), info.vocab)?;
         check_ids("stop_token_ids", &self.stop_token_ids, info.vocab)?;
         check_ids("logit_bias", self.logit_bias.iter().map(|(id, _)| id), info.vocab)?;
         check_ids("allowed_token_ids", self.allowed_token_ids.iter().flatten(), info.vocab)
@@ -198,6 +203,7 @@ impl Request {
             min_tokens: self.min_tokens.min(info.max_model_len),
             logprobs: self.logprobs.max(self.prompt_logprobs),
             processed_logprobs,
+            sparse: None,
         }
     }
 }

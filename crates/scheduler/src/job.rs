@@ -8,6 +8,8 @@ use tokmill_program::{PAGE_TOKENS, Sampling, TokenId};
 #[derive(Clone, Debug)]
 pub struct Job {
     pub prompt: Prompt,
+    /// The reply's first tokens, if they are given. They are scored, and then count as drawn.
+    pub forced: Vec<TokenId>,
     pub max_tokens: usize,
     /// Choice `i` adds `i` to the seed.
     pub sampling: Sampling,

@@ -231,7 +231,7 @@ impl Scheduler {
         }
         sequence.next_pick += 1;
         let capped = (sequence.next_pick == sequence.job.max_len()).then_some(End::LengthCapped);
-        if position < sequence.known() {
+        if position < sequence.job.prompt.tokens.len() {
             self.events.push((id, Event::Scored(pick)));
             if let Some(end) = capped {
                 self.end(id, Event::Ended(end));
@@ -241,7 +241,9 @@ impl Scheduler {
         if let Some(end) = sequence.job.stop_tokens.binary_search(&pick.token).ok().map(|_| End::Stopped).or(capped) {
             return self.end(id, Event::Drawn(pick, Some(end)));
         }
-        sequence.push(pick.token);
+        if position == sequence.known() {
+            sequence.push(pick.token);
+        }
         self.events.push((id, Event::Drawn(pick, None)));
         if let Some(run) = self.running.get_mut(&id) {
             run.publish(&mut self.pool);

@@ -38,7 +38,19 @@ impl Sequence {
     pub fn new(job: Arc<Job>, choice: usize) -> Self {
         let next_pick = if job.score_prompt && choice == 0 { 1 } else { job.prompt.tokens.len() };
         let (generated, keys, sparse_from) = (Vec::new(), Vec::new(), job.sparse_from());
-        Self { job, generated, keys, next_pick, sparse_from, was_admitted: false, may_borrow: true, borrowed: false }
+        let forced = job.forced.clone();
+        let mut sequence = Self {
+            job,
+            generated,
+            keys,
+            next_pick,
+            sparse_from,
+            was_admitted: false,
+            may_borrow: true,
+            borrowed: false,
+        };
+        forced.into_iter().for_each(|token| sequence.push(token));
+        sequence
     }
 
     /// How many tokens the host knows. The device may be one ahead.

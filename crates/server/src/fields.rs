@@ -97,6 +97,8 @@ pub struct Fields {
     pub priority: Option<i64>,
     /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: Option<String>,
+    /// false for dense attention, or an object with any of `policy`, `top_k`, `first`, `last` and `ratio`.
+    pub sparse: Option<Value>,
 }
 
 impl Fields {

@@ -20,6 +20,7 @@ mod reply;
 mod responses;
 mod routes;
 mod run;
+mod sparse;
 mod tokenize;
 
 use std::path::{Path, PathBuf};
@@ -128,6 +129,10 @@ impl Server {
 
     pub fn engine(&self) -> &Engine {
         &self.engine
+    }
+
+    pub fn has_chat_template(&self) -> bool {
+        self.template.is_some()
     }
 
     fn name(&self) -> &str {

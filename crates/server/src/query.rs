@@ -9,7 +9,7 @@ use tokmill_text::{Chat, Grammar, ReplyParser, TextOptions, ToolChoice, Wanted};
 use crate::error::{ApiError, Result, require};
 use crate::fields::{Fields, Side};
 use crate::json::{TextOr, shorten};
-use crate::{Server, constraint, limits};
+use crate::{Server, constraint, limits, sparse};
 
 pub struct Query {
     pub input: Input,
@@ -170,6 +170,7 @@ impl Server {
             bad_words: fields.bad_words.take().unwrap_or_default(),
             priority: fields.priority.unwrap_or(0),
             cache_salt: fields.cache_salt.take(),
+            attend: sparse::attend(fields.sparse.take())?,
             ..Request::default()
         })
     }

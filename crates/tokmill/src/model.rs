@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde_json::json;
+use tokmill_engine::{SparseConfig, SparseSettings};
 use tokmill_models::HubOptions;
 use tokmill_server::{Conversation, Fields, Input, Prompt, Query, Server, TextOr};
 
@@ -30,6 +31,10 @@ pub struct Options {
     pub max_num_seqs: Option<usize>,
     /// The share of the device's memory to take, above 0 and at most 1.
     pub gpu_memory_utilization: Option<f64>,
+    /// A built-in sparse attention policy, or the path of a script. Every reply uses it.
+    pub sparse_policy: Option<String>,
+    /// The best-scoring pages that it keeps.
+    pub sparse_top_k: Option<usize>,
 }
 
 /// How to generate one reply. Sampling fields that are unset come from the model's `generation_config.json`.
@@ -82,6 +87,11 @@ impl Model {
             max_model_len: options.max_model_len,
             max_num_seqs: options.max_num_seqs,
             memory_share: options.gpu_memory_utilization.unwrap_or(defaults.memory_share),
+            sparse: SparseConfig {
+                policies: Vec::from_iter(options.sparse_policy.clone()),
+                settings: SparseSettings { top_k: options.sparse_top_k, ..SparseSettings::default() },
+                dense_layers: None,
+            },
             ..defaults
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };

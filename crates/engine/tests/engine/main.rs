@@ -7,4 +7,5 @@ mod limits;
 mod logprobs;
 mod rig;
 mod scheduling;
+mod sparse;
 mod text;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 pub use graph::{Axis, Binary, Expr, Graph, Node, Shape, Unary};
 pub use selector::{Selector, Store, Task};
 
-use crate::{Attention, PAGE_TOKENS};
+use crate::{Attention, PAGE_TOKENS, Program};
 
 /// How to score the pages of one request and one KV head, for one shape of attention.
 #[derive(Clone, Debug)]
@@ -69,6 +69,11 @@ impl Sparsity {
     /// A layer with a sliding window already reads little, and stays dense.
     pub fn applies_to(&self, layer: usize, shape: &Attention) -> bool {
         !self.policies.is_empty() && shape.window.is_none() && !self.dense_layers.contains(&layer)
+    }
+
+    pub fn layers(&self, program: &Program) -> Vec<usize> {
+        let layers = program.attentions().enumerate();
+        layers.filter(|(layer, shape)| self.applies_to(*layer, shape)).map(|(layer, _)| layer).collect()
     }
 }
 

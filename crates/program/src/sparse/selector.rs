@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use half::bf16;
 
 use super::{Kept, KeptByHead, Sparsity};
+use crate::interpreter::{dot, softmax};
 use crate::{Attention, PAGE_TOKENS, PageId, Pick, Row, Rows, Span, Step};
 
 /// One layer's pages.
@@ -94,29 +95,26 @@ impl Task {
         let sparse = row.sampling.sparse.as_ref().expect("a task's row is sparse");
         let policy = &sparsity.policies[sparse.policy];
         self.states.resize(policy.states.len(), Vec::new());
+        let newest = self.positions[self.positions.len() - 1][1] / PAGE_TOKENS;
+        let reported = row.pages[..=newest].iter().filter(|_| sparse.report);
+        let keys: Vec<f32> = reported.flat_map(|&page| store.keys(page, self.kv_head)).collect();
         for &[token, position, kept] in &self.positions {
             let (queries, pages) = (&queries(token)[self.kv_head * group..][..group], position / PAGE_TOKENS);
             let fields: Vec<_> =
                 row.pages[..pages].iter().map(|&page| store.fields(page, self.kv_head, sparse.policy)).collect();
             let fields: Vec<&[bf16]> = fields.iter().map(|fields| &**fields).collect();
             let places = sparse.select(&policy.scores(queries, &fields, &mut self.states), kept);
-            let keys = row.pages[..=pages].iter().map(|&page| store.keys(page, self.kv_head));
-            let mass = if sparse.report { mass(shape, queries, keys, position, &places) } else { 0.0 };
+            let seen = (position + 1) * shape.head_dim;
+            let mass = if sparse.report { mass(shape, queries, &keys[..seen], &places) } else { 0.0 };
             self.results.push(KeptByHead { pages: places, mass });
         }
     }
 }
 
-fn mass(shape: &Attention, q: &[f32], pages: impl Iterator<Item = Vec<f32>>, position: usize, kept: &[u32]) -> f32 {
-    let mut scores = vec![Vec::new(); q.len() / shape.head_dim];
-    for keys in pages {
-        for (scores, q) in scores.iter_mut().zip(q.chunks(shape.head_dim)) {
-            scores.extend(keys.chunks(shape.head_dim).map(|key| crate::interpreter::dot(q, key) * shape.scale));
-        }
-    }
-    let of_head = |scores: &Vec<f32>| {
-        let shares = crate::interpreter::softmax(&scores[..=position]);
+fn mass(shape: &Attention, queries: &[f32], keys: &[f32], kept: &[u32]) -> f32 {
+    let of_head = |q: &[f32]| {
+        let shares = softmax(&keys.chunks(q.len()).map(|key| dot(q, key) * shape.scale).collect::<Vec<_>>());
         kept.iter().flat_map(|&page| shares[page as usize * PAGE_TOKENS..].iter().take(PAGE_TOKENS)).sum::<f32>()
     };
-    scores.iter().map(of_head).sum::<f32>() / scores.len() as f32
+    queries.chunks(shape.head_dim).map(of_head).sum::<f32>() / (shape.heads / shape.kv_heads) as f32
 }

@@ -44,7 +44,8 @@ pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
         first = fold(first, embed(tokens[position - 1], position - 1, job.sampling.top_k));
         second = fold(second, fold(first, Some(sparse_mark(&row, position - 1, &mut state))));
         let given = tokens.get(position).copied();
-        let pick = pick(second, given, job.sampling.seed + choice as u64);
+        let forced = || job.forced.get(position - row.prompt_len).copied();
+        let pick = pick(second, given.or_else(forced), job.sampling.seed + choice as u64);
         let token = pick.token;
         if given.is_none() || job.score_prompt && choice == 0 {
             picks.push(pick);

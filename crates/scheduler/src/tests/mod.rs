@@ -10,6 +10,7 @@ use crate::{Job, Prompt};
 fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {
     Job {
         prompt: Prompt::new(prompt.into(), &[tenant]),
+        forced: Vec::new(),
         max_tokens,
         sampling: Sampling { top_k: tenant.into(), ..Sampling::default() },
         stop_tokens: Vec::new(),

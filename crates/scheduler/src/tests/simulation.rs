@@ -111,6 +111,9 @@ impl Simulation {
             job.sampling.sparse = Some(Sparse { policy, stateful: policy == 1, first, last: 1, budget, report: false });
         }
         job.stop_tokens = Vec::from_iter(self.one_in(3).then_some(1));
+        if self.one_in(6) {
+            job.forced = (0..self.below(max_tokens + 1)).map(|_| self.below(VOCAB as usize) as TokenId).collect();
+        }
         prompt.extend(solo(&job, 0).iter().map(|pick| pick.token));
         self.history.push(prompt);
         job.score_prompt = self.one_in(5);

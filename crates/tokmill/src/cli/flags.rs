@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
 use tokmill_models::HubOptions;
 
+use super::sparse::SparseFlags;
 use crate::load::Setup;
 
 #[derive(Args)]
@@ -34,6 +35,8 @@ pub struct ModelFlags {
 
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    sparse: SparseFlags,
     #[command(flatten)]
     chat: ChatFlags,
 }
@@ -154,6 +157,7 @@ impl ModelFlags {
             seed: flags.seed,
             weights: fp8_if(flags.quantization.is_some()),
             kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
+            sparse: self.sparse.config(),
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };

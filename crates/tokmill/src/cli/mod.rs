@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 mod results;
 mod serve;
+mod sparse;
 mod vllm;
 
 use std::process::ExitCode;
@@ -32,6 +33,9 @@ enum Command {
     Chat(chat::Chat),
     /// Answer an OpenAI batch file; a rerun continues where the last run stopped
     RunBatch(batch::RunBatch),
+    /// Measure and inspect sparse attention policies
+    #[command(subcommand)]
+    Sparse(sparse::Sparse),
     /// List the platforms and devices found, and what each missing one needs
     Doctor,
 }
@@ -75,6 +79,7 @@ pub fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Chat(chat) => chat.run(),
         Command::RunBatch(batch) => batch.run(),
+        Command::Sparse(sparse) => sparse.run(),
         Command::Doctor => doctor::run(),
     });
     match (result, logs.log_format) {

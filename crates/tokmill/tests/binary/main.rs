@@ -8,3 +8,4 @@ mod client;
 mod commands;
 mod harness;
 mod soak;
+mod sparse;

@@ -1,0 +1,220 @@
+//! `tokmill sparse eval`.
+
+use std::fs::OpenOptions;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
+use tokmill_engine::{Attend, Delta, Engine, PAGE_TOKENS, Request, SparseSettings, TokenId};
+use tokmill_policy::BUILT_IN;
+use tokmill_server::{Conversation, Fields, Input, Query, Server};
+
+use super::chart::{Chart, Series};
+use super::deltas;
+use super::haystack::{Haystack, haystack};
+use crate::cli::flags::ModelFlags;
+
+const KEY_TOKENS: usize = 16;
+const REPLY_TOKENS: usize = 32;
+/// Each with the words that the reply starts with.
+const KEY_QUESTION: [&str; 2] = ["What is the pass key?", "The pass key is"];
+const OPEN_QUESTION: [&str; 2] = ["Retell this text in detail.", "The text"];
+const COLUMNS: [&str; 4] = ["pass keys %", "agreement %", "mass kept %", "tokens/s"];
+
+#[derive(Args)]
+pub struct Eval {
+    /// The pages to keep, first and last included
+    #[arg(long, value_name = "PAGES", value_delimiter = ',', default_value = "8,16,32,64")]
+    budgets: Vec<usize>,
+    /// The length of each document
+    #[arg(long, value_name = "N", default_value = "4000", value_parser = 64..=1 << 20)]
+    tokens: i64,
+    /// How many documents, each with its pass key at another depth
+    #[arg(long, value_name = "N", default_value = "5", value_parser = 1..=1000)]
+    trials: i64,
+    /// A UTF-8 file to make the documents of [default: made-up sentences]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Where to draw the curves
+    #[arg(long, value_name = "FILE", default_value = "sparse-eval.svg")]
+    svg: PathBuf,
+    #[command(flatten)]
+    model: ModelFlags,
+}
+
+/// One way to attend, and the sums of its results.
+struct Case {
+    name: String,
+    /// `None` is all.
+    pages: Option<usize>,
+    settings: Option<SparseSettings>,
+    keys_found: f64,
+    agreement: f64,
+    mass: f64,
+    speed: f64,
+}
+
+impl Eval {
+    pub fn run(mut self) -> Result<()> {
+        let (source, trials) = (self.text.as_deref().map(super::read_text).transpose()?, self.trials as usize);
+        let mut setup = self.model.setup().in_process();
+        let sparse = &mut setup.engine.sparse;
+        ensure!(
+            sparse.settings.top_k.is_none() && sparse.settings.ratio.is_none(),
+            "eval takes its budgets from --budgets"
+        );
+        if sparse.policies.is_empty() {
+            sparse.policies = BUILT_IN.iter().map(|(name, _)| name.to_string()).collect();
+        }
+        let ends = sparse.settings.ends();
+        self.budgets.sort_unstable();
+        self.budgets.dedup();
+        ensure!(
+            self.budgets[0] >= ends[0].saturating_add(ends[1]),
+            "a budget of {} has no room for the first {} and the last {} pages",
+            self.budgets[0],
+            ends[0],
+            ends[1]
+        );
+        let cannot_write = || format!("cannot write {}", self.svg.display());
+        OpenOptions::new().create(true).append(true).open(&self.svg).with_context(cannot_write)?;
+        setup.engine.max_num_seqs.get_or_insert(64);
+        let server = setup.load()?;
+        let engine = server.engine();
+        let (tokens, context) = (self.tokens as usize, engine.info().max_model_len);
+        ensure!(tokens < context, "--tokens is {tokens}, but the context is {context}; lower it");
+
+        let mut cases = cases(&engine.info().sparse_policies, &self.budgets, ends);
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} documents")?;
+        let bar = ProgressBar::new(trials as u64).with_style(style);
+        let mut length = 0;
+        for trial in 0..trials {
+            let count = |text: &str| Ok(engine.tokenizer().encode(text, false)?.len());
+            let document = haystack(source.as_deref(), tokens, [trial, trials], count)?;
+            let prompt = measure(&server, &document, &mut cases, 1.0 / trials as f64)?;
+            if trial + 1 == trials {
+                cases.iter_mut().try_for_each(|case| case.time(engine, &prompt))?;
+            }
+            length += prompt.len() / trials;
+            bar.inc(1);
+        }
+        bar.finish_and_clear();
+
+        let title = format!(
+            "{trials} documents of {length} tokens ({} pages); {}",
+            length.div_ceil(PAGE_TOKENS),
+            engine.info().device
+        );
+        print_table(&title, &cases);
+        std::fs::write(&self.svg, chart(title, &cases).svg()).with_context(cannot_write)?;
+        eprintln!("drew {}", self.svg.display());
+        Ok(())
+    }
+}
+
+fn cases(policies: &[String], budgets: &[usize], [first, last]: [usize; 2]) -> Vec<Case> {
+    let case = |name: &str, pages, settings| Case {
+        name: name.into(),
+        pages,
+        settings,
+        keys_found: 0.0,
+        agreement: 0.0,
+        mass: 0.0,
+        speed: 0.0,
+    };
+    let newest = budgets.iter().map(|&pages| {
+        let settings = SparseSettings { top_k: Some(0), last: Some(pages - first), ..SparseSettings::default() };
+        case("newest pages", Some(pages), Some(settings))
+    });
+    let scored =
+        policies.iter().flat_map(|name| budgets.iter().map(move |&pages| (name, pages))).map(|(name, pages)| {
+            let (policy, top_k) = (Some(name.clone()), Some(pages - first - last));
+            case(name, Some(pages), Some(SparseSettings { policy, top_k, ..SparseSettings::default() }))
+        });
+    std::iter::once(case("dense", None, None)).chain(newest).chain(scored).collect()
+}
+
+/// A question about a document, and the start of its reply. A model without a chat template gets plain text.
+fn prompt(server: &Server, document: &Haystack, [question, start]: [&str; 2]) -> Result<Vec<TokenId>> {
+    let asked = format!("{}\n\n{question}", document.text);
+    if !server.has_chat_template() {
+        return server.engine().tokenizer().encode(&format!("{asked}\n{start}"), true);
+    }
+    let messages = vec![json!({"role": "user", "content": asked}), json!({"role": "assistant", "content": start})];
+    let input = Input::Conversation(Conversation { messages, ..Conversation::default() });
+    let fields = Fields { continue_final_message: Some(true), ..Fields::default() };
+    Ok(server.validate(Query { input, fields, logprobs: None })?.requests.remove(0).prompt)
+}
+
+/// Adds `weight` times each case's results on one document. Returns the prompt of its open question.
+fn measure(server: &Server, document: &Haystack, cases: &mut [Case], weight: f64) -> Result<Vec<TokenId>> {
+    let all = |cases: &[Case], request: &dyn Fn(&Case) -> Request| -> Result<Vec<Vec<Delta>>> {
+        let open: Result<Vec<_>, _> = cases.iter().map(|case| server.engine().submit(request(case))).collect();
+        open?.into_iter().map(deltas).collect()
+    };
+    let (key_prompt, open_prompt) = (prompt(server, document, KEY_QUESTION)?, prompt(server, document, OPEN_QUESTION)?);
+    let answers = all(cases, &|case| Request { ignore_eos: false, ..case.request(&key_prompt, KEY_TOKENS, false) })?;
+    let dense = all(&cases[..1], &|case| case.request(&open_prompt, REPLY_TOKENS + 1, false))?;
+    let forced: Vec<_> = dense[0].iter().filter_map(|delta| delta.token).collect();
+    let replays =
+        all(cases, &|case| Request { forced: forced.clone(), ..case.request(&open_prompt, forced.len(), true) })?;
+    for ((case, answer), replay) in cases.iter_mut().zip(answers).zip(replays) {
+        let answer: String = answer.into_iter().map(|delta| delta.text).collect();
+        case.keys_found += weight * f64::from(answer.contains(&document.key));
+        // The first token comes from the prompt's last position, which is dense.
+        let each = weight / (replay.len() - 1) as f64;
+        for logprobs in replay.into_iter().skip(1).filter_map(|delta| delta.logprobs) {
+            let mass = logprobs
+                .kept
+                .map(|kept| kept.heads.iter().map(|head| head.mass).sum::<f32>() / kept.heads.len() as f32);
+            case.agreement += each * f64::from(logprobs.rank == 1);
+            case.mass += each * f64::from(mass.unwrap_or(1.0));
+        }
+    }
+    Ok(open_prompt)
+}
+
+impl Case {
+    fn request(&self, prompt: &[TokenId], max_tokens: usize, report: bool) -> Request {
+        let attend =
+            self.settings.clone().map_or(Attend::Densely, |own| Attend::Sparsely(SparseSettings { report, ..own }));
+        let (prompt, max_tokens, logprobs) = (prompt.to_vec(), Some(max_tokens), report.then_some(0));
+        Request { prompt, max_tokens, logprobs, attend, temperature: 0.0, ignore_eos: true, ..Request::default() }
+    }
+
+    /// Alone on the engine, by the median time from one token to the next.
+    fn time(&mut self, engine: &Engine, prompt: &[TokenId]) -> Result<()> {
+        let (mut generation, mut times) = (engine.submit(self.request(prompt, REPLY_TOKENS, false))?, Vec::new());
+        while generation.blocking_next().transpose()?.is_some() {
+            times.push(Instant::now());
+        }
+        let mut gaps: Vec<_> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        gaps.sort_unstable();
+        self.speed = gaps.get(gaps.len() / 2).map_or(0.0, |gap| gap.as_secs_f64().recip());
+        Ok(())
+    }
+
+    fn figures(&self) -> [f64; 4] {
+        [100.0 * self.keys_found, 100.0 * self.agreement, 100.0 * self.mass, self.speed]
+    }
+}
+
+fn print_table(title: &str, cases: &[Case]) {
+    println!("{title}\n\n{:<22}{:>6}{}", "policy", "pages", COLUMNS.map(|column| format!("{column:>14}")).concat());
+    for case in cases {
+        let (name, pages) =
+            (case.name.escape_debug().to_string(), case.pages.map_or("all".into(), |pages| pages.to_string()));
+        println!("{name:<22}{pages:>6}{}", case.figures().map(|figure| format!("{figure:>14.1}")).concat());
+    }
+}
+
+fn chart(title: String, cases: &[Case]) -> Chart {
+    let series = cases[1..].chunk_by(|a, b| a.name == b.name && a.pages < b.pages).map(|cases| Series {
+        name: cases[0].name.clone(),
+        points: cases.iter().map(|case| (case.pages.unwrap_or_default(), case.figures())).collect(),
+    });
+    Chart { title, panels: COLUMNS, dense: cases[0].figures(), series: series.collect() }
+}
