@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Start tokmill on each given shape, run its workloads, and print each figure beside its targets.
 
-A run is SHAPE[+fp8][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
+A run is SHAPE[+fp8|+sparse][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
 Missing checkpoints are made first.  A failed workload does not stop the rest.
 
     run.py qwen3-0.6b qwen3-8b:single,chat64 qwen3-8b+fp8
@@ -30,7 +30,14 @@ from load import WORKLOADS
 BENCH = Path(__file__).parent
 TARGETS = list(csv.DictReader((BENCH / "targets.tsv").read_text().splitlines(), delimiter="\t"))
 # Each mode's flags, and the modes of targets.tsv that a server with those flags answers for.
-MODES = {"": ([], ["-", "grammar"]), "fp8": (["--quantization", "fp8"], ["fp8"])}
+MODES = {
+    "": ("", ["-", "grammar"]),
+    "fp8": ("--quantization fp8", ["fp8"]),
+    "sparse": (
+        "--sparse-policy quest --sparse-top-k 125 --sparse-first 1 --sparse-last 2 --sparse-dense-layers 0,1",
+        ["sparse"],
+    ),
+}
 COLUMNS = "{:<18} {:<12} {:<13} {:>9} {:>8} {:>14} {:>14}  {}"
 POLL_SECONDS = 0.01
 
@@ -52,13 +59,13 @@ def parse_run(text: str) -> Run:
     name, _, listed = text.partition(":")
     shape, _, mode = name.partition("+")
     if mode not in MODES:
-        raise argparse.ArgumentTypeError(f"unknown mode {mode!r}; the only one is fp8")
+        raise argparse.ArgumentTypeError(f"unknown mode {mode!r}; the modes are fp8 and sparse")
     flags, modes = MODES[mode]
     targets = [row for row in TARGETS if row["shape"] == shape and row["mode"] in modes]
     workloads = listed.split(",") if listed else list(dict.fromkeys(row["workload"] for row in targets))
     if not workloads or not set(workloads) <= set(WORKLOADS):
         raise argparse.ArgumentTypeError(f"give {name}: a list of workloads from {', '.join(WORKLOADS)}")
-    return Run(name, shape, flags, workloads, targets)
+    return Run(name, shape, flags.split(), workloads, targets)
 
 
 @contextmanager

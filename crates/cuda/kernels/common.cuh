@@ -54,6 +54,7 @@ DEVICE void await_inputs(u64* stamp) {
 
 template <class T> DEVICE T fresh(const void* address) { return __ldcg((const T*)address); }
 template <class T> DEVICE T constant(const void* address) { return __ldg((const T*)address); }
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // Accesses under a predicate. A branch would keep the compiler from overlapping the work around them.
 #define UNLESS_ZERO(flag) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p "

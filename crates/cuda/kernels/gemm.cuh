@@ -76,8 +76,6 @@ struct Epilogue {
 
     DEVICE bool is_normed() const { return EPILOGUE != ADD_TO_STREAM && a.squares; }
 
-    DEVICE static void prefetch(const f32* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
     DEVICE bool has(u32 group, u32 half) const { return live[half] & first_channel + 16 * group < a.channels; }
 
     DEVICE void load_residual(u32 group) {

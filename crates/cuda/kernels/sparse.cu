@@ -43,7 +43,8 @@ struct FullPage {
         const u8* from = keys_at(layer.kv, page, head);
         UNROLL for (u32 i = 0; i < PAGE_TOKENS * 4; i++) {
             keys[i / 4][i % 4] = stored_pair(from, i / 4, rotated_channel(own_pair(i % 4 * 2)));
-            if (READS_VALUES) values[i / 4][i % 4] = stored_pair(from + PAGE_BYTES, i / 4, stored_channel(own_pair(i % 4 * 2)));
+            if (!READS_VALUES) continue;
+            values[i / 4][i % 4] = stored_pair(from + PAGE_BYTES, i / 4, stored_channel(own_pair(i % 4 * 2)));
         }
         fields = fields_at(layer, page, head);
     }
@@ -113,7 +114,8 @@ struct Page {
             uint4 rows[TOKENS];
             from += min(first_channel(), (CHANNELS - 1) / 8 * 8);
             UNROLL for (u32 t = 0; t < TOKENS; t++) rows[t] = fresh<uint4>(from + t * round_up(CHANNELS, 8));
-            return EACH(1, TOKENS, 8, half_of(d < 2 ? rows[t].x : d < 4 ? rows[t].y : d < 6 ? rows[t].z : rows[t].w, d));
+            auto pair = [](uint4 row, u32 d) { return d < 2 ? row.x : d < 4 ? row.y : d < 6 ? row.z : row.w; };
+            return EACH(1, TOKENS, 8, half_of(pair(rows[t], d), d));
         }
     }
 
@@ -297,6 +299,12 @@ DEVICE f32 kept_mass(const Query& query) {
 KERNEL __launch_bounds__(CHOOSE_THREADS) choose(const __grid_constant__ SparseArgs a) {
     start_next_kernel();
     u32 heads = a.layer.kv.heads, units = constant<u32>(a.counts) * heads;
+    if (blockIdx.x < units) {
+        Query first(a, blockIdx.x / heads, 0);
+        for (u32 place = threadIdx.x * 8; place <= first.token.pages; place += CHOOSE_THREADS * 8) {
+            prefetch(first.pages() + place);
+        }
+    }
     await_inputs(a.stamp);
     for (u32 unit = blockIdx.x; unit < units; unit += gridDim.x) {
         u32 first = unit / heads, end = first + a.tokens[first].chain;

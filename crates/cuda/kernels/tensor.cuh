@@ -22,9 +22,8 @@ template <u32 H, u32 T, u32 D> struct Tensor {
     }
 };
 
-// A tensor from an expression in h, t and d. T is its number of tokens.
-#define EACH(HEADS, TOKENS, CHANNELS, ...) \
-    Tensor<HEADS, TOKENS, CHANNELS>::of([&](u32 h, u32 t, u32 d) { [[maybe_unused]] constexpr u32 T = TOKENS; return __VA_ARGS__; })
+// A tensor from an expression in h, t and d.
+#define EACH(H, T, D, ...) Tensor<H, T, D>::of([&](u32 h, u32 t, u32 d) { return __VA_ARGS__; })
 
 template <u32 COUNT, class Op, class F> DEVICE f32 fold(Op op, F f) {
     f32 total = f(0);

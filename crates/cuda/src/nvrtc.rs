@@ -37,7 +37,9 @@ fn candidates() -> Vec<PathBuf> {
     let own = env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.to_owned()));
     let environments = own.into_iter().chain(env::var_os("VIRTUAL_ENV").map(PathBuf::from));
     let pythons = environments.filter_map(|root| root.join("lib").read_dir().ok()).flatten().flatten();
-    let packaged = pythons.map(|python| python.path().join("site-packages/nvidia/cu13/lib").join(FILE));
+    // Debian's own Python has the second.
+    let packages = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)));
+    let packaged = packages.map(|packages| packages.join("nvidia/cu13/lib").join(FILE));
     packaged
         .filter(|path| path.exists())
         .chain([FILE.into(), PathBuf::from("/usr/local/cuda/lib64").join(FILE)])

@@ -129,15 +129,11 @@ impl Writer<'_> {
         let is_shared = |x: Expr| !self.shape(x).has(Axis::Page);
         let order = self.policy.graph.order(wanted, |x| self.measures.contains(&x) || is_shared(x));
         let lanes = if order.iter().any(|&x| self.shape(x).has(Axis::Dim)) { "DIM_LANES" } else { "1" };
-        let line = |x: Expr| match self.measures.contains(&x) {
-            true => format!(
-                "auto v{} = EACH({}, page.kept({} + h * T + t));\n",
-                x.0,
-                sizes(self.shape(x)),
-                self.measure_start(x)
-            ),
-            false => self.line(x),
+        let measured = |x: Expr| {
+            let (start, sizes, tokens) = (self.measure_start(x), sizes(self.shape(x)), self.shape(x).size(Axis::Token));
+            format!("auto v{} = EACH({sizes}, page.kept({start} + h * {tokens} + t));\n", x.0)
         };
+        let line = |x: Expr| if self.measures.contains(&x) { measured(x) } else { self.line(x) };
         (lanes, order.into_iter().filter(|&x| !is_shared(x)).map(line).collect())
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use tokmill_program::sparse::{Node, Policy};
 use tokmill_program::{Attention, Options, PAGE_TOKENS, Precision};
 
-use crate::abi::{CHOOSE_THREADS, Kv, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
+use crate::abi::{CHOOSE_THREADS, Kv, RUN_PAGES, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
 use crate::launch::{Launch, Target, Variant};
 use crate::memory::{Arena, Ptr};
 use crate::model::Model;
@@ -143,7 +143,9 @@ impl SparseRoom {
             state_count: self.states.1 as u32,
         };
         let (processors, units) = (target.multiprocessors as usize, tokens.min(self.rows) * self.shape.kv_heads);
-        let measure = Launch::new(self.variant.clone(), "measure", 3 * processors, 128, args);
+        // More blocks than fit at once, so that they spread evenly around whatever else is on the card.
+        let blocks = (units * scratch.rows.table_stride.div_ceil(4 * RUN_PAGES as usize)).min(8 * processors);
+        let measure = Launch::new(self.variant.clone(), "measure", blocks, 128, args);
         let args = SparseArgs { stamp: stamp.at(1), ..args };
         let choose = Launch::new(self.variant.clone(), "choose", units.min(processors), CHOOSE_THREADS, args);
         [measure, Launch { shared_bytes: 4 * scratch.rows.table_stride as u32, ..choose }]
