@@ -109,7 +109,8 @@ class Head:
 
 def tokens_of(kept, length):
     """Lists of pages as a mask [step, position]."""
-    return torch.stack([torch.isin(torch.arange(length) // PAGE, torch.tensor(pages)) for pages in kept])
+    mask = torch.tensor([[page in pages for page in range(length // PAGE + 1)] for pages in kept])
+    return mask.repeat_interleave(PAGE, 1)[:, :length]
 
 
 class Model:

@@ -57,8 +57,10 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def printed(pytestconfig, folder):
     """The prompt's ids, and each policy's lines, from one run of `tokmill sparse trace`."""
-    text = folder.parent / "prompt.txt"
-    text.write_text("".join(random.Random(0).choices(string.ascii_letters + string.digits, k=PROMPT_TOKENS)))
+    text, draw = folder.parent / "prompt.txt", random.Random(0)
+    # A character is a token. Each page has a few of its own, so that pages differ as topics do.
+    pages = ("".join(draw.choices(draw.sample(string.ascii_letters, 4), k=PAGE)) for _ in range(0, PROMPT_TOKENS, PAGE))
+    text.write_text("".join(pages)[:PROMPT_TOKENS])
     command = [BINARY, "sparse", "trace", folder, "--platform", pytestconfig.option.platform, "--text", text]
     command += ["--max-tokens", REPLY_TOKENS, "--sparse-dense-layers", DENSE_LAYER]
     command += ["--num-gpu-blocks-override", 128, "--max-model-len", 1024]
@@ -95,8 +97,8 @@ def trace(printed, models):
     return trace
 
 
-def judge(trace, policy):
-    """The share of a trace's selections that are this policy's, and the worst swap as a multiple of its allowance.
+def selects_as(trace, policy):
+    """Whether most of a trace's selections are this policy's, and the others only swap pages that tie within rounding.
 
     Each of two swapped pages may be off by as much as the rule allows, given the reference's own scores in bf16.
     """
@@ -114,7 +116,7 @@ def judge(trace, policy):
                 worst = max(worst, (max(missed) - min(extra)) / (2 * accuracy.LARGEST_RATIO * rounding))
     share = sum(identical) / len(identical)
     print(f"as {policy}: {share:.1%} of {len(identical)} identical, the worst swap {worst:.2f}x its allowance")
-    return share, worst
+    return share >= IDENTICAL and worst <= 1
 
 
 def compare(served, exact, bf16):
@@ -130,15 +132,12 @@ def test_every_built_in_has_a_reference():
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_policy_keeps_the_pages_that_the_reference_does(trace, policy):
-    share, worst = judge(trace(policy), policy)
-    assert share >= IDENTICAL and worst <= 1
+    assert selects_as(trace(policy), policy)
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 def test_no_policy_passes_for_another(trace, policy):
-    for other in POLICIES.keys() - {policy}:
-        share, worst = judge(trace(policy), other)
-        assert share < IDENTICAL and worst > 1, other
+    assert [other for other in POLICIES if other != policy and selects_as(trace(policy), other)] == []
 
 
 def test_logprobs_match_the_reference(trace):
