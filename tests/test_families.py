@@ -1,6 +1,7 @@
 """Every family and checkpoint layout against transformers, by the rule in bench/accuracy.py. Needs no network."""
 
 import functools
+import json
 
 import pytest
 import torch
@@ -172,6 +173,32 @@ def test_windows_follow_an_older_config_without_layer_types(checkpoint, logprobs
     [("qwen3", layout) for layout in FP8_LAYOUTS]
     + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")],
 )
-def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(checkpoint, logprobs, tmp_path, name, layout):
+def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(
+    checkpoint, logprobs, tmp_path, pytestconfig, name, layout
+):
     stored, twin = checkpoints.quantize(checkpoint(name), tmp_path, *FP8_LAYOUTS[layout])
-    assert compare(logprobs(stored), twin).passes
+    comparison = compare(logprobs(stored), twin)
+    if pytestconfig.option.platform == "cuda":
+        # Tensor cores take both operands in FP8, as these layouts intend, so the yardstick must round them too.
+        exact = accuracy.transformers_logprobs(twin, IDS, torch.float32)
+        with Fp8Inputs(twin):
+            rounded = accuracy.transformers_logprobs(twin, IDS, torch.bfloat16)
+        comparison = accuracy.Comparison(comparison.served, accuracy.Errors.between(rounded, exact))
+        print("with FP8 inputs:", comparison)
+    assert comparison.passes
+
+
+class Fp8Inputs(torch.overrides.TorchFunctionMode):
+    """Rounds the input of every product but the head and the routers to FP8, with a scale for each token."""
+
+    def __init__(self, folder):
+        super().__init__()
+        config = json.loads((folder / "config.json").read_text())
+        self.exempt = {config.get(size) for size in ["vocab_size", "num_experts", "num_local_experts"]}
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_linear = func is torch.nn.functional.linear and len(args[1]) not in self.exempt
+        if is_linear or "grouped_mm" in func.__name__:
+            scales = args[0].float().abs().amax(-1, keepdim=True).clamp(min=1e-20) / checkpoints.FP8_MAX
+            args = (((args[0] / scales).to(torch.float8_e4m3fn).float() * scales).to(args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
