@@ -24,7 +24,8 @@ fn score(q, page, state) {
     let near = (page.odd - page.odd.mean("page")).dot(q.channels(20..57)) / 16;
     let soft = near.softmax("page").sum("token").mean("head").log();
     let size = page.size.norm("token");
-    let now = soft + (size / size.max("page")).sigmoid() * 8 + select(near > 0, near.relu(), 0).min("token").max("head");
+    let least = select(near > 0, near.relu(), 0).min("token").max("head");
+    let now = soft + (size / size.max("page")).sigmoid() * 8 + least;
     #{ score: now + state.a / 2 - state.b / 4, a: now, b: state.a }
 }"#;
 

@@ -82,9 +82,11 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let [weights, scratch, kv] = [weight_bytes, scratch_bytes, pages * page].map(gib);
     let memory = memory.with_context(|| {
         format!(
-            "the weights take {weights}, scratch {scratch} and KV {kv}, but the card has {} free of {}, of which {} may be \
-             used; raise --gpu-memory-utilization, free the card, or choose a smaller model",
-            gib(free), gib(total), gib(share)
+            "the weights take {weights}, scratch {scratch} and KV {kv}, but the card has {} free of {}, of which {} \
+             may be used; raise --gpu-memory-utilization, free the card, or choose a smaller model",
+            gib(free),
+            gib(total),
+            gib(share)
         )
     })?;
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");

@@ -105,8 +105,8 @@ impl Platform for Cuda {
             return Err(lacking(DRIVER)(anyhow!("the driver runs CUDA {driver}, and the kernels need CUDA 13")));
         }
         Nvrtc::get().map_err(lacking(
-            "run `pip install 'nvidia-cuda-nvrtc==13.0.*'` in the active Python environment, install the CUDA 13 toolkit, \
-             or set TOKMILL_NVRTC to the path of libnvrtc.so.13",
+            "run `pip install 'nvidia-cuda-nvrtc==13.0.*'` in the active Python environment, install the CUDA 13 \
+             toolkit, or set TOKMILL_NVRTC to the path of libnvrtc.so.13",
         ))?;
         let path = if target.hopper { "Hopper" } else { "plain" };
         let batching = Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, step_tokens: 2048 };

@@ -83,8 +83,6 @@ pub struct Info {
     pub eos: Vec<TokenId>,
     /// Front ends apply these to the fields that a request leaves unset.
     pub generation: SamplingDefaults,
-    /// The default first.
-    pub sparse_policies: Vec<String>,
     pub sparse_layers: Vec<usize>,
 }
 

@@ -11,7 +11,7 @@ use anyhow::anyhow;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
 use tokmill_program::sampler::noise_key;
-use tokmill_program::sparse::Sparsity;
+use tokmill_program::sparse::{self, Sparsity};
 use tokmill_program::{Platform, Sampling};
 use tokmill_scheduler::{Job, Prompt, Scheduler};
 use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
@@ -70,7 +70,6 @@ impl Engine {
             vocab,
             eos,
             generation: model.generation,
-            sparse_policies: options.sparsity.policies.iter().map(|policy| policy.name.clone()).collect(),
             sparse_layers: options.sparsity.layers(&model.program),
         };
 
@@ -101,6 +100,11 @@ impl Engine {
 
     pub fn info(&self) -> &Info {
         &self.0.info
+    }
+
+    /// The default first.
+    pub fn policies(&self) -> &[sparse::Policy] {
+        &self.0.sparsity.policies
     }
 
     /// Checks a request and queues it, without waiting. Its grammar is checked later: see [`Generation::accepted`].

@@ -74,7 +74,10 @@ impl SparseConfig {
             ensure!(is_new, "two sparse policies are named {:?}; rename or leave out {name_or_file}", policy.name);
             sparsity.policies.push(policy);
         }
-        self.resolve(&sparsity, &Attend::AsUsual)?;
+        let usual = self.resolve(&sparsity, &Attend::AsUsual)?;
+        let dense_up_to = (0..context).find(|&at| usual.as_ref().is_some_and(|usual| usual.kept(0, at).is_some()));
+        let (policy, tokens) = (sparsity.policies[0].name.as_str(), dense_up_to.unwrap_or(context));
+        tracing::info!(policy, "sparse attention is on; by default a request is dense for its first {tokens} tokens");
         Ok(sparsity)
     }
 

@@ -37,7 +37,7 @@ const ONE_VALUE: [(&str, OneValue); 7] = [
     }),
 ];
 
-const TWO_VALUES: [(&str, TwoValues); 13] = [
+const TWO_VALUES: [(&str, TwoValues); 15] = [
     ("+", |g, a, b| g.binary(Binary::Add, a, b)),
     ("-", |g, a, b| g.binary(Binary::Subtract, a, b)),
     ("*", |g, a, b| g.binary(Binary::Multiply, a, b)),
@@ -50,6 +50,8 @@ const TWO_VALUES: [(&str, TwoValues); 13] = [
     (">=", |g, a, b| unless(g, Binary::Less, a, b)),
     ("<=", |g, a, b| unless(g, Binary::Less, b, a)),
     ("!=", |g, a, b| unless(g, Binary::Equal, a, b)),
+    ("&", |g, a, b| g.binary(Binary::Min, a, b)),
+    ("|", |g, a, b| g.binary(Binary::Max, a, b)),
     ("dot", |g, a, b| {
         let (left, right) = (g.shape(a), g.shape(b));
         ensure!(left.has(Axis::Dim) && right.has(Axis::Dim), "dot needs a dim axis in both {left} and {right}");
@@ -141,6 +143,13 @@ pub fn register(engine: &mut Engine, tracer: &Tracer, scale: f32) {
             f(g, x, axis(&over)?, Some(run as usize))
         });
     }
+    for name in ["sum", "mean", "norm", "softmax", "max", "min"] {
+        let needs_axis = move |shape: Shape| anyhow!(r#"{name} of {shape} needs an axis by name, as in {name}("dim")"#);
+        define!(name, |g, x: Expr| Err(needs_axis(g.shape(x))));
+        if !TWO_VALUES.iter().any(|(other, _)| *other == name) {
+            define!(name, |g, x: Expr, _index: INT| Err(needs_axis(g.shape(x))));
+        }
+    }
     define!("softmax", |g, x: Expr, over: ImmutableString| softmax(g, x, axis(&over)?));
     define!("channels", |g, x: Expr, range: Range<INT>| channels(g, x, range.start, range.end));
     define!("channels", |g, x: Expr, range: RangeInclusive<INT>| {
@@ -167,4 +176,16 @@ pub fn register(engine: &mut Engine, tracer: &Tracer, scale: f32) {
     }
     engine.register_fn("scale", move || FLOAT::from(scale));
     engine.register_type_with_name::<Expr>("value");
+    register_numbers(engine);
+}
+
+/// Makes plain numbers behave as values do. In rhai itself, `1 / 2` is 0 and `log` has the base 10.
+fn register_numbers(engine: &mut Engine) {
+    engine.set_fast_operators(false).register_fn("/", |a: INT, b: INT| match a.checked_rem(b) {
+        Some(0) => Dynamic::from(a / b),
+        _ => Dynamic::from(a as FLOAT / b as FLOAT),
+    });
+    for (name, f) in [("log", FLOAT::ln as fn(FLOAT) -> FLOAT), ("exp", FLOAT::exp), ("sqrt", FLOAT::sqrt)] {
+        engine.register_fn(name, move |x: INT| f(x as FLOAT)).register_fn(name, f);
+    }
 }

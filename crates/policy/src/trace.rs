@@ -16,6 +16,7 @@ use crate::functions::{Tracer, number, register};
 const MOST_STEPS: u64 = 1_000_000;
 const STEPS_PER_BUDGET: u64 = 200;
 const MOST_STATES: usize = 4;
+const FUNCTIONS: [&str; 4] = ["summarize", "score", "budget", "state"];
 
 struct Run<'a> {
     script: &'a Script,
@@ -47,6 +48,7 @@ pub fn trace(script: &Script, shape: &Attention, context: usize) -> Result<Polic
     let ast = engine.compile(&script.text).map_err(|error| script.error(error.1.line(), error.0))?;
     let run = Run { script, engine, ast, tracer };
 
+    run.check_functions()?;
     let (fields, page) = run.summarize(shape.head_dim)?;
     let queries = Shape::default().with(Axis::Head, shape.heads / shape.kv_heads).with(Axis::Dim, shape.head_dim);
     let queries = run.input(Node::Queries, queries)?;
@@ -77,6 +79,20 @@ impl Run<'_> {
         self.ast.iter_functions().any(|defined| defined.name == function)
     }
 
+    /// A misspelt `budget` or `state` would otherwise go unnoticed.
+    fn check_functions(&self) -> Result<()> {
+        for function in self.ast.iter_functions() {
+            let (name, is_known) = (function.name, FUNCTIONS.contains(&function.name));
+            if name == "score" && function.params.len() == 3 && !self.defines("state") {
+                return Err(self.script.error_in(name, "score takes a state, so the policy needs `fn state()`"));
+            }
+            if !is_known && !name.starts_with("anon$") && self.script.text.matches(name).count() == 1 {
+                return Err(self.script.error_in(name, format!("nothing calls {name}; tokmill calls {FUNCTIONS:?}")));
+            }
+        }
+        Ok(())
+    }
+
     fn input(&self, node: Node, shape: Shape) -> Result<Expr> {
         self.tracer.0.borrow_mut().add(node, shape).map_err(|error| self.script.error(None, error))
     }
@@ -93,11 +109,12 @@ impl Run<'_> {
                 EvalAltResult::ErrorTerminated(..) => "the policy runs for too long".into(),
                 EvalAltResult::ErrorModuleNotFound(..) => "a policy cannot import".into(),
                 EvalAltResult::ErrorMismatchDataType(_, got, _) if got == std::any::type_name::<Expr>() => {
-                    "a value is not known while the script runs, so it cannot branch; use select(condition, a, b)"
-                        .into()
+                    "a value is not known while the script runs, so it cannot branch; use select, & and |".into()
                 }
-                EvalAltResult::ErrorVariableNotFound(name, _) => {
-                    format!("{name} is not defined; a function reads a top-level const as global::{name}")
+                EvalAltResult::ErrorVariableNotFound(name, _)
+                    if self.script.text.contains(&format!("const {name}")) =>
+                {
+                    format!("a function reads the top-level const {name} as global::{name}")
                 }
                 other => other.to_string().replace(&format!(" ({})", other.position()), ""),
             };
@@ -162,12 +179,14 @@ impl Run<'_> {
         }
     }
 
-    /// Its result for every page count, rounded down.
+    /// Its result for every page count, rounded down and never below 0.
     fn budget(&self, most_pages: usize) -> Result<Arc<[u32]>> {
         let kept = |pages: usize| {
             let result = self.call("budget", "pages", (pages.max(1) as INT,))?;
-            let wrong = || format!("budget({pages}) is {result:?}; it must be a number from 0 up");
-            let kept = number(&result).filter(|kept| *kept >= 0.0);
+            let wrong = || format!("budget({}) is {result:?}; it must be a number of pages", pages.max(1));
+            // A share, given in place of a count, is below one page however many there are.
+            let is_share = |kept: &f64| pages == most_pages && *kept > 0.0 && *kept < 1.0;
+            let kept = number(&result).filter(|kept| !kept.is_nan() && !is_share(kept));
             kept.map(|kept| kept as u32).ok_or_else(|| self.script.error_in("budget", wrong()))
         };
         (0..=most_pages).map(kept).collect()

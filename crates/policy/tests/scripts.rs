@@ -38,6 +38,9 @@ fn each_function_gives_its_value() {
         ("p.exp() + (p + 1).log() + (p * p).sqrt()", [1.0, e + 2f32.ln() + 1.0, e * e + 3f32.ln() + 2.0]),
         ("(p - 1).sigmoid()", [1.0 / (1.0 + e), 0.5, e / (1.0 + e)]),
         ("(p < 1) + 2 * (p <= 1) + 4 * (p == 1) + 8 * (p != 1) + 16 * (p >= 1) + 32 * (p > 1)", [11.0, 22.0, 56.0]),
+        ("((p > 0) & (p < 2)) + 2 * ((p == 0) | (p == 2))", [2.0, 1.0, 2.0]),
+        ("max((p - 1).log(), -5) + max(-5, (p - 1).log())", [-10.0, -10.0, 0.0]),
+        ("p * (1 / 2) + sqrt(4) + log(exp(1)) + log(1.0)", [3.0, 3.5, 4.0]),
         ("select(p > 0, p, -7)", [-7.0, 1.0, 2.0]),
         (r#"select(q > 0, page.c, 100).sum("dim").sum("head")"#, [107.5, 109.5, 111.5]),
         (r#"q.dot(page.c).min("head")"#, [-15.0, -14.0, -13.0]),
@@ -73,9 +76,9 @@ fn many_pages_are_scored_like_few() {
 
 #[test]
 fn a_budget_is_tabulated_for_every_page_count() {
-    let budget = "fn budget(pages) { if pages < 5 { 3 } else { pages * 0.7 } }";
+    let budget = "fn budget(pages) { if pages < 5 { pages - 3 } else { pages * 0.7 } }";
     let policy = trace(&format!(r#"{SUMMARIZE} fn score(q, page) {{ page.c.sum("dim") }} {budget}"#)).unwrap();
-    assert_eq!(policy.budget.unwrap()[1..=10], [3, 3, 3, 3, 3, 4, 4, 5, 6, 7]);
+    assert_eq!(policy.budget.unwrap()[1..=10], [0, 0, 0, 1, 3, 4, 4, 5, 6, 7]);
 }
 
 #[test]
@@ -108,7 +111,11 @@ fn a_mistake_is_named_with_its_line() {
         (score("q.tanh()"), "3: Function not found: tanh (value)"),
         (score(r#"q + "one""#), r#"3: expected a value or a number, not "one""#),
         (score("if q > 0 { q } else { -q }"), "3: a value is not known while the script runs"),
-        (score("q * LIMIT"), "3: LIMIT is not defined"),
+        (score("q * LIMIT"), "3: Variable not found: LIMIT"),
+        (score("q * LIMIT") + "const LIMIT = 1;", "3: a function reads the top-level const LIMIT as global::LIMIT"),
+        (score("q.mean(0)"), "3: mean of [head 2, dim 2] needs an axis by name"),
+        ("fn score(q, page, state) { q }".into(), "2: score takes a state, so the policy needs `fn state()`"),
+        (format!("{fine}\nfn budgets(pages) {{ 9 }}"), "3: nothing calls budgets"),
         (score("let = 1;"), "3: Expecting name of a variable"),
         (score("let x = q; loop { x = x + 1; }"), "3: the policy has more than 512 operations"),
         (score("loop {}"), "the policy runs for too long"),
@@ -122,7 +129,7 @@ fn a_mistake_is_named_with_its_line() {
         (stateful("state.a"), "2: score must return a map"),
         (stateful("#{ score: state.a }"), "2: the returned a is missing"),
         (stateful("#{ score: state.a, a: state.a, b: state.a }"), "2: score returns b, which state does not"),
-        (format!("{fine}\nfn budget(pages) {{ 4 - pages }}"), "3: budget(5) is -1"),
+        (format!("{fine}\nfn budget(pages) {{ 0.25 }}"), "3: budget(11) is 0.25; it must be a number of pages"),
     ] {
         let error = trace(&format!("{SUMMARIZE}\n{text}")).unwrap_err().to_string();
         assert!(error.starts_with("test.rhai:") && error.contains(message), "{text} gave {error}");

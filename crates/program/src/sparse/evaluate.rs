@@ -89,7 +89,7 @@ macro_rules! with_operation {
     ($op:expr, $f:ident, $body:expr) => {
         with_operation!($op, $f, $body,
             Add: |a, b| a + b, Subtract: |a, b| a - b, Multiply: |a, b| a * b, Divide: |a, b| a / b,
-            Max: |a, b| if a > b { a } else { b }, Min: |a, b| if a < b { a } else { b },
+            Max: |a, b| a.max(b), Min: |a, b| a.min(b),
             Less: |a, b| f32::from(a < b), Equal: |a, b| f32::from(a == b))
     };
     ($op:expr, $f:ident, $body:expr, $($name:ident: |$a:ident, $b:ident| $value:expr),*) => {

@@ -85,7 +85,7 @@ pub enum Unary {
     Sqrt,
 }
 
-/// Comparisons give 1 or 0.
+/// Comparisons give 1 or 0. `Max` and `Min` pass over NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Binary {
     Add,

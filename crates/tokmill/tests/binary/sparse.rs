@@ -72,7 +72,8 @@ fn bad_settings_stop_the_start_and_name_their_cause() {
 fn eval_finds_a_covering_budget_equal_to_dense_and_a_small_one_short_of_it() {
     let scratch = Scratch::new();
     scratch.write("text", "Some words. ");
-    let sizes = "--budgets 99,4 --tokens 150 --trials 2 --text text";
+    scratch.write("mine.rhai", scratch.run("sparse show quest").out + "fn budget(pages) { 4 }");
+    let sizes = "--policy mine.rhai --budgets 99,4 --tokens 150 --trials 2 --text text";
     let outcome = scratch.run(&format!("sparse eval tiny --platform cpu --policy quest {sizes} {ALL_LAYERS}"));
     assert_eq!(outcome.code, Some(0), "{}", outcome.err);
     let figures = |start: [&str; 2]| {
@@ -83,6 +84,9 @@ fn eval_finds_a_covering_budget_equal_to_dense_and_a_small_one_short_of_it() {
     assert_eq!(figures(["dense", "all"])[..3], [0.0, 100.0, 100.0]);
     assert_eq!(figures(["quest", "99"])[..3], [0.0, 100.0, 100.0]);
     assert!((5.0..90.0).contains(&figures(["quest", "4"])[2]) && figures(["quest", "4"])[3] > 0.0);
+    assert_eq!(figures(["mine", "own"])[..3], figures(["quest", "4"])[..3]);
+    let cramped = scratch.run(&format!("sparse eval tiny --platform cpu {sizes} {ALL_LAYERS} --max-model-len 300"));
+    assert!(cramped.err.contains("with a question and a reply it must fit in 300"), "{}", cramped.err);
     assert!(outcome.out.contains("newest pages") && scratch.read("sparse-eval.svg").contains(">quest<"));
 }
 

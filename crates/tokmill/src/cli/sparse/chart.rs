@@ -33,7 +33,8 @@ impl Chart {
     pub fn svg(&self) -> String {
         let height = (2.0 * PITCH[1] + 50.0).max(20.0 * self.series.len() as f64 + 100.0);
         let mut svg = format!(
-            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 860 {height}' font-family='sans-serif' font-size='12'>\n\
+            "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 860 {height}' \
+             font-family='sans-serif' font-size='12'>\n\
              <rect width='100%' height='100%' fill='white'/>\n{}",
             text(20.0, 24.0, "start", &self.title)
         );

@@ -1,7 +1,6 @@
 //! `tokmill sparse eval`.
 
-use std::fs::OpenOptions;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
@@ -10,6 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokmill_engine::{Attend, Delta, Engine, PAGE_TOKENS, Request, SparseSettings, TokenId};
 use tokmill_policy::BUILT_IN;
+use tokmill_program::sparse::Policy;
 use tokmill_server::{Conversation, Fields, Input, Query, Server};
 
 use super::chart::{Chart, Series};
@@ -48,7 +48,7 @@ pub struct Eval {
 /// One way to attend, and the sums of its results.
 struct Case {
     name: String,
-    /// `None` is all.
+    /// `None` is all, or what a policy's own budget says.
     pages: Option<usize>,
     settings: Option<SparseSettings>,
     keys_found: f64,
@@ -79,22 +79,28 @@ impl Eval {
             ends[0],
             ends[1]
         );
-        let cannot_write = || format!("cannot write {}", self.svg.display());
-        OpenOptions::new().create(true).append(true).open(&self.svg).with_context(cannot_write)?;
+        let (svg, cannot_write) = (&self.svg, || format!("cannot write {}", self.svg.display()));
+        ensure!(svg.extension().is_some_and(|ending| ending == "svg"), "--svg must name a file that ends in .svg");
+        ensure!(std::path::absolute(svg)?.parent().is_some_and(Path::is_dir), "{}: no such folder", cannot_write());
         setup.engine.max_num_seqs.get_or_insert(64);
         let server = setup.load()?;
         let engine = server.engine();
         let (tokens, context) = (self.tokens as usize, engine.info().max_model_len);
-        ensure!(tokens < context, "--tokens is {tokens}, but the context is {context}; lower it");
+        let too_long =
+            format!("--tokens is {tokens}, but with a question and a reply it must fit in {context}; lower it");
+        ensure!(tokens < context, too_long);
 
-        let mut cases = cases(&engine.info().sparse_policies, &self.budgets, ends);
+        let mut cases = cases(engine.policies(), &self.budgets, ends);
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} documents")?;
         let bar = ProgressBar::new(trials as u64).with_style(style);
         let mut length = 0;
         for trial in 0..trials {
             let count = |text: &str| Ok(engine.tokenizer().encode(text, false)?.len());
             let document = haystack(source.as_deref(), tokens, [trial, trials], count)?;
-            let prompt = measure(&server, &document, &mut cases, 1.0 / trials as f64)?;
+            let (key_prompt, prompt) =
+                (prompt(&server, &document, KEY_QUESTION)?, prompt(&server, &document, OPEN_QUESTION)?);
+            ensure!(key_prompt.len().max(prompt.len()) + REPLY_TOKENS < context, too_long);
+            measure(engine, &document.key, [&key_prompt, &prompt], &mut cases, 1.0 / trials as f64)?;
             if trial + 1 == trials {
                 cases.iter_mut().try_for_each(|case| case.time(engine, &prompt))?;
             }
@@ -103,11 +109,8 @@ impl Eval {
         }
         bar.finish_and_clear();
 
-        let title = format!(
-            "{trials} documents of {length} tokens ({} pages); {}",
-            length.div_ceil(PAGE_TOKENS),
-            engine.info().device
-        );
+        let title =
+            format!("{trials} x {length} tokens ({} pages); {}", length.div_ceil(PAGE_TOKENS), engine.info().device);
         print_table(&title, &cases);
         std::fs::write(&self.svg, chart(title, &cases).svg()).with_context(cannot_write)?;
         eprintln!("drew {}", self.svg.display());
@@ -115,7 +118,7 @@ impl Eval {
     }
 }
 
-fn cases(policies: &[String], budgets: &[usize], [first, last]: [usize; 2]) -> Vec<Case> {
+fn cases(policies: &[Policy], budgets: &[usize], [first, last]: [usize; 2]) -> Vec<Case> {
     let case = |name: &str, pages, settings| Case {
         name: name.into(),
         pages,
@@ -129,11 +132,13 @@ fn cases(policies: &[String], budgets: &[usize], [first, last]: [usize; 2]) -> V
         let settings = SparseSettings { top_k: Some(0), last: Some(pages - first), ..SparseSettings::default() };
         case("newest pages", Some(pages), Some(settings))
     });
-    let scored =
-        policies.iter().flat_map(|name| budgets.iter().map(move |&pages| (name, pages))).map(|(name, pages)| {
-            let (policy, top_k) = (Some(name.clone()), Some(pages - first - last));
-            case(name, Some(pages), Some(SparseSettings { policy, top_k, ..SparseSettings::default() }))
-        });
+    let scored = policies.iter().flat_map(|policy| {
+        let own = policy.budget.is_some().then_some(None);
+        budgets.iter().copied().map(Some).chain(own).map(|pages| {
+            let (name, top_k) = (Some(policy.name.clone()), pages.map(|pages| pages - first - last));
+            case(&policy.name, pages, Some(SparseSettings { policy: name, top_k, ..SparseSettings::default() }))
+        })
+    });
     std::iter::once(case("dense", None, None)).chain(newest).chain(scored).collect()
 }
 
@@ -149,21 +154,21 @@ fn prompt(server: &Server, document: &Haystack, [question, start]: [&str; 2]) ->
     Ok(server.validate(Query { input, fields, logprobs: None })?.requests.remove(0).prompt)
 }
 
-/// Adds `weight` times each case's results on one document. Returns the prompt of its open question.
-fn measure(server: &Server, document: &Haystack, cases: &mut [Case], weight: f64) -> Result<Vec<TokenId>> {
+/// Adds `weight` times each case's results on one document.
+fn measure(engine: &Engine, key: &str, prompts: [&[TokenId]; 2], cases: &mut [Case], weight: f64) -> Result<()> {
     let all = |cases: &[Case], request: &dyn Fn(&Case) -> Request| -> Result<Vec<Vec<Delta>>> {
-        let open: Result<Vec<_>, _> = cases.iter().map(|case| server.engine().submit(request(case))).collect();
+        let open: Result<Vec<_>, _> = cases.iter().map(|case| engine.submit(request(case))).collect();
         open?.into_iter().map(deltas).collect()
     };
-    let (key_prompt, open_prompt) = (prompt(server, document, KEY_QUESTION)?, prompt(server, document, OPEN_QUESTION)?);
-    let answers = all(cases, &|case| Request { ignore_eos: false, ..case.request(&key_prompt, KEY_TOKENS, false) })?;
-    let dense = all(&cases[..1], &|case| case.request(&open_prompt, REPLY_TOKENS + 1, false))?;
+    let [key_prompt, open_prompt] = prompts;
+    let answers = all(cases, &|case| Request { ignore_eos: false, ..case.request(key_prompt, KEY_TOKENS, false) })?;
+    let dense = all(&cases[..1], &|case| case.request(open_prompt, REPLY_TOKENS + 1, false))?;
     let forced: Vec<_> = dense[0].iter().filter_map(|delta| delta.token).collect();
     let replays =
-        all(cases, &|case| Request { forced: forced.clone(), ..case.request(&open_prompt, forced.len(), true) })?;
+        all(cases, &|case| Request { forced: forced.clone(), ..case.request(open_prompt, forced.len(), true) })?;
     for ((case, answer), replay) in cases.iter_mut().zip(answers).zip(replays) {
         let answer: String = answer.into_iter().map(|delta| delta.text).collect();
-        case.keys_found += weight * f64::from(answer.contains(&document.key));
+        case.keys_found += weight * f64::from(answer.contains(key));
         // The first token comes from the prompt's last position, which is dense.
         let each = weight / (replay.len() - 1) as f64;
         for logprobs in replay.into_iter().skip(1).filter_map(|delta| delta.logprobs) {
@@ -174,7 +179,7 @@ fn measure(server: &Server, document: &Haystack, cases: &mut [Case], weight: f64
             case.mass += each * f64::from(mass.unwrap_or(1.0));
         }
     }
-    Ok(open_prompt)
+    Ok(())
 }
 
 impl Case {
@@ -205,14 +210,17 @@ impl Case {
 fn print_table(title: &str, cases: &[Case]) {
     println!("{title}\n\n{:<22}{:>6}{}", "policy", "pages", COLUMNS.map(|column| format!("{column:>14}")).concat());
     for case in cases {
-        let (name, pages) =
-            (case.name.escape_debug().to_string(), case.pages.map_or("all".into(), |pages| pages.to_string()));
+        let (name, pages) = (
+            case.name.escape_debug().to_string(),
+            case.pages.map_or(if case.settings.is_some() { "own" } else { "all" }.into(), |pages| pages.to_string()),
+        );
         println!("{name:<22}{pages:>6}{}", case.figures().map(|figure| format!("{figure:>14.1}")).concat());
     }
 }
 
 fn chart(title: String, cases: &[Case]) -> Chart {
-    let series = cases[1..].chunk_by(|a, b| a.name == b.name && a.pages < b.pages).map(|cases| Series {
+    let counted: Vec<_> = cases.iter().filter(|case| case.pages.is_some()).collect();
+    let series = counted.chunk_by(|a, b| a.name == b.name && a.pages < b.pages).map(|cases| Series {
         name: cases[0].name.clone(),
         points: cases.iter().map(|case| (case.pages.unwrap_or_default(), case.figures())).collect(),
     });

@@ -29,6 +29,9 @@ const PARTS: [[&str; 8]; 4] = [
     ],
 ];
 
+/// A longer sentence is cut up, so that the document does not overshoot its length.
+const MOST_CHARS: usize = 32;
+
 pub struct Haystack {
     pub text: String,
     pub key: String,
@@ -47,7 +50,9 @@ pub fn haystack(
             (0..).zip(PARTS).map(|(column, all)| all[noise(4 * index + column + 1) % all.len()]).collect();
         format!("{}. ", parts.join(" "))
     };
-    let own: Vec<&str> = source.unwrap_or_default().split_inclusive(['.', '\n']).collect();
+    let characters: Vec<char> = source.unwrap_or_default().chars().collect();
+    let sentences = characters.split_inclusive(|c| ".\n".contains(*c));
+    let own: Vec<String> = sentences.flat_map(|sentence| sentence.chunks(MOST_CHARS)).map(String::from_iter).collect();
     ensure!(source.is_none_or(|text| !text.trim().is_empty()), "the text is empty");
     let (mut sentences, mut length) = (Vec::new(), 0);
     while length < tokens {
@@ -69,11 +74,11 @@ mod tests {
 
     #[test]
     fn the_key_moves_through_a_text_of_the_wanted_length() {
-        for source in [None, Some("One two three. Four five.\nSix ")] {
+        for source in [None, Some("One two three. Four five.\nSix "), Some(&*"word ".repeat(5000))] {
             for (trial, depth) in [(0, 0.125), (3, 0.875)] {
                 let words = |text: &str| Ok(text.split_whitespace().count());
                 let Haystack { text, key } = haystack(source, 2000, [trial, 4], words).unwrap();
-                assert!((1900..2100).contains(&words(&text).unwrap()));
+                assert!((1800..2100).contains(&words(&text).unwrap()));
                 assert!((text.find(&key).unwrap() as f64 / text.len() as f64 - depth).abs() < 0.02);
             }
         }

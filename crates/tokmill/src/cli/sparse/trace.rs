@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokmill_engine::{Attend, Request, SparseSettings};
+use tokmill_program::sparse::{Kept, KeptByHead};
 
 use crate::cli::flags::ModelFlags;
 
@@ -30,7 +31,7 @@ impl Trace {
         let (engine, mut out) = (server.engine(), std::io::stdout().lock());
         let (prompt, info) = (engine.tokenizer().encode(&text, true)?, engine.info());
         writeln!(out, "{}", json!({"prompt_token_ids": prompt}))?;
-        for policy in &info.sparse_policies {
+        for policy in engine.policies().iter().map(|policy| &policy.name) {
             let settings = SparseSettings { policy: Some(policy.clone()), report: true, ..SparseSettings::default() };
             let request = Request {
                 prompt: prompt.clone(),
@@ -43,13 +44,7 @@ impl Trace {
             };
             for delta in super::deltas(engine.submit(request)?)? {
                 let Some(logprobs) = delta.logprobs else { continue };
-                let heads = logprobs.kept.unwrap_or_default().heads;
-                let layers =
-                    info.sparse_layers.iter().zip(heads.chunks(heads.len().div_ceil(info.sparse_layers.len()).max(1)));
-                let kept: Vec<_> = layers
-                    .flat_map(|(layer, heads)| heads.iter().enumerate().map(move |(index, head)| (layer, index, head)))
-                    .map(|(layer, index, head)| json!({"layer": layer, "kv_head": index, "mass": head.mass, "pages": head.pages}))
-                    .collect();
+                let kept = describe(logprobs.kept.unwrap_or_default(), &info.sparse_layers);
                 let (token, text, logprob) = (delta.token, delta.text, logprobs.logprob);
                 writeln!(
                     out,
@@ -60,4 +55,10 @@ impl Trace {
         }
         Ok(())
     }
+}
+
+fn describe(kept: Kept, layers: &[usize]) -> Vec<Value> {
+    let heads = kept.heads.len() / layers.len();
+    let describe = |(index, head): (usize, KeptByHead)| json!({"layer": layers[index / heads], "kv_head": index % heads, "mass": head.mass, "pages": head.pages});
+    kept.heads.into_iter().enumerate().map(describe).collect()
 }
