@@ -54,20 +54,27 @@ struct Total {
     }
 };
 
-// The work of a thread block: items sorted by cost, each once for every KV head, dealt out back and forth.
+// The work of a thread block: items sorted by cost, each once for every KV head, dealt out back and forth. Every other
+// block takes its share from the end, so that some decode, which waits for memory, while others prefill.
 struct Deal {
     const AttentionArgs& a;
-    u32 count, round = 0, kv_head;
+    u32 rounds, round = 0, kv_head;
     const Item* item;
 
-    DEVICE Deal(const AttentionArgs& a) : a(a), count(constant<u32>(a.item_count) * a.kv.heads) {}
+    DEVICE Deal(const AttentionArgs& a) : a(a) {
+        u32 count = constant<u32>(a.item_count) * a.kv.heads;
+        rounds = count / gridDim.x + (dealt(count / gridDim.x) < count);
+    }
+
+    DEVICE static u32 dealt(u32 round) {
+        return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    }
 
     DEVICE bool next() {
-        u32 index = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-        round++;
+        u32 index = dealt(blockIdx.x % 2 ? rounds - 1 - round : round);
         item = a.items + index / a.kv.heads;
         kv_head = index % a.kv.heads;
-        return index < count;
+        return round++ < rounds;
     }
 
     DEVICE u32 queries() const { return item->members * GROUP; }

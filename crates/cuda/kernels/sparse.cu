@@ -138,19 +138,32 @@ struct Page {
     }
 };
 
+// How far ahead of a warp its fields are asked for. Further hides more latency, and crowds L2.
+constexpr u32 PAGES_AHEAD = 4;
+
 // A warp's run of pages. Each lane has the id of one.
 struct Measuring : Query {
-    u32 first, id;
+    u32 first, id, first_value, end_value;
 
     DEVICE Measuring(const SparseArgs& a, u32 index, u32 head, u32 run) : Query(a, index, head) {
         first = (run - token.first_run) * RUN_PAGES;
         id = pages()[min(first + lane_id(), token.pages - 1)];
     }
 
+    // Asks memory for the fields of a page of the run, with the lanes that will read them.
+    DEVICE void fetch(u32 own) const {
+        const u16* fields = fields_at(a.layer, __shfl_sync(FULL_WARP, id, own), head);
+        UNROLL for (u32 start = first_value; start < end_value; start += 32 * DIM_LANES) {
+            u32 value = start + lane_id() % DIM_LANES * 32;
+            if (own < RUN_PAGES && value < end_value) asm volatile("prefetch.global.L2 [%0];" ::"l"(fields + value));
+        }
+    }
+
     template <class F> DEVICE void each_page(F f) const {
         u32 count = min(RUN_PAGES, token.pages - first);
         _Pragma("unroll 2") for (u32 done = 0; done < count; done += 32 / DIM_LANES) {
             u32 own = done + lane_id() / DIM_LANES;
+            fetch(own + PAGES_AHEAD);
             f(Page{*this, first + own, __shfl_sync(FULL_WARP, id, own), true, own < count && first_channel() == 0});
         }
     }
@@ -167,10 +180,8 @@ KERNEL __launch_bounds__(128, 3) measure(const __grid_constant__ SparseArgs a) {
         }
         Measuring step(a, index, unit % heads, run);
         with_policy(step.token.policy, [&](auto policy) {
-            // The whole run is asked of memory at once.
-            for (u32 value = policy.FIRST_VALUE; value < policy.END_VALUE; value += 32) {
-                asm volatile("prefetch.global.L2 [%0];" ::"l"(fields_at(a.layer, step.id, step.head) + value));
-            }
+            step.first_value = policy.FIRST_VALUE, step.end_value = policy.END_VALUE;
+            UNROLL for (u32 i = 0; i < PAGES_AHEAD; i += 32 / DIM_LANES) step.fetch(i + lane_id() / DIM_LANES);
             await_inputs();
             if (unit == 0) stamp_time(a.stamp);
             policy.measure(step);
