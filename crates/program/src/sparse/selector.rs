@@ -16,10 +16,13 @@ pub trait Store {
     fn fields(&self, page: PageId, kv_head: usize, policy: usize) -> Cow<'_, [bf16]>;
 }
 
+/// For each of a policy's states, a number for each page.
+type States = Vec<Vec<f32>>;
+
 #[derive(Default)]
 pub struct Selector {
     /// For each row, by layer and KV head.
-    states: HashMap<Row, HashMap<(usize, usize), Vec<Vec<f32>>>>,
+    states: HashMap<Row, HashMap<(usize, usize), States>>,
     /// By row and position, for this step.
     reports: HashMap<(Row, usize), Kept>,
 }
@@ -30,7 +33,7 @@ pub struct Task {
     kv_head: usize,
     /// Each one's token in the step, its position, and how many pages it keeps.
     positions: Vec<[usize; 3]>,
-    states: Vec<Vec<f32>>,
+    states: States,
     results: Vec<KeptByHead>,
 }
 
