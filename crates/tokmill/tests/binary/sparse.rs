@@ -56,7 +56,7 @@ fn bad_settings_stop_the_start_and_name_their_cause() {
     let scratch = Scratch::new();
     scratch.write("bad.rhai", "fn summarize(keys, values) {\n    #{ c: keys.mean(\"head\") }\n}");
     for (flags, cause) in [
-        ("--policy bad.rhai --sparse-dense-layers none", "bad.rhai:2: [token 16, dim 16] has no head axis"),
+        ("--policy bad.rhai --sparse-dense-layers none", "bad.rhai:2: [token 16, dim 64] has no head axis"),
         ("--policy quest --policy quest --sparse-dense-layers none", "two sparse policies are named"),
         ("--policy quest --sparse-first 0 --sparse-dense-layers none", "at least 1"),
         ("--policy quest --sparse-dense-layers 1", "the model's layers are 0 to 0"),

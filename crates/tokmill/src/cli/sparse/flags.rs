@@ -7,8 +7,8 @@ use tokmill_engine::{SparseConfig, SparseSettings};
 #[derive(Args)]
 #[command(next_help_heading = "Sparse attention")]
 pub struct SparseFlags {
-    /// Load a built-in policy or a script. Repeat it for more; the first is the default
-    #[arg(long, visible_alias = "policy", value_name = "NAME_OR_FILE")]
+    /// Load a built-in policy or a script; --policy is the same. Repeat it for more; the first is the default
+    #[arg(long, alias = "policy", value_name = "NAME_OR_FILE")]
     sparse_policy: Vec<String>,
     /// The best-scoring pages to keep, beside the first and last [default: 61, or the policy's budget]
     #[arg(long, value_name = "PAGES")]
