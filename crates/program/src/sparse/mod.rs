@@ -143,3 +143,18 @@ pub struct KeptByHead {
     /// The share of dense attention's weight that they hold, as a mean over the group's query heads.
     pub mass: f32,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ends_are_kept_whatever_their_scores_and_ties_go_to_the_newer_page() {
+        let budget = Budget::Formula { top_k: 2, ratio: 0.0 };
+        let sparse = Sparse { policy: 0, stateful: false, first: 1, last: 2, budget, report: false };
+        assert_eq!([79, 80].map(|position| sparse.kept(0, position)), [None, Some(5)]);
+        assert_eq!(sparse.kept(81, 80), None);
+        assert_eq!(sparse.select(&[-9.0, 3.0, 0.0, 0.0, -0.0, f32::NAN, -9.0], 5), [0, 1, 4, 6, 7]);
+        assert_eq!(sparse.select(&[9.0, f32::NAN, -1.0, f32::NEG_INFINITY, f32::NAN, 9.0], 5), [0, 2, 4, 5, 6]);
+    }
+}
