@@ -63,11 +63,11 @@ impl SparseConfig {
             anyhow::bail!("--sparse-dense-layers has {layer}, but the model's layers are 0 to {}", shapes.len() - 1);
         }
         let dense_layers = self.dense_layers.clone().unwrap_or(DENSE_LAYERS.into());
-        let is_sparse = |layer: &usize| shapes[*layer].window.is_none() && !dense_layers.contains(layer);
+        let mut sparsity = Sparsity { policies: Vec::new(), dense_layers };
+        let is_sparse = |layer: &usize| !sparsity.keeps_dense(*layer, &shapes[*layer]);
         let shape = (0..shapes.len()).find(is_sparse).map(|layer| shapes[layer]).context(
             "no layer would be sparse: each has a sliding window or is among --sparse-dense-layers (0,1 by default)",
         )?;
-        let mut sparsity = Sparsity { policies: Vec::new(), dense_layers };
         for name_or_file in &self.policies {
             let policy = Script::find(name_or_file)?.trace(&shape, context)?;
             let is_new = sparsity.policies.iter().all(|other| other.name != policy.name);

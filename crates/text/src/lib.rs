@@ -15,6 +15,7 @@ pub mod testing;
 mod tokenizer;
 mod vocabulary;
 
+pub use config::read_text;
 pub use detokenizer::{Detokenizer, Piece, TextOptions};
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher};
 pub use reply::{Formats, Plan, ReplyEvent, ReplyParser, ToolChoice, Wanted};

@@ -66,9 +66,13 @@ pub struct Sparsity {
 }
 
 impl Sparsity {
-    /// A layer with a sliding window already reads little, and stays dense.
+    /// A layer with a sliding window already reads little.
+    pub fn keeps_dense(&self, layer: usize, shape: &Attention) -> bool {
+        shape.window.is_some() || self.dense_layers.contains(&layer)
+    }
+
     pub fn applies_to(&self, layer: usize, shape: &Attention) -> bool {
-        !self.policies.is_empty() && shape.window.is_none() && !self.dense_layers.contains(&layer)
+        !self.policies.is_empty() && !self.keeps_dense(layer, shape)
     }
 
     pub fn layers(&self, program: &Program) -> Vec<usize> {

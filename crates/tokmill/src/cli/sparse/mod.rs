@@ -8,7 +8,7 @@ mod trace;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Subcommand;
 use tokmill_engine::{Delta, Generation};
 use tokmill_policy::{BUILT_IN, Script};
@@ -41,8 +41,7 @@ impl Sparse {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n"))
+    Ok(tokmill_text::read_text(path)?.replace("\r\n", "\n"))
 }
 
 fn deltas(mut generation: Generation) -> Result<Vec<Delta>> {
