@@ -43,7 +43,7 @@ def end(run: list[Event]) -> float:
 def summarise(trace: Path, most: int) -> None:
     events = [event for event in json.loads(trace.read_text())["traceEvents"] if event["ph"] == "X"]
     host = split([event for event in events if event["tid"] == HOST_TRACK], "forward")
-    device = split([event for event in events if event["tid"] != HOST_TRACK], "embed")
+    device = split([event for event in events if event["tid"] != HOST_TRACK], "place")
     sizes = defaultdict(list)
     for index, (phases, _) in enumerate(zip(host, device, strict=False)):
         sizes[1 << (phases[0]["args"]["tokens"] - 1).bit_length()].append(index)

@@ -38,6 +38,8 @@ MODES = {
         ["sparse"],
     ),
 }
+# Random weights repeat themselves, so drafts would flatter every figure.
+NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
 COLUMNS = "{:<18} {:<12} {:<13} {:>9} {:>8} {:>14} {:>14}  {}"
 POLL_SECONDS = 0.01
 
@@ -65,7 +67,7 @@ def parse_run(text: str) -> Run:
     workloads = listed.split(",") if listed else list(dict.fromkeys(row["workload"] for row in targets))
     if not workloads or not set(workloads) <= set(WORKLOADS):
         raise argparse.ArgumentTypeError(f"give {name}: a list of workloads from {', '.join(WORKLOADS)}")
-    return Run(name, shape, flags.split(), workloads, targets)
+    return Run(name, shape, flags.split() + NO_DRAFTS, workloads, targets)
 
 
 @contextmanager

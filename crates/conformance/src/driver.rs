@@ -20,7 +20,7 @@ pub const CONTEXT: usize = 4500;
 const PAGES: usize = 1500;
 
 pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
-    let batching = Batching { rows: ROWS, step_tokens: STEP_TOKENS };
+    let batching = Batching { rows: ROWS, picks: ROWS, step_tokens: STEP_TOKENS };
     Options {
         batching,
         context: CONTEXT,
@@ -30,6 +30,7 @@ pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
         weights,
         kv,
         sparsity: Sparsity::default(),
+        drafter: None,
     }
 }
 
@@ -212,8 +213,15 @@ impl Driver {
                 step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling });
                 row
             });
-            step.spans.push(Span { row, start, len, new_pages: request.pages[request.sent_pages..].to_vec(), picks });
-            masks.extend(mask.clone().map(|allowed| Mask { row, allowed }));
+            step.spans.push(Span {
+                row,
+                start,
+                len,
+                new_pages: request.pages[request.sent_pages..].to_vec(),
+                picks,
+                draft: None,
+            });
+            masks.extend(mask.clone().map(|allowed| Mask { row, allowed: vec![allowed] }));
             (request.computed, request.sent_pages) = (start + len, request.pages.len());
             assert!(picks <= len && request.computed <= request.known, "a span outruns its request");
             request.known += usize::from(picks > 0 && request.computed == request.known);

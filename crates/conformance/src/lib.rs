@@ -6,6 +6,7 @@
 //! | `same_bits_*` | Logprobs are bit-equal however a token is reached, and NaN stays in its own request |
 //! | `sampler_*` | Picks are those of [`tokmill_program::sampler`] |
 //! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
+//! | `drafts_*` | Drafters propose what they should, and change no bit |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
 //!
 //! A platform's crate makes a test of each with one line in a file under `tests/`:
@@ -18,6 +19,7 @@
 //! The checks share no state, so they can run at once. With `--nocapture`, each prints what it measured.
 
 mod accuracy;
+mod drafts;
 mod driver;
 mod lookup;
 mod model;
@@ -34,6 +36,7 @@ use std::time::Instant;
 use anyhow::Result;
 use tokmill_program::Platform;
 
+use drafts::Source;
 use sampling::Setting::*;
 use shapes::*;
 pub use sparse::policies;
@@ -146,6 +149,11 @@ checks! { $
     sparse_same_bits: sparse::same_bits(SMALL_128, 250, 3),
     sparse_same_bits_long: sparse::same_bits(SMALL, 2300, 70),
 
+    drafts_lookup: drafts::same_bits(SMALL_128.layers(1), Source::Lookup, 2025),
+    drafts_lookup_beside_a_window: drafts::same_bits(QWEN2.window(37), Source::Lookup, 360),
+    drafts_twin: drafts::same_bits(SMALL, Source::Twin, 1250),
+    drafts_stranger: drafts::same_bits(MOE_8.layers(1), Source::Stranger(&SMALL), 360),
+
     brief_dense: accuracy::brief(SMALL_128),
     brief_window: accuracy::brief(QWEN2.window(37)),
     brief_multiples_of_8: accuracy::brief(MULTIPLES_OF_8),
@@ -153,5 +161,6 @@ checks! { $
     brief_fp8: accuracy::brief(SMALL_128.fp8_weights().fp8_kv()),
     brief_shared_pages: same_bits::brief(SMALL_128.layers(1)),
     brief_sparse: sparse::matches(SMALL_128.layers(1), 12),
+    brief_drafts: drafts::same_bits(SMALL.layers(1), Source::Lookup, 100),
     brief_sampler: sampling::brief(),
 }

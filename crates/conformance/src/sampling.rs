@@ -182,7 +182,7 @@ fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
     ensure!(tokens.iter().all(|&id| (id as usize) < model.vocab), "a padding id was drawn in {tokens:?}: {seen}");
     let logits = model.logits_after(tokens[seen.position - 1]);
     let reference = |sampling: Sampling| {
-        let row = RowState { tokens: tokens.to_vec(), prompt_len: request.prompt_len, pages: Vec::new(), sampling };
+        let row = RowState { tokens: tokens.to_vec(), prompt_len: request.prompt_len, sampling, ..RowState::default() };
         sampler::pick(logits, &row, seen.position, seen.mask())
     };
     let expected = reference(sampling.clone());

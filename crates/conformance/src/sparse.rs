@@ -29,10 +29,17 @@ fn score(q, page, state) {
     #{ score: now + state.a / 2 - state.b / 4, a: now, b: state.a }
 }"#;
 
-/// The built-in policies, and one that uses the rest of the language. It needs heads of 57 channels or more.
+/// Every score is zero or minus zero, so no rounding can excuse another choice of pages.
+const TIES: &str = r#"
+fn summarize(keys, values) { #{ mean: keys.mean("token") } }
+fn score(q, page) { page.mean.sum("dim") * 0 }"#;
+
+/// One whose scores tie, the built-in policies, and one that uses the rest of the language. That needs heads of 57
+/// channels or more.
 pub fn policies(shape: &Attention) -> Result<Vec<Policy>> {
-    let everything = Script { name: "everything".into(), file: "everything".into(), text: EVERYTHING.into() };
-    let scripts = BUILT_IN.iter().map(|(name, _)| Script::find(name)).chain([Ok(everything)]);
+    let own = |name: &str, text: &str| Ok(Script { name: name.into(), file: name.into(), text: text.into() });
+    let built_in = BUILT_IN.iter().map(|(name, _)| Script::find(name));
+    let scripts = [own("ties", TIES)].into_iter().chain(built_in).chain([own("everything", EVERYTHING)]);
     scripts.map(|script| script?.trace(shape, CONTEXT)).collect()
 }
 
@@ -118,6 +125,7 @@ pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Resul
             ensure!(sized && (is_near || differs), "policy {policy} gave {got:?}, and the interpreter {expected:?}");
         }
         let share = agree.iter().filter(|&&same| same).count() as f32 / agree.len() as f32;
+        let least_share = if policy == 0 { 1.0 } else { least_share };
         ensure!(share >= least_share, "policy {policy} keeps the interpreter's pages in {share} of its selections");
         shares.push(share);
     }

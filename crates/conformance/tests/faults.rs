@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokmill_conformance::Check;
 use tokmill_program::{
     Device, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step, StepOutput,
-    Unavailable, Weight,
+    TokenId, Unavailable, Weight,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
@@ -64,6 +64,10 @@ impl Runner for Faulty {
         Ok(())
     }
 
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        anyhow::bail!("a step starts only when it is sampled")
+    }
+
     fn sample(&mut self, mut masks: Vec<Mask>) -> Result<()> {
         let mut parts = vec![self.steps.last().unwrap().clone()];
         match self.fault {
@@ -72,7 +76,7 @@ impl Runner for Faulty {
             Fault::Masks(change) => change(&mut masks),
             Fault::SpanBySpan => {
                 let later = parts[0].spans.split_off(1);
-                parts.extend(later.into_iter().map(|span| Step { admissions: Vec::new(), spans: vec![span] }));
+                parts.extend(later.into_iter().map(|span| Step { spans: vec![span], ..Step::default() }));
             }
             _ => {}
         }
@@ -80,7 +84,9 @@ impl Runner for Faulty {
         for part in parts {
             self.inner.forward(part)?;
             self.inner.sample(masks.clone())?;
-            output.picks.extend(self.inner.wait()?.picks);
+            let part = self.inner.wait()?;
+            output.picks.extend(part.picks);
+            output.verdicts.extend(part.verdicts);
         }
         if let Fault::Picks(change) = self.fault {
             change(&self.steps, &mut output.picks);
@@ -256,8 +262,8 @@ fn faults_in_sampling_are_caught() {
     caught("sampler_bias", Fault::Sampling(|sampling| sampling.bias.truncate(512)));
     caught("sampler_min_tokens", Fault::Sampling(|sampling| sampling.min_tokens += 1));
     caught("sampler_scoring", Fault::Sampling(|sampling| sampling.processed_logprobs = false));
-    caught("sampler_masks", Fault::Masks(|masks| masks.retain(|mask| !mask.allowed.is_empty())));
-    caught("sampler_masks", Fault::Masks(|masks| masks.iter_mut().for_each(|mask| mask.allowed.resize(32, !0))));
+    caught("sampler_masks", Fault::Masks(|masks| masks.retain(|mask| !mask.allowed[0].is_empty())));
+    caught("sampler_masks", Fault::Masks(|masks| masks.iter_mut().for_each(|mask| mask.allowed[0].resize(32, !0))));
     let forget_generated =
         |step: &mut Step| step.admissions.iter_mut().for_each(|new| new.prompt_len = new.tokens.len());
     caught("sampler_penalties", Fault::Steps(forget_generated));

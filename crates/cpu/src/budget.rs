@@ -47,7 +47,7 @@ mod tests {
 
     /// With 1,000 bytes of memory, half of them allowed, and pages of one byte.
     fn pool(context_pages: usize, pages: Option<usize>, fixed_bytes: usize) -> Result<usize> {
-        let batching = Batching { rows: 8, step_tokens: 64 };
+        let batching = Batching { rows: 8, picks: 8, step_tokens: 64 };
         let (context, weights, kv) = (context_pages * PAGE_TOKENS, Precision::Auto, Precision::Auto);
         pool_pages(
             &Options {
@@ -59,6 +59,7 @@ mod tests {
                 weights,
                 kv,
                 sparsity: Default::default(),
+                drafter: None,
             },
             1000,
             fixed_bytes,

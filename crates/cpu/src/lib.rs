@@ -27,10 +27,9 @@ use std::num::NonZeroUsize;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use tokmill_program::{Batching, Device, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Batching, Device, Host, Options, Platform, Program, Runner, Unavailable};
 
-use crate::kv::Layer;
-use crate::machine::Machine;
+use crate::machine::{Machine, Machines};
 use crate::pool::Pool;
 use crate::runner::CpuRunner;
 pub use crate::simd::Kernels;
@@ -41,6 +40,8 @@ const _: () = assert!(cfg!(target_endian = "little"), "checkpoint values are use
 const KERNELS_VARIABLE: &str = "TOKMILL_CPU_KERNELS";
 const THREADS_VARIABLE: &str = "TOKMILL_CPU_THREADS";
 const MAX_THREADS: usize = 1024;
+/// More cores bring more bandwidth as well as more arithmetic, so this changes little with their number.
+const BREAK_EVEN: f32 = 8.0;
 
 /// The fastest kernels on every core that the process may use, unless the environment says otherwise.
 pub struct Cpu;
@@ -105,19 +106,26 @@ impl Platform for CpuWith {
         // Prefill is at full speed from about a hundred tokens a step. Past that, a longer step only makes the other
         // streams wait, so the budget follows the threads.
         let step_tokens = (32 * self.threads.get()).clamp(256, 1024);
-        Ok(Device { description, total_memory, free_memory, batching: Batching { rows: 64, step_tokens } })
+        let batching = Batching { rows: 64, picks: 64, step_tokens };
+        Ok(Device { description, total_memory, free_memory, batching, break_even: BREAK_EVEN })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let (plan, weights) = lower::lower(program, options);
-        let fixed_bytes = weights.bytes + Machine::scratch_bytes(&plan);
-        let with_fields = |(index, layer): (usize, &Layer)| {
-            layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer)
-        };
-        let page_bytes = plan.layers.iter().enumerate().map(with_fields).sum();
+        let lower = |(program, options): (&Program, Options)| (lower::lower(program, &options), options);
+        let lowered: Vec<_> = options.programs(program).into_iter().map(lower).collect();
+        let (mut fixed_bytes, mut page_bytes) = (0, 0);
+        for ((plan, weights), options) in &lowered {
+            fixed_bytes += weights.bytes + Machine::scratch_bytes(plan);
+            for (index, layer) in plan.layers.iter().enumerate() {
+                page_bytes += layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer);
+            }
+        }
         let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
         let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
-        let machine = Machine::load(plan, weights, pages, options, Workers { pool, kernels: self.kernels })?;
-        Ok(Box::new(CpuRunner::start(machine, pages)?))
+        let mut workers = Workers { pool, kernels: self.kernels };
+        let load = |((plan, weights), options)| Machine::load(plan, weights, pages, &options, &mut workers);
+        let by_role = lowered.into_iter().map(load).collect::<Result<_>>()?;
+        let host = Host::new(options.batching.rows, options.drafter.as_ref());
+        Ok(Box::new(CpuRunner::start(host, Machines { by_role, workers, profiler: Default::default() }, pages)?))
     }
 }

@@ -149,7 +149,7 @@ impl Plan {
         let mut busy_until = Vec::new();
         for (index, instruction) in self.instructions.iter().enumerate() {
             for &output in &instruction.outputs {
-                let len = self.buffers[output].len(batching.step_tokens, batching.rows);
+                let len = self.buffers[output].len(batching.step_tokens, batching.picks);
                 let free = (0..self.slots.len()).find(|&slot| self.slots[slot] == len && busy_until[slot] < index);
                 let slot = free.unwrap_or_else(|| {
                     self.slots.push(len);

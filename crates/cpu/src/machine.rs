@@ -1,4 +1,4 @@
-//! A loaded program with its memory, and the two halves of a step.
+//! Loaded programs with their memory, and the two halves of a pass.
 
 use std::mem::take;
 use std::time::Instant;
@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use memmap2::MmapMut;
 use tokmill_program::sparse::{Selector, Sparsity};
-use tokmill_program::{KernelTime, Mask, Options, Rows, Span, Step, StepOutput};
+use tokmill_program::{Compute, KernelTime, Mask, Options, Pick, Role, Rows, Span};
 
 use crate::attention::{Attend, SPREAD_VALUES};
 use crate::linear::{Projection, project};
@@ -18,35 +18,38 @@ use crate::summaries::{self, Summaries};
 use crate::weights::Weights;
 use crate::workers::Workers;
 
+/// A runner's programs, by role, and the threads that they share.
+pub struct Machines {
+    pub by_role: Vec<Machine>,
+    pub workers: Workers,
+    pub profiler: Profiler,
+}
+
 pub struct Machine {
     plan: Plan,
     /// The plan's slots, one after another.
     arena: MmapMut,
-    state: State,
+    pub state: State,
     vocab: usize,
-    pub profiler: Profiler,
 }
 
 /// All that an instruction uses beside its buffers.
-struct State {
-    workers: Workers,
+pub struct State {
     weights: MmapMut,
     /// The pages of each layer.
     kv: Vec<MmapMut>,
     /// Their summaries. A dense layer's are empty.
     fields: Vec<MmapMut>,
     sparsity: Sparsity,
-    selector: Selector,
+    pub selector: Selector,
     attention_scratch: MmapMut,
-    rows: Rows,
-    spans: Vec<Span>,
 }
 
 #[derive(Default)]
 pub struct Profiler {
     /// When profiling was switched on, if it is on.
     pub since: Option<Instant>,
-    times: Vec<KernelTime>,
+    pub times: Vec<KernelTime>,
 }
 
 impl Profiler {
@@ -63,7 +66,7 @@ impl Machine {
         4 * (plan.slots.iter().sum::<usize>() + SPREAD_VALUES)
     }
 
-    pub fn load(plan: Plan, weights: Weights, pages: usize, options: &Options, mut workers: Workers) -> Result<Self> {
+    pub fn load(plan: Plan, weights: Weights, pages: usize, options: &Options, workers: &mut Workers) -> Result<Self> {
         let kv = plan.layers.iter().map(|layer| reserve(pages.saturating_mul(layer.page_bytes()), "the KV pool"));
         let fields = plan.layers.iter().enumerate().map(|(index, layer)| {
             reserve(pages.saturating_mul(summaries::page_bytes(&options.sparsity, index, layer)), "page summaries")
@@ -75,21 +78,18 @@ impl Machine {
             selector: Selector::default(),
             attention_scratch: reserve(4 * SPREAD_VALUES, "attention")?,
             weights: weights.load(&mut workers.pool)?,
-            workers,
-            rows: Rows::new(options.batching.rows),
-            spans: Vec::new(),
         };
         let arena = reserve(4 * plan.slots.iter().sum::<usize>(), "activations")?;
-        Ok(Self { plan, arena, state, vocab: options.vocab, profiler: Profiler::default() })
+        Ok(Self { plan, arena, state, vocab: options.vocab })
     }
+}
 
-    pub fn forward(&mut self, step: Step) {
-        let Self { plan, state, profiler, .. } = self;
-        state.selector.begin(&step);
-        state.spans = state.rows.begin(step);
-        let tokens = state.spans.iter().map(|span| span.len).sum();
-        let picks = state.spans.iter().map(|span| span.picks).sum();
-        let mut slots = split(&mut self.arena, &plan.slots);
+impl Compute for Machines {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+        let (Machine { plan, arena, state, .. }, workers) = (&mut self.by_role[role as usize], &mut self.workers);
+        let tokens = spans.iter().map(|span| span.len).sum();
+        let picks = spans.iter().map(|span| span.picks).sum();
+        let mut slots = split(arena, &plan.slots);
         for instruction in &plan.instructions {
             let [inputs, outputs] = [&instruction.inputs, &instruction.outputs]
                 .map(|buffers| buffers.iter().map(|&buffer| plan.buffers[buffer]));
@@ -100,28 +100,27 @@ impl Machine {
             let inputs: Vec<_> =
                 inputs.map(|b| Matrix { values: &slots[b.slot][..b.len(tokens, picks)], width: b.width }).collect();
             if !outputs[0].is_empty() {
-                profiler.time(instruction.name, || state.execute(plan, instruction, &inputs, outputs));
+                let name = if role == Role::Draft { "draft" } else { instruction.name };
+                self.profiler.time(name, || state.execute(plan, instruction, (workers, rows, spans), &inputs, outputs));
             }
             taken.into_iter().for_each(|(buffer, slot)| slots[buffer.slot] = slot);
         }
     }
 
-    pub fn sample(&mut self, masks: &[Mask]) -> StepOutput {
-        let State { workers, rows, spans, selector, .. } = &mut self.state;
-        let buffer = self.plan.buffers[self.plan.logits];
-        let logits =
-            Matrix { values: split(&mut self.arena, &self.plan.slots).swap_remove(buffer.slot), width: buffer.width };
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
+        let Machine { plan, arena, state, vocab } = &mut self.by_role[role as usize];
+        let buffer = plan.buffers[plan.logits];
+        let logits = Matrix { values: split(arena, &plan.slots).swap_remove(buffer.slot), width: buffer.width };
         let mut picks: Vec<_> = Rows::picks(spans).map(|place| (place, None)).collect();
         self.profiler.time("sample", || {
-            workers.pool.chunks(&mut picks, 1, |index, chunk| {
+            self.workers.pool.chunks(&mut picks, 1, |index, chunk| {
                 let ((row, position), pick) = &mut chunk[0];
-                *pick = Some(rows.pick(*row, *position, &logits.row(index)[..self.vocab], masks));
+                *pick = Some(rows.pick(*row, *position, &logits.row(index)[..*vocab], masks));
             });
         });
         let mut picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
-        selector.report(spans, &mut picks);
-        rows.finish(spans, &picks);
-        StepOutput { picks, kernels: take(&mut self.profiler.times) }
+        state.selector.report(spans, &mut picks);
+        picks
     }
 }
 
@@ -131,8 +130,14 @@ fn split<'a>(arena: &'a mut [u8], slots: &[usize]) -> Vec<&'a mut [f32]> {
 }
 
 impl State {
-    fn execute(&mut self, plan: &Plan, instruction: &Instruction, inputs: &[Matrix], mut outputs: Vec<&mut [f32]>) {
-        let Self { workers, rows, spans, .. } = self;
+    fn execute(
+        &mut self,
+        plan: &Plan,
+        instruction: &Instruction,
+        (workers, rows, spans): (&mut Workers, &Rows, &[Span]),
+        inputs: &[Matrix],
+        mut outputs: Vec<&mut [f32]>,
+    ) {
         let width = plan.buffers[instruction.outputs[0]].width;
         // The row and position of each token.
         let places = || spans.iter().flat_map(|span| (span.start..span.end()).map(|at| (&rows[span.row], at)));

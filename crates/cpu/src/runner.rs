@@ -1,13 +1,13 @@
-//! Runs a [`Machine`] on a thread of its own, so that the caller plans the next step while this one computes.
+//! Runs [`Machines`] on a thread of their own, so that the caller plans the next step while this one computes.
 
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Mask, Runner, Step, StepOutput};
+use tokmill_program::{Host, Mask, Role, Runner, Step, StepOutput, TokenId};
 
-use crate::machine::Machine;
+use crate::machine::Machines;
 
 /// More messages than two steps in flight can queue, so that sending does not block.
 const QUEUE: usize = 16;
@@ -24,26 +24,39 @@ enum Command {
 pub struct CpuRunner {
     commands: SyncSender<Command>,
     outputs: Receiver<StepOutput>,
+    drafts: Receiver<Vec<Vec<TokenId>>>,
     thread: Option<JoinHandle<()>>,
     pages: usize,
     in_flight: usize,
 }
 
 impl CpuRunner {
-    pub fn start(mut machine: Machine, pages: usize) -> Result<Self> {
+    pub fn start(mut host: Host, mut machines: Machines, pages: usize) -> Result<Self> {
         let ((commands, inbox), (outbox, outputs)) = (sync_channel(QUEUE), sync_channel(QUEUE));
+        let (show, drafts) = sync_channel(QUEUE);
+        // `in_flight` keeps the queues from filling, and their receivers outlive this thread.
         let thread = thread::Builder::new().name("tokmill-cpu-0".into()).spawn(move || {
             for command in inbox {
                 match command {
-                    Command::Forward(step) => machine.forward(step),
-                    // `in_flight` keeps the queue from filling, and the receiver outlives this thread.
-                    Command::Sample(masks) => outbox.send(machine.sample(&masks)).expect("the runner is alive"),
-                    Command::Profile(since) => machine.profiler.since = since,
+                    Command::Forward(step) => {
+                        machines.by_role[Role::Target as usize].state.selector.begin(&step);
+                        let (wanted, drafts) = (step.shows_drafts, host.draft(step, &mut machines));
+                        if wanted {
+                            show.send(drafts).expect("the runner is alive");
+                        }
+                        host.forward(&mut machines);
+                    }
+                    Command::Sample(masks) => {
+                        let output = host.sample(&masks, &mut machines);
+                        let kernels = std::mem::take(&mut machines.profiler.times);
+                        outbox.send(StepOutput { kernels, ..output }).expect("the runner is alive");
+                    }
+                    Command::Profile(since) => machines.profiler.since = since,
                     Command::Stop => break,
                 }
             }
         })?;
-        Ok(Self { commands, outputs, thread: Some(thread), pages, in_flight: 0 })
+        Ok(Self { commands, outputs, drafts, thread: Some(thread), pages, in_flight: 0 })
     }
 
     fn send(&self, command: Command) -> Result<()> {
@@ -58,6 +71,10 @@ impl Runner for CpuRunner {
 
     fn forward(&mut self, step: Step) -> Result<()> {
         self.send(Command::Forward(step))
+    }
+
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        self.drafts.recv().context(DIED)
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {

@@ -78,10 +78,11 @@ struct Deal {
     }
 
     DEVICE u32 queries() const { return item->members * GROUP; }
-    DEVICE const Member& member(u32 query) const { return a.members[item->first_member + query / GROUP]; }
+    DEVICE u32 token(u32 query) const { return item->first_member + query / GROUP; }
+    DEVICE const Member& member(u32 query) const { return a.members[token(query)]; }
     DEVICE u32 head(u32 query) const { return kv_head * GROUP + query % GROUP; }
     // In bytes from `a.q`.
-    DEVICE u32 q_offset(u32 query) const { return (member(query).token * a.heads.count + head(query)) * HEAD * 2; }
+    DEVICE u32 q_offset(u32 query) const { return (token(query) * a.heads.count + head(query)) * HEAD * 2; }
     DEVICE const u32* pages() const {
         return a.page_tables + (u64)(item->row + item->chosen * kv_head) * a.table_stride;
     }
@@ -202,7 +203,7 @@ struct Queries {
         close_span();
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
-            u32 token = deal.member(query(half)).token, head = deal.head(query(half));
+            u32 token = deal.token(query(half)), head = deal.head(query(half));
             UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
                 total[half].store(deal.a.heads, token, head, 16 * group + lane_id() % 4 * 4, folded(kept, group, half));
             }

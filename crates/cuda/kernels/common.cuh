@@ -25,7 +25,8 @@ DEVICE u32 round_up(u32 a, u32 b) { return div_ceil(a, b) * b; }
 DEVICE u32 lane_id() { return threadIdx.x % 32; }
 
 // On Hopper a kernel starts while its predecessor still runs. Until `await_inputs` it may read only weights, the
-// step's plan and the KV of earlier steps. What kernels of this step wrote is read past L1, with `fresh`.
+// step's plan and the KV of earlier steps: `embed` holds back all later kernels until the plan is made. What kernels
+// of this step wrote is read past L1, with `fresh`.
 DEVICE void start_next_kernel() {
 #if HOPPER
     asm volatile("griddepcontrol.launch_dependents;");
@@ -158,6 +159,18 @@ template <class T> DEVICE T running_sum(T value) {
         if (lane_id() >= distance) value += before;
     }
     return value;
+}
+
+// The sum over the block's threads before this one. `total` is that over all.
+DEVICE u32 sum_before(u32 value, u32& total) {
+    __shared__ u32 of_warp[32];
+    u32 through = running_sum(value);
+    __syncthreads();
+    if (lane_id() == 31) of_warp[threadIdx.x / 32] = through;
+    __syncthreads();
+    u32 own = lane_id() < blockDim.x / 32 ? of_warp[lane_id()] : 0, warps = running_sum(own);
+    total = __shfl_sync(FULL_WARP, warps, 31);
+    return __shfl_sync(FULL_WARP, warps - own, threadIdx.x / 32) + through - value;
 }
 
 // Where a byte of a row lies in a matrix of planes.

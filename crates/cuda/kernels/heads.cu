@@ -70,11 +70,11 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
 KERNEL __launch_bounds__(256) merge(const __grid_constant__ MergeArgs a) {
     constexpr u32 LANES = HEAD / 4, AT_ONCE = 8;
     start_next_kernel();
-    u32 units = constant<u32>(a.merge_count) * a.heads.count, channel = threadIdx.x % LANES * 4;
+    u32 units = constant<u32>(&a.lists.counts->merges) * a.heads.count, channel = threadIdx.x % LANES * 4;
     await_inputs(a.stamp);
     u32 at_once = gridDim.x * blockDim.x / LANES;
     for (u32 unit = (blockIdx.x * blockDim.x + threadIdx.x) / LANES; unit < units; unit += at_once) {
-        Merge job = a.merges[unit / a.heads.count];
+        Merge job = a.lists.merges[unit / a.heads.count];
         u32 head = unit % a.heads.count;
         Total total;
         float4 out = {};

@@ -13,7 +13,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     start_next_kernel();
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
-    Token place = a.tokens[token];
+    const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
     u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
         a.stream.squares[(u64)norm * a.stream.normed.rows + token] = 0;

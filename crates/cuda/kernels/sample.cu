@@ -4,6 +4,9 @@
 // largest values and its Gumbel winner. `pick` gives each draw a block. Without cuts or logprobs it only compares the
 // runs' winners; with them, it revisits the runs whose largest value can matter. Cuts are found by radix search over a
 // score's distance below the best, with integer sums, so nothing is sorted and nothing depends on timing.
+//
+// Drafts are verified here too. `scan` lifts the length of each row that draws, and `pick` lowers it to just past
+// every token that was not the drafter's guess. What is left is the row up to the first of those.
 #include "common.cuh"
 
 constexpr u32 EACH = RUN_LOGITS / 32;
@@ -38,7 +41,8 @@ DEVICE u32 mix(u32 x) {
 }
 
 DEVICE f32 gumbel(const Draw& draw, u32 token) {
-    f32 u = fminf(((f32)mix(mix(token ^ draw.key[0]) + draw.key[1]) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+    u32 bits = mix(mix(token ^ (u32)draw.key) + (u32)(draw.key >> 32));
+    f32 u = fminf(((f32)bits + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
     // The fast logarithm is imprecise near 1, which is where the winners are.
     f32 series = u * fmaf(u, fmaf(u, fmaf(u, fmaf(u, 0.2f, 0.25f), 1.0f / 3), 0.5f), 1);
     return -__logf(u < 0x1p-4f ? series : -__logf(1 - u));
@@ -58,16 +62,16 @@ DEVICE void adjust(const SampleArgs& a, const Draw& draw, const Settings& s, u32
     for (u32 i = threadIdx.x; i < LOGITS; i += blockDim.x) biases[i] = 0, counts[i] = 0;
     __syncthreads();
     for (u32 i = threadIdx.x; i < s.biases; i += blockDim.x) {
-        Bias bias = a.biases[draw.row * MAX_BIASES + i];
+        Bias bias = a.rows.biases[draw.row * MAX_BIASES + i];
         if (bias.token - first < LOGITS) biases[bias.token - first] = bias.value;
     }
     for (u32 position = threadIdx.x; is_penalised(s) && position < draw.position; position += blockDim.x) {
-        u32 i = fresh<u32>(a.history + (u64)draw.row * a.context + position) - first;
+        u32 i = fresh<u32>(a.rows.history + (u64)draw.row * a.rows.context + position) - first;
         if (i < LOGITS) position < s.prompt_len ? atomicOr(counts + i, IN_PROMPT) : atomicAdd(counts + i, 1);
     }
     __syncthreads();
     for (u32 i = threadIdx.x; i < draw.suppressed; i += blockDim.x) {
-        u32 token = a.suppress[draw.row * MAX_BIASES + i];
+        u32 token = a.rows.suppress[draw.row * MAX_BIASES + i];
         if (token - first < LOGITS) biases[token - first] = -INFINITY;
     }
     __syncthreads();
@@ -76,7 +80,7 @@ DEVICE void adjust(const SampleArgs& a, const Draw& draw, const Settings& s, u32
         f32 score = scores[i] + biases[token - first];
         if (count) score = score > 0 ? score / s.repetition : score * s.repetition;
         if (generated) score -= s.frequency * generated + s.presence;
-        if (draw.masked && !(a.masks[((u64)draw.row * a.stride + token) / 32] >> token % 32 & 1)) score = -INFINITY;
+        if (draw.masked && !(a.masks[((u64)blockIdx.y * a.stride + token) / 32] >> token % 32 & 1)) score = -INFINITY;
         a.scores[(u64)blockIdx.y * a.stride + token] = scores[i] = score;
     }
 }
@@ -84,9 +88,10 @@ DEVICE void adjust(const SampleArgs& a, const Draw& draw, const Settings& s, u32
 KERNEL __launch_bounds__(SCAN_RUNS * 32) scan(const __grid_constant__ SampleArgs a) {
     start_next_kernel();
     const Draw draw = a.draws[blockIdx.y];
-    const Settings s = a.settings[draw.row];
+    const Settings s = a.rows.settings[draw.row];
     u32 run = blockIdx.x * SCAN_RUNS + threadIdx.x / 32;
     await_inputs(a.stamp);
+    if (a.picked && !draw.given && run == 0) a.rows.lengths[draw.row] = NONE;
 
     f32 scores[EACH];
     load_run(scores, a.logits + (u64)blockIdx.y * a.stride, run, a.vocab);
@@ -221,8 +226,10 @@ DEVICE void report(Field field, u32 token, u32 alternatives, Picked& out) {
 KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
     __shared__ f32 raw_bests[1024], bests[1024];
     const Draw draw = a.draws[blockIdx.x];
-    const Settings s = a.settings[draw.row];
-    u32 runs = div_ceil(a.vocab, RUN_LOGITS), *in_history = a.history + (u64)draw.row * a.context + draw.position;
+    const Settings s = a.rows.settings[draw.row];
+    u32 runs = div_ceil(a.vocab, RUN_LOGITS);
+    u32* in_history = a.rows.history + (u64)draw.row * a.rows.context + draw.position;
+    u32 guess = threadIdx.x == 0 && !draw.given && !draw.last ? a.guesses[draw.guess] : NONE;
     await_inputs(a.stamp);
 
     float4 run = {-INFINITY, -INFINITY};
@@ -245,8 +252,15 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
         u64 own = run.y > -INFINITY ? entry(field.tempered(run.y) + run.z, __float_as_uint(run.w)) : 0;
         token = entry_token(across_block(own, Max()));
     }
+    if (!a.picked) {
+        if (threadIdx.x == 0) *in_history = a.guesses[draw.guess] = token;
+        return;
+    }
     Picked& out = a.picked[blockIdx.x];
-    if (threadIdx.x == 0) *in_history = out.token = token, out.corrupted = corrupted;
+    if (threadIdx.x == 0) {
+        *in_history = out.token = token, out.corrupted = corrupted;
+        if (!draw.given && (corrupted || token != guess)) atomicMin(a.rows.lengths + draw.row, draw.position + 1);
+    }
     if (!corrupted && s.logprobs != NONE) report(s.processed && !draw.given ? field : raw, token, s.logprobs, out);
     stamp_time(a.stamp + 1);
 }

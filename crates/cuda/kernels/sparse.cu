@@ -67,7 +67,7 @@ KERNEL __launch_bounds__(128) summarize(const __grid_constant__ SummarizeArgs a)
     constexpr u32 IN_WARP = 32 / DIM_LANES;
     start_next_kernel();
     const SparseLayer layer = a.layers[blockIdx.y];
-    u32 units = constant<u32>(a.count) * layer.kv.heads, warp = blockIdx.x * 4 + threadIdx.x / 32;
+    u32 units = fresh<u32>(&a.counts->filled) * layer.kv.heads, warp = blockIdx.x * 4 + threadIdx.x / 32;
     await_inputs(a.stamp);
     for (u32 first = warp * IN_WARP; first < units; first += gridDim.x * 4 * IN_WARP) {
         u32 wanted = first + lane_id() / DIM_LANES, unit = min(wanted, units - 1);
@@ -171,7 +171,10 @@ struct Measuring : Query {
 
 KERNEL __launch_bounds__(128, 3) measure(const __grid_constant__ SparseArgs a) {
     start_next_kernel();
-    u32 tokens = constant<u32>(a.counts), heads = a.layer.kv.heads, units = constant<u32>(a.counts + 1) * heads;
+    u32 tokens = constant<u32>(&a.counts->sparse), heads = a.layer.kv.heads;
+    u32 units = fresh<u32>(&a.counts->runs) * heads;
+    // Block 0 waits even if no token is sparse after all, to keep the kernels in order.
+    if (units == 0 && blockIdx.x == 0) await_inputs(a.stamp);
     for (u32 unit = blockIdx.x * 4 + threadIdx.x / 32; unit < units; unit += gridDim.x * 4) {
         // The last token whose runs start at or before this one.
         u32 run = unit / heads, index = 0;
@@ -223,18 +226,6 @@ struct Ranking : Query {
         return fold<CHOOSE_THREADS / 32>(op, [&](u32 warp) { return of_warp[warp][lane_id() % LANES]; });
     }
 };
-
-// The sum over the threads before this one. `total` is that over all.
-DEVICE u32 sum_before(u32 value, u32& total) {
-    __shared__ u32 of_warp[32];
-    u32 through = running_sum(value);
-    __syncthreads();
-    if (lane_id() == 31) of_warp[threadIdx.x / 32] = through;
-    __syncthreads();
-    u32 own = lane_id() < CHOOSE_THREADS / 32 ? of_warp[lane_id()] : 0, warps = running_sum(own);
-    total = __shfl_sync(FULL_WARP, warps, 31);
-    return __shfl_sync(FULL_WARP, warps - own, threadIdx.x / 32) + through - value;
-}
 
 // The `wanted`-th highest of `count` ranks, found a byte at a time.
 DEVICE u32 lowest_kept(u32 count, u32 wanted) {
@@ -309,7 +300,7 @@ DEVICE f32 kept_mass(const Query& query) {
 
 KERNEL __launch_bounds__(CHOOSE_THREADS) choose(const __grid_constant__ SparseArgs a) {
     start_next_kernel();
-    u32 heads = a.layer.kv.heads, units = constant<u32>(a.counts) * heads;
+    u32 heads = a.layer.kv.heads, units = constant<u32>(&a.counts->sparse) * heads;
     if (blockIdx.x < units) {
         Query first(a, blockIdx.x / heads, 0);
         for (u32 place = threadIdx.x * 8; place <= first.token.pages; place += CHOOSE_THREADS * 8) {
@@ -321,6 +312,7 @@ KERNEL __launch_bounds__(CHOOSE_THREADS) choose(const __grid_constant__ SparseAr
         u32 first = unit / heads, end = first + a.tokens[first].chain;
         for (u32 index = first; index < end; index++) {
             Ranking step(a, index, unit % heads);
+            if (step.token.kept == 0) continue;
             with_policy(step.token.policy, [&](auto policy) { policy.rank(step); });
             __syncthreads();
             u32* report = step.token.report;

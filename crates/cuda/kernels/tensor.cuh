@@ -32,7 +32,7 @@ template <u32 COUNT, class Op, class F> DEVICE f32 fold(Op op, F f) {
 }
 
 // Folds an expression in i.
-#define FOLD(COUNT, OP, NEUTRAL, ...) fold<COUNT>(OP, [&](u32 i) { return __VA_ARGS__; })
+#define FOLD(COUNT, OP, ...) fold<COUNT>(OP, [&](u32 i) { return __VA_ARGS__; })
 
 // Channels past COUNT may hold anything.
 template <u32 COUNT, class Op, class X> DEVICE f32 across_channels(Op op, f32 neutral, const X& x, u32 h, u32 t) {

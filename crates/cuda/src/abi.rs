@@ -86,6 +86,11 @@ shared! {
     const BLOCK_KEYS = 128;
     /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
     const SPAN_KEYS = 1024;
+    /// Cutting a tile spares it at most all but one span, which must outweigh the merge.
+    const NEVER_CUT_KEYS = SPAN_KEYS + 2 * BLOCK_KEYS;
+    /// A window that no context reaches.
+    const NO_WINDOW = 1 << 31;
+    const LOOKUP_REACH = program::drafts::Lookup::REACH as u32;
     /// Floats after a partial result's values.
     const PARTIAL_EXTRA = 8;
     const RUN_LOGITS = 512;
@@ -129,12 +134,100 @@ shared! {
     /// Rows that still lack their 1/rms.
     struct Normed { values: Planes, squares: Ptr<u64> }
 
+    /// A row's sampling. A temperature of 0 is greedy; `logprobs` may be NONE.
+    struct Settings {
+        seed: u64,
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        log_min_p: f32,
+        repetition: f32,
+        presence: f32,
+        frequency: f32,
+        prompt_len: u32,
+        biases: u32,
+        suppressed: u32,
+        suppress_until: u32,
+        logprobs: u32,
+        processed: u32,
+        policy: u32,
+        stateful: u32,
+        first_pages: u32,
+        last_pages: u32,
+    }
+    struct Bias { token: u32, value: f32 }
+
+    /// What running requests own. A target and its draft model share it.
+    struct RowTables {
+        count: u32,
+        context: u32,
+        table_stride: u32,
+        /// A row's tokens, and how many of them are not drafts.
+        history: Ptr<u32>,
+        lengths: Ptr<u32>,
+        /// A table for each row. After them, each sparse token of a step has one for each KV head.
+        pages: Ptr<u32>,
+        settings: Ptr<Settings>,
+        biases: Ptr<Bias>,
+        suppress: Ptr<u32>,
+        /// For each place in a sparse row's table, the pages that a position there keeps, or 0 for all.
+        budgets: Ptr<u32>,
+    }
+
+    struct RowSpan {
+        row: u32,
+        /// As the host planned it. It moves back by as much as `newest` lies past the row's newest token.
+        start: u32,
+        newest: u32,
+        len: u32,
+        picks: u32,
+        first_token: u32,
+        first_draw: u32,
+        first_guess: u32,
+        /// A lookup guesses what follows its first token.
+        guesses: u32,
+        /// The keys before it were stored by earlier passes.
+        settled: u32,
+        /// How many of its last tokens may be sparse, and the first of them among all such tokens.
+        selects: u32,
+        first_sparse: u32,
+        /// In a group: the keys that the group shares, its own partial results, and in the first, the group's tokens.
+        shared: u32,
+        first_slot: u32,
+        group_tokens: u32,
+        /// If present, room for a report of each token that may be sparse.
+        report_words: u32,
+        report: Ptr<u32>,
+    }
+
+    /// The sizes of a pass. The device counts the last two: runs of pages to measure, and pages that fill.
+    struct Counts { tokens: u32, picks: u32, spans: u32, sparse: u32, group_slots: u32, runs: u32, filled: u32 }
+    struct StepPlan { rows: RowTables, counts: Ptr<Counts>, spans: Ptr<RowSpan> }
+    struct LookupArgs { step: StepPlan, shortest: u32, longest: u32, guesses: Ptr<u32> }
+
+    /// One pick: the token at `position` of `row`, from the logits of the step's token `token`.
+    struct Draw {
+        token: u32,
+        row: u32,
+        position: u32,
+        given: u32,
+        suppressed: u32,
+        /// The place of the drafter's guess at it.
+        guess: u32,
+        masked: u32,
+        /// The row ends with it, whatever was drafted.
+        last: u32,
+        key: u64,
+    }
+
     struct Token {
         row: u32,
         position: u32,
         /// Page times page size, plus the place in the page.
         slot: u32,
     }
+
+    struct PlaceArgs { stamp: Ptr<u64>, step: StepPlan, tokens: Ptr<Token>, draws: Ptr<Draw>, filled: Ptr<u32> }
 
     struct Patch { to: Ptr<u32>, from: u32, words: u32 }
     struct PatchArgs { patches: Ptr<Patch>, words: Ptr<u32> }
@@ -239,6 +332,7 @@ shared! {
         row: u32,
         /// The row is the first of the tables that `choose` has written, one for each KV head.
         chosen: u32,
+        /// A token of the step.
         first_member: u32,
         members: u32,
         first_key: u32,
@@ -254,11 +348,31 @@ shared! {
         resumes: u32,
     }
 
+    /// A token of the step, as attention sees it.
     struct Member {
-        token: u32,
         position: u32,
         /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
         first_slot: u32,
+        cut: u32,
+    }
+    struct Merge { token: u32, first_slot: u32, spans: u32 }
+
+    struct ItemCounts { items: [u32; 2], merges: u32 }
+    /// The second list runs after the first: its items resume a span.
+    struct ItemLists { counts: Ptr<ItemCounts>, items: [Ptr<Item>; 2], members: Ptr<Member>, merges: Ptr<Merge> }
+
+    struct CutArgs {
+        stamp: Ptr<u64>,
+        step: StepPlan,
+        lists: ItemLists,
+        sparse: u32,
+        window: u32,
+        tile_tokens: u32,
+        kv_heads: u32,
+        multiprocessors: u32,
+        /// The pass has a `merge`, and room for this many partial results.
+        may_cut: u32,
+        slots: u32,
     }
 
     struct AttentionArgs {
@@ -275,13 +389,13 @@ shared! {
         window: u32,
     }
 
-    struct Merge { token: u32, first_slot: u32, spans: u32 }
-    struct MergeArgs { stamp: Ptr<u64>, merge_count: Ptr<u32>, merges: Ptr<Merge>, heads: Heads }
+    struct MergeArgs { stamp: Ptr<u64>, lists: ItemLists, heads: Heads }
 
     /// A layer's pages, and their fields: `[page][kv head][policy]`.
     struct SparseLayer { kv: Kv, fields: Ptr<u8> }
-    struct SummarizeArgs { stamp: Ptr<u64>, count: Ptr<u32>, pages: Ptr<u32>, layers: Ptr<SparseLayer> }
+    struct SummarizeArgs { stamp: Ptr<u64>, counts: Ptr<Counts>, pages: Ptr<u32>, layers: Ptr<SparseLayer> }
 
+    /// A token that may be sparse. If it is not, it has no pages and keeps none.
     struct SparseToken {
         token: u32,
         row: u32,
@@ -304,10 +418,11 @@ shared! {
         report: Ptr<u32>,
     }
 
+    struct BudgetArgs { stamp: Ptr<u64>, step: StepPlan, tokens: Ptr<SparseToken>, kv_heads: u32 }
+
     struct SparseArgs {
         stamp: Ptr<u64>,
-        /// Of `tokens`, and of their runs of pages.
-        counts: Ptr<u32>,
+        counts: Ptr<Counts>,
         tokens: Ptr<SparseToken>,
         page_tables: Ptr<u32>,
         table_stride: u32,
@@ -364,25 +479,6 @@ shared! {
         stream: Stream,
     }
 
-    /// A row's sampling. A temperature of 0 is greedy; `logprobs` may be NONE.
-    struct Settings {
-        temperature: f32,
-        top_k: u32,
-        top_p: f32,
-        log_min_p: f32,
-        repetition: f32,
-        presence: f32,
-        frequency: f32,
-        prompt_len: u32,
-        biases: u32,
-        logprobs: u32,
-        processed: u32,
-    }
-    struct Bias { token: u32, value: f32 }
-
-    /// One pick: the token at `position` of `row`, from the logits of the step's token `token`.
-    struct Draw { token: u32, row: u32, position: u32, given: u32, masked: u32, suppressed: u32, key: [u32; 2] }
-
     struct SelectArgs { stamp: Ptr<u64>, draws: Ptr<Draw>, from: Normed, to: Normed, width: u32 }
 
     /// What `scan` found in a run. `raw_best` is infinite if a logit is not finite.
@@ -401,12 +497,9 @@ shared! {
     struct SampleArgs {
         stamp: Ptr<u64>,
         draws: Ptr<Draw>,
-        settings: Ptr<Settings>,
-        biases: Ptr<Bias>,
-        suppress: Ptr<u32>,
+        rows: RowTables,
+        /// For each draw.
         masks: Ptr<u32>,
-        history: Ptr<u32>,
-        context: u32,
         vocab: u32,
         /// Of `logits` and `scores`, and in bits of `masks`.
         stride: u32,
@@ -414,6 +507,8 @@ shared! {
         /// The logits of draws that have masks, biases or penalties, after those.
         scores: Ptr<f32>,
         runs: Ptr<Run>,
+        guesses: Ptr<u32>,
+        /// Absent for a draft model, whose draws are the guesses.
         picked: Ptr<Picked>,
     }
 }

@@ -29,9 +29,13 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "gemm_plain.cu",
         "heads.cu",
         "hopper.cuh",
+        "items.cu",
+        "lookup.cu",
         "plain.cuh",
+        "plan.cu",
         "rows.cu",
         "sample.cu",
+        "spans.cuh",
         "sparse.cu",
         "stream.cuh",
         "tensor.cuh"
@@ -142,7 +146,8 @@ mod tests {
         let (gemm, attention) =
             if hopper { ("gemm_hopper.cu", "attention_hopper.cu") } else { ("gemm_plain.cu", "attention_plain.cu") };
         let experts = Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)]);
-        let mut all = vec![Variant::of("rows.cu"), Variant::of("sample.cu"), experts];
+        let mut all = Vec::from(["rows.cu", "sample.cu", "plan.cu", "items.cu", "lookup.cu"].map(Variant::of));
+        all.push(experts);
         for (head, group, fp8) in [(64, 3, 0), (128, 4, 0), (128, 7, 1)] {
             let constants = vec![("HEAD", head), ("GROUP", group), ("KV_FP8", fp8)];
             let files = [attention, "heads.cu"].into_iter().filter(|_| hopper || fp8 == 0);

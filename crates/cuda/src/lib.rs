@@ -1,15 +1,15 @@
 //! The CUDA platform: our own kernels, compiled by NVRTC when a model is loaded.
 //!
 //! `fuse` recognises the program's blocks, `model` and `scratch` give everything an address, and `pass` lists a step's
-//! launches. `runner` plans each step on the host and replays those launches as a graph.
+//! launches. `runner` writes each step's spans and replays those launches as a graph.
 #![allow(unsafe_code)]
 
 mod abi;
 mod compile;
-mod draws;
 mod driver;
+mod flight;
 mod fuse;
-mod items;
+mod groups;
 mod kernels;
 mod launch;
 mod load;
@@ -20,9 +20,12 @@ mod parallel;
 mod pass;
 mod patches;
 mod policies;
+mod replay;
+mod reports;
+mod rows;
 mod runner;
 mod scratch;
-mod selection;
+mod spans;
 mod sparse;
 mod tiling;
 mod wgmma;
@@ -31,7 +34,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{Batching, Device, Op, Options, Platform, Program, Runner, Unavailable, Weight};
+use tokmill_program::{Batching, Cost, Device, Options, Platform, Program, Runner, Unavailable};
 
 use crate::driver::Gpu;
 use crate::launch::Target;
@@ -65,18 +68,7 @@ fn has_nvidia_card() -> bool {
 }
 
 /// The multiplications in a step of about 50 ms on an H100.
-const STEP_PRODUCTS: usize = 16 << 40;
-
-fn products_per_token(program: &Program) -> usize {
-    let size = |weight: &Weight| weight.rows * weight.cols;
-    let ops = program.ops().iter().take_while(|op| !matches!(op, Op::Select { .. }));
-    ops.map(|op| match op {
-        Op::Linear { weight, .. } => size(weight),
-        Op::Experts { route, experts, .. } => program.width(*route) / 2 * 3 * size(&experts[0].gate),
-        _ => 0,
-    })
-    .sum()
-}
+const STEP_PRODUCTS: f32 = 1.8e13;
 
 impl Platform for Cuda {
     fn name(&self) -> &'static str {
@@ -109,13 +101,21 @@ impl Platform for Cuda {
              toolkit, or set TOKMILL_NVRTC to the path of libnvrtc.so.13",
         ))?;
         let path = if target.hopper { "Hopper" } else { "plain" };
-        let batching = Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, step_tokens: 2048 };
-        Ok(Device { description: format!("{name}, {capability}, {path} kernels"), total_memory, free_memory, batching })
+        let batching =
+            Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, picks: 128, step_tokens: 2048 };
+        let description = format!("{name}, {capability}, {path} kernels");
+        Ok(Device {
+            description,
+            total_memory,
+            free_memory,
+            batching,
+            break_even: if target.hopper { 220.0 } else { 64.0 },
+        })
     }
 
     fn batching(&self, device: &Device, program: &Program) -> Batching {
         // Each step reads every weight, so longer steps are cheaper by the token; but streams pause for a whole step.
-        let fitting = STEP_PRODUCTS / products_per_token(program).max(1);
+        let fitting = (STEP_PRODUCTS / Cost::new(program, device.break_even).per_token()) as usize;
         let least = device.batching.step_tokens;
         Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching }
     }

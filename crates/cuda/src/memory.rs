@@ -17,6 +17,11 @@ impl<T> Ptr<T> {
     pub fn at(&self, index: usize) -> Self {
         Self::new(self.0 + (index * size_of::<T>()) as u64)
     }
+
+    /// The word at this offset in the value.
+    pub fn word(&self, offset: usize) -> Ptr<u32> {
+        Ptr::new(self.0 + offset as u64)
+    }
 }
 
 /// Hands out addresses in order. Laying the same things out from address 0 tells how much to allocate.
@@ -26,17 +31,15 @@ pub struct Arena {
 
 impl Arena {
     /// Tiles at the edge of a matrix read past it, by less than this; what they find is never stored.
-    const OVERHANG: u64 = 1 << 20;
+    pub const OVERHANG: u64 = 1 << 20;
 
     pub fn new(base: u64) -> Self {
         Self { next: base }
     }
 
-    /// The bytes that `lay_out` needs.
-    pub fn measure<T>(lay_out: impl FnOnce(&mut Arena) -> T) -> u64 {
-        let mut arena = Arena::new(0);
-        lay_out(&mut arena);
-        arena.next + Self::OVERHANG
+    /// How far the memory must reach.
+    pub fn end(&self) -> u64 {
+        self.next + Self::OVERHANG
     }
 
     pub fn take<T>(&mut self, count: usize) -> Ptr<T> {

@@ -1,6 +1,7 @@
 //! Where a model's weights lie on the device, and the transfers that put them there.
 
 use anyhow::{Result, ensure};
+use tokmill_program::sparse::Sparsity;
 use tokmill_program::{Attention, BlockScales, Format, Precision, Weight};
 
 use crate::abi::{BF16, FP8, FP8_BLOCKS, LINE, Planes};
@@ -151,11 +152,17 @@ pub fn check(decoder: &Decoder) -> Result<()> {
 }
 
 impl Model {
-    pub fn lay_out(decoder: &Decoder, target: Target, precision: Precision, arena: &mut Arena) -> (Self, Transfers) {
-        let mut layout = Layout { arena, target, precision, transfers: Transfers::default() };
+    pub fn lay_out(
+        decoder: &Decoder,
+        target: Target,
+        precision: Precision,
+        arena: &mut Arena,
+        transfers: &mut Transfers,
+    ) -> Self {
+        let mut layout = Layout { arena, target, precision, transfers };
         let table = layout.bf16(Linear { weight: decoder.table, bias: None });
         let tied = decoder.head.weight.name == decoder.table.name && decoder.head.bias.is_none();
-        let model = Self {
+        Self {
             width: decoder.table.cols,
             table,
             embed_factor: decoder.embed_factor,
@@ -166,12 +173,17 @@ impl Model {
             norm: layout.norm(decoder.norm),
             head: if tied { table } else { layout.bf16(decoder.head) },
             logits_factor: decoder.logits_factor,
-        };
-        (model, layout.transfers)
+        }
     }
 
     pub fn padded_width(&self) -> usize {
         self.width.next_multiple_of(PLANE_CHANNELS)
+    }
+
+    /// The shape of the sparse layers, if there are any.
+    pub fn sparse_shape(&self, sparsity: &Sparsity) -> Option<Attention> {
+        let mut shapes = self.attentions().map(|attention| attention.shape).enumerate();
+        shapes.find(|(layer, shape)| sparsity.applies_to(*layer, shape)).map(|(_, shape)| shape)
     }
 
     pub fn attentions(&self) -> impl Iterator<Item = &AttentionWeights> {
@@ -183,7 +195,7 @@ struct Layout<'a> {
     arena: &'a mut Arena,
     target: Target,
     precision: Precision,
-    transfers: Transfers,
+    transfers: &'a mut Transfers,
 }
 
 /// The tensors of one matrix, or of one expert's copy of it.

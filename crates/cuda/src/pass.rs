@@ -1,15 +1,16 @@
 //! The launches of a step, for a given size.
 
 use std::collections::HashMap;
+use std::mem::offset_of;
 
-use tokmill_program::Precision;
+use tokmill_program::drafts::Lookup;
+use tokmill_program::{Attention, Precision};
 
 use crate::abi::*;
-use crate::items::window;
 use crate::launch::{Launch, Target, Variant};
 use crate::memory::Ptr;
 use crate::model::{AttentionWeights, Branch, Matrix, Mlp, Model, Norm, Routing};
-use crate::scratch::{Scratch, attention_constants, padded_head};
+use crate::scratch::{Scratch, attention_constants, padded_head, tile_tokens};
 use crate::sparse::{SparseRoom, Summarize};
 use crate::tiling::{Product, Tiling};
 
@@ -26,10 +27,10 @@ pub fn bucket(rows: usize) -> usize {
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Size {
     pub tokens: usize,
-    /// Whether attention has items that resume a span, and spans to merge.
+    /// Whether attention has items that resume a span, and may have spans to merge.
     pub resumes: bool,
     pub merges: bool,
-    /// Whether any token is sparse.
+    /// Whether any token may be sparse.
     pub selects: bool,
     pub summarize: Summarize,
 }
@@ -76,16 +77,23 @@ impl Placed {
         Pass { placed: self, scratch, first_stamp, launches: Vec::new(), tilings: HashMap::new() }
     }
 
-    /// From the step's tokens to the end of the last block.
+    pub fn look_up(&self, Lookup { shortest, longest }: Lookup, spans: usize, guesses: Ptr<u32>) -> Launch {
+        let args = LookupArgs { step: self.scratch.step, shortest: shortest as u32, longest: longest as u32, guesses };
+        Launch::new(Variant::of("lookup.cu"), "look_up", spans, 1024, args)
+    }
+
+    /// From the step's spans to the end of the last block.
     pub fn forward(&self, size: Size) -> Vec<Launch> {
         let (model, scratch) = (&self.model, &self.scratch.packed(&self.model, size.tokens, 0));
         let mut pass = self.pass(scratch, 0);
+        pass.plan(size);
+        let live = scratch.step.counts.word(offset_of!(Counts, tokens));
         let args = EmbedArgs {
             stamp: pass.stamp(),
-            live: scratch.counts,
+            live,
             tokens: scratch.tokens,
-            history: scratch.rows.history,
-            context: scratch.rows.context as u32,
+            history: scratch.step.rows.history,
+            context: scratch.step.rows.context,
             table: model.table.values,
             width: model.padded_width() as u32,
             factor: model.embed_factor,
@@ -101,7 +109,7 @@ impl Placed {
         for (index, block) in model.blocks.iter().enumerate() {
             let (stream, norm) = pass.stream(index);
             let norm = Some((stream.squares, norm.eps));
-            let input = Input { x: stream.normed, norm, rows: size.tokens, live: scratch.counts, routing: None };
+            let input = Input { x: stream.normed, norm, rows: size.tokens, live, routing: None };
             let result = GemmArgs { stream: pass.stream(index + 1).0, factor: block.factor, ..GemmArgs::default() };
             match &block.branch {
                 Branch::Attention(weights) => {
@@ -113,7 +121,7 @@ impl Placed {
             }
         }
         if let Some(sparse) = self.sparse.as_ref().filter(|_| size.summarize == Summarize::AtTheEnd) {
-            pass.launches.push(sparse.summarize(None, size.tokens, pass.stamp()));
+            pass.launches.push(sparse.summarize(None, size.tokens, scratch, pass.stamp()));
         }
         assert!(pass.launches.len() <= self.tail_stamps());
         pass.launches
@@ -132,17 +140,17 @@ impl Placed {
             width: model.padded_width() as u32,
         };
         pass.launches.push(Launch::new(Variant::of("rows.cu"), "select", picks, 256, args));
-        let norm = Some((to.squares, norm.eps));
-        let input = Input { x: to.values, norm, rows: bucket(picks), live: scratch.counts.at(1), routing: None };
+        let (norm, live) = (Some((to.squares, norm.eps)), scratch.step.counts.word(offset_of!(Counts, picks)));
+        let input = Input { x: to.values, norm, rows: bucket(picks), live, routing: None };
         let (logits, logits_stride) = (scratch.sampler.logits, scratch.sampler.stride);
         let args = GemmArgs { logits, logits_stride, factor: model.logits_factor, ..GemmArgs::default() };
         pass.product("head", &model.head, input, STORE_F32, args);
         pass.launches
     }
 
-    pub fn sample(&self, picks: usize, picked: Ptr<Picked>) -> Vec<Launch> {
+    pub fn sample(&self, picks: usize, guesses: Ptr<u32>, picked: Ptr<Picked>) -> Vec<Launch> {
         let stamp = self.scratch.stamps.at(self.tail_stamps() + 2);
-        let args = SampleArgs { stamp, picked, ..self.scratch.sampler };
+        let args = SampleArgs { stamp, guesses, picked, ..self.scratch.sampler };
         let scan = Launch::new(Variant::of("sample.cu"), "scan", 0, SCAN_RUNS * 32, args);
         let pick =
             Launch::new(Variant::of("sample.cu"), "pick", picks, 1024, SampleArgs { stamp: stamp.at(1), ..args });
@@ -154,6 +162,33 @@ impl Pass<'_> {
     /// The stamp of the next launch.
     fn stamp(&self) -> Ptr<u64> {
         self.first_stamp.at(self.launches.len())
+    }
+
+    /// The kernels that work out, from the spans, what the others read.
+    fn plan(&mut self, size: Size) {
+        let (Placed { target, sparse, .. }, scratch @ &Scratch { step, .. }) = (self.placed, self.scratch);
+        let filled = sparse.as_ref().map_or(Ptr::default(), |room| room.filled);
+        let args =
+            PlaceArgs { stamp: self.stamp(), step, tokens: scratch.tokens, draws: scratch.sampler.draws, filled };
+        self.launches.push(Launch::new(Variant::of("plan.cu"), "place", size.tokens.div_ceil(256), 256, args));
+        if let Some(room) = sparse.as_ref().filter(|_| size.selects) {
+            self.launches.push(room.budget(scratch, self.stamp()));
+        }
+        for plan in scratch.plans.iter().filter(|plan| size.selects || !plan.sparse) {
+            let args = CutArgs {
+                stamp: self.stamp(),
+                step,
+                lists: plan.lists,
+                sparse: plan.sparse.into(),
+                window: window(&plan.shape),
+                tile_tokens: tile_tokens(&plan.shape),
+                kv_heads: plan.shape.kv_heads as u32,
+                multiprocessors: target.multiprocessors,
+                may_cut: size.merges.into(),
+                slots: scratch.slots as u32,
+            };
+            self.launches.push(Launch::new(Variant::of("items.cu"), "cut", 1, 1024, args));
+        }
     }
 
     /// The residual stream as the input of norm `index`: that of a block, or the last.
@@ -240,7 +275,7 @@ impl Pass<'_> {
         let threads = size.tokens * (shape.heads + shape.kv_heads) * head / 8;
         self.launches.push(Launch::new(variant("heads.cu"), "rotate", threads.div_ceil(256), 256, args));
         if let Some((room, index)) = sparse.filter(|_| size.summarize == Summarize::InEachLayer) {
-            self.launches.push(room.summarize(Some(index), size.tokens, self.stamp()));
+            self.launches.push(room.summarize(Some(index), size.tokens, scratch, self.stamp()));
         }
         if let Some((room, index)) = sparse.filter(|_| size.selects) {
             self.launches.extend(room.select(index, size.tokens, scratch, *target, self.stamp()));
@@ -249,11 +284,11 @@ impl Pass<'_> {
         for list in 0..=usize::from(size.resumes) {
             let args = AttentionArgs {
                 stamp: self.stamp(),
-                item_count: plan.counts.at(list),
-                items: plan.items[list],
-                members: plan.members,
-                page_tables: scratch.rows.pages,
-                table_stride: scratch.rows.table_stride as u32,
+                item_count: plan.lists.counts.word(offset_of!(ItemCounts, items)).at(list),
+                items: plan.lists.items[list],
+                members: plan.lists.members,
+                page_tables: scratch.step.rows.pages,
+                table_stride: scratch.step.rows.table_stride,
                 q: scratch.q,
                 kv,
                 heads,
@@ -271,7 +306,7 @@ impl Pass<'_> {
             self.launches.push(Launch { shared_bytes, ..launch });
         }
         if size.merges {
-            let args = MergeArgs { stamp: self.stamp(), merge_count: plan.counts.at(2), merges: plan.merges, heads };
+            let args = MergeArgs { stamp: self.stamp(), lists: plan.lists, heads };
             let blocks = (size.tokens * shape.heads * head / 4).div_ceil(256).min(2 * target.multiprocessors as usize);
             self.launches.push(Launch::new(variant("heads.cu"), "merge", blocks, 256, args));
         }
@@ -311,6 +346,11 @@ impl Pass<'_> {
         let args = CombineArgs { stamp: self.stamp(), live, queues, from, width, factor, stream };
         self.launches.push(Launch::new(variant, "combine", input.rows, 512, args));
     }
+}
+
+/// As the kernels take it: a key is seen if it is fewer than this many positions before the query.
+fn window(shape: &Attention) -> u32 {
+    shape.window.unwrap_or(usize::MAX).min(NO_WINDOW as usize) as u32
 }
 
 fn describe(matrix: &Matrix, input: Input, epilogue: u32) -> Product {

@@ -59,11 +59,11 @@ fn sizes(shape: Shape) -> String {
 }
 
 /// A reduction's operation, and the value that changes nothing.
-fn fold(op: Binary) -> &'static str {
+fn fold(op: Binary) -> (&'static str, &'static str) {
     match op {
-        Binary::Max => "Max(), -INFINITY",
-        Binary::Min => "Min(), INFINITY",
-        _ => "Sum(), 0.0f",
+        Binary::Max => ("Max()", "-INFINITY"),
+        Binary::Min => ("Min()", "INFINITY"),
+        _ => ("Sum()", "0.0f"),
     }
 }
 
@@ -109,8 +109,8 @@ impl Writer<'_> {
         for &x in order.iter().filter(|&&x| !self.shape(x).has(Axis::Page)) {
             text += &match graph.node(x) {
                 Node::Reduce { op, x: input, axis: Axis::Page } => {
-                    let ((lanes, body), sizes, fold) = (self.pass(&[input]), sizes(self.shape(x)), fold(op));
-                    let call = format!("step.template across_pages<{lanes}, {sizes}>({fold}");
+                    let ((lanes, body), sizes, (fold, neutral)) = (self.pass(&[input]), sizes(self.shape(x)), fold(op));
+                    let call = format!("step.template across_pages<{lanes}, {sizes}>({fold}, {neutral}");
                     format!("auto v{} = {call}, [&](auto page) {{\n{body}return v{};\n}});\n", x.0, input.0)
                 }
                 _ => self.line(x),
@@ -168,11 +168,11 @@ impl Writer<'_> {
             }
             Node::Select(condition, a, b) => format!("{} != 0 ? {} : {}", at(condition), at(a), at(b)),
             Node::Reduce { op, x, axis } => {
-                let (run, fold) = (self.shape(x).size(axis) / shape.size(axis), fold(op));
+                let (run, (fold, neutral)) = (self.shape(x).size(axis) / shape.size(axis), fold(op));
                 match axis {
                     Axis::Head => format!("FOLD({run}, {fold}, v{}.at(i, t, d))", x.0),
                     Axis::Token => format!("FOLD({run}, {fold}, v{}.at(h, t * {run} + i, d))", x.0),
-                    Axis::Dim => format!("across_channels<{run}>({fold}, v{}, h, t)", x.0),
+                    Axis::Dim => format!("across_channels<{run}>({fold}, {neutral}, v{}, h, t)", x.0),
                     Axis::Page => unreachable!("`rank` reduces over pages"),
                 }
             }

@@ -1,6 +1,6 @@
 //! The device memory that steps use, sized for the largest legal step.
 
-use tokmill_program::{Attention, MAX_BIASES, Options, PAGE_TOKENS, Precision};
+use tokmill_program::{Attention, Batching, Options, PAGE_TOKENS, Precision};
 
 use crate::abi::*;
 use crate::memory::{Arena, Ptr};
@@ -16,6 +16,11 @@ pub fn padded_head(shape: &Attention) -> usize {
     shape.head_dim.next_multiple_of(64)
 }
 
+/// The most tokens in a tile of attention's queries.
+pub fn tile_tokens(shape: &Attention) -> u32 {
+    (128 / (shape.heads / shape.kv_heads)) as u32
+}
+
 /// The bytes that one layer has in a page.
 pub fn page_bytes(shape: &Attention, precision: Precision) -> usize {
     2 * shape.kv_heads * PAGE_TOKENS * padded_head(shape) * if precision == Precision::Fp8 { 1 } else { 2 }
@@ -29,9 +34,8 @@ pub fn attention_constants(shape: &Attention, kv: Precision) -> Vec<(&'static st
 
 #[derive(Clone)]
 pub struct Scratch {
-    pub rows: RowTables,
-    /// The step's tokens, and its picks.
-    pub counts: Ptr<u32>,
+    pub step: StepPlan,
+    pub picks: usize,
     pub tokens: Ptr<Token>,
     /// One for each distinct shape of attention, and one more for the sparse layers.
     pub plans: Vec<PlanRoom>,
@@ -55,25 +59,11 @@ pub struct Scratch {
     pub sampler: SampleArgs,
 }
 
-/// What a running request owns, besides its part of the sampler's tables.
-#[derive(Clone, Copy)]
-pub struct RowTables {
-    pub history: Ptr<u32>,
-    pub context: usize,
-    /// A table for each row. After them, each sparse token of a step has one for each KV head.
-    pub pages: Ptr<u32>,
-    pub table_stride: usize,
-}
-
 #[derive(Clone)]
 pub struct PlanRoom {
     pub shape: Attention,
     pub sparse: bool,
-    /// The lengths of the two lists of items, and of `merges`.
-    pub counts: Ptr<u32>,
-    pub items: [Ptr<Item>; 2],
-    pub members: Ptr<Member>,
-    pub merges: Ptr<Merge>,
+    pub lists: ItemLists,
     /// Its padding is never written, and stays zero.
     pub attended: Planes,
 }
@@ -103,30 +93,22 @@ fn most(values: impl Iterator<Item = usize>) -> usize {
 
 impl Scratch {
     /// `tokens` is the largest bucket.
-    pub fn lay_out(model: &Model, options: &Options, tokens: usize, arena: &mut Arena) -> Self {
-        let (rows, width) = (options.batching.rows, model.padded_width());
-        let table_stride = options.context.div_ceil(PAGE_TOKENS);
-        let shapes: Vec<Attention> = model.attentions().map(|attention| attention.shape).collect();
-        let is_sparse = |(layer, shape): &(usize, &Attention)| options.sparsity.applies_to(*layer, shape);
-        let sparse_shape = shapes.iter().enumerate().find(is_sparse).map(|(_, shape)| *shape);
-        let tables = RowTables {
-            history: arena.take(rows * options.context),
-            context: options.context,
-            pages: arena.take(rows * (1 + sparse_shape.map_or(0, |shape| shape.kv_heads)) * table_stride),
-            table_stride,
-        };
+    pub fn lay_out(model: &Model, options: &Options, tokens: usize, tables: RowTables, arena: &mut Arena) -> Self {
+        let (Batching { rows, picks, .. }, width) = (options.batching, model.padded_width());
         let slots = MOST_SLOTS.min(tokens * options.context.div_ceil(SPAN_KEYS as usize));
         let mut plans: Vec<PlanRoom> = Vec::new();
-        for (shape, sparse) in shapes.iter().map(|shape| (*shape, false)).chain(sparse_shape.map(|shape| (shape, true)))
-        {
+        let sparse_shape = model.sparse_shape(&options.sparsity).map(|shape| (shape, true));
+        for (shape, sparse) in model.attentions().map(|attention| (attention.shape, false)).chain(sparse_shape) {
             if plans.iter().all(|plan| (plan.shape, plan.sparse) != (shape, sparse)) {
                 plans.push(PlanRoom {
                     shape,
                     sparse,
-                    counts: arena.take(3),
-                    items: [arena.take(tokens + slots), arena.take(rows)],
-                    members: arena.take(tokens),
-                    merges: arena.take(tokens),
+                    lists: ItemLists {
+                        counts: arena.take(1),
+                        items: [arena.take(tokens + slots), arena.take(rows)],
+                        members: arena.take(tokens),
+                        merges: arena.take(tokens),
+                    },
                     attended: arena.planes(tokens, 2 * shape.heads * shape.head_dim),
                 });
             }
@@ -150,10 +132,10 @@ impl Scratch {
         }
         let heads = |each: fn(usize) -> usize| most(plans.iter().map(|p| p.shape.heads * each(padded_head(&p.shape))));
         let normed = arena.planes(tokens, 2 * width);
-        let stamp_count = STAMPS_PER_BLOCK * (model.blocks.len() + 1);
+        let stamp_count = STAMPS_PER_BLOCK * (model.blocks.len() + 1) + plans.len();
         Self {
-            rows: tables,
-            counts: arena.take(2),
+            step: StepPlan { rows: tables, counts: arena.take(1), spans: arena.take(rows) },
+            picks,
             tokens: arena.take(tokens),
             slots,
             stamps: arena.take(stamp_count),
@@ -168,10 +150,15 @@ impl Scratch {
             gated: arena.planes(tokens, most(dense.iter().map(|mlp| mlp.gate_up.channels()))),
             quantized: (arena.planes(quantized.0, quantized.1), arena.take(quantized.0)),
             experts: expert_room(&mixtures, tokens, width, arena),
-            selected: Normed { values: arena.planes(rows, 2 * width), squares: arena.take(rows) },
+            selected: Normed { values: arena.planes(picks, 2 * width), squares: arena.take(picks) },
             sampler: sampler(model, options, tables, arena),
             plans,
         }
+    }
+
+    /// The most tokens in a tile of any layer.
+    pub fn tile_tokens(&self) -> u32 {
+        self.plans.iter().map(|plan| tile_tokens(&plan.shape)).min().unwrap_or(1)
     }
 
     /// The same memory, with the planes of a smaller step packed together: fewer pages to map, and fewer copies.
@@ -207,22 +194,18 @@ fn expert_room(mixtures: &[(&Routing, &Mlp)], tokens: usize, width: usize, arena
     }
 }
 
-fn sampler(model: &Model, options: &Options, tables: RowTables, arena: &mut Arena) -> SampleArgs {
-    let rows = options.batching.rows;
+fn sampler(model: &Model, options: &Options, rows: RowTables, arena: &mut Arena) -> SampleArgs {
+    let picks = options.batching.picks;
     let stride = model.head.channels().next_multiple_of((SCAN_RUNS * RUN_LOGITS) as usize);
     SampleArgs {
-        draws: arena.take(rows),
-        settings: arena.take(rows),
-        biases: arena.take(rows * MAX_BIASES),
-        suppress: arena.take(rows * MAX_BIASES),
-        masks: arena.take(rows * stride / 32),
-        history: tables.history,
-        context: tables.context as u32,
+        draws: arena.take(picks),
+        rows,
+        masks: arena.take(picks * stride / 32),
         vocab: options.vocab as u32,
         stride: stride as u32,
-        logits: arena.take(rows * stride),
-        scores: arena.take(rows * stride),
-        runs: arena.take(rows * stride / RUN_LOGITS as usize),
+        logits: arena.take(picks * stride),
+        scores: arena.take(picks * stride),
+        runs: arena.take(picks * stride / RUN_LOGITS as usize),
         ..SampleArgs::default()
     }
 }

@@ -2,9 +2,9 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::sparse::{Node, Policy};
-use tokmill_program::{Attention, Options, PAGE_TOKENS, Precision};
+use tokmill_program::{Attention, Batching, Options, PAGE_TOKENS, Precision};
 
-use crate::abi::{CHOOSE_THREADS, Kv, RUN_PAGES, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
+use crate::abi::{BudgetArgs, CHOOSE_THREADS, Kv, RUN_PAGES, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
 use crate::launch::{Launch, Target, Variant};
 use crate::memory::{Arena, Ptr};
 use crate::model::Model;
@@ -34,11 +34,9 @@ pub struct SparseRoom {
     pub table: Ptr<SparseLayer>,
     /// The bytes that one of them adds to a page.
     field_bytes: usize,
-    /// The step's sparse tokens, their runs of pages, and the pages that it fills.
-    pub counts: Ptr<u32>,
-    pub tokens: Ptr<SparseToken>,
+    /// The step's tokens that may be sparse, and the pages that it fills.
+    tokens: Ptr<SparseToken>,
     pub filled: Ptr<u32>,
-    rows: usize,
     measures: (Ptr<f32>, usize),
     /// For each layer, with how many states a page has.
     states: (Vec<Ptr<f32>>, usize),
@@ -64,12 +62,11 @@ pub fn check(options: &Options) -> Result<()> {
 impl SparseRoom {
     /// `None` if no layer is sparse. `tokens` is the largest bucket.
     pub fn lay_out(model: &Model, options: &Options, tokens: usize, arena: &mut Arena) -> Option<Self> {
-        let (policies, rows) = (&options.sparsity.policies, options.batching.rows);
-        let shapes = model.attentions().map(|attention| attention.shape).enumerate();
-        let (layers, shapes): (Vec<_>, Vec<_>) =
-            shapes.filter(|(layer, shape)| options.sparsity.applies_to(*layer, shape)).unzip();
-        let shape = *shapes.first()?;
-        let numbers = rows * shape.kv_heads * options.context.div_ceil(PAGE_TOKENS);
+        let (policies, Batching { rows, picks, .. }) = (&options.sparsity.policies, options.batching);
+        let (shape, layers) = (model.sparse_shape(&options.sparsity)?, model.attentions().enumerate());
+        let layers = layers.filter(|(layer, attention)| options.sparsity.applies_to(*layer, &attention.shape));
+        let layers: Vec<_> = layers.map(|(layer, _)| layer).collect();
+        let numbers = shape.kv_heads * options.context.div_ceil(PAGE_TOKENS);
         let measures = policies.iter().map(policies::measured_values).max()?;
         let states = policies.iter().map(|policy| policy.states.len()).max()?;
         Some(Self {
@@ -78,37 +75,29 @@ impl SparseRoom {
             placed: Vec::new(),
             table: arena.take(layers.len()),
             field_bytes: 2 * shape.kv_heads * policies::stored_values(policies),
-            counts: arena.take(3),
-            tokens: arena.take(rows),
+            tokens: arena.take(picks),
             filled: arena.take(tokens),
-            rows,
-            measures: (arena.take(numbers * measures), measures),
-            states: (layers.iter().map(|_| arena.take(numbers * states)).collect(), states),
+            measures: (arena.take(picks * numbers * measures), measures),
+            states: (layers.iter().map(|_| arena.take(rows * numbers * states)).collect(), states),
             layers,
         })
-    }
-
-    /// What the fields of all layers add to a page.
-    pub fn page_bytes(&self) -> usize {
-        self.layers.len() * self.field_bytes
     }
 
     pub fn kv_heads(&self) -> usize {
         self.shape.kv_heads
     }
 
-    /// `kv` has every attention layer, and `fields` is the start of room for `pages` pages.
-    pub fn place(&mut self, kv: &[Kv], fields: Ptr<u8>, pages: usize) {
-        let place =
-            |(index, &layer)| SparseLayer { kv: kv[layer], fields: fields.at(index * pages * self.field_bytes) };
-        self.placed = self.layers.iter().enumerate().map(place).collect();
+    /// `kv` has every attention layer.
+    pub fn place(&mut self, kv: &[Kv], pages: usize, pool: &mut Arena) {
+        let place = |&layer: &usize| SparseLayer { kv: kv[layer], fields: pool.take(pages * self.field_bytes) };
+        self.placed = self.layers.iter().map(place).collect();
     }
 
     /// For one of the sparse layers or for all, in a step of up to `tokens`.
-    pub fn summarize(&self, index: Option<usize>, tokens: usize, stamp: Ptr<u64>) -> Launch {
+    pub fn summarize(&self, index: Option<usize>, tokens: usize, scratch: &Scratch, stamp: Ptr<u64>) -> Launch {
         let args = SummarizeArgs {
             stamp,
-            count: self.counts.at(2),
+            counts: scratch.step.counts,
             pages: self.filled,
             layers: self.table.at(index.unwrap_or(0)),
         };
@@ -116,6 +105,11 @@ impl SparseRoom {
         let blocks = (tokens.div_ceil(PAGE_TOKENS / 2) * self.shape.kv_heads).div_ceil(8);
         let launch = Launch::new(self.variant.clone(), "summarize", blocks, 128, args);
         Launch { grid: [blocks as u32, index.map_or(self.layers.len() as u32, |_| 1)], ..launch }
+    }
+
+    pub fn budget(&self, scratch: &Scratch, stamp: Ptr<u64>) -> Launch {
+        let args = BudgetArgs { stamp, step: scratch.step, tokens: self.tokens, kv_heads: self.shape.kv_heads as u32 };
+        Launch::new(Variant::of("plan.cu"), "budget", 1, 1024, args)
     }
 
     /// The kernels that choose the pages of a sparse layer's tokens.
@@ -129,10 +123,10 @@ impl SparseRoom {
     ) -> [Launch; 2] {
         let args = SparseArgs {
             stamp,
-            counts: self.counts,
+            counts: scratch.step.counts,
             tokens: self.tokens,
-            page_tables: scratch.rows.pages,
-            table_stride: scratch.rows.table_stride as u32,
+            page_tables: scratch.step.rows.pages,
+            table_stride: scratch.step.rows.table_stride,
             q: scratch.q,
             scale_log2: self.shape.scale * std::f32::consts::LOG2_E,
             layer: self.placed[index],
@@ -142,12 +136,12 @@ impl SparseRoom {
             states: self.states.0[index],
             state_count: self.states.1 as u32,
         };
-        let (processors, units) = (target.multiprocessors as usize, tokens.min(self.rows) * self.shape.kv_heads);
+        let (processors, units) = (target.multiprocessors as usize, tokens.min(scratch.picks) * self.shape.kv_heads);
         // More blocks than fit at once, so that they spread evenly around whatever else is on the card.
-        let blocks = (units * scratch.rows.table_stride.div_ceil(4 * RUN_PAGES as usize)).min(8 * processors);
+        let blocks = (units * args.table_stride.div_ceil(4 * RUN_PAGES) as usize).min(8 * processors);
         let measure = Launch::new(self.variant.clone(), "measure", blocks, 128, args);
         let args = SparseArgs { stamp: stamp.at(1), ..args };
         let choose = Launch::new(self.variant.clone(), "choose", units.min(processors), CHOOSE_THREADS, args);
-        [measure, Launch { shared_bytes: 4 * scratch.rows.table_stride as u32, ..choose }]
+        [measure, Launch { shared_bytes: 4 * scratch.step.rows.table_stride, ..choose }]
     }
 }

@@ -7,10 +7,10 @@ use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokmill_engine::{Config, Engine, Request};
+use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
 use tokmill_program::{
-    Device, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, Unavailable,
+    Device, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable,
 };
 
 const OUTPUT: usize = 1000;
@@ -45,13 +45,17 @@ impl Runner for Idle {
         Ok(self.steps.send((step.spans.len(), Instant::now()))?)
     }
 
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        anyhow::bail!("there is no drafter")
+    }
+
     fn sample(&mut self, _: Vec<Mask>) -> Result<()> {
         Ok(())
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
         let pick = Pick { token: 97, logprobs: None, corrupted: false };
-        Ok(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], kernels: Vec::new() })
+        Ok(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() })
     }
 }
 
@@ -61,7 +65,9 @@ async fn main() -> Result<()> {
     Tiny { context: 1 << 16, ..Tiny::default() }.write(folder.path())?;
     for (rows, prompt) in [(1, 128), (64, 128), (64, 32_000), (512, 128)] {
         let (steps, began) = channel();
-        let config = Config { max_num_seqs: Some(rows), max_num_batched_tokens: Some(8192), ..Config::default() };
+        let speculative = SpeculativeConfig { num_speculative_tokens: Some(0), ..SpeculativeConfig::default() };
+        let config =
+            Config { speculative, max_num_seqs: Some(rows), max_num_batched_tokens: Some(8192), ..Config::default() };
         let engine = Engine::start(folder.path(), &Idle { steps, picks: VecDeque::new() }, &config)?;
         let mut readers = Vec::new();
         for _ in 0..rows.div_ceil(64) {

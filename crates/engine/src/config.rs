@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tokmill_models::Model;
 use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, TokenId};
+use tokmill_text::Tokenizer;
 
-use crate::{SamplingDefaults, SparseConfig};
+use crate::{SamplingDefaults, SparseConfig, SpeculativeConfig};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
@@ -35,6 +36,7 @@ pub struct Config {
     pub weights: Precision,
     pub kv: Precision,
     pub sparse: SparseConfig,
+    pub speculative: SpeculativeConfig,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
     /// How many requests may be open beyond `max_num_seqs`.
@@ -61,6 +63,7 @@ impl Default for Config {
             weights: Precision::Auto,
             kv: Precision::Auto,
             sparse: SparseConfig::default(),
+            speculative: SpeculativeConfig::default(),
             processed_logprobs: false,
             max_waiting: 8192,
             max_unread_bytes: 64 << 20,
@@ -88,8 +91,8 @@ pub struct Info {
 
 impl Config {
     /// Checks the settings, and fills the unset ones from the model and the device's `batching`.
-    pub(crate) fn options(&self, model: &Model, vocab: usize, batching: Batching) -> Result<Options> {
-        let context = model.context;
+    pub(crate) fn options(&self, model: &Model, tokenizer: &Tokenizer, batching: Batching) -> Result<Options> {
+        let (context, vocab) = (model.context, tokenizer.vocab_size().min(model.vocab));
         // Far above any real setting, and low enough that no platform's sizes overflow.
         for (flag, value, most) in [
             ("--max-model-len", self.max_model_len, usize::MAX),
@@ -118,7 +121,7 @@ impl Config {
             "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
         );
         Ok(Options {
-            batching: Batching { rows, step_tokens },
+            batching: Batching { rows, picks: batching.picks.clamp(rows, step_tokens), step_tokens },
             context: wanted,
             vocab,
             pages,
@@ -126,6 +129,7 @@ impl Config {
             weights,
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
+            drafter: self.speculative.drafter(tokenizer, vocab)?,
         })
     }
 

@@ -54,9 +54,10 @@ impl Engine {
         });
         let tokenizer = Arc::new(tokenizer?);
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
-        let vocab = tokenizer.vocab_size().min(model.vocab);
-        let options = config.options(&model, vocab, platform.batching(&device, &model.program))?;
-        let runner = platform.compile(&model.program, &options)?;
+        let options = config.options(&model, &tokenizer, platform.batching(&device, &model.program))?;
+        let (runner, vocab) = (platform.compile(&model.program, &options)?, options.vocab);
+        let speculation =
+            options.drafter.as_ref().map(|it| config.speculative.speculation(it, &model.program, &device));
 
         let mut eos = model.eos;
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
@@ -77,7 +78,7 @@ impl Engine {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let guides = Guides { by_choice: Default::default(), threads: pool("mask", (cores * 3 / 4).clamp(1, 16))? };
         let shared = Arc::new(Shared::default());
-        let ledger = Ledger::new(Scheduler::new(options.batching, info.pages), guides, shared.clone());
+        let ledger = Ledger::new(Scheduler::new(options.batching, info.pages, speculation), guides, shared.clone());
         let (commands, inbox) = mpsc::channel();
         let worker = spawn(Worker { runner, ledger, shared: shared.clone(), trace: None }, inbox, config)?;
         Ok(Self(Arc::new(Inner {

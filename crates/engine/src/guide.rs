@@ -32,8 +32,8 @@ pub(crate) struct Guide {
     drawn: Vec<TokenId>,
     /// How many of them the matcher has seen.
     matched: usize,
-    /// The latest mask had nothing but tokens that end the choice.
-    ending: bool,
+    /// Set if the latest masks end with one that has nothing but tokens that end the choice: how many it then has.
+    ends_at: Option<usize>,
 }
 
 impl Guide {
@@ -57,7 +57,26 @@ impl Guide {
             stops: request.stops_and(&info.eos),
             ignored_eos: if request.ignore_eos { info.eos.clone() } else { Vec::new() },
         };
-        Ok(Self { rules: Arc::new(rules), matcher: None, drawn: Vec::new(), matched: 0, ending: false })
+        Ok(Self { rules: Arc::new(rules), matcher: None, drawn: Vec::new(), matched: 0, ends_at: None })
+    }
+
+    /// The mask of the next token, and of the one after each draft, for as long as the drafts are allowed.
+    fn masks(&mut self, drafts: &[TokenId]) -> Result<Vec<Vec<u32>>, Error> {
+        self.ends_at = None;
+        let (mut masks, mut ahead) = (vec![self.mask()?], None);
+        for &draft in drafts {
+            let allowed = masks[masks.len() - 1][draft as usize / 32] >> (draft % 32) & 1 == 1;
+            if !allowed || self.ends_at.is_some() {
+                break;
+            }
+            // A copy, so that a draft that is not accepted leaves no trace, not even on the grammar's work limit.
+            let ahead: &mut Self = ahead.get_or_insert_with(|| self.clone());
+            ahead.drawn.push(draft);
+            let Ok(mask) = ahead.mask() else { break };
+            masks.push(mask);
+            self.ends_at = ahead.ends_at;
+        }
+        Ok(masks)
     }
 
     fn mask(&mut self) -> Result<Vec<u32>, Error> {
@@ -85,8 +104,8 @@ impl Guide {
         };
         let mut rest = mask.clone();
         clear(&mut rest, held_back.iter().copied());
-        self.ending = is_empty(&rest);
-        Ok(if self.ending { mask } else { rest })
+        self.ends_at = is_empty(&rest).then_some(self.drawn.len() + 1);
+        Ok(if self.ends_at.is_some() { mask } else { rest })
     }
 
     fn grammar_mask(&mut self) -> anyhow::Result<Option<Vec<u32>>> {
@@ -119,6 +138,14 @@ fn is_empty(mask: &[u32]) -> bool {
     mask.iter().all(|&word| word == 0)
 }
 
+/// A span that draws under a guide.
+pub(crate) struct Guided {
+    pub owner: SequenceId,
+    pub row: Row,
+    /// Its index in the step.
+    pub span: usize,
+}
+
 /// The guides of all choices that have one.
 pub(crate) struct Guides {
     pub by_choice: BTreeMap<SequenceId, Guide>,
@@ -130,16 +157,19 @@ impl Guides {
     pub fn push(&mut self, id: SequenceId, token: TokenId) -> bool {
         self.by_choice.get_mut(&id).is_some_and(|guide| {
             guide.drawn.push(token);
-            guide.ending
+            guide.ends_at == Some(guide.drawn.len())
         })
     }
 
-    /// The masks of those `rows` that still have a guide.
-    pub fn masks(&mut self, rows: &[(SequenceId, Row)]) -> Vec<(SequenceId, Result<Mask, Error>)> {
+    /// The masks of those spans that still have a guide. `drafts` has those of each span of the step, or is empty.
+    pub fn masks(&mut self, spans: &[Guided], drafts: &[Vec<TokenId>]) -> Vec<(SequenceId, Result<Mask, Error>)> {
         let mut due: Vec<_> =
-            rows.iter().filter_map(|&(id, row)| Some((id, row, self.by_choice.remove(&id)?))).collect();
-        let mask = |(id, row, guide): &mut (SequenceId, Row, Guide)| {
-            (*id, guide.mask().map(|allowed| Mask { row: *row, allowed }))
+            spans.iter().filter_map(|span| Some((span, self.by_choice.remove(&span.owner)?))).collect();
+        let mask = |(Guided { owner, row, span }, guide): &mut (&Guided, Guide)| {
+            (
+                *owner,
+                guide.masks(drafts.get(*span).map_or(&[], Vec::as_slice)).map(|allowed| Mask { row: *row, allowed }),
+            )
         };
         let masks = match &mut due[..] {
             // A lone mask is not worth waking a thread for.
@@ -148,7 +178,7 @@ impl Guides {
             many => self.threads.install(|| many.par_iter_mut().with_max_len(1).map(mask).collect()),
         };
         self.by_choice
-            .extend(due.into_iter().filter(|(.., guide)| !guide.is_spent()).map(|(id, _, guide)| (id, guide)));
+            .extend(due.into_iter().filter(|(.., guide)| !guide.is_spent()).map(|(span, guide)| (span.owner, guide)));
         masks
     }
 }

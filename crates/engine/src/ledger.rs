@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use tokmill_program::{Logprobs, Mask, Pick, Row};
+use tokmill_program::{Logprobs, Mask, Pick, TokenId};
 use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
 
-use crate::guide::{Guide, Guides};
+use crate::guide::{Guide, Guided, Guides};
 use crate::mailbox::{Mailbox, Message, Token};
 use crate::shared::{Shared, Ticket};
 use crate::{Error, Stats, lock};
@@ -95,17 +95,17 @@ impl Ledger {
         }
     }
 
-    /// The rows of a plan that draw a token under a guide.
-    pub fn guided_rows(&self, plan: &Plan) -> Vec<(SequenceId, Row)> {
-        let spans = plan.owners.iter().zip(&plan.step.spans);
-        let guided = spans.filter(|(id, span)| span.picks > 0 && self.guides.by_choice.contains_key(id));
-        let drawing = guided.filter(|(id, span)| span.end() >= self.entries[&id.request].request.prompt_len);
-        drawing.map(|(&id, span)| (id, span.row)).collect()
+    /// The spans of a plan that draw a token under a guide.
+    pub fn guided(&self, plan: &Plan) -> Vec<Guided> {
+        let spans = plan.owners.iter().zip(&plan.step.spans).enumerate();
+        let guided = spans.filter(|(_, (id, span))| span.picks > 0 && self.guides.by_choice.contains_key(id));
+        let drawing = guided.filter(|(_, (id, span))| span.end() >= self.entries[&id.request].request.prompt_len);
+        drawing.map(|(index, (&owner, span))| Guided { owner, row: span.row, span: index }).collect()
     }
 
-    /// The masks of `rows`, whose earlier tokens must all have been published. A request that has none fails.
-    pub fn masks(&mut self, rows: &[(SequenceId, Row)]) -> Vec<Mask> {
-        let masks = self.guides.masks(rows).into_iter();
+    /// The masks of `spans`, whose earlier tokens must all have been published. A request that has none fails.
+    pub fn masks(&mut self, spans: &[Guided], drafts: &[Vec<TokenId>]) -> Vec<Mask> {
+        let masks = self.guides.masks(spans, drafts).into_iter();
         masks.filter_map(|(id, mask)| mask.map_err(|error| self.fail(id.request, error)).ok()).collect()
     }
 
@@ -149,6 +149,11 @@ impl Ledger {
                 }
             }
             Event::Preempted => stats.preemptions += 1,
+            Event::Verified { drafted, accepted } => {
+                stats.drafts += 1;
+                stats.draft_tokens += drafted as u64;
+                stats.accepted_tokens += accepted as u64;
+            }
             Event::Scored(pick) => {
                 scores.extend(pick.logprobs);
                 if scores.len() + 1 == request.prompt_len {

@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tokio::sync::oneshot;
-use tokmill_program::{Row, Runner};
-use tokmill_scheduler::{Plan, SequenceId};
+use tokmill_program::Runner;
+use tokmill_scheduler::Plan;
 
+use crate::guide::Guided;
 use crate::ledger::{Ledger, Submission};
 use crate::shared::Shared;
 use crate::trace::StepSize;
@@ -52,14 +53,15 @@ impl Worker {
             let plan = self.ledger.scheduler.plan();
             self.lap("plan", None);
             let earlier = std::mem::replace(&mut in_flight, plan.is_some());
-            let guided = plan.map(|plan| self.launch(plan)).transpose()?.unwrap_or_default();
+            let (guided, has_drafts) = plan.map(|plan| self.launch(plan)).transpose()?.unwrap_or_default();
             self.ledger.publish();
             if earlier {
                 self.digest()?;
             }
             // A mask depends on the token before it, which is known only now. The forward pass is running meanwhile.
             if !guided.is_empty() {
-                let masks = self.ledger.masks(&guided);
+                let drafts = if has_drafts { self.runner.drafts()? } else { Vec::new() };
+                let masks = self.ledger.masks(&guided, &drafts);
                 self.lap("masks", None);
                 self.runner.sample(masks)?;
                 self.lap("sample", None);
@@ -93,23 +95,26 @@ impl Worker {
         Ok(())
     }
 
-    /// Starts a step. Returns the rows that need masks; if there are any, its sampling is still to be started.
-    fn launch(&mut self, plan: Plan) -> Result<Vec<(SequenceId, Row)>> {
-        let (guided, size) = (self.ledger.guided_rows(&plan), StepSize::of(&plan.step));
+    /// Starts a step. Returns the spans that need masks, and whether they have drafts. If there are any, its sampling is
+    /// still to be started.
+    fn launch(&mut self, mut plan: Plan) -> Result<(Vec<Guided>, bool)> {
+        let (guided, size) = (self.ledger.guided(&plan), StepSize::of(&plan.step));
+        let has_drafts = guided.iter().any(|guided| plan.step.spans[guided.span].drafts() > 0);
+        plan.step.shows_drafts = has_drafts;
         self.runner.forward(plan.step)?;
         self.lap("forward", Some(size));
         if guided.is_empty() {
             self.runner.sample(Vec::new())?;
             self.lap("sample", None);
         }
-        Ok(guided)
+        Ok((guided, has_drafts))
     }
 
     /// Waits for the oldest step in flight, and hands out its tokens.
     fn digest(&mut self) -> Result<()> {
         let output = self.runner.wait()?;
         self.lap("wait", None);
-        self.ledger.scheduler.complete(output.picks);
+        self.ledger.scheduler.complete(output.picks, output.verdicts);
         self.ledger.publish();
         if let Some(trace) = &mut self.trace {
             trace.kernels(output.kernels);

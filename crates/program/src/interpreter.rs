@@ -8,8 +8,8 @@ use half::bf16;
 
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Device, Expert, Mask, Op, Options, PAGE_TOKENS, PageId, Platform, Program, Rope, Row, Rows,
-    Runner, Span, Step, StepOutput, Unavailable, Value, Weight,
+    Attention, Batching, Compute, Device, Expert, Host, Mask, Op, Options, PAGE_TOKENS, PageId, Pick, Platform,
+    Program, Role, Rope, Row, Rows, Runner, Span, Step, StepOutput, TokenId, Unavailable, Value, Weight,
 };
 
 /// One vector for each token.
@@ -26,65 +26,55 @@ impl Platform for Interpreter {
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
-        let batching = Batching { rows: 16, step_tokens: 256 };
-        Ok(Device { description: "f32 interpreter".into(), total_memory: 0, free_memory: 0, batching })
+        let (description, batching) = ("f32 interpreter".into(), Batching { rows: 16, picks: 16, step_tokens: 256 });
+        Ok(Device { description, total_memory: 0, free_memory: 0, batching, break_even: 64.0 })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        Ok(Box::new(Machine {
+        let machine = |(program, options): (&Program, Options)| Machine {
             program: program.clone(),
             vocab: options.vocab,
-            pages: options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS)),
-            rows: Rows::new(options.batching.rows),
             kv: HashMap::new(),
-            sparsity: options.sparsity.clone(),
+            sparsity: options.sparsity,
             selector: Selector::default(),
-            spans: Vec::new(),
             logits: Vec::new(),
+        };
+        Ok(Box::new(Interpreting {
+            pages: options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS)),
+            host: Host::new(options.batching.rows, options.drafter.as_ref()),
+            machines: options.programs(program).into_iter().map(machine).collect(),
+            drafts: Vec::new(),
             done: VecDeque::new(),
         }))
     }
 }
 
-struct Machine {
-    program: Program,
-    vocab: usize,
+struct Interpreting {
     pages: usize,
-    rows: Rows,
-    /// The key and value of each attention op and slot.
-    kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
-    sparsity: Sparsity,
-    selector: Selector,
-    spans: Vec<Span>,
-    logits: Matrix,
+    host: Host,
+    machines: Vec<Machine>,
+    drafts: Vec<Vec<TokenId>>,
     done: VecDeque<StepOutput>,
 }
 
-impl Runner for Machine {
+impl Runner for Interpreting {
     fn pages(&self) -> usize {
         self.pages
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {
-        self.selector.begin(&step);
-        self.spans = self.rows.begin(step);
-        let places: Vec<_> = self.spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect();
-        let mut values = Vec::new();
-        for index in 0..self.program.ops().len() {
-            values.push(self.evaluate(index, &values, &places));
-        }
-        self.logits = values.pop().context("the program is empty")?;
+        self.machines[Role::Target as usize].selector.begin(&step);
+        self.drafts = self.host.draft(step, &mut self.machines);
+        self.host.forward(&mut self.machines);
         Ok(())
     }
 
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        Ok(std::mem::take(&mut self.drafts))
+    }
+
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
-        let mut picks: Vec<_> = Rows::picks(&self.spans)
-            .zip(&self.logits)
-            .map(|((row, position), logits)| self.rows.pick(row, position, &logits[..self.vocab], &masks))
-            .collect();
-        self.selector.report(&self.spans, &mut picks);
-        self.rows.finish(&self.spans, &picks);
-        self.done.push_back(StepOutput { picks, kernels: Vec::new() });
+        self.done.push_back(self.host.sample(&masks, &mut self.machines));
         Ok(())
     }
 
@@ -93,20 +83,57 @@ impl Runner for Machine {
     }
 }
 
+struct Machine {
+    program: Program,
+    vocab: usize,
+    /// The key and value of each attention op and slot.
+    kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
+    sparsity: Sparsity,
+    selector: Selector,
+    logits: Matrix,
+}
+
+impl Compute for Vec<Machine> {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+        let (machine, mut values) = (&mut self[role as usize], Vec::new());
+        let places: Vec<_> = spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect();
+        for index in 0..machine.program.ops().len() {
+            values.push(machine.evaluate(index, &values, Batch { rows, spans, places: &places }));
+        }
+        machine.logits = values.pop().expect("a program has ops");
+    }
+
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
+        let Machine { logits, vocab, selector, .. } = &mut self[role as usize];
+        let pick = |((row, position), logits): (_, &Vec<f32>)| rows.pick(row, position, &logits[..*vocab], masks);
+        let mut picks: Vec<_> = Rows::picks(spans).zip(&*logits).map(pick).collect();
+        selector.report(spans, &mut picks);
+        picks
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Batch<'a> {
+    rows: &'a Rows,
+    spans: &'a [Span],
+    /// The row and position of each token.
+    places: &'a [(Row, usize)],
+}
+
 impl Machine {
-    /// `places` holds the row and position of each token of the step.
-    fn evaluate(&mut self, index: usize, values: &[Matrix], places: &[(Row, usize)]) -> Matrix {
+    fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
+        let Batch { rows, spans, places } = batch;
         let of = |value: &Value| values[value.0].iter();
         match &self.program.ops()[index] {
-            Op::Embed { table } => places.iter().map(|&(row, at)| table.row(self.rows[row].tokens[at] as _)).collect(),
+            Op::Embed { table } => places.iter().map(|&(row, at)| table.row(rows[row].tokens[at] as _)).collect(),
             Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, &gain.row(0), *eps)).collect(),
             Op::Linear { x, weight, bias } => linear(&values[x.0], weight, bias.as_ref()),
             Op::Rope { x, rope } => of(x).zip(places).map(|(x, place)| rotate(x, rope, place.1)).collect(),
             Op::Attention { q, k, v, shape } => {
                 for ((k, v), &(row, at)) in of(k).zip(of(v)).zip(places) {
-                    self.kv.insert((index, self.rows[row].slot(at)), [k.clone(), v.clone()]);
+                    self.kv.insert((index, rows[row].slot(at)), [k.clone(), v.clone()]);
                 }
-                self.attend(index, *shape, &values[q.0], places)
+                self.attend(index, *shape, &values[q.0], batch)
             }
             Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
             Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
@@ -114,28 +141,28 @@ impl Machine {
             Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
             Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
             Op::Select { x } => {
-                let picked = self.spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
+                let picked = spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
                 of(x).zip(picked).filter(|(_, picked)| *picked).map(|(x, _)| x.clone()).collect()
             }
         }
     }
 
-    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, places: &[(Row, usize)]) -> Matrix {
+    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, Batch { rows, spans, places }: Batch) -> Matrix {
         let layer = self.program.ops()[..op].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
         let store = Layer { kv: &self.kv, op, dim: shape.head_dim, sparsity: &self.sparsity };
         let mut tasks = Vec::new();
         if self.sparsity.applies_to(layer, &shape) {
-            tasks = self.selector.tasks(layer, shape.kv_heads, &self.rows, &self.spans);
+            tasks = self.selector.tasks(layer, shape.kv_heads, rows, spans);
         }
-        tasks.iter_mut().for_each(|task| task.run(&self.sparsity, &shape, &self.rows, &store, |token| &q[token]));
-        let selections = self.selector.finish(layer, &self.rows, tasks);
+        tasks.iter_mut().for_each(|task| task.run(&self.sparsity, &shape, rows, &store, |token| &q[token]));
+        let selections = self.selector.finish(layer, rows, tasks);
 
         let mut out = vec![Vec::new(); q.len()];
         for (token, &(row, position)) in places.iter().enumerate() {
             for (kv_head, group) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
                 let (pages, position) = match selections.get(&(token, kv_head)) {
                     Some(kept) => (kept, position_among(kept.len(), position)),
-                    None => (&self.rows[row].pages, position),
+                    None => (&rows[row].pages, position),
                 };
                 let first = shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
                 let at = |at: usize| &self.kv[&(op, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))];

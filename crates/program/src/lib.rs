@@ -3,6 +3,9 @@
 //! A model family emits a [`Program`]: a flat list of coarse [`Op`]s. A [`Platform`] compiles it into a [`Runner`],
 //! which executes [`Step`]s. The [`Interpreter`] is the platform that every other one is tested against.
 
+mod cost;
+pub mod drafts;
+mod host;
 mod interpreter;
 mod op;
 mod platform;
@@ -12,6 +15,8 @@ pub mod sparse;
 mod step;
 mod weight;
 
+pub use cost::Cost;
+pub use host::{Compute, Host, Role};
 pub use interpreter::Interpreter;
 pub use op::{Attention, Expert, Op, Program, Rope, Value};
 pub use platform::{Batching, Device, Options, Platform, Precision, Runner, Unavailable};

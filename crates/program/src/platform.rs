@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
+use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Mask, Program, Step, StepOutput};
+use crate::{Mask, Program, Step, StepOutput, TokenId};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -29,6 +30,8 @@ pub struct Device {
     pub free_memory: u64,
     /// What suits this device, before the model is known.
     pub batching: Batching,
+    /// The tokens in a step whose arithmetic takes about as long as reading its weights.
+    pub break_even: f32,
 }
 
 #[derive(Clone, Debug)]
@@ -42,8 +45,10 @@ pub struct Unavailable {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Batching {
-    /// Requests that run at once. It also bounds the picks of one step.
+    /// Requests that run at once.
     pub rows: usize,
+    /// Picks in one step, and also sparse positions. Each needs a good deal of scratch.
+    pub picks: usize,
     /// Tokens in one step, over all spans.
     pub step_tokens: usize,
 }
@@ -70,6 +75,17 @@ pub struct Options {
     pub weights: Precision,
     pub kv: Precision,
     pub sparsity: Sparsity,
+    pub drafter: Option<Drafter>,
+}
+
+impl Options {
+    /// The target and any draft model, in the order of [`crate::Role`], each with its own options.
+    pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
+        let own = |sparsity, weights| Self { sparsity, weights, drafter: None, ..self.clone() };
+        let draft = self.drafter.as_ref().and_then(Drafter::model);
+        let draft = draft.map(|program| (program, own(Sparsity::default(), Precision::Auto)));
+        [(target, own(self.sparsity.clone(), self.weights))].into_iter().chain(draft).collect()
+    }
 }
 
 /// A compiled program with its rows and KV pool. Each step is `forward`, then `sample`, then `wait`. Two steps may be
@@ -80,6 +96,9 @@ pub trait Runner: Send {
 
     /// Starts a step's forward pass, without waiting for the device.
     fn forward(&mut self, step: Step) -> Result<()>;
+
+    /// Each span's draft tokens. It is called after a step with [`Step::shows_drafts`], and waits for its drafter alone.
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>>;
 
     /// Starts the sampling of the step last given to `forward`, without waiting for the device.
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()>;

@@ -2,17 +2,23 @@
 
 use std::ops::Index;
 
-use crate::{Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
+use crate::{Admission, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
 
 #[derive(Clone, Debug, Default)]
 pub struct RowState {
     pub tokens: Vec<TokenId>,
+    /// How many of the last tokens are drafts.
+    pub drafts: usize,
     pub prompt_len: usize,
     pub pages: Vec<PageId>,
     pub sampling: Sampling,
 }
 
 impl RowState {
+    pub fn known(&self) -> usize {
+        self.tokens.len() - self.drafts
+    }
+
     /// The page that holds a position, and the position's place in it.
     pub fn slot(&self, position: usize) -> (PageId, usize) {
         (self.pages[position / PAGE_TOKENS], position % PAGE_TOKENS)
@@ -32,18 +38,25 @@ impl Rows {
         Self(vec![RowState::default(); count])
     }
 
-    /// Applies a step's admissions and new pages, and returns its spans.
-    pub fn begin(&mut self, step: Step) -> Vec<Span> {
-        for new in step.admissions {
-            self.0[new.row.0 as usize] =
-                RowState { tokens: new.tokens, prompt_len: new.prompt_len, pages: Vec::new(), sampling: new.sampling };
+    /// Applies a step's admissions and new pages, and returns its spans at their true positions.
+    pub(crate) fn begin(&mut self, mut step: Step) -> Vec<Span> {
+        for Admission { row, tokens, prompt_len, sampling } in step.admissions {
+            self.0[row.0 as usize] = RowState { tokens, prompt_len, sampling, ..RowState::default() };
         }
-        for span in &step.spans {
+        for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];
             row.pages.extend(&span.new_pages);
-            assert!(span.end() <= row.tokens.len().min(row.pages.len() * PAGE_TOKENS), "{span:?} outruns its row");
+            span.start = span.start.min(row.tokens.len() - 1);
+            let room = (row.tokens.len() + span.drafts()).min(row.pages.len() * PAGE_TOKENS);
+            assert!(span.end() <= room, "{span:?} outruns its row");
         }
         step.spans
+    }
+
+    pub(crate) fn push_draft(&mut self, row: Row, token: TokenId) {
+        let row = &mut self.0[row.0 as usize];
+        row.tokens.push(token);
+        row.drafts += 1;
     }
 
     /// The row of each pick of a step, and the position of the token that it picks.
@@ -53,18 +66,18 @@ impl Rows {
 
     /// Scores or draws the token at `position`, given the logits of the position before it.
     pub fn pick(&self, row: Row, position: usize, logits: &[f32], masks: &[Mask]) -> Pick {
-        let allowed = masks.iter().find(|mask| mask.row == row).map(|mask| mask.allowed.as_slice());
-        sampler::pick(logits, &self[row], position, allowed)
+        let (masks, state) = (masks.iter().find(|mask| mask.row == row), &self[row]);
+        let allowed = masks.and_then(|masks| masks.allowed.get(position.checked_sub(state.known())?));
+        sampler::pick(logits, state, position, allowed.map(Vec::as_slice))
     }
 
-    /// Appends a step's drawn tokens to their rows.
-    pub fn finish(&mut self, spans: &[Span], picks: &[Pick]) {
-        for ((row, position), pick) in Self::picks(spans).zip(picks) {
-            let tokens = &mut self.0[row.0 as usize].tokens;
-            if position == tokens.len() {
-                tokens.push(pick.token);
-            }
-        }
+    /// Replaces a row's drafts with the tokens that its span drew.
+    pub(crate) fn finish(&mut self, span: &Span, picks: &[Pick]) {
+        let row = &mut self.0[span.row.0 as usize];
+        let given = row.known().saturating_sub(span.end() + 1 - span.picks);
+        row.tokens.truncate(row.known());
+        row.drafts = 0;
+        row.tokens.extend(picks.iter().skip(given).map(|pick| pick.token));
     }
 }
 

@@ -13,10 +13,10 @@ pub const GREEDY_BELOW: f32 = 1e-5;
 
 const RULED_OUT: f32 = f32::NEG_INFINITY;
 
-/// Scores the row's token at `position` if it has one, and draws it otherwise. `logits` excludes padding ids.
+/// Scores the row's token at `position` if it is known, and draws it otherwise. `logits` excludes padding ids.
 pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u32]>) -> Pick {
     let sampling = &row.sampling;
-    let given = row.tokens.get(position).copied();
+    let given = row.tokens[..row.known()].get(position).copied();
     let corrupted = Pick { token: given.unwrap_or(0), logprobs: None, corrupted: true };
     let report = |token: TokenId, scores: &[f32]| Pick {
         token,
@@ -30,7 +30,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
         return report(token, logits);
     }
     let mut scores = logits.to_vec();
-    adjust(&mut scores, row, allowed);
+    adjust(&mut scores, row, &row.tokens[..position], allowed);
     let mut token = argmax(scores.iter().copied());
     let best = scores[token as usize];
     if !best.is_finite() {
@@ -45,7 +45,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
 }
 
 /// Applies the mask, suppression, bias and penalties.
-fn adjust(scores: &mut [f32], row: &RowState, allowed: Option<&[u32]>) {
+fn adjust(scores: &mut [f32], row: &RowState, before: &[TokenId], allowed: Option<&[u32]>) {
     let sampling = &row.sampling;
     if let Some(words) = allowed {
         for (id, score) in scores.iter_mut().enumerate() {
@@ -54,7 +54,7 @@ fn adjust(scores: &mut [f32], row: &RowState, allowed: Option<&[u32]>) {
             }
         }
     }
-    if row.tokens.len() - row.prompt_len < sampling.min_tokens {
+    if before.len() - row.prompt_len < sampling.min_tokens {
         sampling.suppress.iter().for_each(|&id| scores[id as usize] = RULED_OUT);
     }
     sampling.bias.iter().for_each(|&(id, bias)| scores[id as usize] += bias);
@@ -63,7 +63,7 @@ fn adjust(scores: &mut [f32], row: &RowState, allowed: Option<&[u32]>) {
     }
     // The repetition penalty sees the prompt too; the other two count generated tokens alone.
     let mut generated = BTreeMap::<TokenId, u32>::new();
-    for (position, &id) in row.tokens.iter().enumerate() {
+    for (position, &id) in before.iter().enumerate() {
         *generated.entry(id).or_default() += u32::from(position >= row.prompt_len);
     }
     for (id, count) in generated {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::drafts::{Draft, Verdict};
 use crate::sparse::{Kept, Sparse};
 
 /// Tokens in one KV page.
@@ -29,6 +30,8 @@ pub struct Step {
     pub admissions: Vec<Admission>,
     /// At least one, and at most one for each row.
     pub spans: Vec<Span>,
+    /// The host needs the draft tokens, to make masks for the positions after them.
+    pub shows_drafts: bool,
 }
 
 /// Gives a row to a request, with an empty page table. The same step holds the row's first span.
@@ -42,6 +45,9 @@ pub struct Admission {
 }
 
 /// Computes positions `start..start + len` of a row. The row's pages hold the KV of all earlier positions.
+///
+/// The host plans a span as if all drafts in flight were accepted. One that would start past its row's newest token
+/// moves back to start there, which undoes the drafts that were not.
 #[derive(Clone, Debug)]
 pub struct Span {
     pub row: Row,
@@ -53,9 +59,15 @@ pub struct Span {
     /// How many of the span's last positions yield a [`Pick`] of the token after them. A token that came with the
     /// admission is only scored. Any other is drawn and appended to the row, where the next step finds it.
     pub picks: usize,
+    /// With this, the span is the row's newest token and then its drafts, and every position picks.
+    pub draft: Option<Draft>,
 }
 
 impl Span {
+    pub fn drafts(&self) -> usize {
+        self.draft.map_or(0, |draft| draft.tokens)
+    }
+
     pub fn end(&self) -> usize {
         self.start + self.len
     }
@@ -83,8 +95,7 @@ pub struct Sampling {
     pub logprobs: Option<usize>,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
-    /// Which pages its generated positions attend to. A step has at most one sparse position for each of the runner's
-    /// rows, over all its spans.
+    /// Which pages its generated positions attend to. A row whose policy has state, or reports, gets no drafts.
     pub sparse: Option<Sparse>,
 }
 
@@ -109,17 +120,21 @@ impl Default for Sampling {
     }
 }
 
-/// The tokens that a row may draw in one step: token `t` is bit `t % 32` of word `t / 32`. Missing words are zero.
+/// The tokens that a row may draw in one step.
 #[derive(Clone, Debug)]
 pub struct Mask {
     pub row: Row,
-    pub allowed: Vec<u32>,
+    /// For its next token, and then for the token after each draft. Nothing is drawn past the last of these.
+    /// Token `t` is bit `t % 32` of word `t / 32`, and missing words are zero.
+    pub allowed: Vec<Vec<u32>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct StepOutput {
-    /// Each span's picks, in the order of the step's spans.
+    /// Each span's picks, in the order of the step's spans. Those after a draft that was not accepted are left out.
     pub picks: Vec<Pick>,
+    /// One for each span that has a [`Draft`].
+    pub verdicts: Vec<Verdict>,
     /// Empty unless the runner is profiling.
     pub kernels: Vec<KernelTime>,
 }

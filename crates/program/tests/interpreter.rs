@@ -33,8 +33,9 @@ fn assert_yields<const COLS: usize>(
     let weight = Weight::new("copy", [width + 1, width], Format::F32, Arc::new(copy.collect::<Vec<_>>()), 0);
     program.push(Op::Linear { x, weight, bias: None });
 
-    let (batching, auto) = (Batching { rows: 1, step_tokens: len }, Precision::Auto);
+    let (batching, auto) = (Batching { rows: 1, picks: 1, step_tokens: len }, Precision::Auto);
     let options = Options {
+        drafter: None,
         batching,
         context: 16,
         vocab: width + 1,
@@ -47,8 +48,8 @@ fn assert_yields<const COLS: usize>(
     let mut runner = Interpreter.compile(&program, &options).unwrap();
     let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
     let admission = Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling };
-    let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1 };
-    runner.forward(Step { admissions: vec![admission], spans: vec![span] }).unwrap();
+    let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, draft: None };
+    runner.forward(Step { admissions: vec![admission], spans: vec![span], shows_drafts: false }).unwrap();
     runner.sample(Vec::new()).unwrap();
 
     let mut top = runner.wait().unwrap().picks.remove(0).logprobs.unwrap().top;

@@ -11,7 +11,8 @@ fn logits() -> Vec<f32> {
 
 /// Draws the token after a prompt and what has been generated.
 fn draw(logits: &[f32], prompt: &[TokenId], generated: &[TokenId], sampling: Sampling, mask: Option<&[u32]>) -> Pick {
-    let row = RowState { tokens: [prompt, generated].concat(), prompt_len: prompt.len(), pages: Vec::new(), sampling };
+    let row =
+        RowState { tokens: [prompt, generated].concat(), prompt_len: prompt.len(), sampling, ..RowState::default() };
     pick(logits, &row, row.tokens.len(), mask)
 }
 
@@ -204,7 +205,7 @@ fn logprobs_are_the_models_own_by_default() {
 #[test]
 fn a_given_token_is_scored_untouched_and_ties_list_by_id() {
     let sampling = Sampling { logprobs: Some(3), temperature: 0.5, top_k: 1, ..processed() };
-    let row = RowState { tokens: vec![0, 3], prompt_len: 2, pages: Vec::new(), sampling };
+    let row = RowState { tokens: vec![0, 3], prompt_len: 2, sampling, ..RowState::default() };
     let pick = pick(&[0.0, 0.0, 2f32.ln(), 0.0], &row, 1, Some(&[]));
     let Logprobs { logprob, rank, top, .. } = pick.logprobs.unwrap();
     assert_eq!((pick.token, rank, top.iter().map(|entry| entry.0).collect()), (3, 2, vec![2, 0, 1]));

@@ -53,6 +53,10 @@ impl Prompt {
         }
         Self { tokens, keys }
     }
+
+    pub fn tokens(&self) -> &[TokenId] {
+        &self.tokens
+    }
 }
 
 /// Names a page's contents: a cryptographic hash of the salt and of all tokens up to the page's end.

@@ -5,11 +5,14 @@
 
 mod job;
 mod pool;
+mod running;
 mod scheduler;
 mod sequence;
+mod speculation;
 #[cfg(test)]
 mod tests;
 
 pub use job::{Job, Prompt};
 pub use scheduler::{End, Event, Plan, Scheduler};
 pub use sequence::SequenceId;
+pub use speculation::Speculation;

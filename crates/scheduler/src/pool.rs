@@ -13,6 +13,8 @@ struct Page {
     key: Option<PageKey>,
     /// Its place in `idle`, while it is there.
     released: u64,
+    /// It is full of a draft model's KV too.
+    drafted: bool,
 }
 
 pub(crate) struct Pool {
@@ -51,6 +53,14 @@ impl Pool {
         self.pages[id.0 as usize].holders > 0
     }
 
+    pub fn is_drafted(&self, id: PageId) -> bool {
+        self.pages[id.0 as usize].drafted
+    }
+
+    pub fn mark_drafted(&mut self, id: PageId) {
+        self.pages[id.0 as usize].drafted = true;
+    }
+
     pub fn find(&self, key: &PageKey) -> Option<PageId> {
         self.cache.get(key).copied()
     }
@@ -59,7 +69,7 @@ impl Pool {
     pub fn take(&mut self) -> Option<PageId> {
         let id = self.blank.pop().or_else(|| Some(self.idle.pop_first()?.1))?;
         let page = &mut self.pages[id.0 as usize];
-        page.holders = 1;
+        (page.holders, page.drafted) = (1, false);
         if let Some(key) = page.key.take() {
             self.cache.remove(&key);
         }

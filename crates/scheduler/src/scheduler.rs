@@ -1,14 +1,16 @@
 //! The queues, and the rules that fill a step.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
-use tokmill_program::{Batching, PAGE_TOKENS, Pick, Row, Step};
+use tokmill_program::drafts::Verdict;
+use tokmill_program::{Batching, PAGE_TOKENS, Pick, Row, Span, Step};
 
 use crate::pool::Pool;
-use crate::sequence::{Budget, Running, Sequence};
-use crate::{Job, SequenceId};
+use crate::running::{Budget, Running};
+use crate::sequence::Sequence;
+use crate::speculation::Wish;
+use crate::{Job, SequenceId, Speculation};
 
 /// A step, and whose spans it holds.
 #[derive(Debug, Default)]
@@ -26,6 +28,8 @@ pub enum Event {
     Preempted,
     /// The next prompt token was scored.
     Scored(Pick),
+    /// Drafts were checked. The tokens of that step follow.
+    Verified { drafted: usize, accepted: usize },
     /// The next token was drawn. With an `End`, it is the last.
     Drawn(Pick, Option<End>),
     /// It ended without drawing a last token.
@@ -43,8 +47,18 @@ pub enum End {
     Corrupted,
 }
 
+/// A span in flight.
+struct Flight {
+    /// `None` once a NaN has set its sequence back.
+    owner: Option<SequenceId>,
+    picks: usize,
+    /// Present if it has a verdict.
+    drafts: Option<usize>,
+}
+
 pub struct Scheduler {
     batching: Batching,
+    speculation: Option<Speculation>,
     pool: Pool,
     free_rows: Vec<Row>,
     /// New and preempted sequences.
@@ -52,16 +66,17 @@ pub struct Scheduler {
     running: BTreeMap<SequenceId, Running>,
     /// A waiting sequence that did not fit. It is not looked up again until pages are released.
     blocked: Option<SequenceId>,
-    /// For each step in flight, the positions that it picks for each sequence.
-    in_flight: VecDeque<Vec<(SequenceId, Range<usize>)>>,
+    in_flight: VecDeque<Vec<Flight>>,
     events: Vec<(SequenceId, Event)>,
 }
 
 impl Scheduler {
-    pub fn new(batching: Batching, pages: usize) -> Self {
-        assert!((1..=batching.step_tokens).contains(&batching.rows), "every row needs a token in every step");
+    pub fn new(batching: Batching, pages: usize, speculation: Option<Speculation>) -> Self {
+        let Batching { rows, picks, step_tokens } = batching;
+        assert!((1..=picks.min(step_tokens)).contains(&rows), "every row needs a token and a pick in every step");
         Self {
             batching,
+            speculation,
             pool: Pool::new(pages),
             free_rows: (0..batching.rows as u32).rev().map(Row).collect(),
             waiting: BTreeMap::new(),
@@ -92,7 +107,7 @@ impl Scheduler {
 
     /// Queues one choice of a job. An id is used once.
     pub fn submit(&mut self, id: SequenceId, job: Arc<Job>) {
-        let sequence = Sequence::new(job, id.choice);
+        let sequence = Sequence::new(job, id.choice, self.speculation.map_or(0.0, |it| it.first_rate()));
         if sequence.next_pick == sequence.job.max_len() {
             self.events.push((id, Event::Ended(End::LengthCapped)));
         } else if sequence.may_outgrow(self.pool.size()) {
@@ -113,7 +128,8 @@ impl Scheduler {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
         let preempted = self.grow();
         let mut plan = Plan::default();
-        let mut budget = Budget { tokens: self.batching.step_tokens, picks: self.batching.rows };
+        let Batching { picks, step_tokens, .. } = self.batching;
+        let mut budget = Budget { tokens: step_tokens, picks, catch_up: step_tokens };
         // Decodes go first, so that a long prompt never holds up a stream.
         let (decodes, prefills): (Vec<_>, Vec<_>) =
             self.running.iter_mut().filter(|(_, run)| run.pending() > 0).partition(|(_, run)| run.pending() == 1);
@@ -135,19 +151,55 @@ impl Scheduler {
         if plan.owners.is_empty() {
             return None;
         }
-        let picked = plan.step.spans.iter().map(|span| span.end() + 1 - span.picks..span.end() + 1);
-        self.in_flight.push_back(plan.owners.iter().copied().zip(picked).collect());
+        self.speculate(&mut plan, &mut budget);
+        let flight = |(&id, span): (&SequenceId, &Span)| Flight {
+            owner: Some(id),
+            picks: span.picks,
+            drafts: span.draft.map(|draft| draft.tokens),
+        };
+        self.in_flight.push_back(plan.owners.iter().zip(&plan.step.spans).map(flight).collect());
         Some(plan)
     }
 
-    /// Takes the picks of the oldest step in flight.
-    pub fn complete(&mut self, picks: Vec<Pick>) {
-        let spans = self.in_flight.pop_front().expect("a step is in flight");
-        let mut picks = picks.into_iter();
-        for (id, positions) in spans {
-            for position in positions {
-                self.accept(id, position, picks.next().expect("the runner returns every pick"));
+    /// Takes the results of the oldest step in flight.
+    pub fn complete(&mut self, picks: Vec<Pick>, verdicts: Vec<Verdict>) {
+        let (mut picks, mut verdicts) = (picks.into_iter(), verdicts.into_iter());
+        for Flight { mut owner, picks: mut count, drafts } in self.in_flight.pop_front().expect("a step is in flight") {
+            if let Some(planned) = drafts {
+                let verdict = verdicts.next().expect("the runner returns every verdict");
+                count = 1 + verdict.accepted;
+                owner.into_iter().for_each(|id| self.settle(id, planned, verdict));
             }
+            for _ in 0..count {
+                let pick = picks.next().expect("the runner returns every pick");
+                let is_sound = !pick.corrupted;
+                owner = owner.inspect(|&id| self.accept(id, pick)).filter(|_| is_sound);
+            }
+        }
+    }
+
+    /// Spends what is left of a step's budget on drafts.
+    fn speculate(&mut self, plan: &mut Plan, budget: &mut Budget) {
+        let Some(speculation) = self.speculation else { return };
+        let (mut decodes, mut wishes, model) = (Vec::new(), Vec::new(), speculation.model.is_some());
+        for (id, span) in plan.owners.iter().zip(&mut plan.step.spans).filter(|(_, span)| span.len == 1) {
+            let Some(run) = self.running.get_mut(id).filter(|run| run.may_draft()) else { continue };
+            let repays = !model || speculation.repays(run.behind(&self.pool), run.left());
+            wishes.push(Wish { rate: run.sequence.acceptance, most: if repays { run.left() } else { 0 } });
+            decodes.push((id, span));
+        }
+        let (tokens, room) = (self.batching.step_tokens - budget.tokens, budget.tokens.min(budget.picks));
+        for ((id, span), wanted) in decodes.into_iter().zip(speculation.lengths(&wishes, tokens, room)) {
+            self.running.entry(*id).and_modify(|run| run.draft(span, wanted, model, budget, &mut self.pool));
+        }
+    }
+
+    fn settle(&mut self, id: SequenceId, planned: usize, verdict: Verdict) {
+        let (Some(run), Some(speculation)) = (self.running.get_mut(&id), self.speculation) else { return };
+        run.settle(planned, verdict.accepted);
+        run.sequence.acceptance = speculation.next_rate(run.sequence.acceptance, verdict);
+        if verdict.drafted > 0 {
+            self.events.push((id, Event::Verified { drafted: verdict.drafted, accepted: verdict.accepted }));
         }
     }
 
@@ -213,13 +265,11 @@ impl Scheduler {
         }
     }
 
-    fn accept(&mut self, id: SequenceId, position: usize, pick: Pick) {
+    fn accept(&mut self, id: SequenceId, pick: Pick) {
         let running = self.running.get_mut(&id).map(|run| &mut run.sequence);
-        // Picks are dropped if they were planned before the sequence ended, or before a NaN set it back.
+        // Picks are dropped if they were planned before the sequence ended.
         let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { return };
-        if position != sequence.next_pick {
-            return;
-        }
+        let position = sequence.next_pick;
         if pick.corrupted {
             sequence.keys(0).for_each(|key| self.pool.forget(key));
             if !sequence.borrowed {
@@ -227,6 +277,7 @@ impl Scheduler {
             }
             // The NaN may have come from a page that another sequence wrote.
             sequence.may_borrow = false;
+            self.in_flight.iter_mut().flatten().for_each(|flight| _ = flight.owner.take_if(|owner| *owner == id));
             return self.preempt(id);
         }
         sequence.next_pick += 1;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, Span, TokenId};
+use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, TokenId};
 
 use crate::Job;
 use crate::job::PageKey;
@@ -26,7 +26,9 @@ pub(crate) struct Sequence {
     keys: Vec<PageKey>,
     /// The position of the next token to score or draw.
     pub next_pick: usize,
-    sparse_from: usize,
+    pub sparse_from: usize,
+    /// How often its drafts have been accepted of late.
+    pub acceptance: f32,
     pub was_admitted: bool,
     /// Cleared after a NaN, so that a second one is surely the sequence's own.
     pub may_borrow: bool,
@@ -35,7 +37,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(job: Arc<Job>, choice: usize) -> Self {
+    pub fn new(job: Arc<Job>, choice: usize, acceptance: f32) -> Self {
         let next_pick = if job.score_prompt && choice == 0 { 1 } else { job.prompt.tokens.len() };
         let (generated, keys, sparse_from) = (Vec::new(), Vec::new(), job.sparse_from());
         let forced = job.forced.clone();
@@ -45,6 +47,7 @@ impl Sequence {
             keys,
             next_pick,
             sparse_from,
+            acceptance,
             was_admitted: false,
             may_borrow: true,
             borrowed: false,
@@ -53,7 +56,7 @@ impl Sequence {
         sequence
     }
 
-    /// How many tokens the host knows. The device may be one ahead.
+    /// How many tokens the host knows. The device may be a step ahead.
     pub fn known(&self) -> usize {
         self.job.prompt.tokens.len() + self.generated.len()
     }
@@ -103,74 +106,6 @@ impl Sequence {
             tokens: [&prompt.tokens[..], &self.generated].concat(),
             prompt_len: prompt.tokens.len(),
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
-        }
-    }
-}
-
-/// What a step still has room for.
-pub(crate) struct Budget {
-    pub tokens: usize,
-    /// Positions that pick, or that select their pages. Each needs a row's worth of scratch.
-    pub picks: usize,
-}
-
-impl Budget {
-    pub fn is_spent(&self) -> bool {
-        self.tokens == 0 || self.picks == 0
-    }
-}
-
-/// A sequence that holds a row and pages.
-pub(crate) struct Running {
-    pub sequence: Sequence,
-    pub row: Row,
-    pub pages: Vec<PageId>,
-    /// Positions whose KV is there for any step planned from now on.
-    computed: usize,
-    /// Pages that the row's page table has.
-    mapped: usize,
-    /// Pages that came from the cache or were offered to it.
-    published: usize,
-}
-
-impl Running {
-    /// The first `cached` of `pages` already hold its KV.
-    pub fn new(sequence: Sequence, row: Row, pages: Vec<PageId>, cached: usize) -> Self {
-        Self { sequence, row, pages, computed: cached * PAGE_TOKENS, mapped: 0, published: cached }
-    }
-
-    /// How many positions it could compute now. Once all known ones are, the next token is being drawn on the device.
-    pub fn pending(&self) -> usize {
-        self.sequence.known().max(self.computed + 1).min(self.sequence.max_computed()) - self.computed
-    }
-
-    /// Whether its next position lies past its pages.
-    pub fn needs_page(&self) -> bool {
-        self.computed == self.pages.len() * PAGE_TOKENS
-    }
-
-    /// Spends as much of the budget as it can use. Its pages must cover what is pending.
-    pub fn advance(&mut self, budget: &mut Budget, pool: &mut Pool) -> Span {
-        let start = self.computed;
-        let picks_from = start.max(self.sequence.next_pick - 1);
-        let costly_from = picks_from.min(start.max(self.sequence.sparse_from));
-        let end = (start + self.pending().min(budget.tokens)).min(costly_from + budget.picks);
-        let (len, picks) = (end - start, end.saturating_sub(picks_from));
-        budget.tokens -= len;
-        budget.picks -= end.saturating_sub(costly_from);
-        let new_pages = self.pages[self.mapped..end.div_ceil(PAGE_TOKENS)].to_vec();
-        self.mapped += new_pages.len();
-        self.computed = end;
-        self.publish(pool);
-        Span { row: self.row, start, len, new_pages, picks }
-    }
-
-    /// Offers the cache each page that is wholly computed and whose tokens are all known.
-    pub fn publish(&mut self, pool: &mut Pool) {
-        let computed = &self.pages[self.published..self.computed / PAGE_TOKENS];
-        for (&page, &key) in computed.iter().zip(self.sequence.keys(self.published)) {
-            pool.publish(page, key);
-            self.published += 1;
         }
     }
 }

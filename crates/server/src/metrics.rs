@@ -30,9 +30,9 @@ pub fn render(server: &Server) -> String {
         ("prefix_cache_queries_total", "Tokens looked up in the prefix cache.", stats.prefix_queries),
         ("prefix_cache_hits_total", "Tokens found in the prefix cache.", stats.prefix_hits),
         ("num_preemptions_total", "Choices that gave up their pages to be recomputed.", stats.preemptions),
-        ("spec_decode_num_drafts_total", "Drafts. The engine makes none.", 0),
-        ("spec_decode_num_draft_tokens_total", "Draft tokens. The engine makes none.", 0),
-        ("spec_decode_num_accepted_tokens_total", "Accepted draft tokens. The engine makes none.", 0),
+        ("spec_decode_num_drafts_total", "Times that a choice's drafts were checked.", stats.drafts),
+        ("spec_decode_num_draft_tokens_total", "Draft tokens that were checked.", stats.draft_tokens),
+        ("spec_decode_num_accepted_tokens_total", "Draft tokens that were accepted.", stats.accepted_tokens),
     ];
     for (name, help, value) in counters {
         page.family(name, "counter", help);

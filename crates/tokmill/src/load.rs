@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokmill_engine::Engine;
 use tokmill_models::HubOptions;
 use tokmill_server::Server;
@@ -13,8 +13,15 @@ use crate::platform::{self, PLATFORMS};
 pub struct Setup {
     pub platform: Option<String>,
     pub hub: HubOptions,
+    pub draft_model: Option<DraftModel>,
     pub engine: tokmill_engine::Config,
     pub server: tokmill_server::Config,
+}
+
+/// A folder, or a name on the hub.
+pub struct DraftModel {
+    pub name: String,
+    pub revision: Option<String>,
 }
 
 impl Setup {
@@ -25,7 +32,7 @@ impl Setup {
         self
     }
 
-    pub fn load(self) -> Result<Arc<Server>> {
+    pub fn load(mut self) -> Result<Arc<Server>> {
         let platform = platform::choose(PLATFORMS, self.platform.as_deref(), |warning| {
             // A program that embeds the engine may collect no logs, and this must not go unseen.
             if tracing::enabled!(tracing::Level::WARN) {
@@ -35,6 +42,10 @@ impl Setup {
             }
         })?;
         let folder = tokmill_models::resolve(&self.server.model, &self.hub)?;
+        if let Some(DraftModel { name, revision }) = self.draft_model {
+            let folder = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
+            self.engine.speculative.model = Some(folder.context("the draft model cannot be used")?);
+        }
         Server::new(&folder, self.server, || Engine::start(&folder, platform, &self.engine))
     }
 }

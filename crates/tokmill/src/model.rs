@@ -4,11 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde_json::json;
-use tokmill_engine::{SparseConfig, SparseSettings};
+use tokmill_engine::{SparseConfig, SparseSettings, SpeculativeConfig};
 use tokmill_models::HubOptions;
 use tokmill_server::{Conversation, Fields, Input, Prompt, Query, Server, TextOr};
 
-use crate::load::Setup;
+use crate::load::{DraftModel, Setup};
 use crate::{Error, ErrorKind, Reply};
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
@@ -35,6 +35,10 @@ pub struct Options {
     pub sparse_policy: Option<String>,
     /// The best-scoring pages that it keeps.
     pub sparse_top_k: Option<usize>,
+    /// The `model` of `--speculative-config`: a smaller one with the same tokenizer, which drafts tokens.
+    pub draft_model: Option<String>,
+    /// The same field of `--speculative-config`: the most drafts in a step, or 0 for none. Replies are the same.
+    pub num_speculative_tokens: Option<usize>,
 }
 
 /// How to generate one reply. Sampling fields that are unset come from the model's `generation_config.json`.
@@ -92,11 +96,16 @@ impl Model {
                 settings: SparseSettings { top_k: options.sparse_top_k, ..SparseSettings::default() },
                 dense_layers: None,
             },
+            speculative: SpeculativeConfig {
+                num_speculative_tokens: options.num_speculative_tokens,
+                ..Default::default()
+            },
             ..defaults
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
         let server = tokmill_server::Config::new(model);
-        Self::start(Setup { platform: options.platform.clone(), hub, engine, server })
+        let draft_model = options.draft_model.clone().map(|name| DraftModel { name, revision: None });
+        Self::start(Setup { platform: options.platform.clone(), hub, draft_model, engine, server })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
-use tokmill_program::{Device, Mask, Options, Platform, Program, Runner, Step, StepOutput, Unavailable};
+use tokmill_program::{Device, Mask, Options, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable};
 
 pub struct Lockstep(pub Vec<CpuWith>);
 
@@ -30,6 +30,10 @@ impl Runner for Runners {
 
     fn forward(&mut self, step: Step) -> Result<()> {
         self.0.iter_mut().try_for_each(|(_, runner)| runner.forward(step.clone()))
+    }
+
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        self.0.iter_mut().try_fold(Vec::new(), |_, (_, runner)| runner.drafts())
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {

@@ -74,8 +74,10 @@ fn mlp(b: &mut Builder, x: Value) -> Value {
 }
 
 fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
-    let (batching, weights, kv) = (Batching { rows: TOKENS, step_tokens: TOKENS }, Precision::Auto, Precision::Auto);
+    let (batching, weights, kv) =
+        (Batching { rows: TOKENS, picks: TOKENS, step_tokens: TOKENS }, Precision::Auto, Precision::Auto);
     let options = Options {
+        drafter: None,
         batching,
         context: 400,
         vocab: VOCAB,
@@ -91,7 +93,7 @@ fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
 /// Submits a step that scores `len` positions of one text.
 fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
     let mut step = Step::default();
-    let mut span = Span { row: Row(0), start, len, new_pages: Vec::new(), picks: len };
+    let mut span = Span { row: Row(0), start, len, new_pages: Vec::new(), picks: len, draft: None };
     if start == 0 {
         let tokens = (0..=TOKENS).map(|at| (at * at / 3 % VOCAB) as u32).collect();
         let sampling = Sampling { logprobs: Some(0), ..Sampling::default() };

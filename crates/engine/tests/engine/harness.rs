@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tokmill_engine::{Config, Delta, Engine, Error, Finish, Generation, Logprobs, Request, TokenId, Usage};
+use tokmill_engine::{
+    Config, Delta, Engine, Error, Finish, Generation, Logprobs, Request, SpeculativeConfig, TokenId, Usage,
+};
 use tokmill_models::testing::Tiny;
 use tokmill_text::Constraint;
 
@@ -18,6 +20,10 @@ pub fn try_start(config: Config) -> Result<(Engine, Rig)> {
 
 pub fn start(config: Config) -> (Engine, Rig) {
     try_start(config).unwrap()
+}
+
+pub fn no_drafts() -> SpeculativeConfig {
+    SpeculativeConfig { num_speculative_tokens: Some(0), ..SpeculativeConfig::default() }
 }
 
 pub fn engine() -> Engine {

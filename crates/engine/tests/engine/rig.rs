@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tokmill_program::{
-    Device, Interpreter, KernelTime, Mask, Options, Platform, Program, Row, Rows, Runner, Step, StepOutput, TokenId,
+    Device, Interpreter, KernelTime, Mask, Options, Platform, Program, Runner, Span, Step, StepOutput, TokenId,
     Unavailable,
 };
 
@@ -68,7 +68,7 @@ impl Platform for Rig {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let (inner, poisoned) = (Interpreter.compile(program, options)?, vec![false; options.batching.rows]);
-        Ok(Box::new(Rigged { inner, rig: self.clone(), poisoned, picks: VecDeque::new(), profiled: None }))
+        Ok(Box::new(Rigged { inner, rig: self.clone(), poisoned, spans: VecDeque::new(), profiled: None }))
     }
 }
 
@@ -77,8 +77,8 @@ struct Rigged {
     rig: Rig,
     /// By row.
     poisoned: Vec<bool>,
-    /// For each step in flight, which picks are poisoned.
-    picks: VecDeque<Vec<bool>>,
+    /// For each step in flight, which spans are poisoned.
+    spans: VecDeque<Vec<(Span, bool)>>,
     profiled: Option<Instant>,
 }
 
@@ -89,11 +89,15 @@ impl Runner for Rigged {
 
     fn forward(&mut self, step: Step) -> Result<()> {
         step.admissions.iter().for_each(|new| self.poisoned[new.row.0 as usize] = new.tokens[0] == POISON);
-        let picks: Vec<_> = Rows::picks(&step.spans).map(|(Row(row), _)| self.poisoned[row as usize]).collect();
-        let tokens = step.spans.iter().map(|span| span.len).sum();
-        self.rig.controls().calls.push(Call::Forward { tokens, picks: picks.len() });
-        self.picks.push_back(picks);
+        let (tokens, picks) = step.spans.iter().fold((0, 0), |sum, span| (sum.0 + span.len, sum.1 + span.picks));
+        self.rig.controls().calls.push(Call::Forward { tokens, picks });
+        self.spans
+            .push_back(step.spans.iter().map(|span| (span.clone(), self.poisoned[span.row.0 as usize])).collect());
         self.inner.forward(step)
+    }
+
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        self.inner.drafts()
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
@@ -110,7 +114,11 @@ impl Runner for Rigged {
             Mode::Work | Mode::Hang => {}
         }
         let mut output = self.inner.wait()?;
-        output.picks.iter_mut().zip(self.picks.pop_front().unwrap()).for_each(|(pick, nan)| pick.corrupted |= nan);
+        let (mut picks, mut verdicts) = (output.picks.iter_mut(), output.verdicts.iter());
+        for (span, nan) in self.spans.pop_front().unwrap() {
+            let count = span.draft.map_or(span.picks, |_| 1 + verdicts.next().unwrap().accepted);
+            picks.by_ref().take(count).for_each(|pick| pick.corrupted |= nan);
+        }
         if let Some(start) = self.profiled.map(|since| since.elapsed()) {
             output.kernels =
                 ["left", "right"].map(|name| KernelTime { name, start, duration: Duration::from_nanos(9) }).into();

@@ -1,8 +1,12 @@
 //! A model whose every pick is a digest of all the KV slots that it read. A page that is wrong, stale, unwritten or
-//! shared between tenants changes its output.
+//! shared between tenants changes its output. Its draft model is the same with KV of its own, and errs on purpose.
 
+use tokmill_program::drafts::Drafter;
 use tokmill_program::sampler::noise_key;
-use tokmill_program::{Batching, Logprobs, PAGE_TOKENS, Pick, Row, RowState, Rows, Span, Step, TokenId};
+use tokmill_program::{
+    Batching, Compute, Host, Logprobs, Mask, PAGE_TOKENS, Pick, Role, Row, RowState, Rows, Span, Step, StepOutput,
+    TokenId,
+};
 
 use crate::Job;
 
@@ -61,68 +65,98 @@ pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
 }
 
 pub struct Device {
+    host: Host,
+    pub models: Models,
+}
+
+pub struct Models {
     batching: Batching,
-    rows: Rows,
-    /// Two layers: the first holds tokens, and the second what attending to the first gave.
-    kv: [Vec<Number>; 2],
+    /// For each role, two layers: the first holds tokens, and the second what attending to the first gave.
+    kv: [[Vec<Number>; 2]; 2],
     states: Vec<u64>,
+    faulty: Option<Row>,
+    /// The positions that the draft model has computed.
+    pub draft_work: usize,
+    /// It has read KV that was not its row's, which the output cannot show.
+    pub draft_misled: bool,
+    /// A fault: the target agrees with every draft.
+    pub gullible: bool,
 }
 
 impl Device {
-    pub fn new(batching: Batching, pages: usize) -> Self {
-        Self {
-            batching,
-            rows: Rows::new(batching.rows),
-            kv: [(); 2].map(|()| vec![None; pages * PAGE_TOKENS]),
-            states: vec![0; batching.rows],
-        }
+    pub fn new(batching: Batching, pages: usize, drafter: Option<&Drafter>) -> Self {
+        let kv = [(); 2].map(|()| [(); 2].map(|()| vec![None; pages * PAGE_TOKENS]));
+        let states = vec![0; batching.rows];
+        let models = Models { batching, kv, states, faulty: None, draft_work: 0, draft_misled: false, gullible: false };
+        Self { host: Host::new(batching.rows, drafter), models }
     }
 
     /// Runs a step, after checking that it is legal. The span of the `faulty` row stores NaN.
-    pub fn run(&mut self, step: Step, faulty: Option<Row>) -> Vec<Pick> {
-        assert!(step.spans.iter().map(|span| span.len).sum::<usize>() <= self.batching.step_tokens);
-        assert!(step.spans.iter().map(|span| span.picks).sum::<usize>() <= self.batching.rows);
-        let spans_of = |row| step.spans.iter().filter(|span| span.row == row).count();
-        assert!(step.spans.iter().all(|span| span.len >= span.picks.max(1) && spans_of(span.row) == 1));
-        assert!(step.admissions.iter().all(|new| spans_of(new.row) == 1));
+    pub fn run(&mut self, step: Step, faulty: Option<Row>) -> StepOutput {
+        self.models.check(&step.spans);
+        assert!(step.admissions.iter().all(|new| step.spans.iter().any(|span| span.row == new.row)));
+        step.admissions.iter().for_each(|new| self.models.states[new.row.0 as usize] = 0);
+        self.models.faulty = faulty;
+        self.host.draft(step, &mut self.models);
+        self.host.forward(&mut self.models);
+        self.host.sample(&[], &mut self.models)
+    }
+}
 
-        step.admissions.iter().for_each(|new| self.states[new.row.0 as usize] = 0);
-        let spans = self.rows.begin(step);
-        let sparse =
-            |span: &Span| (span.start..span.end()).filter(|&at| self.rows[span.row].kept(at).is_some()).count();
-        assert!(spans.iter().map(sparse).sum::<usize>() <= self.batching.rows);
-        let slot = |row: &RowState, at| row.slot(at).0.0 as usize * PAGE_TOKENS + row.slot(at).1;
-        let attend = |layer: &[Number], row: &RowState, end| -> Vec<Number> {
-            let sums = (0..end).scan(Some(0), |sum, at| {
-                *sum = fold(*sum, layer[slot(row, at)]);
-                Some(*sum)
-            });
-            sums.collect()
-        };
-        let [first, second] = &mut self.kv;
-        for span in &spans {
-            let row = &self.rows[span.row];
-            for at in span.start..span.end() {
-                first[slot(row, at)] =
-                    embed(row.tokens[at], at, row.sampling.top_k).filter(|_| faulty != Some(span.row));
-            }
+impl Models {
+    fn check(&self, spans: &[Span]) {
+        assert!(spans.iter().map(|span| span.len).sum::<usize>() <= self.batching.step_tokens);
+        assert!(spans.iter().map(|span| span.picks).sum::<usize>() <= self.batching.picks);
+        let spans_of = |row| spans.iter().filter(|span| span.row == row).count();
+        assert!(spans.iter().all(|span| span.len >= span.picks.max(1) && spans_of(span.row) == 1));
+    }
+}
+
+fn slot(row: &RowState, at: usize) -> usize {
+    row.slot(at).0.0 as usize * PAGE_TOKENS + row.slot(at).1
+}
+
+fn attend(layer: &[Number], row: &RowState, end: usize) -> Vec<Number> {
+    let sums = (0..end).scan(Some(0), |sum, at| {
+        *sum = fold(*sum, layer[slot(row, at)]);
+        Some(*sum)
+    });
+    sums.collect()
+}
+
+impl Compute for Models {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+        self.check(spans);
+        let sparse = |span: &Span| (span.start..span.end()).filter(|&at| rows[span.row].kept(at).is_some()).count();
+        assert!(role == Role::Draft || spans.iter().map(sparse).sum::<usize>() <= self.batching.picks);
+        let [first, second] = &mut self.kv[role as usize];
+        let own = |row: &RowState, at: usize| embed(row.tokens[at], at, row.sampling.top_k);
+        for span in spans {
+            let (row, is_sound) = (&rows[span.row], role == Role::Draft || self.faulty != Some(span.row));
+            (span.start..span.end()).for_each(|at| first[slot(row, at)] = own(row, at).filter(|_| is_sound));
         }
-        for span in &spans {
-            let row = &self.rows[span.row];
+        for span in spans {
+            let row = &rows[span.row];
             let sums = attend(first, row, span.end());
             for at in span.start..span.end() {
                 let mark = sparse_mark(row, at, &mut self.states[span.row.0 as usize]);
                 second[slot(row, at)] = fold(sums[at], Some(mark));
             }
+            if role == Role::Draft {
+                self.draft_work += span.len;
+                self.draft_misled |= (0..span.end()).any(|at| first[slot(row, at)] != own(row, at));
+            }
         }
-        let mut picks = Vec::new();
-        for span in &spans {
-            let row = &self.rows[span.row];
-            let sums = attend(second, row, span.end());
-            let positions = span.end() - span.picks..span.end();
-            picks.extend(positions.map(|at| pick(sums[at], row.tokens.get(at + 1).copied(), row.sampling.seed)));
-        }
-        self.rows.finish(&spans, &picks);
-        picks
+    }
+
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Vec<Pick> {
+        let pick = |(row, position): (Row, usize)| {
+            let row = &rows[row];
+            let digest = attend(&self.kv[role as usize][1], row, position)[position - 1];
+            let given = row.tokens.get(position).filter(|_| position < row.known() || self.gullible);
+            let errs = role == Role::Draft && digest.is_some_and(|digest| digest.is_multiple_of(5));
+            pick(digest, given.copied(), row.sampling.seed + u64::from(errs))
+        };
+        Rows::picks(spans).map(pick).collect()
     }
 }

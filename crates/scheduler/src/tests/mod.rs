@@ -2,9 +2,22 @@ mod device;
 mod rules;
 mod simulation;
 
-use tokmill_program::{Sampling, TokenId};
+use tokmill_program::drafts::Drafter;
+use tokmill_program::{Batching, Cost, Sampling, TokenId};
 
-use crate::{Job, Prompt};
+use crate::{Job, Prompt, Scheduler, Speculation};
+
+/// On this device, drafts cost next to nothing.
+fn start(batching: Batching, pages: usize, drafter: Option<(Drafter, usize)>) -> (Scheduler, device::Device) {
+    let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1000.0 };
+    let speculation = drafter.as_ref().map(|(drafter, most)| Speculation {
+        most: *most,
+        target: cost(1.0),
+        model: drafter.model().map(|_| cost(0.01)),
+    });
+    let device = device::Device::new(batching, pages, drafter.as_ref().map(|(drafter, _)| drafter));
+    (Scheduler::new(batching, pages, speculation), device)
+}
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.
 fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {

@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Batching, Pick, TokenId};
+use tokmill_program::drafts::Drafter;
+use tokmill_program::{Batching, Pick, Program, StepOutput, TokenId};
 
 use super::device::{Device, solo};
-use super::job;
+use super::{job, start};
 use crate::{End, Event, Job, Scheduler, SequenceId};
 
 /// A scheduler and a device, with two steps in flight.
 struct Bench {
     scheduler: Scheduler,
     device: Device,
-    in_flight: Option<Vec<Pick>>,
+    in_flight: Option<StepOutput>,
     /// For each step, the request and length of each span.
     steps: Vec<Vec<(u64, usize)>>,
     events: Vec<(u64, Event)>,
@@ -30,8 +31,13 @@ fn tokens(first: TokenId, count: TokenId) -> Vec<TokenId> {
 
 impl Bench {
     fn new(rows: usize, step_tokens: usize, pages: usize) -> Self {
-        let batching = Batching { rows, step_tokens };
-        let (scheduler, device) = (Scheduler::new(batching, pages), Device::new(batching, pages));
+        Self::drafting(Batching { rows, picks: rows, step_tokens }, pages, 0)
+    }
+
+    /// With a draft model, unless `most` is 0.
+    fn drafting(batching: Batching, pages: usize, most: usize) -> Self {
+        let (scheduler, device) =
+            start(batching, pages, (most > 0).then(|| (Drafter::Model(Program::default()), most)));
         Self { scheduler, device, in_flight: None, steps: Vec::new(), events: Vec::new(), faulty: None }
     }
 
@@ -47,7 +53,8 @@ impl Bench {
             let faulty = spans().find(|(id, _)| Some(id.request) == self.faulty).map(|(_, span)| span.row);
             self.device.run(plan.step, faulty)
         });
-        let done = std::mem::replace(&mut self.in_flight, next).map(|picks| self.scheduler.complete(picks));
+        let done =
+            std::mem::replace(&mut self.in_flight, next).map(|it| self.scheduler.complete(it.picks, it.verdicts));
         self.events.extend(self.scheduler.events().into_iter().map(|(id, event)| (id.request, event)));
         done.is_some() || self.in_flight.is_some()
     }
@@ -192,4 +199,36 @@ fn a_corrupted_request_leaves_nothing_in_the_cache() {
         bench.finish();
     }
     assert!(bench.cached(1, 0));
+}
+
+const ROOMY: Batching = Batching { rows: 4, picks: 32, step_tokens: 64 };
+
+#[test]
+fn accepted_drafts_save_steps_and_nothing_is_drafted_past_the_cap() {
+    let mut bench = Bench::drafting(ROOMY, 8, 4);
+    bench.submit(0, &tokens(0, 28), 101);
+    bench.finish();
+    assert_eq!(bench.drawn(0), solo(&job(&tokens(0, 28), 101, 0), 0));
+    assert!(bench.steps.len() < 50 && bench.steps[1..20].iter().all(|step| step[0].1 == 5), "{:?}", bench.steps);
+}
+
+#[test]
+fn a_draft_model_catches_up_in_chunks_and_skips_the_pages_that_it_has_cached() {
+    let mut bench = Bench::drafting(ROOMY, 40, 4);
+    bench.submit(0, &tokens(0, 150), 20);
+    bench.finish();
+    assert_eq!(bench.steps[3..6], [[(0, 1)], [(0, 1)], [(0, 5)]]);
+    let before = bench.device.models.draft_work;
+    bench.submit(1, &tokens(0, 150), 20);
+    bench.finish();
+    assert!(bench.device.models.draft_work - before < 70 && !bench.device.models.draft_misled);
+}
+
+#[test]
+fn a_draft_model_rests_while_prompts_fill_the_steps() {
+    let mut bench = Bench::drafting(ROOMY, 99, 4);
+    bench.submit(0, &tokens(0, 5), 10);
+    bench.submit(1, &tokens(100, 900), 1);
+    bench.finish();
+    assert_eq!(bench.device.models.draft_work, 0);
 }

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use tokmill_program::drafts::{Drafter, Lookup};
 use tokmill_program::sampler::noise_key;
 use tokmill_program::sparse::{Budget, Sparse};
-use tokmill_program::{Batching, PAGE_TOKENS, Pick, TokenId};
+use tokmill_program::{Batching, PAGE_TOKENS, Pick, Program, StepOutput, TokenId};
 
 use super::device::{Device, VOCAB, solo};
-use super::job;
+use super::{job, start};
 use crate::{End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
 
 const REQUESTS: u64 = 24;
@@ -30,6 +31,10 @@ enum Bug {
     LostRequest,
     /// A policy with state is taken for one without, so cached pages spare it a replay.
     ForgottenState,
+    /// Drafts are accepted unchecked.
+    UncheckedDraft,
+    /// A draft model does not compute the positions that it lacks.
+    SkippedCatchUp,
 }
 
 struct Client {
@@ -39,6 +44,8 @@ struct Client {
     cancelled: bool,
     /// One of its own spans stored NaN.
     faulty: bool,
+    /// Its latest span has drafts.
+    drafting: bool,
 }
 
 struct Simulation {
@@ -48,7 +55,7 @@ struct Simulation {
     pages: usize,
     scheduler: Scheduler,
     device: Device,
-    in_flight: VecDeque<Vec<Pick>>,
+    in_flight: VecDeque<StepOutput>,
     clients: BTreeMap<SequenceId, Client>,
     /// Whole sequences of earlier requests, for later prompts to start with.
     history: Vec<Vec<TokenId>>,
@@ -60,15 +67,19 @@ impl Simulation {
     fn new(seed: u64, bug: Option<Bug>) -> Self {
         let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
         let rows = 1 + below(0, 6);
-        let batching = Batching { rows, step_tokens: rows + below(1, [3, 20, 150][below(2, 3)]) };
+        let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
         let pages = 3 + below(3, 14);
+        let drafters = [Drafter::Lookup(Lookup { shortest: 1, longest: 2 }), Drafter::Model(Program::default())];
+        let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
+        let (scheduler, mut device) = start(Batching { rows, picks, step_tokens }, pages, drafter);
+        device.models.gullible = bug == Some(Bug::UncheckedDraft);
         Self {
             seed,
             draws: 0,
             bug,
             pages,
-            scheduler: Scheduler::new(batching, pages),
-            device: Device::new(batching, pages),
+            scheduler,
+            device,
             in_flight: VecDeque::new(),
             clients: BTreeMap::new(),
             history: vec![Vec::new()],
@@ -128,8 +139,10 @@ impl Simulation {
                 }
                 self.scheduler.submit(id, told.into());
             }
-            self.clients
-                .insert(id, Client { job: job.clone(), picks: vec![], end: None, cancelled: false, faulty: false });
+            self.clients.insert(
+                id,
+                Client { job: job.clone(), picks: vec![], end: None, cancelled: false, faulty: false, drafting: false },
+            );
         }
         self.read_events();
     }
@@ -146,7 +159,7 @@ impl Simulation {
             if self.bug != Some(Bug::LostCancel) {
                 self.scheduler.cancel(id);
             }
-            self.see("cancel");
+            self.see(if self.clients[&id].drafting { "cancelled draft" } else { "cancel" });
         }
     }
 
@@ -154,12 +167,14 @@ impl Simulation {
         for sparse in plan.step.admissions.iter_mut().filter_map(|new| new.sampling.sparse.as_mut()) {
             sparse.stateful = sparse.policy == 1;
         }
-        for span in &mut plan.step.spans {
+        for (id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
+            self.clients.get_mut(id).unwrap().drafting = span.drafts() > 0;
             match self.bug {
                 Some(Bug::SwappedPages) => span.new_pages.reverse(),
                 Some(Bug::SkippedToken) if span.start > 0 && span.len > span.picks.max(1) => {
                     (span.start, span.len) = (span.start + 1, span.len - 1);
                 }
+                Some(Bug::SkippedCatchUp) => span.draft.iter_mut().for_each(|it| (it.behind, it.catch_up) = (0, 0)),
                 _ => {}
             }
         }
@@ -183,11 +198,15 @@ impl Simulation {
                     client.end = *end;
                 }
                 Event::Ended(end) => client.end = Some(*end),
-                Event::Scheduled { .. } | Event::Preempted => {}
+                Event::Scheduled { .. } | Event::Preempted | Event::Verified { .. } => {}
             }
             self.see(match event {
                 Event::Scheduled { cached_tokens: 1.. } => "cache hit",
+                Event::Preempted if self.clients[&id].drafting => "preempted draft",
                 Event::Preempted => "preemption",
+                Event::Verified { accepted: 0, .. } => "rejected draft",
+                Event::Verified { drafted, accepted } if accepted < drafted => "partly accepted draft",
+                Event::Verified { .. } => "accepted draft",
                 Event::Scored(_) => "scored token",
                 Event::Drawn(_, Some(End::Stopped)) => "stop",
                 Event::Ended(End::Ignored) => "ignored",
@@ -214,8 +233,12 @@ impl Simulation {
             plan.into_iter().for_each(|plan| self.launch(plan));
             while self.in_flight.len() > keep {
                 self.maybe_cancel();
-                self.scheduler.complete(self.in_flight.pop_front().unwrap());
+                let output = self.in_flight.pop_front().unwrap();
+                self.scheduler.complete(output.picks, output.verdicts);
                 self.read_events();
+            }
+            if self.device.models.draft_misled {
+                return Err("draft: the draft model read KV that is not its row's".into());
             }
             if self.open().next().is_none() {
                 if self.scheduler.usage() > 0.0 || self.scheduler.running() + self.scheduler.waiting() > 0 {
@@ -252,7 +275,9 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         assert_eq!(simulation.run(), Ok(()), "seed {seed}");
         simulation.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
-    for what in ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted"] {
+    let plain = ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted"];
+    let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
+    for what in plain.into_iter().chain(drafts) {
         assert!(seen.get(what) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
     }
 }
@@ -264,6 +289,8 @@ fn planted_bugs_are_caught() {
         (Bug::SkippedToken, "output"),
         (Bug::IgnoredSalt, "output"),
         (Bug::ForgottenState, "output"),
+        (Bug::UncheckedDraft, "output"),
+        (Bug::SkippedCatchUp, "draft"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),
     ] {

@@ -9,6 +9,7 @@ use tokmill_engine::{Policy, Precision};
 use tokmill_models::HubOptions;
 
 use super::sparse::SparseFlags;
+use super::speculative::Speculative;
 use crate::load::Setup;
 
 #[derive(Args)]
@@ -74,6 +75,9 @@ struct EngineFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
+    /// Where drafts come from: {"method": "ngram"} or {"model": NAME}; {"num_speculative_tokens": 0} makes none
+    #[arg(long, value_name = "JSON", value_parser = Speculative::parse)]
+    speculative_config: Option<Speculative>,
     /// The order in which waiting requests run
     #[arg(long, value_name = "POLICY", default_value = "fcfs")]
     scheduling_policy: Order,
@@ -145,6 +149,7 @@ impl ModelFlags {
     pub fn setup(self) -> Setup {
         let Self { engine: flags, chat, .. } = self;
         let fp8_if = |asked| if asked { Precision::Fp8 } else { Precision::Auto };
+        let (speculative, draft_model) = flags.speculative_config.unwrap_or_default().split();
         let defaults = tokmill_engine::Config::default();
         let engine = tokmill_engine::Config {
             max_model_len: flags.max_model_len.0,
@@ -158,6 +163,7 @@ impl ModelFlags {
             weights: fp8_if(flags.quantization.is_some()),
             kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
             sparse: self.sparse.config(),
+            speculative,
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };
@@ -171,7 +177,7 @@ impl ModelFlags {
             ..tokmill_server::Config::new(&self.name.or(self.model).unwrap_or_default())
         };
         let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
-        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, engine, server }
+        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, draft_model, engine, server }
     }
 }
 

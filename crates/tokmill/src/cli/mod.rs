@@ -7,6 +7,7 @@ mod flags;
 mod results;
 mod serve;
 mod sparse;
+mod speculative;
 mod vllm;
 
 use std::process::ExitCode;

@@ -44,7 +44,6 @@ const FLAGS: &[(&str, Takes, &str)] = &[
     ("attention-backend", AnyValue, GRAPHS),
     ("block-size", AnyValue, "a KV page always holds 16 tokens"),
     ("swap-space", AnyValue, "a preempted request is recomputed"),
-    ("speculative-config", AnyValue, "there is no speculative decoding, which changes speed and not answers"),
     ("max-logprobs", AnyValue, "a request may ask for up to 20 alternatives"),
     ("guided-decoding-backend", AnyValue, "structured output always uses llguidance"),
     ("chat-template-content-format", AnyValue, "the format is detected from the template"),

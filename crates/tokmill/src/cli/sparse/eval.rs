@@ -83,6 +83,8 @@ impl Eval {
         ensure!(svg.extension().is_some_and(|ending| ending == "svg"), "--svg must name a file that ends in .svg");
         ensure!(std::path::absolute(svg)?.parent().is_some_and(Path::is_dir), "{}: no such folder", cannot_write());
         setup.engine.max_num_seqs.get_or_insert(64);
+        // Drafts would blur the speeds.
+        setup.engine.speculative.num_speculative_tokens = Some(0);
         let server = setup.load()?;
         let engine = server.engine();
         let (tokens, context) = (self.tokens as usize, engine.info().max_model_len);

@@ -1,0 +1,134 @@
+#!/usr/bin/env python3
+"""Measure speculative decoding on real text: the same requests with and without drafts, in alternating runs.
+
+It fails if any token or logprob differs.  Speeds count whole requests, prompts included.
+
+    drafts.py HuggingFaceTB/SmolLM2-360M-Instruct edit quote prose crowd
+    drafts.py HuggingFaceTB/SmolLM2-1.7B-Instruct prose code --config '{"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
+"""
+
+import argparse
+import json
+import shlex
+import socket
+import sys
+import time
+import urllib.request
+import uuid
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from run import NO_DRAFTS, answers, pause, started
+
+FUNCTION = '''def total_price(items, discount, tax_rate):
+    """Return the price of a basket, after its discount and with tax."""
+    if not 0 <= discount <= 1:
+        raise ValueError("the discount must be between 0 and 1")
+    total = 0
+    for item in items:
+        if item["quantity"] < 0:
+            raise ValueError("a quantity cannot be negative")
+        total += item["price"] * item["quantity"]
+    discounted = total * (1 - discount)
+    return round(discounted * (1 + tax_rate), 2)
+'''
+CLAUSE = " ".join(
+    (Path(__file__).parents[1] / "LICENSE").read_text().split("2. Grant of Copyright License.")[1].split()[:56]
+)
+TOPICS = [
+    "a lighthouse",
+    "the first frost",
+    "a night train",
+    "an old map",
+    "a market day",
+    "a flooded mine",
+    "bees",
+    "the moon",
+]
+FORMS = ["a short story", "a diary entry", "a letter", "an essay", "a speech", "a fable", "a news report", "a review"]
+# Each task's prompts, the most tokens in a reply, and whether the prompts are sent together.
+TASKS = {
+    "edit": (
+        [
+            f"```python\n{FUNCTION}```\n\n{change} Reply with the whole function."
+            for change in ["Rename `items` to `basket`.", "Round to 4 digits in place of 2.", "Add type hints."]
+        ],
+        130,
+        False,
+    ),
+    "quote": ([f"Repeat this text exactly:\n\n{CLAUSE}"], 80, False),
+    "code": (
+        [f"Write a Python function that {job}." for job in ["merges two sorted lists", "tests for a prime"]],
+        100,
+        False,
+    ),
+    "prose": ([f"Write {form} about {topic}." for form, topic in zip(FORMS[:3], TOPICS, strict=False)], 130, False),
+    "crowd": ([f"Write {form} about {topic}." for form in FORMS for topic in TOPICS], 48, True),
+}
+
+
+@contextmanager
+def server(args: argparse.Namespace, flags: list[str]) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    command = [args.binary, "serve", args.model, "--port", str(port), "--log-level", "warn", *args.flags, *flags]
+    with started(command, sys.stderr) as process:
+        start = time.monotonic()
+        while not answers(port, 600):
+            pause(process, start, 600)
+        yield f"http://127.0.0.1:{port}"
+
+
+def counters(url: str) -> list[float]:
+    """Draft tokens, and accepted ones."""
+    lines = urllib.request.urlopen(f"{url}/metrics").read().decode().splitlines()
+    names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+    return [float(line.split()[-1]) for name in names for line in lines if line.startswith(name)]
+
+
+def attempt(url: str, task: str, args: argparse.Namespace) -> tuple[float, list[Any]]:
+    """Tokens a second, and every token with its logprob."""
+    prompts, max_tokens, together = TASKS[task]
+
+    def ask(prompt: str) -> Any:
+        body = {"model": args.model, "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
+        body |= {"temperature": args.temperature, "seed": 1, "logprobs": True, "cache_salt": uuid.uuid4().hex}
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+        return json.load(urllib.request.urlopen(request))["choices"][0]["logprobs"]["content"]
+
+    start = time.monotonic()
+    with ThreadPoolExecutor(len(prompts) if together else 1) as pool:
+        replies = list(pool.map(ask, prompts))
+    return sum(map(len, replies)) / (time.monotonic() - start), replies
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("tasks", nargs="+", choices=TASKS)
+    parser.add_argument("--config", default='{"method": "ngram"}', help="the --speculative-config (%(default)s)")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--runs", type=int, default=3, help="each figure is the median of this many (3)")
+    parser.add_argument("--binary", default="target/release/tokmill", help="default: %(default)s")
+    parser.add_argument("--flags", type=shlex.split, default=[], help="more flags to serve with, as --flags='--a 1'")
+    args = parser.parse_args()
+    with server(args, NO_DRAFTS) as plain, server(args, ["--speculative-config", args.config]) as drafting:
+        for task in args.tasks:
+            before = counters(drafting)
+            runs = [[attempt(url, task, args) for url in (plain, drafting)] for _ in range(args.runs)]
+            if any(replies != runs[0][0][1] for run in runs for _, replies in run):
+                sys.exit(f"{task}: the replies differ")
+            off, on = (median(run[side][0] for run in runs) for side in (0, 1))
+            drafted, accepted = ((now - then) / args.runs for now, then in zip(counters(drafting), before, strict=True))
+            tokens = sum(map(len, runs[0][0][1]))
+            print(f"{task}: {off:.1f} tok/s plain, {on:.1f} with drafts, {on / off:.2f} times;", end=" ")
+            print(f"{accepted:.0f} of {drafted:.0f} drafts accepted; {tokens} tokens and logprobs equal", flush=True)
+
+
+if __name__ == "__main__":
+    main()

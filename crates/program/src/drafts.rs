@@ -1,0 +1,118 @@
+//! Speculative decoding: where drafts come from, and which of them are accepted.
+//!
+//! A draft token is accepted exactly when it is the token drawn at its position, so no drafter can change a reply.
+
+use crate::{Pick, Program, Span, TokenId};
+
+/// The most draft tokens in a span.
+pub const MAX_DRAFTS: usize = 32;
+/// The most that [`Lookup::longest`] can be.
+pub const MAX_LOOKUP: usize = 64;
+
+#[derive(Clone, Debug)]
+pub enum Drafter {
+    Lookup(Lookup),
+    /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page.
+    Model(Program),
+}
+
+impl Drafter {
+    pub fn model(&self) -> Option<&Program> {
+        if let Self::Model(program) = self { Some(program) } else { None }
+    }
+}
+
+/// Finds where a row's last tokens occurred before, and drafts what followed them there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lookup {
+    /// Fewer matching tokens than this are no match.
+    pub shortest: usize,
+    /// More than this count as this many.
+    pub longest: usize,
+}
+
+impl Lookup {
+    /// A short match is often chance, so it drafts only this many tokens for each of its own.
+    pub const REACH: usize = 2;
+
+    /// Up to `most` tokens that follow the longest match, and of equal matches the latest.
+    pub fn guess(&self, tokens: &[TokenId], most: usize) -> Vec<TokenId> {
+        let (mut matched, mut from) = (0, 0);
+        for end in (1..tokens.len()).rev().filter(|&end| tokens[end - 1] == tokens[tokens.len() - 1]) {
+            let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(self.longest);
+            let len = pairs.take_while(|(a, b)| a == b).count();
+            if len > matched {
+                (matched, from) = (len, end);
+            }
+            if matched == self.longest {
+                break;
+            }
+        }
+        let reach = if matched == self.longest { most } else { most.min(Self::REACH * matched) };
+        let count = if matched < self.shortest { 0 } else { reach };
+        tokens[from..].iter().cycle().take(count).copied().collect()
+    }
+}
+
+/// The drafter's part in a span that starts with its row's newest token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Draft {
+    /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
+    pub tokens: usize,
+    /// The positions just before the span whose KV a draft model lacks.
+    pub behind: usize,
+    /// How many of those it computes in this step, oldest first. It drafts only once that is all of them.
+    pub catch_up: usize,
+}
+
+/// What became of a span's [`Draft`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub drafted: usize,
+    /// The span has one pick more than this.
+    pub accepted: usize,
+    /// The drafter guessed the first pick. A lookup costs so little that it guesses even when it may not draft.
+    pub foreseen: bool,
+}
+
+impl Verdict {
+    /// `picks` are those of all the span's positions, or of all that have a mask.
+    pub fn of(guesses: &[TokenId], draft: Draft, picks: &[Pick]) -> Self {
+        let right = picks.iter().zip(guesses).take_while(|(pick, guess)| pick.token == **guess && !pick.corrupted);
+        let (drafted, right) = (guesses.len().min(draft.tokens), right.count());
+        Self { drafted, accepted: right.min(drafted).min(picks.len() - 1), foreseen: right > 0 }
+    }
+}
+
+/// The forward passes of a draft model before a step. Each span comes with the index of the step's span that it serves,
+/// and moves back with that one.
+pub fn passes(spans: &[Span]) -> impl Iterator<Item = Vec<(usize, Span)>> {
+    let part = |pass: usize, (index, span): (usize, &Span)| {
+        let Draft { tokens, behind, catch_up } = span.draft?;
+        let picks = usize::from(pass < tokens);
+        let (start, len) = if pass == 0 { (span.start - behind, catch_up + picks) } else { (span.start + pass, picks) };
+        (len > 0).then(|| (index, Span { row: span.row, start, len, picks, new_pages: Vec::new(), draft: None }))
+    };
+    let pass = move |pass| spans.iter().enumerate().filter_map(|span| part(pass, span)).collect::<Vec<_>>();
+    (0..).map(pass).take_while(|pass| !pass.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_follows_the_longest_match_and_of_equals_the_latest() {
+        let lookup = Lookup { shortest: 2, longest: 3 };
+        assert_eq!(lookup.guess(&[1, 2, 3, 7, 8, 2, 3, 9, 1, 2, 3], 2), [7, 8]);
+        assert_eq!(lookup.guess(&[0, 1, 2, 3, 7, 1, 2, 3, 9, 0, 1, 2, 3], 2), [9, 0]);
+        assert!(lookup.guess(&[1, 2, 3, 4, 2], 2).is_empty() && lookup.guess(&[1], 2).is_empty());
+    }
+
+    #[test]
+    fn a_lookup_repeats_a_cycle_and_stops_early_after_a_short_match() {
+        let lookup = Lookup { shortest: 1, longest: 3 };
+        assert_eq!(lookup.guess(&[5, 6, 5, 6, 5], 7), [6, 5, 6, 5, 6, 5, 6]);
+        assert_eq!(lookup.guess(&[5, 6, 7, 8, 5], 7), [6, 7]);
+    }
+}

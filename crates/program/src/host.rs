@@ -1,0 +1,84 @@
+//! The course of a step on a platform that computes on the host: draft, compute, verify.
+
+use crate::drafts::{self, Drafter, Lookup, Verdict};
+use crate::{Mask, Pick, Rows, Span, Step, StepOutput, TokenId};
+
+/// Which of a runner's programs is meant. It also indexes a list of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Target,
+    Draft,
+}
+
+/// What such a platform computes.
+pub trait Compute {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]);
+
+    /// Every pick of that program's latest forward pass.
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick>;
+}
+
+pub struct Host {
+    rows: Rows,
+    lookup: Option<Lookup>,
+    /// The step's spans, as they turned out.
+    spans: Vec<Span>,
+    guesses: Vec<Vec<TokenId>>,
+}
+
+impl Host {
+    pub fn new(rows: usize, drafter: Option<&Drafter>) -> Self {
+        let lookup = if let Some(Drafter::Lookup(lookup)) = drafter { Some(*lookup) } else { None };
+        Self { rows: Rows::new(rows), lookup, spans: Vec::new(), guesses: Vec::new() }
+    }
+
+    /// Begins a step, and returns each span's draft tokens.
+    pub fn draft(&mut self, step: Step, compute: &mut impl Compute) -> Vec<Vec<TokenId>> {
+        let Self { rows, spans, guesses, .. } = self;
+        *spans = rows.begin(step);
+        *guesses = vec![Vec::new(); spans.len()];
+        if let Some(lookup) = self.lookup {
+            for (span, guesses) in spans.iter().zip(&mut *guesses).filter(|(span, _)| span.draft.is_some()) {
+                *guesses = lookup.guess(&rows[span.row].tokens, span.drafts().max(1));
+                guesses.iter().take(span.drafts()).for_each(|&token| rows.push_draft(span.row, token));
+            }
+        } else {
+            for pass in drafts::passes(spans) {
+                let (served, pass): (Vec<_>, Vec<_>) = pass.into_iter().unzip();
+                compute.forward(Role::Draft, rows, &pass);
+                let drawing = served.into_iter().zip(&pass).filter(|(_, span)| span.picks > 0);
+                for ((index, span), pick) in drawing.zip(compute.picks(Role::Draft, rows, &pass, &[])) {
+                    guesses[index].push(pick.token);
+                    rows.push_draft(span.row, pick.token);
+                }
+            }
+        }
+        let drafted = |span: &mut Span| {
+            let (row, missing) = (&rows[span.row], span.drafts() - rows[span.row].drafts);
+            (span.len, span.picks) = (span.len - missing, span.picks - missing);
+            row.tokens[row.known()..].to_vec()
+        };
+        spans.iter_mut().map(drafted).collect()
+    }
+
+    pub fn forward(&self, compute: &mut impl Compute) {
+        compute.forward(Role::Target, &self.rows, &self.spans);
+    }
+
+    pub fn sample(&mut self, masks: &[Mask], compute: &mut impl Compute) -> StepOutput {
+        let mut output = StepOutput::default();
+        let mut all = compute.picks(Role::Target, &self.rows, &self.spans, masks).into_iter();
+        for (span, guesses) in self.spans.iter().zip(&self.guesses) {
+            let mut picks: Vec<_> = all.by_ref().take(span.picks).collect();
+            if let Some(draft) = span.draft {
+                picks.truncate(masks.iter().find(|mask| mask.row == span.row).map_or(span.picks, |m| m.allowed.len()));
+                let verdict = Verdict::of(guesses, draft, &picks);
+                picks.truncate(verdict.accepted + 1);
+                output.verdicts.push(verdict);
+            }
+            self.rows.finish(span, &picks);
+            output.picks.extend(picks);
+        }
+        output
+    }
+}
