@@ -10,19 +10,16 @@ It fails if any token or logprob differs.  Speeds count whole requests, prompts 
 import argparse
 import json
 import shlex
-import socket
 import sys
 import time
 import urllib.request
 import uuid
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from run import NO_DRAFTS, answers, pause, started
+from run import NO_DRAFTS, serving
 
 FUNCTION = '''def total_price(items, discount, tax_rate):
     """Return the price of a basket, after its discount and with tax."""
@@ -71,18 +68,6 @@ TASKS = {
 }
 
 
-@contextmanager
-def server(args: argparse.Namespace, flags: list[str]) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    command = [args.binary, "serve", args.model, "--port", str(port), "--log-level", "warn", *args.flags, *flags]
-    with started(command, sys.stderr) as process:
-        start = time.monotonic()
-        while not answers(port, 600):
-            pause(process, start, 600)
-        yield f"http://127.0.0.1:{port}"
-
-
 def counters(url: str) -> list[float]:
     """Draft tokens, and accepted ones."""
     lines = urllib.request.urlopen(f"{url}/metrics").read().decode().splitlines()
@@ -117,7 +102,8 @@ def main() -> None:
     parser.add_argument("--binary", default="target/release/tokmill", help="default: %(default)s")
     parser.add_argument("--flags", type=shlex.split, default=[], help="more flags to serve with, as --flags='--a 1'")
     args = parser.parse_args()
-    with server(args, NO_DRAFTS) as plain, server(args, ["--speculative-config", args.config]) as drafting:
+    command = [args.binary, "serve", args.model, *args.flags]
+    with serving(command + NO_DRAFTS) as plain, serving([*command, "--speculative-config", args.config]) as drafting:
         for task in args.tasks:
             before = counters(drafting)
             runs = [[attempt(url, task, args) for url in (plain, drafting)] for _ in range(args.runs)]

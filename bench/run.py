@@ -122,6 +122,18 @@ def pause(server: subprocess.Popen[bytes], start: float, timeout: float) -> None
     time.sleep(POLL_SECONDS)
 
 
+@contextmanager
+def serving(command: list[str]) -> Iterator[str]:
+    """The URL of a server that answers until the block ends."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    with started([*command, "--port", str(port), "--log-level", "warn"], sys.stderr) as server:
+        start = time.monotonic()
+        while not answers(port, 600):
+            pause(server, start, 600)
+        yield f"http://127.0.0.1:{port}"
+
+
 def measure(server: subprocess.Popen[bytes], port: int, workload: str, timeout: float) -> dict[str, Any]:
     command = [sys.executable, str(BENCH / "load.py"), "--port", str(port), workload]
     with tempfile.TemporaryFile("a+") as output, started(command, output) as client:

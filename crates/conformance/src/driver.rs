@@ -5,7 +5,6 @@ use std::fmt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::sparse::Sparsity;
 use tokmill_program::{
     Admission, Batching, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row, Runner, Sampling,
     Span, Step, TokenId,
@@ -21,17 +20,7 @@ const PAGES: usize = 1500;
 
 pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
     let batching = Batching { rows: ROWS, picks: ROWS, step_tokens: STEP_TOKENS };
-    Options {
-        batching,
-        context: CONTEXT,
-        vocab,
-        pages: Some(PAGES),
-        memory_share: 0.9,
-        weights,
-        kv,
-        sparsity: Sparsity::default(),
-        drafter: None,
-    }
+    Options { pages: Some(PAGES), weights, kv, ..Options::new(batching, CONTEXT, vocab) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -126,7 +115,7 @@ impl fmt::Display for Seen {
 }
 
 pub struct Driver {
-    runner: Box<dyn Runner>,
+    pub runner: Box<dyn Runner>,
     pub random: Random,
     requests: Vec<Request>,
     /// Both are stacks, so whatever was just released is reused first, even by the next step in flight.

@@ -7,6 +7,7 @@
 //! | `sampler_*` | Picks are those of [`tokmill_program::sampler`] |
 //! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
 //! | `drafts_*` | Drafters propose what they should, and change no bit |
+//! | `trainer_*` | Sleep and new weights leave no trace, and pages record their experts |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
 //!
 //! A platform's crate makes a test of each with one line in a file under `tests/`:
@@ -29,6 +30,7 @@ mod sampling;
 mod scoring;
 mod shapes;
 mod sparse;
+mod trainers;
 mod weights;
 
 use std::time::Instant;
@@ -153,6 +155,11 @@ checks! { $
     drafts_lookup_beside_a_window: drafts::same_bits(QWEN2.window(37), Source::Lookup, 360),
     drafts_twin: drafts::same_bits(SMALL, Source::Twin, 1250),
     drafts_stranger: drafts::same_bits(MOE_8.layers(1), Source::Stranger(&SMALL), 360),
+
+    trainer_sleep: trainers::sleep_and_update(QWEN2),
+    trainer_sleep_fp8_moe: trainers::sleep_and_update(MOE_8.fp8_weights()),
+    trainer_sleep_fp8_blocks: trainers::sleep_and_update(SMALL_128.stored(Fp8Blocks)),
+    trainer_experts: trainers::experts(MOE_40),
 
     brief_dense: accuracy::brief(SMALL_128),
     brief_window: accuracy::brief(QWEN2.window(37)),

@@ -19,6 +19,7 @@ pub const LOGIT_SPREAD: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
+    pub seed: u64,
     pub layers: usize,
     pub hidden: usize,
     pub heads: usize,
@@ -65,7 +66,8 @@ impl Model {
     }
 
     pub fn program(&self) -> Program {
-        let mut builder = Builder { model: *self, program: Program::default(), random: Random::new(1), weights: 0 };
+        let mut builder =
+            Builder { model: *self, program: Program::default(), random: Random::new(self.seed), weights: 0 };
         builder.decoder();
         builder.program
     }

@@ -7,6 +7,7 @@ use crate::weights::Storage;
 
 /// The cheapest, for long texts and for variations.
 pub const SMALL: Model = Model {
+    seed: 1,
     layers: 2,
     hidden: 192,
     heads: 2,

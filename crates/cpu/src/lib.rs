@@ -27,7 +27,7 @@ use std::num::NonZeroUsize;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use tokmill_program::{Batching, Device, Host, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Batching, Device, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable};
 
 use crate::machine::{Machine, Machines};
 use crate::pool::Pool;
@@ -116,6 +116,7 @@ impl Platform for CpuWith {
         let (mut fixed_bytes, mut page_bytes) = (0, 0);
         for ((plan, weights), options) in &lowered {
             fixed_bytes += weights.bytes + Machine::scratch_bytes(plan);
+            page_bytes += plan.routing.map_or(0, |routing| PAGE_TOKENS * routing.width() * size_of::<u16>());
             for (index, layer) in plan.layers.iter().enumerate() {
                 page_bytes += layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer);
             }

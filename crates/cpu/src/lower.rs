@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokmill_program::{Batching, Op, Options, Precision, Program, Rope, Value, Weight};
+use tokmill_program::{Batching, Op, Options, Precision, Program, Rope, Routing, Value, Weight};
 
 use crate::experts::Experts;
 use crate::kv::Layer;
@@ -16,7 +16,7 @@ use crate::rowwise::Rowwise;
 use crate::weights::{Packed, Weights};
 
 pub enum Kernel {
-    /// Reads the checkpoint's own bytes, so only the rows in use are ever in memory.
+    /// Reads the checkpoint's own bytes, so only the rows in use are ever in memory, unless those may change.
     Embed(Weight),
     Turns(Arc<Rope>),
     Rowwise(Rowwise),
@@ -24,7 +24,8 @@ pub enum Kernel {
     Linear(Vec<(Packed, Option<Vec<f32>>)>),
     /// An index into [`Plan::layers`].
     Attention(usize),
-    Experts(Experts),
+    /// With its index among the layers that have experts.
+    Experts(Experts, usize),
     Select,
 }
 
@@ -60,10 +61,12 @@ pub struct Plan {
     pub slots: Vec<usize>,
     pub layers: Vec<Layer>,
     pub logits: usize,
+    /// What pages record of the experts.
+    pub routing: Option<Routing>,
 }
 
 pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
-    let mut plan = Plan { logits: program.logits().0, ..Plan::default() };
+    let mut plan = Plan { logits: program.logits().0, routing: options.routing(program), ..Plan::default() };
     for (index, op) in program.ops().iter().enumerate() {
         let selected = matches!(op, Op::Select { .. }) || op.inputs().iter().any(|x| plan.buffers[x.0].selected);
         plan.buffers.push(Buffer { width: program.width(Value(index)), selected, rows_each: 1, slot: 0 });
@@ -75,7 +78,7 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
         let mut inputs: Vec<usize> = op.inputs().iter().map(|x| x.0).collect();
         let mut outputs = vec![index];
         let kernel = match op {
-            Op::Embed { table } => Kernel::Embed(table.clone()),
+            Op::Embed { table } => Kernel::Embed(if options.updatable { table.detached() } else { table.clone() }),
             Op::Norm { gain, eps, .. } => Kernel::Rowwise(Rowwise::Norm { gain: gain.row(0), eps: *eps }),
             Op::Linear { x, weight, bias } => {
                 let weight = weights.place(weight, quantize && !exempt.contains(&Value(index)));
@@ -116,7 +119,7 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
                 let each_choice = Buffer { rows_each: program.width(*route) / 2, ..plan.buffers[index] };
                 outputs
                     .extend(experts.scratch(program.width(*x)).map(|width| plan.add(Buffer { width, ..each_choice })));
-                Kernel::Experts(experts)
+                Kernel::Experts(experts, plan.instructions.iter().filter(|earlier| earlier.name == op.name()).count())
             }
             Op::Select { .. } => Kernel::Select,
         };

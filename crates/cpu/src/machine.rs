@@ -6,11 +6,11 @@ use std::time::Instant;
 use anyhow::Result;
 use memmap2::MmapMut;
 use tokmill_program::sparse::{Selector, Sparsity};
-use tokmill_program::{Compute, KernelTime, Mask, Options, Pick, Role, Rows, Span};
+use tokmill_program::{Compute, KernelTime, Mask, Options, Pick, Program, Role, Routes, Rows, Span};
 
 use crate::attention::{Attend, SPREAD_VALUES};
 use crate::linear::{Projection, project};
-use crate::lower::{Instruction, Kernel, Plan};
+use crate::lower::{Instruction, Kernel, Plan, lower};
 use crate::memory::{Matrix, reserve, stride};
 use crate::pool::Disjoint;
 use crate::rowwise::turns;
@@ -30,7 +30,7 @@ pub struct Machine {
     /// The plan's slots, one after another.
     arena: MmapMut,
     pub state: State,
-    vocab: usize,
+    options: Options,
 }
 
 /// All that an instruction uses beside its buffers.
@@ -42,6 +42,7 @@ pub struct State {
     fields: Vec<MmapMut>,
     sparsity: Sparsity,
     pub selector: Selector,
+    routes: Option<Routes>,
     attention_scratch: MmapMut,
 }
 
@@ -76,11 +77,27 @@ impl Machine {
             fields: fields.collect::<Result<_>>()?,
             sparsity: options.sparsity.clone(),
             selector: Selector::default(),
+            routes: plan.routing.map(|routing| Routes::new(routing, pages)),
             attention_scratch: reserve(4 * SPREAD_VALUES, "attention")?,
             weights: weights.load(&mut workers.pool)?,
         };
         let arena = reserve(4 * plan.slots.iter().sum::<usize>(), "activations")?;
-        Ok(Self { plan, arena, state, vocab: options.vocab })
+        Ok(Self { plan, arena, state, options: options.clone() })
+    }
+
+    /// Swaps its pages and scratch for untouched memory. So too its weights, unless they are kept.
+    pub fn release(&mut self, keep_weights: bool) -> Result<()> {
+        let State { weights, kv, fields, .. } = &mut self.state;
+        let mut all = kv.iter_mut().chain(fields).chain([&mut self.arena]).chain((!keep_weights).then_some(weights));
+        all.try_for_each(|memory| reserve(memory.len(), "sleep").map(|fresh| *memory = fresh))
+    }
+
+    /// The weights' formats may differ from the old ones, so the program is lowered anew.
+    pub fn replace_weights(&mut self, program: &Program, workers: &mut Workers) -> Result<()> {
+        let (plan, weights) = lower(program, &self.options);
+        self.state.weights = reserve(0, "no weights")?;
+        (self.plan, self.state.weights) = (plan, weights.load(&mut workers.pool)?);
+        Ok(())
     }
 }
 
@@ -108,18 +125,19 @@ impl Compute for Machines {
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
-        let Machine { plan, arena, state, vocab } = &mut self.by_role[role as usize];
+        let Machine { plan, arena, state, options } = &mut self.by_role[role as usize];
         let buffer = plan.buffers[plan.logits];
         let logits = Matrix { values: split(arena, &plan.slots).swap_remove(buffer.slot), width: buffer.width };
         let mut picks: Vec<_> = Rows::picks(spans).map(|place| (place, None)).collect();
         self.profiler.time("sample", || {
             self.workers.pool.chunks(&mut picks, 1, |index, chunk| {
                 let ((row, position), pick) = &mut chunk[0];
-                *pick = Some(rows.pick(*row, *position, &logits.row(index)[..*vocab], masks));
+                *pick = Some(rows.pick(*row, *position, &logits.row(index)[..options.vocab], masks));
             });
         });
         let mut picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
         state.selector.report(spans, &mut picks);
+        state.routes.iter().for_each(|routes| routes.report(rows, spans, &mut picks));
         picks
     }
 }
@@ -176,7 +194,12 @@ impl State {
                 let attend = Attend { layer, pages, selections, q: inputs[0], out, kernels: workers.kernels };
                 attend.run(workers, rows, spans, bytemuck::cast_slice_mut(&mut self.attention_scratch));
             }
-            Kernel::Experts(experts) => {
+            Kernel::Experts(experts, layer) => {
+                if let Some(routes) = &mut self.routes {
+                    places()
+                        .enumerate()
+                        .for_each(|(token, (row, at))| routes.record(row.slot(at), *layer, inputs[1].row(token)));
+                }
                 let buffers = outputs.try_into().expect("an output and its scratch");
                 experts.run(workers, &self.weights, inputs[0], inputs[1], buffers);
             }

@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Host, Mask, Role, Runner, Step, StepOutput, TokenId};
+use tokmill_program::{Host, Mask, Program, Role, Runner, Step, StepOutput, TokenId};
 
 use crate::machine::Machines;
 
@@ -17,7 +17,7 @@ const DIED: &str = "the CPU platform's thread panicked; its message is on standa
 enum Command {
     Forward(Step),
     Sample(Vec<Mask>),
-    Profile(Option<Instant>),
+    Change(Box<dyn FnOnce(&mut Machines) + Send>),
     Stop,
 }
 
@@ -51,7 +51,7 @@ impl CpuRunner {
                         let kernels = std::mem::take(&mut machines.profiler.times);
                         outbox.send(StepOutput { kernels, ..output }).expect("the runner is alive");
                     }
-                    Command::Profile(since) => machines.profiler.since = since,
+                    Command::Change(change) => change(&mut machines),
                     Command::Stop => break,
                 }
             }
@@ -61,6 +61,13 @@ impl CpuRunner {
 
     fn send(&self, command: Command) -> Result<()> {
         self.commands.send(command).ok().context(DIED)
+    }
+
+    /// Runs on the machines' thread, and waits for that.
+    fn change(&self, change: impl FnOnce(&mut Machines) -> Result<()> + Send + 'static) -> Result<()> {
+        let (reply, outcome) = sync_channel(1);
+        self.send(Command::Change(Box::new(move |machines| drop(reply.send(change(machines))))))?;
+        outcome.recv().context(DIED)?
     }
 }
 
@@ -89,7 +96,25 @@ impl Runner for CpuRunner {
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {
-        self.send(Command::Profile(on.then(Instant::now)))
+        let since = on.then(Instant::now);
+        self.send(Command::Change(Box::new(move |machines| machines.profiler.since = since)))
+    }
+
+    /// The weights are on the host already, so parking keeps them. A draft model's are always kept.
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.change(move |it| {
+            it.by_role.iter_mut().zip([park, true]).try_for_each(|(machine, keep)| machine.release(keep))
+        })
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let program = program.clone();
+        self.change(move |it| it.by_role[Role::Target as usize].replace_weights(&program, &mut it.workers))
+    }
+
+    fn memory_in_use(&mut self) -> u64 {
+        let (total, free) = crate::budget::memory();
+        total - free
     }
 }
 

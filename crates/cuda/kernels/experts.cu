@@ -36,6 +36,7 @@ KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
     UNROLL for (u32 i = 0; i < EACH; i++) all += __expf(logits[i] - top);
     share /= across_lanes(a.normalize ? share : all, Sum());
     if (lane_id() < TOP_K) a.queues.choices[token * TOP_K + lane_id()] = {expert, place, share};
+    if (a.record && lane_id() < TOP_K) a.record[(u64)a.tokens[token].slot * a.record_width + lane_id()] = expert;
 }
 
 // Lays the queues end to end, each from a multiple of 8 rows, and copies a token's row into its places.

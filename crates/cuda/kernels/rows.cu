@@ -39,6 +39,18 @@ KERNEL __launch_bounds__(256) select(const __grid_constant__ SelectArgs a) {
     if (threadIdx.x == 0) a.to.squares[blockIdx.x] = fresh<u64>(a.from.squares + token);
 }
 
+// Hands the host the recorded experts of the positions before a draw.
+KERNEL __launch_bounds__(256) recite(const __grid_constant__ ReciteArgs a) {
+    const Recital recital = a.recitals[blockIdx.x];
+    const Draw draw = a.draws[recital.draw];
+    const u32* pages = a.rows.pages + (u64)draw.row * a.rows.table_stride;
+    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < recital.positions * a.width; i += gridDim.y * blockDim.x) {
+        u32 position = draw.position - recital.positions + i / a.width;
+        u64 slot = (u64)pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
+        recital.to[i] = a.record[slot * a.width + i % a.width];
+    }
+}
+
 #if HOPPER
 // Writes a row as E4M3, scaled so that its largest value fits. `value` gives four channels. Returns the scale.
 template <class Value> DEVICE f32 quantize_row(Planes to, u32 row, u32 width, Value value) {

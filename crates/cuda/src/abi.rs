@@ -21,7 +21,7 @@ macro_rules! scalars {
         }
     )*};
 }
-scalars!(u8 u32 u64 f32);
+scalars!(u8 u16 u32 u64 f32);
 
 impl<T: Shared> Shared for Ptr<T> {
     fn c_name() -> String {
@@ -49,7 +49,7 @@ macro_rules! shared {
         $(
             $(#[$doc])*
             #[repr(C)]
-            #[derive(Clone, Copy, Debug, Default)]
+            #[derive(Clone, Copy, Debug, Default, PartialEq)]
             pub struct $name { $($(#[$field_doc])* pub $field: $type),* }
 
             impl Shared for $name {
@@ -454,7 +454,15 @@ shared! {
         logits_stride: u32,
         normalize: u32,
         queues: Queues,
+        tokens: Ptr<Token>,
+        /// If present, this layer's part of the first slot's record, and the distance to the next slot's.
+        record: Ptr<u16>,
+        record_width: u32,
     }
+
+    /// Where the experts that come with a draw go, and of how many positions before its own.
+    struct Recital { draw: u32, positions: u32, to: Ptr<u16> }
+    struct ReciteArgs { recitals: Ptr<Recital>, draws: Ptr<Draw>, rows: RowTables, record: Ptr<u16>, width: u32 }
 
     struct GatherArgs {
         stamp: Ptr<u64>,

@@ -6,38 +6,22 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::Lookup;
-use tokmill_program::{Options, Precision, Program};
+use tokmill_program::{Options, Program};
 
-use crate::abi::{Kv, PatchArgs, RUN_LOGITS, RowTables};
-use crate::driver::{Allocation, Gpu, Stream};
-use crate::fuse::{Decoder, fuse};
+use crate::abi::{PatchArgs, ReciteArgs};
+use crate::driver::{Gpu, Stream};
 use crate::kernels::Kernels;
 use crate::launch::{Launch, Target};
+use crate::layout::Layout;
 use crate::memory::{Arena, Ptr};
-use crate::model::{self, AttentionWeights, Model, Transfers};
 use crate::pass::{Placed, Size, bucket};
+use crate::residence::{Residence, gib};
 use crate::runner::CudaRunner;
-use crate::scratch::{Scratch, page_bytes};
-use crate::sparse::{self, SparseRoom, Summarize};
-use crate::{load, patches};
+use crate::sparse::Summarize;
+use crate::{load, patches, recitals};
 
 /// Left free for what the driver itself allocates later: kernels and graphs.
 const DRIVER_RESERVE: u64 = 512 << 20;
-
-fn recognise<'p>(program: &'p Program, options: &Options, target: Target) -> Result<Decoder<'p>> {
-    let decoder = fuse(program)?;
-    model::check(&decoder)?;
-    sparse::check(options)?;
-    let (vocab, most) = (options.vocab, 1024 * RUN_LOGITS as usize);
-    ensure!(vocab <= most, "the vocabulary has {vocab} tokens; the cuda platform takes up to {most}");
-    for (flag, precision) in [("--quantization", options.weights), ("--kv-cache-dtype", options.kv)] {
-        ensure!(
-            target.hopper || precision != Precision::Fp8,
-            "{flag} fp8 needs a Hopper card (compute capability 9.0)"
-        );
-    }
-    Ok(decoder)
-}
 
 /// One launch or more of every kernel that any step may need.
 fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Launch> {
@@ -48,47 +32,17 @@ fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Laun
     let logits = buckets(options.batching.picks).flat_map(|picks| placed.logits(picks, picks));
     let look_up = placed.look_up(Lookup { shortest: 1, longest: 1 }, 1, Ptr::default());
     let sample = placed.sample(1, Ptr::default(), Ptr::default());
-    let rest = sample.into_iter().chain([look_up, patches::launch(0, PatchArgs::default())]);
+    let rest = sample.into_iter().chain([
+        look_up,
+        patches::launch(0, PatchArgs::default()),
+        recitals::launch(0, ReciteArgs::default()),
+    ]);
     buckets(options.batching.step_tokens).flat_map(forward).chain(logits).chain(rest)
 }
 
-fn gib(bytes: u64) -> String {
-    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
-}
-
-/// Gives programs their addresses, in ranges that start at these for weights, scratch and a pool of `pages`.
-/// Also returns what fills the weights, and where each range ends.
-fn lay_out(
-    programs: &[(Decoder, Options)],
-    target: Target,
-    starts: [u64; 3],
-    pages: usize,
-) -> (Vec<Placed>, Transfers, [u64; 3]) {
-    let [mut weights, mut room, mut pool] = starts.map(Arena::new);
-    let (mut all, mut transfers, mut tables) = (Vec::new(), Transfers::default(), None);
-    for (decoder, options) in programs {
-        let model = Model::lay_out(decoder, target, options.weights, &mut weights, &mut transfers);
-        let sparse_heads = model.sparse_shape(&options.sparsity).map(|shape| shape.kv_heads);
-        let tables = *tables.get_or_insert_with(|| RowTables::lay_out(options, sparse_heads, &mut room));
-        let tokens = bucket(options.batching.step_tokens);
-        let scratch = Scratch::lay_out(&model, options, tokens, tables, &mut room);
-        let layer = |AttentionWeights { shape, .. }: &_| Kv {
-            data: pool.take(pages * page_bytes(shape, options.kv)),
-            heads: shape.kv_heads as u32,
-        };
-        let kv: Vec<Kv> = model.attentions().map(layer).collect();
-        let mut sparse = SparseRoom::lay_out(&model, options, tokens, &mut room);
-        sparse.iter_mut().for_each(|sparse| sparse.place(&kv, pages, &mut pool));
-        all.push(Placed { target, model, scratch, sparse, kv, kv_precision: options.kv, pages });
-    }
-    (all, transfers, [weights, room, pool].map(|arena| arena.end()))
-}
-
 pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
-    let recognise = |(program, options)| Ok((recognise(program, &options, target)?, options));
-    let programs = options.programs(program).into_iter().map(recognise).collect::<Result<Vec<_>>>()?;
     // This many pages need no padding anywhere.
-    let [weight_bytes, scratch_bytes, sample] = lay_out(&programs, target, [0; 3], 1024).2;
+    let [weight_bytes, scratch_bytes, sample] = Layout::new(program, options, target, [0; 3], 1024)?.ends;
     let page = (sample - Arena::OVERHANG) / 1024;
 
     let (free, total) = gpu.memory()?;
@@ -99,14 +53,10 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let stream = Stream::new(gpu)?;
     let allocate = || {
         ensure!(pages > 0, "no room is left for KV");
-        [weight_bytes, scratch_bytes, pages * page + Arena::OVERHANG]
-            .into_iter()
-            .map(|bytes| Allocation::zeroed(&stream, bytes))
-            .collect()
+        Residence::new(&stream, [weight_bytes, scratch_bytes, pages * page + Arena::OVERHANG])
     };
-    let memory: Result<Vec<Allocation>> = allocate();
     let [weights, scratch, kv] = [weight_bytes, scratch_bytes, pages * page].map(gib);
-    let memory = memory.with_context(|| {
+    let memory = allocate().with_context(|| {
         format!(
             "the weights take {weights}, scratch {scratch} and KV {kv}, but the card has {} free of {}, of which {} \
              may be used; raise --gpu-memory-utilization, free the card, or choose a smaller model",
@@ -116,14 +66,13 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
         )
     })?;
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
-    stream.wait()?;
 
-    let (placed, transfers, _) = lay_out(&programs, target, [0, 1, 2].map(|i| memory[i].address()), pages as usize);
+    let layout = Layout::new(program, options, target, memory.addresses(), pages as usize)?;
     let kernels = thread::scope(|scope| {
-        let launches = || placed.iter().flat_map(|placed| every_launch(placed, options));
-        let kernels = scope.spawn(move || Kernels::load(gpu, target, launches()));
-        load::load(gpu, target, &transfers.matrices)?;
+        let launches = layout.programs.iter().flat_map(|placed| every_launch(placed, options));
+        let kernels = scope.spawn(move || Kernels::load(gpu, target, launches));
+        load::load(gpu, target, &layout.transfers.matrices)?;
         kernels.join().expect("a start-up thread panicked")
     })?;
-    CudaRunner::new(stream, kernels, placed, memory, options, &transfers.vectors)
+    CudaRunner::new(stream, kernels, layout, memory, options)
 }

@@ -108,6 +108,16 @@ impl Gpu {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
+    /// The description of ordinary memory on this device.
+    fn plain_memory(&self) -> sys::CUmemAllocationProp {
+        // SAFETY: zero is a value of every field: the invalid or empty kind, a null pointer, and no flags.
+        let mut kind: sys::CUmemAllocationProp = unsafe { MaybeUninit::zeroed().assume_init() };
+        kind.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        kind.location =
+            sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.device };
+        kind
+    }
+
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
@@ -130,17 +140,74 @@ owner!(
 );
 
 impl Allocation {
-    /// The memory reads as zeros to later work on `stream`.
-    pub fn zeroed(stream: &Stream, bytes: u64) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
         let mut handle = 0;
-        call!(cuMemAlloc_v2(&mut handle, bytes as usize))?;
-        let allocation = Self { handle, gpu: stream.gpu.clone() };
-        call!(cuMemsetD8Async(handle, 0, bytes as usize, stream.handle))?;
-        Ok(allocation)
+        call!(cuMemAlloc_v2(&mut handle, bytes))?;
+        Ok(Self { handle, gpu: gpu.clone() })
     }
 
     pub fn address(&self) -> u64 {
         self.handle
+    }
+}
+
+/// Device addresses that stay fixed while the memory behind them comes and goes.
+pub struct Reserved {
+    address: sys::CUdeviceptr,
+    bytes: usize,
+    is_backed: bool,
+    gpu: Arc<Gpu>,
+}
+
+impl Reserved {
+    /// It has no memory yet.
+    pub fn new(gpu: &Arc<Gpu>, bytes: u64) -> Result<Self> {
+        let (mut address, mut unit) = (0, 0);
+        let recommended = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_RECOMMENDED;
+        call!(cuMemGetAllocationGranularity(&mut unit, &gpu.plain_memory(), recommended))?;
+        let bytes = (bytes as usize).next_multiple_of(unit);
+        call!(cuMemAddressReserve(&mut address, bytes, 0, 0, 0))?;
+        Ok(Self { address, bytes, is_backed: false, gpu: gpu.clone() })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn is_backed(&self) -> bool {
+        self.is_backed
+    }
+
+    /// Puts memory behind the addresses. It may hold anything.
+    pub fn back(&mut self) -> Result<()> {
+        let (mut memory, kind) = (0, self.gpu.plain_memory());
+        call!(cuMemCreate(&mut memory, self.bytes, &kind, 0))?;
+        let mapped = call!(cuMemMap(self.address, self.bytes, 0, memory, 0));
+        self.is_backed = mapped.is_ok();
+        // The mapping alone now keeps the memory.
+        mapped.and(call!(cuMemRelease(memory)))?;
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        call!(cuMemSetAccess(self.address, self.bytes, &sys::CUmemAccessDesc { location: kind.location, flags }, 1))
+    }
+
+    /// Gives the memory back to the driver, if it has any. No work may be using it.
+    pub fn release(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.is_backed) { call!(cuMemUnmap(self.address, self.bytes)) } else { Ok(()) }
+    }
+}
+
+impl Drop for Reserved {
+    fn drop(&mut self) {
+        // An error here follows one that has been reported.
+        let _ = self
+            .gpu
+            .bind()
+            .and_then(|()| self.release())
+            .and_then(|()| call!(cuMemAddressFree(self.address, self.bytes)));
     }
 }
 
@@ -255,6 +322,10 @@ impl Stream {
     /// Copies between device or pinned memory.
     pub fn copy<T>(&self, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
         call!(cuMemcpyAsync(to.0, from.0, count * size_of::<T>(), self.handle))
+    }
+
+    pub fn zero(&self, to: Ptr<u8>, bytes: usize) -> Result<()> {
+        call!(cuMemsetD8Async(to.0, 0, bytes, self.handle))
     }
 
     /// With `early`, the kernel may start before the one in front of it ends; see `await_inputs` in `common.cuh`.

@@ -11,6 +11,7 @@ use tokmill_program::{Logprobs, Mask, Pick, Row, Span, StepOutput, TokenId};
 use crate::abi::{Draw, NONE, Picked, SampleArgs};
 use crate::driver::{Event, Gpu, Pinned};
 use crate::patches::Writer;
+use crate::recitals::Recitals;
 use crate::reports::Reports;
 use crate::rows::HostRow;
 use crate::scratch::Scratch;
@@ -31,6 +32,7 @@ pub struct Flight {
     /// For each draw, what the drafter expects of it, or NONE.
     pub guesses: Pinned<u32>,
     pub reports: Reports,
+    pub recitals: Recitals,
     /// While profiling, each kernel's name and the index of its stamp.
     pub timed: Vec<(&'static str, usize)>,
     pub stamps: Pinned<u64>,
@@ -46,6 +48,7 @@ impl Flight {
             picked: Pinned::new(gpu, scratch.picks)?,
             guesses: Pinned::new(gpu, scratch.picks)?,
             reports: Reports::default(),
+            recitals: Recitals::default(),
             timed: Vec::new(),
             stamps: Pinned::new(gpu, scratch.stamp_count)?,
             drafted: Event::new(gpu)?,
@@ -103,6 +106,7 @@ impl Flight {
         self.spans.iter().for_each(|span| wants_logprobs[span.draws.clone()].fill(span.wants_logprobs));
         let mut picks: Vec<_> = self.picked.read(0..self.picks).iter().zip(wants_logprobs).map(pick).collect();
         self.reports.read(&mut picks);
+        self.recitals.read(&mut picks);
         let (mut counts, mut verdicts) = (vec![false; self.picks], Vec::new());
         for span in &self.spans {
             let verdict = span.draft.map(|draft| Verdict::of(&self.guesses(span), draft, &picks[span.draws.clone()]));
@@ -123,5 +127,5 @@ fn pick((picked, wants_logprobs): (&Picked, bool)) -> Pick {
         top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
         kept: None,
     });
-    Pick { token: picked.token, logprobs, corrupted }
+    Pick { token: picked.token, logprobs, corrupted, experts: Vec::new() }
 }

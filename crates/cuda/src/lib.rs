@@ -1,6 +1,6 @@
 //! The CUDA platform: our own kernels, compiled by NVRTC when a model is loaded.
 //!
-//! `fuse` recognises the program's blocks, `model` and `scratch` give everything an address, and `pass` lists a step's
+//! `fuse` recognises the program's blocks, `layout` gives everything an address, and `pass` lists a step's
 //! launches. `runner` writes each step's spans and replays those launches as a graph.
 #![allow(unsafe_code)]
 
@@ -12,6 +12,7 @@ mod fuse;
 mod groups;
 mod kernels;
 mod launch;
+mod layout;
 mod load;
 mod memory;
 mod model;
@@ -20,8 +21,10 @@ mod parallel;
 mod pass;
 mod patches;
 mod policies;
+mod recitals;
 mod replay;
 mod reports;
+mod residence;
 mod rows;
 mod runner;
 mod scratch;

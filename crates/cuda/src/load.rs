@@ -41,7 +41,7 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()
     }
     let start = || {
         let stream = Stream::new(gpu)?;
-        Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::zeroed(&stream, largest as u64)?, stream))
+        Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::new(gpu, largest)?, stream))
     };
     parallel::map(&pieces, THREADS, start, |(pinned, landing, stream), (transfer, rows)| {
         let (format, bytes) = source(transfer, rows.clone());

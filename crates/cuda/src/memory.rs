@@ -6,7 +6,7 @@ use crate::abi::{LINE, Planes};
 
 /// A device address. The host only does arithmetic on it. The default is null.
 #[repr(transparent)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Ptr<T>(pub u64, PhantomData<T>);
 
 impl<T> Ptr<T> {

@@ -12,6 +12,7 @@ use crate::memory::{Arena, Ptr};
 /// Widths of activations are padded to a whole plane of bf16.
 pub const PLANE_CHANNELS: usize = LINE as usize / 2;
 
+#[derive(PartialEq)]
 pub struct Model {
     /// Of the residual stream, unpadded.
     pub width: usize,
@@ -26,18 +27,21 @@ pub struct Model {
     pub logits_factor: f32,
 }
 
+#[derive(PartialEq)]
 pub struct Block {
     pub norm: Norm,
     pub branch: Branch,
     pub factor: f32,
 }
 
+#[derive(PartialEq)]
 pub enum Branch {
     Attention(AttentionWeights),
     Mlp(Mlp),
     Experts(Routing, Mlp),
 }
 
+#[derive(PartialEq)]
 pub struct AttentionWeights {
     pub qkv: Matrix,
     /// The first channel of the queries, the keys and the values.
@@ -47,11 +51,13 @@ pub struct AttentionWeights {
     pub out: Matrix,
 }
 
+#[derive(PartialEq)]
 pub struct Mlp {
     pub gate_up: Matrix,
     pub down: Matrix,
 }
 
+#[derive(PartialEq)]
 pub struct Routing {
     pub router: Matrix,
     pub experts: usize,
@@ -59,14 +65,14 @@ pub struct Routing {
     pub normalize: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Norm {
     pub gain: Ptr<f32>,
     pub eps: f32,
 }
 
 /// The weight of one product. Each expert's copy, and its scales, follow those of the one before.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Matrix {
     /// Its rows are the padded output channels.
     pub values: Planes,

@@ -44,6 +44,8 @@ pub struct Placed {
     /// For each attention layer.
     pub kv: Vec<Kv>,
     pub kv_precision: Precision,
+    /// If pages record their tokens' experts: `[slot][layer][rank]`, and how many a slot has.
+    pub record: Option<(Ptr<u16>, usize)>,
     pub pages: usize,
 }
 
@@ -105,7 +107,7 @@ impl Placed {
             turns: scratch.turns,
         };
         pass.launches.push(Launch::new(Variant::of("rows.cu"), "embed", size.tokens, 256, args));
-        let mut layer = 0;
+        let (mut layer, mut recorded) = (0, 0);
         for (index, block) in model.blocks.iter().enumerate() {
             let (stream, norm) = pass.stream(index);
             let norm = Some((stream.squares, norm.eps));
@@ -117,7 +119,10 @@ impl Placed {
                     layer += 1;
                 }
                 Branch::Mlp(mlp) => pass.mlp(mlp, input, scratch.gated, ADD_TO_STREAM, result),
-                Branch::Experts(routing, mlp) => pass.experts(routing, mlp, input, result),
+                Branch::Experts(routing, mlp) => {
+                    pass.experts(routing, mlp, recorded, input, result);
+                    recorded += routing.top_k;
+                }
             }
         }
         if let Some(sparse) = self.sparse.as_ref().filter(|_| size.summarize == Summarize::AtTheEnd) {
@@ -313,7 +318,8 @@ impl Pass<'_> {
         self.product("out", &weights.out, Input { x: plan.attended, norm: None, ..input }, ADD_TO_STREAM, result);
     }
 
-    fn experts(&mut self, routing: &Routing, mlp: &Mlp, input: Input, result: GemmArgs) {
+    /// `recorded` counts a token's experts in the layers before.
+    fn experts(&mut self, routing: &Routing, mlp: &Mlp, recorded: usize, input: Input, result: GemmArgs) {
         let (Placed { target, model, .. }, scratch) = (self.placed, self.scratch);
         let (room, width) = (&scratch.experts, model.padded_width() as u32);
         let constants = vec![("EXPERTS", routing.experts as u32), ("TOP_K", routing.top_k as u32)];
@@ -325,8 +331,10 @@ impl Pass<'_> {
         let (logits, logits_stride) = (room.logits, routing.router.channels() as u32);
         let args = GemmArgs { logits, logits_stride, factor: 1.0, ..GemmArgs::default() };
         self.product("router", &routing.router, input, STORE_F32, args);
-        let args =
-            RouteArgs { stamp: self.stamp(), live, logits, logits_stride, normalize: routing.normalize.into(), queues };
+        let record = self.placed.record.map(|(first, width)| (first.at(recorded), width as u32));
+        let ((record, record_width), normalize) = (record.unwrap_or_default(), routing.normalize.into());
+        let (stamp, tokens) = (self.stamp(), scratch.tokens);
+        let args = RouteArgs { stamp, live, logits, logits_stride, normalize, queues, tokens, record, record_width };
         self.launches.push(Launch::new(variant.clone(), "route", input.rows.div_ceil(4), 128, args));
         let args = GatherArgs {
             stamp: self.stamp(),

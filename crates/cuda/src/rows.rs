@@ -34,6 +34,7 @@ pub struct HostRow {
     pub prompt_len: usize,
     pub sparse: Option<Sparse>,
     pub wants_logprobs: bool,
+    pub wants_experts: bool,
     /// The drafts of its latest span, or `None` before its first. A later span moves back by at most this much.
     pub unsure: Option<usize>,
 }
@@ -74,7 +75,14 @@ impl HostRow {
         writer.write(tables.biases.at(row * MAX_BIASES), &biases)?;
         writer.write(tables.suppress.at(row * MAX_BIASES), &sampling.suppress)?;
         let (wants_logprobs, sparse) = (sampling.logprobs.is_some(), sampling.sparse);
-        Ok(Self { pages: Vec::new(), prompt_len: new.prompt_len, sparse, wants_logprobs, unsure: None })
+        Ok(Self {
+            pages: Vec::new(),
+            prompt_len: new.prompt_len,
+            sparse,
+            wants_logprobs,
+            wants_experts: sampling.experts,
+            unsure: None,
+        })
     }
 
     /// Adds a span's pages to the row's table.

@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tokmill_program::drafts::{self, Drafter, Lookup};
-use tokmill_program::{KernelTime, Mask, Options, Role, Runner, Step, StepOutput, TokenId};
+use tokmill_program::drafts::{self, Drafter};
+use tokmill_program::{KernelTime, Mask, Options, Parts, Program, Role, Runner, Step, StepOutput, TokenId};
 
-use crate::driver::{Allocation, Stream};
+use crate::driver::Stream;
 use crate::flight::Flight;
 use crate::kernels::Kernels;
+use crate::layout::Layout;
+use crate::load;
 use crate::memory::Ptr;
-use crate::pass::Placed;
 use crate::patches::Patches;
 use crate::replay::Replays;
+use crate::residence::Residence;
 use crate::rows::HostRow;
 use crate::spans::{self, Part};
 
@@ -20,7 +22,7 @@ pub struct CudaRunner {
     stream: Stream,
     target: Replays,
     draft: Option<Replays>,
-    lookup: Option<Lookup>,
+    options: Options,
     kernels: Kernels,
     rows: Vec<HostRow>,
     /// Steps use these in turn.
@@ -28,7 +30,7 @@ pub struct CudaRunner {
     started: usize,
     finished: usize,
     profile: Profile,
-    _memory: Vec<Allocation>,
+    memory: Residence,
 }
 
 #[derive(Default)]
@@ -39,37 +41,46 @@ struct Profile {
 }
 
 impl CudaRunner {
-    /// `programs` is in the order of their roles.
-    pub fn new(
-        stream: Stream,
-        kernels: Kernels,
-        programs: Vec<Placed>,
-        memory: Vec<Allocation>,
-        options: &Options,
-        vectors: &[(Ptr<f32>, Vec<f32>)],
-    ) -> Result<Self> {
-        let mut programs = programs.into_iter().map(Replays::new);
+    /// The layout's matrices must be loaded already.
+    pub fn new(stream: Stream, kernels: Kernels, layout: Layout, memory: Residence, options: &Options) -> Result<Self> {
+        let mut programs = layout.programs.into_iter().map(Replays::new);
         let (gpu, target) = (stream.gpu(), programs.next().expect("there is a target"));
         let flight = || anyhow::Ok((Flight::new(gpu, &target.placed.scratch)?, Patches::new(gpu)?));
-        let mut flights = [flight()?, flight()?];
-        let mut writer = flights[0].1.writer(&stream, &kernels);
-        vectors.iter().try_for_each(|(to, values)| writer.write(*to, values))?;
-        target.placed.sparse.iter().try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
-        writer.apply()?;
-        stream.wait()?;
-        Ok(Self {
+        let flights = [flight()?, flight()?];
+        let mut runner = Self {
             stream,
             target,
             draft: programs.next(),
-            lookup: if let Some(Drafter::Lookup(lookup)) = options.drafter { Some(lookup) } else { None },
+            options: options.clone(),
             kernels,
             rows: vec![HostRow::default(); options.batching.rows],
             flights,
             started: 0,
             finished: 0,
             profile: Profile::default(),
-            _memory: memory,
-        })
+            memory,
+        };
+        runner.write_constants(&layout.transfers.vectors, true).map(|()| runner)
+    }
+
+    /// Writes vectors among the weights, and with `scratch`, what that holds from step to step.
+    fn write_constants(&mut self, vectors: &[(Ptr<f32>, Vec<f32>)], scratch: bool) -> Result<()> {
+        self.flights[0].1.clear();
+        let mut writer = self.flights[0].1.writer(&self.stream, &self.kernels);
+        vectors.iter().try_for_each(|(to, values)| writer.write(*to, values))?;
+        let mut sparse = self.target.placed.sparse.iter().filter(|_| scratch);
+        sparse.try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
+        writer.apply()?;
+        self.stream.wait()
+    }
+
+    /// The layout of other weights, if the captured graphs fit it.
+    fn same_layout(&self, program: &Program) -> Result<Layout> {
+        let placed = &self.target.placed;
+        let layout = Layout::new(program, &self.options, placed.target, self.memory.addresses(), placed.pages)?;
+        let remedy = "save them as the served ones were, in FP8 with the same kind of scales or not in FP8";
+        ensure!(layout.programs[0].model == placed.model, "the weights are stored in another way; {remedy}");
+        Ok(layout)
     }
 }
 
@@ -117,7 +128,9 @@ impl Runner for CudaRunner {
                     draft.sample(pass.picks, flight.guesses.ptr(), Ptr::default(), on)?;
                 }
             }
-        } else if let Some(lookup) = self.lookup.filter(|_| spans.iter().any(|span| span.draft.is_some())) {
+        } else if let Some(Drafter::Lookup(lookup)) = self.options.drafter
+            && spans.iter().any(|span| span.draft.is_some())
+        {
             kernels.run(stream, &[target.placed.look_up(lookup, spans.len(), flight.guesses.ptr())])?;
         }
         if shows_drafts {
@@ -125,7 +138,8 @@ impl Runner for CudaRunner {
         }
         spans.iter().for_each(|span| rows[span.row.0 as usize].unsure = Some(span.drafts()));
         flight.reports = written.reports;
-        target.forward(written.size, written.picks, on, self.profile.on.then_some(&mut flight.timed))
+        target.forward(written.size, written.picks, on, self.profile.on.then_some(&mut flight.timed))?;
+        kernels.run(stream, flight.recitals.plan(&spans, rows, &target.placed, gpu)?.as_slice())
     }
 
     fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
@@ -172,5 +186,32 @@ impl Runner for CudaRunner {
     fn profile(&mut self, on: bool) -> Result<()> {
         self.profile = Profile { on, origin: self.profile.origin.filter(|_| !on) };
         Ok(())
+    }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.memory.sleep(park, &self.stream)
+    }
+
+    fn wake(&mut self, parts: Parts) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.memory.wake(parts, &self.stream)?;
+        self.write_constants(&[], parts.kv)
+    }
+
+    fn check_weights(&mut self, program: &Program) -> Result<()> {
+        self.same_layout(program).map(drop)
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let Layout { transfers, .. } = self.same_layout(program)?;
+        self.stream.gpu().bind()?;
+        self.memory.weights_changed();
+        load::load(self.stream.gpu(), self.target.placed.target, &transfers.matrices)?;
+        self.write_constants(&transfers.vectors, false)
+    }
+
+    fn memory_in_use(&mut self) -> u64 {
+        self.stream.gpu().memory().map_or(0, |(free, total)| total - free)
     }
 }

@@ -54,7 +54,7 @@ impl Runner for Idle {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let pick = Pick { token: 97, logprobs: None, corrupted: false };
+        let pick = Pick { token: 97, ..Pick::default() };
         Ok(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() })
     }
 }

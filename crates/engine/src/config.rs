@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, TokenId};
+use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, TokenId};
 use tokmill_text::Tokenizer;
 
 use crate::{SamplingDefaults, SparseConfig, SpeculativeConfig};
@@ -37,6 +37,10 @@ pub struct Config {
     pub kv: Precision,
     pub sparse: SparseConfig,
     pub speculative: SpeculativeConfig,
+    /// Allows [`crate::Engine::control`].
+    pub sleep_mode: bool,
+    /// Requests may ask which experts their tokens went to. `sleep_mode` allows that too.
+    pub routed_experts: bool,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
     /// How many requests may be open beyond `max_num_seqs`.
@@ -64,6 +68,8 @@ impl Default for Config {
             kv: Precision::Auto,
             sparse: SparseConfig::default(),
             speculative: SpeculativeConfig::default(),
+            sleep_mode: false,
+            routed_experts: false,
             processed_logprobs: false,
             max_waiting: 8192,
             max_unread_bytes: 64 << 20,
@@ -87,6 +93,9 @@ pub struct Info {
     /// Front ends apply these to the fields that a request leaves unset.
     pub generation: SamplingDefaults,
     pub sparse_layers: Vec<usize>,
+    pub sleep_mode: bool,
+    /// Present if requests may ask for their experts.
+    pub routing: Option<Routing>,
 }
 
 impl Config {
@@ -130,6 +139,8 @@ impl Config {
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
             drafter: self.speculative.drafter(tokenizer, vocab)?,
+            updatable: self.sleep_mode,
+            records_experts: self.sleep_mode || self.routed_experts,
         })
     }
 

@@ -16,13 +16,14 @@ use tokmill_program::{Platform, Sampling};
 use tokmill_scheduler::{Job, Prompt, Scheduler};
 use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
 
+use crate::control::Controller;
 use crate::error::catch_panic;
 use crate::guide::{Guide, Guides};
 use crate::ledger::{Ledger, Submission};
 use crate::mailbox::Mailbox;
 use crate::shared::Shared;
 use crate::worker::{Command, Worker};
-use crate::{Config, Error, Generation, Info, Policy, Request, Stats, Trace, lock};
+use crate::{Config, Control, Error, Generation, Info, Policy, Request, Stats, Status, Trace, lock};
 
 /// A running model. It stops, and frees the device, when its last clone and [`Generation`] are dropped.
 #[derive(Clone)]
@@ -72,6 +73,8 @@ impl Engine {
             eos,
             generation: model.generation,
             sparse_layers: options.sparsity.layers(&model.program),
+            sleep_mode: config.sleep_mode,
+            routing: options.routing(&model.program),
         };
 
         // Masks hold up a step, so they get most cores; the rest are left to the step loop and the readers.
@@ -80,7 +83,8 @@ impl Engine {
         let shared = Arc::new(Shared::default());
         let ledger = Ledger::new(Scheduler::new(options.batching, info.pages, speculation), guides, shared.clone());
         let (commands, inbox) = mpsc::channel();
-        let worker = spawn(Worker { runner, ledger, shared: shared.clone(), trace: None }, inbox, config)?;
+        let controller = Controller { status: Status::default(), checkpoint: model.checkpoint };
+        let worker = spawn(Worker::new(runner, ledger, shared.clone(), controller), inbox, config)?;
         Ok(Self(Arc::new(Inner {
             shared,
             commands,
@@ -116,7 +120,12 @@ impl Engine {
         let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
         let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
         let mailbox = Arc::new(Mailbox::new(config));
-        let ticket = shared.open(&mailbox, request.n, info.max_num_seqs.saturating_add(config.max_waiting))?;
+        let ticket = shared.open(
+            std::mem::take(&mut request.id),
+            &mailbox,
+            request.n,
+            info.max_num_seqs.saturating_add(config.max_waiting),
+        )?;
 
         let (number, prompt) = (ticket.number, Arc::<[_]>::from(std::mem::take(&mut request.prompt)));
         let salt = match &request.cache_salt {
@@ -172,6 +181,27 @@ impl Engine {
     /// If the step loop is gone, every open request has been failed already.
     pub(crate) fn send(&self, command: Command) {
         self.0.commands.send(command).ok();
+    }
+
+    /// Changes the engine's state, and blocks until that is done.
+    pub fn control(&self, control: Control) -> Result<Status, Error> {
+        if !self.0.config.sleep_mode {
+            return Err(Error::invalid("enable_sleep_mode", "the model was loaded without enable_sleep_mode"));
+        }
+        let (answer, outcome) = mpsc::sync_channel(1);
+        self.health().map(|()| self.send(Command::Control(control, answer)))?;
+        outcome.recv().map_err(|_| self.health().err().unwrap_or(Error::ShuttingDown))?
+    }
+
+    pub fn status(&self) -> Status {
+        lock(&self.0.shared.status).clone()
+    }
+
+    /// Ends the open requests whose ids are chosen, with what they have. Returns how many there were.
+    pub fn abort(&self, is_chosen: impl Fn(&str) -> bool) -> usize {
+        let numbers = self.0.shared.abort(is_chosen);
+        numbers.iter().for_each(|&request| self.send(Command::Cancel { request }));
+        numbers.len()
     }
 
     pub fn stats(&self) -> Stats {

@@ -11,6 +11,11 @@ pub enum Error {
     Overloaded,
     #[error("the engine is shutting down")]
     ShuttingDown,
+    #[error("the engine is asleep, and takes requests again once it is woken up")]
+    Asleep,
+    /// A change of state that may work later.
+    #[error("{0}")]
+    Conflict(String),
     #[error("the model's logits for this request were not finite; its weights or precision may be at fault")]
     Corrupted,
     #[error("the request was dropped because its output was not being read")]

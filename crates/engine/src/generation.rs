@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
@@ -20,7 +21,7 @@ pub struct Delta {
     pub choice: usize,
     /// Empty while a character or a possible stop string is incomplete.
     pub text: String,
-    /// `None` only with `max_tokens: 0`.
+    /// `None` only with `max_tokens: 0`, or after an abort.
     pub token: Option<TokenId>,
     pub logprobs: Option<Logprobs>,
     /// Set in a choice's last delta.
@@ -33,6 +34,16 @@ pub enum Finish {
     Eos,
     StopToken(TokenId),
     StopString(String),
+    Aborted,
+}
+
+/// How a choice's tokens so far came about.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Record {
+    /// Each version of the weights, and the tokens of the reply that it drew.
+    pub versions: Vec<(Arc<str>, Range<usize>)>,
+    /// If asked for: `[position][layer][rank]`, for the prompt and all the reply but its last token.
+    pub experts: Vec<u16>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,9 +78,13 @@ pub struct Generation {
     awaited_scores: Option<usize>,
     scores: Vec<Logprobs>,
     /// Tokens that were read from the mailbox. They wait here only if they overtook the prompt's logprobs.
-    tokens: VecDeque<Token>,
+    tokens: VecDeque<(Token, Arc<str>)>,
     /// `None` once finished.
     choices: Vec<Option<Choice>>,
+    records: Vec<Record>,
+    weight_version: Arc<str>,
+    /// What is left to do is to end each choice.
+    aborted: bool,
     usage: Usage,
 }
 
@@ -98,6 +113,9 @@ impl Generation {
             scores: Vec::new(),
             tokens: VecDeque::new(),
             choices: vec![Some(Choice { detokenizer, tokens: 0, first_token: None }); request.n],
+            records: vec![Record::default(); request.n],
+            weight_version: Arc::default(),
+            aborted: false,
             usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
             prompt,
         }
@@ -110,6 +128,11 @@ impl Generation {
     /// The logprobs of the prompt's tokens after the first, if asked for. They are all there before the first delta.
     pub fn prompt_logprobs(&self) -> &[Logprobs] {
         &self.scores
+    }
+
+    /// It covers the deltas read so far.
+    pub fn record(&self, choice: usize) -> &Record {
+        &self.records[choice]
     }
 
     /// Counts the deltas read so far.
@@ -141,9 +164,12 @@ impl Generation {
 
     pub fn poll_next(&mut self, cx: &mut Context) -> Poll<Option<Result<Delta, Error>>> {
         while let Some(mailbox) = &self.mailbox {
-            if let Some(token) = self.tokens.pop_front_if(|_| self.awaited_scores.is_none()) {
-                let Some(delta) = self.read(token) else { continue };
+            if let Some((token, version)) = self.tokens.pop_front_if(|_| self.awaited_scores.is_none()) {
+                let Some(delta) = self.read(token, version) else { continue };
                 return Poll::Ready(Some(Ok(delta)));
+            }
+            if self.aborted {
+                return Poll::Ready(self.abort_a_choice().map(Ok));
             }
             match ready!(mailbox.poll_message(cx)) {
                 Ok(Message::Cached(tokens)) => self.usage.cached_tokens = tokens,
@@ -151,7 +177,9 @@ impl Generation {
                     let count = self.awaited_scores.take();
                     self.scores = scores.into_iter().filter_map(|logprobs| keep(logprobs, count)).collect();
                 }
-                Ok(Message::Token(token)) => self.tokens.push_back(token),
+                Ok(Message::Weights(version)) => self.weight_version = version,
+                Ok(Message::Token(token)) => self.tokens.push_back((token, self.weight_version.clone())),
+                Ok(Message::Aborted) => (self.aborted, self.awaited_scores) = (true, None),
                 Err(error) => {
                     self.mailbox = None;
                     self.count_unfinished(true);
@@ -162,11 +190,27 @@ impl Generation {
         Poll::Ready(None)
     }
 
+    fn abort_a_choice(&mut self) -> Option<Delta> {
+        let choice = self.choices.iter().position(Option::is_some)?;
+        let text = self.choices[choice].as_mut()?.detokenizer.finish();
+        self.finish(choice, &Finish::Aborted, Instant::now());
+        // The abort's own cancel may have overtaken a submission whose grammar was compiling.
+        if self.mailbox.is_none() {
+            self.engine.send(Command::Cancel { request: self.number });
+        }
+        Some(Delta { choice, text, token: None, logprobs: None, finish: Some(Finish::Aborted) })
+    }
+
     /// `None` if the token was drawn past a stop string.
-    fn read(&mut self, token: Token) -> Option<Delta> {
-        let choice = self.choices[token.choice].as_mut()?;
+    fn read(&mut self, mut token: Token, version: Arc<str>) -> Option<Delta> {
+        let (choice, record) = (self.choices[token.choice].as_mut()?, &mut self.records[token.choice]);
         let mut piece = Default::default();
         if let Some(id) = token.id {
+            match record.versions.last_mut().filter(|latest| latest.0 == version) {
+                Some(latest) => latest.1.end += 1,
+                None => record.versions.push((version, choice.tokens..choice.tokens + 1)),
+            }
+            record.experts.append(&mut token.experts);
             choice.tokens += 1;
             choice.first_token.get_or_insert(token.at);
             self.usage.completion_tokens += 1;
@@ -201,7 +245,11 @@ impl Generation {
             self.mailbox = None;
         }
         let stats = &mut *lock(&self.engine.0.shared.stats);
-        *if *finish == Finish::Length { &mut stats.finished_length } else { &mut stats.finished_stop } += 1;
+        match finish {
+            Finish::Aborted => return stats.finished_abort += 1,
+            Finish::Length => stats.finished_length += 1,
+            _ => stats.finished_stop += 1,
+        }
         stats.e2e_latency.observe((at - self.arrived).as_secs_f64());
         stats.decode_time.observe((at - choice.first_token.unwrap_or(at)).as_secs_f64());
         stats.request_prompt_tokens.observe(self.prompt.len() as f64);

@@ -37,10 +37,13 @@ struct Entry {
     request: Submission,
     choices: Vec<Phase>,
     scores: Vec<Logprobs>,
+    /// What its reader was last told.
+    weight_version: Option<Arc<str>>,
 }
 
 pub(crate) struct Ledger {
     pub scheduler: Scheduler,
+    pub weight_version: Arc<str>,
     guides: Guides,
     shared: Arc<Shared>,
     entries: BTreeMap<u64, Entry>,
@@ -50,7 +53,8 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub fn new(scheduler: Scheduler, guides: Guides, shared: Arc<Shared>) -> Self {
-        Self { scheduler, guides, shared, entries: BTreeMap::new(), outbox: Vec::new() }
+        let weight_version = lock(&shared.status).weight_version.clone();
+        Self { scheduler, weight_version, guides, shared, entries: BTreeMap::new(), outbox: Vec::new() }
     }
 
     pub fn submit(&mut self, mut request: Submission) {
@@ -62,7 +66,10 @@ impl Ledger {
         let ids = (0..request.n).map(|choice| SequenceId { priority, request: number, choice });
         ids.clone().for_each(|id| self.scheduler.submit(id, request.job.clone()));
         self.guides.by_choice.extend(ids.zip(std::mem::take(&mut request.guides)));
-        self.entries.insert(number, Entry { choices: vec![Phase::Queued; request.n], scores: Vec::new(), request });
+        self.entries.insert(
+            number,
+            Entry { choices: vec![Phase::Queued; request.n], scores: Vec::new(), weight_version: None, request },
+        );
     }
 
     /// Ends one choice, and with the last of them the request.
@@ -82,6 +89,20 @@ impl Ledger {
     pub fn cancel(&mut self, number: u64) {
         let n = self.entries.get(&number).map_or(0, |entry| entry.request.n);
         (0..n).for_each(|choice| self.finish(number, choice));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    pub fn abort_all(&mut self) {
+        self.shared.abort(|_| true).into_iter().for_each(|number| self.cancel(number));
+    }
+
+    /// See [`Scheduler::start_over`].
+    pub fn start_over(&mut self) {
+        self.scheduler.start_over();
+        self.entries.values_mut().for_each(|entry| entry.scores.clear());
     }
 
     fn fail(&mut self, number: u64, error: Error) {
@@ -134,7 +155,7 @@ impl Ledger {
     }
 
     fn record(&mut self, id: SequenceId, event: Event, now: Instant, stats: &mut Stats) {
-        let Some(Entry { request, choices, scores }) = self.entries.get_mut(&id.request) else { return };
+        let Some(Entry { request, choices, scores, .. }) = self.entries.get_mut(&id.request) else { return };
         match event {
             Event::Scheduled { cached_tokens } => {
                 choices[id.choice] = Phase::Prefilling { since: now };
@@ -189,9 +210,15 @@ impl Ledger {
     }
 
     fn deliver(&mut self, id: SequenceId, pick: Option<Pick>, end: Option<End>, at: Instant) {
-        let (token, logprobs) = pick.map_or((None, None), |pick| (Some(pick.token), pick.logprobs));
+        let told = self.entries.get_mut(&id.request).map(|entry| &mut entry.weight_version);
+        if let Some(told) = told.filter(|told| told.as_ref() != Some(&self.weight_version)) {
+            let version = told.insert(self.weight_version.clone()).clone();
+            self.send(id.request, Ok(Message::Weights(version)));
+        }
+        let (token, Pick { logprobs, experts, .. }) = (pick.as_ref().map(|pick| pick.token), pick.unwrap_or_default());
         let (last, stopped) = (end.is_some(), end == Some(End::Stopped));
-        self.send(id.request, Ok(Message::Token(Token { choice: id.choice, id: token, logprobs, last, stopped, at })));
+        let token = Token { choice: id.choice, id: token, logprobs, experts, last, stopped, at };
+        self.send(id.request, Ok(Message::Token(token)));
         if last {
             self.finish(id.request, id.choice);
         }

@@ -4,6 +4,7 @@
 //! the step loop and handles token ids alone. Hashing, grammars and text are the work of other threads.
 
 mod config;
+mod control;
 mod engine;
 mod error;
 mod generation;
@@ -19,15 +20,16 @@ mod trace;
 mod worker;
 
 pub use config::{Config, Info, Policy};
+pub use control::{Control, InFlight, Status, Weights};
 pub use engine::Engine;
 pub use error::Error;
-pub use generation::{Delta, Finish, Generation, Usage};
+pub use generation::{Delta, Finish, Generation, Record, Usage};
 pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Request};
 pub use sparse::{Attend, SparseConfig, SparseSettings};
 pub use speculative::SpeculativeConfig;
 pub use stats::{Histogram, Stats};
 pub use tokmill_models::Generation as SamplingDefaults;
-pub use tokmill_program::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Precision, TokenId};
+pub use tokmill_program::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Parts, Precision, Routing, TokenId};
 pub use trace::Trace;
 
 /// Locks a mutex even after a panic, so that open requests can still be told about the panic.

@@ -1,7 +1,7 @@
 //! Carries one request's output from the step loop to its reader. Posting never waits for the reader.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,11 @@ pub(crate) enum Message {
     Cached(usize),
     /// The logprobs of the whole prompt.
     Scores(Vec<Logprobs>),
+    /// The version of the weights that draw the tokens from here on.
+    Weights(Arc<str>),
     Token(Token),
+    /// Every choice ends here.
+    Aborted,
 }
 
 pub(crate) struct Token {
@@ -22,6 +26,7 @@ pub(crate) struct Token {
     /// `None` ends a choice that draws nothing.
     pub id: Option<TokenId>,
     pub logprobs: Option<Logprobs>,
+    pub experts: Vec<u16>,
     /// The choice ends here.
     pub last: bool,
     /// It ends because this is a stop token.
@@ -30,7 +35,7 @@ pub(crate) struct Token {
 }
 
 impl Message {
-    /// What it counts against the limit on unread output. Scores come once, and the context bounds them.
+    /// What it counts against the limit on unread output. Scores and experts have limits of their own.
     fn bytes(&self) -> usize {
         let top = if let Self::Token(Token { logprobs: Some(logprobs), .. }) = self { &logprobs.top[..] } else { &[] };
         size_of::<Self>() + size_of_val(top)

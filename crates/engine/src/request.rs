@@ -15,6 +15,8 @@ pub const MAX_STOPS: usize = 256;
 /// The most bytes in all stop strings together, and in all bad words together.
 pub const MAX_STOP_BYTES: usize = 16 << 10;
 pub const MAX_BAD_WORDS: usize = 1024;
+/// The most expert ids that a request's choices report together.
+const MAX_EXPERT_IDS: usize = 1 << 28;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -57,6 +59,10 @@ pub struct Request {
     /// Only requests with equal salts share cached pages.
     pub cache_salt: Option<String>,
     pub attend: Attend,
+    /// Fill in [`crate::Record::experts`].
+    pub experts: bool,
+    /// What [`crate::Engine::abort`] knows it by.
+    pub id: String,
 }
 
 impl Default for Request {
@@ -87,6 +93,8 @@ impl Default for Request {
             priority: 0,
             cache_salt: None,
             attend: Attend::AsUsual,
+            experts: false,
+            id: String::new(),
         }
     }
 }
@@ -96,6 +104,7 @@ impl Request {
         self.check_lengths(info.max_model_len)?;
         self.check_sampling()?;
         self.check_lists()?;
+        self.check_experts(info)?;
         check_ids("prompt", self.prompt.iter().chain(&self.forced), info.vocab)?;
         check_ids("stop_token_ids", &self.stop_token_ids, info.vocab)?;
         check_ids("logit_bias", self.logit_bias.iter().map(|(id, _)| id), info.vocab)?;
@@ -146,6 +155,19 @@ impl Request {
             require(field, count, count <= MAX_TOP_LOGPROBS, format_args!("at most {MAX_TOP_LOGPROBS}"))?;
         }
         self.logit_bias.iter().try_for_each(|(_, bias)| require("logit_bias", bias, !bias.is_nan(), "a number"))
+    }
+
+    fn check_experts(&self, info: &Info) -> Result<(), Error> {
+        let refuse = |message: String| Err(Error::invalid("return_routed_experts", message));
+        let tokens = self.prompt.len().saturating_add(self.max_tokens.unwrap_or(usize::MAX)).min(info.max_model_len);
+        match info.routing.map(|routing| self.n * tokens * routing.width()) {
+            _ if !self.experts => Ok(()),
+            None => refuse("that needs a model with experts, served with --enable-return-routed-experts".into()),
+            Some(count) if count > MAX_EXPERT_IDS => refuse(format!(
+                "the reply could hold {count} expert ids, and the limit is {MAX_EXPERT_IDS}; lower n or max_tokens"
+            )),
+            Some(_) => Ok(()),
+        }
     }
 
     fn check_lists(&self) -> Result<(), Error> {
@@ -204,6 +226,7 @@ impl Request {
             logprobs: self.logprobs.max(self.prompt_logprobs),
             processed_logprobs,
             sparse: None,
+            experts: self.experts,
         }
     }
 }

@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use crate::mailbox::Mailbox;
-use crate::{Error, Stats, lock};
+use crate::mailbox::{Mailbox, Message};
+use crate::{Error, Stats, Status, lock};
 
 #[derive(Default)]
 pub(crate) struct State {
     /// Why new requests are refused.
     pub refusal: Option<Error>,
-    /// Each open request's mailbox, which lives as long as its reader.
-    pub open: HashMap<u64, Weak<Mailbox>>,
+    /// They are refused while it sleeps too, and from when it is told to.
+    pub sleepy: bool,
+    /// Each open request's id and mailbox, which lives as long as its reader.
+    pub open: HashMap<u64, (String, Weak<Mailbox>)>,
     opened: u64,
 }
 
@@ -25,6 +27,7 @@ pub(crate) struct Shared {
     /// Watchers are woken when the refusal changes, and when the last open request closes.
     pub state: watch::Sender<State>,
     pub stats: Mutex<Stats>,
+    pub status: Mutex<Status>,
     /// The unfinished choices of all open requests, wherever they are.
     pub choices: AtomicUsize,
     /// When the step loop last came round. `None` while it has nothing to do.
@@ -33,14 +36,22 @@ pub(crate) struct Shared {
 
 impl Shared {
     /// Opens a request, unless `limit` are open already.
-    pub fn open(self: &Arc<Self>, mailbox: &Arc<Mailbox>, choices: usize, limit: usize) -> Result<Ticket, Error> {
+    pub fn open(
+        self: &Arc<Self>,
+        id: String,
+        mailbox: &Arc<Mailbox>,
+        choices: usize,
+        limit: usize,
+    ) -> Result<Ticket, Error> {
         let mut number = Err(Error::Overloaded);
         self.state.send_if_modified(|state| {
             if let Some(refusal) = &state.refusal {
                 number = Err(refusal.clone());
+            } else if state.sleepy {
+                number = Err(Error::Asleep);
             } else if state.open.len() < limit {
                 state.opened += 1;
-                state.open.insert(state.opened, Arc::downgrade(mailbox));
+                state.open.insert(state.opened, (id, Arc::downgrade(mailbox)));
                 number = Ok(state.opened);
             }
             false
@@ -63,9 +74,22 @@ impl Shared {
     pub fn fail_all(&self, error: Error) {
         self.refuse(error.clone());
         self.state.send_modify(|state| {
-            let mailboxes = state.open.drain().filter_map(|(_, mailbox)| mailbox.upgrade());
+            let mailboxes = state.open.drain().filter_map(|(_, (_, mailbox))| mailbox.upgrade());
             mailboxes.for_each(|mailbox| mailbox.fail(error.clone()));
         });
+    }
+
+    /// Ends the streams of the open requests whose ids are chosen. Returns their numbers, for the step loop to cancel.
+    pub fn abort(&self, is_chosen: impl Fn(&str) -> bool) -> Vec<u64> {
+        let state = self.state.borrow();
+        let chosen = state.open.iter().filter(|(_, (id, _))| is_chosen(id));
+        let chosen: Vec<_> = chosen.filter_map(|(&number, (_, mailbox))| Some((number, mailbox.upgrade()?))).collect();
+        drop(state);
+        for (_, mailbox) in &chosen {
+            mailbox.post(Message::Aborted, Instant::now());
+            mailbox.accept();
+        }
+        chosen.into_iter().map(|(number, _)| number).collect()
     }
 
     pub fn die(&self, cause: String) {

@@ -1,7 +1,8 @@
 //! The step loop. It submits each step before it waits for the one before, so the device never waits for the host.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, SyncSender};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -9,11 +10,14 @@ use tokio::sync::oneshot;
 use tokmill_program::Runner;
 use tokmill_scheduler::Plan;
 
+use crate::control::Controller;
 use crate::guide::Guided;
 use crate::ledger::{Ledger, Submission};
 use crate::shared::Shared;
 use crate::trace::StepSize;
-use crate::{Trace, lock};
+use crate::{Control, Error, InFlight, Status, Trace, lock};
+
+type Answer = SyncSender<Result<Status, Error>>;
 
 pub(crate) enum Command {
     Submit(Submission),
@@ -25,6 +29,7 @@ pub(crate) enum Command {
     Cancel {
         request: u64,
     },
+    Control(Control, Answer),
     StartProfile,
     StopProfile(oneshot::Sender<Option<Trace>>),
     Exit,
@@ -34,10 +39,19 @@ pub(crate) struct Worker {
     pub runner: Box<dyn Runner>,
     pub ledger: Ledger,
     pub shared: Arc<Shared>,
-    pub trace: Option<Trace>,
+    controller: Controller,
+    /// They take effect in order, between steps.
+    controls: VecDeque<(Control, Answer)>,
+    /// Requests that came while those waited for the open ones to end.
+    held: Vec<Submission>,
+    trace: Option<Trace>,
 }
 
 impl Worker {
+    pub fn new(runner: Box<dyn Runner>, ledger: Ledger, shared: Arc<Shared>, controller: Controller) -> Self {
+        Self { runner, ledger, shared, controller, controls: VecDeque::new(), held: Vec::new(), trace: None }
+    }
+
     /// Runs until told to exit. An error is the runner's, and fatal.
     pub fn run(&mut self, commands: &Receiver<Command>) -> Result<()> {
         let (mut in_flight, mut idle) = (false, true);
@@ -50,7 +64,7 @@ impl Worker {
                 }
                 self.obey(command)?;
             }
-            let plan = self.ledger.scheduler.plan();
+            let plan = self.make_way(in_flight).then(|| self.ledger.scheduler.plan()).flatten();
             self.lap("plan", None);
             let earlier = std::mem::replace(&mut in_flight, plan.is_some());
             let (guided, has_drafts) = plan.map(|plan| self.launch(plan)).transpose()?.unwrap_or_default();
@@ -70,6 +84,33 @@ impl Worker {
         }
     }
 
+    /// Carries out the controls that can be. Returns whether another step may start.
+    fn make_way(&mut self, in_flight: bool) -> bool {
+        while let Some((control, _)) = self.controls.front() {
+            let (is_sleep, mode) =
+                (matches!(control, Control::Sleep { .. }), control.in_flight(&self.controller.status));
+            self.shared.state.send_modify(|state| state.sleepy |= is_sleep);
+            if mode == InFlight::Wait && !self.ledger.is_empty() {
+                return true;
+            }
+            if in_flight {
+                return false;
+            }
+            let (control, answer) = self.controls.pop_front().expect("it was seen");
+            self.held.drain(..).for_each(|request| self.ledger.submit(request));
+            if mode == InFlight::Abort {
+                self.ledger.abort_all();
+            }
+            let outcome = self.controller.apply(control, &mut *self.runner, &mut self.ledger);
+            let status = self.controller.status.clone();
+            self.ledger.publish();
+            self.shared.state.send_modify(|state| state.sleepy = status.is_asleep());
+            *lock(&self.shared.status) = status.clone();
+            answer.send(outcome.map(|()| status)).ok();
+        }
+        !self.controller.status.paused && !self.controller.status.is_asleep()
+    }
+
     fn sleep(&mut self, commands: &Receiver<Command>) -> Command {
         *lock(&self.shared.progress) = None;
         let command = commands.recv().unwrap_or(Command::Exit);
@@ -79,9 +120,14 @@ impl Worker {
 
     fn obey(&mut self, command: Command) -> Result<()> {
         match command {
+            Command::Submit(request) if !self.controls.is_empty() => self.held.push(request),
             Command::Submit(request) => self.ledger.submit(request),
             Command::Finish { request, choice } => self.ledger.finish(request, choice),
-            Command::Cancel { request } => self.ledger.cancel(request),
+            Command::Cancel { request } => {
+                self.held.retain(|held| held.ticket.number != request);
+                self.ledger.cancel(request);
+            }
+            Command::Control(control, answer) => self.controls.push_back((control, answer)),
             Command::StartProfile if self.trace.is_none() => {
                 self.runner.profile(true)?;
                 self.trace = Some(Trace::new());

@@ -4,6 +4,7 @@
 
 mod blocks;
 mod builder;
+mod checkpoint;
 mod config;
 mod families;
 mod fp8;
@@ -22,16 +23,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tokmill_program::{Program, TokenId};
 
-use crate::builder::Builder;
 use crate::config::Config;
 use crate::json::Json;
-use crate::tensors::Tensors;
 
+pub use checkpoint::Checkpoint;
 pub use hub::{HubOptions, resolve};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Model {
     pub program: Program,
+    pub checkpoint: Checkpoint,
     /// The most tokens that the model can attend over.
     pub context: usize,
     /// The width of the logits, which may be padded past the tokenizer's size.
@@ -58,10 +59,8 @@ pub fn load(folder: &Path) -> Result<Model> {
 }
 
 fn read(folder: &Path) -> Result<Model> {
-    let config = Config::read(folder)?;
-    let tensors = Tensors::open(folder, config.fp8_block)?;
-    let mut builder = Builder::new(&config, &tensors);
-    (config.family.build)(&config, &mut builder)?;
+    let (checkpoint, program) = Checkpoint::read(folder, Config::read(folder)?.into())?;
+    let config = &checkpoint.config;
 
     let path = folder.join("generation_config.json");
     let settings = if path.exists() { Json::read(&path)? } else { Json::default() };
@@ -77,5 +76,5 @@ fn read(folder: &Path) -> Result<Model> {
         repetition_penalty: settings.get("repetition_penalty")?,
         max_new_tokens: settings.get("max_new_tokens")?,
     };
-    Ok(Model { program: builder.finish(), context: config.context, vocab: config.vocab, eos, generation })
+    Ok(Model { program, context: config.context, vocab: config.vocab, checkpoint, eos, generation })
 }

@@ -1,9 +1,11 @@
 //! The tensors of a checkpoint's safetensors files, mapped into memory and handed out as [`Weight`]s.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::{self, File};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use memmap2::Mmap;
@@ -45,17 +47,22 @@ struct Tensor {
     offset: usize,
     dtype: Dtype,
     shape: Vec<usize>,
+    used: Cell<bool>,
 }
+
+/// A file's name and size, and when it was written.
+pub type FileStamp = (Arc<str>, u64, SystemTime);
 
 pub struct Tensors {
     by_name: HashMap<String, Tensor>,
     fp8_block: Option<[usize; 2]>,
+    pub files: Vec<FileStamp>,
 }
 
 impl Tensors {
     pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
         let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut tensors = Self { by_name: HashMap::new(), fp8_block };
+        let mut tensors = Self { by_name: HashMap::new(), fp8_block, files: Vec::new() };
         for file in weight_files(folder, &names.collect::<Result<Vec<_>>>()?)? {
             tensors.add(folder, file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
         }
@@ -64,6 +71,7 @@ impl Tensors {
 
     fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
         let handle = File::open(folder.join(&*file))?;
+        self.files.push((file.clone(), handle.metadata()?.len(), handle.metadata()?.modified()?));
         // SAFETY: the map is only read. It is sound while no one rewrites the file in place, which docs/models.md
         // asks of users; a download never does, since it renames a finished file into the cache.
         #[allow(unsafe_code)]
@@ -74,7 +82,7 @@ impl Tensors {
         for (name, info) in metadata.tensors() {
             let offset = size_of::<u64>() + header + info.data_offsets.0;
             let (dtype, shape) = (info.dtype, info.shape.clone());
-            let tensor = Tensor { file: file.clone(), map: map.clone(), offset, dtype, shape };
+            let tensor = Tensor { file: file.clone(), map: map.clone(), offset, dtype, shape, used: Cell::new(false) };
             if let Some(other) = self.by_name.insert(name.clone(), tensor) {
                 bail!("the tensor {name} is in {} too; remove the file that does not belong", other.file);
             }
@@ -84,6 +92,11 @@ impl Tensors {
 
     pub fn has(&self, name: &str) -> bool {
         self.by_name.contains_key(name)
+    }
+
+    /// Those that no one has asked for.
+    pub fn unused(&self) -> BTreeSet<String> {
+        self.by_name.iter().filter(|(_, tensor)| !tensor.used.get()).map(|(name, _)| name.clone()).collect()
     }
 
     /// A vector or a matrix.
@@ -100,6 +113,7 @@ impl Tensors {
             tensor.file,
             tensor.shape
         );
+        tensor.used.set(true);
         let mut stack = [1; 3];
         stack[3 - shape.len()..].copy_from_slice(shape);
         let [count, rows, cols] = [stack[0], stack[1] / runs, stack[2]];

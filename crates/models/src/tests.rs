@@ -56,7 +56,7 @@ impl Checkpoint {
 }
 
 fn error(folder: &TempDir) -> String {
-    format!("{:#}", load(folder.path()).unwrap_err())
+    format!("{:#}", load(folder.path()).err().unwrap())
 }
 
 #[track_caller]

@@ -9,7 +9,7 @@ use half::bf16;
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
     Attention, Batching, Compute, Device, Expert, Host, Mask, Op, Options, PAGE_TOKENS, PageId, Pick, Platform,
-    Program, Role, Rope, Row, Rows, Runner, Span, Step, StepOutput, TokenId, Unavailable, Value, Weight,
+    Program, Role, Rope, Routes, Row, Rows, Runner, Span, Step, StepOutput, TokenId, Unavailable, Value, Weight,
 };
 
 /// One vector for each token.
@@ -31,7 +31,9 @@ impl Platform for Interpreter {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        let pages = options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS));
         let machine = |(program, options): (&Program, Options)| Machine {
+            routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
             program: program.clone(),
             vocab: options.vocab,
             kv: HashMap::new(),
@@ -40,7 +42,7 @@ impl Platform for Interpreter {
             logits: Vec::new(),
         };
         Ok(Box::new(Interpreting {
-            pages: options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS)),
+            pages,
             host: Host::new(options.batching.rows, options.drafter.as_ref()),
             machines: options.programs(program).into_iter().map(machine).collect(),
             drafts: Vec::new(),
@@ -81,6 +83,16 @@ impl Runner for Interpreting {
     fn wait(&mut self) -> Result<StepOutput> {
         self.done.pop_front().context("no step is in flight")
     }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.machines.iter_mut().for_each(|machine| machine.kv.clear());
+        if park { Ok(()) } else { self.load_weights(&Program::default()) }
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        self.machines[Role::Target as usize].program = program.clone();
+        Ok(())
+    }
 }
 
 struct Machine {
@@ -90,6 +102,7 @@ struct Machine {
     kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
     sparsity: Sparsity,
     selector: Selector,
+    routes: Option<Routes>,
     logits: Matrix,
 }
 
@@ -100,14 +113,24 @@ impl Compute for Vec<Machine> {
         for index in 0..machine.program.ops().len() {
             values.push(machine.evaluate(index, &values, Batch { rows, spans, places: &places }));
         }
+        let layers = machine.program.ops().iter().zip(&values).filter(|(op, _)| matches!(op, Op::Route { .. }));
+        if let Some(routes) = &mut machine.routes {
+            for (layer, (_, tokens)) in layers.enumerate() {
+                places
+                    .iter()
+                    .zip(tokens)
+                    .for_each(|(&(row, at), route)| routes.record(rows[row].slot(at), layer, route));
+            }
+        }
         machine.logits = values.pop().expect("a program has ops");
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
-        let Machine { logits, vocab, selector, .. } = &mut self[role as usize];
+        let Machine { logits, vocab, selector, routes, .. } = &mut self[role as usize];
         let pick = |((row, position), logits): (_, &Vec<f32>)| rows.pick(row, position, &logits[..*vocab], masks);
         let mut picks: Vec<_> = Rows::picks(spans).zip(&*logits).map(pick).collect();
         selector.report(spans, &mut picks);
+        routes.iter().for_each(|routes| routes.report(rows, spans, &mut picks));
         picks
     }
 }

@@ -9,6 +9,7 @@ mod host;
 mod interpreter;
 mod op;
 mod platform;
+mod routes;
 mod rows;
 pub mod sampler;
 pub mod sparse;
@@ -19,7 +20,8 @@ pub use cost::Cost;
 pub use host::{Compute, Host, Role};
 pub use interpreter::Interpreter;
 pub use op::{Attention, Expert, Op, Program, Rope, Value};
-pub use platform::{Batching, Device, Options, Platform, Precision, Runner, Unavailable};
+pub use platform::{Batching, Device, Options, Parts, Platform, Precision, Runner, Unavailable};
+pub use routes::{Routes, Routing};
 pub use rows::{RowState, Rows};
 pub use step::{
     Admission, KernelTime, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling,

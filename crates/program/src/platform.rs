@@ -1,10 +1,10 @@
 //! The seam between the engine and a device: compile once, then one call per half step.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Mask, Program, Step, StepOutput, TokenId};
+use crate::{Mask, Program, Routing, Step, StepOutput, TokenId};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -76,20 +76,52 @@ pub struct Options {
     pub kv: Precision,
     pub sparsity: Sparsity,
     pub drafter: Option<Drafter>,
+    /// The checkpoint's files may be rewritten once the weights are loaded.
+    pub updatable: bool,
+    /// Pages keep the experts that their tokens went to.
+    pub records_experts: bool,
 }
 
 impl Options {
+    pub fn new(batching: Batching, context: usize, vocab: usize) -> Self {
+        Self {
+            batching,
+            context,
+            vocab,
+            pages: None,
+            memory_share: 0.9,
+            weights: Precision::Auto,
+            kv: Precision::Auto,
+            sparsity: Sparsity::default(),
+            drafter: None,
+            updatable: false,
+            records_experts: false,
+        }
+    }
+
+    /// What pages record of a program's experts.
+    pub fn routing(&self, program: &Program) -> Option<Routing> {
+        Routing::of(program).filter(|_| self.records_experts)
+    }
+
     /// The target and any draft model, in the order of [`crate::Role`], each with its own options.
     pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
-        let own = |sparsity, weights| Self { sparsity, weights, drafter: None, ..self.clone() };
+        let Self { batching, context, vocab, kv, .. } = *self;
         let draft = self.drafter.as_ref().and_then(Drafter::model);
-        let draft = draft.map(|program| (program, own(Sparsity::default(), Precision::Auto)));
-        [(target, own(self.sparsity.clone(), self.weights))].into_iter().chain(draft).collect()
+        let draft = draft.map(|program| (program, Self { kv, ..Self::new(batching, context, vocab) }));
+        [(target, Self { drafter: None, ..self.clone() })].into_iter().chain(draft).collect()
     }
 }
 
+/// Parts of a runner's memory. Scratch goes with the KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parts {
+    pub weights: bool,
+    pub kv: bool,
+}
+
 /// A compiled program with its rows and KV pool. Each step is `forward`, then `sample`, then `wait`. Two steps may be
-/// in flight: the next `forward` can follow this step's `sample` at once. An error is fatal to the runner.
+/// in flight: the next `forward` can follow this step's `sample` at once. An error in a step is fatal to the runner.
 pub trait Runner: Send {
     /// The size of the KV pool.
     fn pages(&self) -> usize;
@@ -109,5 +141,32 @@ pub trait Runner: Send {
     /// Whether later steps report [`StepOutput::kernels`].
     fn profile(&mut self, _on: bool) -> Result<()> {
         Ok(())
+    }
+
+    // The rest is called only while no step is in flight. After an error, the runner is as it was.
+
+    /// Gives its memory back, and loses every row and page. With `park`, the weights are kept on the host.
+    fn sleep(&mut self, _park: bool) -> Result<()> {
+        bail!("this platform cannot sleep")
+    }
+
+    /// Takes these parts again, unless it has them. Weights that were not parked must then be loaded.
+    fn wake(&mut self, _parts: Parts) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether it can load the weights of `program`, whose ops and shapes are those that it was compiled for.
+    fn check_weights(&mut self, _program: &Program) -> Result<()> {
+        Ok(())
+    }
+
+    /// Replaces the weights with ones that it has checked. If this fails, it may have written some of them.
+    fn load_weights(&mut self, _program: &Program) -> Result<()> {
+        bail!("this platform cannot change its weights")
+    }
+
+    /// The bytes in use on the device, by any process.
+    fn memory_in_use(&mut self) -> u64 {
+        0
     }
 }

@@ -17,11 +17,11 @@ const RULED_OUT: f32 = f32::NEG_INFINITY;
 pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u32]>) -> Pick {
     let sampling = &row.sampling;
     let given = row.tokens[..row.known()].get(position).copied();
-    let corrupted = Pick { token: given.unwrap_or(0), logprobs: None, corrupted: true };
+    let corrupted = Pick { token: given.unwrap_or(0), corrupted: true, ..Pick::default() };
     let report = |token: TokenId, scores: &[f32]| Pick {
         token,
         logprobs: sampling.logprobs.map(|count| logprobs(scores, token, count)),
-        corrupted: false,
+        ..Pick::default()
     };
     if !logits.iter().all(|logit| logit.is_finite()) {
         return corrupted;
@@ -30,7 +30,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
         return report(token, logits);
     }
     let mut scores = logits.to_vec();
-    adjust(&mut scores, row, &row.tokens[..position], allowed);
+    adjust(&mut scores, row, &row.tokens[..position.min(row.tokens.len())], allowed);
     let mut token = argmax(scores.iter().copied());
     let best = scores[token as usize];
     if !best.is_finite() {

@@ -73,7 +73,7 @@ impl Span {
     }
 }
 
-/// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but `sparse`.
+/// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but the last two.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sampling {
     pub seed: u64,
@@ -97,6 +97,8 @@ pub struct Sampling {
     pub processed_logprobs: bool,
     /// Which pages its generated positions attend to. A row whose policy has state, or reports, gets no drafts.
     pub sparse: Option<Sparse>,
+    /// Fill in [`Pick::experts`]. The runner must have [`crate::Options::records_experts`].
+    pub experts: bool,
 }
 
 impl Default for Sampling {
@@ -116,6 +118,7 @@ impl Default for Sampling {
             logprobs: None,
             processed_logprobs: false,
             sparse: None,
+            experts: false,
         }
     }
 }
@@ -139,13 +142,15 @@ pub struct StepOutput {
     pub kernels: Vec<KernelTime>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Pick {
     pub token: TokenId,
     /// Present if the row's sampling asks for them.
     pub logprobs: Option<Logprobs>,
     /// A logit was not finite, or no token was allowed. A drawn `token` is then 0, and there are no logprobs.
     pub corrupted: bool,
+    /// If the row asks for them: `[position][layer][rank]`, for the positions of [`crate::Routing::reported`].
+    pub experts: Vec<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -60,6 +60,11 @@ impl Weight {
         Self { name: name.into(), rows, cols, format, storage, range }
     }
 
+    /// A copy that no longer reads the checkpoint.
+    pub fn detached(&self) -> Self {
+        Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)
+    }
+
     /// The stored bytes, at no particular alignment.
     pub fn bytes(&self) -> &[u8] {
         &(*self.storage).as_ref()[self.range.clone()]

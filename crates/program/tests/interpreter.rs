@@ -4,8 +4,8 @@ use std::f32::consts::FRAC_PI_2;
 use std::sync::Arc;
 
 use tokmill_program::{
-    Admission, Attention, Batching, Expert, Format, Interpreter, Op, Options, PageId, Platform, Precision, Program,
-    Rope, Row, Sampling, Span, Step, Value, Weight,
+    Admission, Attention, Batching, Expert, Format, Interpreter, Op, Options, PageId, Platform, Program, Rope, Row,
+    Sampling, Span, Step, Value, Weight,
 };
 
 fn matrix<const COLS: usize>(rows: &[[f32; COLS]]) -> Weight {
@@ -33,18 +33,7 @@ fn assert_yields<const COLS: usize>(
     let weight = Weight::new("copy", [width + 1, width], Format::F32, Arc::new(copy.collect::<Vec<_>>()), 0);
     program.push(Op::Linear { x, weight, bias: None });
 
-    let (batching, auto) = (Batching { rows: 1, picks: 1, step_tokens: len }, Precision::Auto);
-    let options = Options {
-        drafter: None,
-        batching,
-        context: 16,
-        vocab: width + 1,
-        pages: Some(1),
-        memory_share: 1.0,
-        weights: auto,
-        kv: auto,
-        sparsity: Default::default(),
-    };
+    let options = Options::new(Batching { rows: 1, picks: 1, step_tokens: len }, 16, width + 1);
     let mut runner = Interpreter.compile(&program, &options).unwrap();
     let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
     let admission = Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling };

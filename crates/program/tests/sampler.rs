@@ -216,7 +216,7 @@ fn a_given_token_is_scored_untouched_and_ties_list_by_id() {
 
 #[test]
 fn a_logit_that_is_not_finite_or_an_empty_mask_corrupts_the_pick() {
-    let corrupted = Pick { token: 0, logprobs: None, corrupted: true };
+    let corrupted = Pick { corrupted: true, ..Pick::default() };
     for logit in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         assert_eq!(draw(&[1.0, logit], &[0], &[], processed(), None), corrupted);
     }

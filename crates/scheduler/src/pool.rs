@@ -106,6 +106,12 @@ impl Pool {
         }
     }
 
+    /// Empties the cache. Whoever holds a page keeps it.
+    pub fn forget_all(&mut self) {
+        let keys: Vec<_> = self.pages.iter().filter_map(|page| page.key).collect();
+        keys.iter().for_each(|key| self.forget(key));
+    }
+
     /// Drops a key from the cache. Whoever holds its page keeps it.
     pub fn forget(&mut self, key: &PageKey) {
         let Some(id) = self.cache.remove(key) else { return };

@@ -123,6 +123,23 @@ impl Scheduler {
         self.waiting.remove(&id);
     }
 
+    pub fn clear_cache(&mut self) {
+        self.pool.forget_all();
+    }
+
+    /// Takes it that every row and page is lost, or stale. Sequences keep their replies, and compute their KV again. One
+    /// that was scoring its prompt begins that again too. No step may be in flight.
+    pub fn start_over(&mut self) {
+        assert!(self.in_flight.is_empty(), "a step is in flight");
+        while let Some((&id, _)) = self.running.first_key_value() {
+            let sequence = self.evict(id);
+            self.waiting.extend(sequence.map(|sequence| (id, sequence)));
+        }
+        let scoring = self.waiting.values_mut().filter(|it| it.next_pick < it.job.prompt.tokens.len());
+        scoring.for_each(|sequence| sequence.next_pick = 1);
+        self.pool.forget_all();
+    }
+
     /// Plans the next step, if there is anything to compute. The step must be run. One earlier step may be in flight.
     pub fn plan(&mut self) -> Option<Plan> {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");

@@ -41,6 +41,7 @@ impl ApiError {
         let kind = match self.status.as_u16() {
             401 => "AuthenticationError",
             404 => "NotFoundError",
+            409 => "ConflictError",
             503 => "ServiceUnavailableError",
             500.. => "InternalServerError",
             _ => "BadRequestError",
@@ -76,7 +77,10 @@ impl From<tokmill_engine::Error> for ApiError {
         use tokmill_engine::Error;
         match error {
             Error::Invalid { field, message } => Self::invalid(field, message),
-            Error::Overloaded | Error::ShuttingDown => Self::new(StatusCode::SERVICE_UNAVAILABLE, error),
+            Error::Overloaded | Error::ShuttingDown | Error::Asleep => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
+            }
+            Error::Conflict(_) => Self::new(StatusCode::CONFLICT, error),
             Error::SlowReader => Self::new(StatusCode::REQUEST_TIMEOUT, error),
             Error::Corrupted | Error::Dead(_) => Self::internal(error),
         }

@@ -76,6 +76,8 @@ pub struct Fields {
     pub return_token_ids: Option<bool>,
     /// Print tokens as `token_id:N`.
     pub return_tokens_as_token_ids: Option<bool>,
+    /// Add `routed_experts` to each choice, as base64 of a NumPy file.
+    pub return_routed_experts: Option<bool>,
     pub include_reasoning: Option<bool>,
     #[serde(default, deserialize_with = "json::number")]
     pub thinking_token_budget: Option<usize>,

@@ -6,6 +6,7 @@
 
 mod anthropic;
 mod constraint;
+mod control;
 mod error;
 mod fields;
 mod gate;
@@ -60,6 +61,8 @@ pub struct Config {
     pub reasoning_parser: Option<String>,
     /// In place of the model's `generation_config.json`.
     pub sampling: Option<SamplingDefaults>,
+    /// Replies have their experts unless they ask otherwise.
+    pub routed_experts: bool,
     /// If there are none, no key is needed.
     pub api_keys: Vec<String>,
     /// The web origins that may call the server; `*` is all.
@@ -82,6 +85,7 @@ impl Config {
             tool_call_parser: None,
             reasoning_parser: None,
             sampling: None,
+            routed_experts: false,
             api_keys: Vec::new(),
             allowed_origins: vec!["*".into()],
             profile_dir: None,

@@ -2,14 +2,13 @@
 
 use std::fmt::{Display, Write};
 
-use tokmill_engine::{Histogram, PAGE_TOKENS};
+use tokmill_engine::{Histogram, PAGE_TOKENS, Weights};
 
 use crate::Server;
 
 pub fn render(server: &Server) -> String {
     let stats = server.engine.stats();
-    let model = server.name().replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let mut page = Page { text: String::new(), model };
+    let (mut page, status) = (Page { text: String::new(), model: escape(server.name()) }, server.engine.status());
 
     let gauges = [
         ("num_requests_running", "Choices that hold a row.", stats.running as f64),
@@ -24,7 +23,25 @@ pub fn render(server: &Server) -> String {
     let pool = format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, server.engine.info().pages);
     page.sample("cache_config_info", &pool, 1);
 
+    page.family("engine_state", "gauge", "1 for the state that the engine is in.");
+    for state in ["running", "paused", "asleep"] {
+        page.sample("engine_state", &format!(r#",state="{state}""#), u8::from(state == status.name()));
+    }
+    page.family("engine_sleep_state", "gauge", "1 for how deeply it sleeps.");
+    let is_lost = matches!(status.weights, Weights::Dropped | Weights::Blank);
+    let depths = [
+        ("awake", !status.is_asleep()),
+        ("weights_offloaded", status.is_asleep() && !is_lost),
+        ("discard_all", is_lost),
+    ];
+    for (depth, holds) in depths {
+        page.sample("engine_sleep_state", &format!(r#",sleep_state="{depth}""#), u8::from(holds));
+    }
+    page.family("weight_version_info", "gauge", "The version of the weights.");
+    page.sample("weight_version_info", &format!(r#",version="{}""#, escape(&status.weight_version)), 1);
+
     let counters = [
+        ("weight_updates_total", "Times that the weights were replaced.", status.updates),
         ("prompt_tokens_total", "Prompt tokens, cached ones included.", stats.prompt_tokens),
         ("generation_tokens_total", "Generated tokens.", stats.generation_tokens),
         ("prefix_cache_queries_total", "Tokens looked up in the prefix cache.", stats.prefix_queries),
@@ -58,6 +75,11 @@ pub fn render(server: &Server) -> String {
     page.histogram("request_prompt_tokens", "The length of a prompt.", &stats.request_prompt_tokens);
     page.histogram("request_generation_tokens", "The length of a reply.", &stats.request_generation_tokens);
     page.text
+}
+
+/// As a label's value.
+fn escape(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")
 }
 
 struct Page {

@@ -3,22 +3,24 @@
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
+use crate::Server;
 use crate::anthropic::MessagesRequest;
+use crate::control::{AbortRequest, UpdateRequest};
 use crate::fields::Fields;
 use crate::openai::chat::ChatRequest;
 use crate::openai::completions::CompletionRequest;
 use crate::responses::ResponsesRequest;
 use crate::tokenize::{DetokenizeRequest, TokenizeRequest};
 
-pub fn document() -> Value {
+pub fn document(server: &Server) -> Value {
     let mut schemas = Map::new();
     let fields = register::<Fields>(&mut schemas);
-    let with_body = |summary, own: Value| {
+    let with_schema = |summary, schema: Value| {
         let mut operation = operation(summary);
-        let schema = json!({"allOf": [own, fields]});
         operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": schema}}});
         json!({"post": operation})
     };
+    let with_body = |summary, own: Value| with_schema(summary, json!({"allOf": [own, fields]}));
     let get = |summary| json!({"get": operation(summary)});
     let post = |summary| json!({"post": operation(summary)});
     let messages = register::<MessagesRequest>(&mut schemas);
@@ -39,6 +41,18 @@ pub fn document() -> Value {
         "/start_profile": post("Start a trace; needs --profile-dir"),
         "/stop_profile": post("Write the trace, and return its path"),
     });
+    let for_trainers = [
+        ("/pause", post("Stop stepping; takes mode=abort|wait|keep and clear_cache")),
+        ("/resume", post("End a pause")),
+        ("/is_paused", get("Whether a pause lasts")),
+        ("/sleep", post("Give back the device's memory; takes level=1|2 and mode")),
+        ("/wake_up", post("Take it again; takes tags=weights and tags=kv_cache")),
+        ("/is_sleeping", get("Whether any part is asleep")),
+        ("/reset_prefix_cache", post("Forget every cached page")),
+        ("/abort_requests", with_schema("End open requests", register::<AbortRequest>(&mut schemas))),
+        ("/update_weights_from_disk", with_schema("Load new weights", register::<UpdateRequest>(&mut schemas))),
+    ];
+    for_trainers.into_iter().filter(|_| server.engine.info().sleep_mode).for_each(|(path, item)| paths[path] = item);
     let name = json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}});
     paths["/v1/models/{name}"]["parameters"] = json!([name]);
     json!({
@@ -54,7 +68,7 @@ fn operation(summary: &str) -> Value {
     let responses = json!({
         "200": {"description": "The reply; server-sent events if the body sets `stream`"},
         "4XX": {"description": "The request's own fault, named in `error.message`"},
-        "503": {"description": "Overloaded or shutting down; retry after `Retry-After` seconds"},
+        "503": {"description": "Overloaded, asleep or shutting down; retry after `Retry-After` seconds"},
     });
     json!({"summary": summary, "responses": responses})
 }

@@ -131,7 +131,8 @@ impl Server {
 
     /// A request with all but its prompt and grammar.
     fn settings(&self, fields: &mut Fields) -> Result<Request> {
-        let defaults = self.config.sampling.as_ref().unwrap_or(&self.engine.info().generation);
+        let info = self.engine.info();
+        let defaults = self.config.sampling.as_ref().unwrap_or(&info.generation);
         require!(
             fields.max_tokens != Some(0) || fields.echo == Some(true) || fields.prompt_logprobs.is_some(),
             "max_tokens",
@@ -171,6 +172,7 @@ impl Server {
             priority: fields.priority.unwrap_or(0),
             cache_salt: fields.cache_salt.take(),
             attend: sparse::attend(fields.sparse.take())?,
+            experts: fields.return_routed_experts.unwrap_or(self.config.routed_experts && info.routing.is_some()),
             ..Request::default()
         })
     }

@@ -14,7 +14,7 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 use crate::error::{ApiError, Result};
 use crate::gate::{Upload, gate, refuse};
 use crate::reply::{DIALECTS, Reply, Translate, off_thread};
-use crate::{Server, anthropic, json, metrics, openapi, tokenize};
+use crate::{Server, anthropic, control, json, metrics, openapi, tokenize};
 
 type Shared = State<Arc<Server>>;
 
@@ -28,11 +28,14 @@ pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
         .route("/health", get(health))
         .route("/metrics", get(scrape))
         .route("/version", get(async || json::respond(&json!({"version": env!("CARGO_PKG_VERSION")}))))
-        .route("/openapi.json", get(async || json::respond(&openapi::document())))
+        .route("/openapi.json", get(async |State(server): Shared| json::respond(&openapi::document(&server))))
         .route("/start_profile", post(start_profile))
         .route("/stop_profile", post(stop_profile));
     for (path, translate) in DIALECTS {
         router = router.route(path, post(move |server, headers, upload| generate(server, translate, headers, upload)));
+    }
+    if server.engine.info().sleep_mode {
+        router = router.merge(control::routes());
     }
     Ok(router
         .fallback(async |request| no_route(request, StatusCode::NOT_FOUND))

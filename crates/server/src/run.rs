@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use tokmill_engine::{Delta, Finish, Generation, Logprobs, Request, TokenId, Usage};
+use tokmill_engine::{Delta, Finish, Generation, Logprobs, Record, Request, TokenId, Usage};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
 use crate::error::{Result, require};
@@ -105,8 +105,10 @@ impl Run {
             check_printed_prompts(&requests)?;
         }
         let n = requests.first().map_or(1, |request| request.n);
-        let generations: Vec<_> =
-            requests.into_iter().map(|request| server.engine.submit(request)).collect::<Result<_, _>>()?;
+        let generations: Vec<_> = requests
+            .into_iter()
+            .map(|request| server.engine.submit(Request { id: id.clone(), ..request }))
+            .collect::<Result<_, _>>()?;
         let choices = vec![Choice { parser, ..Choice::default() }; n * generations.len()];
         let created = unix_time();
         Ok(Self {
@@ -187,6 +189,10 @@ impl Run {
 
     pub fn generation(&self, choice: usize) -> &Generation {
         &self.generations[self.prompt_index(choice)]
+    }
+
+    pub fn record(&self, choice: usize) -> &Record {
+        self.generation(choice).record(choice % self.n)
     }
 
     pub fn made_calls(&self, choice: usize) -> bool {

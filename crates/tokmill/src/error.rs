@@ -15,10 +15,12 @@ pub struct Error {
 pub enum ErrorKind {
     /// The model could not be found, read or placed on a device.
     Load,
-    /// The prompt or its parameters are at fault. The model still works.
+    /// The prompt, its parameters or new weights are at fault. The model still works.
     InvalidRequest,
     /// Too many replies are waiting. Try again when some have finished.
     Overloaded,
+    /// The model is asleep, or could not change its state. Wake it, or free the device's memory, and try again.
+    Asleep,
     /// The device failed, or the model produced numbers that are not finite.
     Engine,
 }
@@ -37,6 +39,7 @@ impl Error {
         let kind = match error {
             tokmill_engine::Error::Invalid { .. } => ErrorKind::InvalidRequest,
             tokmill_engine::Error::Overloaded => ErrorKind::Overloaded,
+            tokmill_engine::Error::Asleep | tokmill_engine::Error::Conflict(_) => ErrorKind::Asleep,
             _ => ErrorKind::Engine,
         };
         Self::new(kind, error)

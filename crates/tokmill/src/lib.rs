@@ -16,6 +16,7 @@
 #![deny(missing_docs)]
 
 mod cli;
+mod control;
 mod error;
 mod load;
 mod model;
@@ -24,6 +25,7 @@ mod reply;
 
 #[doc(hidden)]
 pub use cli::main as cli_main;
+pub use control::{InFlight, Sleep, State};
 pub use error::{Error, ErrorKind};
 pub use model::{Message, Model, Options, Params};
 pub use reply::{Finish, Piece, Reply};

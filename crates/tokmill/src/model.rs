@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Reply};
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
 #[derive(Clone)]
 pub struct Model {
-    server: Arc<Server>,
+    pub(crate) server: Arc<Server>,
 }
 
 /// How to load a model. Each field is the `tokmill serve` flag of the same name, and has its default when unset.
@@ -39,6 +39,10 @@ pub struct Options {
     pub draft_model: Option<String>,
     /// The same field of `--speculative-config`: the most drafts in a step, or 0 for none. Replies are the same.
     pub num_speculative_tokens: Option<usize>,
+    /// Allows [`Model::pause`], [`Model::sleep`], [`Model::update_weights`] and [`Params::routed_experts`].
+    pub enable_sleep_mode: bool,
+    /// `--logprobs-mode processed_logprobs`: logprobs are those after temperature, penalties and truncation.
+    pub processed_logprobs: bool,
 }
 
 /// How to generate one reply. Sampling fields that are unset come from the model's `generation_config.json`.
@@ -57,6 +61,10 @@ pub struct Params {
     pub stop: Vec<String>,
     /// The text of a JSON Schema that the reply must follow.
     pub json_schema: Option<String>,
+    /// Fill in [`crate::Piece::logprob`].
+    pub logprobs: bool,
+    /// Fill in [`Reply::routed_experts`].
+    pub routed_experts: bool,
 }
 
 /// One turn of a conversation.
@@ -100,6 +108,8 @@ impl Model {
                 num_speculative_tokens: options.num_speculative_tokens,
                 ..Default::default()
             },
+            sleep_mode: options.enable_sleep_mode,
+            processed_logprobs: options.processed_logprobs,
             ..defaults
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
@@ -123,6 +133,11 @@ impl Model {
         self.submit(Input::Prompts(vec![Prompt::Text(prompt.into())]), params)
     }
 
+    /// Starts a continuation of token ids.
+    pub fn complete_tokens(&self, prompt: &[u32], params: &Params) -> Result<Reply, Error> {
+        self.submit(Input::Prompts(vec![Prompt::Tokens(prompt.into())]), params)
+    }
+
     fn submit(&self, input: Input, params: &Params) -> Result<Reply, Error> {
         let fields = Fields {
             max_tokens: params.max_tokens,
@@ -131,9 +146,10 @@ impl Model {
             seed: params.seed.map(Into::into),
             stop: Some(TextOr::List(params.stop.clone())),
             guided_json: params.json_schema.clone().map(Into::into),
+            return_routed_experts: Some(params.routed_experts),
             ..Fields::default()
         };
-        let validated = self.server.validate(Query { input, fields, logprobs: None });
+        let validated = self.server.validate(Query { input, fields, logprobs: params.logprobs.then_some(0) });
         let request = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?.requests.remove(0);
         let generation = self.server.engine().submit(request).map_err(Error::from_engine)?;
         Ok(Reply::new(generation, self.clone()))

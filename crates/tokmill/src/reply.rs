@@ -1,6 +1,7 @@
 //! A reply, one token at a time.
 
 use std::fmt;
+use std::ops::Range;
 
 use tokmill_engine::Generation;
 
@@ -19,6 +20,10 @@ pub struct Reply {
 pub struct Piece {
     /// Empty while a character, or what may become a stop string, is incomplete.
     pub text: String,
+    /// `None` only in the last piece of an aborted reply.
+    pub token: Option<u32>,
+    /// The token's, if [`crate::Params::logprobs`] is set.
+    pub logprob: Option<f32>,
     /// Set on the last piece.
     pub finish: Option<Finish>,
 }
@@ -31,11 +36,29 @@ pub enum Finish {
     Stop,
     /// It reached `max_tokens` or the end of the context.
     Length,
+    /// [`Model::abort_requests`] ended it, or a pause or a sleep did.
+    Aborted,
 }
 
 impl Reply {
     pub(crate) fn new(generation: Generation, model: Model) -> Self {
         Self { generation, model }
+    }
+
+    /// The prompt's token ids.
+    pub fn prompt(&self) -> &[u32] {
+        self.generation.prompt()
+    }
+
+    /// Each version of the weights, and which of the tokens read so far it drew.
+    pub fn weight_versions(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
+        self.generation.record(0).versions.iter().map(|(version, tokens)| (&**version, tokens.clone()))
+    }
+
+    /// For the prompt's tokens and those read so far but the last: the experts of each layer that has any, best first.
+    pub fn routed_experts(&self) -> impl Iterator<Item = Vec<&[u16]>> {
+        let (experts, routing) = (&self.generation.record(0).experts, self.model.server.engine().info().routing);
+        routing.into_iter().flat_map(|it| experts.chunks(it.width()).map(move |token| token.chunks(it.top_k).collect()))
     }
 
     /// Waits for the end, and returns the text that has not been read yet.
@@ -49,9 +72,18 @@ impl Iterator for Reply {
 
     /// Blocks until the next token.
     fn next(&mut self) -> Option<Self::Item> {
-        let reason = |finish| if finish == tokmill_engine::Finish::Length { Finish::Length } else { Finish::Stop };
+        let reason = |finish| match finish {
+            tokmill_engine::Finish::Length => Finish::Length,
+            tokmill_engine::Finish::Aborted => Finish::Aborted,
+            _ => Finish::Stop,
+        };
         let delta = self.generation.blocking_next()?.map_err(Error::from_engine);
-        Some(delta.map(|delta| Piece { text: delta.text, finish: delta.finish.map(reason) }))
+        Some(delta.map(|delta| Piece {
+            text: delta.text,
+            token: delta.token,
+            logprob: delta.logprobs.map(|it| it.logprob),
+            finish: delta.finish.map(reason),
+        }))
     }
 }
 

@@ -47,4 +47,12 @@ impl Runner for Runners {
         }
         Ok(output)
     }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, runner)| runner.sleep(park))
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, runner)| runner.load_weights(program))
+    }
 }

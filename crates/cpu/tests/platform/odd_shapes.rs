@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokmill_cpu::{Cpu, Kernels};
 use tokmill_program::{
     Admission, Attention, Batching, BlockScales, Expert, Format, Interpreter, Op, Options, PageId, Pick, Platform,
-    Precision, Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight,
+    Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight,
 };
 
 use crate::cpu;
@@ -74,19 +74,8 @@ fn mlp(b: &mut Builder, x: Value) -> Value {
 }
 
 fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
-    let (batching, weights, kv) =
-        (Batching { rows: TOKENS, picks: TOKENS, step_tokens: TOKENS }, Precision::Auto, Precision::Auto);
-    let options = Options {
-        drafter: None,
-        batching,
-        context: 400,
-        vocab: VOCAB,
-        pages: Some(19),
-        memory_share: 0.9,
-        weights,
-        kv,
-        sparsity: Default::default(),
-    };
+    let batching = Batching { rows: TOKENS, picks: TOKENS, step_tokens: TOKENS };
+    let options = Options { pages: Some(19), ..Options::new(batching, 400, VOCAB) };
     platform.compile(program, &options).unwrap()
 }
 

@@ -29,7 +29,8 @@ impl Bench {
     fn new() -> Self {
         let gpu = crate::gpu().unwrap();
         let stream = Stream::new(gpu).unwrap();
-        let memory = Allocation::zeroed(&stream, 2 * WEIGHTS as u64).unwrap();
+        let memory = Allocation::new(stream.gpu(), 2 * WEIGHTS).unwrap();
+        stream.zero(Ptr::new(memory.address()), 2 * WEIGHTS).unwrap();
         let mut host = Pinned::<u8>::new(gpu, PATTERN).unwrap();
         let mut bytes = vec![0; PATTERN];
         blake3::Hasher::new().finalize_xof().fill(&mut bytes);

@@ -6,7 +6,7 @@ use tokmill_text::{Constraint, TextOptions};
 
 use crate::harness::*;
 
-fn draft_model(tiny: Tiny) -> tempfile::TempDir {
+fn checkpoint(tiny: Tiny) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     tiny.write(folder.path()).unwrap();
     tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
@@ -44,12 +44,13 @@ fn replies(engine: &Engine, together: bool) -> Vec<Vec<Choice>> {
 
 #[test]
 fn every_kind_of_request_gets_the_same_reply_from_either_drafter_alone_or_under_pressure() {
-    let (plain, _) = start(with(no_drafts()));
+    let [target, folder] = [8, 1].map(|layers| checkpoint(Tiny { layers, ..Tiny::default() }));
+    let serve = |speculative| Engine::start(target.path(), &Rig::default(), &with(speculative)).unwrap();
+    let plain = serve(no_drafts());
     let expected = replies(&plain, false);
     assert_eq!(plain.stats().drafts, 0);
-    let folder = draft_model(Tiny { layers: 2, ..Tiny::default() });
     for model in [None, Some(folder.path().into())] {
-        let (engine, _) = start(with(SpeculativeConfig { model, ..SpeculativeConfig::default() }));
+        let engine = serve(SpeculativeConfig { model, ..SpeculativeConfig::default() });
         assert_eq!([replies(&engine, false), replies(&engine, true)], [expected.clone(), expected.clone()]);
         let stats = engine.stats();
         let counts = [50, stats.accepted_tokens, stats.draft_tokens, 8 * stats.drafts];
@@ -74,7 +75,7 @@ fn settings_that_cannot_work_are_refused_by_name() {
     let backwards = SpeculativeConfig { prompt_lookup_min: Some(5), prompt_lookup_max: Some(4), ..unset.clone() };
     assert!(refusal(backwards).contains("prompt_lookup_min is 5"));
 
-    let folder = draft_model(Tiny::default());
+    let folder = checkpoint(Tiny::default());
     let file = folder.path().join("tokenizer.json");
     let mut tokenizer: serde_json::Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
     (tokenizer["model"]["vocab"]["a"], tokenizer["model"]["vocab"]["b"]) = (98.into(), 97.into());

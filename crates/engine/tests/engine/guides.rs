@@ -13,7 +13,7 @@ fn matching(pattern: &str, max_tokens: usize) -> Request {
 
 #[test]
 fn masks_are_computed_after_the_forward_pass_has_started() {
-    let (engine, rig) = start(Config::default());
+    let (engine, rig) = start(Config { speculative: no_drafts(), ..Config::default() });
     run(&engine, matching("x+", 2));
     let (forward, sample) = (Call::Forward { tokens: 1, picks: 1 }, Call::Sample { masks: 1 });
     let calls = rig.controls().calls.clone();

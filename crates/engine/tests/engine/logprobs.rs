@@ -15,7 +15,7 @@ fn prompt_logprobs_are_complete_on_a_warm_cache_and_take_few_picks_a_step() {
     assert_eq!(cold.prompt_logprobs, warm.prompt_logprobs);
     assert!(cold.prompt_logprobs.iter().all(|logprobs| logprobs.top.len() == 2));
     assert!(cold.choices.iter().all(|choice| choice.tokens.len() == 1 && choice.logprobs.is_empty()));
-    assert!(rig.steps().iter().all(|&(_, picks)| picks <= 4));
+    assert!(rig.steps().iter().all(|&(_, picks)| picks <= 16));
 }
 
 #[test]

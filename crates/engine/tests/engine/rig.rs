@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tokmill_program::{
-    Device, Interpreter, KernelTime, Mask, Options, Platform, Program, Runner, Span, Step, StepOutput, TokenId,
+    Device, Interpreter, KernelTime, Mask, Options, Parts, Platform, Program, Runner, Span, Step, StepOutput, TokenId,
     Unavailable,
 };
 
@@ -32,7 +32,7 @@ pub enum Mode {
 #[derive(Default)]
 pub struct Controls {
     pub calls: Vec<Call>,
-    /// What `wait` does.
+    /// What `wait` does. With `Fail`, `wake` fails too.
     mode: Mode,
     pub dropped: bool,
 }
@@ -124,6 +124,19 @@ impl Runner for Rigged {
                 ["left", "right"].map(|name| KernelTime { name, start, duration: Duration::from_nanos(9) }).into();
         }
         Ok(output)
+    }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.inner.sleep(park)
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        self.inner.load_weights(program)
+    }
+
+    fn wake(&mut self, _: Parts) -> Result<()> {
+        anyhow::ensure!(self.rig.controls().mode != Mode::Fail, "the memory is taken");
+        Ok(())
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {

@@ -8,7 +8,7 @@ const PROMPT: &str = "Forty bytes: two whole pages and a half.";
 
 #[test]
 fn each_step_is_submitted_before_the_last_is_awaited_and_none_runs_past_the_cap() {
-    let (engine, rig) = start(Config::default());
+    let (engine, rig) = start(Config { speculative: no_drafts(), ..Config::default() });
     run(&engine, ask("abc", 3));
     let (decode, sample, wait) = (Call::Forward { tokens: 1, picks: 1 }, Call::Sample { masks: 0 }, Call::Wait);
     let prefill = Call::Forward { tokens: 3, picks: 1 };

@@ -35,7 +35,7 @@ fn sparse_mark(row: &RowState, position: usize, state: &mut u64) -> u64 {
 fn pick(digest: Number, given: Option<TokenId>, seed: u64) -> Pick {
     let drawn = fold(digest, Some(seed)).map_or(0, |noise| (noise % VOCAB) as TokenId);
     let logprobs = digest.map(|digest| Logprobs { logprob: 0.0, rank: digest as u32, top: Vec::new(), kept: None });
-    Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none() }
+    Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none(), experts: Vec::new() }
 }
 
 /// What one choice of a job gives, worked out with no pages, steps or scheduler.

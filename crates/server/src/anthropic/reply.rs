@@ -27,6 +27,7 @@ impl Message {
         match &self.finish {
             None => (None, None),
             Some(Finish::Length) => (Some("max_tokens"), None),
+            Some(Finish::Aborted) => (Some("pause_turn"), None),
             Some(_) if run.made_calls(0) => (Some("tool_use"), None),
             Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
             Some(Finish::Eos | Finish::StopToken(_)) => (Some("end_turn"), None),

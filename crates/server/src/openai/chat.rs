@@ -6,6 +6,7 @@ use tokmill_engine::TokenId;
 use tokmill_text::ToolChoice;
 use utoipa::ToSchema;
 
+use super::rollout::Rollout;
 use super::{Names, Shown, reasons};
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
@@ -104,6 +105,8 @@ struct Choice<'a, L> {
     logprobs: Option<L>,
     finish_reason: Option<&'static str>,
     stop_reason: Value,
+    #[serde(flatten)]
+    rollout: Rollout,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [TokenId]>,
 }
@@ -139,6 +142,7 @@ impl Chat {
             logprobs: printer.map(|printer| printer.chat(&output.tokens, &output.logprobs)),
             finish_reason,
             stop_reason,
+            rollout: Rollout::of(run, output),
             token_ids: self.shown.token_ids.then_some(&output.tokens),
         }
     }

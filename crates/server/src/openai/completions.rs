@@ -10,6 +10,7 @@ use tokmill_engine::TokenId;
 use utoipa::ToSchema;
 
 use super::logprobs::{CompletionLogprobs, scored_prompt};
+use super::rollout::Rollout;
 use super::{Names, Shown, reasons};
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
@@ -77,6 +78,8 @@ struct Choice<'a, P> {
     logprobs: Option<CompletionLogprobs<'a>>,
     finish_reason: Option<&'static str>,
     stop_reason: Value,
+    #[serde(flatten)]
+    rollout: Rollout,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<&'a [TokenId]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -107,6 +110,7 @@ impl Completion {
             logprobs,
             finish_reason,
             stop_reason,
+            rollout: Rollout::of(run, output),
             token_ids: shown.token_ids.then_some(&output.tokens),
             prompt_token_ids: (shown.token_ids && output.first).then_some(generation.prompt()),
             prompt_logprobs: prompt_printer.map(|printer| printer.prompt(generation)),

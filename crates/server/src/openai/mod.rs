@@ -3,6 +3,7 @@
 pub mod chat;
 pub mod completions;
 mod logprobs;
+mod rollout;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -113,6 +114,7 @@ fn reasons(finish: Option<&Finish>) -> (Option<&'static str>, Value) {
     match finish {
         None => (None, Value::Null),
         Some(Finish::Length) => (Some("length"), Value::Null),
+        Some(Finish::Aborted) => (Some("abort"), Value::Null),
         Some(Finish::Eos) => (Some("stop"), Value::Null),
         Some(Finish::StopToken(id)) => (Some("stop"), json!(id)),
         Some(Finish::StopString(stop)) => (Some("stop"), json!(stop)),

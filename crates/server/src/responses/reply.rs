@@ -25,7 +25,7 @@ impl Response {
     fn status(&self) -> &'static str {
         match self.finish {
             None => "in_progress",
-            Some(Finish::Length) => "incomplete",
+            Some(Finish::Length | Finish::Aborted) => "incomplete",
             Some(_) => "completed",
         }
     }
@@ -48,7 +48,7 @@ impl Response {
             "model": run.server.name(),
             "status": self.status(),
             "error": null,
-            "incomplete_details": (self.status() == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "incomplete_details": (self.finish == Some(Finish::Length)).then(|| json!({"reason": "max_output_tokens"})),
             "output": output.collect::<Value>(),
             "usage": self.finish.is_some().then_some(usage),
         });

@@ -25,6 +25,7 @@ pub struct Settings {
 pub struct Running {
     client: Client,
     pub rig: Rig,
+    _folder: TempDir,
     stop: Option<oneshot::Sender<()>>,
     thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
@@ -48,7 +49,7 @@ pub fn serve_with(change: impl FnOnce(&mut Settings)) -> Running {
         runtime.block_on(async { tokmill_server::listen(tokmill_server::bind("127.0.0.1", 0).await?) }).unwrap();
     let (client, (stop, stopped)) = (Client(listener.local_addr().unwrap()), oneshot::channel());
     let thread = thread::spawn(move || runtime.block_on(server.serve(listener, async { stopped.await.unwrap_or(()) })));
-    Running { client, rig, stop: Some(stop), thread: Some(thread) }
+    Running { client, rig, _folder: settings.folder, stop: Some(stop), thread: Some(thread) }
 }
 
 /// The reply opens with `<think>` if the template's `enable_thinking` is on.

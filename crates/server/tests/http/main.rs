@@ -12,3 +12,4 @@ mod responses;
 #[expect(dead_code, reason = "the engine's tests use the rest")]
 #[path = "../../../engine/tests/engine/rig.rs"]
 mod rig;
+mod trainers;

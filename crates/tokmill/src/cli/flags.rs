@@ -87,6 +87,9 @@ struct EngineFlags {
     /// Report logprobs from before or after temperature, penalties and truncation
     #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
     logprobs_mode: LogprobsMode,
+    /// Add the experts that each token went to, to every reply that does not ask otherwise
+    #[arg(long)]
+    enable_return_routed_experts: bool,
     /// Where unset sampling fields come from: the model's generation_config.json, or neutral values
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: GenerationConfig,
@@ -164,10 +167,12 @@ impl ModelFlags {
             kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
             sparse: self.sparse.config(),
             speculative,
+            routed_experts: flags.enable_return_routed_experts,
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };
         let server = tokmill_server::Config {
+            routed_experts: flags.enable_return_routed_experts,
             names: self.served_model_name,
             chat_template: chat.chat_template,
             chat_template_kwargs: chat.default_chat_template_kwargs.unwrap_or_default(),

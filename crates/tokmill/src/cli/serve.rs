@@ -34,6 +34,9 @@ pub struct Serve {
     /// Turns on /start_profile and /stop_profile, which write traces here
     #[arg(long, value_name = "FOLDER")]
     profile_dir: Option<PathBuf>,
+    /// Turns on the routes with which a trainer pauses the server, frees its GPU and updates its weights
+    #[arg(long)]
+    enable_sleep_mode: bool,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -42,6 +45,7 @@ impl Serve {
     pub fn run(self) -> Result<()> {
         let started = Instant::now();
         let mut setup = self.model.setup();
+        setup.engine.sleep_mode = self.enable_sleep_mode;
         let config = &mut setup.server;
         config.api_keys = self.api_key;
         if config.api_keys.is_empty() {

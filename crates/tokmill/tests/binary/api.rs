@@ -1,10 +1,11 @@
-use tokmill::{ErrorKind, Finish, Message, Model, Options, Params};
+use tokmill::{ErrorKind, Finish, InFlight, Message, Model, Options, Params, Sleep, State};
 
 use crate::harness::Scratch;
 
 fn load(scratch: &Scratch) -> Result<Model, tokmill::Error> {
     let mut options = Options::default();
     (options.platform, options.max_num_seqs) = (Some("cpu".into()), Some(4));
+    options.enable_sleep_mode = true;
     Model::load(scratch.path("tiny").to_str().unwrap(), &options)
 }
 
@@ -47,4 +48,25 @@ fn errors_say_whose_fault_they_are() {
     broken.write("tiny/model.safetensors", "not weights");
     let error = load(&broken).unwrap_err();
     assert!(error.kind() == ErrorKind::Load && error.to_string().contains("model.safetensors"), "{error}");
+}
+
+#[test]
+fn a_rollout_that_waits_out_a_sleep_and_an_update_has_the_new_weights_tokens_and_version() {
+    let (old, new, mut params) = (Scratch::new(), Scratch::new(), Params::default());
+    tokmill_models::testing::Tiny { seed: 9, layers: 1, ..Default::default() }.write(&new.path("tiny")).unwrap();
+    tokmill_text::testing::write_tokenizer(&new.path("tiny")).unwrap();
+    (params.max_tokens, params.seed, params.logprobs) = (Some(5), Some(3), true);
+    let model = load(&old).unwrap();
+    model.pause(InFlight::Keep).unwrap();
+    let mut reply = model.complete_tokens(&[1, 2, 3], &params).unwrap();
+    model.sleep(Sleep::DropWeights).unwrap();
+    assert_eq!((model.state(), model.complete("Hi", &params).unwrap_err().kind()), (State::Asleep, ErrorKind::Asleep));
+    assert_eq!(model.update_weights(new.path("absent"), None).unwrap_err().kind(), ErrorKind::InvalidRequest);
+    model.update_weights(new.path("tiny"), Some("step 9")).unwrap();
+    model.wake_up().and_then(|()| model.resume()).unwrap();
+
+    let pieces: Vec<_> = reply.by_ref().map(Result::unwrap).collect();
+    let fresh = load(&new).unwrap().complete_tokens(reply.prompt(), &params).unwrap();
+    assert!(pieces[0].logprob.is_some() && fresh.map(Result::unwrap).eq(pieces));
+    assert_eq!(reply.weight_versions().collect::<Vec<_>>(), [("step 9", 0..5)]);
 }

@@ -45,7 +45,7 @@ fn a_vllm_command_line_serves_with_notices() {
     let scratch = Scratch::new();
     let flags = "--served_model_name a b --max_model_len=0.25k -tp 1 --dtype bfloat16 --trust-remote-code \
                  --no-enable-chunked-prefill --enable-auto-tool-choice --tool-call-parser hermes --block-size 32 \
-                 --num-gpu-blocks-override 20 --async-scheduling --speculative-config {} --seed 1 --seed 2";
+                 --num-gpu-blocks-override 20 --async-scheduling --speculative-config {\"enforce_eager\":true} --seed 1 --seed 2";
     let (_process, client) = scratch.serve(flags);
     let models = client.get("/v1/models").json();
     assert_eq!((&models["data"][1]["id"], &models["data"][1]["max_model_len"]), (&json!("b"), &json!(250)));

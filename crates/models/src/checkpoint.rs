@@ -1,0 +1,81 @@
+//! What is remembered of a checkpoint that is being served, so that new weights can be checked against it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokmill_program::{Op, Program};
+
+use crate::builder::Builder;
+use crate::config::Config;
+use crate::tensors::{FileStamp, Tensors};
+
+/// It maps no file, so the folder can be deleted.
+#[derive(Clone)]
+pub struct Checkpoint {
+    folder: PathBuf,
+    pub(crate) config: Arc<Config>,
+    /// Each op's first tensor, and all else about the op but its tensors' names and values.
+    outline: Vec<(String, String)>,
+    unused: BTreeSet<String>,
+    files: Vec<FileStamp>,
+}
+
+impl Checkpoint {
+    pub(crate) fn read(folder: &Path, config: Arc<Config>) -> Result<(Self, Program)> {
+        let tensors = Tensors::open(folder, config.fp8_block)?;
+        let mut builder = Builder::new(&config, &tensors);
+        (config.family.build)(&config, &mut builder)?;
+        let program = builder.finish();
+        let (outline, unused) = (program.ops().iter().map(outline).collect(), tensors.unused());
+        Ok((Self { folder: folder.into(), config, outline, unused, files: tensors.files }, program))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// As far as their sizes and times tell.
+    pub fn has_same_files(&self, other: &Self) -> bool {
+        self.files == other.files
+    }
+
+    /// Other weights for the same model. Their folder needs no `config.json`.
+    pub fn successor(&self, folder: &Path) -> Result<(Self, Program)> {
+        let read = || {
+            let has_config = folder.join("config.json").exists();
+            let config = if has_config { Config::read(folder)?.into() } else { self.config.clone() };
+            let (new, program) = Self::read(folder, config)?;
+            self.check(&new).map(|()| (new, program))
+        };
+        read().with_context(|| format!("cannot take the weights in {}", folder.display()))
+    }
+
+    fn check(&self, new: &Self) -> Result<()> {
+        let layers = [new.config.layers, self.config.layers];
+        ensure!(layers[0] == layers[1], "they have {} layers, and the served model has {}", layers[0], layers[1]);
+        if let Some(((name, got), (_, wanted))) = new.outline.iter().zip(&self.outline).find(|(a, b)| a.1 != b.1) {
+            bail!("they are another model's: where the served one has {wanted:.200}, they have {got:.200}{name}");
+        }
+        ensure!(new.config.tied == self.config.tied, "tie_word_embeddings differs from the served model's");
+        // Trainers often save a tied head, and quantisers scales of their own.
+        let is_harmless = |name: &&String| *name == "lm_head.weight" || name.contains("scale");
+        match new.unused.difference(&self.unused).find(|name| !is_harmless(name)) {
+            Some(name) => bail!("the tensor {name} is no part of the served model"),
+            None => Ok(()),
+        }
+    }
+}
+
+fn outline(op: &Op) -> (String, String) {
+    let (weights, settings) = match op {
+        Op::Embed { table } => (vec![table], String::new()),
+        Op::Norm { gain, eps, .. } => (vec![gain], format!(" with eps {eps}")),
+        Op::Linear { weight, bias, .. } => ([weight].into_iter().chain(bias).collect(), String::new()),
+        Op::Experts { experts, .. } => (vec![&experts[0].gate], format!(" times {}", experts.len())),
+        _ => return (String::new(), format!("{op:?}")),
+    };
+    let shapes: Vec<_> = weights.iter().map(|weight| [weight.rows, weight.cols]).collect();
+    (format!(" ({})", weights[0].name), format!("{} {shapes:?}{settings}", op.name()))
+}
