@@ -103,17 +103,24 @@ def main() -> None:
     parser.add_argument("--flags", type=shlex.split, default=[], help="more flags to serve with, as --flags='--a 1'")
     args = parser.parse_args()
     command = [args.binary, "serve", args.model, *args.flags]
-    with serving(command + NO_DRAFTS) as plain, serving([*command, "--speculative-config", args.config]) as drafting:
-        for task in args.tasks:
-            before = counters(drafting)
-            runs = [[attempt(url, task, args) for url in (plain, drafting)] for _ in range(args.runs)]
-            if any(replies != runs[0][0][1] for run in runs for _, replies in run):
-                sys.exit(f"{task}: the replies differ")
-            off, on = (median(run[side][0] for run in runs) for side in (0, 1))
-            drafted, accepted = ((now - then) / args.runs for now, then in zip(counters(drafting), before, strict=True))
-            tokens = sum(map(len, runs[0][0][1]))
-            print(f"{task}: {off:.1f} tok/s plain, {on:.1f} with drafts, {on / off:.2f} times;", end=" ")
-            print(f"{accepted:.0f} of {drafted:.0f} drafts accepted; {tokens} tokens and logprobs equal", flush=True)
+    sides = [command + NO_DRAFTS, [*command, "--speculative-config", args.config]]
+    for task in args.tasks:
+        speeds: list[list[float]] = [[], []]
+        replies = []
+        # A shared machine drifts, and two processes differ, so each run has a new one and each side goes first in turn.
+        for side in (run % 2 ^ turn for run in range(args.runs) for turn in (0, 1)):
+            with serving(sides[side]) as url:
+                speed, reply = attempt(url, task, args)
+                speeds[side].append(speed)
+                replies.append(reply)
+                if side:
+                    drafted, accepted = counters(url)
+        if any(reply != replies[0] for reply in replies):
+            sys.exit(f"{task}: the replies differ")
+        ratios = sorted(on / off for off, on in zip(*speeds, strict=True))
+        print(f"{task}: {median(speeds[0]):.1f} tok/s plain, {median(speeds[1]):.1f} with drafts,", end=" ")
+        print(f"{median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f});", end=" ")
+        print(f"{accepted:.0f} of {drafted:.0f} drafts accepted in {sum(map(len, replies[0]))} tokens", flush=True)
 
 
 if __name__ == "__main__":

@@ -40,10 +40,17 @@ def pytest_collection_modifyitems(items):
 class Server:
     port: int
     model: str
+    process: subprocess.Popen | None
+    log: Path
 
     @property
     def url(self):
         return f"http://127.0.0.1:{self.port}"
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process = None
 
     def post(self, route, **body):
         """The JSON reply to a request for this server's model."""
@@ -58,7 +65,7 @@ def serve(pytestconfig, tmp_path_factory):
     """`with serve(model, *flags) as server` runs `tokmill serve` for the length of the block."""
 
     @contextlib.contextmanager
-    def serve(model, *flags):
+    def serve(model, *flags, environment=None):
         log = tmp_path_factory.mktemp("server") / "log"
         # A small pool, so that several servers and a reference model fit side by side.
         options = {"--num-gpu-blocks-override": 512, "--max-model-len": 4096}
@@ -66,14 +73,15 @@ def serve(pytestconfig, tmp_path_factory):
         defaults = [word for option in options.items() if option[0] not in flags for word in option]
         with log.open("w") as output:
             command = [BINARY, "serve", *map(str, [model, *defaults, *flags])]
-            process = subprocess.Popen(command, stdout=output, stderr=output)
+            process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (environment or {}))
         try:
             deadline = time.monotonic() + START_SECONDS
             while not (listening := re.search(r"listening on http://127.0.0.1:(\d+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
-            yield Server(int(listening[1]), str(model))
-            assert process.poll() is None, log.read_text()
+            server = Server(int(listening[1]), str(model), process, log)
+            yield server
+            assert server.process is None or process.poll() is None, log.read_text()
         finally:
             process.kill()
             process.wait()

@@ -53,8 +53,7 @@ fn jobs(prefix: usize) -> Vec<Job> {
             sparse: is_sparse(request).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
             ..reporting(request as u64)
         };
-        let (prompt, forced, stop_tokens) = (Prompt::new(prompt.into(), &[]), Vec::new(), Vec::new());
-        Job { prompt, forced, max_tokens: REPLY, sampling, stop_tokens, score_prompt: false }
+        Job::new(Prompt::new(prompt.into(), &[]), REPLY, sampling)
     };
     (0..REQUESTS).map(job).collect()
 }

@@ -162,6 +162,11 @@ impl Driver {
         &self.requests[id.0]
     }
 
+    /// A request's first pages.
+    pub fn pages(&self, id: RequestId, count: usize) -> Vec<PageId> {
+        self.request(id).pages[..count].to_vec()
+    }
+
     /// How many of a request's tokens are still to be computed.
     pub fn remaining(&self, id: RequestId) -> usize {
         self.request(id).known - self.request(id).computed

@@ -8,6 +8,7 @@
 //! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
 //! | `drafts_*` | Drafters propose what they should, and change no bit |
 //! | `trainer_*` | Sleep and new weights leave no trace, and pages record their experts |
+//! | `moves_*` | A page that has been to the host and back is whole |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
 //!
 //! A platform's crate makes a test of each with one line in a file under `tests/`:
@@ -24,6 +25,7 @@ mod drafts;
 mod driver;
 mod lookup;
 mod model;
+mod moves;
 mod random;
 mod same_bits;
 mod sampling;
@@ -160,6 +162,9 @@ checks! { $
     trainer_sleep_fp8_moe: trainers::sleep_and_update(MOE_8.fp8_weights()),
     trainer_sleep_fp8_blocks: trainers::sleep_and_update(SMALL_128.stored(Fp8Blocks)),
     trainer_experts: trainers::experts(MOE_40),
+
+    moves_moe: moves::round_trip(MOE_8),
+    moves_fp8_kv: moves::round_trip(SMALL_128.fp8_kv()),
 
     brief_dense: accuracy::brief(SMALL_128),
     brief_window: accuracy::brief(QWEN2.window(37)),

@@ -107,7 +107,14 @@ impl Platform for CpuWith {
         // streams wait, so the budget follows the threads.
         let step_tokens = (32 * self.threads.get()).clamp(256, 1024);
         let batching = Batching { rows: 64, picks: 64, step_tokens };
-        Ok(Device { description, total_memory, free_memory, batching, break_even: BREAK_EVEN })
+        Ok(Device {
+            description,
+            kernels: self.kernels.name(),
+            total_memory,
+            free_memory,
+            batching,
+            break_even: BREAK_EVEN,
+        })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {

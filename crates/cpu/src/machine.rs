@@ -6,7 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 use memmap2::MmapMut;
 use tokmill_program::sparse::{Selector, Sparsity};
-use tokmill_program::{Compute, KernelTime, Mask, Options, Pick, Program, Role, Routes, Rows, Span};
+use tokmill_program::{
+    Compute, KernelTime, Mask, Options, PageId, Pick, PlainSlots, Program, Role, Routes, Rows, Span,
+};
 
 use crate::attention::{Attend, SPREAD_VALUES};
 use crate::linear::{Projection, project};
@@ -90,6 +92,13 @@ impl Machine {
         let State { weights, kv, fields, .. } = &mut self.state;
         let mut all = kv.iter_mut().chain(fields).chain([&mut self.arena]).chain((!keep_weights).then_some(weights));
         all.try_for_each(|memory| reserve(memory.len(), "sleep").map(|fresh| *memory = fresh))
+    }
+
+    /// Visits all that a page holds, in a pool of `pages`.
+    pub fn each_part(&mut self, page: PageId, pages: usize, mut visit: impl FnMut(&mut [u8])) {
+        let State { kv, fields, routes, .. } = &mut self.state;
+        let arrays = kv.iter_mut().chain(fields).map(|array| &mut array[..]).chain(routes.as_mut().map(Routes::bytes));
+        arrays.for_each(|array| visit(PlainSlots::part(array, page, pages)));
     }
 
     /// The weights' formats may differ from the old ones, so the program is lowered anew.

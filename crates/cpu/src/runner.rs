@@ -1,11 +1,16 @@
 //! Runs [`Machines`] on a thread of their own, so that the caller plans the next step while this one computes.
 
+use std::sync::Arc;
+use std::sync::atomic::{
+    AtomicUsize,
+    Ordering::{AcqRel, Acquire},
+};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Host, Mask, Program, Role, Runner, Step, StepOutput, TokenId};
+use tokmill_program::{Host, Mask, Moves, PageId, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId};
 
 use crate::machine::Machines;
 
@@ -28,6 +33,9 @@ pub struct CpuRunner {
     thread: Option<JoinHandle<()>>,
     pages: usize,
     in_flight: usize,
+    slots: Option<Arc<PlainSlots>>,
+    /// Batches of moves that have ended, and have not been asked about.
+    moved: Arc<AtomicUsize>,
 }
 
 impl CpuRunner {
@@ -56,7 +64,16 @@ impl CpuRunner {
                 }
             }
         })?;
-        Ok(Self { commands, outputs, drafts, thread: Some(thread), pages, in_flight: 0 })
+        Ok(Self {
+            commands,
+            outputs,
+            drafts,
+            thread: Some(thread),
+            pages,
+            in_flight: 0,
+            slots: None,
+            moved: Arc::default(),
+        })
     }
 
     fn send(&self, command: Command) -> Result<()> {
@@ -64,7 +81,7 @@ impl CpuRunner {
     }
 
     /// Runs on the machines' thread, and waits for that.
-    fn change(&self, change: impl FnOnce(&mut Machines) -> Result<()> + Send + 'static) -> Result<()> {
+    fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Machines) -> Result<T> + Send + 'static) -> Result<T> {
         let (reply, outcome) = sync_channel(1);
         self.send(Command::Change(Box::new(move |machines| drop(reply.send(change(machines))))))?;
         outcome.recv().context(DIED)?
@@ -98,6 +115,31 @@ impl Runner for CpuRunner {
     fn profile(&mut self, on: bool) -> Result<()> {
         let since = on.then(Instant::now);
         self.send(Command::Change(Box::new(move |machines| machines.profiler.since = since)))
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        let (pages, total) = (self.pages, crate::budget::memory().0);
+        ensure!(bytes as u64 <= total, "the machine has only {total} bytes");
+        let page_bytes = self.change(move |it| {
+            let mut page_bytes = 0;
+            it.by_role[Role::Target as usize].each_part(PageId(0), pages, |part| page_bytes += part.len());
+            Ok(page_bytes)
+        })?;
+        Ok(self.slots.insert(PlainSlots::new(bytes, page_bytes)).clone())
+    }
+
+    /// They run between the steps, on the same thread.
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        let (slots, moved, pages) = (self.slots.clone().context("there are no slots")?, self.moved.clone(), self.pages);
+        self.send(Command::Change(Box::new(move |it| {
+            slots.run(&moves, |page, visit| it.by_role[Role::Target as usize].each_part(page, pages, visit));
+            moved.fetch_add(1, AcqRel);
+        })))
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        ensure!(self.thread.as_ref().is_some_and(|thread| !thread.is_finished()), DIED);
+        Ok(self.moved.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_ok())
     }
 
     /// The weights are on the host already, so parking keeps them. A draft model's are always kept.

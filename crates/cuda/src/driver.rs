@@ -4,7 +4,6 @@ use std::ffi::{CStr, CString, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::{self, null_mut};
-use std::slice;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow};
@@ -220,6 +219,9 @@ pub struct Pinned<T> {
     len: usize,
 }
 
+// SAFETY: through a shared reference, the host only reads it.
+unsafe impl<T: Sync> Sync for Pinned<T> {}
+
 impl<T: Shared> Pinned<T> {
     pub fn new(gpu: &Arc<Gpu>, len: usize) -> Result<Self> {
         let mut handle = null_mut();
@@ -246,10 +248,20 @@ impl<T: Shared> Pinned<T> {
         }
     }
 
-    pub fn read(&self, range: Range<usize>) -> Vec<T> {
-        assert!(range.start <= range.end && range.end <= self.len);
-        // SAFETY: the elements are inside the allocation and aligned, and any bits are a `Shared` value.
-        unsafe { slice::from_raw_parts(self.memory.handle.cast::<T>().add(range.start), range.len()) }.to_vec()
+    /// Fills `to` from element `index` on.
+    pub fn read_into(&self, index: usize, to: &mut [T]) {
+        assert!(index + to.len() <= self.len);
+        // SAFETY: the elements are inside the allocation, which `to` is not, and any bits are a `Shared` value.
+        unsafe { ptr::copy_nonoverlapping(self.memory.handle.cast::<T>().add(index), to.as_mut_ptr(), to.len()) }
+    }
+
+    pub fn read(&self, range: Range<usize>) -> Vec<T>
+    where
+        T: Default,
+    {
+        let mut values = vec![T::default(); range.len()];
+        self.read_into(range.start, &mut values);
+        values
     }
 }
 
@@ -294,6 +306,12 @@ impl Event {
     pub fn wait(&self) -> Result<()> {
         call!(cuEventSynchronize(self.handle))
     }
+
+    pub fn is_done(&self) -> Result<bool> {
+        // SAFETY: `Gpu::open` has found the library, and the handle is this owner's.
+        let status = unsafe { sys::cuEventQuery(self.handle) };
+        if status == CUresult::CUDA_ERROR_NOT_READY { Ok(false) } else { check("cuEventQuery", status).map(|()| true) }
+    }
 }
 
 owner!(Graph(sys::CUgraphExec), cuGraphExecDestroy);
@@ -322,6 +340,28 @@ impl Stream {
     /// Copies between device or pinned memory.
     pub fn copy<T>(&self, to: Ptr<T>, from: Ptr<T>, count: usize) -> Result<()> {
         call!(cuMemcpyAsync(to.0, from.0, count * size_of::<T>(), self.handle))
+    }
+
+    /// Later work on this stream waits for what the event last recorded.
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        call!(cuStreamWaitEvent(self.handle, event.handle, 0))
+    }
+
+    /// Many copies between device or pinned memory, in no particular order.
+    pub fn copy_all(&self, mut to: Vec<u64>, mut from: Vec<u64>, mut bytes: Vec<usize>) -> Result<()> {
+        assert!(to.len() == from.len() && to.len() == bytes.len());
+        let nowhere = sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_INVALID, id: 0 };
+        let mut how = sys::CUmemcpyAttributes {
+            srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            srcLocHint: nowhere,
+            dstLocHint: nowhere,
+            flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
+        };
+        let (count, [to, from]) = (to.len(), [&mut to, &mut from].map(|all| all.as_mut_ptr()));
+        if count == 0 {
+            return Ok(());
+        }
+        call!(cuMemcpyBatchAsync_v2(to, from, bytes.as_mut_ptr(), count, &mut how, &mut 0, 1, self.handle))
     }
 
     pub fn zero(&self, to: Ptr<u8>, bytes: usize) -> Result<()> {

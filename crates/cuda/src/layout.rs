@@ -6,7 +6,7 @@ use tokmill_program::{Options, PAGE_TOKENS, Precision, Program};
 use crate::abi::{Kv, RUN_LOGITS, RowTables};
 use crate::fuse::{Decoder, fuse};
 use crate::launch::Target;
-use crate::memory::Arena;
+use crate::memory::{Arena, Ptr};
 use crate::model::{self, AttentionWeights, Model, Transfers};
 use crate::pass::{Placed, bucket};
 use crate::scratch::{Scratch, page_bytes};
@@ -47,15 +47,32 @@ impl Layout {
             let tables = *tables.get_or_insert_with(|| RowTables::lay_out(options, sparse_heads, &mut room));
             let tokens = bucket(options.batching.step_tokens);
             let scratch = Scratch::lay_out(&model, options, tokens, tables, &mut room);
+            let mut arrays = Vec::new();
+            let mut array = |bytes: usize| {
+                arrays.push((pool.take(pages * bytes), bytes));
+                arrays[arrays.len() - 1].0
+            };
             let layer = |AttentionWeights { shape, .. }: &_| Kv {
-                data: pool.take(pages * page_bytes(shape, options.kv)),
+                data: array(page_bytes(shape, options.kv)),
                 heads: shape.kv_heads as u32,
             };
             let kv: Vec<Kv> = model.attentions().map(layer).collect();
             let mut sparse = SparseRoom::lay_out(&model, options, tokens, &mut room);
-            sparse.iter_mut().for_each(|sparse| sparse.place(&kv, pages, &mut pool));
-            let record = options.routing(program).map(|it| (pool.take(pages * PAGE_TOKENS * it.width()), it.width()));
-            programs.push(Placed { target, model, scratch, sparse, kv, kv_precision: options.kv, record, pages });
+            sparse.iter_mut().for_each(|sparse| sparse.place(&kv, &mut array));
+            let record = options
+                .routing(program)
+                .map(|it| (Ptr::new(array(PAGE_TOKENS * it.width() * size_of::<u16>()).0), it.width()));
+            programs.push(Placed {
+                target,
+                model,
+                scratch,
+                sparse,
+                kv,
+                kv_precision: options.kv,
+                record,
+                arrays,
+                pages,
+            });
         }
         Ok(Self { programs, transfers, ends: [weights, room, pool].map(|arena| arena.end()) })
     }

@@ -16,6 +16,7 @@ mod layout;
 mod load;
 mod memory;
 mod model;
+mod mover;
 mod nvrtc;
 mod parallel;
 mod pass;
@@ -109,6 +110,7 @@ impl Platform for Cuda {
         let description = format!("{name}, {capability}, {path} kernels");
         Ok(Device {
             description,
+            kernels: path,
             total_memory,
             free_memory,
             batching,

@@ -46,6 +46,8 @@ pub struct Placed {
     pub kv_precision: Precision,
     /// If pages record their tokens' experts: `[slot][layer][rank]`, and how many a slot has.
     pub record: Option<(Ptr<u16>, usize)>,
+    /// All its arrays in the pool, each with the bytes that a page has there.
+    pub arrays: Vec<(Ptr<u8>, usize)>,
     pub pages: usize,
 }
 

@@ -9,7 +9,7 @@ use crate::memory::Ptr;
 pub struct Residence {
     /// Weights, scratch and the KV pool.
     ranges: [Reserved; 3],
-    /// Kept from one sleep to the next, since pinning it takes far longer than the copy.
+    /// Kept for good, since pinning it and freeing it each take far longer than the copy.
     parking: Option<Pinned<u8>>,
     /// It holds the present weights.
     is_parked: bool,
@@ -33,7 +33,7 @@ impl Residence {
     pub fn sleep(&mut self, park: bool, stream: &Stream) -> Result<()> {
         let weights = &self.ranges[0];
         if !park {
-            (self.parking, self.is_parked) = (None, false);
+            self.is_parked = false;
         } else if !self.is_parked {
             let pin = || Pinned::new(stream.gpu(), weights.bytes()).context("the host has no room to park the weights");
             let parking = self.parking.take().map_or_else(pin, Ok)?;

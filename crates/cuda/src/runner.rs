@@ -1,10 +1,13 @@
 //! Runs steps: writes a step's spans to the device, starts its drafter and its graphs, and collects its picks.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::{self, Drafter};
-use tokmill_program::{KernelTime, Mask, Options, Parts, Program, Role, Runner, Step, StepOutput, TokenId};
+use tokmill_program::{
+    KernelTime, Mask, Moves, Options, Parts, Program, Role, Runner, Slots, Step, StepOutput, TokenId,
+};
 
 use crate::driver::Stream;
 use crate::flight::Flight;
@@ -12,6 +15,7 @@ use crate::kernels::Kernels;
 use crate::layout::Layout;
 use crate::load;
 use crate::memory::Ptr;
+use crate::mover::Mover;
 use crate::patches::Patches;
 use crate::replay::Replays;
 use crate::residence::Residence;
@@ -30,6 +34,7 @@ pub struct CudaRunner {
     started: usize,
     finished: usize,
     profile: Profile,
+    mover: Option<Mover>,
     memory: Residence,
 }
 
@@ -58,6 +63,7 @@ impl CudaRunner {
             started: 0,
             finished: 0,
             profile: Profile::default(),
+            mover: None,
             memory,
         };
         runner.write_constants(&layout.transfers.vectors, true).map(|()| runner)
@@ -186,6 +192,22 @@ impl Runner for CudaRunner {
     fn profile(&mut self, on: bool) -> Result<()> {
         self.profile = Profile { on, origin: self.profile.origin.filter(|_| !on) };
         Ok(())
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        let (mover, slots) = Mover::new(&self.stream, self.target.placed.arrays.clone(), bytes)?;
+        self.mover = Some(mover);
+        Ok(slots)
+    }
+
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.mover.as_mut().context("there are no slots")?.start(&moves, &self.stream)
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        self.stream.gpu().bind()?;
+        self.mover.as_mut().context("there are no slots")?.has_moved()
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -87,9 +87,9 @@ impl SparseRoom {
         self.shape.kv_heads
     }
 
-    /// `kv` has every attention layer.
-    pub fn place(&mut self, kv: &[Kv], pages: usize, pool: &mut Arena) {
-        let place = |&layer: &usize| SparseLayer { kv: kv[layer], fields: pool.take(pages * self.field_bytes) };
+    /// `kv` has every attention layer, and `array` gives room for this many bytes of each page.
+    pub fn place(&mut self, kv: &[Kv], mut array: impl FnMut(usize) -> Ptr<u8>) {
+        let place = |&layer: &usize| SparseLayer { kv: kv[layer], fields: array(self.field_bytes) };
         self.placed = self.layers.iter().map(place).collect();
     }
 

@@ -1,13 +1,15 @@
 //! What can be set, and what the settings come to for one model on one device.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, TokenId};
+use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, Runner, Slots, TokenId};
+use tokmill_scheduler::Scheduler;
 use tokmill_text::Tokenizer;
 
-use crate::{SamplingDefaults, SparseConfig, SpeculativeConfig};
+use crate::{CacheChange, SamplingDefaults, SparseConfig, SpeculativeConfig};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
@@ -30,6 +32,12 @@ pub struct Config {
     pub pages: Option<usize>,
     pub memory_share: f64,
     pub prefix_caching: bool,
+    /// Host memory, in bytes, for pages that leave the prefix cache.
+    pub offload_bytes: usize,
+    /// The same for pages on their way to or from another worker. Without it, there are no such transfers.
+    pub transfer_bytes: Option<usize>,
+    /// Gets what enters and leaves the prefix cache, in numbered batches. A batch that finds it full is dropped.
+    pub cache_watcher: Option<tokio::sync::mpsc::Sender<(u64, Vec<CacheChange>)>>,
     pub policy: Policy,
     /// Decides the seeds of requests that bring none.
     pub seed: Option<u64>,
@@ -62,6 +70,9 @@ impl Default for Config {
             pages: None,
             memory_share: 0.9,
             prefix_caching: true,
+            offload_bytes: 0,
+            transfer_bytes: None,
+            cache_watcher: None,
             policy: Policy::Fcfs,
             seed: None,
             weights: Precision::Auto,
@@ -142,6 +153,26 @@ impl Config {
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
         })
+    }
+
+    /// Gives the runner and the scheduler the host memory that pages move to, if any is asked for.
+    pub(crate) fn add_slots(
+        &self,
+        runner: &mut dyn Runner,
+        scheduler: &mut Scheduler,
+    ) -> Result<Option<Arc<dyn Slots>>> {
+        let offloads = self.offload_bytes > 0;
+        if !offloads && self.transfer_bytes.is_none() {
+            return Ok(None);
+        }
+        let bytes = self.offload_bytes.saturating_add(self.transfer_bytes.unwrap_or(0));
+        let setting = if offloads { "--kv-offloading-size" } else { "kv_buffer_size" };
+        let slots = runner
+            .add_slots(bytes.max(1))
+            .with_context(|| format!("cannot keep {bytes} bytes of pages; lower {setting}"))?;
+        ensure!(slots.count() >= 2, "{bytes} bytes do not hold two pages of {}; raise {setting}", slots.page_bytes());
+        scheduler.add_slots(slots.count(), offloads);
+        Ok(Some(slots))
     }
 
     /// The longest sequence to accept, such that any accepted request fits in a pool of `pages` by itself.

@@ -62,11 +62,20 @@ pub struct Status {
     pub has_kv: bool,
     pub weight_version: Arc<str>,
     pub updates: u64,
+    /// A hash of the model, if pages may go to other workers.
+    pub digest: Option<String>,
 }
 
 impl Default for Status {
     fn default() -> Self {
-        Self { paused: false, weights: Weights::Loaded, has_kv: true, weight_version: "0".into(), updates: 0 }
+        Self {
+            paused: false,
+            weights: Weights::Loaded,
+            has_kv: true,
+            weight_version: "0".into(),
+            updates: 0,
+            digest: None,
+        }
     }
 }
 
@@ -200,7 +209,9 @@ impl Controller {
         ledger: &mut Ledger,
     ) -> Result<()> {
         ledger.start_over();
+        ledger.scheduler.clear_cache();
         self.status.weights = Weights::Blank;
+        self.status.digest.iter_mut().for_each(|digest| *digest = checkpoint.digest(program));
         runner
             .load_weights(program)
             .context("the weights are half written, so the engine sleeps; update them again")?;

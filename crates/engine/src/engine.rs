@@ -19,11 +19,13 @@ use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
 use crate::control::Controller;
 use crate::error::catch_panic;
 use crate::guide::{Guide, Guides};
+use crate::identity::{self, Identity};
 use crate::ledger::{Ledger, Submission};
 use crate::mailbox::Mailbox;
 use crate::shared::Shared;
+use crate::transfer::{Link, Transfers};
 use crate::worker::{Command, Worker};
-use crate::{Config, Control, Error, Generation, Info, Policy, Request, Stats, Status, Trace, lock};
+use crate::{Config, Control, Error, Generation, Info, Lease, Policy, Prefill, Request, Stats, Status, Trace, lock};
 
 /// A running model. It stops, and frees the device, when its last clone and [`Generation`] are dropped.
 #[derive(Clone)]
@@ -41,6 +43,7 @@ pub(crate) struct Inner {
     info: Info,
     sparsity: Sparsity,
     seed: u64,
+    peering: Option<(Link, Identity)>,
 }
 
 impl Engine {
@@ -56,15 +59,22 @@ impl Engine {
         let tokenizer = Arc::new(tokenizer?);
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let options = config.options(&model, &tokenizer, platform.batching(&device, &model.program))?;
-        let (runner, vocab) = (platform.compile(&model.program, &options)?, options.vocab);
+        let (mut runner, vocab) = (platform.compile(&model.program, &options)?, options.vocab);
         let speculation =
             options.drafter.as_ref().map(|it| config.speculative.speculation(it, &model.program, &device));
+        let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
+        let (slots, (commands, inbox)) = (config.add_slots(&mut *runner, &mut scheduler)?, mpsc::channel());
+        let link =
+            slots.filter(|_| config.transfer_bytes.is_some()).map(|slots| Link { commands: commands.clone(), slots });
+        config.cache_watcher.iter().for_each(|_| scheduler.watch_cache());
+        let status =
+            Status { digest: link.as_ref().map(|_| model.checkpoint.digest(&model.program)), ..Status::default() };
 
         let mut eos = model.eos;
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
         eos.retain(|&id| (id as usize) < vocab);
         let info = Info {
-            device: device.description,
+            device: device.description.clone(),
             max_model_len: config.fit_context(options.context, runner.pages())?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,
@@ -80,10 +90,14 @@ impl Engine {
         // Masks hold up a step, so they get most cores; the rest are left to the step loop and the readers.
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let guides = Guides { by_choice: Default::default(), threads: pool("mask", (cores * 3 / 4).clamp(1, 16))? };
-        let shared = Arc::new(Shared::default());
-        let ledger = Ledger::new(Scheduler::new(options.batching, info.pages, speculation), guides, shared.clone());
-        let (commands, inbox) = mpsc::channel();
-        let controller = Controller { status: Status::default(), checkpoint: model.checkpoint };
+        let shared = Arc::new(Shared::new(status.clone()));
+        let mut ledger = Ledger::new(scheduler, guides, shared.clone());
+        ledger.transfers = link.clone().map(Transfers::new);
+        ledger.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
+        let fixed = identity::fixed(platform, &device, &options, &model.program);
+        let identity = |link: &Link| Identity { page_bytes: link.slots.page_bytes(), fixed, shared: shared.clone() };
+        let peering = link.clone().zip(link.as_ref().map(identity));
+        let controller = Controller { status, checkpoint: model.checkpoint };
         let worker = spawn(Worker::new(runner, ledger, shared.clone(), controller), inbox, config)?;
         Ok(Self(Arc::new(Inner {
             shared,
@@ -96,6 +110,7 @@ impl Engine {
             info,
             sparsity: options.sparsity,
             seed: config.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+            peering,
         })))
     }
 
@@ -105,6 +120,11 @@ impl Engine {
 
     pub fn info(&self) -> &Info {
         &self.0.info
+    }
+
+    /// `None` unless pages can go to and come from other workers.
+    pub fn identity(&self) -> Option<&Identity> {
+        self.0.peering.as_ref().map(|(_, identity)| identity)
     }
 
     /// The default first.
@@ -136,7 +156,10 @@ impl Engine {
         };
         let sampling = request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs);
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - prompt.len());
+        let prefill = if self.0.peering.is_some() { std::mem::take(&mut request.prefill) } else { Prefill::Here };
         let job = Job {
+            lends: matches!(prefill, Prefill::ForAnother),
+            is_remote: matches!(prefill, Prefill::Elsewhere(_)),
             prompt: Prompt::new(prompt.clone(), salt.as_bytes()),
             forced: request.forced.iter().copied().take(max_tokens).collect(),
             max_tokens,
@@ -144,7 +167,14 @@ impl Engine {
             stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
             score_prompt: request.prompt_logprobs.is_some(),
         };
+        let lease = self
+            .0
+            .peering
+            .as_ref()
+            .filter(|_| job.lends)
+            .map(|(link, _)| Lease { request: number, link: link.clone() });
         let submission = Submission {
+            source: if let Prefill::Elsewhere(source) = prefill { Some(source) } else { None },
             ticket,
             job: Arc::new(job),
             priority: if config.policy == Policy::Priority { request.priority } else { 0 },
@@ -160,7 +190,9 @@ impl Engine {
             mailbox.accept();
             self.send(Command::Submit(submission));
         }
-        Ok(Generation::new(self.clone(), number, mailbox, prompt, &request, arrived))
+        let mut generation = Generation::new(self.clone(), number, mailbox, prompt, &request, arrived);
+        generation.lease = lease;
+        Ok(generation)
     }
 
     fn submit_when_compiled(&self, mut submission: Submission, grammar: Grammar) {

@@ -13,7 +13,7 @@ use tokmill_text::Detokenizer;
 
 use crate::mailbox::{Mailbox, Message, Token};
 use crate::worker::Command;
-use crate::{Engine, Error, Request, lock};
+use crate::{Engine, Error, Lease, Request, lock};
 
 /// What one token adds to one choice.
 #[derive(Clone, Debug, PartialEq)]
@@ -86,6 +86,7 @@ pub struct Generation {
     /// What is left to do is to end each choice.
     aborted: bool,
     usage: Usage,
+    pub(crate) lease: Option<Lease>,
 }
 
 impl Generation {
@@ -116,6 +117,7 @@ impl Generation {
             records: vec![Record::default(); request.n],
             weight_version: Arc::default(),
             aborted: false,
+            lease: None,
             usage: Usage { prompt_tokens: prompt.len(), ..Usage::default() },
             prompt,
         }
@@ -128,6 +130,11 @@ impl Generation {
     /// The logprobs of the prompt's tokens after the first, if asked for. They are all there before the first delta.
     pub fn prompt_logprobs(&self) -> &[Logprobs] {
         &self.scores
+    }
+
+    /// Of a request with [`crate::Prefill::ForAnother`]. Unless it is taken, it ends with the stream.
+    pub fn take_lease(&mut self) -> Option<Lease> {
+        self.lease.take()
     }
 
     /// It covers the deltas read so far.

@@ -1,6 +1,7 @@
 //! The step loop's record of open requests. It turns the scheduler's events into messages for readers, and figures.
 
 use std::collections::BTreeMap;
+use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -10,7 +11,8 @@ use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
 use crate::guide::{Guide, Guided, Guides};
 use crate::mailbox::{Mailbox, Message, Token};
 use crate::shared::{Shared, Ticket};
-use crate::{Error, Stats, lock};
+use crate::transfer::Transfers;
+use crate::{CacheChange, Error, Fetch, Stats, lock};
 
 /// A request that is ready to be scheduled.
 pub(crate) struct Submission {
@@ -23,6 +25,8 @@ pub(crate) struct Submission {
     /// One for each choice, or none.
     pub guides: Vec<Guide>,
     pub arrived: Instant,
+    /// Where to ask for the prompt's pages, until its first step.
+    pub source: Option<Sender<Fetch>>,
 }
 
 #[derive(Clone, Copy)]
@@ -44,6 +48,9 @@ struct Entry {
 pub(crate) struct Ledger {
     pub scheduler: Scheduler,
     pub weight_version: Arc<str>,
+    pub transfers: Option<Transfers>,
+    /// With the number of its next batch.
+    pub cache_watcher: Option<(tokio::sync::mpsc::Sender<(u64, Vec<CacheChange>)>, u64)>,
     guides: Guides,
     shared: Arc<Shared>,
     entries: BTreeMap<u64, Entry>,
@@ -54,7 +61,16 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub fn new(scheduler: Scheduler, guides: Guides, shared: Arc<Shared>) -> Self {
         let weight_version = lock(&shared.status).weight_version.clone();
-        Self { scheduler, weight_version, guides, shared, entries: BTreeMap::new(), outbox: Vec::new() }
+        Self {
+            scheduler,
+            weight_version,
+            transfers: None,
+            cache_watcher: None,
+            guides,
+            shared,
+            entries: BTreeMap::new(),
+            outbox: Vec::new(),
+        }
     }
 
     pub fn submit(&mut self, mut request: Submission) {
@@ -138,7 +154,9 @@ impl Ledger {
             self.record(id, event, now, &mut stats);
         }
         (stats.running, stats.kv_usage) = (self.scheduler.running(), self.scheduler.usage());
+        (stats.traffic, stats.leases) = (self.scheduler.traffic(), self.scheduler.leases());
         drop(stats);
+        self.tell_others();
 
         let mut slow = Vec::new();
         for (number, mailbox, message) in self.outbox.drain(..) {
@@ -154,6 +172,19 @@ impl Ledger {
         }
     }
 
+    /// Tells transfers and routers what they wait to hear.
+    fn tell_others(&mut self) {
+        if let Some(transfers) = &mut self.transfers {
+            let source = |number| self.entries.get(&number)?.request.source.as_ref();
+            self.scheduler.errands().into_iter().for_each(|errand| transfers.run(errand, source));
+        }
+        let changes = self.scheduler.cache_changes();
+        if let Some((watcher, number)) = self.cache_watcher.as_mut().filter(|_| !changes.is_empty()) {
+            watcher.try_send((*number, changes)).ok();
+            *number += 1;
+        }
+    }
+
     fn record(&mut self, id: SequenceId, event: Event, now: Instant, stats: &mut Stats) {
         let Some(Entry { request, choices, scores, .. }) = self.entries.get_mut(&id.request) else { return };
         match event {
@@ -165,6 +196,7 @@ impl Ledger {
                     stats.prefix_hits += cached_tokens as u64;
                 }
                 if id.choice == 0 {
+                    request.source = None;
                     stats.prompt_tokens += request.prompt_len as u64;
                     self.send(id.request, Ok(Message::Cached(cached_tokens)));
                 }

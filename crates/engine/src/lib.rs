@@ -9,6 +9,7 @@ mod engine;
 mod error;
 mod generation;
 mod guide;
+mod identity;
 mod ledger;
 mod mailbox;
 mod request;
@@ -17,6 +18,7 @@ mod sparse;
 mod speculative;
 mod stats;
 mod trace;
+mod transfer;
 mod worker;
 
 pub use config::{Config, Info, Policy};
@@ -24,13 +26,16 @@ pub use control::{Control, InFlight, Status, Weights};
 pub use engine::Engine;
 pub use error::Error;
 pub use generation::{Delta, Finish, Generation, Record, Usage};
+pub use identity::Identity;
 pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Request};
 pub use sparse::{Attend, SparseConfig, SparseSettings};
 pub use speculative::SpeculativeConfig;
 pub use stats::{Histogram, Stats};
 pub use tokmill_models::Generation as SamplingDefaults;
 pub use tokmill_program::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS, Parts, Precision, Routing, TokenId};
+pub use tokmill_scheduler::{CacheChange, Traffic};
 pub use trace::Trace;
+pub use transfer::{Fetch, Lease, Loan, Prefill};
 
 /// Locks a mutex even after a panic, so that open requests can still be told about the panic.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

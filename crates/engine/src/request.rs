@@ -6,7 +6,7 @@ use std::fmt::Display;
 use tokmill_program::{MAX_BIASES, MAX_TOP_LOGPROBS, Sampling, TokenId};
 use tokmill_text::{Grammar, TextOptions};
 
-use crate::{Attend, Error, Info};
+use crate::{Attend, Error, Info, Prefill};
 
 /// The largest `n`.
 pub const MAX_CHOICES: usize = 128;
@@ -63,6 +63,8 @@ pub struct Request {
     pub experts: bool,
     /// What [`crate::Engine::abort`] knows it by.
     pub id: String,
+    /// It counts only with [`crate::Config::transfer_bytes`].
+    pub prefill: Prefill,
 }
 
 impl Default for Request {
@@ -95,6 +97,7 @@ impl Default for Request {
             attend: Attend::AsUsual,
             experts: false,
             id: String::new(),
+            prefill: Prefill::Here,
         }
     }
 }

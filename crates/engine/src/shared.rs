@@ -35,6 +35,10 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    pub fn new(status: Status) -> Self {
+        Self { status: status.into(), ..Self::default() }
+    }
+
     /// Opens a request, unless `limit` are open already.
     pub fn open(
         self: &Arc<Self>,

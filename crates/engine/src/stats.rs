@@ -1,5 +1,7 @@
 //! The figures behind the metrics. A choice counts as one request, except in `prompt_tokens`.
 
+use crate::Traffic;
+
 const SECONDS: &[f64] = &[
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 7.5,
     10.0, 15.0, 20.0, 30.0, 60.0, 120.0, 240.0, 480.0, 960.0, 1920.0,
@@ -9,7 +11,7 @@ const TOKENS: &[f64] = &[1.0, 2.0, 5.0, 10.0, 20.0, 50.0, 1e2, 2e2, 5e2, 1e3, 2e
 #[derive(Clone, Debug)]
 pub struct Stats {
     pub running: usize,
-    /// For a row, for pages or for a grammar.
+    /// For a row, for a grammar, or for pages to be free or to arrive.
     pub waiting: usize,
     /// The share of the KV pool that running requests hold.
     pub kv_usage: f64,
@@ -19,6 +21,9 @@ pub struct Stats {
     pub prefix_queries: u64,
     pub prefix_hits: u64,
     pub preemptions: u64,
+    pub traffic: Traffic,
+    /// Prompts whose pages are held for another worker.
+    pub leases: usize,
     /// Spans that had drafts, their draft tokens, and those of them that were accepted.
     pub drafts: u64,
     pub draft_tokens: u64,
@@ -51,6 +56,8 @@ impl Default for Stats {
             prefix_queries: 0,
             prefix_hits: 0,
             preemptions: 0,
+            traffic: Traffic::default(),
+            leases: 0,
             drafts: 0,
             draft_tokens: 0,
             accepted_tokens: 0,

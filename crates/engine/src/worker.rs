@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::oneshot;
@@ -15,7 +15,11 @@ use crate::guide::Guided;
 use crate::ledger::{Ledger, Submission};
 use crate::shared::Shared;
 use crate::trace::StepSize;
+use crate::transfer::Transfer;
 use crate::{Control, Error, InFlight, Status, Trace, lock};
+
+/// How often a loop with no step to wait for asks whether its pages have moved.
+const POLL: Duration = Duration::from_micros(200);
 
 type Answer = SyncSender<Result<Status, Error>>;
 
@@ -30,6 +34,7 @@ pub(crate) enum Command {
         request: u64,
     },
     Control(Control, Answer),
+    Transfer(Transfer),
     StartProfile,
     StopProfile(oneshot::Sender<Option<Trace>>),
     Exit,
@@ -56,7 +61,7 @@ impl Worker {
     pub fn run(&mut self, commands: &Receiver<Command>) -> Result<()> {
         let (mut in_flight, mut idle) = (false, true);
         loop {
-            let awaited = idle.then(|| self.sleep(commands));
+            let awaited = idle.then(|| self.sleep(commands)).flatten();
             *lock(&self.shared.progress) = Some(Instant::now());
             for command in awaited.into_iter().chain(commands.try_iter()) {
                 if let Command::Exit = command {
@@ -64,7 +69,15 @@ impl Worker {
                 }
                 self.obey(command)?;
             }
-            let plan = self.make_way(in_flight).then(|| self.ledger.scheduler.plan()).flatten();
+            while self.ledger.scheduler.is_moving() && self.runner.has_moved()? {
+                self.ledger.scheduler.moved();
+            }
+            let may_step = self.make_way(in_flight || self.ledger.scheduler.is_moving());
+            let plan = may_step.then(|| self.ledger.scheduler.plan()).flatten();
+            // A paused engine still lends its pages, but a control must find the device at rest.
+            if may_step || self.controls.is_empty() && !self.controller.status.is_asleep() {
+                self.ledger.scheduler.moves().map_or(Ok(()), |moves| self.runner.start_moves(moves))?;
+            }
             self.lap("plan", None);
             let earlier = std::mem::replace(&mut in_flight, plan.is_some());
             let (guided, has_drafts) = plan.map(|plan| self.launch(plan)).transpose()?.unwrap_or_default();
@@ -80,12 +93,12 @@ impl Worker {
                 self.runner.sample(masks)?;
                 self.lap("sample", None);
             }
-            idle = !in_flight && !earlier;
+            idle = !in_flight && !earlier && !(may_step && self.ledger.scheduler.has_arrivals());
         }
     }
 
     /// Carries out the controls that can be. Returns whether another step may start.
-    fn make_way(&mut self, in_flight: bool) -> bool {
+    fn make_way(&mut self, is_busy: bool) -> bool {
         while let Some((control, _)) = self.controls.front() {
             let (is_sleep, mode) =
                 (matches!(control, Control::Sleep { .. }), control.in_flight(&self.controller.status));
@@ -93,7 +106,7 @@ impl Worker {
             if mode == InFlight::Wait && !self.ledger.is_empty() {
                 return true;
             }
-            if in_flight {
+            if is_busy {
                 return false;
             }
             let (control, answer) = self.controls.pop_front().expect("it was seen");
@@ -111,11 +124,14 @@ impl Worker {
         !self.controller.status.paused && !self.controller.status.is_asleep()
     }
 
-    fn sleep(&mut self, commands: &Receiver<Command>) -> Command {
+    fn sleep(&mut self, commands: &Receiver<Command>) -> Option<Command> {
+        if self.ledger.scheduler.is_moving() {
+            return commands.recv_timeout(POLL).ok();
+        }
         *lock(&self.shared.progress) = None;
         let command = commands.recv().unwrap_or(Command::Exit);
         self.lap("idle", None);
-        command
+        Some(command)
     }
 
     fn obey(&mut self, command: Command) -> Result<()> {
@@ -126,6 +142,10 @@ impl Worker {
             Command::Cancel { request } => {
                 self.held.retain(|held| held.ticket.number != request);
                 self.ledger.cancel(request);
+            }
+            Command::Transfer(transfer) => {
+                let Ledger { transfers, scheduler, .. } = &mut self.ledger;
+                transfers.as_mut().expect("only transfers make handles").obey(transfer, scheduler);
             }
             Command::Control(control, answer) => self.controls.push_back((control, answer)),
             Command::StartProfile if self.trace.is_none() => {

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokmill_program::{Op, Program};
+use rayon::prelude::*;
+use tokmill_program::{Op, Program, Weight};
 
 use crate::builder::Builder;
 use crate::config::Config;
@@ -41,6 +42,18 @@ impl Checkpoint {
         self.files == other.files
     }
 
+    /// A hash of all that `program`, which came with this, computes: its ops and every byte of its weights.
+    pub fn digest(&self, program: &Program) -> String {
+        let weights: Vec<_> = program.ops().iter().flat_map(Op::weights).collect();
+        let hash = |weight: &&Weight| {
+            let mut hasher = blake3::Hasher::new();
+            *hasher.update(format!("{:?}", weight.format).as_bytes()).update_rayon(weight.bytes()).finalize().as_bytes()
+        };
+        let mut all = blake3::Hasher::new();
+        self.outline.iter().for_each(|(_, op)| _ = all.update(op.as_bytes()));
+        all.update(weights.par_iter().map(hash).collect::<Vec<_>>().as_flattened()).finalize().to_hex()[..32].into()
+    }
+
     /// Other weights for the same model. Their folder needs no `config.json`.
     pub fn successor(&self, folder: &Path) -> Result<(Self, Program)> {
         let read = || {
@@ -69,13 +82,9 @@ impl Checkpoint {
 }
 
 fn outline(op: &Op) -> (String, String) {
-    let (weights, settings) = match op {
-        Op::Embed { table } => (vec![table], String::new()),
-        Op::Norm { gain, eps, .. } => (vec![gain], format!(" with eps {eps}")),
-        Op::Linear { weight, bias, .. } => ([weight].into_iter().chain(bias).collect(), String::new()),
-        Op::Experts { experts, .. } => (vec![&experts[0].gate], format!(" times {}", experts.len())),
-        _ => return (String::new(), format!("{op:?}")),
-    };
+    let weights = op.weights();
+    let Some(first) = weights.first() else { return (String::new(), format!("{op:?}")) };
     let shapes: Vec<_> = weights.iter().map(|weight| [weight.rows, weight.cols]).collect();
-    (format!(" ({})", weights[0].name), format!("{} {shapes:?}{settings}", op.name()))
+    let settings = if let Op::Norm { eps, .. } = op { format!(" with eps {eps}") } else { String::new() };
+    (format!(" ({})", first.name), format!("{} {shapes:?}{settings}", op.name()))
 }

@@ -2,21 +2,23 @@
 
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::bf16;
 
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Compute, Device, Expert, Host, Mask, Op, Options, PAGE_TOKENS, PageId, Pick, Platform,
-    Program, Role, Rope, Routes, Row, Rows, Runner, Span, Step, StepOutput, TokenId, Unavailable, Value, Weight,
+    Attention, Batching, Compute, Device, Expert, Host, Mask, Moves, Op, Options, PAGE_TOKENS, PageId, Pick,
+    PlainSlots, Platform, Program, Role, Rope, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, TokenId,
+    Unavailable, Value, Weight,
 };
 
 /// One vector for each token.
 type Matrix = Vec<Vec<f32>>;
 
 /// A page and a place in it.
-type Slot = (PageId, usize);
+type Place = (PageId, usize);
 
 pub struct Interpreter;
 
@@ -27,7 +29,7 @@ impl Platform for Interpreter {
 
     fn probe(&self) -> Result<Device, Unavailable> {
         let (description, batching) = ("f32 interpreter".into(), Batching { rows: 16, picks: 16, step_tokens: 256 });
-        Ok(Device { description, total_memory: 0, free_memory: 0, batching, break_even: 64.0 })
+        Ok(Device { description, kernels: "f32", total_memory: 0, free_memory: 0, batching, break_even: 64.0 })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
@@ -47,6 +49,7 @@ impl Platform for Interpreter {
             machines: options.programs(program).into_iter().map(machine).collect(),
             drafts: Vec::new(),
             done: VecDeque::new(),
+            slots: None,
         }))
     }
 }
@@ -57,6 +60,7 @@ struct Interpreting {
     machines: Vec<Machine>,
     drafts: Vec<Vec<TokenId>>,
     done: VecDeque<StepOutput>,
+    slots: Option<Arc<PlainSlots>>,
 }
 
 impl Runner for Interpreting {
@@ -84,6 +88,18 @@ impl Runner for Interpreting {
         self.done.pop_front().context("no step is in flight")
     }
 
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        let mut page_bytes = 0;
+        self.machines[Role::Target as usize].each_part(PageId(0), self.pages, |part| page_bytes += part.len());
+        Ok(self.slots.insert(PlainSlots::new(bytes, page_bytes)).clone())
+    }
+
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        let (machine, slots) = (&mut self.machines[Role::Target as usize], self.slots.as_ref().context("no slots")?);
+        slots.run(&moves, |page, visit| machine.each_part(page, self.pages, visit));
+        Ok(())
+    }
+
     fn sleep(&mut self, park: bool) -> Result<()> {
         self.machines.iter_mut().for_each(|machine| machine.kv.clear());
         if park { Ok(()) } else { self.load_weights(&Program::default()) }
@@ -99,7 +115,7 @@ struct Machine {
     program: Program,
     vocab: usize,
     /// The key and value of each attention op and slot.
-    kv: HashMap<(usize, Slot), [Vec<f32>; 2]>,
+    kv: HashMap<(usize, Place), [Vec<f32>; 2]>,
     sparsity: Sparsity,
     selector: Selector,
     routes: Option<Routes>,
@@ -144,6 +160,19 @@ struct Batch<'a> {
 }
 
 impl Machine {
+    /// Visits all that a page holds, in a pool of `pages`.
+    fn each_part(&mut self, page: PageId, pages: usize, mut visit: impl FnMut(&mut [u8])) {
+        for (index, op) in self.program.ops().iter().enumerate() {
+            let Op::Attention { k, .. } = op else { continue };
+            let blank = || [(); 2].map(|()| vec![f32::NAN; self.program.width(*k)]);
+            for place in 0..PAGE_TOKENS {
+                let both = self.kv.entry((index, (page, place))).or_insert_with(blank);
+                both.iter_mut().for_each(|values| visit(bytemuck::cast_slice_mut(values)));
+            }
+        }
+        self.routes.iter_mut().for_each(|routes| visit(PlainSlots::part(routes.bytes(), page, pages)));
+    }
+
     fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
         let Batch { rows, spans, places } = batch;
         let of = |value: &Value| values[value.0].iter();
@@ -206,7 +235,7 @@ impl Machine {
 
 /// One attention op's pages. Their fields are worked out whenever they are read.
 struct Layer<'a> {
-    kv: &'a HashMap<(usize, Slot), [Vec<f32>; 2]>,
+    kv: &'a HashMap<(usize, Place), [Vec<f32>; 2]>,
     op: usize,
     dim: usize,
     sparsity: &'a Sparsity,

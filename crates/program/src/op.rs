@@ -124,6 +124,15 @@ impl Op {
         }
     }
 
+    pub fn weights(&self) -> Vec<&Weight> {
+        match self {
+            Op::Embed { table: weight } | Op::Norm { gain: weight, .. } => vec![weight],
+            Op::Linear { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Op::Experts { experts, .. } => experts.iter().flat_map(|it| [&it.gate, &it.up, &it.down]).collect(),
+            _ => Vec::new(),
+        }
+    }
+
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
             Op::Embed { .. } => vec![],

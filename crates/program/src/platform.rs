@@ -1,10 +1,12 @@
 //! The seam between the engine and a device: compile once, then one call per half step.
 
+use std::sync::Arc;
+
 use anyhow::{Result, bail};
 
 use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Mask, Program, Routing, Step, StepOutput, TokenId};
+use crate::{Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -26,6 +28,8 @@ pub trait Platform: Send + Sync {
 pub struct Device {
     /// The device, and the kernel path chosen for it.
     pub description: String,
+    /// That path alone. Devices with the same one give the same bits.
+    pub kernels: &'static str,
     pub total_memory: u64,
     pub free_memory: u64,
     /// What suits this device, before the model is known.
@@ -143,7 +147,22 @@ pub trait Runner: Send {
         Ok(())
     }
 
-    // The rest is called only while no step is in flight. After an error, the runner is as it was.
+    /// Sets aside this much host memory for pages to move to. It is called once, before any step.
+    fn add_slots(&mut self, _bytes: usize) -> Result<Arc<dyn Slots>> {
+        bail!("this platform cannot move pages")
+    }
+
+    /// Starts a batch of moves, between steps and without waiting for the device.
+    fn start_moves(&mut self, _moves: Moves) -> Result<()> {
+        bail!("this platform has no slots")
+    }
+
+    /// Whether the oldest batch in flight has ended, after which it is in flight no longer.
+    fn has_moved(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    // The rest is called only while no step or batch is in flight. After an error, the runner is as it was.
 
     /// Gives its memory back, and loses every row and page. With `park`, the weights are kept on the host.
     fn sleep(&mut self, _park: bool) -> Result<()> {

@@ -36,12 +36,17 @@ impl Routing {
 /// The field in host memory: `[page][token][layer][rank]`.
 pub struct Routes {
     routing: Routing,
-    pub experts: Vec<u16>,
+    experts: Vec<u16>,
 }
 
 impl Routes {
     pub fn new(routing: Routing, pages: usize) -> Self {
         Self { routing, experts: vec![0; pages * PAGE_TOKENS * routing.width()] }
+    }
+
+    /// All pages, one after another.
+    pub fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.experts)
     }
 
     fn start(&self, (page, place): (PageId, usize)) -> usize {

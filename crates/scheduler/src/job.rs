@@ -17,9 +17,18 @@ pub struct Job {
     pub stop_tokens: Vec<TokenId>,
     /// Choice 0 also picks every prompt token after the first, for its logprobs.
     pub score_prompt: bool,
+    /// Choice 0 leases its prompt's pages when it draws its first token.
+    pub lends: bool,
+    /// Another worker has the prompt's pages.
+    pub is_remote: bool,
 }
 
 impl Job {
+    pub fn new(prompt: Prompt, max_tokens: usize, sampling: Sampling) -> Self {
+        let (forced, stop_tokens) = (Vec::new(), Vec::new());
+        Self { prompt, forced, max_tokens, sampling, stop_tokens, score_prompt: false, lends: false, is_remote: false }
+    }
+
     /// The most tokens that one choice holds.
     pub(crate) fn max_len(&self) -> usize {
         self.prompt.tokens.len() + self.max_tokens
@@ -40,6 +49,7 @@ pub struct Prompt {
     pub(crate) tokens: Arc<[TokenId]>,
     /// The salt's key, then each page's.
     pub(crate) keys: Vec<PageKey>,
+    pub(crate) is_salted: bool,
 }
 
 impl Prompt {
@@ -51,7 +61,7 @@ impl Prompt {
         for page in tokens.as_chunks().0 {
             keys.push(keys[keys.len() - 1].then(page));
         }
-        Self { tokens, keys }
+        Self { tokens, keys, is_salted: !salt.is_empty() }
     }
 
     pub fn tokens(&self) -> &[TokenId] {
@@ -64,6 +74,11 @@ impl Prompt {
 pub(crate) struct PageKey([u8; 32]);
 
 impl PageKey {
+    /// What routers know the page by.
+    pub fn short(&self) -> u64 {
+        u64::from_le_bytes(self.0.as_chunks().0[0])
+    }
+
     /// The key of the page that follows this one and holds `tokens`.
     pub fn then(&self, tokens: &[TokenId; PAGE_TOKENS]) -> Self {
         Self(blake3::keyed_hash(&self.0, tokens.map(TokenId::to_le_bytes).as_flattened()).into())

@@ -11,8 +11,11 @@ mod sequence;
 mod speculation;
 #[cfg(test)]
 mod tests;
+mod tier;
 
 pub use job::{Job, Prompt};
+pub use pool::CacheChange;
 pub use scheduler::{End, Event, Plan, Scheduler};
 pub use sequence::SequenceId;
 pub use speculation::Speculation;
+pub use tier::{Errand, Traffic};

@@ -1,5 +1,7 @@
 //! A sequence that holds a row and pages: how much of it is computed, and what its next span is.
 
+use std::ops::Range;
+
 use tokmill_program::drafts::Draft;
 use tokmill_program::{PAGE_TOKENS, PageId, Row, Span};
 
@@ -37,17 +39,67 @@ pub(crate) struct Running {
     published: usize,
     /// Pages that are marked as holding a draft model's KV.
     marked: usize,
+    /// While it is parked: the ticket of the load or fetch that is under way for it.
+    parked: Option<Option<u64>>,
 }
 
 impl Running {
     /// The first `cached` of `pages` already hold its KV.
-    pub fn new(sequence: Sequence, row: Row, pages: Vec<PageId>, cached: usize) -> Self {
+    pub fn new(sequence: Sequence, row: Row, pages: Vec<PageId>, cached: usize, is_parked: bool) -> Self {
         let computed = cached * PAGE_TOKENS;
-        Self { sequence, row, pages, computed, drafted: 0, unsure: 0, mapped: 0, published: cached, marked: 0 }
+        Self {
+            sequence,
+            row,
+            pages,
+            computed,
+            drafted: 0,
+            unsure: 0,
+            mapped: 0,
+            published: cached,
+            marked: 0,
+            parked: is_parked.then_some(None),
+        }
+    }
+
+    /// Whether it has had no span yet.
+    pub fn is_new(&self) -> bool {
+        self.mapped == 0
+    }
+
+    /// Whether it waits for pages from the host or from another worker.
+    pub fn is_parked(&self) -> bool {
+        self.parked.is_some()
+    }
+
+    pub fn ticket(&self) -> Option<u64> {
+        self.parked.flatten()
+    }
+
+    /// The pages that could still come.
+    pub fn awaited(&self) -> Range<usize> {
+        self.computed / PAGE_TOKENS..self.sequence.borrowable()
+    }
+
+    pub fn await_ticket(&mut self, ticket: u64) {
+        self.parked = Some(Some(ticket));
+    }
+
+    pub fn stop_awaiting(&mut self) {
+        self.parked = None;
+    }
+
+    /// Its ticket is answered, and this many more of its pages hold their KV.
+    pub fn arrive(&mut self, pages: usize, pool: &mut Pool) {
+        self.computed += pages * PAGE_TOKENS;
+        self.parked = (!self.awaited().is_empty()).then_some(None);
+        self.publish(pool);
     }
 
     /// How many positions it could compute now. Once all known ones are, the next token is being drawn on the device.
     pub fn pending(&self) -> usize {
+        if self.is_parked() {
+            return 0;
+        }
         self.sequence.known().max(self.computed + 1).min(self.sequence.max_computed()) - self.computed
     }
 
@@ -130,7 +182,9 @@ impl Running {
     pub fn publish(&mut self, pool: &mut Pool) {
         let computed = &self.pages[self.published..(self.computed - self.unsure) / PAGE_TOKENS];
         for (&page, &key) in computed.iter().zip(self.sequence.keys(self.published)) {
-            pool.publish(page, key);
+            if pool.publish(page, key) {
+                pool.announce(page, || self.sequence.news(self.published));
+            }
             self.published += 1;
         }
     }

@@ -1,5 +1,7 @@
 //! The queues, and the rules that fill a step.
 
+mod transfers;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use crate::pool::Pool;
 use crate::running::{Budget, Running};
 use crate::sequence::Sequence;
 use crate::speculation::Wish;
+use crate::tier::Tier;
 use crate::{Job, SequenceId, Speculation};
 
 /// A step, and whose spans it holds.
@@ -20,9 +23,31 @@ pub struct Plan {
     pub owners: Vec<SequenceId>,
 }
 
+impl Plan {
+    fn add(
+        &mut self,
+        id: SequenceId,
+        run: &mut Running,
+        budget: &mut Budget,
+        pool: &mut Pool,
+        events: &mut Vec<(SequenceId, Event)>,
+    ) {
+        let (is_new, span) = (run.is_new(), run.advance(budget, pool));
+        if is_new {
+            self.step.admissions.push(run.sequence.admission(run.row, id.choice));
+            (run.sequence.borrowed, run.sequence.is_remote) = (span.start > 0, false);
+            if !std::mem::replace(&mut run.sequence.was_admitted, true) {
+                events.push((id, Event::Scheduled { cached_tokens: span.start }));
+            }
+        }
+        self.step.spans.push(span);
+        self.owners.push(id);
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// It got a row for the first time, and found this many prompt tokens in the cache.
+    /// It has its first span, and need not compute this many prompt tokens.
     Scheduled { cached_tokens: usize },
     /// It gave up its row and pages, and waits to compute them again.
     Preempted,
@@ -60,6 +85,7 @@ pub struct Scheduler {
     batching: Batching,
     speculation: Option<Speculation>,
     pool: Pool,
+    tier: Tier,
     free_rows: Vec<Row>,
     /// New and preempted sequences.
     waiting: BTreeMap<SequenceId, Sequence>,
@@ -78,6 +104,7 @@ impl Scheduler {
             batching,
             speculation,
             pool: Pool::new(pages),
+            tier: Tier::new(0),
             free_rows: (0..batching.rows as u32).rev().map(Row).collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -88,11 +115,11 @@ impl Scheduler {
     }
 
     pub fn running(&self) -> usize {
-        self.running.len()
+        self.running.values().filter(|run| !run.is_parked()).count()
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.waiting.len() + self.running.len() - self.running()
     }
 
     /// The share of the pool that running sequences hold.
@@ -125,18 +152,22 @@ impl Scheduler {
 
     pub fn clear_cache(&mut self) {
         self.pool.forget_all();
+        self.tier.forget_all();
     }
 
-    /// Takes it that every row and page is lost, or stale. Sequences keep their replies, and compute their KV again. One
-    /// that was scoring its prompt begins that again too. No step may be in flight.
+    /// Takes it that every row and page on the device is lost. Sequences keep their replies, and compute their KV again. One
+    /// that was scoring its prompt begins that again too. No step or batch of moves may be in flight.
     pub fn start_over(&mut self) {
-        assert!(self.in_flight.is_empty(), "a step is in flight");
+        assert!(self.in_flight.is_empty() && !self.is_moving(), "the device is busy");
+        self.tier.leases.keys().copied().collect::<Vec<_>>().into_iter().for_each(|request| self.end_lease(request));
         while let Some((&id, _)) = self.running.first_key_value() {
             let sequence = self.evict(id);
             self.waiting.extend(sequence.map(|sequence| (id, sequence)));
         }
         let scoring = self.waiting.values_mut().filter(|it| it.next_pick < it.job.prompt.tokens.len());
         scoring.for_each(|sequence| sequence.next_pick = 1);
+        // A transfer that has begun was agreed on for the weights of that time.
+        self.waiting.values_mut().for_each(|sequence| sequence.is_remote = false);
         self.pool.forget_all();
     }
 
@@ -152,17 +183,16 @@ impl Scheduler {
             self.running.iter_mut().filter(|(_, run)| run.pending() > 0).partition(|(_, run)| run.pending() == 1);
         for (&id, run) in decodes.into_iter().chain(prefills) {
             if !budget.is_spent() {
-                plan.step.spans.push(run.advance(&mut budget, &mut self.pool));
-                plan.owners.push(id);
+                plan.add(id, run, &mut budget, &mut self.pool, &mut self.events);
             }
         }
         // Budget is left only when every running prompt is wholly planned, so a newcomer finds all their pages.
         // After a preemption there is no room to spare, and the victim's last pick may still be in flight.
         while !preempted && !budget.is_spent() {
             let Some((id, mut run)) = self.admit() else { break };
-            plan.step.admissions.push(run.sequence.admission(run.row, id.choice));
-            plan.step.spans.push(run.advance(&mut budget, &mut self.pool));
-            plan.owners.push(id);
+            if !run.is_parked() {
+                plan.add(id, &mut run, &mut budget, &mut self.pool, &mut self.events);
+            }
             self.running.insert(id, run);
         }
         if plan.owners.is_empty() {
@@ -241,8 +271,8 @@ impl Scheduler {
     /// Gives the first waiting sequence a row and pages for all its known tokens, if there is room.
     fn admit(&mut self) -> Option<(SequenceId, Running)> {
         let row = *self.free_rows.last()?;
-        let first = self.waiting.first_entry().filter(|first| Some(*first.key()) != self.blocked)?;
-        let (id, sequence) = (*first.key(), first.get());
+        let id = self.next_in_line().filter(|&id| Some(id) != self.blocked)?;
+        let sequence = &self.waiting[&id];
         let mut pages = sequence.cached(&self.pool);
         let cached = pages.len();
         let wanted = sequence.known().min(sequence.max_computed()).div_ceil(PAGE_TOKENS);
@@ -254,15 +284,11 @@ impl Scheduler {
             self.blocked = Some(id);
             return None;
         }
-        let mut sequence = first.remove();
+        let (is_parked, sequence) = (self.can_await(sequence, cached), self.waiting.remove(&id)?);
         self.free_rows.pop();
         pages.iter().for_each(|&page| self.pool.share(page));
         pages.resize_with(wanted, || self.pool.take().expect("the pages were counted"));
-        sequence.borrowed = cached > 0;
-        if !std::mem::replace(&mut sequence.was_admitted, true) {
-            self.events.push((id, Event::Scheduled { cached_tokens: cached * PAGE_TOKENS }));
-        }
-        Some((id, Running::new(sequence, row, pages, cached)))
+        Some((id, Running::new(sequence, row, pages, cached, is_parked)))
     }
 
     /// Takes back a running sequence's row and pages.
@@ -288,7 +314,10 @@ impl Scheduler {
         let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { return };
         let position = sequence.next_pick;
         if pick.corrupted {
-            sequence.keys(0).for_each(|key| self.pool.forget(key));
+            for key in sequence.keys(0) {
+                self.pool.forget(key);
+                self.tier.forget(key);
+            }
             if !sequence.borrowed {
                 return self.end(id, Event::Ended(End::Corrupted));
             }
@@ -306,11 +335,15 @@ impl Scheduler {
             }
             return;
         }
-        if let Some(end) = sequence.job.stop_tokens.binary_search(&pick.token).ok().map(|_| End::Stopped).or(capped) {
-            return self.end(id, Event::Drawn(pick, Some(end)));
-        }
-        if position == sequence.known() {
+        let end = sequence.job.stop_tokens.binary_search(&pick.token).ok().map(|_| End::Stopped).or(capped);
+        if position == sequence.known() && end.is_none() {
             sequence.push(pick.token);
+        }
+        if sequence.job.lends && id.choice == 0 && position == sequence.job.prompt.tokens.len() {
+            self.lease(id);
+        }
+        if let Some(end) = end {
+            return self.end(id, Event::Drawn(pick, Some(end)));
         }
         self.events.push((id, Event::Drawn(pick, None)));
         if let Some(run) = self.running.get_mut(&id) {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, TokenId};
 
-use crate::Job;
 use crate::job::PageKey;
 use crate::pool::Pool;
+use crate::{CacheChange, Job};
 
 /// Names a sequence and ranks it: the lowest is admitted first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,6 +34,8 @@ pub(crate) struct Sequence {
     pub may_borrow: bool,
     /// Its latest admission took pages from the cache.
     pub borrowed: bool,
+    /// Another worker may still have pages for it.
+    pub is_remote: bool,
 }
 
 impl Sequence {
@@ -42,6 +44,7 @@ impl Sequence {
         let (generated, keys, sparse_from) = (Vec::new(), Vec::new(), job.sparse_from());
         let forced = job.forced.clone();
         let mut sequence = Self {
+            is_remote: job.is_remote && choice == 0,
             job,
             generated,
             keys,
@@ -75,22 +78,36 @@ impl Sequence {
         self.job.prompt.keys.iter().chain(&self.keys).skip(1 + first)
     }
 
-    /// The cached pages that it can start from. They stop short of the position whose logits it needs next, and of
-    /// any that changed a policy's state.
-    pub fn cached(&self, pool: &Pool) -> Vec<PageId> {
+    /// How many pages it can take from others. They stop short of the position whose logits it needs next, and of any
+    /// that changed a policy's state.
+    pub fn borrowable(&self) -> usize {
         let stateful = self.job.sampling.sparse.as_ref().is_some_and(|sparse| sparse.stateful);
         let end = (self.next_pick - 1).min(if stateful { self.sparse_from } else { usize::MAX });
-        let most = if self.may_borrow { end / PAGE_TOKENS } else { 0 };
-        self.keys(0).take(most).map_while(|key| pool.find(key)).collect()
+        if self.may_borrow { end / PAGE_TOKENS } else { 0 }
+    }
+
+    pub fn cached(&self, pool: &Pool) -> Vec<PageId> {
+        self.keys(0).take(self.borrowable()).map_while(|key| pool.find(key)).collect()
+    }
+
+    /// The tokens of a whole page.
+    fn page(&self, index: usize) -> [TokenId; PAGE_TOKENS] {
+        let mut tokens = self.job.prompt.tokens.iter().chain(&self.generated).skip(index * PAGE_TOKENS);
+        std::array::from_fn(|_| *tokens.next().expect("the page is whole"))
+    }
+
+    /// What routers are told of a page, unless it serves only a tenant or a sparse policy.
+    pub fn news(&self, index: usize) -> Option<CacheChange> {
+        let is_public = !self.job.prompt.is_salted && (index + 1) * PAGE_TOKENS <= self.sparse_from;
+        let short = |index| self.keys(index).next().map(PageKey::short);
+        let parent = index.checked_sub(1).and_then(short);
+        Some(CacheChange::Stored { hash: short(index).filter(|_| is_public)?, parent, tokens: self.page(index) })
     }
 
     pub fn push(&mut self, token: TokenId) {
         self.generated.push(token);
         if self.known().is_multiple_of(PAGE_TOKENS) {
-            let prompt = &self.job.prompt;
-            let mut page = [0; PAGE_TOKENS];
-            let latest = prompt.tokens.iter().chain(&self.generated).rev();
-            page.iter_mut().rev().zip(latest).for_each(|(slot, token)| *slot = *token);
+            let (prompt, page) = (&self.job.prompt, self.page(self.known() / PAGE_TOKENS - 1));
             let mut parent = *self.keys.last().unwrap_or(&prompt.keys[prompt.keys.len() - 1]);
             if let Some(sparse) = self.job.sampling.sparse.as_ref().filter(|_| self.sparse_from < self.known()) {
                 parent = parent.then_sparse(sparse, prompt.tokens.len());

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Number, Value};
+use tokmill_fleet::Handover;
 use utoipa::ToSchema;
 
 use crate::error::{Result, require};
@@ -101,6 +102,9 @@ pub struct Fields {
     pub cache_salt: Option<String>,
     /// false for dense attention, or an object with any of `policy`, `top_k`, `first`, `last` and `ratio`.
     pub sparse: Option<Value>,
+    /// Set by a router that has one worker compute the prompt and another the reply.
+    #[schema(value_type = Option<Object>)]
+    pub kv_transfer_params: Option<Handover>,
 }
 
 impl Fields {

@@ -17,6 +17,7 @@ mod metrics;
 mod openai;
 mod openapi;
 mod query;
+mod render;
 mod reply;
 mod responses;
 mod routes;
@@ -35,6 +36,7 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokmill_engine::{Engine, SamplingDefaults};
+use tokmill_fleet::Peers;
 use tokmill_text::{ChatTemplate, Formats};
 
 pub use error::ApiError;
@@ -63,6 +65,8 @@ pub struct Config {
     pub sampling: Option<SamplingDefaults>,
     /// Replies have their experts unless they ask otherwise.
     pub routed_experts: bool,
+    /// Without them, `kv_transfer_params` is ignored.
+    pub peers: Option<Arc<Peers>>,
     /// If there are none, no key is needed.
     pub api_keys: Vec<String>,
     /// The web origins that may call the server; `*` is all.
@@ -86,6 +90,7 @@ impl Config {
             reasoning_parser: None,
             sampling: None,
             routed_experts: false,
+            peers: None,
             api_keys: Vec::new(),
             allowed_origins: vec!["*".into()],
             profile_dir: None,
@@ -121,14 +126,9 @@ impl Server {
             config.names.push(config.model.clone());
         }
         let large_bodies = Arc::new(Semaphore::new(limits::LARGE_BODIES_AT_ONCE));
-        Ok(Arc::new(Self {
-            engine: start_engine()?,
-            template,
-            formats,
-            config,
-            created: run::unix_time(),
-            large_bodies,
-        }))
+        let engine = start_engine()?;
+        config.peers.iter().try_for_each(|peers| peers.start(&engine))?;
+        Ok(Arc::new(Self { engine, template, formats, config, created: run::unix_time(), large_bodies }))
     }
 
     pub fn engine(&self) -> &Engine {

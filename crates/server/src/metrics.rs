@@ -14,6 +14,7 @@ pub fn render(server: &Server) -> String {
         ("num_requests_running", "Choices that hold a row.", stats.running as f64),
         ("num_requests_waiting", "Choices that are queued or preempted.", stats.waiting as f64),
         ("kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.", stats.kv_usage),
+        ("kv_leases", "Prompts whose pages are held for another worker.", stats.leases as f64),
     ];
     for (name, help, value) in gauges {
         page.family(name, "gauge", help);
@@ -40,7 +41,13 @@ pub fn render(server: &Server) -> String {
     page.family("weight_version_info", "gauge", "The version of the weights.");
     page.sample("weight_version_info", &format!(r#",version="{}""#, escape(&status.weight_version)), 1);
 
+    let failures = server.config.peers.as_ref().map_or(0, |peers| peers.failures());
     let counters = [
+        ("kv_pages_saved_total", "Pages copied to host memory.", stats.traffic.saved),
+        ("kv_pages_loaded_total", "Pages copied from host memory.", stats.traffic.loaded),
+        ("kv_pages_fetched_total", "Pages that came from another worker.", stats.traffic.fetched),
+        ("kv_pages_lent_total", "Pages offered to another worker.", stats.traffic.lent),
+        ("kv_transfer_failures_total", "Prompts computed here because their pages did not come.", failures),
         ("weight_updates_total", "Times that the weights were replaced.", status.updates),
         ("prompt_tokens_total", "Prompt tokens, cached ones included.", stats.prompt_tokens),
         ("generation_tokens_total", "Generated tokens.", stats.generation_tokens),

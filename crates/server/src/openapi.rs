@@ -30,6 +30,8 @@ pub fn document(server: &Server) -> Value {
         "/v1/responses": with_body("OpenAI's responses, stateless", register::<ResponsesRequest>(&mut schemas)),
         "/v1/messages": with_body("Anthropic's messages", messages.clone()),
         "/v1/messages/count_tokens": with_body("The length of a messages request's prompt", messages),
+        "/v1/completions/render": with_body("The ids of each prompt", register::<CompletionRequest>(&mut schemas)),
+        "/v1/chat/completions/render": with_body("The ids of the prompt", register::<ChatRequest>(&mut schemas)),
         "/tokenize": with_body("The ids of a prompt or of messages", register::<TokenizeRequest>(&mut schemas)),
         "/detokenize": with_body("The text of token ids", register::<DetokenizeRequest>(&mut schemas)),
         "/v1/models": get("The served names, with max_model_len"),

@@ -115,6 +115,7 @@ impl Reply {
             );
             choices[output.choice].append(output);
         }
+        self.run.grant_leases();
         off_thread(move || {
             let mut out = Vec::new();
             self.writer.whole(&self.run, choices, &mut out);

@@ -14,13 +14,15 @@ use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 use crate::error::{ApiError, Result};
 use crate::gate::{Upload, gate, refuse};
 use crate::reply::{DIALECTS, Reply, Translate, off_thread};
-use crate::{Server, anthropic, control, json, metrics, openapi, tokenize};
+use crate::{Server, anthropic, control, json, metrics, openapi, render, tokenize};
 
 type Shared = State<Arc<Server>>;
 
 pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
     let mut router = Router::new()
         .route("/v1/messages/count_tokens", answered_by(anthropic::count_tokens))
+        .route("/v1/completions/render", answered_by(render::completions))
+        .route("/v1/chat/completions/render", answered_by(render::chat))
         .route("/tokenize", answered_by(tokenize::tokenize))
         .route("/detokenize", answered_by(tokenize::detokenize))
         .route("/v1/models", get(models))

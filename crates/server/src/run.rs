@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use tokmill_engine::{Delta, Finish, Generation, Logprobs, Record, Request, TokenId, Usage};
+use tokmill_fleet::{Handover, Terms, Voucher};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
 use crate::error::{Result, require};
@@ -27,6 +28,9 @@ pub struct Run {
     choices: Vec<Choice>,
     /// The generation to poll first.
     turn: usize,
+    /// For each prompt, if their pages are for another worker: until the run ends, and from then on.
+    terms: Vec<Terms>,
+    vouchers: Vec<Voucher>,
 }
 
 #[derive(Clone, Default)]
@@ -99,10 +103,16 @@ impl Run {
         require!(id.len() <= limit, "request_id", "the request id has {} bytes; the limit is {limit}", id.len());
         let include_reasoning = fields.include_reasoning.unwrap_or(true);
         let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
+        let handover = fields.kv_transfer_params.clone();
 
-        let Validated { requests, parser } = server.validate(query)?;
+        let Validated { mut requests, parser } = server.validate(query)?;
         if prints_prompt || requests.iter().any(|request| request.prompt_logprobs.is_some()) {
             check_printed_prompts(&requests)?;
+        }
+        let mut terms = Vec::new();
+        if let (Some(peers), Some(handover)) = (&server.config.peers, handover) {
+            let prompts = requests.iter_mut().enumerate();
+            terms.extend(prompts.filter_map(|(index, request)| peers.prepare(&handover, index, request)));
         }
         let n = requests.first().map_or(1, |request| request.n);
         let generations: Vec<_> = requests
@@ -122,6 +132,8 @@ impl Run {
             n,
             choices,
             turn: 0,
+            terms,
+            vouchers: Vec::new(),
         })
     }
 
@@ -175,6 +187,23 @@ impl Run {
             parts,
             finish: delta.finish,
         }
+    }
+
+    /// Grants the leases of a run that has ended with a whole reply. Otherwise they end with the run.
+    pub fn grant_leases(&mut self) {
+        if let Some(peers) = &self.server.config.peers {
+            let leased = self.terms.drain(..).zip(&mut self.generations);
+            self.vouchers = leased.filter_map(|(terms, generation)| peers.grant(terms, generation)).collect();
+        }
+    }
+
+    pub fn handover(&self) -> Option<Handover> {
+        self.server
+            .config
+            .peers
+            .as_ref()
+            .filter(|_| !self.vouchers.is_empty())
+            .map(|peers| peers.handover(&self.vouchers))
     }
 
     /// Over all prompts.

@@ -1,8 +1,12 @@
 //! A platform that runs each step on several others, and fails unless they agree to the bit.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
-use tokmill_program::{Device, Mask, Options, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable};
+use tokmill_program::{
+    Device, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, TokenId, Unavailable,
+};
 
 pub struct Lockstep(pub Vec<CpuWith>);
 
@@ -46,6 +50,20 @@ impl Runner for Runners {
             ensure!(runner.wait()?.picks == output.picks, "{cpu:?} and {first:?} differ");
         }
         Ok(output)
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        // Each has slots of its own, so the first goes on alone.
+        self.0.truncate(1);
+        self.0[0].1.add_slots(bytes)
+    }
+
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        self.0[0].1.start_moves(moves)
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        self.0[0].1.has_moved()
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -7,6 +7,7 @@ mod guides;
 mod harness;
 mod limits;
 mod logprobs;
+mod offload;
 mod rig;
 mod scheduling;
 mod sparse;

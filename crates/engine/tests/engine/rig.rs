@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tokmill_program::{
-    Device, Interpreter, KernelTime, Mask, Options, Parts, Platform, Program, Runner, Span, Step, StepOutput, TokenId,
-    Unavailable,
+    Device, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Program, Runner, Slots, Span, Step,
+    StepOutput, TokenId, Unavailable,
 };
 
 /// The runner reports NaN for a prompt that starts with this token.
@@ -124,6 +124,14 @@ impl Runner for Rigged {
                 ["left", "right"].map(|name| KernelTime { name, start, duration: Duration::from_nanos(9) }).into();
         }
         Ok(output)
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        self.inner.add_slots(bytes)
+    }
+
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        self.inner.start_moves(moves)
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -4,8 +4,8 @@
 use tokmill_program::drafts::Drafter;
 use tokmill_program::sampler::noise_key;
 use tokmill_program::{
-    Batching, Compute, Host, Logprobs, Mask, PAGE_TOKENS, Pick, Role, Row, RowState, Rows, Span, Step, StepOutput,
-    TokenId,
+    Batching, Compute, Host, Logprobs, Mask, PAGE_TOKENS, PageId, Pick, Role, Row, RowState, Rows, Span, Step,
+    StepOutput, TokenId,
 };
 
 use crate::Job;
@@ -64,6 +64,20 @@ pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
     picks
 }
 
+/// What a page holds in each layer.
+pub type Contents = [[Number; PAGE_TOKENS]; 2];
+
+/// A page of a job's prompt, as another worker would have computed it.
+pub fn dense_page(job: &Job, index: usize) -> Contents {
+    let (mut sum, mut page) = (Some(0), Contents::default());
+    for (position, &token) in job.prompt.tokens[..(index + 1) * PAGE_TOKENS].iter().enumerate() {
+        let own = embed(token, position, job.sampling.top_k);
+        sum = fold(sum, own);
+        (page[0][position % PAGE_TOKENS], page[1][position % PAGE_TOKENS]) = (own, fold(sum, Some(0)));
+    }
+    page
+}
+
 pub struct Device {
     host: Host,
     pub models: Models,
@@ -89,6 +103,20 @@ impl Device {
         let states = vec![0; batching.rows];
         let models = Models { batching, kv, states, faulty: None, draft_work: 0, draft_misled: false, gullible: false };
         Self { host: Host::new(batching.rows, drafter), models }
+    }
+
+    pub fn read(&self, page: PageId) -> Contents {
+        self.models.kv[Role::Target as usize].each_ref().map(|layer| layer.as_chunks().0[page.0 as usize])
+    }
+
+    pub fn write(&mut self, page: PageId, contents: Contents) {
+        let layers = self.models.kv[Role::Target as usize].iter_mut();
+        layers.zip(contents).for_each(|(layer, values)| layer.as_chunks_mut().0[page.0 as usize] = values);
+    }
+
+    /// Loses every page.
+    pub fn sleep(&mut self) {
+        self.models.kv.iter_mut().flatten().for_each(|layer| layer.fill(Some(0)));
     }
 
     /// Runs a step, after checking that it is legal. The span of the `faulty` row stores NaN.

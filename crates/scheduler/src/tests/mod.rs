@@ -1,6 +1,7 @@
 mod device;
 mod rules;
 mod simulation;
+mod transfers;
 
 use tokmill_program::drafts::Drafter;
 use tokmill_program::{Batching, Cost, Sampling, TokenId};
@@ -21,12 +22,9 @@ fn start(batching: Batching, pages: usize, drafter: Option<(Drafter, usize)>) ->
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.
 fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {
-    Job {
-        prompt: Prompt::new(prompt.into(), &[tenant]),
-        forced: Vec::new(),
+    Job::new(
+        Prompt::new(prompt.into(), &[tenant][..tenant.into()]),
         max_tokens,
-        sampling: Sampling { top_k: tenant.into(), ..Sampling::default() },
-        stop_tokens: Vec::new(),
-        score_prompt: false,
-    }
+        Sampling { top_k: tenant.into(), ..Sampling::default() },
+    )
 }

@@ -7,7 +7,7 @@ use tokmill_program::{Batching, Pick, Program, StepOutput, TokenId};
 
 use super::device::{Device, solo};
 use super::{job, start};
-use crate::{End, Event, Job, Scheduler, SequenceId};
+use crate::{End, Errand, Event, Job, Scheduler, SequenceId};
 
 /// A scheduler and a device, with two steps in flight.
 struct Bench {
@@ -231,4 +231,18 @@ fn a_draft_model_rests_while_prompts_fill_the_steps() {
     bench.submit(1, &tokens(100, 900), 1);
     bench.finish();
     assert_eq!(bench.device.models.draft_work, 0);
+}
+
+#[test]
+fn a_transfer_that_began_under_other_weights_is_neither_used_nor_continued() {
+    let mut bench = Bench::new(2, 64, 10);
+    bench.scheduler.add_slots(4, false);
+    bench.scheduler.submit(id(0), Arc::new(Job { is_remote: true, ..job(&tokens(0, 100), 1, 0) }));
+    assert!(!bench.turn() && bench.scheduler.moves().is_none());
+    let [Errand::Fetch { ticket, first: 0, .. }] = bench.scheduler.errands()[..] else { panic!("nothing is fetched") };
+    bench.scheduler.start_over();
+    bench.scheduler.clear_cache();
+    bench.scheduler.fetched(ticket, 2);
+    bench.finish();
+    assert!(bench.cached(0, 0) && bench.scheduler.moves().is_none() && bench.scheduler.errands().is_empty());
 }

@@ -1,6 +1,6 @@
 //! Random traffic on tiny pools, with two steps in flight. Each run is decided by its seed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use tokmill_program::drafts::{Drafter, Lookup};
@@ -9,8 +9,9 @@ use tokmill_program::sparse::{Budget, Sparse};
 use tokmill_program::{Batching, PAGE_TOKENS, Pick, Program, StepOutput, TokenId};
 
 use super::device::{Device, VOCAB, solo};
+use super::transfers::Transfers;
 use super::{job, start};
-use crate::{End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
+use crate::{CacheChange, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
 
 const REQUESTS: u64 = 24;
 /// Far more than any healthy run takes.
@@ -18,7 +19,7 @@ const MAX_TURNS: usize = 20_000;
 
 /// Faults that the simulation must notice.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Bug {
+pub enum Bug {
     /// A row gets its pages in the wrong order.
     SwappedPages,
     /// A chunk's first position is taken for computed.
@@ -35,28 +36,37 @@ enum Bug {
     UncheckedDraft,
     /// A draft model does not compute the positions that it lacks.
     SkippedCatchUp,
+    /// A step does not wait for the save of a page that it overwrites.
+    IgnoredUrgency,
+    /// A transfer that broke off is taken for whole.
+    OverstatedFetch,
+    /// A loan is never repaid.
+    KeptLoan,
 }
 
-struct Client {
-    job: Arc<Job>,
+pub struct Client {
+    pub job: Arc<Job>,
     picks: Vec<Pick>,
     end: Option<End>,
-    cancelled: bool,
+    pub cancelled: bool,
     /// One of its own spans stored NaN.
     faulty: bool,
     /// Its latest span has drafts.
     drafting: bool,
 }
 
-struct Simulation {
+pub struct Simulation {
     seed: u64,
     draws: usize,
-    bug: Option<Bug>,
+    pub bug: Option<Bug>,
     pages: usize,
-    scheduler: Scheduler,
-    device: Device,
+    pub scheduler: Scheduler,
+    pub device: Device,
+    pub transfers: Transfers,
+    /// The hashes that a router would think are cached.
+    routed: BTreeSet<u64>,
     in_flight: VecDeque<StepOutput>,
-    clients: BTreeMap<SequenceId, Client>,
+    pub clients: BTreeMap<SequenceId, Client>,
     /// Whole sequences of earlier requests, for later prompts to start with.
     history: Vec<Vec<TokenId>>,
     /// How often each thing happened.
@@ -71,9 +81,16 @@ impl Simulation {
         let pages = 3 + below(3, 14);
         let drafters = [Drafter::Lookup(Lookup { shortest: 1, longest: 2 }), Drafter::Model(Program::default())];
         let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
-        let (scheduler, mut device) = start(Batching { rows, picks, step_tokens }, pages, drafter);
+        let (mut scheduler, mut device) = start(Batching { rows, picks, step_tokens }, pages, drafter);
         device.models.gullible = bug == Some(Bug::UncheckedDraft);
+        let slots = below(9, 2) * (2 + below(10, 30));
+        if slots > 0 {
+            scheduler.add_slots(slots, below(11, 4) > 0);
+        }
+        scheduler.watch_cache();
         Self {
+            transfers: Transfers::new(slots),
+            routed: BTreeSet::new(),
             seed,
             draws: 0,
             bug,
@@ -87,17 +104,21 @@ impl Simulation {
         }
     }
 
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         self.draws += 1;
         noise_key(self.seed, self.draws) as usize % bound
     }
 
-    fn one_in(&mut self, odds: usize) -> bool {
+    pub fn one_in(&mut self, odds: usize) -> bool {
         self.below(odds) == 0
     }
 
-    fn see(&mut self, what: &'static str) {
+    pub fn see(&mut self, what: &'static str) {
         *self.seen.entry(what).or_default() += 1;
+    }
+
+    pub fn has_faults(&self) -> bool {
+        self.seed.is_multiple_of(3)
     }
 
     fn submit(&mut self, request: u64) {
@@ -128,6 +149,7 @@ impl Simulation {
         prompt.extend(solo(&job, 0).iter().map(|pick| pick.token));
         self.history.push(prompt);
         job.score_prompt = self.one_in(5);
+        [job.lends, job.is_remote] = [4, 3].map(|odds| self.transfers.has_slots() && self.one_in(odds));
 
         let (job, priority) = (Arc::new(job), if self.seed % 2 == 1 { self.below(3) as i64 } else { 0 });
         for choice in 0..if self.one_in(4) { 3 } else { 1 } {
@@ -153,7 +175,7 @@ impl Simulation {
 
     fn maybe_cancel(&mut self) {
         let open: Vec<_> = self.open().collect();
-        if !open.is_empty() && self.one_in(150) {
+        if !open.is_empty() && self.one_in(if self.transfers.is_quiet() { 150 } else { 70 }) {
             let id = open[self.below(open.len().min(8))];
             self.clients.get_mut(&id).unwrap().cancelled = true;
             if self.bug != Some(Bug::LostCancel) {
@@ -180,7 +202,7 @@ impl Simulation {
         }
         let span = self.below(plan.owners.len());
         let odds = if plan.step.spans[span].len > 1 { 20 } else { 300 };
-        let faulty = (self.seed.is_multiple_of(3) && self.one_in(odds)).then(|| {
+        let faulty = (self.has_faults() && self.one_in(odds)).then(|| {
             self.clients.get_mut(&plan.owners[span]).unwrap().faulty = true;
             plan.step.spans[span].row
         });
@@ -196,6 +218,9 @@ impl Simulation {
                 Event::Drawn(pick, end) => {
                     client.picks.push(pick.clone());
                     client.end = *end;
+                    if client.job.lends && id.choice == 0 && !self.transfers.leases.contains(&id) {
+                        self.transfers.leases.push(id);
+                    }
                 }
                 Event::Ended(end) => client.end = Some(*end),
                 Event::Scheduled { .. } | Event::Preempted | Event::Verified { .. } => {}
@@ -216,6 +241,38 @@ impl Simulation {
         }
     }
 
+    /// As a router follows them.
+    fn read_cache_changes(&mut self) -> Result<(), String> {
+        for change in self.scheduler.cache_changes() {
+            let is_news = match change {
+                CacheChange::Stored { hash, .. } => self.routed.insert(hash),
+                CacheChange::Removed(hash) => self.routed.remove(&hash),
+                CacheChange::Cleared => {
+                    self.routed.clear();
+                    true
+                }
+            };
+            if !is_news || self.routed.len() > self.pages {
+                return Err(format!("events: {change:?} does not fit those before it"));
+            }
+        }
+        Ok(())
+    }
+
+    fn maybe_lose_pages(&mut self) {
+        if self.one_in(300) {
+            self.scheduler.clear_cache();
+        }
+        if self.in_flight.is_empty() && !self.scheduler.is_moving() && self.one_in(40) {
+            self.device.sleep();
+            self.scheduler.start_over();
+            let open =
+                self.clients.iter_mut().filter(|(id, it)| id.choice == 0 && it.job.score_prompt && it.end.is_none());
+            open.filter(|(_, it)| it.picks.len() + 1 < it.job.prompt.tokens.len()).for_each(|(_, it)| it.picks.clear());
+            self.see("sleep");
+        }
+    }
+
     fn run(&mut self) -> Result<(), String> {
         let (mut submitted, pace) = (0, 1 + self.below(30));
         for _ in 0..MAX_TURNS {
@@ -224,9 +281,15 @@ impl Simulation {
                 submitted += 1;
             }
             self.maybe_cancel();
+            self.maybe_lose_pages();
+            self.transfer()?;
             let plan = self.scheduler.plan();
+            self.start_moves();
+            self.transfers.take_errands(&mut self.scheduler);
             self.read_events();
-            if plan.is_none() && self.in_flight.is_empty() && self.open().next().is_some() {
+            self.read_cache_changes()?;
+            let is_waiting = !self.transfers.is_quiet() || self.scheduler.has_arrivals();
+            if plan.is_none() && self.in_flight.is_empty() && !is_waiting && self.open().next().is_some() {
                 return Err("stall: work is open and nothing runs".into());
             }
             let keep = usize::from(plan.is_some() && !self.one_in(10));
@@ -240,8 +303,11 @@ impl Simulation {
             if self.device.models.draft_misled {
                 return Err("draft: the draft model read KV that is not its row's".into());
             }
-            if self.open().next().is_none() {
-                if self.scheduler.usage() > 0.0 || self.scheduler.running() + self.scheduler.waiting() > 0 {
+            if self.open().next().is_none() && self.transfers.is_quiet() {
+                if self.scheduler.usage() > 0.0
+                    || self.scheduler.holds_slots()
+                    || self.scheduler.running() + self.scheduler.waiting() > 0
+                {
                     return Err("leak: pages or rows are held with nothing open".into());
                 }
                 if submitted == REQUESTS {
@@ -268,7 +334,7 @@ impl Simulation {
 
 #[test]
 fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
-    let seeds = std::env::var("TOKMILL_SEEDS").map_or(150, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
+    let seeds = std::env::var("TOKMILL_SEEDS").map_or(300, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
     let mut seen = BTreeMap::new();
     for seed in 0..seeds {
         let mut simulation = Simulation::new(seed, None);
@@ -277,7 +343,9 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
     }
     let plain = ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted"];
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
-    for what in plain.into_iter().chain(drafts) {
+    let moves =
+        ["sleep", "save", "load", "lent page", "transfer", "late transfer", "lost transfer", "doubled transfer"];
+    for what in plain.into_iter().chain(drafts).chain(moves) {
         assert!(seen.get(what) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
     }
 }
@@ -291,10 +359,13 @@ fn planted_bugs_are_caught() {
         (Bug::ForgottenState, "output"),
         (Bug::UncheckedDraft, "output"),
         (Bug::SkippedCatchUp, "draft"),
+        (Bug::IgnoredUrgency, "output"),
+        (Bug::OverstatedFetch, "output"),
+        (Bug::KeptLoan, "leak"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),
     ] {
         let caught = |seed| Simulation::new(seed, Some(bug)).run().is_err_and(|error| error.starts_with(symptom));
-        assert!((0..40).any(caught), "{bug:?} went unnoticed");
+        assert!((0..300).any(caught), "{bug:?} went unnoticed");
     }
 }

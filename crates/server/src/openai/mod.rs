@@ -8,6 +8,7 @@ mod rollout;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokmill_engine::Finish;
+use tokmill_fleet::Handover;
 
 use crate::error::ApiError;
 use crate::fields::Fields;
@@ -60,6 +61,8 @@ struct Envelope<'a, B> {
     body: B,
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<Handover>,
 }
 
 /// The prefix of a route's ids, and the `object` of its replies and of its chunks.
@@ -89,7 +92,15 @@ impl Names {
         let (created, model, usage) = (run.created, run.server.name(), with_usage.then(|| usage(run)));
         json::write(
             out,
-            &Envelope { id: format_args!("{}{}", self.prefix, run.id), object, created, model, body, usage },
+            &Envelope {
+                id: format_args!("{}{}", self.prefix, run.id),
+                object,
+                created,
+                model,
+                body,
+                usage,
+                kv_transfer_params: run.handover(),
+            },
         );
     }
 }

@@ -75,6 +75,9 @@ struct EngineFlags {
     /// Compute every prompt from its start
     #[arg(long)]
     no_enable_prefix_caching: bool,
+    /// Host memory for pages that leave the prefix cache, in GiB
+    #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
+    kv_offloading_size: usize,
     /// Where drafts come from: {"method": "ngram"} or {"model": NAME}; {"num_speculative_tokens": 0} makes none
     #[arg(long, value_name = "JSON", value_parser = Speculative::parse)]
     speculative_config: Option<Speculative>,
@@ -167,6 +170,7 @@ impl ModelFlags {
             kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
             sparse: self.sparse.config(),
             speculative,
+            offload_bytes: flags.kv_offloading_size,
             routed_experts: flags.enable_return_routed_experts,
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
@@ -188,6 +192,11 @@ impl ModelFlags {
 
 fn context(text: &str) -> Result<Limit> {
     Ok(Limit(if ["auto", "-1"].contains(&text) { None } else { Some(count(text)?) }))
+}
+
+fn gibibytes(text: &str) -> Result<usize> {
+    let size = text.parse().ok().filter(|size| (0.0..=1e6).contains(size));
+    size.map(|size: f64| (size * f64::from(1 << 30)).ceil() as usize).context("give a number of GiB, such as 32 or 0.5")
 }
 
 /// A lower-case suffix is decimal and an upper-case one binary, as in vLLM.

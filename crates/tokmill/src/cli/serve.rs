@@ -7,11 +7,15 @@ use anyhow::{Context, Result};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args};
 use tokio::signal::unix::{SignalKind, signal};
+use tokmill_fleet::{EventsConfig, Peers, Publisher, TransferConfig};
 
 use super::flags::ModelFlags;
 
 /// The variables that hold a key when the flag is absent, in order.
 const KEY_VARIABLES: [&str; 2] = ["TOKMILL_API_KEY", "VLLM_API_KEY"];
+
+/// Batches of KV events that may wait to be sent. There is one for each step that changes the cache.
+const EVENT_BATCHES: usize = 1024;
 
 #[derive(Args)]
 pub struct Serve {
@@ -37,6 +41,12 @@ pub struct Serve {
     /// Turns on the routes with which a trainer pauses the server, frees its GPU and updates its weights
     #[arg(long)]
     enable_sleep_mode: bool,
+    /// Tell routers what the prefix cache holds: {"enable_kv_cache_events": true, "endpoint": "tcp://*:5557"}
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<EventsConfig>(text))]
+    kv_events_config: Option<EventsConfig>,
+    /// Compute prompts for other workers, or take theirs: {"kv_role": "kv_producer"}; needs TOKMILL_KV_SECRET
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<TransferConfig>(text))]
+    kv_transfer_config: Option<TransferConfig>,
     #[command(flatten)]
     model: ModelFlags,
 }
@@ -46,7 +56,10 @@ impl Serve {
         let started = Instant::now();
         let mut setup = self.model.setup();
         setup.engine.sleep_mode = self.enable_sleep_mode;
+        setup.engine.transfer_bytes = self.kv_transfer_config.as_ref().map(TransferConfig::buffer_bytes);
+        let events = self.kv_events_config.map(EventsConfig::check).transpose()?.flatten();
         let config = &mut setup.server;
+        config.peers = self.kv_transfer_config.as_ref().map(Peers::bind).transpose()?;
         config.api_keys = self.api_key;
         if config.api_keys.is_empty() {
             let key = KEY_VARIABLES.iter().filter_map(std::env::var_os).find(|key| !key.is_empty());
@@ -65,6 +78,11 @@ impl Serve {
         super::block_on(async move {
             let no_address = || format!("cannot listen on {host}:{port}; choose another --host or --port");
             let socket = tokmill_server::bind(&host, port).await.with_context(no_address)?;
+            if let Some(events) = events {
+                let (watcher, batches) = tokio::sync::mpsc::channel(EVENT_BATCHES);
+                tokio::spawn(Publisher::open(events).await?.run(batches));
+                setup.engine.cache_watcher = Some(watcher);
+            }
             let server = setup.load()?;
             let stop = stop_signal()?;
             let listener = tokmill_server::listen(socket).with_context(no_address)?;

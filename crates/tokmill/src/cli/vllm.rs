@@ -44,6 +44,8 @@ const FLAGS: &[(&str, Takes, &str)] = &[
     ("attention-backend", AnyValue, GRAPHS),
     ("block-size", AnyValue, "a KV page always holds 16 tokens"),
     ("swap-space", AnyValue, "a preempted request is recomputed"),
+    ("kv-offloading-backend", AnyValue, "--kv-offloading-size alone turns on the host tier"),
+    ("prefix-caching-hash-algo", AnyValue, "pages are always hashed with BLAKE3"),
     ("max-logprobs", AnyValue, "a request may ask for up to 20 alternatives"),
     ("guided-decoding-backend", AnyValue, "structured output always uses llguidance"),
     ("chat-template-content-format", AnyValue, "the format is detected from the template"),

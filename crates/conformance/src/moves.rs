@@ -1,0 +1,66 @@
+//! Pages that go to the host and come back, to any page of another runner, are whole.
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::sparse::{Budget, Sparse, Sparsity};
+use tokmill_program::{Moves, Options, Platform, Sampling, Slot};
+
+use crate::driver::{Driver, options};
+use crate::model::{Model, VOCAB};
+use crate::scoring::{reporting, texts};
+use crate::sparse::policies;
+
+const PAGES: usize = 12;
+const SLOT_BYTES: usize = 8 << 20;
+
+fn settle(driver: &mut Driver) -> Result<()> {
+    while !driver.runner.has_moved()? {
+        std::thread::yield_now();
+    }
+    Ok(())
+}
+
+/// The reader is sparse and asks for experts, so it needs every field of the pages.
+pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
+    let (program, texts) = (model.program(), texts(&[220, 220]));
+    let shape = program.attentions().last().context("the model has no attention")?;
+    let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
+    let options = Options { sparsity, records_experts: true, ..options(VOCAB, model.weights, model.kv) };
+    let sparse = Sparse {
+        policy: 1,
+        stateful: false,
+        first: 1,
+        last: 1,
+        budget: Budget::Formula { top_k: 3, ratio: 0.0 },
+        report: false,
+    };
+    let sampling = Sampling { sparse: Some(sparse), experts: true, ..reporting(0) };
+    let [mut lender, mut borrower] =
+        [Driver::new(platform, &program, &options)?, Driver::new(platform, &program, &options)?];
+    let [lent, borrowed] = [lender.runner.add_slots(SLOT_BYTES)?, borrower.runner.add_slots(SLOT_BYTES)?];
+
+    // The save follows a step in flight, and the next step overwrites its pages.
+    let (writer, other) = (lender.add_replay(&texts[0], 200, sampling.clone()), lender.add_text(&texts[1]));
+    lender.step(vec![writer.work(219, 20)])?;
+    let saves = lender.pages(writer, PAGES).into_iter().zip((1..).map(Slot)).collect();
+    lender.runner.start_moves(Moves { saves, loads: Vec::new(), urgent: true })?;
+    lender.release(writer);
+    lender.step(vec![other.work(219, 0)])?;
+    settle(&mut lender)?;
+
+    let mut page = vec![0; lent.page_bytes()];
+    for index in 0..PAGES as u32 {
+        lent.read(Slot(1 + index), &mut page);
+        borrowed.write(Slot(2 * index), &page);
+    }
+    let (holder, reader) = (borrower.add_text(&texts[0]), borrower.add_replay(&texts[0], 200, sampling));
+    borrower.share(reader, holder, PAGES);
+    let loads = borrower.pages(reader, PAGES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
+    borrower.runner.start_moves(Moves { loads, ..Moves::default() })?;
+    settle(&mut borrower)?;
+    borrower.step(vec![reader.work(borrower.unscored(reader), 20)])?;
+
+    let [expected, got] =
+        [lender.finish()?, borrower.finish()?].map(|seen| Vec::from_iter(seen.into_iter().map(|it| it.pick)));
+    ensure!(got == expected && got.len() == 20, "moved pages gave {:?}, and not {:?}", got.last(), expected.last());
+    Ok(format!("{PAGES} pages of {} bytes", page.len()))
+}

@@ -1,0 +1,150 @@
+//! The engine's end of handing a prompt's pages to another worker. What carries them is up to the caller.
+//!
+//! Each handle here tells the step loop when it is dropped, so nothing stays held whatever becomes of a transfer.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, SyncSender, sync_channel};
+use std::time::Duration;
+
+use tokmill_program::{Slot, Slots};
+use tokmill_scheduler::{Errand, Scheduler};
+
+use crate::worker::Command;
+
+/// Where a request's prompt is computed, and for whom.
+#[derive(Clone, Debug, Default)]
+pub enum Prefill {
+    #[default]
+    Here,
+    /// Its pages are held under a [`Lease`], from its first token on.
+    ForAnother,
+    /// What the cache lacks is asked for through this. It hangs up once nothing more is needed.
+    Elsewhere(Sender<Fetch>),
+}
+
+pub(crate) enum Transfer {
+    Fetched { ticket: u64, pages: usize },
+    Borrow { request: u64, pages: Range<usize>, answer: SyncSender<Loan> },
+    Repaid { ticket: u64 },
+    EndLease { request: u64 },
+}
+
+/// A way to the step loop, and to the slots.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub commands: Sender<Command>,
+    pub slots: Arc<dyn Slots>,
+}
+
+impl Link {
+    /// If the step loop is gone, it holds nothing.
+    fn send(&self, transfer: Transfer) {
+        self.commands.send(Command::Transfer(transfer)).ok();
+    }
+}
+
+/// Room for some pages of a prompt. If it is dropped before it is full, the engine computes the rest of the prompt.
+pub struct Fetch {
+    /// The pages that are still to come.
+    pub pages: Range<usize>,
+    slots: Vec<Slot>,
+    ticket: u64,
+    link: Link,
+}
+
+impl Fetch {
+    pub fn push(&mut self, page: &[u8]) {
+        self.link.slots.write(self.slots[self.slots.len() - self.pages.len()], page);
+        self.pages.start += 1;
+    }
+}
+
+impl Drop for Fetch {
+    fn drop(&mut self) {
+        self.link.send(Transfer::Fetched { ticket: self.ticket, pages: self.slots.len() - self.pages.len() });
+    }
+}
+
+/// Holds the pages of a request's prompt. Dropping it also ends the request.
+pub struct Lease {
+    pub(crate) request: u64,
+    pub(crate) link: Link,
+}
+
+impl Lease {
+    /// Blocks until the first of `pages`, or more, can be read. `None` if they are gone, or that takes too long.
+    pub fn borrow(&self, pages: Range<usize>, timeout: Duration) -> Option<Loan> {
+        let (answer, loan) = sync_channel(1);
+        self.link.send(Transfer::Borrow { request: self.request, pages, answer });
+        loan.recv_timeout(timeout).ok().filter(|loan| loan.pages() > 0)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.link.commands.send(Command::Cancel { request: self.request }).ok();
+        self.link.send(Transfer::EndLease { request: self.request });
+    }
+}
+
+pub struct Loan {
+    slots: Vec<Slot>,
+    ticket: u64,
+    link: Link,
+}
+
+impl Loan {
+    pub fn pages(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn read(&self, index: usize, to: &mut [u8]) {
+        self.link.slots.read(self.slots[index], to);
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.link.send(Transfer::Repaid { ticket: self.ticket });
+    }
+}
+
+/// The step loop's record of who waits for what.
+pub(crate) struct Transfers {
+    pub link: Link,
+    borrowers: BTreeMap<u64, SyncSender<Loan>>,
+}
+
+impl Transfers {
+    pub fn new(link: Link) -> Self {
+        Self { link, borrowers: BTreeMap::new() }
+    }
+
+    pub fn obey(&mut self, transfer: Transfer, scheduler: &mut Scheduler) {
+        match transfer {
+            Transfer::Fetched { ticket, pages } => scheduler.fetched(ticket, pages),
+            Transfer::Borrow { request, pages, answer } => {
+                _ = self.borrowers.insert(scheduler.borrow(request, pages), answer)
+            }
+            Transfer::Repaid { ticket } => scheduler.repaid(ticket),
+            Transfer::EndLease { request } => scheduler.end_lease(request),
+        }
+    }
+
+    /// A handle that no one takes is dropped, which answers its errand. `source` gives a request's way to fetch.
+    pub fn run<'a>(&mut self, errand: Errand, source: impl FnOnce(u64) -> Option<&'a Sender<Fetch>>) {
+        let link = self.link.clone();
+        match errand {
+            Errand::Fetch { ticket, owner, first, slots } => {
+                let fetch = Fetch { pages: first..first + slots.len(), slots, ticket, link };
+                source(owner.request).map(|source| source.send(fetch));
+            }
+            Errand::Lend { ticket, slots } => {
+                let loan = Loan { slots, ticket, link };
+                self.borrowers.remove(&ticket).map(|answer| answer.try_send(loan));
+            }
+        }
+    }
+}
