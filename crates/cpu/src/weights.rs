@@ -80,8 +80,7 @@ impl Packed {
 
     /// Fills in one output channel of a panel.
     fn pack(&self, weight: &Weight, channel: usize, panel: &mut [u8]) {
-        let stride = weight.cols * weight.format.size();
-        let mut codes = &weight.bytes()[channel * stride..][..stride];
+        let mut codes = weight.row_bytes(channel);
         let (mut quantized, mut scales) = (Vec::new(), Vec::new());
         if let Format::Fp8(blocks) = &weight.format {
             let of_channel = &blocks.values[channel / blocks.rows * weight.cols.div_ceil(blocks.cols)..];
@@ -94,6 +93,9 @@ impl Packed {
             quantized.extend(values.iter().map(|&value| quantizer.code(value) as u8));
             codes = &quantized;
             scales.extend(self.segments().map(|_| quantizer.scale));
+        } else if let Format::Blocks(_) = weight.format {
+            quantized.extend(weight.row(channel).iter().flat_map(|value| value.to_ne_bytes()));
+            codes = &quantized;
         }
         let (size, lane) = (self.element.size(), channel % LANES);
         for (segment, scale) in scales.iter().enumerate() {
@@ -129,7 +131,7 @@ impl Weights {
         let element = match weight.format {
             Format::Fp8(_) => Element::Fp8,
             _ if quantize => Element::Fp8,
-            Format::F32 => Element::F32,
+            Format::F32 | Format::Blocks(_) => Element::F32,
             Format::F16 => Element::F16,
             Format::Bf16 => Element::Bf16,
         };
@@ -157,6 +159,7 @@ impl Weights {
                     },
                 );
             }
+            weight.evict();
         }
         Ok(memory)
     }

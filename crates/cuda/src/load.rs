@@ -34,7 +34,7 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()
     let mut largest = 0;
     for transfer in transfers {
         let weight = &transfer.weight;
-        let row_bytes = weight.cols * if is_expanded(transfer) { 4 } else { weight.format.size() };
+        let row_bytes = if is_expanded(transfer) { 4 * weight.cols } else { weight.format.bytes(weight.cols) };
         let rows = (PIECE_BYTES / row_bytes).clamp(1, weight.rows);
         largest = largest.max(rows * row_bytes);
         pieces.extend((0..weight.rows).step_by(rows).map(|row| (transfer, row..weight.rows.min(row + rows))));
@@ -65,7 +65,8 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()
 
 /// Whether the host applies a stored FP8 weight's scales, because the kernels will not.
 fn is_expanded(transfer: &Transfer) -> bool {
-    matches!(transfer.weight.format, Format::Fp8(_)) && !matches!(transfer.conversion, Conversion::KeepFp8)
+    matches!(transfer.weight.format, Format::Fp8(_) | Format::Blocks(_))
+        && !matches!(transfer.conversion, Conversion::KeepFp8)
 }
 
 fn source(transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'_, [u8]>) {
@@ -78,7 +79,8 @@ fn source(transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'_, [u8]>) {
         Format::F16 => FROM_F16,
         Format::F32 => FROM_F32,
         Format::Fp8(_) => FROM_FP8,
+        Format::Blocks(_) => unreachable!("blocks are expanded"),
     };
-    let row_bytes = weight.cols * weight.format.size();
+    let row_bytes = weight.format.bytes(weight.cols);
     (format, weight.bytes()[rows.start * row_bytes..rows.end * row_bytes].into())
 }

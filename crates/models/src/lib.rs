@@ -10,6 +10,7 @@ mod families;
 mod fp8;
 mod hub;
 mod json;
+mod mapped;
 mod rope;
 mod tensors;
 #[cfg(any(test, feature = "testing"))]

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
-use memmap2::Mmap;
 use safetensors::{Dtype, SafeTensors};
 use tokmill_program::{Format, Weight};
 
 use crate::fp8::{SCALE_SUFFIXES, Scales};
 use crate::json::Json;
+use crate::mapped::Mapped;
 
 const SINGLE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -43,7 +43,7 @@ pub fn weight_files(folder: &Path, files: &[String]) -> Result<BTreeSet<String>>
 
 struct Tensor {
     file: Arc<str>,
-    map: Arc<Mmap>,
+    map: Arc<Mapped>,
     offset: usize,
     dtype: Dtype,
     shape: Vec<usize>,
@@ -72,10 +72,7 @@ impl Tensors {
     fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
         let handle = File::open(folder.join(&*file))?;
         self.files.push((file.clone(), handle.metadata()?.len(), handle.metadata()?.modified()?));
-        // SAFETY: the map is only read. It is sound while no one rewrites the file in place, which docs/models.md
-        // asks of users; a download never does, since it renames a finished file into the cache.
-        #[allow(unsafe_code)]
-        let map = Arc::new(unsafe { Mmap::map(&handle) }?);
+        let map = Arc::new(Mapped::new(&handle)?);
         ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
         let (header, metadata) =
             SafeTensors::read_metadata(&map).context("it is damaged or cut short; download or copy it again")?;
@@ -124,7 +121,7 @@ impl Tensors {
                 None => tensor.float_format(name)?,
             };
             let name = if count * runs == 1 { name.into() } else { format!("{name}[{index}]") };
-            let offset = tensor.offset + index * rows * cols * format.size();
+            let offset = tensor.offset + index * rows * format.bytes(cols);
             Ok(Weight::new(&name, [rows, cols], format, tensor.map.clone(), offset))
         };
         (0..count * runs).map(slice).collect()

@@ -10,6 +10,7 @@ mod interpreter;
 mod moves;
 mod op;
 mod platform;
+pub mod quant;
 mod routes;
 mod rows;
 pub mod sampler;
@@ -23,10 +24,11 @@ pub use interpreter::Interpreter;
 pub use moves::{Moves, PlainSlots, Slot, Slots};
 pub use op::{Attention, Expert, Op, Program, Rope, Value};
 pub use platform::{Batching, Device, Options, Parts, Platform, Precision, Runner, Unavailable};
+pub use quant::Quant;
 pub use routes::{Routes, Routing};
 pub use rows::{RowState, Rows};
 pub use step::{
     Admission, KernelTime, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling,
     Span, Step, StepOutput, TokenId,
 };
-pub use weight::{BlockScales, Format, Weight, fp8_to_f32};
+pub use weight::{BlockScales, Format, Storage, Weight, fp8_to_f32};

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
+use crate::quant::Quant;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
     F32,
@@ -13,6 +15,8 @@ pub enum Format {
     Bf16,
     /// E4M3 values, each multiplied by the scale of its block.
     Fp8(BlockScales),
+    /// A row is a whole number of blocks.
+    Blocks(Quant),
 }
 
 /// One scale for each block of `rows` by `cols` values, row-major; the last blocks may be partial.
@@ -25,15 +29,24 @@ pub struct BlockScales {
 }
 
 impl Format {
-    /// Bytes per value.
-    pub fn size(&self) -> usize {
+    /// What this many values of a row take.
+    pub fn bytes(&self, values: usize) -> usize {
         match self {
-            Format::F32 => 4,
-            Format::F16 | Format::Bf16 => 2,
-            Format::Fp8(_) => 1,
+            Format::F32 => 4 * values,
+            Format::F16 | Format::Bf16 => 2 * values,
+            Format::Fp8(_) => values,
+            Format::Blocks(quant) => values / quant.block().0 * quant.block().1,
         }
     }
 }
+
+/// What weights borrow their bytes from.
+pub trait Storage: AsRef<[u8]> + Send + Sync {
+    /// A hint that these bytes will not be read again soon. They keep their values.
+    fn evict(&self, _range: Range<usize>) {}
+}
+
+impl Storage for Vec<u8> {}
 
 #[derive(Clone)]
 pub struct Weight {
@@ -42,20 +55,14 @@ pub struct Weight {
     pub rows: usize,
     pub cols: usize,
     pub format: Format,
-    storage: Arc<dyn AsRef<[u8]> + Send + Sync>,
+    storage: Arc<dyn Storage>,
     range: Range<usize>,
 }
 
 impl Weight {
     /// The matrix whose little-endian values start at `offset` in `storage`.
-    pub fn new(
-        name: &str,
-        [rows, cols]: [usize; 2],
-        format: Format,
-        storage: Arc<dyn AsRef<[u8]> + Send + Sync>,
-        offset: usize,
-    ) -> Self {
-        let range = offset..offset + rows * cols * format.size();
+    pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
+        let range = offset..offset + rows * format.bytes(cols);
         assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");
         Self { name: name.into(), rows, cols, format, storage, range }
     }
@@ -70,9 +77,18 @@ impl Weight {
         &(*self.storage).as_ref()[self.range.clone()]
     }
 
+    /// For whoever has made a copy, so that the checkpoint does not take memory beside it.
+    pub fn evict(&self) {
+        self.storage.evict(self.range.clone());
+    }
+
+    pub fn row_bytes(&self, row: usize) -> &[u8] {
+        let stride = self.format.bytes(self.cols);
+        &self.bytes()[row * stride..][..stride]
+    }
+
     pub fn row(&self, row: usize) -> Vec<f32> {
-        let stride = self.cols * self.format.size();
-        let bytes = &self.bytes()[row * stride..][..stride];
+        let bytes = self.row_bytes(row);
         match &self.format {
             Format::F32 => bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b)).collect(),
             Format::F16 => bytes.as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32()).collect(),
@@ -80,6 +96,11 @@ impl Weight {
             Format::Fp8(blocks) => {
                 let scales = &blocks.values[row / blocks.rows * self.cols.div_ceil(blocks.cols)..];
                 bytes.iter().enumerate().map(|(col, b)| fp8_to_f32(*b) * scales[col / blocks.cols]).collect()
+            }
+            Format::Blocks(quant) => {
+                let mut row = Vec::with_capacity(self.cols);
+                bytes.chunks(quant.block().1).for_each(|block| row.extend(quant.unpack(block).values()));
+                row
             }
         }
     }
@@ -113,7 +134,7 @@ mod tests {
     #[test]
     fn partial_blocks_take_their_own_scale() {
         let scales = BlockScales { rows: 2, cols: 2, values: [1.0, 2.0, 3.0, 4.0].into() };
-        let weight = Weight::new("w", [3, 3], Format::Fp8(scales), Arc::new([0x38; 9]), 0);
+        let weight = Weight::new("w", [3, 3], Format::Fp8(scales), Arc::new(vec![0x38; 9]), 0);
         assert_eq!([weight.row(1), weight.row(2)], [[1.0, 1.0, 2.0], [3.0, 3.0, 4.0]]);
     }
 }

@@ -29,14 +29,14 @@ impl Builder {
             Format::F32 => (0x80ff_ffff_u32, 0x3d00_0000),
             Format::F16 => (0x87ff, 0x2800),
             Format::Bf16 => (0x80ff, 0x3d00),
-            Format::Fp8(_) => (0xbf, 0),
+            Format::Fp8(_) | Format::Blocks(_) => (0xbf, 0),
         };
         let mut bytes = Vec::new();
         for _ in 0..shape[0] * shape[1] {
             self.state ^= self.state << 13;
             self.state ^= self.state >> 17;
             self.state ^= self.state << 5;
-            bytes.extend(&(self.state & free | fixed).to_le_bytes()[..format.size()]);
+            bytes.extend(&(self.state & free | fixed).to_le_bytes()[..format.bytes(1)]);
         }
         Weight::new(&self.state.to_string(), shape, format, Arc::new(bytes), 0)
     }
