@@ -185,7 +185,7 @@ impl Controller {
 
     /// Dropped weights that no update has replaced come from their folder again, which a trainer may have written to.
     fn reload(&mut self, runner: &mut dyn Runner, ledger: &mut Ledger) -> Result<()> {
-        let read = self.read(self.checkpoint.folder(), runner);
+        let read = self.read(self.checkpoint.path(), runner);
         let (checkpoint, program) =
             read.context("the weights were dropped; update them, since their folder is of no use")?;
         let is_new = !checkpoint.has_same_files(&self.checkpoint);

@@ -72,7 +72,15 @@ pub enum Experts {
     Separate { prefix: &'static str, names: [&'static str; 3] },
     /// Two stacks with a matrix for each expert. The rows of the gate come before those of up.
     Fused { gate_up: &'static str, down: &'static str },
+    /// Three such stacks: gate, up and down.
+    Stacked([&'static str; 3]),
 }
+
+/// As a GGUF file has the mixtures of every family.
+const GGUF: Layout = Layout {
+    router: "ffn_gate_inp",
+    experts: Experts::Stacked(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
+};
 
 /// As transformers holds most mixtures in memory, and so as trainers often save them.
 pub const FUSED: Layout = Layout {
@@ -94,9 +102,9 @@ impl Mixture {
     pub fn emit(&self, b: &mut Builder, x: Value, layouts: &[Layout]) -> Result<Value> {
         let present = |layout: &&Layout| match layout.experts {
             Experts::Separate { prefix, names: [gate, ..] } => b.has(&format!("{prefix}.0.{gate}.weight")),
-            Experts::Fused { gate_up, .. } => b.has(gate_up),
+            Experts::Fused { gate_up: first, .. } | Experts::Stacked([first, ..]) => b.has(first),
         };
-        let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
+        let layout = if b.is_gguf() { &GGUF } else { layouts.iter().find(present).unwrap_or(&layouts[0]) };
         let logits = b.linear(x, layout.router, self.experts, false)?;
         let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize });
         let experts = self.read(b, &layout.experts)?;
@@ -119,6 +127,12 @@ impl Mixture {
                 let downs = b.slices(down, [self.experts, hidden, width], 1)?;
                 let pairs = halves.as_chunks().0.iter().cloned();
                 Ok(pairs.zip(downs).map(|([gate, up], down)| Expert { gate, up, down }).collect())
+            }
+            Experts::Stacked([gate, up, down]) => {
+                let [gates, ups] = [gate, up].map(|name| b.slices(name, [self.experts, width, hidden], 1));
+                let pairs = gates?.into_iter().zip(ups?);
+                let downs = b.slices(down, [self.experts, hidden, width], 1)?;
+                Ok(pairs.zip(downs).map(|((gate, up), down)| Expert { gate, up, down }).collect())
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Emits a program's ops, and checks each tensor that they name against the config.
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use tokmill_program::{Op, Program, Value, Weight};
 
 use crate::config::Config;
@@ -27,6 +27,10 @@ impl<'a> Builder<'a> {
 
     pub fn push(&mut self, op: Op) -> Value {
         self.program.push(op)
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.tensors.is_gguf()
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -75,7 +79,8 @@ impl<'a> Builder<'a> {
         let x = self.push(Op::Select { x });
         let x = self.norm(x, "model.norm", hidden)?;
         let head = if tied { EMBEDDING } else { "lm_head.weight" };
-        let weight = self.weight(head, &[vocab, hidden]).context("config.json does not set tie_word_embeddings")?;
+        ensure!(self.has(head), "config.json does not set tie_word_embeddings, but the tensor {head} is missing");
+        let weight = self.weight(head, &[vocab, hidden])?;
         Ok(self.push(Op::Linear { x, weight, bias: None }))
     }
 

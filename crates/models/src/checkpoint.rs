@@ -10,13 +10,15 @@ use tokmill_program::{Op, Program, Weight};
 
 use crate::builder::Builder;
 use crate::config::Config;
+use crate::gguf;
 use crate::tensors::{FileStamp, Tensors};
 
-/// It maps no file, so the folder can be deleted.
+/// It maps no file, so its files can be deleted.
 #[derive(Clone)]
 pub struct Checkpoint {
-    folder: PathBuf,
-    pub(crate) config: Arc<Config>,
+    /// A folder, or a GGUF file.
+    path: PathBuf,
+    config: Arc<Config>,
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
     unused: BTreeSet<String>,
@@ -24,17 +26,20 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(crate) fn read(folder: &Path, config: Arc<Config>) -> Result<(Self, Program)> {
-        let tensors = Tensors::open(folder, config.fp8_block)?;
+    pub(crate) fn new(path: &Path, config: Arc<Config>, tensors: Tensors) -> Result<(Self, Program)> {
         let mut builder = Builder::new(&config, &tensors);
         (config.family.build)(&config, &mut builder)?;
         let program = builder.finish();
         let (outline, unused) = (program.ops().iter().map(outline).collect(), tensors.unused());
-        Ok((Self { folder: folder.into(), config, outline, unused, files: tensors.files }, program))
+        // A converter keeps only what the model computes with.
+        if let Some(name) = unused.first().filter(|_| tensors.is_gguf()) {
+            bail!("the tensor {name} has no place in a model of this family and size");
+        }
+        Ok((Self { path: path.into(), config, outline, unused, files: tensors.files }, program))
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// As far as their sizes and times tell.
@@ -54,15 +59,20 @@ impl Checkpoint {
         all.update(weights.par_iter().map(hash).collect::<Vec<_>>().as_flattened()).finalize().to_hex()[..32].into()
     }
 
-    /// Other weights for the same model. Their folder needs no `config.json`.
-    pub fn successor(&self, folder: &Path) -> Result<(Self, Program)> {
+    /// Other weights for the same model. A folder of them needs no `config.json`.
+    pub fn successor(&self, path: &Path) -> Result<(Self, Program)> {
         let read = || {
-            let has_config = folder.join("config.json").exists();
-            let config = if has_config { Config::read(folder)?.into() } else { self.config.clone() };
-            let (new, program) = Self::read(folder, config)?;
+            let (config, tensors) = if path.is_file() {
+                gguf::open(path).map(|(config, tensors, _)| (config.into(), tensors))?
+            } else {
+                let has_config = path.join("config.json").exists();
+                let config = if has_config { Config::read(path)?.into() } else { self.config.clone() };
+                Tensors::open(path, config.fp8_block).map(|tensors| (config, tensors))?
+            };
+            let (new, program) = Self::new(path, config, tensors)?;
             self.check(&new).map(|()| (new, program))
         };
-        read().with_context(|| format!("cannot take the weights in {}", folder.display()))
+        read().with_context(|| format!("cannot take the weights in {}", path.display()))
     }
 
     fn check(&self, new: &Self) -> Result<()> {

@@ -33,7 +33,10 @@ pub struct Config {
 impl Config {
     /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut json = Json::read(&folder.join("config.json"))?;
+        Self::new(Json::read(&folder.join("config.json"))?)
+    }
+
+    pub fn new(mut json: Json) -> Result<Self> {
         let family = families::find(&json)?;
         family.defaults.iter().for_each(|&(key, value)| json.set_default(key, value));
 

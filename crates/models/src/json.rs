@@ -27,6 +27,16 @@ impl Json {
         Ok(Self { place: format!("{file}: "), fields })
     }
 
+    pub fn new(fields: Map<String, Value>) -> Self {
+        Self { place: String::new(), fields }
+    }
+
+    /// The fields whose keys start with `prefix`, by the rest of their keys.
+    pub fn within(fields: &Map<String, Value>, prefix: &str) -> Self {
+        let inner = fields.iter().filter_map(|(key, value)| Some((key.strip_prefix(prefix)?.into(), value.clone())));
+        Self { place: prefix.into(), fields: inner.collect() }
+    }
+
     /// The file and the field, for a message.
     pub fn name(&self, key: &str) -> String {
         format!("{}{key}", self.place)

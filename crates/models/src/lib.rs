@@ -1,6 +1,6 @@
 //! Finds and reads checkpoints, and turns each model family into a program.
 //!
-//! [`resolve`] turns a hub name into a folder, and [`load`] turns a folder into a [`Model`].
+//! [`resolve`] turns a hub name into a folder or a GGUF file, and [`load`] turns that into a [`Model`].
 
 mod blocks;
 mod builder;
@@ -8,6 +8,7 @@ mod checkpoint;
 mod config;
 mod families;
 mod fp8;
+mod gguf;
 mod hub;
 mod json;
 mod mapped;
@@ -26,6 +27,7 @@ use tokmill_program::{Program, TokenId};
 
 use crate::config::Config;
 use crate::json::Json;
+use crate::tensors::Tensors;
 
 pub use checkpoint::Checkpoint;
 pub use hub::{HubOptions, resolve};
@@ -38,12 +40,12 @@ pub struct Model {
     pub context: usize,
     /// The width of the logits, which may be padded past the tokenizer's size.
     pub vocab: usize,
-    /// The end-of-sequence ids of `config.json` and `generation_config.json`, sorted.
+    /// The end-of-sequence ids of `config.json` and `generation_config.json`, or of a GGUF file, sorted.
     pub eos: Vec<TokenId>,
     pub generation: Generation,
 }
 
-/// The sampling defaults in `generation_config.json`.
+/// The sampling defaults in `generation_config.json`, or in a GGUF file.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Generation {
     pub temperature: Option<f32>,
@@ -54,21 +56,33 @@ pub struct Generation {
     pub max_new_tokens: Option<usize>,
 }
 
-/// Reads a checkpoint's settings and maps its weights, whose bytes stay on disk until a platform compiles them.
-pub fn load(folder: &Path) -> Result<Model> {
-    read(folder).with_context(|| format!("cannot load the model in {}", folder.display()))
+/// Reads the settings in a folder or a GGUF file, and maps its weights, whose bytes stay on disk until a platform
+/// compiles them.
+pub fn load(path: &Path) -> Result<Model> {
+    read(path).with_context(|| format!("cannot load the model in {}", path.display()))
 }
 
-fn read(folder: &Path) -> Result<Model> {
-    let (checkpoint, program) = Checkpoint::read(folder, Config::read(folder)?.into())?;
-    let config = &checkpoint.config;
-
-    let path = folder.join("generation_config.json");
-    let settings = if path.exists() { Json::read(&path)? } else { Json::default() };
-    let mut eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
+fn read(path: &Path) -> Result<Model> {
+    let (config, tensors, mut eos, generation) = if path.is_file() {
+        let (config, tensors, header) = gguf::open(path)?;
+        (config, tensors, gguf::eos(&header)?, gguf::generation(&header)?)
+    } else {
+        let config = Config::read(path)?;
+        let file = path.join("generation_config.json");
+        let settings = if file.exists() { Json::read(&file)? } else { Json::default() };
+        let eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
+        let tensors = Tensors::open(path, config.fp8_block)?;
+        (config, tensors, eos, generation(&settings)?)
+    };
     eos.sort_unstable();
     eos.dedup();
-    let generation = Generation {
+    let (context, vocab) = (config.context, config.vocab);
+    let (checkpoint, program) = Checkpoint::new(path, config.into(), tensors)?;
+    Ok(Model { program, context, vocab, checkpoint, eos, generation })
+}
+
+fn generation(settings: &Json) -> Result<Generation> {
+    Ok(Generation {
         temperature: settings.get("temperature")?,
         // vLLM's users write -1 for "keep all".
         top_k: settings.get::<isize>("top_k")?.map(|top_k| top_k.max(0).unsigned_abs()),
@@ -76,6 +90,5 @@ fn read(folder: &Path) -> Result<Model> {
         min_p: settings.get("min_p")?,
         repetition_penalty: settings.get("repetition_penalty")?,
         max_new_tokens: settings.get("max_new_tokens")?,
-    };
-    Ok(Model { program, context: config.context, vocab: config.vocab, checkpoint, eos, generation })
+    })
 }

@@ -1,4 +1,4 @@
-//! The tensors of a checkpoint's safetensors files, mapped into memory and handed out as [`Weight`]s.
+//! The tensors of a checkpoint's safetensors or GGUF files, mapped into memory and handed out as [`Weight`]s.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -9,9 +9,11 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
+use tokmill_gguf::Part;
 use tokmill_program::{Format, Weight};
 
 use crate::fp8::{SCALE_SUFFIXES, Scales};
+use crate::gguf::layout::{self, Layout};
 use crate::json::Json;
 use crate::mapped::Mapped;
 
@@ -25,7 +27,7 @@ pub fn weight_files(folder: &Path, files: &[String]) -> Result<BTreeSet<String>>
     let present: BTreeSet<String> = plain.cloned().collect();
     ensure!(
         !present.is_empty(),
-        "there are no .safetensors files; convert other formats with transformers' `save_pretrained`"
+        "there are no .safetensors files; name a GGUF file itself, and convert other formats with transformers' `save_pretrained`"
     );
     if has(SINGLE) {
         return Ok([SINGLE.into()].into());
@@ -45,7 +47,8 @@ struct Tensor {
     file: Arc<str>,
     map: Arc<Mapped>,
     offset: usize,
-    dtype: Dtype,
+    /// Or the type of one that cannot be read by itself.
+    format: Result<Format, Dtype>,
     shape: Vec<usize>,
     used: Cell<bool>,
 }
@@ -56,30 +59,54 @@ pub type FileStamp = (Arc<str>, u64, SystemTime);
 pub struct Tensors {
     by_name: HashMap<String, Tensor>,
     fp8_block: Option<[usize; 2]>,
+    gguf: Option<Layout>,
     pub files: Vec<FileStamp>,
 }
 
 impl Tensors {
     pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
         let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut tensors = Self { by_name: HashMap::new(), fp8_block, files: Vec::new() };
+        let mut tensors = Self { by_name: HashMap::new(), fp8_block, gguf: None, files: Vec::new() };
         for file in weight_files(folder, &names.collect::<Result<Vec<_>>>()?)? {
             tensors.add(folder, file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
         }
         Ok(tensors)
     }
 
-    fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
-        let handle = File::open(folder.join(&*file))?;
+    pub fn of_gguf(parts: &[Part], layout: Layout) -> Result<Self> {
+        let mut tensors = Self { by_name: HashMap::new(), fp8_block: None, gguf: Some(layout), files: Vec::new() };
+        for part in parts {
+            let file: Arc<str> = part.name.as_str().into();
+            let map = tensors.map(&file, &part.file)?;
+            for tokmill_gguf::Tensor { name, shape, format, offset } in &part.header.tensors {
+                let (offset, format, shape) = (*offset as usize, Ok(format.clone()), shape.clone());
+                let tensor = Tensor { file: file.clone(), map: map.clone(), offset, format, shape, used: false.into() };
+                ensure!(tensors.by_name.insert(name.clone(), tensor).is_none(), "it has the tensor {name} twice");
+            }
+        }
+        Ok(tensors)
+    }
+
+    fn map(&mut self, file: &Arc<str>, handle: &File) -> Result<Arc<Mapped>> {
         self.files.push((file.clone(), handle.metadata()?.len(), handle.metadata()?.modified()?));
-        let map = Arc::new(Mapped::new(&handle)?);
+        Ok(Arc::new(Mapped::new(handle)?))
+    }
+
+    fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
+        let map = self.map(&file, &File::open(folder.join(&*file))?)?;
         ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
         let (header, metadata) =
             SafeTensors::read_metadata(&map).context("it is damaged or cut short; download or copy it again")?;
         for (name, info) in metadata.tensors() {
             let offset = size_of::<u64>() + header + info.data_offsets.0;
-            let (dtype, shape) = (info.dtype, info.shape.clone());
-            let tensor = Tensor { file: file.clone(), map: map.clone(), offset, dtype, shape, used: Cell::new(false) };
+            let format = match info.dtype {
+                Dtype::BF16 => Ok(Format::Bf16),
+                Dtype::F16 => Ok(Format::F16),
+                Dtype::F32 => Ok(Format::F32),
+                other => Err(other),
+            };
+            let shape = info.shape.clone();
+            let tensor = Tensor { file: file.clone(), map: map.clone(), offset, format, shape, used: false.into() };
             if let Some(other) = self.by_name.insert(name.clone(), tensor) {
                 bail!("the tensor {name} is in {} too; remove the file that does not belong", other.file);
             }
@@ -87,8 +114,17 @@ impl Tensors {
         Ok(())
     }
 
+    pub fn is_gguf(&self) -> bool {
+        self.gguf.is_some()
+    }
+
+    /// Families ask for a tensor by transformers' name.
+    fn stored_name(&self, name: &str) -> String {
+        if self.is_gguf() { layout::name(name) } else { name.into() }
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.by_name.contains_key(name)
+        self.by_name.contains_key(&self.stored_name(name))
     }
 
     /// Those that no one has asked for.
@@ -98,15 +134,17 @@ impl Tensors {
 
     /// A vector or a matrix.
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
-        Ok(self.slices(name, shape, 1)?.remove(0))
+        let weight = self.slices(name, shape, 1)?.remove(0);
+        Ok(if let Some(layout) = self.gguf { layout.restore(weight) } else { weight })
     }
 
     /// Each matrix of a tensor, cut into `runs` equal runs of rows.
     pub fn slices(&self, name: &str, shape: &[usize], runs: usize) -> Result<Vec<Weight>> {
+        let name = &self.stored_name(name);
         let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
         ensure!(
             tensor.shape == shape,
-            "the tensor {name} in {} has shape {:?}, but config.json implies {shape:?}",
+            "the tensor {name} in {} has shape {:?}, but the config implies {shape:?}",
             tensor.file,
             tensor.shape
         );
@@ -114,11 +152,11 @@ impl Tensors {
         let mut stack = [1; 3];
         stack[3 - shape.len()..].copy_from_slice(shape);
         let [count, rows, cols] = [stack[0], stack[1] / runs, stack[2]];
-        let scales = (tensor.dtype == Dtype::F8_E4M3).then(|| self.scales(name, stack)).transpose()?;
+        let scales = (tensor.format == Err(Dtype::F8_E4M3)).then(|| self.scales(name, stack)).transpose()?;
         let slice = |index: usize| {
             let format = match &scales {
                 Some(scales) => Format::Fp8(scales.of(index / runs, index % runs, rows, runs)),
-                None => tensor.float_format(name)?,
+                None => tensor.format(name)?,
             };
             let name = if count * runs == 1 { name.into() } else { format!("{name}[{index}]") };
             let offset = tensor.offset + index * rows * format.bytes(cols);
@@ -133,19 +171,17 @@ impl Tensors {
             bail!("the tensor {weight} is FP8, but its scales ({}) are missing", names.join(" or "));
         };
         let shape = [1, tensor.shape.iter().product()];
-        let values = Weight::new(name, shape, tensor.float_format(name)?, tensor.map.clone(), tensor.offset).row(0);
+        let values = Weight::new(name, shape, tensor.format(name)?, tensor.map.clone(), tensor.offset).row(0);
         Scales::new(values, &tensor.shape, stack, self.fp8_block)
             .with_context(|| format!("cannot use the tensor {name} in {}", tensor.file))
     }
 }
 
 impl Tensor {
-    fn float_format(&self, name: &str) -> Result<Format> {
-        match self.dtype {
-            Dtype::BF16 => Ok(Format::Bf16),
-            Dtype::F16 => Ok(Format::F16),
-            Dtype::F32 => Ok(Format::F32),
-            other => bail!(
+    fn format(&self, name: &str) -> Result<Format> {
+        match &self.format {
+            Ok(format) => Ok(format.clone()),
+            Err(other) => bail!(
                 "the tensor {name} in {} is {other}; supported are BF16, F16, F32, and F8_E4M3 with scales in those",
                 self.file
             ),

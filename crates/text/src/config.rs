@@ -5,16 +5,27 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
+use tokmill_gguf::Header;
+
+use crate::gguf;
 
 /// `tokenizer_config.json`, with its gaps filled from `special_tokens_map.json`. Either may be absent.
 pub struct Config(Map<String, Value>);
 
 impl Config {
-    pub fn load(folder: &Path) -> Result<Self> {
-        let mut settings = read_object(&folder.join("special_tokens_map.json"))?;
-        let overrides = read_object(&folder.join("tokenizer_config.json"))?;
+    /// From a folder or a GGUF file.
+    pub fn load(model: &Path) -> Result<Self> {
+        if model.is_file() {
+            return gguf::read(model, Self::of_gguf);
+        }
+        let mut settings = read_object(&model.join("special_tokens_map.json"))?;
+        let overrides = read_object(&model.join("tokenizer_config.json"))?;
         settings.extend(overrides.into_iter().filter(|(_, value)| !value.is_null()));
         Ok(Self(settings))
+    }
+
+    pub fn of_gguf(header: &Header) -> Result<Self> {
+        gguf::settings(header).map(Self)
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {

@@ -7,6 +7,7 @@
 
 mod config;
 mod detokenizer;
+mod gguf;
 mod grammar;
 mod reply;
 mod stops;

@@ -9,6 +9,7 @@ use tokenizers::AddedToken;
 use tokmill_program::TokenId;
 
 use crate::config::{Config, read_text};
+use crate::gguf;
 use crate::vocabulary::Vocabulary;
 
 pub struct Tokenizer {
@@ -19,15 +20,19 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json` and the settings beside it.
-    pub fn load(folder: &Path) -> Result<Self> {
-        let config = Config::load(folder)?;
-        let path = folder.join("tokenizer.json");
-        Self::parse(&read_text(&path)?, &config).with_context(|| format!("cannot use {}", path.display()))
+    /// Reads `tokenizer.json` and the settings beside it in a folder, or what a GGUF file has of them.
+    pub fn load(model: &Path) -> Result<Self> {
+        if model.is_file() {
+            return gguf::read(model, |header| Self::new(gguf::encoder(header)?, &Config::of_gguf(header)?));
+        }
+        let config = Config::load(model)?;
+        let path = model.join("tokenizer.json");
+        let json = read_text(&path)?;
+        let parse = || Self::new(serde_json::from_str(&json)?, &config);
+        parse().with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn parse(json: &str, config: &Config) -> Result<Self> {
-        let mut encoder: tokenizers::Tokenizer = serde_json::from_str(json)?;
+    fn new(mut encoder: tokenizers::Tokenizer, config: &Config) -> Result<Self> {
         // Settings left over from training would cut or pad prompts without a word.
         encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         add_configured_tokens(&mut encoder, config)?;

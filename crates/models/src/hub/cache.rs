@@ -26,7 +26,7 @@ impl Cache {
     /// The snapshot of a branch, a tag or a commit.
     pub fn find(&self, revision: &str) -> Option<PathBuf> {
         let commit = fs::read_to_string(self.root.join("refs").join(revision)).unwrap_or(revision.into());
-        Some(self.snapshot(commit.trim())).filter(|folder| folder.join("config.json").exists())
+        Some(self.snapshot(commit.trim())).filter(|folder| folder.is_dir())
     }
 
     /// Records the commit that a branch or a tag names. Writes nothing if that is known: caches can be read-only.

@@ -1,7 +1,7 @@
-//! The three requests to the hub that a download needs: list a revision, describe a file, and fetch it.
+//! The requests to the hub that a download needs: list a revision, describe a file, and fetch it or its header.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufReader};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use serde::Deserialize;
+use tokmill_gguf::Header;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -98,6 +99,12 @@ impl<'a> Client<'a> {
             return Ok(Remote { name: name.into(), url, size, etag: etag.into() });
         }
         bail!("{url} redirects more than {MAX_REDIRECTS} times")
+    }
+
+    /// Reads the start of a GGUF file, and hangs up.
+    pub fn header(&self, remote: &Remote) -> Result<Header> {
+        let response = self.send(self.agent.get(&remote.url), self.settings.download_timeout)?;
+        Header::read(BufReader::new(response.into_body().into_reader()), remote.size)
     }
 
     /// Appends what `partial` lacks, and goes on from there whenever the connection breaks.

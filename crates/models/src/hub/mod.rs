@@ -1,4 +1,4 @@
-//! Turns a model's name into a local folder, through the cache that all Hugging Face clients share.
+//! Turns a model's name into a local folder or file, through the cache that all Hugging Face clients share.
 
 mod cache;
 mod client;
@@ -6,16 +6,20 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use tokmill_gguf::MAGIC;
 
 use self::cache::Cache;
 use self::client::{Client, Listing};
 use self::settings::Settings;
 use crate::config::Config;
+use crate::gguf::{self, choice};
 use crate::tensors::{INDEX, weight_files};
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
@@ -44,20 +48,43 @@ pub struct HubOptions {
     pub token: Option<String>,
 }
 
-/// The folder of a model: `model` itself if it is one, or else its snapshot in the cache, downloaded as needed.
+/// The folder or the GGUF file of a model: `model` itself if it is one, or else its place in the cache, downloaded as
+/// needed. `:TAG` after a folder or a hub name chooses among its GGUF files.
 pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
     let path = Path::new(model);
-    if path.is_dir() {
+    let is_gguf = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
+    if path.is_file() {
+        let mut start = [0; 4];
+        let read = File::open(path).with_context(|| format!("cannot read `{model}`"))?.read_exact(&mut start);
+        ensure!(
+            is_gguf || read.is_ok() && start == MAGIC,
+            "`{model}` is a file, and not a GGUF one; name the folder that holds config.json and the weights"
+        );
         return Ok(path.into());
     }
-    ensure!(!path.exists(), "`{model}` is a file; name the folder that holds config.json and the weights");
-    let parts: Vec<_> = model.split('/').collect();
+    let tagged = model.rsplit_once(':').filter(|(_, tag)| !path.is_dir() && !tag.is_empty());
+    let (name, tag) = tagged.map_or((model, None), |(name, tag)| (name, Some(tag)));
+    if Path::new(name).is_dir() {
+        return locate(Path::new(name), tag).with_context(|| format!("cannot use the folder `{name}`"));
+    }
+    let parts: Vec<_> = name.split('/').collect();
+    let is_repo = parts.len() <= 2 && parts.iter().all(|part| is_plain(part));
+    let no_file = || format!("there is no file `{model}`; for one on the hub, write OWNER/REPOSITORY:QUANT");
+    let may_be_file = is_gguf && tag.is_none();
+    ensure!(!may_be_file || is_repo && parts.len() == 2 && !Path::new(parts[0]).is_dir(), no_file());
     ensure!(
-        parts.len() <= 2 && parts.iter().all(|part| is_plain(part)),
-        "there is no folder `{model}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        is_repo,
+        "there is no folder `{name}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
     );
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
-    from_hub(model, options.revision.as_deref().unwrap_or("main"), &settings)
+    from_hub(name, tag, options.revision.as_deref().unwrap_or("main"), &settings)
+}
+
+/// The model in a folder: that folder, or one of its GGUF files.
+fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
+    let files = choice::list(folder);
+    let is_gguf = tag.is_some() || choice::has_only_gguf(&files);
+    Ok(if is_gguf { folder.join(&choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
 
 /// Safe as one part of a path or of a URL.
@@ -66,36 +93,43 @@ fn is_plain(name: &str) -> bool {
     !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }
 
-fn from_hub(repo: &str, revision: &str, settings: &Settings) -> Result<PathBuf> {
+fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) -> Result<PathBuf> {
     ensure!(revision.split('/').all(is_plain), "the revision `{revision}` is not a branch, a tag or a commit");
     let cache = Cache::new(&settings.cache, repo);
+    let name = tag.map_or(repo.into(), |tag| format!("{repo}:{tag}"));
+    let cached = || {
+        let path = locate(&cache.find(revision)?, tag).ok();
+        path.filter(|path| path.is_file() || path.join("config.json").exists())
+    };
     if settings.offline {
-        return cache.find(revision).with_context(|| {
+        return cached().with_context(|| {
             let cache = settings.cache.display();
             format!(
-                "`{repo}` at {revision} is not a folder or in the cache {cache}; unset HF_HUB_OFFLINE to download it"
+                "`{name}` at {revision} is not a folder or in the cache {cache}; unset HF_HUB_OFFLINE to download it"
             )
         });
     }
     let client = Client::new(settings, repo);
-    match (client.list(revision), cache.find(revision)) {
-        (Ok(listing), _) => {
-            let folder = download(&client, &cache, &listing).with_context(|| format!("cannot get `{repo}`"))?;
+    match client.list(revision) {
+        Ok(listing) => {
+            let path = download(&client, &cache, &listing, tag).with_context(|| format!("cannot get `{name}`"))?;
             // Last of all, so that an update that breaks off leaves the older snapshot in use.
             if let Err(error) = cache.point(revision, &listing.commit) {
                 tracing::warn!("cannot record {revision} of {repo} in the cache: {error:#}");
             }
-            Ok(folder)
+            Ok(path)
         }
-        (Err(error), Some(folder)) => {
-            tracing::warn!("using the cached copy of {repo}: {error:#}");
-            Ok(folder)
-        }
-        (Err(error), None) => Err(error.context(format!("`{repo}` at {revision} is not a folder or in the cache"))),
+        Err(error) => match cached() {
+            Some(path) => {
+                tracing::warn!("using the cached copy of {name}: {error:#}");
+                Ok(path)
+            }
+            None => Err(error.context(format!("`{name}` at {revision} is not a folder or in the cache"))),
+        },
     }
 }
 
-fn download(client: &Client, cache: &Cache, listing: &Listing) -> Result<PathBuf> {
+fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>) -> Result<PathBuf> {
     let Listing { commit, files } = listing;
     let folder = cache.snapshot(commit);
     let get = |file: &str| {
@@ -107,9 +141,23 @@ fn download(client: &Client, cache: &Cache, listing: &Listing) -> Result<PathBuf
     };
     let get_all =
         |files: Vec<&str>| in_parallel(files, |file| get(file).with_context(|| format!("cannot download {file}")));
+    if tag.is_some() || choice::has_only_gguf(files) {
+        let parts = choice::choose(files, tag)?;
+        let first = &parts[0];
+        ensure!(first.split('/').all(is_plain), "{first:?} is not a plain name; download that file, and name it");
+        if !folder.join(first).exists() {
+            // A model that cannot be served is refused before its weights are fetched.
+            let header = client.describe(commit, first).and_then(|remote| client.header(&remote));
+            header
+                .and_then(|header| gguf::config(&header, |_| false))
+                .with_context(|| format!("cannot use {first}"))?;
+        }
+        get_all(parts.iter().map(String::as_str).collect())?;
+        return Ok(folder.join(first));
+    }
     let listed = |name: &&str| files.iter().any(|file| file == name);
 
-    ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format");
+    ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
     get_all(vec!["config.json"])?;
     // A model that cannot be served is refused before its weights are fetched.
     Config::read(&folder)?;

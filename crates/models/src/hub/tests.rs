@@ -61,7 +61,7 @@ impl Hub {
 
     fn get(&self, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
         let place = [("HF_ENDPOINT", &*self.url), ("HF_HOME", self.home.path().to_str().unwrap())];
-        from_hub(REPO, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
+        from_hub(REPO, None, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
     }
 
     fn error(&self, variables: &[(&str, &str)]) -> String {

@@ -1,4 +1,4 @@
-//! Where a model folder keeps its chat templates.
+//! Where a model keeps its chat templates.
 
 use std::path::Path;
 
@@ -16,17 +16,17 @@ pub struct Source {
 }
 
 /// The templates in the first place that has any: their own files, the tokenizer's settings, `chat_template.json`.
-pub fn find(folder: &Path, config: &Config) -> Result<Vec<Source>> {
+pub fn find(model: &Path, config: &Config) -> Result<Vec<Source>> {
     let files = [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")];
-    let paths = files.into_iter().map(|(name, file)| (name, folder.join(file))).filter(|(_, path)| path.exists());
+    let paths = files.into_iter().map(|(name, file)| (name, model.join(file))).filter(|(_, path)| path.exists());
     let sources = paths.map(|(name, path)| read(name, &path)).collect::<Result<Vec<_>>>()?;
     if !sources.is_empty() {
         return Ok(sources);
     }
     if let Some(entry) = config.get("chat_template") {
-        return parse(entry, &folder.join("tokenizer_config.json"));
+        return parse(entry, &if model.is_file() { model.into() } else { model.join("tokenizer_config.json") });
     }
-    let path = folder.join("chat_template.json");
+    let path = model.join("chat_template.json");
     read_object(&path)?.get("chat_template").map_or(Ok(Vec::new()), |entry| parse(entry, &path))
 }
 

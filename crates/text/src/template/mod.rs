@@ -56,11 +56,11 @@ pub struct ChatTemplate {
 
 impl ChatTemplate {
     /// The model's template, if it has one. A `replacement` is a template's text, or the path of a file with it.
-    pub fn load(folder: &Path, replacement: Option<&str>) -> Result<Option<Self>> {
-        let config = Config::load(folder)?;
+    pub fn load(model: &Path, replacement: Option<&str>) -> Result<Option<Self>> {
+        let config = Config::load(model)?;
         let mut sources = match replacement {
             Some(replacement) => vec![files::replacement(replacement)?],
-            None => files::find(folder, &config)?,
+            None => files::find(model, &config)?,
         };
         sources.retain(|source| !source.text.trim().is_empty());
         if sources.is_empty() {
