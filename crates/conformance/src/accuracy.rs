@@ -8,6 +8,7 @@ use tokmill_program::{Interpreter, Logprobs, Platform, Precision};
 use crate::driver::{Driver, STEP_TOKENS, Seen};
 use crate::model::{LOGIT_SPREAD, Model};
 use crate::scoring::{Text, around_powers_of_two, texts};
+use crate::weights::Storage;
 
 /// Steps of every awkward size up to a power of two, then a full one, over a text of `length` tokens and shorter ones.
 pub fn sweep(platform: &dyn Platform, model: Model, length: usize, up_to: usize) -> Result<String> {
@@ -30,7 +31,8 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
 ///
 /// Rounding to 8 significant bits (bf16) changes a value by 0.17% rms, and to 4 bits (FP8) by 16 times that. In bf16 a
 /// platform may round each op's result, and the weights of an f16 or f32 checkpoint: about 16 independent roundings on
-/// the way through a layer. In FP8 it rounds both operands of a product, or keys and values: about 4, or 2. Half of the
+/// the way through a layer. In FP8 it rounds both operands of a product, or keys and values: about 4, or 2. Beside quantised
+/// blocks it may round the 4 products' inputs to 8-bit integers, which is 4 times as coarse as bf16. Half of the
 /// roundings reach the attention scores, where the sharpness multiplies them. A layer's error passes through the scores
 /// of the next, so errors add up linearly over layers. The logits' spread turns the relative error into a logprob's.
 ///
@@ -42,7 +44,8 @@ pub fn tolerance(model: &Model) -> f32 {
     let (rounding, count) = match (model.has_fp8_weights(), model.kv) {
         (true, _) => (16.0 * BF16, 4.0),
         (false, Precision::Fp8) => (16.0 * BF16, 2.0),
-        (false, Precision::Auto) => (BF16, 16.0),
+        _ if matches!(model.storage, Storage::Quantised(_)) => (4.0 * BF16, 4.0),
+        _ => (BF16, 16.0),
     };
     let per_layer = BRANCH_SHARE * rounding * (count / 2.0 * (1.0 + model.sharpness().powi(2))).sqrt();
     per_layer * model.layers as f32 * LOGIT_SPREAD

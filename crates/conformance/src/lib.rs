@@ -39,6 +39,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tokmill_program::Platform;
+use tokmill_program::Quant::*;
 
 use drafts::Source;
 use sampling::Setting::*;
@@ -117,6 +118,11 @@ checks! { $
     accuracy_fp8_weights_moe: accuracy::sweep(MOE_40.fp8_weights(), 150, 256),
     accuracy_fp8_kv: accuracy::sweep(SMALL_128.fp8_kv(), 400, 256),
     accuracy_fp8_kv_64: accuracy::sweep(QWEN2.window(37).fp8_kv(), 300, 256),
+    accuracy_q8_0: accuracy::sweep(QWEN2.layers(1).stored(Quantised(Q8_0)), 100, 64),
+    accuracy_q4_0: accuracy::sweep(SMALL.layers(1).stored(Quantised(Q4_0)), 100, 64),
+    accuracy_q4_k_moe: accuracy::sweep(MOE_8.layers(1).stored(Quantised(Q4K)), 100, 64),
+    accuracy_q5_k: accuracy::sweep(SMALL_256.layers(1).stored(Quantised(Q5K)), 100, 64),
+    accuracy_q6_k: accuracy::sweep(SMALL_256.layers(1).stored(Quantised(Q6K)), 100, 64),
 
     same_bits_small: same_bits::short(SMALL, 64),
     same_bits_llama: same_bits::short(LLAMA.untied(), 256),
@@ -128,6 +134,8 @@ checks! { $
     same_bits_fp8_blocks: same_bits::short(SMALL_128.stored(Fp8Blocks), 256),
     same_bits_fp8_weights: same_bits::short(QWEN3.fp8_weights(), 1024),
     same_bits_fp8_kv: same_bits::short(SMALL_128.fp8_kv(), 256),
+    same_bits_q8_0: same_bits::short(SMALL.stored(Quantised(Q8_0)), 256),
+    same_bits_q6_k_moe: same_bits::short(MOE_8.layers(1).stored(Quantised(Q6K)), 256),
     same_bits_long: same_bits::long(SMALL_128),
     same_bits_long_window: same_bits::long(SMALL.window(2200)),
     same_bits_long_moe: same_bits::long(MOE_40.layers(1)),

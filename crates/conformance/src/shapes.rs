@@ -29,6 +29,9 @@ pub const SMALL: Model = Model {
 /// The same with heads of 128, and widths that FP8 blocks divide.
 pub const SMALL_128: Model = Model { hidden: 256, heads: 4, head_dim: 128, mlp: 384, head_norms: true, ..SMALL };
 
+/// The same with widths that the largest quantised blocks divide.
+pub const SMALL_256: Model = Model { mlp: 512, ..SMALL_128 };
+
 pub const LLAMA: Model = Model { hidden: 576, heads: 9, kv_heads: 3, mlp: 960, tied: true, ..SMALL };
 pub const QWEN2: Model = Model { hidden: 320, heads: 7, kv_heads: 1, biases: true, rope_scale: 1.2, ..SMALL };
 pub const QWEN3: Model = Model { hidden: 320, heads: 8, mlp: 576, ..SMALL_128 };

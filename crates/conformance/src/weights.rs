@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use tokmill_program::{BlockScales, Format, Weight};
+use tokmill_program::{BlockScales, Format, Quant, Weight};
 
 use crate::random::Random;
 
@@ -15,16 +15,18 @@ pub enum Storage {
     Fp8PerTensor,
     Fp8PerChannel,
     Fp8Blocks,
+    /// Where the rows are not whole blocks, Q5_0 takes its place, as in real files.
+    Quantised(Quant),
 }
 
 impl Storage {
     pub fn is_fp8(self) -> bool {
-        !matches!(self, Self::Bf16 | Self::F16 | Self::F32)
+        matches!(self, Self::Fp8PerTensor | Self::Fp8PerChannel | Self::Fp8Blocks)
     }
 
-    /// FP8 checkpoints keep their embeddings, norms, biases, routers and heads in bf16.
+    /// Quantised checkpoints keep their embeddings, norms, biases, routers and heads in bf16.
     pub fn unquantised(self) -> Self {
-        if self.is_fp8() { Self::Bf16 } else { self }
+        if matches!(self, Self::F16 | Self::F32) { self } else { Self::Bf16 }
     }
 
     /// A matrix of `cols` columns. It starts at an odd address, since a checkpoint promises no alignment.
@@ -47,9 +49,30 @@ impl Storage {
             Self::Fp8PerTensor => quantise(values, cols, [rows, cols], &mut bytes),
             Self::Fp8PerChannel => quantise(values, cols, [1, cols], &mut bytes),
             Self::Fp8Blocks => quantise(values, cols, [128, 128], &mut bytes),
+            Self::Quantised(quant) => {
+                let quant = if cols.is_multiple_of(quant.block().0) { quant } else { Quant::Q5_0 };
+                bytes.extend(values.chunks(quant.block().0).flat_map(|values| random_block(quant, values)));
+                Format::Blocks(quant)
+            }
         };
         Weight::new(name, [rows, cols], format, Arc::new(bytes), 1)
     }
+}
+
+/// Random codes and factors, scaled to the rms of `values`.
+fn random_block(quant: Quant, values: &[f32]) -> Vec<u8> {
+    let mut random = Random::new(values[0].to_bits().into());
+    let mut bytes: Vec<u8> = (0..quant.block().1).map(|_| random.between(0.0, 256.0) as u8).collect();
+    let mut squares_with = |scale: f32| {
+        // Where a second scale subtracts, it takes the middle code to zero on average.
+        for (&at, scale) in quant.scales_at().iter().zip([scale, scale * ((1 << quant.bits()) - 1) as f32 / 2.0]) {
+            bytes[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+        }
+        quant.unpack(&bytes).values().map(|value| value * value).sum::<f32>()
+    };
+    let scale = (values.iter().map(|value| value * value).sum::<f32>() / squares_with(1.0)).sqrt();
+    squares_with(scale);
+    bytes
 }
 
 /// Scales differ by up to eight times, so a value read with another block's scale is far off.

@@ -26,7 +26,7 @@ pub fn pool_pages(options: &Options, total_bytes: u64, fixed_bytes: usize, page_
     ensure!(
         fitting > 0,
         "the model needs {:.2} GiB, but may use {:.2} GiB of this machine's {:.2} GiB; raise --gpu-memory-utilization, \
-         add --quantization fp8, or serve a smaller model",
+         add --quantization int8, or serve a smaller model",
         gib((fixed_bytes + page_bytes) as f64),
         gib(allowed),
         gib(total_bytes as f64),

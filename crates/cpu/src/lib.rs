@@ -1,12 +1,15 @@
 //! The CPU platform.
 //!
 //! [`lower`] turns a program into instructions, which a [`machine`] executes on a [`pool`] of threads. Activations are
-//! f32. Nearly all the time goes to the one kernel in [`multiply`], which is written once over the vectors of [`simd`].
+//! f32. Nearly all the time goes to two kernels, each written once over the vectors of [`simd`]: [`multiply`] for
+//! floats, and [`dots`] for quantised weights.
 
 #![allow(unsafe_code, rustdoc::private_intra_doc_links)]
 
 mod attention;
+mod blocks;
 mod budget;
+mod dots;
 mod element;
 mod experts;
 mod kv;
@@ -16,8 +19,10 @@ mod machine;
 mod memory;
 mod multiply;
 mod pool;
+mod rounded;
 mod rowwise;
 mod runner;
+mod segments;
 mod simd;
 mod summaries;
 mod weights;
@@ -130,7 +135,7 @@ impl Platform for CpuWith {
         }
         let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
         let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
-        let mut workers = Workers { pool, kernels: self.kernels };
+        let mut workers = Workers { pool, kernels: self.kernels, rounded: Vec::new() };
         let load = |((plan, weights), options)| Machine::load(plan, weights, pages, &options, &mut workers);
         let by_role = lowered.into_iter().map(load).collect::<Result<_>>()?;
         let host = Host::new(options.batching.rows, options.drafter.as_ref());

@@ -1,16 +1,30 @@
-//! Linear layers. A task is one strip of a matrix times one block of rows; its segments are added in order.
+//! Linear layers. A task is one strip of a matrix times one block of rows.
 
+use std::array::from_fn;
+use std::cell::RefCell;
 use std::ops::Range;
 
+use bytemuck::Zeroable;
+use tokmill_program::quant::RUN;
+
+use crate::dots::{Dots, Sums};
 use crate::memory::{Matrix, stride};
 use crate::multiply::{Product, TILE_ROWS};
 use crate::pool::Disjoint;
+use crate::rounded::Run;
+use crate::segments::Segments;
 use crate::simd::{Kernels, LANES};
-use crate::weights::{Packed, STRIP};
-use crate::workers::Workers;
+use crate::weights::{Packed, Panel, STRIP};
+use crate::workers::{TASK_VALUES, Workers};
 
 /// The most rows in a task. More reads the weights less often; fewer keeps the rows in the second-level cache.
 const BLOCK_ROWS: usize = 22 * TILE_ROWS;
+/// The same for quantised weights. More unpacks them less often; fewer keeps the sums in the first-level cache.
+const ROUNDED_ROWS: usize = 11 * TILE_ROWS;
+
+thread_local! {
+    static SUMS: RefCell<Vec<Sums>> = const { RefCell::new(Vec::new()) };
+}
 
 /// `out = x * weight^T + bias`.
 pub struct Projection<'a> {
@@ -23,62 +37,143 @@ pub struct Projection<'a> {
     pub out_stride: usize,
 }
 
-/// Runs projections as one job, so that small ones still fill the threads. `memory` holds their weights.
+struct Block<'a> {
+    projection: &'a Projection<'a>,
+    rows: Range<usize>,
+    first_task: usize,
+    /// Its part of [`Workers::rounded`], if its weights are quantised.
+    rounded: Range<usize>,
+}
+
+/// Runs projections of one `x` as one job, so that small ones still fill the threads. `memory` holds their weights.
 pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection]) {
     let (mut blocks, mut tasks) = (Vec::new(), 0);
     for projection in projections {
+        let most = if projection.is_quantised() { ROUNDED_ROWS } else { BLOCK_ROWS };
         let rows = projection.gather.map_or(projection.x.rows(), <[_]>::len);
-        let block_rows = rows.div_ceil(rows.div_ceil(BLOCK_ROWS).max(1)).next_multiple_of(TILE_ROWS);
+        let block_rows = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS);
         for start in (0..rows).step_by(block_rows.max(1)) {
-            blocks.push((tasks, projection, start..rows.min(start + block_rows)));
+            blocks.push(Block {
+                projection,
+                rows: start..rows.min(start + block_rows),
+                first_task: tasks,
+                rounded: 0..0,
+            });
             tasks += projection.weight.strips();
         }
     }
-    let kernels = workers.kernels;
-    workers.pool.run(tasks, &|task| {
-        let (first, projection, rows) = &blocks[blocks.partition_point(|block| block.0 <= task) - 1];
+    round(workers, &mut blocks);
+    let Workers { pool, kernels, rounded } = workers;
+    pool.run(tasks, &|task| {
+        let block = &blocks[blocks.partition_point(|block| block.first_task <= task) - 1];
         // SAFETY: no other task has both these rows and this strip.
-        unsafe { projection.compute(kernels, memory, rows.clone(), task - first) }
+        unsafe { block.compute(*kernels, memory, &rounded[block.rounded.clone()], task - block.first_task) }
+    });
+}
+
+/// Rounds the rows that quantised weights multiply, once for all the blocks that have the same ones.
+fn round(Workers { pool, kernels, rounded }: &mut Workers, blocks: &mut [Block]) {
+    let (mut tasks, mut ungathered, mut len) = (Vec::new(), Vec::<(usize, Range<usize>)>::new(), 0);
+    for block in blocks.iter_mut().filter(|block| block.projection.is_quantised()) {
+        let (rows, runs) = (block.rows.len(), block.projection.weight.inputs.div_ceil(RUN));
+        if let Some((_, done)) = ungathered.iter().find(|(first_row, _)| *first_row == block.rows.start) {
+            block.rounded = done.clone();
+            continue;
+        }
+        (block.rounded, len) = (len..len + rows * runs, len + rows * runs);
+        ungathered.extend(block.projection.gather.is_none().then(|| (block.rows.start, block.rounded.clone())));
+        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN));
+        tasks.extend((0..runs).step_by(step).map(|first| (block, first..runs.min(first + step))));
+    }
+    rounded.resize(len.max(rounded.len()), Run::zeroed());
+    let rounded = Disjoint::new(rounded);
+    pool.run(tasks.len(), &|task| {
+        let (Block { projection, rows, rounded: place, .. }, runs) = &tasks[task];
+        // SAFETY: no other task has both this block and these runs.
+        let out = unsafe { rounded.part(place.start + runs.start * rows.len(), runs.len() * rows.len()) };
+        kernels.vectorize(
+            #[inline(always)]
+            || {
+                for (index, row) in rows.clone().enumerate() {
+                    let x = &projection.x.row(projection.source(row))[runs.start * RUN..projection.weight.inputs];
+                    for (out, values) in out.chunks_mut(rows.len()).zip(x.chunks(RUN)) {
+                        out[index] = Run::new(values);
+                    }
+                }
+            },
+        );
     });
 }
 
 impl Projection<'_> {
+    fn is_quantised(&self) -> bool {
+        matches!(self.weight.panel, Panel::Blocks(_))
+    }
+
+    /// The row of `x` behind a row of `out`.
+    fn source(&self, row: usize) -> usize {
+        self.gather.map_or(row, |gather| gather[row])
+    }
+}
+
+impl Block<'_> {
     /// # Safety
     /// Nothing else may be using the strip's channels of these rows of `out`.
-    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], rows: Range<usize>, strip: usize) {
-        let (weight, channel) = (self.weight, strip * STRIP);
+    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], rounded: &[Run], strip: usize) {
+        let Projection { weight, bias, out, out_stride, .. } = self.projection;
+        let (matrix, panels, channel) = (&memory[weight.range()], weight.panels(strip), strip * STRIP);
         let channels = STRIP.min(stride(weight.outputs) - channel);
-        assert!(self.x.width >= weight.inputs && channel + channels <= self.out_stride);
-        let mut starts = [0; BLOCK_ROWS];
-        for (start, row) in starts.iter_mut().zip(rows.clone()) {
-            *start = self.gather.map_or(row, |gather| gather[row]) * self.x.stride();
-            assert!(*start + weight.inputs <= self.x.values.len());
+        assert!(channel + channels <= *out_stride);
+        // SAFETY: the caller's contract. No two of these live at once.
+        let out_row = |row: usize| unsafe { out.part(row * out_stride + channel, channels) };
+        match weight.panel {
+            Panel::Floats(segments) => {
+                let out = out.address(self.rows.start * out_stride, self.rows.len() * out_stride).wrapping_add(channel);
+                // SAFETY: the caller's contract, and the panels are the matrix's.
+                unsafe { self.multiply(kernels, segments, matrix, &panels[..channels / LANES], out) };
+            }
+            Panel::Blocks(layout) => SUMS.with_borrow_mut(|sums| {
+                sums.clear();
+                sums.resize(self.rows.len(), Sums([0.0; STRIP]));
+                let panels = from_fn(|plane| &matrix[panels[plane]..][..weight.panel_bytes()]);
+                kernels.dots(&mut Dots { x: rounded, quant: layout.0, panels, sums });
+                self.rows.clone().zip(sums).for_each(|(row, sums)| out_row(row).copy_from_slice(&sums.0[..channels]));
+            }),
         }
-        let out = self.out.address(rows.start * self.out_stride, rows.len() * self.out_stride).wrapping_add(channel);
-        let (matrix, panels) = (&memory[weight.range()], weight.panels(strip));
-        for (segment, inputs) in weight.segments().enumerate() {
+        if let Some(bias) = bias {
+            for row in self.rows.clone() {
+                out_row(row).iter_mut().zip(&bias[channel..]).for_each(|(out, bias)| *out += bias);
+            }
+        }
+    }
+
+    /// Adds up the segments in order.
+    ///
+    /// # Safety
+    /// The panels must lie within `matrix`, and `out` must be this task's place for their channels.
+    unsafe fn multiply(&self, kernels: Kernels, segments: Segments, matrix: &[u8], panels: &[usize], out: *mut f32) {
+        let Projection { x, weight, out_stride, .. } = *self.projection;
+        let mut starts = [0; BLOCK_ROWS];
+        for (start, row) in starts.iter_mut().zip(self.rows.clone()) {
+            *start = self.projection.source(row) * x.stride();
+            assert!(*start + weight.inputs <= x.values.len());
+        }
+        for (segment, inputs) in segments.iter().enumerate() {
             let product = Product {
-                x: self.x.values[inputs.start..].as_ptr(),
-                rows: &starts[..rows.len()],
+                x: x.values[inputs.start..].as_ptr(),
+                rows: &starts[..self.rows.len()],
                 weights: matrix.as_ptr(),
-                element: weight.element,
-                panels: &panels[..channels / LANES],
-                runs: &[weight.values_at(segment)],
+                element: segments.element,
+                panels,
+                runs: &[segments.values_at(segment)],
                 depth: inputs.len(),
-                scaled: weight.is_scaled(),
+                scaled: segments.is_scaled(),
                 out,
-                out_stride: self.out_stride,
+                out_stride,
                 accumulate: segment > 0,
             };
-            // SAFETY: the rows and `out` were checked above, and the panels lie within the matrix.
+            // SAFETY: the rows were checked above, and the caller vouches for the rest.
             unsafe { kernels.multiply(&product) };
-        }
-        if let Some(bias) = self.bias {
-            for row in rows {
-                // SAFETY: the caller's contract.
-                let out = unsafe { self.out.part(row * self.out_stride + channel, channels) };
-                out.iter_mut().zip(&bias[channel..]).for_each(|(out, bias)| *out += bias);
-            }
         }
     }
 }

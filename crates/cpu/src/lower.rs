@@ -71,7 +71,7 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
         let selected = matches!(op, Op::Select { .. }) || op.inputs().iter().any(|x| plan.buffers[x.0].selected);
         plan.buffers.push(Buffer { width: program.width(Value(index)), selected, rows_each: 1, slot: 0 });
     }
-    let (mut weights, quantize, exempt) = (Weights::default(), options.weights == Precision::Fp8, deciders(program));
+    let (mut weights, exempt) = (Weights::default(), deciders(program, options.weights));
     let mut linears = HashMap::<Value, usize>::new();
     let mut turns = Vec::<(&Rope, usize)>::new();
     for (index, op) in program.ops().iter().enumerate() {
@@ -81,7 +81,8 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
             Op::Embed { table } => Kernel::Embed(if options.updatable { table.detached() } else { table.clone() }),
             Op::Norm { gain, eps, .. } => Kernel::Rowwise(Rowwise::Norm { gain: gain.row(0), eps: *eps }),
             Op::Linear { x, weight, bias } => {
-                let weight = weights.place(weight, quantize && !exempt.contains(&Value(index)));
+                let weight = weights
+                    .place(weight, if exempt.contains(&Value(index)) { Precision::Auto } else { options.weights });
                 let linear = (weight, bias.as_ref().map(|bias| bias.row(0)));
                 let shared = *linears.entry(*x).or_insert(plan.instructions.len());
                 if let Some(Instruction { kernel: Kernel::Linear(all), outputs, .. }) =
@@ -113,7 +114,8 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
             Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
             Op::Route { normalize, .. } => Kernel::Rowwise(Rowwise::Route { normalize: *normalize }),
             Op::Experts { x, route, experts } => {
-                let matrices = experts.iter().map(|e| [&e.gate, &e.up, &e.down].map(|w| weights.place(w, quantize)));
+                let matrices =
+                    experts.iter().map(|e| [&e.gate, &e.up, &e.down].map(|w| weights.place(w, options.weights)));
                 let hidden = experts.iter().map(|expert| expert.gate.rows).max().unwrap_or(1);
                 let experts = Experts { matrices: matrices.collect(), hidden };
                 let each_choice = Buffer { rows_each: program.width(*route) / 2, ..plan.buffers[index] };
@@ -129,12 +131,12 @@ pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
     (plan, weights)
 }
 
-/// The ops behind the logits and behind each choice of experts. Rounding there changes decisions directly, so they are
-/// never quantised.
-fn deciders(program: &Program) -> Vec<Value> {
+/// The ops that are not quantised, since rounding there changes decisions directly: those behind each choice of experts,
+/// and in FP8, which is the coarser, the one behind the logits.
+fn deciders(program: &Program, precision: Precision) -> Vec<Value> {
     let routers = program.ops().iter().filter(|op| matches!(op, Op::Route { .. })).flat_map(Op::inputs);
     let unscaled = |value: Value| if let Op::Scale { x, .. } = program[value] { x } else { value };
-    routers.chain([program.logits()]).map(unscaled).collect()
+    routers.chain((precision == Precision::Fp8).then(|| program.logits())).map(unscaled).collect()
 }
 
 impl Plan {

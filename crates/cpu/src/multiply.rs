@@ -1,4 +1,4 @@
-//! The one matrix kernel, behind linear layers, experts and both halves of attention.
+//! The matrix kernel for floats, behind linear layers, experts and both halves of attention.
 //!
 //! It multiplies f32 rows by *panels*. A panel is 16 output channels wide and stored depth first, so one vector load
 //! gives one input channel's weight for all 16. Each output is one lane's chain of multiply-adds, in the order of the
@@ -8,15 +8,13 @@
 //! Panels are stored in the order of use, so while a tile reads its panels it prefetches what follows each of them.
 
 use crate::element::Element;
-use crate::simd::{LANES, Vector};
+use crate::simd::{CACHE_LINE, LANES, Vector};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
 
 /// The bytes of one scale for each lane.
 pub const SCALES_BYTES: usize = LANES * 4;
-
-const CACHE_LINE: usize = 64;
 
 /// With this few rows, a tile has several panels and waits on memory alone. It is fastest with a short prefetch.
 const FEW_ROWS: usize = 2;

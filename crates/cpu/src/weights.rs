@@ -1,20 +1,21 @@
 //! Weight matrices, rearranged at load into the order in which the kernel reads them.
 //!
-//! A matrix is cut into panels of 16 output channels (see [`crate::multiply`]), and a panel into *segments* of input
-//! channels. An FP8 segment starts with its 16 scales. Four neighbouring panels make a *strip*, which is computed
-//! together. They lie in four separate *planes*, each of which runs on from strip to strip, because a core reads four
-//! long streams faster than one.
+//! A matrix is cut into *panels* of 16 output channels, which hold [floats](crate::segments) or
+//! [quantised blocks](crate::blocks). Four neighbouring panels make a *strip*, which is computed together. They lie in four
+//! separate *planes*, each of which runs on from strip to strip, because a core reads four long streams faster than one.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use memmap2::MmapMut;
-use tokmill_program::{Format, Weight};
+use tokmill_program::quant::{Block, RUN};
+use tokmill_program::{Format, Precision, Quant, Weight};
 
-use crate::element::{Element, FP8_GAIN, Quantizer};
+use crate::blocks::Layout;
+use crate::element::Element;
 use crate::memory::reserve;
-use crate::multiply::SCALES_BYTES;
 use crate::pool::Pool;
+use crate::segments::Segments;
 use crate::simd::LANES;
 
 pub const PLANES: usize = 4;
@@ -23,18 +24,19 @@ pub const STRIP: usize = PLANES * LANES;
 /// Planes start this far past a multiple of 4 KiB from each other, so that they use different sets of the cache.
 const PLANE_SKEW: usize = 1024 + 64;
 
-/// The most input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the
-/// nearest cache.
-const SEGMENT: usize = 512;
-
 /// Where and how one matrix is stored.
 #[derive(Clone, Copy)]
 pub struct Packed {
-    pub element: Element,
+    pub panel: Panel,
     pub outputs: usize,
     pub inputs: usize,
-    segment: usize,
     offset: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Panel {
+    Floats(Segments),
+    Blocks(Layout),
 }
 
 impl Packed {
@@ -42,26 +44,11 @@ impl Packed {
         self.outputs.div_ceil(STRIP)
     }
 
-    /// The input channels of each segment.
-    pub fn segments(&self) -> impl Iterator<Item = Range<usize>> {
-        (0..self.inputs).step_by(self.segment).map(|start| start..self.inputs.min(start + self.segment))
-    }
-
-    pub fn is_scaled(&self) -> bool {
-        self.element == Element::Fp8
-    }
-
-    /// Where in a panel a segment's values start.
-    pub fn values_at(&self, segment: usize) -> usize {
-        segment * self.segment * LANES * self.element.size() + self.scales_bytes(segment + 1)
-    }
-
-    fn scales_bytes(&self, segments: usize) -> usize {
-        if self.is_scaled() { segments * SCALES_BYTES } else { 0 }
-    }
-
-    fn panel_bytes(&self) -> usize {
-        self.inputs * LANES * self.element.size() + self.scales_bytes(self.inputs.div_ceil(self.segment))
+    pub fn panel_bytes(&self) -> usize {
+        match self.panel {
+            Panel::Floats(segments) => segments.panel_bytes(),
+            Panel::Blocks(layout) => layout.panel_bytes(self.inputs),
+        }
     }
 
     fn plane_bytes(&self) -> usize {
@@ -80,42 +67,17 @@ impl Packed {
 
     /// Fills in one output channel of a panel.
     fn pack(&self, weight: &Weight, channel: usize, panel: &mut [u8]) {
-        let mut codes = weight.row_bytes(channel);
-        let (mut quantized, mut scales) = (Vec::new(), Vec::new());
-        if let Format::Fp8(blocks) = &weight.format {
-            let of_channel = &blocks.values[channel / blocks.rows * weight.cols.div_ceil(blocks.cols)..];
-            let gain =
-                if codes.iter().fold(false, |nan, code| nan | (code & 0x7f == 0x7f)) { f32::NAN } else { FP8_GAIN };
-            scales.extend(self.segments().map(|inputs| of_channel[inputs.start / blocks.cols] * gain));
-        } else if self.element == Element::Fp8 {
-            let values = weight.row(channel);
-            let quantizer = Quantizer::new(&values, Element::Fp8);
-            quantized.extend(values.iter().map(|&value| quantizer.code(value) as u8));
-            codes = &quantized;
-            scales.extend(self.segments().map(|_| quantizer.scale));
-        } else if let Format::Blocks(_) = weight.format {
-            quantized.extend(weight.row(channel).iter().flat_map(|value| value.to_ne_bytes()));
-            codes = &quantized;
-        }
-        let (size, lane) = (self.element.size(), channel % LANES);
-        for (segment, scale) in scales.iter().enumerate() {
-            panel[self.values_at(segment) - SCALES_BYTES + lane * 4..][..4].copy_from_slice(&scale.to_ne_bytes());
-        }
-        let lane = if self.element == Element::Bf16 { lane % 8 * 2 + lane / 8 } else { lane };
-        for (segment, inputs) in self.segments().enumerate() {
-            let (from, to) = (&codes[inputs.start * size..inputs.end * size], &mut panel[self.values_at(segment)..]);
-            match size {
-                1 => fill_lane::<1>(from, to, lane),
-                2 => fill_lane::<2>(from, to, lane),
-                _ => fill_lane::<4>(from, to, lane),
+        match (self.panel, &weight.format) {
+            (Panel::Floats(segments), _) => segments.pack(weight, channel, panel),
+            (Panel::Blocks(layout), Format::Blocks(quant)) => {
+                let blocks = weight.row_bytes(channel).chunks(quant.block().1);
+                layout.pack(blocks.map(|bytes| quant.unpack(bytes)), channel % LANES, panel);
+            }
+            (Panel::Blocks(layout), _) => {
+                layout.pack(weight.row(channel).chunks(RUN).map(Block::nearest_q8), channel % LANES, panel);
             }
         }
     }
-}
-
-fn fill_lane<const SIZE: usize>(values: &[u8], panel: &mut [u8], lane: usize) {
-    let vectors = panel.as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
-    vectors.iter_mut().zip(values.as_chunks().0).for_each(|(vector, value)| vector[lane] = *value);
 }
 
 /// The matrices of a program: first given their places, then loaded together.
@@ -126,21 +88,18 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// With `quantize`, a wider format becomes FP8 with one scale for each output channel.
-    pub fn place(&mut self, weight: &Weight, quantize: bool) -> Packed {
-        let element = match weight.format {
-            Format::Fp8(_) => Element::Fp8,
-            _ if quantize => Element::Fp8,
-            Format::F32 | Format::Blocks(_) => Element::F32,
-            Format::F16 => Element::F16,
-            Format::Bf16 => Element::Bf16,
+    /// A weight that is stored quantised stays as it is, whatever the `precision`.
+    pub fn place(&mut self, weight: &Weight, precision: Precision) -> Packed {
+        let floats = |element| Panel::Floats(Segments::new(weight, element));
+        let panel = match (&weight.format, precision) {
+            (Format::Blocks(quant), _) => Panel::Blocks(Layout(*quant)),
+            (Format::Fp8(_), _) | (_, Precision::Fp8) => floats(Element::Fp8),
+            (_, Precision::Int8) => Panel::Blocks(Layout(Quant::Q8_0)),
+            (Format::F32, _) => floats(Element::F32),
+            (Format::F16, _) => floats(Element::F16),
+            (Format::Bf16, _) => floats(Element::Bf16),
         };
-        let segment = match &weight.format {
-            Format::Fp8(blocks) if blocks.cols < weight.cols => blocks.cols,
-            // Even lengths, since each segment prefetches as much as it reads.
-            _ => weight.cols.div_ceil(weight.cols.div_ceil(SEGMENT)).next_multiple_of(LANES),
-        };
-        let packed = Packed { element, outputs: weight.rows, inputs: weight.cols, segment, offset: self.bytes };
+        let packed = Packed { panel, outputs: weight.rows, inputs: weight.cols, offset: self.bytes };
         self.bytes = packed.range().end;
         self.matrices.push((weight.clone(), packed));
         packed

@@ -2,14 +2,17 @@
 
 use crate::memory::stride;
 use crate::pool::Pool;
+use crate::rounded::Run;
 use crate::simd::Kernels;
 
 /// Values in a task of a row-by-row op. More spends less on handing out tasks; fewer spreads small steps wider.
-const TASK_VALUES: usize = 8192;
+pub const TASK_VALUES: usize = 8192;
 
 pub struct Workers {
     pub pool: Pool,
     pub kernels: Kernels,
+    /// Scratch for the inputs of quantised products.
+    pub rounded: Vec<Run>,
 }
 
 impl Workers {

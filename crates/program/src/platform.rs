@@ -63,6 +63,8 @@ pub enum Precision {
     #[default]
     Auto,
     Fp8,
+    /// For weights alone: [`Quant::Q8_0`](crate::Quant::Q8_0).
+    Int8,
 }
 
 #[derive(Clone, Debug)]

@@ -1,8 +1,10 @@
-//! A vector as two 256-bit registers.
+//! The path with 256-bit registers. A vector is two of them.
 
 use std::arch::x86_64::*;
 
 use super::Vector;
+use super::register::{Register, methods};
+use crate::dots::Dots;
 use crate::element::Element;
 use crate::multiply::Product;
 
@@ -15,6 +17,12 @@ pub fn vectorize(body: impl FnOnce()) {
 pub unsafe fn multiply(product: &Product) {
     // SAFETY: the caller vouches for the product.
     unsafe { product.compute::<Avx2>() }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn dots(dots: &mut Dots) {
+    // SAFETY: the instructions are enabled.
+    unsafe { dots.compute::<Ymm, 1>() }
 }
 
 /// Sixteen E4M3 values with their fields moved to where f16 has them.
@@ -84,5 +92,45 @@ impl Vector for Avx2 {
         unsafe {
             if near { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Ymm(__m256i);
+
+impl Ymm {
+    methods! {
+        fn of(floats: __m256) -> Self = Self(_mm256_castps_si256(floats));
+        fn floats(self) -> __m256 = _mm256_castsi256_ps(self.0);
+        fn add_halves(pairs: __m256i) -> __m256i = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+    }
+}
+
+impl Register for Ymm {
+    const LANES: usize = 8;
+
+    methods! {
+        fn splat(bits: u32) -> Self = Self(_mm256_set1_epi32(bits as i32));
+        fn load(from: *const u8) -> Self = Self(_mm256_loadu_si256(from.cast()));
+        fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.floats());
+        fn from_f16(from: *const u8) -> Self = Self::of(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
+        fn from_i8(from: *const u8) -> Self =
+            Self::of(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
+        fn shift(self, left: i32) -> Self = Self(match left {
+            0.. => _mm256_sllv_epi32(self.0, _mm256_set1_epi32(left)),
+            _ => _mm256_srlv_epi32(self.0, _mm256_set1_epi32(-left)),
+        });
+        fn and(self, other: Self) -> Self = Self(_mm256_and_si256(self.0, other.0));
+        fn or(self, other: Self) -> Self = Self(_mm256_or_si256(self.0, other.0));
+        fn mul(self, other: Self) -> Self = Self::of(_mm256_mul_ps(self.floats(), other.floats()));
+        fn mul_add(self, factor: Self, sum: Self) -> Self =
+            Self::of(_mm256_fmadd_ps(self.floats(), factor.floats(), sum.floats()));
+        fn add_dot(self, unsigned: Self, signed: Self, narrow: bool) -> Self = Self(match narrow {
+            true => _mm256_add_epi16(self.0, _mm256_maddubs_epi16(unsigned.0, signed.0)),
+            false => _mm256_add_epi32(self.0, Self::add_halves(_mm256_maddubs_epi16(unsigned.0, signed.0))),
+        });
+        fn dot_as_float(self, narrow: bool) -> Self =
+            Self::of(_mm256_cvtepi32_ps(if narrow { Self::add_halves(self.0) } else { self.0 }));
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 }

@@ -1,9 +1,11 @@
-//! A vector as one 512-bit register.
+//! The paths with 512-bit registers. A vector is one of them.
 
 use std::arch::x86_64::*;
 
 use super::Vector;
 use super::avx2::fp8_as_f16;
+use super::register::{Register, methods};
+use crate::dots::Dots;
 use crate::element::Element;
 use crate::multiply::Product;
 
@@ -16,6 +18,18 @@ pub fn vectorize(body: impl FnOnce()) {
 pub unsafe fn multiply(product: &Product) {
     // SAFETY: the caller vouches for the product.
     unsafe { product.compute::<Avx512>() }
+}
+
+#[target_feature(enable = "avx512f,avx512bw")]
+pub fn dots(dots: &mut Dots) {
+    // SAFETY: the instructions are enabled.
+    unsafe { dots.compute::<Zmm<false>, 2>() }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+pub fn vnni_dots(dots: &mut Dots) {
+    // SAFETY: the instructions are enabled.
+    unsafe { dots.compute::<Zmm<true>, 2>() }
 }
 
 /// A byte shuffle of eight bf16 pairs, repeated twice: lanes 0 to 7 take a pair's first value as their upper half, and
@@ -76,5 +90,46 @@ impl Vector for Avx512 {
         unsafe {
             if near { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Zmm<const VNNI: bool>(__m512i);
+
+impl<const VNNI: bool> Zmm<VNNI> {
+    methods! {
+        fn of(floats: __m512) -> Self = Self(_mm512_castps_si512(floats));
+        fn floats(self) -> __m512 = _mm512_castsi512_ps(self.0);
+        fn add_halves(pairs: __m512i) -> __m512i = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+    }
+}
+
+impl<const VNNI: bool> Register for Zmm<VNNI> {
+    const LANES: usize = 16;
+
+    methods! {
+        fn splat(bits: u32) -> Self = Self(_mm512_set1_epi32(bits as i32));
+        fn load(from: *const u8) -> Self = Self(_mm512_loadu_si512(from.cast()));
+        fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.floats());
+        fn from_f16(from: *const u8) -> Self = Self::of(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
+        fn from_i8(from: *const u8) -> Self =
+            Self::of(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))));
+        fn shift(self, left: i32) -> Self = Self(match left {
+            0.. => _mm512_sllv_epi32(self.0, _mm512_set1_epi32(left)),
+            _ => _mm512_srlv_epi32(self.0, _mm512_set1_epi32(-left)),
+        });
+        fn and(self, other: Self) -> Self = Self(_mm512_and_si512(self.0, other.0));
+        fn or(self, other: Self) -> Self = Self(_mm512_or_si512(self.0, other.0));
+        fn mul(self, other: Self) -> Self = Self::of(_mm512_mul_ps(self.floats(), other.floats()));
+        fn mul_add(self, factor: Self, sum: Self) -> Self =
+            Self::of(_mm512_fmadd_ps(self.floats(), factor.floats(), sum.floats()));
+        fn add_dot(self, unsigned: Self, signed: Self, narrow: bool) -> Self = Self(match (VNNI, narrow) {
+            (true, _) => _mm512_dpbusd_epi32(self.0, unsigned.0, signed.0),
+            (false, true) => _mm512_add_epi16(self.0, _mm512_maddubs_epi16(unsigned.0, signed.0)),
+            (false, false) => _mm512_add_epi32(self.0, Self::add_halves(_mm512_maddubs_epi16(unsigned.0, signed.0))),
+        });
+        fn dot_as_float(self, narrow: bool) -> Self =
+            Self::of(_mm512_cvtepi32_ps(if narrow && !VNNI { Self::add_halves(self.0) } else { self.0 }));
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 }

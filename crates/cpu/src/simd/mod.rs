@@ -5,11 +5,15 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod portable;
+mod register;
 
+pub use self::register::Register;
+use crate::dots::Dots;
 use crate::element::Element;
 use crate::multiply::Product;
 
 pub const LANES: usize = 16;
+pub const CACHE_LINE: usize = 64;
 
 /// What [`Product`] needs of an instruction set.
 ///
@@ -33,6 +37,8 @@ pub trait Vector: Copy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Set {
     #[cfg(target_arch = "x86_64")]
+    Avx512Vnni,
+    #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -49,13 +55,17 @@ impl Kernels {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
             let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
-            return avx512.then_some(Set::Avx512).into_iter().chain([Set::Avx2, Set::Portable]).map(Self).collect();
+            let vnni = avx512 && is_x86_feature_detected!("avx512vnni");
+            let sets = [(Set::Avx512Vnni, vnni), (Set::Avx512, avx512), (Set::Avx2, true), (Set::Portable, true)];
+            return sets.into_iter().filter_map(|(set, is_present)| is_present.then_some(Self(set))).collect();
         }
         vec![Self(Set::Portable)]
     }
 
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512Vnni => "avx512vnni",
             #[cfg(target_arch = "x86_64")]
             Set::Avx512 => "avx512",
             #[cfg(target_arch = "x86_64")]
@@ -71,7 +81,7 @@ impl Kernels {
         match self.0 {
             // SAFETY: `available` found the instructions.
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => unsafe { avx512::vectorize(body) },
+            Set::Avx512Vnni | Set::Avx512 => unsafe { avx512::vectorize(body) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 => unsafe { avx2::vectorize(body) },
@@ -86,10 +96,25 @@ impl Kernels {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512 => avx512::multiply(product),
+                Set::Avx512Vnni | Set::Avx512 => avx512::multiply(product),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx2 => avx2::multiply(product),
                 Set::Portable => product.compute::<portable::Portable>(),
+            }
+        }
+    }
+
+    pub(crate) fn dots(self, dots: &mut Dots) {
+        // SAFETY: `available` found the instructions.
+        unsafe {
+            match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512Vnni => avx512::vnni_dots(dots),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512 => avx512::dots(dots),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx2 => avx2::dots(dots),
+                Set::Portable => dots.compute::<portable::Words, 1>(),
             }
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokmill_cpu::{Cpu, Kernels};
 use tokmill_program::{
     Admission, Attention, Batching, BlockScales, Expert, Format, Interpreter, Op, Options, PageId, Pick, Platform,
-    Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight,
+    Precision, Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight,
 };
 
 use crate::cpu;
@@ -29,7 +29,7 @@ impl Builder {
             Format::F32 => (0x80ff_ffff_u32, 0x3d00_0000),
             Format::F16 => (0x87ff, 0x2800),
             Format::Bf16 => (0x80ff, 0x3d00),
-            Format::Fp8(_) | Format::Blocks(_) => (0xbf, 0),
+            _ => (0xbf, 0),
         };
         let mut bytes = Vec::new();
         for _ in 0..shape[0] * shape[1] {
@@ -73,9 +73,9 @@ fn mlp(b: &mut Builder, x: Value) -> Value {
     b.program.push(Op::Add { a: x, b: down })
 }
 
-fn compile(platform: &dyn Platform, program: &Program) -> Box<dyn Runner> {
+fn compile(platform: &dyn Platform, program: &Program, weights: Precision) -> Box<dyn Runner> {
     let batching = Batching { rows: TOKENS, picks: TOKENS, step_tokens: TOKENS };
-    let options = Options { pages: Some(19), ..Options::new(batching, 400, VOCAB) };
+    let options = Options { pages: Some(19), weights, ..Options::new(batching, 400, VOCAB) };
     platform.compile(program, &options).unwrap()
 }
 
@@ -94,8 +94,8 @@ fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
     runner.sample(Vec::new()).unwrap();
 }
 
-fn score(platform: &dyn Platform, program: &Program) -> Vec<Pick> {
-    let (mut runner, mut picks) = (compile(platform, program), Vec::new());
+fn score(platform: &dyn Platform, program: &Program, weights: Precision) -> Vec<Pick> {
+    let (mut runner, mut picks) = (compile(platform, program, weights), Vec::new());
     for len in [1, 2, 3, 4, 5, 6, 7, 13, 257, 1, 1] {
         submit(&mut *runner, picks.len(), len);
         picks.extend(runner.wait().unwrap().picks);
@@ -104,9 +104,13 @@ fn score(platform: &dyn Platform, program: &Program) -> Vec<Pick> {
 }
 
 fn assert_within(bound: f32, program: &Program) {
-    let expected = score(&Interpreter, program);
+    assert_quantised_within(bound, program, Precision::Auto);
+}
+
+fn assert_quantised_within(bound: f32, program: &Program, weights: Precision) {
+    let expected = score(&Interpreter, program, Precision::Auto);
     for kernels in Kernels::available() {
-        let picks = score(&cpu(kernels, 2), program);
+        let picks = score(&cpu(kernels, 2), program, weights);
         assert_eq!(picks.len(), TOKENS);
         for (at, (got, expected)) in picks.iter().zip(&expected).enumerate() {
             let [got, expected] = [got, expected].map(|pick| pick.logprobs.as_ref().unwrap().logprob);
@@ -128,6 +132,14 @@ fn weights_of_every_format_keep_their_precision() {
     for format in [|_| Format::F32, |_| Format::F16, |_| Format::Bf16, fp8_blocks] {
         assert_within(F32_ROUNDING, &Builder::build(format, mlp));
     }
+}
+
+#[test]
+fn int8_takes_rows_that_are_not_whole_runs() {
+    // Six roundings of 0.7% each, on logits of about 1, and the largest of 300 errors.
+    let program = Builder::build(|_| Format::Bf16, mlp);
+    assert_quantised_within(3.0 * 0.007 * 6f32.sqrt(), &program, Precision::Int8);
+    assert_ne!(score(&Cpu, &program, Precision::Int8), score(&Cpu, &program, Precision::Auto));
 }
 
 #[test]
@@ -168,12 +180,12 @@ fn a_nan_in_fp8_weights_corrupts_the_pick() {
         let weight = Weight::new("nan", [1, HIDDEN], format, Arc::new(bytes), 0);
         b.program.push(Op::Linear { x, weight, bias: None })
     };
-    assert!(score(&Cpu, &Builder::build(fp8_blocks, with_nan)).iter().all(|pick| pick.corrupted));
+    assert!(score(&Cpu, &Builder::build(fp8_blocks, with_nan), Precision::Auto).iter().all(|pick| pick.corrupted));
 }
 
 #[test]
 fn only_steps_submitted_while_profiling_report_their_kernels() {
-    let mut runner = compile(&Cpu, &Builder::build(|_| Format::Bf16, mlp));
+    let mut runner = compile(&Cpu, &Builder::build(|_| Format::Bf16, mlp), Precision::Auto);
     for (start, on) in [false, true, false].into_iter().enumerate() {
         runner.profile(on).unwrap();
         submit(&mut *runner, start, 1);

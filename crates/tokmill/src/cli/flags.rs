@@ -122,6 +122,8 @@ struct Limit(Option<usize>);
 #[derive(Clone, ValueEnum)]
 enum Quantization {
     Fp8,
+    /// On the CPU alone
+    Int8,
 }
 
 #[derive(Clone, PartialEq, ValueEnum)]
@@ -154,7 +156,6 @@ enum GenerationConfig {
 impl ModelFlags {
     pub fn setup(self) -> Setup {
         let Self { engine: flags, chat, .. } = self;
-        let fp8_if = |asked| if asked { Precision::Fp8 } else { Precision::Auto };
         let (speculative, draft_model) = flags.speculative_config.unwrap_or_default().split();
         let defaults = tokmill_engine::Config::default();
         let engine = tokmill_engine::Config {
@@ -166,8 +167,12 @@ impl ModelFlags {
             prefix_caching: !flags.no_enable_prefix_caching,
             policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
             seed: flags.seed,
-            weights: fp8_if(flags.quantization.is_some()),
-            kv: fp8_if(flags.kv_cache_dtype == KvType::Fp8),
+            weights: match flags.quantization {
+                None => Precision::Auto,
+                Some(Quantization::Fp8) => Precision::Fp8,
+                Some(Quantization::Int8) => Precision::Int8,
+            },
+            kv: if flags.kv_cache_dtype == KvType::Fp8 { Precision::Fp8 } else { Precision::Auto },
             sparse: self.sparse.config(),
             speculative,
             offload_bytes: flags.kv_offloading_size,
@@ -235,6 +240,7 @@ mod tests {
         let precisions = |flags| [setup(flags).engine.weights, setup(flags).engine.kv];
         assert_eq!(precisions(""), [Precision::Auto; 2]);
         assert_eq!(precisions("--quantization fp8"), [Precision::Fp8, Precision::Auto]);
+        assert_eq!(precisions("-q int8"), [Precision::Int8, Precision::Auto]);
         assert_eq!(precisions("--kv-cache-dtype fp8_e4m3"), [Precision::Auto, Precision::Fp8]);
     }
 
