@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::Lookup;
-use tokmill_program::{Options, Program};
+use tokmill_program::{Format, Options, Precision, Program};
 
 use crate::abi::{PatchArgs, ReciteArgs};
 use crate::driver::{Gpu, Stream};
@@ -68,6 +68,10 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
 
     let layout = Layout::new(program, options, target, memory.addresses(), pages as usize)?;
+    if layout.transfers.matrices.iter().any(|transfer| matches!(transfer.weight.format, Format::Blocks(_))) {
+        let wide = if options.weights == Precision::Fp8 { "FP8 and bf16" } else { "bf16" };
+        tracing::info!("block-quantised weights are expanded to {wide}: the cuda platform has no kernels for them");
+    }
     let kernels = thread::scope(|scope| {
         let launches = layout.programs.iter().flat_map(|placed| every_launch(placed, options));
         let kernels = scope.spawn(move || Kernels::load(gpu, target, launches));

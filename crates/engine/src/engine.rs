@@ -47,12 +47,12 @@ pub(crate) struct Inner {
 }
 
 impl Engine {
-    /// Loads the checkpoint in `folder`, compiles it, and starts the step loop.
-    pub fn start(folder: &Path, platform: &dyn Platform, config: &Config) -> anyhow::Result<Self> {
-        let model = tokmill_models::load(folder)?;
+    /// Loads the checkpoint in a folder or a GGUF file, compiles it, and starts the step loop.
+    pub fn start(path: &Path, platform: &dyn Platform, config: &Config) -> anyhow::Result<Self> {
+        let model = tokmill_models::load(path)?;
         // A large tokenizer and a GPU driver each take a good part of a second.
         let (tokenizer, device) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(folder)));
+            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(path)));
             let device = platform.probe();
             (tokenizer.join().expect("panics are caught"), device)
         });

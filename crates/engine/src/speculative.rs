@@ -18,7 +18,7 @@ pub struct SpeculativeConfig {
     pub num_speculative_tokens: Option<usize>,
     pub prompt_lookup_min: Option<usize>,
     pub prompt_lookup_max: Option<usize>,
-    /// The draft model's folder.
+    /// The draft model's folder or GGUF file.
     pub model: Option<PathBuf>,
 }
 
@@ -34,8 +34,8 @@ impl SpeculativeConfig {
         if tokens == 0 {
             return Ok(None);
         }
-        if let Some(folder) = &self.model {
-            return load(folder, tokenizer, vocab).map(Some).context("the draft model cannot be used");
+        if let Some(path) = &self.model {
+            return load(path, tokenizer, vocab).map(Some).context("the draft model cannot be used");
         }
         let shortest =
             self.prompt_lookup_min.unwrap_or(self.prompt_lookup_max.unwrap_or(usize::MAX).min(LOOKUP.shortest));
@@ -53,8 +53,8 @@ impl SpeculativeConfig {
     }
 }
 
-fn load(folder: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Drafter> {
-    let (model, own) = (tokmill_models::load(folder)?, Tokenizer::load(folder)?);
+fn load(path: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Drafter> {
+    let (model, own) = (tokmill_models::load(path)?, Tokenizer::load(path)?);
     let remedy = "choose one with the same tokenizer";
     ensure!(model.vocab >= vocab, "it has {} tokens, and the model {vocab}; {remedy}", model.vocab);
     // Special tokens are left out: base and chat models of one family name theirs differently.

@@ -27,15 +27,18 @@ impl Tokenizer {
         }
         let config = Config::load(model)?;
         let path = model.join("tokenizer.json");
-        let json = read_text(&path)?;
-        let parse = || Self::new(serde_json::from_str(&json)?, &config);
-        parse().with_context(|| format!("cannot use {}", path.display()))
+        Self::parse(&read_text(&path)?, &config).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn new(mut encoder: tokenizers::Tokenizer, config: &Config) -> Result<Self> {
+    fn parse(json: &str, config: &Config) -> Result<Self> {
+        let mut encoder: tokenizers::Tokenizer = serde_json::from_str(json)?;
         // Settings left over from training would cut or pad prompts without a word.
         encoder.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         add_configured_tokens(&mut encoder, config)?;
+        Self::new(encoder, config)
+    }
+
+    fn new(encoder: tokenizers::Tokenizer, config: &Config) -> Result<Self> {
         let id = |role| encoder.token_to_id(config.token(role)?);
         Ok(Self { vocabulary: Vocabulary::new(&encoder)?, bos: id("bos_token"), eos: id("eos_token"), encoder })
     }

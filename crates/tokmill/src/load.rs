@@ -18,7 +18,7 @@ pub struct Setup {
     pub server: tokmill_server::Config,
 }
 
-/// A folder, or a name on the hub.
+/// A folder, a GGUF file, or a name on the hub.
 pub struct DraftModel {
     pub name: String,
     pub revision: Option<String>,
@@ -41,11 +41,11 @@ impl Setup {
                 eprintln!("tokmill: {warning}");
             }
         })?;
-        let folder = tokmill_models::resolve(&self.server.model, &self.hub)?;
+        let path = tokmill_models::resolve(&self.server.model, &self.hub)?;
         if let Some(DraftModel { name, revision }) = self.draft_model {
-            let folder = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
-            self.engine.speculative.model = Some(folder.context("the draft model cannot be used")?);
+            let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
+            self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
-        Server::new(&folder, self.server, || Engine::start(&folder, platform, &self.engine))
+        Server::new(&path, self.server, || Engine::start(&path, platform, &self.engine))
     }
 }

@@ -92,7 +92,8 @@ impl Message {
 }
 
 impl Model {
-    /// Loads a folder, or a model from the Hugging Face hub, which is downloaded unless it is in the cache.
+    /// Loads a folder, a GGUF file, or a model from the Hugging Face hub, which is downloaded unless it is in the
+    /// cache. `REPO:QUANT` chooses among a repository's GGUF files.
     pub fn load(model: &str, options: &Options) -> Result<Self, Error> {
         let defaults = tokmill_engine::Config::default();
         let engine = tokmill_engine::Config {

@@ -59,9 +59,23 @@ impl Hub {
         change(&mut self.state.lock().unwrap());
     }
 
+    /// With these GGUF files, and no other weights.
+    fn of_gguf(names: &[&str]) -> Self {
+        let hub = Self::start();
+        hub.change(|state| {
+            state.files.retain(|name, _| name == "config.json");
+            state.files.extend((1..).zip(names).map(|(index, name)| (name.to_string(), gguf("llama", index))));
+        });
+        hub
+    }
+
     fn get(&self, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
+        self.get_tagged(None, revision, variables)
+    }
+
+    fn get_tagged(&self, tag: Option<&str>, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
         let place = [("HF_ENDPOINT", &*self.url), ("HF_HOME", self.home.path().to_str().unwrap())];
-        from_hub(REPO, None, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
+        from_hub(REPO, tag, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
     }
 
     fn error(&self, variables: &[(&str, &str)]) -> String {
@@ -102,7 +116,24 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
     };
     let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
     let sent = if request.starts_with("head") { 0 } else { body.len().min(state.cut.unwrap_or(usize::MAX)) };
-    stream.write_all(&[head.as_bytes(), &body[..sent]].concat()).unwrap();
+    // A client that wants only a header hangs up early.
+    let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
+}
+
+/// A header with no tensors. `padding` gives it a size, and so an ETag, of its own.
+fn gguf(architecture: &str, padding: usize) -> Vec<u8> {
+    let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+    let key = |name: &str, kind: u8, value: &[u8]| [&text(name), &[kind, 0, 0, 0][..], value].concat();
+    let sizes = ["block_count", "context_length", "embedding_length", "feed_forward_length", "attention.head_count"];
+    let mut keys = Vec::from(sizes.map(|size| key(&format!("llama.{size}"), 0, &[2])));
+    keys.extend([
+        key("general.architecture", 8, &text(architecture)),
+        key("llama.attention.key_length", 0, &[2]),
+        key("llama.attention.layer_norm_rms_epsilon", 0, &[1]),
+        key("tokenizer.ggml.tokens", 9, &[&[8, 0, 0, 0][..], &1u64.to_le_bytes(), &text("a")].concat()),
+    ]);
+    let counts = [0, keys.len() as u64].map(u64::to_le_bytes);
+    [b"GGUF\x03\0\0\0", counts.as_flattened(), &keys.concat(), &vec![0; padding]].concat()
 }
 
 fn settings(options: &HubOptions, variables: &[(&str, &str)]) -> Settings {
@@ -216,4 +247,88 @@ fn a_path_is_never_taken_for_a_hub_name() {
         assert_mentions(&resolve(missing).unwrap_err().to_string(), &["there is no folder"]);
     }
     assert_mentions(&resolve(Path::new("Cargo.toml")).unwrap_err().to_string(), &["is a file"]);
+}
+
+const QUANTS: [&str; 10] = [
+    "m-q4_k_m.gguf",
+    "m-q4_k_m-00001-of-00009.gguf",
+    "m-q4_k_s.gguf",
+    "m.bf16.gguf",
+    "mmproj-m-f16.gguf",
+    "q8_0/m-q8_0-00001-of-00002.gguf",
+    "q8_0/m-q8_0-00002-of-00002.gguf",
+    "m-q6_k-00001-of-00002.gguf",
+    "m-q4_0.gguf",
+    "m-imat-q4_0.gguf",
+];
+
+#[test]
+fn a_tag_chooses_one_gguf_model() {
+    let hub = Hub::of_gguf(&QUANTS);
+    let tags = [None, Some("Q4_K_M"), Some("BF16"), Some("Q8_0"), Some("m-Q4_0"), Some("m-q4_0.gguf")];
+    for (tag, index) in tags.into_iter().zip([0, 0, 3, 5, 8, 8]) {
+        assert!(hub.get_tagged(tag, "main", &[]).unwrap().ends_with(QUANTS[index]), "{tag:?}");
+    }
+    let folder = hub.home.path().join("hub/models--maker--tiny/snapshots/c1");
+    let fetched: Vec<_> = (0..QUANTS.len()).filter(|&index| folder.join(QUANTS[index]).exists()).collect();
+    assert_eq!(fetched, [0, 3, 5, 6, 8]);
+}
+
+#[test]
+fn a_wrong_or_ambiguous_tag_lists_the_choices() {
+    let error = |hub: &Hub, tag| format!("{:#}", hub.get_tagged(tag, "main", &[]).unwrap_err());
+    let hub = Hub::of_gguf(&QUANTS);
+    let all = "from m-imat-q4_0, m-q4_0, m-q4_k_m, m-q4_k_s, m-q6_k, m.bf16, q8_0/m-q8_0";
+    for tag in ["Q4_K", "F16"] {
+        assert_mentions(&error(&hub, Some(tag)), &[&format!("no file is `{tag}`"), all]);
+    }
+    assert!(error(&hub, Some("Q4_0")).ends_with("m-imat-q4_0, m-q4_0"));
+    assert_mentions(&error(&hub, Some("Q6_K")), &["m-q6_k-00002-of-00002.gguf is missing"]);
+    assert!(hub.take("").iter().all(|request| !request.contains(".gguf")));
+    assert_mentions(&error(&Hub::of_gguf(&QUANTS[2..4]), None), &["add `:`", "m-q4_k_s, m.bf16"]);
+    assert_mentions(&error(&Hub::start(), Some("Q8_0")), &["no GGUF files"]);
+    assert_mentions(&error(&Hub::of_gguf(&["../m.gguf"]), None), &["not a plain name"]);
+}
+
+#[test]
+fn without_a_tag_safetensors_win_and_then_the_only_gguf_model() {
+    assert!(Hub::of_gguf(&QUANTS[3..5]).get("main", &[]).unwrap().ends_with(QUANTS[3]));
+    let hub = Hub::start();
+    hub.change(|state| _ = state.files.insert(QUANTS[0].into(), gguf("llama", 0)));
+    assert!(hub.get_tagged(Some("Q4_K_M"), "main", &[]).unwrap().is_file());
+    assert!(hub.get("main", &[]).unwrap().join(WEIGHTS).exists());
+}
+
+#[test]
+fn the_cache_serves_the_gguf_files_that_it_has() {
+    let (hub, offline) = (Hub::of_gguf(&QUANTS), [("HF_HUB_OFFLINE", "1")]);
+    let path = hub.get_tagged(Some("Q8_0"), "main", &[]).unwrap();
+    hub.change(|state| state.failure = Some(503));
+    for variables in [&offline[..], &[]] {
+        assert_eq!(hub.get_tagged(Some("Q8_0"), "main", variables).unwrap(), path);
+        let error = hub.get_tagged(Some("BF16"), "main", variables).unwrap_err();
+        assert_mentions(&error.to_string(), &["maker/tiny:BF16", "in the cache"]);
+    }
+}
+
+#[test]
+fn an_unsupported_gguf_file_is_refused_by_its_header() {
+    let hub = Hub::of_gguf(&[]);
+    hub.change(|state| _ = state.files.insert("m.gguf".into(), gguf("gemma3", 1 << 20)));
+    assert_mentions(&hub.error(&[]), &["m.gguf", "gemma3"]);
+    assert!(!hub.home.path().join("hub").exists());
+}
+
+#[test]
+fn a_gguf_file_is_known_by_its_name_or_its_start() {
+    let folder = TempDir::new().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    let resolve = |name: &str| resolve(&format!("{}{name}", folder.path().display()), &HubOptions::default());
+    for name in ["sha256-0a", "a:b-Q8_0.GGUF", "a-F16.gguf"] {
+        fs::write(path(name), "GGUF").unwrap();
+        assert_eq!(resolve(&format!("/{name}")).unwrap(), path(name));
+    }
+    assert_eq!(resolve(":q8_0").unwrap(), path("a:b-Q8_0.GGUF"));
+    assert_mentions(&format!("{:#}", resolve("").unwrap_err()), &["a-F16, a:b-Q8_0"]);
+    assert_mentions(&resolve("/gone.gguf").unwrap_err().to_string(), &["there is no file"]);
 }

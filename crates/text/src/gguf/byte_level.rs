@@ -42,6 +42,9 @@ pub(super) fn recipe(header: &Header) -> Result<Recipe> {
         let names = NAMES.map(|(_, names)| names.join(", ")).join(", ");
         bail!("{PRE} is {}, but the supported pre-tokenizers are {names}", quote(name));
     };
+    // The converter takes Granite's tokenizer for Refact's, from which it differs in spaces before a digit.
+    let is_granite = name == "refact" && header.get("general.architecture")? == Some("granitemoe");
+    let words = if is_granite { Words::Gpt2 } else { words };
     ensure!(header.lists.contains_key(MERGES), "{MERGES} is missing");
     let key = "tokenizer.ggml.normalizer.lowercase";
     ensure!(header.get(key)? != Some(true), "{key} is on, which is not supported");

@@ -70,7 +70,11 @@ fn token<'a>(header: &'a Header, role: &str) -> Result<Option<(TokenId, &'a str)
 }
 
 pub fn encoder(header: &Header) -> Result<tokenizers::Tokenizer> {
-    let (tokens, kinds) = (header.texts(TOKENS)?, per_token(header, KINDS, NORMAL)?);
+    let (tokens, mut kinds) = (header.texts(TOKENS)?, per_token(header, KINDS, NORMAL)?);
+    // Other roles make no token special: files give them to plain ones, such as "!" for padding.
+    if let Some((eos, _)) = token(header, "eos")? {
+        kinds[eos as usize] = CONTROL;
+    }
     let (mut vocab, mut added) = (Vocab::default(), Vec::new());
     for ((id, text), &kind) in (0..).zip(tokens).zip(&kinds).filter(|(_, kind)| **kind != UNUSED) {
         match vocab.entry(text.clone()) {

@@ -1,0 +1,155 @@
+"""GGUF files of checkpoints, written by the `gguf` package as llama.cpp's converter lays them out.
+
+Run as a script, it writes TYPES_FILE again.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import gguf
+import numpy
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import TokenType
+from safetensors.torch import load_file
+
+TYPES = [Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+# A tensor of each type, and beside it the values that the package reads from it.
+TYPES_FILE = Path(__file__).parent.parent / "crates/gguf/src/types.gguf"
+
+# Where a block of each K-quant has its f16 factors, and their ratio at which its values centre on zero.
+K_FACTORS = {Type.Q4_K: (0, [1, 7.5]), Type.Q5_K: (0, [1, 15.5]), Type.Q6_K: (208, [1])}
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "moe_intermediate_size": "expert_feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "sliding_window": "attention.sliding_window",
+    "num_experts": "expert_count",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "rope_theta": "rope.freq_base",
+    "rope_type": "rope.scaling.type",
+    "factor": "rope.scaling.factor",
+    "original_max_position_embeddings": "rope.scaling.original_context_length",
+    "beta_fast": "rope.scaling.yarn_beta_fast",
+    "beta_slow": "rope.scaling.yarn_beta_slow",
+    "truncate": "rope.scaling.yarn_truncate",
+}
+
+
+def encode(values, kind, random):
+    """The bytes of each row. The package cannot make K-quants, so those are random blocks of the same spread."""
+    if kind not in K_FACTORS:
+        return gguf.quants.quantize(values, kind).view(numpy.uint8)
+    (start, ratios), (block_values, block_bytes) = K_FACTORS[kind], gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // block_values, block_bytes), numpy.uint8)
+    factors = blocks[:, start : start + 2 * len(ratios)].view(numpy.float16)
+    factors[:] = random.uniform(0.5, 1.5, (len(blocks), 1)) * ratios
+    factors[:] = factors.astype(numpy.float32) * (values.std() / gguf.quants.dequantize(blocks, kind).std())
+    return blocks.reshape(*values.shape[:-1], -1)
+
+
+def byte_level(tokens, kinds, merges, pre, **more):
+    """The keys of a byte-level tokenizer."""
+    keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "token_type": [int(kind) for kind in kinds]}
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | {"merges": merges} | more).items()}
+
+
+def tokenizer_keys(tokenizer, pre, vocab, **more):
+    """The same for a `tokenizers.Tokenizer`, padded to `vocab`."""
+    added = tokenizer.get_added_tokens_decoder()
+    tokens = [tokenizer.id_to_token(id) or f"[PAD{id}]" for id in range(vocab)]
+    kinds = [TokenType.NORMAL if tokenizer.id_to_token(id) else TokenType.UNUSED for id in range(vocab)]
+    for id, token in added.items():
+        kinds[id] = TokenType.CONTROL if token.special else TokenType.USER_DEFINED
+    merges = [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+    return byte_level(tokens, kinds, merges, pre, **more)
+
+
+def plain_tokenizer(vocab):
+    """The bytes, one merge, some words, and an end."""
+    tokens = [*sorted(gguf.vocab.bytes_to_unicode().values()), "Ġw", *(f"Ġw{i}" for i in range(257, vocab - 1))]
+    kinds = [TokenType.NORMAL] * len(tokens) + [TokenType.CONTROL]
+    return byte_level([*tokens, "<|end|>"], kinds, ["Ġ w"], "gpt-2", eos_token_id=vocab - 1)
+
+
+def llama3_factors(rope, head_dim):
+    turns = (
+        rope["original_max_position_embeddings"] / math.tau / rope["rope_theta"] ** (numpy.r_[:head_dim:2] / head_dim)
+    )
+    kept = ((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])).clip(0, 1)
+    return (1 / ((1 - kept) / rope["factor"] + kept)).astype(numpy.float32)
+
+
+def convert(folder, kind=lambda name: Type.BF16):
+    """A checkpoint as keys and as (bytes, type) by name, and the values that those stand for, by its own names.
+
+    `kind` gives the type of each matrix.
+    """
+    config = json.loads((folder / "config.json").read_text())
+    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    rope, tensors, exact, experts = config["rope_parameters"], {}, {}, {}
+    if rope["rope_type"] == "llama3":
+        tensors["rope_freqs.weight"] = llama3_factors(rope, head_dim).view(numpy.uint8), Type.F32
+    fields = config | (rope if rope["rope_type"] in ("linear", "yarn") else {"rope_theta": rope["rope_theta"]})
+    keys = {f"{architecture}.{key}": fields[field] for field, key in KEYS.items() if fields.get(field) is not None}
+    keys |= {"general.architecture": architecture} | plain_tokenizer(config["vocab_size"])
+
+    [arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
+    names, random = gguf.get_tensor_name_map(arch, config["num_hidden_layers"]), numpy.random.default_rng(0)
+    for name, values in sorted(load_file(folder / "model.safetensors").items()):
+        stored = kind(name) if values.dim() > 1 else Type.F32
+        raw = encode(values.float().numpy(), stored, random)
+        exact[name] = torch.tensor(gguf.quants.dequantize(raw, stored))
+        if architecture in ("llama", "granitemoe") and re.search(r"\.[qk]_proj\.", name):
+            raw = raw.reshape(len(values) // head_dim, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(raw.shape)
+        if expert := re.fullmatch(r"model.layers.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
+            part = {"w1": "gate", "w2": "down", "w3": "up"}.get(expert[3], expert[3].removesuffix("_proj"))
+            experts.setdefault((f"blk.{expert[1]}.ffn_{part}_exps.weight", stored), {})[int(expert[2])] = raw
+        elif fused := re.fullmatch(r"model.layers.(\d+)\.block_sparse_moe\.input_linear\.weight", name):
+            for part, half in zip(["gate", "up"], numpy.split(raw, 2, axis=1), strict=True):
+                tensors[f"blk.{fused[1]}.ffn_{part}_exps.weight"] = half, stored
+        else:
+            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = raw, stored
+    for (name, stored), each in experts.items():
+        tensors[name] = numpy.stack([each[index] for index in sorted(each)]), stored
+    return keys, tensors, exact
+
+
+def write(path, keys, tensors, **options):
+    """Leaves out the keys and tensors that are None."""
+    writer = gguf.GGUFWriter(path, keys["general.architecture"], **options)
+    for key, value in keys.items():
+        if key != "general.architecture" and value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            writer.add_tensor(name, numpy.ascontiguousarray(tensor[0]), raw_dtype=tensor[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+if __name__ == "__main__":
+    random, samples = numpy.random.default_rng(0), {}
+    for kind in TYPES:
+        raw = encode(random.normal(0, 0.1, (2, 256)).astype(numpy.float32), kind, random)
+        samples[kind.name] = raw, kind
+        samples[f"{kind.name}.values"] = gguf.quants.dequantize(raw, kind).view(numpy.uint8), Type.F32
+    write(TYPES_FILE, {"general.architecture": "none"}, samples)

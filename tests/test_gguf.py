@@ -1,0 +1,330 @@
+"""GGUF files against the checkpoints and the tokenizers that they were made from."""
+
+import functools
+import itertools
+import json
+import re
+import subprocess
+import urllib.error
+from pathlib import Path
+
+import gguf
+import numpy
+import pytest
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import TokenType
+from huggingface_hub import hf_hub_download
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer
+
+import accuracy
+import checkpoints
+import gguf_files
+import test_families
+import test_prompts
+from conftest import BINARY, GRANITE, SMOLLM
+
+IDS = test_families.IDS[:600]
+# K-quants need rows of 256 values.
+WIDE = {"intermediate_size": 256, "moe_intermediate_size": 256, "num_local_experts": 4, "num_experts_per_tok": 2}
+MODELS = test_families.MODELS | {
+    "llama-rope-yarn-tuned": ("llama", test_families.rope(test_families.YARN | {"beta_fast": 8.0, "truncate": False})),
+    "wide": ("llama", {"intermediate_size": 512}),
+    "wide-moe": ("granitemoe", test_families.GRANITE | WIDE),
+}
+LICENSE = (Path(__file__).parent.parent / "LICENSE").read_text()
+HARD = [
+    test_prompts.AWKWARD,
+    LICENSE[:3000],
+    "",
+    " ",
+    " Hello  world   \n\n\n \t x",
+    "I'M sure they'RE OK; we'd've HTTPServer camelCase a/b/\n//\r\n!!! ?\n",
+    "1 12  123 1234\n\n12345 3.14 ½ ٣٤٥ ²",
+    "e\u0301 é Å \u212b 한국어 ไทย हिन्दी 👩\u200d👩\u200d👧 \x00\x7f\ufeff",
+    "<think>a</think> <|end|> b<|end|><|en <s> c</s>d",
+]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    return functools.cache(lambda name: checkpoints.write(tmp_path_factory.mktemp(name), *MODELS[name]))
+
+
+@pytest.fixture(scope="module")
+def logprobs(serve):
+    @functools.cache
+    def logprobs(model):
+        with serve(model) as server:
+            return accuracy.served_logprobs(server.port, IDS)
+
+    return logprobs
+
+
+@pytest.fixture
+def file(checkpoint, tmp_path):
+    """A file of one of MODELS, with some keys and tensors replaced."""
+
+    def file(model="llama", keys=None, tensors=None, name="model.gguf", **options):
+        own_keys, own_tensors, _ = gguf_files.convert(checkpoint(model))
+        return gguf_files.write(tmp_path / name, own_keys | (keys or {}), own_tensors | (tensors or {}), **options)
+
+    return file
+
+
+def refusal(model, *flags):
+    command = [BINARY, "serve", model, "--port", "0", "--platform", "cpu", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "panicked" not in result.stderr, result.stderr
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["llama", "llama-biases", "llama-tied", "llama-rope-linear", "llama-rope-yarn", "llama-rope-yarn-tuned"]
+    + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"],
+)
+def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, name):
+    assert logprobs(file(name)) == logprobs(checkpoint(name))
+
+
+def test_the_factors_of_llama_3s_rope_match_transformers(checkpoint, file, logprobs):
+    reference = accuracy.Reference(checkpoint("llama-rope-llama3"), IDS)
+    errors = accuracy.Errors.between(logprobs(file("llama-rope-llama3")), reference.exact)
+    assert accuracy.Comparison(errors, reference.bf16).passes
+
+
+def test_the_rust_tests_hold_each_type_to_the_values_that_the_package_reads():
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(gguf_files.TYPES_FILE).tensors}
+    for kind in gguf_files.TYPES:
+        stored, values = tensors[kind.name], tensors[f"{kind.name}.values"]
+        assert stored.tensor_type == kind
+        assert gguf.quants.dequantize(stored.data, kind).tobytes() == values.data.tobytes()
+
+
+def mixed(name):
+    """As llama.cpp mixes types, even among the matrices that share an input."""
+    kinds = {"router": Type.F32, "embed": Type.Q6_K, "k_proj": Type.Q8_0, "v_proj": Type.F16, "output": Type.Q5_0}
+    return next((kind for part, kind in kinds.items() if part in name), Type.Q4_K)
+
+
+@pytest.mark.parametrize("kind", [*gguf_files.TYPES, None], ids=lambda kind: "mixed" if kind is None else kind.name)
+def test_a_type_matches_the_values_that_it_stands_for(checkpoint, serve, tmp_path, pytestconfig, kind):
+    folder = checkpoint("wide-moe" if kind is None else "wide")
+    keys, tensors, exact = gguf_files.convert(folder, mixed if kind is None else lambda name: kind)
+    with serve(gguf_files.write(tmp_path / "model.gguf", keys, tensors)) as server:
+        served = accuracy.served_logprobs(server.port, IDS)
+    twin = checkpoints.edit(folder, tmp_path / "twin", {"dtype": "float32"}, exact)
+    reference = accuracy.Reference(twin, IDS)
+    yardstick, has_blocks = reference.bf16, kind not in (Type.F32, Type.F16, Type.BF16)
+    if pytestconfig.option.platform == "cuda":
+        assert server.log.read_text().count("expanded to bf16") == has_blocks
+    elif has_blocks:
+        # Integer products take both operands in blocks, so the yardstick must round them too.
+        with BlockInputs():
+            rounded = accuracy.transformers_logprobs(twin, IDS, torch.bfloat16)
+        yardstick = accuracy.Errors.between(rounded, reference.exact)
+    comparison = accuracy.Comparison(accuracy.Errors.between(served, reference.exact), yardstick)
+    print(comparison)
+    assert comparison.passes
+
+
+class BlockInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the input of every product but the router's to 8 bits, with a scale for each 32 values."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_linear = func is torch.nn.functional.linear and len(args[1]) != WIDE["num_local_experts"]
+        if is_linear or "grouped_mm" in func.__name__:
+            blocks = args[0].float().unflatten(-1, (-1, 32))
+            scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
+            args = (((blocks / scales).round() * scales).flatten(-2).to(args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("small_first_shard", [False, True])
+def test_a_split_file_gives_the_same_bits_by_any_part(checkpoint, file, logprobs, tmp_path, small_first_shard):
+    file(name="m-Q8_0.gguf", split_max_tensors=8, small_first_shard=small_first_shard)
+    parts = sorted(tmp_path.glob("*.gguf"))
+    assert len(parts) == 3 + small_first_shard
+    for model in [parts[-1], f"{tmp_path}:q8_0"] if small_first_shard else [parts[0], tmp_path]:
+        assert logprobs(model) == logprobs(checkpoint("llama"))
+    parts[2].replace(parts[1])
+    assert f"{parts[1].name} is not part 2 of" in refusal(parts[0])
+    parts[1].unlink()
+    assert f"{parts[1].name} is missing" in refusal(parts[0])
+    assert f"one of {len(parts)} parts" in refusal(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+def floats(*shape):
+    return numpy.ones(shape, numpy.float32).view(numpy.uint8), Type.F32
+
+
+@pytest.mark.parametrize(
+    ("keys", "tensors", "message"),
+    [
+        ({"general.architecture": "gemma\x1b3"}, {}, r'general.architecture is "gemma\u{1b}3"'),
+        ({"general.type": "adapter"}, {}, 'general.type is "adapter"'),
+        ({"llama.block_count": None}, {}, "llama.block_count is missing"),
+        ({"llama.block_count": 1}, {}, "blk.1.attn_k.weight has no place"),
+        ({"llama.block_count": 2**31 - 1}, {}, "blk.2.attn_norm.weight is missing"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "llama.attention.head_count_kv is a list"),
+        ({"llama.attention.head_count": 0}, {}, "llama.attention.head_count: invalid value"),
+        ({"llama.attention.causal": False}, {}, "llama.attention.causal is false"),
+        ({"llama.pooling_type": 3}, {}, "llama.pooling_type is 3"),
+        ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale is 2"),
+        ({"llama.rope.dimension_count": 32}, {}, "llama.rope.dimension_count is 32"),
+        ({"llama.rope.freq_base": float("nan")}, {}, "llama.rope.freq_base: invalid"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, 'llama.rope.scaling.type is "longrope"'),
+        ({"llama.expert_count": 4, "llama.expert_used_count": 2}, {}, "blk.0.ffn_gate_inp.weight is missing"),
+        ({}, {"blk.0.attn_q.weight": floats(255, 256)}, "blk.0.attn_q.weight in model.gguf has shape [255, 256]"),
+        ({}, {"blk.1.attn_sinks.weight": floats(4)}, "blk.1.attn_sinks.weight has no place"),
+        ({}, {"output.weight": (numpy.zeros((512, 110), numpy.uint8), Type.Q3_K)}, "output.weight has the type Q3_K"),
+        ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer.ggml.model is "bert"'),
+        ({"tokenizer.ggml.pre": "falcon"}, {}, 'tokenizer.ggml.pre is "falcon"'),
+        ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),
+        ({"tokenizer.ggml.merges": ["Ġw510 Ġw510"]}, {}, 'tokenizer.ggml.merges has "Ġw510 Ġw510"'),
+        ({"tokenizer.ggml.tokens": ["a"] * 512}, {}, 'the tokens 0 and 1 are both "a"'),
+        ({"tokenizer.ggml.token_type": [1, 1]}, {}, "token_type has 2 entries for 512 tokens"),
+        ({"tokenizer.ggml.eos_token_id": 512}, {}, "eos_token_id is 512, but there are 512 tokens"),
+        ({"tokenizer.chat_template": "{% if"}, {}, "model.gguf is not valid"),
+    ],
+)
+def test_what_cannot_be_run_faithfully_is_refused_by_name(file, keys, tensors, message):
+    assert message in refusal(file(keys=keys, tensors=tensors))
+
+
+def test_ends_and_sampling_defaults_come_from_the_file(file, serve):
+    tokens = gguf_files.plain_tokenizer(512)["tokenizer.ggml.tokens"]
+    tokens[300:302] = ["<|eom_id|>", "</s>"]
+    keys = {"tokens": tokens, "token_type": [3 if id in (300, 511) else 1 for id in range(512)], "eot_token_id": 302}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"general.sampling.top_k": 1}
+    with serve(file(keys=keys)) as server:
+
+        def reply(**fields):
+            return server.post("/v1/completions", prompt=[1, 2], max_tokens=8, **fields)["choices"][0]
+
+        reasons = [reply(logit_bias={id: 100})["finish_reason"] for id in (300, 301, 302, 511)]
+        assert reasons == ["stop", "length", "stop", "stop"]
+        assert reply(seed=1) == reply(temperature=0) != reply(seed=1, top_k=0)
+
+
+def test_a_file_drafts_sleeps_and_replaces_weights(checkpoint, logprobs, serve, tmp_path):
+    def quantized(kind):
+        keys, tensors, _ = gguf_files.convert(checkpoint("wide"), lambda name: kind)
+        return gguf_files.write(tmp_path / f"{kind.name}.gguf", keys, tensors)
+
+    old, new = quantized(Type.Q8_0), quantized(Type.Q4_K)
+    with serve(old, "--enable-sleep-mode", "--speculative-config", json.dumps({"model": str(new)})) as server:
+        for update in [old, new, checkpoint("wide")]:
+            if update != old:
+                server.post("/update_weights_from_disk", model_path=str(update))
+            server.post("/sleep?level=2")
+            server.post("/wake_up")
+            assert accuracy.served_logprobs(server.port, IDS) == logprobs(update)
+        other = gguf_files.write(tmp_path / "other.gguf", *gguf_files.convert(checkpoint("llama"))[:2])
+        with pytest.raises(urllib.error.HTTPError) as error:
+            server.post("/update_weights_from_disk", model_path=str(other))
+        assert "another model's" in error.value.read().decode()
+
+
+@pytest.fixture
+def speaker(serve, tmp_path):
+    """A server with these keys for a tokenizer. The weights play no part."""
+
+    def speaker(keys, family="llama"):
+        shape = {"vocab_size": len(keys["tokenizer.ggml.tokens"]), "hidden_size": 128, "num_attention_heads": 2}
+        checkpoints.write_weights(tmp_path, family, shape | {"num_hidden_layers": 1, "tie_word_embeddings": True})
+        own, tensors, _ = gguf_files.convert(tmp_path)
+        own = {key: value for key, value in own.items() if not key.startswith("tokenizer.")}
+        return serve(gguf_files.write(tmp_path / "model.gguf", own | keys, tensors))
+
+    return speaker
+
+
+def assert_same_ids(server, tokenizer, bos=()):
+    for text in HARD:
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        assert server.post("/tokenize", prompt=text)["tokens"] == [*bos, *ids], text
+        assert server.post("/detokenize", tokens=ids)["prompt"] == tokenizer.decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("model", "family", "pre"), [(SMOLLM, "llama", "smollm"), (GRANITE, "granitemoe", "refact")])
+def test_a_real_vocabulary_has_its_tokenizers_ids(speaker, model, family, pre):
+    original, chat = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")), AutoTokenizer.from_pretrained(model)
+    keys = gguf_files.tokenizer_keys(original, pre, len(chat), eos_token_id=chat.eos_token_id)
+    with speaker(keys | {"tokenizer.chat_template": chat.chat_template}, family) as server:
+        assert_same_ids(server, original)
+        for fields in test_prompts.CHATS.values():
+            assert server.post("/tokenize", **fields)["tokens"] == test_prompts.expected(chat, **fields)
+
+
+# As the models' own tokenizer.json files have them.
+LLAMA_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+WORDS = {
+    "llama-bpe": LLAMA_WORDS,
+    "qwen2": LLAMA_WORDS.replace("{1,3}", ""),
+    "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
+
+
+@pytest.mark.parametrize("pre", WORDS)
+def test_a_pre_tokenizer_cuts_words_as_its_original_does(speaker, pre):
+    original = Tokenizer(models.BPE(ignore_merges=pre != "qwen2"))
+    original.pre_tokenizer = spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # Trained on text that is not cut, so that there are merges across every cut.
+    trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=spell.alphabet(), max_token_length=12)
+    original.train_from_iterator(HARD, trainer)
+    original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS[pre]), "isolated"), spell])
+    original.normalizer, original.decoder = normalizers.NFC() if pre == "qwen2" else None, decoders.ByteLevel()
+    original.add_special_tokens(["<|start|>", "<|end|>"])
+    original.add_tokens(["<think>", "</think>"])
+    bos, size = original.token_to_id("<|start|>"), original.get_vocab_size()
+    plain = original.token_to_id("!")
+    roles = {"bos_token_id": bos, "eos_token_id": bos + 1, "padding_token_id": plain}
+    with speaker(gguf_files.tokenizer_keys(original, pre, size + 50, **roles)) as server:
+        assert_same_ids(server, original, [] if pre == "qwen2" else [bos])
+        for id, text in [(bos, ""), (plain, "!"), (original.token_to_id("<think>"), "<think>")]:
+            reply = server.post("/v1/completions", prompt="a", max_tokens=1, logit_bias={id: 100})
+            assert reply["choices"][0]["text"] == text
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            server.post("/v1/completions", prompt=[size], max_tokens=1)
+
+
+def sentencepiece(text, ids, scores):
+    """The algorithm itself: join the neighbours that score best, the first of equals, and spell the rest in bytes."""
+    pieces = list(text.replace(" ", "▁"))
+    while joins := [(-scores[a + b], at) for at, (a, b) in enumerate(itertools.pairwise(pieces)) if a + b in scores]:
+        at = min(joins)[1]
+        pieces[at : at + 2] = [pieces[at] + pieces[at + 1]]
+    spelled = ([piece] if piece in scores else [f"<0x{byte:02X}>" for byte in piece.encode()] for piece in pieces)
+    return [ids[piece] for each in spelled for piece in each]
+
+
+@pytest.mark.parametrize("prefix", [" ", ""])
+def test_sentencepiece_joins_pieces_by_their_scores(speaker, prefix):
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(LICENSE.split(), trainers.BpeTrainer(vocab_size=700))
+    scores = {trained.id_to_token(id): -float(id) for id in range(700)} | {"▁" * run: -1e9 for run in range(2, 9)}
+    marks = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
+    kinds = marks | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)} | dict.fromkeys(scores, TokenType.NORMAL)
+    keys = {"model": "llama", "tokens": list(kinds), "token_type": [int(kind) for kind in kinds.values()]}
+    keys |= {"scores": [scores.get(token, 0.0) for token in kinds], "add_space_prefix": None if prefix else False}
+    ids = {token: id for id, token in enumerate(kinds)}
+    with speaker({f"tokenizer.ggml.{key}": value for key, value in keys.items()}) as server:
+        for text in HARD:
+            runs = filter(None, re.split("(</?s>)", text))
+            each = ([ids[run]] if run in marks else sentencepiece(prefix + run, ids, scores) for run in runs)
+            expected = [id for run in each for id in run]
+            assert server.post("/tokenize", prompt=text)["tokens"] == [1, *expected], text
+            if "<s>" not in text:
+                assert server.post("/detokenize", tokens=expected)["prompt"] == text
+        reply = server.post("/v1/completions", prompt="a", guided_choice=["the Work é🦀"], max_tokens=30)
+        assert reply["choices"][0]["text"] == "the Work é🦀"
