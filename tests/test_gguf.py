@@ -20,6 +20,7 @@ from transformers import AutoTokenizer
 
 import accuracy
 import checkpoints
+import fleet
 import gguf_files
 import test_families
 import test_prompts
@@ -226,6 +227,21 @@ def test_a_file_drafts_sleeps_and_replaces_weights(checkpoint, logprobs, serve, 
         with pytest.raises(urllib.error.HTTPError) as error:
             server.post("/update_weights_from_disk", model_path=str(other))
         assert "another model's" in error.value.read().decode()
+
+
+def test_workers_share_pages_if_their_files_have_the_same_weights(file, serve, tmp_path):
+    file(name="split.gguf", split_max_tensors=20)
+    same, other = (
+        tmp_path / "split-00001-of-00002.gguf",
+        file(tensors={"output_norm.weight": floats(256)}, name="o.gguf"),
+    )
+    port, request = fleet.free_port(), {"model": "tiny", "prompt": IDS[:40], "max_tokens": 1}
+    with serve(file(), *fleet.transfers("kv_producer", port), environment=fleet.SECRET) as producer:
+        for model, cached in [(same, 32), (other, 0)]:
+            lent = producer.post("/v1/completions", **request, kv_transfer_params={"do_remote_decode": True})
+            with serve(model, *fleet.transfers("kv_consumer", port), environment=fleet.SECRET) as consumer:
+                reply = consumer.post("/v1/completions", **request, kv_transfer_params=lent["kv_transfer_params"])
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
 
 
 @pytest.fixture
