@@ -38,12 +38,9 @@ def report(computed: list[tuple[float, Any]], moved: list[tuple[float, Any]], to
         sys.exit("a reply changed")
     cached = min(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for _, reply in moved)
     slow, fast = (statistics.median(seconds for seconds, _ in runs) for runs in (computed, moved))
-    print(
-        f"computed: {slow * 1e3:.1f} ms; with {cached} tokens moved: {fast * 1e3:.1f} ms, {slow / fast:.2f} times sooner"
-    )
-    print(
-        f"{cached * token_bytes / 1e9:.2f} GB, at {cached * token_bytes / fast / 1e9:.1f} GB/s over the whole request"
-    )
+    gb = cached * token_bytes / 1e9
+    print(f"computed: {slow * 1e3:.1f} ms; moved: {fast * 1e3:.1f} ms, {slow / fast:.2f} times sooner")
+    print(f"{cached} tokens, {gb:.2f} GB, at {gb / fast:.1f} GB/s over the whole request")
 
 
 def host(command: list[str], prompts: list[list[int]], token_bytes: int) -> None:

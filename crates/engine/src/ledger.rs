@@ -45,12 +45,15 @@ struct Entry {
     weight_version: Option<Arc<str>>,
 }
 
+/// It gets numbered batches.
+type CacheWatcher = tokio::sync::mpsc::Sender<(u64, Vec<CacheChange>)>;
+
 pub(crate) struct Ledger {
     pub scheduler: Scheduler,
     pub weight_version: Arc<str>,
     pub transfers: Option<Transfers>,
     /// With the number of its next batch.
-    pub cache_watcher: Option<(tokio::sync::mpsc::Sender<(u64, Vec<CacheChange>)>, u64)>,
+    pub cache_watcher: Option<(CacheWatcher, u64)>,
     guides: Guides,
     shared: Arc<Shared>,
     entries: BTreeMap<u64, Entry>,

@@ -93,7 +93,7 @@ impl Worker {
                 self.runner.sample(masks)?;
                 self.lap("sample", None);
             }
-            idle = !in_flight && !earlier && !(may_step && self.ledger.scheduler.has_arrivals());
+            idle = !(in_flight || earlier || may_step && self.ledger.scheduler.has_arrivals());
         }
     }
 

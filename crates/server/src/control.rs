@@ -24,7 +24,7 @@ const ID_PREFIXES: [&str; 4] = ["cmpl-", "chatcmpl-", "resp_", "msg_"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct UpdateRequest {
-    /// A folder of safetensors files on the server's machine.
+    /// A folder of safetensors files, or a GGUF file, on the server's machine.
     #[schema(value_type = String)]
     model_path: PathBuf,
     /// What replies call these weights. The default counts the updates.

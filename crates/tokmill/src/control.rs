@@ -66,7 +66,7 @@ impl Model {
         self.control(Control::Wake(Parts { weights: true, kv: true }))
     }
 
-    /// Loads other weights for the same model from a folder of safetensors files, in any state. Open replies go on
+    /// Loads other weights for the same model from a safetensors folder or a GGUF file, in any state. Open replies go on
     /// with them. If they do not fit, the old ones stay. The default `version` counts the updates.
     pub fn update_weights(&self, folder: impl AsRef<Path>, version: Option<&str>) -> Result<(), Error> {
         let (folder, version) = (folder.as_ref().into(), version.map(String::from));

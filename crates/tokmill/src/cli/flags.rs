@@ -14,7 +14,7 @@ use crate::load::Setup;
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A Hugging Face hub name, or a folder
+    /// A Hugging Face hub name, a folder, a GGUF file, or REPO:QUANT
     #[arg(value_name = "MODEL", required_unless_present = "model")]
     name: Option<String>,
     /// The same as MODEL
@@ -124,6 +124,9 @@ enum Quantization {
     Fp8,
     /// On the CPU alone
     Int8,
+    /// vLLM's name for what a GGUF file gets anyway
+    #[value(hide = true)]
+    Gguf,
 }
 
 #[derive(Clone, PartialEq, ValueEnum)]
@@ -168,7 +171,7 @@ impl ModelFlags {
             policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
             seed: flags.seed,
             weights: match flags.quantization {
-                None => Precision::Auto,
+                None | Some(Quantization::Gguf) => Precision::Auto,
                 Some(Quantization::Fp8) => Precision::Fp8,
                 Some(Quantization::Int8) => Precision::Int8,
             },

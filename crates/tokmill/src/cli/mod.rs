@@ -29,7 +29,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over HTTP, to OpenAI and Anthropic clients
-    Serve(serve::Serve),
+    Serve(Box<serve::Serve>),
     /// Talk to a model in the terminal
     Chat(chat::Chat),
     /// Answer an OpenAI batch file; a rerun continues where the last run stopped

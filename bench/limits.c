@@ -1,0 +1,85 @@
+// Measures what an x86 machine's cores can do together: read memory, and multiply in f32 and in 8 bits.
+//
+//   cc -O2 -march=native -fopenmp bench/limits.c -o limits && ./limits
+
+#include <immintrin.h>
+#include <omp.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#ifdef __AVX512BW__
+#define OP(name) _mm512_##name
+typedef __m512i Ints;
+typedef __m512 Floats;
+#else
+#define OP(name) _mm256_##name
+typedef __m256i Ints;
+typedef __m256 Floats;
+#endif
+
+// Keeps a value in a register, and hides from the compiler what it is.
+#define OPAQUE(value) __asm__ volatile("" : "+v"(value))
+#define EACH(count) _Pragma("GCC unroll 12") for (int i = 0; i < count; i++)
+
+enum { BYTES = 1 << 30, STREAMS = 4, CHAINS = 12, TURNS = 10 * 1000 * 1000, TRIES = 9 };
+static char *memory;
+
+// Each returns the bytes or operations that one thread got through.
+static double read_memory(void) {
+    size_t len = BYTES / omp_get_num_threads() / STREAMS / sizeof(Ints);
+    const Ints *own = (Ints *)memory + omp_get_thread_num() * STREAMS * len;
+    for (size_t at = 0; at < len; at++) EACH(STREAMS) {
+        Ints value = own[i * len + at];
+        __builtin_prefetch(&own[i * len + at + 16]);
+        OPAQUE(value);
+    }
+    return STREAMS * len * sizeof(Ints);
+}
+
+static double multiply_floats(void) {
+    Floats sums[CHAINS] = {0}, x = {0};
+    OPAQUE(x);
+    for (int turn = 0; turn < TURNS; turn++) EACH(CHAINS) {
+        sums[i] = OP(fmadd_ps)(x, x, sums[i]);
+        OPAQUE(sums[i]);
+    }
+    return 2.0 * TURNS * CHAINS * sizeof(Floats) / sizeof(float);
+}
+
+static double multiply_bytes(void) {
+    Ints sums[CHAINS] = {0}, x = {0};
+    for (int turn = 0; turn < TURNS; turn++) EACH(CHAINS) {
+        OPAQUE(x);
+#ifdef __AVX512VNNI__
+        sums[i] = OP(dpbusd_epi32)(sums[i], x, x);
+#else
+        sums[i] = OP(add_epi16)(sums[i], OP(maddubs_epi16)(x, x));
+#endif
+        OPAQUE(sums[i]);
+    }
+    return 2.0 * TURNS * CHAINS * sizeof(Ints);
+}
+
+static void report(const char *unit, double (*work)(void)) {
+    double best = 0;
+    for (int try = 0; try < TRIES; try++) {
+        double start = omp_get_wtime(), done = 0;
+#pragma omp parallel reduction(+ : done)
+        done += work();
+        double rate = done / (omp_get_wtime() - start);
+        if (rate > best) best = rate;
+    }
+    printf("%.1f %s\n", best / 1e9, unit);
+}
+
+int main(void) {
+    memory = aligned_alloc(2 << 20, BYTES);
+    madvise(memory, BYTES, MADV_HUGEPAGE);
+    memset(memory, 1, BYTES);
+    printf("%d threads\n", omp_get_max_threads());
+    report("GB/s read", read_memory);
+    report("GFLOP/s in f32", multiply_floats);
+    report("GOP/s in 8 bits", multiply_bytes);
+}
