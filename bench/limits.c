@@ -51,13 +51,12 @@ static double multiply_floats(void) {
 static double multiply_bytes(void) {
     Ints sums[CHAINS] = {0}, x = {0};
     for (int turn = 0; turn < TURNS; turn++) EACH(CHAINS) {
-        OPAQUE(x);
 #ifdef __AVX512VNNI__
-        sums[i] = OP(dpbusd_epi32)(sums[i], x, x);
+        __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(sums[i]) : "v"(x));
 #else
-        sums[i] = OP(add_epi16)(sums[i], OP(maddubs_epi16)(x, x));
+        Ints pairs;
+        __asm__ volatile("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0" : "+v"(sums[i]), "=&v"(pairs) : "v"(x));
 #endif
-        OPAQUE(sums[i]);
     }
     return 2.0 * TURNS * CHAINS * sizeof(Ints);
 }

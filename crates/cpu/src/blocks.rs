@@ -27,18 +27,22 @@ pub struct Field {
 }
 
 impl Layout {
+    #[inline(always)]
     const fn block_runs(self) -> usize {
         self.0.block().0 / RUN
     }
 
+    #[inline(always)]
     pub const fn factors_bytes(self) -> usize {
         if self.block_runs() > 1 { 2 * LANES } else { 0 }
     }
 
+    #[inline(always)]
     const fn scales_bytes(self) -> usize {
         self.0.scales_at().len() * 2 * LANES
     }
 
+    #[inline(always)]
     pub const fn run_bytes(self) -> usize {
         self.factors_bytes() + self.0.bits() * VECTOR_BYTES
     }
@@ -50,6 +54,7 @@ impl Layout {
         (block, block + self.scales_bytes() + run % self.block_runs() * self.run_bytes())
     }
 
+    #[inline(always)]
     pub const fn panel_bytes(self, inputs: usize) -> usize {
         self.places(inputs.div_ceil(RUN)).0
     }

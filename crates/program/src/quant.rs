@@ -31,6 +31,7 @@ impl Quant {
     pub const ALL: [Self; 6] = [Self::Q8_0, Self::Q4_0, Self::Q5_0, Self::Q4K, Self::Q5K, Self::Q6K];
 
     /// The values in a block, and its bytes.
+    #[inline(always)]
     pub const fn block(self) -> (usize, usize) {
         match self {
             Self::Q8_0 => (RUN, 34),
@@ -43,6 +44,7 @@ impl Quant {
     }
 
     /// In a code.
+    #[inline(always)]
     pub const fn bits(self) -> usize {
         match self {
             Self::Q4_0 | Self::Q4K => 4,
@@ -53,11 +55,13 @@ impl Quant {
     }
 
     /// The code that stands for 0, if there is one.
+    #[inline(always)]
     pub const fn zero(self) -> Option<u8> {
         if matches!(self, Self::Q4K | Self::Q5K) { None } else { Some(1 << (self.bits() - 1)) }
     }
 
     /// Where a block's f16 scales start.
+    #[inline(always)]
     pub const fn scales_at(self) -> &'static [usize] {
         match self {
             Self::Q4K | Self::Q5K => &[0, 2],
