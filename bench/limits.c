@@ -1,4 +1,4 @@
-// Measures what an x86 machine's cores can do together: read memory, and multiply in f32 and in 8 bits.
+// Measures what an x86 machine's cores can do together: read memory, and multiply in f32, in bf16 and in 8 bits.
 //
 //   cc -O2 -march=native -fopenmp bench/limits.c -o limits && ./limits
 
@@ -48,6 +48,14 @@ static double multiply_floats(void) {
     return 2.0 * TURNS * CHAINS * sizeof(Floats) / sizeof(float);
 }
 
+#ifdef __AVX512BF16__
+static double multiply_pairs(void) {
+    Ints sums[CHAINS] = {0}, x = {0};
+    for (int turn = 0; turn < TURNS; turn++) EACH(CHAINS) __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(sums[i]) : "v"(x));
+    return 2.0 * TURNS * CHAINS * sizeof(Ints) / 2;
+}
+#endif
+
 static double multiply_bytes(void) {
     Ints sums[CHAINS] = {0}, x = {0};
     for (int turn = 0; turn < TURNS; turn++) EACH(CHAINS) {
@@ -80,5 +88,8 @@ int main(void) {
     printf("%d threads\n", omp_get_max_threads());
     report("GB/s read", read_memory);
     report("GFLOP/s in f32", multiply_floats);
+#ifdef __AVX512BF16__
+    report("GFLOP/s in bf16", multiply_pairs);
+#endif
     report("GOP/s in 8 bits", multiply_bytes);
 }

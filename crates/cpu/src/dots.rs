@@ -11,8 +11,8 @@ use crate::rounded::Run;
 use crate::simd::{CACHE_LINE, LANES, Register};
 use crate::weights::{PLANES, STRIP};
 
-/// How far ahead of a run its panel is prefetched. Further hides more latency; nearer leaves more of the cache to the sums.
-const AHEAD: usize = 16 * CACHE_LINE;
+/// How far ahead of a run its panel is prefetched. It goes to the second-level cache, which takes more lines at a time.
+const AHEAD: usize = 32 * CACHE_LINE;
 
 /// `sums[row] += x[row] * panels^T`.
 pub struct Dots<'a> {

@@ -5,6 +5,9 @@ pub enum Element {
     F32,
     F16,
     Bf16,
+    /// Two neighbouring input channels in bf16, which count as one. The rows that multiply them are
+    /// [in pairs](crate::rounded::in_pairs) too.
+    Bf16Pair,
     /// E4M3. Kernels widen it through f16, which leaves it too small by [`FP8_GAIN`], and they know no NaN in it:
     /// the scale makes up for both.
     Fp8,
@@ -15,7 +18,7 @@ pub const FP8_GAIN: f32 = 256.0;
 impl Element {
     pub const fn size(self) -> usize {
         match self {
-            Element::F32 => 4,
+            Element::F32 | Element::Bf16Pair => 4,
             Element::F16 | Element::Bf16 => 2,
             Element::Fp8 => 1,
         }

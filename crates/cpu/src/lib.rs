@@ -123,7 +123,7 @@ impl Platform for CpuWith {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let lower = |(program, options): (&Program, Options)| (lower::lower(program, &options), options);
+        let lower = |(program, options): (&Program, Options)| (lower::lower(program, &options, self.kernels), options);
         let lowered: Vec<_> = options.programs(program).into_iter().map(lower).collect();
         let (mut fixed_bytes, mut page_bytes) = (0, 0);
         for ((plan, weights), options) in &lowered {
@@ -135,7 +135,7 @@ impl Platform for CpuWith {
         }
         let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
         let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
-        let mut workers = Workers { pool, kernels: self.kernels, rounded: Vec::new() };
+        let mut workers = Workers { pool, kernels: self.kernels, rounded: Vec::new(), pairs: Vec::new() };
         let load = |((plan, weights), options)| Machine::load(plan, weights, pages, &options, &mut workers);
         let by_role = lowered.into_iter().map(load).collect::<Result<_>>()?;
         let host = Host::new(options.batching.rows, options.drafter.as_ref());

@@ -2,16 +2,18 @@
 
 use std::array::from_fn;
 use std::cell::RefCell;
+use std::mem::take;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 use tokmill_program::quant::RUN;
 
 use crate::dots::{Dots, Sums};
+use crate::element::Element;
 use crate::memory::{Matrix, stride};
 use crate::multiply::{Product, TILE_ROWS};
 use crate::pool::Disjoint;
-use crate::rounded::Run;
+use crate::rounded::{Run, in_pairs};
 use crate::segments::Segments;
 use crate::simd::{Kernels, LANES};
 use crate::weights::{Packed, Panel, STRIP};
@@ -63,16 +65,19 @@ pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection])
         }
     }
     round(workers, &mut blocks);
-    let Workers { pool, kernels, rounded } = workers;
+    let paired = projections.iter().find(|projection| projection.is_paired()).map(|first| pair(workers, first.x));
+    let Workers { pool, kernels, rounded, pairs } = workers;
+    let pairs = paired.map(|(len, width)| Matrix { values: &pairs[..len], width });
     pool.run(tasks, &|task| {
         let block = &blocks[blocks.partition_point(|block| block.first_task <= task) - 1];
+        let x = pairs.filter(|_| block.projection.is_paired()).unwrap_or(block.projection.x);
         // SAFETY: no other task has both these rows and this strip.
-        unsafe { block.compute(*kernels, memory, &rounded[block.rounded.clone()], task - block.first_task) }
+        unsafe { block.compute(*kernels, memory, x, &rounded[block.rounded.clone()], task - block.first_task) }
     });
 }
 
 /// Rounds the rows that quantised weights multiply, once for all the blocks that have the same ones.
-fn round(Workers { pool, kernels, rounded }: &mut Workers, blocks: &mut [Block]) {
+fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Block]) {
     let (mut tasks, mut ungathered, mut len) = (Vec::new(), Vec::<(usize, Range<usize>)>::new(), 0);
     for block in blocks.iter_mut().filter(|block| block.projection.is_quantised()) {
         let (rows, runs) = (block.rows.len(), block.projection.weight.inputs.div_ceil(RUN));
@@ -105,7 +110,26 @@ fn round(Workers { pool, kernels, rounded }: &mut Workers, blocks: &mut [Block])
     });
 }
 
+/// Fills [`Workers::pairs`], and returns its length and its width.
+fn pair(workers: &mut Workers, x: Matrix) -> (usize, usize) {
+    let (mut pairs, width) = (take(&mut workers.pairs), x.width / 2);
+    let len = x.rows() * stride(width);
+    pairs.resize(len.max(pairs.len()), 0.0);
+    workers.fill_rows(
+        &mut pairs[..len],
+        width,
+        #[inline(always)]
+        |row, out| in_pairs(x.row(row), out),
+    );
+    workers.pairs = pairs;
+    (len, width)
+}
+
 impl Projection<'_> {
+    fn is_paired(&self) -> bool {
+        matches!(self.weight.panel, Panel::Floats(segments) if segments.element == Element::Bf16Pair)
+    }
+
     fn is_quantised(&self) -> bool {
         matches!(self.weight.panel, Panel::Blocks(_))
     }
@@ -117,9 +141,11 @@ impl Projection<'_> {
 }
 
 impl Block<'_> {
+    /// Floats multiply `x`, and quantised weights `rounded`.
+    ///
     /// # Safety
     /// Nothing else may be using the strip's channels of these rows of `out`.
-    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], rounded: &[Run], strip: usize) {
+    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], x: Matrix, rounded: &[Run], strip: usize) {
         let Projection { weight, bias, out, out_stride, .. } = self.projection;
         let (matrix, panels, channel) = (&memory[weight.range()], weight.panels(strip), strip * STRIP);
         let channels = STRIP.min(stride(weight.outputs) - channel);
@@ -130,7 +156,7 @@ impl Block<'_> {
             Panel::Floats(segments) => {
                 let out = out.address(self.rows.start * out_stride, self.rows.len() * out_stride).wrapping_add(channel);
                 // SAFETY: the caller's contract, and the panels are the matrix's.
-                unsafe { self.multiply(kernels, segments, matrix, &panels[..channels / LANES], out) };
+                unsafe { self.multiply(kernels, x, segments, matrix, &panels[..channels / LANES], out) };
             }
             Panel::Blocks(layout) => SUMS.with_borrow_mut(|sums| {
                 sums.clear();
@@ -151,12 +177,19 @@ impl Block<'_> {
     ///
     /// # Safety
     /// The panels must lie within `matrix`, and `out` must be this task's place for their channels.
-    unsafe fn multiply(&self, kernels: Kernels, segments: Segments, matrix: &[u8], panels: &[usize], out: *mut f32) {
-        let Projection { x, weight, out_stride, .. } = *self.projection;
+    unsafe fn multiply(
+        &self,
+        kernels: Kernels,
+        x: Matrix,
+        segments: Segments,
+        matrix: &[u8],
+        panels: &[usize],
+        out: *mut f32,
+    ) {
         let mut starts = [0; BLOCK_ROWS];
         for (start, row) in starts.iter_mut().zip(self.rows.clone()) {
             *start = self.projection.source(row) * x.stride();
-            assert!(*start + weight.inputs <= x.values.len());
+            assert!(*start + segments.inputs <= x.values.len());
         }
         for (segment, inputs) in segments.iter().enumerate() {
             let product = Product {
@@ -169,7 +202,7 @@ impl Block<'_> {
                 depth: inputs.len(),
                 scaled: segments.is_scaled(),
                 out,
-                out_stride,
+                out_stride: self.projection.out_stride,
                 accumulate: segment > 0,
             };
             // SAFETY: the rows were checked above, and the caller vouches for the rest.

@@ -13,6 +13,7 @@ use crate::experts::Experts;
 use crate::kv::Layer;
 use crate::memory::stride;
 use crate::rowwise::Rowwise;
+use crate::simd::Kernels;
 use crate::weights::{Packed, Weights};
 
 pub enum Kernel {
@@ -65,13 +66,13 @@ pub struct Plan {
     pub routing: Option<Routing>,
 }
 
-pub fn lower(program: &Program, options: &Options) -> (Plan, Weights) {
+pub fn lower(program: &Program, options: &Options, kernels: Kernels) -> (Plan, Weights) {
     let mut plan = Plan { logits: program.logits().0, routing: options.routing(program), ..Plan::default() };
     for (index, op) in program.ops().iter().enumerate() {
         let selected = matches!(op, Op::Select { .. }) || op.inputs().iter().any(|x| plan.buffers[x.0].selected);
         plan.buffers.push(Buffer { width: program.width(Value(index)), selected, rows_each: 1, slot: 0 });
     }
-    let (mut weights, exempt) = (Weights::default(), deciders(program, options.weights));
+    let (mut weights, exempt) = (Weights::new(kernels), deciders(program, options.weights));
     let mut linears = HashMap::<Value, usize>::new();
     let mut turns = Vec::<(&Rope, usize)>::new();
     for (index, op) in program.ops().iter().enumerate() {

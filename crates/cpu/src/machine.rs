@@ -103,7 +103,7 @@ impl Machine {
 
     /// The weights' formats may differ from the old ones, so the program is lowered anew.
     pub fn replace_weights(&mut self, program: &Program, workers: &mut Workers) -> Result<()> {
-        let (plan, weights) = lower(program, &self.options);
+        let (plan, weights) = lower(program, &self.options, workers.kernels);
         self.state.weights = reserve(0, "no weights")?;
         (self.plan, self.state.weights) = (plan, weights.load(&mut workers.pool)?);
         Ok(())

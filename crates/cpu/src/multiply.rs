@@ -68,13 +68,14 @@ impl Product<'_> {
                 Element::F16 => self.cover::<V>(Element::F16),
                 Element::Bf16 => self.cover::<V>(Element::Bf16),
                 Element::Fp8 => self.cover::<V>(Element::Fp8),
+                Element::Bf16Pair => unreachable!("the path that has pairs covers them itself"),
             }
         }
     }
 
     /// Splits the rows evenly, since a tile with few rows keeps fewer multipliers busy.
     #[inline(always)]
-    unsafe fn cover<V: Vector>(&self, element: Element) {
+    pub unsafe fn cover<V: Vector>(&self, element: Element) {
         let (bands, panel_bytes) = (self.rows.len().div_ceil(TILE_ROWS), self.depth * LANES * element.size());
         let mut row = 0;
         for index in 0..bands {
@@ -180,7 +181,7 @@ unsafe fn add_channel<V: Vector, const R: usize, const P: usize>(
         for r in 0..R {
             let x = V::splat(*x[r].add(k));
             for p in 0..P {
-                sums[r][p] = x.mul_add(w[p], sums[r][p]);
+                sums[r][p] = x.add_product(w[p], sums[r][p]);
             }
         }
     }

@@ -1,10 +1,11 @@
-//! Activations rounded to 8 bits, for products with [quantised weights](crate::blocks).
-//!
-//! Each run of 32 values in a row has its own scale, so no row's codes depend on another's.
+//! Activations rounded for the weights that they multiply: to 8 bits for [quantised ones](crate::blocks), and to bf16 for
+//! [pairs](crate::element::Element::Bf16Pair). No row's codes depend on another's.
 
 use bytemuck::{Pod, Zeroable};
+use half::bf16;
 use tokmill_program::quant::RUN;
 
+/// 32 values of a row, with a scale of their own.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Run {
@@ -40,6 +41,15 @@ impl Run {
             *sum = half.iter().map(|&code| i32::from(code)).sum();
         }
         Self { codes, scale, minus_sums: [sums[0], sums[1], sums[0] + sums[1]].map(|sum| -scale * sum as f32) }
+    }
+}
+
+/// Each word of `out` takes two values.
+#[inline(always)]
+pub fn in_pairs(values: &[f32], out: &mut [f32]) {
+    let halves: &mut [u16] = bytemuck::cast_slice_mut(out);
+    for (half, value) in halves.iter_mut().zip(values) {
+        *half = bf16::from_f32(*value).to_bits();
     }
 }
 

@@ -16,19 +16,20 @@ const SEGMENT: usize = 512;
 #[derive(Clone, Copy)]
 pub struct Segments {
     pub element: Element,
-    inputs: usize,
+    pub inputs: usize,
     len: usize,
 }
 
 impl Segments {
     /// A wider format becomes FP8 with one scale for each output channel.
     pub fn new(weight: &Weight, element: Element) -> Self {
+        let inputs = if element == Element::Bf16Pair { weight.cols / 2 } else { weight.cols };
         let len = match &weight.format {
             Format::Fp8(blocks) if blocks.cols < weight.cols => blocks.cols,
             // Even lengths, since each segment prefetches as much as it reads.
-            _ => weight.cols.div_ceil(weight.cols.div_ceil(SEGMENT)).next_multiple_of(LANES),
+            _ => inputs.div_ceil(inputs.div_ceil(SEGMENT)).next_multiple_of(LANES),
         };
-        Self { element, inputs: weight.cols, len }
+        Self { element, inputs, len }
     }
 
     /// The input channels of each.

@@ -16,7 +16,7 @@ use crate::element::Element;
 use crate::memory::reserve;
 use crate::pool::Pool;
 use crate::segments::Segments;
-use crate::simd::LANES;
+use crate::simd::{Kernels, LANES};
 
 pub const PLANES: usize = 4;
 pub const STRIP: usize = PLANES * LANES;
@@ -81,13 +81,17 @@ impl Packed {
 }
 
 /// The matrices of a program: first given their places, then loaded together.
-#[derive(Default)]
 pub struct Weights {
+    kernels: Kernels,
     matrices: Vec<(Weight, Packed)>,
     pub bytes: usize,
 }
 
 impl Weights {
+    pub fn new(kernels: Kernels) -> Self {
+        Self { kernels, matrices: Vec::new(), bytes: 0 }
+    }
+
     /// A weight that is stored quantised stays as it is, whatever the `precision`.
     pub fn place(&mut self, weight: &Weight, precision: Precision) -> Packed {
         let floats = |element| Panel::Floats(Segments::new(weight, element));
@@ -97,6 +101,7 @@ impl Weights {
             (_, Precision::Int8) => Panel::Blocks(Layout(Quant::Q8_0)),
             (Format::F32, _) => floats(Element::F32),
             (Format::F16, _) => floats(Element::F16),
+            (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(2) => floats(Element::Bf16Pair),
             (Format::Bf16, _) => floats(Element::Bf16),
         };
         let packed = Packed { panel, outputs: weight.rows, inputs: weight.cols, offset: self.bytes };

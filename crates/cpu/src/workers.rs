@@ -13,6 +13,8 @@ pub struct Workers {
     pub kernels: Kernels,
     /// Scratch for the inputs of quantised products.
     pub rounded: Vec<Run>,
+    /// The same for products of bf16 pairs.
+    pub pairs: Vec<f32>,
 }
 
 impl Workers {

@@ -52,7 +52,9 @@ impl Vector for Avx2 {
         // SAFETY: the contract of `Vector`.
         unsafe {
             match element {
-                Element::F32 => Self(_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast())),
+                Element::F32 | Element::Bf16Pair => {
+                    Self(_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast()))
+                }
                 Element::F16 => Self(
                     _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
                     _mm256_cvtph_ps(_mm_loadu_si128(from.add(16).cast())),
@@ -131,6 +133,6 @@ impl Register for Ymm {
         });
         fn dot_as_float(self, narrow: bool) -> Self =
             Self::of(_mm256_cvtepi32_ps(if narrow { Self::add_halves(self.0) } else { self.0 }));
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }

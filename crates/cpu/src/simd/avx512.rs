@@ -1,6 +1,7 @@
 //! The paths with 512-bit registers. A vector is one of them.
 
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::Vector;
 use super::avx2::fp8_as_f16;
@@ -17,7 +18,13 @@ pub fn vectorize(body: impl FnOnce()) {
 #[target_feature(enable = "avx512f,avx512bw")]
 pub unsafe fn multiply(product: &Product) {
     // SAFETY: the caller vouches for the product.
-    unsafe { product.compute::<Avx512>() }
+    unsafe { product.compute::<Avx512<false>>() }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+pub unsafe fn multiply_pairs(product: &Product) {
+    // SAFETY: the caller vouches for the product.
+    unsafe { product.cover::<Avx512<true>>(Element::Bf16Pair) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
@@ -45,9 +52,9 @@ const WIDEN_BF16: [u32; 16] = {
 };
 
 #[derive(Clone, Copy)]
-struct Avx512(__m512);
+struct Avx512<const PAIRS: bool>(__m512);
 
-impl Vector for Avx512 {
+impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
     const MANY_REGISTERS: bool = true;
 
     #[inline(always)]
@@ -61,7 +68,7 @@ impl Vector for Avx512 {
         // SAFETY: the contract of `Vector`.
         Self(unsafe {
             match element {
-                Element::F32 => _mm512_loadu_ps(from.cast()),
+                Element::F32 | Element::Bf16Pair => _mm512_loadu_ps(from.cast()),
                 Element::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
                 Element::Bf16 => {
                     let pairs = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast()));
@@ -82,6 +89,18 @@ impl Vector for Avx512 {
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
         // SAFETY: the contract of `Vector`.
         Self(unsafe { _mm512_fmadd_ps(self.0, factor.0, sum.0) })
+    }
+
+    #[inline(always)]
+    unsafe fn add_product(self, weight: Self, sum: Self) -> Self {
+        // SAFETY: the contract of `Vector`. Both types are 512 bits, of any pattern.
+        unsafe {
+            if !PAIRS {
+                return self.mul_add(weight, sum);
+            }
+            let [x, weight] = transmute::<[__m512; 2], [__m512bh; 2]>([self.0, weight.0]);
+            Self(_mm512_dpbf16_ps(sum.0, x, weight))
+        }
     }
 
     #[inline(always)]
@@ -130,6 +149,6 @@ impl<const VNNI: bool> Register for Zmm<VNNI> {
         });
         fn dot_as_float(self, narrow: bool) -> Self =
             Self::of(_mm512_cvtepi32_ps(if narrow && !VNNI { Self::add_halves(self.0) } else { self.0 }));
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }

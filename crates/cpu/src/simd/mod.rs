@@ -30,12 +30,20 @@ pub trait Vector: Copy {
     unsafe fn store(self, to: *mut f32);
     /// `self * factor + sum`.
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
+    /// The same for an input and a weight, which may be pairs.
+    #[inline(always)]
+    unsafe fn add_product(self, weight: Self, sum: Self) -> Self {
+        // SAFETY: the caller's contract.
+        unsafe { self.mul_add(weight, sum) }
+    }
     /// A hint, for which any address will do. `near` asks for the first-level cache, not the second.
     unsafe fn prefetch(_address: *const u8, _near: bool) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Set {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni,
     #[cfg(target_arch = "x86_64")]
@@ -56,7 +64,14 @@ impl Kernels {
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
             let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
             let vnni = avx512 && is_x86_feature_detected!("avx512vnni");
-            let sets = [(Set::Avx512Vnni, vnni), (Set::Avx512, avx512), (Set::Avx2, true), (Set::Portable, true)];
+            let bf16 = vnni && is_x86_feature_detected!("avx512bf16");
+            let sets = [
+                (Set::Avx512Bf16, bf16),
+                (Set::Avx512Vnni, vnni),
+                (Set::Avx512, avx512),
+                (Set::Avx2, true),
+                (Set::Portable, true),
+            ];
             return sets.into_iter().filter_map(|(set, is_present)| is_present.then_some(Self(set))).collect();
         }
         vec![Self(Set::Portable)]
@@ -64,6 +79,8 @@ impl Kernels {
 
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Avx512Bf16 => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
             Set::Avx512Vnni => "avx512vnni",
             #[cfg(target_arch = "x86_64")]
@@ -74,6 +91,11 @@ impl Kernels {
         }
     }
 
+    /// Whether inputs to bf16 weights are rounded to bf16, so that one instruction does two products.
+    pub fn has_pairs(self) -> bool {
+        self.name() == "avx512bf16"
+    }
+
     /// Runs plain Rust, vectorised by the compiler for this path. That reaches only what is inlined, so mark `body`
     /// and what it calls `#[inline(always)]`.
     #[inline(always)]
@@ -81,7 +103,7 @@ impl Kernels {
         match self.0 {
             // SAFETY: `available` found the instructions.
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512Vnni | Set::Avx512 => unsafe { avx512::vectorize(body) },
+            Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => unsafe { avx512::vectorize(body) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 => unsafe { avx2::vectorize(body) },
@@ -96,7 +118,9 @@ impl Kernels {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512Vnni | Set::Avx512 => avx512::multiply(product),
+                Set::Avx512Bf16 if product.element == Element::Bf16Pair => avx512::multiply_pairs(product),
+                #[cfg(target_arch = "x86_64")]
+                Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => avx512::multiply(product),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx2 => avx2::multiply(product),
                 Set::Portable => product.compute::<portable::Portable>(),
@@ -109,7 +133,7 @@ impl Kernels {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512Vnni => avx512::vnni_dots(dots),
+                Set::Avx512Bf16 | Set::Avx512Vnni => avx512::vnni_dots(dots),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512 => avx512::dots(dots),
                 #[cfg(target_arch = "x86_64")]

@@ -6,18 +6,27 @@ mod odd_shapes;
 use std::io::Write;
 
 use tokmill_cpu::{CpuWith, Kernels};
+use tokmill_program::Platform;
+
+use crate::lockstep::Lockstep;
 
 fn cpu(kernels: Kernels, threads: usize) -> CpuWith {
     CpuWith { kernels, threads: threads.try_into().unwrap() }
 }
 
-/// The fastest path on one thread, with it and every other x86 path on more threads held to the same bits.
+fn passes(platform: &dyn Platform, wanted: impl Fn(&str) -> bool) {
+    let checks: Vec<_> = tokmill_conformance::CHECKS.iter().filter(|check| wanted(check.name)).collect();
+    assert!(!checks.is_empty());
+    checks.iter().for_each(|check| check.assert(platform));
+}
+
+/// The fastest path that does not round to bf16, on one thread, with it and the slower x86 paths on more threads held
+/// to the same bits.
 mod on_any_threads_and_vector_path {
-    use super::lockstep::Lockstep;
     use super::*;
 
     fn all() -> Lockstep {
-        let paths = Kernels::available();
+        let paths: Vec<_> = Kernels::available().into_iter().filter(|path| !path.has_pairs()).collect();
         let others = paths[1..].iter().filter(|path| path.name() != "portable").map(|&path| cpu(path, 2));
         Lockstep([cpu(paths[0], 1), cpu(paths[0], 3)].into_iter().chain(others).collect())
     }
@@ -25,26 +34,32 @@ mod on_any_threads_and_vector_path {
     tokmill_conformance::tests!(all());
 }
 
+#[test]
+fn the_path_with_bf16_pairs_is_accurate_and_gives_the_same_bits_on_any_threads() {
+    for path in Kernels::available().into_iter().filter(|path| path.has_pairs()) {
+        let platform = Lockstep(vec![cpu(path, 1), cpu(path, 3)]);
+        passes(&platform, |name| name.starts_with("accuracy_") || name.starts_with("same_bits_"));
+    }
+}
+
 /// Where it is the only path, it has had every check above. Elsewhere it skips the sampler, which no path touches, and
 /// the largest cases, which would double the time of the suite.
 mod portable {
     use super::*;
 
-    fn passes(wanted: impl Fn(&str) -> bool) {
-        let checks: Vec<_> = tokmill_conformance::CHECKS.iter().filter(|check| wanted(check.name)).collect();
-        assert!(!checks.is_empty());
-        checks.iter().for_each(|check| check.assert(&cpu(Kernels::available().pop().unwrap(), 2)));
+    fn portable() -> CpuWith {
+        cpu(Kernels::available().pop().unwrap(), 2)
     }
 
     #[test]
     fn matches_the_interpreter() {
         let large = ["wide", "long", "llama", "qwen3", "fp8_weights"];
-        passes(|name| name.strip_prefix("accuracy_").is_some_and(|case| !large.contains(&case)));
+        passes(&portable(), |name| name.strip_prefix("accuracy_").is_some_and(|case| !large.contains(&case)));
     }
 
     #[test]
     fn gives_the_same_bits() {
-        passes(|name| {
+        passes(&portable(), |name| {
             ["same_bits_window", "same_bits_moe_40", "same_bits_fp8_kv", "brief_shared_pages"].contains(&name)
         });
     }

@@ -104,17 +104,23 @@ fn score(platform: &dyn Platform, program: &Program, weights: Precision) -> Vec<
 }
 
 fn assert_within(bound: f32, program: &Program) {
-    assert_quantised_within(bound, program, Precision::Auto);
+    assert_paths_within(|_| bound, program, Precision::Auto);
 }
 
-fn assert_quantised_within(bound: f32, program: &Program, weights: Precision) {
+/// For programs in which one product has an even number of inputs.
+fn assert_bf16_within_rounding(program: &Program) {
+    // Pairs round its inputs by 0.17% each, on logits of about 1, and this is the largest of 300 errors.
+    assert_paths_within(|path| if path.has_pairs() { 3.0 * 0.0017 } else { F32_ROUNDING }, program, Precision::Auto);
+}
+
+fn assert_paths_within(bound: impl Fn(Kernels) -> f32, program: &Program, weights: Precision) {
     let expected = score(&Interpreter, program, Precision::Auto);
     for kernels in Kernels::available() {
         let picks = score(&cpu(kernels, 2), program, weights);
         assert_eq!(picks.len(), TOKENS);
         for (at, (got, expected)) in picks.iter().zip(&expected).enumerate() {
             let [got, expected] = [got, expected].map(|pick| pick.logprobs.as_ref().unwrap().logprob);
-            assert!((got - expected).abs() <= bound, "{kernels:?} at {at}: {got}, not {expected}");
+            assert!((got - expected).abs() <= bound(kernels), "{kernels:?} at {at}: {got}, not {expected}");
         }
     }
 }
@@ -135,10 +141,19 @@ fn weights_of_every_format_keep_their_precision() {
 }
 
 #[test]
+fn bf16_pairs_take_rows_of_several_segments() {
+    let wide = |b: &mut Builder, x| {
+        let x = b.linear(x, 2102);
+        b.linear(x, HIDDEN)
+    };
+    assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, wide));
+}
+
+#[test]
 fn int8_takes_rows_that_are_not_whole_runs() {
     // Six roundings of 0.7% each, on logits of about 1, and the largest of 300 errors.
     let program = Builder::build(|_| Format::Bf16, mlp);
-    assert_quantised_within(3.0 * 0.007 * 6f32.sqrt(), &program, Precision::Int8);
+    assert_paths_within(|_| 3.0 * 0.007 * 6f32.sqrt(), &program, Precision::Int8);
     assert_ne!(score(&Cpu, &program, Precision::Int8), score(&Cpu, &program, Precision::Auto));
 }
 
@@ -153,7 +168,8 @@ fn experts_may_differ_in_width() {
         });
         b.program.push(Op::Experts { x, route, experts: experts.into() })
     };
-    assert_within(F32_ROUNDING, &Builder::build(|_| Format::Bf16, mixture));
+    assert_within(F32_ROUNDING, &Builder::build(|_| Format::F16, mixture));
+    assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, mixture));
 }
 
 #[test]
