@@ -58,7 +58,7 @@ impl Wire {
     fn seal(&mut self, from_lender: bool, payload: &[u8]) -> blake3::Hash {
         self.frames += 1;
         let mut hasher = blake3::Hasher::new_keyed(&self.key);
-        hasher.update_rayon(payload).update(&self.frames.to_le_bytes()).update(&[from_lender.into()]).finalize()
+        hasher.update(payload).update(&self.frames.to_le_bytes()).update(&[from_lender.into()]).finalize()
     }
 
     /// Unlike a timeout for each read, the deadline also ends a trickle.

@@ -65,13 +65,17 @@ impl Kernels {
             let avx512 = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
             let vnni = avx512 && is_x86_feature_detected!("avx512vnni");
             let bf16 = vnni && is_x86_feature_detected!("avx512bf16");
-            let sets = [
+            let mut sets = [
                 (Set::Avx512Bf16, bf16),
                 (Set::Avx512Vnni, vnni),
                 (Set::Avx512, avx512),
                 (Set::Avx2, true),
                 (Set::Portable, true),
             ];
+            // AMD multiplies bf16 pairs at twice the rate of f32, and Intel at half.
+            if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Auth" {
+                sets.swap(0, 1);
+            }
             return sets.into_iter().filter_map(|(set, is_present)| is_present.then_some(Self(set))).collect();
         }
         vec![Self(Set::Portable)]
