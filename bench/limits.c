@@ -32,7 +32,7 @@ static double read_memory(void) {
     const Ints *own = (Ints *)memory + omp_get_thread_num() * STREAMS * len;
     for (size_t at = 0; at < len; at++) EACH(STREAMS) {
         Ints value = own[i * len + at];
-        __builtin_prefetch(&own[i * len + at + 16]);
+        __builtin_prefetch(&own[i * len + at + 16], 0, 2);
         OPAQUE(value);
     }
     return STREAMS * len * sizeof(Ints);

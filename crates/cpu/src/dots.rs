@@ -11,7 +11,7 @@ use crate::rounded::Run;
 use crate::simd::{CACHE_LINE, LANES, Register};
 use crate::weights::{PLANES, STRIP};
 
-/// How far ahead of a run its panel is prefetched. It goes to the second-level cache, which takes more lines at a time.
+/// How far ahead of a run its panel is prefetched. Further hides more latency; nearer wastes less at the end of a task.
 const AHEAD: usize = 32 * CACHE_LINE;
 
 /// `sums[row] += x[row] * panels^T`.

@@ -18,7 +18,7 @@ pub const SCALES_BYTES: usize = LANES * 4;
 
 /// With this few rows, a tile has several panels and waits on memory alone. It is fastest with a short prefetch.
 const FEW_ROWS: usize = 2;
-const NEAR: usize = 8 * CACHE_LINE;
+const NEAR: usize = 16 * CACHE_LINE;
 
 /// Input channels in one turn of the inner loop. More saves loop overhead, until the sums no longer stay in registers.
 const UNROLL: usize = 2;
@@ -137,7 +137,7 @@ impl Product<'_> {
                 for turn in 0..turns {
                     for _ in 0..(UNROLL * LANES * band.element.size()).div_ceil(CACHE_LINE) {
                         for p in 0..P {
-                            V::prefetch(weights[p].wrapping_add(ahead), R <= FEW_ROWS);
+                            V::prefetch(weights[p].wrapping_add(ahead));
                         }
                         ahead += band.step;
                     }

@@ -89,11 +89,9 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8, near: bool) {
+    unsafe fn prefetch(address: *const u8) {
         // SAFETY: a prefetch never faults.
-        unsafe {
-            if near { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-        }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
 

@@ -104,11 +104,9 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
     }
 
     #[inline(always)]
-    unsafe fn prefetch(address: *const u8, near: bool) {
+    unsafe fn prefetch(address: *const u8) {
         // SAFETY: a prefetch never faults.
-        unsafe {
-            if near { _mm_prefetch::<_MM_HINT_T0>(address.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-        }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
 }
 

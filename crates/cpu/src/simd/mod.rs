@@ -36,8 +36,8 @@ pub trait Vector: Copy {
         // SAFETY: the caller's contract.
         unsafe { self.mul_add(weight, sum) }
     }
-    /// A hint, for which any address will do. `near` asks for the first-level cache, not the second.
-    unsafe fn prefetch(_address: *const u8, _near: bool) {}
+    /// A hint, for which any address will do. It fills the second-level cache, which takes more lines at a time than the first.
+    unsafe fn prefetch(_address: *const u8) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

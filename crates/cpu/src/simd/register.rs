@@ -24,7 +24,7 @@ pub trait Register: Copy {
     /// must fit 16 bits, and so must that of the last two. With `narrow`, so must their totals over the whole dot product.
     unsafe fn add_dot(self, unsigned: Self, signed: Self, narrow: bool) -> Self;
     unsafe fn dot_as_float(self, narrow: bool) -> Self;
-    /// A hint, for which any address will do.
+    /// As [`Vector::prefetch`](super::Vector::prefetch).
     unsafe fn prefetch(_address: *const u8) {}
 }
 
