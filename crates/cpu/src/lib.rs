@@ -1,7 +1,7 @@
 //! The CPU platform.
 //!
 //! [`lower`] turns a program into instructions, which a [`machine`] executes on a [`pool`] of threads. Activations are
-//! f32. Nearly all the time goes to two kernels, each written once over the vectors of [`simd`]: [`multiply`] for
+//! f32 between ops. Nearly all the time goes to two kernels, each written once over the vectors of [`simd`]: [`multiply`] for
 //! floats, and [`dots`] for quantised weights.
 
 #![allow(unsafe_code, rustdoc::private_intra_doc_links)]
