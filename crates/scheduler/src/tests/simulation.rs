@@ -366,6 +366,8 @@ fn planted_bugs_are_caught() {
         (Bug::LostRequest, "stall"),
     ] {
         let caught = |seed| Simulation::new(seed, Some(bug)).run().is_err_and(|error| error.starts_with(symptom));
-        assert!((0..300).any(caught), "{bug:?} went unnoticed");
+        // Few runs overwrite a page while it is being saved.
+        let seeds = if bug == Bug::IgnoredUrgency { 100 } else { 40 };
+        assert!((0..seeds).any(caught), "{bug:?} went unnoticed");
     }
 }
