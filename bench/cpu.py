@@ -8,7 +8,6 @@ Both get every core that this process may use, 8 sequences and KV for 16,384 tok
 
 import argparse
 import os
-import socket
 import tempfile
 import time
 from collections import defaultdict
@@ -18,7 +17,7 @@ from statistics import median
 from gguf import GGUFReader
 
 from load import WORKLOADS
-from run import NO_DRAFTS, Failure, answers, last_lines, measure, pause, started
+from run import NO_DRAFTS, Failure, alternating, answers, free_port, last_lines, measure, pause, started
 
 KV_TOKENS = 16_384
 FIGURES = {"cpu-single": "output_tok_s", "cpu-batch8": "output_tok_s", "cpu-prefill": "ttft_p50_ms"}
@@ -38,8 +37,7 @@ def token_bytes(file: Path) -> int:
 
 def attempt(command: list[str], workloads: list[str]) -> dict[str, float]:
     """Each workload's figure, and the server's peak resident bytes."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryFile("a+") as log, started([*command, "--port", str(port)], log) as server:
         start = time.monotonic()
         try:
@@ -75,7 +73,7 @@ def main() -> None:
             [args.llama_server, "-m", str(file), "-t", cores, "-np", "8", "-c", str(KV_TOKENS)],
         ]
         runs: dict[str, list[list[float]]] = defaultdict(lambda: [[], []])
-        for side in (run % 2 ^ turn for run in range(args.runs) for turn in (0, 1)):
+        for side in alternating(args.runs):
             for name, value in attempt(commands[side], args.workloads).items():
                 runs[name][side].append(value)
         for name in args.workloads:

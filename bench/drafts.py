@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from run import NO_DRAFTS, serving
+from run import NO_DRAFTS, alternating, serving
 
 FUNCTION = '''def total_price(items, discount, tax_rate):
     """Return the price of a basket, after its discount and with tax."""
@@ -107,8 +107,8 @@ def main() -> None:
     for task in args.tasks:
         speeds: list[list[float]] = [[], []]
         replies = []
-        # A shared machine drifts, and two processes differ, so each run has a new one and each side goes first in turn.
-        for side in (run % 2 ^ turn for run in range(args.runs) for turn in (0, 1)):
+        # A shared machine drifts, and two processes differ, so each run has a new one.
+        for side in alternating(args.runs):
             with serving(sides[side]) as url:
                 speed, reply = attempt(url, task, args)
                 speeds[side].append(speed)

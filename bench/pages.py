@@ -12,7 +12,6 @@ import json
 import os
 import random
 import secrets
-import socket
 import statistics
 import sys
 import time
@@ -20,7 +19,7 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from run import serving
+from run import free_port, serving
 
 PAGE_TOKENS = 16
 
@@ -55,8 +54,7 @@ def host(command: list[str], prompts: list[list[int]], token_bytes: int) -> None
 
 def peer(command: list[str], prompts: list[list[int]], token_bytes: int) -> None:
     os.environ["TOKMILL_KV_SECRET"] = secrets.token_hex()
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
 
     def worker(role: str) -> list[str]:
         config = {"kv_role": role, "kv_port": port, "kv_connector_extra_config": {"peers": [f"127.0.0.1:{port}"]}}

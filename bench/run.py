@@ -95,6 +95,16 @@ def make_checkpoints(shapes: set[str], folder: Path) -> None:
         print(f"{outcome} {folder / shape} after {time.monotonic() - start:.1f} s", flush=True)
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return int(unused.getsockname()[1])
+
+
+def alternating(runs: int) -> list[int]:
+    """The order in which to run sides 0 and 1, so that each goes first in turn."""
+    return [run % 2 ^ turn for run in range(runs) for turn in (0, 1)]
+
+
 def answers(port: int, timeout: float) -> bool:
     """Whether the server is up. If it is, this returns once it has answered a one-token request."""
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
@@ -125,8 +135,7 @@ def pause(server: subprocess.Popen[bytes], start: float, timeout: float) -> None
 @contextmanager
 def serving(command: list[str]) -> Iterator[str]:
     """The URL of a server that answers until the block ends."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     with started([*command, "--port", str(port), "--log-level", "warn"], sys.stderr) as server:
         start = time.monotonic()
         while not answers(port, 600):
@@ -168,8 +177,7 @@ def report(run: Run, figures: dict[str, Any]) -> None:
 
 def serve(run: Run, pending: list[str], args: argparse.Namespace) -> bool:
     """Starts a server, and takes workloads from `pending` until one fails. One that cannot start takes them all."""
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
+    port = free_port()
     command = [args.binary, "serve", str(args.models / run.shape), "--port", str(port), *run.flags, *args.flags]
     stage, start = "start-up", time.monotonic()
     with open(args.log, "a+") if args.log else tempfile.TemporaryFile("a+") as log:

@@ -11,15 +11,11 @@ import time
 import urllib.request
 
 from conftest import Server
+from run import free_port
 
 SECRET = {"TOKMILL_KV_SECRET": "a secret that tests share"}
 TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 COMMON = ["--served-model-name", "tiny", "--chat-template", TEMPLATE, "--enable-sleep-mode"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        return unused.getsockname()[1]
 
 
 def eventually(holds, seconds=30):

@@ -14,7 +14,8 @@ import zmq
 from safetensors.torch import load_file
 
 import checkpoints
-from fleet import COMMON, SECRET, Relay, eventually, free_port, holds_nothing, metric, router, transfers
+from fleet import COMMON, SECRET, Relay, eventually, holds_nothing, metric, router, transfers
+from run import free_port
 
 SETTINGS = {"max_tokens": 12, "seed": 5, "temperature": 0.8, "ignore_eos": True}
 # 25 whole pages, of 16 KiB or more each.

@@ -25,6 +25,7 @@ import gguf_files
 import test_families
 import test_prompts
 from conftest import BINARY, GRANITE, SMOLLM
+from run import free_port
 
 IDS = test_families.IDS[:600]
 # K-quants need rows of 256 values.
@@ -235,7 +236,7 @@ def test_workers_share_pages_if_their_files_have_the_same_weights(file, serve, t
         tmp_path / "split-00001-of-00002.gguf",
         file(tensors={"output_norm.weight": floats(256)}, name="o.gguf"),
     )
-    port, request = fleet.free_port(), {"model": "tiny", "prompt": IDS[:40], "max_tokens": 1}
+    port, request = free_port(), {"model": "tiny", "prompt": IDS[:40], "max_tokens": 1}
     with serve(file(), *fleet.transfers("kv_producer", port), environment=fleet.SECRET) as producer:
         for model, cached in [(same, 32), (other, 0)]:
             lent = producer.post("/v1/completions", **request, kv_transfer_params={"do_remote_decode": True})

@@ -8,7 +8,7 @@ use tokmill_program::Quant;
 
 use crate::blocks::{Field, Layout, QUADS, VECTOR_BYTES};
 use crate::rounded::Run;
-use crate::simd::{CACHE_LINE, LANES, Register};
+use crate::simd::{CACHE_LINE, LANES, Register, prefetch};
 use crate::weights::{PLANES, STRIP};
 
 /// How far ahead of a run its panel is prefetched. Further hides more latency; nearer wastes less at the end of a task.
@@ -75,7 +75,7 @@ impl Dots<'_> {
                         let channel = first + c * R::LANES;
                         let (panel, lane) = (panels[channel / LANES], channel % LANES);
                         for line in 0..if lane == 0 { layout.run_bytes() / CACHE_LINE + 1 } else { 0 } {
-                            R::prefetch(panel.wrapping_add(run_at + AHEAD + line * CACHE_LINE));
+                            prefetch(panel.wrapping_add(run_at + AHEAD + line * CACHE_LINE));
                         }
                         columns[c].unpack(layout, panel.add(scales_at), panel.add(run_at), lane);
                     }

@@ -8,7 +8,7 @@
 //! Panels are stored in the order of use, so while a tile reads its panels it prefetches what follows each of them.
 
 use crate::element::Element;
-use crate::simd::{CACHE_LINE, LANES, Vector};
+use crate::simd::{CACHE_LINE, LANES, Vector, prefetch};
 
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 6;
@@ -137,7 +137,7 @@ impl Product<'_> {
                 for turn in 0..turns {
                     for _ in 0..(UNROLL * LANES * band.element.size()).div_ceil(CACHE_LINE) {
                         for p in 0..P {
-                            V::prefetch(weights[p].wrapping_add(ahead));
+                            prefetch(weights[p].wrapping_add(ahead));
                         }
                         ahead += band.step;
                     }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Host, Mask, Moves, PageId, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId};
+use tokmill_program::{Host, Mask, Moves, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId};
 
 use crate::machine::Machines;
 
@@ -120,12 +120,10 @@ impl Runner for CpuRunner {
     fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
         let (pages, total) = (self.pages, crate::budget::memory().0);
         ensure!(bytes as u64 <= total, "the machine has only {total} bytes");
-        let page_bytes = self.change(move |it| {
-            let mut page_bytes = 0;
-            it.by_role[Role::Target as usize].each_part(PageId(0), pages, |part| page_bytes += part.len());
-            Ok(page_bytes)
+        let slots = self.change(move |it| {
+            Ok(PlainSlots::new(bytes, |page, visit| it.by_role[Role::Target as usize].each_part(page, pages, visit)))
         })?;
-        Ok(self.slots.insert(PlainSlots::new(bytes, page_bytes)).clone())
+        Ok(self.slots.insert(slots).clone())
     }
 
     /// They run between the steps, on the same thread.

@@ -94,9 +94,11 @@ impl Engine {
         let mut ledger = Ledger::new(scheduler, guides, shared.clone());
         ledger.transfers = link.clone().map(Transfers::new);
         ledger.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
-        let fixed = identity::fixed(platform, &device, &options, &model.program);
-        let identity = |link: &Link| Identity { page_bytes: link.slots.page_bytes(), fixed, shared: shared.clone() };
-        let peering = link.clone().zip(link.as_ref().map(identity));
+        let peering = link.map(|link| {
+            let fixed = identity::fixed(platform, &device, &options, &model.program);
+            let identity = Identity { page_bytes: link.slots.page_bytes(), fixed, shared: shared.clone() };
+            (link, identity)
+        });
         let controller = Controller { status, checkpoint: model.checkpoint };
         let worker = spawn(Worker::new(runner, ledger, shared.clone(), controller), inbox, config)?;
         Ok(Self(Arc::new(Inner {

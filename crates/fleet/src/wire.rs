@@ -41,7 +41,7 @@ pub struct Wire {
     /// Frames so far, both ways. The two sides take turns.
     frames: u64,
     /// How long a frame may take to come.
-    pub timeout: Duration,
+    timeout: Duration,
 }
 
 impl Wire {

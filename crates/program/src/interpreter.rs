@@ -89,9 +89,8 @@ impl Runner for Interpreting {
     }
 
     fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
-        let mut page_bytes = 0;
-        self.machines[Role::Target as usize].each_part(PageId(0), self.pages, |part| page_bytes += part.len());
-        Ok(self.slots.insert(PlainSlots::new(bytes, page_bytes)).clone())
+        let machine = &mut self.machines[Role::Target as usize];
+        Ok(self.slots.insert(PlainSlots::new(bytes, |page, visit| machine.each_part(page, self.pages, visit))).clone())
     }
 
     fn start_moves(&mut self, moves: Moves) -> Result<()> {

@@ -33,7 +33,10 @@ pub struct PlainSlots {
 }
 
 impl PlainSlots {
-    pub fn new(bytes: usize, page_bytes: usize) -> Arc<Self> {
+    /// `each_part` is as for [`Self::run`].
+    pub fn new(bytes: usize, each_part: impl FnOnce(PageId, &mut dyn FnMut(&mut [u8]))) -> Arc<Self> {
+        let mut page_bytes = 0;
+        each_part(PageId(0), &mut |part| page_bytes += part.len());
         Arc::new(Self { page_bytes, pages: (0..bytes / page_bytes).map(|_| Mutex::default()).collect() })
     }
 

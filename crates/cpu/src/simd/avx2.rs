@@ -87,12 +87,6 @@ impl Vector for Avx2 {
         // SAFETY: the contract of `Vector`.
         unsafe { Self(_mm256_fmadd_ps(self.0, factor.0, sum.0), _mm256_fmadd_ps(self.1, factor.1, sum.1)) }
     }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -131,6 +125,5 @@ impl Register for Ymm {
         });
         fn dot_as_float(self, narrow: bool) -> Self =
             Self::of(_mm256_cvtepi32_ps(if narrow { Self::add_halves(self.0) } else { self.0 }));
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }

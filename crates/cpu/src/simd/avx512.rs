@@ -102,12 +102,6 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
             Self(_mm512_dpbf16_ps(sum.0, x, weight))
         }
     }
-
-    #[inline(always)]
-    unsafe fn prefetch(address: *const u8) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -147,6 +141,5 @@ impl<const VNNI: bool> Register for Zmm<VNNI> {
         });
         fn dot_as_float(self, narrow: bool) -> Self =
             Self::of(_mm512_cvtepi32_ps(if narrow && !VNNI { Self::add_halves(self.0) } else { self.0 }));
-        fn prefetch(address: *const u8) = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 }

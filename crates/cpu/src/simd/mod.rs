@@ -15,6 +15,16 @@ use crate::multiply::Product;
 pub const LANES: usize = 16;
 pub const CACHE_LINE: usize = 64;
 
+/// A hint, for which any address will do. It fills the second-level cache, which takes more lines at a time than the first.
+#[inline(always)]
+pub fn prefetch(_address: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_address.cast());
+    }
+}
+
 /// What [`Product`] needs of an instruction set.
 ///
 /// # Safety
@@ -36,8 +46,6 @@ pub trait Vector: Copy {
         // SAFETY: the caller's contract.
         unsafe { self.mul_add(weight, sum) }
     }
-    /// A hint, for which any address will do. It fills the second-level cache, which takes more lines at a time than the first.
-    unsafe fn prefetch(_address: *const u8) {}
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

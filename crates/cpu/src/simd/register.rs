@@ -24,8 +24,6 @@ pub trait Register: Copy {
     /// must fit 16 bits, and so must that of the last two. With `narrow`, so must their totals over the whole dot product.
     unsafe fn add_dot(self, unsigned: Self, signed: Self, narrow: bool) -> Self;
     unsafe fn dot_as_float(self, narrow: bool) -> Self;
-    /// As [`Vector::prefetch`](super::Vector::prefetch).
-    unsafe fn prefetch(_address: *const u8) {}
 }
 
 /// Defines methods that are one expression each, and always inlined.
