@@ -28,7 +28,7 @@ pub struct Field {
 
 impl Layout {
     #[inline(always)]
-    const fn block_runs(self) -> usize {
+    pub const fn block_runs(self) -> usize {
         self.0.block().0 / RUN
     }
 

@@ -2,7 +2,8 @@
 //!
 //! It walks a strip of 64 output channels from run to run. A run's codes are unpacked into registers once, and every row
 //! then passes them, so there are no tiles: one row and many take the same code. A lane is an output channel. A run's dot
-//! product is exact, and the runs are added in order, in f32, so every path and every batch gives the same bits.
+//! product is exact. A block's runs, and then the blocks, are added in order in f32, so every path and every batch gives the
+//! same bits.
 
 use tokmill_program::Quant;
 
@@ -21,6 +22,8 @@ pub struct Dots<'a> {
     pub quant: Quant,
     pub panels: [&'a [u8]; PLANES],
     pub sums: &'a mut [Sums],
+    /// As many zeros. They hold the sums of a block of several runs until its scale is applied.
+    pub open: &'a mut [Sums],
 }
 
 #[derive(Clone, Copy)]
@@ -79,8 +82,21 @@ impl Dots<'_> {
                         }
                         columns[c].unpack(layout, panel.add(scales_at), panel.add(run_at), lane);
                     }
-                    for (x, sums) in x.iter().zip(&mut *self.sums) {
+                    let sums = if layout.block_runs() == 1 { &mut *self.sums } else { &mut *self.open };
+                    for (x, sums) in x.iter().zip(sums) {
                         add_run(quant, &columns, x, sums.0.as_mut_ptr().add(first));
+                    }
+                }
+            }
+            if layout.block_runs() > 1 && (run + 1).is_multiple_of(layout.block_runs()) {
+                for ((x, sums), open) in x.iter().zip(&mut *self.sums).zip(&mut *self.open) {
+                    for first in (0..STRIP).step_by(R::LANES) {
+                        // SAFETY: the caller has the instructions, and the lanes lie within a strip.
+                        unsafe {
+                            let (sums, open) = (sums.0.as_mut_ptr().add(first), open.0.as_mut_ptr().add(first));
+                            R::load(open.cast()).mul_add(R::splat(x.scale.to_bits()), R::load(sums.cast())).store(sums);
+                            R::splat(0).store(open);
+                        }
                     }
                 }
             }
@@ -127,16 +143,16 @@ unsafe fn extract<R: Register>(vectors: *const u8, field: Field) -> R {
     }
 }
 
-/// Adds one run of one row to the sums of `C` columns.
+/// Adds one run of one row to the sums of `C` columns, scaled if it is a whole block.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R>; C], x: &Run, sums: *mut f32) {
-    // A part's dot product fits 16 bits, but in Q8_0: see `Run::new`.
+    // A part's dot product fits 16 bits, but in Q8_0: see `in_runs`.
     let (parts, narrow) = (if quant == Quant::Q6K { 2 } else { 1 }, quant != Quant::Q8_0);
     // SAFETY: the contract of `Register`; the caller has `C` registers of sums.
     unsafe {
-        let (scale, mut totals) = (R::splat(x.scale.to_bits()), [R::splat(0); C]);
-        for c in 0..C {
+        let (is_block, mut totals) = (Layout(quant).block_runs() == 1, [R::splat(0); C]);
+        for c in 0..if is_block { 0 } else { C } {
             totals[c] = R::load(sums.add(c * R::LANES).cast());
         }
         for part in 0..parts {
@@ -150,21 +166,27 @@ unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R
             let minus_sum = R::splat(x.minus_sums[if parts == 1 { 2 } else { part }].to_bits());
             for c in 0..C {
                 let total = columns[c].floors[part].mul_add(minus_sum, totals[c]);
-                totals[c] = dots[c].dot_as_float(narrow).mul(scale).mul_add(columns[c].steps[part], total);
+                totals[c] = dots[c].dot_as_float(narrow).mul_add(columns[c].steps[part], total);
             }
         }
         for c in 0..C {
-            totals[c].store(sums.add(c * R::LANES));
+            let sums = sums.add(c * R::LANES);
+            if is_block {
+                totals[c] = totals[c].mul_add(R::splat(x.scale.to_bits()), R::load(sums.cast()));
+            }
+            totals[c].store(sums);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use bytemuck::Zeroable;
     use half::f16;
     use tokmill_program::quant::RUN;
 
     use super::*;
+    use crate::rounded::in_runs;
     use crate::simd::Kernels;
 
     const INPUTS: usize = 512;
@@ -187,16 +209,20 @@ mod tests {
     #[test]
     fn every_format_gives_the_product_of_its_values_with_the_rounded_rows() {
         let rows: [fn(usize) -> f32; 4] = [|_| 1.0, |_| -3.0, |at| (at % 2) as f32, |at| (at * at % 97) as f32 - 40.0];
-        let run = |run: usize| rows.map(|row| Run::new(&std::array::from_fn::<_, RUN, _>(|at| row(run * RUN + at))));
-        let x: Vec<Run> = (0..INPUTS / RUN).flat_map(run).collect();
         for (quant, kernels) in
             Quant::ALL.into_iter().flat_map(|q| Kernels::available().into_iter().map(move |k| (q, k)))
         {
+            let mut x = vec![Run::zeroed(); rows.len() * INPUTS / RUN];
+            for (index, row) in rows.iter().enumerate() {
+                let mut runs = x[index..].iter_mut().step_by(rows.len());
+                std::array::from_fn::<_, INPUTS, _>(row).chunks(quant.block().0).for_each(|x| in_runs(x, &mut runs));
+            }
             let unpacked = |channel| blocks(quant, channel).into_iter().map(|bytes| quant.unpack(&bytes));
             let mut panels = [(); PLANES].map(|()| vec![0; Layout(quant).panel_bytes(INPUTS)]);
             (0..STRIP).for_each(|at| Layout(quant).pack(unpacked(at), at % LANES, &mut panels[at / LANES]));
             let mut sums = rows.map(|_| Sums([0.0; STRIP]));
-            kernels.dots(&mut Dots { x: &x, quant, panels: panels.each_ref().map(Vec::as_slice), sums: &mut sums });
+            let (panels, open) = (panels.each_ref().map(Vec::as_slice), &mut sums.clone());
+            kernels.dots(&mut Dots { x: &x, quant, panels, sums: &mut sums, open });
             for (row, channel) in (0..rows.len()).flat_map(|row| (0..STRIP).map(move |channel| (row, channel))) {
                 let inputs =
                     x[row..].iter().step_by(rows.len()).flat_map(|x| x.codes.map(|code| f32::from(code) * x.scale));

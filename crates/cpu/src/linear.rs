@@ -2,6 +2,7 @@
 
 use std::array::from_fn;
 use std::cell::RefCell;
+use std::collections::HashMap;
 use std::mem::take;
 use std::ops::Range;
 
@@ -13,7 +14,7 @@ use crate::element::Element;
 use crate::memory::{Matrix, stride};
 use crate::multiply::{Product, TILE_ROWS};
 use crate::pool::Disjoint;
-use crate::rounded::{Run, in_pairs};
+use crate::rounded::{Run, in_pairs, in_runs};
 use crate::segments::Segments;
 use crate::simd::{Kernels, LANES};
 use crate::weights::{Packed, Panel, STRIP};
@@ -51,7 +52,7 @@ struct Block<'a> {
 pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection]) {
     let (mut blocks, mut tasks) = (Vec::new(), 0);
     for projection in projections {
-        let most = if projection.is_quantised() { ROUNDED_ROWS } else { BLOCK_ROWS };
+        let most = if projection.block_runs().is_some() { ROUNDED_ROWS } else { BLOCK_ROWS };
         let rows = projection.gather.map_or(projection.x.rows(), <[_]>::len);
         let block_rows = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS);
         for start in (0..rows).step_by(block_rows.max(1)) {
@@ -78,22 +79,25 @@ pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection])
 
 /// Rounds the rows that quantised weights multiply, once for all the blocks that have the same ones.
 fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Block]) {
-    let (mut tasks, mut ungathered, mut len) = (Vec::new(), Vec::<(usize, Range<usize>)>::new(), 0);
-    for block in blocks.iter_mut().filter(|block| block.projection.is_quantised()) {
+    let (mut tasks, mut ungathered, mut len) = (Vec::new(), HashMap::<_, Range<usize>>::new(), 0);
+    for block in blocks {
+        let Some(block_runs) = block.projection.block_runs() else { continue };
         let (rows, runs) = (block.rows.len(), block.projection.weight.inputs.div_ceil(RUN));
-        if let Some((_, done)) = ungathered.iter().find(|(first_row, _)| *first_row == block.rows.start) {
+        if let Some(done) = ungathered.get(&(block.rows.start, block_runs)) {
             block.rounded = done.clone();
             continue;
         }
         (block.rounded, len) = (len..len + rows * runs, len + rows * runs);
-        ungathered.extend(block.projection.gather.is_none().then(|| (block.rows.start, block.rounded.clone())));
-        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN));
-        tasks.extend((0..runs).step_by(step).map(|first| (block, first..runs.min(first + step))));
+        if block.projection.gather.is_none() {
+            ungathered.insert((block.rows.start, block_runs), block.rounded.clone());
+        }
+        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN).next_multiple_of(block_runs));
+        tasks.extend((0..runs).step_by(step).map(|first| (block, block_runs, first..runs.min(first + step))));
     }
     rounded.resize(len.max(rounded.len()), Run::zeroed());
     let rounded = Disjoint::new(rounded);
     pool.run(tasks.len(), &|task| {
-        let (Block { projection, rows, rounded: place, .. }, runs) = &tasks[task];
+        let (Block { projection, rows, rounded: place, .. }, block_runs, runs) = &tasks[task];
         // SAFETY: no other task has both this block and these runs.
         let out = unsafe { rounded.part(place.start + runs.start * rows.len(), runs.len() * rows.len()) };
         kernels.vectorize(
@@ -101,8 +105,8 @@ fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Blo
             || {
                 for (index, row) in rows.clone().enumerate() {
                     let x = &projection.x.row(projection.source(row))[runs.start * RUN..projection.weight.inputs];
-                    for (out, values) in out.chunks_mut(rows.len()).zip(x.chunks(RUN)) {
-                        out[index] = Run::new(values);
+                    for (out, values) in out.chunks_mut(block_runs * rows.len()).zip(x.chunks(block_runs * RUN)) {
+                        in_runs(values, out[index..].iter_mut().step_by(rows.len()));
                     }
                 }
             },
@@ -130,8 +134,9 @@ impl Projection<'_> {
         matches!(self.weight.panel, Panel::Floats(segments) if segments.element == Element::Bf16Pair)
     }
 
-    fn is_quantised(&self) -> bool {
-        matches!(self.weight.panel, Panel::Blocks(_))
+    /// The runs in a block, if the weights are quantised.
+    fn block_runs(&self) -> Option<usize> {
+        if let Panel::Blocks(layout) = self.weight.panel { Some(layout.block_runs()) } else { None }
     }
 
     /// The row of `x` behind a row of `out`.
@@ -160,9 +165,10 @@ impl Block<'_> {
             }
             Panel::Blocks(layout) => SUMS.with_borrow_mut(|sums| {
                 sums.clear();
-                sums.resize(self.rows.len(), Sums([0.0; STRIP]));
+                sums.resize(2 * self.rows.len(), Sums([0.0; STRIP]));
+                let (sums, open) = sums.split_at_mut(self.rows.len());
                 let panels = from_fn(|plane| &matrix[panels[plane]..][..weight.panel_bytes()]);
-                kernels.dots(&mut Dots { x: rounded, quant: layout.0, panels, sums });
+                kernels.dots(&mut Dots { x: rounded, quant: layout.0, panels, sums, open });
                 self.rows.clone().zip(sums).for_each(|(row, sums)| out_row(row).copy_from_slice(&sums.0[..channels]));
             }),
         }
