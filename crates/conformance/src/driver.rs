@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::{
-    Admission, Batching, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row, Runner, Sampling,
-    Span, Step, TokenId,
+    Admission, Batching, Embedding, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row,
+    Runner, Sampling, Span, Step, TokenId,
 };
 
 use crate::random::Random;
@@ -32,6 +32,7 @@ pub struct Request {
     pub tokens: Vec<TokenId>,
     pub prompt_len: usize,
     pub sampling: Sampling,
+    embeddings: Vec<Embedding>,
     /// The length of `tokens` once the steps in flight are back.
     known: usize,
     computed: usize,
@@ -158,6 +159,11 @@ impl Driver {
         RequestId(self.requests.len() - 1)
     }
 
+    /// Before the request's first step.
+    pub fn embed(&mut self, id: RequestId, embeddings: &[Embedding]) {
+        self.requests[id.0].embeddings = embeddings.to_vec();
+    }
+
     pub fn request(&self, id: RequestId) -> &Request {
         &self.requests[id.0]
     }
@@ -203,8 +209,9 @@ impl Driver {
             let row = *request.row.get_or_insert_with(|| {
                 assert_eq!(request.tokens.len(), request.known, "a drawn token is still in flight");
                 let row = self.free_rows.pop().expect("a check needs more rows than there are");
-                let (tokens, sampling) = (request.tokens.clone(), request.sampling.clone());
-                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling });
+                let (tokens, sampling, embeddings) =
+                    (request.tokens.clone(), request.sampling.clone(), request.embeddings.clone());
+                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
                 row
             });
             step.spans.push(Span {

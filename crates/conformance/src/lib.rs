@@ -9,6 +9,8 @@
 //! | `drafts_*` | Drafters propose what they should, and change no bit |
 //! | `trainer_*` | Sleep and new weights leave no trace, and pages record their experts |
 //! | `moves_*` | A page that has been to the host and back is whole |
+//! | `embeddings_*` | Vectors stand in for tokens, and a decoder attends across to a source |
+//! | `encoder_*` | Programs without KV give the interpreter's results, with the same bits in any batch |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
 //!
 //! A platform's crate makes a test of each with one line in a file under `tests/`:
@@ -23,6 +25,9 @@
 mod accuracy;
 mod drafts;
 mod driver;
+mod embeddings;
+mod encoders;
+mod layers;
 mod lookup;
 mod model;
 mod moves;
@@ -42,6 +47,7 @@ use tokmill_program::Platform;
 use tokmill_program::Quant::*;
 
 use drafts::Source;
+pub use encoders::encoders;
 use sampling::Setting::*;
 use shapes::*;
 pub use sparse::policies;
@@ -173,6 +179,15 @@ checks! { $
 
     moves_moe: moves::round_trip(MOE_8),
     moves_fp8_kv: moves::round_trip(SMALL_128.fp8_kv()),
+
+    embeddings_in_place: embeddings::in_place(QWEN2),
+    embeddings_in_place_scaled: embeddings::in_place(GRANITE.layers(1)),
+    embeddings_source: embeddings::source(1500),
+    embeddings_short_source: embeddings::source(38),
+    embeddings_pooled_tokens: sampling::small(&[Temperature, TopP, Masks, Pooled]),
+    encoder_speech: encoders::check(encoders::speech()),
+    encoder_denoiser: encoders::check(encoders::denoiser()),
+    encoder_picture: encoders::check(encoders::picture()),
 
     brief_dense: accuracy::brief(SMALL_128),
     brief_window: accuracy::brief(QWEN2.window(37)),

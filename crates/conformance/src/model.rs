@@ -140,7 +140,14 @@ impl Builder {
             (q, k) = (self.norm(q, head_dim, q_gain), self.norm(k, head_dim, 1.0));
         }
         let [q, k] = [q, k].map(|x| self.program.push(Op::Rope { x, rope: rope.clone() }));
-        let shape = Attention { heads, kv_heads, head_dim, scale: score_scale / (head_dim as f32).sqrt(), window };
+        let shape = Attention {
+            heads,
+            kv_heads,
+            head_dim,
+            scale: score_scale / (head_dim as f32).sqrt(),
+            window,
+            causal: true,
+        };
         let x = self.program.push(Op::Attention { q, k, v, shape });
         let weight = self.output_matrix(heads * head_dim, gain);
         self.program.push(Op::Linear { x, weight, bias: None })

@@ -25,6 +25,8 @@ pub enum Setting {
     Masks,
     /// Prompt tokens are scored too.
     Scoring,
+    /// Only decoders with a source use it.
+    Pooled,
 }
 
 use Setting::*;
@@ -148,6 +150,9 @@ impl Cases<'_> {
         }
         if self.varies(MinTokens) {
             (sampling.suppress, sampling.min_tokens) = (self.distinct_tokens(), self.random.within(0..12));
+        }
+        if self.varies(Pooled) {
+            sampling.pooled_from = Some(self.random.choose(&[1, 300, 512, 700, 900, 990]));
         }
         sampling
     }

@@ -1,4 +1,4 @@
-//! Causal attention over paged KV.
+//! Attention over paged KV.
 //!
 //! Queries that share a KV head are taken in *groups*, so keys and values are read once for the group, in prefill and
 //! in decode alike. Keys are cut into blocks at fixed positions. Each block gives each query a *partial* result that
@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use tokmill_program::sparse::position_among;
-use tokmill_program::{PAGE_TOKENS, PageId, Rows, Span};
+use tokmill_program::{PAGE_TOKENS, PageId};
 
 use crate::kv::Layer;
 use crate::memory::{Matrix, stride};
@@ -37,6 +37,14 @@ thread_local! {
     static PARTIALS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
 
+/// The next tokens of a pass, which read the same pages.
+pub struct Queries<'a> {
+    pub pages: &'a [PageId],
+    pub positions: Range<usize>,
+    /// How many they see, unless they are causal.
+    pub keys: usize,
+}
+
 /// Queries of one KV head, from one sparse token or a run of dense ones. They are numbered by token, then by head.
 struct Group<'a> {
     pages: &'a [PageId],
@@ -45,6 +53,7 @@ struct Group<'a> {
     /// The row of the step, and the position, of its first token. A sparse token's position is among its kept pages.
     first_row: usize,
     first_position: usize,
+    keys: usize,
 }
 
 /// One attention op in one step, with its KV already stored.
@@ -58,9 +67,9 @@ pub struct Attend<'a> {
     pub kernels: Kernels,
 }
 
-impl Attend<'_> {
-    pub fn run(&self, workers: &mut Workers, rows: &Rows, spans: &[Span], scratch: &mut [f32]) {
-        let groups = self.groups(rows, spans);
+impl<'a> Attend<'a> {
+    pub fn run(&self, workers: &mut Workers, spans: impl Iterator<Item = Queries<'a>>, scratch: &mut [f32]) {
+        let groups = self.groups(spans);
         let widest = groups.iter().map(|group| group.queries.len()).max().unwrap_or(1) * self.partial_len();
         let blocks: usize = groups.iter().map(|group| self.blocks(group).len()).sum();
         if groups.len() >= 4 * workers.pool.threads() || blocks == groups.len() || blocks * widest > scratch.len() {
@@ -104,25 +113,25 @@ impl Attend<'_> {
         stride(self.layer.shape.head_dim) + LANES
     }
 
-    fn groups<'a>(&'a self, rows: &'a Rows, spans: &[Span]) -> Vec<Group<'a>> {
+    fn groups(&self, spans: impl Iterator<Item = Queries<'a>>) -> Vec<Group<'a>> {
         let (mut groups, mut first_row) = (Vec::new(), 0);
         let is_dense = |token: &(usize, usize)| !self.selections.contains_key(&(token.0, 0));
         for span in spans {
-            let tokens: Vec<_> = (first_row..).zip(span.start..span.end()).collect();
+            let tokens: Vec<_> = (first_row..).zip(span.positions).collect();
             for run in tokens.chunk_by(|a, b| is_dense(a) && is_dense(b)) {
                 let ((first_row, position), queries) = (run[0], run.len() * self.heads_per_kv());
                 for kv_head in 0..self.layer.shape.kv_heads {
                     let (pages, first_position) = match self.selections.get(&(first_row, kv_head)) {
-                        Some(kept) => (kept, position_among(kept.len(), position)),
-                        None => (&rows[span.row].pages, position),
+                        Some(kept) => (&kept[..], position_among(kept.len(), position)),
+                        None => (span.pages, position),
                     };
                     for start in (0..queries).step_by(GROUP) {
                         let queries = start..queries.min(start + GROUP);
-                        groups.push(Group { pages, kv_head, queries, first_row, first_position });
+                        groups.push(Group { pages, kv_head, queries, first_row, first_position, keys: span.keys });
                     }
                 }
             }
-            first_row += span.len;
+            first_row += tokens.len();
         }
         groups
     }
@@ -136,8 +145,7 @@ impl Attend<'_> {
 
     /// The positions that a query sees.
     fn seen(&self, group: &Group, query: usize) -> Range<usize> {
-        let end = group.first_position + query / self.heads_per_kv() + 1;
-        self.layer.shape.window.map_or(0, |window| end.saturating_sub(window))..end
+        self.layer.shape.sees(group.first_position + query / self.heads_per_kv(), group.keys)
     }
 
     /// The pages, as places in the row's table, that any of a group's queries see.

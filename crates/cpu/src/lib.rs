@@ -11,6 +11,7 @@ mod blocks;
 mod budget;
 mod dots;
 mod element;
+mod encoder;
 mod experts;
 mod kv;
 mod linear;
@@ -18,6 +19,7 @@ mod lower;
 mod machine;
 mod memory;
 mod multiply;
+mod plan;
 mod pool;
 mod rounded;
 mod rowwise;
@@ -32,12 +34,17 @@ use std::num::NonZeroUsize;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use tokmill_program::{Batching, Device, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable};
+use tokmill_program::{
+    Batching, Device, Encoder, Extent, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable,
+};
 
+use crate::encoder::Lowered;
 use crate::machine::{Machine, Machines};
+use crate::plan::Plan;
 use crate::pool::Pool;
 use crate::runner::CpuRunner;
 pub use crate::simd::Kernels;
+use crate::weights::Weights;
 use crate::workers::Workers;
 
 const _: () = assert!(cfg!(target_endian = "little"), "checkpoint values are used as they are stored");
@@ -61,8 +68,29 @@ impl Platform for Cpu {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let cpu = CpuWith::from_environment().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
-        cpu.compile(program, options)
+        Self::chosen()?.compile(program, options)
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+        Self::chosen()?.compile_encoder(program, largest)
+    }
+
+    fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
+        Self::chosen()?.runner_bytes(program, options, pages)
+    }
+
+    fn encoder_bytes(&self, program: &Program, largest: &Extent) -> Result<u64> {
+        Self::chosen()?.encoder_bytes(program, largest)
+    }
+
+    fn uses_host_memory(&self) -> bool {
+        true
+    }
+}
+
+impl Cpu {
+    fn chosen() -> Result<CpuWith> {
+        CpuWith::from_environment().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))
     }
 }
 
@@ -87,6 +115,31 @@ impl CpuWith {
         let threads = threads.or(thread::available_parallelism().ok()).unwrap_or(NonZeroUsize::MIN);
         Ok(Self { kernels: kernels.unwrap_or(paths[0]), threads })
     }
+
+    fn workers(&self) -> Result<Workers> {
+        let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
+        Ok(Workers { pool, kernels: self.kernels, rounded: Vec::new(), pairs: Vec::new() })
+    }
+
+    /// A runner's programs, by role.
+    fn lower(&self, program: &Program, options: &Options) -> Vec<((Plan, Weights), Options)> {
+        let lower =
+            |(program, options): (&Program, Options)| (lower::lower_decoder(program, &options, self.kernels), options);
+        options.programs(program).into_iter().map(lower).collect()
+    }
+}
+
+/// What they take beside their pool, and for each page.
+fn bytes(lowered: &[((Plan, Weights), Options)]) -> (usize, usize) {
+    let (mut fixed_bytes, mut page_bytes) = (0, 0);
+    for ((plan, weights), options) in lowered {
+        fixed_bytes += weights.bytes + Machine::scratch_bytes(plan);
+        page_bytes += plan.routing.map_or(0, |routing| PAGE_TOKENS * routing.width() * size_of::<u16>());
+        for (index, layer) in plan.layers.iter().enumerate() {
+            page_bytes += layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer);
+        }
+    }
+    (fixed_bytes, page_bytes)
 }
 
 /// The value of an environment variable, unless it is unset or empty.
@@ -123,22 +176,30 @@ impl Platform for CpuWith {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let lower = |(program, options): (&Program, Options)| (lower::lower(program, &options, self.kernels), options);
-        let lowered: Vec<_> = options.programs(program).into_iter().map(lower).collect();
-        let (mut fixed_bytes, mut page_bytes) = (0, 0);
-        for ((plan, weights), options) in &lowered {
-            fixed_bytes += weights.bytes + Machine::scratch_bytes(plan);
-            page_bytes += plan.routing.map_or(0, |routing| PAGE_TOKENS * routing.width() * size_of::<u16>());
-            for (index, layer) in plan.layers.iter().enumerate() {
-                page_bytes += layer.page_bytes() + summaries::page_bytes(&options.sparsity, index, layer);
-            }
-        }
+        let lowered = self.lower(program, options);
+        let (fixed_bytes, page_bytes) = bytes(&lowered);
         let pages = budget::pool_pages(options, budget::memory().0, fixed_bytes, page_bytes)?;
-        let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
-        let mut workers = Workers { pool, kernels: self.kernels, rounded: Vec::new(), pairs: Vec::new() };
+        let mut workers = self.workers()?;
         let load = |((plan, weights), options)| Machine::load(plan, weights, pages, &options, &mut workers);
         let by_role = lowered.into_iter().map(load).collect::<Result<_>>()?;
         let host = Host::new(options.batching.rows, options.drafter.as_ref());
         Ok(Box::new(CpuRunner::start(host, Machines { by_role, workers, profiler: Default::default() }, pages)?))
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Lowered::new(program, largest, self.kernels).load(largest, self.workers()?)?))
+    }
+
+    fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
+        let (fixed_bytes, page_bytes) = bytes(&self.lower(program, options));
+        Ok((fixed_bytes + pages * page_bytes) as u64)
+    }
+
+    fn encoder_bytes(&self, program: &Program, largest: &Extent) -> Result<u64> {
+        Ok(Lowered::new(program, largest, self.kernels).bytes() as u64)
+    }
+
+    fn uses_host_memory(&self) -> bool {
+        true
     }
 }

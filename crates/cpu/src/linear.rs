@@ -48,6 +48,25 @@ struct Block<'a> {
     rounded: Range<usize>,
 }
 
+/// All of `x` times each weight, plus its bias.
+pub fn linears(
+    workers: &mut Workers,
+    memory: &[u8],
+    x: Matrix,
+    all: &[(Packed, Option<Vec<f32>>)],
+    outputs: Vec<&mut [f32]>,
+) {
+    let projections = all.iter().zip(outputs).map(|((weight, bias), out)| Projection {
+        x,
+        gather: None,
+        weight,
+        bias: bias.as_deref(),
+        out: Disjoint::new(out),
+        out_stride: stride(weight.outputs),
+    });
+    project(workers, memory, &projections.collect::<Vec<_>>());
+}
+
 /// Runs projections of one `x` as one job, so that small ones still fill the threads. `memory` holds their weights.
 pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection]) {
     let (mut blocks, mut tasks) = (Vec::new(), 0);

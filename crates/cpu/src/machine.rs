@@ -1,21 +1,21 @@
 //! Loaded programs with their memory, and the two halves of a pass.
 
-use std::mem::take;
 use std::time::Instant;
 
 use anyhow::Result;
 use memmap2::MmapMut;
 use tokmill_program::sparse::{Selector, Sparsity};
 use tokmill_program::{
-    Compute, KernelTime, Mask, Options, PageId, Pick, PlainSlots, Program, Role, Routes, Rows, Span,
+    Compute, KernelTime, Mask, Options, PAGE_TOKENS, PageId, Pick, PlainSlots, Program, Role, Routes, Row, Rows, Span,
 };
 
-use crate::attention::{Attend, SPREAD_VALUES};
-use crate::linear::{Projection, project};
-use crate::lower::{Instruction, Kernel, Plan, lower};
-use crate::memory::{Matrix, reserve, stride};
+use crate::attention::{Attend, Queries, SPREAD_VALUES};
+use crate::linear::linears;
+use crate::lower::lower_decoder;
+use crate::memory::{Matrix, reserve};
+use crate::plan::{Instruction, Kernel, Plan};
 use crate::pool::Disjoint;
-use crate::rowwise::turns;
+use crate::rowwise::{add_positions, turns};
 use crate::summaries::{self, Summaries};
 use crate::weights::Weights;
 use crate::workers::Workers;
@@ -66,7 +66,7 @@ impl Profiler {
 
 impl Machine {
     pub fn scratch_bytes(plan: &Plan) -> usize {
-        4 * (plan.slots.iter().sum::<usize>() + SPREAD_VALUES)
+        plan.arena_bytes() + 4 * SPREAD_VALUES
     }
 
     pub fn load(plan: Plan, weights: Weights, pages: usize, options: &Options, workers: &mut Workers) -> Result<Self> {
@@ -83,7 +83,7 @@ impl Machine {
             attention_scratch: reserve(4 * SPREAD_VALUES, "attention")?,
             weights: weights.load(&mut workers.pool)?,
         };
-        let arena = reserve(4 * plan.slots.iter().sum::<usize>(), "activations")?;
+        let arena = reserve(plan.arena_bytes(), "activations")?;
         Ok(Self { plan, arena, state, options: options.clone() })
     }
 
@@ -103,7 +103,7 @@ impl Machine {
 
     /// The weights' formats may differ from the old ones, so the program is lowered anew.
     pub fn replace_weights(&mut self, program: &Program, workers: &mut Workers) -> Result<()> {
-        let (plan, weights) = lower(program, &self.options, workers.kernels);
+        let (plan, weights) = lower_decoder(program, &self.options, workers.kernels);
         self.state.weights = reserve(0, "no weights")?;
         (self.plan, self.state.weights) = (plan, weights.load(&mut workers.pool)?);
         Ok(())
@@ -113,30 +113,21 @@ impl Machine {
 impl Compute for Machines {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
         let (Machine { plan, arena, state, .. }, workers) = (&mut self.by_role[role as usize], &mut self.workers);
+        let source: Vec<_> =
+            spans.iter().flat_map(|span| span.in_source(plan.source_len).map(|at| (span.row, at))).collect();
+        let spans = &spans.iter().filter_map(|span| span.in_text(plan.text_start)).collect::<Vec<_>>();
         let tokens = spans.iter().map(|span| span.len).sum();
         let picks = spans.iter().map(|span| span.picks).sum();
-        let mut slots = split(arena, &plan.slots);
-        for instruction in &plan.instructions {
-            let [inputs, outputs] = [&instruction.inputs, &instruction.outputs]
-                .map(|buffers| buffers.iter().map(|&buffer| plan.buffers[buffer]));
-            // The outputs leave `slots` for the time of the instruction, so that the inputs can be borrowed from it.
-            let mut taken: Vec<_> = outputs.map(|buffer| (buffer, take(&mut slots[buffer.slot]))).collect();
-            let outputs: Vec<_> =
-                taken.iter_mut().map(|(buffer, slot)| &mut slot[..buffer.len(tokens, picks)]).collect();
-            let inputs: Vec<_> =
-                inputs.map(|b| Matrix { values: &slots[b.slot][..b.len(tokens, picks)], width: b.width }).collect();
-            if !outputs[0].is_empty() {
-                let name = if role == Role::Draft { "draft" } else { instruction.name };
-                self.profiler.time(name, || state.execute(plan, instruction, (workers, rows, spans), &inputs, outputs));
-            }
-            taken.into_iter().for_each(|(buffer, slot)| slots[buffer.slot] = slot);
-        }
+        plan.run(arena, plan.step_rows(tokens, picks, source.len()), |instruction, inputs, outputs| {
+            let (name, batch) =
+                (if role == Role::Draft { "draft" } else { instruction.name }, Batch { rows, spans, source: &source });
+            self.profiler.time(name, || state.execute(plan, instruction, (workers, batch), inputs, outputs));
+        });
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
         let Machine { plan, arena, state, options } = &mut self.by_role[role as usize];
-        let buffer = plan.buffers[plan.logits];
-        let logits = Matrix { values: split(arena, &plan.slots).swap_remove(buffer.slot), width: buffer.width };
+        let logits = plan.result(arena);
         let mut picks: Vec<_> = Rows::picks(spans).map(|place| (place, None)).collect();
         self.profiler.time("sample", || {
             self.workers.pool.chunks(&mut picks, 1, |index, chunk| {
@@ -151,9 +142,13 @@ impl Compute for Machines {
     }
 }
 
-fn split<'a>(arena: &'a mut [u8], slots: &[usize]) -> Vec<&'a mut [f32]> {
-    let mut rest: &mut [f32] = bytemuck::cast_slice_mut(arena);
-    slots.iter().map(|&len| rest.split_off_mut(..len).expect("the arena holds every slot")).collect()
+/// What a pass computes.
+struct Batch<'a> {
+    rows: &'a Rows,
+    /// Their parts that are text.
+    spans: &'a [Span],
+    /// The row and position of each vector of a source.
+    source: &'a [(Row, usize)],
 }
 
 impl State {
@@ -161,7 +156,7 @@ impl State {
         &mut self,
         plan: &Plan,
         instruction: &Instruction,
-        (workers, rows, spans): (&mut Workers, &Rows, &[Span]),
+        (workers, Batch { rows, spans, source }): (&mut Workers, Batch),
         inputs: &[Matrix],
         mut outputs: Vec<&mut [f32]>,
     ) {
@@ -170,28 +165,31 @@ impl State {
         let places = || spans.iter().flat_map(|span| (span.start..span.end()).map(|at| (&rows[span.row], at)));
         match &instruction.kernel {
             Kernel::Embed(table) => {
-                let ids: Vec<_> = places().map(|(row, at)| row.tokens[at] as usize).collect();
-                workers.fill_rows(outputs[0], width, |token, out| out.copy_from_slice(&table.row(ids[token])));
+                let places: Vec<_> = places().collect();
+                workers.fill_rows(outputs[0], width, |token, out| match places[token] {
+                    (row, at) if let Some(given) = row.embedding(at) => out.copy_from_slice(given),
+                    (row, at) => out.copy_from_slice(&table.row(row.tokens[at] as usize)),
+                });
+            }
+            Kernel::Source => workers.fill_rows(outputs[0], width, |index, out| {
+                out.copy_from_slice(rows[source[index].0].embedding(source[index].1).expect("a row has its source"));
+            }),
+            Kernel::Positions(table) => {
+                let positions: Vec<_> = places().map(|(_, at)| at - plan.text_start).collect();
+                add_positions(workers, inputs[0], table, &positions, outputs[0]);
             }
             Kernel::Turns(rope) => {
                 let positions: Vec<_> = places().map(|(_, at)| at).collect();
                 workers.fill_rows(outputs[0], width, |token, out| turns(rope, positions[token], out));
             }
             Kernel::Rowwise(op) => op.run(workers, inputs, outputs[0], width),
-            Kernel::Linear(linears) => {
-                let projections = linears.iter().zip(outputs).map(|((weight, bias), out)| Projection {
-                    x: inputs[0],
-                    gather: None,
-                    weight,
-                    bias: bias.as_deref(),
-                    out: Disjoint::new(out),
-                    out_stride: stride(weight.outputs),
-                });
-                project(workers, &self.weights, &projections.collect::<Vec<_>>());
-            }
+            Kernel::Linear(all) => linears(workers, &self.weights, inputs[0], all, outputs),
             &Kernel::Attention(index) => {
                 let (layer, pages, mut tasks) = (&plan.layers[index], &mut self.kv[index], Vec::new());
-                let slots: Vec<_> = places().map(|(row, at)| row.slot(at)).collect();
+                let (skipped, slots): (_, Vec<_>) = match layer.shape.causal {
+                    true => (plan.text_start, places().map(|(row, at)| row.slot(at)).collect()),
+                    false => (0, source.iter().map(|&(row, at)| rows[row].slot(at)).collect()),
+                };
                 layer.store(workers, pages, &slots, inputs[1], inputs[2]);
                 if self.sparsity.applies_to(index, &layer.shape) {
                     let mut summaries = Summaries::new(&self.sparsity, layer, pages, &mut self.fields[index]);
@@ -201,7 +199,12 @@ impl State {
                 }
                 let (selections, out) = (&self.selector.finish(index, rows, tasks), Disjoint::new(outputs[0]));
                 let attend = Attend { layer, pages, selections, q: inputs[0], out, kernels: workers.kernels };
-                attend.run(workers, rows, spans, bytemuck::cast_slice_mut(&mut self.attention_scratch));
+                let queries = spans.iter().map(|span| Queries {
+                    pages: &rows[span.row].pages[skipped / PAGE_TOKENS..],
+                    positions: span.start - skipped..span.end() - skipped,
+                    keys: plan.source_len,
+                });
+                attend.run(workers, queries, bytemuck::cast_slice_mut(&mut self.attention_scratch));
             }
             Kernel::Experts(experts, layer) => {
                 if let Some(routes) = &mut self.routes {
@@ -217,6 +220,7 @@ impl State {
                 let tokens: Vec<_> = (0..).zip(picked).filter_map(|(token, picked)| picked.then_some(token)).collect();
                 workers.fill_rows(outputs[0], width, |pick, out| out.copy_from_slice(inputs[0].row(tokens[pick])));
             }
+            _ => unreachable!("{} has no place in a decoder", instruction.name),
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Rust never reorders or fuses float arithmetic, so sums are written out in 16 lanes and every path agrees.
 
-use tokmill_program::Rope;
+use tokmill_program::{Activation, Rope, Weight};
 
 use crate::memory::Matrix;
 use crate::simd::LANES;
@@ -22,6 +22,20 @@ pub enum Rowwise {
     Route {
         normalize: bool,
     },
+    LayerNorm(Affine),
+    Activate(Activation),
+}
+
+pub struct Affine {
+    pub gain: Vec<f32>,
+    pub bias: Vec<f32>,
+    pub eps: f32,
+}
+
+impl From<&tokmill_program::Affine> for Affine {
+    fn from(affine: &tokmill_program::Affine) -> Self {
+        Self { gain: affine.gain.row(0), bias: affine.bias.row(0), eps: affine.eps }
+    }
 }
 
 impl Rowwise {
@@ -40,10 +54,19 @@ impl Rowwise {
                     Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
                     Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
                     Rowwise::Route { normalize } => route(a, *normalize, out),
+                    Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
+                    Rowwise::Activate(Activation::Gelu) => pairwise(a, a, out, |x, _| gelu(x)),
+                    Rowwise::Activate(Activation::GeluTanh) => pairwise(a, a, out, |x, _| gelu_tanh(x)),
+                    Rowwise::Activate(Activation::Silu) => pairwise(a, a, out, |x, _| swiglu(x, 1.0)),
+                    Rowwise::Activate(Activation::Tanh) => pairwise(a, a, out, |x, _| 2.0 * sigmoid(2.0 * x) - 1.0),
                 }
             },
         );
     }
+}
+
+pub fn add_positions(workers: &mut Workers, x: Matrix, table: &Weight, positions: &[usize], out: &mut [f32]) {
+    workers.fill_rows(out, x.width, |row, out| pairwise(x.row(row), &table.row(positions[row]), out, |a, b| a + b));
 }
 
 /// `e^x` for `x <= 0`, within two units in the last place. It is 0 below -60, which keeps slow subnormal numbers out
@@ -77,7 +100,7 @@ pub fn reduce(values: &[f32], start: f32, map: impl Fn(f32) -> f32, fold: impl F
 }
 
 #[inline(always)]
-fn pairwise(a: &[f32], b: &[f32], out: &mut [f32], f: impl Fn(f32, f32) -> f32) {
+pub fn pairwise(a: &[f32], b: &[f32], out: &mut [f32], f: impl Fn(f32, f32) -> f32) {
     for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
         *out = f(*a, *b);
     }
@@ -87,6 +110,35 @@ fn pairwise(a: &[f32], b: &[f32], out: &mut [f32], f: impl Fn(f32, f32) -> f32) 
 fn swiglu(gate: f32, up: f32) -> f32 {
     let small = exp(-gate.abs());
     gate * if gate < 0.0 { small } else { 1.0 } / (1.0 + small) * up
+}
+
+#[inline(always)]
+fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+/// By formula 7.1.26 of Abramowitz and Stegun, whose `erf` is off by 1.5e-7 at most.
+#[inline(always)]
+fn gelu(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
+    let series = t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * series * exp(-0.5 * x * x);
+    x * if x < 0.0 { tail } else { 1.0 - tail }
+}
+
+#[inline(always)]
+fn gelu_tanh(x: f32) -> f32 {
+    x * sigmoid(std::f32::consts::SQRT_2 * std::f32::consts::FRAC_2_SQRT_PI * (x + 0.044715 * x * x * x))
+}
+
+#[inline(always)]
+fn layer_norm(x: &[f32], Affine { gain, bias, eps }: &Affine, out: &mut [f32]) {
+    let mean = reduce(x, 0.0, |x| x, |a, b| a + b) / x.len() as f32;
+    let shrink = (reduce(x, 0.0, |x| (x - mean) * (x - mean), |a, b| a + b) / x.len() as f32 + eps).sqrt().recip();
+    for ((out, x), (gain, bias)) in out.iter_mut().zip(x).zip(gain.iter().zip(bias)) {
+        *out = (x - mean) * shrink * gain + bias;
+    }
 }
 
 #[inline(always)]

@@ -57,6 +57,13 @@ template <class T> DEVICE T fresh(const void* address) { return __ldcg((const T*
 template <class T> DEVICE T constant(const void* address) { return __ldg((const T*)address); }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
+// Four channels of a plain row, which has zeros past its width.
+DEVICE float4 fresh_four(const f32* row, u32 channel, u32 width) {
+    if (width % 4 == 0) return channel < width ? fresh<float4>(row + channel) : float4{};
+    auto one = [&](u32 i) { return channel + i < width ? fresh<f32>(row + channel + i) : 0; };
+    return {one(0), one(1), one(2), one(3)};
+}
+
 // Accesses under a predicate. A branch would keep the compiler from overlapping the work around them.
 #define UNLESS_ZERO(flag) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p "
 DEVICE void store_if(bool wanted, void* to, uint2 v) {
@@ -193,6 +200,13 @@ DEVICE void copy_row(Planes to, u32 to_row, Planes from, u32 from_row, u32 bytes
     for (u32 byte = threadIdx.x * 16; byte < bytes; byte += blockDim.x * 16) {
         *(uint4*)at(to, to_row, byte) = fresh<uint4>(at(from, from_row, byte));
     }
+}
+
+// The item of an encoder's batch that a row belongs to.
+DEVICE u32 item_of(const u32* starts, u32 row) {
+    u32 item = 0;
+    while (constant<u32>(starts + item + 1) <= row) item++;
+    return item;
 }
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }

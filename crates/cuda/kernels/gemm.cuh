@@ -2,6 +2,7 @@
 //
 // Defined per variant: TILE_M (rows), TILE_N (channels), EPILOGUE, OPERANDS, BIAS.
 #pragma once
+#include "activations.cuh"
 #include "stream.cuh"
 
 struct Tile {
@@ -35,8 +36,6 @@ struct Tiles {
         return {row, min(TILE_M, live - min(row, live)), (within / height * a.cluster_n + rank_n) * TILE_N, 0};
     }
 };
-
-DEVICE f32 silu(f32 x) { return __fdividef(x, 1 + __expf(-x)); }
 
 // Finishes 16 rows of a tile in one warp. It is made before the sums, so that its loads overlap them.
 struct Epilogue {
@@ -111,7 +110,9 @@ struct Epilogue {
         u32 below = 8 * half, c = channel + 16 * group;
         bool wanted = has(group, half);
         float4 v = value(sums, group, half);
-        if constexpr (EPILOGUE == STORE_BF16) {
+        if constexpr (EPILOGUE == GELU) v = {gelu(v.x), gelu(v.y), gelu(v.z), gelu(v.w)};
+        if constexpr (EPILOGUE == GELU_TANH) v = {gelu_tanh(v.x), gelu_tanh(v.y), gelu_tanh(v.z), gelu_tanh(v.w)};
+        if constexpr (EPILOGUE == STORE_BF16 || EPILOGUE == GELU || EPILOGUE == GELU_TANH) {
             store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(v));
         } else if constexpr (EPILOGUE == STORE_F32) {
             store_if(wanted, a.logits + (u64)(row + below) * a.logits_stride + channel + 16 * group, v * a.factor);

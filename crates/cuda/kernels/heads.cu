@@ -12,6 +12,7 @@ DEVICE void store_chunk(u8* page, u32 token, u32 chunk, float4 low, float4 high)
 
 // Norms and rotates each query and key head, and stores keys and values in their pages. HEAD / 8 threads share a head,
 // each with four pairs. They store their eight results together: queries and keys agree on that order.
+// Attention to a source runs it twice: once without queries, and once without KV heads.
 KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     constexpr u32 LANES = HEAD / 8;
     start_next_kernel();
@@ -19,7 +20,7 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     u32 head = thread / LANES % (a.heads + a.kv.heads), token = thread / LANES / (a.heads + a.kv.heads);
     bool live = token < constant<u32>(a.live), is_key = head >= a.heads, has_pairs = live && 4 * chunk < pairs;
     const f32* gain = is_key ? a.k_gain : a.q_gain;
-    float4 low_gain = {}, high_gain = {}, low = {}, high = {}, cos = {}, sin = {};
+    float4 low_gain = {}, high_gain = {}, low = {}, high = {}, cos = {1, 1, 1, 1}, sin = {};
     if (gain && has_pairs) {
         low_gain = constant<float4>(gain + 4 * chunk), high_gain = constant<float4>(gain + pairs + 4 * chunk);
     }
@@ -30,6 +31,8 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     if (has_pairs) {
         low = unpack_bf16(fresh<uint2>(at(a.qkv, token, (first + 4 * chunk) * 2)));
         high = unpack_bf16(fresh<uint2>(at(a.qkv, token, (first + pairs + 4 * chunk) * 2)));
+    }
+    if (has_pairs && a.turns) {
         // Through L1, which a token's heads share. Nothing in this step read them before they were written.
         cos = *(float4*)(a.turns + token * a.width + 4 * chunk);
         sin = *(float4*)(a.turns + token * a.width + pairs + 4 * chunk);

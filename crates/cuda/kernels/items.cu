@@ -20,18 +20,20 @@ struct Tile {
     DEVICE Tile(const CutArgs& a, u32 token) : at(a.step, token) {
         u32 selects = a.sparse ? at.span.selects : 0, tiled = at.span.len - selects;
         u32 kept = at.offset >= tiled ? kept_pages(a.step.rows, at.span.row, at.position) : 0;
-        position = kept ? (kept - 1) * PAGE_TOKENS + at.position % PAGE_TOKENS : at.position;
+        position = kept ? (kept - 1) * PAGE_TOKENS + at.position % PAGE_TOKENS : at.position - a.skipped;
+        // Queries see all of a source as its last position would.
+        if (a.source) position = a.source - 1;
         grouped = at.span.shared > 0 && a.window == NO_WINDOW && selects == 0;
         item.row = kept ? chosen_table(a.step.rows, at.sparse_index(), a.kv_heads) : at.span.row;
         item.chosen = kept > 0;
         item.first_member = token;
         item.members = at.offset >= tiled ? 1 : at.offset % a.tile_tokens ? 0 : min(a.tile_tokens, tiled - at.offset);
-        item.end_key = position + item.members;
+        item.end_key = a.source ? a.source : position + item.members;
         item.seen_from = item.end_key - min(item.end_key, a.window);
         item.seen_to = position + 1;
         u32 first_seen = item.seen_to - min(item.seen_to, a.window);
         item.first_key = grouped ? at.span.shared : first_seen / BLOCK_KEYS * BLOCK_KEYS;
-        item.settled = at.span.settled && !kept ? at.start : 0;
+        item.settled = at.span.settled && !kept ? at.start - a.skipped : 0;
         first_span = first_seen / SPAN_KEYS, spans = div_ceil(item.end_key, SPAN_KEYS) - first_span;
     }
 
@@ -83,7 +85,7 @@ KERNEL __launch_bounds__(2 * COSTS) cut(const __grid_constant__ CutArgs a) {
         if (!cut && blocks(tile.item) > too_long) cut = (slot = atomicAdd(&used_slots, wanted)) + wanted <= a.slots;
         u32 merge = cut ? atomicAdd(&merges, members) : 0;
         for (u32 i = 0, token = tile.item.first_member; i < members; i++, token++, slot += tile.spans) {
-            a.lists.members[token] = {tile.position + i, slot - tile.first_span, cut};
+            a.lists.members[token] = {tile.position + (a.source ? 0 : i), slot - tile.first_span, cut};
             if (cut) a.lists.merges[merge + i] = {token, slot, tile.spans};
         }
         tile.each_item(cut, [&](const Item& item) { atomicAdd(bins + bin(item), 1); });

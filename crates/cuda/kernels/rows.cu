@@ -25,9 +25,25 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
         a.turns[token * 2 * a.pairs + a.pairs + pair] = sin * a.rope_scale;
     }
     __syncthreads();
+    bool is_given = a.given.flags && fresh<u32>(a.given.flags + token);
     write_stream_row(a.stream, token, a.width, [&](u32 channel) {
-        return unpack_bf16(constant<uint2>(at(a.table, row, channel * 2))) * a.factor;
+        float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
+                                : unpack_bf16(constant<uint2>(at(a.table, row, channel * 2)));
+        if (!a.positions) return value * a.factor;
+        const f32* learned = a.positions + (u64)(place.position - a.text_start) * a.unpadded;
+        return value * a.factor + fresh_four(learned, channel, a.unpadded);
     });
+}
+
+// Makes the given vectors the input of a product.
+KERNEL __launch_bounds__(256) narrow(const __grid_constant__ NarrowArgs a) {
+    start_next_kernel();
+    await_inputs(a.stamp);
+    u32 row = blockIdx.x, width = a.from.width;
+    if (row >= *a.live) return;
+    for (u32 channel = threadIdx.x * 4; channel < round_up(width, LINE / 2); channel += blockDim.x * 4) {
+        *(uint2*)at(a.to, row, channel * 2) = pack_bf16(fresh_four(a.from.values + (u64)row * width, channel, width));
+    }
 }
 
 // Gathers the tokens whose logits are wanted.

@@ -51,7 +51,7 @@ DEVICE f32 gumbel(const Draw& draw, u32 token) {
 DEVICE bool is_penalised(const Settings& s) { return s.repetition != 1 || s.presence != 0 || s.frequency != 0; }
 DEVICE bool is_cut(const Settings& s) { return s.top_k > 0 || s.top_p < 1 || s.log_min_p > -INFINITY; }
 DEVICE bool is_adjusted(const Draw& draw, const Settings& s) {
-    return !draw.given && (draw.masked || draw.suppressed > 0 || s.biases > 0 || is_penalised(s));
+    return !draw.given && (draw.masked || draw.suppressed > 0 || s.biases > 0 || is_penalised(s) || s.pooled_from != NONE);
 }
 
 DEVICE void adjust(const SampleArgs& a, const Draw& draw, const Settings& s, u32 run, f32 (&scores)[EACH]) {
@@ -183,6 +183,32 @@ struct Field {
     }
 };
 
+// If the tokens from `first` on are together likelier than any other, takes the others out of the field, whose scores
+// and runs' bests these are. Returns whether it did.
+DEVICE bool pool(Field& field, u32 first, f32* scores, f32* run_best) {
+    u32 other = sortable(-INFINITY), pooled = other, beside = other, mixed_run = first / RUN_LOGITS;
+    f32 mass = 0;
+    field.each([&](f32 score, u32 token) {
+        if (token < first) return void(other = max(other, sortable(score)));
+        mass += __expf(score - field.best), pooled = max(pooled, sortable(score));
+        if (token / RUN_LOGITS == mixed_run) beside = max(beside, sortable(score));
+    });
+    if (!(across_block(mass, Sum()) > __expf(from_sortable(across_block(other, Max())) - field.best))) return false;
+    field.best = from_sortable(across_block(pooled, Max()));
+    beside = across_block(beside, Max());
+    if (threadIdx.x <= mixed_run) run_best[threadIdx.x] = threadIdx.x < mixed_run ? -INFINITY : from_sortable(beside);
+    if (threadIdx.x < first % RUN_LOGITS) scores[mixed_run * RUN_LOGITS + threadIdx.x] = -INFINITY;
+    __syncthreads();
+    return true;
+}
+
+DEVICE u32 best_token(Field field) {
+    u64 won = 0;
+    field.keep_within(0);
+    field.each([&](f32 score, u32 token) { won = max(won, entry(score, token)); });
+    return entry_token(across_block(won, Max()));
+}
+
 DEVICE u32 draw_with_cuts(Field& field, const Draw& draw, const Settings& s) {
     field.keep_within(s.log_min_p * s.temperature);
     if (s.top_k > 0) {
@@ -237,7 +263,7 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
     raw_bests[threadIdx.x] = run.x, bests[threadIdx.x] = run.y;
     f32 raw_best = from_sortable(across_block(sortable(run.x), Max()));
     f32 best = from_sortable(across_block(sortable(run.y), Max()));
-    const f32 *logits = a.logits + (u64)blockIdx.x * a.stride, *scores = a.scores + (u64)blockIdx.x * a.stride;
+    f32 *logits = a.logits + (u64)blockIdx.x * a.stride, *scores = a.scores + (u64)blockIdx.x * a.stride;
     Field raw = {logits, raw_bests, a.vocab, runs, raw_best, 1};
     f32 temperature = s.temperature > 0 ? s.temperature : 1;
     Field field = {is_adjusted(draw, s) ? scores : logits, bests, a.vocab, runs, best, temperature};
@@ -246,6 +272,8 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
     u32 token = 0;
     if (draw.given) {
         token = fresh<u32>(in_history);
+    } else if (!corrupted && s.pooled_from != NONE && pool(field, s.pooled_from, scores, bests)) {
+        token = s.temperature > 0 ? draw_with_cuts(field, draw, s) : best_token(field);
     } else if (!corrupted && s.temperature > 0 && is_cut(s)) {
         token = draw_with_cuts(field, draw, s);
     } else if (!corrupted) {

@@ -100,12 +100,16 @@ shared! {
     const RUN_PAGES = 32;
     /// Changes the bits of a policy's sums over pages.
     const CHOOSE_THREADS = 512;
+    /// The partial sums of a group norm. More read faster, and take longer to add up. Changes the bits.
+    const SLICES = 4096;
 
     // What a product does with its sums.
     const STORE_BF16 = 0;
     const STORE_F32 = 1;
     const SWIGLU = 2;
     const ADD_TO_STREAM = 3;
+    const GELU = 4;
+    const GELU_TANH = 5;
 
     // What it multiplies. FP8 has a scale for each channel, FP8_BLOCKS one for each plane of 16 channels.
     const BF16 = 0;
@@ -134,7 +138,7 @@ shared! {
     /// Rows that still lack their 1/rms.
     struct Normed { values: Planes, squares: Ptr<u64> }
 
-    /// A row's sampling. A temperature of 0 is greedy; `logprobs` may be NONE.
+    /// A row's sampling. A temperature of 0 is greedy; `pooled_from` and `logprobs` may be NONE.
     struct Settings {
         seed: u64,
         temperature: f32,
@@ -148,6 +152,7 @@ shared! {
         biases: u32,
         suppressed: u32,
         suppress_until: u32,
+        pooled_from: u32,
         logprobs: u32,
         processed: u32,
         policy: u32,
@@ -245,6 +250,10 @@ shared! {
         scales: Ptr<f32>,
     }
 
+    /// For each token of a pass, whether a vector stands in for it, and that vector.
+    struct Given { flags: Ptr<u32>, values: Ptr<f32>, width: u32 }
+    struct NarrowArgs { stamp: Ptr<u64>, live: Ptr<u32>, from: Given, to: Planes }
+
     struct EmbedArgs {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
@@ -261,6 +270,11 @@ shared! {
         rope_scale: f32,
         /// For each token, its cosines and then its sines.
         turns: Ptr<f32>,
+        given: Given,
+        /// If present, a row of `unpadded` to add for each position from `text_start` on.
+        positions: Ptr<f32>,
+        unpadded: u32,
+        text_start: u32,
     }
 
     struct QuantizeArgs { stamp: Ptr<u64>, live: Ptr<u32>, from: Planes, to: Planes, scales: Ptr<f32>, width: u32 }
@@ -322,6 +336,7 @@ shared! {
         q_gain: Ptr<f32>,
         k_gain: Ptr<f32>,
         eps: f32,
+        /// Absent without a rope.
         turns: Ptr<f32>,
         q: Ptr<u8>,
         kv: Kv,
@@ -367,6 +382,10 @@ shared! {
         lists: ItemLists,
         sparse: u32,
         window: u32,
+        /// The positions before the first key.
+        skipped: u32,
+        /// Unless it is 0, every query sees this many keys.
+        source: u32,
         tile_tokens: u32,
         kv_heads: u32,
         multiprocessors: u32,
@@ -519,4 +538,40 @@ shared! {
         /// Absent for a draft model, whose draws are the guesses.
         picked: Ptr<Picked>,
     }
+
+    /// A value of an encoder: planes of bf16, or else plain rows of f32. `starts` has each item's first row, and the end.
+    struct Operand { planes: Planes, plain: Ptr<f32>, starts: Ptr<u32> }
+    struct ChainArgs { starts: Ptr<u32>, rows: u32, operands: [Operand; 32] }
+
+    struct GroupArgs {
+        x: Operand,
+        /// `[item][slice][sums, squares][channel]`.
+        sums: Ptr<f32>,
+        gain: Ptr<f32>,
+        bias: Ptr<f32>,
+        eps: f32,
+        /// `[item][channel]`.
+        slopes: Ptr<f32>,
+        shifts: Ptr<f32>,
+    }
+
+    /// An item's grid, and how many places a window takes across it.
+    struct ItemGrid { first_row: u32, height: u32, width: u32, across: u32 }
+    struct WindowArgs {
+        from: Planes,
+        to: Planes,
+        width: u32,
+        /// Of the places.
+        starts: Ptr<u32>,
+        grids: Ptr<ItemGrid>,
+        first_place: u32,
+        places: u32,
+        size: [u32; 2],
+        stride: [u32; 2],
+        padding: [u32; 2],
+        zoom: u32,
+    }
+
+    struct AsWeightsArgs { k: Planes, v: Planes, keys: Planes, values: Planes, rows: u32 }
+    struct SoftmaxArgs { scores: Ptr<f32>, stride: u32, keys: u32, to: Planes }
 }

@@ -27,7 +27,8 @@ const DRIVER_RESERVE: u64 = 512 << 20;
 fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Launch> {
     let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
     let forward = |tokens| {
-        placed.forward(Size { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd })
+        let size = Size { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd };
+        placed.forward(size).into_iter().chain(placed.sources(tokens))
     };
     let logits = buckets(options.batching.picks).flat_map(|picks| placed.logits(picks, picks));
     let look_up = placed.look_up(Lookup { shortest: 1, longest: 1 }, 1, Ptr::default());
@@ -40,11 +41,15 @@ fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Laun
     buckets(options.batching.step_tokens).flat_map(forward).chain(logits).chain(rest)
 }
 
-pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
+/// The bytes of the weights, of the scratch, and of a page.
+pub fn sizes(target: Target, program: &Program, options: &Options) -> Result<[u64; 3]> {
     // This many pages need no padding anywhere.
     let [weight_bytes, scratch_bytes, sample] = Layout::new(program, options, target, [0; 3], 1024)?.ends;
-    let page = (sample - Arena::OVERHANG) / 1024;
+    Ok([weight_bytes, scratch_bytes, (sample - Arena::OVERHANG) / 1024])
+}
 
+pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
+    let [weight_bytes, scratch_bytes, page] = sizes(target, program, options)?;
     let (free, total) = gpu.memory()?;
     let share = ((total as f64 * options.memory_share) as u64).min(free.saturating_sub(DRIVER_RESERVE));
     let fitting = share.saturating_sub(weight_bytes + scratch_bytes) / page;

@@ -342,6 +342,18 @@ impl Stream {
         call!(cuMemcpyAsync(to.0, from.0, count * size_of::<T>(), self.handle))
     }
 
+    /// From ordinary memory, which the driver has finished reading when this returns.
+    pub fn upload<T: Shared>(&self, to: Ptr<T>, values: &[T]) -> Result<()> {
+        call!(cuMemcpyHtoDAsync_v2(to.0, values.as_ptr().cast(), size_of_val(values), self.handle))
+    }
+
+    /// Waits for the values.
+    pub fn download(&self, from: Ptr<f32>, count: usize) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; count];
+        let copied = call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from.0, 4 * count, self.handle));
+        self.wait().and(copied).map(|()| values)
+    }
+
     /// Later work on this stream waits for what the event last recorded.
     pub fn follow(&self, event: &Event) -> Result<()> {
         call!(cuStreamWaitEvent(self.handle, event.handle, 0))

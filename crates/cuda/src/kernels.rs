@@ -19,26 +19,32 @@ macro_rules! sources {
 
 static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     let written = sources![
+        "activations.cuh",
         "attention.cuh",
         "attention_hopper.cu",
         "attention_plain.cu",
+        "chain.cu",
         "common.cuh",
         "experts.cu",
         "gemm.cuh",
         "gemm_hopper.cu",
         "gemm_plain.cu",
+        "group_norm.cu",
         "heads.cu",
         "hopper.cuh",
         "items.cu",
         "lookup.cu",
         "plain.cuh",
         "plan.cu",
+        "row.cuh",
         "rows.cu",
         "sample.cu",
         "spans.cuh",
         "sparse.cu",
         "stream.cuh",
-        "tensor.cuh"
+        "tensor.cuh",
+        "wide.cu",
+        "windows.cu"
     ];
     written.into_iter().chain([("abi.cuh", abi::header()), ("wgmma.cuh", wgmma::header())]).collect()
 });
@@ -154,12 +160,19 @@ mod tests {
             all.extend(files.map(|file| Variant::with(file, constants.clone())));
         }
         for (head_dim, heads, kv) in [(128, 4, Precision::Auto), (64, 3, Precision::Fp8)] {
-            let shape = Attention { heads, kv_heads: 1, head_dim, scale: 1.0, window: None };
+            let shape = Attention { heads, kv_heads: 1, head_dim, scale: 1.0, window: None, causal: true };
             let kv = if hopper { kv } else { Precision::Auto };
             all.push(crate::sparse::variant(&tokmill_conformance::policies(&shape).unwrap(), &shape, kv));
         }
+        let target = Target { capability: 90, multiprocessors: 132, hopper };
+        let launches = tokmill_conformance::encoders()
+            .into_iter()
+            .flat_map(|it| crate::encoder::every_launch(target, &it.0, &it.1));
+        all.extend(
+            needed(launches).into_iter().map(|it| it.0).filter(|it| ![gemm, attention, "heads.cu"].contains(&it.file)),
+        );
         let widest: &[_] = if hopper { &[(BF16, 256), (FP8, 256), (FP8_BLOCKS, 128)] } else { &[(BF16, 128)] };
-        for epilogue in [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_STREAM] {
+        for epilogue in [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_STREAM, GELU] {
             for (m, (operands, n)) in widest.iter().map(|tile| (128, *tile)).chain([(64, (BF16, 32))]) {
                 let constants = vec![
                     ("TILE_M", m),

@@ -6,8 +6,9 @@ use tokmill_program::{Options, PAGE_TOKENS, Precision, Program};
 use crate::abi::{Kv, RUN_LOGITS, RowTables};
 use crate::fuse::{Decoder, fuse};
 use crate::launch::Target;
+use crate::matrices::{Placer, Transfers};
 use crate::memory::{Arena, Ptr};
-use crate::model::{self, AttentionWeights, Model, Transfers};
+use crate::model::{self, AttentionWeights, Model};
 use crate::pass::{Placed, bucket};
 use crate::scratch::{Scratch, page_bytes};
 use crate::sparse::{self, SparseRoom};
@@ -43,7 +44,9 @@ impl Layout {
         let (mut programs, mut transfers, mut tables) = (Vec::new(), Transfers::default(), None);
         for (program, ref options) in options.programs(program) {
             let decoder = recognise(program, options, target)?;
-            let model = Model::lay_out(&decoder, target, options.weights, &mut weights, &mut transfers);
+            let mut placer =
+                Placer { arena: &mut weights, target, precision: options.weights, transfers: &mut transfers };
+            let model = Model::lay_out(&decoder, &mut placer);
             let sparse_heads = model.sparse_shape(&options.sparsity).map(|shape| shape.kv_heads);
             let tables = *tables.get_or_insert_with(|| RowTables::lay_out(options, sparse_heads, &mut room));
             let tokens = bucket(options.batching.step_tokens);

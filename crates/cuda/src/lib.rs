@@ -1,19 +1,25 @@
 //! The CUDA platform: our own kernels, compiled by NVRTC when a model is loaded.
 //!
 //! `fuse` recognises the program's blocks, `layout` gives everything an address, and `pass` lists a step's
-//! launches. `runner` writes each step's spans and replays those launches as a graph.
+//! launches. `runner` writes each step's spans and replays those launches as a graph. Programs without KV have a
+//! lowering of their own, in `encoder`, over the same products and attention.
 #![allow(unsafe_code)]
 
 mod abi;
+mod centre;
 mod compile;
 mod driver;
+mod embeddings;
+mod encoder;
 mod flight;
 mod fuse;
 mod groups;
+mod heads;
 mod kernels;
 mod launch;
 mod layout;
 mod load;
+mod matrices;
 mod memory;
 mod model;
 mod mover;
@@ -38,9 +44,11 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{Batching, Cost, Device, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Batching, Cost, Device, Encoder, Extent, Options, Platform, Program, Runner, Unavailable};
 
+use crate::centre::centre;
 use crate::driver::Gpu;
+use crate::encoder::CudaEncoder;
 use crate::launch::Target;
 use crate::nvrtc::Nvrtc;
 
@@ -127,6 +135,20 @@ impl Platform for Cuda {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let gpu = gpu()?;
-        Ok(Box::new(compile::compile(gpu, target(gpu)?, program, options)?))
+        Ok(Box::new(compile::compile(gpu, target(gpu)?, &centre(program), options)?))
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+        let gpu = gpu()?;
+        Ok(Box::new(CudaEncoder::new(gpu, target(gpu)?, program, largest)?))
+    }
+
+    fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
+        let [weights, scratch, page] = compile::sizes(target(gpu()?)?, &centre(program), options)?;
+        Ok(weights + scratch + pages as u64 * page)
+    }
+
+    fn encoder_bytes(&self, program: &Program, largest: &Extent) -> Result<u64> {
+        Ok(encoder::sizes(target(gpu()?)?, program, largest)?.iter().sum())
     }
 }

@@ -12,8 +12,8 @@ use crate::abi::{ArrangeArgs, FROM_BF16, FROM_F16, FROM_F32, FROM_FP8};
 use crate::driver::{Allocation, Gpu, Pinned, Stream};
 use crate::kernels::Kernels;
 use crate::launch::{Launch, Target, Variant};
+use crate::matrices::{Conversion, Transfer};
 use crate::memory::Ptr;
-use crate::model::{Conversion, Transfer};
 use crate::parallel;
 
 /// Larger pieces mean fewer waits, but take longer to pin.

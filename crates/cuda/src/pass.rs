@@ -7,9 +7,11 @@ use tokmill_program::drafts::Lookup;
 use tokmill_program::{Attention, Precision};
 
 use crate::abi::*;
+use crate::heads;
 use crate::launch::{Launch, Target, Variant};
+use crate::matrices::{Matrix, Norm};
 use crate::memory::Ptr;
-use crate::model::{AttentionWeights, Branch, Matrix, Mlp, Model, Norm, Routing};
+use crate::model::{AttentionWeights, Branch, Mlp, Model, Routing};
 use crate::scratch::{Scratch, attention_constants, padded_head, tile_tokens};
 use crate::sparse::{SparseRoom, Summarize};
 use crate::tiling::{Product, Tiling};
@@ -107,6 +109,10 @@ impl Placed {
             pairs: model.pairs as u32,
             rope_scale: model.rope_scale,
             turns: scratch.turns,
+            given: scratch.given,
+            positions: model.positions,
+            unpadded: model.width as u32,
+            text_start: model.text_start() as u32,
         };
         pass.launches.push(Launch::new(Variant::of("rows.cu"), "embed", size.tokens, 256, args));
         let (mut layer, mut recorded) = (0, 0);
@@ -132,6 +138,29 @@ impl Placed {
         }
         assert!(pass.launches.len() <= self.tail_stamps());
         pass.launches
+    }
+
+    /// Stores the keys and values of the vectors of sources, which are given, as are their slots.
+    pub fn sources(&self, rows: usize) -> Vec<Launch> {
+        let (model, scratch) = (&self.model, &self.scratch.packed(&self.model, rows, 0));
+        let (mut pass, live) = (self.pass(scratch, 0), scratch.step.counts.word(offset_of!(Counts, tokens)));
+        let args = NarrowArgs { stamp: pass.stamp(), live, from: scratch.given, to: scratch.normed };
+        pass.launches.push(Launch::new(Variant::of("rows.cu"), "narrow", rows, 256, args));
+        for (AttentionWeights { source, shape, starts, head_norms, .. }, &kv) in model.attentions().zip(&self.kv) {
+            let Some(matrix) = source else { continue };
+            let input = Input { x: scratch.normed, norm: None, rows, live, routing: None };
+            pass.product("source", matrix, input, STORE_BF16, GemmArgs { out: scratch.qkv, ..GemmArgs::default() });
+            let (stamp, &Scratch { tokens, qkv, .. }) = (pass.stamp(), scratch);
+            let args =
+                RotateArgs { stamp, live, tokens, qkv, heads: 0, kv, ..heads::projected(shape, *starts, *head_norms) };
+            pass.launches.push(heads::rotate(shape, self.kv_precision, rows, args));
+        }
+        pass.launches
+    }
+
+    /// The positions at the start of a row that an attention leaves out.
+    fn skipped(&self, shape: &Attention) -> u32 {
+        if shape.causal { self.model.text_start() as u32 } else { 0 }
     }
 
     pub fn logits(&self, tokens: usize, picks: usize) -> Vec<Launch> {
@@ -173,7 +202,7 @@ impl Pass<'_> {
 
     /// The kernels that work out, from the spans, what the others read.
     fn plan(&mut self, size: Size) {
-        let (Placed { target, sparse, .. }, scratch @ &Scratch { step, .. }) = (self.placed, self.scratch);
+        let (Placed { target, model, sparse, .. }, scratch @ &Scratch { step, .. }) = (self.placed, self.scratch);
         let filled = sparse.as_ref().map_or(Ptr::default(), |room| room.filled);
         let args =
             PlaceArgs { stamp: self.stamp(), step, tokens: scratch.tokens, draws: scratch.sampler.draws, filled };
@@ -187,7 +216,9 @@ impl Pass<'_> {
                 step,
                 lists: plan.lists,
                 sparse: plan.sparse.into(),
-                window: window(&plan.shape),
+                window: heads::window(&plan.shape),
+                skipped: self.placed.skipped(&plan.shape),
+                source: if plan.shape.causal { 0 } else { model.source_len as u32 },
                 tile_tokens: tile_tokens(&plan.shape),
                 kv_heads: plan.shape.kv_heads as u32,
                 multiprocessors: target.multiprocessors,
@@ -245,7 +276,13 @@ impl Pass<'_> {
     }
 
     fn mlp(&mut self, mlp: &Mlp, input: Input, gated: Planes, epilogue: u32, result: GemmArgs) {
-        self.product("gate and up", &mlp.gate_up, input, SWIGLU, GemmArgs { out: gated, ..GemmArgs::default() });
+        self.product(
+            "gate and up",
+            &mlp.gate_up,
+            input,
+            mlp.activation,
+            GemmArgs { out: gated, ..GemmArgs::default() },
+        );
         self.product("down", &mlp.down, Input { x: gated, norm: None, ..input }, epilogue, result);
     }
 
@@ -256,31 +293,22 @@ impl Pass<'_> {
         let sparse = sparse.and_then(|room| Some((room, room.layers.iter().position(|&sparse| sparse == layer)?)));
         let kind = (*shape, size.selects && sparse.is_some());
         let plan = scratch.plans.iter().find(|plan| (plan.shape, plan.sparse) == kind).expect("every shape has a plan");
-        let variant = |file| Variant::with(file, attention_constants(shape, *kv_precision));
         let kv = self.placed.kv[layer];
         let (count, width) = (shape.heads as u32, shape.head_dim as u32);
         let heads = Heads { count, width, out: plan.attended, partials: scratch.partials };
 
         self.product("qkv", &weights.qkv, input, STORE_BF16, GemmArgs { out: scratch.qkv, ..GemmArgs::default() });
-        let [q_norm, k_norm] = weights.head_norms.unwrap_or([Norm { gain: Ptr::default(), eps: 0.0 }; 2]);
         let args = RotateArgs {
             stamp: self.stamp(),
             live: input.live,
             tokens: scratch.tokens,
             qkv: scratch.qkv,
-            heads: count,
-            width,
-            first_key_channel: weights.starts[1] as u32,
-            first_value_channel: weights.starts[2] as u32,
-            q_gain: q_norm.gain,
-            k_gain: k_norm.gain,
-            eps: q_norm.eps,
-            turns: scratch.turns,
+            turns: if weights.rotates { scratch.turns } else { Ptr::default() },
             q: scratch.q,
-            kv,
+            kv: if shape.causal { kv } else { Kv::default() },
+            ..heads::projected(shape, weights.starts, weights.head_norms)
         };
-        let threads = size.tokens * (shape.heads + shape.kv_heads) * head / 8;
-        self.launches.push(Launch::new(variant("heads.cu"), "rotate", threads.div_ceil(256), 256, args));
+        self.launches.push(heads::rotate(shape, *kv_precision, size.tokens, args));
         if let Some((room, index)) = sparse.filter(|_| size.summarize == Summarize::InEachLayer) {
             self.launches.push(room.summarize(Some(index), size.tokens, scratch, self.stamp()));
         }
@@ -294,28 +322,20 @@ impl Pass<'_> {
                 item_count: plan.lists.counts.word(offset_of!(ItemCounts, items)).at(list),
                 items: plan.lists.items[list],
                 members: plan.lists.members,
-                page_tables: scratch.step.rows.pages,
+                page_tables: scratch.step.rows.pages.at((self.placed.skipped(shape) / PAGE_TOKENS) as usize),
                 table_stride: scratch.step.rows.table_stride,
                 q: scratch.q,
                 kv,
                 heads,
-                scale_log2: shape.scale * std::f32::consts::LOG2_E,
-                window: window(shape),
+                ..AttentionArgs::default()
             };
-            let tile_bytes = 128 * head as u32 * 2;
-            let (file, threads, shared_bytes) = if target.hopper {
-                // The queries, 128 KiB of keys and values, and the total over spans in f32.
-                ("attention_hopper.cu", 384, BARRIER_BYTES + tile_bytes + (128 << 10) + 2 * tile_bytes)
-            } else {
-                ("attention_plain.cu", 256, 2 * tile_bytes)
-            };
-            let launch = Launch::new(variant(file), "attention", target.multiprocessors as usize, threads, args);
-            self.launches.push(Launch { shared_bytes, ..launch });
+            self.launches.push(heads::attention(shape, *kv_precision, *target, args));
         }
         if size.merges {
             let args = MergeArgs { stamp: self.stamp(), lists: plan.lists, heads };
             let blocks = (size.tokens * shape.heads * head / 4).div_ceil(256).min(2 * target.multiprocessors as usize);
-            self.launches.push(Launch::new(variant("heads.cu"), "merge", blocks, 256, args));
+            let variant = Variant::with("heads.cu", attention_constants(shape, *kv_precision));
+            self.launches.push(Launch::new(variant, "merge", blocks, 256, args));
         }
         self.product("out", &weights.out, Input { x: plan.attended, norm: None, ..input }, ADD_TO_STREAM, result);
     }
@@ -356,11 +376,6 @@ impl Pass<'_> {
         let args = CombineArgs { stamp: self.stamp(), live, queues, from, width, factor, stream };
         self.launches.push(Launch::new(variant, "combine", input.rows, 512, args));
     }
-}
-
-/// As the kernels take it: a key is seen if it is fewer than this many positions before the query.
-fn window(shape: &Attention) -> u32 {
-    shape.window.unwrap_or(usize::MAX).min(NO_WINDOW as usize) as u32
 }
 
 fn describe(matrix: &Matrix, input: Input, epilogue: u32) -> Product {

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use tokmill_program::sampler::GREEDY_BELOW;
 use tokmill_program::sparse::Sparse;
-use tokmill_program::{Admission, MAX_BIASES, Options, PAGE_TOKENS, PageId, Span};
+use tokmill_program::{Admission, Embedding, MAX_BIASES, Options, PAGE_TOKENS, PageId, Span};
 
 use crate::abi::{Bias, NONE, RowTables, Settings};
 use crate::memory::Arena;
@@ -33,6 +33,8 @@ pub struct HostRow {
     pub pages: Vec<PageId>,
     pub prompt_len: usize,
     pub sparse: Option<Sparse>,
+    /// Those that later spans need.
+    pub embeddings: Vec<Embedding>,
     pub wants_logprobs: bool,
     pub wants_experts: bool,
     /// The drafts of its latest span, or `None` before its first. A later span moves back by at most this much.
@@ -58,6 +60,7 @@ impl HostRow {
             biases: sampling.bias.len() as u32,
             suppressed: sampling.suppress.len() as u32,
             suppress_until: narrow(new.prompt_len.saturating_add(sampling.min_tokens)),
+            pooled_from: sampling.pooled_from.unwrap_or(NONE),
             logprobs: sampling.logprobs.map_or(NONE, |count| count as u32),
             processed: sampling.processed_logprobs.into(),
             ..Settings::default()
@@ -79,6 +82,7 @@ impl HostRow {
             pages: Vec::new(),
             prompt_len: new.prompt_len,
             sparse,
+            embeddings: new.embeddings,
             wants_logprobs,
             wants_experts: sampling.experts,
             unsure: None,
@@ -89,6 +93,7 @@ impl HostRow {
     pub fn map(&mut self, span: &Span, tables: &RowTables, writer: &mut Writer) -> Result<()> {
         let (stride, mapped) = (tables.table_stride as usize, self.pages.len());
         self.pages.extend(&span.new_pages);
+        self.embeddings.retain(|embedding| embedding.positions.end > span.start);
         let fits = (span.end().div_ceil(PAGE_TOKENS)..=stride).contains(&self.pages.len())
             && span.end() + span.picks.min(1) <= tables.context as usize;
         ensure!(fits, "{span:?} outruns its pages or the context");

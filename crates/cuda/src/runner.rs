@@ -13,14 +13,15 @@ use crate::driver::Stream;
 use crate::flight::Flight;
 use crate::kernels::Kernels;
 use crate::layout::Layout;
-use crate::load;
 use crate::memory::Ptr;
 use crate::mover::Mover;
+use crate::pass::bucket;
 use crate::patches::Patches;
 use crate::replay::Replays;
 use crate::residence::Residence;
 use crate::rows::HostRow;
 use crate::spans::{self, Part};
+use crate::{embeddings, load};
 
 pub struct CudaRunner {
     stream: Stream,
@@ -102,7 +103,7 @@ impl Runner for CudaRunner {
         self.target.placed.pages
     }
 
-    fn forward(&mut self, Step { admissions, spans, shows_drafts }: Step) -> Result<()> {
+    fn forward(&mut self, Step { admissions, mut spans, shows_drafts }: Step) -> Result<()> {
         ensure!(self.started - self.finished < 2, "two steps are already in flight");
         let Self { stream, kernels, rows, target, .. } = self;
         let ((flight, patches), gpu, on) = (&mut self.flights[self.started % 2], stream.gpu(), (&*stream, &*kernels));
@@ -114,7 +115,15 @@ impl Runner for CudaRunner {
             rows[row] = HostRow::admit(new, &sampler.rows, sampler.vocab as usize, &mut writer)?;
         }
         spans.iter().try_for_each(|span| rows[span.row.0 as usize].map(span, &sampler.rows, &mut writer))?;
+        if target.placed.model.source_len > 0 {
+            let count = embeddings::write_sources(&spans, rows, &target.placed, &mut writer)?;
+            kernels.run(stream, &if count > 0 { target.placed.sources(bucket(count)) } else { Vec::new() })?;
+            spans = spans.iter().filter_map(|span| span.in_text(target.placed.model.text_start())).collect();
+        }
         flight.begin(&spans, rows);
+        if spans.is_empty() {
+            return Ok(());
+        }
 
         // The target's spans go first: they are checked against the limits, which then hold for the guesses too.
         let first_guess = |index: usize| flight.spans[index].draws.start;

@@ -3,8 +3,9 @@
 use tokmill_program::{Attention, Batching, Options, PAGE_TOKENS, Precision};
 
 use crate::abi::*;
+use crate::matrices::{Matrix, PLANE_CHANNELS};
 use crate::memory::{Arena, Ptr};
-use crate::model::{Branch, Matrix, Mlp, Model, PLANE_CHANNELS, Routing};
+use crate::model::{Branch, Mlp, Model, Routing};
 
 /// Partial results of attention in one step. Once they are used up, tiles run uncut: slower, with the same bits.
 const MOST_SLOTS: usize = 8192;
@@ -43,6 +44,8 @@ pub struct Scratch {
     pub stamps: Ptr<u64>,
     pub stamp_count: usize,
 
+    /// Null unless rows may have embeddings.
+    pub given: Given,
     pub stream: Ptr<f32>,
     pub normed: Planes,
     /// `[norm][token]`.
@@ -131,6 +134,7 @@ impl Scratch {
             }
         }
         let heads = |each: fn(usize) -> usize| most(plans.iter().map(|p| p.shape.heads * each(padded_head(&p.shape))));
+        let projections = model.attentions().flat_map(|attention| attention.source.into_iter().chain([attention.qkv]));
         let normed = arena.planes(tokens, 2 * width);
         let stamp_count = STAMPS_PER_BLOCK * (model.blocks.len() + 1) + plans.len();
         Self {
@@ -140,14 +144,22 @@ impl Scratch {
             slots,
             stamps: arena.take(stamp_count),
             stamp_count,
+            given: match options.embeddings {
+                true => Given {
+                    flags: arena.take(tokens),
+                    values: arena.take(tokens * model.width),
+                    width: model.width as u32,
+                },
+                false => Given::default(),
+            },
             stream: arena.take(normed.rows as usize * width),
             normed,
             squares: arena.take((model.blocks.len() + 1) * normed.rows as usize),
             turns: arena.take(tokens * 2 * model.pairs),
-            qkv: arena.planes(tokens, 2 * most(model.attentions().map(|attention| attention.qkv.channels()))),
+            qkv: arena.planes(tokens, 2 * most(projections.map(|matrix| matrix.channels()))),
             q: arena.take(tokens * heads(|head| 2 * head)),
             partials: arena.take(slots * heads(|head| head + PARTIAL_EXTRA as usize)),
-            gated: arena.planes(tokens, most(dense.iter().map(|mlp| mlp.gate_up.channels()))),
+            gated: arena.planes(tokens, most(dense.iter().map(|mlp| mlp.hidden_bytes()))),
             quantized: (arena.planes(quantized.0, quantized.1), arena.take(quantized.0)),
             experts: expert_room(&mixtures, tokens, width, arena),
             selected: Normed { values: arena.planes(picks, 2 * width), squares: arena.take(picks) },
@@ -189,7 +201,7 @@ fn expert_room(mixtures: &[(&Routing, &Mlp)], tokens: usize, width: usize, arena
         counts: arena.take(2),
         tiles: arena.take(rows),
         gathered: Normed { values: arena.planes(rows, 2 * width), squares: arena.take(rows) },
-        gated: arena.planes(rows, most(mixtures.iter().map(|(_, mlp)| mlp.gate_up.channels()))),
+        gated: arena.planes(rows, most(mixtures.iter().map(|(_, mlp)| mlp.hidden_bytes()))),
         results: arena.planes(rows, 2 * width),
     }
 }

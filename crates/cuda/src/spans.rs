@@ -8,6 +8,7 @@ use tokmill_program::{Role, Span};
 
 use crate::abi::{Counts, NEVER_CUT_KEYS, PAGE_TOKENS, RowSpan, SPAN_KEYS};
 use crate::driver::Gpu;
+use crate::embeddings;
 use crate::groups::{self, Reader};
 use crate::pass::{Placed, Size, bucket};
 use crate::patches::Writer;
@@ -59,7 +60,9 @@ pub fn write<'a>(
         counts.picks += span.picks;
         readers.push(Reader { span, lowest: lowest as u32, pages: &row.pages });
     }
-    counts.group_slots = groups::form(&mut readers, scratch.tile_tokens(), scratch.slots as u32);
+    if placed.model.source_len == 0 {
+        counts.group_slots = groups::form(&mut readers, scratch.tile_tokens(), scratch.slots as u32);
+    }
     for Reader { span, .. } in &mut readers {
         (span.first_token, span.first_sparse) = (counts.tokens, counts.sparse);
         counts.spans += 1;
@@ -71,7 +74,11 @@ pub fn write<'a>(
     let heads = placed.sparse.as_ref().map_or(0, |room| room.layers.len() * room.kv_heads());
     let reports = Reports::place(&mut readers, rows, heads, gpu)?;
     writer.write(scratch.step.counts, &[counts])?;
-    writer.write(scratch.step.spans, &readers.iter().map(|reader| reader.span).collect::<Vec<_>>())?;
+    let spans: Vec<_> = readers.iter().map(|reader| reader.span).collect();
+    writer.write(scratch.step.spans, &spans)?;
+    if scratch.given.width > 0 {
+        embeddings::write(&spans, rows, scratch.given, writer)?;
+    }
     writer.apply()?;
     Ok(Written { size: size(&readers, counts, placed.sparse.is_some()), picks: counts.picks as usize, reports })
 }

@@ -5,7 +5,7 @@ use crate::launch::{Launch, Target, Variant};
 use crate::wgmma::WIDTHS;
 
 /// The most shared memory that a block can have on Hopper.
-const SHARED_BYTES: u32 = 227 << 10;
+pub const SHARED_BYTES: u32 = 227 << 10;
 /// Bytes from memory in a cycle.
 const MEMORY_RATE: u32 = 1800;
 /// Weights that wait in L2 for a product to start. More would push out what the running kernel needs.
@@ -66,8 +66,11 @@ impl Product {
     }
 
     pub fn best_tiling(&self, target: Target) -> Tiling {
-        let best =
-            self.tilings(target).into_iter().min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
+        self.best_of(self.tilings(target).into_iter(), target)
+    }
+
+    pub fn best_of(&self, tilings: impl Iterator<Item = Tiling>, target: Target) -> Tiling {
+        let best = tilings.min_by(|a, b| a.cycles(self, target).total_cmp(&b.cycles(self, target)));
         best.expect("a narrow tile fits every product")
     }
 }

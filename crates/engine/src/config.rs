@@ -112,7 +112,9 @@ pub struct Info {
 impl Config {
     /// Checks the settings, and fills the unset ones from the model and the device's `batching`.
     pub(crate) fn options(&self, model: &Model, tokenizer: &Tokenizer, batching: Batching) -> Result<Options> {
-        let (context, vocab) = (model.context, tokenizer.vocab_size().min(model.vocab));
+        // Whisper's timestamps are tokens that older tokenizers lack.
+        let (context, has_source) = (model.context, model.program.source_len() > 0);
+        let vocab = if has_source { model.vocab } else { tokenizer.vocab_size().min(model.vocab) };
         // Far above any real setting, and low enough that no platform's sizes overflow.
         for (flag, value, most) in [
             ("--max-model-len", self.max_model_len, usize::MAX),
@@ -152,6 +154,7 @@ impl Config {
             drafter: self.speculative.drafter(tokenizer, vocab)?,
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
+            embeddings: model.takes_embeddings,
         })
     }
 

@@ -7,7 +7,6 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use anyhow::anyhow;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
 use tokmill_program::sampler::noise_key;
@@ -25,7 +24,10 @@ use crate::mailbox::Mailbox;
 use crate::shared::Shared;
 use crate::transfer::{Link, Transfers};
 use crate::worker::{Command, Worker};
-use crate::{Config, Control, Error, Generation, Info, Lease, Policy, Prefill, Request, Stats, Status, Trace, lock};
+use crate::{
+    Config, Control, Error, Generation, InFlight, Info, Lease, Parts, Policy, Prefill, Prepared, Request, Stats,
+    Status, Trace, lock,
+};
 
 /// A running model. It stops, and frees the device, when its last clone and [`Generation`] are dropped.
 #[derive(Clone)]
@@ -49,16 +51,11 @@ pub(crate) struct Inner {
 impl Engine {
     /// Loads the checkpoint in a folder or a GGUF file, compiles it, and starts the step loop.
     pub fn start(path: &Path, platform: &dyn Platform, config: &Config) -> anyhow::Result<Self> {
-        let model = tokmill_models::load(path)?;
-        // A large tokenizer and a GPU driver each take a good part of a second.
-        let (tokenizer, device) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(path)));
-            let device = platform.probe();
-            (tokenizer.join().expect("panics are caught"), device)
-        });
-        let tokenizer = Arc::new(tokenizer?);
-        let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
-        let options = config.options(&model, &tokenizer, platform.batching(&device, &model.program))?;
+        Self::compile(Prepared::new(path, platform, config)?, platform)
+    }
+
+    pub fn compile(prepared: Prepared, platform: &dyn Platform) -> anyhow::Result<Self> {
+        let Prepared { model, tokenizer, device, options, ref config } = prepared;
         let (mut runner, vocab) = (platform.compile(&model.program, &options)?, options.vocab);
         let speculation =
             options.drafter.as_ref().map(|it| config.speculative.speculation(it, &model.program, &device));
@@ -162,7 +159,7 @@ impl Engine {
         let job = Job {
             lends: matches!(prefill, Prefill::ForAnother),
             is_remote: matches!(prefill, Prefill::Elsewhere(_)),
-            prompt: Prompt::new(prompt.clone(), salt.as_bytes()),
+            prompt: Prompt::with_embeddings(prompt.clone(), salt.as_bytes(), std::mem::take(&mut request.embeddings)),
             forced: request.forced.iter().copied().take(max_tokens).collect(),
             max_tokens,
             sampling: Sampling { sparse, ..sampling },
@@ -178,6 +175,7 @@ impl Engine {
         let submission = Submission {
             source: if let Prefill::Elsewhere(source) = prefill { Some(source) } else { None },
             ticket,
+            _hold: request.hold.take(),
             job: Arc::new(job),
             priority: if config.policy == Policy::Priority { request.priority } else { 0 },
             n: request.n,
@@ -222,6 +220,19 @@ impl Engine {
         if !self.0.config.sleep_mode {
             return Err(Error::invalid("enable_sleep_mode", "the model was loaded without enable_sleep_mode"));
         }
+        self.change(control)
+    }
+
+    /// Makes room on the device for another stage, once the open requests have ended. The cache is lost.
+    pub fn park(&self) -> Result<(), Error> {
+        self.change(Control::Sleep { in_flight: Some(InFlight::Wait), park_weights: true }).map(drop)
+    }
+
+    pub fn wake(&self) -> Result<(), Error> {
+        self.change(Control::Wake(Parts { weights: true, kv: true })).map(drop)
+    }
+
+    fn change(&self, control: Control) -> Result<Status, Error> {
         let (answer, outcome) = mpsc::sync_channel(1);
         self.health().map(|()| self.send(Command::Control(control, answer)))?;
         outcome.recv().map_err(|_| self.health().err().unwrap_or(Error::ShuttingDown))?

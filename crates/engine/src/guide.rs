@@ -1,6 +1,8 @@
-//! Works out which tokens a choice may draw next, from its grammar, allowed ids and bad words.
+//! Works out which tokens a choice may draw next, from its grammar, allowed ids, bad words and rule.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rayon::ThreadPool;
@@ -11,12 +13,22 @@ use tokmill_text::{Matcher, Tokenizer};
 
 use crate::{Error, Info, Request};
 
+/// A model's own limits on what it draws, such as Whisper's on timestamps.
+pub trait Rule: Debug + Send + Sync {
+    /// The tokens that may not follow those of the reply so far.
+    fn forbidden(&self, drawn: &[TokenId]) -> Vec<Range<TokenId>>;
+
+    /// See [`tokmill_program::Sampling::pooled_from`].
+    fn pooled_from(&self) -> Option<TokenId>;
+}
+
 /// What the choices of a request have in common.
 struct Rules {
     vocab: usize,
     /// `allowed_token_ids`, as a mask.
     allowed: Option<Vec<u32>>,
     bad_words: Vec<Vec<TokenId>>,
+    own: Option<Arc<dyn Rule>>,
     min_tokens: usize,
     /// Held back until `min_tokens`.
     stops: Vec<TokenId>,
@@ -53,6 +65,7 @@ impl Guide {
             vocab: info.vocab,
             allowed,
             bad_words: bad_words.map_err(|error| Error::invalid("bad_words", format!("{error:#}")))?,
+            own: request.rule.clone(),
             min_tokens: request.min_tokens,
             stops: request.stops_and(&info.eos),
             ignored_eos: if request.ignore_eos { info.eos.clone() } else { Vec::new() },
@@ -84,10 +97,11 @@ impl Guide {
         let rules = &self.rules;
         let mut mask = grammar.unwrap_or_else(|| vec![u32::MAX; rules.vocab.div_ceil(32)]);
         mask.truncate(rules.vocab.div_ceil(32));
-        clear(&mut mask, rules.vocab as TokenId..rules.vocab.next_multiple_of(32) as TokenId);
+        clear_run(&mut mask, rules.vocab as TokenId..TokenId::MAX);
         mask.iter_mut().zip(rules.allowed.iter().flatten()).for_each(|(word, allowed)| *word &= allowed);
         let begun = rules.bad_words.iter().filter_map(|word| word.split_last());
         clear(&mut mask, begun.filter(|(_, start)| self.drawn.ends_with(start)).map(|(last, _)| *last));
+        rules.own.iter().flat_map(|rule| rule.forbidden(&self.drawn)).for_each(|ids| clear_run(&mut mask, ids));
         if is_empty(&mask) {
             let field = match (&rules.allowed, &rules.bad_words[..]) {
                 (Some(_), _) => "allowed_token_ids",
@@ -121,8 +135,12 @@ impl Guide {
 
     /// Whether it will never rule out a token again.
     fn is_spent(&self) -> bool {
-        let Rules { allowed, bad_words, min_tokens, .. } = &*self.rules;
-        self.matcher.is_none() && allowed.is_none() && bad_words.is_empty() && self.drawn.len() >= *min_tokens
+        let Rules { allowed, bad_words, own, min_tokens, .. } = &*self.rules;
+        self.matcher.is_none()
+            && allowed.is_none()
+            && bad_words.is_empty()
+            && own.is_none()
+            && self.drawn.len() >= *min_tokens
     }
 }
 
@@ -131,6 +149,14 @@ fn clear(mask: &mut [u32], ids: impl Iterator<Item = TokenId>) {
         if let Some(word) = mask.get_mut(id as usize / 32) {
             *word &= !(1 << (id % 32));
         }
+    }
+}
+
+fn clear_run(mask: &mut [u32], ids: Range<TokenId>) {
+    let words = mask.iter_mut().zip((0..).step_by(32)).skip(ids.start as usize / 32);
+    for (word, first) in words.take_while(|(_, first)| *first < ids.end) {
+        let below = |id: TokenId| (1u64 << id.saturating_sub(first).min(32)) - 1;
+        *word &= !(below(ids.end) & !below(ids.start)) as u32;
     }
 }
 

@@ -1,6 +1,7 @@
 //! The step loop's record of open requests. It turns the scheduler's events into messages for readers, and figures.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -27,6 +28,7 @@ pub(crate) struct Submission {
     pub arrived: Instant,
     /// Where to ask for the prompt's pages, until its first step.
     pub source: Option<Sender<Fetch>>,
+    pub _hold: Option<Arc<dyn Debug + Send + Sync>>,
 }
 
 #[derive(Clone, Copy)]

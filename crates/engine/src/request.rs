@@ -1,12 +1,13 @@
 //! A request, and the one place where it is checked.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
+use std::fmt::{Debug, Display};
+use std::sync::Arc;
 
-use tokmill_program::{MAX_BIASES, MAX_TOP_LOGPROBS, Sampling, TokenId};
+use tokmill_program::{Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling, TokenId};
 use tokmill_text::{Grammar, TextOptions};
 
-use crate::{Attend, Error, Info, Prefill};
+use crate::{Attend, Error, Info, Prefill, Rule};
 
 /// The largest `n`.
 pub const MAX_CHOICES: usize = 128;
@@ -65,6 +66,11 @@ pub struct Request {
     pub id: String,
     /// It counts only with [`crate::Config::transfer_bytes`].
     pub prefill: Prefill,
+    /// From the model's own encoder, within the prompt.
+    pub embeddings: Vec<Embedding>,
+    pub rule: Option<Arc<dyn Rule>>,
+    /// Kept until the engine has finished with the request, however slow its reader is.
+    pub hold: Option<Arc<dyn Debug + Send + Sync>>,
 }
 
 impl Default for Request {
@@ -98,12 +104,16 @@ impl Default for Request {
             experts: false,
             id: String::new(),
             prefill: Prefill::Here,
+            embeddings: Vec::new(),
+            rule: None,
+            hold: None,
         }
     }
 }
 
 impl Request {
-    pub(crate) fn check(&self, info: &Info) -> Result<(), Error> {
+    /// All that [`crate::Engine::submit`] checks at once, for whoever has costly work to do first.
+    pub fn check(&self, info: &Info) -> Result<(), Error> {
         self.check_lengths(info.max_model_len)?;
         self.check_sampling()?;
         self.check_lists()?;
@@ -198,7 +208,7 @@ impl Request {
 
     /// Whether its draws need a mask from the host.
     pub(crate) fn is_guided(&self) -> bool {
-        self.grammar.is_some() || self.allowed_token_ids.is_some() || !self.bad_words.is_empty()
+        self.grammar.is_some() || self.allowed_token_ids.is_some() || !self.bad_words.is_empty() || self.rule.is_some()
     }
 
     /// `stop_token_ids` and `eos` together, sorted.
@@ -226,6 +236,7 @@ impl Request {
             bias: bias.into_iter().collect(),
             suppress: if suppresses { self.stops_and(&info.eos) } else { Vec::new() },
             min_tokens: self.min_tokens.min(info.max_model_len),
+            pooled_from: self.rule.as_ref().and_then(|rule| rule.pooled_from()),
             logprobs: self.logprobs.max(self.prompt_logprobs),
             processed_logprobs,
             sparse: None,

@@ -31,7 +31,7 @@ impl SelfAttention {
     }
 
     pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
-        let Attention { heads, kv_heads, head_dim, .. } = self.shape;
+        let (Attention { heads, kv_heads, head_dim, .. }, hidden) = (self.shape, b.config.hidden);
         let mut q = b.linear(x, "self_attn.q_proj", heads * head_dim, self.qkv_bias)?;
         let mut k = b.linear(x, "self_attn.k_proj", kv_heads * head_dim, self.qkv_bias)?;
         let v = b.linear(x, "self_attn.v_proj", kv_heads * head_dim, self.qkv_bias)?;
@@ -39,18 +39,18 @@ impl SelfAttention {
             q = b.norm(q, "self_attn.q_norm", head_dim)?;
             k = b.norm(k, "self_attn.k_norm", head_dim)?;
         }
-        let [q, k] = [q, k].map(|x| b.push(Op::Rope { x, rope: b.config.rope.clone() }));
+        let [q, k] = [q, k].map(|x| b.rope(x));
         let mixed = b.push(Op::Attention { q, k, v, shape: self.shape });
-        b.linear(mixed, "self_attn.o_proj", b.config.hidden, self.output_bias)
+        b.linear(mixed, "self_attn.o_proj", hidden, self.output_bias)
     }
 }
 
 pub fn gated_mlp(b: &mut Builder, x: Value, bias: bool) -> Result<Value> {
-    let width = b.config.json.size("intermediate_size")?;
+    let (hidden, width) = (b.config.hidden, b.config.json.size("intermediate_size")?);
     let gate = b.linear(x, "mlp.gate_proj", width, bias)?;
     let up = b.linear(x, "mlp.up_proj", width, bias)?;
     let gated = b.push(Op::SwiGlu { gate, up });
-    b.linear(gated, "mlp.down_proj", b.config.hidden, bias)
+    b.linear(gated, "mlp.down_proj", hidden, bias)
 }
 
 /// A router and its experts.
@@ -123,15 +123,15 @@ impl Mixture {
                 (0..self.experts).map(expert).collect()
             }
             Experts::Fused { gate_up, down } => {
-                let halves = b.slices(gate_up, [self.experts, 2 * width, hidden], 2)?;
-                let downs = b.slices(down, [self.experts, hidden, width], 1)?;
+                let halves = b.slices(gate_up, &[self.experts, 2 * width, hidden], 2)?;
+                let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
                 let pairs = halves.as_chunks().0.iter().cloned();
                 Ok(pairs.zip(downs).map(|([gate, up], down)| Expert { gate, up, down }).collect())
             }
             Experts::Stacked([gate, up, down]) => {
-                let [gates, ups] = [gate, up].map(|name| b.slices(name, [self.experts, width, hidden], 1));
+                let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], 1));
                 let pairs = gates?.into_iter().zip(ups?);
-                let downs = b.slices(down, [self.experts, hidden, width], 1)?;
+                let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
                 Ok(pairs.zip(downs).map(|((gate, up), down)| Expert { gate, up, down }).collect())
             }
         }

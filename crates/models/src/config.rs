@@ -6,17 +6,23 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokmill_program::{Attention, Rope};
 
-use crate::families::{self, Family};
+use crate::families::{self, Family, idefics3, whisper};
 use crate::json::Json;
 use crate::{fp8, rope};
 
 /// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
 const MAX_HEAD_DIM: usize = 4096;
 
+const ROOT: &str = "model.";
+
 pub struct Config {
     pub family: &'static Family,
     /// The whole file, for the fields that a family has of its own.
     pub json: Json,
+    /// What the names of the decoder's tensors start with.
+    pub root: &'static str,
+    /// It has an encoder too.
+    pub takes_embeddings: bool,
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
@@ -36,7 +42,12 @@ impl Config {
         Self::new(Json::read(&folder.join("config.json"))?)
     }
 
-    pub fn new(mut json: Json) -> Result<Self> {
+    pub fn new(json: Json) -> Result<Self> {
+        let (mut json, root) = match json.get::<String>("model_type")?.as_deref() {
+            Some(idefics3::TYPE) => (idefics3::text_config(&json)?, "model.text_model."),
+            Some(whisper::TYPE) => (whisper::decoder_config(json)?, "model.decoder."),
+            _ => (json, ROOT),
+        };
         let family = families::find(&json)?;
         family.defaults.iter().for_each(|&(key, value)| json.set_default(key, value));
 
@@ -51,6 +62,8 @@ impl Config {
         let (rope, context) = rope::read(&json, attention.head_dim)?;
         Ok(Self {
             family,
+            root,
+            takes_embeddings: root != ROOT,
             vocab: json.size("vocab_size")?,
             hidden,
             layers: json.size("num_hidden_layers")?,
@@ -79,5 +92,5 @@ fn attention(json: &Json, hidden: usize) -> Result<Attention> {
         "{} is {head_dim}, but must be an even number from 2 to {MAX_HEAD_DIM}",
         json.name("head_dim")
     );
-    Ok(Attention { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5) as f32, window: None })
+    Ok(Attention::new(heads, kv_heads, head_dim))
 }

@@ -51,6 +51,22 @@ impl Json {
         self.fields.entry(key).or_insert(value.into());
     }
 
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.fields.insert(key.into(), value.into());
+    }
+
+    /// Refuses any other value than the one that is supported, which is also the default.
+    pub fn expect(&self, key: &str, wanted: impl Into<Value>) -> Result<()> {
+        let (wanted, got) = (wanted.into(), self.fields.get(key).filter(|got| !got.is_null()));
+        ensure!(
+            got.is_none_or(|got| *got == wanted),
+            "{} is {}, but only {wanted} is supported",
+            self.name(key),
+            self.fields[key]
+        );
+        Ok(())
+    }
+
     /// An integer may be written as `4096.0`.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.fields.get(key).unwrap_or(&Value::Null);

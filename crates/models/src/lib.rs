@@ -1,18 +1,22 @@
 //! Finds and reads checkpoints, and turns each model family into a program.
 //!
-//! [`resolve`] turns a hub name into a folder or a GGUF file, and [`load`] turns that into a [`Model`].
+//! [`resolve`] turns a hub name into a folder or a GGUF file, and [`load`] turns that into a [`Model`]: its decoder.
+//! [`parts`] has the rest, for the models that have more than text.
 
 mod blocks;
 mod builder;
 mod checkpoint;
 mod config;
+mod emitter;
 mod families;
 mod fp8;
 mod gguf;
 mod hub;
 mod json;
 mod mapped;
+pub mod parts;
 mod rope;
+mod schedule;
 mod tensors;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
@@ -22,7 +26,7 @@ mod windows;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokmill_program::{Program, TokenId};
 
 use crate::config::Config;
@@ -43,6 +47,7 @@ pub struct Model {
     /// The end-of-sequence ids of `config.json` and `generation_config.json`, or of a GGUF file, sorted.
     pub eos: Vec<TokenId>,
     pub generation: Generation,
+    pub takes_embeddings: bool,
 }
 
 /// The sampling defaults in `generation_config.json`, or in a GGUF file.
@@ -59,7 +64,7 @@ pub struct Generation {
 /// Reads the settings in a folder or a GGUF file, and maps its weights, whose bytes stay on disk until a platform
 /// compiles them.
 pub fn load(path: &Path) -> Result<Model> {
-    read(path).with_context(|| format!("cannot load the model in {}", path.display()))
+    parts::loading(path, read(path))
 }
 
 fn read(path: &Path) -> Result<Model> {
@@ -76,9 +81,9 @@ fn read(path: &Path) -> Result<Model> {
     };
     eos.sort_unstable();
     eos.dedup();
-    let (context, vocab) = (config.context, config.vocab);
+    let Config { context, vocab, takes_embeddings, .. } = config;
     let (checkpoint, program) = Checkpoint::new(path, config.into(), tensors)?;
-    Ok(Model { program, context, vocab, checkpoint, eos, generation })
+    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings })
 }
 
 fn generation(settings: &Json) -> Result<Generation> {

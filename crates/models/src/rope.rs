@@ -1,9 +1,10 @@
 //! Rotary frequencies, and the ways in which a config stretches them over a longer context.
 
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use tokmill_program::Rope;
+use tokmill_program::{Rope, Weight};
 
 use crate::json::Json;
 
@@ -82,4 +83,22 @@ fn yarn(rope: &mut Rope, json: &Json, theta: f64, trained: f64, factor: f64) -> 
     let implied = nonzero("mscale")?.zip(nonzero("mscale_all_dim")?).map_or(gain(1.0), |(a, b)| gain(a) / gain(b));
     rope.scale = json.optional_positive("attention_factor")?.unwrap_or(implied) as f32;
     Ok(())
+}
+
+/// A copy of a projection or a vector whose heads have the channels that turn together side by side, with those half a
+/// head apart.
+pub fn paired_by_halves(weight: &Weight, head: usize) -> Weight {
+    let stored = |channel: usize| channel / head * head + channel % (head / 2) * 2 + channel % head / (head / 2);
+    if weight.rows == 1 {
+        let values = weight.row(0);
+        return Weight::from_values(
+            &weight.name,
+            [1, weight.cols],
+            (0..weight.cols).map(|channel| values[stored(channel)]),
+        );
+    }
+    let rows: Vec<_> = (0..weight.rows).map(|channel| weight.row_bytes(stored(channel))).collect();
+    let copy = Weight::new(&weight.name, [weight.rows, weight.cols], weight.format.clone(), Arc::new(rows.concat()), 0);
+    weight.evict();
+    copy
 }

@@ -141,14 +141,7 @@ impl Tensors {
     /// Each matrix of a tensor, cut into `runs` equal runs of rows.
     pub fn slices(&self, name: &str, shape: &[usize], runs: usize) -> Result<Vec<Weight>> {
         let name = &self.stored_name(name);
-        let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
-        ensure!(
-            tensor.shape == shape,
-            "the tensor {name} in {} has shape {:?}, but the config implies {shape:?}",
-            tensor.file,
-            tensor.shape
-        );
-        tensor.used.set(true);
+        let tensor = self.take(name, shape)?;
         let mut stack = [1; 3];
         stack[3 - shape.len()..].copy_from_slice(shape);
         let [count, rows, cols] = [stack[0], stack[1] / runs, stack[2]];
@@ -163,6 +156,24 @@ impl Tensors {
             Ok(Weight::new(&name, [rows, cols], format, tensor.map.clone(), offset))
         };
         (0..count * runs).map(slice).collect()
+    }
+
+    /// A tensor of any rank, with a row for each index of its first axis.
+    pub fn flat(&self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let (tensor, size) = (self.take(name, shape)?, [shape[0], shape[1..].iter().product()]);
+        Ok(Weight::new(name, size, tensor.format(name)?, tensor.map.clone(), tensor.offset))
+    }
+
+    fn take(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
+        let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
+        ensure!(
+            tensor.shape == shape,
+            "the tensor {name} in {} has shape {:?}, but the config implies {shape:?}",
+            tensor.file,
+            tensor.shape
+        );
+        tensor.used.set(true);
+        Ok(tensor)
     }
 
     fn scales(&self, weight: &str, stack: [usize; 3]) -> Result<Scales> {

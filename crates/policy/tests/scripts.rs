@@ -6,7 +6,7 @@ use tokmill_program::Attention;
 use tokmill_program::sparse::Policy;
 
 /// Two query heads of two channels for each KV head.
-const SHAPE: Attention = Attention { heads: 4, kv_heads: 2, head_dim: 2, scale: 0.5, window: None };
+const SHAPE: Attention = Attention { heads: 4, kv_heads: 2, head_dim: 2, scale: 0.5, window: None, causal: true };
 const QUERIES: [f32; 4] = [1.0, -2.0, 3.0, 4.0];
 const SUMMARIZE: &str = r#"fn summarize(keys, values) { #{ k: keys, c: keys.mean("token"), v: values.sum("dim") } }"#;
 

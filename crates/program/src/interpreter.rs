@@ -1,5 +1,8 @@
 //! A plain f32 reading of a program: slow, and the oracle for every kernel.
 
+mod encoder;
+mod math;
+
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,15 +10,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use half::bf16;
 
+use self::math::{Matrix, attend, row_by_row};
+pub(crate) use self::math::{dot, softmax};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Compute, Device, Expert, Host, Mask, Moves, Op, Options, PAGE_TOKENS, PageId, Pick,
-    PlainSlots, Platform, Program, Role, Rope, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, TokenId,
-    Unavailable, Value, Weight,
+    Attention, Batching, Compute, Device, Encoder, Extent, Host, Mask, Moves, Op, Options, PAGE_TOKENS, PageId, Pick,
+    PlainSlots, Platform, Program, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, TokenId,
+    Unavailable,
 };
-
-/// One vector for each token.
-type Matrix = Vec<Vec<f32>>;
 
 /// A page and a place in it.
 type Place = (PageId, usize);
@@ -51,6 +53,10 @@ impl Platform for Interpreter {
             done: VecDeque::new(),
             slots: None,
         }))
+    }
+
+    fn compile_encoder(&self, program: &Program, _: &Extent) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(encoder::Encoding(program.clone())))
     }
 }
 
@@ -124,9 +130,12 @@ struct Machine {
 impl Compute for Vec<Machine> {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
         let (machine, mut values) = (&mut self[role as usize], Vec::new());
+        let (len, text_start) = (machine.program.source_len(), machine.program.text_start());
+        let source: Vec<_> = spans.iter().flat_map(|span| span.in_source(len).map(|at| (span.row, at))).collect();
+        let spans = &spans.iter().filter_map(|span| span.in_text(text_start)).collect::<Vec<_>>();
         let places: Vec<_> = spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect();
         for index in 0..machine.program.ops().len() {
-            values.push(machine.evaluate(index, &values, Batch { rows, spans, places: &places }));
+            values.push(machine.evaluate(index, &values, Batch { rows, spans, places: &places, source: &source }));
         }
         let layers = machine.program.ops().iter().zip(&values).filter(|(op, _)| matches!(op, Op::Route { .. }));
         if let Some(routes) = &mut machine.routes {
@@ -156,6 +165,8 @@ struct Batch<'a> {
     spans: &'a [Span],
     /// The row and position of each token.
     places: &'a [(Row, usize)],
+    /// The same for the rows of [`Op::Source`].
+    source: &'a [(Row, usize)],
 }
 
 impl Machine {
@@ -173,32 +184,29 @@ impl Machine {
     }
 
     fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
-        let Batch { rows, spans, places } = batch;
-        let of = |value: &Value| values[value.0].iter();
+        let Batch { rows, spans, places, source } = batch;
+        let given = |&(row, at): &(Row, usize)| rows[row].embedding(at).map(Vec::from);
         match &self.program.ops()[index] {
-            Op::Embed { table } => places.iter().map(|&(row, at)| table.row(rows[row].tokens[at] as _)).collect(),
-            Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, &gain.row(0), *eps)).collect(),
-            Op::Linear { x, weight, bias } => linear(&values[x.0], weight, bias.as_ref()),
-            Op::Rope { x, rope } => of(x).zip(places).map(|(x, place)| rotate(x, rope, place.1)).collect(),
+            Op::Embed { table } => {
+                places.iter().map(|it| given(it).unwrap_or_else(|| table.row(rows[it.0].tokens[it.1] as _))).collect()
+            }
+            Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
             Op::Attention { q, k, v, shape } => {
-                for ((k, v), &(row, at)) in of(k).zip(of(v)).zip(places) {
+                let stored = if shape.causal { places } else { source };
+                for ((k, v), &(row, at)) in values[k.0].iter().zip(&values[v.0]).zip(stored) {
                     self.kv.insert((index, rows[row].slot(at)), [k.clone(), v.clone()]);
                 }
                 self.attend(index, *shape, &values[q.0], batch)
             }
-            Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
-            Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
-            Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
-            Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
-            Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
             Op::Select { x } => {
                 let picked = spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
-                of(x).zip(picked).filter(|(_, picked)| *picked).map(|(x, _)| x.clone()).collect()
+                values[x.0].iter().zip(picked).filter(|(_, picked)| *picked).map(|(x, _)| x.clone()).collect()
             }
+            op => row_by_row(op, values, |token| places[token].1 - self.program.text_start()),
         }
     }
 
-    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, Batch { rows, spans, places }: Batch) -> Matrix {
+    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, Batch { rows, spans, places, .. }: Batch) -> Matrix {
         let layer = self.program.ops()[..op].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
         let store = Layer { kv: &self.kv, op, dim: shape.head_dim, sparsity: &self.sparsity };
         let mut tasks = Vec::new();
@@ -208,6 +216,7 @@ impl Machine {
         tasks.iter_mut().for_each(|task| task.run(&self.sparsity, &shape, rows, &store, |token| &q[token]));
         let selections = self.selector.finish(layer, rows, tasks);
 
+        let (len, first) = (self.program.source_len(), if shape.causal { self.program.text_start() } else { 0 });
         let mut out = vec![Vec::new(); q.len()];
         for (token, &(row, position)) in places.iter().enumerate() {
             for (kv_head, group) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
@@ -215,17 +224,11 @@ impl Machine {
                     Some(kept) => (kept, position_among(kept.len(), position)),
                     None => (&rows[row].pages, position),
                 };
-                let first = shape.window.map_or(0, |window| (position + 1).saturating_sub(window));
-                let at = |at: usize| &self.kv[&(op, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))];
-                let (seen, offset): (Vec<_>, _) = ((first..=position).map(at).collect(), kv_head * shape.head_dim);
-                for q in group.chunks(shape.head_dim) {
-                    let scores = seen.iter().map(|[k, _]| dot(q, &k[offset..][..q.len()]) * shape.scale);
-                    let mut sum = vec![0.0; q.len()];
-                    for (share, [_, v]) in softmax(&scores.collect::<Vec<_>>()).into_iter().zip(&seen) {
-                        sum.iter_mut().zip(&v[offset..]).for_each(|(sum, v)| *sum += share * v);
-                    }
-                    out[token].extend(sum);
-                }
+                let at = |at: usize| {
+                    self.kv[&(op, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
+                };
+                let seen: Vec<_> = shape.sees(position - first, len).map(|key| at(first + key)).collect();
+                out[token].extend(attend(group, kv_head, &seen, &shape));
             }
         }
         out
@@ -258,73 +261,4 @@ impl Store for Layer<'_> {
         policy.summarize(&self.read(page, kv_head, 0), &self.read(page, kv_head, 1), &mut fields);
         fields.into()
     }
-}
-
-/// Sums in eight lanes, which lets the compiler use vectors.
-pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let lanes = a.iter().zip(b).fold([0.0; 8], |sum, (a, b)| std::array::from_fn(|i| sum[i] + a[i] * b[i]));
-    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
-}
-
-fn pairwise(a: &[f32], b: &[f32], f: impl Fn(f32, f32) -> f32) -> Vec<f32> {
-    a.iter().zip(b).map(|(a, b)| f(*a, *b)).collect()
-}
-
-fn swiglu(gate: f32, up: f32) -> f32 {
-    gate / (1.0 + (-gate).exp()) * up
-}
-
-pub(crate) fn softmax(scores: &[f32]) -> Vec<f32> {
-    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let powers: Vec<f32> = scores.iter().map(|score| (score - max).exp()).collect();
-    let sum: f32 = powers.iter().sum();
-    powers.into_iter().map(|power| power / sum).collect()
-}
-
-fn norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
-    let normed = |run: &[f32]| {
-        let rms = (dot(run, run) / run.len() as f32 + eps).sqrt();
-        pairwise(run, gain, |x, gain| x / rms * gain)
-    };
-    x.chunks(gain.len()).flat_map(normed).collect()
-}
-
-fn linear(x: &[Vec<f32>], weight: &Weight, bias: Option<&Weight>) -> Matrix {
-    let mut out = vec![bias.map_or(vec![0.0; weight.rows], |bias| bias.row(0)); x.len()];
-    for channel in 0..weight.rows {
-        let row = weight.row(channel);
-        out.iter_mut().zip(x).for_each(|(out, x)| out[channel] += dot(x, &row));
-    }
-    out
-}
-
-fn rotate(x: &[f32], rope: &Rope, position: usize) -> Vec<f32> {
-    let pairs = rope.frequencies.len();
-    let mut out = x.to_vec();
-    for head in out.chunks_mut(2 * pairs) {
-        for pair in 0..pairs {
-            let ((cos, sin), a, b) = (rope.turn(position, pair), head[pair], head[pair + pairs]);
-            (head[pair], head[pair + pairs]) = (a * cos - b * sin, b * cos + a * sin);
-        }
-    }
-    out
-}
-
-fn route(logits: &[f32], top_k: usize, normalize: bool) -> Vec<f32> {
-    let shares = softmax(logits);
-    let mut ranked: Vec<usize> = (0..logits.len()).collect();
-    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    ranked.truncate(top_k);
-    let total = if normalize { ranked.iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
-    ranked.into_iter().flat_map(|expert| [expert as f32, shares[expert] / total]).collect()
-}
-
-fn mixture(x: &[f32], route: &[f32], experts: &[Expert]) -> Vec<f32> {
-    let apply = |x: &[f32], weight: &Weight| linear(&[x.to_vec()], weight, None).remove(0);
-    route.as_chunks().0.iter().fold(vec![0.0; x.len()], |sum, &[expert, share]| {
-        let Expert { gate, up, down } = &experts[expert as usize];
-        let out = apply(&pairwise(&apply(x, gate), &apply(x, up), swiglu), down);
-        pairwise(&sum, &out, |sum, out| sum + share * out)
-    })
 }

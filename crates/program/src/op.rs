@@ -1,9 +1,9 @@
-//! A model as a flat list of ops over `[tokens, width]` values.
+//! The ops of a program. Each yields a value of `[rows, width]`.
 
-use std::ops::Index;
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::Weight;
+use crate::{Weight, Window};
 
 /// The result of an op: its index in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -11,7 +11,7 @@ pub struct Value(pub usize);
 
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// Each token's row of `table`.
+    /// Each token's row of `table`, or its [`Embedding`](crate::Embedding) if it has one.
     Embed {
         table: Weight,
     },
@@ -32,7 +32,7 @@ pub enum Op {
         x: Value,
         rope: Arc<Rope>,
     },
-    /// Stores `k` and `v` in the row's pages, then attends causally to the row's tokens.
+    /// A decoder stores `k` and `v` in the row's pages, and attends to those. An encoder attends within each item.
     Attention {
         q: Value,
         k: Value,
@@ -69,6 +69,76 @@ pub enum Op {
     Select {
         x: Value,
     },
+
+    // Text models use none of the rest.
+    /// An encoder's next input.
+    Input {
+        width: usize,
+    },
+    /// What a decoder attends across to: the [`Embedding`](crate::Embedding) at a row's first `len` positions. The row's
+    /// text starts on the next page, and counts its positions from there.
+    Source {
+        width: usize,
+        len: usize,
+    },
+    /// Adds to each row the row of `table` for its position.
+    Positions {
+        x: Value,
+        table: Weight,
+    },
+    LayerNorm {
+        x: Value,
+        affine: Affine,
+    },
+    /// The same over all of an item's rows, for each of `groups` runs of channels.
+    GroupNorm {
+        x: Value,
+        groups: usize,
+        affine: Affine,
+    },
+    Activate {
+        x: Value,
+        function: Activation,
+    },
+    /// Multiplies each row by its item's one row of `by`.
+    Mul {
+        x: Value,
+        by: Value,
+    },
+    /// As `Rope`, with each row's cosines and then its sines in `turns`.
+    Rotate {
+        x: Value,
+        turns: Value,
+    },
+    /// Each item's rows of `a`, and then those of `b`.
+    Join {
+        a: Value,
+        b: Value,
+    },
+    /// `Linear` of the rows that a window covers, laid end to end.
+    Conv {
+        x: Value,
+        weight: Weight,
+        bias: Option<Weight>,
+        window: Window,
+    },
+}
+
+/// `(x - mean) / sqrt(variance + eps) * gain + bias`.
+#[derive(Clone, Debug)]
+pub struct Affine {
+    pub gain: Weight,
+    pub bias: Weight,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Gelu,
+    /// GELU's approximation by `tanh`.
+    GeluTanh,
+    Silu,
+    Tanh,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,6 +150,21 @@ pub struct Attention {
     pub scale: f32,
     /// How many tokens a query sees, itself included. `None` is all before it.
     pub window: Option<usize>,
+    /// Without this, a query sees all of its item, or all of its row's source.
+    pub causal: bool,
+}
+
+impl Attention {
+    /// Causal, with the usual scale.
+    pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
+        Self { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5) as f32, window: None, causal: true }
+    }
+
+    /// The keys that the query at a position sees. Without `causal`, those are all `len`.
+    pub fn sees(&self, position: usize, len: usize) -> Range<usize> {
+        let end = if self.causal { position + 1 } else { len };
+        self.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
 }
 
 /// Channel `i` of a head pairs with channel `i + frequencies.len()`.
@@ -121,13 +206,26 @@ impl Op {
             Op::Route { .. } => "route",
             Op::Experts { .. } => "experts",
             Op::Select { .. } => "select",
+            Op::Input { .. } => "input",
+            Op::Source { .. } => "source",
+            Op::Positions { .. } => "positions",
+            Op::LayerNorm { .. } => "layer norm",
+            Op::GroupNorm { .. } => "group norm",
+            Op::Activate { .. } => "activate",
+            Op::Mul { .. } => "mul",
+            Op::Rotate { .. } => "rotate",
+            Op::Join { .. } => "join",
+            Op::Conv { .. } => "conv",
         }
     }
 
     pub fn weights(&self) -> Vec<&Weight> {
         match self {
-            Op::Embed { table: weight } | Op::Norm { gain: weight, .. } => vec![weight],
-            Op::Linear { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+            Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
+            Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&affine.gain, &affine.bias],
+            Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => {
+                [weight].into_iter().chain(bias).collect()
+            }
             Op::Experts { experts, .. } => experts.iter().flat_map(|it| [&it.gate, &it.up, &it.down]).collect(),
             _ => Vec::new(),
         }
@@ -135,71 +233,13 @@ impl Op {
 
     pub fn inputs(&self) -> Vec<Value> {
         match *self {
-            Op::Embed { .. } => vec![],
+            Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
             Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
-            Op::Select { x } | Op::Route { logits: x, .. } => vec![x],
+            Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
+            Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } => vec![x],
+            Op::Mul { x: a, by: b } | Op::Rotate { x: a, turns: b } | Op::Join { a, b } => vec![a, b],
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
         }
-    }
-}
-
-/// Ops in execution order. The last one yields the logits.
-#[derive(Clone, Debug, Default)]
-pub struct Program {
-    ops: Vec<Op>,
-    widths: Vec<usize>,
-}
-
-impl Program {
-    /// Appends an op. Panics if its shapes disagree: the caller has already checked the checkpoint's tensors.
-    pub fn push(&mut self, op: Op) -> Value {
-        let of = |value: &Value| self.width(*value);
-        let (width, shapes_agree) = match &op {
-            Op::Embed { table } => (table.cols, true),
-            Op::Norm { x, gain, .. } => (of(x), of(x).is_multiple_of(gain.cols)),
-            Op::Linear { x, weight, bias } => {
-                (weight.rows, of(x) == weight.cols && bias.as_ref().is_none_or(|bias| bias.cols == weight.rows))
-            }
-            Op::Rope { x, rope } => (of(x), of(x).is_multiple_of(2 * rope.frequencies.len())),
-            Op::Attention { q, k, v, shape } => {
-                let (q_width, kv_width) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-                let grouped = shape.heads.is_multiple_of(shape.kv_heads);
-                (q_width, grouped && [of(q), of(k), of(v)] == [q_width, kv_width, kv_width])
-            }
-            Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } => (of(a), of(a) == of(b)),
-            Op::Scale { x, .. } | Op::Select { x } => (of(x), true),
-            Op::Route { logits, top_k, .. } => (2 * top_k, (1..=of(logits)).contains(top_k)),
-            Op::Experts { x, experts, .. } => (of(x), experts.iter().all(|e| [e.gate.cols, e.down.rows] == [of(x); 2])),
-        };
-        assert!(shapes_agree, "the shapes of op {} ({}) disagree", self.ops.len(), op.name());
-        self.ops.push(op);
-        self.widths.push(width);
-        Value(self.ops.len() - 1)
-    }
-
-    pub fn ops(&self) -> &[Op] {
-        &self.ops
-    }
-
-    pub fn width(&self, value: Value) -> usize {
-        self.widths[value.0]
-    }
-
-    pub fn logits(&self) -> Value {
-        Value(self.ops.len() - 1)
-    }
-
-    /// The attention ops in order. Each has its own layer of every KV page.
-    pub fn attentions(&self) -> impl Iterator<Item = Attention> {
-        self.ops.iter().filter_map(|op| if let Op::Attention { shape, .. } = op { Some(*shape) } else { None })
-    }
-}
-
-impl Index<Value> for Program {
-    type Output = Op;
-
-    fn index(&self, value: Value) -> &Op {
-        &self.ops[value.0]
     }
 }

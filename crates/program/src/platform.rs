@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId};
+use crate::{Encoder, Extent, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -22,6 +22,28 @@ pub trait Platform: Send + Sync {
 
     /// Loads the weights and takes all the memory that any legal step needs.
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>>;
+
+    /// The same for a program without KV, and any batch that `largest` holds.
+    fn compile_encoder(&self, _program: &Program, _largest: &Extent) -> Result<Box<dyn Encoder>> {
+        bail!("the {} platform serves text models alone", self.name())
+    }
+
+    // Stages that share a device divide its memory by the next two.
+
+    /// What `compile` takes with a pool of `pages`.
+    fn runner_bytes(&self, _program: &Program, _options: &Options, _pages: usize) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// What `compile_encoder` takes.
+    fn encoder_bytes(&self, _program: &Program, _largest: &Extent) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// Whether the device's memory is the host's, so that parking weights frees none.
+    fn uses_host_memory(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +108,8 @@ pub struct Options {
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
     pub records_experts: bool,
+    /// Admissions may bring embeddings.
+    pub embeddings: bool,
 }
 
 impl Options {
@@ -102,6 +126,7 @@ impl Options {
             drafter: None,
             updatable: false,
             records_experts: false,
+            embeddings: false,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use crate::{Admission, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
+use crate::{Admission, Embedding, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
 
 #[derive(Clone, Debug, Default)]
 pub struct RowState {
@@ -12,11 +12,18 @@ pub struct RowState {
     pub prompt_len: usize,
     pub pages: Vec<PageId>,
     pub sampling: Sampling,
+    pub embeddings: Vec<Embedding>,
 }
 
 impl RowState {
     pub fn known(&self) -> usize {
         self.tokens.len() - self.drafts
+    }
+
+    /// The vector that stands in for a position's token.
+    pub fn embedding(&self, position: usize) -> Option<&[f32]> {
+        let embedding = self.embeddings.iter().find(|embedding| embedding.positions.contains(&position))?;
+        Some(embedding.at(position..position + 1))
     }
 
     /// The page that holds a position, and the position's place in it.
@@ -40,8 +47,8 @@ impl Rows {
 
     /// Applies a step's admissions and new pages, and returns its spans at their true positions.
     pub(crate) fn begin(&mut self, mut step: Step) -> Vec<Span> {
-        for Admission { row, tokens, prompt_len, sampling } in step.admissions {
-            self.0[row.0 as usize] = RowState { tokens, prompt_len, sampling, ..RowState::default() };
+        for Admission { row, tokens, prompt_len, sampling, embeddings } in step.admissions {
+            self.0[row.0 as usize] = RowState { tokens, prompt_len, sampling, embeddings, ..RowState::default() };
         }
         for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];

@@ -1,7 +1,7 @@
 //! The definition of sampling, which device samplers follow.
 //!
-//! Logits pass through, in order: mask, suppression, bias, penalties, temperature, min-p, top-k and top-p. Each cut is
-//! a threshold, so tokens that tie stay or go together. The token drawn is the largest after adding Gumbel noise that
+//! Logits pass through, in order: mask, suppression, bias, penalties, pooling, temperature, min-p, top-k and top-p. Each
+//! cut is a threshold, so tokens that tie stay or go together. The token drawn is the largest after adding Gumbel noise that
 //! depends on the seed, the position and the token id alone.
 
 use std::collections::BTreeMap;
@@ -31,6 +31,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
     }
     let mut scores = logits.to_vec();
     adjust(&mut scores, row, &row.tokens[..position.min(row.tokens.len())], allowed);
+    sampling.pooled_from.into_iter().for_each(|first| pool(&mut scores, first));
     let mut token = argmax(scores.iter().copied());
     let best = scores[token as usize];
     if !best.is_finite() {
@@ -72,6 +73,13 @@ fn adjust(scores: &mut [f32], row: &RowState, before: &[TokenId], allowed: Optio
         if count > 0 {
             *score -= sampling.frequency_penalty * count as f32 + sampling.presence_penalty;
         }
+    }
+}
+
+fn pool(scores: &mut [f32], first: TokenId) {
+    let (others, pooled) = scores.split_at_mut(first as usize);
+    if mass(pooled, others.iter().copied().fold(f32::MIN, f32::max)) > 1.0 {
+        others.fill(RULED_OUT);
     }
 }
 

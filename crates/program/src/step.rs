@@ -1,5 +1,7 @@
 //! What goes to a platform for one step, and what comes back.
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::drafts::{Draft, Verdict};
@@ -42,6 +44,25 @@ pub struct Admission {
     pub tokens: Vec<TokenId>,
     pub prompt_len: usize,
     pub sampling: Sampling,
+    /// Any needs [`crate::Options::embeddings`].
+    pub embeddings: Vec<Embedding>,
+}
+
+/// Vectors that stand in for a run of a prompt's tokens: what an encoder made of a picture, or of speech.
+#[derive(Clone, Debug)]
+pub struct Embedding {
+    pub positions: Range<usize>,
+    pub values: Arc<Vec<f32>>,
+    /// A hash of all that decides the values.
+    pub digest: [u8; 32],
+}
+
+impl Embedding {
+    /// The vectors of some of its positions.
+    pub fn at(&self, positions: Range<usize>) -> &[f32] {
+        let (width, first) = (self.values.len() / self.positions.len(), self.positions.start);
+        &self.values[(positions.start - first) * width..(positions.end - first) * width]
+    }
 }
 
 /// Computes positions `start..start + len` of a row. The row's pages hold the KV of all earlier positions.
@@ -71,6 +92,17 @@ impl Span {
     pub fn end(&self) -> usize {
         self.start + self.len
     }
+
+    /// Its positions in a source of `len` rows.
+    pub fn in_source(&self, len: usize) -> Range<usize> {
+        self.start.min(len)..self.end().min(len)
+    }
+
+    /// What is left of it from a program's [`text_start`](crate::Program::text_start) on. No earlier position picks.
+    pub fn in_text(&self, text_start: usize) -> Option<Self> {
+        let start = self.start.max(text_start);
+        (start < self.end()).then(|| Self { start, len: self.end() - start, new_pages: Vec::new(), ..*self })
+    }
 }
 
 /// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but the last two.
@@ -91,6 +123,8 @@ pub struct Sampling {
     /// Not drawn until `min_tokens` have been generated.
     pub suppress: Vec<TokenId>,
     pub min_tokens: usize,
+    /// If the tokens from this one up are together likelier than any other, one of them is drawn: Whisper's timestamps.
+    pub pooled_from: Option<TokenId>,
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<usize>,
     /// Report the distribution that a token was drawn from, not the model's own.
@@ -115,6 +149,7 @@ impl Default for Sampling {
             bias: Vec::new(),
             suppress: Vec::new(),
             min_tokens: 0,
+            pooled_from: None,
             logprobs: None,
             processed_logprobs: false,
             sparse: None,

@@ -67,6 +67,12 @@ impl Weight {
         Self { name: name.into(), rows, cols, format, storage, range }
     }
 
+    /// A matrix that is worked out, not read.
+    pub fn from_values(name: &str, [rows, cols]: [usize; 2], values: impl IntoIterator<Item = f32>) -> Self {
+        let bytes: Vec<u8> = values.into_iter().flat_map(f32::to_le_bytes).collect();
+        Self::new(name, [rows, cols], Format::F32, Arc::new(bytes), 0)
+    }
+
     /// A copy that no longer reads the checkpoint.
     pub fn detached(&self) -> Self {
         Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)

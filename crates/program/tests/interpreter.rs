@@ -36,7 +36,8 @@ fn assert_yields<const COLS: usize>(
     let options = Options::new(Batching { rows: 1, picks: 1, step_tokens: len }, 16, width + 1);
     let mut runner = Interpreter.compile(&program, &options).unwrap();
     let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
-    let admission = Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling };
+    let admission =
+        Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling, embeddings: Vec::new() };
     let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, draft: None };
     runner.forward(Step { admissions: vec![admission], spans: vec![span], shows_drafts: false }).unwrap();
     runner.sample(Vec::new()).unwrap();
@@ -81,7 +82,7 @@ fn attention_groups_neighbouring_heads_and_its_window_counts_the_query() {
             let q = linear(p, x, &[[1.0, 0.0, 0.0], [0.0; 3], [1.0, 0.0, 0.0], [0.0; 3]]);
             let k = linear(p, x, &[[0.0, 1.0, 0.0]; 2]);
             let v = linear(p, x, &[[0.0, 0.0, 1.0], [0.0, 0.0, -1.0]]);
-            let shape = Attention { heads: 4, kv_heads: 2, head_dim: 1, scale: 2f32.ln(), window };
+            let shape = Attention { heads: 4, kv_heads: 2, head_dim: 1, scale: 2f32.ln(), window, causal: true };
             p.push(Op::Attention { q, k, v, shape })
         }
     };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokmill_program::sparse::{Budget, Sparse};
-use tokmill_program::{PAGE_TOKENS, Sampling, TokenId};
+use tokmill_program::{Embedding, PAGE_TOKENS, Sampling, TokenId};
 
 #[derive(Clone, Debug)]
 pub struct Job {
@@ -50,18 +50,32 @@ pub struct Prompt {
     /// The salt's key, then each page's.
     pub(crate) keys: Vec<PageKey>,
     pub(crate) is_salted: bool,
+    pub(crate) embeddings: Vec<Embedding>,
 }
 
 impl Prompt {
     /// Only prompts with equal salts share pages.
     pub fn new(tokens: Arc<[TokenId]>, salt: &[u8]) -> Self {
+        Self::with_embeddings(tokens, salt, Vec::new())
+    }
+
+    pub fn with_embeddings(tokens: Arc<[TokenId]>, salt: &[u8], embeddings: Vec<Embedding>) -> Self {
         assert!(!tokens.is_empty(), "a prompt needs a token");
         // A keyed hash for pages and a plain one here: no salt can pose as a page.
-        let mut keys = vec![PageKey(blake3::hash(salt).into())];
-        for page in tokens.as_chunks().0 {
-            keys.push(keys[keys.len() - 1].then(page));
+        let keys = vec![PageKey(blake3::hash(salt).into())];
+        let mut prompt = Self { tokens: tokens.clone(), keys, is_salted: !salt.is_empty(), embeddings };
+        for (index, page) in tokens.as_chunks().0.iter().enumerate() {
+            prompt.keys.push(prompt.embed(prompt.keys[index], index).then(page));
         }
-        Self { tokens, keys, is_salted: !salt.is_empty() }
+        prompt
+    }
+
+    /// The key before a page, with the embeddings that start in that page.
+    pub(crate) fn embed(&self, key: PageKey, page: usize) -> PageKey {
+        self.embeddings.iter().filter(|it| it.positions.start / PAGE_TOKENS == page).fold(key, |key, it| {
+            let place = [it.positions.start, it.positions.end].map(|at| (at as u64).to_le_bytes());
+            PageKey(blake3::derive_key("tokmill embeddings", &[&key.0, &it.digest, place.as_flattened()].concat()))
+        })
     }
 
     pub fn tokens(&self) -> &[TokenId] {
@@ -69,7 +83,7 @@ impl Prompt {
     }
 }
 
-/// Names a page's contents: a cryptographic hash of the salt and of all tokens up to the page's end.
+/// Names a page's contents: a cryptographic hash of the salt and of all tokens and embeddings up to the page's end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct PageKey([u8; 32]);
 

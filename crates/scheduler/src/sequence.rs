@@ -96,9 +96,10 @@ impl Sequence {
         std::array::from_fn(|_| *tokens.next().expect("the page is whole"))
     }
 
-    /// What routers are told of a page, unless it serves only a tenant or a sparse policy.
+    /// What routers are told of a page, unless more than its tokens decide whom it serves.
     pub fn news(&self, index: usize) -> Option<CacheChange> {
-        let is_public = !self.job.prompt.is_salted && (index + 1) * PAGE_TOKENS <= self.sparse_from;
+        let plain = self.job.prompt.embeddings.iter().map(|it| it.positions.start).fold(self.sparse_from, usize::min);
+        let is_public = !self.job.prompt.is_salted && (index + 1) * PAGE_TOKENS <= plain;
         let short = |index| self.keys(index).next().map(PageKey::short);
         let parent = index.checked_sub(1).and_then(short);
         Some(CacheChange::Stored { hash: short(index).filter(|_| is_public)?, parent, tokens: self.page(index) })
@@ -107,12 +108,12 @@ impl Sequence {
     pub fn push(&mut self, token: TokenId) {
         self.generated.push(token);
         if self.known().is_multiple_of(PAGE_TOKENS) {
-            let (prompt, page) = (&self.job.prompt, self.page(self.known() / PAGE_TOKENS - 1));
-            let mut parent = *self.keys.last().unwrap_or(&prompt.keys[prompt.keys.len() - 1]);
+            let (prompt, index) = (&self.job.prompt, self.known() / PAGE_TOKENS - 1);
+            let mut parent = prompt.embed(*self.keys.last().unwrap_or(&prompt.keys[prompt.keys.len() - 1]), index);
             if let Some(sparse) = self.job.sampling.sparse.as_ref().filter(|_| self.sparse_from < self.known()) {
                 parent = parent.then_sparse(sparse, prompt.tokens.len());
             }
-            self.keys.push(parent.then(&page));
+            self.keys.push(parent.then(&self.page(index)));
         }
     }
 
@@ -123,6 +124,7 @@ impl Sequence {
             tokens: [&prompt.tokens[..], &self.generated].concat(),
             prompt_len: prompt.tokens.len(),
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
+            embeddings: prompt.embeddings.clone(),
         }
     }
 }

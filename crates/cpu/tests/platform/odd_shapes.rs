@@ -86,7 +86,13 @@ fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
     if start == 0 {
         let tokens = (0..=TOKENS).map(|at| (at * at / 3 % VOCAB) as u32).collect();
         let sampling = Sampling { logprobs: Some(0), ..Sampling::default() };
-        step.admissions.push(Admission { row: span.row, tokens, prompt_len: TOKENS + 1, sampling });
+        step.admissions.push(Admission {
+            row: span.row,
+            tokens,
+            prompt_len: TOKENS + 1,
+            sampling,
+            embeddings: Vec::new(),
+        });
         span.new_pages.extend((0..19).rev().map(PageId));
     }
     step.spans.push(span);
@@ -180,7 +186,7 @@ fn attention_takes_any_head_size_group_and_window() {
             let rope = Arc::new(Rope { frequencies, scale: 1.1 });
             let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| b.linear(x, heads * head_dim));
             let [q, k] = [q, k].map(|x| b.program.push(Op::Rope { x, rope: rope.clone() }));
-            let shape = Attention { heads, kv_heads, head_dim, scale: 0.5, window };
+            let shape = Attention { heads, kv_heads, head_dim, scale: 0.5, window, causal: true };
             b.program.push(Op::Attention { q, k, v, shape })
         };
         // Keys and values have 11 significant bits, and logprobs spread over a few units.

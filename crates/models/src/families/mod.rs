@@ -1,12 +1,16 @@
 //! One file for each model family, and the table that finds it.
 
 mod granite_moe;
+pub mod idefics3;
 mod llama;
 mod mistral;
 mod mixtral;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
+mod vae;
+pub mod whisper;
+pub mod z_image;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::Value;
@@ -32,12 +36,13 @@ const FAMILIES: &[Family] = &[
     Family { name: "qwen2", defaults: &[], build: qwen2::build },
     Family { name: "qwen3", defaults: &[("head_dim", 128)], build: qwen3::build },
     Family { name: "qwen3_moe", defaults: &[], build: qwen3_moe::build },
+    Family { name: whisper::TYPE, defaults: &[], build: whisper::decoder },
 ];
 
 pub fn find(config: &Json) -> Result<&'static Family> {
     let name: String = config.require("model_type")?;
     let family = FAMILIES.iter().find(|family| family.name == name).with_context(|| {
-        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).collect();
+        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).chain([idefics3::TYPE]).collect();
         format!("{} is `{name}`, but the supported families are {}", config.name("model_type"), names.join(", "))
     })?;
     // A classifier or an embedding model has the same `model_type`, and with a tied head it would load and babble.

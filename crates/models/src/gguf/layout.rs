@@ -1,8 +1,8 @@
 //! How llama.cpp's converter renames and reorders a checkpoint's tensors.
 
-use std::sync::Arc;
+use tokmill_program::Weight;
 
-use tokmill_program::{Format, Weight};
+use crate::rope;
 
 /// transformers' names and GGUF's, without the layer before them and the `.weight` or `.bias` after.
 const NAMES: [(&str, &str); 14] = [
@@ -41,16 +41,9 @@ impl Layout {
     /// The weight with its channels in transformers' order, which is a copy if that is not the file's.
     pub fn restore(self, weight: Weight) -> Weight {
         let is_rotated = weight.name.contains(".attn_q.") || weight.name.contains(".attn_k.");
-        let Some(head) = self.interleaved.filter(|_| is_rotated) else { return weight };
-        let stored = |channel: usize| channel / head * head + channel % (head / 2) * 2 + channel % head / (head / 2);
-        let (format, bytes) = if weight.name.ends_with(".bias") {
-            let values = weight.row(0);
-            (Format::F32, (0..weight.cols).flat_map(|channel| values[stored(channel)].to_le_bytes()).collect())
-        } else {
-            let rows: Vec<_> = (0..weight.rows).map(|channel| weight.row_bytes(stored(channel))).collect();
-            (weight.format.clone(), rows.concat())
-        };
-        weight.evict();
-        Weight::new(&weight.name, [weight.rows, weight.cols], format, Arc::<Vec<u8>>::new(bytes), 0)
+        match self.interleaved.filter(|_| is_rotated) {
+            Some(head) => rope::paired_by_halves(&weight, head),
+            None => weight,
+        }
     }
 }

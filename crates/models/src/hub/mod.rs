@@ -5,6 +5,7 @@ mod client;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod voices;
 
 use std::fs::File;
 use std::io::Read;
@@ -19,13 +20,17 @@ use self::cache::Cache;
 use self::client::{Client, Listing};
 use self::settings::Settings;
 use crate::config::Config;
+use crate::families::z_image;
 use crate::gguf::{self, choice};
+use crate::parts::is_voice;
 use crate::tensors::{INDEX, weight_files};
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
-const SMALL_FILES: [&str; 8] = [
+const SMALL_FILES: [&str; 10] = [
     INDEX,
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -48,8 +53,8 @@ pub struct HubOptions {
     pub token: Option<String>,
 }
 
-/// The folder or the GGUF file of a model: `model` itself if it is one, or else its place in the cache, downloaded as
-/// needed. `:TAG` after a folder or a hub name chooses among its GGUF files.
+/// The folder, GGUF file or voice of a model: `model` itself if it is one, or else its place in the cache, downloaded as
+/// needed. `:TAG` after a folder or a hub name chooses among its GGUF files or its voices.
 pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
     let path = Path::new(model);
     let is_gguf = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
@@ -57,8 +62,8 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
         let mut start = [0; 4];
         let read = File::open(path).with_context(|| format!("cannot read `{model}`"))?.read_exact(&mut start);
         ensure!(
-            is_gguf || read.is_ok() && start == MAGIC,
-            "`{model}` is a file, and not a GGUF one; name the folder that holds config.json and the weights"
+            is_gguf || is_voice(path) || read.is_ok() && start == MAGIC,
+            "`{model}` is a file, and not a GGUF one or a voice; name the folder that holds config.json and the weights"
         );
         return Ok(path.into());
     }
@@ -70,7 +75,7 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
     let parts: Vec<_> = name.split('/').collect();
     let is_repo = parts.len() <= 2 && parts.iter().all(|part| is_plain(part));
     let no_file = || format!("there is no file `{model}`; for one on the hub, write OWNER/REPOSITORY:QUANT");
-    let may_be_file = is_gguf && tag.is_none();
+    let may_be_file = (is_gguf || is_voice(path)) && tag.is_none();
     ensure!(!may_be_file || is_repo && parts.len() == 2 && !Path::new(parts[0]).is_dir(), no_file());
     ensure!(
         is_repo,
@@ -80,9 +85,14 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
     from_hub(name, tag, options.revision.as_deref().unwrap_or("main"), &settings)
 }
 
-/// The model in a folder: that folder, or one of its GGUF files.
+/// The model in a folder: that folder, or one of its GGUF files or voices.
 fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
     let files = choice::list(folder);
+    if !folder.join("config.json").exists()
+        && let Some(voice) = voices::choose(&voices::list(folder), tag)?
+    {
+        return Ok(folder.join(voice));
+    }
     let is_gguf = tag.is_some() || choice::has_only_gguf(&files);
     Ok(if is_gguf { folder.join(&choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
@@ -99,7 +109,9 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
     let name = tag.map_or(repo.into(), |tag| format!("{repo}:{tag}"));
     let cached = || {
         let path = locate(&cache.find(revision)?, tag).ok();
-        path.filter(|path| path.is_file() || path.join("config.json").exists())
+        path.filter(|path| {
+            path.is_file() || ["config.json", z_image::INDEX].iter().any(|file| path.join(file).exists())
+        })
     };
     if settings.offline {
         return cached().with_context(|| {
@@ -141,6 +153,10 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     };
     let get_all =
         |files: Vec<&str>| in_parallel(files, |file| get(file).with_context(|| format!("cannot download {file}")));
+    if let Some(voice) = voices::choose(files, tag)? {
+        ensure!(voice.split('/').all(is_plain), "{voice:?} is not a plain name; download that file, and name it");
+        return get_all(vec![voice, &format!("{voice}.json")]).map(|()| folder.join(voice));
+    }
     if tag.is_some() || choice::has_only_gguf(files) {
         let parts = choice::choose(files, tag)?;
         let first = &parts[0];
@@ -156,6 +172,19 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
         return Ok(folder.join(first));
     }
     let listed = |name: &&str| files.iter().any(|file| file == name);
+    if listed(&z_image::INDEX) {
+        get_all(vec![z_image::INDEX])?;
+        z_image::check_index(&folder)?;
+        let is_needed = |file: &&str| {
+            let (part, name) = file.split_once('/').unwrap_or_default();
+            // A second dot in the name of some weights marks a copy in another precision.
+            let is_read = name.ends_with(".json")
+                || name.ends_with(".jinja")
+                || name.split_once('.').is_some_and(|it| it.1 == "safetensors");
+            z_image::PARTS.contains(&part) && is_plain(name) && is_read
+        };
+        return get_all(files.iter().map(String::as_str).filter(is_needed).collect()).map(|()| folder.clone());
+    }
 
     ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
     get_all(vec!["config.json"])?;

@@ -1,0 +1,109 @@
+//! Decoders whose rows bring vectors: in place of tokens, or as a source to attend across to.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use tokmill_program::{
+    Activation, Attention, Embedding, Interpreter, Op, Options, PAGE_TOKENS, Platform, Precision, Program,
+};
+
+use crate::driver::{Driver, RequestId, Seen, options};
+use crate::layers::Layers;
+use crate::model::{Model, VOCAB};
+use crate::scoring::texts;
+
+/// On the mean error of a logprob: bf16's 0.17% over about 50 roundings, times the logits' spread of 1.
+const TOLERANCE: f32 = 0.0017 * 7.0;
+
+fn driver(platform: &dyn Platform, program: &Program) -> Result<Driver> {
+    Driver::new(platform, program, &Options { embeddings: true, ..options(VOCAB, Precision::Auto, Precision::Auto) })
+}
+
+fn embedding(positions: Range<usize>, values: Vec<f32>) -> Embedding {
+    Embedding { positions, values: values.into(), digest: [0; 32] }
+}
+
+/// Runs the requests side by side in chunks, and scores from position `first` on. Returns the picks by request.
+fn score(driver: &mut Driver, ids: &[RequestId], chunk: usize, first: usize) -> Result<Vec<Vec<Seen>>> {
+    while ids.iter().any(|&id| driver.unscored(id) > 0) {
+        let work = |&id: &RequestId| {
+            let (len, start) = (driver.unscored(id).min(chunk), driver.request(id).tokens.len() - driver.remaining(id));
+            (len > 0).then(|| id.work(len, (start + len).saturating_sub(first).min(len)))
+        };
+        driver.step(ids.iter().filter_map(work).collect())?;
+    }
+    let seen = driver.finish()?;
+    Ok(ids.iter().map(|&id| seen.iter().filter(|seen| seen.request == id).cloned().collect()).collect())
+}
+
+fn same_bits(a: &[Seen], b: &[Seen]) -> Result<()> {
+    ensure!(a.len() == b.len() && !a.is_empty(), "{} picks, against {}", a.len(), b.len());
+    a.iter().zip(b).try_for_each(|(a, b)| {
+        ensure!(a.logprobs()?.top == b.logprobs()?.top, "{:?} from the {a}\n  but {:?} from the {b}", a.pick, b.pick);
+        Ok(())
+    })
+}
+
+/// The table's own rows, given in place of other tokens, must change no bit.
+pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
+    let (program, text) = (model.program(), texts(&[150]).remove(0));
+    let Op::Embed { table } = &program.ops()[0] else { unreachable!("a text model starts with its table") };
+    let (mut blanked, runs) = (text.clone(), [0..3, 20..84, 84..85, 140..149]);
+    runs.iter().for_each(|run| blanked[run.clone()].fill(1));
+    let given =
+        runs.map(|run| embedding(run.clone(), text[run].iter().flat_map(|&id| table.row(id as usize)).collect()));
+    let mut driver = driver(platform, &program)?;
+    for chunk in [150, 37, 1] {
+        let ids = [&text, &blanked, &text].map(|text| driver.add_text(text));
+        driver.embed(ids[1], &given);
+        let seen = score(&mut driver, &ids, chunk, 0)?;
+        same_bits(&seen[0], &seen[1]).and(same_bits(&seen[0], &seen[2]))?;
+        ids.into_iter().for_each(|id| driver.release(id));
+    }
+    Ok("the same bits as the tokens, in chunks of 150, 37 and 1".into())
+}
+
+/// A decoder like Whisper's.
+pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
+    const WIDTH: usize = 136;
+    let (mut b, shape) = (Layers::new(), Attention::new(2, 2, 64));
+    let (source, table) =
+        (b.push(Op::Source { width: WIDTH, len }), b.weight([VOCAB, WIDTH], 0.01, (WIDTH as f32).powf(-0.5)));
+    let x = b.push(Op::Embed { table: table.clone() });
+    let mut x = b.positions(x, 200);
+    for _ in 0..2 {
+        x = b.residual(x, |b, x| b.attention(x, x, shape, None));
+        x = b.residual(x, |b, x| b.attention(x, source, Attention { causal: false, ..shape }, None));
+        x = b.residual(x, |b, x| b.mlp(x, Activation::Gelu));
+    }
+    x = b.push(Op::Select { x });
+    x = b.layer_norm(x);
+    b.push(Op::Linear { x, weight: table, bias: None });
+
+    let (start, texts) = (b.program.text_start(), texts(&[140, 4, 30]));
+    let sources = [(); 3].map(|()| [embedding(0..len, (0..len * WIDTH).map(|_| b.random.centred(2.0)).collect())]);
+    let add = |driver: &mut Driver, index: usize| {
+        let id = driver.add_text(&[&vec![0; start][..], &texts[index]].concat());
+        driver.embed(id, &sources[index]);
+        id
+    };
+    let run = |driver: &mut Driver, chunk| {
+        let ids = [0, 1, 2].map(|index| add(driver, index));
+        score(driver, &ids, chunk, start).map(|seen| (ids, seen.concat()))
+    };
+    let (expected, mut driver) = (run(&mut driver(&Interpreter, &b.program)?, 250)?.1, driver(platform, &b.program)?);
+    let (_, seen) = run(&mut driver, 250)?;
+    let errors = seen.iter().zip(&expected).map(|(a, b)| Ok((a.logprobs()?.logprob - b.logprobs()?.logprob).abs()));
+    let errors = errors.collect::<Result<Vec<_>>>()?;
+    let (mean, largest) =
+        (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    let summary = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
+    ensure!(mean <= TOLERANCE && largest <= crate::accuracy::LARGEST_OVER_MEAN * TOLERANCE, summary);
+
+    let (owners, in_small_steps) = run(&mut driver, len % PAGE_TOKENS + 1)?;
+    same_bits(&seen, &in_small_steps)?;
+    // Token by token, on the pages that another request made of the same source.
+    let id = add(&mut driver, 2);
+    driver.share(id, owners[2], start / PAGE_TOKENS);
+    same_bits(&seen[seen.len() + 1 - texts[2].len()..], &score(&mut driver, &[id], 1, start)?[0]).map(|()| summary)
+}

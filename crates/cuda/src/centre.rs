@@ -1,0 +1,65 @@
+//! Rewrites a decoder's layer norms as RMS norms, which the kernels fuse.
+//!
+//! The two agree on a row whose mean is zero. So every weight that writes to the residual stream loses its mean over the
+//! stream's channels, and a norm's bias moves into the products that read the norm.
+
+use std::borrow::Cow;
+
+use tokmill_program::{Op, Program, Value, Weight};
+
+pub fn centre(program: &Program) -> Cow<'_, Program> {
+    let ops = program.ops();
+    let mut in_stream = vec![false; ops.len()];
+    for (index, op) in ops.iter().enumerate().rev() {
+        let passes_on = matches!(op, Op::Add { .. } | Op::Scale { .. } | Op::Select { .. } | Op::Positions { .. });
+        if matches!(op, Op::LayerNorm { .. }) || passes_on && in_stream[index] {
+            op.inputs().into_iter().for_each(|Value(input)| in_stream[input] = true);
+        }
+    }
+    if !in_stream.contains(&true) {
+        return Cow::Borrowed(program);
+    }
+    let mut centred = Program::default();
+    for (mut op, in_stream) in ops.iter().cloned().zip(in_stream) {
+        match &mut op {
+            Op::LayerNorm { x, affine } => op = Op::Norm { x: *x, gain: affine.gain.clone(), eps: affine.eps },
+            Op::Embed { table } | Op::Positions { table, .. } if in_stream => *table = centred_rows(table),
+            Op::Linear { x, weight, bias } => {
+                if let Op::LayerNorm { affine, .. } = &program[*x] {
+                    *bias = Some(shifted(weight, bias.as_ref(), &affine.bias.row(0)));
+                }
+                if in_stream {
+                    (*weight, *bias) = (centred_columns(weight), bias.as_ref().map(centred_rows));
+                }
+            }
+            _ => {}
+        }
+        centred.push(op);
+    }
+    Cow::Owned(centred)
+}
+
+fn like(weight: &Weight, values: impl Iterator<Item = f32>) -> Weight {
+    Weight::from_values(&format!("{}, centred", weight.name), [weight.rows, weight.cols], values)
+}
+
+fn centred_rows(weight: &Weight) -> Weight {
+    let centred = |row: Vec<f32>| {
+        let mean = row.iter().sum::<f32>() / row.len() as f32;
+        row.into_iter().map(move |value| value - mean)
+    };
+    like(weight, (0..weight.rows).flat_map(|row| centred(weight.row(row))))
+}
+
+fn centred_columns(weight: &Weight) -> Weight {
+    let (rows, mut means) = (|| (0..weight.rows).map(|row| weight.row(row)), vec![0.0; weight.cols]);
+    rows().for_each(|row| means.iter_mut().zip(row).for_each(|(mean, value)| *mean += value / weight.rows as f32));
+    like(weight, rows().flat_map(|row| row.into_iter().zip(&means).map(|(value, mean)| value - mean)))
+}
+
+/// `weight * shift + bias`.
+fn shifted(weight: &Weight, bias: Option<&Weight>, shift: &[f32]) -> Weight {
+    let bias = bias.map_or(vec![0.0; weight.rows], |bias| bias.row(0)).into_iter().enumerate();
+    let values = bias.map(|(row, bias)| bias + weight.row(row).iter().zip(shift).map(|(a, b)| a * b).sum::<f32>());
+    Weight::from_values(&format!("{}, bias", weight.name), [1, weight.rows], values)
+}

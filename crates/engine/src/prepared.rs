@@ -1,0 +1,51 @@
+//! A model with its settings checked, before it takes any of the device's memory.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Result, anyhow};
+use tokmill_models::Model;
+use tokmill_program::{Device, Options, PAGE_TOKENS, Platform};
+use tokmill_text::Tokenizer;
+
+use crate::{Config, catch_panic};
+
+/// The shortest context that is worth serving, if none is asked for and the model's own is longer.
+const LEAST_CONTEXT: usize = 8192;
+
+pub struct Prepared {
+    pub(crate) model: Model,
+    pub(crate) tokenizer: Arc<Tokenizer>,
+    pub(crate) device: Device,
+    pub(crate) options: Options,
+    pub(crate) config: Config,
+}
+
+impl Prepared {
+    pub fn new(path: &Path, platform: &dyn Platform, config: &Config) -> Result<Self> {
+        let model = tokmill_models::load(path)?;
+        // A large tokenizer and a GPU driver each take a good part of a second.
+        let (tokenizer, device) = thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(path)));
+            let device = platform.probe();
+            (tokenizer.join().expect("panics are caught"), device)
+        });
+        let tokenizer = Arc::new(tokenizer?);
+        let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
+        let options = config.options(&model, &tokenizer, platform.batching(&device, &model.program))?;
+        Ok(Self { model, tokenizer, device, options, config: config.clone() })
+    }
+
+    /// What it takes with the smallest pool that will do.
+    pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
+        let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));
+        let pages = self.options.pages.unwrap_or(context.div_ceil(PAGE_TOKENS) + 1);
+        platform.runner_bytes(&self.model.program, &self.options, pages)
+    }
+
+    /// In place of [`Config::memory_share`].
+    pub fn allow(&mut self, bytes: u64) {
+        self.options.memory_share = bytes as f64 / self.device.total_memory.max(1) as f64;
+    }
+}

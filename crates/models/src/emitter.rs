@@ -1,0 +1,126 @@
+//! Emits a program's ops, and checks the shape of each tensor that they name.
+
+use anyhow::Result;
+use tokmill_program::{Activation, Affine, Attention, Op, Program, Value, Weight, Window};
+
+use crate::tensors::Tensors;
+
+pub struct Emitter<'a> {
+    tensors: &'a Tensors,
+    pub program: Program,
+    /// What tensor names start with.
+    pub scope: String,
+    /// Of the norms from here on.
+    pub eps: f32,
+}
+
+impl<'a> Emitter<'a> {
+    pub fn new(tensors: &'a Tensors, eps: f32) -> Self {
+        Self { tensors, program: Program::default(), scope: String::new(), eps }
+    }
+
+    pub fn push(&mut self, op: Op) -> Value {
+        self.program.push(op)
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        self.tensors.is_gguf()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.tensors.has(&format!("{}{name}", self.scope))
+    }
+
+    pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
+        self.tensors.weight(&format!("{}{name}", self.scope), shape)
+    }
+
+    /// Each matrix of a stack, cut into `runs` equal runs of rows.
+    pub fn slices(&self, name: &str, shape: &[usize], runs: usize) -> Result<Vec<Weight>> {
+        self.tensors.slices(&format!("{}{name}", self.scope), shape, runs)
+    }
+
+    /// A tensor of any rank, with a row for each index of its first axis.
+    pub fn flat(&self, name: &str, shape: &[usize]) -> Result<Weight> {
+        self.tensors.flat(&format!("{}{name}", self.scope), shape)
+    }
+
+    /// Norms each run of `width` channels.
+    pub fn norm(&mut self, x: Value, name: &str, width: usize) -> Result<Value> {
+        let gain = self.weight(&format!("{name}.weight"), &[width])?;
+        Ok(self.push(Op::Norm { x, gain, eps: self.eps }))
+    }
+
+    pub fn linear(&mut self, x: Value, name: &str, width: usize, bias: bool) -> Result<Value> {
+        let weight = self.weight(&format!("{name}.weight"), &[width, self.program.width(x)])?;
+        let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[width])).transpose()?;
+        Ok(self.push(Op::Linear { x, weight, bias }))
+    }
+
+    pub fn scale(&mut self, x: Value, factor: f64) -> Value {
+        if factor == 1.0 { x } else { self.push(Op::Scale { x, factor: factor as f32 }) }
+    }
+
+    pub fn activate(&mut self, x: Value, function: Activation) -> Value {
+        self.push(Op::Activate { x, function })
+    }
+
+    pub fn affine(&self, x: Value, name: &str) -> Result<Affine> {
+        let [gain, bias] =
+            ["weight", "bias"].map(|part| self.weight(&format!("{name}.{part}"), &[self.program.width(x)]));
+        Ok(Affine { gain: gain?, bias: bias?, eps: self.eps })
+    }
+
+    pub fn layer_norm(&mut self, x: Value, name: &str) -> Result<Value> {
+        let affine = self.affine(x, name)?;
+        Ok(self.push(Op::LayerNorm { x, affine }))
+    }
+
+    pub fn positions(&mut self, x: Value, name: &str, count: usize) -> Result<Value> {
+        let table = self.weight(&format!("{name}.weight"), &[count, self.program.width(x)])?;
+        Ok(self.push(Op::Positions { x, table }))
+    }
+
+    /// PyTorch's `Conv1d` if the window is flatter than it is wide, and otherwise its `Conv2d`.
+    pub fn conv(&mut self, x: Value, name: &str, width: usize, window: Window) -> Result<Value> {
+        let (inputs, taps, size) =
+            (self.program.width(x), window.taps(), &window.size[usize::from(window.size[0] < window.size[1])..]);
+        let stored = self.flat(&format!("{name}.weight"), &[&[width, inputs], size].concat())?;
+        let by_tap = |row: Vec<f32>| (0..taps * inputs).map(move |at| row[at % inputs * taps + at / inputs]);
+        let weight = Weight::from_values(
+            &stored.name,
+            [width, taps * inputs],
+            (0..width).flat_map(|row| by_tap(stored.row(row))),
+        );
+        let bias = Some(self.weight(&format!("{name}.bias"), &[width])?);
+        Ok(self.push(if taps == 1 { Op::Linear { x, weight, bias } } else { Op::Conv { x, weight, bias, window } }))
+    }
+
+    /// `x + branch(layer_norm(x))`.
+    pub fn pre_normed(
+        &mut self,
+        x: Value,
+        norm: &str,
+        branch: impl FnOnce(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        let normed = self.layer_norm(x, norm)?;
+        let b = branch(self, normed)?;
+        Ok(self.push(Op::Add { a: x, b }))
+    }
+
+    /// From `x` to `from`, as Whisper and SigLIP have it. A bias on the keys changes no score's share, so it is not read.
+    pub fn attention(&mut self, x: Value, from: Value, name: &str, shape: Attention) -> Result<Value> {
+        let width = self.program.width(x);
+        let [q, k, v] = [(x, "q", true), (from, "k", false), (from, "v", true)]
+            .map(|(x, part, bias)| self.linear(x, &format!("{name}.{part}_proj"), width, bias));
+        let mixed = self.push(Op::Attention { q: q?, k: k?, v: v?, shape });
+        self.linear(mixed, &format!("{name}.out_proj"), width, true)
+    }
+
+    /// `fc2(function(fc1(x)))`.
+    pub fn mlp(&mut self, x: Value, prefix: &str, hidden: usize, function: Activation) -> Result<Value> {
+        let hidden = self.linear(x, &format!("{prefix}fc1"), hidden, true)?;
+        let hidden = self.activate(hidden, function);
+        self.linear(hidden, &format!("{prefix}fc2"), self.program.width(x), true)
+    }
+}

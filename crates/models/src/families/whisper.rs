@@ -1,0 +1,141 @@
+//! Whisper: an encoder of 30 s of speech, and a decoder that attends across to it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::Activation::Gelu;
+use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, TokenId, Value, Window};
+
+use crate::builder::Builder;
+use crate::config::Config;
+use crate::emitter::Emitter;
+use crate::json::Json;
+use crate::tensors::Tensors;
+
+pub const TYPE: &str = "whisper";
+
+/// PyTorch's default.
+const EPS: f32 = 1e-5;
+
+pub struct Whisper {
+    /// From `frames` of `bins`, to the decoder's source. That has a row for every two frames.
+    pub encoder: Program,
+    pub frames: usize,
+    pub bins: usize,
+    pub tokens: WhisperTokens,
+}
+
+/// From `generation_config.json`.
+#[derive(Debug)]
+pub struct WhisperTokens {
+    pub start: TokenId,
+    pub end: TokenId,
+    /// Comes before a prompt.
+    pub previous: Option<TokenId>,
+    /// The timestamps follow it, one for each row of the source.
+    pub no_timestamps: TokenId,
+    pub latest_first_timestamp: Option<TokenId>,
+    /// By ISO code. Both are empty in a model of English alone.
+    pub languages: BTreeMap<String, TokenId>,
+    pub tasks: BTreeMap<String, TokenId>,
+    pub suppressed: Vec<TokenId>,
+    pub suppressed_first: Vec<TokenId>,
+}
+
+/// The decoder's sizes, under the names that text models have for them.
+pub fn decoder_config(mut json: Json) -> Result<Json> {
+    json.expect("activation_function", "gelu")?;
+    json.expect("scale_embedding", false)?;
+    let [width, heads] = [json.size("d_model")?, json.size("decoder_attention_heads")?];
+    ensure!(width.is_multiple_of(heads), "{} does not divide d_model", json.name("decoder_attention_heads"));
+    let context =
+        json.size("max_source_positions")?.next_multiple_of(PAGE_TOKENS) + json.size("max_target_positions")?;
+    let layers = json.size("decoder_layers")?;
+    for (key, size) in [
+        ("hidden_size", width),
+        ("num_attention_heads", heads),
+        ("num_hidden_layers", layers),
+        ("max_position_embeddings", context),
+    ] {
+        json.set(key, size);
+    }
+    json.set("rms_norm_eps", EPS);
+    json.set("architectures", ());
+    Ok(json)
+}
+
+pub fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
+    let (json, across) = (&config.json, Attention { causal: false, ..config.attention });
+    let source = b.push(Op::Source { width: config.hidden, len: json.size("max_source_positions")? });
+    let (x, table) = (b.embed()?, b.table()?);
+    let mut x = b.positions(x, "model.decoder.embed_positions", json.size("max_target_positions")?)?;
+    for layer in 0..config.layers {
+        b.scope = format!("model.decoder.layers.{layer}.");
+        x = b.pre_normed(x, "self_attn_layer_norm", |b, x| b.attention(x, x, "self_attn", config.attention))?;
+        x = b.pre_normed(x, "encoder_attn_layer_norm", |b, x| b.attention(x, source, "encoder_attn", across))?;
+        x = b.pre_normed(x, "final_layer_norm", |b, x| b.mlp(x, "", json.size("decoder_ffn_dim")?, Gelu))?;
+    }
+    b.scope.clear();
+    let x = b.push(Op::Select { x });
+    let x = b.layer_norm(x, "model.decoder.layer_norm")?;
+    let is_tied = json.get("tie_word_embeddings")?.unwrap_or(true);
+    let weight = if is_tied { table } else { b.weight("proj_out.weight", &[config.vocab, config.hidden])? };
+    Ok(b.push(Op::Linear { x, weight, bias: None }))
+}
+
+pub fn read(folder: &Path) -> Result<Whisper> {
+    let (Config { json, hidden: width, vocab, .. }, tensors) = (Config::read(folder)?, Tensors::open(folder, None)?);
+    let [bins, rows, heads] =
+        [json.size("num_mel_bins")?, json.size("max_source_positions")?, json.size("encoder_attention_heads")?];
+    ensure!(width.is_multiple_of(heads), "{} does not divide d_model", json.name("encoder_attention_heads"));
+    let (mut b, shape) =
+        (Emitter::new(&tensors, EPS), Attention { causal: false, ..Attention::new(heads, heads, width / heads) });
+    let mut x = b.push(Op::Input { width: bins });
+    for stride in [1, 2] {
+        let window = Window { size: [1, 3], stride: [1, stride], padding: [0, 1], zoom: 1 };
+        x = b.conv(x, &format!("model.encoder.conv{stride}"), width, window)?;
+        x = b.activate(x, Gelu);
+    }
+    x = b.positions(x, "model.encoder.embed_positions", rows)?;
+    for layer in 0..json.size("encoder_layers")? {
+        b.scope = format!("model.encoder.layers.{layer}.");
+        x = b.pre_normed(x, "self_attn_layer_norm", |b, x| b.attention(x, x, "self_attn", shape))?;
+        x = b.pre_normed(x, "final_layer_norm", |b, x| b.mlp(x, "", json.size("encoder_ffn_dim")?, Gelu))?;
+    }
+    b.scope.clear();
+    b.layer_norm(x, "model.encoder.layer_norm")?;
+    let tokens = tokens(&Json::read(&folder.join("generation_config.json"))?, vocab)
+        .context("copy generation_config.json from the Whisper model that this one was trained from")?;
+    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens })
+}
+
+fn tokens(json: &Json, vocab: usize) -> Result<WhisperTokens> {
+    let is_multilingual = json.get("is_multilingual")?.unwrap_or(true);
+    let by_name =
+        |key| if is_multilingual { json.require::<BTreeMap<String, TokenId>>(key) } else { Ok(BTreeMap::new()) };
+    let tokens = WhisperTokens {
+        start: json.require("decoder_start_token_id")?,
+        end: json
+            .ids("eos_token_id")?
+            .first()
+            .copied()
+            .with_context(|| format!("{} is missing", json.name("eos_token_id")))?,
+        previous: json.get("prev_sot_token_id")?,
+        no_timestamps: json.require("no_timestamps_token_id")?,
+        latest_first_timestamp: json.get("max_initial_timestamp_index")?,
+        languages: by_name("lang_to_id")?
+            .into_iter()
+            .map(|(name, id)| (name.trim_matches(['<', '|', '>']).into(), id))
+            .collect(),
+        tasks: by_name("task_to_id")?,
+        suppressed: json.ids("suppress_tokens")?,
+        suppressed_first: json.ids("begin_suppress_tokens")?,
+    };
+    ensure!(
+        (tokens.no_timestamps as usize) + 1 < vocab,
+        "{} leaves no room for timestamps",
+        json.name("no_timestamps_token_id")
+    );
+    Ok(tokens)
+}

@@ -1,0 +1,67 @@
+//! What a model has beside a decoder, or in place of one.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+
+pub use crate::families::idefics3::Vision;
+pub use crate::families::whisper::{Whisper, WhisperTokens};
+pub use crate::families::z_image::{Vae, ZImage};
+use crate::families::{idefics3, whisper, z_image};
+use crate::json::Json;
+pub use crate::schedule::Schedule;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Text,
+    /// Text, with pictures in.
+    Vision,
+    Whisper,
+    /// A Piper voice.
+    Voice,
+    ZImage,
+}
+
+impl Kind {
+    /// Of what [`crate::resolve`] gave. It reads no weights.
+    pub fn of(path: &Path) -> Result<Self> {
+        if path.is_file() {
+            return Ok(if is_voice(path) { Self::Voice } else { Self::Text });
+        }
+        if path.join(z_image::INDEX).exists() {
+            return Ok(Self::ZImage);
+        }
+        Ok(
+            match loading(path, Json::read(&path.join("config.json")))?
+                .get::<String>("model_type")
+                .ok()
+                .flatten()
+                .as_deref()
+            {
+                Some(idefics3::TYPE) => Self::Vision,
+                Some(whisper::TYPE) => Self::Whisper,
+                _ => Self::Text,
+            },
+        )
+    }
+}
+
+pub(crate) fn is_voice(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("onnx"))
+}
+
+pub(crate) fn loading<T>(path: &Path, read: Result<T>) -> Result<T> {
+    read.with_context(|| format!("cannot load the model in {}", path.display()))
+}
+
+pub fn vision(folder: &Path) -> Result<Vision> {
+    loading(folder, idefics3::vision(folder))
+}
+
+pub fn whisper(folder: &Path) -> Result<Whisper> {
+    loading(folder, whisper::read(folder))
+}
+
+pub fn z_image(folder: &Path) -> Result<ZImage> {
+    loading(folder, z_image::read(folder))
+}

@@ -1,0 +1,112 @@
+//! Programs that keep nothing from one pass to the next: encoders, denoisers and the like.
+//!
+//! A pass takes a batch of items. An item has a tensor for each [`Op::Input`], and its result has the same bits in any batch.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use crate::{Grid, Op, Program, Value, Window};
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub grid: Grid,
+    /// Row after row.
+    pub values: Arc<Vec<f32>>,
+}
+
+impl Tensor {
+    pub fn new(grid: Grid, values: Vec<f32>) -> Self {
+        Self { grid, values: values.into() }
+    }
+}
+
+pub trait Encoder: Send {
+    /// Each item's result. The extent that it was compiled for must [hold](Extent::holds) the batch.
+    fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>>;
+
+    /// Gives the device's memory back, and keeps the weights on the host.
+    fn park(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Undoes that, if it was done.
+    fn wake(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The rows that each value has in a batch: those of one item after another.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    rules: Arc<[Rule]>,
+    /// `[item][value]`.
+    grids: Vec<Vec<Grid>>,
+}
+
+/// How an op's rows follow from those of its inputs.
+#[derive(Clone, Copy, Debug)]
+enum Rule {
+    Input,
+    Same(Value),
+    Join(Value, Value),
+    Conv(Value, Window),
+}
+
+impl Extent {
+    /// From the grids of each item's inputs.
+    pub fn new(program: &Program, items: impl IntoIterator<Item = Vec<Grid>>) -> Self {
+        let rule = |op: &Op| match *op {
+            Op::Join { a, b } => Rule::Join(a, b),
+            Op::Conv { x, window, .. } => Rule::Conv(x, window),
+            _ => op.inputs().first().copied().map_or(Rule::Input, Rule::Same),
+        };
+        Self { rules: program.ops().iter().map(rule).collect(), grids: Vec::new() }.with(items)
+    }
+
+    /// That of another batch of the same program.
+    pub fn of<'a>(&self, items: impl IntoIterator<Item = &'a Vec<Tensor>>) -> Self {
+        self.with(items.into_iter().map(|inputs| inputs.iter().map(|input| input.grid).collect()))
+    }
+
+    fn with(&self, items: impl IntoIterator<Item = Vec<Grid>>) -> Self {
+        let grids = |inputs: Vec<Grid>| {
+            let (mut inputs, mut grids) = (inputs.into_iter(), Vec::<Grid>::new());
+            for rule in self.rules.iter() {
+                grids.push(match *rule {
+                    Rule::Input => inputs.next().expect("an item has every input"),
+                    Rule::Same(x) => grids[x.0],
+                    Rule::Join(a, b) => Grid::line(grids[a.0].rows() + grids[b.0].rows()),
+                    Rule::Conv(x, window) => window.over(grids[x.0]),
+                });
+            }
+            grids
+        };
+        Self { rules: self.rules.clone(), grids: items.into_iter().map(grids).collect() }
+    }
+
+    pub fn items(&self) -> usize {
+        self.grids.len()
+    }
+
+    pub fn grid(&self, item: usize, value: Value) -> Grid {
+        self.grids[item][value.0]
+    }
+
+    pub fn rows(&self, value: Value) -> usize {
+        self.grids.iter().map(|grids| grids[value.0].rows()).sum()
+    }
+
+    /// Each item's first row, and then the end of the last.
+    pub fn starts(&self, value: Value) -> Vec<usize> {
+        let mut starts = vec![0];
+        self.grids.iter().for_each(|grids| starts.push(starts[starts.len() - 1] + grids[value.0].rows()));
+        starts
+    }
+
+    /// Whether the other has no more items, and no more rows in any value.
+    pub fn holds(&self, other: &Self) -> bool {
+        let mut values = (0..self.rules.len()).map(Value);
+        other.items() <= self.items() && values.all(|value| other.rows(value) <= self.rows(value))
+    }
+}

@@ -1,0 +1,138 @@
+//! The arithmetic of the ops that decoders and encoders share.
+
+use crate::{Activation, Affine, Attention, Expert, Op, Value, Weight};
+
+/// One vector for each row.
+pub type Matrix = Vec<Vec<f32>>;
+
+/// An op that takes each row by itself. `position` gives a row's.
+pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize) -> Matrix {
+    let of = |value: &Value| values[value.0].iter();
+    let placed = |value| of(value).enumerate().map(|(row, x)| (x, position(row)));
+    match op {
+        Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, &gain.row(0), *eps)).collect(),
+        Op::Linear { x, weight, bias } => linear(&values[x.0], weight, bias.as_ref()),
+        Op::Rope { x, rope } => {
+            placed(x).map(|(x, at)| rotate(x, rope.frequencies.len(), |i| rope.turn(at, i))).collect()
+        }
+        Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
+        Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
+        Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
+        Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
+        Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
+        Op::Positions { x, table } => placed(x).map(|(x, at)| pairwise(x, &table.row(at), |a, b| a + b)).collect(),
+        Op::LayerNorm { x, affine } => of(x).flat_map(|x| group_norm(std::slice::from_ref(x), 1, affine)).collect(),
+        Op::Activate { x, function } => of(x).map(|x| x.iter().map(|x| activate(*x, *function)).collect()).collect(),
+        Op::Mul { x, by } => of(x).map(|x| pairwise(x, &values[by.0][0], |a, b| a * b)).collect(),
+        Op::Rotate { x, turns } => {
+            of(x).zip(of(turns)).map(|(x, t)| rotate(x, t.len() / 2, |i| (t[i], t[t.len() / 2 + i]))).collect()
+        }
+        _ => unreachable!("{} has no place in this kind of program", op.name()),
+    }
+}
+
+/// The query heads of one KV head against the whole keys and values that they see.
+pub fn attend(queries: &[f32], kv_head: usize, seen: &[[&[f32]; 2]], shape: &Attention) -> Vec<f32> {
+    let channels = kv_head * shape.head_dim..(kv_head + 1) * shape.head_dim;
+    let head = |q: &[f32]| {
+        let scores: Vec<_> = seen.iter().map(|[k, _]| dot(q, &k[channels.clone()]) * shape.scale).collect();
+        let mut sum = vec![0.0; q.len()];
+        for (share, [_, v]) in softmax(&scores).into_iter().zip(seen) {
+            sum.iter_mut().zip(&v[channels.clone()]).for_each(|(sum, v)| *sum += share * v);
+        }
+        sum
+    };
+    queries.chunks(shape.head_dim).flat_map(head).collect()
+}
+
+pub fn group_norm(x: &[Vec<f32>], groups: usize, Affine { gain, bias, eps }: &Affine) -> Matrix {
+    let (mut out, gain, bias, width) = (x.to_vec(), gain.row(0), bias.row(0), gain.cols / groups);
+    for channels in (0..groups).map(|group| group * width..(group + 1) * width) {
+        let all = || x.iter().flat_map(|row| &row[channels.clone()]).map(|&x| f64::from(x));
+        let mean = all().sum::<f64>() / (x.len() * width) as f64;
+        let variance = all().map(|x| (x - mean).powi(2)).sum::<f64>() / (x.len() * width) as f64;
+        for (row, channel) in (0..x.len()).flat_map(|row| channels.clone().map(move |channel| (row, channel))) {
+            out[row][channel] =
+                (x[row][channel] - mean as f32) / (variance as f32 + eps).sqrt() * gain[channel] + bias[channel];
+        }
+    }
+    out
+}
+
+fn activate(x: f32, function: Activation) -> f32 {
+    use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+    match function {
+        Activation::Gelu => x / 2.0 * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
+        Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Tanh => x.tanh(),
+    }
+}
+
+/// Sums in eight lanes, which lets the compiler use vectors.
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let lanes = a.iter().zip(b).fold([0.0; 8], |sum, (a, b)| std::array::from_fn(|i| sum[i] + a[i] * b[i]));
+    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
+}
+
+fn pairwise(a: &[f32], b: &[f32], f: impl Fn(f32, f32) -> f32) -> Vec<f32> {
+    a.iter().zip(b).map(|(a, b)| f(*a, *b)).collect()
+}
+
+fn swiglu(gate: f32, up: f32) -> f32 {
+    activate(gate, Activation::Silu) * up
+}
+
+pub fn softmax(scores: &[f32]) -> Vec<f32> {
+    let max = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let powers: Vec<f32> = scores.iter().map(|score| (score - max).exp()).collect();
+    let sum: f32 = powers.iter().sum();
+    powers.into_iter().map(|power| power / sum).collect()
+}
+
+fn norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
+    let normed = |run: &[f32]| {
+        let rms = (dot(run, run) / run.len() as f32 + eps).sqrt();
+        pairwise(run, gain, |x, gain| x / rms * gain)
+    };
+    x.chunks(gain.len()).flat_map(normed).collect()
+}
+
+pub fn linear(x: &[Vec<f32>], weight: &Weight, bias: Option<&Weight>) -> Matrix {
+    let mut out = vec![bias.map_or(vec![0.0; weight.rows], |bias| bias.row(0)); x.len()];
+    for channel in 0..weight.rows {
+        let row = weight.row(channel);
+        out.iter_mut().zip(x).for_each(|(out, x)| out[channel] += dot(x, &row));
+    }
+    out
+}
+
+fn rotate(x: &[f32], pairs: usize, turn: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
+    let mut out = x.to_vec();
+    for head in out.chunks_mut(2 * pairs) {
+        for pair in 0..pairs {
+            let ((cos, sin), a, b) = (turn(pair), head[pair], head[pair + pairs]);
+            (head[pair], head[pair + pairs]) = (a * cos - b * sin, b * cos + a * sin);
+        }
+    }
+    out
+}
+
+fn route(logits: &[f32], top_k: usize, normalize: bool) -> Vec<f32> {
+    let shares = softmax(logits);
+    let mut ranked: Vec<usize> = (0..logits.len()).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    ranked.truncate(top_k);
+    let total = if normalize { ranked.iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
+    ranked.into_iter().flat_map(|expert| [expert as f32, shares[expert] / total]).collect()
+}
+
+fn mixture(x: &[f32], route: &[f32], experts: &[Expert]) -> Vec<f32> {
+    let apply = |x: &[f32], weight: &Weight| linear(&[x.to_vec()], weight, None).remove(0);
+    route.as_chunks().0.iter().fold(vec![0.0; x.len()], |sum, &[expert, share]| {
+        let Expert { gate, up, down } = &experts[expert as usize];
+        let out = apply(&pairwise(&apply(x, gate), &apply(x, up), swiglu), down);
+        pairwise(&sum, &out, |sum, out| sum + share * out)
+    })
+}
