@@ -1,0 +1,124 @@
+//! Pictures, to and from their files.
+
+use std::io::Cursor;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use image::codecs::jpeg::JpegEncoder;
+use image::codecs::png::{CompressionType, FilterType, PngEncoder};
+use image::codecs::webp::WebPEncoder;
+use image::metadata::Orientation;
+use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
+
+pub const MAX_PICTURE_BYTES: usize = 32 << 20;
+/// Room for a phone's 64 megapixels.
+pub const MAX_PICTURE_PIXELS: usize = 1 << 26;
+/// JPEG's own limit. It bounds the size of a resampling filter.
+pub const MAX_PICTURE_SIDE: usize = 65_535;
+const JPEG_QUALITY: u8 = 95;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Picture {
+    pub width: usize,
+    pub height: usize,
+    /// Rows from the top, with three bytes to a pixel.
+    pub rgb: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PictureFormat {
+    Png,
+    Jpeg,
+    /// Lossless.
+    Webp,
+}
+
+impl Picture {
+    /// The first frame of a PNG, JPEG or WebP file, upright and on white.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        crate::guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
+            let damaged = |error| anyhow!("the picture is damaged or cut short ({error}); encode it again");
+            let format = format(bytes)?;
+            let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
+            let (width, height) = decoder.dimensions();
+            check_size(width as usize, height as usize)?;
+            ensure!(is_whole(format, bytes), "the picture is cut short; send the whole file");
+            // As in a viewer, damaged metadata does not hide the pixels.
+            let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+            let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+            image.apply_orientation(orientation);
+            Ok(Self { width: image.width() as usize, height: image.height() as usize, rgb: on_white(image) })
+        })
+    }
+
+    pub fn encode(&self, format: PictureFormat) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        match format {
+            PictureFormat::Png => {
+                self.write(PngEncoder::new_with_quality(&mut bytes, CompressionType::Fast, FilterType::Paeth))
+            }
+            PictureFormat::Jpeg => self.write(JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY)),
+            PictureFormat::Webp => self.write(WebPEncoder::new_lossless(&mut bytes)),
+        }?;
+        Ok(bytes)
+    }
+
+    fn write(&self, encoder: impl ImageEncoder) -> Result<()> {
+        Ok(encoder.write_image(&self.rgb, self.width.try_into()?, self.height.try_into()?, ExtendedColorType::Rgb8)?)
+    }
+}
+
+fn format(bytes: &[u8]) -> Result<ImageFormat> {
+    let found = match (image::guess_format(bytes), bytes.get(4..12)) {
+        (Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)), _) => return Ok(format),
+        (Ok(other), _) => format!("{other:?}").to_uppercase(),
+        (_, Some(b"ftypheic" | b"ftypheix" | b"ftypmif1")) => "HEIC".into(),
+        _ => "an unknown".into(),
+    };
+    bail!("the picture is in {found} format; send PNG, JPEG or WebP")
+}
+
+fn check_size(width: usize, height: usize) -> Result<()> {
+    ensure!(width > 0 && height > 0, "the picture is {width}x{height}, so it has no pixels");
+    ensure!(
+        width.max(height) <= MAX_PICTURE_SIDE && width * height <= MAX_PICTURE_PIXELS,
+        "the picture is {width}x{height}, the limit is {MAX_PICTURE_PIXELS} pixels and {MAX_PICTURE_SIDE} on a side; \
+         scale it down"
+    );
+    Ok(())
+}
+
+/// The decoders would fill the rest of a short JPEG with grey, and miss the orientation at the end of a short WebP.
+fn is_whole(format: ImageFormat, bytes: &[u8]) -> bool {
+    match (format, bytes) {
+        (ImageFormat::Jpeg, _) => jpeg_ends(bytes),
+        (ImageFormat::WebP, [_, _, _, _, a, b, c, d, rest @ ..]) => {
+            rest.len() >= u32::from_le_bytes([*a, *b, *c, *d]) as usize
+        }
+        _ => true,
+    }
+}
+
+/// Whether an end marker follows the first scan.
+fn jpeg_ends(mut bytes: &[u8]) -> bool {
+    loop {
+        bytes = match bytes {
+            [0xff, 0xda, scans @ ..] => return scans.array_windows().rev().any(|pair| pair == &[0xff, 0xd9]),
+            // A segment is skipped whole, since it may hold a thumbnail with an end of its own.
+            [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] => {
+                bytes.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
+            }
+            [_, rest @ ..] => rest,
+            [] => return false,
+        }
+    }
+}
+
+fn on_white(image: DynamicImage) -> Vec<u8> {
+    if !image.color().has_alpha() {
+        return image.into_rgb8().into_raw();
+    }
+    let blend = |level: u8, alpha: u8| 255 - ((u16::from(255 - level) * u16::from(alpha) + 127) / 255) as u8;
+    let rgba = image.into_rgba8().into_raw();
+    let pixels = rgba.as_chunks().0.iter().map(|&[r, g, b, alpha]| [r, g, b].map(|level| blend(level, alpha)));
+    pixels.collect::<Vec<_>>().into_flattened()
+}

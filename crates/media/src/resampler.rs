@@ -1,0 +1,66 @@
+//! Changes the rate of a sound as its pieces come.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Result, ensure};
+use rubato::audioadapter_buffers::direct::InterleavedSlice;
+use rubato::{Fft, FixedSync, Resampler as _};
+
+/// The sample rates that can be read or asked for, in hertz.
+pub const RATES: RangeInclusive<u32> = 1_000..=384_000;
+
+pub struct Resampler {
+    from: usize,
+    to: usize,
+    /// None if the rates are equal.
+    fft: Option<Fft<f32>>,
+    /// Less than a block.
+    waiting: Vec<f32>,
+    taken: usize,
+    out: Vec<f32>,
+}
+
+impl Resampler {
+    pub fn new(from: u32, to: u32) -> Result<Self> {
+        let (from, to) = (check_rate(from)? as usize, check_rate(to)? as usize);
+        // The delay is half a block. An even number of the rates' common periods makes that whole samples at both.
+        let block = (from / 32).next_multiple_of(2 * from / gcd(from, to));
+        let fft = (from != to).then(|| Fft::new(from, to, block, 1, FixedSync::Both)).transpose()?;
+        Ok(Self { from, to, fft, waiting: Vec::new(), taken: 0, out: Vec::new() })
+    }
+
+    pub fn push(&mut self, samples: &[f32]) -> Result<()> {
+        self.taken += samples.len();
+        let Some(fft) = &mut self.fft else {
+            self.out.extend(samples);
+            return Ok(());
+        };
+        self.waiting.extend(samples);
+        let size = fft.input_frames_next();
+        for block in self.waiting.chunks_exact(size) {
+            self.out.extend(fft.process(&InterleavedSlice::new(block, 1, size)?, None)?.take_data());
+        }
+        self.waiting.drain(..self.waiting.len() / size * size);
+        Ok(())
+    }
+
+    /// Everything that was pushed, at the new rate and with no delay.
+    pub fn finish(mut self) -> Result<Vec<f32>> {
+        let Some(fft) = &self.fft else { return Ok(self.out) };
+        let (delay, len) = (fft.output_delay(), (self.taken * self.to).div_ceil(self.from));
+        self.push(&vec![0.0; 2 * fft.input_frames_next()])?;
+        self.out.truncate(delay + len);
+        self.out.drain(..delay);
+        Ok(self.out)
+    }
+}
+
+pub fn check_rate(rate: u32) -> Result<u32> {
+    let (low, high) = RATES.into_inner();
+    ensure!(RATES.contains(&rate), "the sample rate is {rate} Hz, it must be from {low} to {high}");
+    Ok(rate)
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

@@ -1,0 +1,80 @@
+"""Writes the files in this folder. It needs ffmpeg, Pillow 13 and transformers."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+from transformers import Idefics3ImageProcessorPil, WhisperFeatureExtractor
+
+HERE = Path(__file__).parent
+TONE = "aevalsrc=0.6*sin(2*PI*440*t)|0.2*sin(2*PI*440*t):s=22050:d=0.2"
+
+
+def pictures() -> None:
+    quarters = np.array([[[255, 0, 0], [0, 255, 0]], [[0, 0, 255], [255, 255, 255]]], np.uint8)
+    flag = Image.fromarray(quarters.repeat(8, 0).repeat(16, 1))
+    exif = Image.Exif()
+    exif[0x112] = 6
+    for kind in ["png", "jpg", "webp"]:
+        flag.rotate(90, expand=True).save(HERE / f"turned.{kind}", exif=exif, lossless=True, quality=95, subsampling=0)
+    flag.convert("CMYK").save(HERE / "cmyk.jpg", quality=95)
+    flag.save(HERE / "progressive.jpg", quality=95, progressive=True, subsampling=0)
+    flag.quantize(4).save(HERE / "palette.png")
+    for kind in ["png", "webp"]:
+        flag.save(HERE / f"animated.{kind}", save_all=True, append_images=[ImageOps.invert(flag)], lossless=True)
+
+
+def sounds() -> None:
+    for name, options in {
+        "tagged.mp3": "-b:a 64k -metadata title=Tone",
+        "tone.flac": "-sample_fmt s16 -metadata_header_padding 0",
+        "tone.ogg": "-c:a libvorbis -q:a 6",
+        "aac.m4a": "-b:a 192k -aac_pns 0 -aac_is 0",
+        "alac.m4a": "-c:a alac -sample_fmt s16p",
+        "extensible.wav": "-c:a pcm_s24le -ar 4000",
+        "mulaw.wav": "-c:a pcm_mulaw -ar 4000",
+        "opus.ogg": "-c:a libopus -b:a 6k",
+        "opus.webm": "-c:a libopus -b:a 6k",
+        # Its first frames are its largest, and it has no header to give its length.
+        "headless.mp3": "-af apad=whole_dur=2 -q:a 4 -write_xing 0",
+    }.items():
+        command = f"ffmpeg -v error -y -f lavfi -i {TONE} -bitexact {options}"
+        subprocess.run([*command.split(), HERE / name], check=True)
+
+
+def tilings() -> list[dict[str, object]]:
+    cases: list[dict[str, object]] = []
+    sizes = [(1, 1), (37, 23), (23, 37), (200, 150), (64, 64), (900, 2), (3, 700), (16, 9), (64, 128), (60, 128)]
+    for width, height in sizes:
+        for edge, splits in [(64, True), (50, True), (64, False), (None, True)]:
+            at = np.arange(width * height * 3)
+            picture = Image.fromarray((at * at % 251).astype(np.uint8).reshape(height, width, 3))
+            processor = Idefics3ImageProcessorPil(
+                do_resize=edge is not None,
+                size={"longest_edge": edge or 1},
+                max_image_size={"longest_edge": 16},
+                do_image_splitting=splits,
+            )
+            out = processor([picture], do_rescale=False, do_normalize=False, return_row_col_info=True)
+            levels = np.array(out["pixel_values"][0]).transpose(0, 2, 3, 1).astype(np.int64).ravel()
+            checksum = int(levels @ np.arange(1, len(levels) + 1))
+            grid = [out["rows"][0][0], out["cols"][0][0]]
+            cases.append({"size": [width, height], "edge": edge, "splits": splits, "grid": grid, "sum": checksum})
+    return cases
+
+
+def mels() -> dict[int, list[float]]:
+    at = np.arange(500)
+    samples = ((at * at % 251) / 251 - 0.5).astype(np.float32)
+    features = {
+        bins: WhisperFeatureExtractor(bins)(samples, sampling_rate=16000, padding="longest") for bins in [80, 128]
+    }
+    return {bins: [round(float(x), 6) for x in out["input_features"][0].T.flat] for bins, out in features.items()}
+
+
+pictures()
+sounds()
+(HERE / "tilings.json").write_text(json.dumps(tilings()) + "\n")
+(HERE / "mels.json").write_text(json.dumps(mels()) + "\n")

@@ -1,0 +1,1 @@
+//! Speaks text with Piper voices.
