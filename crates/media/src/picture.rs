@@ -87,18 +87,25 @@ fn check_size(width: usize, height: usize) -> Result<()> {
     Ok(())
 }
 
-/// The decoders would fill the rest of a short JPEG with grey, and miss the orientation at the end of a short WebP.
 fn is_whole(format: ImageFormat, bytes: &[u8]) -> bool {
-    match (format, bytes) {
-        (ImageFormat::Jpeg, _) => jpeg_ends(bytes),
-        (ImageFormat::WebP, [_, _, _, _, a, b, c, d, rest @ ..]) => {
-            rest.len() >= u32::from_le_bytes([*a, *b, *c, *d]) as usize
-        }
+    match format {
+        ImageFormat::Jpeg => jpeg_ends(bytes),
+        ImageFormat::WebP => chunks_fit(bytes).is_some(),
         _ => true,
     }
 }
 
-/// Whether an end marker follows the first scan.
+/// The decoder would miss the orientation at the end of a short WebP, and allocate any length that a chunk claims.
+fn chunks_fit(bytes: &[u8]) -> Option<()> {
+    let len = |chunk: &[u8]| Some(u32::from_le_bytes(*chunk.get(4..)?.first_chunk()?) as usize);
+    let mut chunks = bytes.get(12..8 + len(bytes)?)?;
+    while let Some(len) = len(chunks) {
+        chunks = chunks.get(8 + len..)?.get(len % 2..).unwrap_or_default();
+    }
+    Some(())
+}
+
+/// Whether an end marker follows the first scan. The decoder would fill the rest of a short file with grey.
 fn jpeg_ends(mut bytes: &[u8]) -> bool {
     loop {
         bytes = match bytes {

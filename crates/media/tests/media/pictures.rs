@@ -90,6 +90,14 @@ fn a_short_file_is_refused_unless_all_its_pixels_are_there() {
 }
 
 #[test]
+fn a_webp_chunk_cannot_claim_more_than_the_file_holds() {
+    let mut bytes = file("turned.webp");
+    let exif = bytes.windows(4).position(|name| name == b"EXIF").unwrap();
+    bytes[exif + 7] = 0xff;
+    refused(Picture::decode(&bytes), "cut short");
+}
+
+#[test]
 fn a_damaged_file_gives_an_error_or_a_whole_picture() {
     for name in FLAGS {
         for picture in flipped(&file(name), 100).flat_map(|bytes| Picture::decode(&bytes)) {
