@@ -1,1 +1,11 @@
-//! Speaks text with Piper voices.
+//! Speaks text with Piper voices: `espeak-ng` gives the phonemes, and rten runs the voice's ONNX graph.
+
+mod clauses;
+mod config;
+mod espeak;
+mod graph;
+mod sentences;
+mod voice;
+
+pub use sentences::{MAX_SENTENCE_CHARS, Sentences};
+pub use voice::{Delivery, MAX_PHONEMES, SPEEDS, Voice};

@@ -1,0 +1,100 @@
+//! Text to phonemes, through the `espeak-ng` program.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use unicode_normalization::UnicodeNormalization;
+
+use crate::clauses::clauses;
+
+/// espeak may print any number of lines for a clause, so each is followed by these phonemes, which no text can spell.
+const DIVIDER: &str = "[[pkpkpkpk]]";
+
+pub struct Espeak {
+    voice: String,
+    /// How this voice prints the divider.
+    divider: String,
+}
+
+impl Espeak {
+    pub fn new(voice: &str) -> Result<Self> {
+        let divider = run(voice, &format!("{DIVIDER}\n"))?.trim().to_owned();
+        ensure!(!divider.is_empty(), "espeak-ng gives no phonemes for the language {voice}; install it again");
+        Ok(Self { voice: voice.into(), divider })
+    }
+
+    /// The decomposed IPA of each sentence in `text`, with the marks between its clauses.
+    pub fn phonemes(&self, text: &str) -> Result<Vec<String>> {
+        let text = plain(text);
+        let clauses = clauses(&text);
+        let input: String = clauses.iter().map(|clause| format!("{}\n{DIVIDER}\n", clause.text)).collect();
+        let output = run(&self.voice, &input)?;
+        let lines: Vec<&str> = output.lines().map(str::trim).collect();
+        let mut sentences = vec![String::new()];
+        for (clause, lines) in clauses.iter().zip(lines.split(|line| *line == self.divider)) {
+            let phonemes = without_flags(lines.join(" ").trim());
+            if !phonemes.is_empty() {
+                sentences.last_mut().expect("it starts with one").extend(phonemes.nfd().chain(clause.mark.chars()));
+            }
+            if matches!(clause.mark, "." | "!" | "?") {
+                sentences.push(String::new());
+            }
+        }
+        sentences.retain(|sentence| !sentence.is_empty());
+        Ok(sentences)
+    }
+}
+
+/// `input` must fit in a pipe, since nothing is read until it is written. Each line is spoken by itself.
+fn run(voice: &str, input: &str) -> Result<String> {
+    let mut child = Command::new("espeak-ng")
+        .args(["-q", "--ipa", "-b", "1", "-v", voice])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .context("cannot run espeak-ng, which Piper voices need; install it, as with `apt install espeak-ng`")?;
+    let written = child.stdin.take().expect("it is piped").write_all(input.as_bytes());
+    let output = child.wait_with_output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "espeak-ng failed for the language {voice} ({}): {}",
+        output.status,
+        complaint.trim()
+    );
+    written?;
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Leaves espeak no commands. It would take a control character for one, and double square brackets for phonemes.
+fn plain(text: &str) -> String {
+    let harmless = |c: char| match c {
+        '[' => '(',
+        ']' => ')',
+        c if c.is_control() => ' ',
+        c => c,
+    };
+    text.chars().map(harmless).collect()
+}
+
+/// Drops the names of languages, as in `(en)`, that espeak puts around a foreign word.
+fn without_flags(phonemes: &str) -> String {
+    phonemes.split(['(', ')']).step_by(2).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_cannot_carry_commands() {
+        assert_eq!(plain("[[h@'loU]] [\u{ad}[a\u{1}90S\0b\nc"), "((h@'loU)) (\u{ad}(a 90S b c");
+    }
+
+    #[test]
+    fn language_flags_are_dropped() {
+        assert_eq!(without_flags("lə (en)wˈiːkɛnd(fr) ɛ"), "lə wˈiːkɛnd ɛ");
+    }
+}

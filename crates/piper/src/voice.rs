@@ -1,0 +1,116 @@
+//! A loaded voice.
+
+use std::fs;
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_media::Sound;
+
+use crate::MAX_SENTENCE_CHARS;
+use crate::config::{Config, Scales};
+use crate::espeak::Espeak;
+use crate::graph::{Graph, Noise};
+
+pub const SPEEDS: RangeInclusive<f32> = 0.25..=4.0;
+/// For one sentence. Prose has about one to a character, and digits have up to 15.
+pub const MAX_PHONEMES: usize = 5000;
+/// The phonemes of one run of the graph at normal speed. More would take more memory, and fewer would cut up prose.
+const RUN: f32 = 450.0;
+
+pub struct Voice {
+    config: Config,
+    espeak: Espeak,
+    graph: Graph,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Delivery {
+    /// 1 is the voice's own pace.
+    pub speed: f32,
+    /// An index into [`Voice::speakers`]. The default is the first.
+    pub speaker: Option<usize>,
+    pub seed: u64,
+}
+
+impl Voice {
+    /// Its settings are in the file of the same name with `.json` added.
+    pub fn load(onnx: &Path) -> Result<Self> {
+        let json = onnx.with_added_extension("json");
+        let config = fs::read_to_string(&json).map_err(Into::into).and_then(|json| Config::parse(&json));
+        let config = config.with_context(|| format!("cannot read {}", json.display()))?;
+        let espeak = Espeak::new(&config.espeak.voice)?;
+        let graph = Graph::load(onnx).with_context(|| format!("cannot read {}", onnx.display()))?;
+        Ok(Self { config, espeak, graph })
+    }
+
+    pub fn rate(&self) -> u32 {
+        self.config.audio.sample_rate
+    }
+
+    /// Their names, in the order of their ids. A voice with one speaker has none.
+    pub fn speakers(&self) -> Vec<String> {
+        let name = |id| self.config.speaker_id_map.iter().find(|named| *named.1 == id).map(|named| named.0.clone());
+        let count = if self.config.num_speakers > 1 { self.config.num_speakers } else { 0 };
+        (0..count).map(|id| name(id).unwrap_or_else(|| id.to_string())).collect()
+    }
+
+    /// Speaks one of [`Sentences`](crate::Sentences)' results. The sound is empty if there is nothing to say.
+    pub fn speak(&self, sentence: &str, options: &Delivery) -> Result<Sound> {
+        let (speed, speaker) = (options.speed, options.speaker.unwrap_or(0));
+        ensure!(
+            SPEEDS.contains(&speed),
+            "the speed is {speed}, it must be from {} to {}",
+            SPEEDS.start(),
+            SPEEDS.end()
+        );
+        let speakers = self.config.num_speakers.max(1);
+        ensure!(speaker < speakers, "the speaker is number {speaker}, the voice's last is {}", speakers - 1);
+        let chars = sentence.chars().count();
+        ensure!(chars <= MAX_SENTENCE_CHARS, "a sentence has {chars} characters, the limit is {MAX_SENTENCE_CHARS}");
+
+        let parts: Vec<Vec<char>> = self.espeak.phonemes(sentence)?.iter().map(|part| part.chars().collect()).collect();
+        let count: usize = parts.iter().map(Vec::len).sum();
+        ensure!(count <= MAX_PHONEMES, "a sentence has {count} phonemes, the limit is {MAX_PHONEMES}; break it up");
+
+        let Scales { noise_scale, length_scale, noise_w } = self.config.inference;
+        let (scales, mut noise) = ([noise_scale, length_scale / speed, noise_w], Noise::new(options.seed));
+        let mut samples = Vec::new();
+        for phonemes in parts.iter().flat_map(|part| runs(part, (RUN * speed.min(1.0)) as usize)) {
+            let audio = self.graph.run(self.config.ids(phonemes), scales, speaker, &mut noise)?;
+            // Piper brings each sentence to full scale.
+            let peak = audio.iter().fold(1e-8f32, |peak, sample| peak.max(sample.abs()));
+            samples.extend(audio.iter().map(|sample| sample / peak));
+        }
+        Ok(Sound { rate: self.rate(), samples })
+    }
+}
+
+/// Cuts phonemes into runs of at most `limit`, between words where it can.
+fn runs(mut phonemes: &[char], limit: usize) -> Vec<&[char]> {
+    let mut all = Vec::new();
+    while phonemes.len() > limit {
+        let len = phonemes[..limit].iter().rposition(|&phoneme| phoneme == ' ').map_or(limit, |space| space + 1);
+        all.extend(phonemes.split_off(..len));
+    }
+    all.push(phonemes);
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_runs_of_phonemes_are_cut_between_words_where_possible() {
+        let phonemes: Vec<char> = "ab cd efghijkl m".chars().collect();
+        let cut: Vec<String> = runs(&phonemes, 6).into_iter().map(String::from_iter).collect();
+        assert_eq!(cut, ["ab cd ", "efghij", "kl m"]);
+    }
+
+    #[test]
+    fn a_missing_config_is_named() {
+        let loaded: Result<Box<dyn Send + Sync>> = Voice::load(Path::new("no/voice.onnx")).map(|v| Box::new(v) as _);
+        assert_eq!(loaded.err().unwrap().to_string(), "cannot read no/voice.onnx.json");
+    }
+}
