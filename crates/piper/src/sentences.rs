@@ -8,8 +8,8 @@ const STOPS: [char; 7] = ['.', '!', '?', '…', '।', '؟', '۔'];
 const WIDE_STOPS: [char; 4] = ['。', '！', '？', '｡'];
 const CLOSERS: [char; 13] = ['"', '\'', ')', ']', '*', '_', '”', '’', '»', '」', '』', '）', '】'];
 /// Abbreviations that usually come before a capital or a number.
-const ABBREVIATIONS: &str = "Mr Mrs Ms Dr Prof St Mt Jr Sr Gen Gov Sen Rep Rev Capt Col Lt Sgt Fig Vol Jan Feb Aug Sept Oct \
-    Nov Dec vs cf ca pp approx";
+const ABBREVIATIONS: &str = "Mr Mrs Ms Dr Prof St Mt Jr Sr Gen Gov Sen Rep Rev Capt Col Lt Sgt Fig Vol Jan Feb Aug \
+    Sept Oct Nov Dec vs cf ca pp approx";
 
 /// Looks at one character at a time, so the way that the text was cut into pushes cannot matter.
 #[derive(Default)]
