@@ -53,14 +53,14 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
     let given =
         runs.map(|run| embedding(run.clone(), text[run].iter().flat_map(|&id| table.row(id as usize)).collect()));
     let mut driver = driver(platform, &program)?;
-    for chunk in [150, 37, 1] {
+    for chunk in [100, 37, 1] {
         let ids = [&text, &blanked, &text].map(|text| driver.add_text(text));
         driver.embed(ids[1], &given);
         let seen = score(&mut driver, &ids, chunk, 0)?;
         same_bits(&seen[0], &seen[1]).and(same_bits(&seen[0], &seen[2]))?;
         ids.into_iter().for_each(|id| driver.release(id));
     }
-    Ok("the same bits as the tokens, in chunks of 150, 37 and 1".into())
+    Ok("the same bits as the tokens, in chunks of 100, 37 and 1".into())
 }
 
 /// A decoder like Whisper's.

@@ -1,16 +1,16 @@
-// One row of an encoder's value, in registers. LANES threads share it, each with 8 neighbouring channels of every
-// 8 * LANES. A sum over a row runs through each thread's channels in order, and then across the threads.
+// One row of an encoder's value, in registers. ROW_LANES threads share it, each with 8 neighbouring channels of every
+// 8 * ROW_LANES. A sum over a row runs through each thread's channels in order, and then across the threads.
 //
-// Defined per variant: WIDTH, LANES (8, 16, 32, or all 256 of a block).
+// Defined per variant: WIDTH, ROW_LANES (8, 16, 32, or all 256 of a block).
 #pragma once
 #include "common.cuh"
 
-constexpr u32 PADDED = (WIDTH + 63) / 64 * 64, EACH = (PADDED / 8 + LANES - 1) / LANES * 8;
+constexpr u32 PADDED = (WIDTH + 63) / 64 * 64, EACH = (PADDED / 8 + ROW_LANES - 1) / ROW_LANES * 8;
 
 enum Form { PLANES, PLAIN, WEIGHT };
 
-DEVICE u32 channel_of(u32 i) { return (i / 8 * LANES + threadIdx.x % LANES) * 8 + i % 8; }
-DEVICE u32 row_in_grid() { return blockIdx.x * (256 / LANES) + threadIdx.x / LANES; }
+DEVICE u32 channel_of(u32 i) { return (i / 8 * ROW_LANES + threadIdx.x % ROW_LANES) * 8 + i % 8; }
+DEVICE u32 row_in_grid() { return blockIdx.x * (256 / ROW_LANES) + threadIdx.x / ROW_LANES; }
 
 struct Row {
     f32 at[EACH];
@@ -27,8 +27,8 @@ struct Row {
     DEVICE f32 mean() const {
         f32 sum = 0;
         UNROLL for (u32 i = 0; i < EACH; i++) sum += at[i];
-        if constexpr (LANES > 32) return across_block(sum, Sum()) / WIDTH;
-        else return across_lanes<LANES>(sum, Sum()) / WIDTH;
+        if constexpr (ROW_LANES > 32) return across_block(sum, Sum()) / WIDTH;
+        else return across_lanes<ROW_LANES>(sum, Sum()) / WIDTH;
     }
 };
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
 use tokmill_program::{
-    Device, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, TokenId, Unavailable,
+    Device, Encoder, Extent, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, Tensor, TokenId,
+    Unavailable,
 };
 
 pub struct Lockstep(pub Vec<CpuWith>);
@@ -22,6 +23,23 @@ impl Platform for Lockstep {
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let runners = self.0.iter().map(|cpu| Ok((*cpu, cpu.compile(program, options)?)));
         Ok(Box::new(Runners(runners.collect::<Result<_>>()?)))
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Encoders(self.0.iter().map(|cpu| cpu.compile_encoder(program, largest)).collect::<Result<_>>()?)))
+    }
+}
+
+struct Encoders(Vec<Box<dyn Encoder>>);
+
+impl Encoder for Encoders {
+    fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>> {
+        let results = self.0[0].run(items)?;
+        for other in &mut self.0[1..] {
+            let mut pairs = other.run(items)?.into_iter().flatten().zip(results.iter().flatten());
+            ensure!(pairs.all(|(a, b)| a == *b || a.is_nan() && b.is_nan()), "two paths or thread counts differ");
+        }
+        Ok(results)
     }
 }
 

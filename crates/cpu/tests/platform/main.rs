@@ -38,7 +38,7 @@ mod on_any_threads_and_vector_path {
 fn the_path_with_bf16_pairs_is_accurate_and_gives_the_same_bits_on_any_threads() {
     for path in Kernels::available().into_iter().filter(|path| path.has_pairs()) {
         let platform = Lockstep(vec![cpu(path, 1), cpu(path, 3)]);
-        passes(&platform, |name| name.starts_with("accuracy_") || name.starts_with("same_bits_"));
+        passes(&platform, |name| ["accuracy_", "same_bits_", "encoder_"].iter().any(|kind| name.starts_with(kind)));
     }
 }
 

@@ -35,7 +35,7 @@ pub fn lanes(width: usize) -> usize {
 
 /// What `row.cuh` is compiled with.
 pub fn row_constants(width: usize) -> Vec<(&'static str, u32)> {
-    vec![("WIDTH", width as u32), ("LANES", lanes(width) as u32)]
+    vec![("WIDTH", width as u32), ("ROW_LANES", lanes(width) as u32)]
 }
 
 fn name(form: Form) -> &'static str {

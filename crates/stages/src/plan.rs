@@ -1,0 +1,139 @@
+//! Starts stages in two goes: each says what it needs, and once the devices are divided, each takes its share.
+
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokmill_engine::{Config, Engine, Prepared};
+use tokmill_program::{Extent, Platform, Program};
+
+use crate::memory::{Need, divide};
+use crate::stage::{Life, Stage, Work};
+use crate::turns::{self, Seat};
+
+/// Left free on a device for what its driver takes later.
+const RESERVE: u64 = 1 << 30;
+
+#[derive(Default)]
+pub struct Planner<'a> {
+    stages: Vec<(&'static str, &'a dyn Platform, Need)>,
+}
+
+pub struct Site {
+    /// For each planned stage.
+    shares: Vec<(u64, Seat)>,
+    life: Arc<Life>,
+}
+
+pub struct PlannedEncoder<'a> {
+    index: usize,
+    name: &'static str,
+    platform: &'a dyn Platform,
+    program: Program,
+    largest: Extent,
+}
+
+pub struct PlannedEngine<'a> {
+    index: usize,
+    platform: &'a dyn Platform,
+    prepared: Prepared,
+}
+
+fn gib(bytes: u64) -> String {
+    format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+impl<'a> Planner<'a> {
+    pub fn encoder(
+        &mut self,
+        name: &'static str,
+        platform: &'a dyn Platform,
+        program: Program,
+        largest: Extent,
+    ) -> Result<PlannedEncoder<'a>> {
+        let bytes = platform.encoder_bytes(&program, &largest).with_context(|| format!("cannot run the {name}"))?;
+        self.stages.push((name, platform, Need { bytes, grows: false }));
+        Ok(PlannedEncoder { index: self.stages.len() - 1, name, platform, program, largest })
+    }
+
+    pub fn engine(
+        &mut self,
+        name: &'static str,
+        platform: &'a dyn Platform,
+        path: &Path,
+        config: &Config,
+    ) -> Result<PlannedEngine<'a>> {
+        let prepared = Prepared::new(path, platform, config)?;
+        let bytes = prepared.least_bytes(platform).with_context(|| format!("cannot run the {name}"))?;
+        self.stages.push((name, platform, Need { bytes, grows: config.pages.is_none() }));
+        Ok(PlannedEngine { index: self.stages.len() - 1, platform, prepared })
+    }
+
+    pub fn divide(self, share: f64, life: Arc<Life>) -> Result<Site> {
+        ensure!(share > 0.0 && share <= 1.0, "--gpu-memory-utilization is {share}; it must be above 0 and at most 1");
+        let mut order: Vec<_> = self.stages.into_iter().enumerate().collect();
+        order.sort_by_key(|(_, (_, platform, _))| platform.name());
+        let mut shares = Vec::new();
+        for together in order.chunk_by(|a, b| a.1.1.name() == b.1.1.name()) {
+            let (platform, needs): (_, Vec<_>) =
+                (together[0].1.1, together.iter().map(|(_, (.., need))| *need).collect());
+            let device = platform
+                .probe()
+                .map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
+            let free = if platform.uses_host_memory() { u64::MAX } else { device.free_memory.saturating_sub(RESERVE) };
+            let budget = free.min((device.total_memory as f64 * share) as u64);
+            let list = |bytes: &[u64]| {
+                together
+                    .iter()
+                    .zip(bytes)
+                    .map(|((_, (name, ..)), bytes)| format!("{name} {}", gib(*bytes)))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            };
+            let least: Vec<_> = needs.iter().map(|need| need.bytes).collect();
+            let must_fit =
+                if platform.uses_host_memory() { least.iter().sum() } else { least.iter().copied().fold(0, u64::max) };
+            ensure!(
+                must_fit <= budget,
+                "the stages need {}, and {} of the {} device's {} may be used; raise --gpu-memory-utilization, lower \
+                 --max-model-len or --max-generated-image-size, or choose smaller models",
+                list(&least),
+                gib(budget),
+                platform.name(),
+                gib(device.total_memory)
+            );
+            let bytes = divide(&needs, budget);
+            let takes_turns = bytes.iter().sum::<u64>() > budget;
+            let ending = if takes_turns {
+                format!("; that is more than {}, so idle ones are parked", gib(budget))
+            } else {
+                String::new()
+            };
+            tracing::info!("{} memory: {}{ending}", platform.name(), list(&bytes));
+            let seats = if takes_turns { turns::start(&bytes, budget)? } else { vec![Seat::default(); bytes.len()] };
+            shares.extend(together.iter().map(|(index, _)| *index).zip(bytes.into_iter().zip(seats)));
+        }
+        shares.sort_by_key(|(index, _)| *index);
+        Ok(Site { shares: shares.into_iter().map(|(_, share)| share).collect(), life })
+    }
+}
+
+impl PlannedEncoder<'_> {
+    pub fn start<W: Work>(self, site: &Site) -> Result<Stage<W>> {
+        let Self { name, program, largest, .. } = self;
+        let encoder =
+            self.platform.compile_encoder(&program, &largest).with_context(|| format!("cannot load the {name}"))?;
+        let (encoder, seat) = (Arc::new(Mutex::new(encoder)), site.shares[self.index].1.clone());
+        seat.occupy(Box::new(encoder.clone()))?;
+        Stage::start(name, encoder, largest, seat, &site.life)
+    }
+}
+
+impl PlannedEngine<'_> {
+    pub fn start(mut self, site: &Site) -> Result<(Engine, Seat)> {
+        let (bytes, seat) = site.shares[self.index].clone();
+        self.prepared.allow(bytes);
+        let engine = Engine::compile(self.prepared, self.platform)?;
+        seat.occupy(Box::new(engine.clone())).map(|()| (engine, seat))
+    }
+}

@@ -1,0 +1,101 @@
+"""Idefics3 and SmolVLM against transformers."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy
+import pytest
+import sklearn
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import media_checkpoints
+from accuracy import MEAN_RATIO
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# A dahlia, by vultilion on Flickr (CC BY 2.0), which scikit-learn ships.
+PHOTOGRAPH = Path(sklearn.__file__).parent / "datasets/images/flower.jpg"
+
+
+def png(width, height):
+    file = io.BytesIO()
+    Image.open(PHOTOGRAPH).crop((200, 100, 200 + width, 100 + height)).save(file, "png")
+    return file.getvalue()
+
+
+def ask(server, parts, **fields):
+    """A part is a text, or the file of a picture."""
+
+    def part(it):
+        url = isinstance(it, bytes) and f"data:image/png;base64,{base64.b64encode(it).decode()}"
+        return {"type": "image_url", "image_url": {"url": url}} if url else {"type": "text", "text": it}
+
+    messages = [{"role": "user", "content": [part(it) for it in parts]}]
+    fields = {"temperature": 0, "logprobs": True, "return_token_ids": True, "max_tokens": 30} | fields
+    return server.post("/v1/chat/completions", messages=messages, **fields)
+
+
+def logprobs(reply):
+    return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
+
+
+@torch.no_grad()
+def reference(model, parts, reply, dtype):
+    """Transformers' logprobs of every token, at each position of the reply. Its prompt must be the reply's."""
+    processor, tokens = AutoProcessor.from_pretrained(model), reply["choices"][0]["token_ids"]
+    content = [{"type": "image"} if isinstance(it, bytes) else {"type": "text", "text": it} for it in parts]
+    text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    pictures = [Image.open(io.BytesIO(it)) for it in parts if isinstance(it, bytes)]
+    inputs = processor(text=text, images=pictures, return_tensors="pt")
+    assert inputs.input_ids[0].tolist() == reply["prompt_token_ids"]
+    ids = torch.tensor([reply["prompt_token_ids"] + tokens[:-1]])
+    model = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
+    logits = model(input_ids=ids, pixel_values=inputs.pixel_values.to(dtype), logits_to_keep=len(tokens)).logits
+    every = logits[0].float().log_softmax(-1)
+    return every, every[range(len(tokens)), tokens].numpy()
+
+
+@pytest.fixture(scope="module")
+def server(serve, tmp_path_factory):
+    with serve(media_checkpoints.idefics3(tmp_path_factory.mktemp("idefics3"))) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    "parts", [[png(300, 200), "What?"], ["Is", png(1, 1), "like", png(30, 290), png(64, 64)]], ids=len
+)
+def test_logprobs_match_transformers(server, parts):
+    reply = ask(server, parts, temperature=1, seed=1, max_tokens=100, ignore_eos=True, bad_words=["<image>"])
+    exact, bf16 = (reference(server.model, parts, reply, dtype)[1] for dtype in [torch.float32, torch.bfloat16])
+    ours, theirs = (abs(scores - exact).mean() for scores in [numpy.array(logprobs(reply)), bf16])
+    print(f"off by {ours:.4f}, and transformers' bf16 by {theirs:.4f}")
+    assert ours <= MEAN_RATIO * theirs
+
+
+def test_the_cache_knows_a_picture_by_its_content(server):
+    def run(picture, **fields):
+        reply = ask(server, [picture, "And this one?"], **fields)
+        return (
+            logprobs(reply),
+            reply["usage"]["prompt_tokens_details"]["cached_tokens"],
+            reply["usage"]["prompt_tokens"],
+        )
+
+    first, other, again, salted = run(png(90, 91)), run(png(91, 92)), run(png(90, 91)), run(png(90, 91), cache_salt="a")
+    assert first[0] == again[0] == salted[0] != other[0]
+    assert [other[1], again[1], salted[1]] == [0, (first[2] - 1) // 16 * 16, 0] and other[2] == first[2]
+
+
+@pytest.mark.hub
+def test_smolvlm_describes_a_photograph_as_transformers_does(serve):
+    parts = [PHOTOGRAPH.read_bytes(), "Describe this picture in one sentence."]
+    with serve(SMOLVLM) as server:
+        reply = ask(server, parts)
+    every, chosen = reference(SMOLVLM, parts, reply, torch.float32)
+    text, error = reply["choices"][0]["message"]["content"], abs(numpy.array(logprobs(reply)) - chosen)
+    print(f"{text!r}: logprobs are off by {error.mean():.4f}, and at most {error.max():.4f}")
+    assert "flower" in text and every.argmax(-1).tolist() == reply["choices"][0]["token_ids"]
+    # Transformers' own bf16 is off by about 0.03 on the text model that this one is built on.
+    assert error.mean() < 0.03
