@@ -42,7 +42,9 @@ pub struct AbortRequest {
 
 pub fn routes() -> Router<Arc<Server>> {
     let tell = |name: &'static str, is: fn(&Status) -> bool| {
-        get(async move |State(server): State<Arc<Server>>| json::respond(&json!({name: is(&server.engine.status())})))
+        get(async move |State(server): State<Arc<Server>>| {
+            server.text().map(|model| json::respond(&json!({name: is(&model.engine.status())})))
+        })
     };
     Router::new()
         .route("/pause", change(pause))
@@ -107,7 +109,7 @@ fn change(read: fn(&Parameters) -> Result<Control>) -> MethodRouter<Arc<Server>>
     post(async move |State(server): State<Arc<Server>>, uri: Uri, _: Upload| {
         let pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let control = read(&Parameters(pairs.into_owned().collect()))?;
-        let status = off_thread(move || Ok(server.engine.control(control)?)).await?;
+        let status = off_thread(move || Ok(server.text()?.engine.control(control)?)).await?;
         Ok::<_, ApiError>(json::respond(&json!({"status": status.name(), "weight_version": &*status.weight_version})))
     })
 }
@@ -119,7 +121,7 @@ async fn update(State(server): State<Arc<Server>>, upload: Upload) -> Result<Res
     let (bytes, limit) = (version.as_ref().map_or(0, String::len), limits::REQUEST_ID_BYTES);
     require!(bytes <= limit, "weight_version", "weight_version has {bytes} bytes; the limit is {limit}");
     let in_flight = if abort_all_requests == Some(true) { InFlight::Abort } else { InFlight::Keep };
-    let update = move || Ok(server.engine.control(Control::Update { folder, version, in_flight })?);
+    let update = move || Ok(server.text()?.engine.control(Control::Update { folder, version, in_flight })?);
     Ok(match off_thread(update).await {
         Ok(Status { weight_version, .. }) => json::respond(
             &json!({"success": true, "message": "the weights are updated", "weight_version": &*weight_version}),
@@ -137,6 +139,6 @@ async fn abort(State(server): State<Arc<Server>>, upload: Upload) -> Result<Resp
     let ids = request.request_ids.unwrap_or_default();
     let bare = ids.iter().flat_map(|id| ID_PREFIXES.iter().chain(&[""]).filter_map(|prefix| id.strip_prefix(prefix)));
     let bare: HashSet<&str> = bare.collect();
-    let aborted = server.engine.abort(|id| bare.is_empty() || bare.contains(id));
+    let aborted = server.text()?.engine.abort(|id| bare.is_empty() || bare.contains(id));
     Ok(json::respond(&json!({"aborted": aborted})))
 }

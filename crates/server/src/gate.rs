@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::StreamExt;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use crate::error::{ApiError, Result};
@@ -61,6 +61,20 @@ impl Upload {
     pub fn body(&self) -> &[u8] {
         &self.body
     }
+
+    /// Whoever takes the bytes keeps the turn for as long.
+    pub fn into_parts(self) -> (Vec<u8>, Option<OwnedSemaphorePermit>) {
+        (self.body, self.turn)
+    }
+
+    /// A large body waits for one of `turns`.
+    pub async fn receive(body: Body, limit: usize, turns: &Arc<Semaphore>) -> Result<Self> {
+        let late = |_| {
+            let message = format!("the body did not arrive within {} seconds", limits::UPLOAD.as_secs());
+            ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
+        };
+        timeout(limits::UPLOAD, read(body, limit, turns)).await.map_err(late)?
+    }
 }
 
 impl From<Vec<u8>> for Upload {
@@ -73,21 +87,18 @@ impl FromRequest<Arc<Server>> for Upload {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
-        let late = |_| {
-            let message = format!("the body did not arrive within {} seconds", limits::UPLOAD.as_secs());
-            ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
-        };
-        timeout(limits::UPLOAD, read(request.into_body(), server)).await.map_err(late)?
+        let limit = if server.takes_attachments() { limits::MEDIA_BODY_BYTES } else { limits::BODY_BYTES };
+        Self::receive(request.into_body(), limit, &server.turns.large_bodies).await
     }
 }
 
-async fn read(body: Body, server: &Server) -> Result<Upload> {
+async fn read(body: Body, limit: usize, turns: &Arc<Semaphore>) -> Result<Upload> {
     let declared = body.size_hint().lower();
     let mut chunks = body.into_data_stream();
     let mut upload = Upload::from(Vec::new());
-    while declared.max(upload.body.len() as u64) <= limits::BODY_BYTES as u64 {
+    while declared.max(upload.body.len() as u64) <= limit as u64 {
         if upload.body.len() > limits::LARGE_BODY_BYTES && upload.turn.is_none() {
-            upload.turn = server.large_bodies.clone().acquire_owned().await.ok();
+            upload.turn = turns.clone().acquire_owned().await.ok();
         }
         match chunks.next().await {
             Some(Ok(chunk)) => upload.body.extend_from_slice(&chunk),
@@ -96,6 +107,6 @@ async fn read(body: Body, server: &Server) -> Result<Upload> {
         }
     }
     discard(chunks);
-    let message = format!("the body is larger than the limit of {} bytes", limits::BODY_BYTES);
+    let message = format!("the body is larger than the limit of {limit} bytes");
     Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message))
 }

@@ -2,18 +2,24 @@
 //!
 //! A request flows one way. The `gate` admits its body; a dialect (`openai`, `responses`, `anthropic`) translates it
 //! to a [`Query`]; that is validated into the engine's requests; a `run` parses their tokens into outputs; and the
-//! dialect's writer prints those as a stream or as one `reply`.
+//! dialect's writer prints those as a stream or as one `reply`. Pictures and speech in a conversation are opened on the
+//! way, as `attachments`. The routes of the models that do not write text are in `media`.
 
 mod anthropic;
+mod attachments;
 mod constraint;
 mod control;
 mod error;
+mod fetch;
 mod fields;
 mod gate;
 mod json;
 mod limits;
 mod listen;
+mod media;
 mod metrics;
+mod models;
+mod narrator;
 mod openai;
 mod openapi;
 mod query;
@@ -23,54 +29,41 @@ mod responses;
 mod routes;
 mod run;
 mod sparse;
+mod speech;
 mod tokenize;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use serde_json::{Map, Value};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokmill_engine::{Engine, SamplingDefaults};
-use tokmill_fleet::Peers;
-use tokmill_text::{ChatTemplate, Formats};
+use tokmill_stages::Stages;
 
 pub use error::ApiError;
 pub use fields::Fields;
 pub use json::TextOr;
 pub use listen::{bind, listen};
+pub use models::{ModelConfig, Served, TextModel};
 pub use query::{Conversation, Input, Prompt, Query, Validated};
+
+use crate::fetch::Fetcher;
+use crate::models::Job;
 
 /// How long the errors of failed requests get to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Config {
-    /// The hub name or folder, as the user gave it.
-    pub model: String,
-    /// What requests may call the model; if there are none, `model`. Replies use the first.
-    pub names: Vec<String>,
-    /// A template's text or path, in place of the model's.
-    pub chat_template: Option<String>,
-    /// Requests' own `chat_template_kwargs` override these.
-    pub chat_template_kwargs: Map<String, Value>,
-    /// These two override what is detected from the template.
-    pub tool_call_parser: Option<String>,
-    pub reasoning_parser: Option<String>,
-    /// In place of the model's `generation_config.json`.
-    pub sampling: Option<SamplingDefaults>,
-    /// Replies have their experts unless they ask otherwise.
-    pub routed_experts: bool,
-    /// Without them, `kv_transfer_params` is ignored.
-    pub peers: Option<Arc<Peers>>,
     /// If there are none, no key is needed.
     pub api_keys: Vec<String>,
     /// The web origins that may call the server; `*` is all.
     pub allowed_origins: Vec<String>,
+    /// The hosts that pictures may be fetched from.
+    pub media_domains: Vec<String>,
     /// Where traces go. Without it, profiling is off.
     pub profile_dir: Option<PathBuf>,
     /// A connection that takes no bytes for this long is closed.
@@ -79,20 +72,12 @@ pub struct Config {
     pub drain_deadline: Duration,
 }
 
-impl Config {
-    pub fn new(model: &str) -> Self {
+impl Default for Config {
+    fn default() -> Self {
         Self {
-            model: model.into(),
-            names: Vec::new(),
-            chat_template: None,
-            chat_template_kwargs: Map::new(),
-            tool_call_parser: None,
-            reasoning_parser: None,
-            sampling: None,
-            routed_experts: false,
-            peers: None,
             api_keys: Vec::new(),
             allowed_origins: vec!["*".into()],
+            media_domains: Vec::new(),
             profile_dir: None,
             write_deadline: Duration::from_secs(60),
             drain_deadline: Duration::from_secs(25),
@@ -101,65 +86,69 @@ impl Config {
 }
 
 pub struct Server {
-    engine: Engine,
-    template: Option<ChatTemplate>,
-    formats: Formats,
+    stages: Stages,
+    served: Vec<Served>,
+    text: Option<Arc<TextModel>>,
     config: Config,
     created: u64,
+    fetcher: Fetcher,
+    turns: Turns,
+}
+
+/// What bounds the memory of requests before they reach a stage. [`limits`] explains each.
+struct Turns {
     large_bodies: Arc<Semaphore>,
+    large_forms: Arc<Semaphore>,
+    attached_bytes: Semaphore,
+    decoders: Arc<Semaphore>,
+    with_pictures: Arc<Semaphore>,
 }
 
 impl Server {
-    /// Reads the chat template first, so that a mistake in it shows before the weights load.
+    /// Checks all that it can first, so that a mistake shows before the weights load.
     pub fn new(
-        folder: &Path,
-        mut config: Config,
-        start_engine: impl FnOnce() -> anyhow::Result<Engine>,
+        served: Vec<Served>,
+        config: Config,
+        start: impl FnOnce() -> anyhow::Result<Stages>,
     ) -> anyhow::Result<Arc<Self>> {
-        let template = ChatTemplate::load(folder, config.chat_template.as_deref())?;
-        let formats =
-            Formats::new(template.as_ref(), config.tool_call_parser.as_deref(), config.reasoning_parser.as_deref())?;
+        let text = served.iter().find(|model| model.job() == Job::Text).map(TextModel::prepare).transpose()?;
+        let fetcher = Fetcher::new(&config.media_domains)?;
         if let Some(folder) = &config.profile_dir {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         }
-        if config.names.is_empty() {
-            config.names.push(config.model.clone());
-        }
-        let large_bodies = Arc::new(Semaphore::new(limits::LARGE_BODIES_AT_ONCE));
-        let engine = start_engine()?;
-        config.peers.iter().try_for_each(|peers| peers.start(&engine))?;
-        Ok(Arc::new(Self { engine, template, formats, config, created: run::unix_time(), large_bodies }))
+        let turns = Turns {
+            large_bodies: Semaphore::new(limits::LARGE_BODIES_AT_ONCE).into(),
+            large_forms: Semaphore::new(limits::LARGE_FORMS_AT_ONCE).into(),
+            attached_bytes: Semaphore::new(limits::ATTACHED_BYTES),
+            decoders: Semaphore::new(limits::decoders()).into(),
+            with_pictures: Semaphore::new(limits::WITH_PICTURES_AT_ONCE).into(),
+        };
+        let stages = start()?;
+        let text = text.zip(stages.chat.clone()).map(|(finish, chat)| finish(chat)).transpose()?.map(Arc::new);
+        Ok(Arc::new(Self { stages, served, text, config, created: run::unix_time(), fetcher, turns }))
     }
 
-    pub fn engine(&self) -> &Engine {
-        &self.engine
+    pub fn stages(&self) -> &Stages {
+        &self.stages
     }
 
-    pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
-    }
-
-    fn name(&self) -> &str {
-        &self.config.names[0]
-    }
-
-    /// Serves until `stop`, and then lets open requests finish. It is an error if the engine dies.
+    /// Serves until `stop`, and then lets open requests finish. It is an error if a stage dies.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let end = async {
             tokio::select! {
                 () = stop => tracing::info!("stopping: waiting for open requests"),
-                _ = self.engine.dead() => {}
+                _ = self.stages.dead() => {}
             }
         };
         let drained = listen::accept(listener, routes::router(self.clone())?, self.config.write_deadline, end).await;
         let mut drained = pin!(drained);
         let clean = tokio::select! {
             biased;
-            _ = self.engine.dead() => false,
+            _ = self.stages.dead() => false,
             waited = timeout(self.config.drain_deadline, &mut drained) => waited.is_ok(),
         };
-        let health = self.engine.health();
-        self.engine.shutdown();
+        let health = self.stages.health();
+        self.stages.shutdown();
         if !clean {
             timeout(LAST_WORDS, drained).await.ok();
         }

@@ -6,6 +6,15 @@ pub const BODY_BYTES: usize = 16 << 20;
 /// Parsing multiplies a body's size in memory, so bodies past this size take turns.
 pub const LARGE_BODY_BYTES: usize = 1 << 20;
 pub const LARGE_BODIES_AT_ONCE: usize = 4;
+/// In place of [`BODY_BYTES`], if conversations may hold pictures or speech. The largest picture fits, in base64.
+pub const MEDIA_BODY_BYTES: usize = 48 << 20;
+/// The largest audio file, and the fields beside it.
+pub const FORM_BYTES: usize = tokmill_media::MAX_SOUND_BYTES + (1 << 20);
+/// A large form's turn lasts until its sound is decoded.
+pub const LARGE_FORMS_AT_ONCE: usize = 16;
+pub const FORM_FIELDS: usize = 64;
+/// Of each field but the file.
+pub const FORM_FIELD_BYTES: usize = 64 << 10;
 /// The time to send a body.
 pub const UPLOAD: Duration = Duration::from_secs(60);
 /// The time to send a request's headers. It is longer than clients and load balancers keep idle connections, so that
@@ -21,6 +30,26 @@ pub const CHOICES: usize = 4096;
 pub const REQUEST_ID_BYTES: usize = 256;
 /// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
 pub const REPLY_ENTRIES: usize = 1 << 23;
+
+/// The bodies whose pictures or speech wait to be opened, together.
+pub const ATTACHED_BYTES: usize = 1 << 30;
+/// Requests that hold their pictures' pixels, which they do until those are encoded.
+pub const WITH_PICTURES_AT_ONCE: usize = 8;
+/// In one conversation.
+pub const SOUNDS: usize = 32;
+/// The time to fetch one picture.
+pub const FETCH: Duration = Duration::from_secs(10);
+/// The characters of a text to speak.
+pub const SPEECH_CHARS: usize = 20_000;
+/// The speech in a chat reply that is not streamed.
+pub const REPLY_SOUND_BYTES: usize = 64 << 20;
+/// The `n` of a request for pictures.
+pub const PAINTINGS: usize = 10;
+
+/// The files that are decoded at once. One can take a few hundred megabytes.
+pub fn decoders() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(8)
+}
 
 /// The longest text worth tokenizing. Real text has about four bytes to a token.
 pub fn text_bytes(context: usize) -> usize {

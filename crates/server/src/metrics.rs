@@ -1,14 +1,36 @@
-//! The engine's statistics in Prometheus's text format, under vLLM's names.
+//! The statistics of engines and stages in Prometheus's text format, under vLLM's names.
 
 use std::fmt::{Display, Write};
 
-use tokmill_engine::{Histogram, PAGE_TOKENS, Weights};
+use tokmill_engine::{Engine, Histogram, PAGE_TOKENS, Weights};
 
-use crate::Server;
+use crate::models::Job;
+use crate::{ModelConfig, Server};
 
 pub fn render(server: &Server) -> String {
-    let stats = server.engine.stats();
-    let (mut page, status) = (Page { text: String::new(), model: escape(server.name()) }, server.engine.status());
+    let mut page = Page::default();
+    let configs = [Job::Text, Job::Transcribe].into_iter().filter_map(|job| server.config_of(job));
+    for (config, engine) in configs.zip(server.stages.engines()) {
+        page.labels = format!(r#"model_name="{}""#, escape(config.name()));
+        add_engine(&mut page, engine, config);
+    }
+    for stage in server.stages.stats() {
+        page.labels = format!(r#"stage="{}""#, stage.name);
+        let figures = [
+            ("stage_running", "gauge", "Pieces of work in the pass that is running.", stage.running as u64),
+            ("stage_passes_total", "counter", "Passes over a batch.", stage.passes),
+            ("stage_items_total", "counter", "Items in all passes.", stage.items),
+        ];
+        for (name, kind, help, value) in figures {
+            page.family(name, kind, help);
+            page.sample(name, "", value);
+        }
+    }
+    page.families.concat()
+}
+
+fn add_engine(page: &mut Page, engine: &Engine, config: &ModelConfig) {
+    let (stats, status) = (engine.stats(), engine.status());
 
     let gauges = [
         ("num_requests_running", "Choices that hold a row.", stats.running as f64),
@@ -21,7 +43,7 @@ pub fn render(server: &Server) -> String {
         page.sample(name, "", value);
     }
     page.family("cache_config_info", "gauge", "The shape of the KV pool.");
-    let pool = format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, server.engine.info().pages);
+    let pool = format!(r#",block_size="{PAGE_TOKENS}",num_gpu_blocks="{}""#, engine.info().pages);
     page.sample("cache_config_info", &pool, 1);
 
     page.family("engine_state", "gauge", "1 for the state that the engine is in.");
@@ -41,7 +63,7 @@ pub fn render(server: &Server) -> String {
     page.family("weight_version_info", "gauge", "The version of the weights.");
     page.sample("weight_version_info", &format!(r#",version="{}""#, escape(&status.weight_version)), 1);
 
-    let failures = server.config.peers.as_ref().map_or(0, |peers| peers.failures());
+    let failures = config.peers.as_ref().map_or(0, |peers| peers.failures());
     let counters = [
         ("kv_pages_saved_total", "Pages copied to host memory.", stats.traffic.saved),
         ("kv_pages_loaded_total", "Pages copied from host memory.", stats.traffic.loaded),
@@ -81,7 +103,6 @@ pub fn render(server: &Server) -> String {
     page.histogram("request_decode_time_seconds", "From the first token to the last.", &stats.decode_time);
     page.histogram("request_prompt_tokens", "The length of a prompt.", &stats.request_prompt_tokens);
     page.histogram("request_generation_tokens", "The length of a reply.", &stats.request_generation_tokens);
-    page.text
 }
 
 /// As a label's value.
@@ -89,20 +110,27 @@ fn escape(text: &str) -> String {
     text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")
 }
 
+#[derive(Default)]
 struct Page {
-    text: String,
-    /// Escaped as a label's value.
-    model: String,
+    /// The format wants each family's samples together, under one heading.
+    families: Vec<String>,
+    open: usize,
+    /// Of the model or stage that is being added.
+    labels: String,
 }
 
 impl Page {
     fn family(&mut self, name: &str, kind: &str, help: &str) {
-        writeln!(self.text, "# HELP vllm:{name} {help}\n# TYPE vllm:{name} {kind}").ok();
+        let heading = format!("# HELP vllm:{name} {help}\n# TYPE vllm:{name} {kind}\n");
+        self.open = self.families.iter().position(|family| family.starts_with(&heading)).unwrap_or_else(|| {
+            self.families.push(heading);
+            self.families.len() - 1
+        });
     }
 
     /// Each of `labels` starts with a comma.
     fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
-        writeln!(self.text, r#"vllm:{name}{{model_name="{}"{labels}}} {value}"#, self.model).ok();
+        writeln!(self.families[self.open], "vllm:{name}{{{}{labels}}} {value}", self.labels).ok();
     }
 
     fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {

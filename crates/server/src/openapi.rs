@@ -7,6 +7,10 @@ use crate::Server;
 use crate::anthropic::MessagesRequest;
 use crate::control::{AbortRequest, UpdateRequest};
 use crate::fields::Fields;
+use crate::media::images::ImagesRequest;
+use crate::media::speech::SpeechRequest;
+use crate::media::transcriptions::TranscriptionRequest;
+use crate::models::Job;
 use crate::openai::chat::ChatRequest;
 use crate::openai::completions::CompletionRequest;
 use crate::responses::ResponsesRequest;
@@ -15,16 +19,17 @@ use crate::tokenize::{DetokenizeRequest, TokenizeRequest};
 pub fn document(server: &Server) -> Value {
     let mut schemas = Map::new();
     let fields = register::<Fields>(&mut schemas);
-    let with_schema = |summary, schema: Value| {
+    let with_content = |summary, kind: &str, schema: Value| {
         let mut operation = operation(summary);
-        operation["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": schema}}});
+        operation["requestBody"] = json!({"required": true, "content": {kind: {"schema": schema}}});
         json!({"post": operation})
     };
+    let with_schema = |summary, schema| with_content(summary, "application/json", schema);
     let with_body = |summary, own: Value| with_schema(summary, json!({"allOf": [own, fields]}));
     let get = |summary| json!({"get": operation(summary)});
     let post = |summary| json!({"post": operation(summary)});
     let messages = register::<MessagesRequest>(&mut schemas);
-    let mut paths = json!({
+    let text = json!({
         "/v1/chat/completions": with_body("OpenAI's chat completions", register::<ChatRequest>(&mut schemas)),
         "/v1/completions": with_body("OpenAI's completions", register::<CompletionRequest>(&mut schemas)),
         "/v1/responses": with_body("OpenAI's responses, stateless", register::<ResponsesRequest>(&mut schemas)),
@@ -34,15 +39,29 @@ pub fn document(server: &Server) -> Value {
         "/v1/chat/completions/render": with_body("The ids of the prompt", register::<ChatRequest>(&mut schemas)),
         "/tokenize": with_body("The ids of a prompt or of messages", register::<TokenizeRequest>(&mut schemas)),
         "/detokenize": with_body("The text of token ids", register::<DetokenizeRequest>(&mut schemas)),
+    });
+    let form = register::<TranscriptionRequest>(&mut schemas);
+    let transcribe = json!({
+        "/v1/audio/transcriptions": with_content("The text of speech", "multipart/form-data", form.clone()),
+        "/v1/audio/translations": with_content("The same in English", "multipart/form-data", form),
+    });
+    let speak = json!({"/v1/audio/speech": with_schema("Speech from text", register::<SpeechRequest>(&mut schemas))});
+    let paint =
+        json!({"/v1/images/generations": with_schema("Pictures from text", register::<ImagesRequest>(&mut schemas))});
+    let mut paths = json!({
         "/v1/models": get("The served names, with max_model_len"),
         "/v1/models/{name}": get("One served name"),
-        "/health": get("200 while the engine makes progress"),
+        "/health": get("200 while every stage makes progress"),
         "/metrics": get("Prometheus metrics"),
         "/version": get("The release"),
         "/openapi.json": get("This document"),
         "/start_profile": post("Start a trace; needs --profile-dir"),
         "/stop_profile": post("Write the trace, and return its path"),
     });
+    for (job, own) in [(Job::Text, text), (Job::Transcribe, transcribe), (Job::Speak, speak), (Job::Paint, paint)] {
+        let served = own.as_object().into_iter().flatten().filter(|_| server.config_of(job).is_some());
+        served.for_each(|(path, item)| paths[path] = item.clone());
+    }
     let for_trainers = [
         ("/pause", post("Stop stepping; takes mode=abort|wait|keep and clear_cache")),
         ("/resume", post("End a pause")),
@@ -54,7 +73,7 @@ pub fn document(server: &Server) -> Value {
         ("/abort_requests", with_schema("End open requests", register::<AbortRequest>(&mut schemas))),
         ("/update_weights_from_disk", with_schema("Load new weights", register::<UpdateRequest>(&mut schemas))),
     ];
-    for_trainers.into_iter().filter(|_| server.engine.info().sleep_mode).for_each(|(path, item)| paths[path] = item);
+    for_trainers.into_iter().filter(|_| server.has_sleep_mode()).for_each(|(path, item)| paths[path] = item);
     let name = json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}});
     paths["/v1/models/{name}"]["parameters"] = json!([name]);
     json!({

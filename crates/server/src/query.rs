@@ -6,10 +6,11 @@ use serde_json::{Number, Value, json};
 use tokmill_engine::{Request, TokenId};
 use tokmill_text::{Chat, Grammar, ReplyParser, TextOptions, ToolChoice, Wanted};
 
+use crate::attachments::Pictures;
 use crate::error::{ApiError, Result, require};
 use crate::fields::{Fields, Side};
 use crate::json::{TextOr, shorten};
-use crate::{Server, constraint, limits, sparse};
+use crate::{TextModel, constraint, limits, sparse};
 
 pub struct Query {
     pub input: Input,
@@ -37,6 +38,8 @@ pub struct Conversation {
     /// Unset, it is `Auto`.
     pub tool_choice: Option<ToolChoice>,
     pub parallel_tool_calls: Option<bool>,
+    /// One for each part of type `image`.
+    pub pictures: Option<Pictures>,
 }
 
 pub struct Validated {
@@ -44,18 +47,20 @@ pub struct Validated {
     pub requests: Vec<Request>,
     /// Finds reasoning and tool calls in the reply to a conversation.
     pub parser: Option<ReplyParser>,
+    /// The request lacks their embeddings.
+    pub pictures: Option<Pictures>,
 }
 
-impl Server {
+impl TextModel {
     /// Renders and tokenizes the input, so it may take a while.
     pub fn validate(&self, query: Query) -> Result<Validated> {
         let Query { input, mut fields, logprobs } = query;
         let constraint = constraint::take(&mut fields)?;
         let mut request = Request { logprobs, ..self.settings(&mut fields)? };
-        let (prompts, parser) = match input {
+        let (prompts, parser, pictures) = match input {
             Input::Prompts(prompts) => {
                 request.grammar = constraint.map(Grammar::from);
-                (self.prompts(prompts, &fields, request.n)?, None)
+                (self.prompts(prompts, &fields, request.n)?, None, None)
             }
             Input::Conversation(mut conversation) => {
                 let wanted = Wanted {
@@ -64,10 +69,11 @@ impl Server {
                     constraint,
                     thinking_token_budget: fields.thinking_token_budget,
                 };
-                let (chat, text) = self.render(conversation, &mut fields)?;
+                let (chat, text) = self.render(&mut conversation, &mut fields)?;
                 let plan = self.formats.plan(&chat, &text, wanted).map_err(ApiError::bad_request)?;
                 (request.grammar, request.text.keep) = (plan.grammar, plan.markers);
-                (vec![self.encode(&text, fields.add_special_tokens.unwrap_or(false))?], Some(plan.parser))
+                let prompt = self.encode(&text, fields.add_special_tokens.unwrap_or(false))?;
+                (vec![prompt], Some(plan.parser), conversation.pictures)
             }
         };
 
@@ -78,16 +84,21 @@ impl Server {
             prompt.drain(if side == Side::Left { 0..excess } else { prompt.len() - excess..prompt.len() });
             Request { prompt, ..request.clone() }
         };
-        Ok(Validated { requests: prompts.into_iter().map(with_prompt).collect(), parser })
+        Ok(Validated { requests: prompts.into_iter().map(with_prompt).collect(), parser, pictures })
     }
 
-    /// The prompt of a conversation.
-    pub(crate) fn tokenize(&self, conversation: Conversation, mut fields: Fields) -> Result<Vec<TokenId>> {
-        let (_, text) = self.render(conversation, &mut fields)?;
-        self.encode(&text, fields.add_special_tokens.unwrap_or(false))
+    /// The whole of the first prompt, whatever the other fields say.
+    pub(crate) fn tokenize(&self, Query { input, mut fields, .. }: Query) -> Result<Vec<TokenId>> {
+        match input {
+            Input::Prompts(prompts) => Ok(self.prompts(prompts, &fields, 1)?.remove(0)),
+            Input::Conversation(mut conversation) => {
+                let (_, text) = self.render(&mut conversation, &mut fields)?;
+                self.encode(&text, fields.add_special_tokens.unwrap_or(false))
+            }
+        }
     }
 
-    pub(crate) fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+    fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
         let context = self.engine.info().max_model_len;
         let limit = limits::text_bytes(context);
         require!(
@@ -115,17 +126,21 @@ impl Server {
         prompts.into_iter().map(tokens).collect()
     }
 
-    fn render(&self, conversation: Conversation, fields: &mut Fields) -> Result<(Chat, String)> {
+    fn render(&self, conversation: &mut Conversation, fields: &mut Fields) -> Result<(Chat, String)> {
         let no_template = "the model has no chat template; start the server with --chat-template, or send a prompt to \
                            /v1/completions";
         let template = self.template.as_ref().ok_or_else(|| ApiError::invalid("messages", no_template))?;
-        let Conversation { messages, tools, documents, .. } = conversation;
+        let Conversation { messages, tools, documents, pictures, .. } = conversation;
+        let [messages, tools, documents] = [messages, tools, documents].map(std::mem::take);
         let mut kwargs = self.config.chat_template_kwargs.clone();
         kwargs.extend(fields.chat_template_kwargs.take().into_iter().flatten());
         let continue_final_message = fields.continue_final_message.unwrap_or(false);
         let add_generation_prompt = fields.add_generation_prompt.unwrap_or(!continue_final_message);
         let chat = Chat { messages, tools, documents, add_generation_prompt, continue_final_message, kwargs };
-        let text = template.render(&chat).map_err(|error| ApiError::invalid("messages", error))?;
+        let mut text = template.render(&chat).map_err(|error| ApiError::invalid("messages", error))?;
+        if let Some(pictures) = pictures {
+            text = pictures.expand(&text)?;
+        }
         Ok((chat, text))
     }
 
@@ -200,10 +215,14 @@ impl Server {
 }
 
 /// To vLLM's clients, -1 means no seed.
-fn seed(number: &Number) -> Result<Option<u64>> {
+pub fn seed(number: &Number) -> Result<Option<u64>> {
     let seed = number.as_u64().or(number.as_i64().map(i64::cast_unsigned));
     require!(seed.is_some(), "seed", "seed is {number}; it must be an integer of at most 64 bits");
     Ok(seed.filter(|_| number.as_i64() != Some(-1)))
+}
+
+pub fn seed_or_fresh(number: Option<&Number>) -> Result<u64> {
+    Ok(number.map(seed).transpose()?.flatten().unwrap_or_else(|| fastrand::u64(..)))
 }
 
 fn logit_bias(biases: BTreeMap<String, f32>) -> Result<Vec<(TokenId, f32)>> {

@@ -6,17 +6,19 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use axum::body::Body;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream;
+use futures_util::{Stream, StreamExt, stream};
 
 use crate::error::{ApiError, Result, require};
 use crate::fields::{Fields, Unsupported};
 use crate::gate::Upload;
 use crate::json::{self, shorten};
+use crate::narrator::Narrator;
 use crate::query::Query;
 use crate::run::{Output, Run};
-use crate::{Server, anthropic, limits, openai, responses};
+use crate::speech::Voicing;
+use crate::{Server, TextModel, anthropic, limits, openai, responses};
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
@@ -38,24 +40,34 @@ pub trait Writer: Send {
     fn end(&mut self, run: &Run, out: &mut Vec<u8>);
     fn fail(&mut self, run: &Run, error: &ApiError, out: &mut Vec<u8>);
     fn whole(&mut self, run: &Run, choices: Vec<Output>, out: &mut Vec<u8>);
+
+    /// How the reply is to be spoken, if it is.
+    fn voicing(&self) -> Option<Voicing<'_>> {
+        None
+    }
 }
 
 pub struct Reply {
     run: Run,
+    narrator: Option<Narrator>,
     writer: Box<dyn Writer>,
     streamed: bool,
 }
 
 impl Reply {
     pub async fn start(server: Arc<Server>, translate: Translate, upload: Upload, id: Option<String>) -> Result<Self> {
-        let mut reply = off_thread(move || {
-            let mut fields = server.fields(upload.body())?;
+        let own = server.clone();
+        let read = move |body: &[u8], mut fields: Fields| {
             fields.request_id = id.or(fields.request_id);
-            let streamed = fields.stream.unwrap_or(false);
-            let (query, writer) = translate(upload.body(), fields)?;
-            Ok(Self { run: Run::start(server, query)?, writer, streamed })
-        })
-        .await?;
+            let (query, writer) = translate(body, fields)?;
+            let narrator = writer.voicing().map(|voicing| Narrator::new(&own, voicing, &query.fields)).transpose()?;
+            Ok((query, (writer, narrator)))
+        };
+        let start = server.query(upload, read, |model, query, (writer, narrator)| {
+            let streamed = query.fields.stream.unwrap_or(false);
+            Ok(Self { run: Run::start(model, query)?, narrator, writer, streamed })
+        });
+        let mut reply = start.await?;
         reply.run.accepted().await?;
         Ok(reply)
     }
@@ -71,21 +83,22 @@ impl Reply {
             if reply.write_events(context, &mut out) {
                 open = None;
             }
-            if out.is_empty() { Poll::Pending } else { Poll::Ready(Some(Ok::<_, Infallible>(out))) }
+            if out.is_empty() { Poll::Pending } else { Poll::Ready(Some(out)) }
         });
-        // The last header keeps nginx from holding events back.
-        let headers = [
-            (header::CONTENT_TYPE.as_str(), "text/event-stream; charset=utf-8"),
-            (header::CACHE_CONTROL.as_str(), "no-cache"),
-            ("x-accel-buffering", "no"),
-        ];
-        Ok((headers, Body::from_stream(writes)).into_response())
+        Ok(events(writes))
+    }
+
+    fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Output>>> {
+        match &mut self.narrator {
+            Some(narrator) => narrator.poll_next(&mut self.run, context),
+            None => self.run.poll_next(context),
+        }
     }
 
     /// Writes the events that are ready, and says whether they were the last.
     fn write_events(&mut self, context: &mut Context, out: &mut Vec<u8>) -> bool {
         while out.len() < WRITE_BYTES {
-            match self.run.poll_next(context) {
+            match self.poll_next(context) {
                 Poll::Pending => break,
                 Poll::Ready(Some(Ok(output))) => self.writer.chunk(&self.run, output, out),
                 Poll::Ready(Some(Err(error))) => {
@@ -105,7 +118,7 @@ impl Reply {
         let empty = |choice| Output { choice, first: true, ..Output::default() };
         let mut choices: Vec<_> = (0..self.run.choices()).map(empty).collect();
         let mut entries = 0;
-        while let Some(output) = poll_fn(|context| self.run.poll_next(context)).await.transpose()? {
+        while let Some(output) = poll_fn(|context| self.poll_next(context)).await.transpose()? {
             entries += output.tokens.len() + output.logprobs.iter().map(|entry| entry.top.len()).sum::<usize>();
             require!(
                 entries <= limits::REPLY_ENTRIES,
@@ -113,9 +126,17 @@ impl Reply {
                 "the reply grew past the limit of {} tokens and alternatives; stream it",
                 limits::REPLY_ENTRIES
             );
-            choices[output.choice].append(output);
+            let choice = &mut choices[output.choice];
+            choice.append(output);
+            let limit = limits::REPLY_SOUND_BYTES;
+            require!(
+                choice.speech.len() <= limit,
+                "stream",
+                "the speech grew past the limit of {limit} bytes; stream it"
+            );
         }
         self.run.grant_leases();
+        self.narrator.iter().for_each(|narrator| narrator.wrap(&mut choices[0].speech));
         off_thread(move || {
             let mut out = Vec::new();
             self.writer.whole(&self.run, choices, &mut out);
@@ -136,26 +157,33 @@ impl Server {
         require!(!reply.streamed, "stream", "a batch cannot stream; leave stream out");
         reply.whole().await
     }
+}
 
+impl TextModel {
     /// The fields that all routes share, once it is known that the body is for this model and can be honoured.
     pub(crate) fn fields(&self, body: &[u8]) -> Result<Fields> {
         let fields: Fields = json::parse(body)?;
-        if let Some(model) = fields.model.as_deref().filter(|model| !model.is_empty()) {
-            self.check_model(model)?;
-        }
+        self.config.check_name(fields.model.as_deref())?;
         match json::parse::<Unsupported>(body)?.find() {
             Some((name, remedy)) => Err(ApiError::invalid(name, format!("{name} is not supported; {remedy}"))),
             None => Ok(fields),
         }
     }
+}
 
-    pub(crate) fn check_model(&self, model: &str) -> Result<()> {
-        if self.config.names.iter().any(|name| name == model) {
-            return Ok(());
-        }
-        let message = format!("The model `{}` does not exist. This server has `{}`.", shorten(model), self.name());
-        Err(ApiError { status: StatusCode::NOT_FOUND, ..ApiError::invalid("model", message) })
-    }
+/// The reply that is a stream of server-sent events.
+pub fn events(writes: impl Stream<Item = Vec<u8>> + Send + 'static) -> Response {
+    streamed("text/event-stream; charset=utf-8", Body::from_stream(writes.map(Ok::<_, Infallible>)))
+}
+
+pub fn streamed(content_type: &'static str, body: Body) -> Response {
+    // The last header keeps nginx from holding the pieces back.
+    let headers = [
+        (header::CONTENT_TYPE.as_str(), content_type),
+        (header::CACHE_CONTROL.as_str(), "no-cache"),
+        ("x-accel-buffering", "no"),
+    ];
+    (headers, body).into_response()
 }
 
 /// Runs work whose time grows with a client's input where it cannot hold up other clients' streams.

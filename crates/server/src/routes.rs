@@ -9,10 +9,13 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
 use serde_json::{Value, json};
+use tokmill_engine::Engine;
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::error::{ApiError, Result};
 use crate::gate::{Upload, gate, refuse};
+use crate::media::{images, speech, transcriptions};
+use crate::models::{Job, Served};
 use crate::reply::{DIALECTS, Reply, Translate, off_thread};
 use crate::{Server, anthropic, control, json, metrics, openapi, render, tokenize};
 
@@ -25,6 +28,16 @@ pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
         .route("/v1/chat/completions/render", answered_by(render::chat))
         .route("/tokenize", answered_by(tokenize::tokenize))
         .route("/detokenize", answered_by(tokenize::detokenize))
+        .route(
+            "/v1/audio/transcriptions",
+            post(async |State(server), request| transcriptions::answer(server, request, false).await),
+        )
+        .route(
+            "/v1/audio/translations",
+            post(async |State(server), request| transcriptions::answer(server, request, true).await),
+        )
+        .route("/v1/audio/speech", answered_by(speech::answer))
+        .route("/v1/images/generations", answered_by(images::answer))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(model))
         .route("/health", get(health))
@@ -36,7 +49,7 @@ pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
     for (path, translate) in DIALECTS {
         router = router.route(path, post(move |server, headers, upload| generate(server, translate, headers, upload)));
     }
-    if server.engine.info().sleep_mode {
+    if server.has_sleep_mode() {
         router = router.merge(control::routes());
     }
     Ok(router
@@ -72,54 +85,60 @@ async fn generate(State(server): Shared, translate: Translate, headers: HeaderMa
     Reply::start(server, translate, upload, id).await?.respond().await
 }
 
-fn answered_by(answer: fn(&Server, &[u8]) -> Result<Value>) -> MethodRouter<Arc<Server>> {
-    post(async move |State(server): Shared, upload: Upload| {
-        off_thread(move || Ok(json::respond(&answer(&server, upload.body())?))).await
-    })
+fn answered_by<F>(answer: fn(Arc<Server>, Upload) -> F) -> MethodRouter<Arc<Server>>
+where
+    F: Future<Output = Result<Response>> + Send + 'static,
+{
+    post(move |State(server): Shared, upload: Upload| answer(server, upload))
+}
+
+fn cards(server: &Server) -> impl Iterator<Item = Value> {
+    let card = |model: &Served, name| {
+        let text = server.text.as_ref().filter(|_| model.job() == Job::Text);
+        json!({
+            "id": name,
+            "object": "model",
+            "created": server.created,
+            "owned_by": "tokmill",
+            "root": model.config.model,
+            "max_model_len": text.map(|text| text.engine.info().max_model_len),
+        })
+    };
+    // Clients that take the first model expect it to chat.
+    let (text, others): (Vec<_>, Vec<_>) = server.served.iter().partition(|model| model.job() == Job::Text);
+    text.into_iter().chain(others).flat_map(move |model| model.config.names().iter().map(move |name| card(model, name)))
 }
 
 async fn models(State(server): Shared) -> Response {
-    let cards: Value = server.config.names.iter().map(|name| card(&server, name)).collect();
-    json::respond(&json!({"object": "list", "data": cards}))
+    json::respond(&json!({"object": "list", "data": cards(&server).collect::<Value>()}))
 }
 
 async fn model(State(server): Shared, Path(name): Path<String>) -> Result<Response> {
-    server.check_model(&name)?;
-    Ok(json::respond(&card(&server, &name)))
-}
-
-fn card(server: &Server, name: &str) -> Value {
-    json!({
-        "id": name,
-        "object": "model",
-        "created": server.created,
-        "owned_by": "tokmill",
-        "root": server.config.model,
-        "max_model_len": server.engine.info().max_model_len,
-    })
+    let card = cards(&server).find(|card| card["id"] == name);
+    card.map(|card| json::respond(&card)).ok_or_else(|| server.no_such_model(&name))
 }
 
 async fn health(State(server): Shared) -> Result<()> {
-    server.engine.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
+    server.stages.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
 async fn scrape(State(server): Shared) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&server))
 }
 
-fn profile_folder(server: &Server) -> Result<std::path::PathBuf> {
+/// The engine to trace, and where its traces go.
+fn profiled(server: &Server) -> Result<(&Engine, std::path::PathBuf)> {
     let off = || ApiError::new(StatusCode::NOT_FOUND, "profiling is off; start the server with --profile-dir FOLDER");
-    server.config.profile_dir.clone().ok_or_else(off)
+    server.stages.engines().next().zip(server.config.profile_dir.clone()).ok_or_else(off)
 }
 
 async fn start_profile(State(server): Shared) -> Result<()> {
-    profile_folder(&server)?;
-    Ok(server.engine.start_profile()?)
+    Ok(profiled(&server)?.0.start_profile()?)
 }
 
 async fn stop_profile(State(server): Shared) -> Result<Response> {
-    let folder = profile_folder(&server)?;
-    let trace = server.engine.stop_profile().await?;
+    let (engine, folder) = profiled(&server)?;
+    let trace = engine.stop_profile().await?;
     off_thread(move || match trace.save(&folder) {
         Ok(path) => Ok(json::respond(&json!({"trace": path.to_string_lossy()}))),
         Err(error) => Err(ApiError::internal(format!("could not write the trace in {}: {error}", folder.display()))),

@@ -8,12 +8,13 @@ use tokmill_engine::{Delta, Finish, Generation, Logprobs, Record, Request, Token
 use tokmill_fleet::{Handover, Terms, Voucher};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
+use crate::attachments::Pictures;
 use crate::error::{Result, require};
 use crate::query::{Query, Validated};
-use crate::{Server, limits};
+use crate::{TextModel, limits};
 
 pub struct Run {
-    pub server: Arc<Server>,
+    pub model: Arc<TextModel>,
     /// Each dialect puts its own prefix before it.
     pub id: String,
     /// Unix time.
@@ -24,6 +25,8 @@ pub struct Run {
     started: Instant,
     /// One for each prompt, with `n` choices.
     generations: Vec<Generation>,
+    /// A request that is submitted once its pictures are encoded.
+    unseen: Option<(Request, Pictures)>,
     n: usize,
     choices: Vec<Choice>,
     /// The generation to poll first.
@@ -52,6 +55,8 @@ pub struct Output {
     /// One for each token, if they were asked for.
     pub logprobs: Vec<Logprobs>,
     pub parts: Vec<Part>,
+    /// 16-bit samples. The text so far may be ahead of them.
+    pub speech: Vec<u8>,
     pub finish: Option<Finish>,
 }
 
@@ -84,6 +89,7 @@ impl Output {
     pub fn append(&mut self, mut next: Output) {
         self.tokens.append(&mut next.tokens);
         self.logprobs.append(&mut next.logprobs);
+        self.speech.append(&mut next.speech);
         self.finish = next.finish;
         next.parts.into_iter().for_each(|part| part.add_to(&mut self.parts));
     }
@@ -95,7 +101,7 @@ impl Output {
 
 impl Run {
     /// Validates the query and submits it. Dropping the run cancels it.
-    pub fn start(server: Arc<Server>, query: Query) -> Result<Self> {
+    pub fn start(model: Arc<TextModel>, query: Query) -> Result<Self> {
         let started = Instant::now();
         let fields = &query.fields;
         let id = fields.request_id.clone().unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
@@ -105,30 +111,35 @@ impl Run {
         let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
         let handover = fields.kv_transfer_params.clone();
 
-        let Validated { mut requests, parser } = server.validate(query)?;
+        let Validated { mut requests, parser, pictures } = model.validate(query)?;
         if prints_prompt || requests.iter().any(|request| request.prompt_logprobs.is_some()) {
             check_printed_prompts(&requests)?;
         }
         let mut terms = Vec::new();
-        if let (Some(peers), Some(handover)) = (&server.config.peers, handover) {
+        if let (Some(peers), Some(handover)) = (&model.config.peers, handover) {
+            require!(
+                pictures.is_none(),
+                "kv_transfer_params",
+                "a prompt with pictures cannot be handed between workers"
+            );
             let prompts = requests.iter_mut().enumerate();
             terms.extend(prompts.filter_map(|(index, request)| peers.prepare(&handover, index, request)));
         }
         let n = requests.first().map_or(1, |request| request.n);
-        let generations: Vec<_> = requests
-            .into_iter()
-            .map(|request| server.engine.submit(Request { id: id.clone(), ..request }))
-            .collect::<Result<_, _>>()?;
-        let choices = vec![Choice { parser, ..Choice::default() }; n * generations.len()];
+        let choices = vec![Choice { parser, ..Choice::default() }; n * requests.len()];
+        let mut requests = requests.into_iter().map(|request| Request { id: id.clone(), ..request });
+        let unseen = pictures.and_then(|pictures| Some((requests.next()?, pictures)));
+        let generations = requests.map(|request| model.chat.blocking_submit(request)).collect::<Result<_, _>>()?;
         let created = unix_time();
         Ok(Self {
-            server,
+            model,
             id,
             created,
             reasoning_tokens: 0,
             include_reasoning,
             started,
             generations,
+            unseen,
             n,
             choices,
             turn: 0,
@@ -137,8 +148,13 @@ impl Run {
         })
     }
 
-    /// Waits for the grammar, so that a bad one is refused before a stream's headers are sent.
+    /// Waits for the pictures and the grammar, so that a bad one is refused before a stream's headers are sent.
     pub async fn accepted(&mut self) -> Result<()> {
+        if let Some((mut request, pictures)) = self.unseen.take() {
+            request.check(self.model.engine.info())?;
+            request.embeddings = pictures.embed(&request.prompt).await?;
+            self.generations.push(self.model.chat.submit(request).await?);
+        }
         for generation in &mut self.generations {
             generation.accepted().await?;
         }
@@ -173,10 +189,7 @@ impl Run {
             events.extend(parser.finish());
         }
         let mut parts = Vec::new();
-        events
-            .into_iter()
-            .filter_map(|event| choice.part(event, &self.server))
-            .for_each(|part| part.add_to(&mut parts));
+        events.into_iter().filter_map(|event| choice.part(event, &self.model)).for_each(|part| part.add_to(&mut parts));
         self.reasoning_tokens += usize::from(choice.open == Some(Kind::Reasoning));
         parts.retain(|part| self.include_reasoning || part.kind != Kind::Reasoning);
         Output {
@@ -185,20 +198,21 @@ impl Run {
             tokens: delta.token.into_iter().collect(),
             logprobs: delta.logprobs.into_iter().collect(),
             parts,
+            speech: Vec::new(),
             finish: delta.finish,
         }
     }
 
     /// Grants the leases of a run that has ended with a whole reply. Otherwise they end with the run.
     pub fn grant_leases(&mut self) {
-        if let Some(peers) = &self.server.config.peers {
+        if let Some(peers) = &self.model.config.peers {
             let leased = self.terms.drain(..).zip(&mut self.generations);
             self.vouchers = leased.filter_map(|(terms, generation)| peers.grant(terms, generation)).collect();
         }
     }
 
     pub fn handover(&self) -> Option<Handover> {
-        self.server
+        self.model
             .config
             .peers
             .as_ref()
@@ -249,11 +263,11 @@ impl Drop for Run {
 }
 
 impl Choice {
-    fn part(&mut self, event: ReplyEvent, server: &Server) -> Option<Part> {
+    fn part(&mut self, event: ReplyEvent, model: &TextModel) -> Option<Part> {
         let (kind, text) = match event {
             ReplyEvent::Call(name) => {
                 self.calls += 1;
-                let id = server.formats.call_id(fastrand::u64(..));
+                let id = model.formats.call_id(fastrand::u64(..));
                 (Kind::Call { index: self.calls - 1, id, name }, String::new())
             }
             ReplyEvent::Reasoning(text) | ReplyEvent::Content(text) | ReplyEvent::Arguments(text)

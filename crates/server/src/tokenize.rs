@@ -1,11 +1,17 @@
 //! `/tokenize` and `/detokenize`.
 
+use std::sync::Arc;
+
+use axum::response::Response;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use crate::error::{ApiError, Result};
-use crate::query::Conversation;
+use crate::fields::Fields;
+use crate::gate::Upload;
+use crate::query::{Conversation, Input, Prompt, Query};
+use crate::reply::off_thread;
 use crate::{Server, json};
 
 /// It has either `prompt` or `messages`.
@@ -24,32 +30,44 @@ pub struct DetokenizeRequest {
     tokens: Vec<u32>,
 }
 
-pub fn tokenize(server: &Server, body: &[u8]) -> Result<Value> {
-    let fields = server.fields(body)?;
+pub async fn tokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let answer = server.query(upload, read, |model, query, with_texts| {
+        let tokens = model.tokenize(query)?;
+        let text = |&id| String::from_utf8_lossy(model.engine.tokenizer().token_bytes(id));
+        Ok(json::respond(&json!({
+            "count": tokens.len(),
+            "max_model_len": model.engine.info().max_model_len,
+            "token_strs": with_texts.then(|| tokens.iter().map(text).collect::<Value>()),
+            "tokens": tokens,
+        })))
+    });
+    answer.await
+}
+
+/// Also whether each token's text is wanted.
+fn read(body: &[u8], fields: Fields) -> Result<(Query, bool)> {
     let request: TokenizeRequest = json::parse(body)?;
-    let tokens = match (request.prompt, request.messages) {
-        (Some(prompt), None) => server.encode(&prompt, fields.add_special_tokens.unwrap_or(true))?,
+    let input = match (request.prompt, request.messages) {
+        (Some(prompt), None) => Input::Prompts(vec![Prompt::Text(prompt)]),
         (None, Some(messages)) => {
             let (tools, documents) = (request.tools.unwrap_or_default(), request.documents.unwrap_or_default());
-            server.tokenize(Conversation { messages, tools, documents, ..Conversation::default() }, fields)?
+            Input::Conversation(Conversation { messages, tools, documents, ..Conversation::default() })
         }
         _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),
     };
-    let text = |&id| String::from_utf8_lossy(server.engine.tokenizer().token_bytes(id));
-    Ok(json!({
-        "count": tokens.len(),
-        "max_model_len": server.engine.info().max_model_len,
-        "token_strs": (request.return_token_strs == Some(true)).then(|| tokens.iter().map(text).collect::<Value>()),
-        "tokens": tokens,
-    }))
+    Ok((Query { input, fields, logprobs: None }, request.return_token_strs == Some(true)))
 }
 
-pub fn detokenize(server: &Server, body: &[u8]) -> Result<Value> {
-    server.fields(body)?;
-    let DetokenizeRequest { tokens } = json::parse(body)?;
-    let (tokenizer, size) = (server.engine.tokenizer(), server.engine.tokenizer().vocab_size());
-    match tokens.iter().find(|&&id| id as usize >= size) {
-        Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
-        None => Ok(json!({"prompt": tokenizer.decode(&tokens, false)})),
-    }
+pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    off_thread(move || {
+        let model = server.text()?;
+        model.fields(upload.body())?;
+        let DetokenizeRequest { tokens } = json::parse(upload.body())?;
+        let (tokenizer, size) = (model.engine.tokenizer(), model.engine.tokenizer().vocab_size());
+        match tokens.iter().find(|&&id| id as usize >= size) {
+            Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
+            None => Ok(json::respond(&json!({"prompt": tokenizer.decode(&tokens, false)}))),
+        }
+    })
+    .await
 }

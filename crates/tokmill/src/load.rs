@@ -1,27 +1,40 @@
-//! From a model's name to a running engine, for the commands and the Rust API alike.
+//! From models' names to a running server, for the commands and the Rust API alike.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokmill_engine::Engine;
 use tokmill_models::HubOptions;
-use tokmill_server::Server;
+use tokmill_program::Platform;
+use tokmill_server::{Config, ModelConfig, Served, Server, TextModel};
+use tokmill_stages::{Kind, Member, Settings, Stages};
 
 use crate::platform::{self, PLATFORMS};
 
+/// Of one model.
 pub struct Setup {
     pub platform: Option<String>,
     pub hub: HubOptions,
     pub draft_model: Option<DraftModel>,
     pub engine: tokmill_engine::Config,
-    pub server: tokmill_server::Config,
+    pub served: ModelConfig,
 }
 
 /// A folder, a GGUF file, or a name on the hub.
 pub struct DraftModel {
     pub name: String,
     pub revision: Option<String>,
+}
+
+/// A model whose files are on this machine, and whose weights have not been read.
+pub struct Found {
+    path: PathBuf,
+    platform: &'static dyn Platform,
+    pub kind: Kind,
+    pub engine: tokmill_engine::Config,
+    pub served: ModelConfig,
 }
 
 impl Setup {
@@ -32,7 +45,7 @@ impl Setup {
         self
     }
 
-    pub fn load(mut self) -> Result<Arc<Server>> {
+    pub fn find(mut self) -> Result<Found> {
         let platform = platform::choose(PLATFORMS, self.platform.as_deref(), |warning| {
             // A program that embeds the engine may collect no logs, and this must not go unseen.
             if tracing::enabled!(tracing::Level::WARN) {
@@ -41,11 +54,49 @@ impl Setup {
                 eprintln!("tokmill: {warning}");
             }
         })?;
-        let path = tokmill_models::resolve(&self.server.model, &self.hub)?;
+        let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
         if let Some(DraftModel { name, revision }) = self.draft_model {
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
-        Server::new(&path, self.server, || Engine::start(&path, platform, &self.engine))
+        Ok(Found { kind: Kind::of(&path)?, path, platform, engine: self.engine, served: self.served })
     }
+
+    /// A text model without its eyes, whose engine is therefore never parked.
+    pub fn load(self) -> Result<Arc<TextModel>> {
+        let Found { path, platform, kind, engine, served } = self.find()?.for_text()?;
+        let start = || Engine::start(&path, platform, &engine).map(Stages::from);
+        let server = Server::new(vec![Served { path: path.clone(), kind, config: served }], Config::default(), start)?;
+        Ok(server.text()?.clone())
+    }
+}
+
+impl Found {
+    /// What it is, unless it is a text model.
+    pub fn other_kind(&self) -> Option<&'static str> {
+        match self.kind {
+            Kind::Text | Kind::Vision => None,
+            Kind::Whisper => Some("a model that transcribes speech"),
+            Kind::Voice => Some("a voice"),
+            Kind::ZImage => Some("a model that makes pictures"),
+        }
+    }
+
+    pub fn for_text(self) -> Result<Self> {
+        match self.other_kind() {
+            Some(kind) => bail!("{} is {kind}, and this needs a text model; use `tokmill serve`", self.served.model),
+            None => Ok(self),
+        }
+    }
+}
+
+/// Loads the models with all their stages. They all have the same share of memory, which is for all of them together.
+pub fn start(models: Vec<Found>, config: Config, max_painted_pixels: Option<usize>) -> Result<Arc<Server>> {
+    let max_painted_pixels = max_painted_pixels.unwrap_or(Settings::default().max_painted_pixels);
+    let settings = Settings { memory_share: models[0].engine.memory_share, max_painted_pixels };
+    let split = |Found { path, platform, kind, engine, served }| {
+        (Served { path: path.clone(), kind, config: served }, Member { path, platform, engine })
+    };
+    let (served, members): (_, Vec<_>) = models.into_iter().map(split).unzip();
+    Server::new(served, config, || Stages::start(&members, settings))
 }

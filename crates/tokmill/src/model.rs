@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::json;
 use tokmill_engine::{SparseConfig, SparseSettings, SpeculativeConfig};
 use tokmill_models::HubOptions;
-use tokmill_server::{Conversation, Fields, Input, Prompt, Query, Server, TextOr};
+use tokmill_server::{Conversation, Fields, Input, Prompt, Query, TextModel, TextOr};
 
 use crate::load::{DraftModel, Setup};
 use crate::{Error, ErrorKind, Reply};
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Reply};
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
 #[derive(Clone)]
 pub struct Model {
-    pub(crate) server: Arc<Server>,
+    pub(crate) text: Arc<TextModel>,
 }
 
 /// How to load a model. Each field is the `tokmill serve` flag of the same name, and has its default when unset.
@@ -114,13 +114,13 @@ impl Model {
             ..defaults
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
-        let server = tokmill_server::Config::new(model);
+        let served = tokmill_server::ModelConfig::new(model);
         let draft_model = options.draft_model.clone().map(|name| DraftModel { name, revision: None });
-        Self::start(Setup { platform: options.platform.clone(), hub, draft_model, engine, server })
+        Self::start(Setup { platform: options.platform.clone(), hub, draft_model, engine, served })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {
-        setup.in_process().load().map(|server| Self { server }).map_err(|error| Error::new(ErrorKind::Load, error))
+        setup.in_process().load().map(|text| Self { text }).map_err(|error| Error::new(ErrorKind::Load, error))
     }
 
     /// Starts the next assistant turn of a conversation.
@@ -150,15 +150,15 @@ impl Model {
             return_routed_experts: Some(params.routed_experts),
             ..Fields::default()
         };
-        let validated = self.server.validate(Query { input, fields, logprobs: params.logprobs.then_some(0) });
+        let validated = self.text.validate(Query { input, fields, logprobs: params.logprobs.then_some(0) });
         let request = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?.requests.remove(0);
-        let generation = self.server.engine().submit(request).map_err(Error::from_engine)?;
+        let generation = self.text.engine().submit(request).map_err(Error::from_engine)?;
         Ok(Reply::new(generation, self.clone()))
     }
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Model").field("device", &self.server.engine().info().device).finish_non_exhaustive()
+        f.debug_struct("Model").field("device", &self.text.engine().info().device).finish_non_exhaustive()
     }
 }

@@ -57,7 +57,7 @@ impl Reply {
 
     /// For the prompt's tokens and those read so far but the last: the experts of each layer that has any, best first.
     pub fn routed_experts(&self) -> impl Iterator<Item = Vec<&[u16]>> {
-        let (experts, routing) = (&self.generation.record(0).experts, self.model.server.engine().info().routing);
+        let (experts, routing) = (&self.generation.record(0).experts, self.model.text.engine().info().routing);
         routing.into_iter().flat_map(|it| experts.chunks(it.width()).map(move |token| token.chunks(it.top_k).collect()))
     }
 

@@ -3,13 +3,17 @@
 mod reply;
 mod request;
 
-use serde_json::{Value, json};
+use std::sync::Arc;
 
-use crate::Server;
+use axum::response::Response;
+use serde_json::json;
+
 use crate::error::{Result, require};
 use crate::fields::Fields;
+use crate::gate::Upload;
 use crate::query::{Input, Query};
 use crate::reply::Writer;
+use crate::{Server, json};
 pub use request::MessagesRequest;
 
 pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
@@ -20,8 +24,14 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
     Ok((query, Box::new(reply::Message::default())))
 }
 
-pub fn count_tokens(server: &Server, body: &[u8]) -> Result<Value> {
-    let mut fields = server.fields(body)?;
-    let conversation = MessagesRequest::translate(body, &mut fields)?;
-    Ok(json!({"input_tokens": server.tokenize(conversation, fields)?.len()}))
+pub async fn count_tokens(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let read = |body: &[u8], mut fields| {
+        let input = Input::Conversation(MessagesRequest::translate(body, &mut fields)?);
+        Ok((Query { input, fields, logprobs: None }, ()))
+    };
+    server
+        .query(upload, read, |model, query, ()| {
+            Ok(json::respond(&json!({"input_tokens": model.tokenize(query)?.len()})))
+        })
+        .await
 }

@@ -40,7 +40,7 @@ impl Message {
             "id": format!("msg_{}", run.id),
             "type": "message",
             "role": "assistant",
-            "model": run.server.name(),
+            "model": run.model.name(),
             "content": content,
             "stop_reason": stop_reason,
             "stop_sequence": stop_sequence,

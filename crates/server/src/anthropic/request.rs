@@ -52,6 +52,7 @@ enum Role {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Block {
     Text { text: String },
+    Image { source: Value },
     Thinking { thinking: String },
     RedactedThinking,
     ToolUse { id: String, name: String, input: Value },
@@ -128,6 +129,7 @@ impl MessagesRequest {
                 ChoiceKind::Tool { name } => ToolChoice::Named(name),
             }),
             parallel_tool_calls: serial.map(|serial| !serial),
+            pictures: None,
         })
     }
 }
@@ -139,10 +141,11 @@ impl Message {
             TextOr::Text(text) => vec![Block::Text { text }],
             TextOr::List(blocks) => blocks,
         };
-        let (mut texts, mut calls, mut reasoning) = (Vec::new(), Vec::new(), None::<String>);
+        let (mut parts, mut calls, mut reasoning) = (Vec::new(), Vec::new(), None::<String>);
         for block in blocks {
             match block {
-                Block::Text { text } => texts.push(text),
+                Block::Text { text } => parts.push(text.into()),
+                Block::Image { source } => parts.push(json!({"type": "image", "source": source})),
                 Block::Thinking { thinking } => reasoning.get_or_insert_default().push_str(&thinking),
                 Block::RedactedThinking => {}
                 Block::ToolUse { id, name, input } => calls.push(function_call(id, name, input)),
@@ -151,8 +154,8 @@ impl Message {
                 }
             }
         }
-        if !texts.is_empty() || self.role == Role::Assistant {
-            messages.push(json!({"role": self.role, "content": texts, "reasoning": reasoning, "tool_calls": calls}));
+        if !parts.is_empty() || self.role == Role::Assistant {
+            messages.push(json!({"role": self.role, "content": parts, "reasoning": reasoning, "tool_calls": calls}));
         }
         Ok(())
     }

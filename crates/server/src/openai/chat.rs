@@ -6,6 +6,7 @@ use tokmill_engine::TokenId;
 use tokmill_text::ToolChoice;
 use utoipa::ToSchema;
 
+use super::audio::{Audio, AudioRequest, Modality};
 use super::rollout::Rollout;
 use super::{Names, Shown, reasons};
 use crate::error::{ApiError, Result, require};
@@ -14,12 +15,13 @@ use crate::json;
 use crate::query::{Conversation, Input, Query};
 use crate::reply::Writer;
 use crate::run::{Kind, Output, Run};
+use crate::speech::Voicing;
 
 const NAMES: Names = Names { prefix: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
 
 #[derive(Deserialize, ToSchema)]
 pub struct ChatRequest {
-    /// Objects with a `role` and text `content`, as a string or a list of parts.
+    /// Objects with a `role` and `content`: a string, or a list of `text`, `image_url` and `input_audio` parts.
     messages: Vec<Value>,
     tools: Option<Vec<Value>>,
     /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}`.
@@ -35,6 +37,9 @@ pub struct ChatRequest {
     top_logprobs: Option<usize>,
     /// Passed to the chat template. `none` also turns `enable_thinking` off.
     reasoning_effort: Option<String>,
+    /// With `audio` in it, the reply is also spoken.
+    modalities: Option<Vec<Modality>>,
+    audio: Option<AudioRequest>,
 }
 
 pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
@@ -51,6 +56,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         shown: Shown::new(&fields, logprobs),
         echo: echoed.and_then(|last| last["content"].as_str()).unwrap_or_default().into(),
         named_call: matches!(tool_choice, Some(ToolChoice::Named(_))),
+        audio: Audio::new(request.modalities, request.audio, &fields)?,
         started: false,
     };
     let conversation = Conversation {
@@ -59,6 +65,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         documents: request.documents.unwrap_or_default(),
         tool_choice,
         parallel_tool_calls: request.parallel_tool_calls,
+        pictures: None,
     };
     Ok((Query { input: Input::Conversation(conversation), fields, logprobs }, Box::new(writer)))
 }
@@ -84,6 +91,7 @@ struct Chat {
     echo: String,
     /// A call that the client named finishes with `stop`, as it does at OpenAI.
     named_call: bool,
+    audio: Option<Audio>,
     /// A chunk has been written.
     started: bool,
 }
@@ -157,8 +165,10 @@ impl Writer for Chat {
             NAMES.chunk(run, self.choices(run, [choice]), shown.continuous_usage, out);
         }
         let per_token = shown.token_ids || shown.logprobs.is_some() || shown.continuous_usage;
-        if per_token || !output.parts.is_empty() || output.finish.is_some() {
-            let choice = self.choice(run, &output, Said::Delta(members(&output, true)));
+        if per_token || !output.parts.is_empty() || !output.speech.is_empty() || output.finish.is_some() {
+            let mut delta = members(&output, true);
+            self.audio.iter_mut().for_each(|audio| audio.add_to_delta(run, &output, &mut delta));
+            let choice = self.choice(run, &output, Said::Delta(delta));
             NAMES.chunk(run, self.choices(run, [choice]), shown.continuous_usage, out);
         }
     }
@@ -177,10 +187,15 @@ impl Writer for Chat {
             let content = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default());
             message["role"] = "assistant".into();
             message["content"] = (!content.is_empty() || !run.made_calls(output.choice)).then_some(content).into();
+            self.audio.iter().for_each(|audio| audio.add_to_message(run, output, &mut message));
             self.choice(run, output, Said::Message(message))
         };
         let choices: Vec<_> = choices.iter().map(choice).collect();
         NAMES.whole(run, self.choices(run, choices), out);
+    }
+
+    fn voicing(&self) -> Option<Voicing<'_>> {
+        self.audio.as_ref().map(Audio::voicing)
     }
 }
 

@@ -94,8 +94,8 @@ impl Completion {
         let echo = self.echo.as_ref().filter(|_| output.first).map(|texts| &texts[run.prompt_index(output.choice)]);
         let mut text = output.text_of(&Kind::Text);
         if let Some(sent) = echo {
-            text = sent.clone().unwrap_or_else(|| run.server.engine.tokenizer().decode(generation.prompt(), false))
-                + &text;
+            text =
+                sent.clone().unwrap_or_else(|| run.model.engine.tokenizer().decode(generation.prompt(), false)) + &text;
         }
         let logprobs = shown.printer(run, shown.logprobs).map(|printer| {
             let echoed = echo.into_iter().flat_map(|_| scored_prompt(generation));

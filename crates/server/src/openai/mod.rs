@@ -1,5 +1,6 @@
 //! OpenAI's completions and chat completions, with vLLM's extensions: what the two have in common.
 
+mod audio;
 pub mod chat;
 pub mod completions;
 mod logprobs;
@@ -46,7 +47,7 @@ impl Shown {
 
     /// Prints logprobs with `alternatives`, if that many were asked for.
     fn printer<'a>(&self, run: &'a Run, alternatives: Option<usize>) -> Option<Printer<'a>> {
-        Some(Printer { tokenizer: run.server.engine.tokenizer(), as_ids: self.tokens_as_ids, top: alternatives? })
+        Some(Printer { tokenizer: run.model.engine.tokenizer(), as_ids: self.tokens_as_ids, top: alternatives? })
     }
 }
 
@@ -89,7 +90,7 @@ impl Names {
     }
 
     fn write(&self, run: &Run, object: &str, body: impl Serialize, with_usage: bool, out: &mut Vec<u8>) {
-        let (created, model, usage) = (run.created, run.server.name(), with_usage.then(|| usage(run)));
+        let (created, model, usage) = (run.created, run.model.name(), with_usage.then(|| usage(run)));
         json::write(
             out,
             &Envelope {

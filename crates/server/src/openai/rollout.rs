@@ -21,7 +21,7 @@ pub struct Rollout {
 impl Rollout {
     /// Empty unless the output ends its choice.
     pub fn of(run: &Run, output: &Output) -> Self {
-        let (record, info) = (run.record(output.choice), run.server.engine.info());
+        let (record, info) = (run.record(output.choice), run.model.engine.info());
         if output.finish.is_none() {
             return Self::default();
         }

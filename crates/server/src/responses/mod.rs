@@ -121,6 +121,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         documents: Vec::new(),
         tool_choice: request.tool_choice.map(|choice| tool_choice(&choice, "/name")).transpose()?,
         parallel_tool_calls: request.parallel_tool_calls,
+        pictures: None,
     };
     Ok((Query { input: Input::Conversation(conversation), fields, logprobs: None }, Box::new(writer)))
 }

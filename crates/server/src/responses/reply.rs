@@ -45,7 +45,7 @@ impl Response {
             "id": format!("resp_{}", run.id),
             "object": "response",
             "created_at": run.created,
-            "model": run.server.name(),
+            "model": run.model.name(),
             "status": self.status(),
             "error": null,
             "incomplete_details": (self.finish == Some(Finish::Length)).then(|| json!({"reason": "max_output_tokens"})),

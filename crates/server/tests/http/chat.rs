@@ -65,7 +65,7 @@ fn tools_reach_the_template_as_they_were_written_and_null_content_as_nothing() {
 #[test]
 fn the_end_of_the_prompt_follows_the_fields_and_the_servers_variables() {
     let server =
-        serve_with(|settings| drop(settings.server.chat_template_kwargs.insert("enable_thinking".into(), true.into())));
+        serve_with(|settings| drop(settings.model.chat_template_kwargs.insert("enable_thinking".into(), true.into())));
     let chat = json!({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]});
     for (changes, end) in [
         (json!({}), "assistant\n<think>\n"),

@@ -8,7 +8,8 @@ use tempfile::TempDir;
 use tokio::sync::oneshot;
 use tokmill_engine::Engine;
 use tokmill_models::testing::Tiny;
-use tokmill_server::Server;
+use tokmill_server::{ModelConfig, Served, Server};
+use tokmill_stages::{Kind, Stages};
 
 pub use crate::client::*;
 pub use crate::rig::{Mode, POISON, Rig};
@@ -18,6 +19,7 @@ pub const CONTEXT: usize = 1024;
 pub struct Settings {
     pub engine: tokmill_engine::Config,
     pub server: tokmill_server::Config,
+    pub model: ModelConfig,
     pub folder: TempDir,
 }
 
@@ -38,12 +40,15 @@ pub fn serve_with(change: impl FnOnce(&mut Settings)) -> Running {
     let folder = tempfile::tempdir().unwrap();
     Tiny { layers: 1, context: CONTEXT, ..Tiny::default() }.write(folder.path()).unwrap();
     tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
-    let mut settings = Settings { engine: Default::default(), server: tokmill_server::Config::new("tiny"), folder };
-    settings.server.tool_call_parser = Some("hermes".into());
+    let mut settings =
+        Settings { engine: Default::default(), server: Default::default(), model: ModelConfig::new("tiny"), folder };
+    settings.model.tool_call_parser = Some("hermes".into());
     change(&mut settings);
 
     let (folder, rig) = (settings.folder.path(), Rig::default());
-    let server = Server::new(folder, settings.server, || Engine::start(folder, &rig, &settings.engine)).unwrap();
+    let served = Served { path: folder.into(), kind: Kind::Text, config: settings.model };
+    let start = || Engine::start(folder, &rig, &settings.engine).map(Stages::from);
+    let server = Server::new(vec![served], settings.server, start).unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let listener =
         runtime.block_on(async { tokmill_server::listen(tokmill_server::bind("127.0.0.1", 0).await?) }).unwrap();
@@ -54,7 +59,7 @@ pub fn serve_with(change: impl FnOnce(&mut Settings)) -> Running {
 
 /// The reply opens with `<think>` if the template's `enable_thinking` is on.
 pub fn serve_reasoner() -> Running {
-    serve_with(|settings| settings.server.reasoning_parser = Some("qwen3".into()))
+    serve_with(|settings| settings.model.reasoning_parser = Some("qwen3".into()))
 }
 
 impl Running {

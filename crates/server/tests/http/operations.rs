@@ -77,7 +77,7 @@ fn browsers_get_cors_headers_for_allowed_origins_alone() {
 
 #[test]
 fn every_served_name_is_listed_and_answers_as_the_first() {
-    let server = serve_with(|settings| settings.server.names = vec!["org/first".into(), "second".into()]);
+    let server = serve_with(|settings| settings.model.names = vec!["org/first".into(), "second".into()]);
     let models = server.get("/v1/models").json()["data"].take();
     assert_eq!([&models[0]["id"], &models[1]["id"], &models[0]["root"]], ["org/first", "second", "tiny"]);
     assert_eq!(
@@ -91,7 +91,7 @@ fn every_served_name_is_listed_and_answers_as_the_first() {
 #[test]
 fn metrics_count_what_was_served_under_an_escaped_model_name() {
     let server =
-        serve_with(|settings| (settings.server.names, settings.engine.pages) = (vec!["a\"b\\\n".into()], Some(80)));
+        serve_with(|settings| (settings.model.names, settings.engine.pages) = (vec!["a\"b\\\n".into()], Some(80)));
     for _ in 0..2 {
         server.ok(COMPLETIONS, &json!({"prompt": vec![1; 20], "max_tokens": 3, "ignore_eos": true}));
     }

@@ -4,11 +4,14 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 /// What one template understands.
+#[derive(Default)]
 pub struct Dialect {
     /// Otherwise a developer message becomes a system message.
     pub developer_role: bool,
     /// For every other role, content parts are joined into one string.
     pub roles_with_parts: Vec<&'static str>,
+    /// Those of them whose content would be lost if it were a string.
+    pub roles_without_strings: Vec<&'static str>,
 }
 
 impl Dialect {
@@ -23,14 +26,16 @@ impl Dialect {
         }
         let role = message["role"].as_str().context("role must be a string")?;
         match &message["content"] {
+            Value::String(text) if self.roles_without_strings.contains(&role) => {
+                message["content"] = json!([{"type": "text", "text": text}]);
+            }
             Value::Null | Value::String(_) => {}
+            Value::Array(parts) if self.roles_with_parts.contains(&role) => {
+                message["content"] = parts.iter().map(plain_part).collect::<Result<_>>()?;
+            }
             Value::Array(parts) => {
-                let texts = parts.iter().map(part_text).collect::<Result<Vec<_>>>()?;
-                message["content"] = if self.roles_with_parts.contains(&role) {
-                    texts.iter().map(|text| json!({"type": "text", "text": text})).collect()
-                } else {
-                    texts.join("\n").into()
-                };
+                ensure!(!parts.iter().any(is_picture), "the chat template has no place for a picture in this message");
+                message["content"] = parts.iter().map(part_text).collect::<Result<Vec<_>>>()?.join("\n").into();
             }
             _ => bail!("content must be a string, a list of parts or null"),
         }
@@ -47,13 +52,22 @@ impl Dialect {
     }
 }
 
+fn is_picture(part: &Value) -> bool {
+    part["type"] == "image"
+}
+
+/// A part as transformers' processors give it to a template.
+fn plain_part(part: &Value) -> Result<Value> {
+    Ok(if is_picture(part) { json!({"type": "image"}) } else { json!({"type": "text", "text": part_text(part)?}) })
+}
+
 fn part_text(part: &Value) -> Result<&str> {
     if let Some(text) = part.as_str() {
         return Ok(text);
     }
     let kind = part["type"].as_str().unwrap_or("text");
     let is_text = ["text", "input_text", "output_text", "refusal"].contains(&kind);
-    ensure!(is_text, "content of type {kind:?} is not supported; this model takes only text");
+    ensure!(is_text, "content of type {kind:?} is not supported");
     let key = if kind == "refusal" { kind } else { "text" };
     part[key].as_str().with_context(|| format!("a content part of type {kind:?} needs a string in {key:?}"))
 }
@@ -73,7 +87,7 @@ fn parse_arguments(call: &mut Value) {
 /// The text that a prepared message ends with.
 pub fn last_text(message: &mut Value) -> Option<&mut String> {
     let text = match message.get_mut("content")? {
-        Value::Array(parts) => &mut parts.last_mut()?["text"],
+        Value::Array(parts) => parts.last_mut()?.get_mut("text")?,
         text => text,
     };
     if let Value::String(text) = text { Some(text) } else { None }

@@ -22,7 +22,7 @@ const TOOL_USE: &str = "tool_use";
 /// template trims.
 const CONTINUE_HERE: &str = "TOKMILL_CONTINUE_HERE ";
 
-/// A conversation, with messages and tools as OpenAI's API writes them.
+/// A conversation, with messages and tools as OpenAI's API writes them. A picture is a part of type `image`.
 #[derive(Clone, Debug)]
 pub struct Chat {
     pub messages: Vec<Value>,
@@ -75,11 +75,14 @@ impl ChatTemplate {
         let Ok(default) = jinja.get_template(DEFAULT) else {
             bail!("no chat template in {} is named \"default\"; give one with --chat-template", sources[0].origin);
         };
-        let dialect = Dialect { developer_role: default.source().contains("developer"), roles_with_parts: Vec::new() };
+        let dialect = Dialect { developer_role: default.source().contains("developer"), ..Dialect::default() };
         let tokens = config.tokens().map(|(role, text)| (role.to_owned(), text.into())).collect();
         let mut template = Self { jinja, tokens, dialect };
         let roles = ["system", "user", "assistant"].into_iter();
         template.dialect.roles_with_parts = roles.filter(|role| template.reads_parts(role)).collect();
+        let roles = template.dialect.roles_with_parts.iter().copied();
+        template.dialect.roles_without_strings =
+            roles.filter(|role| !template.probe(role, "FIRST".into()).contains("FIRST")).collect();
         Ok(Some(template))
     }
 
@@ -134,11 +137,16 @@ impl ChatTemplate {
     /// Whether the template prints the text of each part when this role's content is a list of parts.
     fn reads_parts(&self, role: &str) -> bool {
         let parts = json!([{"type": "text", "text": "FIRST"}, {"type": "text", "text": "SECOND", "UNREAD": 0}]);
-        let mut messages = vec![json!({"role": role, "content": parts})];
+        let prompt = self.probe(role, parts);
+        prompt.contains("FIRST") && prompt.contains("SECOND") && !prompt.contains("UNREAD")
+    }
+
+    /// The prompt of a short chat with this message, or nothing if the template fails.
+    fn probe(&self, role: &str, content: Value) -> String {
+        let mut messages = vec![json!({"role": role, "content": content})];
         if role != "user" {
             messages.insert(usize::from(role == "system"), json!({"role": "user", "content": "Hello"}));
         }
-        let prompt = self.run(messages, &Chat::default()).unwrap_or_default();
-        prompt.contains("FIRST") && prompt.contains("SECOND") && !prompt.contains("UNREAD")
+        self.run(messages, &Chat::default()).unwrap_or_default()
     }
 }

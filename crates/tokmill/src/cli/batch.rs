@@ -16,6 +16,7 @@ use tokmill_server::{ApiError, Server};
 
 use super::flags::ModelFlags;
 use super::results::{Key, Results};
+use crate::load;
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
@@ -55,7 +56,7 @@ impl RunBatch {
         // The lines in flight are bounded here, and each may hold many prompts.
         setup.engine.max_waiting = usize::MAX;
         let input = fs::read(&self.input_file).with_context(|| format!("cannot read {}", self.input_file.display()))?;
-        let lines = lines(&input, &setup.server.model).with_context(|| self.input_file.display().to_string())?;
+        let lines = lines(&input, &setup.served.model).with_context(|| self.input_file.display().to_string())?;
         let keys: Vec<_> = lines.iter().map(|line| line.key.clone()).collect();
         let mut results = Results::open(&self.output_file, &keys)?;
         let (kept, total) = (keys.iter().filter(|key| results.has(key)).count(), keys.len());
@@ -63,15 +64,15 @@ impl RunBatch {
 
         let mut failed = 0;
         if !pending.is_empty() {
-            let server = setup.load()?;
+            let server = load::start(vec![setup.find()?.for_text()?], Default::default(), None)?;
             let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?;
             let bar = ProgressBar::new(total as u64).with_style(style).with_position(kept as u64);
             // Twice the rows, so that a row never waits for a line to be tokenized.
-            let in_flight = 2 * server.engine().info().max_num_seqs;
+            let in_flight = 2 * server.text()?.engine().info().max_num_seqs;
             let mut answers = stream::iter(pending).map(|line| answer(&server, line)).buffer_unordered(in_flight);
             super::block_on(async {
                 while let Some((key, answer)) = answers.next().await {
-                    server.engine().health().context("the batch stopped; rerun the command to continue")?;
+                    server.stages().health().context("the batch stopped; rerun the command to continue")?;
                     if let Err(error) = &answer {
                         failed += 1;
                         bar.suspend(|| eprintln!("{}", error.message.replace(char::is_control, " ")));

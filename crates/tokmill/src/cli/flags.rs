@@ -7,6 +7,7 @@ use clap::{ArgAction, Args, ValueEnum};
 use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
 use tokmill_models::HubOptions;
+use tokmill_stages::Kind;
 
 use super::sparse::SparseFlags;
 use super::speculative::Speculative;
@@ -183,7 +184,7 @@ impl ModelFlags {
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };
-        let server = tokmill_server::Config {
+        let served = tokmill_server::ModelConfig {
             routed_experts: flags.enable_return_routed_experts,
             names: self.served_model_name,
             chat_template: chat.chat_template,
@@ -191,10 +192,25 @@ impl ModelFlags {
             tool_call_parser: chat.tool_call_parser,
             reasoning_parser: chat.reasoning_parser,
             sampling: (flags.generation_config == GenerationConfig::Neutral).then(Default::default),
-            ..tokmill_server::Config::new(&self.name.or(self.model).unwrap_or_default())
+            ..tokmill_server::ModelConfig::new(&self.name.or(self.model).unwrap_or_default())
         };
         let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
-        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, draft_model, engine, server }
+        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, draft_model, engine, served }
+    }
+}
+
+/// Whether one of these flags, by its name, has any effect on a model of this kind.
+pub fn applies(flag: &str, kind: Kind) -> bool {
+    match flag {
+        "model" | "served-model-name" | "revision" | "download-dir" | "hf-token" => true,
+        "platform" | "gpu-memory-utilization" => kind != Kind::Voice,
+        "max-num-seqs"
+        | "max-num-batched-tokens"
+        | "num-gpu-blocks-override"
+        | "quantization"
+        | "kv-cache-dtype"
+        | "seed" => !matches!(kind, Kind::Voice | Kind::ZImage),
+        _ => matches!(kind, Kind::Text | Kind::Vision),
     }
 }
 
@@ -208,7 +224,7 @@ fn gibibytes(text: &str) -> Result<usize> {
 }
 
 /// A lower-case suffix is decimal and an upper-case one binary, as in vLLM.
-fn count(text: &str) -> Result<usize> {
+pub fn count(text: &str) -> Result<usize> {
     let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
     let scaled = |(suffix, unit): (char, f64)| Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * unit);
     let scaled = units.into_iter().find_map(scaled).filter(|count| count.is_finite() && *count >= 0.0);

@@ -4,6 +4,7 @@ mod batch;
 mod chat;
 mod doctor;
 mod flags;
+mod pipeline;
 mod results;
 mod serve;
 mod sparse;
@@ -77,7 +78,7 @@ pub fn main() -> ExitCode {
 
     let reviewed = matches.subcommand().map_or(Ok(()), |(_, flags)| vllm::review(flags));
     let result = reviewed.and_then(|()| match command {
-        Command::Serve(serve) => serve.run(),
+        Command::Serve(serve) => serve.run(matches.subcommand_matches("serve").expect("it is the command")),
         Command::Chat(chat) => chat.run(),
         Command::RunBatch(batch) => batch.run(),
         Command::Sparse(sparse) => sparse.run(),

@@ -3,13 +3,17 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use clap::{ArgAction, Args};
+use clap::parser::ValueSource;
+use clap::{ArgAction, ArgMatches, Args};
 use tokio::signal::unix::{SignalKind, signal};
 use tokmill_fleet::{EventsConfig, Peers, Publisher, TransferConfig};
+use tokmill_stages::Kind;
 
-use super::flags::ModelFlags;
+use super::flags::{self, ModelFlags};
+use super::pipeline::{self, Stage};
+use crate::load::{self, Found};
 
 /// The variables that hold a key when the flag is absent, in order.
 const KEY_VARIABLES: [&str; 2] = ["TOKMILL_API_KEY", "VLLM_API_KEY"];
@@ -18,7 +22,11 @@ const KEY_VARIABLES: [&str; 2] = ["TOKMILL_API_KEY", "VLLM_API_KEY"];
 const EVENT_BATCHES: usize = 1024;
 
 #[derive(Args)]
+#[command(mut_arg("name", |model| model.required_unless_present("pipeline")))]
 pub struct Serve {
+    /// Serve several models together, in place of MODEL: a TOML file with a [[stage]] for each
+    #[arg(long, value_name = "FILE", conflicts_with = "name")]
+    pipeline: Option<PathBuf>,
     /// The address to listen on; 0.0.0.0 serves other machines
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -32,6 +40,12 @@ pub struct Serve {
     /// The web origins that may call the server, as a JSON list
     #[arg(long, value_name = "JSON", default_value = r#"["*"]"#)]
     allowed_origins: String,
+    /// The hosts that pictures may be fetched from [default: none, so only data URLs work]
+    #[arg(long, value_name = "HOST", num_args = 1.., action = ArgAction::Set)]
+    allowed_media_domains: Vec<String>,
+    /// The most pixels in a picture that is made; memory is set aside for it [default: 4M]
+    #[arg(long, value_name = "PIXELS", value_parser = flags::count)]
+    max_generated_image_size: Option<usize>,
     /// How long open requests may run on after SIGTERM [default: 25]
     #[arg(long, value_name = "SECONDS")]
     shutdown_timeout: Option<u32>,
@@ -52,23 +66,14 @@ pub struct Serve {
 }
 
 impl Serve {
-    pub fn run(self) -> Result<()> {
-        let started = Instant::now();
-        let mut setup = self.model.setup();
-        setup.engine.sleep_mode = self.enable_sleep_mode;
-        setup.engine.transfer_bytes = self.kv_transfer_config.as_ref().map(TransferConfig::buffer_bytes);
+    pub fn run(self, line: &ArgMatches) -> Result<()> {
+        let (started, config) = (Instant::now(), self.config()?);
+        let stages = match &self.pipeline {
+            Some(file) => pipeline::read(file, line)?,
+            None => vec![Stage::alone(self.model, line)],
+        };
         let events = self.kv_events_config.map(EventsConfig::check).transpose()?.flatten();
-        let config = &mut setup.server;
-        config.peers = self.kv_transfer_config.as_ref().map(Peers::bind).transpose()?;
-        config.api_keys = self.api_key;
-        if config.api_keys.is_empty() {
-            let key = KEY_VARIABLES.iter().filter_map(std::env::var_os).find(|key| !key.is_empty());
-            config.api_keys.extend(key.map(|key| key.to_string_lossy().into_owned()));
-        }
-        config.allowed_origins = serde_json::from_str(&self.allowed_origins)
-            .context(r#"--allowed-origins must be a JSON list such as ["https://example.com"]"#)?;
-        config.profile_dir = self.profile_dir;
-        config.drain_deadline = self.shutdown_timeout.map_or(config.drain_deadline, |s| Duration::from_secs(s.into()));
+        let peers = self.kv_transfer_config.as_ref().map(Peers::bind).transpose()?;
         // Each connection is a file, and the usual soft limit is 1,024.
         if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
             tracing::warn!("could not raise the limit on open files, which bounds connections: {error}");
@@ -78,21 +83,29 @@ impl Serve {
         super::block_on(async move {
             let no_address = || format!("cannot listen on {host}:{port}; choose another --host or --port");
             let socket = tokmill_server::bind(&host, port).await.with_context(no_address)?;
+            let mut cache_watcher = None;
             if let Some(events) = events {
                 let (watcher, batches) = tokio::sync::mpsc::channel(EVENT_BATCHES);
                 tokio::spawn(Publisher::open(events).await?.run(batches));
-                setup.engine.cache_watcher = Some(watcher);
+                cache_watcher = Some(watcher);
             }
-            let server = setup.load()?;
+            let mut models = stages.into_iter().map(find).collect::<Result<Vec<_>>>()?;
+            review(line, &models)?;
+            if let Some(text) = models.iter_mut().find(|model| model.other_kind().is_none()) {
+                text.engine.sleep_mode = self.enable_sleep_mode;
+                text.engine.transfer_bytes = self.kv_transfer_config.as_ref().map(TransferConfig::buffer_bytes);
+                (text.engine.cache_watcher, text.served.peers) = (cache_watcher, peers);
+            }
+            let server = load::start(models, config, self.max_generated_image_size)?;
             let stop = stop_signal()?;
             let listener = tokmill_server::listen(socket).with_context(no_address)?;
-            let info = server.engine().info();
+            let info = server.stages().engines().next().map(|engine| engine.info());
             tracing::info!(
-                device = info.device,
-                max_model_len = info.max_model_len,
-                max_num_seqs = info.max_num_seqs,
-                max_num_batched_tokens = info.max_num_batched_tokens,
-                kv_pages = info.pages,
+                device = info.map(|info| &info.device),
+                max_model_len = info.map(|info| info.max_model_len),
+                max_num_seqs = info.map(|info| info.max_num_seqs),
+                max_num_batched_tokens = info.map(|info| info.max_num_batched_tokens),
+                kv_pages = info.map(|info| info.pages),
                 startup_ms = started.elapsed().as_millis() as u64,
                 "listening on http://{}",
                 listener.local_addr()?
@@ -100,6 +113,52 @@ impl Serve {
             server.serve(listener, stop).await
         })
     }
+
+    fn config(&self) -> Result<tokmill_server::Config> {
+        let mut config = tokmill_server::Config {
+            api_keys: self.api_key.clone(),
+            allowed_origins: serde_json::from_str(&self.allowed_origins)
+                .context(r#"--allowed-origins must be a JSON list such as ["https://example.com"]"#)?,
+            media_domains: self.allowed_media_domains.clone(),
+            profile_dir: self.profile_dir.clone(),
+            ..Default::default()
+        };
+        if config.api_keys.is_empty() {
+            let key = KEY_VARIABLES.iter().filter_map(std::env::var_os).find(|key| !key.is_empty());
+            config.api_keys.extend(key.map(|key| key.to_string_lossy().into_owned()));
+        }
+        config.drain_deadline = self.shutdown_timeout.map_or(config.drain_deadline, |s| Duration::from_secs(s.into()));
+        Ok(config)
+    }
+}
+
+fn find(Stage { setup, flags }: Stage) -> Result<Found> {
+    let model = setup.find()?;
+    for flag in flags.iter().filter(|flag| !flags::applies(flag, model.kind)) {
+        tracing::warn!("--{flag} has no effect on {}", model.other_kind().unwrap_or_default());
+    }
+    Ok(model)
+}
+
+/// Of the server's own flags that none of its models can use, those that other programs would rely on are refused.
+fn review(line: &ArgMatches, models: &[Found]) -> Result<()> {
+    let is_unused = |flag: &str, kinds: &[Kind]| {
+        line.value_source(&flag.replace('-', "_")) == Some(ValueSource::CommandLine)
+            && !models.iter().any(|model| kinds.contains(&model.kind))
+    };
+    for flag in ["enable-sleep-mode", "kv-events-config", "kv-transfer-config"] {
+        ensure!(!is_unused(flag, &[Kind::Text, Kind::Vision]), "--{flag} needs a text model");
+    }
+    let traceable = [Kind::Text, Kind::Vision, Kind::Whisper];
+    ensure!(!is_unused("profile-dir", &traceable), "--profile-dir needs a text model or Whisper");
+    for (flag, kind, verb) in
+        [("allowed-media-domains", Kind::Vision, "takes"), ("max-generated-image-size", Kind::ZImage, "makes")]
+    {
+        if is_unused(flag, &[kind]) {
+            tracing::warn!("--{flag} has no effect: no model here {verb} pictures");
+        }
+    }
+    Ok(())
 }
 
 /// Resolves at the first SIGTERM or SIGINT. A second one ends the process at once.

@@ -49,7 +49,7 @@ const FLAGS: &[(&str, Takes, &str)] = &[
     ("max-logprobs", AnyValue, "a request may ask for up to 20 alternatives"),
     ("guided-decoding-backend", AnyValue, "structured output always uses llguidance"),
     ("chat-template-content-format", AnyValue, "the format is detected from the template"),
-    ("limit-mm-per-prompt", AnyValue, "models take only text"),
+    ("limit-mm-per-prompt", AnyValue, "a request may have up to 32 pictures and 32 sounds"),
     ("api-server-count", AnyValue, "one process serves all connections"),
     ("disable-log-stats", Nothing, "statistics go to /metrics alone"),
     ("disable-log-requests", Nothing, REQUEST_LOGS),

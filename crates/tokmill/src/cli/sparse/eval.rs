@@ -10,7 +10,7 @@ use serde_json::json;
 use tokmill_engine::{Attend, Delta, Engine, PAGE_TOKENS, Request, SparseSettings, TokenId};
 use tokmill_policy::BUILT_IN;
 use tokmill_program::sparse::Policy;
-use tokmill_server::{Conversation, Fields, Input, Query, Server};
+use tokmill_server::{Conversation, Fields, Input, Query, TextModel};
 
 use super::chart::{Chart, Series};
 use super::deltas;
@@ -85,8 +85,8 @@ impl Eval {
         setup.engine.max_num_seqs.get_or_insert(64);
         // Drafts would blur the speeds.
         setup.engine.speculative.num_speculative_tokens = Some(0);
-        let server = setup.load()?;
-        let engine = server.engine();
+        let model = setup.load()?;
+        let engine = model.engine();
         let (tokens, context) = (self.tokens as usize, engine.info().max_model_len);
         let too_long =
             format!("--tokens is {tokens}, but with a question and a reply it must fit in {context}; lower it");
@@ -100,7 +100,7 @@ impl Eval {
             let count = |text: &str| Ok(engine.tokenizer().encode(text, false)?.len());
             let document = haystack(source.as_deref(), tokens, [trial, trials], count)?;
             let (key_prompt, prompt) =
-                (prompt(&server, &document, KEY_QUESTION)?, prompt(&server, &document, OPEN_QUESTION)?);
+                (prompt(&model, &document, KEY_QUESTION)?, prompt(&model, &document, OPEN_QUESTION)?);
             ensure!(key_prompt.len().max(prompt.len()) + REPLY_TOKENS < context, too_long);
             measure(engine, &document.key, [&key_prompt, &prompt], &mut cases, 1.0 / trials as f64)?;
             if trial + 1 == trials {
@@ -145,15 +145,15 @@ fn cases(policies: &[Policy], budgets: &[usize], [first, last]: [usize; 2]) -> V
 }
 
 /// A question about a document, and the start of its reply. A model without a chat template gets plain text.
-fn prompt(server: &Server, document: &Haystack, [question, start]: [&str; 2]) -> Result<Vec<TokenId>> {
+fn prompt(model: &TextModel, document: &Haystack, [question, start]: [&str; 2]) -> Result<Vec<TokenId>> {
     let asked = format!("{}\n\n{question}", document.text);
-    if !server.has_chat_template() {
-        return server.engine().tokenizer().encode(&format!("{asked}\n{start}"), true);
+    if !model.has_chat_template() {
+        return model.engine().tokenizer().encode(&format!("{asked}\n{start}"), true);
     }
     let messages = vec![json!({"role": "user", "content": asked}), json!({"role": "assistant", "content": start})];
     let input = Input::Conversation(Conversation { messages, ..Conversation::default() });
     let fields = Fields { continue_final_message: Some(true), ..Fields::default() };
-    Ok(server.validate(Query { input, fields, logprobs: None })?.requests.remove(0).prompt)
+    Ok(model.validate(Query { input, fields, logprobs: None })?.requests.remove(0).prompt)
 }
 
 /// Adds `weight` times each case's results on one document.

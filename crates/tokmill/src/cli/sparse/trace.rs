@@ -27,8 +27,8 @@ impl Trace {
         let (text, mut setup) = (super::read_text(&self.text)?, self.model.setup().in_process());
         ensure!(!setup.engine.sparse.policies.is_empty(), "there is nothing to trace; add --policy");
         setup.engine.max_num_seqs.get_or_insert(1);
-        let server = setup.load()?;
-        let (engine, mut out) = (server.engine(), std::io::stdout().lock());
+        let model = setup.load()?;
+        let (engine, mut out) = (model.engine(), std::io::stdout().lock());
         let (prompt, info) = (engine.tokenizer().encode(&text, true)?, engine.info());
         writeln!(out, "{}", json!({"prompt_token_ids": prompt}))?;
         for policy in engine.policies().iter().map(|policy| &policy.name) {

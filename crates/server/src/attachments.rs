@@ -1,0 +1,244 @@
+//! Pictures and speech in a conversation. They are taken out of its messages and opened. A picture leaves a part of type
+//! `image` for the template, and speech leaves its text.
+
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use base64::Engine as _;
+use base64::engine::DecodePaddingMode;
+use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
+use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
+use tokmill_engine::{Error, TokenId};
+use tokmill_media::{MEL_RATE, Sound};
+use tokmill_program::Embedding;
+use tokmill_stages::{Chat, Glimpse, Listening, MAX_PICTURES, Vision};
+
+use crate::error::{ApiError, Result, require};
+use crate::fields::Fields;
+use crate::gate::Upload;
+use crate::query::{Input, Query};
+use crate::reply::off_thread;
+use crate::{Server, TextModel, limits};
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// The opened pictures of one request.
+pub struct Pictures {
+    chat: Arc<Chat>,
+    glimpses: Vec<Glimpse>,
+    _turn: Option<OwnedSemaphorePermit>,
+}
+
+fn vision(chat: &Chat) -> &Vision {
+    chat.vision.as_ref().expect("pictures are taken only for a model that sees")
+}
+
+impl Pictures {
+    pub(crate) fn expand(&self, prompt: &str) -> Result<String> {
+        Ok(vision(&self.chat).expand(prompt, &self.glimpses)?)
+    }
+
+    pub(crate) async fn embed(self, prompt: &[TokenId]) -> Result<Vec<Embedding>> {
+        Ok(vision(&self.chat).embed(prompt, &self.glimpses).await?)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Place {
+    message: usize,
+    part: usize,
+}
+
+impl Place {
+    fn blame(self, cause: impl std::fmt::Display) -> ApiError {
+        ApiError::invalid("messages", format!("messages[{}].content[{}]: {cause:#}", self.message, self.part))
+    }
+}
+
+enum Source {
+    File(Vec<u8>),
+    Address(String),
+}
+
+#[derive(Default)]
+struct Attachments {
+    pictures: Vec<(Place, Source)>,
+    sounds: Vec<(Place, Vec<u8>)>,
+}
+
+impl Server {
+    /// Has a body `read`, and goes on with `then` once the query's attachments are open. Both run off the async threads,
+    /// and in one go if there are none.
+    pub(crate) async fn query<T: Send + 'static, R: Send + 'static>(
+        self: Arc<Self>,
+        upload: Upload,
+        read: impl FnOnce(&[u8], Fields) -> Result<(Query, T)> + Send + 'static,
+        then: impl FnOnce(Arc<TextModel>, Query, T) -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let (model, bytes) = (self.text()?.clone(), upload.body().len());
+        let begun = off_thread(move || {
+            let (mut query, rest) = read(upload.body(), model.fields(upload.body())?)?;
+            let attachments = self.take_attachments(&mut query)?;
+            if attachments.pictures.is_empty() && attachments.sounds.is_empty() {
+                return then(model, query, rest).map(Break);
+            }
+            Ok(Continue((self, query, attachments, move |query| then(model, query, rest))))
+        });
+        let (server, mut query, Attachments { pictures, sounds }, then) = match begun.await? {
+            Break(done) => return Ok(done),
+            Continue(begun) => begun,
+        };
+        if let Input::Conversation(conversation) = &mut query.input {
+            let _held = server.turns.attached_bytes.try_acquire_many(bytes as u32).map_err(|_| Error::Overloaded)?;
+            for (place, file) in sounds {
+                let text = server.hear(place, file, &query.fields.cache_salt).await?;
+                conversation.messages[place.message]["content"][place.part] = json!({"type": "text", "text": text});
+            }
+            if !pictures.is_empty() {
+                conversation.pictures = Some(server.look(pictures, &query.fields.cache_salt).await?);
+            }
+        }
+        off_thread(move || then(query)).await
+    }
+
+    pub(crate) fn takes_attachments(&self) -> bool {
+        self.stages.chat.as_ref().is_some_and(|chat| chat.vision.is_some() || self.stages.transcriber.is_some())
+    }
+
+    fn take_attachments(&self, query: &mut Query) -> Result<Attachments> {
+        let mut taken = Attachments::default();
+        let Input::Conversation(conversation) = &mut query.input else { return Ok(taken) };
+        for (index, message) in conversation.messages.iter_mut().enumerate() {
+            require!(
+                self.stages.speaker.is_none()
+                    || message["audio"].is_null()
+                    || !message["content"].is_null()
+                    || message["tool_calls"].is_array(),
+                "messages",
+                "messages[{index}] has audio and no content; the server stores nothing, so send the text in content"
+            );
+            let parts = message.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
+            for (place, part) in parts.enumerate().map(|(part, value)| (Place { message: index, part }, value)) {
+                self.take_part(part, place, &mut taken).map_err(|error| place.blame(error))?;
+            }
+        }
+        Ok(taken)
+    }
+
+    fn take_part(&self, part: &mut Value, place: Place, taken: &mut Attachments) -> anyhow::Result<()> {
+        match part["type"].as_str() {
+            Some(kind @ ("image_url" | "input_image" | "image")) => {
+                let sees = self.stages.chat.as_ref().is_some_and(|chat| chat.vision.is_some());
+                ensure!(sees, "content of type {kind:?} is not supported; this model takes no pictures");
+                ensure!(taken.pictures.len() < MAX_PICTURES, "the limit is {MAX_PICTURES} pictures in a request");
+                taken.pictures.push((place, source(part)?));
+                *part = json!({"type": "image"});
+            }
+            Some("input_audio") => {
+                let hears = self.stages.transcriber.is_some();
+                ensure!(hears, "content of type \"input_audio\" needs a Whisper model in the server's --pipeline");
+                ensure!(taken.sounds.len() < limits::SOUNDS, "the limit is {} sounds in a request", limits::SOUNDS);
+                let data = part["input_audio"]["data"].as_str().context("input_audio needs base64 in its data")?;
+                taken.sounds.push((place, in_data_url(data).unwrap_or_else(|| decode(data))?));
+                *part = Value::Null;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn hear(&self, place: Place, file: Vec<u8>, salt: &Option<String>) -> Result<String> {
+        let sound = self.decode(move || Sound::decode(file, MEL_RATE).map_err(|error| place.blame(error))).await?;
+        let listening = Listening { cache_salt: salt.clone(), ..Listening::default() };
+        let (mut transcript, mut text) = (self.transcriber(None)?.transcribe(sound, listening).await?, String::new());
+        while let Some(segments) = transcript.next().await {
+            text.extend(segments?.into_iter().map(|segment| segment.text));
+        }
+        Ok(text.trim().into())
+    }
+
+    /// One at a time, so as to stop at the first that the context has no room for.
+    async fn look(&self, sources: Vec<(Place, Source)>, salt: &Option<String>) -> Result<Pictures> {
+        let (chat, turn) = (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok());
+        let (mut glimpses, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
+        for (place, source) in sources {
+            let file = match source {
+                Source::File(file) => file,
+                Source::Address(url) => self.fetcher.get(url).await.map_err(|error| place.blame(error))?,
+            };
+            let (own, salt) = (chat.clone(), salt.clone());
+            let open = move || vision(&own).open(&file, salt.as_deref()).map_err(|error| place.blame(error));
+            let glimpse = self.decode(open).await?;
+            tokens += vision(chat).tokens(&glimpse);
+            glimpses.push(glimpse);
+            require!(
+                tokens < context,
+                "messages",
+                "This model's maximum context length is {context} tokens. The first {} pictures take {tokens}; send fewer",
+                glimpses.len()
+            );
+        }
+        Ok(Pictures { chat: chat.clone(), glimpses, _turn: turn })
+    }
+}
+
+/// The three dialects keep a picture's address or bytes in different members.
+fn source(part: &Value) -> anyhow::Result<Source> {
+    let text = |pointer| part.pointer(pointer).and_then(Value::as_str);
+    if let Some(data) = text("/source/data") {
+        return decode(data).map(Source::File);
+    }
+    let Some(url) = ["/image_url/url", "/image_url", "/source/url"].into_iter().find_map(text).map(str::trim) else {
+        bail!("the picture has neither a URL nor data");
+    };
+    Ok(in_data_url(url).transpose()?.map_or_else(|| Source::Address(url.into()), Source::File))
+}
+
+/// `None` if it is not one. Its media type is not trusted: the bytes tell the format.
+fn in_data_url(url: &str) -> Option<anyhow::Result<Vec<u8>>> {
+    url.get(..5).filter(|scheme| scheme.eq_ignore_ascii_case("data:"))?;
+    Some(match url.split_once(',').filter(|(head, _)| head.to_ascii_lowercase().ends_with(";base64")) {
+        Some((_, data)) => decode(data),
+        None => Err(anyhow!("a data URL must have the form data:TYPE;base64,DATA")),
+    })
+}
+
+/// Many encoders break their lines.
+fn decode(data: &str) -> anyhow::Result<Vec<u8>> {
+    BASE64
+        .decode(data.split_ascii_whitespace().collect::<String>())
+        .map_err(|error| anyhow!("the data is not base64: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(part: Value) -> String {
+        match source(&part) {
+            Ok(Source::File(bytes)) => String::from_utf8(bytes).unwrap(),
+            Ok(Source::Address(url)) => format!("at {url}"),
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_picture_is_found_in_each_dialects_part() {
+        assert_eq!(read(json!({"image_url": {"url": "data:image/png;base64,aGVsbG8="}})), "hello");
+        assert_eq!(read(json!({"image_url": " DATA:;BASE64,aGVs\r\nbG8\n"})), "hello");
+        assert_eq!(read(json!({"source": {"type": "base64", "data": "aGVsbG8="}})), "hello");
+        assert_eq!(read(json!({"source": {"type": "url", "url": "https://a.test/b"}})), "at https://a.test/b");
+    }
+
+    #[test]
+    fn a_part_without_a_readable_picture_says_what_it_lacks() {
+        assert!(read(json!({"file_id": "file-1"})).contains("neither a URL nor data"));
+        assert!(read(json!({"image_url": "data:image/png,hello"})).contains(";base64,"));
+        assert!(read(json!({"image_url": "data:image/png;base64,b'aGVsbG8='"})).contains("not base64"));
+    }
+}

@@ -1,0 +1,52 @@
+//! OpenAI's routes for speech in, speech out and pictures out.
+
+mod form;
+pub mod images;
+pub mod speech;
+mod subtitles;
+pub mod transcriptions;
+
+use std::time::Instant;
+
+use crate::Server;
+use crate::error::Result;
+use crate::reply::off_thread;
+
+impl Server {
+    /// Runs work that expands a client's file, in its turn. A client that hangs up does not end that turn early.
+    pub(crate) async fn decode<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let turn = self.turns.decoders.clone().acquire_owned().await;
+        off_thread(move || (work(), turn).0).await
+    }
+}
+
+/// Writes a request's line in the log when it is dropped.
+struct Visit {
+    job: &'static str,
+    started: Instant,
+    finished: bool,
+}
+
+impl Visit {
+    fn new(job: &'static str) -> Self {
+        Self { job, started: Instant::now(), finished: false }
+    }
+
+    fn finish(&mut self) {
+        self.finished = true;
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        tracing::info!(
+            job = self.job,
+            finished = self.finished,
+            ms = self.started.elapsed().as_millis() as u64,
+            "request"
+        );
+    }
+}

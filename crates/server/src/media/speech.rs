@@ -1,0 +1,90 @@
+//! `/v1/audio/speech`.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+use serde::Deserialize;
+use serde_json::Number;
+use utoipa::ToSchema;
+
+use super::Visit;
+use crate::error::{Result, require};
+use crate::gate::Upload;
+use crate::reply::{off_thread, streamed};
+use crate::speech::{Format, Speech, VoiceName, Voicing};
+use crate::{Server, json, limits};
+
+#[derive(Deserialize, ToSchema)]
+pub struct SpeechRequest {
+    model: Option<String>,
+    input: String,
+    voice: Option<VoiceName>,
+    /// From 0.25 to 4.
+    #[serde(default, deserialize_with = "json::number")]
+    speed: Option<f32>,
+    #[schema(value_type = Option<i64>)]
+    #[serde(default, deserialize_with = "json::number")]
+    seed: Option<Number>,
+    response_format: Option<SpeechFormat>,
+    /// Only `audio`.
+    stream_format: Option<String>,
+    /// Refused unless it is empty.
+    instructions: Option<String>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum SpeechFormat {
+    Wav,
+    /// 24 kHz, 16 bits, little-endian.
+    Pcm,
+}
+
+pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let (mut speech, content_type) = off_thread(move || read(&server, upload.body())).await?;
+    let mut visit = Visit::new("speech");
+    // The headers wait for the first sentence, so that a voice that cannot speak still gets a status.
+    let first = poll_fn(|context| speech.poll_next(context)).await.transpose()?;
+    let first = [speech.header(None), first.unwrap_or_default()].concat();
+    let rest = stream::poll_fn(move |context| {
+        speech.poll_next(context).map(|next| {
+            next.or_else(|| {
+                visit.finish();
+                None
+            })
+        })
+    });
+    Ok(streamed(content_type, Body::from_stream(stream::iter([Ok(first)]).chain(rest))))
+}
+
+/// Also the reply's content type.
+fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
+    server.speaker(None)?;
+    let request: SpeechRequest = json::parse(body)?;
+    let speaker = server.speaker(request.model.as_deref())?;
+    let (chars, limit) = (request.input.chars().count(), limits::SPEECH_CHARS);
+    require!(chars <= limit, "input", "input has {chars} characters; the limit is {limit}");
+    require!(!request.input.trim().is_empty(), "input", "input is empty; give the text to speak");
+    require!(
+        request.stream_format.is_none_or(|format| format == "audio"),
+        "stream_format",
+        "stream_format must be audio"
+    );
+    require!(
+        request.instructions.is_none_or(|text| text.is_empty()),
+        "instructions",
+        "instructions is not supported; a voice has one manner"
+    );
+    let (format, content_type) = match request.response_format {
+        None | Some(SpeechFormat::Wav) => (Format::Wav, "audio/wav"),
+        Some(SpeechFormat::Pcm) => (Format::Pcm, "audio/pcm"),
+    };
+    let voicing = Voicing { voice: request.voice.as_ref(), format, speed: request.speed.unwrap_or(1.0) };
+    let mut speech = Speech::new(speaker, voicing, request.seed.as_ref())?;
+    speech.push(&request.input);
+    speech.finish();
+    Ok((speech, content_type))
+}

@@ -1,0 +1,142 @@
+//! Text that is spoken as it comes, a sentence at a time. Nothing is computed ahead of its reader.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Deserialize;
+use serde_json::Number;
+use tokmill_media::wav_header;
+use tokmill_piper::{Delivery, SPEEDS, Sentences};
+use tokmill_stages::Speaker;
+use utoipa::ToSchema;
+
+use crate::error::{ApiError, Result, require};
+use crate::json::shorten;
+use crate::query;
+use crate::reply::off_thread;
+
+/// OpenAI's clients take bare samples to have this rate.
+const PCM_RATE: u32 = 24_000;
+/// Each stands for a voice's first speaker.
+const OPENAI_VOICES: [&str; 13] =
+    ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"];
+/// The most speakers that an error lists.
+const LISTED: usize = 20;
+
+/// One of the voice's speakers, or one of OpenAI's names.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "give a name, or an object with the name in id")]
+pub enum VoiceName {
+    Plain(String),
+    Object { id: String },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    /// At the voice's own rate.
+    Wav,
+    Pcm,
+}
+
+pub struct Voicing<'a> {
+    pub voice: Option<&'a VoiceName>,
+    pub format: Format,
+    pub speed: f32,
+}
+
+pub struct Speech {
+    speaker: Arc<Speaker>,
+    delivery: Delivery,
+    format: Format,
+    sentences: Sentences,
+    waiting: VecDeque<String>,
+    speaking: Option<BoxFuture<'static, Result<Vec<u8>>>>,
+}
+
+impl Speech {
+    pub fn new(speaker: &Arc<Speaker>, voicing: Voicing, seed: Option<&Number>) -> Result<Self> {
+        let (Voicing { voice, format, speed }, (slowest, fastest)) = (voicing, SPEEDS.into_inner());
+        require!(SPEEDS.contains(&speed), "speed", "speed is {speed}; it must be from {slowest} to {fastest}");
+        let index = voice.map(|name| find(name, &speaker.voice.speakers())).transpose()?;
+        Ok(Self {
+            speaker: speaker.clone(),
+            delivery: Delivery { speed, speaker: index, seed: query::seed_or_fresh(seed)? },
+            format,
+            sentences: Sentences::default(),
+            waiting: VecDeque::new(),
+            speaking: None,
+        })
+    }
+
+    /// What goes before the samples, whose number a stream does not know.
+    pub fn header(&self, samples: Option<usize>) -> Vec<u8> {
+        if self.format == Format::Wav { wav_header(self.rate(), samples) } else { Vec::new() }
+    }
+
+    fn rate(&self) -> u32 {
+        if self.format == Format::Wav { self.speaker.voice.rate() } else { PCM_RATE }
+    }
+
+    pub fn push(&mut self, text: &str) {
+        self.waiting.extend(self.sentences.push(text));
+    }
+
+    pub fn finish(&mut self) {
+        self.waiting.extend(std::mem::take(&mut self.sentences).finish());
+    }
+
+    /// The 16-bit samples of the next sentence. `None` if all whole sentences so far have been spoken.
+    pub fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Vec<u8>>>> {
+        if self.speaking.is_none() {
+            self.speaking = self.waiting.pop_front().map(|sentence| self.speak(sentence));
+        }
+        let Some(speaking) = &mut self.speaking else { return Poll::Ready(None) };
+        let samples = ready!(speaking.poll_unpin(context));
+        self.speaking = None;
+        Poll::Ready(Some(samples))
+    }
+
+    fn speak(&mut self, sentence: String) -> BoxFuture<'static, Result<Vec<u8>>> {
+        let (speaker, delivery, rate) = (self.speaker.clone(), self.delivery, self.rate());
+        self.delivery.seed = delivery.seed.wrapping_add(1);
+        Box::pin(async move {
+            let sound = speaker.speak(sentence, delivery).await?;
+            off_thread(move || {
+                let mut samples = sound.resampled(rate).map_err(ApiError::internal)?.pcm16();
+                // Clients join the base64 of a stream's pieces, which works only if none of them is padded.
+                samples.resize(samples.len().next_multiple_of(6), 0);
+                Ok(samples)
+            })
+            .await
+        })
+    }
+}
+
+fn find(name: &VoiceName, speakers: &[String]) -> Result<usize> {
+    let (VoiceName::Plain(name) | VoiceName::Object { id: name }) = name;
+    let known = speakers.iter().position(|speaker| speaker == name);
+    known.or(OPENAI_VOICES.contains(&name.as_str()).then_some(0)).ok_or_else(|| {
+        let own: String = speakers.iter().take(LISTED).map(|speaker| format!("{speaker}, ")).collect();
+        let more = if speakers.len() > LISTED { "another of the voice's speakers, " } else { "" };
+        let message =
+            format!("voice is {:?}; it must be one of {own}{more}{}", shorten(name), OPENAI_VOICES.join(", "));
+        ApiError::invalid("voice", message)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_speakers_own_name_comes_before_openais() {
+        let speakers = ["ada", "nova"].map(String::from);
+        let index =
+            |name: &str, speakers| find(&VoiceName::Plain(name.into()), speakers).map_err(|error| error.message);
+        assert_eq!([index("nova", &speakers), index("alloy", &speakers), index("nova", &[])], [Ok(1), Ok(0), Ok(0)]);
+        assert!(index("bob", &speakers).unwrap_err().contains("one of ada, nova, alloy"));
+    }
+}
