@@ -98,9 +98,8 @@ def timed(work: Callable[[int], Any]) -> tuple[list[float], Any]:
 
 
 def report(name: str, ours: list[float], theirs: list[float]) -> None:
-    print(
-        f"{name}: {median(ours)} s against {median(theirs)} s, {median(theirs) / median(ours):.2f} times; {ours} {theirs}"
-    )
+    own, other = median(ours), median(theirs)
+    print(f"{name}: {own} s against {other} s, {other / own:.2f} times; {ours} {theirs}")
 
 
 def whisper(binary: str, folder: Path) -> None:

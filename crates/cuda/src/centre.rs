@@ -63,3 +63,33 @@ fn shifted(weight: &Weight, bias: Option<&Weight>, shift: &[f32]) -> Weight {
     let values = bias.map(|(row, bias)| bias + weight.row(row).iter().zip(shift).map(|(a, b)| a * b).sum::<f32>());
     Weight::from_values(&format!("{}, bias", weight.name), [1, weight.rows], values)
 }
+
+#[cfg(test)]
+mod tests {
+    use tokmill_program::{Device, Interpreter, Options, Platform, Runner, Unavailable};
+
+    use super::*;
+
+    struct Centred;
+
+    impl Platform for Centred {
+        fn name(&self) -> &'static str {
+            "the interpreter of centred programs"
+        }
+
+        fn probe(&self) -> Result<Device, Unavailable> {
+            Interpreter.probe()
+        }
+
+        fn compile(&self, program: &Program, options: &Options) -> anyhow::Result<Box<dyn Runner>> {
+            let centred = centre(program);
+            assert!(centred.ops().iter().all(|op| !matches!(op, Op::LayerNorm { .. })));
+            Interpreter.compile(&centred, options)
+        }
+    }
+
+    #[test]
+    fn a_centred_decoder_has_the_same_logprobs() {
+        tokmill_conformance::Check::named("embeddings_short_source").assert(&Centred);
+    }
+}

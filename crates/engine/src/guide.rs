@@ -208,3 +208,18 @@ impl Guides {
         masks
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_clears_its_own_bits_and_no_others() {
+        for ids in [0..0, 0..1, 5..32, 31..33, 32..96, 40..70, 90..TokenId::MAX, 200..300] {
+            let (mut by_run, mut by_id) = ([u32::MAX; 3], [u32::MAX; 3]);
+            clear_run(&mut by_run, ids.clone());
+            clear(&mut by_id, ids.take(100));
+            assert_eq!(by_run, by_id);
+        }
+    }
+}

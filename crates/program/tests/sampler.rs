@@ -222,3 +222,10 @@ fn a_logit_that_is_not_finite_or_an_empty_mask_corrupts_the_pick() {
     }
     assert_eq!(draw(&[1.0, 2.0], &[0], &[], processed(), Some(&[0b100])), corrupted);
 }
+
+#[test]
+fn pooled_tokens_take_over_when_together_they_beat_every_other() {
+    let pooled = |first| draw(&logits(), &[0], &[], Sampling { pooled_from: Some(first), ..processed() }, None);
+    assert_reports(pooled(3), &[0.0, 0.0, 0.0, 0.25, 0.2]);
+    assert_reports(pooled(4), &SHARES);
+}

@@ -105,3 +105,31 @@ impl PageKey {
         Self(blake3::derive_key("tokmill sparse pages", &[&self.0, settings.as_bytes()].concat()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sequence::Sequence;
+
+    #[test]
+    fn an_embedding_changes_the_keys_from_its_page_on_even_if_the_reply_fills_that() {
+        let keys = |embedding: Option<(usize, u8)>| {
+            let embedding = embedding.map(|(at, digest)| Embedding {
+                positions: at..at + 2,
+                values: Arc::default(),
+                digest: [digest; 32],
+            });
+            let prompt = Prompt::with_embeddings([7; 40].into(), &[], embedding.into_iter().collect());
+            let mut sequence = Sequence::new(Job::new(prompt, 99, Sampling::default()).into(), 0, 0.0);
+            (0..24).for_each(|_| sequence.push(7));
+            (0..4).map(|page| (*sequence.keys(page).next().unwrap(), sequence.news(page).is_some())).collect::<Vec<_>>()
+        };
+        let shared = |a, b| keys(a).iter().zip(keys(b)).map(|(a, b)| a.0 == b.0).collect::<Vec<_>>();
+        assert_eq!(shared(Some((16, 1)), Some((16, 1))), [true; 4]);
+        for other in [None, Some((16, 2)), Some((17, 1))] {
+            assert_eq!(shared(Some((16, 1)), other), [true, false, false, false]);
+        }
+        assert_eq!(shared(Some((35, 1)), Some((35, 2))), [true, true, false, false]);
+        assert_eq!(keys(Some((35, 1))).iter().map(|page| page.1).collect::<Vec<_>>(), [true, true, false, false]);
+    }
+}

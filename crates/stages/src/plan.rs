@@ -137,3 +137,82 @@ impl PlannedEngine<'_> {
         seat.occupy(Box::new(engine.clone())).map(|()| (engine, seat))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use tokmill_engine::Request;
+    use tokmill_models::testing::Tiny;
+    use tokmill_program::{Device, Interpreter, Options, Runner, Unavailable};
+
+    use super::*;
+
+    /// The interpreter, on a device of 1,000 bytes, of which a model takes 400.
+    struct Small {
+        is_host: bool,
+    }
+
+    impl Platform for Small {
+        fn name(&self) -> &'static str {
+            "small"
+        }
+
+        fn probe(&self) -> Result<Device, Unavailable> {
+            let mut device = Interpreter.probe()?;
+            (device.total_memory, device.free_memory) = (1000, u64::MAX);
+            Ok(device)
+        }
+
+        fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+            Interpreter.compile(program, options)
+        }
+
+        fn runner_bytes(&self, _: &Program, _: &Options, _: usize) -> Result<u64> {
+            Ok(400)
+        }
+
+        fn uses_host_memory(&self) -> bool {
+            self.is_host
+        }
+    }
+
+    fn two_engines(is_host: bool, share: f64) -> Result<Vec<(Engine, Seat)>> {
+        let (folder, platform, mut planner) = (tempfile::tempdir()?, Small { is_host }, Planner::default());
+        Tiny::default().write(folder.path())?;
+        let planned =
+            ["first", "second"].map(|name| planner.engine(name, &platform, folder.path(), &Config::default()));
+        let site = planner.divide(share, Arc::default())?;
+        planned.into_iter().map(|engine| engine?.start(&site)).collect()
+    }
+
+    /// Each engine's replies, when both are asked at once.
+    fn replies(engines: &[(Engine, Seat)]) -> Vec<Vec<Option<u32>>> {
+        let ask = |(engine, seat): &(Engine, Seat), seed| {
+            let turn = seat.blocking_turn().unwrap();
+            let request = Request { prompt: vec![1; 20], max_tokens: Some(5), seed: Some(seed), ..Request::default() };
+            let mut reply = engine.submit(Request { hold: Some(Arc::new(turn)), ..request }).unwrap();
+            std::iter::from_fn(|| reply.blocking_next()).map(|delta| delta.unwrap().token).collect::<Vec<_>>()
+        };
+        thread::scope(|scope| {
+            let each = |engine| scope.spawn(move || (0..4).flat_map(|seed| ask(engine, seed)).collect());
+            engines.iter().map(each).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+
+    #[test]
+    fn engines_that_do_not_fit_together_take_turns_and_reply_the_same() {
+        let [together, in_turns] = [0.8, 0.79].map(|share| two_engines(false, share).unwrap());
+        assert_eq!(replies(&in_turns), replies(&together));
+        let asleep = |engines: &[(Engine, Seat)]| engines.iter().filter(|it| it.0.status().is_asleep()).count();
+        assert_eq!([asleep(&together), asleep(&in_turns)], [0, 1]);
+    }
+
+    #[test]
+    fn what_parking_cannot_help_is_refused_with_each_stages_need() {
+        for (is_host, share) in [(false, 0.39), (true, 0.79)] {
+            let error = two_engines(is_host, share).err().unwrap().to_string();
+            assert!(["first", "second", "--gpu-memory-utilization"].iter().all(|word| error.contains(word)), "{error}");
+        }
+    }
+}

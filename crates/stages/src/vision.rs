@@ -184,8 +184,7 @@ impl Vision {
                 Tensor::new(Grid { height: side, width: side }, self.tiler.patches(&picture.tiles[index], self.patch));
             self.stage.encode(vec![patches]).await.map(Arc::new)
         };
-        let all =
-            || stream::iter(0..picture.tiles.len()).map(|index| tile(index)).buffered(2 * self.batch).try_collect();
+        let all = || stream::iter(0..picture.tiles.len()).map(&tile).buffered(2 * self.batch).try_collect();
         picture.sight.vectors.get_or_try_init(all).await
     }
 }

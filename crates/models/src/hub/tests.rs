@@ -332,3 +332,45 @@ fn a_gguf_file_is_known_by_its_name_or_its_start() {
     assert_mentions(&format!("{:#}", resolve("").unwrap_err()), &["a-F16, a:b-Q8_0"]);
     assert_mentions(&resolve("/gone.gguf").unwrap_err().to_string(), &["there is no file"]);
 }
+
+/// With these files alone, each of which holds its name.
+fn hub_of(names: &[&str]) -> Hub {
+    let hub = Hub::start();
+    hub.change(|state| state.files = names.iter().map(|name| (name.to_string(), name.as_bytes().into())).collect());
+    hub
+}
+
+#[test]
+fn a_voice_comes_with_its_settings_and_no_other_voice() {
+    let hub = hub_of(&["en/us/a/low/a-low.onnx", "en/us/a/low/a-low.onnx.json", "b.onnx", "b.onnx.json"]);
+    let path = hub.get_tagged(Some("a-low"), "main", &[]).unwrap();
+    assert!(
+        path.with_extension("onnx.json").is_file() && !path.ancestors().any(|folder| folder.join("b.onnx").exists())
+    );
+    assert_eq!(hub.get_tagged(Some("a-low"), "main", &[("HF_HUB_OFFLINE", "1")]).unwrap(), path);
+    assert_mentions(&hub.error(&[]), &["a-low", "name of a voice"]);
+}
+
+#[test]
+fn a_diffusers_repository_brings_the_files_that_are_read_if_its_kind_is_known() {
+    let names = [
+        "vae/config.json",
+        "vae/d.safetensors",
+        "tokenizer/t.jinja",
+        "vae/d.fp16.safetensors",
+        "vae/d.bin",
+        "assets/a.json",
+    ];
+    let hub = hub_of(&names);
+    let set_kind = |kind: &str, commit| {
+        let index = json!({"_class_name": kind}).to_string().into();
+        hub.change(|state| (_, state.commit) = (state.files.insert("model_index.json".into(), index), commit));
+    };
+    set_kind("FluxPipeline", "c1");
+    assert_mentions(&hub.error(&[]), &["FluxPipeline", "ZImagePipeline"]);
+    assert!(hub.take("").iter().all(|request| !request.contains("vae/")));
+    set_kind("ZImagePipeline", "c2");
+    let folder = hub.get("main", &[]).unwrap();
+    assert_eq!(names.map(|name| folder.join(name).exists()), [true, true, true, false, false, false]);
+    assert_eq!(hub.get("main", &[("HF_HUB_OFFLINE", "1")]).unwrap(), folder);
+}
