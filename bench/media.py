@@ -110,11 +110,16 @@ def whisper(binary: str, folder: Path) -> None:
     pipeline = transformers.pipeline("automatic-speech-recognition", str(folder), device="cuda", dtype=torch.float16)
     settings = {"language": "en", "max_new_tokens": TOKENS, "num_beams": 1}
     theirs, wanted = timed(lambda run: pipeline(list(floats[run]), batch_size=CLIENTS, generate_kwargs=settings))
+    # The pipeline spends much of its time on spectrograms, so the model is timed without them too.
+    features = pipeline.feature_extractor(floats[0, :CLIENTS], sampling_rate=16_000, return_tensors="pt")
+    batches = [features.input_features.half().cuda()] * (CLIPS // CLIENTS)
+    bare, _ = timed(lambda _: [pipeline.model.generate(batch, **settings).cpu() for batch in batches])
     pipeline = None
     with serving(binary, folder) as url, ThreadPoolExecutor(CLIENTS) as pool:
         fields = {"language": "en", "max_completion_tokens": TOKENS}
         ours, got = timed(lambda run: list(pool.map(lambda file: transcribe(url, file, **fields), files[run])))
     report(f"whisper, {CLIPS} clips", ours, theirs)
+    report("  against generate() alone", ours, bare)
     words = [sum(len(reply["text"].split()) for reply in replies) for replies in [got, wanted]]
     print(f"whisper: {words[0]} words against {words[1]}")
 

@@ -59,7 +59,7 @@ def whisper(folder: Path, words: int = 600, width: int = 128, heads: int = 2, la
     languages = [f"<|{code}|>" for code in list(transformers.models.whisper.tokenization_whisper.LANGUAGES)[:99]]
     tasks = ["translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps"]
     specials = ["<|startoftranscript|>", *languages, *(f"<|{task}|>" for task in tasks)]
-    tokenizer = transformers.WhisperTokenizer(**vocabulary(words))
+    tokenizer = transformers.WhisperTokenizer(**vocabulary(words), pad_token="<|endoftext|>")
     tokenizer.add_special_tokens({"additional_special_tokens": specials})
     tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(1501)])
     tokenizer.save_pretrained(folder)
@@ -72,10 +72,12 @@ def whisper(folder: Path, words: int = 600, width: int = 128, heads: int = 2, la
     sides = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
     sizes = {f"{side}_{key}": size for side in ["encoder", "decoder"] for key, size in sides.items()}
     config = transformers.WhisperConfig(vocab_size=len(ids), d_model=width, begin_suppress_tokens=None, **sizes, **ends)
+    # With a tied head, random weights would repeat one word.
+    config.tie_word_embeddings = False
     model = randomise(transformers.WhisperForConditionalGeneration(config))
     # Or else the timestamps together would outweigh every word.
     model.proj_out.weight.data[:words] *= 3
-    model.model.decoder.embed_positions.weight.data *= 5
+    model.model.decoder.embed_positions.weight.data.normal_()
     model.generation_config = transformers.GenerationConfig(
         is_multilingual=True,
         lang_to_id={language: ids[language] for language in languages},

@@ -105,9 +105,11 @@ def speech(text, voice, folder):
 def test_the_text_is_transformers(tiny, tmp_path, text, voice, task, prompt):
     (server, processor, model), samples = tiny, speech(text, voice, tmp_path)
     options = {"prompt_ids": processor.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
-    [wanted] = model.generate(**features(processor, samples), task=task, **options)
+    [wanted] = model.generate(**features(processor, samples), task=task, max_new_tokens=24, **options)
     route = "translations" if task == "translate" else "transcriptions"
-    got = transcribe(server.url, wav(samples), route, **({"prompt": prompt} if prompt else {}))
+    got = transcribe(
+        server.url, wav(samples), route, max_completion_tokens=24, **({"prompt": prompt} if prompt else {})
+    )
     assert got["text"] == processor.decode(wanted, skip_special_tokens=True).strip() != ""
 
 

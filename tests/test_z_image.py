@@ -27,6 +27,7 @@ def server(serve, tmp_path_factory):
 
 def reference(folder, dtype, size, seed, **settings):
     pipeline, (width, height) = ZImagePipeline.from_pretrained(folder, dtype=dtype), map(int, size.split("x"))
+    pipeline.set_progress_bar_config(disable=True)
     latents = media_checkpoints.noise(seed, width, height)
     return 255 * pipeline(width=width, height=height, latents=latents, output_type="np", **settings).images[0]
 

@@ -109,7 +109,7 @@ impl<'a> Planner<'a> {
             } else {
                 String::new()
             };
-            tracing::info!("{} memory: {}{ending}", platform.name(), list(&bytes));
+            tracing::info!("{} memory allowed: {}{ending}", platform.name(), list(&bytes));
             let seats = if takes_turns { turns::start(&bytes, budget)? } else { vec![Seat::default(); bytes.len()] };
             shares.extend(together.iter().map(|(index, _)| *index).zip(bytes.into_iter().zip(seats)));
         }
