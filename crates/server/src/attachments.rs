@@ -31,7 +31,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 pub struct Pictures {
     chat: Arc<Chat>,
     glimpses: Vec<Glimpse>,
-    _turn: Option<OwnedSemaphorePermit>,
+    _turn: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 fn vision(chat: &Chat) -> &Vision {
@@ -163,13 +163,18 @@ impl Server {
     }
 
     /// One at a time, so as to stop at the first that the context has no room for.
-    async fn look(&self, sources: Vec<(Place, Source)>, salt: &Option<String>) -> Result<Pictures> {
-        let (chat, turn) = (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok());
+    async fn look(self: &Arc<Self>, sources: Vec<(Place, Source)>, salt: &Option<String>) -> Result<Pictures> {
+        let (chat, turn) =
+            (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok().map(Arc::new));
         let (mut glimpses, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
         for (place, source) in sources {
             let file = match source {
                 Source::File(file) => file,
-                Source::Address(url) => self.fetcher.get(url).await.map_err(|error| place.blame(error))?,
+                Source::Address(url) => {
+                    // A fetch goes on after a hang-up, and so must its turn.
+                    let (server, turn) = (self.clone(), turn.clone());
+                    off_thread(move || (server.fetcher.get(&url), turn).0.map_err(|error| place.blame(error))).await?
+                }
             };
             let (own, salt) = (chat.clone(), salt.clone());
             let open = move || vision(&own).open(&file, salt.as_deref()).map_err(|error| place.blame(error));

@@ -39,21 +39,18 @@ impl Fetcher {
         Ok(Self { hosts: hosts.into(), agent: config.build().new_agent() })
     }
 
-    pub async fn get(&self, url: String) -> Result<Vec<u8>> {
-        let (uri, agent) = (self.allow(&url)?, self.agent.clone());
+    /// It blocks.
+    pub fn get(&self, url: &str) -> Result<Vec<u8>> {
         let explain = |error| match error {
             ureq::Error::Timeout(_) => anyhow!("the picture did not arrive within {} seconds", limits::FETCH.as_secs()),
             ureq::Error::BodyExceedsLimit(_) => anyhow!("the picture is past the limit of {MAX_PICTURE_BYTES} bytes"),
             error => anyhow!("the picture could not be fetched: {error}"),
         };
-        let fetch = move || {
-            let mut reply = agent.get(uri).call().map_err(explain)?;
-            let status = reply.status();
-            ensure!(!status.is_redirection(), "the picture's host answered {status}, and redirects are not followed");
-            ensure!(status.is_success(), "the picture's host answered {status}");
-            reply.body_mut().with_config().limit(MAX_PICTURE_BYTES as u64 + 1).read_to_vec().map_err(explain)
-        };
-        tokio::task::spawn_blocking(fetch).await?
+        let mut reply = self.agent.get(self.allow(url)?).call().map_err(explain)?;
+        let status = reply.status();
+        ensure!(!status.is_redirection(), "the picture's host answered {status}, and redirects are not followed");
+        ensure!(status.is_success(), "the picture's host answered {status}");
+        reply.body_mut().with_config().limit(MAX_PICTURE_BYTES as u64 + 1).read_to_vec().map_err(explain)
     }
 
     /// The value that is checked is the one that is fetched, so no second parser can read another host in it.

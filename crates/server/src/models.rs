@@ -177,6 +177,6 @@ impl Server {
 
     fn offer(&self) -> String {
         let each = self.served.iter().map(|model| format!("`{}` at {}", model.config.name(), model.job().words()[1]));
-        format!("This server has {}.", each.collect::<Vec<_>>().join(", and "))
+        format!("This server has {}.", each.collect::<Vec<_>>().join(", "))
     }
 }

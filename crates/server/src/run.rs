@@ -126,10 +126,12 @@ impl Run {
             terms.extend(prompts.filter_map(|(index, request)| peers.prepare(&handover, index, request)));
         }
         let n = requests.first().map_or(1, |request| request.n);
-        let choices = vec![Choice { parser, ..Choice::default() }; n * requests.len()];
+        let prompts = requests.len();
         let mut requests = requests.into_iter().map(|request| Request { id: id.clone(), ..request });
         let unseen = pictures.and_then(|pictures| Some((requests.next()?, pictures)));
+        unseen.iter().try_for_each(|(request, _)| request.check(model.engine.info()))?;
         let generations = requests.map(|request| model.chat.blocking_submit(request)).collect::<Result<_, _>>()?;
+        let choices = vec![Choice { parser, ..Choice::default() }; n * prompts];
         let created = unix_time();
         Ok(Self {
             model,
@@ -151,7 +153,6 @@ impl Run {
     /// Waits for the pictures and the grammar, so that a bad one is refused before a stream's headers are sent.
     pub async fn accepted(&mut self) -> Result<()> {
         if let Some((mut request, pictures)) = self.unseen.take() {
-            request.check(self.model.engine.info())?;
             request.embeddings = pictures.embed(&request.prompt).await?;
             self.generations.push(self.model.chat.submit(request).await?);
         }

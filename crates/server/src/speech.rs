@@ -1,13 +1,12 @@
-//! Text that is spoken as it comes, a sentence at a time. Nothing is computed ahead of its reader.
+//! Text that is spoken as it comes, a sentence at a time. It runs one sentence ahead of its reader at most.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use serde::Deserialize;
 use serde_json::Number;
+use tokio::task::JoinSet;
 use tokmill_media::wav_header;
 use tokmill_piper::{Delivery, SPEEDS, Sentences};
 use tokmill_stages::Speaker;
@@ -53,7 +52,8 @@ pub struct Speech {
     format: Format,
     sentences: Sentences,
     waiting: VecDeque<String>,
-    speaking: Option<BoxFuture<'static, Result<Vec<u8>>>>,
+    /// At most one. As a task, it does not hold its place in the voice's queue while its reader stalls.
+    speaking: JoinSet<Result<Vec<u8>>>,
 }
 
 impl Speech {
@@ -67,7 +67,7 @@ impl Speech {
             format,
             sentences: Sentences::default(),
             waiting: VecDeque::new(),
-            speaking: None,
+            speaking: JoinSet::new(),
         })
     }
 
@@ -90,19 +90,16 @@ impl Speech {
 
     /// The 16-bit samples of the next sentence. `None` if all whole sentences so far have been spoken.
     pub fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Vec<u8>>>> {
-        if self.speaking.is_none() {
-            self.speaking = self.waiting.pop_front().map(|sentence| self.speak(sentence));
+        if let Some(sentence) = self.waiting.pop_front_if(|_| self.speaking.is_empty()) {
+            self.speak(sentence);
         }
-        let Some(speaking) = &mut self.speaking else { return Poll::Ready(None) };
-        let samples = ready!(speaking.poll_unpin(context));
-        self.speaking = None;
-        Poll::Ready(Some(samples))
+        self.speaking.poll_join_next(context).map(|joined| Some(joined?.map_err(ApiError::internal).flatten()))
     }
 
-    fn speak(&mut self, sentence: String) -> BoxFuture<'static, Result<Vec<u8>>> {
+    fn speak(&mut self, sentence: String) {
         let (speaker, delivery, rate) = (self.speaker.clone(), self.delivery, self.rate());
         self.delivery.seed = delivery.seed.wrapping_add(1);
-        Box::pin(async move {
+        self.speaking.spawn(async move {
             let sound = speaker.speak(sentence, delivery).await?;
             off_thread(move || {
                 let mut samples = sound.resampled(rate).map_err(ApiError::internal)?.pcm16();
@@ -111,7 +108,7 @@ impl Speech {
                 Ok(samples)
             })
             .await
-        })
+        });
     }
 }
 
