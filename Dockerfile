@@ -18,8 +18,8 @@ COPY crates crates
 RUN cargo build --release --locked
 
 FROM debian:bookworm-slim
-RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -r /var/lib/apt/lists \
-    && install --directory --owner 10001 /cache
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates espeak-ng \
+    && rm -r /var/lib/apt/lists && install --directory --owner 10001 /cache
 COPY --from=nvrtc /site/nvidia/cu13/lib /opt/nvrtc
 COPY --from=build /source/target/release/tokmill /usr/local/bin/
 # Models and compiled kernels go to /cache. NVIDIA's container runtime brings the driver.
