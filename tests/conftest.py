@@ -59,6 +59,33 @@ class Server:
         with urllib.request.urlopen(request, timeout=600) as reply:
             return json.load(reply)
 
+    def get(self, route):
+        with urllib.request.urlopen(self.url + route, timeout=600) as reply:
+            return reply.read().decode()
+
+    def client(self, api_key="unused", strict=True):
+        """If it is strict, a reply which lacks a field of the client's own types fails."""
+        import openai
+
+        return openai.OpenAI(
+            base_url=self.url + "/v1", api_key=api_key, max_retries=0, _strict_response_validation=strict
+        )
+
+    def metric(self, name, *labels):
+        """The sum of the samples that have all these values among their labels."""
+        samples = re.findall(rf"^vllm:{name}{{(.*)}} (.*)", self.get("/metrics"), re.MULTILINE)
+        return sum(float(value) for own, value in samples if all(f'"{label}"' in own for label in labels))
+
+    def wait_until_idle(self):
+        """Until no stage or engine has had work for half a second."""
+        gauges = ["stage_running", "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"]
+        began = busy = time.monotonic()
+        while time.monotonic() < busy + 0.5:
+            if any(map(self.metric, gauges)):
+                busy = time.monotonic()
+            assert busy < began + 30, self.get("/metrics")
+            time.sleep(0.02)
+
 
 @pytest.fixture(scope="session")
 def serve(pytestconfig, tmp_path_factory):

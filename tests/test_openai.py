@@ -21,14 +21,9 @@ class Answer(pydantic.BaseModel):
     is_a_capital: bool
 
 
-def connect(server, api_key="unused"):
-    # Strict, so that a reply which lacks a field of the client's own types fails.
-    return openai.OpenAI(base_url=server.url + "/v1", api_key=api_key, max_retries=0, _strict_response_validation=True)
-
-
 @pytest.fixture
 def client(smollm):
-    return connect(smollm)
+    return smollm.client()
 
 
 @pytest.fixture
@@ -109,9 +104,9 @@ def test_a_faulty_request_raises_the_clients_own_error(client, greedy):
 
 def test_a_key_is_checked(serve, smollm):
     with serve(smollm.model, "--api-key", "right") as server:
-        assert connect(server, "right").models.list().data[0].id == smollm.model
+        assert server.client("right").models.list().data[0].id == smollm.model
         with pytest.raises(openai.AuthenticationError):
-            connect(server, "wrong").models.list()
+            server.client("wrong").models.list()
 
 
 def test_a_reply_parses_into_a_class(client, greedy):
@@ -137,7 +132,7 @@ def test_a_response_that_is_cut_off_says_so(client, greedy):
 
 
 def test_a_chat_calls_a_tool_and_reads_its_result(granite):
-    chat = connect(granite).chat.completions
+    chat = granite.client().chat.completions
     request = {"model": granite.model, "temperature": 0, "max_tokens": 60}
     request["tools"] = [{"type": "function", "function": WEATHER}]
     with chat.stream(messages=WEATHER_QUESTION, **request) as stream:
@@ -152,7 +147,7 @@ def test_a_chat_calls_a_tool_and_reads_its_result(granite):
 
 
 def test_a_response_calls_a_tool_and_reads_its_result(granite):
-    responses = connect(granite).responses
+    responses = granite.client().responses
     request = {"model": granite.model, "temperature": 0, "max_output_tokens": 60}
     request["tools"] = [{"type": "function"} | WEATHER]
     with responses.stream(input=WEATHER_QUESTION, **request) as stream:

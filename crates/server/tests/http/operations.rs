@@ -16,6 +16,17 @@ fn routes(document: &Value) -> Vec<(&'static str, String)> {
 }
 
 #[test]
+fn a_route_whose_model_is_absent_says_what_is_served() {
+    let server = serve();
+    let document = server.get("/openapi.json").json();
+    for path in ["/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech", "/v1/images/generations"] {
+        let answer = server.send("POST", path, &[], &vec![b' '; 2 << 20]);
+        assert!(answer.status == 404 && answer.text.contains("`tiny` at /v1/chat/completions"), "{}", answer.text);
+        assert!(document["paths"].get(path).is_none());
+    }
+}
+
+#[test]
 fn with_a_key_set_only_health_and_metrics_are_open() {
     let server = serve_with(|settings| settings.server.api_keys = vec!["one".into(), "two".into()]);
     let document = server.send("GET", "/openapi.json", &[("authorization", "Bearer one")], &[]).json();

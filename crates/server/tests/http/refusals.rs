@@ -109,6 +109,8 @@ fn bad_conversations_are_refused() {
         (json!({"messages": []}), "messages"),
         (json!({"messages": ["Hi"]}), "messages[0]"),
         (json!({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}), "image_url"),
+        (json!({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}), "needs a Whisper model"),
+        (json!({"modalities": ["text", "audio"]}), "needs a voice"),
         (json!({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}), "chat_template"),
         (json!({"top_logprobs": 2}), "top_logprobs"),
         (json!({"tools": [1]}), "tools[0]"),

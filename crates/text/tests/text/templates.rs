@@ -55,6 +55,17 @@ fn content_parts_are_joined_unless_the_template_reads_them() {
 }
 
 #[test]
+fn a_picture_keeps_its_place_among_the_parts_or_is_refused() {
+    let parts = json!([{"type": "text", "text": "a"}, {"type": "image"}, "b"]);
+    let chat = chat(json!([{"role": "system", "content": "c"}, {"role": "user", "content": parts}]));
+    // Like some models' own, it prints nothing for content that is a string.
+    let only_parts = "{% for m in messages %}{% for part in m.content %}{% if part.type == 'image' %}<image>\
+                      {% elif part.type == 'text' %}{{ part.text }}{% endif %}{% endfor %};{% endfor %}";
+    assert_eq!(template(only_parts).render(&chat).unwrap(), "c;a<image>b;");
+    assert_error(template(CONTENTS).render(&chat), "messages[1]: the chat template has no place for a picture");
+}
+
+#[test]
 fn a_bad_message_is_named() {
     let render = |message: Value| template(CONTENTS).render(&chat(json!([{"role": "user"}, message])));
     let image = json!({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]});

@@ -7,5 +7,6 @@ mod batch;
 mod client;
 mod commands;
 mod harness;
+mod pipeline;
 mod soak;
 mod sparse;
