@@ -156,6 +156,16 @@ def test_reasoning_and_tool_calls_are_not_spoken(client):
     assert [(it.audio.data, it.audio.transcript) for it in [thought, called]] == [("", "")] * 2
 
 
+def test_markdowns_marks_are_written_but_not_spoken(client):
+    def say(text):
+        request = SPOKEN | {"audio": {"voice": "alloy", "format": "pcm16"}, "messages": HELLO, "seed": 1}
+        reply = client.chat.completions.create(**request, extra_body={"structured_outputs": {"choice": [text]}})
+        assert reply.choices[0].message.content == text
+        return reply.choices[0].message.audio.data
+
+    assert say("## A **big** `cat`") == say("A big cat") != ""
+
+
 def test_a_spoken_stream_adds_up_to_the_whole_reply(client):
     answer = "Good morning. It is late."
     request = SPOKEN | {"messages": HELLO, "audio": {"voice": "alloy", "format": "pcm16"}, "seed": 1}

@@ -1,8 +1,6 @@
 """Z-Image against diffusers, on small random checkpoints and from the same noise."""
 
-import re
 import urllib.error
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -53,10 +51,7 @@ def test_the_other_settings_of_a_checkpoint_match_too(serve, tmp_path):
 
 
 def denoiser(server):
-    text = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
-    return numpy.array(
-        [float(re.search(rf'stage_{name}\w*{{.*"denoiser".*}} (\S+)', text)[1]) for name in ["passes", "items"]]
-    )
+    return numpy.array([server.metric(f"stage_{name}_total", "denoiser") for name in ["passes", "items"]])
 
 
 def test_a_picture_has_the_same_bits_whoever_joins_and_leaves_its_batch(server):

@@ -11,6 +11,7 @@ mod emitter;
 mod families;
 mod fp8;
 mod gguf;
+mod https;
 mod hub;
 mod json;
 mod mapped;
@@ -34,6 +35,7 @@ use crate::json::Json;
 use crate::tensors::Tensors;
 
 pub use checkpoint::Checkpoint;
+pub use https::https_config;
 pub use hub::{HubOptions, resolve};
 
 #[derive(Clone)]

@@ -1,12 +1,9 @@
 //! Fetches pictures, from the hosts that the server's owner has allowed and from no others.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use axum::http::Uri;
 use tokmill_media::MAX_PICTURE_BYTES;
 use ureq::Agent;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use crate::json::shorten;
 use crate::limits;
@@ -25,17 +22,8 @@ impl Fetcher {
                 "--allowed-media-domains has {host:?}; give whole host names such as example.com, with spaces between them"
             );
         }
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is a far smaller build than aws-lc")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("tokmill/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // A redirect could lead to any host.
-            .max_redirects(0)
-            .timeout_global(Some(limits::FETCH));
+        // A redirect could lead to any host.
+        let config = tokmill_models::https_config().max_redirects(0).timeout_global(Some(limits::FETCH));
         Ok(Self { hosts: hosts.into(), agent: config.build().new_agent() })
     }
 

@@ -10,6 +10,9 @@ use crate::fields::Fields;
 use crate::run::{Kind, Output, Run};
 use crate::speech::{Speech, Voicing};
 
+/// Chat models mark emphasis, headings and code with these, and a voice would read their names.
+const MARKDOWN: [char; 3] = ['*', '#', '`'];
+
 pub struct Narrator {
     speech: Speech,
     finish: Option<Finish>,
@@ -35,7 +38,7 @@ impl Narrator {
         }
         match ready!(run.poll_next(context)?) {
             Some(mut output) => {
-                self.speech.push(&output.text_of(&Kind::Text));
+                self.speech.push(&output.text_of(&Kind::Text).replace(MARKDOWN, ""));
                 if let Some(finish) = output.finish.take() {
                     self.finish = Some(finish);
                     self.speech.finish();

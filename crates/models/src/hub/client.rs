@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufReader};
-use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -12,12 +11,12 @@ use serde::Deserialize;
 use tokmill_gguf::Header;
 use ureq::config::RedirectAuthHeaders;
 use ureq::http::{Response, StatusCode};
-use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::is_plain;
 use super::settings::Settings;
+use crate::https_config;
 
 /// How many tries in a row may add nothing to a download.
 const FRUITLESS_TRIES: u32 = 3;
@@ -46,16 +45,8 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is a far smaller build than aws-lc")]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(crypto);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("tokmill/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // Large files are redirected to a CDN, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
+        // Large files are redirected to a CDN, which must not see the token.
+        let config = https_config().redirect_auth_headers(RedirectAuthHeaders::SameHost);
         let target = if settings.progress { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         Self { agent: config.build().new_agent(), bars: MultiProgress::with_draw_target(target), settings, repo }
     }
