@@ -31,7 +31,7 @@ import media_checkpoints as checkpoints
 from run import free_port, pause, started
 
 CLIENTS = 32
-CLIPS = 8 * CLIENTS
+CLIPS = 4 * CLIENTS
 # About what 30 s of brisk speech takes.
 TOKENS = 96
 PROMPT = "A red fox crosses a frozen river at dawn."

@@ -3,14 +3,16 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use tokmill_program::drafts::{Draft, Drafter};
 use tokmill_program::{
-    Activation, Attention, Embedding, Interpreter, Op, Options, PAGE_TOKENS, Platform, Precision, Program,
+    Activation, Admission, Attention, Embedding, Interpreter, Op, Options, PAGE_TOKENS, PageId, Platform, Precision,
+    Program, Row, Span, Step,
 };
 
 use crate::driver::{Driver, RequestId, Seen, options};
 use crate::layers::Layers;
 use crate::model::{Model, VOCAB};
-use crate::scoring::texts;
+use crate::scoring::{reporting, texts};
 
 /// On the mean error of a logprob: bf16's 0.17% over about 50 roundings, times the logits' spread of 1.
 const TOLERANCE: f32 = 0.0017 * 7.0;
@@ -61,6 +63,29 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
         ids.into_iter().for_each(|id| driver.release(id));
     }
     Ok("the same bits as the tokens, in chunks of 100, 37 and 1".into())
+}
+
+/// A draft model of another width has no use for the vectors, and must change no pick.
+pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model) -> Result<String> {
+    let picks = |drafts: usize| {
+        let mut options = options(VOCAB, Precision::Auto, Precision::Auto);
+        (options.embeddings, options.drafter) = (true, Some(Drafter::Model(draft.program())));
+        let (mut runner, row) = (platform.compile(&model.program(), &options)?, Row(0));
+        let embeddings = vec![embedding(2..6, (0..4 * model.hidden).map(|at| (at as f32).sin()).collect())];
+        let admissions = vec![Admission { row, tokens: vec![1; 9], prompt_len: 9, sampling: reporting(0), embeddings }];
+        let prompt = Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, draft: None };
+        let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
+        let next = Span { start: 9, len: 1 + drafts, new_pages: Vec::new(), picks: 1 + drafts, draft, ..prompt };
+        let steps = [(admissions, prompt), (Vec::new(), next)].into_iter().map(|(admissions, span)| {
+            runner.forward(Step { admissions, spans: vec![span], shows_drafts: false })?;
+            runner.sample(Vec::new())?;
+            Ok(runner.wait()?.picks.remove(0))
+        });
+        steps.collect::<Result<Vec<_>>>()
+    };
+    let (with, without) = (picks(2)?, picks(0)?);
+    ensure!(with == without && !with[1].corrupted, "{with:?} with drafts, and {without:?} without");
+    Ok("the same picks with drafts".into())
 }
 
 /// A decoder like Whisper's.

@@ -182,6 +182,7 @@ checks! { $
 
     embeddings_in_place: embeddings::in_place(QWEN2),
     embeddings_in_place_scaled: embeddings::in_place(GRANITE.layers(1)),
+    embeddings_beside_a_draft_model: embeddings::beside_a_draft_model(QWEN2, SMALL),
     embeddings_source: embeddings::source(1500),
     embeddings_short_source: embeddings::source(38),
     embeddings_pooled_tokens: sampling::small(&[Temperature, TopP, Masks, Pooled]),

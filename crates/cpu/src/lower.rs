@@ -37,7 +37,9 @@ pub fn lower(program: &Program, options: &Options, kernels: Kernels) -> (Plan, W
         let mut outputs = vec![index];
         let earlier = |plan: &Plan| plan.instructions.iter().filter(|earlier| earlier.name == op.name()).count();
         let kernel = match op {
-            Op::Embed { table } => Kernel::Embed(if options.updatable { table.detached() } else { table.clone() }),
+            Op::Embed { table } => {
+                Kernel::Embed(if options.updatable { table.detached() } else { table.clone() }, options.embeddings)
+            }
             Op::Norm { gain, eps, .. } => Kernel::Rowwise(Rowwise::Norm { gain: gain.row(0), eps: *eps }),
             Op::Linear { x, weight, bias } => {
                 let weight = weights

@@ -164,10 +164,10 @@ impl State {
         // The row and position of each token.
         let places = || spans.iter().flat_map(|span| (span.start..span.end()).map(|at| (&rows[span.row], at)));
         match &instruction.kernel {
-            Kernel::Embed(table) => {
+            Kernel::Embed(table, takes_embeddings) => {
                 let places: Vec<_> = places().collect();
                 workers.fill_rows(outputs[0], width, |token, out| match places[token] {
-                    (row, at) if let Some(given) = row.embedding(at) => out.copy_from_slice(given),
+                    (row, at) if *takes_embeddings && let Some(given) = row.embedding(at) => out.copy_from_slice(given),
                     (row, at) => out.copy_from_slice(&table.row(row.tokens[at] as usize)),
                 });
             }

@@ -13,7 +13,8 @@ use crate::weights::Packed;
 
 pub enum Kernel {
     /// Reads the checkpoint's own bytes, so only the rows in use are ever in memory, unless those may change.
-    Embed(Weight),
+    /// The flag is [`Options::embeddings`](tokmill_program::Options::embeddings), which a draft model lacks.
+    Embed(Weight, bool),
     Turns(Arc<Rope>),
     Rowwise(Rowwise),
     /// The weight and bias of each output.

@@ -40,6 +40,7 @@ impl Platform for Interpreter {
             routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
             program: program.clone(),
             vocab: options.vocab,
+            takes_embeddings: options.embeddings,
             kv: HashMap::new(),
             sparsity: options.sparsity,
             selector: Selector::default(),
@@ -119,6 +120,7 @@ impl Runner for Interpreting {
 struct Machine {
     program: Program,
     vocab: usize,
+    takes_embeddings: bool,
     /// The key and value of each attention op and slot.
     kv: HashMap<(usize, Place), [Vec<f32>; 2]>,
     sparsity: Sparsity,
@@ -185,7 +187,8 @@ impl Machine {
 
     fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
         let Batch { rows, spans, places, source } = batch;
-        let given = |&(row, at): &(Row, usize)| rows[row].embedding(at).map(Vec::from);
+        let given =
+            |&(row, at): &(Row, usize)| rows[row].embedding(at).filter(|_| self.takes_embeddings).map(Vec::from);
         match &self.program.ops()[index] {
             Op::Embed { table } => {
                 places.iter().map(|it| given(it).unwrap_or_else(|| table.row(rows[it.0].tokens[it.1] as _))).collect()

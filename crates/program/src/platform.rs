@@ -108,7 +108,7 @@ pub struct Options {
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
     pub records_experts: bool,
-    /// Admissions may bring embeddings.
+    /// Admissions may bring embeddings. A draft model sees their tokens instead.
     pub embeddings: bool,
 }
 

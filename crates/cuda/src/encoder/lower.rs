@@ -111,6 +111,13 @@ impl Plan {
         lowering.compute(program.logits())?;
         let result = lowering.as_form(program.logits(), Form::Plain);
         let Lowering { steps, mut buffers, stored, pool, .. } = lowering;
+        // The kernels reach a row of a plane, and a query, by 32 bits.
+        let is_far = |step: &Step| matches!(*step, Step::Attention { q, .. } if buffers[q].bytes >> 32 > 0);
+        let rows = buffers.iter().map(|buffer| largest.rows(buffer.rows)).fold(0, usize::max);
+        ensure!(
+            rows < 1 << 25 && !steps.iter().any(is_far),
+            "a batch of {rows} rows is too large for the cuda platform"
+        );
         let inputs = (0..program.ops().len()).map(Value).filter(|&value| matches!(program[value], Op::Input { .. }));
         let inputs = inputs.map(|value| stored.get(&(value, Form::Plain)).copied()).collect();
         let mut room = Arena::new(place(&mut buffers, starts[1]));
