@@ -22,6 +22,8 @@ const REPLY: usize = 50;
 #[derive(Clone, Copy)]
 pub enum Source {
     Lookup,
+    /// The same with no sparse requests, for platforms that lack those.
+    DenseLookup,
     /// The target itself, which only a mask or a sparse policy can prove wrong.
     Twin,
     /// Another model, which is often wrong.
@@ -37,7 +39,7 @@ fn is_sparse(request: usize) -> bool {
 }
 
 /// Most share a prefix, and all but a few tokens are so unlikely that replies repeat themselves.
-fn jobs(prefix: usize) -> Vec<Job> {
+fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
     let texts = texts(&[prefix + REQUESTS, 60]);
     let job = |request: usize| {
         let prompt = if request < 8 { &texts[0][..prefix + request] } else { &texts[1][..1 + 12 * (request - 8)] };
@@ -50,7 +52,7 @@ fn jobs(prefix: usize) -> Vec<Job> {
             bias: (5..7 + request as TokenId % 2).map(|id| (id, 15.0)).collect(),
             min_tokens: 20 + request,
             suppress: vec![7, VOCAB as TokenId - 1],
-            sparse: is_sparse(request).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
+            sparse: (has_policies && is_sparse(request)).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
             ..reporting(request as u64)
         };
         Job::new(Prompt::new(prompt.into(), &[]), REPLY, sampling)
@@ -81,10 +83,10 @@ struct Run {
 }
 
 impl Run {
-    fn replies(platform: &dyn Platform, model: &Model, prefix: usize, drafter: Option<Drafter>) -> Result<Vec<Reply>> {
+    fn replies(platform: &dyn Platform, model: &Model, prefix: usize, has_policies: bool, drafter: Option<Drafter>) -> Result<Vec<Reply>> {
         let program = model.program();
         let shape = program.attentions().last().context("the model has no attention")?;
-        let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
+        let sparsity = Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
         let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
@@ -95,7 +97,7 @@ impl Run {
         let scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
         let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
-        for (request, job) in (0..).zip(jobs(prefix)) {
+        for (request, job) in (0..).zip(jobs(prefix, has_policies)) {
             let id = SequenceId { priority: 0, request, choice: 0 };
             run.replies.insert(id, Reply { tokens: job.prompt.tokens().into(), ..Reply::default() });
             run.scheduler.submit(id, Arc::new(job));
@@ -170,11 +172,12 @@ impl Run {
 
 pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: usize) -> Result<String> {
     let drafter = match source {
-        Source::Lookup => Drafter::Lookup(LOOKUP),
+        Source::Lookup | Source::DenseLookup => Drafter::Lookup(LOOKUP),
         Source::Twin => Drafter::Model(model.program()),
         Source::Stranger(other) => Drafter::Model(other.program()),
     };
-    let [plain, drafted] = [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, drafter));
+    let has_policies = !matches!(source, Source::DenseLookup);
+    let [plain, drafted] = [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
     let (plain, replies) = (plain?, drafted?);
     for (request, (expected, got)) in plain.iter().zip(&replies).enumerate() {
         let first = got.picks.iter().zip(&expected.picks).enumerate().find(|(_, (got, expected))| got != expected);

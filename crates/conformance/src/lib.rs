@@ -17,6 +17,7 @@
 //!
 //! ```text
 //! tokmill_conformance::tests!(tokmill_cpu::Cpu);
+//! tokmill_conformance::tests!(tokmill_wgpu::Wgpu, lacking: [Feature::Sleep, Feature::Fp8Kv]);
 //! tokmill_conformance::tests!(#[ignore = "needs a GPU"] tokmill_cuda::Cuda);
 //! ```
 //!
@@ -43,8 +44,8 @@ mod weights;
 use std::time::Instant;
 
 use anyhow::Result;
-use tokmill_program::Platform;
 use tokmill_program::Quant::*;
+use tokmill_program::{Feature, Platform, Unsupported};
 
 use drafts::Source;
 pub use encoders::encoders;
@@ -67,8 +68,16 @@ impl Check {
 
     /// Runs the check as a test: prints what it measured, or panics with what differed.
     pub fn assert(&self, platform: &dyn Platform) {
+        self.assert_lacking(platform, &[]);
+    }
+
+    /// The same, but the platform may refuse these features by name.
+    pub fn assert_lacking(&self, platform: &dyn Platform, lacking: &[Feature]) {
         let start = Instant::now();
         match (self.run)(platform) {
+            Err(error) if error.downcast_ref().is_some_and(|it: &Unsupported| lacking.contains(&it.feature)) => {
+                println!("{}: not run, because {}", self.name, error.root_cause());
+            }
             Ok(measured) => println!("{}: {measured} ({:.1?})", self.name, start.elapsed()),
             Err(error) => panic!("{} failed on {}: {error:#}", self.name, platform.name()),
         }
@@ -84,15 +93,16 @@ macro_rules! checks {
         /// Defines a `#[test]` for each check on this platform. Attributes before the platform go on every test.
         #[macro_export]
         macro_rules! tests {
-            ($d(#[$d attribute:meta])+ $d platform:path) => { $crate::tests!(@each [$d($d attribute),*] $d platform); };
-            (@each [$d($d attribute:meta),*] $d platform:expr) => {$(
+            ($d(#[$d attribute:meta])+ $d platform:path) => { $crate::tests!(@each [$d($d attribute),*] $d platform, []); };
+            (@each [$d($d attribute:meta),*] $d platform:expr, $d lacking:expr) => {$(
                 #[test]
                 $d(#[$d attribute])*
                 fn $name() {
-                    $crate::Check::named(stringify!($name)).assert(&$d platform);
+                    $crate::Check::named(stringify!($name)).assert_lacking(&$d platform, &$d lacking);
                 }
             )*};
-            ($d platform:expr) => { $crate::tests!(@each [] $d platform); };
+            ($d platform:expr) => { $crate::tests!(@each [] $d platform, []); };
+            ($d platform:expr, lacking: $d lacking:expr) => { $crate::tests!(@each [] $d platform, $d lacking); };
         }
     };
 }
@@ -168,6 +178,7 @@ checks! { $
     sparse_same_bits_long: sparse::same_bits(SMALL, 2300, 70),
 
     drafts_lookup: drafts::same_bits(SMALL_128.layers(1), Source::Lookup, 2025),
+    drafts_lookup_dense: drafts::same_bits(SMALL.layers(1), Source::DenseLookup, 240),
     drafts_lookup_beside_a_window: drafts::same_bits(QWEN2.window(37), Source::Lookup, 360),
     drafts_twin: drafts::same_bits(SMALL, Source::Twin, 1250),
     drafts_stranger: drafts::same_bits(MOE_8.layers(1), Source::Stranger(&SMALL), 360),

@@ -15,6 +15,11 @@ pub trait Platform: Send + Sync {
     /// The device that `compile` would use, or why there is none.
     fn probe(&self) -> Result<Device, Unavailable>;
 
+    /// Whether that device is software that stands in for hardware. Then the platform is used only if it is named.
+    fn is_emulated(&self) -> bool {
+        false
+    }
+
     /// What suits `program` on the device that `probe` found, unless the user says otherwise.
     fn batching(&self, device: &Device, _program: &Program) -> Batching {
         device.batching

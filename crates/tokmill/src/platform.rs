@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow, bail};
 use tokmill_program::{Platform, Unavailable};
 
 /// Best first.
-pub const PLATFORMS: &[&dyn Platform] = &[&tokmill_cuda::Cuda, &tokmill_cpu::Cpu];
+pub const PLATFORMS: &[&dyn Platform] = &[&tokmill_cuda::Cuda, &tokmill_wgpu::Wgpu, &tokmill_cpu::Cpu];
 
 /// The named platform, or else the best one that works. Hardware that is passed over is reported to `warn`.
 pub fn choose<'a>(

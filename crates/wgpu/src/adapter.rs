@@ -1,0 +1,70 @@
+//! Chooses the GPU, without opening it.
+
+use std::env;
+use std::sync::OnceLock;
+
+use tokmill_program::Unavailable;
+use wgpu::{Adapter, Backend, Backends, DeviceType, Instance, InstanceDescriptor, InstanceFlags};
+
+const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
+
+/// Starting the drivers takes a good part of a second, so the process does it once.
+pub fn get() -> Result<&'static Adapter, Unavailable> {
+    static CHOSEN: OnceLock<Result<Adapter, Unavailable>> = OnceLock::new();
+    CHOSEN.get_or_init(choose).as_ref().map_err(Clone::clone)
+}
+
+pub fn is_software(adapter: &Adapter) -> bool {
+    adapter.get_info().device_type == DeviceType::Cpu
+}
+
+/// Each driver compiles the kernels in its own way, so only equal cards with equal drivers give the same bits.
+pub fn identity(adapter: &Adapter) -> &'static str {
+    static TEXT: OnceLock<String> = OnceLock::new();
+    let info = adapter.get_info();
+    TEXT.get_or_init(|| format!("{} {} {} {}", info.backend, info.name, info.driver, info.driver_info))
+}
+
+/// The most bytes that a kernel can see of one buffer.
+pub fn binding_bytes(adapter: &Adapter) -> usize {
+    let limits = adapter.limits();
+    limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(i32::MAX as u64) as usize
+}
+
+fn choose() -> Result<Adapter, Unavailable> {
+    let unavailable = |reason, remedy: &str, hardware_present| Unavailable { reason, remedy: remedy.into(), hardware_present };
+    let descriptor = InstanceDescriptor { flags: InstanceFlags::empty(), ..InstanceDescriptor::new_without_display_handle() };
+    let instance = Instance::new(descriptor.with_env());
+    let all = pollster::block_on(instance.enumerate_adapters(Backends::all()));
+    let names: Vec<_> = all.iter().map(|adapter| adapter.get_info().name).collect();
+    if names.is_empty() {
+        let remedy = "install the GPU's driver, on Linux with the Vulkan loader, and check WGPU_BACKEND";
+        return Err(unavailable("no Vulkan, Metal or DirectX 12 device was found".into(), remedy, false));
+    }
+
+    let wanted = env::var(NAME_VARIABLE).unwrap_or_default();
+    let named = all.into_iter().filter(|it| it.get_info().name.to_lowercase().contains(&wanted.to_lowercase()));
+    let rank = |adapter: &Adapter| {
+        let info = adapter.get_info();
+        // Only Vulkan says how much memory there is.
+        (is_software(adapter), info.device_type != DeviceType::DiscreteGpu, info.backend != Backend::Vulkan)
+    };
+    let adapter = named.min_by_key(rank).ok_or_else(|| {
+        let remedy = format!("unset it, or set it to a part of one of: {}", names.join(", "));
+        unavailable(format!("{NAME_VARIABLE} is {wanted:?}, which no device is called"), &remedy, true)
+    })?;
+
+    let limits = adapter.limits();
+    for (what, has, needs) in [
+        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 32 << 10),
+        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, 256),
+        ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, 7),
+        ("bytes of immediate data", limits.max_immediate_size, crate::kernels::ARGS_BYTES as u32),
+    ] {
+        if has < needs {
+            let reason = format!("{} allows {has} {what}, and the kernels need {needs}", adapter.get_info().name);
+            return Err(unavailable(reason, "update its driver, or use another GPU", !is_software(&adapter)));
+        }
+    }
+    Ok(adapter)
+}

@@ -1,0 +1,73 @@
+//! The portable GPU platform: WGSL kernels, which wgpu runs on Vulkan, Metal or DirectX 12.
+//!
+//! `lower` turns a program into a `plan` of buffers and launches, and `load` puts that on the device. `runner` writes
+//! each step's spans, and encodes the launches that a step of its size needs.
+
+mod abi;
+mod adapter;
+mod attention;
+mod budget;
+mod flight;
+mod gpu;
+mod kernels;
+mod load;
+mod lower;
+mod memory;
+mod plan;
+mod products;
+mod profile;
+mod rows;
+mod runner;
+mod sampling;
+mod tiles;
+
+use anyhow::{Result, anyhow};
+use tokmill_program::{Batching, Device, Feature, Options, Platform, Program, Runner, Unavailable};
+
+use crate::gpu::Gpu;
+use crate::runner::WgpuRunner;
+
+const NAME: &str = "wgpu";
+
+/// The best GPU that wgpu finds.
+pub struct Wgpu;
+
+impl Wgpu {
+    /// Compiles as if a binding could hold only this much of a matrix, or of a layer's KV.
+    pub fn compile_in_pieces(program: &Program, options: &Options, piece_bytes: usize) -> Result<Box<dyn Runner>> {
+        options.allow_only(program, NAME, &[Feature::Lookup, Feature::Blocks])?;
+        let adapter = adapter::get().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
+        let gpu = Gpu::get(adapter)?;
+        let plan = budget::fit(program, options, adapter, piece_bytes)?;
+        Ok(Box::new(gpu.checked(|| WgpuRunner::new(gpu, plan, options))?))
+    }
+}
+
+impl Platform for Wgpu {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn probe(&self) -> Result<Device, Unavailable> {
+        let adapter = adapter::get()?;
+        let (info, (total_memory, free_memory)) = (adapter.get_info(), memory::of(adapter).unwrap_or_default());
+        let software = if adapter::is_software(adapter) { ", a software rasteriser" } else { "" };
+        Ok(Device {
+            description: format!("{} on {:?}{software}", info.name, info.backend),
+            kernels: adapter::identity(adapter),
+            total_memory,
+            free_memory,
+            // Products are at full speed well below this, and a longer step only makes the other streams wait.
+            batching: Batching { rows: 64, picks: 64, step_tokens: 512 },
+            break_even: 8.0,
+        })
+    }
+
+    fn is_emulated(&self) -> bool {
+        adapter::get().is_ok_and(adapter::is_software)
+    }
+
+    fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+        Self::compile_in_pieces(program, options, usize::MAX)
+    }
+}

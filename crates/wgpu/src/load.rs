@@ -1,0 +1,93 @@
+//! Puts a plan on the device: takes its memory, fills its constants, and binds its launches.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rayon::prelude::*;
+use wgpu::{BindGroup, BufferUsages, ComputePipeline, SubmissionIndex};
+
+use crate::gpu::Gpu;
+use crate::kernels::{ARGS_BYTES, SIZE_BYTES};
+use crate::plan::{Arg, Buffer, Content, Grid, Launch, Plan};
+use crate::tiles::Piece;
+
+/// The weights that one thread packs at a time.
+const TASK_BYTES: usize = 1 << 20;
+/// The weights in one submission. Two are in flight, so that packing overlaps copying.
+const BATCH_BYTES: usize = 24 << 20;
+
+/// A launch that is ready to be encoded.
+pub struct Bound {
+    pub name: &'static str,
+    pub pipeline: ComputePipeline,
+    pub group: BindGroup,
+    /// With room for the step's size at the start.
+    pub args: [u32; ARGS_BYTES / 4],
+    pub grid: Grid,
+}
+
+pub struct Loaded {
+    pub buffers: BTreeMap<Buffer, wgpu::Buffer>,
+    pub forward: Vec<Bound>,
+    pub sample: Vec<Bound>,
+}
+
+pub fn load(gpu: &Gpu, plan: Plan) -> Result<Loaded> {
+    let take = |(&buffer, &bytes)| (buffer, gpu.buffer(bytes, BufferUsages::STORAGE | BufferUsages::COPY_SRC));
+    let buffers: BTreeMap<_, _> = gpu.checked(|| Ok(plan.bytes.iter().map(take).collect()))?;
+
+    let mut in_flight = None;
+    for (index, content) in plan.constants.iter().enumerate() {
+        let buffer = &buffers[&Buffer::Constant(index)];
+        match content {
+            Content::Floats(values) => gpu.write(buffer, 0, values),
+            Content::Weights(piece) => fill(gpu, buffer, piece, &mut in_flight)?,
+            Content::Turns(rope, positions) => {
+                let turns = |position| {
+                    let turns = (0..rope.frequencies.len()).map(|pair| rope.turn(position, pair));
+                    <[Vec<f32>; 2]>::from(turns.unzip()).concat()
+                };
+                gpu.write(buffer, 0, &(0..*positions).into_par_iter().flat_map_iter(turns).collect::<Vec<_>>());
+            }
+        }
+    }
+
+    let bind = |launch| gpu.checked(|| bind(gpu, launch, &buffers));
+    let [forward, sample] = [plan.forward, plan.sample].map(|all| all.into_par_iter().map(bind).collect::<Result<_>>());
+    gpu.wait(gpu.submit(None)?)?;
+    Ok(Loaded { buffers, forward: forward?, sample: sample? })
+}
+
+fn fill(gpu: &Gpu, buffer: &wgpu::Buffer, piece: &Piece, in_flight: &mut Option<SubmissionIndex>) -> Result<()> {
+    let tile_bytes = piece.layout.tile_bytes();
+    let (tiles, task_tiles) = (piece.bytes() / tile_bytes, TASK_BYTES.div_ceil(tile_bytes));
+    let tasks: Vec<_> = (0..tiles).step_by(task_tiles).collect();
+    for batch in tasks.chunks(BATCH_BYTES.div_ceil(task_tiles * tile_bytes)) {
+        batch.par_iter().try_for_each(|&first| {
+            let mut bytes = vec![0; task_tiles.min(tiles - first) * tile_bytes];
+            (first..).zip(bytes.chunks_mut(tile_bytes)).for_each(|(index, tile)| piece.pack(index, tile));
+            gpu.checked(|| {
+                gpu.write(buffer, first * tile_bytes, &bytes);
+                Ok(())
+            })
+        })?;
+        in_flight.replace(gpu.submit(None)?).map_or(Ok(()), |earlier| gpu.wait(earlier))?;
+    }
+    piece.evict();
+    Ok(())
+}
+
+fn bind(gpu: &Gpu, launch: Launch, buffers: &BTreeMap<Buffer, wgpu::Buffer>) -> Result<Bound> {
+    let pipeline = gpu.pipeline(&launch)?;
+    let word = |&(_, arg): &(_, Arg)| match arg {
+        Arg::Count(count) => count.try_into().unwrap_or(u32::MAX),
+        Arg::Float(float) => float.to_bits(),
+    };
+    let mut args = [0; ARGS_BYTES / 4];
+    launch.args.iter().zip(SIZE_BYTES / 4..).for_each(|(arg, at)| args[at] = word(arg));
+    let all = launch.buffers.iter().map(|buffer| &buffers[buffer]);
+    let entry = |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: wgpu::Buffer::as_entire_binding(buffer) };
+    let (label, entries) = (Some(launch.name), &(0..).zip(all).map(entry).collect::<Vec<_>>());
+    let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label, layout: &pipeline.layout, entries });
+    Ok(Bound { name: launch.name, pipeline: pipeline.compiled, group, args, grid: launch.grid })
+}
