@@ -92,14 +92,14 @@ def serve(pytestconfig, tmp_path_factory):
     """`with serve(model, *flags) as server` runs `tokmill serve` for the length of the block."""
 
     @contextlib.contextmanager
-    def serve(model, *flags, environment=None):
+    def serve(model, *flags, environment=None, binary=BINARY):
         log = tmp_path_factory.mktemp("server") / "log"
         # A small pool, so that several servers and a reference model fit side by side.
         options = {"--num-gpu-blocks-override": 512, "--max-model-len": 4096}
         options |= {"--port": 0, "--platform": pytestconfig.option.platform}
         defaults = [word for option in options.items() if option[0] not in flags for word in option]
         with log.open("w") as output:
-            command = [BINARY, "serve", *map(str, [model, *defaults, *flags])]
+            command = [binary, "serve", *map(str, [model, *defaults, *flags])]
             process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (environment or {}))
         try:
             deadline = time.monotonic() + START_SECONDS

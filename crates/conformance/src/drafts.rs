@@ -83,10 +83,17 @@ struct Run {
 }
 
 impl Run {
-    fn replies(platform: &dyn Platform, model: &Model, prefix: usize, has_policies: bool, drafter: Option<Drafter>) -> Result<Vec<Reply>> {
+    fn replies(
+        platform: &dyn Platform,
+        model: &Model,
+        prefix: usize,
+        has_policies: bool,
+        drafter: Option<Drafter>,
+    ) -> Result<Vec<Reply>> {
         let program = model.program();
         let shape = program.attentions().last().context("the model has no attention")?;
-        let sparsity = Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
+        let sparsity =
+            Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
         let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
@@ -177,7 +184,8 @@ pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: 
         Source::Stranger(other) => Drafter::Model(other.program()),
     };
     let has_policies = !matches!(source, Source::DenseLookup);
-    let [plain, drafted] = [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
+    let [plain, drafted] =
+        [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
     let (plain, replies) = (plain?, drafted?);
     for (request, (expected, got)) in plain.iter().zip(&replies).enumerate() {
         let first = got.picks.iter().zip(&expected.picks).enumerate().find(|(_, (got, expected))| got != expected);

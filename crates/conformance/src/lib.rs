@@ -54,6 +54,8 @@ use shapes::*;
 pub use sparse::policies;
 use weights::Storage::*;
 
+/// One behaviour that a platform must have.
+#[non_exhaustive]
 pub struct Check {
     pub name: &'static str,
     /// Returns what it measured, or what differed.
@@ -87,13 +89,18 @@ impl Check {
 /// Defines `CHECKS` and `tests!` from one list. `$d` is a dollar sign, which a macro cannot otherwise write.
 macro_rules! checks {
     ($d:tt $($name:ident: $check:ident::$kind:ident($($argument:expr),*),)*) => {
+        /// The whole suite. Later releases may add to it.
         pub const CHECKS: &[Check] =
             &[$(Check { name: stringify!($name), run: |platform| $check::$kind(platform, $($argument),*) }),*];
 
         /// Defines a `#[test]` for each check on this platform. Attributes before the platform go on every test.
+        /// After it, `lacking: [..]` lists the features that it may refuse.
         #[macro_export]
         macro_rules! tests {
-            ($d(#[$d attribute:meta])+ $d platform:path) => { $crate::tests!(@each [$d($d attribute),*] $d platform, []); };
+            ($d(#[$d attribute:meta])+ $d platform:path $d(, lacking: $d lacking:expr)?) => {
+                $crate::tests!(@each [$d($d attribute),*] $d platform $d(, $d lacking)?);
+            };
+            (@each $d attributes:tt $d platform:expr) => { $crate::tests!(@each $d attributes $d platform, []); };
             (@each [$d($d attribute:meta),*] $d platform:expr, $d lacking:expr) => {$(
                 #[test]
                 $d(#[$d attribute])*
@@ -101,8 +108,7 @@ macro_rules! checks {
                     $crate::Check::named(stringify!($name)).assert_lacking(&$d platform, &$d lacking);
                 }
             )*};
-            ($d platform:expr) => { $crate::tests!(@each [] $d platform, []); };
-            ($d platform:expr, lacking: $d lacking:expr) => { $crate::tests!(@each [] $d platform, $d lacking); };
+            ($d platform:expr $d(, lacking: $d lacking:expr)?) => { $crate::tests!(@each [] $d platform $d(, $d lacking)?); };
         }
     };
 }

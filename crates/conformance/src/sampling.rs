@@ -47,7 +47,9 @@ pub fn large(platform: &dyn Platform) -> Result<String> {
 }
 
 fn check(platform: &dyn Platform, model: &Lookup, settings: &[Setting], rows: usize, decodes: usize) -> Result<String> {
-    let mut driver = Driver::new(platform, &model.program(), &options(model.vocab, Precision::Auto, Precision::Auto))?;
+    let mut options = options(model.vocab, Precision::Auto, Precision::Auto);
+    options.embeddings = settings.contains(&Pooled);
+    let mut driver = Driver::new(platform, &model.program(), &options)?;
     let mut cases = Cases { model, settings, random: Random::new(5) };
     let mut picks = Vec::new();
     // The second wave takes over the rows of the first, and must inherit nothing from it.

@@ -3,12 +3,14 @@
 use std::fmt;
 
 use crate::drafts::Drafter;
-use crate::{Format, Options, Precision, Program};
+use crate::{Format, Op, Options, Precision, Program};
 
-/// Something that a model or its options can ask for, beyond float weights and plain steps.
+/// Something that a model or its options can ask for, beyond a dense text model in floats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Feature {
+    /// [`Op::Route`] and [`Op::Experts`].
+    Experts,
     /// Weights in [`Format::Blocks`].
     Blocks,
     /// Weights in [`Format::Fp8`], or to be rounded to it.
@@ -24,11 +26,18 @@ pub enum Feature {
     Sleep,
     /// Reporting the experts that tokens went to.
     RoutedExperts,
+    /// Vectors that stand in for tokens of a prompt.
+    Embeddings,
+    /// Attention that is not causal.
+    CrossAttention,
+    /// Programs without KV.
+    Encoders,
 }
 
 impl fmt::Display for Feature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
+            Self::Experts => "mixtures of experts",
             Self::Blocks => "the quantised weights of GGUF files",
             Self::Fp8Weights => "FP8 weights (--quantization fp8, or an FP8 checkpoint)",
             Self::Int8Weights => "--quantization int8",
@@ -38,6 +47,9 @@ impl fmt::Display for Feature {
             Self::SparseAttention => "sparse attention (--sparse-policy)",
             Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",
+            Self::Embeddings => "embeddings in place of tokens (models that take pictures or speech)",
+            Self::CrossAttention => "attention that is not causal",
+            Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
         })
     }
 }
@@ -65,6 +77,9 @@ impl Options {
         let formats = || program.ops().iter().flat_map(|op| op.weights()).map(|weight| &weight.format);
         let has_fp8 = formats().any(|format| matches!(format, Format::Fp8(_)));
         let needs = [
+            (Feature::Embeddings, self.embeddings),
+            (Feature::CrossAttention, program.attentions().any(|shape| !shape.causal)),
+            (Feature::Experts, program.ops().iter().any(|op| matches!(op, Op::Experts { .. }))),
             (Feature::Blocks, formats().any(|format| matches!(format, Format::Blocks(_)))),
             (Feature::Fp8Weights, has_fp8 || self.weights == Precision::Fp8),
             (Feature::Int8Weights, self.weights == Precision::Int8),

@@ -6,8 +6,8 @@
 mod cost;
 pub mod drafts;
 mod encoder;
-mod grid;
 mod features;
+mod grid;
 mod host;
 mod interpreter;
 mod moves;
@@ -24,8 +24,8 @@ mod weight;
 
 pub use cost::Cost;
 pub use encoder::{Encoder, Extent, Tensor};
-pub use grid::{Grid, Window};
 pub use features::{Feature, Unsupported};
+pub use grid::{Grid, Window};
 pub use host::{Compute, Host, Role};
 pub use interpreter::Interpreter;
 pub use moves::{Moves, PlainSlots, Slot, Slots};

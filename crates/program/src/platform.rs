@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Encoder, Extent, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId};
+use crate::{Encoder, Extent, Feature, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId, Unsupported};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -30,7 +30,7 @@ pub trait Platform: Send + Sync {
 
     /// The same for a program without KV, and any batch that `largest` holds.
     fn compile_encoder(&self, _program: &Program, _largest: &Extent) -> Result<Box<dyn Encoder>> {
-        bail!("the {} platform serves text models alone", self.name())
+        Err(Unsupported { platform: self.name(), feature: Feature::Encoders }.into())
     }
 
     // Stages that share a device divide its memory by the next two.
@@ -65,6 +65,13 @@ pub struct Device {
     pub break_even: f32,
 }
 
+impl Device {
+    /// Its memory is 0, which stands for unknown, and its `break_even` that of a device without matrix units.
+    pub fn new(description: impl Into<String>, kernels: &'static str, batching: Batching) -> Self {
+        Self { description: description.into(), kernels, total_memory: 0, free_memory: 0, batching, break_even: 8.0 }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Unavailable {
     pub reason: String,
@@ -72,6 +79,12 @@ pub struct Unavailable {
     pub remedy: String,
     /// The machine has the hardware, so passing over this platform deserves a warning.
     pub hardware_present: bool,
+}
+
+impl Unavailable {
+    pub fn new(reason: impl Into<String>, remedy: impl Into<String>, hardware_present: bool) -> Self {
+        Self { reason: reason.into(), remedy: remedy.into(), hardware_present }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +95,12 @@ pub struct Batching {
     pub picks: usize,
     /// Tokens in one step, over all spans.
     pub step_tokens: usize,
+}
+
+impl Batching {
+    pub const fn new(rows: usize, picks: usize, step_tokens: usize) -> Self {
+        Self { rows, picks, step_tokens }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -113,7 +132,7 @@ pub struct Options {
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
     pub records_experts: bool,
-    /// Admissions may bring embeddings. A draft model sees their tokens instead.
+    /// Admissions may bring embeddings, and pool tokens. A draft model sees the embeddings' tokens instead.
     pub embeddings: bool,
 }
 

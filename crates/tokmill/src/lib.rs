@@ -11,7 +11,7 @@
 //! ```
 //!
 //! Calls block, and need no async runtime. Replies that are open together run in one batch, whether they were started
-//! by one thread or by many.
+//! by one thread or by many. To run on hardware of your own, see [`platform`].
 
 #![deny(missing_docs)]
 
@@ -20,10 +20,10 @@ mod control;
 mod error;
 mod load;
 mod model;
-mod platform;
+pub mod platform;
+mod registry;
 mod reply;
 
-#[doc(hidden)]
 pub use cli::main as cli_main;
 pub use control::{InFlight, Sleep, State};
 pub use error::{Error, ErrorKind};

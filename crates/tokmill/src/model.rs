@@ -21,7 +21,7 @@ pub struct Model {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// `cuda` or `cpu`.
+    /// `cuda`, `wgpu`, `cpu`, or one that has been [registered](crate::platform::register).
     pub platform: Option<String>,
     /// A branch, tag or commit on the hub.
     pub revision: Option<String>,

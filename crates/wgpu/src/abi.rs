@@ -117,9 +117,9 @@ shared! {
 }
 
 pub const CONSTANTS: [(&str, usize); 5] = [
-        ("NONE", NONE as usize),
-        ("PAGE_TOKENS", PAGE_TOKENS),
-        ("MAX_BIASES", MAX_BIASES),
-        ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
-        ("LOOKUP_REACH", Lookup::REACH),
-    ];
+    ("NONE", NONE as usize),
+    ("PAGE_TOKENS", PAGE_TOKENS),
+    ("MAX_BIASES", MAX_BIASES),
+    ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
+    ("LOOKUP_REACH", Lookup::REACH),
+];

@@ -32,14 +32,14 @@ pub fn binding_bytes(adapter: &Adapter) -> usize {
 }
 
 fn choose() -> Result<Adapter, Unavailable> {
-    let unavailable = |reason, remedy: &str, hardware_present| Unavailable { reason, remedy: remedy.into(), hardware_present };
-    let descriptor = InstanceDescriptor { flags: InstanceFlags::empty(), ..InstanceDescriptor::new_without_display_handle() };
+    let descriptor =
+        InstanceDescriptor { flags: InstanceFlags::empty(), ..InstanceDescriptor::new_without_display_handle() };
     let instance = Instance::new(descriptor.with_env());
     let all = pollster::block_on(instance.enumerate_adapters(Backends::all()));
     let names: Vec<_> = all.iter().map(|adapter| adapter.get_info().name).collect();
     if names.is_empty() {
         let remedy = "install the GPU's driver, on Linux with the Vulkan loader, and check WGPU_BACKEND";
-        return Err(unavailable("no Vulkan, Metal or DirectX 12 device was found".into(), remedy, false));
+        return Err(Unavailable::new("no Vulkan, Metal or DirectX 12 device was found", remedy, false));
     }
 
     let wanted = env::var(NAME_VARIABLE).unwrap_or_default();
@@ -51,7 +51,7 @@ fn choose() -> Result<Adapter, Unavailable> {
     };
     let adapter = named.min_by_key(rank).ok_or_else(|| {
         let remedy = format!("unset it, or set it to a part of one of: {}", names.join(", "));
-        unavailable(format!("{NAME_VARIABLE} is {wanted:?}, which no device is called"), &remedy, true)
+        Unavailable::new(format!("{NAME_VARIABLE} is {wanted:?}, which no device is called"), remedy, true)
     })?;
 
     let limits = adapter.limits();
@@ -63,7 +63,7 @@ fn choose() -> Result<Adapter, Unavailable> {
     ] {
         if has < needs {
             let reason = format!("{} allows {has} {what}, and the kernels need {needs}", adapter.get_info().name);
-            return Err(unavailable(reason, "update its driver, or use another GPU", !is_software(&adapter)));
+            return Err(Unavailable::new(reason, "update its driver, or use another GPU", !is_software(&adapter)));
         }
     }
     Ok(adapter)

@@ -166,7 +166,15 @@ impl<'p> Lowering<'p> {
                     group: tiling.group, all_heads: shape.heads, first_head: own.start, heads,
                     window: shape.window.unwrap_or(usize::MAX), table_stride: crate::rows::table_stride(self.options),
                 ],
-                buffers: vec![Buffer::Tiles, Buffer::Places, Buffer::Tables, Buffer::Queries, pool, Buffer::Inner, Buffer::Blocks],
+                buffers: vec![
+                    Buffer::Tiles,
+                    Buffer::Places,
+                    Buffer::Tables,
+                    Buffer::Queries,
+                    pool,
+                    Buffer::Inner,
+                    Buffer::Blocks,
+                ],
                 grid: Box::new(grid),
             });
         }

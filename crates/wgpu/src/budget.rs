@@ -67,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    const BATCHING: Batching = Batching { rows: 8, picks: 8, step_tokens: 64 };
+    const BATCHING: Batching = Batching::new(8, 8, 64);
 
     /// Weights take 100 bytes and a page one. Half of the memory is allowed, and a context is 60 pages.
     fn pool(memory: Option<(u64, u64)>, is_shared: bool, most_pages: usize, pages: Option<usize>) -> Result<usize> {

@@ -85,7 +85,8 @@ impl Flight {
     pub fn output(&self, picked: &[Picked], guesses: &[u32]) -> StepOutput {
         let mut output = StepOutput::default();
         for (span, draft) in self.spans.iter().zip(&self.drafts) {
-            let mut picks: Vec<_> = picked[span.first_pick as usize..][..span.picks as usize].iter().map(pick).collect();
+            let mut picks: Vec<_> =
+                picked[span.first_pick as usize..][..span.picks as usize].iter().map(pick).collect();
             if let Some(draft) = *draft {
                 picks.truncate(if span.masks > 0 { span.masks } else { span.picks } as usize);
                 let verdict = Verdict::of(&guessed(span, guesses), draft, &picks);
@@ -105,6 +106,7 @@ fn guessed(span: &RowSpan, guesses: &[u32]) -> Vec<TokenId> {
 
 fn pick(picked: &Picked) -> Pick {
     let top = || picked.top.iter().take(picked.top_count as usize).map(|entry| (entry.index, entry.score)).collect();
-    let logprobs = (picked.rank > 0).then(|| Logprobs { logprob: picked.logprob, rank: picked.rank, top: top(), kept: None });
+    let logprobs =
+        (picked.rank > 0).then(|| Logprobs { logprob: picked.logprob, rank: picked.rank, top: top(), kept: None });
     Pick { token: picked.token, logprobs, corrupted: picked.is_corrupted > 0, ..Pick::default() }
 }

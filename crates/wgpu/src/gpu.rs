@@ -22,7 +22,8 @@ impl Gpu {
     pub fn get(adapter: &Adapter) -> Result<&'static Self> {
         static OPENED: OnceLock<Result<Gpu, wgpu::RequestDeviceError>> = OnceLock::new();
         let open = || {
-            let (required_features, required_limits) = (Features::IMMEDIATES | adapter.features() & TIMESTAMPS, adapter.limits());
+            let (required_features, required_limits) =
+                (Features::IMMEDIATES | adapter.features() & TIMESTAMPS, adapter.limits());
             let descriptor = wgpu::DeviceDescriptor { required_features, required_limits, ..Default::default() };
             let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
             Ok(Self { device, queue, pipelines: Pipelines::default() })

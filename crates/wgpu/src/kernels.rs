@@ -81,7 +81,11 @@ impl Gpu {
         };
         let entries = &bindings.map(entry).collect::<Vec<_>>();
         let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label, entries });
-        let whole = wgpu::PipelineLayoutDescriptor { label, bind_group_layouts: &[Some(&layout)], immediate_size: ARGS_BYTES as u32 };
+        let whole = wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(&layout)],
+            immediate_size: ARGS_BYTES as u32,
+        };
 
         let descriptor = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         let checks = ShaderRuntimeChecks { force_loop_bounding: false, ..ShaderRuntimeChecks::checked() };
@@ -92,7 +96,10 @@ impl Gpu {
             layout: Some(&device.create_pipeline_layout(&whole)),
             module: &module,
             entry_point: None,
-            compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: false },
+            compilation_options: wgpu::PipelineCompilationOptions {
+                constants: &[],
+                zero_initialize_workgroup_memory: false,
+            },
             cache: None,
         });
         Pipeline { compiled, layout }
@@ -100,7 +107,8 @@ impl Gpu {
 }
 
 fn source(Launch { kernel, constants, args, .. }: &Launch) -> String {
-    let field = |(name, arg): &(&str, Arg)| format!("{name}: {}, ", if let Arg::Float(_) = arg { "f32" } else { "u32" });
+    let field =
+        |(name, arg): &(&str, Arg)| format!("{name}: {}, ", if let Arg::Float(_) = arg { "f32" } else { "u32" });
     let fields: String = args.iter().map(field).collect();
     let constants = [constants, &abi::CONSTANTS[..]].concat();
     let declared: String = constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n")).collect();

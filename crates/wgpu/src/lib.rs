@@ -35,7 +35,7 @@ pub struct Wgpu;
 impl Wgpu {
     /// Compiles as if a binding could hold only this much of a matrix, or of a layer's KV.
     pub fn compile_in_pieces(program: &Program, options: &Options, piece_bytes: usize) -> Result<Box<dyn Runner>> {
-        options.allow_only(program, NAME, &[Feature::Lookup, Feature::Blocks])?;
+        options.allow_only(program, NAME, &[Feature::Experts, Feature::Lookup, Feature::Blocks])?;
         let adapter = adapter::get().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
         let gpu = Gpu::get(adapter)?;
         let plan = budget::fit(program, options, adapter, piece_bytes)?;
@@ -50,17 +50,12 @@ impl Platform for Wgpu {
 
     fn probe(&self) -> Result<Device, Unavailable> {
         let adapter = adapter::get()?;
-        let (info, (total_memory, free_memory)) = (adapter.get_info(), memory::of(adapter).unwrap_or_default());
-        let software = if adapter::is_software(adapter) { ", a software rasteriser" } else { "" };
-        Ok(Device {
-            description: format!("{} on {:?}{software}", info.name, info.backend),
-            kernels: adapter::identity(adapter),
-            total_memory,
-            free_memory,
-            // Products are at full speed well below this, and a longer step only makes the other streams wait.
-            batching: Batching { rows: 64, picks: 64, step_tokens: 512 },
-            break_even: 8.0,
-        })
+        let (info, software) = (adapter.get_info(), if adapter::is_software(adapter) { ", in software" } else { "" });
+        let description = format!("{} on {:?}{software}", info.name, info.backend);
+        // Products are at full speed well below 512 tokens, and a longer step only makes the other streams wait.
+        let mut device = Device::new(description, adapter::identity(adapter), Batching::new(64, 64, 512));
+        (device.total_memory, device.free_memory) = memory::of(adapter).unwrap_or_default();
+        Ok(device)
     }
 
     fn is_emulated(&self) -> bool {

@@ -55,7 +55,12 @@ pub struct Lowering<'p> {
     held: HashMap<Value, Held>,
 }
 
-pub fn lower(program: &Program, options: &Options, [binding_bytes, piece_bytes]: [usize; 2], pages: usize) -> Result<Plan> {
+pub fn lower(
+    program: &Program,
+    options: &Options,
+    [binding_bytes, piece_bytes]: [usize; 2],
+    pages: usize,
+) -> Result<Plan> {
     let plan = Plan { pages, most_pages: usize::MAX, ..Plan::default() };
     let (ropes, held) = Default::default();
     let mut lowering = Lowering { program, options, binding_bytes, piece_bytes, plan, ropes, table: None, held };

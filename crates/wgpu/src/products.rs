@@ -21,8 +21,11 @@ struct Shape {
 }
 
 /// Larger ones load less for each product, but give fewer workgroups, and waste more on a step that does not fill them.
-const SHAPES: [Shape; 3] =
-    [Shape { tiles: 1, rows: 1, ahead: 4 }, Shape { tiles: 4, rows: 4, ahead: 2 }, Shape { tiles: 8, rows: 8, ahead: 2 }];
+const SHAPES: [Shape; 3] = [
+    Shape { tiles: 1, rows: 1, ahead: 4 },
+    Shape { tiles: 4, rows: 4, ahead: 2 },
+    Shape { tiles: 8, rows: 8, ahead: 2 },
+];
 
 /// The shape for a step with this many rows for each expert.
 fn shape_for(rows: usize) -> Shape {
@@ -70,7 +73,8 @@ impl Product<'_> {
         let (first_row, most_rows) = (rows.start, rows.len());
         let launch = |(weights, layout, channels): &(Buffer, Layout, Range<usize>), shape: Shape| {
             let tiles = channels.len() / LANES;
-            let own = [("TILES", shape.tiles), ("ROWS", shape.rows), ("AHEAD", shape.ahead), ("SLICES", slices(layout))];
+            let own =
+                [("TILES", shape.tiles), ("ROWS", shape.rows), ("AHEAD", shape.ahead), ("SLICES", slices(layout))];
             let grid = move |size: &Size| {
                 let all = if of_picks { size.picks } else { size.tokens } as usize;
                 let rows = all.saturating_sub(first_row).min(most_rows) * top_k.max(1);
@@ -150,7 +154,10 @@ impl Lowering<'_> {
         let factor = if x.rows == Rows::Picks { factor } else { 1.0 };
         let mut all = vec![0.0; stack.width()];
         for (bias, &start) in biases.into_iter().zip(&stack.starts) {
-            all[start..].iter_mut().zip(bias.iter().flat_map(|it| it.row(0))).for_each(|(to, bias)| *to = bias * factor);
+            all[start..]
+                .iter_mut()
+                .zip(bias.iter().flat_map(|it| it.row(0)))
+                .for_each(|(to, bias)| *to = bias * factor);
         }
         let bias = self.plan.constant(Content::Floats(all));
         if x.rows == Rows::Picks {

@@ -24,7 +24,8 @@ pub struct Stamps {
 impl Stamps {
     pub fn new(gpu: &Gpu) -> Self {
         let descriptor = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: STAMPS };
-        let resolved = gpu.buffer(STAMPS as usize * size_of::<u64>(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
+        let resolved =
+            gpu.buffer(STAMPS as usize * size_of::<u64>(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC);
         let download = Download::new(gpu, resolved.size());
         Self { queries: gpu.device.create_query_set(&descriptor), resolved, download, names: Vec::new() }
     }
@@ -44,7 +45,8 @@ impl Stamps {
     /// `origin` is the profile's first stamp. The step must have been waited for.
     pub fn times(&mut self, gpu: &Gpu, origin: &mut Option<u64>) -> Result<Vec<KernelTime>> {
         let (stamps, tick) = (self.download.finish::<u64>(self.names.len())?, gpu.queue.get_timestamp_period());
-        let since = |from: u64, to: u64| Duration::from_secs_f64(to.saturating_sub(from) as f64 * f64::from(tick) / 1e9);
+        let since =
+            |from: u64, to: u64| Duration::from_secs_f64(to.saturating_sub(from) as f64 * f64::from(tick) / 1e9);
         let time = |(name, pair): (Option<_>, &[u64])| {
             let start = since(*origin.get_or_insert(pair[0]), pair[0]);
             Some(KernelTime { name: name?, start, duration: since(pair[0], pair[1]) })

@@ -74,7 +74,8 @@ impl WgpuRunner {
     pub fn new(gpu: &'static Gpu, plan: Plan, options: &Options) -> Result<Self> {
         let (pages, tiling, loaded) = (plan.pages, plan.tiling, load::load(gpu, plan)?);
         let berth = |()| {
-            let [picked, guesses] = [Buffer::Picked, Buffer::Guesses].map(|it| Download::new(gpu, loaded.buffers[&it].size()));
+            let [picked, guesses] =
+                [Buffer::Picked, Buffer::Guesses].map(|it| Download::new(gpu, loaded.buffers[&it].size()));
             Berth { flight: Flight::default(), picked, guesses, guessed: None, stamps: None, drafted: None, done: None }
         };
         Ok(Self {
@@ -100,7 +101,8 @@ impl WgpuRunner {
         step.spans.iter().try_for_each(|span| self.rows.map(span, gpu, loaded))?;
         let mut flight = Flight::new(&step.spans);
         let (Size { spans, tokens, picks, .. }, most) = (flight.size, self.batching);
-        let is_legal = spans as usize <= most.rows && tokens as usize <= most.step_tokens && picks as usize <= most.picks;
+        let is_legal =
+            spans as usize <= most.rows && tokens as usize <= most.step_tokens && picks as usize <= most.picks;
         ensure!(is_legal, "a step of {spans} spans, {tokens} tokens and {picks} picks exceeds {most:?}");
         gpu.write(&loaded.buffers[&Buffer::Tiles], 0, &self.tiling.cut(&flight.spans, &mut flight.size));
         gpu.write(&loaded.buffers[&Buffer::Spans], 0, &flight.spans);

@@ -42,7 +42,14 @@ impl Lowering<'_> {
             kernel: PLACE,
             constants: Vec::new(),
             args: args![history_stride, table_stride, shortest, longest],
-            buffers: vec![Buffer::Spans, Buffer::Tables, Buffer::History, Buffer::Places, Buffer::Draws, Buffer::Guesses],
+            buffers: vec![
+                Buffer::Spans,
+                Buffer::Tables,
+                Buffer::History,
+                Buffer::Places,
+                Buffer::Draws,
+                Buffer::Guesses,
+            ],
             grid: Box::new(|size| [size.spans as usize, 1, 1]),
         });
     }
@@ -63,7 +70,15 @@ impl Lowering<'_> {
                 kernel: ADJUST,
                 constants: vec![("CHUNK", CHUNK)],
                 args: args![first_pick, vocab, stride, scores, history_stride, mask_words: mask_words(options)],
-                buffers: vec![Buffer::Spans, Buffer::Draws, Buffer::Settings, Buffer::Biases, Buffer::History, Buffer::Masks, Buffer::Logits],
+                buffers: vec![
+                    Buffer::Spans,
+                    Buffer::Draws,
+                    Buffer::Settings,
+                    Buffer::Biases,
+                    Buffer::History,
+                    Buffer::Masks,
+                    Buffer::Logits,
+                ],
                 grid: Box::new(move |size| [picks(size), vocab.div_ceil(CHUNK), 1]),
             });
             self.plan.sample.push(Launch {

@@ -93,7 +93,8 @@ impl Layout {
                 words.zip(to.as_chunks_mut().0).for_each(|(word, to)| *to = word);
             }
             let scales = bytemuck::cast(block.scales.map(|scale| scale.to_bits()));
-            let factors = block.factors.as_chunks::<2>().0[..self.block_runs / 2].iter().map(|&two| bytemuck::cast(two));
+            let factors =
+                block.factors.as_chunks::<2>().0[..self.block_runs / 2].iter().map(|&two| bytemuck::cast(two));
             let tops = 32usize.checked_div(self.top_bits()).into_iter().flat_map(|count| codes.chunks(count));
             let words = [scales].into_iter().chain(factors).chain(tops.map(|codes| fields(codes, 4, self.top_bits())));
             words.zip(&mut side).for_each(|(word, to)| *to = word);
@@ -125,7 +126,10 @@ impl Piece {
         let (stack, mut pieces) = (&experts[0], Vec::new());
         for (weight, first) in experts.iter().flat_map(|own| own.iter().zip(stack)) {
             let is_alike = (weight.rows, Layout::of(weight)) == (first.rows, Layout::of(first));
-            ensure!(is_alike, "the wgpu platform needs experts of one shape and type, but has {weight:?} and {first:?}");
+            ensure!(
+                is_alike,
+                "the wgpu platform needs experts of one shape and type, but has {weight:?} and {first:?}"
+            );
         }
         let mut start = 0;
         for alike in stack.chunk_by(|a, b| Layout::of(a) == Layout::of(b)) {
@@ -150,8 +154,10 @@ impl Piece {
 
     /// Fills a tile of zeros.
     pub fn pack(&self, index: usize, tile: &mut [u8]) {
-        let (stack, channel) = (&self.experts[index / self.tiles()], self.channels.start + index % self.tiles() * LANES);
-        let (weight, start) = stack.iter().zip(starts(stack)).rfind(|(_, start)| *start <= channel).expect("one is at 0");
+        let (stack, channel) =
+            (&self.experts[index / self.tiles()], self.channels.start + index % self.tiles() * LANES);
+        let (weight, start) =
+            stack.iter().zip(starts(stack)).rfind(|(_, start)| *start <= channel).expect("one is at 0");
         for (lane, row) in (channel - start..weight.rows).take(LANES).enumerate() {
             self.layout.pack(weight, row, lane, tile);
         }

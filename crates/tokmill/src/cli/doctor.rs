@@ -10,12 +10,14 @@ use crate::platform::{self, PLATFORMS};
 pub fn run() -> Result<()> {
     let mut out = io::stdout().lock();
     writeln!(out, "tokmill {}\n", env!("CARGO_PKG_VERSION"))?;
-    for platform in PLATFORMS {
+    for platform in PLATFORMS.all() {
         match platform.probe() {
             Ok(device) => {
                 let (free, total) = (HumanBytes(device.free_memory), HumanBytes(device.total_memory));
-                writeln!(out, "{}: available", platform.name())?;
-                writeln!(out, "  device: {}\n  memory: {free} free of {total}\n", device.description)?;
+                let memory = if total.0 > 0 { format!("{free} free of {total}") } else { "unknown".into() };
+                let condition = if platform.is_emulated() { ", but only if --platform names it" } else { "" };
+                writeln!(out, "{}: available{condition}", platform.name())?;
+                writeln!(out, "  device: {}\n  memory: {memory}\n", device.description)?;
             }
             Err(why) => {
                 let hardware = if why.hardware_present { ", though this machine has the hardware" } else { "" };

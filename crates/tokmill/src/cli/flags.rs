@@ -46,7 +46,7 @@ pub struct ModelFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Engine")]
 struct EngineFlags {
-    /// cuda or cpu [default: the best that works]
+    /// cuda, wgpu, cpu, or another that `doctor` lists [default: the best that works]
     #[arg(long, alias = "device", value_name = "NAME")]
     platform: Option<String>,
     /// The most tokens in a prompt and its reply; 32k is 32,000 and 32K is 32,768

@@ -59,7 +59,8 @@ enum LogFormat {
     Json,
 }
 
-/// The whole of the binary. It is not part of the API.
+/// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
+/// It reads the process's arguments and sets up its logs, so call it once, from `main`.
 pub fn main() -> ExitCode {
     let mut command = Cli::command();
     for name in ["serve", "run-batch"] {

@@ -66,7 +66,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("--api-key=", "--api-key"),
         ("--allowed-origins https://app.test", "--allowed-origins"),
         ("--tool-call-parser unknown", "--tool-call-parser"),
-        ("--platform tpu", "cuda, cpu"),
+        ("--platform tpu", "cuda, wgpu, cpu"),
         ("--max-model-len 512 --num-gpu-blocks-override 4", "--num-gpu-blocks-override"),
         (&port, "--port"),
     ] {
@@ -129,7 +129,10 @@ fn doctor_reports_every_platform() {
     let Outcome { code, out, .. } = Scratch::new().run("doctor");
     assert_eq!(code, Some(0));
     assert!(out.contains("cpu: available") && out.contains("memory:"), "{out}");
-    assert!(out.contains("cuda: available") || out.contains("cuda: unavailable") && out.contains("to fix:"), "{out}");
+    for gpu in ["cuda", "wgpu"] {
+        let is_explained = out.contains(&format!("{gpu}: unavailable")) && out.contains("to fix:");
+        assert!(out.contains(&format!("{gpu}: available")) || is_explained, "{out}");
+    }
 }
 
 #[test]
