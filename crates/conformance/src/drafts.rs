@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::{Drafter, Lookup, Verdict};
 use tokmill_program::sampler::noise_key;
 use tokmill_program::sparse::{Budget, Sparse, Sparsity};
-use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId};
+use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId, with};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
 use crate::driver::options;
@@ -15,7 +15,7 @@ use crate::model::{Model, VOCAB};
 use crate::scoring::{reporting, texts};
 use crate::sparse::policies;
 
-const LOOKUP: Lookup = Lookup { shortest: 2, longest: 5 };
+const LOOKUP: Lookup = Lookup::new(2, 5);
 const REQUESTS: usize = 12;
 const REPLY: usize = 50;
 
@@ -45,7 +45,7 @@ fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
         let prompt = if request < 8 { &texts[0][..prefix + request] } else { &texts[1][..1 + 12 * (request - 8)] };
         let budget = Budget::Formula { top_k: request % 2, ratio: 0.0 };
         let sparse = Sparse { policy: request, stateful: false, first: 1, last: 2, budget, report: false };
-        let sampling = Sampling {
+        let sampling = with!(Sampling {
             temperature: [0.0, 1.0, 0.6][request / 2 % 3],
             top_k: request % 5,
             frequency_penalty: [0.0, 0.05][request % 2],
@@ -54,7 +54,7 @@ fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
             suppress: vec![7, VOCAB as TokenId - 1],
             sparse: (has_policies && is_sparse(request)).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
             ..reporting(request as u64)
-        };
+        });
         Job::new(Prompt::new(prompt.into(), &[]), REPLY, sampling)
     };
     (0..REQUESTS).map(job).collect()
@@ -94,7 +94,7 @@ impl Run {
         let shape = program.attentions().last().context("the model has no attention")?;
         let sparsity =
             Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
-        let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
+        let options = with!(Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) });
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 use tokmill_program::{
     Admission, Batching, Embedding, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row,
-    Runner, Sampling, Span, Step, TokenId,
+    Runner, Sampling, Span, Step, TokenId, with,
 };
 
 use crate::random::Random;
@@ -19,8 +19,8 @@ pub const CONTEXT: usize = 4500;
 const PAGES: usize = 1500;
 
 pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
-    let batching = Batching { rows: ROWS, picks: ROWS, step_tokens: STEP_TOKENS };
-    Options { pages: Some(PAGES), weights, kv, ..Options::new(batching, CONTEXT, vocab) }
+    let batching = Batching::new(ROWS, ROWS, STEP_TOKENS);
+    with!(Options { pages: Some(PAGES), weights, kv, ..Options::new(batching, CONTEXT, vocab) })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -211,17 +211,24 @@ impl Driver {
                 let row = self.free_rows.pop().expect("a check needs more rows than there are");
                 let (tokens, sampling, embeddings) =
                     (request.tokens.clone(), request.sampling.clone(), request.embeddings.clone());
-                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
+                step.admissions.push(with!(Admission {
+                    row,
+                    tokens,
+                    prompt_len: request.prompt_len,
+                    sampling,
+                    embeddings,
+                    ..Admission::default()
+                }));
                 row
             });
-            step.spans.push(Span {
+            step.spans.push(with!(Span {
                 row,
                 start,
                 len,
                 new_pages: request.pages[request.sent_pages..].to_vec(),
                 picks,
-                draft: None,
-            });
+                ..Span::default()
+            }));
             masks.extend(mask.clone().map(|allowed| Mask { row, allowed: vec![allowed] }));
             (request.computed, request.sent_pages) = (start + len, request.pages.len());
             assert!(picks <= len && request.computed <= request.known, "a span outruns its request");

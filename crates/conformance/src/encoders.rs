@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::Activation::*;
-use tokmill_program::{Attention, Extent, Grid, Interpreter, Op, Platform, Program, Tensor, Window};
+use tokmill_program::{Attention, Extent, Grid, Interpreter, Op, Platform, Program, Tensor, Window, with};
 
 use crate::layers::Layers;
 
@@ -41,7 +41,9 @@ pub fn speech() -> Case {
     }
     x = b.positions(x, 1100);
     for function in [Gelu, GeluTanh] {
-        x = b.residual(x, |b, x| b.attention(x, x, Attention { causal: false, ..Attention::new(2, 2, 32) }, None));
+        x = b.residual(x, |b, x| {
+            b.attention(x, x, with!(Attention { causal: false, ..Attention::new(2, 2, 32) }), None)
+        });
         x = b.residual(x, |b, x| b.mlp(x, function));
     }
     b.layer_norm(x);
@@ -55,7 +57,8 @@ pub fn denoiser() -> Case {
     let [x, more, turns, time] = [20, 1, 128, 32].map(|width| b.push(Op::Input { width }));
     let [x, more] = [x, more].map(|x| b.linear(x, WIDTH));
     let (mut x, time) = (b.push(Op::Join { a: x, b: more }), b.activate(time, Silu));
-    for shape in [Some(Attention { causal: false, ..Attention::new(2, 2, 128) }), Some(Attention::new(3, 1, 128)), None]
+    for shape in
+        [Some(with!(Attention { causal: false, ..Attention::new(2, 2, 128) })), Some(Attention::new(3, 1, 128)), None]
     {
         let [scale, gate] = [(); 2].map(|()| b.linear(time, WIDTH));
         let (normed, gate) = (b.norm(x, WIDTH), b.activate(gate, Tanh));
@@ -87,7 +90,8 @@ pub fn picture() -> Case {
         let affine = b.affine(x);
         let normed = b.push(Op::GroupNorm { x, groups, affine });
         if width == b.program.width(x) {
-            let branch = b.attention(normed, normed, Attention { causal: false, ..Attention::new(1, 1, width) }, None);
+            let branch =
+                b.attention(normed, normed, with!(Attention { causal: false, ..Attention::new(1, 1, width) }), None);
             x = b.push(Op::Add { a: x, b: branch });
         } else {
             let activated = b.activate(normed, Silu);

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokmill_conformance::Check;
 use tokmill_program::{
     Device, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step, StepOutput,
-    TokenId, Unavailable, Weight,
+    TokenId, Unavailable, Weight, with,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
@@ -76,7 +76,7 @@ impl Runner for Faulty {
             Fault::Masks(change) => change(&mut masks),
             Fault::SpanBySpan => {
                 let later = parts[0].spans.split_off(1);
-                parts.extend(later.into_iter().map(|span| Step { spans: vec![span], ..Step::default() }));
+                parts.extend(later.into_iter().map(|span| with!(Step { spans: vec![span], ..Step::default() })));
             }
             _ => {}
         }

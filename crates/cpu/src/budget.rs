@@ -41,14 +41,15 @@ pub fn pool_pages(options: &Options, total_bytes: u64, fixed_bytes: usize, page_
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::Batching;
+    use tokmill_program::{Batching, with};
 
     use super::*;
 
     /// With 1,000 bytes of memory, half of them allowed, and pages of one byte.
     fn pool(context_pages: usize, pages: Option<usize>, fixed_bytes: usize) -> Result<usize> {
-        let batching = Batching { rows: 8, picks: 8, step_tokens: 64 };
-        let options = Options { pages, memory_share: 0.5, ..Options::new(batching, context_pages * PAGE_TOKENS, 1) };
+        let batching = Batching::new(8, 8, 64);
+        let options =
+            with!(Options { pages, memory_share: 0.5, ..Options::new(batching, context_pages * PAGE_TOKENS, 1) });
         pool_pages(&options, 1000, fixed_bytes, 1)
     }
 

@@ -35,7 +35,7 @@ pub struct Lowered {
 
 impl Lowered {
     pub fn new(program: &Program, largest: &Extent, kernels: Kernels) -> Self {
-        let options = Options::new(Batching { rows: 0, picks: 0, step_tokens: 0 }, 0, 0);
+        let options = Options::new(Batching::new(0, 0, 0), 0, 0);
         let (mut plan, weights) = lower(program, &options, kernels);
         plan.assign_slots(|origin| largest.rows(origin));
         let mut kv_bytes = vec![0; plan.layers.len()];

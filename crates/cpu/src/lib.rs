@@ -35,7 +35,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
 use tokmill_program::{
-    Batching, Device, Encoder, Extent, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable,
+    Batching, Device, Encoder, Extent, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable, with,
 };
 
 use crate::encoder::Lowered;
@@ -145,10 +145,8 @@ fn bytes(lowered: &[((Plan, Weights), Options)]) -> (usize, usize) {
 /// The value of an environment variable, unless it is unset or empty.
 fn variable<T>(name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Unavailable> {
     let Some(text) = env::var_os(name).filter(|text| !text.is_empty()) else { return Ok(None) };
-    parse(text.to_string_lossy().trim()).map(Some).ok_or_else(|| Unavailable {
-        reason: format!("{name} is {text:?}"),
-        remedy: format!("unset it, or set it to {wanted}"),
-        hardware_present: true,
+    parse(text.to_string_lossy().trim()).map(Some).ok_or_else(|| {
+        Unavailable::new(format!("{name} is {text:?}"), format!("unset it, or set it to {wanted}"), true)
     })
 }
 
@@ -164,15 +162,13 @@ impl Platform for CpuWith {
         // Prefill is at full speed from about a hundred tokens a step. Past that, a longer step only makes the other
         // streams wait, so the budget follows the threads.
         let step_tokens = (32 * self.threads.get()).clamp(256, 1024);
-        let batching = Batching { rows: 64, picks: 64, step_tokens };
-        Ok(Device {
-            description,
-            kernels: self.kernels.name(),
+        let batching = Batching::new(64, 64, step_tokens);
+        Ok(with!(Device {
             total_memory,
             free_memory,
-            batching,
             break_even: BREAK_EVEN,
-        })
+            ..Device::new(description, self.kernels.name(), batching)
+        }))
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {

@@ -97,6 +97,7 @@ pub fn lower(program: &Program, options: &Options, kernels: Kernels) -> (Plan, W
             Op::Conv { weight, bias, window, .. } => {
                 Kernel::Conv([(weights.place(weight, options.weights), bias.as_ref().map(|bias| bias.row(0)))], *window)
             }
+            _ => unimplemented!("the CPU has no kernel for {}", op.name()),
         };
         plan.instructions.push(Instruction { name: op.name(), kernel, inputs, outputs });
     }

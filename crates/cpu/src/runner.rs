@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Host, Mask, Moves, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId};
+use tokmill_program::{Host, Mask, Moves, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId, with};
 
 use crate::machine::Machines;
 
@@ -57,7 +57,7 @@ impl CpuRunner {
                     Command::Sample(masks) => {
                         let output = host.sample(&masks, &mut machines);
                         let kernels = std::mem::take(&mut machines.profiler.times);
-                        outbox.send(StepOutput { kernels, ..output }).expect("the runner is alive");
+                        outbox.send(with!(StepOutput { kernels, ..output })).expect("the runner is alive");
                     }
                     Command::Change(change) => change(&mut machines),
                     Command::Stop => break,

@@ -103,6 +103,7 @@ impl Weights {
             (Format::F16, _) => floats(Element::F16),
             (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(2) => floats(Element::Bf16Pair),
             (Format::Bf16, _) => floats(Element::Bf16),
+            (other, _) => unimplemented!("the CPU has no kernel for {other:?}"),
         };
         let packed = Packed { panel, outputs: weight.rows, inputs: weight.cols, offset: self.bytes };
         self.bytes = packed.range().end;

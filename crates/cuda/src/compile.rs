@@ -31,7 +31,7 @@ fn every_launch(placed: &Placed, options: &Options) -> impl Iterator<Item = Laun
         placed.forward(size).into_iter().chain(placed.sources(tokens))
     };
     let logits = buckets(options.batching.picks).flat_map(|picks| placed.logits(picks, picks));
-    let look_up = placed.look_up(Lookup { shortest: 1, longest: 1 }, 1, Ptr::default());
+    let look_up = placed.look_up(Lookup::new(1, 1), 1, Ptr::default());
     let sample = placed.sample(1, Ptr::default(), Ptr::default());
     let rest = sample.into_iter().chain([
         look_up,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokmill_program::drafts::{Draft, Verdict};
-use tokmill_program::{Logprobs, Mask, Pick, Row, Span, StepOutput, TokenId};
+use tokmill_program::{Logprobs, Mask, Pick, Row, Span, StepOutput, TokenId, with};
 
 use crate::abi::{Draw, NONE, Picked, SampleArgs};
 use crate::driver::{Event, Gpu, Pinned};
@@ -115,17 +115,19 @@ impl Flight {
             verdicts.extend(verdict);
         }
         let picks = picks.into_iter().zip(counts).filter_map(|(pick, counts)| counts.then_some(pick)).collect();
-        Ok(StepOutput { picks, verdicts, kernels: Vec::new() })
+        Ok(with!(StepOutput { picks, verdicts, ..StepOutput::default() }))
     }
 }
 
 fn pick((picked, wants_logprobs): (&Picked, bool)) -> Pick {
     let corrupted = picked.corrupted != 0;
-    let logprobs = (wants_logprobs && !corrupted).then(|| Logprobs {
-        logprob: picked.logprob,
-        rank: picked.rank,
-        top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
-        kept: None,
+    let logprobs = (wants_logprobs && !corrupted).then(|| {
+        with!(Logprobs {
+            logprob: picked.logprob,
+            rank: picked.rank,
+            top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
+            ..Logprobs::default()
+        })
     });
-    Pick { token: picked.token, logprobs, corrupted, experts: Vec::new() }
+    with!(Pick { token: picked.token, logprobs, corrupted, ..Pick::default() })
 }

@@ -44,7 +44,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{Batching, Cost, Device, Encoder, Extent, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Batching, Cost, Device, Encoder, Extent, Options, Platform, Program, Runner, Unavailable, with};
 
 use crate::centre::centre;
 use crate::driver::Gpu;
@@ -89,15 +89,10 @@ impl Platform for Cuda {
 
     fn probe(&self) -> Result<Device, Unavailable> {
         const DRIVER: &str = "install NVIDIA's driver, version 580 or later, and check CUDA_VISIBLE_DEVICES";
-        let lacking = |remedy: &'static str| {
-            move |error: anyhow::Error| Unavailable {
-                reason: format!("{error:#}"),
-                remedy: remedy.into(),
-                hardware_present: true,
-            }
-        };
-        let gpu =
-            gpu().map_err(|error| Unavailable { hardware_present: has_nvidia_card(), ..lacking(DRIVER)(error) })?;
+        let lacking =
+            |remedy: &'static str| move |error: anyhow::Error| Unavailable::new(format!("{error:#}"), remedy, true);
+        let gpu = gpu()
+            .map_err(|error| with!(Unavailable { hardware_present: has_nvidia_card(), ..lacking(DRIVER)(error) }))?;
         let read = || anyhow::Ok((gpu.name()?, gpu.driver_major()?, gpu.memory()?));
         let (name, driver, (free_memory, total_memory)) = read().map_err(lacking(DRIVER))?;
         let target = target(gpu).map_err(lacking("unset the variable"))?;
@@ -113,24 +108,21 @@ impl Platform for Cuda {
              toolkit, or set TOKMILL_NVRTC to the path of libnvrtc.so.13",
         ))?;
         let path = if target.hopper { "Hopper" } else { "plain" };
-        let batching =
-            Batching { rows: if total_memory > 32 << 30 { 512 } else { 128 }, picks: 128, step_tokens: 2048 };
+        let batching = Batching::new(if total_memory > 32 << 30 { 512 } else { 128 }, 128, 2048);
         let description = format!("{name}, {capability}, {path} kernels");
-        Ok(Device {
-            description,
-            kernels: path,
+        Ok(with!(Device {
             total_memory,
             free_memory,
-            batching,
             break_even: if target.hopper { 220.0 } else { 64.0 },
-        })
+            ..Device::new(description, path, batching)
+        }))
     }
 
     fn batching(&self, device: &Device, program: &Program) -> Batching {
         // Each step reads every weight, so longer steps are cheaper by the token; but streams pause for a whole step.
         let fitting = (STEP_PRODUCTS / Cost::new(program, device.break_even).per_token()) as usize;
         let least = device.batching.step_tokens;
-        Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching }
+        with!(Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {

@@ -79,7 +79,7 @@ fn source(transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'_, [u8]>) {
         Format::F16 => FROM_F16,
         Format::F32 => FROM_F32,
         Format::Fp8(_) => FROM_FP8,
-        Format::Blocks(_) => unreachable!("blocks are expanded"),
+        _ => unreachable!("other formats are expanded"),
     };
     let row_bytes = weight.format.bytes(weight.cols);
     (format, weight.bytes()[rows.start * row_bytes..rows.end * row_bytes].into())

@@ -83,7 +83,7 @@ impl Placed {
         Pass { placed: self, scratch, first_stamp, launches: Vec::new(), tilings: HashMap::new() }
     }
 
-    pub fn look_up(&self, Lookup { shortest, longest }: Lookup, spans: usize, guesses: Ptr<u32>) -> Launch {
+    pub fn look_up(&self, Lookup { shortest, longest, .. }: Lookup, spans: usize, guesses: Ptr<u32>) -> Launch {
         let args = LookupArgs { step: self.scratch.step, shortest: shortest as u32, longest: longest as u32, guesses };
         Launch::new(Variant::of("lookup.cu"), "look_up", spans, 1024, args)
     }

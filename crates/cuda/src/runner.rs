@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::{self, Drafter};
 use tokmill_program::{
-    KernelTime, Mask, Moves, Options, Parts, Program, Role, Runner, Slots, Step, StepOutput, TokenId,
+    KernelTime, Mask, Moves, Options, Parts, Program, Role, Runner, Slots, Step, StepOutput, TokenId, with,
 };
 
 use crate::driver::Stream;
@@ -103,7 +103,7 @@ impl Runner for CudaRunner {
         self.target.placed.pages
     }
 
-    fn forward(&mut self, Step { admissions, mut spans, shows_drafts }: Step) -> Result<()> {
+    fn forward(&mut self, Step { admissions, mut spans, shows_drafts, .. }: Step) -> Result<()> {
         ensure!(self.started - self.finished < 2, "two steps are already in flight");
         let Self { stream, kernels, rows, target, .. } = self;
         let ((flight, patches), gpu, on) = (&mut self.flights[self.started % 2], stream.gpu(), (&*stream, &*kernels));
@@ -195,7 +195,7 @@ impl Runner for CudaRunner {
             let origin = *self.profile.origin.get_or_insert(start);
             KernelTime { name: pair[0].0, start: since(origin, start), duration: since(start, end) }
         });
-        Ok(StepOutput { kernels: kernels.collect(), ..output })
+        Ok(with!(StepOutput { kernels: kernels.collect(), ..output }))
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {

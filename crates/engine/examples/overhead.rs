@@ -10,7 +10,7 @@ use anyhow::Result;
 use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
 use tokmill_program::{
-    Device, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable,
+    Device, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable, with,
 };
 
 const OUTPUT: usize = 1000;
@@ -54,8 +54,8 @@ impl Runner for Idle {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let pick = Pick { token: 97, ..Pick::default() };
-        Ok(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() })
+        let pick = with!(Pick { token: 97, ..Pick::default() });
+        Ok(with!(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() }))
     }
 }
 

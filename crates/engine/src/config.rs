@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, Runner, Slots, TokenId};
+use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, Runner, Slots, TokenId, with};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::Tokenizer;
 
@@ -142,10 +142,8 @@ impl Config {
             rows <= step_tokens,
             "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
         );
-        Ok(Options {
-            batching: Batching { rows, picks: batching.picks.clamp(rows, step_tokens), step_tokens },
-            context: wanted,
-            vocab,
+        let batching = Batching::new(rows, batching.picks.clamp(rows, step_tokens), step_tokens);
+        Ok(with!(Options {
             pages,
             memory_share,
             weights,
@@ -155,7 +153,8 @@ impl Config {
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings,
-        })
+            ..Options::new(batching, wanted, vocab)
+        }))
     }
 
     /// Gives the runner and the scheduler the host memory that pages move to, if any is asked for.

@@ -9,7 +9,7 @@ use tokmill_scheduler::Speculation;
 use tokmill_text::Tokenizer;
 
 const TOKENS: usize = 8;
-const LOOKUP: Lookup = Lookup { shortest: 2, longest: 16 };
+const LOOKUP: Lookup = Lookup::new(2, 16);
 
 /// The fields of vLLM's `--speculative-config`. Without a model, drafts come from a lookup.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -44,7 +44,7 @@ impl SpeculativeConfig {
             1 <= shortest && shortest <= longest && longest <= MAX_LOOKUP,
             "prompt_lookup_min is {shortest} and prompt_lookup_max is {longest}; they must be in that order, from 1 to {MAX_LOOKUP}"
         );
-        Ok(Some(Drafter::Lookup(Lookup { shortest, longest })))
+        Ok(Some(Drafter::Lookup(Lookup::new(shortest, longest))))
     }
 
     pub(crate) fn speculation(&self, drafter: &Drafter, target: &Program, device: &Device) -> Speculation {

@@ -2,16 +2,18 @@
 
 use half::bf16;
 use tokmill_policy::{BUILT_IN, Script};
-use tokmill_program::Attention;
 use tokmill_program::sparse::Policy;
+use tokmill_program::{Attention, with};
 
 /// Two query heads of two channels for each KV head.
-const SHAPE: Attention = Attention { heads: 4, kv_heads: 2, head_dim: 2, scale: 0.5, window: None, causal: true };
+fn shape() -> Attention {
+    with!(Attention { scale: 0.5, ..Attention::new(4, 2, 2) })
+}
 const QUERIES: [f32; 4] = [1.0, -2.0, 3.0, 4.0];
 const SUMMARIZE: &str = r#"fn summarize(keys, values) { #{ k: keys, c: keys.mean("token"), v: values.sum("dim") } }"#;
 
 fn trace(text: &str) -> anyhow::Result<Policy> {
-    Script { name: "test".into(), file: "test.rhai".into(), text: text.into() }.trace(&SHAPE, 160)
+    Script { name: "test".into(), file: "test.rhai".into(), text: text.into() }.trace(&shape(), 160)
 }
 
 /// Token `t` of page `p` has the key `[p, t]` and the value `[3, 4]`, so a page's mean key is `[p, 7.5]`.
@@ -61,7 +63,7 @@ fn each_function_gives_its_value() {
 
 #[test]
 fn a_state_carries_over_and_starts_anew_for_a_new_page() {
-    let policy = Script::find("running-average").unwrap().trace(&SHAPE, 160).unwrap();
+    let policy = Script::find("running-average").unwrap().trace(&shape(), 160).unwrap();
     // The mean query is [2, 1], so the centroid scores are 7.5 and 9.5.
     let mut states = [Vec::new()];
     assert_eq!(scores(&policy, 1, &mut states), [3.75]);
@@ -70,7 +72,7 @@ fn a_state_carries_over_and_starts_anew_for_a_new_page() {
 
 #[test]
 fn many_pages_are_scored_like_few() {
-    let policy = Script::find("quest").unwrap().trace(&SHAPE, 160).unwrap();
+    let policy = Script::find("quest").unwrap().trace(&shape(), 160).unwrap();
     assert_eq!(scores(&policy, 50, &mut []), (0..50).map(|page| 3.0 * page as f32 + 60.0).collect::<Vec<_>>());
 }
 
@@ -85,7 +87,7 @@ fn a_budget_is_tabulated_for_every_page_count() {
 fn every_built_in_traces_for_real_shapes() {
     for (name, _) in BUILT_IN {
         for (heads, head_dim) in [(3, 64), (8, 128), (1, 80)] {
-            let shape = Attention { heads, kv_heads: 1, head_dim, ..SHAPE };
+            let shape = with!(Attention { heads, kv_heads: 1, head_dim, ..shape() });
             let policy = Script::find(name).unwrap().trace(&shape, 4096).unwrap();
             assert_eq!((policy.name.as_str(), policy.measures().len()), (*name, 1));
         }
@@ -144,7 +146,7 @@ fn a_file_reads_alike_however_it_was_saved_or_says_why_not() {
     let load = |bytes: &[u8]| {
         let path = folder.path().join("mine.rhai");
         std::fs::write(&path, bytes).unwrap();
-        Script::find(path.to_str().unwrap()).and_then(|script| script.trace(&SHAPE, 160))
+        Script::find(path.to_str().unwrap()).and_then(|script| script.trace(&shape(), 160))
     };
     let clean = load(text.as_bytes()).unwrap();
     assert_eq!(clean.name, "mine");

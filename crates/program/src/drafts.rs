@@ -10,6 +10,7 @@ pub const MAX_DRAFTS: usize = 32;
 pub const MAX_LOOKUP: usize = 64;
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Drafter {
     Lookup(Lookup),
     /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page.
@@ -24,6 +25,7 @@ impl Drafter {
 
 /// Finds where a row's last tokens occurred before, and drafts what followed them there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Lookup {
     /// Fewer matching tokens than this are no match.
     pub shortest: usize,
@@ -34,6 +36,10 @@ pub struct Lookup {
 impl Lookup {
     /// A short match is often chance, so it drafts only this many tokens for each of its own.
     pub const REACH: usize = 2;
+
+    pub const fn new(shortest: usize, longest: usize) -> Self {
+        Self { shortest, longest }
+    }
 
     /// Up to `most` tokens that follow the longest match, and of equal matches the latest.
     pub fn guess(&self, tokens: &[TokenId], most: usize) -> Vec<TokenId> {

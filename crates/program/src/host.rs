@@ -5,6 +5,7 @@ use crate::{Mask, Pick, Rows, Span, Step, StepOutput, TokenId};
 
 /// Which of a runner's programs is meant. It also indexes a list of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Role {
     Target,
     Draft,

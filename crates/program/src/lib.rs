@@ -2,6 +2,9 @@
 //!
 //! A model family emits a [`Program`]: a flat list of coarse [`Op`]s. A [`Platform`] compiles it into a [`Runner`],
 //! which executes [`Step`]s, or if it has no KV into an [`Encoder`]. The [`Interpreter`] is the platform that every other one is tested against.
+//!
+//! `tokmill::platform` exports part of this crate, which therefore never breaks. `#[doc(hidden)]` marks what is
+//! reachable from there but no part of that promise.
 
 mod cost;
 pub mod drafts;
@@ -21,6 +24,7 @@ pub mod sampler;
 pub mod sparse;
 mod step;
 mod weight;
+mod with;
 
 pub use cost::Cost;
 pub use encoder::{Encoder, Extent, Tensor};

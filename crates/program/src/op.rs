@@ -10,6 +10,7 @@ use crate::{Weight, Window};
 pub struct Value(pub usize);
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Op {
     /// Each token's row of `table`, or its [`Embedding`](crate::Embedding) if it has one.
     Embed {
@@ -72,50 +73,60 @@ pub enum Op {
 
     // Text models use none of the rest.
     /// An encoder's next input.
+    #[doc(hidden)]
     Input {
         width: usize,
     },
     /// What a decoder attends across to: the [`Embedding`](crate::Embedding) at a row's first `len` positions. The row's
     /// text starts on the next page, and counts its positions from there.
+    #[doc(hidden)]
     Source {
         width: usize,
         len: usize,
     },
     /// Adds to each row the row of `table` for its position.
+    #[doc(hidden)]
     Positions {
         x: Value,
         table: Weight,
     },
+    #[doc(hidden)]
     LayerNorm {
         x: Value,
         affine: Affine,
     },
     /// The same over all of an item's rows, for each of `groups` runs of channels.
+    #[doc(hidden)]
     GroupNorm {
         x: Value,
         groups: usize,
         affine: Affine,
     },
+    #[doc(hidden)]
     Activate {
         x: Value,
         function: Activation,
     },
     /// Multiplies each row by its item's one row of `by`.
+    #[doc(hidden)]
     Mul {
         x: Value,
         by: Value,
     },
     /// As `Rope`, with each row's cosines and then its sines in `turns`.
+    #[doc(hidden)]
     Rotate {
         x: Value,
         turns: Value,
     },
     /// Each item's rows of `a`, and then those of `b`.
+    #[doc(hidden)]
     Join {
         a: Value,
         b: Value,
     },
     /// `Linear` of the rows that a window covers, laid end to end.
+    #[doc(hidden)]
     Conv {
         x: Value,
         weight: Weight,
@@ -142,6 +153,7 @@ pub enum Activation {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,

@@ -29,6 +29,7 @@ pub trait Platform: Send + Sync {
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>>;
 
     /// The same for a program without KV, and any batch that `largest` holds.
+    #[doc(hidden)]
     fn compile_encoder(&self, _program: &Program, _largest: &Extent) -> Result<Box<dyn Encoder>> {
         Err(Unsupported { platform: self.name(), feature: Feature::Encoders }.into())
     }
@@ -41,6 +42,7 @@ pub trait Platform: Send + Sync {
     }
 
     /// What `compile_encoder` takes.
+    #[doc(hidden)]
     fn encoder_bytes(&self, _program: &Program, _largest: &Extent) -> Result<u64> {
         Ok(0)
     }
@@ -52,6 +54,7 @@ pub trait Platform: Send + Sync {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Device {
     /// The device, and the kernel path chosen for it.
     pub description: String,
@@ -73,6 +76,7 @@ impl Device {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Unavailable {
     pub reason: String,
     /// What to install or change.
@@ -88,6 +92,7 @@ impl Unavailable {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Batching {
     /// Requests that run at once.
     pub rows: usize,
@@ -104,6 +109,7 @@ impl Batching {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// The checkpoint's own for weights, and the platform's choice for KV.
     #[default]
@@ -114,6 +120,7 @@ pub enum Precision {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Options {
     pub batching: Batching,
     /// The most tokens that a row holds, the last drawn one included.
@@ -126,6 +133,7 @@ pub struct Options {
     pub memory_share: f64,
     pub weights: Precision,
     pub kv: Precision,
+    #[doc(hidden)]
     pub sparsity: Sparsity,
     pub drafter: Option<Drafter>,
     /// The checkpoint's files may be rewritten once the weights are loaded.
@@ -155,11 +163,13 @@ impl Options {
     }
 
     /// What pages record of a program's experts.
+    #[doc(hidden)]
     pub fn routing(&self, program: &Program) -> Option<Routing> {
         Routing::of(program).filter(|_| self.records_experts)
     }
 
     /// The target and any draft model, in the order of [`crate::Role`], each with its own options.
+    #[doc(hidden)]
     pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
         let Self { batching, context, vocab, kv, .. } = *self;
         let draft = self.drafter.as_ref().and_then(Drafter::model);
@@ -194,21 +204,25 @@ pub trait Runner: Send {
     fn wait(&mut self) -> Result<StepOutput>;
 
     /// Whether later steps report [`StepOutput::kernels`].
+    #[doc(hidden)]
     fn profile(&mut self, _on: bool) -> Result<()> {
         Ok(())
     }
 
     /// Sets aside this much host memory for pages to move to. It is called once, before any step.
+    #[doc(hidden)]
     fn add_slots(&mut self, _bytes: usize) -> Result<Arc<dyn Slots>> {
         bail!("this platform cannot move pages")
     }
 
     /// Starts a batch of moves, between steps and without waiting for the device.
+    #[doc(hidden)]
     fn start_moves(&mut self, _moves: Moves) -> Result<()> {
         bail!("this platform has no slots")
     }
 
     /// Whether the oldest batch in flight has ended, after which it is in flight no longer.
+    #[doc(hidden)]
     fn has_moved(&mut self) -> Result<bool> {
         Ok(true)
     }
@@ -216,21 +230,25 @@ pub trait Runner: Send {
     // The rest is called only while no step or batch is in flight. After an error, the runner is as it was.
 
     /// Gives its memory back, and loses every row and page. With `park`, the weights are kept on the host.
+    #[doc(hidden)]
     fn sleep(&mut self, _park: bool) -> Result<()> {
         bail!("this platform cannot sleep")
     }
 
     /// Takes these parts again, unless it has them. Weights that were not parked must then be loaded.
+    #[doc(hidden)]
     fn wake(&mut self, _parts: Parts) -> Result<()> {
         Ok(())
     }
 
     /// Whether it can load the weights of `program`, whose ops and shapes are those that it was compiled for.
+    #[doc(hidden)]
     fn check_weights(&mut self, _program: &Program) -> Result<()> {
         Ok(())
     }
 
     /// Replaces the weights with ones that it has checked. If this fails, it may have written some of them.
+    #[doc(hidden)]
     fn load_weights(&mut self, _program: &Program) -> Result<()> {
         bail!("this platform cannot change its weights")
     }

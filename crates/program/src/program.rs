@@ -59,6 +59,7 @@ impl Program {
     }
 
     /// The op that decides which rows a value has.
+    #[doc(hidden)]
     pub fn origin(&self, value: Value) -> Value {
         self.origins[value.0]
     }
@@ -68,11 +69,13 @@ impl Program {
     }
 
     /// The rows of its [`Op::Source`], or 0.
+    #[doc(hidden)]
     pub fn source_len(&self) -> usize {
         self.ops.iter().find_map(|op| if let Op::Source { len, .. } = op { Some(*len) } else { None }).unwrap_or(0)
     }
 
     /// The position in a row of its first token of text.
+    #[doc(hidden)]
     pub fn text_start(&self) -> usize {
         self.source_len().next_multiple_of(PAGE_TOKENS)
     }

@@ -5,6 +5,7 @@ use std::ops::Index;
 use crate::{Admission, Embedding, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
 
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct RowState {
     pub tokens: Vec<TokenId>,
     /// How many of the last tokens are drafts.
@@ -12,6 +13,7 @@ pub struct RowState {
     pub prompt_len: usize,
     pub pages: Vec<PageId>,
     pub sampling: Sampling,
+    #[doc(hidden)]
     pub embeddings: Vec<Embedding>,
 }
 
@@ -21,6 +23,7 @@ impl RowState {
     }
 
     /// The vector that stands in for a position's token.
+    #[doc(hidden)]
     pub fn embedding(&self, position: usize) -> Option<&[f32]> {
         let embedding = self.embeddings.iter().find(|embedding| embedding.positions.contains(&position))?;
         Some(embedding.at(position..position + 1))
@@ -32,6 +35,7 @@ impl RowState {
     }
 
     /// How many pages a position reads in a sparse layer, unless it reads them all.
+    #[doc(hidden)]
     pub fn kept(&self, position: usize) -> Option<usize> {
         self.sampling.sparse.as_ref()?.kept(self.prompt_len, position)
     }

@@ -21,13 +21,14 @@ pub type TokenId = u32;
 pub struct PageId(pub u32);
 
 /// The device state that a running request owns: its tokens, page table and sampling settings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Row(pub u32);
 
 /// Steps take effect in the order submitted, so a later step may reuse a row or a page while an earlier one is in
 /// flight. Within a layer, every span stores its KV before any span attends, so a span may read a page that another
 /// span of the same step fills.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Step {
     pub admissions: Vec<Admission>,
     /// At least one, and at most one for each row.
@@ -37,7 +38,8 @@ pub struct Step {
 }
 
 /// Gives a row to a request, with an empty page table. The same step holds the row's first span.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Admission {
     pub row: Row,
     /// The prompt, then whatever was generated before a preemption.
@@ -45,6 +47,7 @@ pub struct Admission {
     pub prompt_len: usize,
     pub sampling: Sampling,
     /// Any needs [`crate::Options::embeddings`].
+    #[doc(hidden)]
     pub embeddings: Vec<Embedding>,
 }
 
@@ -69,7 +72,8 @@ impl Embedding {
 ///
 /// The host plans a span as if all drafts in flight were accepted. One that would start past its row's newest token
 /// moves back to start there, which undoes the drafts that were not.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Span {
     pub row: Row,
     pub start: usize,
@@ -94,11 +98,13 @@ impl Span {
     }
 
     /// Its positions in a source of `len` rows.
+    #[doc(hidden)]
     pub fn in_source(&self, len: usize) -> Range<usize> {
         self.start.min(len)..self.end().min(len)
     }
 
     /// What is left of it from a program's [`text_start`](crate::Program::text_start) on. No earlier position picks.
+    #[doc(hidden)]
     pub fn in_text(&self, text_start: usize) -> Option<Self> {
         let start = self.start.max(text_start);
         (start < self.end()).then(|| Self { start, len: self.end() - start, new_pages: Vec::new(), ..*self })
@@ -107,6 +113,7 @@ impl Span {
 
 /// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but the last two.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Sampling {
     pub seed: u64,
     /// 0 is greedy.
@@ -124,12 +131,14 @@ pub struct Sampling {
     pub suppress: Vec<TokenId>,
     pub min_tokens: usize,
     /// If the tokens from this one up are together likelier than any other, one of them is drawn: Whisper's timestamps.
+    #[doc(hidden)]
     pub pooled_from: Option<TokenId>,
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<usize>,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
     /// Which pages its generated positions attend to. A row whose policy has state, or reports, gets no drafts.
+    #[doc(hidden)]
     pub sparse: Option<Sparse>,
     /// Fill in [`Pick::experts`]. The runner must have [`crate::Options::records_experts`].
     pub experts: bool,
@@ -168,16 +177,19 @@ pub struct Mask {
 }
 
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct StepOutput {
     /// Each span's picks, in the order of the step's spans. Those after a draft that was not accepted are left out.
     pub picks: Vec<Pick>,
     /// One for each span that has a [`Draft`].
     pub verdicts: Vec<Verdict>,
     /// Empty unless the runner is profiling.
+    #[doc(hidden)]
     pub kernels: Vec<KernelTime>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Pick {
     pub token: TokenId,
     /// Present if the row's sampling asks for them.
@@ -188,7 +200,8 @@ pub struct Pick {
     pub experts: Vec<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Logprobs {
     pub logprob: f32,
     /// One more than the number of likelier tokens.
@@ -196,6 +209,7 @@ pub struct Logprobs {
     /// The likeliest tokens, best first, ties by id. Tokens that are ruled out do not appear.
     pub top: Vec<(TokenId, f32)>,
     /// What the position before the token read, if it was sparse and [`Sparse::report`] is set.
+    #[doc(hidden)]
     pub kept: Option<Kept>,
 }
 

@@ -9,6 +9,7 @@ use half::{bf16, f16};
 use crate::quant::Quant;
 
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Format {
     F32,
     F16,
@@ -61,6 +62,7 @@ pub struct Weight {
 
 impl Weight {
     /// The matrix whose little-endian values start at `offset` in `storage`.
+    #[doc(hidden)]
     pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
         let range = offset..offset + rows * format.bytes(cols);
         assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokmill_program::{
     Admission, Attention, Batching, Expert, Format, Interpreter, Op, Options, PageId, Platform, Program, Rope, Row,
-    Sampling, Span, Step, Value, Weight,
+    Sampling, Span, Step, Value, Weight, with,
 };
 
 fn matrix<const COLS: usize>(rows: &[[f32; COLS]]) -> Weight {
@@ -33,13 +33,18 @@ fn assert_yields<const COLS: usize>(
     let weight = Weight::new("copy", [width + 1, width], Format::F32, Arc::new(copy.collect::<Vec<_>>()), 0);
     program.push(Op::Linear { x, weight, bias: None });
 
-    let options = Options::new(Batching { rows: 1, picks: 1, step_tokens: len }, 16, width + 1);
+    let options = Options::new(Batching::new(1, 1, len), 16, width + 1);
     let mut runner = Interpreter.compile(&program, &options).unwrap();
-    let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
-    let admission =
-        Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling, embeddings: Vec::new() };
-    let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, draft: None };
-    runner.forward(Step { admissions: vec![admission], spans: vec![span], shows_drafts: false }).unwrap();
+    let sampling = with!(Sampling { logprobs: Some(width + 1), ..Sampling::default() });
+    let admission = with!(Admission {
+        row: Row(0),
+        tokens: (0..len as u32).collect(),
+        prompt_len: len,
+        sampling,
+        ..Admission::default()
+    });
+    let span = with!(Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, ..Span::default() });
+    runner.forward(with!(Step { admissions: vec![admission], spans: vec![span], ..Step::default() })).unwrap();
     runner.sample(Vec::new()).unwrap();
 
     let mut top = runner.wait().unwrap().picks.remove(0).logprobs.unwrap().top;
@@ -82,7 +87,7 @@ fn attention_groups_neighbouring_heads_and_its_window_counts_the_query() {
             let q = linear(p, x, &[[1.0, 0.0, 0.0], [0.0; 3], [1.0, 0.0, 0.0], [0.0; 3]]);
             let k = linear(p, x, &[[0.0, 1.0, 0.0]; 2]);
             let v = linear(p, x, &[[0.0, 0.0, 1.0], [0.0, 0.0, -1.0]]);
-            let shape = Attention { heads: 4, kv_heads: 2, head_dim: 1, scale: 2f32.ln(), window, causal: true };
+            let shape = with!(Attention { scale: 2f32.ln(), window, ..Attention::new(4, 2, 1) });
             p.push(Op::Attention { q, k, v, shape })
         }
     };

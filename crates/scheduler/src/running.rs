@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tokmill_program::drafts::Draft;
-use tokmill_program::{PAGE_TOKENS, PageId, Row, Span};
+use tokmill_program::{PAGE_TOKENS, PageId, Row, Span, with};
 
 use crate::pool::Pool;
 use crate::sequence::Sequence;
@@ -119,7 +119,7 @@ impl Running {
         budget.picks -= end.saturating_sub(costly_from);
         self.computed = end;
         self.publish(pool);
-        Span { row: self.row, start, len, new_pages: self.map(), picks, draft: None }
+        with!(Span { row: self.row, start, len, new_pages: self.map(), picks, ..Span::default() })
     }
 
     /// The pages that the row's table lacks for what is computed.

@@ -98,7 +98,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(batching: Batching, pages: usize, speculation: Option<Speculation>) -> Self {
-        let Batching { rows, picks, step_tokens } = batching;
+        let Batching { rows, picks, step_tokens, .. } = batching;
         assert!((1..=picks.min(step_tokens)).contains(&rows), "every row needs a token and a pick in every step");
         Self {
             batching,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, TokenId};
+use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, TokenId, with};
 
 use crate::job::PageKey;
 use crate::pool::Pool;
@@ -119,12 +119,13 @@ impl Sequence {
 
     pub fn admission(&self, row: Row, choice: usize) -> Admission {
         let Job { prompt, sampling, .. } = &*self.job;
-        Admission {
+        with!(Admission {
             row,
             tokens: [&prompt.tokens[..], &self.generated].concat(),
             prompt_len: prompt.tokens.len(),
-            sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
+            sampling: with!(Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() }),
             embeddings: prompt.embeddings.clone(),
-        }
+            ..Admission::default()
+        })
     }
 }

@@ -10,7 +10,7 @@
 //! `docs/platforms.md` in the repository is the guide, and `crates/example-platform` a whole platform.
 //!
 //! Later releases keep what this module exports, and add to it only what [`Options::allow_only`] or a wildcard arm
-//! over [`Op`] refuses. A field, variant or method that needs a type from elsewhere is internal, and may change.
+//! over [`Op`] refuses. What these pages do not show is internal, and may change.
 
 pub use anyhow;
 pub use tokmill_program::drafts::{Draft, Drafter, Lookup, Verdict};

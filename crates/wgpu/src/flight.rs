@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, sync_channel};
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use tokmill_program::drafts::{Draft, Verdict};
-use tokmill_program::{Logprobs, Mask, Pick, Span, StepOutput, TokenId};
+use tokmill_program::{Logprobs, Mask, Pick, Span, StepOutput, TokenId, with};
 use wgpu::{Buffer, BufferAsyncError, BufferUsages, CommandEncoder, MapMode};
 
 use crate::abi::{NONE, Picked, RowSpan, Size};
@@ -106,7 +106,7 @@ fn guessed(span: &RowSpan, guesses: &[u32]) -> Vec<TokenId> {
 
 fn pick(picked: &Picked) -> Pick {
     let top = || picked.top.iter().take(picked.top_count as usize).map(|entry| (entry.index, entry.score)).collect();
-    let logprobs =
-        (picked.rank > 0).then(|| Logprobs { logprob: picked.logprob, rank: picked.rank, top: top(), kept: None });
-    Pick { token: picked.token, logprobs, corrupted: picked.is_corrupted > 0, ..Pick::default() }
+    let logprobs = (picked.rank > 0)
+        .then(|| with!(Logprobs { logprob: picked.logprob, rank: picked.rank, top: top(), ..Logprobs::default() }));
+    with!(Pick { token: picked.token, logprobs, corrupted: picked.is_corrupted > 0, ..Pick::default() })
 }

@@ -34,7 +34,7 @@ impl Lowering<'_> {
         plan.reserve::<Entry>(Buffer::Routes, 1);
         plan.reserve::<u32>(Buffer::Order, 1);
         let (shortest, longest) = match options.drafter {
-            Some(Drafter::Lookup(Lookup { shortest, longest })) => (shortest, longest),
+            Some(Drafter::Lookup(Lookup { shortest, longest, .. })) => (shortest, longest),
             _ => (1, 0),
         };
         plan.forward.push(Launch {

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Activation, Affine, Attention, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Activation, Affine, Attention, Op, Program, Rope, Value, Weight, with};
 
 pub use super::vae::Vae;
 use super::{qwen3, vae};
@@ -75,7 +75,7 @@ pub fn read(folder: &Path) -> Result<ZImage> {
         ensure!(is_usable, "{} must be even, and add up to dim / n_heads", json.name("axes_dims"));
         let shape = Shape {
             width,
-            attention: Attention { causal: false, ..Attention::new(heads, heads, width / heads) },
+            attention: with!(Attention { causal: false, ..Attention::new(heads, heads, width / heads) }),
             qk_norm: json.get("qk_norm")?.unwrap_or(true),
             refiners: json.require("n_refiner_layers")?,
             eps: json.positive("norm_eps")? as f32,

@@ -4,7 +4,7 @@ mod simulation;
 mod transfers;
 
 use tokmill_program::drafts::Drafter;
-use tokmill_program::{Batching, Cost, Sampling, TokenId};
+use tokmill_program::{Batching, Cost, Sampling, TokenId, with};
 
 use crate::{Job, Prompt, Scheduler, Speculation};
 
@@ -25,6 +25,6 @@ fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {
     Job::new(
         Prompt::new(prompt.into(), &[tenant][..tenant.into()]),
         max_tokens,
-        Sampling { top_k: tenant.into(), ..Sampling::default() },
+        with!(Sampling { top_k: tenant.into(), ..Sampling::default() }),
     )
 }

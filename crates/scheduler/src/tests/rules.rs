@@ -31,7 +31,7 @@ fn tokens(first: TokenId, count: TokenId) -> Vec<TokenId> {
 
 impl Bench {
     fn new(rows: usize, step_tokens: usize, pages: usize) -> Self {
-        Self::drafting(Batching { rows, picks: rows, step_tokens }, pages, 0)
+        Self::drafting(Batching::new(rows, rows, step_tokens), pages, 0)
     }
 
     /// With a draft model, unless `most` is 0.
@@ -201,7 +201,7 @@ fn a_corrupted_request_leaves_nothing_in_the_cache() {
     assert!(bench.cached(1, 0));
 }
 
-const ROOMY: Batching = Batching { rows: 4, picks: 32, step_tokens: 64 };
+const ROOMY: Batching = Batching::new(4, 32, 64);
 
 #[test]
 fn accepted_drafts_save_steps_and_nothing_is_drafted_past_the_cap() {

@@ -79,9 +79,9 @@ impl Simulation {
         let rows = 1 + below(0, 6);
         let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
         let pages = 3 + below(3, 14);
-        let drafters = [Drafter::Lookup(Lookup { shortest: 1, longest: 2 }), Drafter::Model(Program::default())];
+        let drafters = [Drafter::Lookup(Lookup::new(1, 2)), Drafter::Model(Program::default())];
         let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
-        let (mut scheduler, mut device) = start(Batching { rows, picks, step_tokens }, pages, drafter);
+        let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), pages, drafter);
         device.models.gullible = bug == Some(Bug::UncheckedDraft);
         let slots = below(9, 2) * (2 + below(10, 30));
         if slots > 0 {
