@@ -30,8 +30,8 @@ pub mod conformance {
 
 /// Offers a platform to every command and every [`Model`](crate::Model) that this process starts from now on.
 ///
-/// If it finds its device, it is chosen over the built-in ones. If two registered platforms do, or if two platforms have
-/// one name, loading a model fails with an error that says so. Naming a platform always decides.
+/// If it finds its device, it is chosen over the built-in ones. If two registered platforms do, loading a model
+/// fails unless it names one. It also fails if two platforms have the same name.
 pub fn register(platform: &'static dyn Platform) {
     PLATFORMS.register(platform);
 }

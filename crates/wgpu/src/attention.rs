@@ -21,13 +21,14 @@ const KEYS_AHEAD: usize = 8;
 const WIDE: usize = 16;
 /// A tile's queries must fit in workgroup memory.
 const MAX_HEAD_DIM: usize = 256;
-/// A step with more tokens has enough workgroups without a split.
+/// A step with more tokens has enough workgroups without a split. Nor is one split whose blocks would take more bytes.
 const SPLIT_TOKENS: usize = 64;
 const SPLIT_BYTES: usize = 96 << 20;
 /// The size of `Attended` in fold.wgsl.
 const ATTENDED_BYTES: usize = 32;
-/// Of the kernels before and after attention.
+/// The threads of the kernels before and after attention, and the blocks that one requests together when it merges.
 const THREADS: usize = 64;
+const BLOCKS_AHEAD: usize = 4;
 
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Tiling {
@@ -105,7 +106,8 @@ impl<'p> Lowering<'p> {
         }
         self.merge(shape);
         let out = self.write(Buffer::Inner, Rows::Tokens, heads * head_dim);
-        self.hold(value, Held { stride: heads * head_dim, ..out })
+        self.hold(value, Held { stride: heads * head_dim, ..out });
+        Ok(())
     }
 
     fn heads(&self, value: Value, dim: usize) -> Result<Heads<'p>> {
@@ -185,7 +187,7 @@ impl<'p> Lowering<'p> {
         self.plan.forward.push(Launch {
             name: "merge",
             kernel: MERGE,
-            constants: vec![("THREADS", THREADS), ("DIM", shape.head_dim), ("KEYS", KEYS), ("AHEAD", 4)],
+            constants: vec![("THREADS", THREADS), ("DIM", shape.head_dim), ("KEYS", KEYS), ("AHEAD", BLOCKS_AHEAD)],
             args: args![all_heads: shape.heads, window: shape.window.unwrap_or(usize::MAX)],
             buffers: vec![Buffer::Places, Buffer::Blocks, Buffer::Inner],
             grid: Box::new(move |size| [if size.blocks > 0 { size.tokens as usize } else { 0 }, groups, 1]),

@@ -82,7 +82,8 @@ impl<'p> Lowering<'p> {
             Op::SwiGlu { gate, up } => {
                 let [gate, up] = [self.read(*gate, Buffer::Wide)?, self.read(*up, Buffer::Wide)?];
                 let out = self.swiglu(gate, up.column, self.program.width(value));
-                self.hold(value, out)
+                self.hold(value, out);
+                Ok(())
             }
             Op::Route { logits, top_k, normalize } => self.route(value, *logits, *top_k, *normalize),
             Op::Experts { x, route, experts } => self.experts(value, *x, *route, experts),
@@ -106,9 +107,8 @@ impl<'p> Lowering<'p> {
         Held { buffer, column: 0, stride: padded(width), rows }
     }
 
-    pub fn hold(&mut self, value: Value, held: Held) -> Result<()> {
+    pub fn hold(&mut self, value: Value, held: Held) {
         self.held.insert(value, held);
-        Ok(())
     }
 
     pub fn unscaled(&self, value: Value) -> (Value, f32) {
@@ -136,7 +136,8 @@ impl<'p> Lowering<'p> {
             grid: Box::new(move |size| [if of_picks { size.picks } else { size.tokens } as usize, 1, 1]),
         });
         let [stream, normed] = [Buffer::Stream, Buffer::Normed].map(|buffer| self.write(buffer, rows, width));
-        self.hold(sum, stream).and(self.hold(value, normed))
+        self.held.extend([(sum, stream), (value, normed)]);
+        Ok(())
     }
 
     /// `up` is a column in the rows of `gate`.
@@ -166,6 +167,7 @@ impl<'p> Lowering<'p> {
             grid: Box::new(|size| [size.tokens as usize, 1, 1]),
         });
         let routes = self.write(Buffer::Routes, Rows::Tokens, 2 * top_k);
-        self.hold(value, routes)
+        self.hold(value, routes);
+        Ok(())
     }
 }

@@ -8,7 +8,7 @@ use tokmill_program::{Expert, Op, Value, Weight};
 use crate::abi::Size;
 use crate::kernels::{EMBED, GROUP, PRODUCT};
 use crate::lower::{Held, Lowering, Rows};
-use crate::plan::{Buffer, Content, Launch, args};
+use crate::plan::{ALIGN, Buffer, Content, Launch, args};
 use crate::tiles::{self, LANES, Layout, Piece};
 
 /// What a workgroup of a product computes.
@@ -26,6 +26,8 @@ const SHAPES: [Shape; 3] = [
     Shape { tiles: 4, rows: 4, ahead: 2 },
     Shape { tiles: 8, rows: 8, ahead: 2 },
 ];
+
+const _: () = assert!(ALIGN.is_multiple_of(SHAPES[2].tiles * LANES), "a piece is a whole number of workgroups");
 
 /// The shape for a step with this many rows for each expert.
 fn shape_for(rows: usize) -> Shape {
@@ -130,7 +132,8 @@ impl Lowering<'_> {
             grid: Box::new(|size| [size.tokens as usize, 1, 1]),
         }));
         self.table = Some((table.name.clone(), stack));
-        self.hold(value, out)
+        self.hold(value, out);
+        Ok(())
     }
 
     /// All the linear ops that read a value, as one product.
@@ -154,10 +157,8 @@ impl Lowering<'_> {
         let factor = if x.rows == Rows::Picks { factor } else { 1.0 };
         let mut all = vec![0.0; stack.width()];
         for (bias, &start) in biases.into_iter().zip(&stack.starts) {
-            all[start..]
-                .iter_mut()
-                .zip(bias.iter().flat_map(|it| it.row(0)))
-                .for_each(|(to, bias)| *to = bias * factor);
+            let values = bias.iter().flat_map(|bias| bias.row(0));
+            all[start..].iter_mut().zip(values).for_each(|(to, bias)| *to = bias * factor);
         }
         let bias = self.plan.constant(Content::Floats(all));
         if x.rows == Rows::Picks {
@@ -173,7 +174,8 @@ impl Lowering<'_> {
             _ => ("qkv", Buffer::Wide),
         };
         let out = self.product(name, x, &stack, bias, buffer, x.rows);
-        values.into_iter().zip(stack.starts).try_for_each(|(value, column)| self.hold(value, Held { column, ..out }))
+        values.into_iter().zip(stack.starts).for_each(|(value, column)| self.hold(value, Held { column, ..out }));
+        Ok(())
     }
 
     /// The results of a token's experts stay apart until a norm adds them.
@@ -198,7 +200,8 @@ impl Lowering<'_> {
         let wide = self.product("gate and up", x, &both, zeros, Buffer::Wide, Rows::Choices(top_k));
         let inner = self.swiglu(wide, both.starts[1], experts[0].gate.rows);
         let out = self.product("down", inner, &down, zeros, Buffer::Branch, inner.rows);
-        self.hold(value, out)
+        self.hold(value, out);
+        Ok(())
     }
 
     fn product(&mut self, name: &'static str, x: Held, stack: &Stack, bias: Buffer, to: Buffer, rows: Rows) -> Held {
