@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::{Drafter, Lookup, Verdict};
 use tokmill_program::sampler::noise_key;
 use tokmill_program::sparse::{Budget, Sparse, Sparsity};
-use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId};
+use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId, with};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
 use crate::driver::options;
@@ -15,13 +15,15 @@ use crate::model::{Model, VOCAB};
 use crate::scoring::{reporting, texts};
 use crate::sparse::policies;
 
-const LOOKUP: Lookup = Lookup { shortest: 2, longest: 5 };
+const LOOKUP: Lookup = Lookup::new(2, 5);
 const REQUESTS: usize = 12;
 const REPLY: usize = 50;
 
 #[derive(Clone, Copy)]
 pub enum Source {
     Lookup,
+    /// The same with no sparse requests, for platforms that lack those.
+    DenseLookup,
     /// The target itself, which only a mask or a sparse policy can prove wrong.
     Twin,
     /// Another model, which is often wrong.
@@ -37,22 +39,22 @@ fn is_sparse(request: usize) -> bool {
 }
 
 /// Most share a prefix, and all but a few tokens are so unlikely that replies repeat themselves.
-fn jobs(prefix: usize) -> Vec<Job> {
+fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
     let texts = texts(&[prefix + REQUESTS, 60]);
     let job = |request: usize| {
         let prompt = if request < 8 { &texts[0][..prefix + request] } else { &texts[1][..1 + 12 * (request - 8)] };
         let budget = Budget::Formula { top_k: request % 2, ratio: 0.0 };
         let sparse = Sparse { policy: request, stateful: false, first: 1, last: 2, budget, report: false };
-        let sampling = Sampling {
+        let sampling = with!(Sampling {
             temperature: [0.0, 1.0, 0.6][request / 2 % 3],
             top_k: request % 5,
             frequency_penalty: [0.0, 0.05][request % 2],
             bias: (5..7 + request as TokenId % 2).map(|id| (id, 15.0)).collect(),
             min_tokens: 20 + request,
             suppress: vec![7, VOCAB as TokenId - 1],
-            sparse: is_sparse(request).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
+            sparse: (has_policies && is_sparse(request)).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
             ..reporting(request as u64)
-        };
+        });
         Job::new(Prompt::new(prompt.into(), &[]), REPLY, sampling)
     };
     (0..REQUESTS).map(job).collect()
@@ -81,11 +83,18 @@ struct Run {
 }
 
 impl Run {
-    fn replies(platform: &dyn Platform, model: &Model, prefix: usize, drafter: Option<Drafter>) -> Result<Vec<Reply>> {
+    fn replies(
+        platform: &dyn Platform,
+        model: &Model,
+        prefix: usize,
+        has_policies: bool,
+        drafter: Option<Drafter>,
+    ) -> Result<Vec<Reply>> {
         let program = model.program();
         let shape = program.attentions().last().context("the model has no attention")?;
-        let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
-        let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
+        let sparsity =
+            Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
+        let options = with!(Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) });
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));
@@ -95,7 +104,7 @@ impl Run {
         let scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
         let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
-        for (request, job) in (0..).zip(jobs(prefix)) {
+        for (request, job) in (0..).zip(jobs(prefix, has_policies)) {
             let id = SequenceId { priority: 0, request, choice: 0 };
             run.replies.insert(id, Reply { tokens: job.prompt.tokens().into(), ..Reply::default() });
             run.scheduler.submit(id, Arc::new(job));
@@ -170,11 +179,13 @@ impl Run {
 
 pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: usize) -> Result<String> {
     let drafter = match source {
-        Source::Lookup => Drafter::Lookup(LOOKUP),
+        Source::Lookup | Source::DenseLookup => Drafter::Lookup(LOOKUP),
         Source::Twin => Drafter::Model(model.program()),
         Source::Stranger(other) => Drafter::Model(other.program()),
     };
-    let [plain, drafted] = [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, drafter));
+    let has_policies = !matches!(source, Source::DenseLookup);
+    let [plain, drafted] =
+        [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
     let (plain, replies) = (plain?, drafted?);
     for (request, (expected, got)) in plain.iter().zip(&replies).enumerate() {
         let first = got.picks.iter().zip(&expected.picks).enumerate().find(|(_, (got, expected))| got != expected);

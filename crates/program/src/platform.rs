@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
-use crate::{Encoder, Extent, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId};
+use crate::{Encoder, Extent, Feature, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId, Unsupported};
 
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
@@ -14,6 +14,11 @@ pub trait Platform: Send + Sync {
 
     /// The device that `compile` would use, or why there is none.
     fn probe(&self) -> Result<Device, Unavailable>;
+
+    /// Whether that device is software that stands in for hardware. Then the platform is used only if it is named.
+    fn is_emulated(&self) -> bool {
+        false
+    }
 
     /// What suits `program` on the device that `probe` found, unless the user says otherwise.
     fn batching(&self, device: &Device, _program: &Program) -> Batching {
@@ -24,8 +29,9 @@ pub trait Platform: Send + Sync {
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>>;
 
     /// The same for a program without KV, and any batch that `largest` holds.
+    #[doc(hidden)]
     fn compile_encoder(&self, _program: &Program, _largest: &Extent) -> Result<Box<dyn Encoder>> {
-        bail!("the {} platform serves text models alone", self.name())
+        Err(Unsupported { platform: self.name(), feature: Feature::Encoders }.into())
     }
 
     // Stages that share a device divide its memory by the next two.
@@ -36,6 +42,7 @@ pub trait Platform: Send + Sync {
     }
 
     /// What `compile_encoder` takes.
+    #[doc(hidden)]
     fn encoder_bytes(&self, _program: &Program, _largest: &Extent) -> Result<u64> {
         Ok(0)
     }
@@ -47,6 +54,7 @@ pub trait Platform: Send + Sync {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Device {
     /// The device, and the kernel path chosen for it.
     pub description: String,
@@ -60,7 +68,15 @@ pub struct Device {
     pub break_even: f32,
 }
 
+impl Device {
+    /// Its memory is 0, which stands for unknown, and its `break_even` that of a device without matrix units.
+    pub fn new(description: impl Into<String>, kernels: &'static str, batching: Batching) -> Self {
+        Self { description: description.into(), kernels, total_memory: 0, free_memory: 0, batching, break_even: 8.0 }
+    }
+}
+
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Unavailable {
     pub reason: String,
     /// What to install or change.
@@ -69,7 +85,14 @@ pub struct Unavailable {
     pub hardware_present: bool,
 }
 
+impl Unavailable {
+    pub fn new(reason: impl Into<String>, remedy: impl Into<String>, hardware_present: bool) -> Self {
+        Self { reason: reason.into(), remedy: remedy.into(), hardware_present }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Batching {
     /// Requests that run at once.
     pub rows: usize,
@@ -79,7 +102,14 @@ pub struct Batching {
     pub step_tokens: usize,
 }
 
+impl Batching {
+    pub const fn new(rows: usize, picks: usize, step_tokens: usize) -> Self {
+        Self { rows, picks, step_tokens }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// The checkpoint's own for weights, and the platform's choice for KV.
     #[default]
@@ -90,6 +120,7 @@ pub enum Precision {
 }
 
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Options {
     pub batching: Batching,
     /// The most tokens that a row holds, the last drawn one included.
@@ -102,13 +133,14 @@ pub struct Options {
     pub memory_share: f64,
     pub weights: Precision,
     pub kv: Precision,
+    #[doc(hidden)]
     pub sparsity: Sparsity,
     pub drafter: Option<Drafter>,
     /// The checkpoint's files may be rewritten once the weights are loaded.
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
     pub records_experts: bool,
-    /// Admissions may bring embeddings. A draft model sees their tokens instead.
+    /// Admissions may bring embeddings, and pool tokens. A draft model sees the embeddings' tokens instead.
     pub embeddings: bool,
 }
 
@@ -131,11 +163,13 @@ impl Options {
     }
 
     /// What pages record of a program's experts.
+    #[doc(hidden)]
     pub fn routing(&self, program: &Program) -> Option<Routing> {
         Routing::of(program).filter(|_| self.records_experts)
     }
 
     /// The target and any draft model, in the order of [`crate::Role`], each with its own options.
+    #[doc(hidden)]
     pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
         let Self { batching, context, vocab, kv, .. } = *self;
         let draft = self.drafter.as_ref().and_then(Drafter::model);
@@ -170,21 +204,25 @@ pub trait Runner: Send {
     fn wait(&mut self) -> Result<StepOutput>;
 
     /// Whether later steps report [`StepOutput::kernels`].
+    #[doc(hidden)]
     fn profile(&mut self, _on: bool) -> Result<()> {
         Ok(())
     }
 
     /// Sets aside this much host memory for pages to move to. It is called once, before any step.
+    #[doc(hidden)]
     fn add_slots(&mut self, _bytes: usize) -> Result<Arc<dyn Slots>> {
         bail!("this platform cannot move pages")
     }
 
     /// Starts a batch of moves, between steps and without waiting for the device.
+    #[doc(hidden)]
     fn start_moves(&mut self, _moves: Moves) -> Result<()> {
         bail!("this platform has no slots")
     }
 
     /// Whether the oldest batch in flight has ended, after which it is in flight no longer.
+    #[doc(hidden)]
     fn has_moved(&mut self) -> Result<bool> {
         Ok(true)
     }
@@ -192,21 +230,25 @@ pub trait Runner: Send {
     // The rest is called only while no step or batch is in flight. After an error, the runner is as it was.
 
     /// Gives its memory back, and loses every row and page. With `park`, the weights are kept on the host.
+    #[doc(hidden)]
     fn sleep(&mut self, _park: bool) -> Result<()> {
         bail!("this platform cannot sleep")
     }
 
     /// Takes these parts again, unless it has them. Weights that were not parked must then be loaded.
+    #[doc(hidden)]
     fn wake(&mut self, _parts: Parts) -> Result<()> {
         Ok(())
     }
 
     /// Whether it can load the weights of `program`, whose ops and shapes are those that it was compiled for.
+    #[doc(hidden)]
     fn check_weights(&mut self, _program: &Program) -> Result<()> {
         Ok(())
     }
 
     /// Replaces the weights with ones that it has checked. If this fails, it may have written some of them.
+    #[doc(hidden)]
     fn load_weights(&mut self, _program: &Program) -> Result<()> {
         bail!("this platform cannot change its weights")
     }
