@@ -31,11 +31,11 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     if (has_pairs) {
         low = unpack_bf16(fresh<uint2>(at(a.qkv, token, (first + 4 * chunk) * 2)));
         high = unpack_bf16(fresh<uint2>(at(a.qkv, token, (first + pairs + 4 * chunk) * 2)));
-    }
-    if (has_pairs && a.turns) {
+#ifndef NO_ROPE
         // Through L1, which a token's heads share. Nothing in this step read them before they were written.
         cos = *(float4*)(a.turns + token * a.width + 4 * chunk);
         sin = *(float4*)(a.turns + token * a.width + pairs + 4 * chunk);
+#endif
     }
     // Values are stored in the order of `stored_channel`.
     u32 v[4] = {};

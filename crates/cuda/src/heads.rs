@@ -30,7 +30,9 @@ pub fn projected(shape: &Attention, starts: [usize; 3], norms: Option<[Norm; 2]>
 
 pub fn rotate(shape: &Attention, kv: Precision, tokens: usize, args: RotateArgs) -> Launch {
     let threads = tokens * (args.heads + args.kv.heads) as usize * padded_head(shape) / 8;
-    Launch::new(Variant::with("heads.cu", attention_constants(shape, kv)), "rotate", threads.div_ceil(256), 256, args)
+    // A test in the kernel would make its loads of the turns wait for the others.
+    let constants = attention_constants(shape, kv).into_iter().chain((args.turns.0 == 0).then_some(("NO_ROPE", 1)));
+    Launch::new(Variant::with("heads.cu", constants.collect()), "rotate", threads.div_ceil(256), 256, args)
 }
 
 /// It fills in the scale and the window.

@@ -168,9 +168,7 @@ mod tests {
         let launches = tokmill_conformance::encoders()
             .into_iter()
             .flat_map(|it| crate::encoder::every_launch(target, &it.0, &it.1));
-        all.extend(
-            needed(launches).into_iter().map(|it| it.0).filter(|it| ![gemm, attention, "heads.cu"].contains(&it.file)),
-        );
+        all.extend(needed(launches).into_iter().map(|it| it.0).filter(|it| ![gemm, attention].contains(&it.file)));
         let widest: &[_] = if hopper { &[(BF16, 256), (FP8, 256), (FP8_BLOCKS, 128)] } else { &[(BF16, 128)] };
         for epilogue in [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_STREAM, GELU] {
             for (m, (operands, n)) in widest.iter().map(|tile| (128, *tile)).chain([(64, (BF16, 32))]) {
