@@ -116,7 +116,7 @@ def whisper(binary: str, folder: Path) -> None:
     bare, _ = timed(lambda _: [pipeline.model.generate(batch, **settings).cpu() for batch in batches])
     pipeline = None
     with serving(binary, folder) as url, ThreadPoolExecutor(CLIENTS) as pool:
-        fields = {"language": "en", "max_completion_tokens": TOKENS}
+        fields: dict[str, Any] = {"language": "en", "max_completion_tokens": TOKENS}
         ours, got = timed(lambda run: list(pool.map(lambda file: transcribe(url, file, **fields), files[run])))
     report(f"whisper, {CLIPS} clips", ours, theirs)
     report("  against generate() alone", ours, bare)
