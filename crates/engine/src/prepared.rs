@@ -44,8 +44,10 @@ impl Prepared {
         platform.runner_bytes(&self.model.program, &self.options, pages)
     }
 
-    /// In place of [`Config::memory_share`].
+    /// In place of [`Config::memory_share`], unless the device does not tell its memory.
     pub fn allow(&mut self, bytes: u64) {
-        self.options.memory_share = bytes as f64 / self.device.total_memory.max(1) as f64;
+        if self.device.total_memory > 0 {
+            self.options.memory_share = bytes as f64 / self.device.total_memory as f64;
+        }
     }
 }
