@@ -28,8 +28,14 @@ pub struct Field {
 
 impl Layout {
     #[inline(always)]
-    pub const fn block_runs(self) -> usize {
+    const fn block_runs(self) -> usize {
         self.0.block().0 / RUN
+    }
+
+    /// The runs of an input that are rounded with one scale. Beside weights of 6 bits, a block's would be too coarse.
+    #[inline(always)]
+    pub const fn scale_runs(self) -> usize {
+        if self.0.bits() < 6 { self.block_runs() } else { 1 }
     }
 
     #[inline(always)]

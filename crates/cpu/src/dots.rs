@@ -2,7 +2,7 @@
 //!
 //! It walks a strip of 64 output channels from run to run. A run's codes are unpacked into registers once, and every row
 //! then passes them, so there are no tiles: one row and many take the same code. A lane is an output channel. A run's dot
-//! product is exact. A block's runs, and then the blocks, are added in order in f32, so every path and every batch gives the
+//! product is exact. Runs that share a scale, and then those sums, are added in order in f32, so every path and every batch gives the
 //! same bits.
 
 use tokmill_program::Quant;
@@ -22,7 +22,7 @@ pub struct Dots<'a> {
     pub quant: Quant,
     pub panels: [&'a [u8]; PLANES],
     pub sums: &'a mut [Sums],
-    /// As many zeros. They hold the sums of a block of several runs until its scale is applied.
+    /// As many zeros. They hold the sums of runs that share a scale, until that is applied.
     pub open: &'a mut [Sums],
 }
 
@@ -83,13 +83,13 @@ impl Dots<'_> {
                         }
                         columns[c].unpack(layout, panel.add(scales_at), panel.add(run_at), lane);
                     }
-                    let sums = if layout.block_runs() == 1 { &mut *self.sums } else { &mut *self.open };
+                    let sums = if layout.scale_runs() == 1 { &mut *self.sums } else { &mut *self.open };
                     for (x, sums) in x.iter().zip(sums) {
                         add_run(quant, &columns, x, sums.0.as_mut_ptr().add(first));
                     }
                 }
             }
-            if layout.block_runs() > 1 && (run + 1).is_multiple_of(layout.block_runs()) {
+            if layout.scale_runs() > 1 && (run + 1).is_multiple_of(layout.scale_runs()) {
                 for ((x, sums), open) in x.iter().zip(&mut *self.sums).zip(&mut *self.open) {
                     for first in (0..STRIP).step_by(R::LANES) {
                         // SAFETY: the caller has the instructions, and the lanes lie within a strip.
@@ -144,7 +144,7 @@ unsafe fn extract<R: Register>(vectors: *const u8, field: Field) -> R {
     }
 }
 
-/// Adds one run of one row to the sums of `C` columns, scaled if it is a whole block.
+/// Adds one run of one row to the sums of `C` columns, scaled if its scale is its own.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
 unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R>; C], x: &Run, sums: *mut f32) {
@@ -152,8 +152,8 @@ unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R
     let (parts, narrow) = (if quant == Quant::Q6K { 2 } else { 1 }, quant != Quant::Q8_0);
     // SAFETY: the contract of `Register`; the caller has `C` registers of sums.
     unsafe {
-        let (is_block, mut totals) = (Layout(quant).block_runs() == 1, [R::splat(0); C]);
-        for c in 0..if is_block { 0 } else { C } {
+        let (is_scaled, mut totals) = (Layout(quant).scale_runs() == 1, [R::splat(0); C]);
+        for c in 0..if is_scaled { 0 } else { C } {
             totals[c] = R::load(sums.add(c * R::LANES).cast());
         }
         for part in 0..parts {
@@ -172,7 +172,7 @@ unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R
         }
         for c in 0..C {
             let sums = sums.add(c * R::LANES);
-            if is_block {
+            if is_scaled {
                 totals[c] = totals[c].mul_add(R::splat(x.scale.to_bits()), R::load(sums.cast()));
             }
             totals[c].store(sums);
@@ -216,7 +216,9 @@ mod tests {
             let mut x = vec![Run::zeroed(); rows.len() * INPUTS / RUN];
             for (index, row) in rows.iter().enumerate() {
                 let mut runs = x[index..].iter_mut().step_by(rows.len());
-                std::array::from_fn::<_, INPUTS, _>(row).chunks(quant.block().0).for_each(|x| in_runs(x, &mut runs));
+                std::array::from_fn::<_, INPUTS, _>(row)
+                    .chunks(Layout(quant).scale_runs() * RUN)
+                    .for_each(|x| in_runs(x, &mut runs));
             }
             let unpacked = |channel| blocks(quant, channel).into_iter().map(|bytes| quant.unpack(&bytes));
             let mut panels = [(); PLANES].map(|()| vec![0; Layout(quant).panel_bytes(INPUTS)]);

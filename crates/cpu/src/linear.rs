@@ -71,7 +71,7 @@ pub fn linears(
 pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection]) {
     let (mut blocks, mut tasks) = (Vec::new(), 0);
     for projection in projections {
-        let most = if projection.block_runs().is_some() { ROUNDED_ROWS } else { BLOCK_ROWS };
+        let most = if projection.scale_runs().is_some() { ROUNDED_ROWS } else { BLOCK_ROWS };
         let rows = projection.gather.map_or(projection.x.rows(), <[_]>::len);
         let block_rows = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS);
         for start in (0..rows).step_by(block_rows.max(1)) {
@@ -100,23 +100,23 @@ pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection])
 fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Block]) {
     let (mut tasks, mut ungathered, mut len) = (Vec::new(), HashMap::<_, Range<usize>>::new(), 0);
     for block in blocks {
-        let Some(block_runs) = block.projection.block_runs() else { continue };
+        let Some(scale_runs) = block.projection.scale_runs() else { continue };
         let (rows, runs) = (block.rows.len(), block.projection.weight.inputs.div_ceil(RUN));
-        if let Some(done) = ungathered.get(&(block.rows.start, block_runs)) {
+        if let Some(done) = ungathered.get(&(block.rows.start, scale_runs)) {
             block.rounded = done.clone();
             continue;
         }
         (block.rounded, len) = (len..len + rows * runs, len + rows * runs);
         if block.projection.gather.is_none() {
-            ungathered.insert((block.rows.start, block_runs), block.rounded.clone());
+            ungathered.insert((block.rows.start, scale_runs), block.rounded.clone());
         }
-        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN).next_multiple_of(block_runs));
-        tasks.extend((0..runs).step_by(step).map(|first| (block, block_runs, first..runs.min(first + step))));
+        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN).next_multiple_of(scale_runs));
+        tasks.extend((0..runs).step_by(step).map(|first| (block, scale_runs, first..runs.min(first + step))));
     }
     rounded.resize(len.max(rounded.len()), Run::zeroed());
     let rounded = Disjoint::new(rounded);
     pool.run(tasks.len(), &|task| {
-        let (Block { projection, rows, rounded: place, .. }, block_runs, runs) = &tasks[task];
+        let (Block { projection, rows, rounded: place, .. }, scale_runs, runs) = &tasks[task];
         // SAFETY: no other task has both this block and these runs.
         let out = unsafe { rounded.part(place.start + runs.start * rows.len(), runs.len() * rows.len()) };
         kernels.vectorize(
@@ -124,7 +124,7 @@ fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Blo
             || {
                 for (index, row) in rows.clone().enumerate() {
                     let x = &projection.x.row(projection.source(row))[runs.start * RUN..projection.weight.inputs];
-                    for (out, values) in out.chunks_mut(block_runs * rows.len()).zip(x.chunks(block_runs * RUN)) {
+                    for (out, values) in out.chunks_mut(scale_runs * rows.len()).zip(x.chunks(scale_runs * RUN)) {
                         in_runs(values, out[index..].iter_mut().step_by(rows.len()));
                     }
                 }
@@ -153,9 +153,9 @@ impl Projection<'_> {
         matches!(self.weight.panel, Panel::Floats(segments) if segments.element == Element::Bf16Pair)
     }
 
-    /// The runs in a block, if the weights are quantised.
-    fn block_runs(&self) -> Option<usize> {
-        if let Panel::Blocks(layout) = self.weight.panel { Some(layout.block_runs()) } else { None }
+    /// The runs of a row that share a scale, if the weights are quantised.
+    fn scale_runs(&self) -> Option<usize> {
+        if let Panel::Blocks(layout) = self.weight.panel { Some(layout.scale_runs()) } else { None }
     }
 
     /// The row of `x` behind a row of `out`.

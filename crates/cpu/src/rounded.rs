@@ -10,13 +10,13 @@ use tokmill_program::quant::RUN;
 #[repr(C)]
 pub struct Run {
     pub codes: [i8; RUN],
-    /// Shared by the runs that meet one block of weights, so that their sum is scaled once.
+    /// [Several runs](crate::blocks::Layout::scale_runs) may share it, so that their sum is scaled once.
     pub scale: f32,
     /// Minus the sum of the codes: of the first half, the second half, and both.
     pub minus_sums: [f32; 3],
 }
 
-/// Rounds the values that meet one block of weights, and fills the last run with zeros. If a value is not finite, the
+/// Rounds values with one scale, and fills the last run with zeros. If a value is not finite, the
 /// runs stand for NaN.
 #[inline(always)]
 pub fn in_runs<'a>(values: &[f32], out: impl Iterator<Item = &'a mut Run>) {
