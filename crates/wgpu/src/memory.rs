@@ -1,9 +1,20 @@
-//! How much memory a GPU has. wgpu does not say, so this asks Vulkan itself.
+//! How much memory a GPU has, which wgpu does not say.
 
-/// The total and free bytes of the largest heap on the device, if it is known.
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+/// Its total and free bytes, if they are known. A GPU without memory of its own has the host's.
+pub fn of(adapter: &wgpu::Adapter) -> Option<(u64, u64)> {
+    let host = || {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
+        (system.total_memory(), system.available_memory())
+    };
+    largest_heap(adapter).or_else(|| (adapter.get_info().device_type == wgpu::DeviceType::IntegratedGpu).then(host))
+}
+
+/// Only Vulkan tells it.
 #[cfg(any(target_os = "linux", windows))]
 #[allow(unsafe_code)]
-pub fn of(adapter: &wgpu::Adapter) -> Option<(u64, u64)> {
+fn largest_heap(adapter: &wgpu::Adapter) -> Option<(u64, u64)> {
     use ash::vk;
 
     // SAFETY: the adapter is only read, and nothing of it is destroyed.
@@ -28,6 +39,6 @@ pub fn of(adapter: &wgpu::Adapter) -> Option<(u64, u64)> {
 }
 
 #[cfg(not(any(target_os = "linux", windows)))]
-pub fn of(_: &wgpu::Adapter) -> Option<(u64, u64)> {
+fn largest_heap(_: &wgpu::Adapter) -> Option<(u64, u64)> {
     None
 }
