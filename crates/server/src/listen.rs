@@ -22,7 +22,8 @@ pub async fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
     let addresses: Vec<_> = lookup_host((host, port)).await?.collect();
     let address = addresses.into_iter().min_by_key(|address| address.is_ipv6()).ok_or(io::ErrorKind::NotFound)?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
+    // On Windows it would take a port that another server is using.
+    socket.set_reuseaddr(cfg!(unix))?;
     socket.bind(address)?;
     Ok(socket)
 }

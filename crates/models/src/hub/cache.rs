@@ -44,7 +44,8 @@ impl Cache {
         let blob = with_parent(self.root.join("blobs").join(etag))?;
         if !blob.exists() {
             let partial = blob.with_added_extension("incomplete");
-            let handle = File::options().create(true).append(true).open(&partial)?;
+            // Windows cannot shorten a file that is open for appending.
+            let handle = File::options().write(true).create(true).truncate(false).open(&partial)?;
             fill(&handle)?;
             handle.sync_data()?;
             fs::rename(partial, &blob)?;

@@ -1,7 +1,7 @@
 //! The requests to the hub that a download needs: list a revision, describe a file, and fetch it or its header.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Seek, SeekFrom};
 use std::thread;
 use std::time::Duration;
 
@@ -123,7 +123,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn append(&self, remote: &Remote, partial: &File, bar: &ProgressBar) -> Result<()> {
+    fn append(&self, remote: &Remote, mut partial: &File, bar: &ProgressBar) -> Result<()> {
         let have = partial.metadata()?.len();
         let mut request = self.agent.get(&remote.url);
         if (1..remote.size).contains(&have) {
@@ -133,7 +133,7 @@ impl<'a> Client<'a> {
         if response.status() != StatusCode::PARTIAL_CONTENT {
             partial.set_len(0)?;
         }
-        bar.set_position(partial.metadata()?.len());
+        bar.set_position(partial.seek(SeekFrom::End(0))?);
         io::copy(&mut response.into_body().into_reader(), &mut bar.wrap_write(partial))?;
         Ok(())
     }

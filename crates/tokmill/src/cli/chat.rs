@@ -8,7 +8,6 @@ use anyhow::Result;
 use clap::Args;
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::flags::ModelFlags;
 use crate::{Error, ErrorKind, Finish, Message, Model, Params};
@@ -42,7 +41,7 @@ impl Chat {
         if interactive {
             eprintln!("Ctrl-C stops a reply, /reset starts again, and Ctrl-D leaves.");
             let (mut interrupts, flag) =
-                (runtime.block_on(async { signal(SignalKind::interrupt()) })?, interrupted.clone());
+                (runtime.block_on(async { super::signals::interrupts() })?, interrupted.clone());
             runtime.spawn(async move {
                 while interrupts.recv().await.is_some() {
                     flag.store(true, Ordering::Relaxed);

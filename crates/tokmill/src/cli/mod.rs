@@ -7,6 +7,7 @@ mod flags;
 mod pipeline;
 mod results;
 mod serve;
+mod signals;
 mod sparse;
 mod speculative;
 mod vllm;

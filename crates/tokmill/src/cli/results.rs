@@ -2,9 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -58,12 +57,14 @@ impl Results {
     pub fn open(path: &Path, keys: &[Key]) -> Result<Self> {
         let open = || {
             ensure!(fs::metadata(path).map_or(true, |found| found.is_file()), "it is not a regular file");
-            let file = File::options().read(true).append(true).create(true).open(path)?;
+            // Windows cannot shorten a file that is open for appending.
+            let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
             file.try_lock().context("another run is writing it")?;
             let mut results = Self { path: path.canonicalize()?, file, length: 0, places: HashMap::new() };
             results.read(keys).map_err(|error| anyhow!("{error}; move it away, or name another output file"))?;
             // A kill may have cut the last line short.
             results.file.set_len(results.length)?;
+            results.file.seek(SeekFrom::End(0))?;
             Ok(results)
         };
         open().with_context(|| format!("cannot write to {}", path.display()))
@@ -124,7 +125,8 @@ impl Results {
             out.get_ref().set_permissions(self.file.metadata()?.permissions())?;
             for place in keys.iter().map(|key| &self.places[&key.id]) {
                 let mut line = vec![0; (place.end - place.start) as usize];
-                self.file.read_exact_at(&mut line, place.start)?;
+                (&self.file).seek(SeekFrom::Start(place.start))?;
+                (&self.file).read_exact(&mut line)?;
                 out.write_all(&line)?;
             }
             out.into_inner()?.sync_all()?;

@@ -7,7 +7,6 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Args};
-use tokio::signal::unix::{SignalKind, signal};
 use tokmill_fleet::{EventsConfig, Peers, Publisher, TransferConfig};
 use tokmill_stages::Kind;
 
@@ -97,7 +96,7 @@ impl Serve {
                 (text.engine.cache_watcher, text.served.peers) = (cache_watcher, peers);
             }
             let server = load::start(models, config, self.max_generated_image_size)?;
-            let stop = stop_signal()?;
+            let stop = super::signals::stop()?;
             let listener = tokmill_server::listen(socket).with_context(no_address)?;
             let info = server.stages().engines().next().map(|engine| engine.info());
             tracing::info!(
@@ -159,23 +158,4 @@ fn review(line: &ArgMatches, models: &[Found]) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Resolves at the first SIGTERM or SIGINT. A second one ends the process at once.
-fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut next = async move || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
-    Ok(async move {
-        next().await;
-        tokio::spawn(async move {
-            next().await;
-            tracing::warn!("stopped by a second signal");
-            std::process::exit(1);
-        });
-    })
 }
