@@ -81,7 +81,7 @@ def test_wgpu_runs_the_shapes_at_its_edges(wgpu, serve, tmp_path, family, fields
         ("--kv-cache-dtype fp8", "does not support FP8 keys and values"),
         ("--sparse-policy quest --sparse-dense-layers 0", "does not support sparse attention"),
         ("--enable-sleep-mode", "does not support sleep"),
-        ("--kv-offloading-size 1", "cannot move pages"),
+        ("--kv-offloading-size 1", "does not support moving pages"),
         ("--num-gpu-blocks-override 16000000", "lower --num-gpu-blocks-override"),
         ("--max-num-batched-tokens 16000000", "lower --max-num-batched-tokens"),
     ],

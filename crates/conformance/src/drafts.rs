@@ -10,7 +10,7 @@ use tokmill_program::sparse::{Budget, Sparse, Sparsity};
 use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId, with};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
-use crate::driver::options;
+use crate::driver::{compile, options};
 use crate::model::{Model, VOCAB};
 use crate::scoring::{reporting, texts};
 use crate::sparse::policies;
@@ -100,7 +100,7 @@ impl Run {
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));
         let speculation =
             options.drafter.as_ref().map(|it| Speculation { most: 6, target: cost(1.0), model: model(it) });
-        let runner = platform.compile(&program, &options)?;
+        let runner = compile(platform, &program, &options)?;
         let scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
         let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
@@ -141,7 +141,7 @@ impl Run {
             ensure!(drafts == expected, "{span:?} of {id:?} has the drafts {drafts:?}, and not {expected:?}");
             if is_masked(id.request as usize) && span.picks > 0 {
                 let allowed = (0..=drafts.len().min(3)).map(|count| mask(&[known, &drafts[..count]].concat()));
-                masks.push(Mask { row: span.row, allowed: allowed.collect() });
+                masks.push(Mask::new(span.row, allowed.collect()));
             }
         }
         self.runner.sample(masks)

@@ -129,9 +129,14 @@ pub struct Driver {
     seen: Vec<Seen>,
 }
 
+pub fn compile(platform: &dyn Platform, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+    options.require(program, platform)?;
+    platform.compile(program, options).context("compile failed")
+}
+
 impl Driver {
     pub fn new(platform: &dyn Platform, program: &Program, options: &Options) -> Result<Self> {
-        let runner = platform.compile(program, options).context("compile failed")?;
+        let runner = compile(platform, program, options)?;
         ensure!(runner.pages() == PAGES, "the pool has {} pages, but {PAGES} were asked for", runner.pages());
         let mut random = Random::new(2);
         Ok(Self {
@@ -229,7 +234,7 @@ impl Driver {
                 picks,
                 ..Span::default()
             }));
-            masks.extend(mask.clone().map(|allowed| Mask { row, allowed: vec![allowed] }));
+            masks.extend(mask.clone().map(|allowed| Mask::new(row, vec![allowed])));
             (request.computed, request.sent_pages) = (start + len, request.pages.len());
             assert!(picks <= len && request.computed <= request.known, "a span outruns its request");
             request.known += usize::from(picks > 0 && request.computed == request.known);

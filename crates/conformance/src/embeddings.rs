@@ -9,7 +9,7 @@ use tokmill_program::{
     Program, Row, Span, Step, with,
 };
 
-use crate::driver::{Driver, RequestId, Seen, options};
+use crate::driver::{Driver, RequestId, Seen, compile, options};
 use crate::layers::Layers;
 use crate::model::{Model, VOCAB};
 use crate::scoring::{reporting, texts};
@@ -74,7 +74,7 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
     let picks = |drafts: usize| {
         let mut options = options(VOCAB, Precision::Auto, Precision::Auto);
         (options.embeddings, options.drafter) = (true, Some(Drafter::Model(draft.program())));
-        let (mut runner, row) = (platform.compile(&model.program(), &options)?, Row(0));
+        let (mut runner, row) = (compile(platform, &model.program(), &options)?, Row(0));
         let embeddings = vec![embedding(2..6, (0..4 * model.hidden).map(|at| (at as f32).sin()).collect())];
         let admissions = vec![with!(Admission {
             row,
@@ -85,7 +85,7 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
             ..Admission::default()
         })];
         let prompt = with!(Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() });
-        let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
+        let draft = (drafts > 0).then_some(with!(Draft { tokens: drafts, behind: 9, catch_up: 9, ..Draft::default() }));
         let next = with!(Span {
             start: 9,
             len: 1 + drafts,

@@ -17,7 +17,6 @@
 //!
 //! ```text
 //! tokmill_conformance::tests!(tokmill_cpu::Cpu);
-//! tokmill_conformance::tests!(tokmill_wgpu::Wgpu, lacking: [Feature::Sleep, Feature::Fp8Kv]);
 //! tokmill_conformance::tests!(#[ignore = "needs a GPU"] tokmill_cuda::Cuda);
 //! ```
 //!
@@ -45,7 +44,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tokmill_program::Quant::*;
-use tokmill_program::{Feature, Platform, Unsupported};
+use tokmill_program::{Platform, Unsupported};
 
 use drafts::Source;
 pub use encoders::encoders;
@@ -68,16 +67,14 @@ impl Check {
         CHECKS.iter().find(|check| check.name == name).unwrap_or_else(|| panic!("no check is named {name}"))
     }
 
-    /// Runs the check as a test: prints what it measured, or panics with what differed.
+    /// Runs the check as a test: prints what it measured, or panics with what differed. A check that needs more than
+    /// the platform's features says so, and passes.
     pub fn assert(&self, platform: &dyn Platform) {
-        self.assert_lacking(platform, &[]);
-    }
-
-    /// The same, but the platform may refuse these features by name.
-    pub fn assert_lacking(&self, platform: &dyn Platform, lacking: &[Feature]) {
         let start = Instant::now();
         match (self.run)(platform) {
-            Err(error) if error.downcast_ref().is_some_and(|it: &Unsupported| lacking.contains(&it.feature)) => {
+            Err(error)
+                if error.downcast_ref().is_some_and(|it: &Unsupported| it.feature.require(platform).is_err()) =>
+            {
                 println!("{}: not run, because {}", self.name, error.root_cause());
             }
             Ok(measured) => println!("{}: {measured} ({:.1?})", self.name, start.elapsed()),
@@ -94,21 +91,17 @@ macro_rules! checks {
             &[$(Check { name: stringify!($name), run: |platform| $check::$kind(platform, $($argument),*) }),*];
 
         /// Defines a `#[test]` for each check on this platform. Attributes before the platform go on every test.
-        /// After it, `lacking: [..]` lists the features that it may refuse.
         #[macro_export]
         macro_rules! tests {
-            ($d(#[$d attribute:meta])+ $d platform:path $d(, lacking: $d lacking:expr)?) => {
-                $crate::tests!(@each [$d($d attribute),*] $d platform $d(, $d lacking)?);
-            };
-            (@each $d attributes:tt $d platform:expr) => { $crate::tests!(@each $d attributes $d platform, []); };
-            (@each [$d($d attribute:meta),*] $d platform:expr, $d lacking:expr) => {$(
+            ($d(#[$d attribute:meta])+ $d platform:path) => { $crate::tests!(@each [$d($d attribute),*] $d platform); };
+            (@each [$d($d attribute:meta),*] $d platform:expr) => {$(
                 #[test]
                 $d(#[$d attribute])*
                 fn $name() {
-                    $crate::Check::named(stringify!($name)).assert_lacking(&$d platform, &$d lacking);
+                    $crate::Check::named(stringify!($name)).assert(&$d platform);
                 }
             )*};
-            ($d platform:expr $d(, lacking: $d lacking:expr)?) => { $crate::tests!(@each [] $d platform $d(, $d lacking)?); };
+            ($d platform:expr) => { $crate::tests!(@each [] $d platform); };
         }
     };
 }

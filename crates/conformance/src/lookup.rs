@@ -51,7 +51,7 @@ impl Lookup {
         let zero = |x, name: &str| Op::Linear { x, weight: matrix(name, WIDTH, &|_, _| 0.0), bias: None };
         let norm = |x, name: &str| Op::Norm { x, gain: matrix(name, 1, &|_, _| 1.0), eps: 1e-12 };
         let padded = self.columns[0].len();
-        let rope = Arc::new(Rope { frequencies: vec![1.0; WIDTH / 2], scale: 1.0 });
+        let rope = Arc::new(Rope::new(vec![1.0; WIDTH / 2], 1.0));
         let shape = with!(Attention { scale: 1.0, ..Attention::new(1, 1, WIDTH) });
 
         let mut p = Program::default();

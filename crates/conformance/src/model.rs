@@ -95,7 +95,7 @@ impl Builder {
         let (embedding_scale, branch_scale) = (model.multiplier(12.0), model.multiplier(0.22));
         let table = self.embedding(1.0 / embedding_scale);
         let frequencies = (0..model.head_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / model.head_dim as f32));
-        let rope = Arc::new(Rope { frequencies: frequencies.collect(), scale: model.rope_scale });
+        let rope = Arc::new(Rope::new(frequencies.collect(), model.rope_scale));
         let mut x = self.program.push(Op::Embed { table: table.clone() });
         x = self.scale(x, embedding_scale);
         for layer in 0..model.layers {
@@ -169,10 +169,9 @@ impl Builder {
         let weight = self.plain(hidden, &router);
         let logits = self.program.push(Op::Linear { x, weight, bias: None });
         let route = self.program.push(Op::Route { logits, top_k: mixture.top_k, normalize: mixture.normalize });
-        let expert = |_| Expert {
-            gate: self.matrix(mlp, hidden, 1.0),
-            up: self.matrix(mlp, hidden, 1.0),
-            down: self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt()),
+        let expert = |_| {
+            let (gate, up) = (self.matrix(mlp, hidden, 1.0), self.matrix(mlp, hidden, 1.0));
+            Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt()))
         };
         let experts = (0..mixture.experts).map(expert).collect();
         self.program.push(Op::Experts { x, route, experts })

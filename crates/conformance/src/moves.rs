@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::sparse::{Budget, Sparse, Sparsity};
-use tokmill_program::{Moves, Options, Platform, Sampling, Slot, with};
+use tokmill_program::{Feature, Moves, Options, Platform, Sampling, Slot, with};
 
 use crate::driver::{Driver, options};
 use crate::model::{Model, VOCAB};
@@ -21,6 +21,7 @@ fn settle(driver: &mut Driver) -> Result<()> {
 
 /// The reader is sparse and asks for experts, so it needs every field of the pages.
 pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
+    Feature::Moves.require(platform)?;
     let (program, texts) = (model.program(), texts(&[220, 220]));
     let shape = program.attentions().last().context("the model has no attention")?;
     let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };

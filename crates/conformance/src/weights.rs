@@ -88,5 +88,5 @@ fn quantise(values: &[f32], cols: usize, block: [usize; 2], bytes: &mut Vec<u8>)
         let bits = f16::from_f32(value / scale / 256.0).to_bits();
         bytes.push((bits >> 8 & 0x80 | ((bits & 0x7fff) + 0x40) >> 7) as u8);
     }
-    Format::Fp8(BlockScales { rows: block[0], cols: block[1], values: scales })
+    Format::Fp8(BlockScales::new(block, scales))
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokmill_conformance::Check;
 use tokmill_program::{
-    Device, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step, StepOutput,
-    TokenId, Unavailable, Weight, with,
+    Device, Feature, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step,
+    StepOutput, TokenId, Unavailable, Weight, with,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
@@ -27,6 +27,10 @@ enum Fault {
 impl Platform for Fault {
     fn name(&self) -> &'static str {
         "faulty"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Interpreter.features()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -35,7 +35,8 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
 use tokmill_program::{
-    Batching, Device, Encoder, Extent, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable, with,
+    Batching, Device, Encoder, Extent, Feature, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable,
+    with,
 };
 
 use crate::encoder::Lowered;
@@ -61,6 +62,10 @@ pub struct Cpu;
 impl Platform for Cpu {
     fn name(&self) -> &'static str {
         "cpu"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Feature::all()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -153,6 +158,10 @@ fn variable<T>(name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> R
 impl Platform for CpuWith {
     fn name(&self) -> &'static str {
         Cpu.name()
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Cpu.features()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -66,7 +66,7 @@ fn shifted(weight: &Weight, bias: Option<&Weight>, shift: &[f32]) -> Weight {
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{Device, Interpreter, Options, Platform, Runner, Unavailable};
+    use tokmill_program::{Device, Feature, Interpreter, Options, Platform, Runner, Unavailable};
 
     use super::*;
 
@@ -75,6 +75,10 @@ mod tests {
     impl Platform for Centred {
         fn name(&self) -> &'static str {
             "the interpreter of centred programs"
+        }
+
+        fn features(&self) -> Vec<Feature> {
+            Interpreter.features()
         }
 
         fn probe(&self) -> Result<Device, Unavailable> {

@@ -83,7 +83,7 @@ impl Flight {
 
     pub fn write_masks(&mut self, masks: Vec<Mask>, tables: &SampleArgs, writer: &mut Writer) -> Result<()> {
         let words = tables.stride as usize / 32;
-        for Mask { row, allowed } in masks {
+        for Mask { row, allowed, .. } in masks {
             let span = self.spans.iter_mut().find(|span| span.row == row).context("a mask's row has no span")?;
             // Of a span without drafts, only the last pick can be a draw.
             let first = if span.draft.is_some() { span.draws.start } else { span.draws.end.saturating_sub(1) };

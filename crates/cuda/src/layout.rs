@@ -28,7 +28,6 @@ fn recognise<'p>(program: &'p Program, options: &Options, target: Target) -> Res
     sparse::check(options)?;
     let (vocab, most) = (options.vocab, 1024 * RUN_LOGITS as usize);
     ensure!(vocab <= most, "the vocabulary has {vocab} tokens; the cuda platform takes up to {most}");
-    ensure!(options.weights != Precision::Int8, "--quantization int8 is for the cpu platform; on cuda, use fp8");
     for (flag, precision) in [("--quantization", options.weights), ("--kv-cache-dtype", options.kv)] {
         ensure!(
             target.hopper || precision != Precision::Fp8,

@@ -44,7 +44,9 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{Batching, Cost, Device, Encoder, Extent, Options, Platform, Program, Runner, Unavailable, with};
+use tokmill_program::{
+    Batching, Cost, Device, Encoder, Extent, Feature, Options, Platform, Program, Runner, Unavailable, with,
+};
 
 use crate::centre::centre;
 use crate::driver::Gpu;
@@ -85,6 +87,10 @@ const STEP_PRODUCTS: f32 = 1.8e13;
 impl Platform for Cuda {
     fn name(&self) -> &'static str {
         "cuda"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Feature::all().into_iter().filter(|&feature| feature != Feature::Int8Weights).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

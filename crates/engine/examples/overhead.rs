@@ -10,7 +10,8 @@ use anyhow::Result;
 use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
 use tokmill_program::{
-    Device, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId, Unavailable, with,
+    Device, Feature, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId,
+    Unavailable, with,
 };
 
 const OUTPUT: usize = 1000;
@@ -24,6 +25,10 @@ struct Idle {
 impl Platform for Idle {
     fn name(&self) -> &'static str {
         "idle"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Interpreter.features()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{Batching, Options, PAGE_TOKENS, Precision, Routing, Runner, Slots, TokenId, with};
+use tokmill_program::{
+    Batching, Device, Feature, Options, PAGE_TOKENS, Platform, Precision, Routing, Runner, Slots, TokenId, with,
+};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::Tokenizer;
 
@@ -110,8 +112,15 @@ pub struct Info {
 }
 
 impl Config {
-    /// Checks the settings, and fills the unset ones from the model and the device's `batching`.
-    pub(crate) fn options(&self, model: &Model, tokenizer: &Tokenizer, batching: Batching) -> Result<Options> {
+    /// Checks the settings, and fills the unset ones from the model and the device.
+    pub(crate) fn options(
+        &self,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        platform: &dyn Platform,
+        device: &Device,
+    ) -> Result<Options> {
+        let batching = platform.batching(device, &model.program);
         // Whisper's timestamps are tokens that older tokenizers lack.
         let (context, has_source) = (model.context, model.program.source_len() > 0);
         let vocab = if has_source { model.vocab } else { tokenizer.vocab_size().min(model.vocab) };
@@ -143,18 +152,27 @@ impl Config {
             "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
         );
         let batching = Batching::new(rows, batching.picks.clamp(rows, step_tokens), step_tokens);
-        Ok(with!(Options {
+        let options = with!(Options {
             pages,
             memory_share,
             weights,
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
-            drafter: self.speculative.drafter(tokenizer, vocab)?,
+            drafter: self.speculative.drafter(tokenizer, vocab, platform)?,
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings,
             ..Options::new(batching, wanted, vocab)
-        }))
+        });
+        options.require(&model.program, platform)?;
+        if self.moves_pages() {
+            Feature::Moves.require(platform)?;
+        }
+        Ok(options)
+    }
+
+    fn moves_pages(&self) -> bool {
+        self.offload_bytes > 0 || self.transfer_bytes.is_some()
     }
 
     /// Gives the runner and the scheduler the host memory that pages move to, if any is asked for.
@@ -163,10 +181,10 @@ impl Config {
         runner: &mut dyn Runner,
         scheduler: &mut Scheduler,
     ) -> Result<Option<Arc<dyn Slots>>> {
-        let offloads = self.offload_bytes > 0;
-        if !offloads && self.transfer_bytes.is_none() {
+        if !self.moves_pages() {
             return Ok(None);
         }
+        let offloads = self.offload_bytes > 0;
         let bytes = self.offload_bytes.saturating_add(self.transfer_bytes.unwrap_or(0));
         let setting = if offloads { "--kv-offloading-size" } else { "kv_buffer_size" };
         let slots = runner

@@ -192,10 +192,7 @@ impl Guides {
         let mut due: Vec<_> =
             spans.iter().filter_map(|span| Some((span, self.by_choice.remove(&span.owner)?))).collect();
         let mask = |(Guided { owner, row, span }, guide): &mut (&Guided, Guide)| {
-            (
-                *owner,
-                guide.masks(drafts.get(*span).map_or(&[], Vec::as_slice)).map(|allowed| Mask { row: *row, allowed }),
-            )
+            (*owner, guide.masks(drafts.get(*span).map_or(&[], Vec::as_slice)).map(|allowed| Mask::new(*row, allowed)))
         };
         let masks = match &mut due[..] {
             // A lone mask is not worth waking a thread for.

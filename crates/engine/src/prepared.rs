@@ -33,7 +33,7 @@ impl Prepared {
         });
         let tokenizer = Arc::new(tokenizer?);
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
-        let options = config.options(&model, &tokenizer, platform.batching(&device, &model.program))?;
+        let options = config.options(&model, &tokenizer, platform, &device)?;
         Ok(Self { model, tokenizer, device, options, config: config.clone() })
     }
 

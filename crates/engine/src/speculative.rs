@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::drafts::{Drafter, Lookup, MAX_DRAFTS, MAX_LOOKUP};
-use tokmill_program::{Cost, Device, Program};
+use tokmill_program::{Cost, Device, Feature, Platform, Program};
 use tokmill_scheduler::Speculation;
 use tokmill_text::Tokenizer;
 
 const TOKENS: usize = 8;
 const LOOKUP: Lookup = Lookup::new(2, 16);
 
-/// The fields of vLLM's `--speculative-config`. Without a model, drafts come from a lookup.
+/// The fields of vLLM's `--speculative-config`. Without a model, drafts come from a lookup, if the platform has one.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpeculativeConfig {
     /// The most drafts for a request in one step. 0 turns drafting off.
@@ -28,10 +28,15 @@ impl SpeculativeConfig {
     }
 
     /// `vocab` is how many of the target's tokens can be drawn.
-    pub(crate) fn drafter(&self, tokenizer: &Tokenizer, vocab: usize) -> Result<Option<Drafter>> {
+    pub(crate) fn drafter(
+        &self,
+        tokenizer: &Tokenizer,
+        vocab: usize,
+        platform: &dyn Platform,
+    ) -> Result<Option<Drafter>> {
         let tokens = self.tokens();
         ensure!(tokens <= MAX_DRAFTS, "num_speculative_tokens is {tokens}; it must be at most {MAX_DRAFTS}");
-        if tokens == 0 {
+        if tokens == 0 || *self == Self::default() && Feature::Lookup.require(platform).is_err() {
             return Ok(None);
         }
         if let Some(path) = &self.model {

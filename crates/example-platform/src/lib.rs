@@ -25,6 +25,10 @@ impl Platform for Example {
         "example"
     }
 
+    fn features(&self) -> Vec<Feature> {
+        vec![Feature::Lookup, Feature::Blocks]
+    }
+
     fn probe(&self) -> Result<Device, Unavailable> {
         if std::env::var_os(UNPLUGGED).is_some() {
             return Err(Unavailable::new("the device is unplugged", format!("unset {UNPLUGGED}"), false));
@@ -33,7 +37,6 @@ impl Platform for Example {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        options.allow_only(program, self.name(), &[Feature::Lookup, Feature::Blocks])?;
         let pages = options.pages.unwrap_or(options.context.div_ceil(PAGE_TOKENS));
         Ok(Box::new(ExampleRunner {
             host: Host::new(options.batching.rows, options.drafter.as_ref()),

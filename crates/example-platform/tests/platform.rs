@@ -1,18 +1,17 @@
 //! `cargo test -- --ignored` runs the whole suite.
 
-use tokmill::platform::Feature::{self, *};
 use tokmill::platform::conformance::{self, CHECKS};
 use tokmill_example_platform::Example;
 
-const LACKING: [Feature; 9] =
-    [Experts, Fp8Weights, Fp8Kv, DraftModel, SparseAttention, Sleep, RoutedExperts, Embeddings, Encoders];
-
-conformance::tests!(#[ignore = "plain loops take minutes"] Example, lacking: LACKING);
+conformance::tests!(
+    #[ignore = "plain loops take minutes"]
+    Example
+);
 
 #[test]
 fn the_short_checks_pass() {
     let short = CHECKS.iter().filter(|check| check.name.starts_with("brief_") || check.name == "drafts_lookup_dense");
-    short.for_each(|check| check.assert_lacking(&Example, &LACKING));
+    short.for_each(|check| check.assert(&Example));
 }
 
 #[test]

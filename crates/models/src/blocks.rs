@@ -118,7 +118,7 @@ impl Mixture {
                 let expert = |index| {
                     let weight = |name, shape: [usize; 2]| b.weight(&format!("{prefix}.{index}.{name}.weight"), &shape);
                     let (gate, up) = (weight(gate, [width, hidden])?, weight(up, [width, hidden])?);
-                    Ok(Expert { gate, up, down: weight(down, [hidden, width])? })
+                    Ok(Expert::new(gate, up, weight(down, [hidden, width])?))
                 };
                 (0..self.experts).map(expert).collect()
             }
@@ -126,13 +126,13 @@ impl Mixture {
                 let halves = b.slices(gate_up, &[self.experts, 2 * width, hidden], 2)?;
                 let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
                 let pairs = halves.as_chunks().0.iter().cloned();
-                Ok(pairs.zip(downs).map(|([gate, up], down)| Expert { gate, up, down }).collect())
+                Ok(pairs.zip(downs).map(|([gate, up], down)| Expert::new(gate, up, down)).collect())
             }
             Experts::Stacked([gate, up, down]) => {
                 let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], 1));
                 let pairs = gates?.into_iter().zip(ups?);
                 let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
-                Ok(pairs.zip(downs).map(|((gate, up), down)| Expert { gate, up, down }).collect())
+                Ok(pairs.zip(downs).map(|((gate, up), down)| Expert::new(gate, up, down)).collect())
             }
         }
     }

@@ -92,7 +92,7 @@ impl Scales {
         let step = if runs == 1 { block_rows } else { gcd(block_rows, rows) };
         let lines = (run * rows..(run + 1) * rows).step_by(step).map(|row| matrix * down + row / block_rows);
         let values = lines.flat_map(|line| &self.values[line * across..][..across]).copied().collect();
-        BlockScales { rows: step, cols, values }
+        BlockScales::new([step, cols], values)
     }
 }
 

@@ -27,7 +27,7 @@ pub fn read(config: &Json, head_dim: usize) -> Result<(Rope, usize)> {
 
     // In f32, as in training: at a late position, the last bit of a frequency moves the angle.
     let plain = (0..head_dim / 2).map(|pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / head_dim as f32));
-    let mut rope = Rope { frequencies: plain.collect(), scale: 1.0 };
+    let mut rope = Rope::new(plain.collect(), 1.0);
     let mut context = config.size("max_position_embeddings")?;
     let original = "original_max_position_embeddings";
     let trained = config.optional_size(original)?.or(json.optional_size(original)?).unwrap_or(context) as f64;

@@ -62,6 +62,7 @@ impl Lookup {
 
 /// The drafter's part in a span that starts with its row's newest token.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Draft {
     /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
     pub tokens: usize,
@@ -73,6 +74,7 @@ pub struct Draft {
 
 /// What became of a span's [`Draft`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Verdict {
     pub drafted: usize,
     /// The span has one pick more than this.

@@ -14,9 +14,9 @@ use self::math::{Matrix, attend, row_by_row};
 pub(crate) use self::math::{dot, softmax};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Compute, Device, Encoder, Extent, Host, Mask, Moves, Op, Options, PAGE_TOKENS, PageId, Pick,
-    PlainSlots, Platform, Program, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, TokenId,
-    Unavailable,
+    Attention, Batching, Compute, Device, Encoder, Extent, Feature, Host, Mask, Moves, Op, Options, PAGE_TOKENS,
+    PageId, Pick, PlainSlots, Platform, Program, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput,
+    TokenId, Unavailable,
 };
 
 /// A page and a place in it.
@@ -27,6 +27,10 @@ pub struct Interpreter;
 impl Platform for Interpreter {
     fn name(&self) -> &'static str {
         "interpreter"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Feature::all()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

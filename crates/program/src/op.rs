@@ -12,7 +12,7 @@ pub struct Value(pub usize);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Op {
-    /// Each token's row of `table`, or its [`Embedding`](crate::Embedding) if it has one.
+    /// Each token's row of `table`, unless a vector stands in for the token.
     Embed {
         table: Weight,
     },
@@ -181,6 +181,7 @@ impl Attention {
 
 /// Channel `i` of a head pairs with channel `i + frequencies.len()`.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Rope {
     /// Radians per position, for each pair.
     pub frequencies: Vec<f32>,
@@ -189,6 +190,10 @@ pub struct Rope {
 }
 
 impl Rope {
+    pub fn new(frequencies: Vec<f32>, scale: f32) -> Self {
+        Self { frequencies, scale }
+    }
+
     /// The scaled cosine and sine of one pair. The angle is rounded to f32, as it was in training.
     pub fn turn(&self, position: usize, pair: usize) -> (f32, f32) {
         let (sin, cos) = (position as f32 * self.frequencies[pair]).sin_cos();
@@ -198,10 +203,17 @@ impl Rope {
 
 /// `down(silu(gate(x)) * up(x))`.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Expert {
     pub gate: Weight,
     pub up: Weight,
     pub down: Weight,
+}
+
+impl Expert {
+    pub fn new(gate: Weight, up: Weight, down: Weight) -> Self {
+        Self { gate, up, down }
+    }
 }
 
 impl Op {

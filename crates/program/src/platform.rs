@@ -8,9 +8,13 @@ use crate::drafts::Drafter;
 use crate::sparse::Sparsity;
 use crate::{Encoder, Extent, Feature, Mask, Moves, Program, Routing, Slots, Step, StepOutput, TokenId, Unsupported};
 
+/// A kind of device that runs programs.
 pub trait Platform: Send + Sync {
     /// The name that `--platform` takes.
     fn name(&self) -> &'static str;
+
+    /// What it has beyond dense text models in floats. All else is refused by name, and never reaches `compile`.
+    fn features(&self) -> Vec<Feature>;
 
     /// The device that `compile` would use, or why there is none.
     fn probe(&self) -> Result<Device, Unavailable>;
@@ -53,6 +57,7 @@ pub trait Platform: Send + Sync {
     }
 }
 
+/// What [`Platform::probe`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Device {
@@ -75,6 +80,7 @@ impl Device {
     }
 }
 
+/// Why [`Platform::probe`] found no device. `tokmill doctor` prints it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Unavailable {
@@ -91,6 +97,7 @@ impl Unavailable {
     }
 }
 
+/// The limits of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Batching {
@@ -108,6 +115,7 @@ impl Batching {
     }
 }
 
+/// How weights or KV are to be kept on the device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -119,6 +127,7 @@ pub enum Precision {
     Int8,
 }
 
+/// What a program is compiled for.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -137,10 +146,13 @@ pub struct Options {
     pub sparsity: Sparsity,
     pub drafter: Option<Drafter>,
     /// The checkpoint's files may be rewritten once the weights are loaded.
+    #[doc(hidden)]
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
+    #[doc(hidden)]
     pub records_experts: bool,
     /// Admissions may bring embeddings, and pool tokens. A draft model sees the embeddings' tokens instead.
+    #[doc(hidden)]
     pub embeddings: bool,
 }
 

@@ -111,7 +111,7 @@ impl Span {
     }
 }
 
-/// How a row's tokens are drawn. [`crate::sampler`] defines the meaning of all but the last two.
+/// How a row's tokens are drawn. [`Rows::pick`](crate::Rows::pick) is the definition, which a device's sampler follows.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
@@ -141,6 +141,7 @@ pub struct Sampling {
     #[doc(hidden)]
     pub sparse: Option<Sparse>,
     /// Fill in [`Pick::experts`]. The runner must have [`crate::Options::records_experts`].
+    #[doc(hidden)]
     pub experts: bool,
 }
 
@@ -169,6 +170,7 @@ impl Default for Sampling {
 
 /// The tokens that a row may draw in one step.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Mask {
     pub row: Row,
     /// For its next token, and then for the token after each draft. Nothing is drawn past the last of these.
@@ -176,6 +178,13 @@ pub struct Mask {
     pub allowed: Vec<Vec<u32>>,
 }
 
+impl Mask {
+    pub fn new(row: Row, allowed: Vec<Vec<u32>>) -> Self {
+        Self { row, allowed }
+    }
+}
+
+/// What a step drew or scored.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StepOutput {
@@ -188,6 +197,7 @@ pub struct StepOutput {
     pub kernels: Vec<KernelTime>,
 }
 
+/// One token, drawn or scored.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Pick {
@@ -197,6 +207,7 @@ pub struct Pick {
     /// A logit was not finite, or no token was allowed. A drawn `token` is then 0, and there are no logprobs.
     pub corrupted: bool,
     /// If the row asks for them: `[position][layer][rank]`, for the positions of [`crate::Routing::reported`].
+    #[doc(hidden)]
     pub experts: Vec<u16>,
 }
 

@@ -23,10 +23,17 @@ pub enum Format {
 /// One scale for each block of `rows` by `cols` values, row-major; the last blocks may be partial.
 /// Per-tensor and per-channel scales are blocks as large as the tensor, or as one of its rows.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct BlockScales {
     pub rows: usize,
     pub cols: usize,
     pub values: Arc<[f32]>,
+}
+
+impl BlockScales {
+    pub fn new([rows, cols]: [usize; 2], values: Arc<[f32]>) -> Self {
+        Self { rows, cols, values }
+    }
 }
 
 impl Format {
@@ -76,6 +83,7 @@ impl Weight {
     }
 
     /// A copy that no longer reads the checkpoint.
+    #[doc(hidden)]
     pub fn detached(&self) -> Self {
         Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)
     }

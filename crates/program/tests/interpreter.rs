@@ -74,7 +74,7 @@ fn norm_treats_each_head_alone() {
 
 #[test]
 fn rope_pairs_the_halves_of_a_head() {
-    let rope = Arc::new(Rope { frequencies: vec![FRAC_PI_2, 0.0], scale: 2.0 });
+    let rope = Arc::new(Rope::new(vec![FRAC_PI_2, 0.0], 2.0));
     let turn = |p: &mut Program, x| p.push(Op::Rope { x, rope: rope.clone() });
     assert_yields(&[[1.0, 2.0, 3.0, 4.0]; 2], &[-6.0, 4.0, 2.0, 8.0], turn);
 }
@@ -115,7 +115,7 @@ fn routing_breaks_ties_by_id_and_normalises_on_request() {
 
 #[test]
 fn experts_are_weighted_by_their_shares() {
-    let expert = |gate| Expert { gate: matrix(&[[gate]]), up: matrix(&[[2.0]]), down: matrix(&[[0.5]]) };
+    let expert = |gate| Expert::new(matrix(&[[gate]]), matrix(&[[2.0]]), matrix(&[[0.5]]));
     assert_yields(&[[1.0]], &[0.6 * silu(3.0) + 0.3 * silu(1.0)], |p, x| {
         let logits = linear(p, x, &[3.0, 1.0, 6.0].map(|share: f32| [share.ln()]));
         let route = p.push(Op::Route { logits, top_k: 2, normalize: false });

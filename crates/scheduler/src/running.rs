@@ -153,7 +153,7 @@ impl Running {
         let missing = (self.computed + wanted).div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len());
         self.pages.extend((0..missing).map_while(|_| pool.take()));
         let mut draft =
-            Draft { tokens: wanted.min(self.pages.len() * PAGE_TOKENS - self.computed), ..Draft::default() };
+            with!(Draft { tokens: wanted.min(self.pages.len() * PAGE_TOKENS - self.computed), ..Draft::default() });
         if model && draft.tokens > 0 {
             draft.behind = self.behind(pool);
             draft.catch_up = draft.behind.min(budget.catch_up);

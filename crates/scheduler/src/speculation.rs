@@ -33,7 +33,7 @@ impl Speculation {
         HOPES[usize::from(self.model.is_some())]
     }
 
-    pub(crate) fn next_rate(&self, rate: f32, Verdict { drafted, accepted, foreseen }: Verdict) -> f32 {
+    pub(crate) fn next_rate(&self, rate: f32, Verdict { drafted, accepted, foreseen, .. }: Verdict) -> f32 {
         let (hits, missed) = match drafted {
             0 if self.model.is_some() => return rate + (self.first_rate() - rate) * FORGETTING,
             0 => (usize::from(foreseen), !foreseen),
@@ -119,6 +119,6 @@ mod tests {
             (0..200).fold(0.1, |rate, _| Speculation { most: 8, target, model }.next_rate(rate, verdict))
         };
         assert!(after(Some(target), idle) > 0.5 && after(None, idle) < 0.01);
-        assert!(after(None, Verdict { foreseen: true, ..idle }) > 0.99);
+        assert!(after(None, tokmill_program::with!(Verdict { foreseen: true, ..idle })) > 0.99);
     }
 }

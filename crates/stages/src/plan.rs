@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::{Config, Engine, Prepared};
-use tokmill_program::{Extent, Platform, Program};
+use tokmill_program::{Extent, Feature, Platform, Program};
 
 use crate::memory::{Need, divide};
 use crate::stage::{Life, Stage, Work};
@@ -51,6 +51,7 @@ impl<'a> Planner<'a> {
         program: Program,
         largest: Extent,
     ) -> Result<PlannedEncoder<'a>> {
+        Feature::Encoders.require(platform)?;
         let bytes = platform.encoder_bytes(&program, &largest).with_context(|| format!("cannot run the {name}"))?;
         self.stages.push((name, platform, Need { bytes, grows: false }));
         Ok(PlannedEncoder { index: self.stages.len() - 1, name, platform, program, largest })
@@ -156,6 +157,10 @@ mod tests {
     impl Platform for Small {
         fn name(&self) -> &'static str {
             "small"
+        }
+
+        fn features(&self) -> Vec<Feature> {
+            Interpreter.features()
         }
 
         fn probe(&self) -> Result<Device, Unavailable> {

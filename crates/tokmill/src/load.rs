@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tokmill_engine::Engine;
 use tokmill_models::HubOptions;
-use tokmill_program::Platform;
+use tokmill_program::{Feature, Platform};
 use tokmill_server::{Config, ModelConfig, Served, Server, TextModel};
 use tokmill_stages::{Kind, Member, Settings, Stages};
 
@@ -46,7 +46,13 @@ impl Setup {
     }
 
     pub fn find(mut self) -> Result<Found> {
-        let platform = platform::choose(PLATFORMS, self.platform.as_deref(), |warning| {
+        let named = self.platform.as_deref();
+        // A mistake should not wait for a download.
+        platform::choose(PLATFORMS, named, None, drop)?;
+        let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
+        let kind = Kind::of(&path)?;
+        let needs = matches!(kind, Kind::Vision | Kind::Whisper | Kind::ZImage).then_some(Feature::Encoders);
+        let platform = platform::choose(PLATFORMS, named, needs, |warning| {
             // A program that embeds the engine may collect no logs, and this must not go unseen.
             if tracing::enabled!(tracing::Level::WARN) {
                 tracing::warn!("{warning}");
@@ -54,12 +60,11 @@ impl Setup {
                 eprintln!("tokmill: {warning}");
             }
         })?;
-        let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
         if let Some(DraftModel { name, revision }) = self.draft_model {
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
-        Ok(Found { kind: Kind::of(&path)?, path, platform, engine: self.engine, served: self.served })
+        Ok(Found { kind, path, platform, engine: self.engine, served: self.served })
     }
 
     /// A text model without its eyes, whose engine is therefore never parked.

@@ -9,8 +9,8 @@
 //!
 //! `docs/platforms.md` in the repository is the guide, and `crates/example-platform` a whole platform.
 //!
-//! Later releases keep what this module exports, and add to it only what [`Options::allow_only`] or a wildcard arm
-//! over [`Op`] refuses. What these pages do not show is internal, and may change.
+//! Later releases keep what this module exports. What they add reaches a platform only if it lists a new [`Feature`], or
+//! as a new variant of an enum such as [`Op`]. What these pages do not show is internal, and may change.
 
 pub use anyhow;
 pub use tokmill_program::drafts::{Draft, Drafter, Lookup, Verdict};

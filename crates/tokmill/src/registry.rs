@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tokmill_program::{Platform, Unavailable};
+use tokmill_program::{Feature, Platform, Unavailable};
 
 pub static PLATFORMS: &Registry = {
     static ALL: Registry = Registry::new(&[&tokmill_cuda::Cuda, &tokmill_wgpu::Wgpu, &tokmill_cpu::Cpu]);
@@ -31,8 +31,14 @@ impl Registry {
     }
 }
 
-/// The named platform, or else the best one that works. Hardware that is passed over is reported to `warn`.
-pub fn choose(registry: &Registry, name: Option<&str>, mut warn: impl FnMut(String)) -> Result<&'static dyn Platform> {
+/// The named platform, or else the best one that works and has what the model `needs`. Hardware that is passed over is
+/// reported to `warn`.
+pub fn choose(
+    registry: &Registry,
+    name: Option<&str>,
+    needs: Option<Feature>,
+    mut warn: impl FnMut(String),
+) -> Result<&'static dyn Platform> {
     let explain = |platform: &dyn Platform, why: &Unavailable| {
         format!("the {} platform is unavailable: {} ({})", platform.name(), why.reason, why.remedy)
     };
@@ -54,10 +60,14 @@ pub fn choose(registry: &Registry, name: Option<&str>, mut warn: impl FnMut(Stri
     for equals in [registered].into_iter().chain(built_in.chunks(1)) {
         let mut found = Vec::new();
         for &platform in equals {
-            match platform.probe() {
-                Ok(_) if platform.is_emulated() => {}
-                Ok(_) => found.push(platform),
-                Err(why) => passed_over.push((explain(platform, &why), why.hardware_present)),
+            match (platform.probe(), needs.filter(|feature| feature.require(platform).is_err())) {
+                (Ok(_), _) if platform.is_emulated() => {}
+                (Ok(_), None) => found.push(platform),
+                (Ok(_), Some(lacks)) => {
+                    passed_over.push((format!("the {} platform lacks {lacks}", platform.name()), true))
+                }
+                (Err(_), Some(_)) => {}
+                (Err(why), None) => passed_over.push((explain(platform, &why), why.hardware_present)),
             }
         }
         let names: Vec<_> = found.iter().map(|platform| platform.name()).collect();
@@ -97,6 +107,10 @@ mod tests {
             self.0
         }
 
+        fn features(&self) -> Vec<Feature> {
+            if self.0 == "cpu" { Feature::all() } else { Vec::new() }
+        }
+
         fn probe(&self) -> Result<Device, Unavailable> {
             match self.1 {
                 Hardware | Software => Interpreter.probe(),
@@ -116,16 +130,24 @@ mod tests {
         }
     }
 
-    /// The choice and the warnings, where "gpu" and "cpu" are built in, and the others registered.
-    fn outcome(
+    /// The choice and the warnings.
+    type Outcome = (Result<&'static str, String>, Vec<String>);
+
+    fn outcome(built_in: [Finds; 2], others: &[(&'static str, Finds)], name: Option<&str>) -> Outcome {
+        outcome_for(None, built_in, others, name)
+    }
+
+    /// "gpu" and "cpu" are built in, and the others registered. Only "cpu" has any feature.
+    fn outcome_for(
+        needs: Option<Feature>,
         [gpu, cpu]: [Finds; 2],
         others: &[(&'static str, Finds)],
         name: Option<&str>,
-    ) -> (Result<&'static str, String>, Vec<String>) {
+    ) -> Outcome {
         let fake = |(name, finds)| &*Box::leak(Box::new(Fake(name, finds))) as &dyn Platform;
         let (registry, mut warnings) = (Registry::new(vec![fake(("gpu", gpu)), fake(("cpu", cpu))].leak()), Vec::new());
         others.iter().for_each(|&other| registry.register(fake(other)));
-        let chosen = choose(&registry, name, |warning| warnings.push(warning));
+        let chosen = choose(&registry, name, needs, |warning| warnings.push(warning));
         (chosen.map(|platform| platform.name()).map_err(|error| error.to_string()), warnings)
     }
 
@@ -171,6 +193,15 @@ mod tests {
         let both = [("tpu", Hardware), ("npu", Hardware)];
         assert!(outcome([Hardware; 2], &both, None).0.unwrap_err().contains("tpu and npu"));
         assert_eq!(["npu", "cpu"].map(|name| outcome([Hardware; 2], &both, Some(name)).0), [Ok("npu"), Ok("cpu")]);
+    }
+
+    #[test]
+    fn a_platform_that_cannot_run_the_model_is_passed_over_unless_it_is_named() {
+        let needs = Some(Feature::Encoders);
+        let (chosen, warnings) = outcome_for(needs, [Hardware; 2], &[("npu", HardwareWithoutLibrary)], None);
+        assert_eq!((chosen, warnings.len()), (Ok("cpu"), 1));
+        assert!(warnings[0].contains("the gpu platform lacks encoders"), "{warnings:?}");
+        assert_eq!(outcome_for(needs, [Hardware; 2], &[], Some("gpu")).0, Ok("gpu"));
     }
 
     #[test]

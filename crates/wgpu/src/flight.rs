@@ -65,7 +65,7 @@ impl Flight {
     /// Gives the spans their masks, and returns those end to end, each of `words` words.
     pub fn add_masks(&mut self, masks: Vec<Mask>, words: usize) -> Result<Vec<u32>> {
         let mut all = Vec::new();
-        for Mask { row, allowed } in masks {
+        for Mask { row, allowed, .. } in masks {
             let span = self.spans.iter_mut().find(|span| span.row == row.0).context("a mask's row has no span")?;
             ensure!(span.masks == 0, "{row:?} has two masks");
             (span.first_mask, span.masks) = ((all.len() / words) as u32, span.picks.min(allowed.len() as u32));

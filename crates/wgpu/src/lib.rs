@@ -27,15 +27,12 @@ use tokmill_program::{Batching, Device, Feature, Options, Platform, Program, Run
 use crate::gpu::Gpu;
 use crate::runner::WgpuRunner;
 
-const NAME: &str = "wgpu";
-
 /// The best GPU that wgpu finds.
 pub struct Wgpu;
 
 impl Wgpu {
     /// Compiles as if a binding could hold only this much of a matrix, or of a layer's KV.
     pub fn compile_in_pieces(program: &Program, options: &Options, piece_bytes: usize) -> Result<Box<dyn Runner>> {
-        options.allow_only(program, NAME, &[Feature::Experts, Feature::Lookup, Feature::Blocks])?;
         let adapter = adapter::get().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
         let gpu = Gpu::get(adapter)?;
         let plan = budget::fit(program, options, adapter, piece_bytes)?;
@@ -45,7 +42,11 @@ impl Wgpu {
 
 impl Platform for Wgpu {
     fn name(&self) -> &'static str {
-        NAME
+        "wgpu"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        vec![Feature::Experts, Feature::Lookup, Feature::Blocks]
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

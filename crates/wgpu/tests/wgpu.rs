@@ -2,14 +2,12 @@
 
 use anyhow::Result;
 use tokmill_conformance::Check;
-use tokmill_program::Feature::*;
-use tokmill_program::{Device, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::{Device, Feature, Options, Platform, Program, Runner, Unavailable};
 use tokmill_wgpu::Wgpu;
 
 tokmill_conformance::tests!(
     #[ignore = "needs a GPU or lavapipe"]
-    Wgpu,
-    lacking: [Fp8Weights, Fp8Kv, DraftModel, SparseAttention, Sleep, RoutedExperts, Embeddings, Encoders]
+    Wgpu
 );
 
 /// With bindings of this many bytes for weights and KV.
@@ -18,6 +16,10 @@ struct Cramped(usize);
 impl Platform for Cramped {
     fn name(&self) -> &'static str {
         Wgpu.name()
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Wgpu.features()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

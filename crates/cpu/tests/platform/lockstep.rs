@@ -5,8 +5,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
 use tokmill_program::{
-    Device, Encoder, Extent, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, Tensor, TokenId,
-    Unavailable,
+    Device, Encoder, Extent, Feature, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, Tensor,
+    TokenId, Unavailable,
 };
 
 pub struct Lockstep(pub Vec<CpuWith>);
@@ -14,6 +14,10 @@ pub struct Lockstep(pub Vec<CpuWith>);
 impl Platform for Lockstep {
     fn name(&self) -> &'static str {
         self.0[0].kernels.name()
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        self.0[0].features()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -133,7 +133,7 @@ fn assert_paths_within(bound: impl Fn(Kernels) -> f32, program: &Program, weight
 
 fn fp8_blocks([rows, cols]: [usize; 2]) -> Format {
     let values = (0..rows.div_ceil(5) * cols.div_ceil(7)).map(|block| 0.1 + 0.03 * (block % 11) as f32).collect();
-    Format::Fp8(BlockScales { rows: 5, cols: 7, values })
+    Format::Fp8(BlockScales::new([5, 7], values))
 }
 
 /// A few dozen roundings of f32. Rounding anything to f16 or bf16 would cost a hundred times more.
@@ -170,7 +170,7 @@ fn experts_may_differ_in_width() {
         let route = b.program.push(Op::Route { logits, top_k: 3, normalize: false });
         let experts = [1, 70, 19, 33, 16].map(|width| {
             let [gate, up, down] = [[width, HIDDEN], [width, HIDDEN], [HIDDEN, width]].map(|shape| b.weight(shape));
-            Expert { gate, up, down }
+            Expert::new(gate, up, down)
         });
         b.program.push(Op::Experts { x, route, experts: experts.into() })
     };
@@ -183,7 +183,7 @@ fn attention_takes_any_head_size_group_and_window() {
     for (heads, kv_heads, head_dim, window) in [(3, 3, 2, Some(1)), (50, 1, 10, Some(21)), (10, 2, 82, None)] {
         let attention = |b: &mut Builder, x| {
             let frequencies = (1..=head_dim / 2).map(|pair| 1.0 / pair as f32).collect();
-            let rope = Arc::new(Rope { frequencies, scale: 1.1 });
+            let rope = Arc::new(Rope::new(frequencies, 1.1));
             let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| b.linear(x, heads * head_dim));
             let [q, k] = [q, k].map(|x| b.program.push(Op::Rope { x, rope: rope.clone() }));
             let shape = with!(Attention { scale: 0.5, window, ..Attention::new(heads, kv_heads, head_dim) });

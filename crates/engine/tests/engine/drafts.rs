@@ -2,6 +2,7 @@
 
 use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
+use tokmill_program::Feature;
 use tokmill_text::{Constraint, TextOptions};
 
 use crate::harness::*;
@@ -65,6 +66,17 @@ fn a_reply_that_quotes_its_prompt_takes_few_steps_even_under_a_grammar() {
     let text = "The quick brown fox jumps over the lazy dog, and then it runs home to its den.";
     assert_eq!(first(&engine, Request { prompt: ask(text, 0).prompt, ..say(text) }).text, text);
     assert!(rig.steps().len() < text.len() / 3, "{:?}", rig.steps());
+}
+
+#[test]
+fn a_platform_without_a_lookup_gets_no_drafts_and_refuses_only_those_that_are_asked_for() {
+    let (engine, rig) = try_start_lacking(&[Feature::Lookup], Config::default()).unwrap();
+    let text = "One, two, three. One, two, three.";
+    assert_eq!(first(&engine, Request { prompt: ask(text, 0).prompt, ..say(text) }).text, text);
+    assert!(rig.steps().iter().all(|&(_, picks)| picks == 1), "{:?}", rig.steps());
+    let asked = with(SpeculativeConfig { num_speculative_tokens: Some(4), ..SpeculativeConfig::default() });
+    let refusal = try_start_lacking(&[Feature::Lookup], asked).err().unwrap().to_string();
+    assert!(refusal.contains("does not support drafts from a lookup"), "{refusal}");
 }
 
 #[test]

@@ -7,12 +7,18 @@ use tokmill_engine::{
     Config, Delta, Engine, Error, Finish, Generation, Logprobs, Request, SpeculativeConfig, TokenId, Usage,
 };
 use tokmill_models::testing::Tiny;
+use tokmill_program::Feature;
 use tokmill_text::Constraint;
 
 pub use crate::rig::*;
 
 pub fn try_start(config: Config) -> Result<(Engine, Rig)> {
+    try_start_lacking(&[], config)
+}
+
+pub fn try_start_lacking(features: &[Feature], config: Config) -> Result<(Engine, Rig)> {
     let (folder, rig) = (tempfile::tempdir()?, Rig::default());
+    rig.controls().lacks = features.into();
     Tiny { layers: 1, ..Tiny::default() }.write(folder.path())?;
     tokmill_text::testing::write_tokenizer(folder.path())?;
     Ok((Engine::start(folder.path(), &rig, &config)?, rig))

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use tokmill_program::{
-    Device, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Program, Runner, Slots, Span, Step,
-    StepOutput, TokenId, Unavailable,
+    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Program, Runner, Slots, Span,
+    Step, StepOutput, TokenId, Unavailable,
 };
 
 /// The runner reports NaN for a prompt that starts with this token.
@@ -35,6 +35,7 @@ pub struct Controls {
     /// What `wait` does. With `Fail`, `wake` fails too.
     mode: Mode,
     pub dropped: bool,
+    pub lacks: Vec<Feature>,
 }
 
 #[derive(Clone, Default)]
@@ -60,6 +61,10 @@ impl Rig {
 impl Platform for Rig {
     fn name(&self) -> &'static str {
         "rig"
+    }
+
+    fn features(&self) -> Vec<Feature> {
+        Interpreter.features().into_iter().filter(|feature| !self.controls().lacks.contains(feature)).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

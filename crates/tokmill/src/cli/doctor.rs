@@ -26,6 +26,6 @@ pub fn run() -> Result<()> {
             }
         }
     }
-    let chosen = platform::choose(PLATFORMS, None, drop)?;
+    let chosen = platform::choose(PLATFORMS, None, None, drop)?;
     Ok(writeln!(out, "Models will run on {} unless --platform names another.", chosen.name())?)
 }
