@@ -14,7 +14,6 @@ pub const MAX_PICTURE_BYTES: usize = 32 << 20;
 pub const MAX_PICTURE_PIXELS: usize = 1 << 26;
 /// JPEG's own limit. It bounds the size of a resampling filter.
 pub const MAX_PICTURE_SIDE: usize = 65_535;
-const JPEG_QUALITY: u8 = 95;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Picture {
@@ -27,7 +26,8 @@ pub struct Picture {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PictureFormat {
     Png,
-    Jpeg,
+    /// With its quality, from 1 to 100.
+    Jpeg(u8),
     /// Lossless.
     Webp,
 }
@@ -43,9 +43,13 @@ impl Picture {
             check_size(width as usize, height as usize)?;
             ensure!(is_whole(format, bytes), "the picture is cut short; send the whole file");
             // As in a viewer, damaged metadata does not hide the pixels.
-            let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+            let exif = decoder.exif_metadata().ok().flatten();
+            let exif = exif.as_deref().or_else(|| late_exif(bytes).filter(|_| format == ImageFormat::Png));
+            // Some writers of WebP and PNG keep the prefix that JPEG has.
+            let orientation =
+                exif.and_then(|exif| Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)));
             let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-            image.apply_orientation(orientation);
+            image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
             Ok(Self { width: image.width() as usize, height: image.height() as usize, rgb: on_white(image) })
         })
     }
@@ -56,7 +60,7 @@ impl Picture {
             PictureFormat::Png => {
                 self.write(PngEncoder::new_with_quality(&mut bytes, CompressionType::Fast, FilterType::Paeth))
             }
-            PictureFormat::Jpeg => self.write(JpegEncoder::new_with_quality(&mut bytes, JPEG_QUALITY)),
+            PictureFormat::Jpeg(quality) => self.write(JpegEncoder::new_with_quality(&mut bytes, quality)),
             PictureFormat::Webp => self.write(WebPEncoder::new_lossless(&mut bytes)),
         }?;
         Ok(bytes)
@@ -85,6 +89,18 @@ fn check_size(width: usize, height: usize) -> Result<()> {
          scale it down"
     );
     Ok(())
+}
+
+/// The decoder sees a PNG's metadata only if that comes before the pixels.
+fn late_exif(png: &[u8]) -> Option<&[u8]> {
+    let mut chunks = png.get(8..)?;
+    loop {
+        let (data, rest) = chunks.get(8..)?.split_at_checked(u32::from_be_bytes(*chunks.first_chunk()?) as usize)?;
+        if &chunks[4..8] == b"eXIf" {
+            return Some(data);
+        }
+        chunks = rest.get(4..)?;
+    }
 }
 
 fn is_whole(format: ImageFormat, bytes: &[u8]) -> bool {

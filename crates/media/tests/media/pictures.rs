@@ -42,6 +42,23 @@ fn every_kind_of_file_gives_its_first_frame_upright() {
 }
 
 #[test]
+fn an_orientation_counts_after_the_pixels_of_a_png_and_behind_a_prefix() {
+    let find = |bytes: &[u8], name: &[u8; 4]| bytes.array_windows().rposition(|it| it == name).unwrap();
+    let mut late = file("turned.png");
+    let [exif, pixels, end] = [b"eXIf", b"IDAT", b"IEND"].map(|name| find(&late, name) - 4);
+    late[exif..end].rotate_left(pixels - exif);
+
+    let mut prefixed = file("turned.webp");
+    let exif = find(&prefixed, b"EXIF");
+    prefixed.splice(exif + 8..exif + 8, *b"Exif\0\0");
+    for at in [4, exif + 4] {
+        let len = prefixed[at..].first_chunk_mut().unwrap();
+        *len = (u32::from_le_bytes(*len) + 6).to_le_bytes();
+    }
+    assert_eq!([late, prefixed].map(|bytes| Picture::decode(&bytes).unwrap()), [flag(), flag()]);
+}
+
+#[test]
 fn transparency_lies_on_white() {
     let image = ImageBuffer::from_fn(3, 1, |x, _| Rgba([200u8, 100, 0, [0, 128, 255][x as usize]]));
     assert_eq!(Picture::decode(&png(image)).unwrap().rgb, [255, 255, 255, 227, 177, 127, 200, 100, 0]);
@@ -55,7 +72,7 @@ fn sixteen_bit_grey_is_scaled_to_bytes() {
 
 #[test]
 fn an_encoded_picture_decodes_again() {
-    for (format, loss) in [(PictureFormat::Png, 0), (PictureFormat::Jpeg, 2), (PictureFormat::Webp, 0)] {
+    for (format, loss) in [(PictureFormat::Png, 0), (PictureFormat::Jpeg(95), 2), (PictureFormat::Webp, 0)] {
         assert!(distance(&Picture::decode(&flag().encode(format).unwrap()).unwrap(), &flag()) <= loss, "{format:?}");
     }
 }
@@ -70,7 +87,7 @@ fn other_formats_are_refused_by_name() {
 
 #[test]
 fn limits_are_checked_from_the_header() {
-    let mut jpeg = flag().encode(PictureFormat::Jpeg).unwrap();
+    let mut jpeg = flag().encode(PictureFormat::Jpeg(95)).unwrap();
     let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
     jpeg[frame + 5..frame + 9].copy_from_slice(&[9000u16.to_be_bytes(); 2].concat());
     refused(Picture::decode(&jpeg), "9000x9000, the limit");

@@ -18,6 +18,8 @@ use crate::reply::off_thread;
 use crate::run::unix_time;
 use crate::{Server, json, limits, query};
 
+const JPEG_QUALITY: usize = 95;
+
 #[derive(Deserialize, ToSchema)]
 pub struct ImagesRequest {
     model: Option<String>,
@@ -37,6 +39,9 @@ pub struct ImagesRequest {
     #[serde(default, deserialize_with = "json::number")]
     guidance_scale: Option<f32>,
     output_format: Option<OutputFormat>,
+    /// The quality of a JPEG.
+    #[serde(default, deserialize_with = "json::number")]
+    output_compression: Option<usize>,
     /// Only `b64_json`.
     response_format: Option<String>,
     /// Anything but `transparent`.
@@ -60,10 +65,12 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let painter = server.painter(request.model.as_deref())?;
     let (n, output_format) = (request.n.unwrap_or(1), request.output_format.unwrap_or(OutputFormat::Png));
     require!((1..=limits::PAINTINGS).contains(&n), "n", "n is {n}; it must be from 1 to {}", limits::PAINTINGS);
+    let quality = request.output_compression.unwrap_or(JPEG_QUALITY);
+    require!(quality <= 100, "output_compression", "output_compression is {quality}; it must be from 0 to 100");
     let painting = request.painting()?;
     let format = match output_format {
         OutputFormat::Png => PictureFormat::Png,
-        OutputFormat::Jpeg => PictureFormat::Jpeg,
+        OutputFormat::Jpeg => PictureFormat::Jpeg(quality.max(1) as u8),
         OutputFormat::Webp => PictureFormat::Webp,
     };
 
