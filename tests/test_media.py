@@ -11,6 +11,7 @@ import threading
 import time
 import urllib.error
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
@@ -56,6 +57,8 @@ def host():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.asked.append(self.path)
+            if self.path == "/slow":
+                self.server.goes_on.wait(9)
             status, body = {"/a.png": (200, picture()), "/huge": (200, bytes(33 << 20)), "/moved": (302, b"")}.get(
                 self.path, (404, b"")
             )
@@ -65,10 +68,17 @@ def host():
             self.wfile.write(body)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as host:
-        host.asked, host.url = [], f"http://127.0.0.1:{host.server_port}"
+        host.asked, host.goes_on, host.url = [], threading.Event(), f"http://127.0.0.1:{host.server_port}"
         threading.Thread(target=host.serve_forever, daemon=True).start()
         yield host
         host.shutdown()
+
+
+def until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def picture(seed=0, format="png"):
@@ -156,10 +166,38 @@ def test_a_picture_is_fetched_only_from_an_allowed_host(client, host):
     assert host.asked == ["/a.png", "/moved", "/gone", "/huge"]
 
 
+def test_a_slow_host_holds_up_only_the_requests_that_fetch(client, host):
+    with ThreadPoolExecutor(8) as pool:
+        slow = [pool.submit(ask, client, host.url + "/slow") for _ in range(8)]
+        until(lambda: host.asked.count("/slow") == 8)
+        assert ask(client, picture()).choices and not any(request.done() for request in slow)
+        host.goes_on.set()
+    host.asked.clear()
+
+
+def test_the_encoder_gets_only_a_little_ahead_of_the_engine(serve, folder):
+    with serve(folder / "eyes", "--max-num-seqs", 1, "--max-model-len", 512) as server, contextlib.ExitStack() as stack:
+
+        def send(**body):
+            connection = stack.enter_context(contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)))
+            connection.request("POST", "/v1/chat/completions", json.dumps(body))
+            return connection
+
+        blocker = send(messages=showing(), n=128, max_tokens=450, ignore_eos=True)
+        until(lambda: server.metric("num_requests_running"))
+        waiting = [send(messages=showing(picture(seed)), max_tokens=1) for seed in range(20)]
+        until(lambda: server.metric("stage_items_total"))
+        time.sleep(1)
+        ahead = server.metric("stage_items_total")
+        blocker.close()
+        assert {connection.getresponse().status for connection in waiting} == {200}
+        assert ahead <= server.metric("stage_items_total") * 9 / 20
+
+
 @pytest.mark.parametrize(
     ("files", "fields", "cause"),
     [
-        ([picture(3), b"not a picture"], {}, r"content\[1\]: .*send PNG, JPEG or WebP"),
+        ([picture(3), b"not a picture"], {}, r"picture 2: .*send PNG, JPEG or WebP"),
         ([picture(3, "jpeg")[:900]], {}, "cut short"),
         ([claiming(9000, 9000)], {}, "the limit is 67108864 pixels"),
         (["data:image/png;base64,!"], {}, "not base64"),
@@ -211,6 +249,8 @@ def test_each_format_holds_the_picture(client):
     png, webp, jpeg = (Image.open(io.BytesIO(*paint(client, output_format=name))) for name in ["png", "webp", "jpeg"])
     assert [(it.format, it.size) for it in [png, webp, jpeg]] == [(name, (48, 32)) for name in ["PNG", "WEBP", "JPEG"]]
     assert png.tobytes() == webp.convert("RGB").tobytes()
+    rough, fine = (paint(client, output_format="jpeg", output_compression=quality)[0] for quality in [0, 100])
+    assert len(rough) < len(fine)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +262,7 @@ def test_each_format_holds_the_picture(client):
         ({"n": 11}, "from 1 to 10"),
         ({"response_format": "url"}, "b64_json"),
         ({"output_format": "gif"}, "`gif`"),
+        ({"output_compression": 101}, "from 0 to 100"),
         ({"background": "transparent"}, "transparent"),
         ({"stream": True}, "not streamed"),
         ({"extra": {"num_inference_steps": 0}}, "from 1 to 200"),
@@ -237,9 +278,7 @@ def test_a_hang_up_stops_the_denoiser(server):
     body = {"prompt": "A fox", "size": "128x128", "n": 10, "num_inference_steps": 200, "guidance_scale": 0}
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
         connection.request("POST", "/v1/images/generations", json.dumps(body))
-        deadline = time.monotonic() + 30
-        while not server.metric("stage_running", "denoiser"):
-            assert time.monotonic() < deadline
+        until(lambda: server.metric("stage_running", "denoiser"))
     server.wait_until_idle()
     assert server.metric("stage_items_total", "denoiser") - before["denoiser"] < 1000
     assert server.metric("stage_items_total", "VAE") == before["VAE"]

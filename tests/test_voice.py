@@ -254,7 +254,7 @@ def test_speech_is_refused_with_the_cause(client, fields, cause):
         ({"stream": True, "audio": {"voice": "alloy", "format": "wav"}}, "pcm16"),
         ({"audio": {"voice": "alloy", "format": "mp3"}}, "`mp3`"),
         ({"audio": {"voice": "nobody", "format": "wav"}}, "one of alloy"),
-        ({"messages": [*HELLO, said(b"not a sound")]}, r"messages\[1\].content\[0\]: .*send WAV"),
+        ({"messages": [*HELLO, said(b"not a sound")]}, "sound 1: .*send WAV"),
         ({"messages": [said(b"a")] * 33}, "32 sounds"),
     ],
 )

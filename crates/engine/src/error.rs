@@ -9,6 +9,8 @@ pub enum Error {
     Invalid { field: &'static str, message: String },
     #[error("too many requests are waiting; try again shortly")]
     Overloaded,
+    #[error("the model cannot have its memory now, so try again later: {0}")]
+    NoMemory(String),
     #[error("the engine is shutting down")]
     ShuttingDown,
     #[error("the engine is asleep, and takes requests again once it is woken up")]

@@ -9,10 +9,9 @@ use base64::Engine as _;
 use base64::engine::DecodePaddingMode;
 use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
-use tokmill_engine::{Error, TokenId};
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
+use tokmill_engine::{Error, Request};
 use tokmill_media::{MEL_RATE, Sound};
-use tokmill_program::Embedding;
 use tokmill_stages::{Chat, Glimpse, Listening, MAX_PICTURES, Vision};
 
 use crate::error::{ApiError, Result, require};
@@ -31,7 +30,7 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 pub struct Pictures {
     chat: Arc<Chat>,
     glimpses: Vec<Glimpse>,
-    _turn: Option<Arc<OwnedSemaphorePermit>>,
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 fn vision(chat: &Chat) -> &Vision {
@@ -43,21 +42,14 @@ impl Pictures {
         Ok(vision(&self.chat).expand(prompt, &self.glimpses)?)
     }
 
-    pub(crate) async fn embed(self, prompt: &[TokenId]) -> Result<Vec<Embedding>> {
-        Ok(vision(&self.chat).embed(prompt, &self.glimpses).await?)
+    pub(crate) async fn embed(self, request: &mut Request) -> Result<()> {
+        Ok(vision(&self.chat).embed(request, &self.glimpses).await?)
     }
 }
 
-#[derive(Clone, Copy)]
-struct Place {
-    message: usize,
-    part: usize,
-}
-
-impl Place {
-    fn blame(self, cause: impl std::fmt::Display) -> ApiError {
-        ApiError::invalid("messages", format!("messages[{}].content[{}]: {cause:#}", self.message, self.part))
-    }
+/// Dialects add messages of their own, so a file is known by its number among those of its kind, from 0.
+fn blame(kind: &'static str, index: usize) -> impl Fn(anyhow::Error) -> ApiError {
+    move |cause| ApiError::invalid("messages", format!("{kind} {}: {cause:#}", index + 1))
 }
 
 enum Source {
@@ -67,8 +59,9 @@ enum Source {
 
 #[derive(Default)]
 struct Attachments {
-    pictures: Vec<(Place, Source)>,
-    sounds: Vec<(Place, Vec<u8>)>,
+    pictures: Vec<Source>,
+    /// With the indices of each one's message and part.
+    sounds: Vec<([usize; 2], Vec<u8>)>,
 }
 
 impl Server {
@@ -94,13 +87,14 @@ impl Server {
             Continue(begun) => begun,
         };
         if let Input::Conversation(conversation) = &mut query.input {
-            let _held = server.turns.attached_bytes.try_acquire_many(bytes as u32).map_err(|_| Error::Overloaded)?;
-            for (place, file) in sounds {
-                let text = server.hear(place, file, &query.fields.cache_salt).await?;
-                conversation.messages[place.message]["content"][place.part] = json!({"type": "text", "text": text});
+            let mut held = server.hold(bytes)?;
+            for (index, ([message, part], file)) in sounds.into_iter().enumerate() {
+                let text = server.hear(index, file, &query.fields.cache_salt).await?;
+                conversation.messages[message]["content"][part] = json!({"type": "text", "text": text});
             }
             if !pictures.is_empty() {
-                conversation.pictures = Some(server.look(pictures, &query.fields.cache_salt).await?);
+                let files = server.gather(pictures, &mut held).await?;
+                conversation.pictures = Some(server.look(files, &query.fields.cache_salt).await?);
             }
         }
         off_thread(move || then(query)).await
@@ -123,37 +117,44 @@ impl Server {
                 "messages[{index}] has audio and no content; the server stores nothing, so send the text in content"
             );
             let parts = message.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
-            for (place, part) in parts.enumerate().map(|(part, value)| (Place { message: index, part }, value)) {
-                self.take_part(part, place, &mut taken).map_err(|error| place.blame(error))?;
+            for (place, part) in parts.enumerate() {
+                match part["type"].as_str() {
+                    Some("image_url" | "input_image" | "image") => {
+                        let source = self.take_picture(part, taken.pictures.len());
+                        taken.pictures.push(source.map_err(blame("picture", taken.pictures.len()))?);
+                    }
+                    Some("input_audio") => {
+                        let file = self.take_sound(part, taken.sounds.len());
+                        taken.sounds.push(([index, place], file.map_err(blame("sound", taken.sounds.len()))?));
+                    }
+                    _ => {}
+                }
             }
         }
         Ok(taken)
     }
 
-    fn take_part(&self, part: &mut Value, place: Place, taken: &mut Attachments) -> anyhow::Result<()> {
-        match part["type"].as_str() {
-            Some(kind @ ("image_url" | "input_image" | "image")) => {
-                let sees = self.stages.chat.as_ref().is_some_and(|chat| chat.vision.is_some());
-                ensure!(sees, "content of type {kind:?} is not supported; this model takes no pictures");
-                ensure!(taken.pictures.len() < MAX_PICTURES, "the limit is {MAX_PICTURES} pictures in a request");
-                taken.pictures.push((place, source(part)?));
-                *part = json!({"type": "image"});
-            }
-            Some("input_audio") => {
-                let hears = self.stages.transcriber.is_some();
-                ensure!(hears, "content of type \"input_audio\" needs a Whisper model in the server's --pipeline");
-                ensure!(taken.sounds.len() < limits::SOUNDS, "the limit is {} sounds in a request", limits::SOUNDS);
-                let data = part["input_audio"]["data"].as_str().context("input_audio needs base64 in its data")?;
-                taken.sounds.push((place, in_data_url(data).unwrap_or_else(|| decode(data))?));
-                *part = Value::Null;
-            }
-            _ => {}
-        }
-        Ok(())
+    fn take_picture(&self, part: &mut Value, index: usize) -> anyhow::Result<Source> {
+        let sees = self.stages.chat.as_ref().is_some_and(|chat| chat.vision.is_some());
+        ensure!(sees, "content of type {} is not supported; this model takes no pictures", part["type"]);
+        ensure!(index < MAX_PICTURES, "the limit is {MAX_PICTURES} pictures in a request");
+        source(&std::mem::replace(part, json!({"type": "image"})))
     }
 
-    async fn hear(&self, place: Place, file: Vec<u8>, salt: &Option<String>) -> Result<String> {
-        let sound = self.decode(move || Sound::decode(file, MEL_RATE).map_err(|error| place.blame(error))).await?;
+    fn take_sound(&self, part: &mut Value, index: usize) -> anyhow::Result<Vec<u8>> {
+        let (hears, part) = (self.stages.transcriber.is_some(), part.take());
+        ensure!(hears, "content of type \"input_audio\" needs a Whisper model in the server's --pipeline");
+        ensure!(index < limits::SOUNDS, "the limit is {} sounds in a request", limits::SOUNDS);
+        let data = part["input_audio"]["data"].as_str().context("input_audio needs base64 in its data")?;
+        in_data_url(data).unwrap_or_else(|| decode(data))
+    }
+
+    fn hold(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
+        Ok(self.turns.attached_bytes.try_acquire_many(bytes as u32).map_err(|_| Error::Overloaded)?)
+    }
+
+    async fn hear(&self, index: usize, file: Vec<u8>, salt: &Option<String>) -> Result<String> {
+        let sound = self.decode(move || Sound::decode(file, MEL_RATE).map_err(blame("sound", index))).await?;
         let listening = Listening { cache_salt: salt.clone(), ..Listening::default() };
         let (mut transcript, mut text) = (self.transcriber(None)?.transcribe(sound, listening).await?, String::new());
         while let Some(segments) = transcript.next().await {
@@ -162,22 +163,36 @@ impl Server {
         Ok(text.trim().into())
     }
 
-    /// One at a time, so as to stop at the first that the context has no room for.
-    async fn look(self: &Arc<Self>, sources: Vec<(Place, Source)>, salt: &Option<String>) -> Result<Pictures> {
-        let (chat, turn) =
-            (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok().map(Arc::new));
-        let (mut glimpses, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
-        for (place, source) in sources {
-            let file = match source {
+    /// A slow host holds up only the requests that fetch.
+    async fn gather<'a>(
+        self: &'a Arc<Self>,
+        sources: Vec<Source>,
+        held: &mut SemaphorePermit<'a>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let mut files = Vec::new();
+        for (index, source) in sources.into_iter().enumerate() {
+            files.push(match source {
                 Source::File(file) => file,
                 Source::Address(url) => {
                     // A fetch goes on after a hang-up, and so must its turn.
-                    let (server, turn) = (self.clone(), turn.clone());
-                    off_thread(move || (server.fetcher.get(&url), turn).0.map_err(|error| place.blame(error))).await?
+                    let (server, turn) = (self.clone(), self.turns.fetches.clone().acquire_owned().await);
+                    let fetch = move || (server.fetcher.get(&url), turn).0.map_err(blame("picture", index));
+                    let file = off_thread(fetch).await?;
+                    held.merge(self.hold(file.len())?);
+                    file
                 }
-            };
+            });
+        }
+        Ok(files)
+    }
+
+    /// One at a time, so as to stop at the first that the context has no room for.
+    async fn look(&self, files: Vec<Vec<u8>>, salt: &Option<String>) -> Result<Pictures> {
+        let (chat, turn) = (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok());
+        let (mut glimpses, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
+        for (index, file) in files.into_iter().enumerate() {
             let (own, salt) = (chat.clone(), salt.clone());
-            let open = move || vision(&own).open(&file, salt.as_deref()).map_err(|error| place.blame(error));
+            let open = move || vision(&own).open(&file, salt.as_deref()).map_err(blame("picture", index));
             let glimpse = self.decode(open).await?;
             tokens += vision(chat).tokens(&glimpse);
             glimpses.push(glimpse);

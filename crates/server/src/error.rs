@@ -77,7 +77,7 @@ impl From<tokmill_engine::Error> for ApiError {
         use tokmill_engine::Error;
         match error {
             Error::Invalid { field, message } => Self::invalid(field, message),
-            Error::Overloaded | Error::ShuttingDown | Error::Asleep => {
+            Error::Overloaded | Error::NoMemory(_) | Error::ShuttingDown | Error::Asleep => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             Error::Conflict(_) => Self::new(StatusCode::CONFLICT, error),

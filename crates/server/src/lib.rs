@@ -46,6 +46,7 @@ use tokmill_stages::Stages;
 pub use error::ApiError;
 pub use fields::Fields;
 pub use json::TextOr;
+pub use limits::ATTACHED_BYTES;
 pub use listen::{bind, listen};
 pub use models::{ModelConfig, Served, TextModel};
 pub use query::{Conversation, Input, Prompt, Query, Validated};
@@ -100,6 +101,7 @@ struct Turns {
     large_bodies: Arc<Semaphore>,
     large_forms: Arc<Semaphore>,
     attached_bytes: Semaphore,
+    fetches: Arc<Semaphore>,
     decoders: Arc<Semaphore>,
     with_pictures: Arc<Semaphore>,
 }
@@ -120,6 +122,7 @@ impl Server {
             large_bodies: Semaphore::new(limits::LARGE_BODIES_AT_ONCE).into(),
             large_forms: Semaphore::new(limits::LARGE_FORMS_AT_ONCE).into(),
             attached_bytes: Semaphore::new(limits::ATTACHED_BYTES),
+            fetches: Semaphore::new(limits::FETCHES_AT_ONCE).into(),
             decoders: Semaphore::new(limits::decoders()).into(),
             with_pictures: Semaphore::new(limits::WITH_PICTURES_AT_ONCE).into(),
         };

@@ -31,7 +31,7 @@ pub const REQUEST_ID_BYTES: usize = 256;
 /// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
 pub const REPLY_ENTRIES: usize = 1 << 23;
 
-/// The bodies whose pictures or speech wait to be opened, together.
+/// The bodies whose pictures or speech wait to be opened, and what was fetched for them, together.
 pub const ATTACHED_BYTES: usize = 1 << 30;
 /// Requests that hold their pictures' pixels, which they do until those are encoded.
 pub const WITH_PICTURES_AT_ONCE: usize = 8;
@@ -39,6 +39,7 @@ pub const WITH_PICTURES_AT_ONCE: usize = 8;
 pub const SOUNDS: usize = 32;
 /// The time to fetch one picture.
 pub const FETCH: Duration = Duration::from_secs(10);
+pub const FETCHES_AT_ONCE: usize = 8;
 /// The characters of a text to speak.
 pub const SPEECH_CHARS: usize = 20_000;
 /// The speech in a chat reply that is not streamed.
@@ -46,7 +47,7 @@ pub const REPLY_SOUND_BYTES: usize = 64 << 20;
 /// The `n` of a request for pictures.
 pub const PAINTINGS: usize = 10;
 
-/// The files that are decoded at once. One can take a few hundred megabytes.
+/// The files that are decoded at once. The largest picture takes about a gigabyte.
 pub fn decoders() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(8)
 }

@@ -25,8 +25,9 @@ pub struct Run {
     started: Instant,
     /// One for each prompt, with `n` choices.
     generations: Vec<Generation>,
-    /// A request that is submitted once its pictures are encoded.
-    unseen: Option<(Request, Pictures)>,
+    /// Requests that wait for the first one's pictures to be encoded, or for the engine's turn on its device.
+    unsent: Vec<Request>,
+    pictures: Option<Pictures>,
     n: usize,
     choices: Vec<Choice>,
     /// The generation to poll first.
@@ -127,10 +128,14 @@ impl Run {
         }
         let n = requests.first().map_or(1, |request| request.n);
         let prompts = requests.len();
-        let mut requests = requests.into_iter().map(|request| Request { id: id.clone(), ..request });
-        let unseen = pictures.and_then(|pictures| Some((requests.next()?, pictures)));
-        unseen.iter().try_for_each(|(request, _)| request.check(model.engine.info()))?;
-        let generations = requests.map(|request| model.chat.blocking_submit(request)).collect::<Result<_, _>>()?;
+        let requests = requests.into_iter().map(|request| Request { id: id.clone(), ..request });
+        let (mut unsent, mut generations) = (Vec::new(), Vec::new());
+        if pictures.is_some() || model.chat.takes_turns() {
+            unsent.extend(requests);
+            unsent.iter().try_for_each(|request| request.check(model.engine.info()))?;
+        } else {
+            generations = requests.map(|request| model.engine.submit(request)).collect::<Result<_, _>>()?;
+        }
         let choices = vec![Choice { parser, ..Choice::default() }; n * prompts];
         let created = unix_time();
         Ok(Self {
@@ -141,7 +146,8 @@ impl Run {
             include_reasoning,
             started,
             generations,
-            unseen,
+            unsent,
+            pictures,
             n,
             choices,
             turn: 0,
@@ -152,9 +158,11 @@ impl Run {
 
     /// Waits for the pictures and the grammar, so that a bad one is refused before a stream's headers are sent.
     pub async fn accepted(&mut self) -> Result<()> {
-        if let Some((mut request, pictures)) = self.unseen.take() {
-            request.embeddings = pictures.embed(&request.prompt).await?;
-            self.generations.push(self.model.chat.submit(request).await?);
+        if let Some(pictures) = self.pictures.take() {
+            pictures.embed(&mut self.unsent[0]).await?;
+        }
+        if !self.unsent.is_empty() {
+            self.generations = self.model.chat.submit(std::mem::take(&mut self.unsent)).await?;
         }
         for generation in &mut self.generations {
             generation.accepted().await?;

@@ -6,11 +6,11 @@ use anyhow::Result;
 use tokmill_engine::{Engine, Error, Generation, Request};
 
 use crate::plan::{Planner, Site};
-use crate::turns::{Seat, Turn};
+use crate::turns::Seat;
 use crate::{Kind, Member, Vision};
 
 pub struct Chat {
-    /// Requests go through [`Self::submit`], since it may be parked.
+    /// If it [may be parked](Self::takes_turns), requests go through [`Self::submit`].
     pub engine: Engine,
     pub vision: Option<Vision>,
     seat: Seat,
@@ -34,17 +34,17 @@ impl Chat {
         })
     }
 
-    /// [`Engine::submit`], once the engine is on its device.
-    pub async fn submit(&self, request: Request) -> Result<Generation, Error> {
-        self.submit_in(self.seat.turn().await?, request)
+    pub fn takes_turns(&self) -> bool {
+        self.seat.is_shared()
     }
 
-    /// The same for a thread that may block.
-    pub fn blocking_submit(&self, request: Request) -> Result<Generation, Error> {
-        self.submit_in(self.seat.blocking_turn()?, request)
-    }
-
-    fn submit_in(&self, turn: Turn, request: Request) -> Result<Generation, Error> {
-        self.engine.submit(Request { hold: Some(Arc::new(turn)), ..request })
+    /// [`Engine::submit`] for each, in one turn of the engine on its device.
+    pub async fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Error> {
+        let turn = Arc::new(self.seat.turn().await?);
+        let submit = |mut request: Request| {
+            request.hold = Some(Arc::new((turn.clone(), request.hold)));
+            self.engine.submit(request)
+        };
+        requests.into_iter().map(submit).collect()
     }
 }

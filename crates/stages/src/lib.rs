@@ -92,7 +92,10 @@ impl Stages {
         let (mut planner, mut stages) = (Planner::default(), Self::default());
         let (mut chat, mut transcriber, mut painter) = (None, None, None);
         for (member, kind) in members.iter().zip(kinds) {
-            ensure!(!member.engine.sleep_mode, "--enable-sleep-mode is for a text model that is served alone");
+            ensure!(
+                !member.engine.sleep_mode,
+                "--enable-sleep-mode is for a text model that takes no pictures and is served alone"
+            );
             let is_second = match kind {
                 Kind::Text | Kind::Vision => chat.replace(Chat::plan(member, kind, &mut planner)?).is_some(),
                 Kind::Whisper => transcriber.replace(Transcriber::plan(member, &mut planner)?).is_some(),

@@ -9,19 +9,21 @@ pub struct Need {
 }
 
 /// The bytes for each stage, none of which needs more than the budget. A pool leaves room for as many of the other stages
-/// as fit beside it, the smallest first, and shares the rest evenly with those that have pools too.
+/// as fit beside it, the smallest first. The pools among them share the rest evenly, and grow no further than that.
 pub fn divide(needs: &[Need], budget: u64) -> Vec<u64> {
     let mut order: Vec<usize> = (0..needs.len()).collect();
     order.sort_by_key(|&index| needs[index].bytes);
-    let share = |(index, need): (usize, &Need)| {
-        let (mut spare, mut pools) = (budget - need.bytes, 1);
-        for other in order.iter().filter(|&&other| other != index).map(|&other| needs[other]) {
-            let Some(left) = spare.checked_sub(other.bytes) else { break };
-            (spare, pools) = (left, pools + u64::from(other.grows));
+    let mut extras: Vec<_> = needs.iter().map(|need| if need.grows { u64::MAX } else { 0 }).collect();
+    for (index, need) in needs.iter().enumerate().filter(|(_, need)| need.grows) {
+        let (mut spare, mut pools) = (budget - need.bytes, vec![index]);
+        for &other in order.iter().filter(|&&other| other != index) {
+            let Some(left) = spare.checked_sub(needs[other].bytes) else { break };
+            spare = left;
+            pools.extend(needs[other].grows.then_some(other));
         }
-        need.bytes + if need.grows { spare / pools } else { 0 }
-    };
-    needs.iter().enumerate().map(share).collect()
+        pools.iter().for_each(|&pool| extras[pool] = extras[pool].min(spare / pools.len() as u64));
+    }
+    needs.iter().zip(extras).map(|(need, extra)| need.bytes + extra).collect()
 }
 
 #[cfg(test)]
@@ -40,5 +42,10 @@ mod tests {
     #[test]
     fn a_stage_that_cannot_fit_beside_a_pool_takes_nothing_from_it() {
         assert_eq!(shares([(30, true), (5, false), (90, false), (80, true)], 100), [95, 5, 90, 95]);
+    }
+
+    #[test]
+    fn two_pools_that_fit_together_still_do_when_they_have_grown() {
+        assert_eq!(shares([(10, true), (170, true), (140, false), (0, false)], 210), [25, 185, 140, 0]);
     }
 }

@@ -194,7 +194,7 @@ mod tests {
     /// Each engine's replies, when both are asked at once.
     fn replies(engines: &[(Engine, Seat)]) -> Vec<Vec<Option<u32>>> {
         let ask = |(engine, seat): &(Engine, Seat), seed| {
-            let turn = seat.blocking_turn().unwrap();
+            let turn = pollster::block_on(seat.turn()).unwrap();
             let request = Request { prompt: vec![1; 20], max_tokens: Some(5), seed: Some(seed), ..Request::default() };
             let mut reply = engine.submit(Request { hold: Some(Arc::new(turn)), ..request }).unwrap();
             std::iter::from_fn(|| reply.blocking_next()).map(|delta| delta.unwrap().token).collect::<Vec<_>>()

@@ -95,7 +95,7 @@ impl Life {
 }
 
 /// With where it goes when it is done.
-type Job<W> = (W, oneshot::Sender<W>);
+type Job<W> = (W, oneshot::Sender<Result<W, Error>>);
 
 pub struct Stage<W> {
     queue: mpsc::Sender<Job<W>>,
@@ -127,7 +127,8 @@ impl<W: Work> Stage<W> {
         let (done, result) = oneshot::channel();
         let run = async {
             self.queue.send((work, done)).await.ok();
-            result.await.map_err(|_| self.life.health().err().unwrap_or(Error::Overloaded))
+            // Work is lost only by a stage that has failed, and is about to say why.
+            if let Ok(result) = result.await { result } else { std::future::pending().await }
         };
         self.life.unless_ended(run).await
     }
@@ -153,12 +154,23 @@ struct Worker<W> {
 impl<W: Work> Worker<W> {
     /// Until the stage is dropped. An error is the encoder's, and fatal.
     fn run(&mut self) -> Result<()> {
-        while let Some(first) = self.next.take().or_else(|| self.jobs.blocking_recv()) {
-            if first.1.is_closed() {
-                continue;
-            }
-            let Ok(turn) = self.seat.blocking_turn() else { continue };
-            let (mut batch, mut may_join) = (vec![first], true);
+        while let Some((work, mut done)) = self.next.take().or_else(|| self.jobs.blocking_recv()) {
+            let turn = pollster::block_on(async {
+                tokio::select! {
+                    biased;
+                    () = done.closed() => None,
+                    turn = self.seat.turn() => Some(turn),
+                }
+            });
+            let turn = match turn {
+                Some(Ok(turn)) => turn,
+                Some(Err(error)) => {
+                    drop(done.send(Err(error)));
+                    continue;
+                }
+                None => continue,
+            };
+            let (mut batch, mut may_join) = (vec![(work, done)], true);
             while self.pass(&mut batch, may_join)? {
                 may_join = !turn.is_awaited();
             }
@@ -192,7 +204,7 @@ impl<W: Work> Worker<W> {
         drop(stats);
         for ((mut work, done), items) in std::mem::take(batch).into_iter().zip(items) {
             if work.advance(results.drain(..items.len()).collect()) {
-                drop(done.send(work))
+                drop(done.send(Ok(work)))
             } else {
                 batch.push((work, done))
             }

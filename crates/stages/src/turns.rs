@@ -56,13 +56,27 @@ struct Link {
 #[derive(Debug)]
 pub struct Turn(Option<Link>);
 
-/// It is dropped if the stage cannot have its memory.
-type Answer = oneshot::Sender<Turn>;
+type Answer = oneshot::Sender<Result<Turn, Error>>;
+
+/// A place in the line. Those behind it may go in as soon as it is dropped.
+struct Ticket<'a> {
+    link: &'a Link,
+    answer: oneshot::Receiver<Result<Turn, Error>>,
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.answer.close();
+        drop(self.link.usher.send(Message::Look));
+    }
+}
 
 enum Message {
     Occupy(usize, Box<dyn Occupant>),
     Ask(Link, Answer),
     Leave(usize),
+    /// The line may have changed.
+    Look,
 }
 
 impl Seat {
@@ -73,24 +87,17 @@ impl Seat {
         link.usher.send(Message::Occupy(link.index, occupant)).ok().context("the usher has stopped")
     }
 
+    /// Whether its stage may be parked.
+    pub fn is_shared(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub async fn turn(&self) -> Result<Turn, Error> {
-        self.ask().await.map_err(|_| Error::Overloaded)
-    }
-
-    pub fn blocking_turn(&self) -> Result<Turn, Error> {
-        if self.0.is_none() {
-            return Ok(Turn(None));
-        }
-        self.ask().blocking_recv().map_err(|_| Error::Overloaded)
-    }
-
-    fn ask(&self) -> oneshot::Receiver<Turn> {
-        let (answer, turn) = oneshot::channel();
-        match &self.0 {
-            Some(link) => drop(link.usher.send(Message::Ask(link.clone(), answer))),
-            None => drop(answer.send(Turn(None))),
-        }
-        turn
+        let Some(link) = &self.0 else { return Ok(Turn(None)) };
+        let (own, answer) = oneshot::channel();
+        let mut ticket = Ticket { link, answer };
+        drop(link.usher.send(Message::Ask(link.clone(), own)));
+        (&mut ticket.answer).await.unwrap_or_else(|_| Err(Error::Dead("its stages no longer get turns".into())))
     }
 }
 
@@ -143,17 +150,18 @@ impl Usher {
             Message::Occupy(index, occupant) => self.places[index].occupant = Some(occupant),
             Message::Ask(link, answer) => self.line.push_back((link, answer)),
             Message::Leave(index) => self.places[index].turns -= 1,
+            Message::Look => {}
         }
         self.line.retain(|(_, answer)| !answer.is_closed());
         while let Some(index) = self.line.front().map(|(link, _)| link.index).filter(|&index| self.has_room(index)) {
-            let woken =
-                self.bring(index).inspect_err(|error| tracing::error!("a stage cannot have its turn: {error:#}"));
+            let woken = self.bring(index).map_err(|error| Error::NoMemory(format!("{error:#}")));
+            woken.as_ref().inspect_err(|error| tracing::error!("{error}")).ok();
             // All who wait for this stage go in together, so that one swap serves them.
             let (served, rest) = self.line.drain(..).partition(|(link, _)| link.index == index);
             self.line = rest;
-            for (link, answer) in served.into_iter().filter(|_| woken.is_ok()) {
-                self.places[index].turns += 1;
-                drop(answer.send(Turn(Some(link))));
+            for (link, answer) in served {
+                self.places[index].turns += usize::from(woken.is_ok());
+                drop(answer.send(woken.clone().map(|()| Turn(Some(link)))));
             }
         }
     }
@@ -183,6 +191,9 @@ impl Usher {
 
 #[cfg(test)]
 mod tests {
+    use futures_util::FutureExt;
+    use pollster::block_on;
+
     use super::*;
 
     /// It writes its name when it wakes, and the same in capitals when it is parked.
@@ -211,38 +222,54 @@ mod tests {
         (seats.try_into().unwrap(), log)
     }
 
+    /// It has joined the line.
+    fn ask(seat: &Seat) -> impl Future<Output = Result<Turn, Error>> + Unpin {
+        let mut turn = Box::pin(seat.turn());
+        assert!(turn.as_mut().now_or_never().is_none());
+        turn
+    }
+
     #[test]
     fn the_stage_that_has_been_idle_longest_is_parked() {
         let ([a, b, c, _], log) = seats([4, 4, 4, 1]);
-        [&a, &b, &a, &c, &a, &b].iter().for_each(|seat| drop(seat.blocking_turn().unwrap()));
+        [&a, &b, &a, &c, &a, &b].iter().for_each(|seat| drop(block_on(seat.turn()).unwrap()));
         assert_eq!(*lock(&log), "abBcCb");
     }
 
     #[test]
     fn a_busy_stage_drains_for_one_that_waits_and_one_swap_serves_all_who_wait() {
         let ([a, b, ..], log) = seats([6, 6, 1, 1]);
-        let first = a.blocking_turn().unwrap();
-        let [other, mut later, another] = [&b, &a, &b].map(Seat::ask);
+        let first = block_on(a.turn()).unwrap();
+        let [other, mut later, another] = [&b, &a, &b].map(ask);
         while !first.is_awaited() {
             thread::yield_now();
         }
         assert_eq!(*lock(&log), "a");
         drop(first);
-        let turns = [other, another].map(|turn| turn.blocking_recv().unwrap());
-        assert!(later.try_recv().is_err());
+        let turns = [other, another].map(|turn| block_on(turn).unwrap());
+        assert!((&mut later).now_or_never().is_none());
         drop(turns);
-        later.blocking_recv().unwrap();
+        block_on(later).unwrap();
         assert_eq!(*lock(&log), "aAbBa");
+    }
+
+    #[test]
+    fn a_request_that_leaves_the_line_lets_in_those_behind_it() {
+        let ([a, b, ..], _) = seats([6, 6, 1, 1]);
+        let _running = block_on(a.turn()).unwrap();
+        let [gone, behind] = [&b, &a].map(ask);
+        drop(gone);
+        assert!(block_on(behind).is_ok());
     }
 
     #[test]
     fn nothing_is_swapped_for_a_request_that_has_gone_and_a_failed_wake_fails_only_its_own() {
         let ([a, b, _, x], log) = seats([6, 6, 1, 1]);
-        let first = a.blocking_turn().unwrap();
-        drop(b.ask());
+        let first = block_on(a.turn()).unwrap();
+        drop(ask(&b));
         drop(first);
-        assert_eq!(x.blocking_turn().unwrap_err(), Error::Overloaded);
-        a.blocking_turn().unwrap();
+        assert_eq!(block_on(x.turn()).unwrap_err(), Error::NoMemory("the memory is taken".into()));
+        block_on(a.turn()).unwrap();
         assert_eq!(*lock(&log), "a");
     }
 }

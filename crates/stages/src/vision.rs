@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use tokio::sync::OnceCell;
-use tokmill_engine::{Engine, Error, TokenId};
+use tokio::sync::{OnceCell, Semaphore};
+use tokmill_engine::{Engine, Error, Request, TokenId};
 use tokmill_media::{Picture, Tiler};
 use tokmill_program::{Embedding, Extent, Grid, Tensor};
 
@@ -24,6 +24,9 @@ const CACHE_BYTES: usize = 512 << 20;
 /// The tiles in a pass on a CPU, where more is no faster, and on a GPU.
 const BATCH: [usize; 2] = [2, 17];
 
+/// The requests that may have their vectors, beyond those that the engine runs.
+const AHEAD: usize = 8;
+
 const AROUND: &str = "<fake_token_around_image>";
 
 pub struct Vision {
@@ -37,6 +40,8 @@ pub struct Vision {
     tile_tokens: usize,
     tile_bytes: usize,
     context: usize,
+    /// Keeps the encoder from running far ahead of the engine.
+    places: Arc<Semaphore>,
     /// The least recently used first.
     cache: Mutex<VecDeque<Arc<Sight>>>,
 }
@@ -92,6 +97,7 @@ impl Vision {
                 marker,
                 tile_tokens,
                 tile_bytes,
+                places: Semaphore::new(engine.info().max_num_seqs + AHEAD).into(),
                 cache: Mutex::default(),
             })
         })
@@ -155,16 +161,18 @@ impl Vision {
         Ok(expanded)
     }
 
-    /// The vectors for the tokens of an expanded prompt.
-    pub async fn embed(&self, prompt: &[TokenId], pictures: &[Glimpse]) -> Result<Vec<Embedding>, Error> {
-        let places: Vec<_> = (0..prompt.len()).filter(|&at| prompt[at] == self.token).collect();
-        if places.len() != pictures.iter().map(|picture| self.tokens(picture)).sum::<usize>() {
+    /// Gives a request the vectors for the tokens of its expanded prompt.
+    pub async fn embed(&self, request: &mut Request, pictures: &[Glimpse]) -> Result<(), Error> {
+        let Request { prompt, embeddings, hold, .. } = request;
+        let positions: Vec<_> = (0..prompt.len()).filter(|&at| prompt[at] == self.token).collect();
+        if positions.len() != pictures.iter().map(|picture| self.tokens(picture)).sum::<usize>() {
             return Err(Error::invalid(
                 "truncate_prompt_tokens",
                 "truncating the prompt would cut a picture; send fewer",
             ));
         }
-        let (mut runs, mut embeddings) = (places.chunks(self.tile_tokens), Vec::new());
+        *hold = Some(Arc::new(self.places.clone().acquire_owned().await));
+        let mut runs = positions.chunks(self.tile_tokens);
         for (picture, vectors) in
             pictures.iter().zip(try_join_all(pictures.iter().map(|picture| self.encode(picture))).await?)
         {
@@ -173,7 +181,7 @@ impl Vision {
                 embeddings.push(Embedding { positions: run[0]..run[0] + run.len(), values: values.clone(), digest });
             }
         }
-        Ok(embeddings)
+        Ok(())
     }
 
     /// Of the requests that want one picture at once, one encodes it.

@@ -12,7 +12,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use tokmill_server::{ApiError, Server};
+use tokio::sync::Semaphore;
+use tokmill_server::{ATTACHED_BYTES, ApiError, Server};
 
 use super::flags::ModelFlags;
 use super::results::{Key, Results};
@@ -69,7 +70,9 @@ impl RunBatch {
             let bar = ProgressBar::new(total as u64).with_style(style).with_position(kept as u64);
             // Twice the rows, so that a row never waits for a line to be tokenized.
             let in_flight = 2 * server.text()?.engine().info().max_num_seqs;
-            let mut answers = stream::iter(pending).map(|line| answer(&server, line)).buffer_unordered(in_flight);
+            let room = Semaphore::new(ATTACHED_BYTES);
+            let mut answers =
+                stream::iter(pending).map(|line| answer(&server, &room, line)).buffer_unordered(in_flight);
             super::block_on(async {
                 while let Some((key, answer)) = answers.next().await {
                     server.stages().health().context("the batch stopped; rerun the command to continue")?;
@@ -93,9 +96,13 @@ impl RunBatch {
     }
 }
 
-async fn answer(server: &Arc<Server>, line: Line<'_>) -> (Key, Result<Vec<u8>, ApiError>) {
+/// A line waits for `room` for its bytes, where the server would refuse it.
+async fn answer(server: &Arc<Server>, room: &Semaphore, line: Line<'_>) -> (Key, Result<Vec<u8>, ApiError>) {
     let answer = match line.request {
-        Ok(request) => server.clone().answer(&request.url, request.body.get().into()).await,
+        Ok(Request { url, body, .. }) => {
+            let _held = room.acquire_many(body.get().len().min(ATTACHED_BYTES) as u32).await;
+            server.clone().answer(&url, body.get().into()).await
+        }
         Err(error) => Err(error),
     };
     let numbered = |error: ApiError| ApiError { message: format!("line {}: {error}", line.number), ..error };
