@@ -19,6 +19,7 @@ pub const MAX_CHANNELS: usize = 32;
 /// Over all channels, which is an hour of 5.1 at 48 kHz. Silence packs so well that the other limits allow far more.
 pub const MAX_SOUND_SAMPLES: u64 = 1 << 30;
 const ADVICE: &str = "send WAV, MP3, FLAC, Ogg Vorbis or M4A";
+pub const SHORT: &str = "the audio is damaged or cut short; send the whole file, or encode it again";
 
 pub struct Demuxer<'a> {
     reader: Box<dyn FormatReader + 'a>,
@@ -35,6 +36,10 @@ impl<'a> Demuxer<'a> {
         if let Some(name) = other_format(bytes) {
             bail!("the audio is in {name} format; {ADVICE}");
         }
+        // Taggers put ID3v1 at the end of any file, and FLAC's reader would take it for a broken frame.
+        let may_be_flac = bytes.starts_with(b"fLaC") || bytes.starts_with(b"ID3");
+        let tagged = bytes.split_last_chunk::<128>().filter(|(_, tag)| may_be_flac && tag.starts_with(b"TAG"));
+        let bytes = tagged.map_or(bytes, |(audio, _)| audio);
         let source = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
         let reader =
             symphonia::default::get_probe().probe(&Hint::new(), source, Default::default(), Default::default());
@@ -74,12 +79,12 @@ impl<'a> Demuxer<'a> {
         packet
     }
 
-    /// Refuses a file that is too long, or shorter than it says, without decoding any of it.
-    pub fn survey(mut self) -> Result<()> {
+    /// Refuses a file that is too long, or shorter than it says, without decoding any of it. Otherwise gives its seconds.
+    pub fn survey(mut self) -> Result<f64> {
         let rate = self.rate;
         let channels = self.decoder.codec_params().channels.as_ref().map_or(1, |channels| channels.count());
-        // The length of an MP3 file may be a guess from its first frames.
-        let stated = self.track.num_frames.filter(|_| !self.is_mp3()).unwrap_or(0);
+        // Without the tag that also gives its delay, the length of an MP3 file may be a guess from its first frames.
+        let stated = self.track.num_frames.filter(|_| !self.is_mp3() || self.track.delay.is_some()).unwrap_or(0);
         check_size(stated, rate, channels)?;
         let tick = self
             .track
@@ -87,7 +92,9 @@ impl<'a> Demuxer<'a> {
             .map_or(1.0, |base| f64::from(rate) * f64::from(base.numer.get()) / f64::from(base.denom.get()));
         let mut frames = 0.0;
         while let Some(packet) = self.next()? {
-            frames += packet.dur.get() as f64 * tick;
+            // The MP3 reader counts what will be trimmed.
+            let trimmed = if self.is_mp3() { packet.trim_start.get() + packet.trim_end.get() } else { 0 };
+            frames += packet.dur.get().saturating_sub(trimmed) as f64 * tick;
             check_size(frames as u64, rate, channels)?;
         }
         let [found, stated] = [frames, stated as f64].map(|frames| frames / f64::from(rate));
@@ -96,7 +103,7 @@ impl<'a> Demuxer<'a> {
             found + 0.2 >= stated,
             "the audio is damaged or cut short: it has {found:.1} of its {stated:.1} seconds"
         );
-        Ok(())
+        Ok(found)
     }
 }
 
@@ -120,11 +127,18 @@ pub fn explain(error: Error) -> anyhow::Error {
         Error::Unsupported("aac: aac too complex") => {
             anyhow!("the audio is HE-AAC, or AAC with more than two channels; encode it as stereo AAC-LC, or as FLAC")
         }
+        Error::Unsupported(what) | Error::DecodeError(what)
+            if what.starts_with("wav:") || what.starts_with("riff:") =>
+        {
+            anyhow!("the WAV file cannot be read ({what}); save it as PCM, with up to 18 channels")
+        }
+        Error::Unsupported("isomp4: missing moov atom") => anyhow!(SHORT),
+        Error::DecodeError("mpa: invalid audio buffer signal spec for packet") => {
+            anyhow!("the audio changes its rate or its channels; encode it again")
+        }
         Error::Unsupported(what) => anyhow!("the audio is in an unknown or unsupported format ({what}); {ADVICE}"),
         Error::ResetRequired => anyhow!("the audio is several streams in a row; send them one at a time"),
-        Error::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => {
-            anyhow!("the audio is damaged or cut short; send the whole file")
-        }
+        Error::IoError(error) if error.kind() == ErrorKind::UnexpectedEof => anyhow!(SHORT),
         error => anyhow!("the audio is damaged ({error}); encode it again"),
     }
 }

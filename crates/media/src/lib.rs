@@ -5,6 +5,7 @@
 mod demux;
 mod lanczos;
 mod mel;
+mod ogg;
 mod picture;
 mod resampler;
 mod sound;
@@ -19,7 +20,7 @@ pub use demux::{MAX_CHANNELS, MAX_SOUND_BYTES, MAX_SOUND_SAMPLES, MAX_SOUND_SECO
 pub use mel::{MEL_HOP, MEL_RATE, Mel};
 pub use picture::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat};
 pub use resampler::RATES;
-pub use sound::Sound;
+pub use sound::{Sound, SoundFile};
 pub use tiler::Tiler;
 pub use wav::wav_header;
 

@@ -2,12 +2,37 @@
 
 use anyhow::{Result, ensure};
 
-use crate::demux::{Demuxer, MAX_SOUND_BYTES, check_size, explain};
+use crate::demux::{Demuxer, MAX_SOUND_BYTES, SHORT, check_size, explain};
 use crate::resampler::Resampler;
-use crate::wav;
+use crate::{ogg, wav};
 
 /// Floats may pass full scale, even as far as 16-bit integers do. Much more would overflow a spectrogram.
 const LOUDEST: f32 = 65_536.0;
+
+/// A file that seems whole and is within the limits. None of it has been decoded.
+pub struct SoundFile {
+    bytes: Vec<u8>,
+    pub seconds: f64,
+}
+
+impl SoundFile {
+    pub fn open(mut bytes: Vec<u8>) -> Result<Self> {
+        crate::guard("audio", bytes.len(), MAX_SOUND_BYTES, move || {
+            wav::settle_length(&mut bytes);
+            let seconds = Demuxer::open(&bytes)?.survey()?;
+            ensure!(ogg::is_whole(&bytes), SHORT);
+            Ok(Self { bytes, seconds })
+        })
+    }
+
+    pub fn decode(self, rate: u32) -> Result<Sound> {
+        crate::guard("audio", self.bytes.len(), MAX_SOUND_BYTES, move || {
+            let samples = read(Demuxer::open(&self.bytes)?, rate)?;
+            ensure!(!samples.is_empty(), "the audio has no samples");
+            Ok(Sound { rate, samples })
+        })
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Sound {
@@ -18,14 +43,8 @@ pub struct Sound {
 
 impl Sound {
     /// The mean of the channels of a WAV, MP3, FLAC, Ogg Vorbis or M4A file, at `rate`.
-    pub fn decode(mut bytes: Vec<u8>, rate: u32) -> Result<Self> {
-        crate::guard("audio", bytes.len(), MAX_SOUND_BYTES, move || {
-            wav::settle_length(&mut bytes);
-            Demuxer::open(&bytes)?.survey()?;
-            let samples = read(Demuxer::open(&bytes)?, rate)?;
-            ensure!(!samples.is_empty(), "the audio has no samples");
-            Ok(Self { rate, samples })
-        })
+    pub fn decode(bytes: Vec<u8>, rate: u32) -> Result<Self> {
+        SoundFile::open(bytes)?.decode(rate)
     }
 
     pub fn resampled(&self, rate: u32) -> Result<Self> {

@@ -37,6 +37,8 @@ def sounds() -> None:
         "mulaw.wav": "-c:a pcm_mulaw -ar 4000",
         "opus.ogg": "-c:a libopus -b:a 6k",
         "opus.webm": "-c:a libopus -b:a 6k",
+        "long.mp3": "-af aloop=14:4410 -ar 8000 -ac 1 -b:a 8k",
+        "long.ogg": "-af aloop=14:4410 -ar 8000 -ac 1 -c:a libvorbis -page_duration 400000",
         # Its first frames are its largest, and it has no header to give its length.
         "headless.mp3": "-af apad=whole_dur=2 -q:a 4 -write_xing 0",
     }.items():

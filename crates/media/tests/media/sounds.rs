@@ -1,6 +1,6 @@
 use std::f64::consts::TAU;
 
-use tokmill_media::{MAX_SOUND_BYTES, Sound, wav_header};
+use tokmill_media::{MAX_SOUND_BYTES, Sound, SoundFile, wav_header};
 
 use crate::{file, flipped, refused};
 
@@ -120,6 +120,26 @@ fn a_file_that_is_shorter_than_it_says_is_refused() {
             assert!(Sound::decode(bytes[..bytes.len() * tenths / 10].into(), 16_000).is_err(), "{name} at {tenths}");
         }
     }
+}
+
+#[test]
+fn a_hole_in_a_file_that_can_tell_is_refused() {
+    for name in ["long.mp3", "long.ogg"] {
+        let whole = file(name);
+        let opened = SoundFile::open(whole.clone()).unwrap();
+        assert_eq!([opened.seconds, opened.decode(8000).unwrap().seconds()], [3.0; 2], "{name}");
+        for tenths in 6..9 {
+            let mut bytes = whole.clone();
+            bytes[whole.len() * tenths / 10..][..whole.len() / 10].fill(0);
+            refused(Sound::decode(bytes, 8000), "the audio is damaged");
+        }
+    }
+}
+
+#[test]
+fn a_tag_after_flac_is_not_audio() {
+    let tagged = [&file("tone.flac")[..], b"TAG", &[0; 125]].concat();
+    assert_eq!(Sound::decode(tagged, 16_000).unwrap(), Sound::decode(file("tone.flac"), 16_000).unwrap());
 }
 
 #[test]
