@@ -49,6 +49,7 @@ use tokmill_program::{Platform, Unsupported};
 use drafts::Source;
 pub use encoders::encoders;
 use sampling::Setting::*;
+pub use shapes::decoders;
 use shapes::*;
 pub use sparse::policies;
 use weights::Storage::*;

@@ -1,6 +1,7 @@
 //! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
 
-use tokmill_program::Precision;
+use tokmill_program::Quant::*;
+use tokmill_program::{Precision, Program};
 
 use crate::model::{Mixture, Model};
 use crate::weights::Storage;
@@ -49,6 +50,15 @@ pub const MOE_8_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize:
 pub const MOE_8_TIES: Model = Model { mixture: Some(Mixture { ties: true, ..TOP_2 }), ..MOE_8 };
 pub const MOE_40: Model = Model { mlp: 64, mixture: Some(TOP_8), multipliers: true, ..SMALL };
 pub const MOE_40_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_8 }), ..MOE_40 };
+
+/// Each kind of layer and of weight but FP8, for tests that need no device.
+pub fn decoders() -> Vec<Program> {
+    let quantised = [Q8_0, Q4_0, Q5_0, Q4K, Q5K, Q6K].map(Storage::Quantised);
+    let stored = [Storage::F16, Storage::F32].into_iter().chain(quantised).map(|storage| SMALL_256.stored(storage));
+    let widest_heads = Model { head_dim: 256, heads: 8, kv_heads: 1, ..SMALL };
+    let all = [QWEN2.window(37), HEADS_OF_96, widest_heads, MOE_40].into_iter().chain(stored);
+    all.map(|model| model.layers(1).program()).collect()
+}
 
 impl Model {
     pub const fn layers(self, layers: usize) -> Self {

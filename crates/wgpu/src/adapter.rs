@@ -8,6 +8,11 @@ use wgpu::{Adapter, Backend, Backends, DeviceType, Instance, InstanceDescriptor,
 
 const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
 
+/// The most that any kernel needs. Metal and DirectX 12 have no more workgroup memory than this.
+pub const WORKGROUP_BYTES: u32 = 32 << 10;
+pub const WORKGROUP_THREADS: u32 = 256;
+pub const KERNEL_BUFFERS: u32 = 7;
+
 /// Starting the drivers takes a good part of a second, so the process does it once.
 pub fn get() -> Result<&'static Adapter, Unavailable> {
     static CHOSEN: OnceLock<Result<Adapter, Unavailable>> = OnceLock::new();
@@ -56,9 +61,9 @@ fn choose() -> Result<Adapter, Unavailable> {
 
     let limits = adapter.limits();
     for (what, has, needs) in [
-        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, 32 << 10),
-        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, 256),
-        ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, 7),
+        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES),
+        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, WORKGROUP_THREADS),
+        ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, KERNEL_BUFFERS),
         ("bytes of immediate data", limits.max_immediate_size, crate::kernels::ARGS_BYTES as u32),
     ] {
         if has < needs {

@@ -106,7 +106,7 @@ impl Gpu {
     }
 }
 
-fn source(Launch { kernel, constants, args, .. }: &Launch) -> String {
+pub fn source(Launch { kernel, constants, args, .. }: &Launch) -> String {
     let field =
         |(name, arg): &(&str, Arg)| format!("{name}: {}, ", if let Arg::Float(_) = arg { "f32" } else { "u32" });
     let fields: String = args.iter().map(field).collect();

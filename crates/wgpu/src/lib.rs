@@ -20,6 +20,8 @@ mod rows;
 mod runner;
 mod sampling;
 mod tiles;
+#[cfg(test)]
+mod translation;
 
 use anyhow::{Result, anyhow};
 use tokmill_program::{Batching, Device, Feature, Options, Platform, Program, Runner, Unavailable};
