@@ -1,6 +1,7 @@
 """Speech in, speech out and voice to voice, through the `openai` client."""
 
 import base64
+import contextlib
 import io
 import re
 import shutil
@@ -144,6 +145,19 @@ def test_a_spoken_question_gets_the_answer_to_its_text_and_in_speech(client, que
     assert again.usage.prompt_tokens > reply.usage.total_tokens
 
 
+def test_a_conversations_speech_is_transcribed_once_and_only_if_the_request_can_be_served(server, client):
+    def windows(*files, **fields):
+        before = server.metric("stage_items_total", "speech encoder")
+        with pytest.raises(openai.BadRequestError) if fields.pop("refused", False) else contextlib.nullcontext():
+            client.chat.completions.create(model=SMOLLM, messages=list(map(said, files)), max_tokens=1, **fields)
+        return server.metric("stage_items_total", "speech encoder") - before
+
+    first, second, long = speak(client, "One."), speak(client, "Two."), wav(numpy.zeros(2_000_000), 1000)
+    assert windows(first, temperature=-1, refused=True) == windows(first, b"junk", refused=True) == 0
+    assert windows(long, long, refused=True) == 0
+    assert [windows(first), windows(first, second), windows(first, extra_body={"cache_salt": "other"})] == [1, 1, 1]
+
+
 def test_reasoning_and_tool_calls_are_not_spoken(client):
     request = SPOKEN | {"audio": {"voice": "alloy", "format": "pcm16"}}
     messages = [*HELLO, {"role": "assistant", "content": "<think>The user wants"}]
@@ -220,6 +234,7 @@ def test_a_hang_up_ends_speech_and_transcription_early(server, client, question)
         ({"response_format": "diarized_json"}, 400, "diarized_json"),
         ({"response_format": "srt", "stream": True}, 400, "json or text"),
         ({"timestamp_granularities": ["segment", "word"]}, 400, "only be segment"),
+        ({"languages": ["de"]}, 400, "name one in `language`"),
         ({"model": SMOLLM}, 404, WHISPER),
     ],
 )

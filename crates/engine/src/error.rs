@@ -22,6 +22,9 @@ pub enum Error {
     Corrupted,
     #[error("the request was dropped because its output was not being read")]
     SlowReader,
+    /// The server's fault, in this request alone.
+    #[error("{0}")]
+    Failed(String),
     #[error("the engine has stopped: {0}")]
     Dead(String),
 }

@@ -37,6 +37,11 @@ impl Prepared {
         Ok(Self { model, tokenizer, device, options, config: config.clone() })
     }
 
+    /// The longest sequence, if the pool allows it.
+    pub fn context(&self) -> usize {
+        self.options.context
+    }
+
     /// What it takes with the smallest pool that will do.
     pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
         let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));

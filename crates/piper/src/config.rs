@@ -52,7 +52,11 @@ impl Config {
     pub fn parse(json: &str) -> Result<Self> {
         let config: Self = serde_json::from_str(json)?;
         let kind = config.phoneme_type.as_deref().unwrap_or("espeak");
-        ensure!(kind == "espeak", "its phoneme_type is {kind}; use a voice whose phonemes come from espeak");
+        // Some published voices have the name of Python's enum.
+        ensure!(
+            matches!(kind, "espeak" | "PhonemeType.ESPEAK"),
+            "its phoneme_type is {kind}; use a voice whose phonemes come from espeak"
+        );
         let rate = config.audio.sample_rate;
         ensure!(tokmill_media::RATES.contains(&rate), "its sample_rate is {rate}, outside {:?}", tokmill_media::RATES);
         for symbol in [START, PAD, END] {

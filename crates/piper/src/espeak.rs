@@ -11,6 +11,9 @@ use crate::clauses::clauses;
 /// espeak may print any number of lines for a clause, so each is followed by these phonemes, which no text can spell.
 const DIVIDER: &str = "[[pkpkpkpk]]";
 
+/// espeak silently drops what follows a clause's thousandth phoneme, and counts some that it does not print.
+const SURELY_WHOLE: usize = 700;
+
 pub struct Espeak {
     voice: String,
     /// How this voice prints the divider.
@@ -33,7 +36,7 @@ impl Espeak {
         let lines: Vec<&str> = output.lines().map(str::trim).collect();
         let mut sentences = vec![String::new()];
         for (clause, lines) in clauses.iter().zip(lines.split(|line| *line == self.divider)) {
-            let phonemes = without_flags(lines.join(" ").trim());
+            let phonemes = without_flags(self.complete(clause.text, lines.join(" "))?.trim());
             if !phonemes.is_empty() {
                 sentences.last_mut().expect("it starts with one").extend(phonemes.nfd().chain(clause.mark.chars()));
             }
@@ -43,6 +46,18 @@ impl Espeak {
         }
         sentences.retain(|sentence| !sentence.is_empty());
         Ok(sentences)
+    }
+
+    /// What espeak `printed` for a clause, or if that may be cut short, what it prints for each half.
+    fn complete(&self, clause: &str, printed: String) -> Result<String> {
+        let middle = clause.floor_char_boundary(clause.len() / 2);
+        if printed.chars().count() <= SURELY_WHOLE || middle == 0 {
+            return Ok(printed);
+        }
+        let spaces = clause.trim_end().match_indices(' ').map(|(at, _)| at).filter(|&at| at > 0);
+        let (first, second) = clause.split_at(spaces.min_by_key(|at| at.abs_diff(middle)).unwrap_or(middle));
+        let half = |half| self.complete(half, run(&self.voice, &format!("{half}\n"))?.trim().replace('\n', " "));
+        Ok(format!("{} {}", half(first)?, half(second)?))
     }
 }
 
@@ -91,6 +106,17 @@ mod tests {
     #[test]
     fn text_cannot_carry_commands() {
         assert_eq!(plain("[[h@'loU]] [\u{ad}[a\u{1}90S\0b\nc"), "((h@'loU)) (\u{ad}(a 90S b c");
+    }
+
+    #[test]
+    #[ignore = "needs espeak-ng"]
+    fn a_clause_of_many_phonemes_is_whole() {
+        let espeak = Espeak::new("en-us").unwrap();
+        let banana = espeak.phonemes("banana.").unwrap().remove(0);
+        for filler in ["777777777 ".repeat(25), "🦀 ".repeat(140), "好".repeat(200)] {
+            let phonemes = espeak.phonemes(&format!("{filler} banana.")).unwrap().concat();
+            assert!(phonemes.ends_with(&banana), "{filler}: {phonemes}");
+        }
     }
 
     #[test]

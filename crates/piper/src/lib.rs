@@ -7,5 +7,5 @@ mod graph;
 mod sentences;
 mod voice;
 
-pub use sentences::{MAX_SENTENCE_CHARS, Sentences};
-pub use voice::{Delivery, MAX_PHONEMES, SPEEDS, Voice};
+pub use sentences::Sentences;
+pub use voice::{Delivery, Overlong, Voice};

@@ -1,7 +1,7 @@
 //! Cuts text into sentences as it is written, so that speech can start before the text ends.
 
-/// The longest sentence that [`Sentences`] gives, and that a voice takes. It is about 20 seconds of speech.
-pub const MAX_SENTENCE_CHARS: usize = 300;
+/// The longest sentence that [`Sentences`] gives. It is about 20 seconds of speech.
+const MAX_SENTENCE_CHARS: usize = 300;
 /// These end a sentence when a space follows.
 const STOPS: [char; 7] = ['.', '!', '?', '…', '।', '؟', '۔'];
 /// These need no space.

@@ -1,22 +1,23 @@
 //! A loaded voice.
 
-use std::fs;
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_media::Sound;
 
-use crate::MAX_SENTENCE_CHARS;
 use crate::config::{Config, Scales};
 use crate::espeak::Espeak;
 use crate::graph::{Graph, Noise};
 
-pub const SPEEDS: RangeInclusive<f32> = 0.25..=4.0;
 /// For one sentence. Prose has about one to a character, and digits have up to 15.
-pub const MAX_PHONEMES: usize = 5000;
+const MAX_PHONEMES: usize = 5000;
 /// The phonemes of one run of the graph at normal speed. More would take more memory, and fewer would cut up prose.
 const RUN: f32 = 450.0;
+
+/// The one error of [`Voice::speak`] that is the text's fault.
+#[derive(Debug, thiserror::Error)]
+#[error("a sentence has {0} phonemes, the limit is {MAX_PHONEMES}; break it up")]
+pub struct Overlong(usize);
 
 pub struct Voice {
     config: Config,
@@ -37,7 +38,7 @@ impl Voice {
     /// Its settings are in the file of the same name with `.json` added.
     pub fn load(onnx: &Path) -> Result<Self> {
         let json = onnx.with_added_extension("json");
-        let config = fs::read_to_string(&json).map_err(Into::into).and_then(|json| Config::parse(&json));
+        let config = Config::parse(&tokmill_text::read_text(&json)?);
         let config = config.with_context(|| format!("cannot read {}", json.display()))?;
         let espeak = Espeak::new(&config.espeak.voice)?;
         let graph = Graph::load(onnx).with_context(|| format!("cannot read {}", onnx.display()))?;
@@ -58,20 +59,9 @@ impl Voice {
     /// Speaks one of [`Sentences`](crate::Sentences)' results. The sound is empty if there is nothing to say.
     pub fn speak(&self, sentence: &str, options: &Delivery) -> Result<Sound> {
         let (speed, speaker) = (options.speed, options.speaker.unwrap_or(0));
-        ensure!(
-            SPEEDS.contains(&speed),
-            "the speed is {speed}, it must be from {} to {}",
-            SPEEDS.start(),
-            SPEEDS.end()
-        );
-        let speakers = self.config.num_speakers.max(1);
-        ensure!(speaker < speakers, "the speaker is number {speaker}, the voice's last is {}", speakers - 1);
-        let chars = sentence.chars().count();
-        ensure!(chars <= MAX_SENTENCE_CHARS, "a sentence has {chars} characters, the limit is {MAX_SENTENCE_CHARS}");
-
         let parts: Vec<Vec<char>> = self.espeak.phonemes(sentence)?.iter().map(|part| part.chars().collect()).collect();
         let count: usize = parts.iter().map(Vec::len).sum();
-        ensure!(count <= MAX_PHONEMES, "a sentence has {count} phonemes, the limit is {MAX_PHONEMES}; break it up");
+        ensure!(count <= MAX_PHONEMES, Overlong(count));
 
         let Scales { noise_scale, length_scale, noise_w } = self.config.inference;
         let (scales, mut noise) = ([noise_scale, length_scale / speed, noise_w], Noise::new(options.seed));

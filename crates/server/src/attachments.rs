@@ -11,8 +11,7 @@ use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokmill_engine::{Error, Request};
-use tokmill_media::{MEL_RATE, Sound};
-use tokmill_stages::{Chat, Glimpse, Listening, MAX_PICTURES, Vision};
+use tokmill_stages::{Chat, Glimpse, MAX_PICTURES, Vision};
 
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
@@ -48,7 +47,7 @@ impl Pictures {
 }
 
 /// Dialects add messages of their own, so a file is known by its number among those of its kind, from 0.
-fn blame(kind: &'static str, index: usize) -> impl Fn(anyhow::Error) -> ApiError {
+pub fn blame(kind: &'static str, index: usize) -> impl Fn(anyhow::Error) -> ApiError {
     move |cause| ApiError::invalid("messages", format!("{kind} {}: {cause:#}", index + 1))
 }
 
@@ -80,6 +79,9 @@ impl Server {
             if attachments.pictures.is_empty() && attachments.sounds.is_empty() {
                 return then(model, query, rest).map(Break);
             }
+            if !attachments.sounds.is_empty() {
+                model.check_settings(&query)?;
+            }
             Ok(Continue((self, query, attachments, move |query| then(model, query, rest))))
         });
         let (server, mut query, Attachments { pictures, sounds }, then) = match begun.await? {
@@ -88,9 +90,11 @@ impl Server {
         };
         if let Input::Conversation(conversation) = &mut query.input {
             let mut held = server.hold(bytes)?;
-            for (index, ([message, part], file)) in sounds.into_iter().enumerate() {
-                let text = server.hear(index, file, &query.fields.cache_salt).await?;
-                conversation.messages[message]["content"][part] = json!({"type": "text", "text": text});
+            if !sounds.is_empty() {
+                let (places, files): (Vec<_>, _) = sounds.into_iter().unzip();
+                for ([message, part], text) in places.into_iter().zip(server.hear(files, &query.fields).await?) {
+                    conversation.messages[message]["content"][part] = json!({"type": "text", "text": text});
+                }
             }
             if !pictures.is_empty() {
                 let files = server.gather(pictures, &mut held).await?;
@@ -151,16 +155,6 @@ impl Server {
 
     fn hold(&self, bytes: usize) -> Result<SemaphorePermit<'_>> {
         Ok(self.turns.attached_bytes.try_acquire_many(bytes as u32).map_err(|_| Error::Overloaded)?)
-    }
-
-    async fn hear(&self, index: usize, file: Vec<u8>, salt: &Option<String>) -> Result<String> {
-        let sound = self.decode(move || Sound::decode(file, MEL_RATE).map_err(blame("sound", index))).await?;
-        let listening = Listening { cache_salt: salt.clone(), ..Listening::default() };
-        let (mut transcript, mut text) = (self.transcriber(None)?.transcribe(sound, listening).await?, String::new());
-        while let Some(segments) = transcript.next().await {
-            text.extend(segments?.into_iter().map(|segment| segment.text));
-        }
-        Ok(text.trim().into())
     }
 
     /// A slow host holds up only the requests that fetch.

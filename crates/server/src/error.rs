@@ -82,7 +82,7 @@ impl From<tokmill_engine::Error> for ApiError {
             }
             Error::Conflict(_) => Self::new(StatusCode::CONFLICT, error),
             Error::SlowReader => Self::new(StatusCode::REQUEST_TIMEOUT, error),
-            Error::Corrupted | Error::Dead(_) => Self::internal(error),
+            Error::Corrupted | Error::Failed(_) | Error::Dead(_) => Self::internal(error),
         }
     }
 }

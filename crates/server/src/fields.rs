@@ -13,7 +13,7 @@ use crate::json::{self, TextOr};
 
 /// Sampling, stopping, constraints and prompt building. Unset sampling fields come from the model's
 /// `generation_config.json`. Unknown fields are ignored.
-#[derive(Default, Deserialize, ToSchema)]
+#[derive(Clone, Default, Deserialize, ToSchema)]
 pub struct Fields {
     /// A served name. It may be left out.
     pub model: Option<String>,
@@ -179,7 +179,7 @@ pub enum Side {
     Right,
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Clone, Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum ResponseFormat {
     Text,
@@ -187,13 +187,13 @@ pub enum ResponseFormat {
     JsonSchema { json_schema: JsonSchema },
 }
 
-#[derive(Deserialize, ToSchema)]
+#[derive(Clone, Deserialize, ToSchema)]
 pub struct JsonSchema {
     pub schema: Value,
 }
 
 /// Exactly one member must be set.
-#[derive(Default, Deserialize, ToSchema)]
+#[derive(Clone, Default, Deserialize, ToSchema)]
 pub struct StructuredOutputs {
     /// A JSON Schema, as an object or as its text.
     pub json: Option<Value>,

@@ -97,6 +97,7 @@ pub fn named_event(out: &mut Vec<u8>, data: &Value) {
 }
 
 /// A string, or a list. Unlike an untagged enum, it reports what is wrong with an item.
+#[derive(Clone)]
 pub enum TextOr<T> {
     Text(String),
     List(Vec<T>),

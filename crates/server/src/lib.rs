@@ -13,6 +13,7 @@ mod error;
 mod fetch;
 mod fields;
 mod gate;
+mod hearing;
 mod json;
 mod limits;
 mod listen;
@@ -52,6 +53,7 @@ pub use models::{ModelConfig, Served, TextModel};
 pub use query::{Conversation, Input, Prompt, Query, Validated};
 
 use crate::fetch::Fetcher;
+use crate::hearing::Transcripts;
 use crate::models::Job;
 
 /// How long the errors of failed requests get to reach their clients.
@@ -93,6 +95,7 @@ pub struct Server {
     config: Config,
     created: u64,
     fetcher: Fetcher,
+    transcripts: Transcripts,
     turns: Turns,
 }
 
@@ -113,6 +116,14 @@ impl Server {
         config: Config,
         start: impl FnOnce() -> anyhow::Result<Stages>,
     ) -> anyhow::Result<Arc<Self>> {
+        for (index, model) in served.iter().enumerate() {
+            // No name would mend two models for one job, which `start` refuses.
+            let others = || served[..index].iter().filter(|other| other.job() != model.job());
+            let is_taken = |name: &&String| others().any(|other| other.config.names().contains(name));
+            if let Some(name) = model.config.names().iter().find(is_taken) {
+                anyhow::bail!("two models are named {name:?}; give each its own served-model-name");
+            }
+        }
         let text = served.iter().find(|model| model.job() == Job::Text).map(TextModel::prepare).transpose()?;
         let fetcher = Fetcher::new(&config.media_domains)?;
         if let Some(folder) = &config.profile_dir {
@@ -128,7 +139,16 @@ impl Server {
         };
         let stages = start()?;
         let text = text.zip(stages.chat.clone()).map(|(finish, chat)| finish(chat)).transpose()?.map(Arc::new);
-        Ok(Arc::new(Self { stages, served, text, config, created: run::unix_time(), fetcher, turns }))
+        Ok(Arc::new(Self {
+            stages,
+            served,
+            text,
+            config,
+            created: run::unix_time(),
+            fetcher,
+            transcripts: Transcripts::default(),
+            turns,
+        }))
     }
 
     pub fn stages(&self) -> &Stages {

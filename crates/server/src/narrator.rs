@@ -3,6 +3,7 @@
 use std::task::{Context, Poll, ready};
 
 use tokmill_engine::Finish;
+use tokmill_piper::Sentences;
 
 use crate::Server;
 use crate::error::{ApiError, Result};
@@ -10,10 +11,8 @@ use crate::fields::Fields;
 use crate::run::{Kind, Output, Run};
 use crate::speech::{Speech, Voicing};
 
-/// Chat models mark emphasis, headings and code with these, and a voice would read their names.
-const MARKDOWN: [char; 3] = ['*', '#', '`'];
-
 pub struct Narrator {
+    sentences: Sentences,
     speech: Speech,
     finish: Option<Finish>,
 }
@@ -22,7 +21,7 @@ impl Narrator {
     pub fn new(server: &Server, voicing: Voicing, fields: &Fields) -> Result<Self> {
         let mute = |_| ApiError::invalid("modalities", "a spoken reply needs a voice in the server's --pipeline");
         let speech = Speech::new(server.speaker(None).map_err(mute)?, voicing, fields.seed.as_ref())?;
-        Ok(Self { speech, finish: None })
+        Ok(Self { sentences: Sentences::default(), speech, finish: None })
     }
 
     /// Makes a file of all the samples.
@@ -38,14 +37,50 @@ impl Narrator {
         }
         match ready!(run.poll_next(context)?) {
             Some(mut output) => {
-                self.speech.push(&output.text_of(&Kind::Text).replace(MARKDOWN, ""));
+                let mut sentences = self.sentences.push(&output.text_of(&Kind::Text));
                 if let Some(finish) = output.finish.take() {
                     self.finish = Some(finish);
-                    self.speech.finish();
+                    sentences.extend(std::mem::take(&mut self.sentences).finish());
                 }
+                self.speech.add(sentences.iter().map(|sentence| unmarked(sentence)).filter(|it| !it.is_empty()));
                 Poll::Ready(Some(Ok(output)))
             }
             None => spoken.map(|_| Some(Ok(Output { finish: Some(self.finish.take()?), ..Output::default() }))),
+        }
+    }
+}
+
+/// Chat models mark headings, emphasis and code, and a voice would read those marks' names. The same signs stay where
+/// they mean something else, as in `C#` and `2*3`.
+fn unmarked(sentence: &str) -> String {
+    let sentence = sentence.trim_start_matches('#').strip_prefix(' ').unwrap_or(sentence).replace('`', "");
+    let (mut plain, mut rest) = (String::new(), &*sentence);
+    while let Some(at) = rest.find('*') {
+        let (before, after) = (&rest[..at], rest[at..].trim_start_matches('*'));
+        let stars = &rest[at..rest.len() - after.len()];
+        let is_operator = match (before.chars().next_back(), after.chars().next()) {
+            (Some(' '), Some(' ')) | (Some('0'..='9'), Some('0'..='9')) => true,
+            (Some(a), Some(b)) => {
+                stars == "*" && (a.is_ascii_alphanumeric() || a == ')') && (b.is_ascii_alphanumeric() || b == '(')
+            }
+            _ => false,
+        };
+        plain.extend([before, if is_operator { stars } else { "" }]);
+        rest = after;
+    }
+    (plain + rest).trim().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn marks_go_and_operators_stay() {
+        let marked = ["## A **big** `cat`", "* *Note*: un**like**ly", "这是*重点*啊", "***"];
+        assert_eq!(marked.map(unmarked), ["A big cat", "Note: unlikely", "这是重点啊", ""]);
+        for text in ["2*3 is 6", "4 * 5 and 2**8", "(a+b)*(c)", "#1 is C# or F#"] {
+            assert_eq!(unmarked(text), text);
         }
     }
 }

@@ -87,6 +87,12 @@ impl TextModel {
         Ok(Validated { requests: prompts.into_iter().map(with_prompt).collect(), parser, pictures })
     }
 
+    /// What [`Self::validate`] and the engine would refuse whatever the prompt, for whoever has costly work to do first.
+    pub(crate) fn check_settings(&self, Query { fields, logprobs, .. }: &Query) -> Result<()> {
+        let request = Request { prompt: vec![0], logprobs: *logprobs, ..self.settings(&mut fields.clone())? };
+        Ok(request.check(self.engine.info())?)
+    }
+
     /// The whole of the first prompt, whatever the other fields say.
     pub(crate) fn tokenize(&self, Query { input, mut fields, .. }: Query) -> Result<Vec<TokenId>> {
         match input {

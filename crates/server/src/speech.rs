@@ -1,6 +1,7 @@
 //! Text that is spoken as it comes, a sentence at a time. It runs one sentence ahead of its reader at most.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
@@ -8,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Number;
 use tokio::task::JoinSet;
 use tokmill_media::wav_header;
-use tokmill_piper::{Delivery, SPEEDS, Sentences};
+use tokmill_piper::Delivery;
 use tokmill_stages::Speaker;
 use utoipa::ToSchema;
 
@@ -19,6 +20,7 @@ use crate::reply::off_thread;
 
 /// OpenAI's clients take bare samples to have this rate.
 const PCM_RATE: u32 = 24_000;
+const SPEEDS: RangeInclusive<f32> = 0.25..=4.0;
 /// Each stands for a voice's first speaker.
 const OPENAI_VOICES: [&str; 13] =
     ["alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse"];
@@ -50,7 +52,6 @@ pub struct Speech {
     speaker: Arc<Speaker>,
     delivery: Delivery,
     format: Format,
-    sentences: Sentences,
     waiting: VecDeque<String>,
     /// At most one. As a task, it does not hold its place in the voice's queue while its reader stalls.
     speaking: JoinSet<Result<Vec<u8>>>,
@@ -65,7 +66,6 @@ impl Speech {
             speaker: speaker.clone(),
             delivery: Delivery { speed, speaker: index, seed: query::seed_or_fresh(seed)? },
             format,
-            sentences: Sentences::default(),
             waiting: VecDeque::new(),
             speaking: JoinSet::new(),
         })
@@ -80,15 +80,11 @@ impl Speech {
         if self.format == Format::Wav { self.speaker.voice.rate() } else { PCM_RATE }
     }
 
-    pub fn push(&mut self, text: &str) {
-        self.waiting.extend(self.sentences.push(text));
+    pub fn add(&mut self, sentences: impl IntoIterator<Item = String>) {
+        self.waiting.extend(sentences);
     }
 
-    pub fn finish(&mut self) {
-        self.waiting.extend(std::mem::take(&mut self.sentences).finish());
-    }
-
-    /// The 16-bit samples of the next sentence. `None` if all whole sentences so far have been spoken.
+    /// The 16-bit samples of the next sentence. `None` if all so far have been spoken.
     pub fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Vec<u8>>>> {
         if let Some(sentence) = self.waiting.pop_front_if(|_| self.speaking.is_empty()) {
             self.speak(sentence);

@@ -36,7 +36,7 @@ pub struct PlannedEncoder<'a> {
 pub struct PlannedEngine<'a> {
     index: usize,
     platform: &'a dyn Platform,
-    prepared: Prepared,
+    pub prepared: Prepared,
 }
 
 fn gib(bytes: u64) -> String {
@@ -64,8 +64,9 @@ impl<'a> Planner<'a> {
         path: &Path,
         config: &Config,
     ) -> Result<PlannedEngine<'a>> {
-        let prepared = Prepared::new(path, platform, config)?;
-        let bytes = prepared.least_bytes(platform).with_context(|| format!("cannot run the {name}"))?;
+        let cannot_run = || format!("cannot run the {name}");
+        let prepared = Prepared::new(path, platform, config).with_context(cannot_run)?;
+        let bytes = prepared.least_bytes(platform).with_context(cannot_run)?;
         self.stages.push((name, platform, Need { bytes, grows: config.pages.is_none() }));
         Ok(PlannedEngine { index: self.stages.len() - 1, platform, prepared })
     }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::sync::Semaphore;
 use tokmill_engine::Error;
 use tokmill_media::Sound;
-use tokmill_piper::{Delivery, Voice};
+use tokmill_piper::{Delivery, Overlong, Voice};
 
 use crate::stage::{Life, StageStats};
 use crate::{lock, off_thread};
@@ -46,7 +46,10 @@ impl Speaker {
                 drop(permit);
                 sound
             });
-            spoken.await.map_err(|error| Error::invalid("input", format!("{error:#}")))
+            spoken.await.map_err(|error| match error.downcast::<Overlong>() {
+                Ok(overlong) => Error::invalid("input", overlong.to_string()),
+                Err(error) => Error::Failed(format!("{error:#}")),
+            })
         };
         self.life.unless_ended(speak).await
     }

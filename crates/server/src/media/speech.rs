@@ -8,6 +8,7 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::Number;
+use tokmill_piper::Sentences;
 use utoipa::ToSchema;
 
 use super::Visit;
@@ -84,7 +85,8 @@ fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
     };
     let voicing = Voicing { voice: request.voice.as_ref(), format, speed: request.speed.unwrap_or(1.0) };
     let mut speech = Speech::new(speaker, voicing, request.seed.as_ref())?;
-    speech.push(&request.input);
-    speech.finish();
+    let mut sentences = Sentences::default();
+    speech.add(sentences.push(&request.input));
+    speech.add(sentences.finish());
     Ok((speech, content_type))
 }

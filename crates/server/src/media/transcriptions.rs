@@ -45,6 +45,13 @@ pub struct TranscriptionRequest {
     /// Only `segment`.
     #[schema(value_type = Option<Vec<String>>)]
     timestamp_granularities: Option<TextOr<String>>,
+    // These are refused, since to ignore them would mislead.
+    #[schema(ignore)]
+    languages: Option<Value>,
+    #[schema(ignore)]
+    keywords: Option<Value>,
+    #[schema(ignore)]
+    include: Option<Value>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
@@ -70,6 +77,13 @@ enum Switch {
 impl TranscriptionRequest {
     /// Also the format of the reply, which a stream does not have.
     fn settle(self, translate: bool) -> Result<(Listening, Option<TranscriptFormat>)> {
+        for (name, value, remedy) in [
+            ("languages", &self.languages, "name one in `language`"),
+            ("keywords", &self.keywords, "put them in `prompt`"),
+            ("include", &self.include, "verbose_json has each segment's mean logprob"),
+        ] {
+            require!(value.is_none(), name, "{name} is not supported; {remedy}");
+        }
         let only_segments = self.timestamp_granularities.is_none_or(|asked| match asked {
             TextOr::Text(one) => one == "segment",
             TextOr::List(all) => all.iter().all(|one| one == "segment"),

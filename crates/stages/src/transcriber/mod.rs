@@ -96,11 +96,12 @@ impl Transcriber {
             Config { max_num_seqs, max_num_batched_tokens, pages, seed, weights, kv, speculative, ..Config::default() };
         let engine = planner.engine("speech decoder", member.platform, &member.path, &config)?;
         Ok(move |site: &Site| {
+            let needed = engine.prepared.context();
             let (encoder, (engine, seat)) = (encoder.start(site)?, engine.start(site)?);
-            let needed = (frames / 2).next_multiple_of(PAGE_TOKENS) + 4 * PAGE_TOKENS;
             anyhow::ensure!(
-                engine.info().max_model_len >= needed,
-                "the KV pool cannot hold one window; raise --num-gpu-blocks-override"
+                engine.info().max_model_len == needed,
+                "the KV pool cannot hold one window and its text; raise --num-gpu-blocks-override to {}",
+                needed.div_ceil(PAGE_TOKENS)
             );
             let (open_seconds, windows) =
                 (Semaphore::new(OPEN_SECONDS).into(), Semaphore::new(engine.info().max_num_seqs + 2 * batch));

@@ -52,6 +52,8 @@ pub fn read(path: &Path, line: &ArgMatches) -> Result<Vec<Stage>> {
 }
 
 fn parse(text: &str, folder: &Path, shared: &[Given]) -> Result<Vec<Stage>> {
+    let is_single = text.parse::<Table>()?.get("stage").is_some_and(Value::is_table);
+    ensure!(!is_single, "it has [stage]; write [[stage]], with two pairs of brackets");
     let tables = toml::from_str::<File>(text)?.stage;
     ensure!(!tables.is_empty(), "it has no [[stage]]; write one for each model");
     let stage = |(table, number)| stage(table, folder, shared).with_context(|| format!("stage {number}"));
@@ -105,16 +107,24 @@ fn flag(key: &str, value: Value, folder: &Path) -> Result<Given> {
     let is_list =
         matches!(arg.get_action(), ArgAction::Append) || arg.get_num_args().is_some_and(|n| n.max_values() > 1);
     ensure!(values.len() == 1 || is_list && !values.is_empty(), "it has {} values; give one", values.len());
-    let words = words(arg, values.into_iter().map(text).collect::<Result<_, _>>()?);
+    let values: Vec<_> = values.into_iter().map(text).collect::<Result<_, _>>()?;
+    let flag_like = values.iter().find(|value| values.len() > 1 && value.as_encoded_bytes().starts_with(b"-"));
+    ensure!(flag_like.is_none(), "an item of a list cannot start with a dash");
+    let words = words(arg, values);
     flags(words.iter().chain((name != "model").then_some(&"--model=any".into())))?;
     Ok((name.into(), words))
 }
 
-/// A value that can only be a path, or that names something beside the file, is taken from the file's folder.
+/// A value that can only be a path, or that names something beside the file, is taken from the file's folder. No shell
+/// has seen it, so `~/` is expanded here.
 fn placed(text: &str, folder: &Path, is_path: bool) -> String {
-    let path = folder.join(text);
-    let is_path = is_path || text.starts_with("./") || text.starts_with("../") || path.exists();
-    if is_path { path.to_string_lossy().into() } else { text.into() }
+    if let Some((rest, home)) = text.strip_prefix("~/").zip(std::env::home_dir()) {
+        return home.join(rest).to_string_lossy().into();
+    }
+    let untagged = text.rsplit_once(':').map_or(text, |(name, _)| name);
+    let is_there = [text, untagged].iter().any(|name| !name.is_empty() && folder.join(name).exists());
+    let is_path = is_path || text.starts_with("./") || text.starts_with("../") || is_there;
+    if is_path { folder.join(text).to_string_lossy().into() } else { text.into() }
 }
 
 fn command() -> Command {
@@ -197,6 +207,10 @@ mod tests {
             [setup.served.model.into(), setup.hub.download_dir.unwrap(), setup.draft_model.unwrap().name.into()];
         assert_eq!(paths, ["here", "new", "../draft"].map(|name| folder.path().join(name)));
         assert_eq!(setup.served.names, ["here"]);
+        let setup =
+            setups("[[stage]]\nmodel = 'here:tag'\ndownload-dir = '~/new'", folder.path(), "").unwrap().remove(0);
+        assert_eq!(Path::new(&setup.served.model), folder.path().join("here:tag"));
+        assert_eq!(setup.hub.download_dir, std::env::home_dir().map(|home| home.join("new")));
     }
 
     #[test]
@@ -206,6 +220,7 @@ mod tests {
             ("quantization = 'int3'", r#"stage 2: the key "quantization": invalid value 'int3'"#),
             ("max-num-seqs = -1", r#"stage 2: the key "max-num-seqs": invalid value '-1'"#),
             ("platform = ['cpu', 'cuda']", "it has 2 values"),
+            ("served-model-name = ['a', '--platform', 'cuda']", "cannot start with a dash"),
             ("enable-prefix-caching = 'no'", "give true or false"),
             ("gpu-memory-utilization = 0.5", "on the command line"),
             ("device = 'cpu'\nplatform = 'cpu'", "sets platform twice"),
@@ -218,5 +233,12 @@ mod tests {
             assert!(error.contains(expected), "{error}");
         }
         assert!(setups("", "none".as_ref(), "").err().unwrap().to_string().contains("no [[stage]]"));
+        assert!(setups("[stage]", "none".as_ref(), "").err().unwrap().to_string().contains("write [[stage]]"));
+    }
+
+    #[test]
+    fn the_shipped_pipeline_is_read() {
+        let all = setups(include_str!("../../../../examples/voice.toml"), "none".as_ref(), "").unwrap();
+        assert!(all.len() == 3 && all[0].served.model.contains("whisper"));
     }
 }

@@ -88,7 +88,11 @@ impl Serve {
                 tokio::spawn(Publisher::open(events).await?.run(batches));
                 cache_watcher = Some(watcher);
             }
-            let mut models = stages.into_iter().map(find).collect::<Result<Vec<_>>>()?;
+            let numbered = |(stage, number)| match self.pipeline {
+                Some(_) => find(stage).with_context(|| format!("stage {number}")),
+                None => find(stage),
+            };
+            let mut models = stages.into_iter().zip(1..).map(numbered).collect::<Result<Vec<_>>>()?;
             review(line, &models)?;
             if let Some(text) = models.iter_mut().find(|model| model.other_kind().is_none()) {
                 text.engine.sleep_mode = self.enable_sleep_mode;

@@ -24,6 +24,8 @@ fn what_does_not_go_together_is_refused_before_any_weights_are_read() {
     scratch.write("voice.onnx", "");
     scratch.write("one.toml", "[[stage]]\nmodel = 'tiny'");
     scratch.write("two.toml", "[[stage]]\nmodel = 'tiny'\n".repeat(2));
+    scratch
+        .write("same.toml", "[[stage]]\nmodel = 'tiny'\n[[stage]]\nmodel = 'voice.onnx'\nserved-model-name = 'tiny'");
     scratch.write("in.jsonl", r#"{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}"#);
     for (line, cause) in [
         ("serve", "<MODEL>"),
@@ -31,6 +33,7 @@ fn what_does_not_go_together_is_refused_before_any_weights_are_read() {
         ("serve --pipeline one.toml --revision main", "--revision cannot be used with --pipeline"),
         ("serve --pipeline none.toml", "none.toml"),
         ("serve --pipeline two.toml --port 0", "one of each kind"),
+        ("serve --pipeline same.toml --port 0", r#"two models are named "tiny""#),
         ("serve tiny --allowed-media-domains https://a.test --port 0", "whole host names"),
         ("serve voice.onnx --enable-sleep-mode --port 0", "--enable-sleep-mode needs a text model"),
         ("chat voice.onnx", "voice.onnx is a voice"),
