@@ -111,7 +111,7 @@ impl Machine {
 }
 
 impl Compute for Machines {
-    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         let (Machine { plan, arena, state, .. }, workers) = (&mut self.by_role[role as usize], &mut self.workers);
         let source: Vec<_> =
             spans.iter().flat_map(|span| span.in_source(plan.source_len).map(|at| (span.row, at))).collect();
@@ -123,9 +123,10 @@ impl Compute for Machines {
                 (if role == Role::Draft { "draft" } else { instruction.name }, Batch { rows, spans, source: &source });
             self.profiler.time(name, || state.execute(plan, instruction, (workers, batch), inputs, outputs));
         });
+        Ok(())
     }
 
-    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {
         let Machine { plan, arena, state, options } = &mut self.by_role[role as usize];
         let logits = plan.result(arena);
         let mut picks: Vec<_> = Rows::picks(spans).map(|place| (place, None)).collect();
@@ -138,7 +139,7 @@ impl Compute for Machines {
         let mut picks: Vec<_> = picks.into_iter().filter_map(|(_, pick)| pick).collect();
         state.selector.report(spans, &mut picks);
         state.routes.iter().for_each(|routes| routes.report(rows, spans, &mut picks));
-        picks
+        Ok(picks)
     }
 }
 

@@ -18,6 +18,7 @@ use crate::machine::Machines;
 const QUEUE: usize = 16;
 
 const DIED: &str = "the CPU platform's thread panicked; its message is on standard error";
+const SURE: &str = "a pass on the CPU has no way to fail";
 
 enum Command {
     Forward(Step),
@@ -48,14 +49,14 @@ impl CpuRunner {
                 match command {
                     Command::Forward(step) => {
                         machines.by_role[Role::Target as usize].state.selector.begin(&step);
-                        let (wanted, drafts) = (step.shows_drafts, host.draft(step, &mut machines));
+                        let (wanted, drafts) = (step.shows_drafts, host.draft(step, &mut machines).expect(SURE));
                         if wanted {
                             show.send(drafts).expect("the runner is alive");
                         }
-                        host.forward(&mut machines);
+                        host.forward(&mut machines).expect(SURE);
                     }
                     Command::Sample(masks) => {
-                        let output = host.sample(&masks, &mut machines);
+                        let output = host.sample(&masks, &mut machines).expect(SURE);
                         let kernels = std::mem::take(&mut machines.profiler.times);
                         outbox.send(with!(StepOutput { kernels, ..output })).expect("the runner is alive");
                     }

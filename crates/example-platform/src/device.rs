@@ -122,7 +122,7 @@ fn attend(token: &Token, q: Value, shape: &Attention, pool: &[[Vec<f32>; 2]]) ->
 
 // There is only the target's role, since a draft model is refused.
 impl Compute for Loops {
-    fn forward(&mut self, _: Role, rows: &Rows, spans: &[Span]) {
+    fn forward(&mut self, _: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         let mut tokens = Vec::new();
         for span in spans {
             let (row, first_pick) = (&rows[span.row], span.end() - span.picks);
@@ -145,10 +145,11 @@ impl Compute for Loops {
             zip(&mut tokens, results).for_each(|(token, result)| token.values.push(result));
         }
         self.logits = tokens.into_iter().filter_map(|mut token| token.values.pop()).collect();
+        Ok(())
     }
 
-    fn picks(&mut self, _: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
+    fn picks(&mut self, _: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {
         let picks = zip(Rows::picks(spans), &self.logits);
-        picks.map(|((row, position), logits)| rows.pick(row, position, &logits[..self.vocab], masks)).collect()
+        Ok(picks.map(|((row, position), logits)| rows.pick(row, position, &logits[..self.vocab], masks)).collect())
     }
 }

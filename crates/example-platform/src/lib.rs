@@ -63,9 +63,8 @@ impl Runner for ExampleRunner {
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {
-        self.drafts = self.host.draft(step, &mut self.device);
-        self.host.forward(&mut self.device);
-        Ok(())
+        self.drafts = self.host.draft(step, &mut self.device)?;
+        self.host.forward(&mut self.device)
     }
 
     fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
@@ -73,7 +72,7 @@ impl Runner for ExampleRunner {
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
-        self.done.push_back(self.host.sample(&masks, &mut self.device));
+        self.done.push_back(self.host.sample(&masks, &mut self.device)?);
         Ok(())
     }
 

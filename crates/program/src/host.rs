@@ -1,5 +1,7 @@
 //! The course of a step on a platform that computes on the host: draft, compute, verify.
 
+use anyhow::Result;
+
 use crate::drafts::{self, Drafter, Lookup, Verdict};
 use crate::{Mask, Pick, Rows, Span, Step, StepOutput, TokenId};
 
@@ -11,14 +13,16 @@ pub enum Role {
     Draft,
 }
 
-/// What such a platform computes.
+/// What a platform computes for a [`Host`], which passes its errors on.
 pub trait Compute {
-    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]);
+    /// Stores the KV of the spans, and keeps the logits of their picks.
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()>;
 
     /// Every pick of that program's latest forward pass.
-    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick>;
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>>;
 }
 
+/// Keeps the rows, drafts and samples for a runner that has only logits. Each step is `draft`, `forward`, then `sample`.
 pub struct Host {
     rows: Rows,
     lookup: Option<Lookup>,
@@ -34,7 +38,7 @@ impl Host {
     }
 
     /// Begins a step, and returns each span's draft tokens.
-    pub fn draft(&mut self, step: Step, compute: &mut impl Compute) -> Vec<Vec<TokenId>> {
+    pub fn draft(&mut self, step: Step, compute: &mut impl Compute) -> Result<Vec<Vec<TokenId>>> {
         let Self { rows, spans, guesses, .. } = self;
         *spans = rows.begin(step);
         *guesses = vec![Vec::new(); spans.len()];
@@ -46,9 +50,9 @@ impl Host {
         } else {
             for pass in drafts::passes(spans) {
                 let (served, pass): (Vec<_>, Vec<_>) = pass.into_iter().unzip();
-                compute.forward(Role::Draft, rows, &pass);
+                compute.forward(Role::Draft, rows, &pass)?;
                 let drawing = served.into_iter().zip(&pass).filter(|(_, span)| span.picks > 0);
-                for ((index, span), pick) in drawing.zip(compute.picks(Role::Draft, rows, &pass, &[])) {
+                for ((index, span), pick) in drawing.zip(compute.picks(Role::Draft, rows, &pass, &[])?) {
                     guesses[index].push(pick.token);
                     rows.push_draft(span.row, pick.token);
                 }
@@ -59,16 +63,16 @@ impl Host {
             (span.len, span.picks) = (span.len - missing, span.picks - missing);
             row.tokens[row.known()..].to_vec()
         };
-        spans.iter_mut().map(drafted).collect()
+        Ok(spans.iter_mut().map(drafted).collect())
     }
 
-    pub fn forward(&self, compute: &mut impl Compute) {
-        compute.forward(Role::Target, &self.rows, &self.spans);
+    pub fn forward(&self, compute: &mut impl Compute) -> Result<()> {
+        compute.forward(Role::Target, &self.rows, &self.spans)
     }
 
-    pub fn sample(&mut self, masks: &[Mask], compute: &mut impl Compute) -> StepOutput {
+    pub fn sample(&mut self, masks: &[Mask], compute: &mut impl Compute) -> Result<StepOutput> {
         let mut output = StepOutput::default();
-        let mut all = compute.picks(Role::Target, &self.rows, &self.spans, masks).into_iter();
+        let mut all = compute.picks(Role::Target, &self.rows, &self.spans, masks)?.into_iter();
         for (span, guesses) in self.spans.iter().zip(&self.guesses) {
             let mut picks: Vec<_> = all.by_ref().take(span.picks).collect();
             if let Some(draft) = span.draft {
@@ -80,6 +84,6 @@ impl Host {
             self.rows.finish(span, &picks);
             output.picks.extend(picks);
         }
-        output
+        Ok(output)
     }
 }

@@ -81,9 +81,8 @@ impl Runner for Interpreting {
 
     fn forward(&mut self, step: Step) -> Result<()> {
         self.machines[Role::Target as usize].selector.begin(&step);
-        self.drafts = self.host.draft(step, &mut self.machines);
-        self.host.forward(&mut self.machines);
-        Ok(())
+        self.drafts = self.host.draft(step, &mut self.machines)?;
+        self.host.forward(&mut self.machines)
     }
 
     fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
@@ -91,7 +90,7 @@ impl Runner for Interpreting {
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
-        self.done.push_back(self.host.sample(&masks, &mut self.machines));
+        self.done.push_back(self.host.sample(&masks, &mut self.machines)?);
         Ok(())
     }
 
@@ -134,7 +133,7 @@ struct Machine {
 }
 
 impl Compute for Vec<Machine> {
-    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         let (machine, mut values) = (&mut self[role as usize], Vec::new());
         let (len, text_start) = (machine.program.source_len(), machine.program.text_start());
         let source: Vec<_> = spans.iter().flat_map(|span| span.in_source(len).map(|at| (span.row, at))).collect();
@@ -153,15 +152,16 @@ impl Compute for Vec<Machine> {
             }
         }
         machine.logits = values.pop().expect("a program has ops");
+        Ok(())
     }
 
-    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Vec<Pick> {
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {
         let Machine { logits, vocab, selector, routes, .. } = &mut self[role as usize];
         let pick = |((row, position), logits): (_, &Vec<f32>)| rows.pick(row, position, &logits[..*vocab], masks);
         let mut picks: Vec<_> = Rows::picks(spans).zip(&*logits).map(pick).collect();
         selector.report(spans, &mut picks);
         routes.iter().for_each(|routes| routes.report(rows, spans, &mut picks));
-        picks
+        Ok(picks)
     }
 }
 

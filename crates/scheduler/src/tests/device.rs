@@ -1,6 +1,7 @@
 //! A model whose every pick is a digest of all the KV slots that it read. A page that is wrong, stale, unwritten or
 //! shared between tenants changes its output. Its draft model is the same with KV of its own, and errs on purpose.
 
+use anyhow::Result;
 use tokmill_program::drafts::Drafter;
 use tokmill_program::sampler::noise_key;
 use tokmill_program::{
@@ -125,9 +126,9 @@ impl Device {
         assert!(step.admissions.iter().all(|new| step.spans.iter().any(|span| span.row == new.row)));
         step.admissions.iter().for_each(|new| self.models.states[new.row.0 as usize] = 0);
         self.models.faulty = faulty;
-        self.host.draft(step, &mut self.models);
-        self.host.forward(&mut self.models);
-        self.host.sample(&[], &mut self.models)
+        self.host.draft(step, &mut self.models).unwrap();
+        self.host.forward(&mut self.models).unwrap();
+        self.host.sample(&[], &mut self.models).unwrap()
     }
 }
 
@@ -153,7 +154,7 @@ fn attend(layer: &[Number], row: &RowState, end: usize) -> Vec<Number> {
 }
 
 impl Compute for Models {
-    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         self.check(spans);
         let sparse = |span: &Span| (span.start..span.end()).filter(|&at| rows[span.row].kept(at).is_some()).count();
         assert!(role == Role::Draft || spans.iter().map(sparse).sum::<usize>() <= self.batching.picks);
@@ -175,9 +176,10 @@ impl Compute for Models {
                 self.draft_misled |= (0..span.end()).any(|at| first[slot(row, at)] != own(row, at));
             }
         }
+        Ok(())
     }
 
-    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Vec<Pick> {
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Result<Vec<Pick>> {
         let pick = |(row, position): (Row, usize)| {
             let row = &rows[row];
             let digest = attend(&self.kv[role as usize][1], row, position)[position - 1];
@@ -185,6 +187,6 @@ impl Compute for Models {
             let errs = role == Role::Draft && digest.is_some_and(|digest| digest.is_multiple_of(5));
             pick(digest, given.copied(), row.sampling.seed + u64::from(errs))
         };
-        Rows::picks(spans).map(pick).collect()
+        Ok(Rows::picks(spans).map(pick).collect())
     }
 }
