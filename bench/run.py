@@ -2,7 +2,8 @@
 """Start tokmill on each given shape, run its workloads, and print each figure beside its targets.
 
 A run is SHAPE[+fp8|+sparse][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
-Missing checkpoints are made first.  A failed workload does not stop the rest.
+A GGUF file in the models' folder can stand for SHAPE.  Missing checkpoints are made first.
+A failed workload does not stop the rest.
 
     run.py qwen3-0.6b qwen3-8b:single,chat64 qwen3-8b+fp8
 """
@@ -208,7 +209,7 @@ def main() -> None:
     args = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # unwinds, so no server is left behind
 
-    make_checkpoints({run.shape for run in args.runs}, args.models)
+    make_checkpoints({run.shape for run in args.runs if not run.shape.endswith(".gguf")}, args.models)
     print(COLUMNS.format("shape", "workload", "figure", "tokmill", "vllm", "first", "lead", ""), flush=True)
     failures = 0
     for run in args.runs:
