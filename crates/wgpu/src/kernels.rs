@@ -31,7 +31,8 @@ macro_rules! kernel {
 pub const PLACE: Kernel = kernel!("place");
 pub const EMBED: Kernel = kernel!("embed" after "weights");
 pub const NORM: Kernel = kernel!("norm" after "reduce");
-pub const PRODUCT: Kernel = kernel!("product" after "weights");
+pub const PRODUCT: Kernel = kernel!("product" after "weights", "operands");
+pub const PANEL: Kernel = kernel!("panel" after "weights", "operands");
 pub const ROTATE: Kernel = kernel!("rotate");
 pub const ATTENTION: Kernel = kernel!("attention" after "fold");
 pub const MERGE: Kernel = kernel!("merge" after "fold");

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Expert, Op, Value, Weight};
 
 use crate::abi::Size;
-use crate::kernels::{EMBED, GROUP, PRODUCT};
+use crate::kernels::{EMBED, GROUP, PANEL, PRODUCT};
 use crate::lower::{Held, Lowering, Rows};
 use crate::plan::{ALIGN, Buffer, Content, Launch, args};
 use crate::tiles::{self, LANES, Layout, Piece};
@@ -21,20 +21,25 @@ struct Shape {
 }
 
 /// Larger ones load less for each product, but give fewer workgroups, and waste more on a step that does not fill them.
-const SHAPES: [Shape; 3] = [
+const SHAPES: [Shape; 4] = [
     Shape { tiles: 1, rows: 1, ahead: 4 },
     Shape { tiles: 4, rows: 4, ahead: 2 },
     Shape { tiles: 8, rows: 8, ahead: 2 },
+    PANELS,
 ];
 
-const _: () = assert!(ALIGN.is_multiple_of(SHAPES[2].tiles * LANES), "a piece is a whole number of workgroups");
+/// The one shape of panel.wgsl. Its slices do not run side by side, so it takes many rows to keep a large GPU busy.
+const PANELS: Shape = Shape { tiles: 8, rows: 64, ahead: 4 };
+
+const _: () = assert!(ALIGN.is_multiple_of(PANELS.tiles * LANES), "a piece is a whole number of workgroups");
 
 /// The shape for a step with this many rows for each expert.
 fn shape_for(rows: usize) -> Shape {
     match rows {
         ..=1 => SHAPES[0],
         2..=8 => SHAPES[1],
-        _ => SHAPES[2],
+        9..256 => SHAPES[2],
+        _ => PANELS,
     }
 }
 
@@ -84,7 +89,7 @@ impl Product<'_> {
             };
             Launch {
                 name,
-                kernel: PRODUCT,
+                kernel: if shape == PANELS { PANEL } else { PRODUCT },
                 constants: [layout.constants(), own.into()].concat(),
                 args: args![
                     runs: layout.runs, tile_quads: layout.tile_quads(), tiles, first_channel: channels.start,
