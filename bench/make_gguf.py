@@ -28,7 +28,6 @@ def add_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
 
@@ -67,6 +66,7 @@ def main() -> None:
     args = parser.parse_args()
     config, writer = COMMON | SHAPES[args.shape], gguf.GGUFWriter(args.file, "qwen3")
     add_shape(writer, config)
+    writer.add_key_length(config["head_dim"])
     add_tokenizer(writer)
     add_weights(writer, config, gguf.GGMLQuantizationType[args.type])
     args.file.parent.mkdir(parents=True, exist_ok=True)
