@@ -33,10 +33,16 @@ pub struct Sums(pub [f32; STRIP]);
 /// One run of as many output channels as a register has lanes. A weight is `steps[part] * code - floors[part]`, where
 /// the part is the whole run, or in Q6_K a half.
 #[derive(Clone, Copy)]
-struct Column<R> {
-    codes: [R; QUADS],
+pub struct Column<R> {
+    pub codes: [R; QUADS],
     steps: [R; 2],
     floors: [R; 2],
+}
+
+/// The parts of a [`Column`].
+#[inline(always)]
+pub fn parts(quant: Quant) -> usize {
+    if quant == Quant::Q6K { 2 } else { 1 }
 }
 
 // Everything here is inlined into a function that has a path's instructions enabled. A closure would not be.
@@ -73,15 +79,14 @@ impl Dots<'_> {
                 // SAFETY: the caller has the instructions, the run was checked to lie within each panel, and the
                 // columns lie within a strip.
                 unsafe {
-                    let zero = R::splat(0);
-                    let mut columns = [Column { codes: [zero; QUADS], steps: [zero; 2], floors: [zero; 2] }; C];
+                    let mut columns = [Column::<R>::empty(); C];
                     for c in 0..C {
                         let channel = first + c * R::LANES;
                         let (panel, lane) = (panels[channel / LANES], channel % LANES);
                         for line in 0..if lane == 0 { layout.run_bytes() / CACHE_LINE + 1 } else { 0 } {
                             prefetch(panel.wrapping_add(run_at + AHEAD + line * CACHE_LINE));
                         }
-                        columns[c].unpack(layout, panel.add(scales_at), panel.add(run_at), lane);
+                        columns[c] = Column::unpack(layout, panel.add(scales_at), panel.add(run_at), lane);
                     }
                     let sums = if layout.scale_runs() == 1 { &mut *self.sums } else { &mut *self.open };
                     for (x, sums) in x.iter().zip(sums) {
@@ -108,29 +113,48 @@ impl Dots<'_> {
 #[allow(clippy::needless_range_loop)]
 impl<R: Register> Column<R> {
     #[inline(always)]
-    unsafe fn unpack(&mut self, layout: Layout, scales: *const u8, run: *const u8, lane: usize) {
+    unsafe fn empty() -> Self {
+        // SAFETY: the contract of `Register`.
+        let zero = unsafe { R::splat(0) };
+        Self { codes: [zero; QUADS], steps: [zero; 2], floors: [zero; 2] }
+    }
+
+    #[inline(always)]
+    pub unsafe fn unpack(layout: Layout, scales: *const u8, run: *const u8, lane: usize) -> Self {
         // SAFETY: the contract of `Register`; `blocks` says what lies at these addresses.
         unsafe {
+            let mut column = Self::empty();
             let (scales, factors) = (scales.add(2 * lane), run.add(lane));
             let scale = R::from_f16(scales);
-            self.steps = match layout.factors_bytes() {
+            column.steps = match layout.factors_bytes() {
                 0 => [scale; 2],
                 _ => [scale.mul(R::from_i8(factors)), scale.mul(R::from_i8(factors.add(LANES)))],
             };
             for part in 0..2 {
-                self.floors[part] = match layout.0.zero() {
-                    Some(zero) => self.steps[part].mul(R::splat(f32::from(zero).to_bits())),
+                column.floors[part] = match layout.0.zero() {
+                    Some(zero) => column.steps[part].mul(R::splat(f32::from(zero).to_bits())),
                     None => R::from_f16(scales.add(2 * LANES)).mul(R::from_i8(factors.add(LANES))),
                 };
             }
             let vectors = run.add(layout.factors_bytes() + 4 * lane);
             for quad in 0..QUADS {
                 let [low, high] = layout.fields(quad);
-                self.codes[quad] = extract(vectors, low);
+                column.codes[quad] = extract(vectors, low);
                 if high.bits > 0 {
-                    self.codes[quad] = self.codes[quad].or(extract(vectors, high));
+                    column.codes[quad] = column.codes[quad].or(extract(vectors, high));
                 }
             }
+            column
+        }
+    }
+
+    /// Adds to `total` the product of a part with `x`'s codes, given `dot`, that of the codes alone.
+    #[inline(always)]
+    pub unsafe fn add_part(&self, quant: Quant, part: usize, dot: R, x: &Run, total: R) -> R {
+        // SAFETY: the contract of `Register`.
+        unsafe {
+            let minus_sum = R::splat(x.minus_sums[if parts(quant) == 1 { 2 } else { part }].to_bits());
+            dot.mul_add(self.steps[part], self.floors[part].mul_add(minus_sum, total))
         }
     }
 }
@@ -149,7 +173,7 @@ unsafe fn extract<R: Register>(vectors: *const u8, field: Field) -> R {
 #[allow(clippy::needless_range_loop)]
 unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R>; C], x: &Run, sums: *mut f32) {
     // A part's dot product fits 16 bits, but in Q8_0: see `in_runs`.
-    let (parts, narrow) = (if quant == Quant::Q6K { 2 } else { 1 }, quant != Quant::Q8_0);
+    let (parts, narrow) = (parts(quant), quant != Quant::Q8_0);
     // SAFETY: the contract of `Register`; the caller has `C` registers of sums.
     unsafe {
         let (is_scaled, mut totals) = (Layout(quant).scale_runs() == 1, [R::splat(0); C]);
@@ -164,10 +188,8 @@ unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R
                     dots[c] = dots[c].add_dot(columns[c].codes[quad], codes, narrow);
                 }
             }
-            let minus_sum = R::splat(x.minus_sums[if parts == 1 { 2 } else { part }].to_bits());
             for c in 0..C {
-                let total = columns[c].floors[part].mul_add(minus_sum, totals[c]);
-                totals[c] = dots[c].dot_as_float(narrow).mul_add(columns[c].steps[part], total);
+                totals[c] = columns[c].add_part(quant, part, dots[c].dot_as_float(narrow), x, totals[c]);
             }
         }
         for c in 0..C {
@@ -182,13 +204,15 @@ unsafe fn add_run<R: Register, const C: usize>(quant: Quant, columns: &[Column<R
 
 #[cfg(test)]
 mod tests {
+    use std::array::from_fn;
+
     use bytemuck::Zeroable;
     use half::f16;
-    use tokmill_program::quant::RUN;
+    use tokmill_program::quant::{Block, RUN};
 
     use super::*;
     use crate::rounded::in_runs;
-    use crate::simd::Kernels;
+    use crate::simd::{BAND, Kernels};
 
     const INPUTS: usize = 512;
 
@@ -207,36 +231,61 @@ mod tests {
         (0..INPUTS / quant.block().0).map(block).collect()
     }
 
+    /// Four kinds of row, over and over.
+    fn rounded_rows(quant: Quant, rows: usize) -> Vec<Run> {
+        let kinds: [fn(usize) -> f32; 4] = [|_| 1.0, |_| -3.0, |at| (at % 2) as f32, |at| (at * at % 97) as f32 - 40.0];
+        let mut x = vec![Run::zeroed(); rows * INPUTS / RUN];
+        for row in 0..rows {
+            let mut runs = x[row..].iter_mut().step_by(rows);
+            let values: [f32; INPUTS] = from_fn(|at| kinds[row % 4](at + row / 4) * (1 + row / 4) as f32);
+            values.chunks(Layout(quant).scale_runs() * RUN).for_each(|x| in_runs(x, &mut runs));
+        }
+        x
+    }
+
+    fn unpacked(quant: Quant, channel: usize) -> impl Iterator<Item = Block> {
+        blocks(quant, channel).into_iter().map(move |bytes| quant.unpack(&bytes))
+    }
+
+    fn product(kernels: Kernels, quant: Quant, rows: usize) -> Vec<[f32; STRIP]> {
+        let mut panels = [(); PLANES].map(|()| vec![0; Layout(quant).panel_bytes(INPUTS)]);
+        (0..STRIP).for_each(|at| Layout(quant).pack(unpacked(quant, at), at % LANES, &mut panels[at / LANES]));
+        let mut sums = vec![Sums([0.0; STRIP]); rows];
+        let (panels, open) = (panels.each_ref().map(Vec::as_slice), &mut sums.clone());
+        kernels.dots(&mut Dots { x: &rounded_rows(quant, rows), quant, panels, sums: &mut sums, open });
+        sums.into_iter().map(|sums| sums.0).collect()
+    }
+
+    fn formats_and_paths() -> impl Iterator<Item = (Quant, Kernels)> {
+        Quant::ALL.into_iter().flat_map(|quant| Kernels::available().into_iter().map(move |path| (quant, path)))
+    }
+
     #[test]
     fn every_format_gives_the_product_of_its_values_with_the_rounded_rows() {
-        let rows: [fn(usize) -> f32; 4] = [|_| 1.0, |_| -3.0, |at| (at % 2) as f32, |at| (at * at % 97) as f32 - 40.0];
-        for (quant, kernels) in
-            Quant::ALL.into_iter().flat_map(|q| Kernels::available().into_iter().map(move |k| (q, k)))
-        {
-            let mut x = vec![Run::zeroed(); rows.len() * INPUTS / RUN];
-            for (index, row) in rows.iter().enumerate() {
-                let mut runs = x[index..].iter_mut().step_by(rows.len());
-                std::array::from_fn::<_, INPUTS, _>(row)
-                    .chunks(Layout(quant).scale_runs() * RUN)
-                    .for_each(|x| in_runs(x, &mut runs));
-            }
-            let unpacked = |channel| blocks(quant, channel).into_iter().map(|bytes| quant.unpack(&bytes));
-            let mut panels = [(); PLANES].map(|()| vec![0; Layout(quant).panel_bytes(INPUTS)]);
-            (0..STRIP).for_each(|at| Layout(quant).pack(unpacked(at), at % LANES, &mut panels[at / LANES]));
-            let mut sums = rows.map(|_| Sums([0.0; STRIP]));
-            let (panels, open) = (panels.each_ref().map(Vec::as_slice), &mut sums.clone());
-            kernels.dots(&mut Dots { x: &x, quant, panels, sums: &mut sums, open });
-            for (row, channel) in (0..rows.len()).flat_map(|row| (0..STRIP).map(move |channel| (row, channel))) {
-                let inputs =
-                    x[row..].iter().step_by(rows.len()).flat_map(|x| x.codes.map(|code| f32::from(code) * x.scale));
-                let weights = unpacked(channel).flat_map(|block| block.values());
+        const ROWS: usize = 4;
+        for (quant, kernels) in formats_and_paths() {
+            let (x, sums) = (rounded_rows(quant, ROWS), product(kernels, quant, ROWS));
+            for (row, channel) in (0..ROWS).flat_map(|row| (0..STRIP).map(move |channel| (row, channel))) {
+                let inputs = x[row..].iter().step_by(ROWS).flat_map(|x| x.codes.map(|code| f32::from(code) * x.scale));
+                let weights = unpacked(quant, channel).flat_map(|block| block.values());
                 let terms: Vec<f64> = inputs.zip(weights).map(|(x, weight)| f64::from(x) * f64::from(weight)).collect();
                 let (wanted, size) = (terms.iter().sum::<f64>(), terms.iter().map(|term| term.abs()).sum::<f64>());
-                let got = f64::from(sums[row].0[channel]);
+                let got = f64::from(sums[row][channel]);
                 assert!(
                     (got - wanted).abs() <= 1e-6 * size,
                     "{quant:?} {kernels:?} {row} {channel}: {got}, not {wanted}"
                 );
+            }
+        }
+    }
+
+    /// A matrix unit takes the first, and vectors the second.
+    #[test]
+    fn whole_bands_have_the_bits_of_any_other_number_of_rows() {
+        for (quant, kernels) in formats_and_paths() {
+            let [bands, more] = [2 * BAND, 2 * BAND + 1].map(|rows| product(kernels, quant, rows));
+            for (row, (a, b)) in bands.iter().zip(more).enumerate() {
+                assert_eq!(a.map(f32::to_bits), b.map(f32::to_bits), "{quant:?} {kernels:?} {row}");
             }
         }
     }

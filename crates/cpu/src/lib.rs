@@ -2,7 +2,7 @@
 //!
 //! [`lower`] turns a program into instructions, which a [`machine`] executes on a [`pool`] of threads. Activations are
 //! f32 between ops. Nearly all the time goes to two kernels, each written once over the vectors of [`simd`]: [`multiply`] for
-//! floats, and [`dots`] for quantised weights.
+//! floats, and [`dots`] for quantised weights. Where there is a matrix unit, it takes over most linear layers from both.
 
 #![allow(unsafe_code, rustdoc::private_intra_doc_links)]
 
@@ -13,6 +13,7 @@ mod dots;
 mod element;
 mod encoder;
 mod experts;
+mod inputs;
 mod kv;
 mod linear;
 mod lower;
@@ -123,7 +124,7 @@ impl CpuWith {
 
     fn workers(&self) -> Result<Workers> {
         let pool = Pool::new(self.threads.get()).with_context(|| format!("cannot start {} threads", self.threads))?;
-        Ok(Workers { pool, kernels: self.kernels, rounded: Vec::new(), pairs: Vec::new() })
+        Ok(Workers { pool, kernels: self.kernels, inputs: Default::default() })
     }
 
     /// A runner's programs, by role.

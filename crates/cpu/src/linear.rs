@@ -2,28 +2,26 @@
 
 use std::array::from_fn;
 use std::cell::RefCell;
-use std::collections::HashMap;
-use std::mem::take;
 use std::ops::Range;
 
-use bytemuck::Zeroable;
-use tokmill_program::quant::RUN;
-
 use crate::dots::{Dots, Sums};
-use crate::element::Element;
+use crate::inputs::{self, Form, Inputs};
 use crate::memory::{Matrix, stride};
 use crate::multiply::{Product, TILE_ROWS};
 use crate::pool::Disjoint;
-use crate::rounded::{Run, in_pairs, in_runs};
 use crate::segments::Segments;
-use crate::simd::{Kernels, LANES};
+use crate::simd::{BAND, Kernels, LANES, prefetch};
 use crate::weights::{Packed, Panel, STRIP};
-use crate::workers::{TASK_VALUES, Workers};
+use crate::workers::Workers;
 
 /// The most rows in a task. More reads the weights less often; fewer keeps the rows in the second-level cache.
 const BLOCK_ROWS: usize = 22 * TILE_ROWS;
 /// The same for quantised weights. More unpacks them less often; fewer keeps the sums in the first-level cache.
 const ROUNDED_ROWS: usize = 11 * TILE_ROWS;
+/// The same for a matrix unit.
+const BANDED_ROWS: usize = 8 * BAND;
+/// From this many rows, quantised weights are faster on a matrix unit, padding and all.
+const PADDED_ROWS: usize = 26;
 
 thread_local! {
     static SUMS: RefCell<Vec<Sums>> = const { RefCell::new(Vec::new()) };
@@ -40,12 +38,15 @@ pub struct Projection<'a> {
     pub out_stride: usize,
 }
 
-struct Block<'a> {
-    projection: &'a Projection<'a>,
-    rows: Range<usize>,
+pub struct Block<'a> {
+    pub projection: &'a Projection<'a>,
+    pub form: Form,
+    pub rows: Range<usize>,
+    /// The number of those and of the padding after them, which holds anything and whose results are dropped.
+    pub height: usize,
+    /// Its part of the [`Inputs`], if its form has runs.
+    pub runs: Range<usize>,
     first_task: usize,
-    /// Its part of [`Workers::rounded`], if its weights are quantised.
-    rounded: Range<usize>,
 }
 
 /// All of `x` times each weight, plus its bias.
@@ -71,123 +72,69 @@ pub fn linears(
 pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection]) {
     let (mut blocks, mut tasks) = (Vec::new(), 0);
     for projection in projections {
-        let most = if projection.scale_runs().is_some() { ROUNDED_ROWS } else { BLOCK_ROWS };
+        let form = Form::of(projection.weight.panel, workers.kernels);
+        let (most, multiple, padded_from) = match projection.weight.panel {
+            Panel::Floats(_) if form == Form::PairRuns => (BANDED_ROWS, BAND, BAND),
+            Panel::Floats(_) => (BLOCK_ROWS, TILE_ROWS, usize::MAX),
+            Panel::Blocks(layout) if workers.kernels.has_tiles_for(layout.0) => (BANDED_ROWS, BAND, PADDED_ROWS),
+            Panel::Blocks(_) => (ROUNDED_ROWS, TILE_ROWS, usize::MAX),
+        };
         let rows = projection.gather.map_or(projection.x.rows(), <[_]>::len);
-        let block_rows = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(TILE_ROWS);
+        let block_rows = rows.div_ceil(rows.div_ceil(most).max(1)).next_multiple_of(multiple);
         for start in (0..rows).step_by(block_rows.max(1)) {
-            blocks.push(Block {
-                projection,
-                rows: start..rows.min(start + block_rows),
-                first_task: tasks,
-                rounded: 0..0,
-            });
+            let len = block_rows.min(rows - start);
+            let height = if len >= padded_from { len.next_multiple_of(multiple) } else { len };
+            blocks.push(Block { projection, form, rows: start..start + len, height, runs: 0..0, first_task: tasks });
             tasks += projection.weight.strips();
         }
     }
-    round(workers, &mut blocks);
-    let paired = projections.iter().find(|projection| projection.is_paired()).map(|first| pair(workers, first.x));
-    let Workers { pool, kernels, rounded, pairs } = workers;
-    let pairs = paired.map(|(len, width)| Matrix { values: &pairs[..len], width });
+    inputs::round(workers, &mut blocks);
+    let Workers { pool, kernels, inputs } = workers;
     pool.run(tasks, &|task| {
         let block = &blocks[blocks.partition_point(|block| block.first_task <= task) - 1];
-        let x = pairs.filter(|_| block.projection.is_paired()).unwrap_or(block.projection.x);
         // SAFETY: no other task has both these rows and this strip.
-        unsafe { block.compute(*kernels, memory, x, &rounded[block.rounded.clone()], task - block.first_task) }
+        unsafe { block.compute(*kernels, memory, inputs, task - block.first_task) }
     });
-}
-
-/// Rounds the rows that quantised weights multiply, once for all the blocks that have the same ones.
-fn round(Workers { pool, kernels, rounded, .. }: &mut Workers, blocks: &mut [Block]) {
-    let (mut tasks, mut ungathered, mut len) = (Vec::new(), HashMap::<_, Range<usize>>::new(), 0);
-    for block in blocks {
-        let Some(scale_runs) = block.projection.scale_runs() else { continue };
-        let (rows, runs) = (block.rows.len(), block.projection.weight.inputs.div_ceil(RUN));
-        if let Some(done) = ungathered.get(&(block.rows.start, scale_runs)) {
-            block.rounded = done.clone();
-            continue;
-        }
-        (block.rounded, len) = (len..len + rows * runs, len + rows * runs);
-        if block.projection.gather.is_none() {
-            ungathered.insert((block.rows.start, scale_runs), block.rounded.clone());
-        }
-        let (block, step) = (&*block, TASK_VALUES.div_ceil(rows * RUN).next_multiple_of(scale_runs));
-        tasks.extend((0..runs).step_by(step).map(|first| (block, scale_runs, first..runs.min(first + step))));
-    }
-    rounded.resize(len.max(rounded.len()), Run::zeroed());
-    let rounded = Disjoint::new(rounded);
-    pool.run(tasks.len(), &|task| {
-        let (Block { projection, rows, rounded: place, .. }, scale_runs, runs) = &tasks[task];
-        // SAFETY: no other task has both this block and these runs.
-        let out = unsafe { rounded.part(place.start + runs.start * rows.len(), runs.len() * rows.len()) };
-        kernels.vectorize(
-            #[inline(always)]
-            || {
-                for (index, row) in rows.clone().enumerate() {
-                    let x = &projection.x.row(projection.source(row))[runs.start * RUN..projection.weight.inputs];
-                    for (out, values) in out.chunks_mut(scale_runs * rows.len()).zip(x.chunks(scale_runs * RUN)) {
-                        in_runs(values, out[index..].iter_mut().step_by(rows.len()));
-                    }
-                }
-            },
-        );
-    });
-}
-
-/// Fills [`Workers::pairs`], and returns its length and its width.
-fn pair(workers: &mut Workers, x: Matrix) -> (usize, usize) {
-    let (mut pairs, width) = (take(&mut workers.pairs), x.width / 2);
-    let len = x.rows() * stride(width);
-    pairs.resize(len.max(pairs.len()), 0.0);
-    workers.fill_rows(
-        &mut pairs[..len],
-        width,
-        #[inline(always)]
-        |row, out| in_pairs(x.row(row), out),
-    );
-    workers.pairs = pairs;
-    (len, width)
 }
 
 impl Projection<'_> {
-    fn is_paired(&self) -> bool {
-        matches!(self.weight.panel, Panel::Floats(segments) if segments.element == Element::Bf16Pair)
-    }
-
-    /// The runs of a row that share a scale, if the weights are quantised.
-    fn scale_runs(&self) -> Option<usize> {
-        if let Panel::Blocks(layout) = self.weight.panel { Some(layout.scale_runs()) } else { None }
-    }
-
     /// The row of `x` behind a row of `out`.
-    fn source(&self, row: usize) -> usize {
+    pub fn source(&self, row: usize) -> usize {
         self.gather.map_or(row, |gather| gather[row])
     }
 }
 
 impl Block<'_> {
-    /// Floats multiply `x`, and quantised weights `rounded`.
-    ///
     /// # Safety
     /// Nothing else may be using the strip's channels of these rows of `out`.
-    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], x: Matrix, rounded: &[Run], strip: usize) {
-        let Projection { weight, bias, out, out_stride, .. } = self.projection;
+    unsafe fn compute(&self, kernels: Kernels, memory: &[u8], inputs: &Inputs, strip: usize) {
+        let Projection { x, weight, bias, out, out_stride, .. } = self.projection;
         let (matrix, panels, channel) = (&memory[weight.range()], weight.panels(strip), strip * STRIP);
         let channels = STRIP.min(stride(weight.outputs) - channel);
         assert!(channel + channels <= *out_stride);
         // SAFETY: the caller's contract. No two of these live at once.
         let out_row = |row: usize| unsafe { out.part(row * out_stride + channel, channels) };
         match weight.panel {
-            Panel::Floats(segments) => {
+            Panel::Floats(segments) if self.form != Form::PairRuns => {
+                let x = if self.form == Form::Pairs { inputs.paired(*x) } else { *x };
                 let out = out.address(self.rows.start * out_stride, self.rows.len() * out_stride).wrapping_add(channel);
                 // SAFETY: the caller's contract, and the panels are the matrix's.
                 unsafe { self.multiply(kernels, x, segments, matrix, &panels[..channels / LANES], out) };
             }
-            Panel::Blocks(layout) => SUMS.with_borrow_mut(|sums| {
+            panel => SUMS.with_borrow_mut(|sums| {
+                // The lines that the results are copied to arrive while the kernel runs.
+                for row in self.rows.clone() {
+                    out_row(row).chunks(LANES).for_each(|line| prefetch(line.as_ptr().cast()));
+                }
                 sums.clear();
-                sums.resize(2 * self.rows.len(), Sums([0.0; STRIP]));
-                let (sums, open) = sums.split_at_mut(self.rows.len());
+                sums.resize(2 * self.height, Sums([0.0; STRIP]));
+                let (sums, open) = sums.split_at_mut(self.height);
                 let panels = from_fn(|plane| &matrix[panels[plane]..][..weight.panel_bytes()]);
-                kernels.dots(&mut Dots { x: rounded, quant: layout.0, panels, sums, open });
+                if let Panel::Blocks(layout) = panel {
+                    kernels.dots(&mut Dots { x: &inputs.runs[self.runs.clone()], quant: layout.0, panels, sums, open });
+                } else {
+                    kernels.multiply_tiles(&inputs.pair_runs[self.runs.clone()], panels, sums);
+                }
                 self.rows.clone().zip(sums).for_each(|(row, sums)| out_row(row).copy_from_slice(&sums.0[..channels]));
             }),
         }

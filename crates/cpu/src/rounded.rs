@@ -1,11 +1,13 @@
 //! Activations rounded for the weights that they multiply: to 8 bits for [quantised ones](crate::blocks), and to bf16 for
 //! [pairs](crate::element::Element::Bf16Pair). No row's codes depend on another's.
 
+use std::hint::black_box;
+
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 use tokmill_program::quant::RUN;
 
-/// 32 values of a row.
+/// 32 values of a row. The codes come first, for a tile to load.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Run {
@@ -14,6 +16,33 @@ pub struct Run {
     pub scale: f32,
     /// Minus the sum of the codes: of the first half, the second half, and both.
     pub minus_sums: [f32; 3],
+}
+
+/// 32 values of a row in bf16, which is one row of a tile.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct PairRun(pub [f32; RUN / 2]);
+
+/// What a kernel that goes from run to run reads of a row.
+pub trait Rounded: Pod + Send {
+    /// Rounds values that share a scale.
+    fn fill<'a>(values: &[f32], out: impl Iterator<Item = &'a mut Self>);
+}
+
+impl Rounded for Run {
+    #[inline(always)]
+    fn fill<'a>(values: &[f32], out: impl Iterator<Item = &'a mut Self>) {
+        in_runs(values, out);
+    }
+}
+
+impl Rounded for PairRun {
+    #[inline(always)]
+    fn fill<'a>(values: &[f32], out: impl Iterator<Item = &'a mut Self>) {
+        for (values, out) in values.as_chunks::<RUN>().0.iter().zip(out) {
+            in_pairs(values, &mut out.0);
+        }
+    }
 }
 
 /// Rounds values with one scale, and fills the last run with zeros. If a value is not finite, the
@@ -40,14 +69,15 @@ pub fn in_runs<'a>(values: &[f32], out: impl Iterator<Item = &'a mut Run>) {
     }
     let (scale, gain) = (f32::from_bits(largest) / 127.0, 127.0 / f32::from_bits(largest));
     for (values, out) in runs.iter().zip(out) {
-        let (mut codes, mut sums) = ([0; RUN], [0; 2]);
-        for (code, value) in codes.iter_mut().zip(values) {
+        for (code, value) in out.codes.iter_mut().zip(values) {
             *code = (value * gain + ROUND).to_bits() as i8;
         }
-        for (sum, half) in sums.iter_mut().zip(codes.as_chunks::<{ RUN / 2 }>().0) {
+        // Given both loops at once, the compiler takes the vectors apart.
+        let mut sums = [0; 2];
+        for (sum, half) in sums.iter_mut().zip(black_box(&out.codes).as_chunks::<{ RUN / 2 }>().0) {
             *sum = half.iter().map(|&code| i32::from(code)).sum();
         }
-        *out = Run { codes, scale, minus_sums: [sums[0], sums[1], sums[0] + sums[1]].map(|sum| -sum as f32) };
+        (out.scale, out.minus_sums) = (scale, [sums[0], sums[1], sums[0] + sums[1]].map(|sum| -sum as f32));
     }
 }
 

@@ -95,13 +95,16 @@ impl Weights {
     /// A weight that is stored quantised stays as it is, whatever the `precision`.
     pub fn place(&mut self, weight: &Weight, precision: Precision) -> Packed {
         let floats = |element| Panel::Floats(Segments::new(weight, element));
+        let paired = if self.kernels.has_tiles() { RUN } else { 2 };
         let panel = match (&weight.format, precision) {
             (Format::Blocks(quant), _) => Panel::Blocks(Layout(*quant)),
             (Format::Fp8(_), _) | (_, Precision::Fp8) => floats(Element::Fp8),
             (_, Precision::Int8) => Panel::Blocks(Layout(Quant::Q8_0)),
             (Format::F32, _) => floats(Element::F32),
             (Format::F16, _) => floats(Element::F16),
-            (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(2) => floats(Element::Bf16Pair),
+            (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(paired) => {
+                floats(Element::Bf16Pair)
+            }
             (Format::Bf16, _) => floats(Element::Bf16),
             (other, _) => unimplemented!("the CPU has no kernel for {other:?}"),
         };

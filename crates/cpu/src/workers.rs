@@ -1,8 +1,8 @@
 //! The threads and the kernel path that ops run on.
 
+use crate::inputs::Inputs;
 use crate::memory::stride;
 use crate::pool::Pool;
-use crate::rounded::Run;
 use crate::simd::Kernels;
 
 /// Values in a task of a row-by-row op. More spends less on handing out tasks; fewer spreads small steps wider.
@@ -11,10 +11,7 @@ pub const TASK_VALUES: usize = 8192;
 pub struct Workers {
     pub pool: Pool,
     pub kernels: Kernels,
-    /// Scratch for the inputs of quantised products.
-    pub rounded: Vec<Run>,
-    /// The same for products of bf16 pairs.
-    pub pairs: Vec<f32>,
+    pub inputs: Inputs,
 }
 
 impl Workers {

@@ -105,7 +105,7 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
 }
 
 #[derive(Clone, Copy)]
-struct Zmm<const VNNI: bool>(__m512i);
+pub struct Zmm<const VNNI: bool>(__m512i);
 
 impl<const VNNI: bool> Zmm<VNNI> {
     methods! {

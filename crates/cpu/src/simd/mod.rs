@@ -1,5 +1,7 @@
-//! The kernel paths. Each gives the same 16-lane vector, so every kernel is written once.
+//! The kernel paths. Each gives the same 16-lane vector, so every kernel is written once. One adds a matrix unit.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -7,13 +9,19 @@ mod avx512;
 mod portable;
 mod register;
 
+use tokmill_program::Quant;
+
 pub use self::register::Register;
-use crate::dots::Dots;
+use crate::dots::{Dots, Sums, parts};
 use crate::element::Element;
 use crate::multiply::Product;
+use crate::rounded::PairRun;
+use crate::weights::PLANES;
 
 pub const LANES: usize = 16;
 pub const CACHE_LINE: usize = 64;
+/// The rows that a matrix unit takes at a time.
+pub const BAND: usize = 16;
 
 /// A hint, for which any address will do. It fills the second-level cache, which takes more lines at a time than the first.
 #[inline(always)]
@@ -51,6 +59,8 @@ pub trait Vector: Copy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Set {
     #[cfg(target_arch = "x86_64")]
+    Amx,
+    #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
     Avx512Vnni,
@@ -74,6 +84,7 @@ impl Kernels {
             let vnni = avx512 && is_x86_feature_detected!("avx512vnni");
             let bf16 = vnni && is_x86_feature_detected!("avx512bf16");
             let mut sets = [
+                (Set::Amx, vnni && amx::is_usable()),
                 (Set::Avx512Bf16, bf16),
                 (Set::Avx512Vnni, vnni),
                 (Set::Avx512, avx512),
@@ -82,7 +93,7 @@ impl Kernels {
             ];
             // AMD multiplies bf16 pairs at twice the rate of f32, and Intel at half.
             if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() != *b"Auth" {
-                sets.swap(0, 1);
+                sets.swap(1, 2);
             }
             return sets.into_iter().filter_map(|(set, is_present)| is_present.then_some(Self(set))).collect();
         }
@@ -91,6 +102,8 @@ impl Kernels {
 
     pub fn name(self) -> &'static str {
         match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Amx => "amx",
             #[cfg(target_arch = "x86_64")]
             Set::Avx512Bf16 => "avx512bf16",
             #[cfg(target_arch = "x86_64")]
@@ -105,7 +118,17 @@ impl Kernels {
 
     /// Whether inputs to bf16 weights are rounded to bf16, so that one instruction does two products.
     pub fn has_pairs(self) -> bool {
-        self.name() == "avx512bf16"
+        self.name() == "avx512bf16" || self.has_tiles()
+    }
+
+    /// Whether there is a matrix unit. It takes pairs in whole runs.
+    pub(crate) fn has_tiles(self) -> bool {
+        self.name() == "amx"
+    }
+
+    /// Whether that unit takes whole bands of this format. On half runs, it is slower than vectors.
+    pub(crate) fn has_tiles_for(self, quant: Quant) -> bool {
+        self.has_tiles() && parts(quant) == 1
     }
 
     /// Runs plain Rust, vectorised by the compiler for this path. That reaches only what is inlined, so mark `body`
@@ -115,7 +138,7 @@ impl Kernels {
         match self.0 {
             // SAFETY: `available` found the instructions.
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => unsafe { avx512::vectorize(body) },
+            Set::Amx | Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => unsafe { avx512::vectorize(body) },
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 => unsafe { avx2::vectorize(body) },
@@ -132,11 +155,22 @@ impl Kernels {
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512Bf16 if product.element == Element::Bf16Pair => avx512::multiply_pairs(product),
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => avx512::multiply(product),
+                Set::Amx | Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => avx512::multiply(product),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx2 => avx2::multiply(product),
                 Set::Portable => product.compute::<portable::Portable>(),
             }
+        }
+    }
+
+    /// `sums[row] += x[row] * panels^T`, on the matrix unit.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub(crate) fn multiply_tiles(self, x: &[PairRun], panels: [&[u8]; PLANES], sums: &mut [Sums]) {
+        match self.0 {
+            // SAFETY: `available` found the unit.
+            #[cfg(target_arch = "x86_64")]
+            Set::Amx => unsafe { amx::multiply(x, panels, sums) },
+            _ => unreachable!("only a path that has tiles is asked"),
         }
     }
 
@@ -145,7 +179,9 @@ impl Kernels {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512Bf16 | Set::Avx512Vnni => avx512::vnni_dots(dots),
+                Set::Amx if self.has_tiles_for(dots.quant) && dots.sums.len().is_multiple_of(BAND) => amx::dots(dots),
+                #[cfg(target_arch = "x86_64")]
+                Set::Amx | Set::Avx512Bf16 | Set::Avx512Vnni => avx512::vnni_dots(dots),
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512 => avx512::dots(dots),
                 #[cfg(target_arch = "x86_64")]

@@ -35,7 +35,7 @@ mod on_any_threads_and_vector_path {
 }
 
 #[test]
-fn the_path_with_bf16_pairs_is_accurate_and_gives_the_same_bits_on_any_threads() {
+fn the_paths_with_bf16_pairs_are_accurate_and_give_the_same_bits_on_any_threads() {
     for path in Kernels::available().into_iter().filter(|path| path.has_pairs()) {
         let platform = Lockstep(vec![cpu(path, 1), cpu(path, 3)]);
         passes(&platform, |name| ["accuracy_", "same_bits_", "encoder_"].iter().any(|kind| name.starts_with(kind)));

@@ -148,11 +148,14 @@ fn weights_of_every_format_keep_their_precision() {
 
 #[test]
 fn bf16_pairs_take_rows_of_several_segments() {
-    let wide = |b: &mut Builder, x| {
-        let x = b.linear(x, 2102);
-        b.linear(x, HIDDEN)
-    };
-    assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, wide));
+    // A matrix unit takes only the second, which is whole runs.
+    for width in [2102, 2080] {
+        let wide = |b: &mut Builder, x| {
+            let x = b.linear(x, width);
+            b.linear(x, HIDDEN)
+        };
+        assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, wide));
+    }
 }
 
 #[test]
@@ -168,7 +171,7 @@ fn experts_may_differ_in_width() {
     let mixture = |b: &mut Builder, x| {
         let logits = b.linear(x, 5);
         let route = b.program.push(Op::Route { logits, top_k: 3, normalize: false });
-        let experts = [1, 70, 19, 33, 16].map(|width| {
+        let experts = [1, 70, 19, 33, 32].map(|width| {
             let [gate, up, down] = [[width, HIDDEN], [width, HIDDEN], [HIDDEN, width]].map(|shape| b.weight(shape));
             Expert::new(gate, up, down)
         });
