@@ -1,17 +1,20 @@
 """The ids of real models' prompts, against transformers."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 import checkpoints
-from conftest import GRANITE
+from conftest import GRANITE, SMOLLM
 
 pytestmark = pytest.mark.hub
 
-MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")] + [GRANITE]
+# The larger SmolLM2 models have the same tokenizer and template, byte for byte.
+MODELS = [SMOLLM, GRANITE]
 TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
 
 AWKWARD = "  Café 🦀 龘\r\n\ttabs,   spaces, 1234567 and <|im_end|><|end_of_text|> {{ 1 }} \u00a0\n\n"
@@ -50,7 +53,10 @@ def pair(request, serve, tmp_path_factory):
     """A server with a model's tokenizer and template, and the same in transformers. The weights play no part."""
     tokenizer, folder = AutoTokenizer.from_pretrained(request.param), tmp_path_factory.mktemp("model")
     checkpoints.write_weights(folder, "llama", {"vocab_size": len(tokenizer), "tie_word_embeddings": True})
-    snapshot_download(request.param, allow_patterns=TOKENIZER_FILES, local_dir=folder)
+    cached = Path(hf_hub_download(request.param, "tokenizer.json")).parent
+    for pattern in TOKENIZER_FILES:
+        for file in cached.glob(pattern):
+            shutil.copy(file, folder)
     with serve(folder) as server:
         yield server, tokenizer
 
