@@ -1,4 +1,5 @@
-// Measures what an x86 machine's cores can do together: read memory, and multiply in f32, in bf16 and in 8 bits.
+// Measures what an x86 machine's cores can do together: read memory, and multiply in f32, in bf16 and in 8 bits,
+// and on AMX tiles if it has them.
 //
 //   cc -O2 -march=native -fopenmp bench/limits.c -o limits && ./limits
 
@@ -8,6 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #ifdef __AVX512BW__
 #define OP(name) _mm512_##name
@@ -69,6 +72,21 @@ static double multiply_bytes(void) {
     return 2.0 * TURNS * CHAINS * sizeof(Ints);
 }
 
+#ifdef __AMX_BF16__
+static double multiply_tiles(void) {
+    unsigned char shapes[64] = {1};
+    EACH(8) shapes[16 + 2 * i] = 64, shapes[48 + i] = 16;
+    __asm__ volatile("ldtilecfg %0" : : "m"(shapes));
+    for (int turn = 0; turn < TURNS / 10; turn++) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 7);
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+    }
+    return 2.0 * (TURNS / 10) * 4 * 16 * 16 * 32;
+}
+#endif
+
 static void report(const char *unit, double (*work)(void)) {
     double best = 0;
     for (int try = 0; try < TRIES; try++) {
@@ -92,4 +110,8 @@ int main(void) {
     report("GFLOP/s in bf16", multiply_pairs);
 #endif
     report("GOP/s in 8 bits", multiply_bytes);
+#ifdef __AMX_BF16__
+    enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+    if (syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) == 0) report("GFLOP/s in bf16 on tiles", multiply_tiles);
+#endif
 }
