@@ -1,8 +1,6 @@
 """The ids of real models' prompts, against transformers."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
@@ -15,7 +13,7 @@ pytestmark = pytest.mark.hub
 
 # The larger SmolLM2 models have the same tokenizer and template, byte for byte.
 MODELS = [SMOLLM, GRANITE]
-TOKENIZER_FILES = ["tokenizer*.json", "special_tokens_map.json", "chat_template.*"]
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 
 AWKWARD = "  Café 🦀 龘\r\n\ttabs,   spaces, 1234567 and <|im_end|><|end_of_text|> {{ 1 }} \u00a0\n\n"
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -53,10 +51,8 @@ def pair(request, serve, tmp_path_factory):
     """A server with a model's tokenizer and template, and the same in transformers. The weights play no part."""
     tokenizer, folder = AutoTokenizer.from_pretrained(request.param), tmp_path_factory.mktemp("model")
     checkpoints.write_weights(folder, "llama", {"vocab_size": len(tokenizer), "tie_word_embeddings": True})
-    cached = Path(hf_hub_download(request.param, "tokenizer.json")).parent
-    for pattern in TOKENIZER_FILES:
-        for file in cached.glob(pattern):
-            shutil.copy(file, folder)
+    for file in TOKENIZER_FILES:
+        hf_hub_download(request.param, file, local_dir=folder)
     with serve(folder) as server:
         yield server, tokenizer
 
