@@ -36,7 +36,8 @@ pub unsafe fn multiply(x: &[PairRun], panels: [&[u8]; PLANES], sums: &mut [Sums]
                 // Only the first band would wait for memory, so each fetches its share of the next chunk.
                 let ahead = RUN_LINES * if bands == 1 { NEAR } else { chunk.len() };
                 let share = ahead + band * RUN_LINES / bands..ahead + (band + 1) * RUN_LINES / bands;
-                let out = [0, 1, 2, 3].map(|plane| sums.as_mut_ptr().byte_add(plane * size_of::<Line>()));
+                let sums = sums.as_mut_ptr();
+                let out = [0, 1, 2, 3].map(|plane| sums.byte_add(plane * size_of::<Line>()));
                 tiles.load::<0, _>(out[0]);
                 tiles.load::<1, _>(out[1]);
                 tiles.load::<2, _>(out[2]);
