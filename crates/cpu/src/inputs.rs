@@ -115,10 +115,12 @@ fn cut_runs<'a, 'b: 'a, T: Rounded>(
             #[inline(always)]
             || {
                 let inputs = runs.start * RUN..projection.weight.inputs.min(runs.end * RUN);
+                let piece = |row| &projection.x.row(projection.source(row))[inputs.clone()];
                 for (index, row) in rows.clone().enumerate() {
-                    let [x, ahead] = [row, (row + AHEAD).min(rows.end - 1)]
-                        .map(|row| &projection.x.row(projection.source(row))[inputs.clone()]);
-                    ahead.chunks(LANES).for_each(|line| prefetch(line.as_ptr().cast()));
+                    if row + AHEAD < rows.end {
+                        piece(row + AHEAD).chunks(LANES).for_each(|line| prefetch(line.as_ptr().cast()));
+                    }
+                    let x = piece(row);
                     for (out, values) in out.chunks_mut(scale_runs * height).zip(x.chunks(scale_runs * RUN)) {
                         T::fill(values, out[index..].iter_mut().step_by(*height));
                     }
