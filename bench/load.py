@@ -116,7 +116,7 @@ def run_clients(url: str, model: str, load: Workload, seed: str, clients: range,
 
     async def everyone() -> list[Timing]:
         connector = aiohttp.TCPConnector(limit=0, force_close=True)
-        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=300)) as http:
+        async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(total=None)) as http:
             return sum(await asyncio.gather(*(client(http, i) for i in clients)), [])
 
     return asyncio.run(everyone())
