@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use tokmill_program::quant::RUN;
 use tokmill_program::{Expert, Op, Value, Weight};
 
 use crate::abi::Size;
@@ -18,6 +19,17 @@ struct Shape {
     rows: usize,
     /// The eights of a run whose weights are requested together. More hides memory's delay, and takes registers.
     ahead: usize,
+}
+
+impl Shape {
+    /// A quantised run is requested whole, so that its scales are unpacked once. Half the tiles make room for that.
+    fn adapted_to(self, layout: &Layout) -> Self {
+        if layout.is_quantised() && self != PANELS {
+            Self { tiles: self.tiles.div_ceil(2), rows: self.rows, ahead: RUN / 8 }
+        } else {
+            self
+        }
+    }
 }
 
 /// Larger ones load less for each product, but give fewer workgroups, and waste more on a step that does not fill them.
@@ -79,7 +91,7 @@ impl Product<'_> {
         let (top_k, of_picks, experts) = (out.rows.top_k(), x.rows == Rows::Picks, stack.experts);
         let (first_row, most_rows) = (rows.start, rows.len());
         let launch = |(weights, layout, channels): &(Buffer, Layout, Range<usize>), shape: Shape| {
-            let tiles = channels.len() / LANES;
+            let (tiles, shape) = (channels.len() / LANES, shape.adapted_to(layout));
             let own =
                 [("TILES", shape.tiles), ("ROWS", shape.rows), ("AHEAD", shape.ahead), ("SLICES", slices(layout))];
             let grid = move |size: &Size| {
@@ -107,7 +119,7 @@ impl Product<'_> {
 /// The most groups that rows can make, if a step with that many uses this shape. Otherwise none.
 fn groups(shape: Shape, rows: usize, experts: usize) -> usize {
     match shape_for(rows.div_ceil(experts)) {
-        chosen if chosen != shape => 0,
+        chosen if chosen.rows != shape.rows => 0,
         _ if experts == 1 || shape.rows == 1 => rows.div_ceil(shape.rows),
         _ => rows / shape.rows + rows.min(experts),
     }

@@ -41,6 +41,10 @@ impl Layout {
         Self { runs, bits, is_f16, zero, block_runs }
     }
 
+    pub fn is_quantised(&self) -> bool {
+        self.bits <= 8
+    }
+
     fn quads(&self) -> usize {
         self.bits / 4
     }
@@ -50,7 +54,7 @@ impl Layout {
     }
 
     fn side_words(&self) -> usize {
-        if self.bits > 8 { 0 } else { 1 + self.block_runs / 2 + self.block_runs * self.top_bits() }
+        if self.is_quantised() { 1 + self.block_runs / 2 + self.block_runs * self.top_bits() } else { 0 }
     }
 
     pub fn tile_bytes(&self) -> usize {
