@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail};
-use tokmill_program::{Interpreter, Logprobs, Platform, Precision};
+use tokmill_runtime::{Interpreter, Logprobs, Platform, Precision};
 
 use crate::driver::{Driver, STEP_TOKENS, Seen};
 use crate::model::{LOGIT_SPREAD, Model};

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::drafts::{Drafter, Lookup, Verdict};
-use tokmill_program::sampler::noise_key;
-use tokmill_program::sparse::{Budget, Sparse, Sparsity};
-use tokmill_program::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::Verdict;
+use tokmill_runtime::drafts::{Drafter, Lookup};
+use tokmill_runtime::sampler::noise_key;
+use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
+use tokmill_runtime::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
 use crate::driver::{compile, options};
@@ -45,7 +47,7 @@ fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
         let prompt = if request < 8 { &texts[0][..prefix + request] } else { &texts[1][..1 + 12 * (request - 8)] };
         let budget = Budget::Formula { top_k: request % 2, ratio: 0.0 };
         let sparse = Sparse { policy: request, stateful: false, first: 1, last: 2, budget, report: false };
-        let sampling = with!(Sampling {
+        let sampling = Sampling {
             temperature: [0.0, 1.0, 0.6][request / 2 % 3],
             top_k: request % 5,
             frequency_penalty: [0.0, 0.05][request % 2],
@@ -54,7 +56,7 @@ fn jobs(prefix: usize, has_policies: bool) -> Vec<Job> {
             suppress: vec![7, VOCAB as TokenId - 1],
             sparse: (has_policies && is_sparse(request)).then_some(Sparse { policy: 1 + request % 4, ..sparse }),
             ..reporting(request as u64)
-        });
+        };
         Job::new(Prompt::new(prompt.into(), &[]), REPLY, sampling)
     };
     (0..REQUESTS).map(job).collect()
@@ -94,7 +96,7 @@ impl Run {
         let shape = program.attentions().last().context("the model has no attention")?;
         let sparsity =
             Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
-        let options = with!(Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) });
+        let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));

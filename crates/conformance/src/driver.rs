@@ -5,9 +5,9 @@ use std::fmt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{
-    Admission, Batching, Embedding, Mask, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Row,
-    Runner, Sampling, Span, Step, TokenId, with,
+use tokmill_program::{PAGE_TOKENS, Program, TokenId};
+use tokmill_runtime::{
+    Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span, Step,
 };
 
 use crate::random::Random;
@@ -20,7 +20,7 @@ const PAGES: usize = 1500;
 
 pub fn options(vocab: usize, weights: Precision, kv: Precision) -> Options {
     let batching = Batching::new(ROWS, ROWS, STEP_TOKENS);
-    with!(Options { pages: Some(PAGES), weights, kv, ..Options::new(batching, CONTEXT, vocab) })
+    Options { pages: Some(PAGES), weights, kv, ..Options::new(batching, CONTEXT, vocab) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -216,24 +216,17 @@ impl Driver {
                 let row = self.free_rows.pop().expect("a check needs more rows than there are");
                 let (tokens, sampling, embeddings) =
                     (request.tokens.clone(), request.sampling.clone(), request.embeddings.clone());
-                step.admissions.push(with!(Admission {
-                    row,
-                    tokens,
-                    prompt_len: request.prompt_len,
-                    sampling,
-                    embeddings,
-                    ..Admission::default()
-                }));
+                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
                 row
             });
-            step.spans.push(with!(Span {
+            step.spans.push(Span {
                 row,
                 start,
                 len,
                 new_pages: request.pages[request.sent_pages..].to_vec(),
                 picks,
                 ..Span::default()
-            }));
+            });
             masks.extend(mask.clone().map(|allowed| Mask::new(row, vec![allowed])));
             (request.computed, request.sent_pages) = (start + len, request.pages.len());
             assert!(picks <= len && request.computed <= request.known, "a span outruns its request");

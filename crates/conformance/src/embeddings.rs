@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tokmill_program::drafts::{Draft, Drafter};
-use tokmill_program::{
-    Activation, Admission, Attention, Embedding, Interpreter, Op, Options, PAGE_TOKENS, PageId, Platform, Precision,
-    Program, Row, Span, Step, with,
-};
+use tokmill_program::{Activation, Attention, Op, PAGE_TOKENS, Program};
+use tokmill_runtime::Draft;
+use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::{Admission, Embedding, Interpreter, Options, PageId, Platform, Precision, Row, Span, Step};
 
 use crate::driver::{Driver, RequestId, Seen, compile, options};
 use crate::layers::Layers;
@@ -18,11 +17,7 @@ use crate::scoring::{reporting, texts};
 const TOLERANCE: f32 = 0.0017 * 7.0;
 
 fn driver(platform: &dyn Platform, program: &Program) -> Result<Driver> {
-    Driver::new(
-        platform,
-        program,
-        &with!(Options { embeddings: true, ..options(VOCAB, Precision::Auto, Precision::Auto) }),
-    )
+    Driver::new(platform, program, &Options { embeddings: true, ..options(VOCAB, Precision::Auto, Precision::Auto) })
 }
 
 fn embedding(positions: Range<usize>, values: Vec<f32>) -> Embedding {
@@ -76,26 +71,13 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
         (options.embeddings, options.drafter) = (true, Some(Drafter::Model(draft.program())));
         let (mut runner, row) = (compile(platform, &model.program(), &options)?, Row(0));
         let embeddings = vec![embedding(2..6, (0..4 * model.hidden).map(|at| (at as f32).sin()).collect())];
-        let admissions = vec![with!(Admission {
-            row,
-            tokens: vec![1; 9],
-            prompt_len: 9,
-            sampling: reporting(0),
-            embeddings,
-            ..Admission::default()
-        })];
-        let prompt = with!(Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() });
-        let draft = (drafts > 0).then_some(with!(Draft { tokens: drafts, behind: 9, catch_up: 9, ..Draft::default() }));
-        let next = with!(Span {
-            start: 9,
-            len: 1 + drafts,
-            new_pages: Vec::new(),
-            picks: 1 + drafts,
-            draft,
-            ..prompt.clone()
-        });
+        let admissions = vec![Admission { row, tokens: vec![1; 9], prompt_len: 9, sampling: reporting(0), embeddings }];
+        let prompt = Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
+        let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
+        let next =
+            Span { start: 9, len: 1 + drafts, new_pages: Vec::new(), picks: 1 + drafts, draft, ..prompt.clone() };
         let steps = [(admissions, prompt), (Vec::new(), next)].into_iter().map(|(admissions, span)| {
-            runner.forward(with!(Step { admissions, spans: vec![span], ..Step::default() }))?;
+            runner.forward(Step { admissions, spans: vec![span], ..Step::default() })?;
             runner.sample(Vec::new())?;
             Ok(runner.wait()?.picks.remove(0))
         });
@@ -116,7 +98,7 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
     let mut x = b.positions(x, 200);
     for _ in 0..2 {
         x = b.residual(x, |b, x| b.attention(x, x, shape, None));
-        x = b.residual(x, |b, x| b.attention(x, source, with!(Attention { causal: false, ..shape }), None));
+        x = b.residual(x, |b, x| b.attention(x, source, Attention { causal: false, ..shape }, None));
         x = b.residual(x, |b, x| b.mlp(x, Activation::Gelu));
     }
     x = b.push(Op::Select { x });

@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::Activation::*;
-use tokmill_program::{Attention, Extent, Grid, Interpreter, Op, Platform, Program, Tensor, Window, with};
+use tokmill_program::{Attention, Extent, Grid, Op, Program, Window};
+use tokmill_runtime::{Fusion, Interpreter, Platform, Tensor};
 
 use crate::layers::Layers;
 
@@ -41,9 +42,7 @@ pub fn speech() -> Case {
     }
     x = b.positions(x, 1100);
     for function in [Gelu, GeluTanh] {
-        x = b.residual(x, |b, x| {
-            b.attention(x, x, with!(Attention { causal: false, ..Attention::new(2, 2, 32) }), None)
-        });
+        x = b.residual(x, |b, x| b.attention(x, x, Attention { causal: false, ..Attention::new(2, 2, 32) }, None));
         x = b.residual(x, |b, x| b.mlp(x, function));
     }
     b.layer_norm(x);
@@ -57,12 +56,11 @@ pub fn denoiser() -> Case {
     let [x, more, turns, time] = [20, 1, 128, 32].map(|width| b.push(Op::Input { width }));
     let [x, more] = [x, more].map(|x| b.linear(x, WIDTH));
     let (mut x, time) = (b.push(Op::Join { a: x, b: more }), b.activate(time, Silu));
-    for shape in
-        [Some(with!(Attention { causal: false, ..Attention::new(2, 2, 128) })), Some(Attention::new(3, 1, 128)), None]
+    for shape in [Some(Attention { causal: false, ..Attention::new(2, 2, 128) }), Some(Attention::new(3, 1, 128)), None]
     {
         let [scale, gate] = [(); 2].map(|()| b.linear(time, WIDTH));
         let (normed, gate) = (b.norm(x, WIDTH), b.activate(gate, Tanh));
-        let normed = b.push(Op::Mul { x: normed, by: scale });
+        let normed = b.push(Op::Modulate { x: normed, by: scale });
         let branch = if let Some(shape) = shape {
             b.attention(normed, normed, shape, Some(turns))
         } else {
@@ -71,7 +69,7 @@ pub fn denoiser() -> Case {
             b.linear(gated, WIDTH)
         };
         let branch = b.norm(branch, WIDTH);
-        let branch = b.push(Op::Mul { x: branch, by: gate });
+        let branch = b.push(Op::Modulate { x: branch, by: gate });
         x = b.push(Op::Add { a: x, b: branch });
     }
     x = b.push(Op::Scale { x, factor: -0.5 });
@@ -90,8 +88,7 @@ pub fn picture() -> Case {
         let affine = b.affine(x);
         let normed = b.push(Op::GroupNorm { x, groups, affine });
         if width == b.program.width(x) {
-            let branch =
-                b.attention(normed, normed, with!(Attention { causal: false, ..Attention::new(1, 1, width) }), None);
+            let branch = b.attention(normed, normed, Attention { causal: false, ..Attention::new(1, 1, width) }, None);
             x = b.push(Op::Add { a: x, b: branch });
         } else {
             let activated = b.activate(normed, Silu);
@@ -111,11 +108,11 @@ pub fn check(platform: &dyn Platform, mut case: Case) -> Result<String> {
     let items: Vec<Vec<_>> =
         case.items.iter().map(|grids| grids.iter().zip(widths.clone()).map(&mut tensor).collect()).collect();
 
-    let mut encoder = platform.compile_encoder(program, &largest)?;
+    let mut encoder = platform.compile_encoder(program, &largest, Fusion::On)?;
     let alone = items.chunks(1).map(|item| Ok(encoder.run(item)?.remove(0))).collect::<Result<Vec<_>>>()?;
-    let (width, mut worst) = (program.width(program.logits()), [0f32; 2]);
+    let (width, mut worst) = (program.width(program.output()), [0f32; 2]);
     for (index, (got, wanted)) in
-        alone.iter().zip(Interpreter.compile_encoder(program, &largest)?.run(&items)?).enumerate()
+        alone.iter().zip(Interpreter.compile_encoder(program, &largest, Fusion::On)?.run(&items)?).enumerate()
     {
         ensure!(got.len() == wanted.len(), "item {index} has {} values, not {}", got.len(), wanted.len());
         let size = wanted.iter().map(|value| value * value).sum::<f32>() / wanted.len() as f32;

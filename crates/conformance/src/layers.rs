@@ -69,7 +69,7 @@ impl Layers {
             .map(|(x, heads)| self.linear(x, heads * shape.head_dim));
         if let Some(turns) = turns {
             [q, k] = [q, k].map(|x| self.norm(x, shape.head_dim));
-            [q, k] = [q, k].map(|x| self.push(Op::Rotate { x, turns }));
+            [q, k] = [q, k].map(|x| self.push(Op::Rotate { x, cos_sin: turns }));
         }
         let mixed = self.push(Op::Attention { q, k, v, shape });
         self.linear(mixed, self.program.width(x))

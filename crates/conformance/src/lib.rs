@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `accuracy_*` | Logprobs are the interpreter's, up to rounding, at every step size |
 //! | `same_bits_*` | Logprobs are bit-equal however a token is reached, and NaN stays in its own request |
-//! | `sampler_*` | Picks are those of [`tokmill_program::sampler`] |
+//! | `sampler_*` | Picks are those of [`tokmill_runtime::sampler`] |
 //! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
 //! | `drafts_*` | Drafters propose what they should, and change no bit |
 //! | `trainer_*` | Sleep and new weights leave no trace, and pages record their experts |
@@ -44,7 +44,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use tokmill_program::Quant::*;
-use tokmill_program::{Platform, Unsupported};
+use tokmill_runtime::{Platform, Unsupported};
 
 use drafts::Source;
 pub use encoders::encoders;
@@ -55,7 +55,6 @@ pub use sparse::policies;
 use weights::Storage::*;
 
 /// One behaviour that a platform must have.
-#[non_exhaustive]
 pub struct Check {
     pub name: &'static str,
     /// Returns what it measured, or what differed.

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use half::bf16;
-use tokmill_program::{Attention, Op, Program, Rope, TokenId, with};
+use tokmill_program::{Attention, Op, Program, Rope, TokenId};
 
 use crate::random::Random;
 use crate::weights::Storage;
@@ -52,7 +52,7 @@ impl Lookup {
         let norm = |x, name: &str| Op::Norm { x, gain: matrix(name, 1, &|_, _| 1.0), eps: 1e-12 };
         let padded = self.columns[0].len();
         let rope = Arc::new(Rope::new(vec![1.0; WIDTH / 2], 1.0));
-        let shape = with!(Attention { scale: 1.0, ..Attention::new(1, 1, WIDTH) });
+        let shape = Attention { scale: 1.0, ..Attention::new(1, 1, WIDTH) };
 
         let mut p = Program::default();
         let table = matrix("embedding", padded, &|token, col| if token % WIDTH == col { HOT } else { 0.0 });

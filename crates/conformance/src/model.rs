@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Attention, Expert, Op, Precision, Program, Rope, TokenId, Value, Weight, with};
+use tokmill_program::{Attention, Expert, Op, Program, Rope, TokenId, Value, Weight};
+use tokmill_runtime::Precision;
 
 use crate::random::Random;
 use crate::weights::Storage;
@@ -140,11 +141,11 @@ impl Builder {
             (q, k) = (self.norm(q, head_dim, q_gain), self.norm(k, head_dim, 1.0));
         }
         let [q, k] = [q, k].map(|x| self.program.push(Op::Rope { x, rope: rope.clone() }));
-        let shape = with!(Attention {
+        let shape = Attention {
             scale: score_scale / (head_dim as f32).sqrt(),
             window,
             ..Attention::new(heads, kv_heads, head_dim)
-        });
+        };
         let x = self.program.push(Op::Attention { q, k, v, shape });
         let weight = self.output_matrix(heads * head_dim, gain);
         self.program.push(Op::Linear { x, weight, bias: None })

@@ -1,8 +1,8 @@
 //! Pages that go to the host and come back, to any page of another runner, are whole.
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::sparse::{Budget, Sparse, Sparsity};
-use tokmill_program::{Feature, Moves, Options, Platform, Sampling, Slot, with};
+use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
+use tokmill_runtime::{Feature, Moves, Options, Platform, Sampling, Slot};
 
 use crate::driver::{Driver, options};
 use crate::model::{Model, VOCAB};
@@ -25,7 +25,7 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let (program, texts) = (model.program(), texts(&[220, 220]));
     let shape = program.attentions().last().context("the model has no attention")?;
     let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
-    let options = with!(Options { sparsity, records_experts: true, ..options(VOCAB, model.weights, model.kv) });
+    let options = Options { sparsity, records_experts: true, ..options(VOCAB, model.weights, model.kv) };
     let sparse = Sparse {
         policy: 1,
         stateful: false,
@@ -34,7 +34,7 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
         budget: Budget::Formula { top_k: 3, ratio: 0.0 },
         report: false,
     };
-    let sampling = with!(Sampling { sparse: Some(sparse), experts: true, ..reporting(0) });
+    let sampling = Sampling { sparse: Some(sparse), experts: true, ..reporting(0) };
     let [mut lender, mut borrower] =
         [Driver::new(platform, &program, &options)?, Driver::new(platform, &program, &options)?];
     let [lent, borrowed] = [lender.runner.add_slots(SLOT_BYTES)?, borrower.runner.add_slots(SLOT_BYTES)?];

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tokmill_program::TokenId;
-use tokmill_program::sampler::noise_key;
+use tokmill_runtime::sampler::noise_key;
 
 pub struct Random {
     seed: u64,

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokmill_program::{Logprobs, PAGE_TOKENS, Platform, TokenId};
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::{Logprobs, Platform};
 
 use crate::driver::{Driver, ROWS, RequestId, STEP_TOKENS, Seen};
 use crate::model::{Model, POISON};

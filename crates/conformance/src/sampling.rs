@@ -1,8 +1,9 @@
-//! A platform's picks against [`tokmill_program::sampler`], on logits that are known exactly.
+//! A platform's picks against [`tokmill_runtime::sampler`], on logits that are known exactly.
 
 use anyhow::{Result, bail, ensure};
-use tokmill_program::sampler::{self, GREEDY_BELOW, gumbel, noise_key};
-use tokmill_program::{MAX_BIASES, MAX_TOP_LOGPROBS, Pick, Platform, Precision, RowState, Sampling, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::sampler::{self, GREEDY_BELOW, gumbel, noise_key};
+use tokmill_runtime::{MAX_BIASES, MAX_TOP_LOGPROBS, Pick, Platform, Precision, RowState, Sampling};
 
 use crate::driver::{Driver, RequestId, Seen, Work, options};
 use crate::lookup::Lookup;
@@ -119,12 +120,12 @@ impl Cases<'_> {
 
     /// Penalties and biases are short binary fractions, so fusing a multiply with an add changes nothing.
     fn sampling(&mut self) -> Sampling {
-        let mut sampling = with!(Sampling {
+        let mut sampling = Sampling {
             seed: self.random.bits() >> self.random.choose(&[0, 0, 32, 63]),
             logprobs: self.random.choose(&[None, Some(0), Some(1), Some(5), Some(MAX_TOP_LOGPROBS)]),
             processed_logprobs: self.random.choose(&[false, true]),
             ..Sampling::default()
-        });
+        };
         if self.varies(Greedy) {
             sampling.temperature = self.random.choose(&[0.0, 0.0, 1e-30, GREEDY_BELOW / 2.0]);
         }
@@ -189,12 +190,7 @@ fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
     ensure!(tokens.iter().all(|&id| (id as usize) < model.vocab), "a padding id was drawn in {tokens:?}: {seen}");
     let logits = model.logits_after(tokens[seen.position - 1]);
     let reference = |sampling: Sampling| {
-        let row = with!(RowState {
-            tokens: tokens.to_vec(),
-            prompt_len: request.prompt_len,
-            sampling,
-            ..RowState::default()
-        });
+        let row = RowState { tokens: tokens.to_vec(), prompt_len: request.prompt_len, sampling, ..RowState::default() };
         sampler::pick(logits, &row, seen.position, seen.mask())
     };
     let expected = reference(sampling.clone());
@@ -205,7 +201,7 @@ fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
     // A cut that falls on a token's very edge may go either way. So may a draw that two tokens all but tie in.
     let nudged = |factor: f32| {
         let nudge = |share: f32| if share < 1.0 { share * factor } else { share };
-        reference(with!(Sampling { top_p: nudge(sampling.top_p), min_p: nudge(sampling.min_p), ..sampling.clone() }))
+        reference(Sampling { top_p: nudge(sampling.top_p), min_p: nudge(sampling.min_p), ..sampling.clone() })
     };
     let key = noise_key(sampling.seed, seen.position);
     let lead = (logits[got.token as usize] - logits[expected.token as usize]) / sampling.temperature;

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Result, bail};
-use tokmill_program::{Logprobs, Platform, Program, Sampling, TokenId, with};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::{Logprobs, Platform, Sampling};
 
 use crate::driver::{Driver, ROWS, RequestId, Seen, options};
 use crate::model::{Model, POISON, VOCAB};
@@ -31,7 +32,7 @@ pub fn around_powers_of_two(limit: usize) -> Vec<usize> {
 /// Reports logprobs, and never draws the poison.
 pub fn reporting(seed: u64) -> Sampling {
     let (suppress, min_tokens) = (vec![POISON], 1000);
-    with!(Sampling { seed, logprobs: Some(ALTERNATIVES), suppress, min_tokens, ..Sampling::default() })
+    Sampling { seed, logprobs: Some(ALTERNATIVES), suppress, min_tokens, ..Sampling::default() }
 }
 
 impl Seen {

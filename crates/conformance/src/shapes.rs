@@ -1,7 +1,8 @@
 //! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
 
+use tokmill_program::Program;
 use tokmill_program::Quant::*;
-use tokmill_program::{Precision, Program};
+use tokmill_runtime::Precision;
 
 use crate::model::{Mixture, Model};
 use crate::weights::Storage;

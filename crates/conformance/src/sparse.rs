@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_policy::{BUILT_IN, Script};
-use tokmill_program::sparse::{Budget, Policy, Sparse, Sparsity};
-use tokmill_program::{
-    Attention, Interpreter, Logprobs, Options, PAGE_TOKENS, Platform, Precision, Sampling, TokenId, with,
-};
+use tokmill_program::sparse::Policy;
+use tokmill_program::{Attention, PAGE_TOKENS, TokenId};
+use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
+use tokmill_runtime::{Interpreter, Logprobs, Options, Platform, Precision, Sampling};
 
 use crate::accuracy::{LARGEST_OVER_MEAN, tolerance};
 use crate::driver::{CONTEXT, Driver, RequestId, options};
@@ -59,7 +59,7 @@ fn start(platform: &dyn Platform, model: Model, dense_layers: &[usize], top_k: u
         report: true,
     });
     let (settings, sparsity) = (settings.collect(), Sparsity { policies, dense_layers: dense_layers.into() });
-    let options = with!(Options { sparsity, ..options(VOCAB, model.weights, model.kv) });
+    let options = Options { sparsity, ..options(VOCAB, model.weights, model.kv) };
     Ok((Driver::new(platform, &program, &options)?, settings))
 }
 
@@ -79,8 +79,7 @@ impl<'a> Story<'a> {
 
     /// A request that starts from the prompt's pages, but for the last whole one.
     fn reader(&self, driver: &mut Driver, sparse: Option<&Sparse>) -> RequestId {
-        let id =
-            driver.add_replay(self.text, self.prompt_len, with!(Sampling { sparse: sparse.cloned(), ..reporting(0) }));
+        let id = driver.add_replay(self.text, self.prompt_len, Sampling { sparse: sparse.cloned(), ..reporting(0) });
         driver.share(id, self.owner, self.prompt_len / PAGE_TOKENS - 1);
         id
     }
@@ -159,7 +158,7 @@ pub fn same_bits(platform: &dyn Platform, model: Model, prompt_len: usize, top_k
     }
     // As after a preemption that left nothing in the cache, on the rows and pages of other policies.
     for (sparse, expected) in settings.iter().zip(&alone[2..]).skip(settings.len() - 2) {
-        let id = driver.add_replay(text, prompt_len, with!(Sampling { sparse: Some(sparse.clone()), ..reporting(0) }));
+        let id = driver.add_replay(text, prompt_len, Sampling { sparse: Some(sparse.clone()), ..reporting(0) });
         ensure!(run(&mut driver, &[id], &[290])?[0].ends_with(expected), "{sparse:?} differs when it is recomputed");
     }
     Ok(format!("{} picks bit-equal", 2 * alone.iter().map(Vec::len).sum::<usize>()))

@@ -1,7 +1,7 @@
 //! What a trainer relies on: sleep and new weights leave no trace, and pages remember their tokens' experts.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Interpreter, Options, Parts, Pick, Platform, Sampling, with};
+use tokmill_runtime::{Interpreter, Options, Parts, Pick, Platform, Sampling};
 
 use crate::driver::{Driver, options};
 use crate::model::{Model, VOCAB};
@@ -14,7 +14,7 @@ fn scores(driver: &mut Driver) -> Result<Vec<Pick>> {
 
 pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String> {
     let programs = [model, Model { seed: model.seed + 1, ..model }].map(|model| model.program());
-    let options = with!(Options { updatable: true, ..options(VOCAB, model.weights, model.kv) });
+    let options = Options { updatable: true, ..options(VOCAB, model.weights, model.kv) };
     let new = scores(&mut Driver::new(platform, &programs[1], &options)?)?;
     let mut driver = Driver::new(platform, &programs[0], &options)?;
     let expected = [scores(&mut driver)?, new];
@@ -47,10 +47,10 @@ pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String>
 pub fn experts(platform: &dyn Platform, model: Model) -> Result<String> {
     let (text, top_k) = (&texts(&[100])[0], model.mixture.map_or(1, |mixture| mixture.top_k));
     let reported = |platform: &dyn Platform| {
-        let options = with!(Options { records_experts: true, ..options(VOCAB, model.weights, model.kv) });
+        let options = Options { records_experts: true, ..options(VOCAB, model.weights, model.kv) };
         let mut driver = Driver::new(platform, &model.program(), &options)?;
         let writer = driver.add_text(text);
-        let reader = driver.add_replay(text, 90, with!(Sampling { experts: true, ..reporting(0) }));
+        let reader = driver.add_replay(text, 90, Sampling { experts: true, ..reporting(0) });
         driver.share(reader, writer, 4);
         driver.step(vec![writer.work(70, 3), reader.work(30, 10)])?;
         (0..5).try_for_each(|_| driver.step(vec![writer.work(1, 1), reader.work(1, 1)]))?;

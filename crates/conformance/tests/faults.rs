@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokmill_conformance::Check;
-use tokmill_program::{
-    Device, Feature, Format, Interpreter, Mask, Op, Options, Pick, Platform, Program, Rope, Runner, Sampling, Step,
-    StepOutput, TokenId, Unavailable, Weight, with,
+use tokmill_program::{Format, Op, Program, Rope, TokenId, Weight};
+use tokmill_runtime::{
+    Device, Feature, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, Step, StepOutput, Unavailable,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
@@ -80,7 +80,7 @@ impl Runner for Faulty {
             Fault::Masks(change) => change(&mut masks),
             Fault::SpanBySpan => {
                 let later = parts[0].spans.split_off(1);
-                parts.extend(later.into_iter().map(|span| with!(Step { spans: vec![span], ..Step::default() })));
+                parts.extend(later.into_iter().map(|span| Step { spans: vec![span], ..Step::default() }));
             }
             _ => {}
         }

@@ -9,8 +9,9 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tokmill_program::sparse::position_among;
-use tokmill_program::{PAGE_TOKENS, PageId};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::PageId;
+use tokmill_runtime::sparse::position_among;
 
 use crate::kv::Layer;
 use crate::memory::{Matrix, stride};

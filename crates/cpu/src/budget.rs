@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use sysinfo::System;
-use tokmill_program::{Options, PAGE_TOKENS};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Options;
 
 /// The machine's total and available bytes, or its container's if those are fewer.
 pub fn memory() -> (u64, u64) {
@@ -41,15 +42,14 @@ pub fn pool_pages(options: &Options, total_bytes: u64, fixed_bytes: usize, page_
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{Batching, with};
+    use tokmill_runtime::Batching;
 
     use super::*;
 
     /// With 1,000 bytes of memory, half of them allowed, and pages of one byte.
     fn pool(context_pages: usize, pages: Option<usize>, fixed_bytes: usize) -> Result<usize> {
         let batching = Batching::new(8, 8, 64);
-        let options =
-            with!(Options { pages, memory_share: 0.5, ..Options::new(batching, context_pages * PAGE_TOKENS, 1) });
+        let options = Options { pages, memory_share: 0.5, ..Options::new(batching, context_pages * PAGE_TOKENS, 1) };
         pool_pages(&options, 1000, fixed_bytes, 1)
     }
 

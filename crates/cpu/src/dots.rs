@@ -63,7 +63,6 @@ impl Dots<'_> {
                 Quant::Q4K => self.walk::<R, C>(Quant::Q4K),
                 Quant::Q5K => self.walk::<R, C>(Quant::Q5K),
                 Quant::Q6K => self.walk::<R, C>(Quant::Q6K),
-                other => unimplemented!("the CPU has no kernel for {other:?}"),
             }
         }
     }

@@ -4,9 +4,8 @@ use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 use memmap2::MmapMut;
-use tokmill_program::{
-    Batching, Encoder, Extent, Grid, Op, Options, PAGE_TOKENS, PageId, Program, Tensor, Value, Window,
-};
+use tokmill_program::{Extent, Grid, Op, PAGE_TOKENS, Program, Value, Window};
+use tokmill_runtime::{Batching, Encoder, Options, PageId, Tensor};
 
 use crate::attention::{Attend, Queries, SPREAD_VALUES};
 use crate::kv::Layer;
@@ -87,7 +86,7 @@ struct State {
 impl Encoder for CpuEncoder {
     fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>> {
         let Self { plan, arena, state, .. } = self;
-        let extent = self.largest.of(items);
+        let extent = Tensor::extent(items, &self.largest);
         ensure!(self.largest.holds(&extent), "a batch is past the limits");
         plan.run(
             arena,

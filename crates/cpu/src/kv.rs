@@ -7,7 +7,8 @@
 //! Codes are f16 or FP8, scaled for each token and head. A stored code is always finite, because NaN goes into the
 //! scale. So attention can multiply whole pages, whatever an earlier owner left in them, and mask only the scales.
 
-use tokmill_program::{Attention, PAGE_TOKENS, PageId, Precision, fp8_to_f32};
+use tokmill_program::{Attention, PAGE_TOKENS, fp8_to_f32};
+use tokmill_runtime::{PageId, Precision};
 
 use crate::element::{Element, FP8_GAIN, Quantizer, f16_to_f32};
 use crate::memory::{Matrix, stride};

@@ -35,10 +35,8 @@ use std::num::NonZeroUsize;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
-use tokmill_program::{
-    Batching, Device, Encoder, Extent, Feature, Host, Options, PAGE_TOKENS, Platform, Program, Runner, Unavailable,
-    with,
-};
+use tokmill_program::{Extent, PAGE_TOKENS, Program};
+use tokmill_runtime::{Batching, Device, Encoder, Feature, Fusion, Host, Options, Platform, Runner, Unavailable};
 
 use crate::encoder::Lowered;
 use crate::machine::{Machine, Machines};
@@ -66,7 +64,8 @@ impl Platform for Cpu {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all()
+        let lacking = [Feature::PartialRope, Feature::ValueWidth, Feature::CacheGroups];
+        Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -77,8 +76,8 @@ impl Platform for Cpu {
         Self::chosen()?.compile(program, options)
     }
 
-    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
-        Self::chosen()?.compile_encoder(program, largest)
+    fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
+        Self::chosen()?.compile_encoder(program, largest, fusion)
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
@@ -173,12 +172,12 @@ impl Platform for CpuWith {
         // streams wait, so the budget follows the threads.
         let step_tokens = (32 * self.threads.get()).clamp(256, 1024);
         let batching = Batching::new(64, 64, step_tokens);
-        Ok(with!(Device {
+        Ok(Device {
             total_memory,
             free_memory,
             break_even: BREAK_EVEN,
             ..Device::new(description, self.kernels.name(), batching)
-        }))
+        })
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
@@ -192,7 +191,7 @@ impl Platform for CpuWith {
         Ok(Box::new(CpuRunner::start(host, Machines { by_role, workers, profiler: Default::default() }, pages)?))
     }
 
-    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+    fn compile_encoder(&self, program: &Program, largest: &Extent, _: Fusion) -> Result<Box<dyn Encoder>> {
         Ok(Box::new(Lowered::new(program, largest, self.kernels).load(largest, self.workers()?)?))
     }
 

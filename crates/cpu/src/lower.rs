@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 
-use tokmill_program::{Op, Options, Precision, Program, Rope, Value};
+use tokmill_program::{Op, Program, Rope, Value};
+use tokmill_runtime::{Options, Precision};
 
 use crate::experts::Experts;
 use crate::kv::Layer;
@@ -18,7 +19,7 @@ use crate::weights::Weights;
 pub fn lower(program: &Program, options: &Options, kernels: Kernels) -> (Plan, Weights) {
     let find = |name| program.ops().iter().position(|op| op.name() == name).map(Value);
     let mut plan = Plan {
-        logits: program.logits().0,
+        logits: program.output().0,
         routing: options.routing(program),
         source_len: program.source_len(),
         text_start: program.text_start(),
@@ -91,13 +92,13 @@ pub fn lower(program: &Program, options: &Options, kernels: Kernels) -> (Plan, W
             Op::LayerNorm { affine, .. } => Kernel::Rowwise(Rowwise::LayerNorm(affine.into())),
             Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm(*groups, affine.into()),
             Op::Activate { function, .. } => Kernel::Rowwise(Rowwise::Activate(*function)),
-            Op::Mul { .. } => Kernel::Mul,
+            Op::Modulate { .. } => Kernel::Mul,
             Op::Rotate { .. } => Kernel::Rowwise(Rowwise::Rope),
             Op::Join { .. } => Kernel::Join,
             Op::Conv { weight, bias, window, .. } => {
                 Kernel::Conv([(weights.place(weight, options.weights), bias.as_ref().map(|bias| bias.row(0)))], *window)
             }
-            _ => unimplemented!("the CPU has no kernel for {}", op.name()),
+            Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
         };
         plan.instructions.push(Instruction { name: op.name(), kernel, inputs, outputs });
     }
@@ -115,5 +116,5 @@ pub fn lower_decoder(program: &Program, options: &Options, kernels: Kernels) -> 
 fn deciders(program: &Program, precision: Precision) -> Vec<Value> {
     let routers = program.ops().iter().filter(|op| matches!(op, Op::Route { .. })).flat_map(Op::inputs);
     let unscaled = |value: Value| if let Op::Scale { x, .. } = program[value] { x } else { value };
-    routers.chain((precision == Precision::Fp8).then(|| program.logits())).map(unscaled).collect()
+    routers.chain((precision == Precision::Fp8).then(|| program.output())).map(unscaled).collect()
 }

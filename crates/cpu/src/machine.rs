@@ -4,10 +4,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use memmap2::MmapMut;
-use tokmill_program::sparse::{Selector, Sparsity};
-use tokmill_program::{
-    Compute, KernelTime, Mask, Options, PAGE_TOKENS, PageId, Pick, PlainSlots, Program, Role, Routes, Row, Rows, Span,
-};
+use tokmill_program::{PAGE_TOKENS, Program};
+use tokmill_runtime::sparse::{Selector, Sparsity};
+use tokmill_runtime::{Compute, KernelTime, Mask, Options, PageId, Pick, PlainSlots, Role, Routes, Row, Rows, Span};
 
 use crate::attention::{Attend, Queries, SPREAD_VALUES};
 use crate::linear::linears;
@@ -195,13 +194,13 @@ impl State {
                 if self.sparsity.applies_to(index, &layer.shape) {
                     let mut summaries = Summaries::new(&self.sparsity, layer, pages, &mut self.fields[index]);
                     summaries.fill(workers, rows, spans);
-                    tasks = self.selector.tasks(index, layer.shape.kv_heads, rows, spans);
+                    tasks = self.selector.tasks(index, 0, layer.shape.kv_heads, rows, spans);
                     summaries.select(workers, rows, inputs[0], &mut tasks);
                 }
                 let (selections, out) = (&self.selector.finish(index, rows, tasks), Disjoint::new(outputs[0]));
                 let attend = Attend { layer, pages, selections, q: inputs[0], out, kernels: workers.kernels };
                 let queries = spans.iter().map(|span| Queries {
-                    pages: &rows[span.row].pages[skipped / PAGE_TOKENS..],
+                    pages: &rows[span.row].tables[0][skipped / PAGE_TOKENS..],
                     positions: span.start - skipped..span.end() - skipped,
                     keys: plan.source_len,
                 });

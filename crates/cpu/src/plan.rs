@@ -3,7 +3,8 @@
 use std::mem::take;
 use std::sync::Arc;
 
-use tokmill_program::{Rope, Routing, Value, Weight, Window};
+use tokmill_program::{Rope, Value, Weight, Window};
+use tokmill_runtime::Routing;
 
 use crate::experts::Experts;
 use crate::kv::Layer;
@@ -13,7 +14,7 @@ use crate::weights::Packed;
 
 pub enum Kernel {
     /// Reads the checkpoint's own bytes, so only the rows in use are ever in memory, unless those may change.
-    /// The flag is [`Options::embeddings`](tokmill_program::Options::embeddings), which a draft model lacks.
+    /// The flag is [`Options::embeddings`](tokmill_runtime::Options::embeddings), which a draft model lacks.
     Embed(Weight, bool),
     Turns(Arc<Rope>),
     Rowwise(Rowwise),

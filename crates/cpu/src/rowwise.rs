@@ -18,6 +18,7 @@ pub enum Rowwise {
     Rope,
     SwiGlu,
     Add,
+    Mul,
     Scale(f32),
     Route {
         normalize: bool,
@@ -52,6 +53,7 @@ impl Rowwise {
                     Rowwise::Rope => rotate(a, b, out),
                     Rowwise::SwiGlu => pairwise(a, b, out, swiglu),
                     Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
+                    Rowwise::Mul => pairwise(a, b, out, |a, b| a * b),
                     Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
                     Rowwise::Route { normalize } => route(a, *normalize, out),
                     Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),

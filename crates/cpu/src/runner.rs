@@ -10,7 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Host, Mask, Moves, PlainSlots, Program, Role, Runner, Slots, Step, StepOutput, TokenId, with};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::{Host, Mask, Moves, PlainSlots, Role, Runner, Slots, Step, StepOutput};
 
 use crate::machine::Machines;
 
@@ -58,7 +59,7 @@ impl CpuRunner {
                     Command::Sample(masks) => {
                         let output = host.sample(&masks, &mut machines).expect(SURE);
                         let kernels = std::mem::take(&mut machines.profiler.times);
-                        outbox.send(with!(StepOutput { kernels, ..output })).expect("the runner is alive");
+                        outbox.send(StepOutput { kernels, ..output }).expect("the runner is alive");
                     }
                     Command::Change(change) => change(&mut machines),
                     Command::Stop => break,

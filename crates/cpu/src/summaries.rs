@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use half::bf16;
-use tokmill_program::sparse::{Sparsity, Store, Task};
-use tokmill_program::{PAGE_TOKENS, PageId, Rows, Span};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::sparse::{Sparsity, Store, Task};
+use tokmill_runtime::{PageId, Rows, Span};
 
 use crate::kv::Layer;
 use crate::memory::Matrix;
@@ -39,7 +40,7 @@ impl<'a> Summaries<'a> {
 
     /// Summarises the pages that the step has filled.
     pub fn fill(&mut self, workers: &mut Workers, rows: &Rows, spans: &[Span]) {
-        let filled = |span: &Span| &rows[span.row].pages[span.start / PAGE_TOKENS..span.end() / PAGE_TOKENS];
+        let filled = |span: &Span| &rows[span.row].tables[0][span.start / PAGE_TOKENS..span.end() / PAGE_TOKENS];
         let filled: Vec<PageId> = spans.iter().flat_map(filled).copied().collect();
         let Self { sparsity, layer, pages, ref starts, .. } = *self;
         let (kernels, heads, all) = (workers.kernels, layer.shape.kv_heads, Disjoint::new(self.fields));

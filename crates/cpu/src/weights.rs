@@ -9,7 +9,8 @@ use std::ops::Range;
 use anyhow::Result;
 use memmap2::MmapMut;
 use tokmill_program::quant::{Block, RUN};
-use tokmill_program::{Format, Precision, Quant, Weight};
+use tokmill_program::{Format, Quant, Weight};
+use tokmill_runtime::Precision;
 
 use crate::blocks::Layout;
 use crate::element::Element;
@@ -106,7 +107,6 @@ impl Weights {
                 floats(Element::Bf16Pair)
             }
             (Format::Bf16, _) => floats(Element::Bf16),
-            (other, _) => unimplemented!("the CPU has no kernel for {other:?}"),
         };
         let packed = Packed { panel, outputs: weight.rows, inputs: weight.cols, offset: self.bytes };
         self.bytes = packed.range().end;

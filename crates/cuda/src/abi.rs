@@ -3,8 +3,6 @@
 use std::fmt::Write;
 use std::marker::PhantomData;
 
-use tokmill_program as program;
-
 use crate::memory::Ptr;
 
 /// A type with the same layout in Rust and in CUDA C++, for which every bit pattern is a value.
@@ -74,8 +72,8 @@ macro_rules! shared {
 
 shared! {
     const NONE = u32::MAX;
-    const PAGE_TOKENS = program::PAGE_TOKENS as u32;
-    const MAX_BIASES = program::MAX_BIASES as u32;
+    const PAGE_TOKENS = tokmill_program::PAGE_TOKENS as u32;
+    const MAX_BIASES = tokmill_runtime::MAX_BIASES as u32;
     /// Bytes of a row in one plane: the width of the tensor cores' swizzle.
     const LINE = 128;
     /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
@@ -90,7 +88,7 @@ shared! {
     const NEVER_CUT_KEYS = SPAN_KEYS + 2 * BLOCK_KEYS;
     /// A window that no context reaches.
     const NO_WINDOW = 1 << 31;
-    const LOOKUP_REACH = program::drafts::Lookup::REACH as u32;
+    const LOOKUP_REACH = tokmill_runtime::drafts::Lookup::REACH as u32;
     /// Floats after a partial result's values.
     const PARTIAL_EXTRA = 8;
     const RUN_LOGITS = 512;
@@ -518,7 +516,7 @@ shared! {
         logprob: f32,
         rank: u32,
         top_count: u32,
-        top: [Alternative; program::MAX_TOP_LOGPROBS],
+        top: [Alternative; tokmill_runtime::MAX_TOP_LOGPROBS],
     }
 
     struct SampleArgs {

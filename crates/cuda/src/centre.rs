@@ -66,7 +66,7 @@ fn shifted(weight: &Weight, bias: Option<&Weight>, shift: &[f32]) -> Weight {
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{Device, Feature, Interpreter, Options, Platform, Runner, Unavailable};
+    use tokmill_runtime::{Device, Feature, Interpreter, Options, Platform, Runner, Unavailable};
 
     use super::*;
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::drafts::Lookup;
-use tokmill_program::{Format, Options, Precision, Program};
+use tokmill_program::{Format, Program};
+use tokmill_runtime::drafts::Lookup;
+use tokmill_runtime::{Options, Precision};
 
 use crate::abi::{PatchArgs, ReciteArgs};
 use crate::driver::{Gpu, Stream};

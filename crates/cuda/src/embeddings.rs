@@ -3,7 +3,8 @@
 use std::mem::offset_of;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{PAGE_TOKENS, Span};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Span;
 
 use crate::abi::{Counts, Given, RowSpan, Token};
 use crate::pass::Placed;

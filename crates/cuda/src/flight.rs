@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokmill_program::drafts::{Draft, Verdict};
-use tokmill_program::{Logprobs, Mask, Pick, Row, Span, StepOutput, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::Draft;
+use tokmill_runtime::{Logprobs, Mask, Pick, Row, Span, StepOutput};
 
 use crate::abi::{Draw, NONE, Picked, SampleArgs};
 use crate::driver::{Event, Gpu, Pinned};
@@ -19,8 +20,9 @@ use crate::scratch::Scratch;
 /// What is awaited of a span.
 pub struct Awaited {
     row: Row,
-    /// Those whose picks count.
     pub draws: Range<usize>,
+    /// How many of its draws have a mask, if any has.
+    masks: Option<usize>,
     draft: Option<Draft>,
     wants_logprobs: bool,
 }
@@ -61,7 +63,7 @@ impl Flight {
         let awaited = |&Span { row, picks, draft, .. }: &Span| {
             self.picks += picks;
             let wants_logprobs = rows[row.0 as usize].wants_logprobs;
-            Awaited { row, draws: self.picks - picks..self.picks, draft, wants_logprobs }
+            Awaited { row, draws: self.picks - picks..self.picks, masks: None, draft, wants_logprobs }
         };
         self.spans = spans.iter().map(awaited).collect();
         self.guesses.write(0, &vec![NONE; self.picks.min(self.guesses.len())]);
@@ -87,13 +89,14 @@ impl Flight {
             let span = self.spans.iter_mut().find(|span| span.row == row).context("a mask's row has no span")?;
             // Of a span without drafts, only the last pick can be a draw.
             let first = if span.draft.is_some() { span.draws.start } else { span.draws.end.saturating_sub(1) };
-            span.draws.end = span.draws.end.min(first + allowed.len());
-            for (draw, mut allowed) in (first.max(span.draws.start)..span.draws.end).zip(allowed) {
+            let end = span.draws.end.min(first + allowed.len());
+            span.masks = Some(allowed.len());
+            for (draw, mut allowed) in (first.max(span.draws.start)..end).zip(allowed) {
                 allowed.resize(words, 0);
                 writer.write(tables.masks.at(draw * words), &allowed)?;
                 const { assert!(offset_of!(Draw, last) == offset_of!(Draw, masked) + 4) };
                 let masked = tables.draws.at(draw).word(offset_of!(Draw, masked));
-                writer.write(masked, &[1, u32::from(draw + 1 == span.draws.end)])?;
+                writer.write(masked, &[1, u32::from(draw + 1 == end)])?;
             }
         }
         writer.apply()
@@ -107,27 +110,22 @@ impl Flight {
         let mut picks: Vec<_> = self.picked.read(0..self.picks).iter().zip(wants_logprobs).map(pick).collect();
         self.reports.read(&mut picks);
         self.recitals.read(&mut picks);
-        let (mut counts, mut verdicts) = (vec![false; self.picks], Vec::new());
+        let mut output = StepOutput::default();
         for span in &self.spans {
-            let verdict = span.draft.map(|draft| Verdict::of(&self.guesses(span), draft, &picks[span.draws.clone()]));
-            let kept = verdict.map_or(span.draws.len(), |verdict| verdict.accepted + 1);
-            counts[span.draws.start..][..kept].fill(true);
-            verdicts.extend(verdict);
+            let own = picks[span.draws.clone()].iter_mut().map(std::mem::take).collect();
+            output.add_span(own, span.draft, &self.guesses(span), span.masks);
         }
-        let picks = picks.into_iter().zip(counts).filter_map(|(pick, counts)| counts.then_some(pick)).collect();
-        Ok(with!(StepOutput { picks, verdicts, ..StepOutput::default() }))
+        Ok(output)
     }
 }
 
 fn pick((picked, wants_logprobs): (&Picked, bool)) -> Pick {
     let corrupted = picked.corrupted != 0;
-    let logprobs = (wants_logprobs && !corrupted).then(|| {
-        with!(Logprobs {
-            logprob: picked.logprob,
-            rank: picked.rank,
-            top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
-            ..Logprobs::default()
-        })
+    let logprobs = (wants_logprobs && !corrupted).then(|| Logprobs {
+        logprob: picked.logprob,
+        rank: picked.rank,
+        top: picked.top[..picked.top_count as usize].iter().map(|other| (other.token, other.logprob)).collect(),
+        ..Logprobs::default()
     });
-    with!(Pick { token: picked.token, logprobs, corrupted, ..Pick::default() })
+    Pick { token: picked.token, logprobs, corrupted, ..Pick::default() }
 }

@@ -77,7 +77,7 @@ pub struct Walk<'p> {
 
 pub fn fuse(program: &Program) -> Result<Decoder<'_>> {
     let (walk, mut rope) = (Walk { program }, None);
-    let (logits, logits_factor) = walk.scaled(program.logits());
+    let (logits, logits_factor) = walk.scaled(program.output());
     let (normed, head) = walk.linear(logits)?;
     let (selected, norm) = walk.stream_norm(normed)?;
     let Op::Select { x: mut stream } = program[selected] else { return Err(walk.unexpected(selected, "select")) };
@@ -197,7 +197,7 @@ impl<'p> Walk<'p> {
     fn turned(&self, value: Value, head_dim: usize) -> (Value, Turns<'p>) {
         match &self.program[value] {
             Op::Rope { x, rope } if 2 * rope.frequencies.len() == head_dim => (*x, Turns::Rope(rope)),
-            Op::Rotate { x, turns } if self.program.width(*turns) == head_dim => (*x, Turns::Given(*turns)),
+            Op::Rotate { x, cos_sin: turns } if self.program.width(*turns) == head_dim => (*x, Turns::Given(*turns)),
             _ => (value, Turns::None),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tokmill_program::PageId;
+use tokmill_runtime::PageId;
 
 use crate::abi::{BLOCK_KEYS, PAGE_TOKENS, RowSpan, SPAN_KEYS};
 

@@ -1,6 +1,7 @@
 //! The launches of attention that decoders and encoders share.
 
-use tokmill_program::{Attention, Precision};
+use tokmill_program::Attention;
+use tokmill_runtime::Precision;
 
 use crate::abi::{AttentionArgs, BARRIER_BYTES, NO_WINDOW, RotateArgs};
 use crate::launch::{Launch, Target, Variant};

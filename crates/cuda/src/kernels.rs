@@ -142,7 +142,8 @@ impl Kernels {
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{Attention, Precision, with};
+    use tokmill_program::Attention;
+    use tokmill_runtime::Precision;
 
     use super::*;
     use crate::abi::*;
@@ -160,7 +161,7 @@ mod tests {
             all.extend(files.map(|file| Variant::with(file, constants.clone())));
         }
         for (head_dim, heads, kv) in [(128, 4, Precision::Auto), (64, 3, Precision::Fp8)] {
-            let shape = with!(Attention { scale: 1.0, ..Attention::new(heads, 1, head_dim) });
+            let shape = Attention { scale: 1.0, ..Attention::new(heads, 1, head_dim) };
             let kv = if hopper { kv } else { Precision::Auto };
             all.push(crate::sparse::variant(&tokmill_conformance::policies(&shape).unwrap(), &shape, kv));
         }

@@ -1,7 +1,8 @@
 //! Gives a runner's programs their addresses: in the weights, the scratch and the KV pool.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Options, PAGE_TOKENS, Precision, Program};
+use tokmill_program::{PAGE_TOKENS, Program};
+use tokmill_runtime::{Options, Precision};
 
 use crate::abi::{Kv, RUN_LOGITS, RowTables};
 use crate::fuse::{Decoder, fuse};

@@ -44,9 +44,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use tokmill_program::{
-    Batching, Cost, Device, Encoder, Extent, Feature, Options, Platform, Program, Runner, Unavailable, with,
-};
+use tokmill_program::{Extent, Program};
+use tokmill_runtime::{Batching, Cost, Device, Encoder, Feature, Fusion, Options, Platform, Runner, Unavailable};
 
 use crate::centre::centre;
 use crate::driver::Gpu;
@@ -90,15 +89,16 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all().into_iter().filter(|&feature| feature != Feature::Int8Weights).collect()
+        let lacking = [Feature::Int8Weights, Feature::PartialRope, Feature::ValueWidth, Feature::CacheGroups];
+        Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
         const DRIVER: &str = "install NVIDIA's driver, version 580 or later, and check CUDA_VISIBLE_DEVICES";
         let lacking =
             |remedy: &'static str| move |error: anyhow::Error| Unavailable::new(format!("{error:#}"), remedy, true);
-        let gpu = gpu()
-            .map_err(|error| with!(Unavailable { hardware_present: has_nvidia_card(), ..lacking(DRIVER)(error) }))?;
+        let gpu =
+            gpu().map_err(|error| Unavailable { hardware_present: has_nvidia_card(), ..lacking(DRIVER)(error) })?;
         let read = || anyhow::Ok((gpu.name()?, gpu.driver_major()?, gpu.memory()?));
         let (name, driver, (free_memory, total_memory)) = read().map_err(lacking(DRIVER))?;
         let target = target(gpu).map_err(lacking("unset the variable"))?;
@@ -116,19 +116,19 @@ impl Platform for Cuda {
         let path = if target.hopper { "Hopper" } else { "plain" };
         let batching = Batching::new(if total_memory > 32 << 30 { 512 } else { 128 }, 128, 2048);
         let description = format!("{name}, {capability}, {path} kernels");
-        Ok(with!(Device {
+        Ok(Device {
             total_memory,
             free_memory,
             break_even: if target.hopper { 220.0 } else { 64.0 },
             ..Device::new(description, path, batching)
-        }))
+        })
     }
 
     fn batching(&self, device: &Device, program: &Program) -> Batching {
         // Each step reads every weight, so longer steps are cheaper by the token; but streams pause for a whole step.
         let fitting = (STEP_PRODUCTS / Cost::new(program, device.break_even).per_token()) as usize;
         let least = device.batching.step_tokens;
-        with!(Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching })
+        Batching { step_tokens: 1 << fitting.clamp(least, 4 * least).ilog2(), ..device.batching }
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
@@ -136,7 +136,7 @@ impl Platform for Cuda {
         Ok(Box::new(compile::compile(gpu, target(gpu)?, &centre(program), options)?))
     }
 
-    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
+    fn compile_encoder(&self, program: &Program, largest: &Extent, _: Fusion) -> Result<Box<dyn Encoder>> {
         let gpu = gpu()?;
         Ok(Box::new(CudaEncoder::new(gpu, target(gpu)?, program, largest)?))
     }

@@ -1,6 +1,7 @@
 //! Gives weights their places on the device, and lists the transfers that put them there.
 
-use tokmill_program::{BlockScales, Format, Precision, Weight};
+use tokmill_program::{BlockScales, Format, Weight};
+use tokmill_runtime::Precision;
 
 use crate::abi::{BF16, FP8, FP8_BLOCKS, LINE, Planes, SWIGLU};
 use crate::fuse::{self, Hidden, Linear};

@@ -1,8 +1,8 @@
 //! Where a decoder's weights lie on the device.
 
 use anyhow::{Result, ensure};
-use tokmill_program::sparse::Sparsity;
 use tokmill_program::{Attention, PAGE_TOKENS};
+use tokmill_runtime::sparse::Sparsity;
 
 use crate::abi::{BF16, SWIGLU};
 use crate::fuse::{self, Decoder, Heads, Hidden, Linear, Turns};

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, RwLock};
 
 use anyhow::{Context, Result};
-use tokmill_program::{Moves, PageId, Slot, Slots};
+use tokmill_runtime::{Moves, PageId, Slot, Slots};
 
 use crate::driver::{Event, Pinned, Stream};
 use crate::memory::Ptr;

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::mem::offset_of;
 
-use tokmill_program::drafts::Lookup;
-use tokmill_program::{Attention, Precision};
+use tokmill_program::Attention;
+use tokmill_runtime::Precision;
+use tokmill_runtime::drafts::Lookup;
 
 use crate::abi::*;
 use crate::heads;

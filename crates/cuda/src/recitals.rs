@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_program::{Pick, Routing, Rows, Span};
+use tokmill_runtime::{Pick, Routing, Rows, Span};
 
 use crate::abi::{Recital, ReciteArgs};
 use crate::driver::{Gpu, Pinned};

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_program::Pick;
-use tokmill_program::sparse::{Kept, KeptByHead};
+use tokmill_runtime::Pick;
+use tokmill_runtime::sparse::{Kept, KeptByHead};
 
 use crate::driver::{Gpu, Pinned};
 use crate::groups::Reader;

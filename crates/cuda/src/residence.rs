@@ -1,7 +1,7 @@
 //! The runner's three ranges of device memory: giving them back, and taking them again.
 
 use anyhow::{Context, Result};
-use tokmill_program::Parts;
+use tokmill_runtime::Parts;
 
 use crate::driver::{Pinned, Reserved, Stream};
 use crate::memory::Ptr;

@@ -1,9 +1,10 @@
 //! What a running request owns on the device, and what the host keeps of it.
 
 use anyhow::{Result, ensure};
-use tokmill_program::sampler::GREEDY_BELOW;
-use tokmill_program::sparse::Sparse;
-use tokmill_program::{Admission, Embedding, MAX_BIASES, Options, PAGE_TOKENS, PageId, Span};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::sampler::GREEDY_BELOW;
+use tokmill_runtime::sparse::Sparse;
+use tokmill_runtime::{Admission, Embedding, MAX_BIASES, Options, PageId, Span};
 
 use crate::abi::{Bias, NONE, RowTables, Settings};
 use crate::memory::Arena;

@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::drafts::{self, Drafter};
-use tokmill_program::{
-    KernelTime, Mask, Moves, Options, Parts, Program, Role, Runner, Slots, Step, StepOutput, TokenId, with,
-};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::drafts::{self, Drafter};
+use tokmill_runtime::{KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
 
 use crate::driver::Stream;
 use crate::flight::Flight;
@@ -195,7 +194,7 @@ impl Runner for CudaRunner {
             let origin = *self.profile.origin.get_or_insert(start);
             KernelTime { name: pair[0].0, start: since(origin, start), duration: since(start, end) }
         });
-        Ok(with!(StepOutput { kernels: kernels.collect(), ..output }))
+        Ok(StepOutput { kernels: kernels.collect(), ..output })
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The device memory that steps use, sized for the largest legal step.
 
-use tokmill_program::{Attention, Batching, Options, PAGE_TOKENS, Precision};
+use tokmill_program::{Attention, PAGE_TOKENS};
+use tokmill_runtime::{Batching, Options, Precision};
 
 use crate::abi::*;
 use crate::matrices::{Matrix, PLANE_CHANNELS};

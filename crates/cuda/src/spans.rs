@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Role, Span};
+use tokmill_runtime::{Role, Span};
 
 use crate::abi::{Counts, NEVER_CUT_KEYS, PAGE_TOKENS, RowSpan, SPAN_KEYS};
 use crate::driver::Gpu;

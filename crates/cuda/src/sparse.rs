@@ -2,7 +2,8 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::sparse::{Node, Policy};
-use tokmill_program::{Attention, Batching, Options, PAGE_TOKENS, Precision};
+use tokmill_program::{Attention, PAGE_TOKENS};
+use tokmill_runtime::{Batching, Options, Precision};
 
 use crate::abi::{BudgetArgs, CHOOSE_THREADS, Kv, RUN_PAGES, SparseArgs, SparseLayer, SparseToken, SummarizeArgs};
 use crate::launch::{Launch, Target, Variant};

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
-use tokmill_program::{
-    Device, Feature, Interpreter, Mask, Options, Pick, Platform, Program, Runner, Step, StepOutput, TokenId,
-    Unavailable, with,
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::{
+    Device, Feature, Interpreter, Mask, Options, Pick, Platform, Runner, Step, StepOutput, Unavailable,
 };
 
 const OUTPUT: usize = 1000;
@@ -59,8 +59,8 @@ impl Runner for Idle {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let pick = with!(Pick { token: 97, ..Pick::default() });
-        Ok(with!(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() }))
+        let pick = Pick { token: 97, ..Pick::default() };
+        Ok(StepOutput { picks: vec![pick; self.picks.pop_front().unwrap_or(0)], ..StepOutput::default() })
     }
 }
 

@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{
-    Batching, Device, Feature, Options, PAGE_TOKENS, Platform, Precision, Routing, Runner, Slots, TokenId, with,
-};
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::Tokenizer;
 
@@ -152,7 +151,7 @@ impl Config {
             "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
         );
         let batching = Batching::new(rows, batching.picks.clamp(rows, step_tokens), step_tokens);
-        let options = with!(Options {
+        let options = Options {
             pages,
             memory_share,
             weights,
@@ -163,7 +162,7 @@ impl Config {
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings,
             ..Options::new(batching, wanted, vocab)
-        });
+        };
         options.require(&model.program, platform)?;
         if self.moves_pages() {
             Feature::Moves.require(platform)?;

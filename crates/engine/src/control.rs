@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokmill_models::Checkpoint;
-use tokmill_program::{Parts, Program, Runner};
+use tokmill_program::Program;
+use tokmill_runtime::{Parts, Runner};
 
 use crate::Error;
 use crate::ledger::Ledger;

@@ -9,9 +9,10 @@ use std::time::Instant;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
-use tokmill_program::sampler::noise_key;
-use tokmill_program::sparse::{self, Sparsity};
-use tokmill_program::{Platform, Sampling, with};
+use tokmill_program::sparse::{self};
+use tokmill_runtime::sampler::noise_key;
+use tokmill_runtime::sparse::Sparsity;
+use tokmill_runtime::{Platform, Sampling};
 use tokmill_scheduler::{Job, Prompt, Scheduler};
 use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
 
@@ -162,7 +163,7 @@ impl Engine {
             prompt: Prompt::with_embeddings(prompt.clone(), salt.as_bytes(), std::mem::take(&mut request.embeddings)),
             forced: request.forced.iter().copied().take(max_tokens).collect(),
             max_tokens,
-            sampling: with!(Sampling { sparse, ..sampling }),
+            sampling: Sampling { sparse, ..sampling },
             stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
             score_prompt: request.prompt_logprobs.is_some(),
         };

@@ -8,7 +8,8 @@ use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
 use std::time::Instant;
 
-use tokmill_program::{Logprobs, TokenId};
+use tokmill_program::TokenId;
+use tokmill_runtime::Logprobs;
 use tokmill_text::Detokenizer;
 
 use crate::mailbox::{Mailbox, Message, Token};

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use rayon::ThreadPool;
 use rayon::prelude::*;
-use tokmill_program::{Mask, Row, TokenId};
+use tokmill_program::TokenId;
+use tokmill_runtime::{Mask, Row};
 use tokmill_scheduler::SequenceId;
 use tokmill_text::{Matcher, Tokenizer};
 
@@ -18,7 +19,7 @@ pub trait Rule: Debug + Send + Sync {
     /// The tokens that may not follow those of the reply so far.
     fn forbidden(&self, drawn: &[TokenId]) -> Vec<Range<TokenId>>;
 
-    /// See [`tokmill_program::Sampling::pooled_from`].
+    /// See [`tokmill_runtime::Sampling::pooled_from`].
     fn pooled_from(&self) -> Option<TokenId>;
 }
 

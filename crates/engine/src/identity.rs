@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Device, Options, Platform, Program};
+use tokmill_program::Program;
+use tokmill_runtime::{Device, Options, Platform};
 
 use crate::shared::Shared;
 use crate::{Status, lock};

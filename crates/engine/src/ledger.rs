@@ -6,7 +6,8 @@ use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use tokmill_program::{Logprobs, Mask, Pick, TokenId};
+use tokmill_program::TokenId;
+use tokmill_runtime::{Logprobs, Mask, Pick};
 use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
 
 use crate::guide::{Guide, Guided, Guides};

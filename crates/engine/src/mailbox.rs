@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use tokmill_program::{Logprobs, TokenId};
+use tokmill_program::TokenId;
+use tokmill_runtime::Logprobs;
 
 use crate::{Config, Error, lock};
 

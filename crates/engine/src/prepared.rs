@@ -6,7 +6,8 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
-use tokmill_program::{Device, Options, PAGE_TOKENS, Platform};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::{Device, Options, Platform};
 use tokmill_text::Tokenizer;
 
 use crate::{Config, catch_panic};

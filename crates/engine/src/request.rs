@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::{Debug, Display};
 use std::sync::Arc;
 
-use tokmill_program::{Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::{Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Sampling};
 use tokmill_text::{Grammar, TextOptions};
 
 use crate::{Attend, Error, Info, Prefill, Rule};
@@ -223,7 +224,7 @@ impl Request {
         let bias: BTreeMap<_, _> = self.logit_bias.iter().map(|&(id, bias)| (id, bias.clamp(-100.0, 100.0))).collect();
         // A guide holds stop tokens back itself, and lets them through when nothing else is allowed.
         let suppresses = self.min_tokens > 0 && !self.is_guided();
-        with!(Sampling {
+        Sampling {
             seed: self.seed.unwrap_or(fresh_seed),
             temperature: self.temperature,
             top_k: if self.top_k < info.vocab { self.top_k } else { 0 },
@@ -241,7 +242,7 @@ impl Request {
             processed_logprobs,
             experts: self.experts,
             ..Sampling::default()
-        })
+        }
     }
 }
 

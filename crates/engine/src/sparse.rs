@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use tokmill_policy::Script;
 use tokmill_program::Program;
-use tokmill_program::sparse::{Budget, Sparse, Sparsity};
+use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 
 use crate::Error;
 

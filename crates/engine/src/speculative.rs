@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::drafts::{Drafter, Lookup, MAX_DRAFTS, MAX_LOOKUP};
-use tokmill_program::{Cost, Device, Feature, Platform, Program};
+use tokmill_program::Program;
+use tokmill_runtime::drafts::{Drafter, Lookup, MAX_DRAFTS, MAX_LOOKUP};
+use tokmill_runtime::{Cost, Device, Feature, Platform};
 use tokmill_scheduler::Speculation;
 use tokmill_text::Tokenizer;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::json;
-use tokmill_program::{KernelTime, Step};
+use tokmill_runtime::{KernelTime, Step};
 
 /// Recording stops here, so that a forgotten profile cannot fill the memory.
 const MAX_SLICES: usize = 1_000_000;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, SyncSender, sync_channel};
 use std::time::Duration;
 
-use tokmill_program::{Slot, Slots};
+use tokmill_runtime::{Slot, Slots};
 use tokmill_scheduler::{Errand, Scheduler};
 
 use crate::worker::Command;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::oneshot;
-use tokmill_program::Runner;
+use tokmill_runtime::Runner;
 use tokmill_scheduler::Plan;
 
 use crate::control::Controller;

@@ -54,7 +54,10 @@ impl Loops {
 
 fn compile(op: Op, pages: usize) -> Result<Kernel> {
     Ok(match op {
-        Op::Embed { table } => each(move |it| table.row(it.row.tokens[it.position] as usize)),
+        Op::Embed { table } => {
+            let table = table.detached();
+            each(move |it| table.row(it.row.tokens[it.position] as usize))
+        }
         Op::Norm { x, gain, eps } => {
             let gain = gain.row(0);
             each(move |it| it.of(x).chunks(gain.len()).flat_map(|x| normalised(x, &gain, eps)).collect())

@@ -1,7 +1,7 @@
 //! The blocks that families compose. Platforms fuse by matching the order in which these emit their ops.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Attention, Expert, Op, Value, with};
+use tokmill_program::{Attention, Expert, Op, Value};
 
 use crate::builder::Builder;
 use crate::config::Config;
@@ -27,7 +27,7 @@ impl SelfAttention {
     }
 
     pub fn window(self, window: Option<usize>) -> Self {
-        Self { shape: with!(Attention { window, ..self.shape }), ..self }
+        Self { shape: Attention { window, ..self.shape }, ..self }
     }
 
     pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {

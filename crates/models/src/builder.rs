@@ -36,8 +36,9 @@ impl<'a> Builder<'a> {
     }
 
     pub fn rope(&mut self, x: Value) -> Value {
-        let op =
-            self.turns.map_or_else(|| Op::Rope { x, rope: self.config.rope.clone() }, |turns| Op::Rotate { x, turns });
+        let op = self
+            .turns
+            .map_or_else(|| Op::Rope { x, rope: self.config.rope.clone() }, |turns| Op::Rotate { x, cos_sin: turns });
         self.push(op)
     }
 

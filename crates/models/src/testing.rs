@@ -8,7 +8,7 @@ use anyhow::Result;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
-use tokmill_program::sampler::noise_key;
+use tokmill_runtime::sampler::noise_key;
 
 /// The tokens from id 256 on. Below that, an id is a byte's value. The last one ends a sequence.
 const SPECIALS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];

@@ -2,12 +2,12 @@
 
 use half::bf16;
 use tokmill_policy::{BUILT_IN, Script};
+use tokmill_program::Attention;
 use tokmill_program::sparse::Policy;
-use tokmill_program::{Attention, with};
 
 /// Two query heads of two channels for each KV head.
 fn shape() -> Attention {
-    with!(Attention { scale: 0.5, ..Attention::new(4, 2, 2) })
+    Attention { scale: 0.5, ..Attention::new(4, 2, 2) }
 }
 const QUERIES: [f32; 4] = [1.0, -2.0, 3.0, 4.0];
 const SUMMARIZE: &str = r#"fn summarize(keys, values) { #{ k: keys, c: keys.mean("token"), v: values.sum("dim") } }"#;
@@ -87,7 +87,7 @@ fn a_budget_is_tabulated_for_every_page_count() {
 fn every_built_in_traces_for_real_shapes() {
     for (name, _) in BUILT_IN {
         for (heads, head_dim) in [(3, 64), (8, 128), (1, 80)] {
-            let shape = with!(Attention { heads, kv_heads: 1, head_dim, ..shape() });
+            let shape = Attention { heads, kv_heads: 1, head_dim, ..shape() };
             let policy = Script::find(name).unwrap().trace(&shape, 4096).unwrap();
             assert_eq!((policy.name.as_str(), policy.measures().len()), (*name, 1));
         }

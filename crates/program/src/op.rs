@@ -9,8 +9,8 @@ use crate::{Weight, Window};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Value(pub usize);
 
+/// [`Program::push`](crate::Program::push) says where each may stand.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum Op {
     /// Each token's row of `table`, unless a vector stands in for the token.
     Embed {
@@ -49,6 +49,11 @@ pub enum Op {
         a: Value,
         b: Value,
     },
+    /// `a * b`, channel by channel.
+    Mul {
+        a: Value,
+        b: Value,
+    },
     Scale {
         x: Value,
         factor: f32,
@@ -71,62 +76,51 @@ pub enum Op {
         x: Value,
     },
 
-    // Text models use none of the rest.
     /// An encoder's next input.
-    #[doc(hidden)]
     Input {
         width: usize,
     },
     /// What a decoder attends across to: the [`Embedding`](crate::Embedding) at a row's first `len` positions. The row's
     /// text starts on the next page, and counts its positions from there.
-    #[doc(hidden)]
     Source {
         width: usize,
         len: usize,
     },
     /// Adds to each row the row of `table` for its position.
-    #[doc(hidden)]
     Positions {
         x: Value,
         table: Weight,
     },
-    #[doc(hidden)]
     LayerNorm {
         x: Value,
         affine: Affine,
     },
     /// The same over all of an item's rows, for each of `groups` runs of channels.
-    #[doc(hidden)]
     GroupNorm {
         x: Value,
         groups: usize,
         affine: Affine,
     },
-    #[doc(hidden)]
     Activate {
         x: Value,
         function: Activation,
     },
     /// Multiplies each row by its item's one row of `by`.
-    #[doc(hidden)]
-    Mul {
+    Modulate {
         x: Value,
         by: Value,
     },
-    /// As `Rope`, with each row's cosines and then its sines in `turns`.
-    #[doc(hidden)]
+    /// As `Rope`, with each row's cosines and then its sines in `cos_sin`, which is as wide as a head.
     Rotate {
         x: Value,
-        turns: Value,
+        cos_sin: Value,
     },
     /// Each item's rows of `a`, and then those of `b`.
-    #[doc(hidden)]
     Join {
         a: Value,
         b: Value,
     },
     /// `Linear` of the rows that a window covers, laid end to end.
-    #[doc(hidden)]
     Conv {
         x: Value,
         weight: Weight,
@@ -153,11 +147,13 @@ pub enum Activation {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
+    /// The channels of a query, and of a key.
     pub head_dim: usize,
+    /// The channels of a value, and so of a head's result.
+    pub value_dim: usize,
     /// Multiplies `q . k` before the softmax.
     pub scale: f32,
     /// How many tokens a query sees, itself included. `None` is all before it.
@@ -167,9 +163,10 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// Causal, with the usual scale.
+    /// Causal, with the usual scale, and values as wide as keys.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
-        Self { heads, kv_heads, head_dim, scale: (head_dim as f64).powf(-0.5) as f32, window: None, causal: true }
+        let scale = (head_dim as f64).powf(-0.5) as f32;
+        Self { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, causal: true }
     }
 
     /// The keys that the query at a position sees. Without `causal`, those are all `len`.
@@ -179,19 +176,24 @@ impl Attention {
     }
 }
 
-/// Channel `i` of a head pairs with channel `i + frequencies.len()`.
+/// Channel `i` of a head pairs with channel `i + frequencies.len()`. A partial rope leaves the channels after those as they are.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Rope {
     /// Radians per position, for each pair.
     pub frequencies: Vec<f32>,
     /// Multiplies both cosine and sine (YaRN's attention factor).
     pub scale: f32,
+    pub head_dim: usize,
 }
 
 impl Rope {
+    /// Over whole heads.
     pub fn new(frequencies: Vec<f32>, scale: f32) -> Self {
-        Self { frequencies, scale }
+        Self { head_dim: 2 * frequencies.len(), frequencies, scale }
+    }
+
+    pub fn is_partial(&self) -> bool {
+        2 * self.frequencies.len() < self.head_dim
     }
 
     /// The scaled cosine and sine of one pair. The angle is rounded to f32, as it was in training.
@@ -203,7 +205,6 @@ impl Rope {
 
 /// `down(silu(gate(x)) * up(x))`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Expert {
     pub gate: Weight,
     pub up: Weight,
@@ -237,6 +238,7 @@ impl Op {
             Op::GroupNorm { .. } => "group norm",
             Op::Activate { .. } => "activate",
             Op::Mul { .. } => "mul",
+            Op::Modulate { .. } => "modulate",
             Op::Rotate { .. } => "rotate",
             Op::Join { .. } => "join",
             Op::Conv { .. } => "conv",
@@ -261,7 +263,9 @@ impl Op {
             Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
             Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
             Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } => vec![x],
-            Op::Mul { x: a, by: b } | Op::Rotate { x: a, turns: b } | Op::Join { a, b } => vec![a, b],
+            Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
+                vec![a, b]
+            }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
         }

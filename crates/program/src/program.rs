@@ -2,9 +2,11 @@
 
 use std::ops::Index;
 
-use crate::{Attention, Op, PAGE_TOKENS, Value};
+use crate::caches::PAGE_TOKENS;
+use crate::op::{Attention, Op, Value};
 
-/// Ops in execution order. The last one yields a decoder's logits, or an encoder's result.
+/// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
+/// [`Op::Input`]s instead, and keeps nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
     ops: Vec<Op>,
@@ -13,74 +15,145 @@ pub struct Program {
 }
 
 impl Program {
-    /// Appends an op. Panics if its shapes disagree: the caller has already checked the checkpoint's tensors.
+    /// Appends an op. It panics if the op is not legal here, since the caller has already checked the checkpoint.
+    ///
+    /// Any op may read any earlier value whose width fits, with these exceptions:
+    ///
+    /// - `Select` and `Source` are for decoders. `GroupNorm`, `Modulate`, `Join` and `Conv` are for encoders.
+    /// - A decoder's values have a row for each token, for each selected token, or for each vector of the source.
+    ///   An op reads one kind of rows, except that attention that is not causal takes its keys and values from the
+    ///   source. `Rope`, `Positions`, `Attention`, `Route` and `Select` need the tokens' rows.
+    /// - Only `Experts` reads a `Route`.
     pub fn push(&mut self, op: Op) -> Value {
+        let value = Value(self.ops.len());
+        let (width, shapes_agree) = self.shape_of(&op);
+        assert!(shapes_agree, "the shapes of op {} ({}) disagree", value.0, op.name());
+        assert!(self.may_follow(&op), "op {} ({}) is not legal in this place", value.0, op.name());
+        let origin = match op {
+            Op::Embed { .. } | Op::Select { .. } => self.first(|other| other.name() == op.name()).unwrap_or(value),
+            Op::Join { .. } | Op::Conv { .. } => value,
+            _ => op.inputs().first().map_or(value, |x| self.origin(*x)),
+        };
+        self.origins.push(origin);
+        self.widths.push(width);
+        self.ops.push(op);
+        value
+    }
+
+    /// The width of an op's result, and whether its inputs and weights fit each other.
+    fn shape_of(&self, op: &Op) -> (usize, bool) {
         let of = |value: &Value| self.width(*value);
-        let (width, shapes_agree) = match &op {
+        match op {
             Op::Embed { table } => (table.cols, true),
             Op::Norm { x, gain, .. } => (of(x), of(x).is_multiple_of(gain.cols)),
             Op::Linear { x, weight, bias } => {
                 (weight.rows, of(x) == weight.cols && bias.as_ref().is_none_or(|bias| bias.cols == weight.rows))
             }
-            Op::Rope { x, rope } => (of(x), of(x).is_multiple_of(2 * rope.frequencies.len())),
+            Op::Rope { x, rope } => {
+                (of(x), of(x).is_multiple_of(rope.head_dim) && 2 * rope.frequencies.len() <= rope.head_dim)
+            }
             Op::Attention { q, k, v, shape } => {
-                let (q_width, kv_width) = (shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim);
-                let grouped = shape.heads.is_multiple_of(shape.kv_heads);
-                (q_width, grouped && [of(q), of(k), of(v)] == [q_width, kv_width, kv_width])
+                let Attention { heads, kv_heads, head_dim, value_dim, .. } = *shape;
+                let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim];
+                (heads * value_dim, heads.is_multiple_of(kv_heads) && [of(q), of(k), of(v)] == widths)
             }
-            Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Mul { x: a, by: b } | Op::Join { a, b } => {
-                (of(a), of(a) == of(b))
-            }
+            Op::SwiGlu { gate: a, up: b }
+            | Op::Add { a, b }
+            | Op::Mul { a, b }
+            | Op::Modulate { x: a, by: b }
+            | Op::Join { a, b } => (of(a), of(a) == of(b)),
             Op::Scale { x, .. } | Op::Select { x } | Op::Activate { x, .. } => (of(x), true),
             Op::Route { logits, top_k, .. } => (2 * top_k, (1..=of(logits)).contains(top_k)),
-            Op::Experts { x, experts, .. } => (of(x), experts.iter().all(|e| [e.gate.cols, e.down.rows] == [of(x); 2])),
+            Op::Experts { x, experts, .. } => {
+                let inner = experts.first().map_or(0, |first| first.gate.rows);
+                let shapes = experts.iter().map(|it| [&it.gate, &it.up, &it.down].map(|it| (it.rows, it.cols)));
+                (of(x), shapes.into_iter().all(|shapes| shapes == [(inner, of(x)), (inner, of(x)), (of(x), inner)]))
+            }
             Op::Input { width } | Op::Source { width, .. } => (*width, true),
             Op::Positions { x, table } => (of(x), of(x) == table.cols),
             Op::LayerNorm { x, affine } => (of(x), of(x) == affine.gain.cols),
             Op::GroupNorm { x, groups, affine } => (of(x), of(x) == affine.gain.cols && of(x).is_multiple_of(*groups)),
-            Op::Rotate { x, turns } => (of(x), of(x).is_multiple_of(of(turns))),
+            Op::Rotate { x, cos_sin } => (of(x), of(x).is_multiple_of(of(cos_sin)) && of(cos_sin).is_multiple_of(2)),
             Op::Conv { x, weight, window, .. } => (weight.rows, of(x) * window.taps() == weight.cols),
+        }
+    }
+
+    fn may_follow(&self, op: &Op) -> bool {
+        let inputs = op.inputs();
+        let is_route = |value: &Value| matches!(self[*value], Op::Route { .. });
+        let reads_routes_rightly = match op {
+            Op::Experts { x, route, .. } => !is_route(x) && is_route(route),
+            _ => !inputs.iter().any(is_route),
         };
-        assert!(shapes_agree, "the shapes of op {} ({}) disagree", self.ops.len(), op.name());
-        let value = Value(self.ops.len());
-        let keeps_rows = |_: &&Value| !matches!(op, Op::Select { .. } | Op::Join { .. } | Op::Conv { .. });
-        self.origins.push(op.inputs().first().filter(keeps_rows).map_or(value, |x| self.origin(*x)));
-        self.ops.push(op);
-        self.widths.push(width);
-        value
+        let is_encoder = matches!(self.ops.first(), Some(Op::Input { .. }));
+        let has_tokens = |value: &Value| matches!(self[self.origin(*value)], Op::Embed { .. });
+        let has_source = |value: &Value| matches!(self[self.origin(*value)], Op::Source { .. });
+        let has_its_rows = match op {
+            Op::Input { .. } => is_encoder || self.ops.is_empty(),
+            Op::Embed { .. } => !is_encoder,
+            Op::Source { .. } => !is_encoder && self.source_len() == 0,
+            Op::Select { x } => has_tokens(x),
+            Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
+            _ if is_encoder => true,
+            Op::Attention { q, k, v, shape } if !shape.causal => has_tokens(q) && has_source(k) && has_source(v),
+            Op::Rope { .. } | Op::Positions { .. } | Op::Attention { .. } | Op::Route { .. } => {
+                inputs.iter().all(has_tokens)
+            }
+            _ => inputs.iter().all(|input| self.origin(*input) == self.origin(inputs[0])),
+        };
+        reads_routes_rightly && has_its_rows
     }
 
     pub fn ops(&self) -> &[Op] {
         &self.ops
     }
 
+    /// Each op's result, in order.
+    pub fn values(&self) -> impl DoubleEndedIterator<Item = Value> + use<> {
+        (0..self.ops.len()).map(Value)
+    }
+
+    /// The result of the first op that passes a test.
+    pub fn first(&self, test: impl Fn(&Op) -> bool) -> Option<Value> {
+        self.ops.iter().position(test).map(Value)
+    }
+
     pub fn width(&self, value: Value) -> usize {
         self.widths[value.0]
     }
 
-    /// The op that decides which rows a value has.
-    #[doc(hidden)]
+    /// The op that decides which rows a value has. In a decoder, that is the first `Embed`, the first `Select`, or `Source`.
     pub fn origin(&self, value: Value) -> Value {
         self.origins[value.0]
     }
 
-    pub fn logits(&self) -> Value {
+    /// The last op's result: a decoder's logits, which have the selected tokens' rows, or an encoder's result.
+    pub fn output(&self) -> Value {
         Value(self.ops.len() - 1)
     }
 
+    /// For each value, the ops that read it, in order. One that reads it twice is there twice.
+    pub fn users(&self) -> Vec<Vec<Value>> {
+        let mut users = vec![Vec::new(); self.ops.len()];
+        for user in self.values() {
+            for input in self[user].inputs() {
+                users[input.0].push(user);
+            }
+        }
+        users
+    }
+
     /// The rows of its [`Op::Source`], or 0.
-    #[doc(hidden)]
     pub fn source_len(&self) -> usize {
         self.ops.iter().find_map(|op| if let Op::Source { len, .. } = op { Some(*len) } else { None }).unwrap_or(0)
     }
 
     /// The position in a row of its first token of text.
-    #[doc(hidden)]
     pub fn text_start(&self) -> usize {
         self.source_len().next_multiple_of(PAGE_TOKENS)
     }
 
-    /// The attention ops in order. Each has its own layer of every KV page.
+    /// The attention ops in order. In a decoder these are its *layers*, and each has a cache.
     pub fn attentions(&self) -> impl Iterator<Item = Attention> {
         self.ops.iter().filter_map(|op| if let Op::Attention { shape, .. } = op { Some(*shape) } else { None })
     }

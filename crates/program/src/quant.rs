@@ -7,7 +7,6 @@ pub const RUN: usize = 32;
 const MAX_BLOCK: usize = 8 * RUN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Quant {
     /// These three are `scale * (code - zero)`.
     Q8_0,
@@ -29,7 +28,6 @@ pub struct Block {
 }
 
 impl Quant {
-    #[doc(hidden)]
     pub const ALL: [Self; 6] = [Self::Q8_0, Self::Q4_0, Self::Q5_0, Self::Q4K, Self::Q5K, Self::Q6K];
 
     /// The values in a block, and its bytes.
@@ -72,7 +70,6 @@ impl Quant {
         }
     }
 
-    #[doc(hidden)]
     pub fn unpack(self, bytes: &[u8]) -> Block {
         let mut block = Block::empty(self);
         for (scale, &at) in block.scales.iter_mut().zip(self.scales_at()) {

@@ -9,7 +9,6 @@ use half::{bf16, f16};
 use crate::quant::Quant;
 
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub enum Format {
     F32,
     F16,
@@ -23,7 +22,6 @@ pub enum Format {
 /// One scale for each block of `rows` by `cols` values, row-major; the last blocks may be partial.
 /// Per-tensor and per-channel scales are blocks as large as the tensor, or as one of its rows.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct BlockScales {
     pub rows: usize,
     pub cols: usize,
@@ -69,7 +67,6 @@ pub struct Weight {
 
 impl Weight {
     /// The matrix whose little-endian values start at `offset` in `storage`.
-    #[doc(hidden)]
     pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
         let range = offset..offset + rows * format.bytes(cols);
         assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");
@@ -83,7 +80,6 @@ impl Weight {
     }
 
     /// A copy that no longer reads the checkpoint.
-    #[doc(hidden)]
     pub fn detached(&self) -> Self {
         Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)
     }

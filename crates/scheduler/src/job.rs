@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tokmill_program::sparse::{Budget, Sparse};
-use tokmill_program::{Embedding, PAGE_TOKENS, Sampling, TokenId};
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::sparse::{Budget, Sparse};
+use tokmill_runtime::{Embedding, Sampling};
 
 #[derive(Clone, Debug)]
 pub struct Job {

@@ -3,7 +3,8 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 
-use tokmill_program::{PAGE_TOKENS, PageId, TokenId};
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::PageId;
 
 use crate::job::PageKey;
 

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use tokmill_program::drafts::Draft;
-use tokmill_program::{PAGE_TOKENS, PageId, Row, Span, with};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Draft;
+use tokmill_runtime::{PageId, Row, Span};
 
 use crate::pool::Pool;
 use crate::sequence::Sequence;
@@ -119,7 +120,7 @@ impl Running {
         budget.picks -= end.saturating_sub(costly_from);
         self.computed = end;
         self.publish(pool);
-        with!(Span { row: self.row, start, len, new_pages: self.map(), picks, ..Span::default() })
+        Span { row: self.row, start, len, new_pages: self.map(), picks, ..Span::default() }
     }
 
     /// The pages that the row's table lacks for what is computed.
@@ -153,7 +154,7 @@ impl Running {
         let missing = (self.computed + wanted).div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len());
         self.pages.extend((0..missing).map_while(|_| pool.take()));
         let mut draft =
-            with!(Draft { tokens: wanted.min(self.pages.len() * PAGE_TOKENS - self.computed), ..Draft::default() });
+            Draft { tokens: wanted.min(self.pages.len() * PAGE_TOKENS - self.computed), ..Draft::default() };
         if model && draft.tokens > 0 {
             draft.behind = self.behind(pool);
             draft.catch_up = draft.behind.min(budget.catch_up);

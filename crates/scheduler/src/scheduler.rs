@@ -5,8 +5,9 @@ mod transfers;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use tokmill_program::drafts::Verdict;
-use tokmill_program::{Batching, PAGE_TOKENS, Pick, Row, Span, Step};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Verdict;
+use tokmill_runtime::{Batching, Pick, Row, Span, Step};
 
 use crate::pool::Pool;
 use crate::running::{Budget, Running};

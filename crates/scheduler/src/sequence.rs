@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Admission, PAGE_TOKENS, PageId, Row, Sampling, TokenId, with};
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::{Admission, PageId, Row, Sampling};
 
 use crate::job::PageKey;
 use crate::pool::Pool;
@@ -119,13 +120,12 @@ impl Sequence {
 
     pub fn admission(&self, row: Row, choice: usize) -> Admission {
         let Job { prompt, sampling, .. } = &*self.job;
-        with!(Admission {
+        Admission {
             row,
             tokens: [&prompt.tokens[..], &self.generated].concat(),
             prompt_len: prompt.tokens.len(),
-            sampling: with!(Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() }),
+            sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
             embeddings: prompt.embeddings.clone(),
-            ..Admission::default()
-        })
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! How many drafts each decode gets: as many as raise the step's expected tokens for its time.
 
-use tokmill_program::Cost;
-use tokmill_program::drafts::Verdict;
+use tokmill_runtime::Cost;
+use tokmill_runtime::Verdict;
 
 /// Drafts must promise this much more, since the costs are estimates.
 const MARGIN: f32 = 1.03;
@@ -119,6 +119,6 @@ mod tests {
             (0..200).fold(0.1, |rate, _| Speculation { most: 8, target, model }.next_rate(rate, verdict))
         };
         assert!(after(Some(target), idle) > 0.5 && after(None, idle) < 0.01);
-        assert!(after(None, tokmill_program::with!(Verdict { foreseen: true, ..idle })) > 0.99);
+        assert!(after(None, Verdict { foreseen: true, ..idle }) > 0.99);
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use tokmill_program::{Moves, PageId, Slot};
+use tokmill_runtime::{Moves, PageId, Slot};
 
 use crate::SequenceId;
 use crate::job::PageKey;

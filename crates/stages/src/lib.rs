@@ -29,7 +29,7 @@ use futures_util::FutureExt;
 use futures_util::future::select_all;
 use tokmill_engine::{Config, Engine, Error};
 pub use tokmill_models::parts::Kind;
-use tokmill_program::Platform;
+use tokmill_runtime::Platform;
 
 pub use self::chat::Chat;
 pub use self::painter::{MAX_STEPS, Painter, Painting};

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::{Config, Engine, Prepared};
-use tokmill_program::{Extent, Feature, Platform, Program};
+use tokmill_program::{Extent, Program};
+use tokmill_runtime::{Feature, Fusion, Platform};
 
 use crate::memory::{Need, divide};
 use crate::stage::{Life, Stage, Work};
@@ -123,8 +124,10 @@ impl<'a> Planner<'a> {
 impl PlannedEncoder<'_> {
     pub fn start<W: Work>(self, site: &Site) -> Result<Stage<W>> {
         let Self { name, program, largest, .. } = self;
-        let encoder =
-            self.platform.compile_encoder(&program, &largest).with_context(|| format!("cannot load the {name}"))?;
+        let encoder = self
+            .platform
+            .compile_encoder(&program, &largest, Fusion::On)
+            .with_context(|| format!("cannot load the {name}"))?;
         let (encoder, seat) = (Arc::new(Mutex::new(encoder)), site.shares[self.index].1.clone());
         seat.occupy(Box::new(encoder.clone()))?;
         Stage::start(name, encoder, largest, seat, &site.life)
@@ -146,7 +149,7 @@ mod tests {
 
     use tokmill_engine::Request;
     use tokmill_models::testing::Tiny;
-    use tokmill_program::{Device, Interpreter, Options, Runner, Unavailable};
+    use tokmill_runtime::{Device, Interpreter, Options, Runner, Unavailable};
 
     use super::*;
 

@@ -8,7 +8,8 @@ use std::thread;
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokmill_engine::{Error, catch_panic};
-use tokmill_program::{Encoder, Extent, Tensor};
+use tokmill_program::Extent;
+use tokmill_runtime::{Encoder, Tensor};
 
 use crate::lock;
 use crate::turns::Seat;
@@ -187,7 +188,9 @@ impl<W: Work> Worker<W> {
                 continue;
             }
             let own = job.0.items();
-            if !batch.is_empty() && !self.largest.holds(&self.largest.of(items.iter().flatten().chain(&own))) {
+            if !batch.is_empty()
+                && !self.largest.holds(&Tensor::extent(items.iter().flatten().chain(&own), &self.largest))
+            {
                 self.next = Some(job);
                 break;
             }

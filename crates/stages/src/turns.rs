@@ -11,7 +11,7 @@ use std::thread;
 use anyhow::{Context, Result};
 use tokio::sync::oneshot;
 use tokmill_engine::{Engine, Error};
-use tokmill_program::Encoder;
+use tokmill_runtime::Encoder;
 
 use crate::lock;
 

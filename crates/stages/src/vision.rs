@@ -11,7 +11,8 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{OnceCell, Semaphore};
 use tokmill_engine::{Engine, Error, Request, TokenId};
 use tokmill_media::{Picture, Tiler};
-use tokmill_program::{Embedding, Extent, Grid, Tensor};
+use tokmill_program::{Extent, Grid};
+use tokmill_runtime::{Embedding, Tensor};
 
 use crate::plan::{Planner, Site};
 use crate::stage::{Once, Stage};
@@ -79,7 +80,7 @@ impl Vision {
             Grid { height: tile / patch, width: tile / patch },
         );
         let (tile_bytes, largest) =
-            (4 * tile_tokens * program.width(program.logits()), Extent::new(&program, vec![vec![grid]; batch]));
+            (4 * tile_tokens * program.width(program.output()), Extent::new(&program, vec![vec![grid]; batch]));
         let encoder = planner.encoder("picture encoder", member.platform, program, largest)?;
         Ok(move |site: &Site, engine: &Engine| {
             engine.tokenizer().token_id(AROUND).with_context(|| format!("the tokenizer has no token {AROUND}"))?;

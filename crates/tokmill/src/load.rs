@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use tokmill_engine::Engine;
 use tokmill_models::HubOptions;
-use tokmill_program::{Feature, Platform};
+use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, ModelConfig, Served, Server, TextModel};
 use tokmill_stages::{Kind, Member, Settings, Stages};
 

@@ -8,16 +8,17 @@
 //! ```
 //!
 //! `docs/platforms.md` in the repository is the guide, and `crates/example-platform` a whole platform.
-//!
-//! Later releases keep what this module exports. What they add reaches a platform only if it lists a new [`Feature`], or
-//! as a new variant of an enum such as [`Op`]. What these pages do not show is internal, and may change.
 
 pub use anyhow;
-pub use tokmill_program::drafts::{Draft, Drafter, Lookup, Verdict};
 pub use tokmill_program::{
-    Admission, Attention, Batching, BlockScales, Compute, Device, Expert, Feature, Format, Host, Logprobs, MAX_BIASES,
-    MAX_TOP_LOGPROBS, Mask, Op, Options, PAGE_TOKENS, PageId, Pick, Platform, Precision, Program, Quant, Role, Rope,
-    Row, RowState, Rows, Runner, Sampling, Span, Step, StepOutput, TokenId, Unavailable, Value, Weight,
+    Activation, Affine, Attention, BlockScales, CacheKind, Caches, Expert, Format, LayerCache, Op, PAGE_TOKENS,
+    Program, Quant, Rope, TokenId, Value, Weight,
+};
+pub use tokmill_runtime::drafts::{Drafter, Lookup};
+pub use tokmill_runtime::{
+    Admission, Batching, Compute, Device, Draft, Feature, Fusion, Host, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask,
+    Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState, Rows, Runner, Sampling, Span, Step,
+    StepOutput, Unavailable, Verdict,
 };
 
 pub(crate) use crate::registry::{PLATFORMS, choose};

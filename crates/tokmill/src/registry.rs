@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use tokmill_program::{Feature, Platform, Unavailable};
+use tokmill_runtime::{Feature, Platform, Unavailable};
 
 pub static PLATFORMS: &Registry = {
     static ALL: Registry = Registry::new(&[&tokmill_cuda::Cuda, &tokmill_wgpu::Wgpu, &tokmill_cpu::Cpu]);
@@ -85,7 +85,8 @@ pub fn choose(
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{Device, Interpreter, Options, Program, Runner};
+    use tokmill_program::Program;
+    use tokmill_runtime::{Device, Interpreter, Options, Runner};
 
     use self::Finds::*;
     use super::*;

@@ -1,8 +1,9 @@
 //! The structs that host and kernels share. Their WGSL is generated.
 
 use bytemuck::{Pod, Zeroable};
-use tokmill_program::drafts::Lookup;
-use tokmill_program::{MAX_BIASES, MAX_TOP_LOGPROBS, PAGE_TOKENS};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::drafts::Lookup;
+use tokmill_runtime::{MAX_BIASES, MAX_TOP_LOGPROBS};
 
 pub const NONE: u32 = u32::MAX;
 
@@ -77,7 +78,7 @@ shared! {
         ahead: u32,
     }
 
-    /// A row's [`tokmill_program::Sampling`].
+    /// A row's [`tokmill_runtime::Sampling`].
     struct Settings {
         seed_low: u32,
         seed_high: u32,

@@ -3,7 +3,7 @@
 use std::env;
 use std::sync::OnceLock;
 
-use tokmill_program::Unavailable;
+use tokmill_runtime::Unavailable;
 use wgpu::{Adapter, Backend, Backends, DeviceType, Instance, InstanceDescriptor, InstanceFlags};
 
 const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";

@@ -1,7 +1,8 @@
 //! Fits a program to the device: the size of its KV pool, and the limits on buffers and launches.
 
 use anyhow::{Result, bail, ensure};
-use tokmill_program::{Batching, Options, Program};
+use tokmill_program::Program;
+use tokmill_runtime::{Batching, Options};
 use wgpu::{Adapter, DeviceType};
 
 use crate::abi::Size;
@@ -63,7 +64,7 @@ fn pool_pages(least: &Plan, options: &Options, memory: Option<(u64, u64)>, is_sh
 
 #[cfg(test)]
 mod tests {
-    use tokmill_program::{PAGE_TOKENS, with};
+    use tokmill_program::PAGE_TOKENS;
 
     use super::*;
 
@@ -72,7 +73,7 @@ mod tests {
     /// Weights take 100 bytes and a page one. Half of the memory is allowed, and a context is 60 pages.
     fn pool(memory: Option<(u64, u64)>, is_shared: bool, most_pages: usize, pages: Option<usize>) -> Result<usize> {
         let least = Plan { page_bytes: 1, most_pages, bytes: [(Buffer::Wide, 101)].into(), ..Plan::default() };
-        let options = with!(Options { pages, memory_share: 0.5, ..Options::new(BATCHING, 60 * PAGE_TOKENS, 1) });
+        let options = Options { pages, memory_share: 0.5, ..Options::new(BATCHING, 60 * PAGE_TOKENS, 1) };
         pool_pages(&least, &options, memory, is_shared)
     }
 

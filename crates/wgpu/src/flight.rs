@@ -4,8 +4,9 @@ use std::sync::mpsc::{Receiver, sync_channel};
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
-use tokmill_program::drafts::{Draft, Verdict};
-use tokmill_program::{Logprobs, Mask, Pick, Span, StepOutput, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::Draft;
+use tokmill_runtime::{Logprobs, Mask, Pick, Span, StepOutput};
 use wgpu::{Buffer, BufferAsyncError, BufferUsages, CommandEncoder, MapMode};
 
 use crate::abi::{NONE, Picked, RowSpan, Size};
@@ -85,15 +86,9 @@ impl Flight {
     pub fn output(&self, picked: &[Picked], guesses: &[u32]) -> StepOutput {
         let mut output = StepOutput::default();
         for (span, draft) in self.spans.iter().zip(&self.drafts) {
-            let mut picks: Vec<_> =
-                picked[span.first_pick as usize..][..span.picks as usize].iter().map(pick).collect();
-            if let Some(draft) = *draft {
-                picks.truncate(if span.masks > 0 { span.masks } else { span.picks } as usize);
-                let verdict = Verdict::of(&guessed(span, guesses), draft, &picks);
-                picks.truncate(verdict.accepted + 1);
-                output.verdicts.push(verdict);
-            }
-            output.picks.extend(picks);
+            let picks = picked[span.first_pick as usize..][..span.picks as usize].iter().map(pick).collect();
+            let masks = (span.masks > 0).then_some(span.masks as usize);
+            output.add_span(picks, *draft, &guessed(span, guesses), masks);
         }
         output
     }
@@ -106,7 +101,11 @@ fn guessed(span: &RowSpan, guesses: &[u32]) -> Vec<TokenId> {
 
 fn pick(picked: &Picked) -> Pick {
     let top = || picked.top.iter().take(picked.top_count as usize).map(|entry| (entry.index, entry.score)).collect();
-    let logprobs = (picked.rank > 0)
-        .then(|| with!(Logprobs { logprob: picked.logprob, rank: picked.rank, top: top(), ..Logprobs::default() }));
-    with!(Pick { token: picked.token, logprobs, corrupted: picked.is_corrupted > 0, ..Pick::default() })
+    let logprobs = (picked.rank > 0).then(|| Logprobs {
+        logprob: picked.logprob,
+        rank: picked.rank,
+        top: top(),
+        ..Logprobs::default()
+    });
+    Pick { token: picked.token, logprobs, corrupted: picked.is_corrupted > 0, ..Pick::default() }
 }

@@ -24,7 +24,8 @@ mod tiles;
 mod translation;
 
 use anyhow::{Result, anyhow};
-use tokmill_program::{Batching, Device, Feature, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::Program;
+use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Runner, Unavailable};
 
 use crate::gpu::Gpu;
 use crate::runner::WgpuRunner;

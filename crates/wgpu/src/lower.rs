@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
-use tokmill_program::{Op, Options, Program, Rope, Value, Weight};
+use tokmill_program::{Op, Program, Rope, Value, Weight};
+use tokmill_runtime::Options;
 
 use crate::kernels::{NORM, REDUCING_THREADS, ROUTE, SWIGLU};
 use crate::plan::{Buffer, Content, Launch, Plan, args, padded};
@@ -66,7 +67,7 @@ pub fn lower(
     let mut lowering = Lowering { program, options, binding_bytes, piece_bytes, plan, ropes, table: None, held };
     lowering.place();
     (0..program.ops().len()).try_for_each(|index| lowering.op(Value(index)))?;
-    ensure!(!lowering.plan.sample.is_empty(), lowering.misplaced(program.logits()));
+    ensure!(!lowering.plan.sample.is_empty(), lowering.misplaced(program.output()));
     Ok(lowering.plan)
 }
 

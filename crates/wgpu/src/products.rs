@@ -170,7 +170,7 @@ impl Lowering<'_> {
             _ => self.stack(&[weights])?,
         };
         let x = self.read(input, Buffer::Normed).or_else(|_| self.read(input, Buffer::Inner))?;
-        let (logits, factor) = self.unscaled(self.program.logits());
+        let (logits, factor) = self.unscaled(self.program.output());
         let factor = if x.rows == Rows::Picks { factor } else { 1.0 };
         let mut all = vec![0.0; stack.width()];
         for (bias, &start) in biases.into_iter().zip(&stack.starts) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokmill_program::KernelTime;
+use tokmill_runtime::KernelTime;
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePass, QuerySet};
 
 use crate::flight::Download;

@@ -1,8 +1,9 @@
 //! Writes what a running request owns on the device: its tokens, its page table and its sampling settings.
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::sampler::GREEDY_BELOW;
-use tokmill_program::{Admission, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PAGE_TOKENS, Span};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::sampler::GREEDY_BELOW;
+use tokmill_runtime::{Admission, MAX_BIASES, MAX_TOP_LOGPROBS, Options, Span};
 
 use crate::abi::{Entry, NONE, Settings};
 use crate::gpu::Gpu;

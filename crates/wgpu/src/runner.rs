@@ -1,7 +1,8 @@
 //! Runs steps: writes a step's spans to the device, submits its launches, and collects its picks.
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Batching, Mask, Options, Runner, Step, StepOutput, TokenId};
+use tokmill_program::TokenId;
+use tokmill_runtime::{Batching, Mask, Options, Runner, Step, StepOutput};
 use wgpu::{CommandEncoder, SubmissionIndex};
 
 use crate::abi::Size;

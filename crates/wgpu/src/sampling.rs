@@ -1,8 +1,8 @@
 //! Lowers the two ends of a step: placing and drafting its tokens, and drawing the next ones.
 
 use anyhow::{Result, ensure};
-use tokmill_program::MAX_BIASES;
-use tokmill_program::drafts::{Drafter, Lookup};
+use tokmill_runtime::MAX_BIASES;
+use tokmill_runtime::drafts::{Drafter, Lookup};
 
 use crate::abi::{Draw, Entry, Picked, Place, RowSpan, Settings, Size};
 use crate::kernels::{ACCEPT, ADJUST, PICK, PLACE};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
 use naga::{AddressSpace, Module};
-use tokmill_program::{Batching, Options};
+use tokmill_runtime::{Batching, Options};
 
 use crate::adapter::{KERNEL_BUFFERS, WORKGROUP_BYTES, WORKGROUP_THREADS};
 use crate::kernels::source;

@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use tokmill_conformance::Check;
-use tokmill_program::{Device, Feature, Options, Platform, Program, Runner, Unavailable};
+use tokmill_program::Program;
+use tokmill_runtime::{Device, Feature, Options, Platform, Runner, Unavailable};
 use tokmill_wgpu::Wgpu;
 
 tokmill_conformance::tests!(

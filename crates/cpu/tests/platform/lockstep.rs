@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
-use tokmill_program::{
-    Device, Encoder, Extent, Feature, Mask, Moves, Options, Platform, Program, Runner, Slots, Step, StepOutput, Tensor,
-    TokenId, Unavailable,
+use tokmill_program::{Extent, Program, TokenId};
+use tokmill_runtime::{
+    Device, Encoder, Feature, Fusion, Mask, Moves, Options, Platform, Runner, Slots, Step, StepOutput, Tensor,
+    Unavailable,
 };
 
 pub struct Lockstep(pub Vec<CpuWith>);
@@ -29,8 +30,10 @@ impl Platform for Lockstep {
         Ok(Box::new(Runners(runners.collect::<Result<_>>()?)))
     }
 
-    fn compile_encoder(&self, program: &Program, largest: &Extent) -> Result<Box<dyn Encoder>> {
-        Ok(Box::new(Encoders(self.0.iter().map(|cpu| cpu.compile_encoder(program, largest)).collect::<Result<_>>()?)))
+    fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Encoders(
+            self.0.iter().map(|cpu| cpu.compile_encoder(program, largest, fusion)).collect::<Result<_>>()?,
+        )))
     }
 }
 

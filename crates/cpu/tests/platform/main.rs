@@ -6,7 +6,7 @@ mod odd_shapes;
 use std::io::Write;
 
 use tokmill_cpu::{CpuWith, Kernels};
-use tokmill_program::Platform;
+use tokmill_runtime::Platform;
 
 use crate::lockstep::Lockstep;
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use tokmill_cpu::{Cpu, Kernels};
-use tokmill_program::{
-    Admission, Attention, Batching, BlockScales, Expert, Format, Interpreter, Op, Options, PageId, Pick, Platform,
-    Precision, Program, Rope, Row, Runner, Sampling, Span, Step, Value, Weight, with,
+use tokmill_program::{Attention, BlockScales, Expert, Format, Op, Program, Rope, Value, Weight};
+use tokmill_runtime::{
+    Admission, Batching, Interpreter, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span, Step,
 };
 
 use crate::cpu;
@@ -75,24 +75,24 @@ fn mlp(b: &mut Builder, x: Value) -> Value {
 
 fn compile(platform: &dyn Platform, program: &Program, weights: Precision) -> Box<dyn Runner> {
     let batching = Batching::new(TOKENS, TOKENS, TOKENS);
-    let options = with!(Options { pages: Some(19), weights, ..Options::new(batching, 400, VOCAB) });
+    let options = Options { pages: Some(19), weights, ..Options::new(batching, 400, VOCAB) };
     platform.compile(program, &options).unwrap()
 }
 
 /// Submits a step that scores `len` positions of one text.
 fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
     let mut step = Step::default();
-    let mut span = with!(Span { row: Row(0), start, len, picks: len, ..Span::default() });
+    let mut span = Span { row: Row(0), start, len, picks: len, ..Span::default() };
     if start == 0 {
         let tokens = (0..=TOKENS).map(|at| (at * at / 3 % VOCAB) as u32).collect();
-        let sampling = with!(Sampling { logprobs: Some(0), ..Sampling::default() });
-        step.admissions.push(with!(Admission {
+        let sampling = Sampling { logprobs: Some(0), ..Sampling::default() };
+        step.admissions.push(Admission {
             row: span.row,
             tokens,
             prompt_len: TOKENS + 1,
             sampling,
             ..Admission::default()
-        }));
+        });
         span.new_pages.extend((0..19).rev().map(PageId));
     }
     step.spans.push(span);
@@ -189,7 +189,7 @@ fn attention_takes_any_head_size_group_and_window() {
             let rope = Arc::new(Rope::new(frequencies, 1.1));
             let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| b.linear(x, heads * head_dim));
             let [q, k] = [q, k].map(|x| b.program.push(Op::Rope { x, rope: rope.clone() }));
-            let shape = with!(Attention { scale: 0.5, window, ..Attention::new(heads, kv_heads, head_dim) });
+            let shape = Attention { scale: 0.5, window, ..Attention::new(heads, kv_heads, head_dim) };
             b.program.push(Op::Attention { q, k, v, shape })
         };
         // Keys and values have 11 significant bits, and logprobs spread over a few units.

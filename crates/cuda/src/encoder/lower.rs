@@ -6,7 +6,8 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Attention, Extent, Op, PAGE_TOKENS, Precision, Program, Value, Window};
+use tokmill_program::{Activation, Attention, Extent, Op, PAGE_TOKENS, Program, Value, Window};
+use tokmill_runtime::Precision;
 
 use super::buffers::{Buffer, Form, place};
 use super::chain::Chain;
@@ -108,8 +109,8 @@ impl Plan {
             stored: HashMap::new(),
             chained: HashMap::new(),
         };
-        lowering.compute(program.logits())?;
-        let result = lowering.as_form(program.logits(), Form::Plain);
+        lowering.compute(program.output())?;
+        let result = lowering.as_form(program.output(), Form::Plain);
         let Lowering { steps, mut buffers, stored, pool, .. } = lowering;
         // The kernels reach a row of a plane, and a query, by 32 bits.
         let is_far = |step: &Step| matches!(*step, Step::Attention { q, .. } if buffers[q].bytes >> 32 > 0);
@@ -164,7 +165,7 @@ impl Lowering<'_> {
             Op::Attention { .. } => self.attention(value, walk.heads(value)?)?,
             op => {
                 // A modulation's factors go first: between two ops of a chain, they would cut it in two.
-                let inputs = if let Op::Mul { x, by } = *op { vec![by, x] } else { op.inputs() };
+                let inputs = if let Op::Modulate { x, by } = *op { vec![by, x] } else { op.inputs() };
                 inputs.into_iter().try_for_each(|input| self.compute(input))?;
                 self.link(value)?;
             }
@@ -283,7 +284,7 @@ impl Lowering<'_> {
             Op::Positions { x, table } => {
                 format!("ROW({}.at[i] + {}.at[i])", self.read(*x, "row"), weight(self, table, "position"))
             }
-            Op::Mul { x, by } => format!("ROW({}.at[i] * {}.at[i])", self.read(*x, "row"), self.read(*by, "item")),
+            Op::Modulate { x, by } => format!("ROW({}.at[i] * {}.at[i])", self.read(*x, "row"), self.read(*by, "item")),
             Op::Scale { x, factor } => format!("ROW({}.at[i] * {factor:e}f)", self.read(*x, "row")),
             Op::Join { a, b } => {
                 let both = [*a, *b].map(|part| self.as_stored(part));

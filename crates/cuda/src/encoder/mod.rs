@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Encoder, Extent, Parts, Program, Tensor};
+use tokmill_program::{Extent, Program};
+use tokmill_runtime::{Encoder, Parts, Tensor};
 
 use self::lower::Plan;
 use self::pass::Pass;
@@ -66,7 +67,7 @@ impl CudaEncoder {
 
 impl Encoder for CudaEncoder {
     fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>> {
-        let (Self { stream, plan, .. }, extent) = (&*self, self.largest.of(items));
+        let (Self { stream, plan, .. }, extent) = (&*self, Tensor::extent(items, &self.largest));
         ensure!(self.largest.holds(&extent), "a batch is past the limits");
         stream.gpu().bind()?;
         for (index, input) in plan.inputs.iter().enumerate() {

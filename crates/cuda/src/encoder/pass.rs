@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use tokmill_program::{Attention, Extent, Precision, Value, Window};
+use tokmill_program::{Attention, Extent, Value, Window};
+use tokmill_runtime::Precision;
 
 use super::buffers::Form;
 use super::chain::{Chain, Source, lanes, row_constants};

@@ -2,7 +2,7 @@
 
 use tokmill_engine::{Config, Engine, Request, SpeculativeConfig};
 use tokmill_models::testing::Tiny;
-use tokmill_program::Feature;
+use tokmill_runtime::Feature;
 use tokmill_text::{Constraint, TextOptions};
 
 use crate::harness::*;

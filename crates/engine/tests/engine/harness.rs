@@ -7,7 +7,7 @@ use tokmill_engine::{
     Config, Delta, Engine, Error, Finish, Generation, Logprobs, Request, SpeculativeConfig, TokenId, Usage,
 };
 use tokmill_models::testing::Tiny;
-use tokmill_program::Feature;
+use tokmill_runtime::Feature;
 use tokmill_text::Constraint;
 
 pub use crate::rig::*;

@@ -5,9 +5,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tokmill_program::{
-    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Program, Runner, Slots, Span,
-    Step, StepOutput, TokenId, Unavailable,
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::{
+    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Runner, Slots, Span, Step,
+    StepOutput, Unavailable,
 };
 
 /// The runner reports NaN for a prompt that starts with this token.

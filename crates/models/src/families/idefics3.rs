@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Activation, Attention, Op, Program, TokenId, Window, with};
+use tokmill_program::{Activation, Attention, Op, Program, TokenId, Window};
 
 use crate::emitter::Emitter;
 use crate::json::Json;
@@ -73,10 +73,8 @@ pub fn vision(folder: &Path) -> Result<Vision> {
     let x = b.push(Op::Input { width: weight.cols });
     let x = b.push(Op::Linear { x, weight, bias: Some(bias) });
     let mut x = b.positions(x, "position_embedding", side * side)?;
-    let (shape, hidden) = (
-        with!(Attention { causal: false, ..Attention::new(heads, heads, width / heads) }),
-        config.size("intermediate_size")?,
-    );
+    let (shape, hidden) =
+        (Attention { causal: false, ..Attention::new(heads, heads, width / heads) }, config.size("intermediate_size")?);
     for layer in 0..config.size("num_hidden_layers")? {
         b.scope = format!("model.vision_model.encoder.layers.{layer}.");
         x = b.pre_normed(x, "layer_norm1", |b, x| b.attention(x, x, "self_attn", shape))?;

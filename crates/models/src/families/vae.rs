@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Attention, Op, Program, Value, Window, with};
+use tokmill_program::{Activation, Attention, Op, Program, Value, Window};
 
 use crate::emitter::Emitter;
 use crate::json::Json;
@@ -81,7 +81,7 @@ fn attention(b: &mut Emitter, x: Value, name: &str, groups: usize) -> Result<Val
         q: q?,
         k: k?,
         v: v?,
-        shape: with!(Attention { causal: false, ..Attention::new(1, 1, width) }),
+        shape: Attention { causal: false, ..Attention::new(1, 1, width) },
     });
     let branch = b.linear(mixed, &format!("{name}.to_out.0"), width, true)?;
     Ok(b.push(Op::Add { a: x, b: branch }))

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::Activation::Gelu;
-use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, TokenId, Value, Window, with};
+use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, TokenId, Value, Window};
 
 use crate::builder::Builder;
 use crate::config::Config;
@@ -66,7 +66,7 @@ pub fn decoder_config(mut json: Json) -> Result<Json> {
 }
 
 pub fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
-    let (json, across) = (&config.json, with!(Attention { causal: false, ..config.attention }));
+    let (json, across) = (&config.json, Attention { causal: false, ..config.attention });
     let source = b.push(Op::Source { width: config.hidden, len: json.size("max_source_positions")? });
     let (x, table) = (b.embed()?, b.table()?);
     let mut x = b.positions(x, "model.decoder.embed_positions", json.size("max_target_positions")?)?;
@@ -89,10 +89,8 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     let [bins, rows, heads] =
         [json.size("num_mel_bins")?, json.size("max_source_positions")?, json.size("encoder_attention_heads")?];
     ensure!(width.is_multiple_of(heads), "{} does not divide d_model", json.name("encoder_attention_heads"));
-    let (mut b, shape) = (
-        Emitter::new(&tensors, EPS),
-        with!(Attention { causal: false, ..Attention::new(heads, heads, width / heads) }),
-    );
+    let (mut b, shape) =
+        (Emitter::new(&tensors, EPS), Attention { causal: false, ..Attention::new(heads, heads, width / heads) });
     let mut x = b.push(Op::Input { width: bins });
     for stride in [1, 2] {
         let window = Window { size: [1, 3], stride: [1, stride], padding: [0, 1], zoom: 1 };

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Activation, Affine, Attention, Op, Program, Rope, Value, Weight, with};
+use tokmill_program::{Activation, Affine, Attention, Op, Program, Rope, Value, Weight};
 
 pub use super::vae::Vae;
 use super::{qwen3, vae};
@@ -75,7 +75,7 @@ pub fn read(folder: &Path) -> Result<ZImage> {
         ensure!(is_usable, "{} must be even, and add up to dim / n_heads", json.name("axes_dims"));
         let shape = Shape {
             width,
-            attention: with!(Attention { causal: false, ..Attention::new(heads, heads, width / heads) }),
+            attention: Attention { causal: false, ..Attention::new(heads, heads, width / heads) },
             qk_norm: json.get("qk_norm")?.unwrap_or(true),
             refiners: json.require("n_refiner_layers")?,
             eps: json.positive("norm_eps")? as f32,
@@ -110,14 +110,14 @@ fn text_encoder(folder: &Path) -> Result<(Program, Weight, Arc<Rope>)> {
     let [x, turns] = [config.hidden, config.attention.head_dim].map(|width| b.push(Op::Input { width }));
     b.turns = Some(turns);
     let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| gated_mlp(b, h, false))?;
-    ensure!(x == b.program.logits(), "{} must be at least 2", config.json.name("num_hidden_layers"));
+    ensure!(x == b.program.output(), "{} must be at least 2", config.json.name("num_hidden_layers"));
     let table = b.table()?;
     Ok((b.finish(), table, config.rope.clone()))
 }
 
 /// It goes on from the text encoder with the part of the transformer that is the same at every step.
 fn captioner(text: Program, tensors: &Tensors, shape: &Shape) -> Result<Program> {
-    let (mut b, x) = (Emitter::new(tensors, shape.eps), text.logits());
+    let (mut b, x) = (Emitter::new(tensors, shape.eps), text.output());
     b.program = text;
     let x = b.norm(x, "cap_embedder.0", b.program.width(x))?;
     let x = b.linear(x, "cap_embedder.1", shape.width, true)?;
@@ -150,7 +150,7 @@ fn denoiser(tensors: &Tensors, shape: &Shape, layers: usize, patch: usize) -> Re
     let by = modulation(&mut b, time, "adaLN_modulation.1", 1, width)?[0];
     let [gain, bias] = [1.0, 0.0].map(|value| Weight::from_values("final norm", [1, width], vec![value; width]));
     let x = b.push(Op::LayerNorm { x, affine: Affine { gain, bias, eps: 1e-6 } });
-    let x = b.push(Op::Mul { x, by });
+    let x = b.push(Op::Modulate { x, by });
     b.linear(x, "linear", patch, true)?;
     Ok(b.program)
 }
@@ -187,7 +187,7 @@ fn block(
     let mut factors = factors.into_iter().flatten();
     let mut modulated = |b: &mut Emitter, x, norm: String| {
         let x = b.norm(x, &norm, shape.width)?;
-        anyhow::Ok(factors.next().map_or(x, |by| b.push(Op::Mul { x, by })))
+        anyhow::Ok(factors.next().map_or(x, |by| b.push(Op::Modulate { x, by })))
     };
     for name in ["attention", "ffn"] {
         let normed = modulated(b, x, format!("{name}_norm1"))?;
@@ -208,7 +208,7 @@ fn attention(b: &mut Emitter, x: Value, turns: Value, shape: &Shape) -> Result<V
             let gain = paired_by_halves(&b.weight(&format!("attention.norm_{part}.weight"), &[head])?, head);
             x = b.push(Op::Norm { x, gain, eps: 1e-5 });
         }
-        anyhow::Ok(b.push(Op::Rotate { x, turns }))
+        anyhow::Ok(b.push(Op::Rotate { x, cos_sin: turns }))
     });
     let v = b.linear(x, "attention.to_v", width, false)?;
     let mixed = b.push(Op::Attention { q: q?, k: k?, v, shape: shape.attention });

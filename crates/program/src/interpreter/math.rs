@@ -13,32 +13,35 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
         Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, &gain.row(0), *eps)).collect(),
         Op::Linear { x, weight, bias } => linear(&values[x.0], weight, bias.as_ref()),
         Op::Rope { x, rope } => {
-            placed(x).map(|(x, at)| rotate(x, rope.frequencies.len(), |i| rope.turn(at, i))).collect()
+            placed(x).map(|(x, at)| rotate(x, rope.head_dim, rope.frequencies.len(), |i| rope.turn(at, i))).collect()
         }
         Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
         Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
+        Op::Mul { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a * b)).collect(),
         Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
         Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
         Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
         Op::Positions { x, table } => placed(x).map(|(x, at)| pairwise(x, &table.row(at), |a, b| a + b)).collect(),
         Op::LayerNorm { x, affine } => of(x).flat_map(|x| group_norm(std::slice::from_ref(x), 1, affine)).collect(),
         Op::Activate { x, function } => of(x).map(|x| x.iter().map(|x| activate(*x, *function)).collect()).collect(),
-        Op::Mul { x, by } => of(x).map(|x| pairwise(x, &values[by.0][0], |a, b| a * b)).collect(),
-        Op::Rotate { x, turns } => {
-            of(x).zip(of(turns)).map(|(x, t)| rotate(x, t.len() / 2, |i| (t[i], t[t.len() / 2 + i]))).collect()
-        }
+        Op::Modulate { x, by } => of(x).map(|x| pairwise(x, &values[by.0][0], |a, b| a * b)).collect(),
+        Op::Rotate { x, cos_sin } => of(x)
+            .zip(of(cos_sin))
+            .map(|(x, t)| rotate(x, t.len(), t.len() / 2, |i| (t[i], t[t.len() / 2 + i])))
+            .collect(),
         _ => unreachable!("{} has no place in this kind of program", op.name()),
     }
 }
 
 /// The query heads of one KV head against the whole keys and values that they see.
 pub fn attend(queries: &[f32], kv_head: usize, seen: &[[&[f32]; 2]], shape: &Attention) -> Vec<f32> {
-    let channels = kv_head * shape.head_dim..(kv_head + 1) * shape.head_dim;
+    let key_channels = kv_head * shape.head_dim..(kv_head + 1) * shape.head_dim;
+    let value_channels = kv_head * shape.value_dim..(kv_head + 1) * shape.value_dim;
     let head = |q: &[f32]| {
-        let scores: Vec<_> = seen.iter().map(|[k, _]| dot(q, &k[channels.clone()]) * shape.scale).collect();
-        let mut sum = vec![0.0; q.len()];
+        let scores: Vec<_> = seen.iter().map(|[k, _]| dot(q, &k[key_channels.clone()]) * shape.scale).collect();
+        let mut sum = vec![0.0; shape.value_dim];
         for (share, [_, v]) in softmax(&scores).into_iter().zip(seen) {
-            sum.iter_mut().zip(&v[channels.clone()]).for_each(|(sum, v)| *sum += share * v);
+            sum.iter_mut().zip(&v[value_channels.clone()]).for_each(|(sum, v)| *sum += share * v);
         }
         sum
     };
@@ -108,11 +111,11 @@ pub fn linear(x: &[Vec<f32>], weight: &Weight, bias: Option<&Weight>) -> Matrix 
     out
 }
 
-fn rotate(x: &[f32], pairs: usize, turn: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
+fn rotate(x: &[f32], head_dim: usize, pairs: usize, cos_sin: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
     let mut out = x.to_vec();
-    for head in out.chunks_mut(2 * pairs) {
+    for head in out.chunks_mut(head_dim) {
         for pair in 0..pairs {
-            let ((cos, sin), a, b) = (turn(pair), head[pair], head[pair + pairs]);
+            let ((cos, sin), a, b) = (cos_sin(pair), head[pair], head[pair + pairs]);
             (head[pair], head[pair + pairs]) = (a * cos - b * sin, b * cos + a * sin);
         }
     }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tokmill_program::{Moves, PAGE_TOKENS};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Moves;
 
 use super::Scheduler;
 use crate::running::Running;

@@ -2,11 +2,11 @@
 //! shared between tenants changes its output. Its draft model is the same with KV of its own, and errs on purpose.
 
 use anyhow::Result;
-use tokmill_program::drafts::Drafter;
-use tokmill_program::sampler::noise_key;
-use tokmill_program::{
-    Batching, Compute, Host, Logprobs, Mask, PAGE_TOKENS, PageId, Pick, Role, Row, RowState, Rows, Span, Step,
-    StepOutput, TokenId, with,
+use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::sampler::noise_key;
+use tokmill_runtime::{
+    Batching, Compute, Host, Logprobs, Mask, PageId, Pick, Role, Row, RowState, Rows, Span, Step, StepOutput,
 };
 
 use crate::Job;
@@ -35,8 +35,8 @@ fn sparse_mark(row: &RowState, position: usize, state: &mut u64) -> u64 {
 /// The pick at `position`, with the digest as its rank. `given` is the token there, if it is known.
 fn pick(digest: Number, given: Option<TokenId>, seed: u64) -> Pick {
     let drawn = fold(digest, Some(seed)).map_or(0, |noise| (noise % VOCAB) as TokenId);
-    let logprobs = digest.map(|digest| with!(Logprobs { logprob: 0.0, rank: digest as u32, ..Logprobs::default() }));
-    with!(Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none(), ..Pick::default() })
+    let logprobs = digest.map(|digest| Logprobs { logprob: 0.0, rank: digest as u32, ..Logprobs::default() });
+    Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none(), ..Pick::default() }
 }
 
 /// What one choice of a job gives, worked out with no pages, steps or scheduler.
@@ -44,7 +44,7 @@ pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
     let mut tokens = job.prompt.tokens.to_vec();
     let (mut first, mut second, mut picks) = (Some(0), Some(0), Vec::new());
     let (row, mut state) =
-        (with!(RowState { prompt_len: tokens.len(), sampling: job.sampling.clone(), ..RowState::default() }), 0);
+        (RowState { prompt_len: tokens.len(), sampling: job.sampling.clone(), ..RowState::default() }, 0);
     for position in 1..job.max_len() {
         first = fold(first, embed(tokens[position - 1], position - 1, job.sampling.top_k));
         second = fold(second, fold(first, Some(sparse_mark(&row, position - 1, &mut state))));

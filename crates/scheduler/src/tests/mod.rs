@@ -3,8 +3,9 @@ mod rules;
 mod simulation;
 mod transfers;
 
-use tokmill_program::drafts::Drafter;
-use tokmill_program::{Batching, Cost, Sampling, TokenId, with};
+use tokmill_program::TokenId;
+use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::{Batching, Cost, Sampling};
 
 use crate::{Job, Prompt, Scheduler, Speculation};
 
@@ -25,6 +26,6 @@ fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {
     Job::new(
         Prompt::new(prompt.into(), &[tenant][..tenant.into()]),
         max_tokens,
-        with!(Sampling { top_k: tenant.into(), ..Sampling::default() }),
+        Sampling { top_k: tenant.into(), ..Sampling::default() },
     )
 }

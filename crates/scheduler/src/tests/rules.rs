@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tokmill_program::drafts::Drafter;
-use tokmill_program::{Batching, Pick, Program, StepOutput, TokenId};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::{Batching, Pick, StepOutput};
 
 use super::device::{Device, solo};
 use super::{job, start};

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use tokmill_program::drafts::{Drafter, Lookup};
-use tokmill_program::sampler::noise_key;
-use tokmill_program::sparse::{Budget, Sparse};
-use tokmill_program::{Batching, PAGE_TOKENS, Pick, Program, StepOutput, TokenId};
+use tokmill_program::{PAGE_TOKENS, Program, TokenId};
+use tokmill_runtime::drafts::{Drafter, Lookup};
+use tokmill_runtime::sampler::noise_key;
+use tokmill_runtime::sparse::{Budget, Sparse};
+use tokmill_runtime::{Batching, Pick, StepOutput};
 
 use super::device::{Device, VOCAB, solo};
 use super::transfers::Transfers;

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tokmill_program::{Moves, PAGE_TOKENS, Slot};
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::{Moves, Slot};
 
 use super::device::{Contents, dense_page};
 use super::simulation::{Bug, Simulation};

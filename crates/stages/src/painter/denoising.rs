@@ -3,8 +3,9 @@
 use std::f64::consts::TAU;
 
 use tokmill_models::parts::ZImage;
-use tokmill_program::sampler::noise_key;
-use tokmill_program::{Grid, Tensor};
+use tokmill_program::Grid;
+use tokmill_runtime::Tensor;
+use tokmill_runtime::sampler::noise_key;
 
 use super::Model;
 use crate::stage::Work;

@@ -11,7 +11,8 @@ use tokio::sync::Semaphore;
 use tokmill_engine::Error;
 use tokmill_media::Picture;
 use tokmill_models::parts::{Schedule, Vae, ZImage};
-use tokmill_program::{Extent, Grid, Rope, Tensor, Weight};
+use tokmill_program::{Extent, Grid, Rope, Weight};
+use tokmill_runtime::Tensor;
 use tokmill_text::{Chat, ChatTemplate, Tokenizer};
 
 use self::denoising::{Axes, Denoising, padding};

@@ -10,7 +10,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokmill_engine::{Config, Delta, Engine, Error, Request, SpeculativeConfig, TokenId};
 use tokmill_media::{MEL_HOP, MEL_RATE, Mel, Sound};
 use tokmill_models::parts::{Whisper, WhisperTokens};
-use tokmill_program::{Embedding, Extent, Grid, PAGE_TOKENS, Tensor};
+use tokmill_program::{Extent, Grid, PAGE_TOKENS};
+use tokmill_runtime::{Embedding, Tensor};
 
 use self::timestamps::{Rules, pieces};
 use crate::plan::{Planner, Site};

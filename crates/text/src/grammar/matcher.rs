@@ -27,7 +27,7 @@ impl Matcher {
         Self { rules, thinking, vocab_size }
     }
 
-    /// The tokens that may come next, laid out as in [`tokmill_program::Mask`]. It fails if the step is past the work
+    /// The tokens that may come next, laid out as in a step's `Mask`. It fails if the step is past the work
     /// limit or the grammar has no way forward, and the reply must then fail too.
     pub fn mask(&mut self) -> Result<Vec<u32>> {
         let answer = self.rules.as_mut().map(|rules| || rules.compute_mask_or_eos().map_err(stuck));

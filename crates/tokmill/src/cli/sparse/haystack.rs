@@ -1,7 +1,7 @@
 //! Long documents with a pass key hidden in them.
 
 use anyhow::{Result, ensure};
-use tokmill_program::sampler::noise_key;
+use tokmill_runtime::sampler::noise_key;
 
 /// Each column gives a part of a sentence.
 const PARTS: [[&str; 8]; 4] = [

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 use tokmill_engine::{Attend, Request, SparseSettings};
-use tokmill_program::sparse::{Kept, KeptByHead};
+use tokmill_runtime::sparse::{Kept, KeptByHead};
 
 use crate::cli::flags::ModelFlags;
 

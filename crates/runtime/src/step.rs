@@ -4,23 +4,20 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::drafts::{Draft, Verdict};
+use tokmill_program::TokenId;
+
 use crate::sparse::{Kept, Sparse};
 
-/// Tokens in one KV page.
-pub const PAGE_TOKENS: usize = 16;
 /// The most alternatives that a position can report.
 pub const MAX_TOP_LOGPROBS: usize = 20;
 /// The most entries in [`Sampling::bias`], and in [`Sampling::suppress`].
 pub const MAX_BIASES: usize = 1024;
 
-pub type TokenId = u32;
-
-/// One page of KV, across all layers.
+/// One page of the KV pool: 16 tokens of one group of layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
-/// The device state that a running request owns: its tokens, page table and sampling settings.
+/// The device state that a running request owns: its tokens, page tables and sampling settings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Row(pub u32);
 
@@ -28,7 +25,6 @@ pub struct Row(pub u32);
 /// flight. Within a layer, every span stores its KV before any span attends, so a span may read a page that another
 /// span of the same step fills.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Step {
     pub admissions: Vec<Admission>,
     /// At least one, and at most one for each row.
@@ -37,9 +33,8 @@ pub struct Step {
     pub shows_drafts: bool,
 }
 
-/// Gives a row to a request, with an empty page table. The same step holds the row's first span.
+/// Gives a row to a request, with empty page tables. The same step holds the row's first span.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Admission {
     pub row: Row,
     /// The prompt, then whatever was generated before a preemption.
@@ -47,7 +42,6 @@ pub struct Admission {
     pub prompt_len: usize,
     pub sampling: Sampling,
     /// Any needs [`crate::Options::embeddings`].
-    #[doc(hidden)]
     pub embeddings: Vec<Embedding>,
 }
 
@@ -73,13 +67,15 @@ impl Embedding {
 /// The host plans a span as if all drafts in flight were accepted. One that would start past its row's newest token
 /// moves back to start there, which undoes the drafts that were not.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Span {
     pub row: Row,
     pub start: usize,
     pub len: usize,
-    /// Appended to the row's page table, which then covers `start + len` tokens. A page that has never been written
-    /// for this row may hold anything, NaN included.
+    /// Appended to the row's page tables, which then cover `start + len` tokens. With several cache groups, there is a
+    /// page for each group in turn, and then the same for the next 16 tokens.
+    ///
+    /// A page that has never been written for this row may hold anything, NaN included. So may one that a group's
+    /// window has passed: its place in the table names some page of the pool, which another row may be using.
     pub new_pages: Vec<PageId>,
     /// How many of the span's last positions yield a [`Pick`] of the token after them. A token that came with the
     /// admission is only scored. Any other is drawn and appended to the row, where the next step finds it.
@@ -98,22 +94,40 @@ impl Span {
     }
 
     /// Its positions in a source of `len` rows.
-    #[doc(hidden)]
     pub fn in_source(&self, len: usize) -> Range<usize> {
         self.start.min(len)..self.end().min(len)
     }
 
-    /// What is left of it from a program's [`text_start`](crate::Program::text_start) on. No earlier position picks.
-    #[doc(hidden)]
+    /// What is left of it from a program's [`text_start`](tokmill_program::Program::text_start) on. No earlier position picks.
     pub fn in_text(&self, text_start: usize) -> Option<Self> {
         let start = self.start.max(text_start);
         (start < self.end()).then(|| Self { start, len: self.end() - start, new_pages: Vec::new(), ..*self })
     }
 }
 
+/// The drafter's part in a span that starts with its row's newest token.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Draft {
+    /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
+    pub tokens: usize,
+    /// The positions just before the span whose KV a draft model lacks.
+    pub behind: usize,
+    /// How many of those it computes in this step, oldest first. It drafts only once that is all of them.
+    pub catch_up: usize,
+}
+
+/// What became of a span's [`Draft`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub drafted: usize,
+    /// The span has one pick more than this.
+    pub accepted: usize,
+    /// The drafter guessed the first pick. A lookup costs so little that it guesses even when it may not draft.
+    pub foreseen: bool,
+}
+
 /// How a row's tokens are drawn. [`Rows::pick`](crate::Rows::pick) is the definition, which a device's sampler follows.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Sampling {
     pub seed: u64,
     /// 0 is greedy.
@@ -131,17 +145,14 @@ pub struct Sampling {
     pub suppress: Vec<TokenId>,
     pub min_tokens: usize,
     /// If the tokens from this one up are together likelier than any other, one of them is drawn: Whisper's timestamps.
-    #[doc(hidden)]
     pub pooled_from: Option<TokenId>,
     /// Report logprobs, with this many alternatives.
     pub logprobs: Option<usize>,
     /// Report the distribution that a token was drawn from, not the model's own.
     pub processed_logprobs: bool,
     /// Which pages its generated positions attend to. A row whose policy has state, or reports, gets no drafts.
-    #[doc(hidden)]
     pub sparse: Option<Sparse>,
     /// Fill in [`Pick::experts`]. The runner must have [`crate::Options::records_experts`].
-    #[doc(hidden)]
     pub experts: bool,
 }
 
@@ -170,7 +181,6 @@ impl Default for Sampling {
 
 /// The tokens that a row may draw in one step.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Mask {
     pub row: Row,
     /// For its next token, and then for the token after each draft. Nothing is drawn past the last of these.
@@ -186,20 +196,17 @@ impl Mask {
 
 /// What a step drew or scored.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct StepOutput {
     /// Each span's picks, in the order of the step's spans. Those after a draft that was not accepted are left out.
     pub picks: Vec<Pick>,
     /// One for each span that has a [`Draft`].
     pub verdicts: Vec<Verdict>,
     /// Empty unless the runner is profiling.
-    #[doc(hidden)]
     pub kernels: Vec<KernelTime>,
 }
 
 /// One token, drawn or scored.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Pick {
     pub token: TokenId,
     /// Present if the row's sampling asks for them.
@@ -207,12 +214,10 @@ pub struct Pick {
     /// A logit was not finite, or no token was allowed. A drawn `token` is then 0, and there are no logprobs.
     pub corrupted: bool,
     /// If the row asks for them: `[position][layer][rank]`, for the positions of [`crate::Routing::reported`].
-    #[doc(hidden)]
     pub experts: Vec<u16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Logprobs {
     pub logprob: f32,
     /// One more than the number of likelier tokens.
@@ -220,7 +225,6 @@ pub struct Logprobs {
     /// The likeliest tokens, best first, ties by id. Tokens that are ruled out do not appear.
     pub top: Vec<(TokenId, f32)>,
     /// What the position before the token read, if it was sparse and [`Sparse::report`] is set.
-    #[doc(hidden)]
     pub kept: Option<Kept>,
 }
 

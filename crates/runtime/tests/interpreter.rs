@@ -3,10 +3,8 @@
 use std::f32::consts::FRAC_PI_2;
 use std::sync::Arc;
 
-use tokmill_program::{
-    Admission, Attention, Batching, Expert, Format, Interpreter, Op, Options, PageId, Platform, Program, Rope, Row,
-    Sampling, Span, Step, Value, Weight, with,
-};
+use tokmill_program::{Attention, Expert, Format, Op, Program, Rope, Value, Weight};
+use tokmill_runtime::{Admission, Batching, Interpreter, Options, PageId, Platform, Row, Sampling, Span, Step};
 
 fn matrix<const COLS: usize>(rows: &[[f32; COLS]]) -> Weight {
     let bytes: Vec<u8> = rows.as_flattened().iter().flat_map(|value| value.to_le_bytes()).collect();
@@ -35,16 +33,11 @@ fn assert_yields<const COLS: usize>(
 
     let options = Options::new(Batching::new(1, 1, len), 16, width + 1);
     let mut runner = Interpreter.compile(&program, &options).unwrap();
-    let sampling = with!(Sampling { logprobs: Some(width + 1), ..Sampling::default() });
-    let admission = with!(Admission {
-        row: Row(0),
-        tokens: (0..len as u32).collect(),
-        prompt_len: len,
-        sampling,
-        ..Admission::default()
-    });
-    let span = with!(Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, ..Span::default() });
-    runner.forward(with!(Step { admissions: vec![admission], spans: vec![span], ..Step::default() })).unwrap();
+    let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
+    let admission =
+        Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling, ..Admission::default() };
+    let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
+    runner.forward(Step { admissions: vec![admission], spans: vec![span], ..Step::default() }).unwrap();
     runner.sample(Vec::new()).unwrap();
 
     let mut top = runner.wait().unwrap().picks.remove(0).logprobs.unwrap().top;
@@ -87,7 +80,7 @@ fn attention_groups_neighbouring_heads_and_its_window_counts_the_query() {
             let q = linear(p, x, &[[1.0, 0.0, 0.0], [0.0; 3], [1.0, 0.0, 0.0], [0.0; 3]]);
             let k = linear(p, x, &[[0.0, 1.0, 0.0]; 2]);
             let v = linear(p, x, &[[0.0, 0.0, 1.0], [0.0, 0.0, -1.0]]);
-            let shape = with!(Attention { scale: 2f32.ln(), window, ..Attention::new(4, 2, 1) });
+            let shape = Attention { scale: 2f32.ln(), window, ..Attention::new(4, 2, 1) };
             p.push(Op::Attention { q, k, v, shape })
         }
     };

@@ -2,44 +2,9 @@
 
 use std::ops::Index;
 
-use crate::{Admission, Embedding, Mask, PAGE_TOKENS, PageId, Pick, Row, Sampling, Span, Step, TokenId, sampler};
+use tokmill_program::{PAGE_TOKENS, TokenId};
 
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct RowState {
-    pub tokens: Vec<TokenId>,
-    /// How many of the last tokens are drafts.
-    pub drafts: usize,
-    pub prompt_len: usize,
-    pub pages: Vec<PageId>,
-    pub sampling: Sampling,
-    #[doc(hidden)]
-    pub embeddings: Vec<Embedding>,
-}
-
-impl RowState {
-    pub fn known(&self) -> usize {
-        self.tokens.len() - self.drafts
-    }
-
-    /// The vector that stands in for a position's token.
-    #[doc(hidden)]
-    pub fn embedding(&self, position: usize) -> Option<&[f32]> {
-        let embedding = self.embeddings.iter().find(|embedding| embedding.positions.contains(&position))?;
-        Some(embedding.at(position..position + 1))
-    }
-
-    /// The page that holds a position, and the position's place in it.
-    pub fn slot(&self, position: usize) -> (PageId, usize) {
-        (self.pages[position / PAGE_TOKENS], position % PAGE_TOKENS)
-    }
-
-    /// How many pages a position reads in a sparse layer, unless it reads them all.
-    #[doc(hidden)]
-    pub fn kept(&self, position: usize) -> Option<usize> {
-        self.sampling.sparse.as_ref()?.kept(self.prompt_len, position)
-    }
-}
+use crate::{Admission, Mask, PageTables, Pick, Row, RowState, Span, Step, sampler};
 
 #[derive(Debug)]
 pub struct Rows(Vec<RowState>);
@@ -50,15 +15,16 @@ impl Rows {
     }
 
     /// Applies a step's admissions and new pages, and returns its spans at their true positions.
-    pub(crate) fn begin(&mut self, mut step: Step) -> Vec<Span> {
+    pub(crate) fn begin(&mut self, mut step: Step, groups: usize) -> Vec<Span> {
         for Admission { row, tokens, prompt_len, sampling, embeddings } in step.admissions {
-            self.0[row.0 as usize] = RowState { tokens, prompt_len, sampling, embeddings, ..RowState::default() };
+            let tables = PageTables::new(groups);
+            self.0[row.0 as usize] = RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings };
         }
         for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];
-            row.pages.extend(&span.new_pages);
+            row.tables.extend(&span.new_pages);
             span.start = span.start.min(row.tokens.len() - 1);
-            let room = (row.tokens.len() + span.drafts()).min(row.pages.len() * PAGE_TOKENS);
+            let room = (row.tokens.len() + span.drafts()).min(row.tables.places() * PAGE_TOKENS);
             assert!(span.end() <= room, "{span:?} outruns its row");
         }
         step.spans

@@ -1,7 +1,4 @@
-//! A plain f32 reading of a program: slow, and the oracle for every kernel.
-
-mod encoder;
-mod math;
+//! The f32 interpreter as a platform, with rows and a KV pool: the oracle that every other one is tested against.
 
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
@@ -9,14 +6,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::bf16;
+use tokmill_program::interpreter::{Matrix, attend, encode, row_by_row};
+use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId};
 
-use self::math::{Matrix, attend, row_by_row};
-pub(crate) use self::math::{dot, softmax};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Attention, Batching, Compute, Device, Encoder, Extent, Feature, Host, Mask, Moves, Op, Options, PAGE_TOKENS,
-    PageId, Pick, PlainSlots, Platform, Program, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput,
-    TokenId, Unavailable,
+    Batching, Compute, Device, Encoder, Feature, Fusion, Host, Mask, Moves, Options, PageId, Pick, PlainSlots,
+    Platform, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, Tensor, Unavailable,
 };
 
 /// A page and a place in it.
@@ -39,10 +35,12 @@ impl Platform for Interpreter {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let pages = options.pages.unwrap_or(options.batching.rows * options.context.div_ceil(PAGE_TOKENS));
+        let groups = options.caches(program).groups.len();
+        let pages = options.pages.unwrap_or(groups * options.batching.rows * options.context.div_ceil(PAGE_TOKENS));
         let machine = |(program, options): (&Program, Options)| Machine {
             routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
             program: program.clone(),
+            caches: options.caches(program),
             vocab: options.vocab,
             takes_embeddings: options.embeddings,
             kv: HashMap::new(),
@@ -52,7 +50,7 @@ impl Platform for Interpreter {
         };
         Ok(Box::new(Interpreting {
             pages,
-            host: Host::new(options.batching.rows, options.drafter.as_ref()),
+            host: Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups),
             machines: options.programs(program).into_iter().map(machine).collect(),
             drafts: Vec::new(),
             done: VecDeque::new(),
@@ -60,8 +58,20 @@ impl Platform for Interpreter {
         }))
     }
 
-    fn compile_encoder(&self, program: &Program, _: &Extent) -> Result<Box<dyn Encoder>> {
-        Ok(Box::new(encoder::Encoding(program.clone())))
+    fn compile_encoder(&self, program: &Program, _: &Extent, _: Fusion) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Encoding(program.clone())))
+    }
+}
+
+struct Encoding(Program);
+
+impl Encoder for Encoding {
+    fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>> {
+        let encode_item = |item: &Vec<Tensor>| {
+            let inputs: Vec<_> = item.iter().map(|input| (input.grid, &input.values[..])).collect();
+            encode(&self.0, &inputs)
+        };
+        Ok(items.iter().map(encode_item).collect())
     }
 }
 
@@ -122,9 +132,10 @@ impl Runner for Interpreting {
 
 struct Machine {
     program: Program,
+    caches: Caches,
     vocab: usize,
     takes_embeddings: bool,
-    /// The key and value of each attention op and slot.
+    /// The key and value in each part of the pages, at each slot.
     kv: HashMap<(usize, Place), [Vec<f32>; 2]>,
     sparsity: Sparsity,
     selector: Selector,
@@ -178,11 +189,10 @@ struct Batch<'a> {
 impl Machine {
     /// Visits all that a page holds, in a pool of `pages`.
     fn each_part(&mut self, page: PageId, pages: usize, mut visit: impl FnMut(&mut [u8])) {
-        for (index, op) in self.program.ops().iter().enumerate() {
-            let Op::Attention { k, .. } = op else { continue };
-            let blank = || [(); 2].map(|()| vec![f32::NAN; self.program.width(*k)]);
+        for (part, shape) in self.caches.parts.iter().enumerate() {
+            let blank = || [shape.head_dim, shape.value_dim].map(|width| vec![f32::NAN; shape.kv_heads * width]);
             for place in 0..PAGE_TOKENS {
-                let both = self.kv.entry((index, (page, place))).or_insert_with(blank);
+                let both = self.kv.entry((part, (page, place))).or_insert_with(blank);
                 both.iter_mut().for_each(|values| visit(bytemuck::cast_slice_mut(values)));
             }
         }
@@ -199,11 +209,13 @@ impl Machine {
             }
             Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
             Op::Attention { q, k, v, shape } => {
+                let layer = self.program.ops()[..index].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
+                let LayerCache { group, part } = self.caches.layers[layer];
                 let stored = if shape.causal { places } else { source };
                 for ((k, v), &(row, at)) in values[k.0].iter().zip(&values[v.0]).zip(stored) {
-                    self.kv.insert((index, rows[row].slot(at)), [k.clone(), v.clone()]);
+                    self.kv.insert((part, rows[row].tables.slot(group, at)), [k.clone(), v.clone()]);
                 }
-                self.attend(index, *shape, &values[q.0], batch)
+                self.attend(layer, *shape, &values[q.0], batch)
             }
             Op::Select { x } => {
                 let picked = spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
@@ -213,12 +225,18 @@ impl Machine {
         }
     }
 
-    fn attend(&mut self, op: usize, shape: Attention, q: &Matrix, Batch { rows, spans, places, .. }: Batch) -> Matrix {
-        let layer = self.program.ops()[..op].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
-        let store = Layer { kv: &self.kv, op, dim: shape.head_dim, sparsity: &self.sparsity };
+    fn attend(
+        &mut self,
+        layer: usize,
+        shape: Attention,
+        q: &Matrix,
+        Batch { rows, spans, places, .. }: Batch,
+    ) -> Matrix {
+        let LayerCache { group, part } = self.caches.layers[layer];
+        let store = Layer { kv: &self.kv, part, widths: [shape.head_dim, shape.value_dim], sparsity: &self.sparsity };
         let mut tasks = Vec::new();
         if self.sparsity.applies_to(layer, &shape) {
-            tasks = self.selector.tasks(layer, shape.kv_heads, rows, spans);
+            tasks = self.selector.tasks(layer, group, shape.kv_heads, rows, spans);
         }
         tasks.iter_mut().for_each(|task| task.run(&self.sparsity, &shape, rows, &store, |token| &q[token]));
         let selections = self.selector.finish(layer, rows, tasks);
@@ -226,16 +244,16 @@ impl Machine {
         let (len, first) = (self.program.source_len(), if shape.causal { self.program.text_start() } else { 0 });
         let mut out = vec![Vec::new(); q.len()];
         for (token, &(row, position)) in places.iter().enumerate() {
-            for (kv_head, group) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
+            for (kv_head, queries) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
                 let (pages, position) = match selections.get(&(token, kv_head)) {
-                    Some(kept) => (kept, position_among(kept.len(), position)),
-                    None => (&rows[row].pages, position),
+                    Some(kept) => (&kept[..], position_among(kept.len(), position)),
+                    None => (&rows[row].tables[group], position),
                 };
                 let at = |at: usize| {
-                    self.kv[&(op, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
+                    self.kv[&(part, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
                 };
                 let seen: Vec<_> = shape.sees(position - first, len).map(|key| at(first + key)).collect();
-                out[token].extend(attend(group, kv_head, &seen, &shape));
+                out[token].extend(attend(queries, kv_head, &seen, &shape));
             }
         }
         out
@@ -245,15 +263,17 @@ impl Machine {
 /// One attention op's pages. Their fields are worked out whenever they are read.
 struct Layer<'a> {
     kv: &'a HashMap<(usize, Place), [Vec<f32>; 2]>,
-    op: usize,
-    dim: usize,
+    part: usize,
+    /// Of a head's key, and of its value.
+    widths: [usize; 2],
     sparsity: &'a Sparsity,
 }
 
 impl Layer<'_> {
     fn read(&self, page: PageId, kv_head: usize, side: usize) -> Vec<f32> {
-        let stored = (0..PAGE_TOKENS).map_while(|place| self.kv.get(&(self.op, (page, place))));
-        stored.flat_map(|both| &both[side][kv_head * self.dim..][..self.dim]).copied().collect()
+        let stored = (0..PAGE_TOKENS).map_while(|place| self.kv.get(&(self.part, (page, place))));
+        let width = self.widths[side];
+        stored.flat_map(|both| &both[side][kv_head * width..][..width]).copied().collect()
     }
 }
 

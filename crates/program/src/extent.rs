@@ -1,40 +1,8 @@
-//! Programs that keep nothing from one pass to the next: encoders, denoisers and the like.
-//!
-//! A pass takes a batch of items. An item has a tensor for each [`Op::Input`], and its result has the same bits in any batch.
+//! How many rows each value of an encoder has, in a batch of items.
 
 use std::sync::Arc;
 
-use anyhow::Result;
-
 use crate::{Grid, Op, Program, Value, Window};
-
-#[derive(Clone, Debug)]
-pub struct Tensor {
-    pub grid: Grid,
-    /// Row after row.
-    pub values: Arc<Vec<f32>>,
-}
-
-impl Tensor {
-    pub fn new(grid: Grid, values: Vec<f32>) -> Self {
-        Self { grid, values: values.into() }
-    }
-}
-
-pub trait Encoder: Send {
-    /// Each item's result. The extent that it was compiled for must [hold](Extent::holds) the batch.
-    fn run(&mut self, items: &[Vec<Tensor>]) -> Result<Vec<Vec<f32>>>;
-
-    /// Gives the device's memory back, and keeps the weights on the host.
-    fn park(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Undoes that, if it was done.
-    fn wake(&mut self) -> Result<()> {
-        Ok(())
-    }
-}
 
 /// The rows that each value has in a batch: those of one item after another.
 #[derive(Clone, Debug)]
@@ -65,11 +33,7 @@ impl Extent {
     }
 
     /// That of another batch of the same program.
-    pub fn of<'a>(&self, items: impl IntoIterator<Item = &'a Vec<Tensor>>) -> Self {
-        self.with(items.into_iter().map(|inputs| inputs.iter().map(|input| input.grid).collect()))
-    }
-
-    fn with(&self, items: impl IntoIterator<Item = Vec<Grid>>) -> Self {
+    pub fn with(&self, items: impl IntoIterator<Item = Vec<Grid>>) -> Self {
         let grids = |inputs: Vec<Grid>| {
             let (mut inputs, mut grids) = (inputs.into_iter(), Vec::<Grid>::new());
             for rule in self.rules.iter() {

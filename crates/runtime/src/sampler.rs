@@ -6,10 +6,24 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Logprobs, Pick, RowState, Sampling, TokenId};
+use tokmill_program::TokenId;
+
+use crate::{Logprobs, Pick, RowState, Sampling};
 
 /// Temperatures below this are greedy; dividing by them could overflow.
 pub const GREEDY_BELOW: f32 = 1e-5;
+
+impl Sampling {
+    /// The temperature, or 0 if the row is greedy.
+    pub fn temperature_or_zero(&self) -> f32 {
+        if self.temperature < GREEDY_BELOW { 0.0 } else { self.temperature }
+    }
+
+    /// `top_k`, or 0 if that keeps the whole vocabulary.
+    pub fn top_k_or_zero(&self, vocab: usize) -> usize {
+        if self.top_k < vocab { self.top_k } else { 0 }
+    }
+}
 
 const RULED_OUT: f32 = f32::NEG_INFINITY;
 

@@ -2,7 +2,9 @@
 //!
 //! A draft token is accepted exactly when it is the token drawn at its position, so no drafter can change a reply.
 
-use crate::{Pick, Program, Span, TokenId};
+use tokmill_program::{Program, TokenId};
+
+use crate::{Draft, Pick, Span, StepOutput, Verdict};
 
 /// The most draft tokens in a span.
 pub const MAX_DRAFTS: usize = 32;
@@ -10,10 +12,10 @@ pub const MAX_DRAFTS: usize = 32;
 pub const MAX_LOOKUP: usize = 64;
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub enum Drafter {
     Lookup(Lookup),
-    /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page.
+    /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page of
+    /// the first cache group.
     Model(Program),
 }
 
@@ -25,7 +27,6 @@ impl Drafter {
 
 /// Finds where a row's last tokens occurred before, and drafts what followed them there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Lookup {
     /// Fewer matching tokens than this are no match.
     pub shortest: usize,
@@ -60,35 +61,20 @@ impl Lookup {
     }
 }
 
-/// The drafter's part in a span that starts with its row's newest token.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Draft {
-    /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
-    pub tokens: usize,
-    /// The positions just before the span whose KV a draft model lacks.
-    pub behind: usize,
-    /// How many of those it computes in this step, oldest first. It drafts only once that is all of them.
-    pub catch_up: usize,
-}
-
-/// What became of a span's [`Draft`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Verdict {
-    pub drafted: usize,
-    /// The span has one pick more than this.
-    pub accepted: usize,
-    /// The drafter guessed the first pick. A lookup costs so little that it guesses even when it may not draft.
-    pub foreseen: bool,
-}
-
-impl Verdict {
-    /// `picks` are those of all the span's positions, or of all that have a mask.
-    pub fn of(guesses: &[TokenId], draft: Draft, picks: &[Pick]) -> Self {
-        let right = picks.iter().zip(guesses).take_while(|(pick, guess)| pick.token == **guess && !pick.corrupted);
-        let (drafted, right) = (guesses.len().min(draft.tokens), right.count());
-        Self { drafted, accepted: right.min(drafted).min(picks.len() - 1), foreseen: right > 0 }
+impl StepOutput {
+    /// Adds a span's picks, as far as its drafts were right. `picks` are those of all the span's positions, and
+    /// `masks` says how many of them had a mask, if any did.
+    pub fn add_span(&mut self, mut picks: Vec<Pick>, draft: Option<Draft>, guesses: &[TokenId], masks: Option<usize>) {
+        if let Some(draft) = draft {
+            picks.truncate(masks.unwrap_or(usize::MAX));
+            let is_right = |(pick, guess): &(&Pick, &TokenId)| pick.token == **guess && !pick.corrupted;
+            let right = picks.iter().zip(guesses).take_while(is_right).count();
+            let drafted = guesses.len().min(draft.tokens);
+            let accepted = right.min(drafted).min(picks.len() - 1);
+            picks.truncate(accepted + 1);
+            self.verdicts.push(Verdict { drafted, accepted, foreseen: right > 0 });
+        }
+        self.picks.extend(picks);
     }
 }
 

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use half::bf16;
+use tokmill_program::interpreter::{dot, softmax};
+use tokmill_program::{Attention, PAGE_TOKENS};
 
-use super::{Kept, KeptByHead, Sparsity};
-use crate::interpreter::{dot, softmax};
-use crate::{Attention, PAGE_TOKENS, PageId, Pick, Row, Rows, Span, Step};
+use super::settings::{Kept, KeptByHead, Sparsity};
+use crate::{PageId, Pick, Row, Rows, Span, Step};
 
 /// One layer's pages.
 pub trait Store {
@@ -30,6 +31,8 @@ pub struct Selector {
 /// The sparse positions of one span, for one KV head. Tasks can run side by side.
 pub struct Task {
     row: Row,
+    /// The layer's cache group.
+    group: usize,
     kv_head: usize,
     /// Each one's token in the step, its position, and how many pages it keeps.
     positions: Vec<[usize; 3]>,
@@ -43,14 +46,21 @@ impl Selector {
         step.admissions.iter().for_each(|new| drop(self.states.remove(&new.row)));
     }
 
-    pub fn tasks(&mut self, layer: usize, kv_heads: usize, rows: &Rows, spans: &[Span]) -> Vec<Task> {
+    pub fn tasks(&mut self, layer: usize, group: usize, kv_heads: usize, rows: &Rows, spans: &[Span]) -> Vec<Task> {
         let (mut tasks, mut first_token) = (Vec::new(), 0);
         for span in spans {
             let sparse = |(token, position)| Some([token, position, rows[span.row].kept(position)?]);
             let positions: Vec<_> = (first_token..).zip(span.start..span.end()).filter_map(sparse).collect();
             for kv_head in (0..kv_heads).filter(|_| !positions.is_empty()) {
                 let states = self.states.entry(span.row).or_default().remove(&(layer, kv_head)).unwrap_or_default();
-                tasks.push(Task { row: span.row, kv_head, positions: positions.clone(), states, results: Vec::new() });
+                tasks.push(Task {
+                    row: span.row,
+                    group,
+                    kv_head,
+                    positions: positions.clone(),
+                    states,
+                    results: Vec::new(),
+                });
             }
             first_token += span.len;
         }
@@ -60,11 +70,13 @@ impl Selector {
     /// Takes back tasks that have run, and gives the pages of each sparse token of the step and each KV head.
     pub fn finish(&mut self, layer: usize, rows: &Rows, tasks: Vec<Task>) -> HashMap<(usize, usize), Vec<PageId>> {
         let mut selections = HashMap::new();
-        for Task { row, kv_head, positions, states, results } in tasks {
+        for Task { row, group, kv_head, positions, states, results } in tasks {
             self.states.entry(row).or_default().insert((layer, kv_head), states);
             for ([token, position, _], kept) in positions.into_iter().zip(results) {
-                selections
-                    .insert((token, kv_head), kept.pages.iter().map(|&at| rows[row].pages[at as usize]).collect());
+                selections.insert(
+                    (token, kv_head),
+                    kept.pages.iter().map(|&at| rows[row].tables[group][at as usize]).collect(),
+                );
                 if rows[row].sampling.sparse.as_ref().is_some_and(|sparse| sparse.report) {
                     self.reports.entry((row, position)).or_default().heads.push(kept);
                 }
@@ -94,17 +106,20 @@ impl Task {
         store: &impl Store,
         queries: impl Fn(usize) -> &'a [f32],
     ) {
-        let (row, group) = (&rows[self.row], shape.heads / shape.kv_heads * shape.head_dim);
+        let row = &rows[self.row];
+        let table = &row.tables[self.group];
+        let query_width = shape.heads / shape.kv_heads * shape.head_dim;
         let sparse = row.sampling.sparse.as_ref().expect("a task's row is sparse");
         let policy = &sparsity.policies[sparse.policy];
         self.states.resize(policy.states.len(), Vec::new());
         let newest = self.positions[self.positions.len() - 1][1] / PAGE_TOKENS;
-        let reported = row.pages[..=newest].iter().filter(|_| sparse.report);
+        let reported = table[..=newest].iter().filter(|_| sparse.report);
         let keys: Vec<f32> = reported.flat_map(|&page| store.keys(page, self.kv_head)).collect();
         for &[token, position, kept] in &self.positions {
-            let (queries, pages) = (&queries(token)[self.kv_head * group..][..group], position / PAGE_TOKENS);
+            let (queries, pages) =
+                (&queries(token)[self.kv_head * query_width..][..query_width], position / PAGE_TOKENS);
             let fields: Vec<_> =
-                row.pages[..pages].iter().map(|&page| store.fields(page, self.kv_head, sparse.policy)).collect();
+                table[..pages].iter().map(|&page| store.fields(page, self.kv_head, sparse.policy)).collect();
             let fields: Vec<&[bf16]> = fields.iter().map(|fields| &**fields).collect();
             let places = sparse.select(&policy.scores(queries, &fields, &mut self.states), kept);
             let seen = (position + 1) * shape.head_dim;

@@ -1,6 +1,6 @@
 //! An estimate of a step's time, for weighing drafts against what they cost.
 
-use crate::{Op, Program, Weight};
+use tokmill_program::{Op, Program, Weight};
 
 /// A step reads each weight that it needs once, and multiplies by it for every token. Time is counted in weights read.
 #[derive(Clone, Copy, Debug)]

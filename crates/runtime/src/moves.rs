@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::PageId;
 
-/// Room for one page of the target's, with all its layers and fields, in a layout of the platform's own.
+/// Room for one page of the target's, with all its parts and fields, in a layout of the platform's own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slot(pub u32);
 

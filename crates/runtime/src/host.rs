@@ -1,13 +1,13 @@
 //! The course of a step on a platform that computes on the host: draft, compute, verify.
 
 use anyhow::Result;
+use tokmill_program::TokenId;
 
-use crate::drafts::{self, Drafter, Lookup, Verdict};
-use crate::{Mask, Pick, Rows, Span, Step, StepOutput, TokenId};
+use crate::drafts::{self, Drafter, Lookup};
+use crate::{Mask, Pick, Rows, Span, Step, StepOutput};
 
 /// Which of a runner's programs is meant. It also indexes a list of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Role {
     Target,
     Draft,
@@ -25,6 +25,7 @@ pub trait Compute {
 /// Keeps the rows, drafts and samples for a runner that has only logits. Each step is `draft`, `forward`, then `sample`.
 pub struct Host {
     rows: Rows,
+    groups: usize,
     lookup: Option<Lookup>,
     /// The step's spans, as they turned out.
     spans: Vec<Span>,
@@ -34,13 +35,18 @@ pub struct Host {
 impl Host {
     pub fn new(rows: usize, drafter: Option<&Drafter>) -> Self {
         let lookup = if let Some(Drafter::Lookup(lookup)) = drafter { Some(*lookup) } else { None };
-        Self { rows: Rows::new(rows), lookup, spans: Vec::new(), guesses: Vec::new() }
+        Self { rows: Rows::new(rows), groups: 1, lookup, spans: Vec::new(), guesses: Vec::new() }
+    }
+
+    /// For a platform with [`Feature::CacheGroups`](crate::Feature::CacheGroups): rows have this many page tables.
+    pub fn with_groups(self, groups: usize) -> Self {
+        Self { groups, ..self }
     }
 
     /// Begins a step, and returns each span's draft tokens.
     pub fn draft(&mut self, step: Step, compute: &mut impl Compute) -> Result<Vec<Vec<TokenId>>> {
         let Self { rows, spans, guesses, .. } = self;
-        *spans = rows.begin(step);
+        *spans = rows.begin(step, self.groups);
         *guesses = vec![Vec::new(); spans.len()];
         if let Some(lookup) = self.lookup {
             for (span, guesses) in spans.iter().zip(&mut *guesses).filter(|(span, _)| span.draft.is_some()) {
@@ -74,15 +80,10 @@ impl Host {
         let mut output = StepOutput::default();
         let mut all = compute.picks(Role::Target, &self.rows, &self.spans, masks)?.into_iter();
         for (span, guesses) in self.spans.iter().zip(&self.guesses) {
-            let mut picks: Vec<_> = all.by_ref().take(span.picks).collect();
-            if let Some(draft) = span.draft {
-                picks.truncate(masks.iter().find(|mask| mask.row == span.row).map_or(span.picks, |m| m.allowed.len()));
-                let verdict = Verdict::of(guesses, draft, &picks);
-                picks.truncate(verdict.accepted + 1);
-                output.verdicts.push(verdict);
-            }
-            self.rows.finish(span, &picks);
-            output.picks.extend(picks);
+            let masks = masks.iter().find(|mask| mask.row == span.row).map(|mask| mask.allowed.len());
+            let first = output.picks.len();
+            output.add_span(all.by_ref().take(span.picks).collect(), span.draft, guesses, masks);
+            self.rows.finish(span, &output.picks[first..]);
         }
         Ok(output)
     }

@@ -1,0 +1,7 @@
+//! What each op computes, in plain f32: slow, and the oracle for every kernel.
+
+mod encoder;
+mod math;
+
+pub use encoder::encode;
+pub use math::{Matrix, attend, dot, row_by_row, softmax};

@@ -1,0 +1,106 @@
+//! What a platform may lack, and how that is refused.
+
+use std::fmt;
+
+/// Something that a model or its options can ask for, beyond a dense text model in floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    /// `Op::Route` and `Op::Experts`.
+    Experts,
+    /// Weights in `Format::Blocks`.
+    Blocks,
+    /// Weights in `Format::Fp8`, or to be rounded to it.
+    Fp8Weights,
+    /// Weights that are to be rounded to 8-bit integers.
+    Int8Weights,
+    /// `Options::kv` is `Precision::Fp8`.
+    Fp8Kv,
+    /// `Drafter::Lookup`. A platform that has it gets it by default.
+    Lookup,
+    /// `Drafter::Model`.
+    DraftModel,
+    /// A rope that leaves some of each head's channels as they are.
+    PartialRope,
+    /// Attention whose values are not as wide as its keys.
+    ValueWidth,
+    /// A page table for each group of layers, so that sliding layers give their pages back. A platform that has it gets
+    /// it by default: see `Options::caches`.
+    CacheGroups,
+    SparseAttention,
+    /// Sleeping, and changing the weights.
+    Sleep,
+    /// Reporting the experts that tokens went to.
+    RoutedExperts,
+    /// Moving pages to the host and back.
+    Moves,
+    /// Vectors that stand in for tokens of a prompt.
+    Embeddings,
+    /// Attention that is not causal.
+    CrossAttention,
+    /// Programs without KV.
+    Encoders,
+}
+
+impl Feature {
+    pub fn all() -> Vec<Self> {
+        use Feature::*;
+        vec![
+            Experts,
+            Blocks,
+            Fp8Weights,
+            Int8Weights,
+            Fp8Kv,
+            Lookup,
+            DraftModel,
+            PartialRope,
+            ValueWidth,
+            CacheGroups,
+            SparseAttention,
+            Sleep,
+            RoutedExperts,
+            Moves,
+            Embeddings,
+            CrossAttention,
+            Encoders,
+        ]
+    }
+}
+
+impl fmt::Display for Feature {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Experts => "mixtures of experts",
+            Self::Blocks => "the quantised weights of GGUF files",
+            Self::Fp8Weights => "FP8 weights (--quantization fp8, or an FP8 checkpoint)",
+            Self::Int8Weights => "--quantization int8",
+            Self::Fp8Kv => "FP8 keys and values (--kv-cache-dtype fp8)",
+            Self::Lookup => "drafts from a lookup (num_speculative_tokens above 0)",
+            Self::DraftModel => "a draft model (--speculative-config)",
+            Self::PartialRope => "a rope over part of each head",
+            Self::ValueWidth => "attention whose values and keys differ in width",
+            Self::CacheGroups => "a page table for each group of layers",
+            Self::SparseAttention => "sparse attention (--sparse-policy)",
+            Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
+            Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",
+            Self::Moves => "moving pages (--kv-offloading-size, --kv-transfer-config)",
+            Self::Embeddings => "embeddings in place of tokens (models that take pictures or speech)",
+            Self::CrossAttention => "attention that is not causal",
+            Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
+        })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Unsupported {
+    pub platform: &'static str,
+    pub feature: Feature,
+}
+
+impl fmt::Display for Unsupported {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { platform, feature } = self;
+        write!(f, "the {platform} platform does not support {feature}; do without, or choose another with --platform")
+    }
+}
+
+impl std::error::Error for Unsupported {}

@@ -1,0 +1,154 @@
+//! What a program is compiled for.
+
+use tokmill_program::{CacheKind, Caches, Format, Op, Program};
+
+use crate::drafts::Drafter;
+use crate::sparse::Sparsity;
+use crate::{Feature, Routing};
+
+/// The limits of one step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Batching {
+    /// Requests that run at once.
+    pub rows: usize,
+    /// Picks in one step, and also sparse positions. Each needs a good deal of scratch.
+    pub picks: usize,
+    /// Tokens in one step, over all spans.
+    pub step_tokens: usize,
+}
+
+impl Batching {
+    pub const fn new(rows: usize, picks: usize, step_tokens: usize) -> Self {
+        Self { rows, picks, step_tokens }
+    }
+}
+
+/// How weights or KV are to be kept on the device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// The checkpoint's own for weights, and the platform's choice for KV.
+    #[default]
+    Auto,
+    Fp8,
+    /// For weights alone: [`Quant::Q8_0`](tokmill_program::Quant::Q8_0).
+    Int8,
+}
+
+/// Whether a platform may compute several ops in one kernel. The results agree up to rounding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Fusion {
+    #[default]
+    On,
+    /// For tests: it shows that each op has a kernel of its own, and which rule is at fault.
+    Off,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub batching: Batching,
+    /// The most tokens that a row holds, the last drawn one included.
+    pub context: usize,
+    /// The tokenizer's size. Logits from this id up are padding: never drawn, and no part of any softmax.
+    pub vocab: usize,
+    /// The size of the KV pool. `None` fits it to `memory_share`.
+    pub pages: Option<usize>,
+    /// The share of the device's memory that weights, scratch and KV may take together.
+    pub memory_share: f64,
+    pub weights: Precision,
+    pub kv: Precision,
+    pub sparsity: Sparsity,
+    pub drafter: Option<Drafter>,
+    /// The checkpoint's files may be rewritten once the weights are loaded.
+    pub updatable: bool,
+    /// Pages keep the experts that their tokens went to.
+    pub records_experts: bool,
+    /// Admissions may bring embeddings, and pool tokens. A draft model sees the embeddings' tokens instead.
+    pub embeddings: bool,
+    /// Sliding layers give their pages back. See [`Self::caches`].
+    pub cache_groups: bool,
+    pub fusion: Fusion,
+}
+
+impl Options {
+    pub fn new(batching: Batching, context: usize, vocab: usize) -> Self {
+        Self {
+            batching,
+            context,
+            vocab,
+            pages: None,
+            memory_share: 0.9,
+            weights: Precision::Auto,
+            kv: Precision::Auto,
+            sparsity: Sparsity::default(),
+            drafter: None,
+            updatable: false,
+            records_experts: false,
+            embeddings: false,
+            cache_groups: false,
+            fusion: Fusion::On,
+        }
+    }
+
+    /// What pages record of a program's experts.
+    pub fn routing(&self, program: &Program) -> Option<Routing> {
+        Routing::of(program).filter(|_| self.records_experts)
+    }
+
+    /// How a program's layers share the pool. The scheduler and the platform both follow it.
+    ///
+    /// A draft model's layers and the record of experts lie in the pages of the first group, which must then be full.
+    /// If no layer is, or if positions are counted from after a source, no page is given back.
+    pub fn caches(&self, program: &Program) -> Caches {
+        let layers: Vec<_> = program.attentions().collect();
+        if self.cache_groups && program.source_len() == 0 {
+            let caches = Caches::grouped(&layers, self.context);
+            let needs_full = self.draft_model().is_some() || self.routing(program).is_some();
+            if caches.groups[0] == CacheKind::Full || !needs_full {
+                return caches;
+            }
+        }
+        Caches::single(&layers)
+    }
+
+    fn draft_model(&self) -> Option<&Program> {
+        self.drafter.as_ref().and_then(Drafter::model)
+    }
+
+    /// The target and any draft model, in the order of [`crate::Role`], each with its own options. Those
+    /// hold no weights, so a runner may keep them.
+    pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
+        let Self { batching, context, vocab, kv, fusion, .. } = *self;
+        let cache_groups = self.caches(target).groups != [CacheKind::Full];
+        let mut programs = vec![(target, Self { drafter: None, cache_groups, ..self.clone() })];
+        if let Some(draft) = self.draft_model() {
+            programs.push((draft, Self { kv, fusion, ..Self::new(batching, context, vocab) }));
+        }
+        programs
+    }
+
+    /// What a platform must have to compile `program` with these options.
+    pub fn features(&self, program: &Program) -> Vec<Feature> {
+        let programs = || [program].into_iter().chain(self.draft_model());
+        let has_op = |test: fn(&Op) -> bool| programs().flat_map(Program::ops).any(test);
+        let formats = || programs().flat_map(Program::ops).flat_map(Op::weights).map(|weight| &weight.format);
+        let has_fp8 = formats().any(|format| matches!(format, Format::Fp8(_)));
+        let needs = [
+            (Feature::Embeddings, self.embeddings),
+            (Feature::CrossAttention, program.attentions().any(|shape| !shape.causal)),
+            (Feature::DraftModel, self.draft_model().is_some()),
+            (Feature::Experts, has_op(|op| matches!(op, Op::Experts { .. }))),
+            (Feature::PartialRope, has_op(|op| matches!(op, Op::Rope { rope, .. } if rope.is_partial()))),
+            (Feature::ValueWidth, programs().flat_map(Program::attentions).any(|it| it.value_dim != it.head_dim)),
+            (Feature::Blocks, formats().any(|format| matches!(format, Format::Blocks(_)))),
+            (Feature::Fp8Weights, has_fp8 || self.weights == Precision::Fp8),
+            (Feature::Int8Weights, self.weights == Precision::Int8),
+            (Feature::Fp8Kv, self.kv == Precision::Fp8),
+            (Feature::Lookup, matches!(self.drafter, Some(Drafter::Lookup(_)))),
+            (Feature::CacheGroups, self.cache_groups),
+            (Feature::SparseAttention, !self.sparsity.policies.is_empty()),
+            (Feature::Sleep, self.updatable),
+            (Feature::RoutedExperts, self.routing(program).is_some()),
+        ];
+        needs.into_iter().filter(|(_, is_needed)| *is_needed).map(|(feature, _)| feature).collect()
+    }
+}
