@@ -54,10 +54,8 @@ pub struct Config {
     pub processed_logprobs: bool,
     /// How many requests may be open beyond `max_num_seqs`.
     pub max_waiting: usize,
-    /// A request is dropped when this much of its output is unread.
+    /// A request waits for its reader, without a row or pages, when this much of its output is unread.
     pub max_unread_bytes: usize,
-    /// A request is dropped when it has had output to read, and read none, for this long.
-    pub read_deadline: Duration,
     /// The engine is dead when a step takes this long.
     pub step_deadline: Duration,
 }
@@ -85,7 +83,6 @@ impl Default for Config {
             processed_logprobs: false,
             max_waiting: 8192,
             max_unread_bytes: 64 << 20,
-            read_deadline: Duration::from_secs(60),
             step_deadline: Duration::from_secs(300),
         }
     }

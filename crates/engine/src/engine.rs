@@ -1,6 +1,7 @@
 //! The handle that front ends hold.
 
 use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -13,8 +14,8 @@ use tokmill_program::sparse::{self};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Platform, Sampling};
-use tokmill_scheduler::{Job, Prompt, Scheduler};
-use tokmill_text::{Grammar, GrammarCompiler, Tokenizer};
+use tokmill_scheduler::{Job, Scheduler};
+use tokmill_text::{Detokenizer, Grammar, GrammarCompiler, Tokenizer};
 
 use crate::control::Controller;
 use crate::error::catch_panic;
@@ -26,8 +27,8 @@ use crate::shared::Shared;
 use crate::transfer::{Link, Transfers};
 use crate::worker::{Command, Worker};
 use crate::{
-    Config, Control, Error, Generation, InFlight, Info, Lease, Parts, Policy, Prefill, Prepared, Request, Stats,
-    Status, Trace, lock,
+    Config, Control, Error, Generation, InFlight, Info, Lease, Parts, Policy, Prefill, Prepared, Prompt, Request,
+    Stats, Status, Trace, lock,
 };
 
 /// A running model. It stops, and frees the device, when its last clone and [`Generation`] are dropped.
@@ -134,80 +135,92 @@ impl Engine {
 
     /// Checks a request and queues it, without waiting. Its grammar is checked later: see [`Generation::accepted`].
     pub fn submit(&self, mut request: Request) -> Result<Generation, Error> {
-        let Inner { config, info, shared, tokenizer, .. } = &*self.0;
-        let arrived = Instant::now();
-        request.check(info)?;
-        let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
-        let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
-        let mailbox = Arc::new(Mailbox::new(config));
-        let ticket = shared.open(
-            std::mem::take(&mut request.id),
-            &mailbox,
-            request.n,
-            info.max_num_seqs.saturating_add(config.max_waiting),
-        )?;
-
-        let (number, prompt) = (ticket.number, Arc::<[_]>::from(std::mem::take(&mut request.prompt)));
-        let salt = match &request.cache_salt {
-            // A salt of its own keeps a request from others' pages, and still lets its choices share the prompt.
-            _ if !config.prefix_caching => format!("request {number}"),
-            Some(salt) => format!("tenant {salt}"),
-            None => String::new(),
-        };
-        let sampling = request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs);
-        let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - prompt.len());
-        let prefill = if self.0.peering.is_some() { std::mem::take(&mut request.prefill) } else { Prefill::Here };
-        let job = Job {
-            lends: matches!(prefill, Prefill::ForAnother),
-            is_remote: matches!(prefill, Prefill::Elsewhere(_)),
-            prompt: Prompt::with_embeddings(prompt.clone(), salt.as_bytes(), std::mem::take(&mut request.embeddings)),
-            forced: request.forced.iter().copied().take(max_tokens).collect(),
-            max_tokens,
-            sampling: Sampling { sparse, ..sampling },
-            stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
-            score_prompt: request.prompt_logprobs.is_some(),
-        };
-        let lease = self
-            .0
-            .peering
-            .as_ref()
-            .filter(|_| job.lends)
-            .map(|(link, _)| Lease { request: number, link: link.clone() });
-        let submission = Submission {
-            source: if let Prefill::Elsewhere(source) = prefill { Some(source) } else { None },
-            ticket,
-            _hold: request.hold.take(),
-            job: Arc::new(job),
-            priority: if config.policy == Policy::Priority { request.priority } else { 0 },
-            n: request.n,
-            prompt_len: prompt.len(),
-            prefix_caching: config.prefix_caching,
-            guides: guide.map_or(Vec::new(), |guide| vec![guide; request.n]),
-            arrived,
-        };
-        if let Some(grammar) = request.grammar.take() {
-            self.submit_when_compiled(submission, grammar);
-        } else {
-            mailbox.accept();
-            self.send(Command::Submit(submission));
-        }
-        let mut generation = Generation::new(self.clone(), number, mailbox, prompt, &request, arrived);
-        generation.lease = lease;
-        Ok(generation)
+        let prompt = Prompt { tokens: take(&mut request.prompt), prefill: take(&mut request.prefill) };
+        Ok(self.submit_all(request, vec![prompt])?.remove(0))
     }
 
-    fn submit_when_compiled(&self, mut submission: Submission, grammar: Grammar) {
+    /// [`Self::submit`] with each of `prompts` in place of the request's own. They share what is built from its other
+    /// fields, such as the compiled grammar, so a large field costs its memory once.
+    pub fn submit_all(&self, mut request: Request, prompts: Vec<Prompt>) -> Result<Vec<Generation>, Error> {
+        let Inner { config, info, shared, tokenizer, .. } = &*self.0;
+        let arrived = Instant::now();
+        request.check_all(prompts.iter().map(|prompt| &prompt.tokens[..]), info)?;
+        let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
+        let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
+        let detokenizer = Detokenizer::new(tokenizer.clone(), &[], &request.text);
+        let salt = request.tenant.salt(request.cache_salt.as_deref());
+        let max_unread_bytes = config.max_unread_bytes / prompts.len().max(1);
+        let max_open = info.max_num_seqs.saturating_add(config.max_waiting);
+
+        let mut submissions = Vec::new();
+        let mut generations = Vec::new();
+        for Prompt { tokens, prefill } in prompts {
+            let mailbox = Arc::new(Mailbox::new(max_unread_bytes));
+            let ticket = shared.open(request.id.clone(), &mailbox, request.n, max_open)?;
+            let number = ticket.number;
+            let tokens = Arc::<[_]>::from(tokens);
+            // A salt of its own keeps a request from others' pages, and still lets its choices share the prompt.
+            let salt = if config.prefix_caching { &salt } else { &format!("request {number}") };
+            let mut prompt =
+                tokmill_scheduler::Prompt::with_embeddings(tokens.clone(), salt.as_bytes(), request.embeddings.clone());
+            if config.prefix_caching && request.cache_salt.is_none() {
+                prompt = prompt.announced();
+            }
+            let sampling = request.sampling(info, noise_key(self.0.seed, number as usize), config.processed_logprobs);
+            let max_tokens = request.max_tokens.unwrap_or(usize::MAX).min(info.max_model_len - tokens.len());
+            let prefill = if self.0.peering.is_some() { prefill } else { Prefill::Here };
+            let job = Job {
+                lends: matches!(prefill, Prefill::ForAnother),
+                is_remote: matches!(prefill, Prefill::Elsewhere(_)),
+                prompt,
+                forced: request.forced.iter().copied().take(max_tokens).collect(),
+                max_tokens,
+                sampling: Sampling { sparse: sparse.clone(), ..sampling },
+                stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
+                score_prompt: request.prompt_logprobs.is_some(),
+            };
+            let peering = self.0.peering.as_ref().filter(|_| job.lends);
+            let lease = peering.map(|(link, _)| Lease { request: number, link: link.clone() });
+            submissions.push(Submission {
+                source: if let Prefill::Elsewhere(source) = prefill { Some(source) } else { None },
+                ticket,
+                _hold: request.hold.clone(),
+                job: Arc::new(job),
+                priority: if config.policy == Policy::Priority { request.priority } else { 0 },
+                n: request.n,
+                prompt_len: tokens.len(),
+                prefix_caching: config.prefix_caching,
+                guides: guide.clone().map_or(Vec::new(), |guide| vec![guide; request.n]),
+                arrived,
+            });
+            let mut generation =
+                Generation::new(self.clone(), number, mailbox, tokens, &request, &detokenizer, arrived);
+            generation.lease = lease;
+            generations.push(generation);
+        }
+        match request.grammar.take() {
+            Some(grammar) => self.submit_when_compiled(submissions, grammar),
+            None => submissions.into_iter().for_each(|submission| accept(submission, &self.0.commands)),
+        }
+        Ok(generations)
+    }
+
+    fn submit_when_compiled(&self, submissions: Vec<Submission>, grammar: Grammar) {
         let (grammars, commands) = (self.0.grammars.clone(), self.0.commands.clone());
         self.0.grammar_threads.spawn_fifo(move || {
-            if submission.ticket.is_abandoned() {
+            if submissions.iter().all(|submission| submission.ticket.is_abandoned()) {
                 return;
             }
-            match catch_panic(|| grammars.compile(&grammar).map(Arc::new)) {
-                Ok(matcher) => submission.guides.iter_mut().for_each(|guide| guide.matcher = Some(matcher.clone())),
-                Err(error) => return submission.ticket.fail(Error::grammar(error)),
+            let compiled = catch_panic(|| grammars.compile(&grammar).map(Arc::new)).map_err(Error::grammar);
+            for mut submission in submissions {
+                match &compiled {
+                    Ok(matcher) => {
+                        submission.guides.iter_mut().for_each(|guide| guide.matcher = Some(matcher.clone()));
+                        accept(submission, &commands);
+                    }
+                    Err(error) => submission.ticket.fail(error.clone()),
+                }
             }
-            submission.ticket.mailbox.upgrade().inspect(|mailbox| mailbox.accept());
-            commands.send(Command::Submit(submission)).ok();
         });
     }
 
@@ -302,6 +315,12 @@ impl Drop for Inner {
             worker.join().ok();
         }
     }
+}
+
+/// Hands the step loop a request that has passed its last check.
+fn accept(submission: Submission, commands: &mpsc::Sender<Command>) {
+    submission.ticket.mailbox.upgrade().inspect(|mailbox| mailbox.accept());
+    commands.send(Command::Submit(submission)).ok();
 }
 
 fn pool(name: &'static str, threads: usize) -> anyhow::Result<ThreadPool> {

@@ -20,8 +20,6 @@ pub enum Error {
     Conflict(String),
     #[error("the model's logits for this request were not finite; its weights or precision may be at fault")]
     Corrupted,
-    #[error("the request was dropped because its output was not being read")]
-    SlowReader,
     /// The server's fault, in this request alone.
     #[error("{0}")]
     Failed(String),

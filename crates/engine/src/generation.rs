@@ -97,9 +97,10 @@ impl Generation {
         mailbox: Arc<Mailbox>,
         prompt: Arc<[TokenId]>,
         request: &Request,
+        detokenizer: &Detokenizer,
         arrived: Instant,
     ) -> Self {
-        let detokenizer = Detokenizer::new(engine.tokenizer().clone(), &prompt, &request.text);
+        let detokenizer = detokenizer.after(&prompt);
         let mut eos = engine.info().eos.clone();
         eos.retain(|id| !(request.ignore_eos && request.stop_token_ids.contains(id)));
         Self {
@@ -178,6 +179,9 @@ impl Generation {
             }
             if self.aborted {
                 return Poll::Ready(self.abort_a_choice().map(Ok));
+            }
+            if mailbox.has_caught_up() {
+                self.engine.send(Command::Resume { request: self.number });
             }
             match ready!(mailbox.poll_message(cx)) {
                 Ok(Message::Cached(tokens)) => self.usage.cached_tokens = tokens,

@@ -164,18 +164,33 @@ impl Ledger {
         drop(stats);
         self.tell_others();
 
-        let mut slow = Vec::new();
+        let mut full = Vec::new();
         for (number, mailbox, message) in self.outbox.drain(..) {
             let Some(mailbox) = mailbox.upgrade() else { continue };
             match message {
-                Ok(message) => slow.extend((!mailbox.post(message, now)).then_some(number)),
+                Ok(message) => mailbox.post(message),
                 Err(error) => mailbox.fail(error),
             }
+            if full.last() != Some(&number) && mailbox.has_filled_up() {
+                full.push(number);
+            }
         }
-        if !slow.is_empty() {
-            slow.into_iter().for_each(|number| self.fail(number, Error::SlowReader));
+        if !full.is_empty() {
+            for number in full {
+                self.sequences(number).for_each(|id| self.scheduler.suspend(id));
+            }
             self.publish();
         }
+    }
+
+    /// Goes on with a request whose reader has caught up.
+    pub fn resume(&mut self, number: u64) {
+        self.sequences(number).for_each(|id| self.scheduler.resume(id));
+    }
+
+    fn sequences(&self, number: u64) -> impl Iterator<Item = SequenceId> + use<> {
+        let (priority, n) = self.entries.get(&number).map_or((0, 0), |it| (it.request.priority, it.request.n));
+        (0..n).map(move |choice| SequenceId { priority, request: number, choice })
     }
 
     /// Tells transfers and routers what they wait to hear.

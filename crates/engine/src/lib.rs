@@ -30,7 +30,7 @@ pub use generation::{Delta, Finish, Generation, Record, Usage};
 pub use guide::Rule;
 pub use identity::Identity;
 pub use prepared::Prepared;
-pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Request};
+pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Tenant};
 pub use sparse::{Attend, SparseConfig, SparseSettings};
 pub use speculative::SpeculativeConfig;
 pub use stats::{Histogram, Stats};

@@ -1,14 +1,16 @@
 //! Carries one request's output from the step loop to its reader. Posting never waits for the reader.
+//!
+//! A mailbox that fills up has its request suspended, until the reader has taken half of it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::Logprobs;
 
-use crate::{Config, Error, lock};
+use crate::{Error, lock};
 
 pub(crate) enum Message {
     /// How much of the prompt was found in the cache.
@@ -49,20 +51,19 @@ struct Contents {
     messages: VecDeque<Message>,
     error: Option<Error>,
     bytes: usize,
-    /// When the first message since the last read was posted.
-    unread_since: Option<Instant>,
+    /// It passed its limit, and the reader has not caught up since.
+    is_full: bool,
     reader: Option<Waker>,
 }
 
 pub(crate) struct Mailbox {
     contents: Mutex<Contents>,
     max_bytes: usize,
-    deadline: Duration,
 }
 
 impl Mailbox {
-    pub fn new(config: &Config) -> Self {
-        Self { contents: Mutex::default(), max_bytes: config.max_unread_bytes, deadline: config.read_deadline }
+    pub fn new(max_bytes: usize) -> Self {
+        Self { contents: Mutex::default(), max_bytes }
     }
 
     /// Says that the request has passed its last check.
@@ -70,13 +71,24 @@ impl Mailbox {
         self.change(|contents| contents.accepted = true);
     }
 
-    /// Returns whether the reader is keeping up.
-    pub fn post(&self, message: Message, now: Instant) -> bool {
+    pub fn post(&self, message: Message) {
         self.change(|contents| {
             contents.bytes += message.bytes();
             contents.messages.push_back(message);
-            contents.bytes <= self.max_bytes && now - *contents.unread_since.get_or_insert(now) <= self.deadline
-        })
+        });
+    }
+
+    /// Whether the request is to be suspended. If it is, [`Self::has_caught_up`] will tell the reader to resume it.
+    pub fn has_filled_up(&self) -> bool {
+        let mut contents = lock(&self.contents);
+        contents.is_full |= contents.bytes > self.max_bytes;
+        contents.is_full
+    }
+
+    /// True once for each time that it filled up.
+    pub fn has_caught_up(&self) -> bool {
+        let mut contents = lock(&self.contents);
+        contents.bytes <= self.max_bytes / 2 && std::mem::take(&mut contents.is_full)
     }
 
     /// Replaces whatever is unread with an error. The first error stands.
@@ -99,7 +111,6 @@ impl Mailbox {
             }
             let message = contents.messages.pop_front()?;
             contents.bytes -= message.bytes();
-            contents.unread_since = None;
             Some(Ok(message))
         })
     }

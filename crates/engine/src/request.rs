@@ -20,6 +20,28 @@ pub const MAX_BAD_WORDS: usize = 1024;
 /// The most expert ids that a request's choices report together.
 const MAX_EXPERT_IDS: usize = 1 << 28;
 
+/// Whom a request comes from, such as the holder of one API key. No cache is shared between tenants.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tenant(pub [u8; 32]);
+
+impl Tenant {
+    /// A salt that only this tenant's requests with an equal `cache_salt` have.
+    pub fn salt(&self, cache_salt: Option<&str>) -> String {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        if let Some(salt) = cache_salt {
+            hasher.update(b"salt ").update(salt.as_bytes());
+        }
+        hasher.finalize().to_string()
+    }
+}
+
+/// What sets apart the requests of one [`crate::Engine::submit_all`].
+#[derive(Clone, Debug, Default)]
+pub struct Prompt {
+    pub tokens: Vec<TokenId>,
+    pub prefill: Prefill,
+}
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub prompt: Vec<TokenId>,
@@ -60,6 +82,8 @@ pub struct Request {
     pub priority: i64,
     /// Only requests with equal salts share cached pages.
     pub cache_salt: Option<String>,
+    /// It divides the cache as a salt does, but its pages are still announced to routers.
+    pub tenant: Tenant,
     pub attend: Attend,
     /// Fill in [`crate::Record::experts`].
     pub experts: bool,
@@ -101,6 +125,7 @@ impl Default for Request {
             bad_words: Vec::new(),
             priority: 0,
             cache_salt: None,
+            tenant: Tenant::default(),
             attend: Attend::AsUsual,
             experts: false,
             id: String::new(),
@@ -115,18 +140,26 @@ impl Default for Request {
 impl Request {
     /// All that [`crate::Engine::submit`] checks at once, for whoever has costly work to do first.
     pub fn check(&self, info: &Info) -> Result<(), Error> {
-        self.check_lengths(info.max_model_len)?;
+        self.check_all([&self.prompt[..]], info)
+    }
+
+    /// The same for [`crate::Engine::submit_all`].
+    pub fn check_all<'a>(&self, prompts: impl IntoIterator<Item = &'a [TokenId]>, info: &Info) -> Result<(), Error> {
+        for prompt in prompts {
+            self.check_lengths(prompt.len(), info.max_model_len)?;
+            self.check_experts(prompt.len(), info)?;
+            check_ids("prompt", prompt, info.vocab)?;
+        }
         self.check_sampling()?;
         self.check_lists()?;
-        self.check_experts(info)?;
-        check_ids("prompt", self.prompt.iter().chain(&self.forced), info.vocab)?;
+        check_ids("prompt", &self.forced, info.vocab)?;
         check_ids("stop_token_ids", &self.stop_token_ids, info.vocab)?;
         check_ids("logit_bias", self.logit_bias.iter().map(|(id, _)| id), info.vocab)?;
         check_ids("allowed_token_ids", self.allowed_token_ids.iter().flatten(), info.vocab)
     }
 
-    fn check_lengths(&self, context: usize) -> Result<(), Error> {
-        let (length, min) = (self.prompt.len(), self.min_tokens);
+    fn check_lengths(&self, length: usize, context: usize) -> Result<(), Error> {
+        let min = self.min_tokens;
         if length == 0 {
             return Err(Error::invalid("prompt", "the prompt is empty; it needs at least one token"));
         }
@@ -171,9 +204,9 @@ impl Request {
         self.logit_bias.iter().try_for_each(|(_, bias)| require("logit_bias", bias, !bias.is_nan(), "a number"))
     }
 
-    fn check_experts(&self, info: &Info) -> Result<(), Error> {
+    fn check_experts(&self, length: usize, info: &Info) -> Result<(), Error> {
         let refuse = |message: String| Err(Error::invalid("return_routed_experts", message));
-        let tokens = self.prompt.len().saturating_add(self.max_tokens.unwrap_or(usize::MAX)).min(info.max_model_len);
+        let tokens = length.saturating_add(self.max_tokens.unwrap_or(usize::MAX)).min(info.max_model_len);
         match info.routing.map(|routing| self.n * tokens * routing.width()) {
             _ if !self.experts => Ok(()),
             None => refuse("that needs a model with experts, served with --enable-return-routed-experts".into()),

@@ -90,7 +90,7 @@ impl Shared {
         let chosen: Vec<_> = chosen.filter_map(|(&number, (_, mailbox))| Some((number, mailbox.upgrade()?))).collect();
         drop(state);
         for (_, mailbox) in &chosen {
-            mailbox.post(Message::Aborted, Instant::now());
+            mailbox.post(Message::Aborted);
             mailbox.accept();
         }
         chosen.into_iter().map(|(number, _)| number).collect()

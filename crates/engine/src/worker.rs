@@ -33,6 +33,10 @@ pub(crate) enum Command {
     Cancel {
         request: u64,
     },
+    /// The reader of a suspended request has caught up.
+    Resume {
+        request: u64,
+    },
     Control(Control, Answer),
     Transfer(Transfer),
     StartProfile,
@@ -143,6 +147,7 @@ impl Worker {
                 self.held.retain(|held| held.ticket.number != request);
                 self.ledger.cancel(request);
             }
+            Command::Resume { request } => self.ledger.resume(request),
             Command::Transfer(transfer) => {
                 let Ledger { transfers, scheduler, .. } = &mut self.ledger;
                 transfers.as_mut().expect("only transfers make handles").obey(transfer, scheduler);

@@ -50,7 +50,8 @@ pub struct Prompt {
     pub(crate) tokens: Arc<[TokenId]>,
     /// The salt's key, then each page's.
     pub(crate) keys: Vec<PageKey>,
-    pub(crate) is_salted: bool,
+    /// Routers are not told of its pages.
+    pub(crate) is_private: bool,
     pub(crate) embeddings: Vec<Embedding>,
 }
 
@@ -64,11 +65,16 @@ impl Prompt {
         assert!(!tokens.is_empty(), "a prompt needs a token");
         // A keyed hash for pages and a plain one here: no salt can pose as a page.
         let keys = vec![PageKey(blake3::hash(salt).into())];
-        let mut prompt = Self { tokens: tokens.clone(), keys, is_salted: !salt.is_empty(), embeddings };
+        let mut prompt = Self { tokens: tokens.clone(), keys, is_private: !salt.is_empty(), embeddings };
         for (index, page) in tokens.as_chunks().0.iter().enumerate() {
             prompt.keys.push(prompt.embed(prompt.keys[index], index).then(page));
         }
         prompt
+    }
+
+    /// Routers are told of its pages in spite of its salt.
+    pub fn announced(self) -> Self {
+        Self { is_private: false, ..self }
     }
 
     /// The key before a page, with the embeddings that start in that page.

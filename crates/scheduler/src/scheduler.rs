@@ -75,7 +75,7 @@ pub enum End {
 
 /// A span in flight.
 struct Flight {
-    /// `None` once a NaN has set its sequence back.
+    /// `None` once a NaN or a suspension has set its sequence back.
     owner: Option<SequenceId>,
     picks: usize,
     /// Present if it has a verdict.
@@ -91,6 +91,8 @@ pub struct Scheduler {
     /// New and preempted sequences.
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Running>,
+    /// Sequences that hold nothing, and are not admitted until they are resumed.
+    suspended: BTreeMap<SequenceId, Sequence>,
     /// A waiting sequence that did not fit. It is not looked up again until pages are released.
     blocked: Option<SequenceId>,
     in_flight: VecDeque<Vec<Flight>>,
@@ -109,6 +111,7 @@ impl Scheduler {
             free_rows: (0..batching.rows as u32).rev().map(Row).collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
+            suspended: BTreeMap::new(),
             blocked: None,
             in_flight: VecDeque::new(),
             events: Vec::new(),
@@ -120,7 +123,7 @@ impl Scheduler {
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len() + self.running.len() - self.running()
+        self.waiting.len() + self.suspended.len() + self.running.len() - self.running()
     }
 
     /// The share of the pool that running sequences hold.
@@ -149,6 +152,25 @@ impl Scheduler {
     pub fn cancel(&mut self, id: SequenceId) {
         self.evict(id);
         self.waiting.remove(&id);
+        self.suspended.remove(&id);
+    }
+
+    /// Sets a sequence aside, in whatever state. Like a preempted one, it gives back its row and pages. Its picks in
+    /// flight are drawn again later.
+    pub fn suspend(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.evict(id).or_else(|| self.waiting.remove(&id)) {
+            self.drop_picks_in_flight(id);
+            self.suspended.insert(id, sequence);
+        }
+    }
+
+    /// Queues a suspended sequence again, at its old place in line.
+    pub fn resume(&mut self, id: SequenceId) {
+        self.waiting.extend(self.suspended.remove_entry(&id));
+    }
+
+    fn drop_picks_in_flight(&mut self, id: SequenceId) {
+        self.in_flight.iter_mut().flatten().for_each(|flight| _ = flight.owner.take_if(|owner| *owner == id));
     }
 
     pub fn clear_cache(&mut self) {
@@ -165,10 +187,11 @@ impl Scheduler {
             let sequence = self.evict(id);
             self.waiting.extend(sequence.map(|sequence| (id, sequence)));
         }
-        let scoring = self.waiting.values_mut().filter(|it| it.next_pick < it.job.prompt.tokens.len());
+        let scoring = self.waiting.values_mut().chain(self.suspended.values_mut());
+        let scoring = scoring.filter(|it| it.next_pick < it.job.prompt.tokens.len());
         scoring.for_each(|sequence| sequence.next_pick = 1);
         // A transfer that has begun was agreed on for the weights of that time.
-        self.waiting.values_mut().for_each(|sequence| sequence.is_remote = false);
+        self.waiting.values_mut().chain(self.suspended.values_mut()).for_each(|sequence| sequence.is_remote = false);
         self.pool.forget_all();
     }
 
@@ -324,7 +347,7 @@ impl Scheduler {
             }
             // The NaN may have come from a page that another sequence wrote.
             sequence.may_borrow = false;
-            self.in_flight.iter_mut().flatten().for_each(|flight| _ = flight.owner.take_if(|owner| *owner == id));
+            self.drop_picks_in_flight(id);
             return self.preempt(id);
         }
         sequence.next_pick += 1;

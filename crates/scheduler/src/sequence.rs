@@ -100,7 +100,7 @@ impl Sequence {
     /// What routers are told of a page, unless more than its tokens decide whom it serves.
     pub fn news(&self, index: usize) -> Option<CacheChange> {
         let plain = self.job.prompt.embeddings.iter().map(|it| it.positions.start).fold(self.sparse_from, usize::min);
-        let is_public = !self.job.prompt.is_salted && (index + 1) * PAGE_TOKENS <= plain;
+        let is_public = !self.job.prompt.is_private && (index + 1) * PAGE_TOKENS <= plain;
         let short = |index| self.keys(index).next().map(PageKey::short);
         let parent = index.checked_sub(1).and_then(short);
         Some(CacheChange::Stored { hash: short(index).filter(|_| is_public)?, parent, tokens: self.page(index) })

@@ -81,7 +81,6 @@ impl From<tokmill_engine::Error> for ApiError {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, error)
             }
             Error::Conflict(_) => Self::new(StatusCode::CONFLICT, error),
-            Error::SlowReader => Self::new(StatusCode::REQUEST_TIMEOUT, error),
             Error::Corrupted | Error::Failed(_) | Error::Dead(_) => Self::internal(error),
         }
     }

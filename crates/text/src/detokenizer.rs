@@ -46,7 +46,7 @@ pub struct Detokenizer {
 impl Detokenizer {
     /// The text continues `prompt`, which is not itself shown.
     pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[TokenId], options: &TextOptions) -> Self {
-        let mut detokenizer = Self {
+        let detokenizer = Self {
             skip_special_tokens: options.skip_special_tokens,
             keep: options.keep.iter().filter_map(|marker| tokenizer.token_id(marker)).collect(),
             drop_space: tokenizer.drops_leading_space(),
@@ -54,8 +54,12 @@ impl Detokenizer {
             stops: Stops::new(&options.stop, options.include_stop_str),
             tokenizer,
         };
-        detokenizer.drop_space &= prompt.iter().all(|&token| detokenizer.skips(token));
-        detokenizer
+        detokenizer.after(prompt)
+    }
+
+    /// A copy whose text continues `prompt`. It shares the tables of the stop strings.
+    pub fn after(&self, prompt: &[TokenId]) -> Self {
+        Self { drop_space: self.drop_space && prompt.iter().all(|&token| self.skips(token)), ..self.clone() }
     }
 
     /// A stop string that ends in this token counts only if `may_stop`.

@@ -1,21 +1,23 @@
 //! Finds strings in a text that arrives in pieces, in time proportional to the text.
 
-/// One string being searched for, by Knuth, Morris and Pratt's method.
+use std::sync::Arc;
+
+/// One string being searched for, by Knuth, Morris and Pratt's method. Clones share the string and its table.
 #[derive(Clone, Debug)]
 pub struct Search {
-    target: String,
+    target: Arc<str>,
     /// For each prefix of the target, the length of the longest shorter prefix that it ends with.
-    borders: Vec<usize>,
+    borders: Arc<Vec<usize>>,
     matched: usize,
 }
 
 impl Search {
     /// `target` must not be empty.
     pub fn new(target: &str) -> Self {
-        let mut search = Self { target: target.to_owned(), borders: vec![0, 0], matched: 0 };
+        let mut search = Self { target: target.into(), borders: vec![0, 0].into(), matched: 0 };
         for byte in target.bytes().skip(1) {
             search.push(byte);
-            search.borders.push(search.matched);
+            Arc::make_mut(&mut search.borders).push(search.matched);
         }
         search.matched = 0;
         search
@@ -60,7 +62,7 @@ impl Stops {
             let ended = self.searches.iter_mut().filter_map(|search| search.push(byte).then_some(&search.target));
             if let Some(stop) = ended.max_by_key(|stop| stop.len()).filter(|_| may_stop).cloned() {
                 self.held.truncate(start + offset + 1 - if self.include_stop { 0 } else { stop.len() });
-                return (self.finish(), Some(stop));
+                return (self.finish(), Some(stop.to_string()));
             }
         }
         let unsure = self.searches.iter().map(|search| search.matched).max().filter(|_| !self.include_stop);

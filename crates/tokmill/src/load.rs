@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use tokmill_engine::Engine;
@@ -40,7 +39,6 @@ pub struct Found {
 impl Setup {
     /// For replies that this process reads itself, at whatever pace suits it.
     pub fn in_process(mut self) -> Self {
-        self.engine.read_deadline = Duration::MAX;
         self.engine.max_unread_bytes = usize::MAX;
         self
     }

@@ -23,16 +23,26 @@ fn a_hang_up_in_any_state_frees_everything() {
 }
 
 #[test]
-fn a_stalled_reader_is_dropped_at_either_limit_while_others_go_on() {
-    let deadline = Config { read_deadline: Duration::ZERO, ..Config::default() };
-    for config in [deadline, Config { max_unread_bytes: 1000, ..Config::default() }] {
-        let (engine, _) = start(config);
-        let stalled = engine.submit(ask("a", 500)).unwrap();
+fn a_request_that_is_not_read_gives_way_and_goes_on_later_with_the_same_bits() {
+    let guided = Request { allowed_token_ids: Some(vec![97, 98]), ..ask("abababab", 100) };
+    let scored = Request { n: 3, logprobs: Some(2), prompt_logprobs: Some(2), ..ask("a prompt", 100) };
+    let (plain, (engine, _)) = (engine(), start(Config { max_unread_bytes: 1000, ..Config::default() }));
+    for request in [guided, scored] {
+        let before = engine.stats().generation_tokens;
+        let unread = engine.submit(request.clone()).unwrap();
+        eventually("it is suspended", || {
+            let stats = engine.stats();
+            stats.generation_tokens > before && (stats.running, stats.kv_usage) == (0, 0.0)
+        });
         assert_eq!(first(&engine, ask("b", 1)).tokens.len(), 1);
-        eventually("the stalled request is dropped", || is_empty(&engine));
-        assert!(engine.stats().generation_tokens < 50);
-        assert_eq!(read(stalled).err(), Some(Error::SlowReader));
+        assert!(engine.stats().generation_tokens - before < 50);
+        let (late, expected) = (read(unread).unwrap(), run(&plain, request));
+        assert_eq!((late.choices, late.prompt_logprobs), (expected.choices, expected.prompt_logprobs));
     }
+    let unread = engine.submit(ask("a", 500)).unwrap();
+    assert_eq!(first(&engine, ask("b", 50)).tokens.len(), 50);
+    drop(unread);
+    eventually("nothing is held", || is_empty(&engine));
 }
 
 #[test]

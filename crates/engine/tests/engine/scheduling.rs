@@ -1,6 +1,6 @@
 //! What requests share, and the order of the runner's calls.
 
-use tokmill_engine::{Config, Policy, Request};
+use tokmill_engine::{Config, Policy, Prompt, Request, Tenant};
 
 use crate::harness::*;
 
@@ -119,4 +119,32 @@ async fn a_profile_has_host_steps_and_a_track_for_each_overlapping_kernel() {
     let tracks = |name| named(name).map(|event| event["tid"].as_u64().unwrap()).collect::<Vec<_>>();
     assert_eq!(["forward", "wait", "left", "right"].map(tracks), [[1, 1], [1, 1], [2, 2], [3, 3]]);
     assert_eq!(named("forward").next().unwrap()["args"]["tokens"], 3);
+}
+
+#[test]
+fn tenants_share_no_pages_and_routers_hear_of_each_ones() {
+    let (watcher, mut batches) = tokio::sync::mpsc::channel(64);
+    let (engine, _) = start(Config { cache_watcher: Some(watcher), ..Config::default() });
+    let mut cached_and_announced = |tenant, cache_salt: Option<&str>| {
+        let (tenant, cache_salt) = (Tenant([tenant; 32]), cache_salt.map(String::from));
+        let cached = run(&engine, Request { tenant, cache_salt, ..ask(PROMPT, 1) }).usage.cached_tokens;
+        (cached > 0, std::iter::from_fn(|| batches.try_recv().ok()).count() > 0)
+    };
+    assert_eq!(cached_and_announced(1, None), (false, true));
+    assert_eq!(cached_and_announced(2, None), (false, true));
+    assert_eq!(cached_and_announced(1, None), (true, false));
+    assert_eq!(cached_and_announced(1, Some("")), (false, false));
+    assert_eq!(cached_and_announced(2, Some("")), (false, false));
+}
+
+#[test]
+fn prompts_that_are_submitted_together_get_what_each_gets_alone() {
+    let (engine, mut request) = (engine(), Request { n: 2, ..say("one two three") });
+    request.text.stop = vec!["two".into()];
+    let prompts = [vec![1, 2, 3], vec![4]];
+    let together = prompts.clone().map(|tokens| Prompt { tokens, ..Prompt::default() });
+    for (generation, prompt) in engine.submit_all(request.clone(), together.into()).unwrap().into_iter().zip(prompts) {
+        assert_eq!(generation.prompt(), prompt);
+        assert_eq!(read(generation).unwrap().choices, run(&engine, Request { prompt, ..request.clone() }).choices);
+    }
 }
