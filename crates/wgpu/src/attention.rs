@@ -9,9 +9,10 @@ use tokmill_program::quant::RUN;
 use tokmill_program::{Attention, Op, PAGE_TOKENS, Rope, Value};
 
 use crate::abi::{RowSpan, Size, Tile};
-use crate::kernels::{ATTENTION, MERGE, ROTATE};
-use crate::lower::{Held, Lowering, Rows};
-use crate::plan::{Buffer, Content, Launch, args};
+use crate::kernels::{ATTENTION, MERGE, ROPE, args};
+use crate::launch::{Grid, Launch, Rows};
+use crate::lower::{Held, Lowering};
+use crate::plan::{Buffer, Content};
 
 /// In a block, and also the threads of a workgroup.
 const KEYS: usize = 128;
@@ -132,8 +133,8 @@ impl<'p> Lowering<'p> {
         });
         let groups = (own.len() * (group + 2) * dim / 8).div_ceil(THREADS);
         self.plan.forward.push(Launch {
-            name: "rotate",
-            kernel: ROTATE,
+            name: "rope",
+            kernel: ROPE,
             constants: vec![("THREADS", THREADS), ("DIM", dim), ("QUADS", dim / 4)],
             args: args![
                 group, all_heads: shape.heads, first_head: own.start, heads: own.len(), scale: shape.scale * LOG2_E,
@@ -141,17 +142,13 @@ impl<'p> Lowering<'p> {
                 has_norms: q.norm.is_some(), q_eps, k_eps,
             ],
             buffers: vec![Buffer::Places, Buffer::Wide, gains, turns, Buffer::Queries, pool],
-            grid: Box::new(move |size| [size.tokens as usize, groups, 1]),
+            grid: Grid::Rows(Rows::Tokens, groups),
         });
     }
 
     fn attend(&mut self, shape: Attention, pool: Buffer, own: Range<usize>) {
         let (tiling, quads, heads) = (self.plan.tiling, shape.head_dim / 4, own.len());
         for queries in [tiling.narrow(), WIDE] {
-            let grid = move |size: &Size| {
-                let tiles = if size.tile_queries as usize == queries { size.tiles } else { 0 };
-                [tiles as usize, heads, size.blocks.max(1) as usize]
-            };
             self.plan.forward.push(Launch {
                 name: "attention",
                 kernel: ATTENTION,
@@ -177,7 +174,7 @@ impl<'p> Lowering<'p> {
                     Buffer::Inner,
                     Buffer::Blocks,
                 ],
-                grid: Box::new(grid),
+                grid: Grid::Tiles { queries, kv_heads: heads },
             });
         }
     }
@@ -190,7 +187,7 @@ impl<'p> Lowering<'p> {
             constants: vec![("THREADS", THREADS), ("DIM", shape.head_dim), ("KEYS", KEYS), ("AHEAD", BLOCKS_AHEAD)],
             args: args![all_heads: shape.heads, window: shape.window.unwrap_or(usize::MAX)],
             buffers: vec![Buffer::Places, Buffer::Blocks, Buffer::Inner],
-            grid: Box::new(move |size| [if size.blocks > 0 { size.tokens as usize } else { 0 }, groups, 1]),
+            grid: Grid::Split(groups),
         });
     }
 }

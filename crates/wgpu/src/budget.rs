@@ -30,7 +30,7 @@ fn check_limits(plan: &Plan, batching: Batching, binding_bytes: usize, most_grou
     }
     let [spans, tokens, picks] = [batching.rows, batching.step_tokens, batching.picks].map(|count| count as u32);
     let largest = Size { spans, tokens, picks, ..Size::default() };
-    let grids = plan.forward.iter().chain(&plan.sample).flat_map(|launch| (launch.grid)(&largest));
+    let grids = plan.forward.iter().chain(&plan.sample).flat_map(|launch| launch.grid.workgroups(&largest));
     let groups = grids.fold(plan.tiling.most_tiles(batching.rows, batching.step_tokens), usize::max);
     ensure!(
         groups <= most_groups as usize,

@@ -12,28 +12,31 @@ use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline, ShaderRuntimeChe
 
 use crate::abi;
 use crate::gpu::Gpu;
-use crate::plan::{Arg, Launch};
+use crate::launch::Launch;
 
 /// The name of its last file, and the text of all.
 #[derive(Clone, Copy)]
-pub struct Kernel(&'static str, &'static str);
+pub struct Kernel {
+    pub name: &'static str,
+    text: &'static str,
+}
 
 macro_rules! kernel {
     ($name:literal $(after $($header:literal),+)?) => {
-        Kernel($name, concat!(
+        Kernel { name: $name, text: concat!(
             include_str!("../kernels/common.wgsl"),
             $($(include_str!(concat!("../kernels/", $header, ".wgsl")),)+)?
             include_str!(concat!("../kernels/", $name, ".wgsl")),
-        ))
+        ) }
     };
 }
 
 pub const PLACE: Kernel = kernel!("place");
 pub const EMBED: Kernel = kernel!("embed" after "weights");
-pub const NORM: Kernel = kernel!("norm" after "reduce");
-pub const PRODUCT: Kernel = kernel!("product" after "weights", "operands");
-pub const PANEL: Kernel = kernel!("panel" after "weights", "operands");
-pub const ROTATE: Kernel = kernel!("rotate");
+pub const ADD_NORM: Kernel = kernel!("add_norm" after "reduce");
+pub const MATMUL_SLICES: Kernel = kernel!("matmul_slices" after "weights", "matmul");
+pub const MATMUL_PANELS: Kernel = kernel!("matmul_panels" after "weights", "matmul");
+pub const ROPE: Kernel = kernel!("rope");
 pub const ATTENTION: Kernel = kernel!("attention" after "fold");
 pub const MERGE: Kernel = kernel!("merge" after "fold");
 pub const SWIGLU: Kernel = kernel!("swiglu");
@@ -51,6 +54,41 @@ pub const SIZE_BYTES: usize = size_of::<abi::Size>().next_multiple_of(16);
 pub const ARGS_BYTES: usize = 96;
 
 pub type Constants = Vec<(&'static str, usize)>;
+pub type Args = Vec<(&'static str, Arg)>;
+
+#[derive(Clone, Copy)]
+pub enum Arg {
+    Count(usize),
+    Float(f32),
+}
+
+impl From<usize> for Arg {
+    fn from(count: usize) -> Self {
+        Self::Count(count)
+    }
+}
+
+impl From<bool> for Arg {
+    fn from(flag: bool) -> Self {
+        Self::Count(flag.into())
+    }
+}
+
+impl From<f32> for Arg {
+    fn from(float: f32) -> Self {
+        Self::Float(float)
+    }
+}
+
+/// The fields of a kernel's `args`, written as in a struct expression.
+macro_rules! args {
+    (@ $name:ident) => { $name };
+    (@ $name:ident $value:expr) => { $value };
+    ($($name:ident $(: $value:expr)?),* $(,)?) => {
+        vec![$((stringify!($name), $crate::kernels::Arg::from($crate::kernels::args!(@ $name $($value)?)))),*]
+    };
+}
+pub(crate) use args;
 
 #[derive(Clone)]
 pub struct Pipeline {
@@ -65,7 +103,7 @@ pub struct Pipelines(Mutex<HashMap<(&'static str, Constants), Compiled>>);
 
 impl Gpu {
     pub fn pipeline(&self, launch: &Launch) -> Result<Pipeline> {
-        let (Kernel(name, _), constants) = (launch.kernel, launch.constants.clone());
+        let (Kernel { name, .. }, constants) = (launch.kernel, launch.constants.clone());
         let once = self.pipelines.0.lock().expect("no lookup panics").entry((name, constants)).or_default().clone();
         let compile = || self.checked(|| Ok(self.compile(name, source(launch)))).map_err(|error| format!("{error:#}"));
         once.get_or_init(compile).clone().map_err(|error| anyhow!("the {name} kernel does not compile: {error}"))
@@ -113,7 +151,7 @@ pub fn source(Launch { kernel, constants, args, .. }: &Launch) -> String {
     let fields: String = args.iter().map(field).collect();
     let constants = [constants, &abi::CONSTANTS[..]].concat();
     let declared: String = constants.iter().map(|(name, value)| format!("const {name} = {value}u;\n")).collect();
-    let (structs, text) = (abi::STRUCTS, unroll(kernel.1, &constants));
+    let (structs, text) = (abi::STRUCTS, unroll(kernel.text, &constants));
     format!("{declared}{structs}struct Args {{ @size({SIZE_BYTES}) size: Size, {fields}}}\n{text}")
 }
 

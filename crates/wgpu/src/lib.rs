@@ -10,6 +10,7 @@ mod budget;
 mod flight;
 mod gpu;
 mod kernels;
+mod launch;
 mod load;
 mod lower;
 mod memory;
@@ -19,6 +20,8 @@ mod profile;
 mod rows;
 mod runner;
 mod sampling;
+#[cfg(test)]
+mod snapshots;
 mod tiles;
 #[cfg(test)]
 mod translation;

@@ -7,8 +7,9 @@ use rayon::prelude::*;
 use wgpu::{BindGroup, BufferUsages, ComputePipeline, SubmissionIndex};
 
 use crate::gpu::Gpu;
-use crate::kernels::{ARGS_BYTES, SIZE_BYTES};
-use crate::plan::{Arg, Buffer, Content, Grid, Launch, Plan};
+use crate::kernels::{ARGS_BYTES, Arg, SIZE_BYTES};
+use crate::launch::{Grid, Launch};
+use crate::plan::{Buffer, Content, Plan};
 use crate::tiles::Piece;
 
 /// The weights that one thread packs at a time.

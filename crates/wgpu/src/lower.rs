@@ -11,8 +11,9 @@ use anyhow::{Result, anyhow, ensure};
 use tokmill_program::{Op, Program, Rope, Value, Weight};
 use tokmill_runtime::Options;
 
-use crate::kernels::{NORM, REDUCING_THREADS, ROUTE, SWIGLU};
-use crate::plan::{Buffer, Content, Launch, Plan, args, padded};
+use crate::kernels::{ADD_NORM, REDUCING_THREADS, ROUTE, SWIGLU, args};
+use crate::launch::{Grid, Launch, Rows};
+use crate::plan::{Buffer, Content, Plan, padded};
 use crate::products::Stack;
 
 const SWIGLU_THREADS: usize = 64;
@@ -26,21 +27,6 @@ pub struct Held {
     pub column: usize,
     pub stride: usize,
     pub rows: Rows,
-}
-
-/// What a value has a row for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Rows {
-    Tokens,
-    Picks,
-    /// Each of a token's experts, of which it has this many.
-    Choices(usize),
-}
-
-impl Rows {
-    pub fn top_k(self) -> usize {
-        if let Self::Choices(top_k) = self { top_k } else { 0 }
-    }
 }
 
 pub struct Lowering<'p> {
@@ -130,11 +116,11 @@ impl<'p> Lowering<'p> {
         let gain = self.plan.constant(Content::Floats(gain));
         self.plan.forward.push(Launch {
             name: "norm",
-            kernel: NORM,
+            kernel: ADD_NORM,
             constants: vec![("STRIDE", stride), ("EACH", stride.div_ceil(4 * REDUCING_THREADS))],
             args: args![width: width as f32, eps, factor, top_k, of_picks, is_first: before.is_none()],
             buffers: vec![Buffer::Branch, gain, Buffer::Routes, Buffer::Draws, Buffer::Stream, Buffer::Normed],
-            grid: Box::new(move |size| [if of_picks { size.picks } else { size.tokens } as usize, 1, 1]),
+            grid: Grid::Rows(rows, 1),
         });
         let [stream, normed] = [Buffer::Stream, Buffer::Normed].map(|buffer| self.write(buffer, rows, width));
         self.held.extend([(sum, stream), (value, normed)]);
@@ -144,14 +130,13 @@ impl<'p> Lowering<'p> {
     /// `up` is a column in the rows of `gate`.
     pub fn swiglu(&mut self, gate: Held, up: usize, width: usize) -> Held {
         let out @ Held { stride, rows, .. } = self.write(Buffer::Inner, gate.rows, width);
-        let each = rows.top_k().max(1);
         self.plan.forward.push(Launch {
             name: "swiglu",
             kernel: SWIGLU,
             constants: vec![("THREADS", SWIGLU_THREADS)],
             args: args![stride, both_stride: gate.stride, gate: gate.column, up],
             buffers: vec![gate.buffer, out.buffer],
-            grid: Box::new(move |size| [size.tokens as usize * each, stride.div_ceil(4 * SWIGLU_THREADS), 1]),
+            grid: Grid::Rows(rows, stride.div_ceil(4 * SWIGLU_THREADS)),
         });
         out
     }
@@ -165,7 +150,7 @@ impl<'p> Lowering<'p> {
             constants: vec![("EXPERTS", experts), ("EACH", experts.div_ceil(REDUCING_THREADS))],
             args: args![stride, column, top_k, normalize],
             buffers: vec![Buffer::Wide, Buffer::Routes],
-            grid: Box::new(|size| [size.tokens as usize, 1, 1]),
+            grid: Grid::Rows(Rows::Tokens, 1),
         });
         let routes = self.write(Buffer::Routes, Rows::Tokens, 2 * top_k);
         self.hold(value, routes);

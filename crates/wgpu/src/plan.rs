@@ -1,13 +1,13 @@
 //! What a program needs of the device: buffers, and the launches of a step.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use tokmill_program::Rope;
 
-use crate::abi::Size;
 use crate::attention::Tiling;
-use crate::kernels::{Constants, Kernel};
+use crate::launch::Launch;
 use crate::tiles::Piece;
 
 /// Rows of activations and of weights are padded with zeros to a multiple of this, so kernels have no ragged edges.
@@ -60,55 +60,6 @@ pub enum Content {
     Turns(Arc<Rope>, usize),
 }
 
-#[derive(Clone, Copy)]
-pub enum Arg {
-    Count(usize),
-    Float(f32),
-}
-
-impl From<usize> for Arg {
-    fn from(count: usize) -> Self {
-        Self::Count(count)
-    }
-}
-
-impl From<bool> for Arg {
-    fn from(flag: bool) -> Self {
-        Self::Count(flag.into())
-    }
-}
-
-impl From<f32> for Arg {
-    fn from(float: f32) -> Self {
-        Self::Float(float)
-    }
-}
-
-/// The fields of a kernel's `args`, written as in a struct expression.
-macro_rules! args {
-    (@ $name:ident) => { $name };
-    (@ $name:ident $value:expr) => { $value };
-    ($($name:ident $(: $value:expr)?),* $(,)?) => {
-        vec![$((stringify!($name), $crate::plan::Arg::from($crate::plan::args!(@ $name $($value)?)))),*]
-    };
-}
-pub(crate) use args;
-
-/// The workgroups in a step of some size. With none, the step does without the launch.
-pub type Grid = Box<dyn Fn(&Size) -> [usize; 3] + Send + Sync>;
-
-pub struct Launch {
-    /// What a profile calls it.
-    pub name: &'static str,
-    pub kernel: Kernel,
-    /// Each set of these is compiled anew, so what differs between layers is in `args`.
-    pub constants: Constants,
-    pub args: Vec<(&'static str, Arg)>,
-    /// In the order of its bindings.
-    pub buffers: Vec<Buffer>,
-    pub grid: Grid,
-}
-
 #[derive(Default)]
 pub struct Plan {
     pub pages: usize,
@@ -139,5 +90,21 @@ impl Plan {
         }
         self.constants.push(content);
         buffer
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (half, launches) in [("forward", &self.forward), ("sample", &self.sample)] {
+            writeln!(f, "# {half}")?;
+            for launch in launches {
+                write!(f, "{launch}")?;
+            }
+        }
+        writeln!(f, "# bytes")?;
+        for (buffer, bytes) in &self.bytes {
+            writeln!(f, "{buffer:?}: {bytes}")?;
+        }
+        Ok(())
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use tokmill_program::quant::RUN;
 use tokmill_program::{Expert, Op, Value, Weight};
 
-use crate::abi::Size;
-use crate::kernels::{EMBED, GROUP, PANEL, PRODUCT};
-use crate::lower::{Held, Lowering, Rows};
-use crate::plan::{ALIGN, Buffer, Content, Launch, args};
+use crate::kernels::{EMBED, GROUP, MATMUL_PANELS, MATMUL_SLICES, args};
+use crate::launch::{Grid, Groups, Launch, Rows};
+use crate::lower::{Held, Lowering};
+use crate::plan::{ALIGN, Buffer, Content};
 use crate::tiles::{self, LANES, Layout, Piece};
 
 /// What a workgroup of a product computes.
@@ -44,16 +44,6 @@ const SHAPES: [Shape; 4] = [
 const PANELS: Shape = Shape { tiles: 8, rows: 64, ahead: 4 };
 
 const _: () = assert!(ALIGN.is_multiple_of(PANELS.tiles * LANES), "a piece is a whole number of workgroups");
-
-/// The shape for a step with this many rows for each expert.
-fn shape_for(rows: usize) -> Shape {
-    match rows {
-        ..=1 => SHAPES[0],
-        2..=8 => SHAPES[1],
-        9..256 => SHAPES[2],
-        _ => PANELS,
-    }
-}
 
 /// A longer sum is cut into more slices, so that one row alone keeps a large GPU busy.
 fn slices(layout: &Layout) -> usize {
@@ -94,14 +84,10 @@ impl Product<'_> {
             let (tiles, shape) = (channels.len() / LANES, shape.adapted_to(layout));
             let own =
                 [("TILES", shape.tiles), ("ROWS", shape.rows), ("AHEAD", shape.ahead), ("SLICES", slices(layout))];
-            let grid = move |size: &Size| {
-                let all = if of_picks { size.picks } else { size.tokens } as usize;
-                let rows = all.saturating_sub(first_row).min(most_rows) * top_k.max(1);
-                [groups(shape, rows, experts), tiles / shape.tiles, 1]
-            };
+            let rows = if of_picks { Rows::Round { first: first_row, most: most_rows } } else { out.rows };
             Launch {
                 name,
-                kernel: if shape == PANELS { PANEL } else { PRODUCT },
+                kernel: if shape == PANELS { MATMUL_PANELS } else { MATMUL_SLICES },
                 constants: [layout.constants(), own.into()].concat(),
                 args: args![
                     runs: layout.runs, tile_quads: layout.tile_quads(), tiles, first_channel: channels.start,
@@ -109,20 +95,21 @@ impl Product<'_> {
                     rows_per_input: if x.rows == out.rows { 1 } else { top_k },
                 ],
                 buffers: vec![*weights, x.buffer, bias, Buffer::Routes, Buffer::Order, out.buffer],
-                grid: Box::new(grid),
+                grid: Grid::Groups(groups(shape, rows, experts), tiles / shape.tiles),
             }
         };
         stack.pieces.iter().flat_map(|piece| SHAPES.map(|shape| launch(piece, shape))).collect()
     }
 }
 
-/// The most groups that rows can make, if a step with that many uses this shape. Otherwise none.
-fn groups(shape: Shape, rows: usize, experts: usize) -> usize {
-    match shape_for(rows.div_ceil(experts)) {
-        chosen if chosen.rows != shape.rows => 0,
-        _ if experts == 1 || shape.rows == 1 => rows.div_ceil(shape.rows),
-        _ => rows / shape.rows + rows.min(experts),
-    }
+fn groups(shape: Shape, rows: Rows, experts: usize) -> Groups {
+    let serves = match shape.rows {
+        1 => 1..=1,
+        4 => 2..=8,
+        8 => 9..=255,
+        _ => 256..=u32::MAX as usize,
+    };
+    Groups { rows, experts, group_rows: shape.rows, serves }
 }
 
 impl Lowering<'_> {
@@ -146,7 +133,7 @@ impl Lowering<'_> {
                 first_channel: channels.start, stride: out.stride,
             ],
             buffers: vec![*weights, Buffer::Places, out.buffer],
-            grid: Box::new(|size| [size.tokens as usize, 1, 1]),
+            grid: Grid::Rows(Rows::Tokens, 1),
         }));
         self.table = Some((table.name.clone(), stack));
         self.hold(value, out);
@@ -208,7 +195,7 @@ impl Lowering<'_> {
                 constants: vec![("EXPERTS", count)],
                 args: args![top_k, rows: shape.rows],
                 buffers: vec![Buffer::Routes, Buffer::Order],
-                grid: Box::new(move |size| [groups(shape, size.tokens as usize * top_k, count).min(1), 1, 1]),
+                grid: Grid::AnyGroups(groups(shape, Rows::Choices(top_k), count)),
             });
         }
         let both = self.stack(&Vec::from_iter(experts.iter().map(|it| vec![it.gate.clone(), it.up.clone()])))?;

@@ -49,7 +49,7 @@ impl Berth {
         let mut encoder = gpu.encoder();
         let mut pass = encoder.begin_compute_pass(&Default::default());
         for launch in launches {
-            let [x, y, z] = (launch.grid)(&self.flight.size).map(|count| count as u32);
+            let [x, y, z] = launch.grid.workgroups(&self.flight.size).map(|count| count as u32);
             if x > 0 {
                 self.stamps.iter_mut().for_each(|stamps| stamps.stamp(&mut pass, Some(launch.name)));
                 pass.set_pipeline(&launch.pipeline);

@@ -4,10 +4,11 @@ use anyhow::{Result, ensure};
 use tokmill_runtime::MAX_BIASES;
 use tokmill_runtime::drafts::{Drafter, Lookup};
 
-use crate::abi::{Draw, Entry, Picked, Place, RowSpan, Settings, Size};
-use crate::kernels::{ACCEPT, ADJUST, PICK, PLACE};
+use crate::abi::{Draw, Entry, Picked, Place, RowSpan, Settings};
+use crate::kernels::{ACCEPT, ADJUST, PICK, PLACE, args};
+use crate::launch::{Grid, Launch, Rows};
 use crate::lower::{Held, Lowering};
-use crate::plan::{Buffer, Launch, args};
+use crate::plan::Buffer;
 use crate::products::{Product, Stack};
 use crate::rows::{history_stride, mask_words, table_stride};
 
@@ -50,7 +51,7 @@ impl Lowering<'_> {
                 Buffer::Draws,
                 Buffer::Guesses,
             ],
-            grid: Box::new(|size| [size.spans as usize, 1, 1]),
+            grid: Grid::Spans,
         });
     }
 
@@ -64,7 +65,7 @@ impl Lowering<'_> {
         for first_pick in (0..options.batching.picks).step_by(round) {
             let (rows, out) = (first_pick..first_pick + round, Held { buffer: Buffer::Logits, stride, ..x });
             self.plan.sample.extend(Product { name: "head", x, rows, stack, bias, factor, out }.launches());
-            let picks = move |size: &Size| (size.picks as usize).saturating_sub(first_pick).min(round);
+            let picks = Rows::Round { first: first_pick, most: round };
             self.plan.sample.push(Launch {
                 name: "adjust",
                 kernel: ADJUST,
@@ -79,7 +80,7 @@ impl Lowering<'_> {
                     Buffer::Masks,
                     Buffer::Logits,
                 ],
-                grid: Box::new(move |size| [picks(size), vocab.div_ceil(CHUNK), 1]),
+                grid: Grid::Rows(picks, vocab.div_ceil(CHUNK)),
             });
             self.plan.sample.push(Launch {
                 name: "pick",
@@ -87,7 +88,7 @@ impl Lowering<'_> {
                 constants: vec![("AHEAD", if vocab > 4 * CHUNK { 4 } else { 1 })],
                 args: args![first_pick, vocab, stride, scores],
                 buffers: vec![Buffer::Draws, Buffer::Settings, Buffer::Logits, Buffer::Picked],
-                grid: Box::new(move |size| [picks(size), 1, 1]),
+                grid: Grid::Rows(picks, 1),
             });
         }
         self.plan.sample.push(Launch {
@@ -96,7 +97,7 @@ impl Lowering<'_> {
             constants: Vec::new(),
             args: args![history_stride],
             buffers: vec![Buffer::Spans, Buffer::Draws, Buffer::Guesses, Buffer::Picked, Buffer::History],
-            grid: Box::new(|size| [size.spans as usize, 1, 1]),
+            grid: Grid::Spans,
         });
         Ok(())
     }
