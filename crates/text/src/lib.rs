@@ -7,18 +7,18 @@
 
 mod config;
 mod detokenizer;
-mod gguf;
+mod ends;
 mod grammar;
 mod reply;
 mod stops;
 mod template;
 pub mod testing;
 mod tokenizer;
-mod vocabulary;
 
 pub use config::read_text;
 pub use detokenizer::{Detokenizer, Piece, TextOptions};
+pub use ends::end_tokens;
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher};
 pub use reply::{Formats, Plan, ReplyEvent, ReplyParser, ToolChoice, Wanted};
 pub use template::{Chat, ChatTemplate};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Prompt, Tokenizer};

@@ -6,7 +6,7 @@ use std::{fs, io};
 use serde_json::{Map, Value, json};
 use tokmill_program::TokenId;
 
-use crate::vocabulary::byte_alphabet;
+use crate::tokenizer::byte_alphabet;
 
 pub const BOS: TokenId = 256;
 pub const IM_START: TokenId = 257;

@@ -12,7 +12,7 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use crate::config::Config;
+use crate::config::{Config, token_text};
 use messages::Dialect;
 
 const DEFAULT: &str = "default";
@@ -76,7 +76,7 @@ impl ChatTemplate {
             bail!("no chat template in {} is named \"default\"; give one with --chat-template", sources[0].origin);
         };
         let dialect = Dialect { developer_role: default.source().contains("developer"), ..Dialect::default() };
-        let tokens = config.tokens().map(|(role, text)| (role.to_owned(), text.into())).collect();
+        let tokens = config.named_tokens().map(|(role, token)| (role.to_owned(), token_text(token).into())).collect();
         let mut template = Self { jinja, tokens, dialect };
         let roles = ["system", "user", "assistant"].into_iter();
         template.dialect.roles_with_parts = roles.filter(|role| template.reads_parts(role)).collect();

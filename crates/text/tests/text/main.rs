@@ -3,6 +3,7 @@
 mod calls;
 mod constraints;
 mod detokenizer;
+mod ends;
 mod limits;
 mod replies;
 mod templates;

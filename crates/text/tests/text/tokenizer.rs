@@ -71,7 +71,7 @@ fn a_bad_file_is_named() {
     fs::write(&path, "{\"version\":").unwrap();
     assert_error(Tokenizer::load(folder.path()), "tokenizer.json: EOF");
     fs::remove_file(&path).unwrap();
-    assert_error(Tokenizer::load(folder.path()), "tokenizer.json: No such file");
+    assert_error(Tokenizer::load(folder.path()), "has no tokenizer.json, tekken.json, tokenizer.model, or vocab.json");
     fs::write(folder.path().join("tokenizer_config.json"), "[]").unwrap();
     assert_error(Tokenizer::load(folder.path()), "tokenizer_config.json is not a JSON object");
 }
