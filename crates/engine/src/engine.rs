@@ -8,21 +8,22 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::oneshot;
 use tokmill_program::sparse::{self};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Platform, Sampling};
 use tokmill_scheduler::{Job, Scheduler};
-use tokmill_text::{Detokenizer, Grammar, GrammarCompiler, Tokenizer};
+use tokmill_text::{Detokenizer, GrammarCompiler, Matcher, Tokenizer};
 
+use crate::compiles::{Compiles, Waiter};
 use crate::control::Controller;
 use crate::error::catch_panic;
-use crate::guide::{Guide, Guides};
+use crate::guide::Guide;
 use crate::identity::{self, Identity};
 use crate::ledger::{Ledger, Submission};
 use crate::mailbox::Mailbox;
+use crate::masks::Masks;
 use crate::shared::Shared;
 use crate::transfer::{Link, Transfers};
 use crate::worker::{Command, Worker};
@@ -41,8 +42,7 @@ pub(crate) struct Inner {
     commands: mpsc::Sender<Command>,
     worker: Option<JoinHandle<()>>,
     tokenizer: Arc<Tokenizer>,
-    grammars: Arc<GrammarCompiler>,
-    grammar_threads: ThreadPool,
+    compiles: Compiles<Uncompiled>,
     config: Config,
     info: Info,
     sparsity: Sparsity,
@@ -86,11 +86,9 @@ impl Engine {
             routing: options.routing(&model.program),
         };
 
-        // Masks hold up a step, so they get most cores; the rest are left to the step loop and the readers.
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        let guides = Guides { by_choice: Default::default(), threads: pool("mask", (cores * 3 / 4).clamp(1, 16))? };
         let shared = Arc::new(Shared::new(status.clone()));
-        let mut ledger = Ledger::new(scheduler, guides, shared.clone());
+        let mut ledger = Ledger::new(scheduler, Masks::new(vocab, cores)?, shared.clone());
         ledger.transfers = link.clone().map(Transfers::new);
         ledger.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
         let peering = link.map(|link| {
@@ -104,8 +102,7 @@ impl Engine {
             shared,
             commands,
             worker: Some(worker),
-            grammars: Arc::new(GrammarCompiler::new(tokenizer.clone(), &info.eos)),
-            grammar_threads: pool("grammar", (cores / 4).clamp(2, 8))?,
+            compiles: Compiles::new(GrammarCompiler::new(tokenizer.clone(), &info.eos), cores)?,
             tokenizer,
             config: config.clone(),
             info,
@@ -199,29 +196,12 @@ impl Engine {
             generations.push(generation);
         }
         match request.grammar.take() {
-            Some(grammar) => self.submit_when_compiled(submissions, grammar),
+            Some(grammar) => {
+                self.0.compiles.start(grammar, Uncompiled { submissions, commands: self.0.commands.clone() })
+            }
             None => submissions.into_iter().for_each(|submission| accept(submission, &self.0.commands)),
         }
         Ok(generations)
-    }
-
-    fn submit_when_compiled(&self, submissions: Vec<Submission>, grammar: Grammar) {
-        let (grammars, commands) = (self.0.grammars.clone(), self.0.commands.clone());
-        self.0.grammar_threads.spawn_fifo(move || {
-            if submissions.iter().all(|submission| submission.ticket.is_abandoned()) {
-                return;
-            }
-            let compiled = catch_panic(|| grammars.compile(&grammar).map(Arc::new)).map_err(Error::grammar);
-            for mut submission in submissions {
-                match &compiled {
-                    Ok(matcher) => {
-                        submission.guides.iter_mut().for_each(|guide| guide.matcher = Some(matcher.clone()));
-                        accept(submission, &commands);
-                    }
-                    Err(error) => submission.ticket.fail(error.clone()),
-                }
-            }
-        });
     }
 
     /// If the step loop is gone, every open request has been failed already.
@@ -323,8 +303,31 @@ fn accept(submission: Submission, commands: &mpsc::Sender<Command>) {
     commands.send(Command::Submit(submission)).ok();
 }
 
-fn pool(name: &'static str, threads: usize) -> anyhow::Result<ThreadPool> {
-    Ok(ThreadPoolBuilder::new().num_threads(threads).thread_name(move |index| format!("{name}-{index}")).build()?)
+/// The prompts of a request that waits for its grammar.
+struct Uncompiled {
+    submissions: Vec<Submission>,
+    commands: mpsc::Sender<Command>,
+}
+
+impl Waiter for Uncompiled {
+    fn is_gone(&self) -> bool {
+        self.submissions.iter().all(|submission| submission.ticket.is_abandoned())
+    }
+
+    fn compiled(self, matcher: Result<Matcher, Error>) {
+        let matcher = matcher.map(Arc::new);
+        for mut submission in self.submissions {
+            match &matcher {
+                Ok(matcher) => {
+                    for guide in &mut submission.guides {
+                        guide.matcher = Some(matcher.clone());
+                    }
+                    accept(submission, &self.commands);
+                }
+                Err(error) => submission.ticket.fail(error.clone()),
+            }
+        }
+    }
 }
 
 /// Starts the step loop, and the watchdog that follows it.

@@ -1,15 +1,10 @@
 //! Works out which tokens a choice may draw next, from its grammar, allowed ids, bad words and rule.
 
-use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rayon::ThreadPool;
-use rayon::prelude::*;
 use tokmill_program::TokenId;
-use tokmill_runtime::{Mask, Row};
-use tokmill_scheduler::SequenceId;
 use tokmill_text::{Matcher, Tokenizer};
 
 use crate::{Error, Info, Request};
@@ -74,8 +69,19 @@ impl Guide {
         Ok(Self { rules: Arc::new(rules), matcher: None, drawn: Vec::new(), matched: 0, ends_at: None })
     }
 
+    /// Notes a drawn token. Returns whether it must be the last.
+    pub fn push(&mut self, token: TokenId) -> bool {
+        self.drawn.push(token);
+        self.ends_at == Some(self.drawn.len())
+    }
+
+    /// Of its latest masks, only the first will be used.
+    pub fn forget_drafts(&mut self) {
+        self.ends_at = self.ends_at.filter(|&length| length == self.drawn.len() + 1);
+    }
+
     /// The mask of the next token, and of the one after each draft, for as long as the drafts are allowed.
-    fn masks(&mut self, drafts: &[TokenId]) -> Result<Vec<Vec<u32>>, Error> {
+    pub fn masks(&mut self, drafts: &[TokenId]) -> Result<Vec<Vec<u32>>, Error> {
         self.ends_at = None;
         let (mut masks, mut ahead) = (vec![self.mask()?], None);
         for &draft in drafts {
@@ -135,7 +141,7 @@ impl Guide {
     }
 
     /// Whether it will never rule out a token again.
-    fn is_spent(&self) -> bool {
+    pub fn is_spent(&self) -> bool {
         let Rules { allowed, bad_words, own, min_tokens, .. } = &*self.rules;
         self.matcher.is_none()
             && allowed.is_none()
@@ -163,48 +169,6 @@ fn clear_run(mask: &mut [u32], ids: Range<TokenId>) {
 
 fn is_empty(mask: &[u32]) -> bool {
     mask.iter().all(|&word| word == 0)
-}
-
-/// A span that draws under a guide.
-pub(crate) struct Guided {
-    pub owner: SequenceId,
-    pub row: Row,
-    /// Its index in the step.
-    pub span: usize,
-}
-
-/// The guides of all choices that have one.
-pub(crate) struct Guides {
-    pub by_choice: BTreeMap<SequenceId, Guide>,
-    pub threads: ThreadPool,
-}
-
-impl Guides {
-    /// Notes a drawn token, leaving the grammar's work for the mask threads. Returns whether it must be the last.
-    pub fn push(&mut self, id: SequenceId, token: TokenId) -> bool {
-        self.by_choice.get_mut(&id).is_some_and(|guide| {
-            guide.drawn.push(token);
-            guide.ends_at == Some(guide.drawn.len())
-        })
-    }
-
-    /// The masks of those spans that still have a guide. `drafts` has those of each span of the step, or is empty.
-    pub fn masks(&mut self, spans: &[Guided], drafts: &[Vec<TokenId>]) -> Vec<(SequenceId, Result<Mask, Error>)> {
-        let mut due: Vec<_> =
-            spans.iter().filter_map(|span| Some((span, self.by_choice.remove(&span.owner)?))).collect();
-        let mask = |(Guided { owner, row, span }, guide): &mut (&Guided, Guide)| {
-            (*owner, guide.masks(drafts.get(*span).map_or(&[], Vec::as_slice)).map(|allowed| Mask::new(*row, allowed)))
-        };
-        let masks = match &mut due[..] {
-            // A lone mask is not worth waking a thread for.
-            lone @ ([] | [_]) => lone.iter_mut().map(mask).collect(),
-            // Their costs differ widely, so each is a task of its own.
-            many => self.threads.install(|| many.par_iter_mut().with_max_len(1).map(mask).collect()),
-        };
-        self.by_choice
-            .extend(due.into_iter().filter(|(.., guide)| !guide.is_spent()).map(|(span, guide)| (span.owner, guide)));
-        masks
-    }
 }
 
 #[cfg(test)]

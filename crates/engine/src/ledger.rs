@@ -10,8 +10,9 @@ use tokmill_program::TokenId;
 use tokmill_runtime::{Logprobs, Mask, Pick};
 use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
 
-use crate::guide::{Guide, Guided, Guides};
+use crate::guide::Guide;
 use crate::mailbox::{Mailbox, Message, Token};
+use crate::masks::{Guided, Masks};
 use crate::shared::{Shared, Ticket};
 use crate::transfer::Transfers;
 use crate::{CacheChange, Error, Fetch, Stats, lock};
@@ -57,7 +58,7 @@ pub(crate) struct Ledger {
     pub transfers: Option<Transfers>,
     /// With the number of its next batch.
     pub cache_watcher: Option<(CacheWatcher, u64)>,
-    guides: Guides,
+    pub masks: Masks,
     shared: Arc<Shared>,
     entries: BTreeMap<u64, Entry>,
     /// Sent once the figures are up to date, so that a reader who has finished finds them settled.
@@ -65,14 +66,14 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(scheduler: Scheduler, guides: Guides, shared: Arc<Shared>) -> Self {
+    pub fn new(scheduler: Scheduler, masks: Masks, shared: Arc<Shared>) -> Self {
         let weight_version = lock(&shared.status).weight_version.clone();
         Self {
             scheduler,
             weight_version,
             transfers: None,
             cache_watcher: None,
-            guides,
+            masks,
             shared,
             entries: BTreeMap::new(),
             outbox: Vec::new(),
@@ -87,7 +88,9 @@ impl Ledger {
         let (priority, number) = (request.priority, request.ticket.number);
         let ids = (0..request.n).map(|choice| SequenceId { priority, request: number, choice });
         ids.clone().for_each(|id| self.scheduler.submit(id, request.job.clone()));
-        self.guides.by_choice.extend(ids.zip(std::mem::take(&mut request.guides)));
+        for (id, guide) in ids.zip(std::mem::take(&mut request.guides)) {
+            self.masks.add(id, guide);
+        }
         self.entries.insert(
             number,
             Entry { choices: vec![Phase::Queued; request.n], scores: Vec::new(), weight_version: None, request },
@@ -102,7 +105,7 @@ impl Ledger {
         }
         let id = SequenceId { priority: entry.request.priority, request: number, choice };
         self.scheduler.cancel(id);
-        self.guides.by_choice.remove(&id);
+        self.masks.remove(id);
         if entry.request.ticket.finish_choice() {
             self.entries.remove(&number);
         }
@@ -141,15 +144,25 @@ impl Ledger {
     /// The spans of a plan that draw a token under a guide.
     pub fn guided(&self, plan: &Plan) -> Vec<Guided> {
         let spans = plan.owners.iter().zip(&plan.step.spans).enumerate();
-        let guided = spans.filter(|(_, (id, span))| span.picks > 0 && self.guides.by_choice.contains_key(id));
+        let guided = spans.filter(|(_, (id, span))| span.picks > 0 && self.masks.has(**id));
         let drawing = guided.filter(|(_, (id, span))| span.end() >= self.entries[&id.request].request.prompt_len);
         drawing.map(|(index, (&owner, span))| Guided { owner, row: span.row, span: index }).collect()
     }
 
-    /// The masks of `spans`, whose earlier tokens must all have been published. A request that has none fails.
+    /// The masks of `spans`, whose earlier tokens must all have been published.
     pub fn masks(&mut self, spans: &[Guided], drafts: &[Vec<TokenId>]) -> Vec<Mask> {
-        let masks = self.guides.masks(spans, drafts).into_iter();
-        masks.filter_map(|(id, mask)| mask.map_err(|error| self.fail(id.request, error)).ok()).collect()
+        let is_alone = || self.shared.state.borrow().open.len() <= 1;
+        let masks = self.masks.for_step(spans, drafts, &mut self.scheduler, is_alone);
+        self.collect_masks();
+        masks
+    }
+
+    /// Takes the masks that have been computed in the background. A request that has none fails.
+    pub fn collect_masks(&mut self) {
+        self.masks.collect(&mut self.scheduler);
+        for (id, error) in self.masks.take_failures() {
+            self.fail(id.request, error);
+        }
     }
 
     /// Passes on all that has happened since the last call.
@@ -245,7 +258,7 @@ impl Ledger {
                     Phase::Queued | Phase::Finished => unreachable!("{id:?} drew a token without running"),
                 }
                 stats.generation_tokens += 1;
-                let end = self.guides.push(id, pick.token).then_some(End::Stopped).or(end);
+                let end = self.masks.push(id, pick.token, end.is_some()).then_some(End::Stopped).or(end);
                 self.deliver(id, Some(pick), end, now);
             }
             Event::Ended(End::Corrupted) => {

@@ -3,6 +3,7 @@
 //! [`Engine::submit`] validates a [`Request`] and returns its [`Generation`], a stream of [`Delta`]s. One thread runs
 //! the step loop and handles token ids alone. Hashing, grammars and text are the work of other threads.
 
+mod compiles;
 mod config;
 mod control;
 mod engine;
@@ -12,12 +13,14 @@ mod guide;
 mod identity;
 mod ledger;
 mod mailbox;
+mod masks;
 mod prepared;
 mod request;
 mod shared;
 mod sparse;
 mod speculative;
 mod stats;
+mod threads;
 mod trace;
 mod transfer;
 mod worker;

@@ -11,14 +11,14 @@ use tokmill_runtime::Runner;
 use tokmill_scheduler::Plan;
 
 use crate::control::Controller;
-use crate::guide::Guided;
 use crate::ledger::{Ledger, Submission};
+use crate::masks::Guided;
 use crate::shared::Shared;
 use crate::trace::StepSize;
 use crate::transfer::Transfer;
 use crate::{Control, Error, InFlight, Status, Trace, lock};
 
-/// How often a loop with no step to wait for asks whether its pages have moved.
+/// How often a loop with no step to wait for asks whether its pages have moved, or its slow masks are ready.
 const POLL: Duration = Duration::from_micros(200);
 
 type Answer = SyncSender<Result<Status, Error>>;
@@ -76,6 +76,7 @@ impl Worker {
             while self.ledger.scheduler.is_moving() && self.runner.has_moved()? {
                 self.ledger.scheduler.moved();
             }
+            self.ledger.collect_masks();
             let may_step = self.make_way(in_flight || self.ledger.scheduler.is_moving());
             let plan = may_step.then(|| self.ledger.scheduler.plan()).flatten();
             // A paused engine still lends its pages, but a control must find the device at rest.
@@ -129,7 +130,7 @@ impl Worker {
     }
 
     fn sleep(&mut self, commands: &Receiver<Command>) -> Option<Command> {
-        if self.ledger.scheduler.is_moving() {
+        if self.ledger.scheduler.is_moving() || self.ledger.masks.is_busy() {
             return commands.recv_timeout(POLL).ok();
         }
         *lock(&self.shared.progress) = None;
@@ -183,7 +184,9 @@ impl Worker {
 
     /// Waits for the oldest step in flight, and hands out its tokens.
     fn digest(&mut self) -> Result<()> {
+        let began = Instant::now();
         let output = self.runner.wait()?;
+        self.ledger.masks.step_ended(began.elapsed());
         self.lap("wait", None);
         self.ledger.scheduler.complete(output.picks, output.verdicts);
         self.ledger.publish();

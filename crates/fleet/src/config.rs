@@ -22,8 +22,14 @@ pub struct EventsConfig {
 
 impl Default for EventsConfig {
     fn default() -> Self {
-        let (endpoint, topic) = ("tcp://*:5557".into(), String::new());
-        Self { enable_kv_cache_events: false, publisher: None, endpoint, topic, others: Map::new() }
+        Self {
+            enable_kv_cache_events: false,
+            publisher: None,
+            // Events hold the token ids of prompts, and a subscriber needs no key.
+            endpoint: "tcp://127.0.0.1:5557".into(),
+            topic: String::new(),
+            others: Map::new(),
+        }
     }
 }
 
@@ -91,6 +97,11 @@ impl TransferConfig {
         self.kv_buffer_size.unwrap_or(1e9) as usize
     }
 
+    /// Where a producer listens.
+    fn address(&self) -> (String, u16) {
+        (self.kv_ip.clone().unwrap_or("127.0.0.1".into()), self.kv_port.unwrap_or(14579))
+    }
+
     pub(crate) fn settings(&self) -> Result<Settings> {
         let Extra { peers, lease_seconds, timeout_seconds, others } = &self.kv_connector_extra_config;
         [&self.others, others].into_iter().for_each(|keys| notice(keys, "--kv-transfer-config"));
@@ -115,9 +126,8 @@ impl TransferConfig {
             time.filter(|time| !time.is_zero() && time.as_secs() <= 86_400)
                 .with_context(|| format!("{name} must be above 0 and at most 86400"))
         };
-        let address = (self.kv_ip.clone().unwrap_or("127.0.0.1".into()), self.kv_port.unwrap_or(14579));
         Ok(Settings {
-            address: (self.kv_role != Role::Consumer).then_some(address),
+            address: (self.kv_role != Role::Consumer).then(|| self.address()),
             peers: if self.kv_role == Role::Producer { Vec::new() } else { peers.clone() },
             key: blake3::derive_key("tokmill page transfers", secret.as_bytes()),
             lease: seconds("lease_seconds", *lease_seconds, 60.0)?,
@@ -128,4 +138,17 @@ impl TransferConfig {
 
 fn notice(keys: &Map<String, Value>, flag: &str) {
     keys.keys().for_each(|key| tracing::warn!("{key:?} in {flag} has no effect"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_and_transfers_listen_on_loopback_unless_told_otherwise() {
+        let events: EventsConfig = serde_json::from_str(r#"{"enable_kv_cache_events": true}"#).unwrap();
+        assert_eq!(events.check().unwrap().unwrap().endpoint, "tcp://127.0.0.1:5557");
+        let transfers: TransferConfig = serde_json::from_str(r#"{"kv_role": "kv_both"}"#).unwrap();
+        assert_eq!(transfers.address(), ("127.0.0.1".into(), 14579));
+    }
 }

@@ -101,7 +101,8 @@ impl Running {
         if self.is_parked() {
             return 0;
         }
-        self.sequence.known().max(self.computed + 1).min(self.sequence.max_computed()) - self.computed
+        let end = self.sequence.known().max(self.computed + 1).min(self.sequence.max_computed());
+        end.min(self.sequence.draw_limit.unwrap_or(usize::MAX)).saturating_sub(self.computed)
     }
 
     /// Whether its next position lies past its pages.
@@ -138,7 +139,9 @@ impl Running {
     /// Whether drafts can follow its latest span, of one token: that must draw, and change nothing but KV.
     pub fn may_draft(&self) -> bool {
         let sparse = self.sequence.job.sampling.sparse.as_ref();
-        self.computed >= self.sequence.known() && sparse.is_none_or(|sparse| !sparse.stateful && !sparse.report)
+        self.computed >= self.sequence.known()
+            && self.sequence.draw_limit.is_none()
+            && sparse.is_none_or(|sparse| !sparse.stateful && !sparse.report)
     }
 
     /// How many positions before that span lack a draft model's KV. Pages that came from the cache may have it.

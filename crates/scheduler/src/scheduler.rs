@@ -173,6 +173,36 @@ impl Scheduler {
         self.in_flight.iter_mut().flatten().for_each(|flight| _ = flight.owner.take_if(|owner| *owner == id));
     }
 
+    /// Drops what a sequence picks in the steps in flight, as its mask is late. It gives up its row and pages, and is
+    /// held until it is allowed to draw.
+    pub fn withdraw(&mut self, id: SequenceId) {
+        self.drop_picks_in_flight(id);
+        if let Some(sequence) = self.evict(id) {
+            self.waiting.insert(id, sequence);
+        }
+        if let Some(sequence) = self.sequence_mut(id) {
+            sequence.draw_limit = Some(0);
+        }
+    }
+
+    /// Lets a held sequence draw one token, without drafts. Then it is held again, and keeps its row and pages.
+    pub fn allow_one_draw(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.sequence_mut(id) {
+            sequence.draw_limit = Some(sequence.next_draw());
+        }
+    }
+
+    pub fn allow_all_draws(&mut self, id: SequenceId) {
+        if let Some(sequence) = self.sequence_mut(id) {
+            sequence.draw_limit = None;
+        }
+    }
+
+    fn sequence_mut(&mut self, id: SequenceId) -> Option<&mut Sequence> {
+        let running = self.running.get_mut(&id).map(|run| &mut run.sequence);
+        running.or_else(|| self.waiting.get_mut(&id)).or_else(|| self.suspended.get_mut(&id))
+    }
+
     pub fn clear_cache(&mut self) {
         self.pool.forget_all();
         self.tier.forget_all();
@@ -347,6 +377,7 @@ impl Scheduler {
             }
             // The NaN may have come from a page that another sequence wrote.
             sequence.may_borrow = false;
+            self.drop_picks_in_flight(id);
             self.drop_picks_in_flight(id);
             return self.preempt(id);
         }

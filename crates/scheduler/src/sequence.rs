@@ -37,6 +37,8 @@ pub(crate) struct Sequence {
     pub borrowed: bool,
     /// Another worker may still have pages for it.
     pub is_remote: bool,
+    /// While it is paced: the position of the last token that it may draw.
+    pub draw_limit: Option<usize>,
 }
 
 impl Sequence {
@@ -55,6 +57,7 @@ impl Sequence {
             was_admitted: false,
             may_borrow: true,
             borrowed: false,
+            draw_limit: None,
         };
         forced.into_iter().for_each(|token| sequence.push(token));
         sequence
@@ -68,6 +71,16 @@ impl Sequence {
     /// How many positions it computes at most: the last token needs no KV.
     pub fn max_computed(&self) -> usize {
         self.job.max_len() - 1
+    }
+
+    /// The position of the next token that is not the prompt's.
+    pub fn next_draw(&self) -> usize {
+        self.next_pick.max(self.job.prompt.tokens.len())
+    }
+
+    /// Whether it is paced, and has drawn all that it may.
+    pub fn is_held(&self) -> bool {
+        self.draw_limit.is_some_and(|limit| limit < self.next_draw())
     }
 
     pub fn may_outgrow(&self, pages: usize) -> bool {

@@ -10,5 +10,6 @@ mod logprobs;
 mod offload;
 mod rig;
 mod scheduling;
+mod slow_masks;
 mod sparse;
 mod text;

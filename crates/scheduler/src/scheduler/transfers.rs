@@ -113,13 +113,13 @@ impl Scheduler {
         cached < sequence.borrowable() && (sequence.is_remote || is_on_host())
     }
 
-    /// The first waiting sequence, but for those that can soon share what a parked one awaits.
+    /// The first waiting sequence, but for those that are held, or can soon share what a parked one awaits.
     pub(super) fn next_in_line(&self) -> Option<SequenceId> {
         let parked = self.running.values().filter(|run| run.is_parked());
         let awaited: Vec<_> =
             parked.map(|run| (run.awaited().start, run.sequence.keys(run.awaited().start).next())).collect();
         let follows =
             |it: &Sequence| awaited.iter().any(|&(page, key)| page < it.borrowable() && it.keys(page).next() == key);
-        self.waiting.iter().find(|(_, sequence)| !follows(sequence)).map(|(&id, _)| id)
+        self.waiting.iter().find(|(_, sequence)| !sequence.is_held() && !follows(sequence)).map(|(&id, _)| id)
     }
 }

@@ -54,6 +54,8 @@ pub struct Client {
     faulty: bool,
     /// Its latest span has drafts.
     drafting: bool,
+    /// While it is paced: how many tokens it may still draw.
+    allowed: Option<usize>,
 }
 
 pub struct Simulation {
@@ -164,7 +166,15 @@ impl Simulation {
             }
             self.clients.insert(
                 id,
-                Client { job: job.clone(), picks: vec![], end: None, cancelled: false, faulty: false, drafting: false },
+                Client {
+                    job: job.clone(),
+                    picks: vec![],
+                    end: None,
+                    cancelled: false,
+                    faulty: false,
+                    drafting: false,
+                    allowed: None,
+                },
             );
         }
         self.read_events();
@@ -183,6 +193,31 @@ impl Simulation {
                 self.scheduler.cancel(id);
             }
             self.see(if self.clients[&id].drafting { "cancelled draft" } else { "cancel" });
+        }
+    }
+
+    /// Some masks are late, and their sequences then get leave to draw at random times.
+    fn maybe_pace(&mut self, newest_step: &[SequenceId]) {
+        let open: Vec<_> = self.open().collect();
+        for id in open {
+            let before = self.clients[&id].allowed;
+            let allowed = match before {
+                None if newest_step.contains(&id) && self.one_in(80) => {
+                    self.scheduler.withdraw(id);
+                    self.see("late mask");
+                    Some(0)
+                }
+                Some(0) if self.one_in(12) => {
+                    self.scheduler.allow_all_draws(id);
+                    None
+                }
+                Some(0) if self.one_in(2) => {
+                    self.scheduler.allow_one_draw(id);
+                    Some(1)
+                }
+                unchanged => unchanged,
+            };
+            self.clients.get_mut(&id).unwrap().allowed = allowed;
         }
     }
 
@@ -219,6 +254,8 @@ impl Simulation {
                 Event::Drawn(pick, end) => {
                     client.picks.push(pick.clone());
                     client.end = *end;
+                    assert_ne!(client.allowed, Some(0), "seed {}: {id:?} drew while it was held", self.seed);
+                    client.allowed = client.allowed.map(|tokens| tokens - 1);
                     if client.job.lends && id.choice == 0 && !self.transfers.leases.contains(&id) {
                         self.transfers.leases.push(id);
                     }
@@ -289,11 +326,13 @@ impl Simulation {
             self.transfers.take_errands(&mut self.scheduler);
             self.read_events();
             self.read_cache_changes()?;
-            let is_waiting = !self.transfers.is_quiet() || self.scheduler.has_arrivals();
+            let is_held = self.open().any(|id| self.clients[&id].allowed == Some(0));
+            let is_waiting = is_held || !self.transfers.is_quiet() || self.scheduler.has_arrivals();
             if plan.is_none() && self.in_flight.is_empty() && !is_waiting && self.open().next().is_some() {
                 return Err("stall: work is open and nothing runs".into());
             }
             let keep = usize::from(plan.is_some() && !self.one_in(10));
+            let owners = plan.as_ref().map_or(Vec::new(), |plan| plan.owners.clone());
             plan.into_iter().for_each(|plan| self.launch(plan));
             while self.in_flight.len() > keep {
                 self.maybe_cancel();
@@ -301,6 +340,7 @@ impl Simulation {
                 self.scheduler.complete(output.picks, output.verdicts);
                 self.read_events();
             }
+            self.maybe_pace(&owners);
             if self.device.models.draft_misled {
                 return Err("draft: the draft model read KV that is not its row's".into());
             }
@@ -342,7 +382,7 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         assert_eq!(simulation.run(), Ok(()), "seed {seed}");
         simulation.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
-    let plain = ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted"];
+    let plain = ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted", "late mask"];
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
     let moves =
         ["sleep", "save", "load", "lent page", "transfer", "late transfer", "lost transfer", "doubled transfer"];
