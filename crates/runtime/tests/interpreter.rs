@@ -3,6 +3,7 @@
 use std::f32::consts::FRAC_PI_2;
 use std::sync::Arc;
 
+use tokmill_program::interpreter::row_by_row;
 use tokmill_program::{Attention, Expert, Format, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::{Admission, Batching, Interpreter, Options, PageId, Platform, Row, Sampling, Span, Step};
 
@@ -100,10 +101,27 @@ fn swiglu_gates_with_its_first_input() {
 
 #[test]
 fn routing_breaks_ties_by_id_and_normalises_on_request() {
-    let logits = [[2.0, 5.0, 1.0, 2.0].map(f32::ln)];
-    let route = |normalize| move |p: &mut Program, logits| p.push(Op::Route { logits, top_k: 2, normalize });
-    assert_yields(&logits, &[1.0, 0.5, 0.0, 0.2], route(false));
-    assert_yields(&logits, &[1.0, 5.0 / 7.0, 0.0, 2.0 / 7.0], route(true));
+    let logits = [vec![[2.0, 5.0, 1.0, 2.0].map(f32::ln).to_vec()]];
+    for (normalize, expected) in [(false, [1.0, 0.5, 0.0, 0.2]), (true, [1.0, 5.0 / 7.0, 0.0, 2.0 / 7.0])] {
+        let got = row_by_row(&Op::Route { logits: Value(0), top_k: 2, normalize }, &logits, |row| row).concat();
+        assert!(got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "got {got:?}, expected {expected:?}");
+    }
+}
+
+#[test]
+fn a_partial_rope_leaves_the_rest_of_each_head() {
+    let rope = Arc::new(Rope { head_dim: 3, ..Rope::new(vec![FRAC_PI_2], 1.0) });
+    let inputs = [[0.0; 6], [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]];
+    assert_yields(&inputs, &[-2.0, 1.0, 3.0, -5.0, 4.0, 6.0], |p, x| p.push(Op::Rope { x, rope: rope.clone() }));
+}
+
+#[test]
+fn values_may_be_narrower_than_keys() {
+    assert_yields(&[[1.0, 0.0], [0.0, 1.0]], &[3.0], |p, x| {
+        let q = linear(p, x, &[[0.0; 2]; 2]);
+        let v = linear(p, x, &[[2.0, 4.0]]);
+        p.push(Op::Attention { q, k: x, v, shape: Attention { value_dim: 1, ..Attention::new(1, 1, 2) } })
+    });
 }
 
 #[test]
