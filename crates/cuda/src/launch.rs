@@ -1,6 +1,7 @@
 //! A kernel launch as plain data, so that a step can be planned, and its kernels compiled, without a device.
 
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 
 use crate::abi::Shared;
@@ -13,6 +14,10 @@ pub struct Target {
     pub multiprocessors: u32,
     /// Whether to use Hopper's own instructions. Without them, kernels need only compute capability 8.0.
     pub hopper: bool,
+}
+
+impl Target {
+    pub const H100: Self = Self { capability: 90, multiprocessors: 132, hopper: true };
 }
 
 /// A source file and the constants that it is compiled with.
@@ -45,6 +50,20 @@ pub struct Launch {
     pub cluster: u32,
     /// The kernel's one parameter: its struct from `abi`.
     pub args: Box<dyn Any + Send>,
+}
+
+impl fmt::Display for Launch {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, variant, entry, grid: [across, down], threads, shared_bytes, cluster, .. } = self;
+        write!(f, "{name:<12} {}:{entry} grid={across}x{down} threads={threads}", variant.file)?;
+        if *shared_bytes > 0 {
+            write!(f, " shared={shared_bytes}")?;
+        }
+        if *cluster > 1 {
+            write!(f, " cluster={cluster}")?;
+        }
+        variant.constants.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
 }
 
 impl Launch {

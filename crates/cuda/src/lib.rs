@@ -56,6 +56,19 @@ use crate::nvrtc::Nvrtc;
 /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves visible.
 pub struct Cuda;
 
+/// The launches of a step on an H100, a line each. It needs no GPU.
+///
+/// The step has `tokens` tokens in `picks` requests, each of which has a long context and samples one token.
+pub fn launch_list(program: &Program, options: &Options, tokens: usize, picks: usize) -> Result<String> {
+    let layout = layout::Layout::new(&centre(program), options, Target::H100, [1 << 20; 3], 1)?;
+    let (placed, tokens) = (&layout.programs[0], pass::bucket(tokens));
+    let size =
+        pass::Size { tokens, resumes: false, merges: true, selects: true, summarize: sparse::Summarize::AtTheEnd };
+    let sample = placed.sample(picks, Default::default(), Default::default());
+    let launches = placed.forward(size).into_iter().chain(placed.logits(tokens, picks)).chain(sample);
+    Ok(launches.map(|launch| format!("{launch}\n")).collect())
+}
+
 /// Starting the driver takes a good part of a second, so the process does it once.
 fn gpu() -> Result<&'static Arc<Gpu>> {
     static OPENED: OnceLock<Result<Arc<Gpu>>> = OnceLock::new();
