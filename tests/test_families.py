@@ -153,6 +153,16 @@ def test_a_stored_copy_of_a_tied_head_changes_nothing(checkpoint, logprobs, tmp_
     assert logprobs(checkpoints.edit(tied, tmp_path / "copy", tensors=tensors)) == logprobs(tied)
 
 
+@pytest.mark.parametrize("has_embedding", [True, False])
+def test_a_tied_head_of_other_values_is_used_as_in_transformers(checkpoint, logprobs, tmp_path, has_embedding):
+    tensors = load_file(checkpoint("llama-tied") / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].roll(1, 0)
+    if not has_embedding:
+        del tensors["model.embed_tokens.weight"]
+    folder = checkpoints.edit(checkpoint("llama-tied"), tmp_path / "head", tensors=tensors)
+    assert compare(logprobs(folder), folder).passes
+
+
 @pytest.mark.parametrize("key", ["type", "rope_type"])
 def test_the_older_spelling_of_a_rope_gives_the_same_bits(checkpoint, logprobs, tmp_path, key):
     scaling = {key if name == "rope_type" else name: value for name, value in YARN.items()}

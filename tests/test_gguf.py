@@ -168,19 +168,26 @@ def floats(*shape):
         ({"general.architecture": "gemma\x1b3"}, {}, r'general.architecture is "gemma\u{1b}3"'),
         ({"general.type": "adapter"}, {}, 'general.type is "adapter"'),
         ({"llama.block_count": None}, {}, "llama.block_count is missing"),
-        ({"llama.block_count": 1}, {}, "blk.1.attn_k.weight has no place"),
+        ({"llama.block_count": 1}, {}, "blk.1.attn_k.weight is no part"),
         ({"llama.block_count": 2**31 - 1}, {}, "blk.2.attn_norm.weight is missing"),
         ({"llama.attention.head_count_kv": [2, 1]}, {}, "llama.attention.head_count_kv is a list"),
         ({"llama.attention.head_count": 0}, {}, "llama.attention.head_count: invalid value"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal is false"),
         ({"llama.pooling_type": 3}, {}, "llama.pooling_type is 3"),
         ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale is 2"),
+        ({"llama.attn_logit_softcapping": 50.0}, {}, "llama.attn_logit_softcapping is 50"),
+        ({"general.sampling.mirostat": 2}, {}, "general.sampling.mirostat is 2"),
+        (
+            {},
+            {"output.weight": (numpy.full((512, 272), 255, numpy.uint8), Type.Q8_0)},
+            "output.weight in model.gguf holds",
+        ),
         ({"llama.rope.dimension_count": 32}, {}, "llama.rope.dimension_count is 32"),
         ({"llama.rope.freq_base": float("nan")}, {}, "llama.rope.freq_base: invalid"),
         ({"llama.rope.scaling.type": "longrope"}, {}, 'llama.rope.scaling.type is "longrope"'),
         ({"llama.expert_count": 4, "llama.expert_used_count": 2}, {}, "blk.0.ffn_gate_inp.weight is missing"),
         ({}, {"blk.0.attn_q.weight": floats(255, 256)}, "blk.0.attn_q.weight in model.gguf has shape [255, 256]"),
-        ({}, {"blk.1.attn_sinks.weight": floats(4)}, "blk.1.attn_sinks.weight has no place"),
+        ({}, {"blk.1.attn_sinks.weight": floats(4)}, "blk.1.attn_sinks.weight is no part"),
         ({}, {"output.weight": (numpy.zeros((512, 110), numpy.uint8), Type.Q3_K)}, "output.weight has the type Q3_K"),
         ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer.ggml.model is "bert"'),
         ({"tokenizer.ggml.pre": "falcon"}, {}, 'tokenizer.ggml.pre is "falcon"'),
@@ -338,10 +345,13 @@ def test_sentencepiece_joins_pieces_by_their_scores(speaker, prefix):
     with speaker({f"tokenizer.ggml.{key}": value for key, value in keys.items()}) as server:
         for text in HARD:
             runs = filter(None, re.split("(</?s>)", text))
-            each = ([ids[run]] if run in marks else sentencepiece(prefix + run, ids, scores) for run in runs)
+            runs = [
+                prefix + run if at == 0 and run not in marks and run[0] != " " else run for at, run in enumerate(runs)
+            ]
+            each = ([ids[run]] if run in marks else sentencepiece(run, ids, scores) for run in runs)
             expected = [id for run in each for id in run]
             assert server.post("/tokenize", prompt=text)["tokens"] == [1, *expected], text
-            if "<s>" not in text:
+            if "<s>" not in text and not text.startswith(" "):
                 assert server.post("/detokenize", tokens=expected)["prompt"] == text
         reply = server.post("/v1/completions", prompt="a", guided_choice=["the Work é🦀"], max_tokens=30)
         assert reply["choices"][0]["text"] == "the Work é🦀"

@@ -59,12 +59,13 @@ def test_after_an_update_replies_are_a_fresh_servers(serve, moe, tmp_path, dtype
         assert roll(server, cache_salt="uncached")["logprobs"] == expected
 
 
-def test_weights_with_a_wrong_name_or_shape_leave_the_old_ones_serving(serve, moe, tmp_path):
+def test_weights_with_a_wrong_name_shape_or_value_leave_the_old_ones_serving(serve, moe, tmp_path):
     tensors, norm = load_file(moe / "model.safetensors"), "model.norm.weight"
     wrong = {
         norm + " in model.safetensors has shape": tensors | {norm: torch.ones(7)},
         norm + " is missing": {name: tensors[name] for name in tensors if name != norm},
         "lora_A is no part": tensors | {"lora_A": torch.ones(7)},
+        norm + " in model.safetensors holds NaN": tensors | {norm: tensors[norm] / 0},
     }
     with serve(moe, "--enable-sleep-mode") as server:
         before = roll(server)

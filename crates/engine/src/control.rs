@@ -215,6 +215,7 @@ impl Controller {
         self.status.digest.iter_mut().for_each(|digest| *digest = checkpoint.digest(program));
         runner
             .load_weights(program)
+            .and_then(|()| checkpoint.check_unchanged())
             .context("the weights are half written, so the engine sleeps; update them again")?;
         (self.status.weights, self.checkpoint) = (Weights::Loaded, checkpoint);
         Ok(())

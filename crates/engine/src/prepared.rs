@@ -6,7 +6,7 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
-use tokmill_program::PAGE_TOKENS;
+use tokmill_program::{PAGE_TOKENS, TokenId};
 use tokmill_runtime::{Device, Options, Platform};
 use tokmill_text::Tokenizer;
 
@@ -25,14 +25,19 @@ pub struct Prepared {
 
 impl Prepared {
     pub fn new(path: &Path, platform: &dyn Platform, config: &Config) -> Result<Self> {
-        let model = tokmill_models::load(path)?;
-        // A large tokenizer and a GPU driver each take a good part of a second.
-        let (tokenizer, device) = thread::scope(|scope| {
-            let tokenizer = scope.spawn(|| catch_panic(|| Tokenizer::load(path)));
+        // Checking the weights, building a large tokenizer and starting a GPU driver each take a good part of a second.
+        let (model, tokenizer, device) = thread::scope(|scope| {
+            let model = scope.spawn(|| catch_panic(|| tokmill_models::load(path)));
+            let tokenizer = scope.spawn(|| catch_panic(|| load_tokenizer(path)));
             let device = platform.probe();
-            (tokenizer.join().expect("panics are caught"), device)
+            (model.join().expect("panics are caught"), tokenizer.join().expect("panics are caught"), device)
         });
-        let tokenizer = Arc::new(tokenizer?);
+        let mut model = model?;
+        let (tokenizer, ends) = tokenizer?;
+        let tokenizer = Arc::new(tokenizer);
+        model.eos.extend(ends);
+        model.eos.sort_unstable();
+        model.eos.dedup();
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let options = config.options(&model, &tokenizer, platform, &device)?;
         Ok(Self { model, tokenizer, device, options, config: config.clone() })
@@ -56,4 +61,11 @@ impl Prepared {
             self.options.memory_share = bytes as f64 / self.device.total_memory as f64;
         }
     }
+}
+
+/// With the tokens that end a reply.
+fn load_tokenizer(path: &Path) -> Result<(Tokenizer, Vec<TokenId>)> {
+    let tokenizer = Tokenizer::load(path)?;
+    let ends = tokmill_text::end_tokens(path, &tokenizer);
+    Ok((tokenizer, ends))
 }

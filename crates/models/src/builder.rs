@@ -2,7 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use tokmill_program::{Op, Program, Value, Weight};
 
 use crate::config::Config;
@@ -15,23 +16,73 @@ pub struct Builder<'a> {
     emitter: Emitter<'a>,
     /// In an encoder, the input that takes the place of the rope.
     pub turns: Option<Value>,
+    /// Gives the head a weight of its own even if it equals the embedding, to replace a model whose head did not.
+    pub keeps_head_apart: bool,
+    /// Found with the embedding, which it may be.
+    head: Option<Weight>,
+    is_tied: bool,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(config: &'a Config, tensors: &'a Tensors) -> Self {
-        Self { config, emitter: Emitter::new(tensors, config.eps), turns: None }
+        Self {
+            config,
+            emitter: Emitter::new(tensors, config.eps),
+            turns: None,
+            keeps_head_apart: false,
+            head: None,
+            is_tied: false,
+        }
     }
 
     pub fn finish(self) -> Program {
         self.emitter.program
     }
 
+    /// Whether the head and the embedding have turned out to be one weight.
+    pub fn is_tied(&self) -> bool {
+        self.is_tied
+    }
+
+    fn table_name(&self) -> String {
+        format!("{}embed_tokens.weight", self.config.root)
+    }
+
     pub fn table(&self) -> Result<Weight> {
-        self.weight(&format!("{}embed_tokens.weight", self.config.root), &[self.config.vocab, self.config.hidden])
+        self.weight(&self.table_name(), &[self.config.vocab, self.config.hidden])
+    }
+
+    /// As in transformers, `tie_word_embeddings` lets either stand in for the other, and two that differ stay apart.
+    fn table_and_head(&self) -> Result<[Weight; 2]> {
+        let Config { vocab, hidden, tied, head: head_name, .. } = *self.config;
+        let head = self.has(head_name).then(|| self.weight(head_name, &[vocab, hidden])).transpose()?;
+        ensure!(
+            tied || head.is_some(),
+            "config.json does not set tie_word_embeddings, but the tensor {head_name} is missing"
+        );
+        let shared = match head {
+            None => self.table()?,
+            Some(head) if tied && !self.has(&self.table_name()) => head,
+            Some(head) => {
+                let table = self.table()?;
+                if !tied || !have_same_values(&table, &head) {
+                    return Ok([table, head]);
+                }
+                table
+            }
+        };
+        let mut both = [shared.clone(), shared];
+        if self.keeps_head_apart {
+            both[0].name = self.table_name().into();
+            both[1].name = head_name.into();
+        }
+        Ok(both)
     }
 
     pub fn embed(&mut self) -> Result<Value> {
-        let table = self.table()?;
+        let [table, head] = self.table_and_head()?;
+        self.is_tied = table.name == head.name;
+        self.head = Some(head);
         Ok(self.push(Op::Embed { table }))
     }
 
@@ -66,17 +117,24 @@ impl<'a> Builder<'a> {
 
     /// The final norm and the head, for the tokens whose logits a step asks for.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
-        const HEAD: &str = "lm_head.weight";
-        let Config { vocab, hidden, tied, root, .. } = *self.config;
+        let Config { hidden, root, .. } = *self.config;
         let x = self.push(Op::Select { x });
         let x = self.norm(x, &format!("{root}norm"), hidden)?;
-        ensure!(
-            tied || self.has(HEAD),
-            "config.json does not set tie_word_embeddings, but the tensor {HEAD} is missing"
-        );
-        let weight = if tied { self.table()? } else { self.weight(HEAD, &[vocab, hidden])? };
+        self.head(x)
+    }
+
+    pub fn head(&mut self, x: Value) -> Result<Value> {
+        let weight = self.head.take().context("a family must embed its tokens before it asks for their logits")?;
         Ok(self.push(Op::Linear { x, weight, bias: None }))
     }
+}
+
+fn have_same_values(a: &Weight, b: &Weight) -> bool {
+    let has_same_bytes = a.format == b.format && a.bytes() == b.bytes();
+    let are_same = has_same_bytes || (0..a.rows).into_par_iter().all(|row| a.row(row) == b.row(row));
+    a.evict();
+    b.evict();
+    are_same
 }
 
 impl<'a> Deref for Builder<'a> {

@@ -1,6 +1,5 @@
 //! What is remembered of a checkpoint that is being served, so that new weights can be checked against it.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +10,8 @@ use tokmill_program::{Op, Program, Weight};
 use crate::builder::Builder;
 use crate::config::Config;
 use crate::gguf;
-use crate::tensors::{FileStamp, Tensors};
+use crate::mapped::FileStamp;
+use crate::tensors::Tensors;
 
 /// It maps no file, so its files can be deleted.
 #[derive(Clone)]
@@ -21,21 +21,31 @@ pub struct Checkpoint {
     config: Arc<Config>,
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
-    unused: BTreeSet<String>,
+    /// The head and the embedding are one weight.
+    is_tied: bool,
+    /// A hash of the values of its encoder, if it has one. New weights replace the decoder alone.
+    encoder: Option<blake3::Hash>,
     files: Vec<FileStamp>,
 }
 
 impl Checkpoint {
-    pub(crate) fn new(path: &Path, config: Arc<Config>, tensors: Tensors) -> Result<(Self, Program)> {
+    /// `served` is the checkpoint that this one is to replace.
+    pub(crate) fn new(
+        path: &Path,
+        config: Arc<Config>,
+        tensors: Tensors,
+        served: Option<&Self>,
+    ) -> Result<(Self, Program)> {
         let mut builder = Builder::new(&config, &tensors);
+        builder.keeps_head_apart = served.is_some_and(|served| !served.is_tied);
         (config.family.build)(&config, &mut builder)?;
+        let is_tied = builder.is_tied();
         let program = builder.finish();
-        let (outline, unused) = (program.ops().iter().map(outline).collect(), tensors.unused());
-        // A converter keeps only what the model computes with.
-        if let Some(name) = unused.first().filter(|_| tensors.is_gguf()) {
-            bail!("the tensor {name} has no place in a model of this family and size");
-        }
-        Ok((Self { path: path.into(), config, outline, unused, files: tensors.files }, program))
+        let is_of_encoder = |name: &str| config.encoder.iter().any(|start| name.starts_with(start));
+        tensors.check(is_of_encoder)?;
+        let encoder = hash_values(&tensors.peek(is_of_encoder)).or(served.and_then(|served| served.encoder));
+        let outline = program.ops().iter().map(outline).collect();
+        Ok((Self { path: path.into(), config, outline, is_tied, encoder, files: tensors.files }, program))
     }
 
     pub fn path(&self) -> &Path {
@@ -45,6 +55,14 @@ impl Checkpoint {
     /// As far as their sizes and times tell.
     pub fn has_same_files(&self, other: &Self) -> bool {
         self.files == other.files
+    }
+
+    /// For when a platform has copied the weights, which are of no use if someone wrote to their files meanwhile.
+    pub fn check_unchanged(&self) -> Result<()> {
+        match self.files.iter().find(|file| file.has_changed()) {
+            Some(file) => bail!("{} was written to while it was being loaded; try again", file.path.display()),
+            None => Ok(()),
+        }
     }
 
     /// A hash of all that `program`, which came with this, computes: its ops and every byte of its weights.
@@ -69,7 +87,7 @@ impl Checkpoint {
                 let config = if has_config { Config::read(path)?.into() } else { self.config.clone() };
                 Tensors::open(path, config.fp8_block).map(|tensors| (config, tensors))?
             };
-            let (new, program) = Self::new(path, config, tensors)?;
+            let (new, program) = Self::new(path, config, tensors, Some(self))?;
             self.check(&new).map(|()| (new, program))
         };
         read().with_context(|| format!("cannot take the weights in {}", path.display()))
@@ -81,14 +99,39 @@ impl Checkpoint {
         if let Some(((name, got), (_, wanted))) = new.outline.iter().zip(&self.outline).find(|(a, b)| a.1 != b.1) {
             bail!("they are another model's: where the served one has {wanted:.200}, they have {got:.200}{name}");
         }
-        ensure!(new.config.tied == self.config.tied, "tie_word_embeddings differs from the served model's");
-        // Trainers often save a tied head, and quantisers scales of their own.
-        let is_harmless = |name: &&String| *name == "lm_head.weight" || name.contains("scale");
-        match new.unused.difference(&self.unused).find(|name| !is_harmless(name)) {
-            Some(name) => bail!("the tensor {name} is no part of the served model"),
-            None => Ok(()),
+        ensure!(
+            new.is_tied == self.is_tied,
+            "the served model's head is its embedding (tie_word_embeddings), but theirs is a tensor of its own, {}; \
+             start a new server on them",
+            new.config.head
+        );
+        ensure!(
+            new.encoder == self.encoder,
+            "their encoder ({}) differs from the served one, and only the decoder's weights can be replaced",
+            new.config.encoder.join(", ")
+        );
+        // A save over the served one that is still going on, or that broke off, has only some new shards.
+        let (kept, written): (Vec<_>, Vec<_>) = new.files.iter().partition(|file| self.files.contains(file));
+        if let Some((kept, written)) = kept.first().zip(written.first()) {
+            bail!(
+                "{} is new, but {} is still that of the served weights, so the files mix two saves; write all of them",
+                written.path.display(),
+                kept.path.display()
+            );
         }
+        Ok(())
     }
+}
+
+/// The same for the same numbers in any float type. `None` if there are no weights.
+fn hash_values(weights: &[Weight]) -> Option<blake3::Hash> {
+    let mut all = blake3::Hasher::new();
+    for weight in weights {
+        let hash_row = |row| *blake3::hash(bytemuck::cast_slice(&weight.row(row))).as_bytes();
+        all.update((0..weight.rows).into_par_iter().map(hash_row).collect::<Vec<_>>().as_flattened());
+        weight.evict();
+    }
+    (!weights.is_empty()).then(|| all.finalize())
 }
 
 fn outline(op: &Op) -> (String, String) {

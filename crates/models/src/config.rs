@@ -4,16 +4,48 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use serde_json::{Value, json};
 use tokmill_program::{Attention, Rope};
 
 use crate::families::{self, Family, idefics3, whisper};
 use crate::json::Json;
-use crate::{fp8, rope};
+use crate::{folder, fp8, rope};
 
 /// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
 const MAX_HEAD_DIM: usize = 4096;
 
-const ROOT: &str = "model.";
+const HEAD: &str = "lm_head.weight";
+
+/// Keys that change the arithmetic in transformers or in some family, with the values at which they change nothing.
+/// A family that reads one of them lists it among its defaults.
+fn neutral_keys() -> Value {
+    json!({
+        "alibi": false,
+        "attention_chunk_size": null,
+        "attention_multiplier": null,
+        "attn_logit_softcapping": null,
+        "clip_qkv": null,
+        "dim_model_base": null,
+        "embedding_multiplier": 1,
+        "final_logit_softcapping": null,
+        "is_causal": true,
+        "llama_4_scaling": null,
+        "logit_scale": 1,
+        "logits_scaling": 1,
+        "no_rope_layers": [],
+        "per_layer_config": {},
+        "query_pre_attn_scalar": null,
+        "residual_multiplier": 1,
+        "rope_interleave": false,
+        "rope_interleaved": false,
+        "rope_traditional": false,
+        "routed_scaling_factor": 1,
+        "scale_depth": null,
+        "scale_emb": 1,
+        "scoring_func": "softmax",
+        "use_bidirectional_attention": false,
+    })
+}
 
 pub struct Config {
     pub family: &'static Family,
@@ -21,13 +53,16 @@ pub struct Config {
     pub json: Json,
     /// What the names of the decoder's tensors start with.
     pub root: &'static str,
-    /// It has an encoder too.
-    pub takes_embeddings: bool,
+    /// The name of the head's tensor.
+    pub head: &'static str,
+    /// What the names of its encoder's tensors start with, if it has one.
+    pub encoder: &'static [&'static str],
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
     pub context: usize,
     pub eps: f32,
+    /// `tie_word_embeddings`.
     pub tied: bool,
     /// With the usual scale, and no window.
     pub attention: Attention,
@@ -39,17 +74,26 @@ pub struct Config {
 impl Config {
     /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
     pub fn read(folder: &Path) -> Result<Self> {
+        folder::refuse_adapters(&folder::list(folder)?)?;
         Self::new(Json::read(&folder.join("config.json"))?)
     }
 
     pub fn new(json: Json) -> Result<Self> {
-        let (mut json, root) = match json.get::<String>("model_type")?.as_deref() {
-            Some(idefics3::TYPE) => (idefics3::text_config(&json)?, "model.text_model."),
-            Some(whisper::TYPE) => (whisper::decoder_config(json)?, "model.decoder."),
-            _ => (json, ROOT),
+        // It names other files to read in place of the usual ones.
+        json.expect("transformers_weights", ())?;
+        let (mut json, root, head, encoder): (_, _, _, &[_]) = match json.get::<String>("model_type")?.as_deref() {
+            Some(idefics3::TYPE) => (idefics3::text_config(&json)?, "model.text_model.", HEAD, &idefics3::ENCODER),
+            Some(whisper::TYPE) => {
+                (whisper::decoder_config(json)?, "model.decoder.", "proj_out.weight", &[whisper::ENCODER])
+            }
+            _ => (json, "model.", HEAD, &[]),
         };
         let family = families::find(&json)?;
         family.defaults.iter().for_each(|&(key, value)| json.set_default(key, value));
+        let mut neutral = neutral_keys();
+        family.defaults.iter().for_each(|(key, _)| _ = neutral.as_object_mut().and_then(|keys| keys.remove(*key)));
+        let foreign = json.departures(&neutral);
+        ensure!(foreign.is_empty(), "{}, which this family does not support", foreign.join(", and "));
 
         let activation = json.get("hidden_act")?.unwrap_or(String::from("silu"));
         ensure!(
@@ -63,7 +107,8 @@ impl Config {
         Ok(Self {
             family,
             root,
-            takes_embeddings: root != ROOT,
+            head,
+            encoder,
             vocab: json.size("vocab_size")?,
             hidden,
             layers: json.size("num_hidden_layers")?,

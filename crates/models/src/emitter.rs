@@ -108,9 +108,14 @@ impl<'a> Emitter<'a> {
         Ok(self.push(Op::Add { a: x, b }))
     }
 
-    /// From `x` to `from`, as Whisper and SigLIP have it. A bias on the keys changes no score's share, so it is not read.
+    /// From `x` to `from`, as Whisper and SigLIP have it.
     pub fn attention(&mut self, x: Value, from: Value, name: &str, shape: Attention) -> Result<Value> {
         let width = self.program.width(x);
+        // A bias on the keys adds the same to all of a query's scores, so it is checked and then left out.
+        let key_bias = format!("{name}.k_proj.bias");
+        if self.has(&key_bias) {
+            self.weight(&key_bias, &[width])?;
+        }
         let [q, k, v] = [(x, "q", true), (from, "k", false), (from, "v", true)]
             .map(|(x, part, bias)| self.linear(x, &format!("{name}.{part}_proj"), width, bias));
         let mixed = self.push(Op::Attention { q: q?, k: k?, v: v?, shape });

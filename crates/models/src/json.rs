@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use tokmill_program::TokenId;
 
 /// A JSON object. A field that is `null` counts as absent.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Json {
     /// Where the object is, such as `config.json: rope_scaling.`; a key completes it.
     place: String,
@@ -55,16 +55,27 @@ impl Json {
         self.fields.insert(key.into(), value.into());
     }
 
+    /// Whether a field is absent, or has this value. 1 and 1.0 are the same.
+    fn is_neutral(&self, key: &str, neutral: &Value) -> bool {
+        let is_same_number = |value: &Value| value.is_number() && value.as_f64() == neutral.as_f64();
+        self.fields.get(key).is_none_or(|value| value.is_null() || value == neutral || is_same_number(value))
+    }
+
     /// Refuses any other value than the one that is supported, which is also the default.
     pub fn expect(&self, key: &str, wanted: impl Into<Value>) -> Result<()> {
-        let (wanted, got) = (wanted.into(), self.fields.get(key).filter(|got| !got.is_null()));
-        ensure!(
-            got.is_none_or(|got| *got == wanted),
-            "{} is {}, but only {wanted} is supported",
-            self.name(key),
-            self.fields[key]
-        );
+        let wanted = wanted.into();
+        ensure!(self.is_neutral(key, &wanted), "{}, but only {wanted} is supported", self.statement(key));
         Ok(())
+    }
+
+    /// Names each field that has another value than in the object `neutral`.
+    pub fn departures(&self, neutral: &Value) -> Vec<String> {
+        let fields = neutral.as_object().into_iter().flatten();
+        fields.filter(|(key, value)| !self.is_neutral(key, value)).map(|(key, _)| self.statement(key)).collect()
+    }
+
+    fn statement(&self, key: &str) -> String {
+        format!("{} is {:.80}", self.name(key), self.fields[key].to_string())
     }
 
     /// An integer may be written as `4096.0`.

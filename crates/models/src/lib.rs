@@ -9,13 +9,18 @@ mod checkpoint;
 mod config;
 mod emitter;
 mod families;
+mod finite;
+mod folder;
 mod fp8;
+mod generation;
 mod gguf;
+mod harmless;
 mod https;
 mod hub;
 mod json;
 mod mapped;
 pub mod parts;
+mod processor;
 mod rope;
 mod schedule;
 mod tensors;
@@ -31,10 +36,10 @@ use anyhow::Result;
 use tokmill_program::{Program, TokenId};
 
 use crate::config::Config;
-use crate::json::Json;
 use crate::tensors::Tensors;
 
 pub use checkpoint::Checkpoint;
+pub use generation::Generation;
 pub use https::https_config;
 pub use hub::{HubOptions, resolve};
 
@@ -52,19 +57,8 @@ pub struct Model {
     pub takes_embeddings: bool,
 }
 
-/// The sampling defaults in `generation_config.json`, or in a GGUF file.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Generation {
-    pub temperature: Option<f32>,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub max_new_tokens: Option<usize>,
-}
-
-/// Reads the settings in a folder or a GGUF file, and maps its weights, whose bytes stay on disk until a platform
-/// compiles them.
+/// Reads the settings in a folder or a GGUF file, and checks and maps its weights. The maps last as long as the
+/// program, or any of its weights: drop those once a platform has compiled them.
 pub fn load(path: &Path) -> Result<Model> {
     parts::loading(path, read(path))
 }
@@ -72,30 +66,18 @@ pub fn load(path: &Path) -> Result<Model> {
 fn read(path: &Path) -> Result<Model> {
     let (config, tensors, mut eos, generation) = if path.is_file() {
         let (config, tensors, header) = gguf::open(path)?;
-        (config, tensors, gguf::eos(&header)?, gguf::generation(&header)?)
+        (config, tensors, gguf::eos(&header)?, Generation::of_gguf(&header)?)
     } else {
         let config = Config::read(path)?;
-        let file = path.join("generation_config.json");
-        let settings = if file.exists() { Json::read(&file)? } else { Json::default() };
+        let settings = generation::settings(path)?;
         let eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
         let tensors = Tensors::open(path, config.fp8_block)?;
-        (config, tensors, eos, generation(&settings)?)
+        (config, tensors, eos, Generation::new(&settings)?)
     };
     eos.sort_unstable();
     eos.dedup();
-    let Config { context, vocab, takes_embeddings, .. } = config;
-    let (checkpoint, program) = Checkpoint::new(path, config.into(), tensors)?;
+    let Config { context, vocab, .. } = config;
+    let takes_embeddings = !config.encoder.is_empty();
+    let (checkpoint, program) = Checkpoint::new(path, config.into(), tensors, None)?;
     Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings })
-}
-
-fn generation(settings: &Json) -> Result<Generation> {
-    Ok(Generation {
-        temperature: settings.get("temperature")?,
-        // vLLM's users write -1 for "keep all".
-        top_k: settings.get::<isize>("top_k")?.map(|top_k| top_k.max(0).unsigned_abs()),
-        top_p: settings.get("top_p")?,
-        min_p: settings.get("min_p")?,
-        repetition_penalty: settings.get("repetition_penalty")?,
-        max_new_tokens: settings.get("max_new_tokens")?,
-    })
 }

@@ -1,20 +1,42 @@
-//! A checkpoint's file, mapped into memory.
+//! A checkpoint's file, mapped into memory while its weights are loaded.
 
 #![allow(unsafe_code)]
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Deref;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 use tokmill_program::Storage;
+
+/// Tells whether a file has been written to since.
+#[derive(Clone, PartialEq)]
+pub struct FileStamp {
+    pub path: PathBuf,
+    len: u64,
+    modified: SystemTime,
+}
+
+impl FileStamp {
+    pub fn new(path: PathBuf, metadata: &Metadata) -> io::Result<Self> {
+        Ok(Self { path, len: metadata.len(), modified: metadata.modified()? })
+    }
+
+    /// A file that has been deleted has not: its map keeps its bytes.
+    pub fn has_changed(&self) -> bool {
+        let now = self.path.metadata().and_then(|metadata| Self::new(self.path.clone(), &metadata));
+        now.is_ok_and(|now| now != *self)
+    }
+}
 
 pub struct Mapped(Mmap);
 
 impl Mapped {
     pub fn new(file: &File) -> io::Result<Self> {
-        // SAFETY: the map is only read. It is sound while no one rewrites the file in place, which docs/models.md
-        // asks of users; a download never does, since it renames a finished file into the cache.
+        // SAFETY: the map is only read, and only until a platform has copied the weights. It is sound unless the file
+        // is rewritten in those seconds; a download never does that, since it renames a finished file into the cache.
         unsafe { Mmap::map(file) }.map(Self)
     }
 }

@@ -8,6 +8,7 @@ pub use crate::families::idefics3::Vision;
 pub use crate::families::whisper::{Whisper, WhisperTokens};
 pub use crate::families::z_image::{Vae, ZImage};
 use crate::families::{idefics3, whisper, z_image};
+use crate::folder;
 use crate::json::Json;
 pub use crate::schedule::Schedule;
 
@@ -28,6 +29,7 @@ impl Kind {
         if path.is_file() {
             return Ok(if is_voice(path) { Self::Voice } else { Self::Text });
         }
+        loading(path, folder::list(path).and_then(|files| folder::refuse_adapters(&files)))?;
         if path.join(z_image::INDEX).exists() {
             return Ok(Self::ZImage);
         }

@@ -19,6 +19,7 @@ pub fn read(config: &Json, head_dim: usize) -> Result<(Rope, usize)> {
         let key = "partial_rotary_factor";
         let share = json.get(key)?.unwrap_or(1.0);
         ensure!(share == 1.0, "{} is {share}, but only whole heads can be rotated", json.name(key));
+        json.expect("llama_4_scaling_beta", 0)?;
     }
     let json = if scaling.keys().next().is_some() { &scaling } else { &parameters };
     if let Some(key) = json.keys().find(|key| key.ends_with("_attention")) {

@@ -1,114 +1,130 @@
 //! The tensors of a checkpoint's safetensors or GGUF files, mapped into memory and handed out as [`Weight`]s.
 
-use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::{self, File};
-use std::path::Path;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
 use safetensors::{Dtype, SafeTensors};
 use tokmill_gguf::Part;
 use tokmill_program::{Format, Weight};
 
+use crate::finite::{self, Stored};
+use crate::folder::{Index, MIXED, WeightFiles};
 use crate::fp8::{SCALE_SUFFIXES, Scales};
 use crate::gguf::layout::{self, Layout};
-use crate::json::Json;
-use crate::mapped::Mapped;
+use crate::harmless::{is_harmless, is_neutral};
+use crate::mapped::{FileStamp, Mapped};
 
-const SINGLE: &str = "model.safetensors";
-pub const INDEX: &str = "model.safetensors.index.json";
-
-/// Which of a checkpoint's `files` hold its weights. If the index is among them, it must be in `folder`.
-pub fn weight_files(folder: &Path, files: &[String]) -> Result<BTreeSet<String>> {
-    let has = |name: &str| files.iter().any(|file| file == name);
-    let plain = files.iter().filter(|file| file.ends_with(".safetensors") && !file.contains(['/', '\\']));
-    let present: BTreeSet<String> = plain.cloned().collect();
-    ensure!(
-        !present.is_empty(),
-        "there are no .safetensors files; name a GGUF file itself, and convert other formats with transformers' `save_pretrained`"
-    );
-    if has(SINGLE) {
-        return Ok([SINGLE.into()].into());
-    }
-    if !has(INDEX) {
-        return Ok(present);
-    }
-    let places: BTreeMap<String, String> = Json::read(&folder.join(INDEX))?.require("weight_map")?;
-    let shards: BTreeSet<String> = places.into_values().collect();
-    match shards.difference(&present).next() {
-        Some(shard) => bail!("{shard} is missing, though {INDEX} lists it"),
-        None => Ok(shards),
-    }
-}
+/// How many tensors an error names.
+const NAMED: usize = 4;
 
 struct Tensor {
     file: Arc<str>,
     map: Arc<Mapped>,
-    offset: usize,
+    bytes: Range<usize>,
     /// Or the type of one that cannot be read by itself.
     format: Result<Format, Dtype>,
     shape: Vec<usize>,
-    used: Cell<bool>,
+    /// Set once a family has asked for it.
+    read_as: OnceCell<Format>,
 }
 
-/// A file's name and size, and when it was written.
-pub type FileStamp = (Arc<str>, u64, SystemTime);
-
 pub struct Tensors {
-    by_name: HashMap<String, Tensor>,
+    folder: PathBuf,
+    by_name: BTreeMap<String, Tensor>,
     fp8_block: Option<[usize; 2]>,
     gguf: Option<Layout>,
     pub files: Vec<FileStamp>,
 }
 
 impl Tensors {
+    fn new(folder: &Path, fp8_block: Option<[usize; 2]>, gguf: Option<Layout>) -> Self {
+        Self { folder: folder.into(), by_name: BTreeMap::new(), fp8_block, gguf, files: Vec::new() }
+    }
+
     pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
-        let names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        let mut tensors = Self { by_name: HashMap::new(), fp8_block, gguf: None, files: Vec::new() };
-        for file in weight_files(folder, &names.collect::<Result<Vec<_>>>()?)? {
-            tensors.add(folder, file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
+        let files = WeightFiles::of(folder)?;
+        let mut tensors = Self::new(folder, fp8_block, None);
+        for file in &files.names {
+            tensors.add(file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
+        }
+        if let Some(index) = &files.index {
+            tensors.check_index(index)?;
         }
         Ok(tensors)
     }
 
-    pub fn of_gguf(parts: &[Part], layout: Layout) -> Result<Self> {
-        let mut tensors = Self { by_name: HashMap::new(), fp8_block: None, gguf: Some(layout), files: Vec::new() };
+    /// `path` is that of one of the parts.
+    pub fn of_gguf(path: &Path, parts: &[Part], layout: Layout) -> Result<Self> {
+        let mut tensors = Self::new(&path.with_file_name(""), None, Some(layout));
         for part in parts {
             let file: Arc<str> = part.name.as_str().into();
             let map = tensors.map(&file, &part.file)?;
             for tokmill_gguf::Tensor { name, shape, format, offset } in &part.header.tensors {
-                let (offset, format, shape) = (*offset as usize, Ok(format.clone()), shape.clone());
-                let tensor = Tensor { file: file.clone(), map: map.clone(), offset, format, shape, used: false.into() };
+                let start = *offset as usize;
+                let tensor = Tensor {
+                    file: file.clone(),
+                    map: map.clone(),
+                    bytes: start..start + format.bytes(shape.iter().product()),
+                    format: Ok(format.clone()),
+                    shape: shape.clone(),
+                    read_as: OnceCell::new(),
+                };
                 ensure!(tensors.by_name.insert(name.clone(), tensor).is_none(), "it has the tensor {name} twice");
             }
         }
         Ok(tensors)
     }
 
-    fn map(&mut self, file: &Arc<str>, handle: &File) -> Result<Arc<Mapped>> {
-        self.files.push((file.clone(), handle.metadata()?.len(), handle.metadata()?.modified()?));
+    fn map(&mut self, file: &str, handle: &File) -> Result<Arc<Mapped>> {
+        self.files.push(FileStamp::new(self.folder.join(file), &handle.metadata()?)?);
         Ok(Arc::new(Mapped::new(handle)?))
     }
 
-    fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
-        let map = self.map(&file, &File::open(folder.join(&*file))?)?;
+    fn add(&mut self, file: Arc<str>) -> Result<()> {
+        let map = self.map(&file, &File::open(self.folder.join(&*file))?)?;
         ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
         let (header, metadata) =
             SafeTensors::read_metadata(&map).context("it is damaged or cut short; download or copy it again")?;
+        let start = size_of::<u64>() + header;
         for (name, info) in metadata.tensors() {
-            let offset = size_of::<u64>() + header + info.data_offsets.0;
             let format = match info.dtype {
                 Dtype::BF16 => Ok(Format::Bf16),
                 Dtype::F16 => Ok(Format::F16),
                 Dtype::F32 => Ok(Format::F32),
                 other => Err(other),
             };
-            let shape = info.shape.clone();
-            let tensor = Tensor { file: file.clone(), map: map.clone(), offset, format, shape, used: false.into() };
+            let tensor = Tensor {
+                file: file.clone(),
+                map: map.clone(),
+                bytes: start + info.data_offsets.0..start + info.data_offsets.1,
+                format,
+                shape: info.shape.clone(),
+                read_as: OnceCell::new(),
+            };
             if let Some(other) = self.by_name.insert(name.clone(), tensor) {
-                bail!("the tensor {name} is in {} too; remove the file that does not belong", other.file);
+                bail!("the tensor {name} is in {} too, {MIXED}", other.file);
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses an index that was written for other shards than these.
+    fn check_index(&self, index: &Index) -> Result<()> {
+        for name in self.by_name.keys().chain(index.places.keys()).filter(|name| !is_harmless(name)) {
+            let found = self.by_name.get(name).map(|tensor| &*tensor.file);
+            match (index.places.get(name), found) {
+                // Some savers index a tied head, and then leave it out.
+                (Some(_), None) if name.ends_with("lm_head.weight") => {}
+                (Some(listed), found) if found != Some(listed) => {
+                    bail!("{} puts the tensor {name} in {listed}, where it is not, {MIXED}", index.name)
+                }
+                (None, Some(found)) => bail!("{} lacks the tensor {name} of {found}, {MIXED}", index.name),
+                _ => {}
             }
         }
         Ok(())
@@ -127,9 +143,42 @@ impl Tensors {
         self.by_name.contains_key(&self.stored_name(name))
     }
 
-    /// Those that no one has asked for.
-    pub fn unused(&self) -> BTreeSet<String> {
-        self.by_name.iter().filter(|(_, tensor)| !tensor.used.get()).map(|(name, _)| name.clone()).collect()
+    /// Once a family has taken what it needs: refuses a tensor that is left over, and a value that is not finite.
+    /// `is_elsewhere` tells the tensors of the model's other parts, which are read separately or not served.
+    pub fn check(&self, is_elsewhere: impl Fn(&str) -> bool) -> Result<()> {
+        let mut read = Vec::new();
+        let mut unread = Vec::new();
+        for (name, tensor) in &self.by_name {
+            if let Some(format) = tensor.read_as.get() {
+                read.push(Stored { name, file: &tensor.file, bytes: tensor.bytes.clone(), format });
+            } else if !(is_elsewhere(name) || is_harmless(name) || is_neutral(name, &tensor.map[tensor.bytes.clone()]))
+            {
+                unread.push(name.escape_debug().to_string());
+            }
+        }
+        if let Some((first, others)) = unread.split_first() {
+            let more = match others.len() {
+                0 => String::new(),
+                1..NAMED => format!(" (likewise {})", others.join(", ")),
+                count => format!(" (likewise {} and {} more)", others[..NAMED - 1].join(", "), count + 1 - NAMED),
+            };
+            bail!(
+                "the tensor {first} is no part of a model of this family and config{more}; without it, the answers \
+                 could be another model's"
+            );
+        }
+        finite::check(&self.folder, &read)
+    }
+
+    /// The float tensors that `wanted` names, each with a row for each index of its first axis. None counts as read.
+    pub fn peek(&self, wanted: impl Fn(&str) -> bool) -> Vec<Weight> {
+        let weight = |(name, tensor): (&String, &Tensor)| {
+            let (rows, rest) =
+                tensor.shape.split_first().filter(|(_, rest)| !rest.is_empty()).unwrap_or((&1, &tensor.shape));
+            let format = tensor.format.clone().ok()?;
+            Some(Weight::new(name, [*rows, rest.iter().product()], format, tensor.map.clone(), tensor.bytes.start))
+        };
+        self.by_name.iter().filter(|(name, _)| wanted(name)).filter_map(weight).collect()
     }
 
     /// A vector or a matrix.
@@ -152,8 +201,7 @@ impl Tensors {
                 None => tensor.format(name)?,
             };
             let name = if count * runs == 1 { name.into() } else { format!("{name}[{index}]") };
-            let offset = tensor.offset + index * rows * format.bytes(cols);
-            Ok(Weight::new(&name, [rows, cols], format, tensor.map.clone(), offset))
+            Ok(tensor.read(&name, [rows, cols], format, index * rows))
         };
         (0..count * runs).map(slice).collect()
     }
@@ -161,7 +209,7 @@ impl Tensors {
     /// A tensor of any rank, with a row for each index of its first axis.
     pub fn flat(&self, name: &str, shape: &[usize]) -> Result<Weight> {
         let (tensor, size) = (self.take(name, shape)?, [shape[0], shape[1..].iter().product()]);
-        Ok(Weight::new(name, size, tensor.format(name)?, tensor.map.clone(), tensor.offset))
+        Ok(tensor.read(name, size, tensor.format(name)?, 0))
     }
 
     fn take(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
@@ -172,7 +220,6 @@ impl Tensors {
             tensor.file,
             tensor.shape
         );
-        tensor.used.set(true);
         Ok(tensor)
     }
 
@@ -182,13 +229,19 @@ impl Tensors {
             bail!("the tensor {weight} is FP8, but its scales ({}) are missing", names.join(" or "));
         };
         let shape = [1, tensor.shape.iter().product()];
-        let values = Weight::new(name, shape, tensor.format(name)?, tensor.map.clone(), tensor.offset).row(0);
+        let values = tensor.read(name, shape, tensor.format(name)?, 0).row(0);
         Scales::new(values, &tensor.shape, stack, self.fp8_block)
             .with_context(|| format!("cannot use the tensor {name} in {}", tensor.file))
     }
 }
 
 impl Tensor {
+    fn read(&self, name: &str, [rows, cols]: [usize; 2], format: Format, first_row: usize) -> Weight {
+        self.read_as.get_or_init(|| format.clone());
+        let offset = self.bytes.start + first_row * format.bytes(cols);
+        Weight::new(name, [rows, cols], format, self.map.clone(), offset)
+    }
+
     fn format(&self, name: &str) -> Result<Format> {
         match &self.format {
             Ok(format) => Ok(format.clone()),

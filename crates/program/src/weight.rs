@@ -1,5 +1,7 @@
 //! A checkpoint tensor as stored: a row-major matrix that borrows its bytes. A vector is a matrix of one row.
 
+mod finite;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;

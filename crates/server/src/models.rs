@@ -119,6 +119,9 @@ impl TextModel {
         let formats =
             Formats::new(template.as_ref(), config.tool_call_parser.as_deref(), config.reasoning_parser.as_deref())?;
         Ok(move |chat: Arc<Chat>| {
+            if config.sampling.is_none() {
+                chat.engine.info().generation.check()?;
+            }
             config.peers.iter().try_for_each(|peers| peers.start(&chat.engine))?;
             Ok(Self { engine: chat.engine.clone(), chat, template, formats, config })
         })

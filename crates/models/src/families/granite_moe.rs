@@ -7,6 +7,9 @@ use crate::blocks::{Experts, Layout, Mixture, SelfAttention};
 use crate::builder::Builder;
 use crate::config::Config;
 
+pub const DEFAULTS: &[(&str, u32)] =
+    &[("attention_multiplier", 1), ("embedding_multiplier", 1), ("residual_multiplier", 1), ("logits_scaling", 1)];
+
 const PUBLISHED: Layout = Layout {
     router: "block_sparse_moe.router.layer",
     experts: Experts::Fused {

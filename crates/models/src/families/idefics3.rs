@@ -7,9 +7,11 @@ use tokmill_program::{Activation, Attention, Op, Program, TokenId, Window};
 
 use crate::emitter::Emitter;
 use crate::json::Json;
+use crate::processor;
 use crate::tensors::Tensors;
 
 pub const TYPE: &str = "idefics3";
+pub const ENCODER: [&str; 2] = ["model.vision_model.", "model.connector."];
 
 /// What transformers assumes for the fields that a config leaves out.
 const VISION_DEFAULTS: [(&str, u32); 6] = [
@@ -42,6 +44,9 @@ pub fn text_config(json: &Json) -> Result<Json> {
     text.set_default("num_attention_heads", 32);
     text.set_default("rms_norm_eps", 1e-6);
     text.set("tie_word_embeddings", json.flag("tie_word_embeddings")?);
+    if let Some(scheme) = json.get::<serde_json::Value>("quantization_config")? {
+        text.set("quantization_config", scheme);
+    }
     // These describe the text model that it was trained from.
     text.set("architectures", ());
     text.set("eos_token_id", json.ids("eos_token_id")?);
@@ -49,7 +54,8 @@ pub fn text_config(json: &Json) -> Result<Json> {
 }
 
 pub fn vision(folder: &Path) -> Result<Vision> {
-    let (json, processor) = (Json::read(&folder.join("config.json"))?, processor(folder)?);
+    let json = Json::read(&folder.join("config.json"))?;
+    let processor = processor::settings(folder, "image_processor")?.context("preprocessor_config.json is missing")?;
     let mut config = json.object("vision_config")?.unwrap_or_default();
     VISION_DEFAULTS.into_iter().for_each(|(key, value)| config.set_default(key, value));
     config.expect("hidden_act", "gelu_pytorch_tanh")?;
@@ -87,6 +93,7 @@ pub fn vision(folder: &Path) -> Result<Vision> {
     let size = [text_config(&json)?.size("hidden_size")?, width * window.taps()];
     let weight = b.weight("connector.modality_projection.proj.weight", &size)?;
     b.push(Op::Conv { x, weight, bias: None, window });
+    tensors.check(|name| !ENCODER.iter().any(|start| name.starts_with(start)))?;
 
     let edge = |key| {
         processor.object(key)?.with_context(|| format!("{} is missing", processor.name(key)))?.size("longest_edge")
@@ -98,6 +105,8 @@ pub fn vision(folder: &Path) -> Result<Vision> {
         processor.name("max_image_size")
     );
     ["do_rescale", "do_normalize"].into_iter().try_for_each(|key| processor.expect(key, true))?;
+    let factor = processor.optional_positive("rescale_factor")?.unwrap_or(1.0 / 255.0);
+    ensure!((255.0 * factor - 1.0).abs() < 1e-6, "{} is {factor}, but must be 1/255", processor.name("rescale_factor"));
     // PIL's number for Lanczos.
     processor.expect("resample", 1)?;
     Ok(Vision {
@@ -111,11 +120,4 @@ pub fn vision(folder: &Path) -> Result<Vision> {
         token: json.require("image_token_id")?,
         tile_tokens: (side / shuffle).pow(2),
     })
-}
-
-/// Since transformers 5, a saved processor has the settings of its pictures inside its own file.
-fn processor(folder: &Path) -> Result<Json> {
-    let whole = Some(folder.join("processor_config.json")).filter(|file| file.exists());
-    let nested = whole.map(|file| Json::read(&file)?.object("image_processor")).transpose()?.flatten();
-    nested.map_or_else(|| Json::read(&folder.join("preprocessor_config.json")), Ok)
 }

@@ -29,13 +29,13 @@ pub struct Family {
 }
 
 const FAMILIES: &[Family] = &[
-    Family { name: "granitemoe", defaults: &[], build: granite_moe::build },
+    Family { name: "granitemoe", defaults: granite_moe::DEFAULTS, build: granite_moe::build },
     Family { name: "llama", defaults: &[], build: llama::build },
     Family { name: "mistral", defaults: &[("sliding_window", 4096)], build: mistral::build },
     Family { name: "mixtral", defaults: &[("rope_theta", 1_000_000)], build: mixtral::build },
-    Family { name: "qwen2", defaults: &[], build: qwen2::build },
-    Family { name: "qwen3", defaults: &[("head_dim", 128)], build: qwen3::build },
-    Family { name: "qwen3_moe", defaults: &[], build: qwen3_moe::build },
+    Family { name: "qwen2", defaults: &[("sliding_window", 4096)], build: qwen2::build },
+    Family { name: "qwen3", defaults: &[("head_dim", 128), ("sliding_window", 4096)], build: qwen3::build },
+    Family { name: "qwen3_moe", defaults: &[("sliding_window", 4096)], build: qwen3_moe::build },
     Family { name: whisper::TYPE, defaults: &[], build: whisper::decoder },
 ];
 
@@ -53,5 +53,15 @@ pub fn find(config: &Json) -> Result<&'static Family> {
         config.name("architectures"),
         classes.join(", ")
     );
+    // A repository's own code may compute anything, unless it is its copy of the family's class.
+    let code = config.object("auto_map")?.unwrap_or_default();
+    if let Some(class) = code.get::<String>("AutoModelForCausalLM")? {
+        let own = format!(".{}forcausallm", name.replace('_', ""));
+        ensure!(
+            class.to_lowercase().ends_with(&own),
+            "{} is `{class}`, but code in a repository is never run; remove auto_map if the model is a plain {name}",
+            code.name("AutoModelForCausalLM")
+        );
+    }
     Ok(family)
 }

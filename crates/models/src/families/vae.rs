@@ -54,6 +54,7 @@ pub fn read(folder: &Path) -> Result<Vae> {
         }
     }
     normed_conv(&mut b, x, ["conv_norm_out", "conv_out"], 3, groups)?;
+    tensors.check(|name| name.starts_with("encoder.") || name.starts_with("quant_conv."))?;
     let (scaling, shift) = (json.positive("scaling_factor")? as f32, json.get("shift_factor")?.unwrap_or(0.0));
     Ok(Vae { program: b.program, channels, scaling, shift, zoom: 1 << (widths.len() - 1) })
 }

@@ -11,9 +11,11 @@ use crate::builder::Builder;
 use crate::config::Config;
 use crate::emitter::Emitter;
 use crate::json::Json;
+use crate::processor;
 use crate::tensors::Tensors;
 
 pub const TYPE: &str = "whisper";
+pub const ENCODER: &str = "model.encoder.";
 
 /// PyTorch's default.
 const EPS: f32 = 1e-5;
@@ -61,6 +63,7 @@ pub fn decoder_config(mut json: Json) -> Result<Json> {
         json.set(key, size);
     }
     json.set("rms_norm_eps", EPS);
+    json.set_default("tie_word_embeddings", true);
     json.set("architectures", ());
     Ok(json)
 }
@@ -68,7 +71,7 @@ pub fn decoder_config(mut json: Json) -> Result<Json> {
 pub fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
     let (json, across) = (&config.json, Attention { causal: false, ..config.attention });
     let source = b.push(Op::Source { width: config.hidden, len: json.size("max_source_positions")? });
-    let (x, table) = (b.embed()?, b.table()?);
+    let x = b.embed()?;
     let mut x = b.positions(x, "model.decoder.embed_positions", json.size("max_target_positions")?)?;
     for layer in 0..config.layers {
         b.scope = format!("model.decoder.layers.{layer}.");
@@ -79,9 +82,14 @@ pub fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
     b.scope.clear();
     let x = b.push(Op::Select { x });
     let x = b.layer_norm(x, "model.decoder.layer_norm")?;
-    let is_tied = json.get("tie_word_embeddings")?.unwrap_or(true);
-    let weight = if is_tied { table } else { b.weight("proj_out.weight", &[config.vocab, config.hidden])? };
-    Ok(b.push(Op::Linear { x, weight, bias: None }))
+    b.head(x)
+}
+
+/// Refuses a spectrogram with other settings than those that every Whisper has.
+fn check_features(folder: &Path) -> Result<()> {
+    let Some(features) = processor::settings(folder, "feature_extractor")? else { return Ok(()) };
+    let usual = [("sampling_rate", 16_000), ("n_fft", 400), ("hop_length", 160), ("dither", 0), ("padding_value", 0)];
+    usual.into_iter().try_for_each(|(key, value)| features.expect(key, value))
 }
 
 pub fn read(folder: &Path) -> Result<Whisper> {
@@ -105,6 +113,8 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     }
     b.scope.clear();
     b.layer_norm(x, "model.encoder.layer_norm")?;
+    tensors.check(|name| !name.starts_with(ENCODER))?;
+    check_features(folder)?;
     let tokens = tokens(&Json::read(&folder.join("generation_config.json"))?, vocab)
         .context("copy generation_config.json from the Whisper model that this one was trained from")?;
     Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens })

@@ -81,11 +81,14 @@ pub fn read(folder: &Path) -> Result<ZImage> {
             eps: json.positive("norm_eps")? as f32,
         };
         let theta = json.positive("rope_theta")?;
+        let captioner = captioner(text, &tensors, &shape)?;
+        let denoiser = denoiser(&tensors, &shape, json.size("n_layers")?, vae.channels * ZImage::PATCH.pow(2))?;
+        tensors.check(is_of_another_patch_size)?;
         anyhow::Ok(ZImage {
-            captioner: captioner(text, &tensors, &shape)?,
+            captioner,
             table,
             text_rope,
-            denoiser: denoiser(&tensors, &shape, json.size("n_layers")?, vae.channels * ZImage::PATCH.pow(2))?,
+            denoiser,
             axes: dims.map(|dim| (0..dim / 2).map(|pair| theta.powf(-2.0 * pair as f64 / dim as f64)).collect()),
             time_scale: json.positive("t_scale")? as f32,
             schedule,
@@ -93,6 +96,12 @@ pub fn read(folder: &Path) -> Result<ZImage> {
         })
     };
     transformer().with_context(within("transformer"))
+}
+
+/// The pipeline uses patches of 2 by 2 alone.
+fn is_of_another_patch_size(name: &str) -> bool {
+    let size = name.strip_prefix("all_x_embedder.").or(name.strip_prefix("all_final_layer."));
+    size.is_some_and(|size| !size.starts_with("2-1."))
 }
 
 /// Qwen3 without its last layer.
@@ -111,7 +120,12 @@ fn text_encoder(folder: &Path) -> Result<(Program, Weight, Arc<Rope>)> {
     b.turns = Some(turns);
     let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| gated_mlp(b, h, false))?;
     ensure!(x == b.program.output(), "{} must be at least 2", config.json.name("num_hidden_layers"));
-    let table = b.table()?;
+    // Prompts look their rows up for as long as the model is served, so this must not be the file's.
+    let stored = b.table()?;
+    let table = stored.detached();
+    stored.evict();
+    let unused = [format!("{}layers.{}.", config.root, config.layers), format!("{}norm.", config.root)];
+    tensors.check(|name| name.starts_with("lm_head.") || unused.iter().any(|start| name.starts_with(start)))?;
     Ok((b.finish(), table, config.rope.clone()))
 }
 

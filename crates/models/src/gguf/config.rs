@@ -9,15 +9,20 @@ use crate::config::Config;
 use crate::json::Json;
 
 /// Keys that would change what a model computes, with the values at which they change nothing.
-const NEUTRAL: [(&str, &[f64]); 15] = [
+const NEUTRAL: &[(&str, &[f64])] = &[
     ("attention.causal", &[1.0]),
     ("attention.clamp_kqv", &[0.0]),
     ("attention.max_alibi_bias", &[0.0]),
+    ("attention.output_scale", &[0.0, 1.0]),
+    ("attention.shared_kv_layers", &[0.0]),
     ("attention.sliding_window_pattern", &[]),
+    ("attention.temperature_scale", &[0.0]),
+    ("attn_logit_softcapping", &[0.0]),
     ("expert_gating_func", &[0.0, 1.0]),
     ("expert_group_count", &[0.0, 1.0]),
     ("expert_weights_norm", &[1.0]),
     ("expert_weights_scale", &[0.0, 1.0]),
+    ("final_logit_softcapping", &[0.0]),
     ("nextn_predict_layers", &[0.0]),
     ("pooling_type", &[0.0]),
     ("rope.scaling.alpha", &[0.0]),
@@ -26,6 +31,9 @@ const NEUTRAL: [(&str, &[f64]); 15] = [
     ("rope.scaling.yarn_attn_factor", &[]),
     ("rope.scaling.yarn_ext_factor", &[-1.0, 1.0]),
     ("rope.scaling.yarn_log_multiplier", &[0.0]),
+    ("router_logit_softcapping", &[0.0]),
+    ("swiglu_clamp_exp", &[0.0]),
+    ("use_parallel_residual", &[0.0]),
 ];
 
 const GRANITE_FACTORS: [(&str, &str); 4] = [
@@ -80,7 +88,8 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Config, La
         "rope_theta": keys.optional_positive("rope.freq_base")?,
         "rope_scaling": rope_scaling(&keys)?,
         "sliding_window": window,
-        "tie_word_embeddings": !has("output.weight"),
+        // So a head is optional, and one that equals the embedding takes no memory.
+        "tie_word_embeddings": true,
         "attention_bias": has("blk.0.attn_q.bias"),
         "mlp_bias": has("blk.0.ffn_up.bias"),
     });
@@ -97,7 +106,11 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Config, La
         fields["num_experts"] = keys.size("expert_count")?.into();
         fields["num_experts_per_tok"] = keys.size("expert_used_count")?.into();
     }
-    fields["attention_multiplier"] = (head_dim as f64).powf(-0.5).into();
+    if family == "granitemoe" {
+        // In this architecture it switches the rope on.
+        only(&keys, "rope.scaling.finetuned", &[1.0])?;
+        fields["attention_multiplier"] = (head_dim as f64).powf(-0.5).into();
+    }
     for (key, field) in GRANITE_FACTORS {
         if family != "granitemoe" {
             only(&keys, key, &[0.0])?;

@@ -38,14 +38,21 @@ impl Cache {
     }
 
     /// Adds a file to a snapshot. Unless its content is here, `fill` completes a file that may hold the start of it.
-    pub fn store(&self, commit: &str, file: &str, etag: &str, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    pub fn store(
+        &self,
+        commit: &str,
+        file: &str,
+        etag: &str,
+        size: u64,
+        fill: impl FnOnce(&File) -> Result<()>,
+    ) -> Result<()> {
         let lock = File::create(with_parent(self.locks.join(format!("{etag}.lock")))?)?;
         lock.lock().context("cannot lock the cache")?;
         let blob = with_parent(self.root.join("blobs").join(etag))?;
-        if !blob.exists() {
+        if !blob.metadata().is_ok_and(|blob| blob.len() == size) {
             let partial = blob.with_added_extension("incomplete");
             // Windows cannot shorten a file that is open for appending.
-            let handle = File::options().write(true).create(true).truncate(false).open(&partial)?;
+            let handle = File::options().read(true).write(true).create(true).truncate(false).open(&partial)?;
             fill(&handle)?;
             handle.sync_data()?;
             fs::rename(partial, &blob)?;

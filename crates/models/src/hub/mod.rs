@@ -2,6 +2,9 @@
 
 mod cache;
 mod client;
+mod etag;
+mod proxies;
+mod requests;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -18,12 +21,14 @@ use tokmill_gguf::MAGIC;
 
 use self::cache::Cache;
 use self::client::{Client, Listing};
-use self::settings::Settings;
+use self::requests::{HubFailure, Patience};
+pub use self::settings::HubOptions;
+use self::settings::{Settings, is_plain};
 use crate::config::Config;
 use crate::families::z_image;
+use crate::folder::{self, INDEX, WeightFiles};
 use crate::gguf::{self, choice};
 use crate::parts::is_voice;
-use crate::tensors::{INDEX, weight_files};
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
 const SMALL_FILES: [&str; 10] = [
@@ -39,19 +44,12 @@ const SMALL_FILES: [&str; 10] = [
     "additional_chat_templates/tool_use.jinja",
 ];
 
+/// What a tokenizer is built from, in a repository that has no `tokenizer.json`.
+const TOKENIZER_SOURCES: [&str; 5] =
+    ["tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "added_tokens.json"];
+
 /// One connection seldom fills a fast link.
 const PARALLEL_DOWNLOADS: usize = 4;
-
-/// What overrides the Hugging Face variables.
-#[derive(Clone, Default)]
-pub struct HubOptions {
-    /// A branch, a tag or a commit; `main` if unset.
-    pub revision: Option<String>,
-    /// The cache, in place of `HF_HUB_CACHE`.
-    pub download_dir: Option<PathBuf>,
-    /// In place of `HF_TOKEN`.
-    pub token: Option<String>,
-}
 
 /// The folder, GGUF file or voice of a model: `model` itself if it is one, or else its place in the cache, downloaded as
 /// needed. `:TAG` after a folder or a hub name chooses among its GGUF files or its voices.
@@ -97,12 +95,6 @@ fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
     Ok(if is_gguf { folder.join(&choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
 
-/// Safe as one part of a path or of a URL.
-fn is_plain(name: &str) -> bool {
-    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
-}
-
 fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) -> Result<PathBuf> {
     ensure!(revision.split('/').all(is_plain), "the revision `{revision}` is not a branch, a tag or a commit");
     let cache = Cache::new(&settings.cache, repo);
@@ -122,23 +114,33 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
         });
     }
     let client = Client::new(settings, repo);
-    match client.list(revision) {
-        Ok(listing) => {
-            let path = download(&client, &cache, &listing, tag).with_context(|| format!("cannot get `{name}`"))?;
-            // Last of all, so that an update that breaks off leaves the older snapshot in use.
-            if let Err(error) = cache.point(revision, &listing.commit) {
-                tracing::warn!("cannot record {revision} of {repo} in the cache: {error:#}");
+    let cached = cached();
+    // With a copy at hand, a busy hub is not worth waiting for.
+    let patience = if cached.is_some() { Patience::None } else { Patience::Wait };
+    let error = match client.list(revision, patience) {
+        Err(error) => error.context(format!("`{name}` at {revision} is not a folder or in the cache")),
+        Ok(listing) => match download(&client, &cache, &listing, tag) {
+            Ok(path) => {
+                // Last of all, so that an update that breaks off leaves the older snapshot in use.
+                if let Err(error) = cache.point(revision, &listing.commit) {
+                    tracing::warn!("cannot record {revision} of {repo} in the cache: {error:#}");
+                }
+                return Ok(path);
             }
-            Ok(path)
-        }
-        Err(error) => match cached() {
-            Some(path) => {
-                tracing::warn!("using the cached copy of {name}: {error:#}");
-                Ok(path)
+            // The hub lists a gated repository for anyone, and refuses only its files.
+            Err(error)
+                if error.is::<HubFailure>()
+                    && !cached.iter().any(|path| path.starts_with(cache.snapshot(&listing.commit))) =>
+            {
+                error.context(format!("cannot get `{name}`"))
             }
-            None => Err(error.context(format!("`{name}` at {revision} is not a folder or in the cache"))),
+            Err(error) => return Err(error.context(format!("cannot get `{name}`"))),
         },
-    }
+    };
+    let Some(path) = cached else { return Err(error) };
+    let causes: Vec<_> = error.chain().skip(1).map(ToString::to_string).collect();
+    tracing::warn!("using the cached copy of {name}: {}", causes.join(": "));
+    Ok(path)
 }
 
 fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>) -> Result<PathBuf> {
@@ -149,7 +151,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
             return Ok(());
         }
         let remote = client.describe(commit, file)?;
-        cache.store(commit, file, &remote.etag, |partial| client.download(&remote, partial))
+        cache.store(commit, file, &remote.etag, remote.size, |partial| client.download(&remote, partial))
     };
     let get_all =
         |files: Vec<&str>| in_parallel(files, |file| get(file).with_context(|| format!("cannot download {file}")));
@@ -171,6 +173,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
         get_all(parts.iter().map(String::as_str).collect())?;
         return Ok(folder.join(first));
     }
+    folder::refuse_adapters(files)?;
     let listed = |name: &&str| files.iter().any(|file| file == name);
     if listed(&z_image::INDEX) {
         get_all(vec![z_image::INDEX])?;
@@ -180,6 +183,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
             // A second dot in the name of some weights marks a copy in another precision.
             let is_read = name.ends_with(".json")
                 || name.ends_with(".jinja")
+                || TOKENIZER_SOURCES.contains(&name)
                 || name.split_once('.').is_some_and(|it| it.1 == "safetensors");
             z_image::PARTS.contains(&part) && is_plain(name) && is_read
         };
@@ -191,7 +195,10 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     // A model that cannot be served is refused before its weights are fetched.
     Config::read(&folder)?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;
-    get_all(weight_files(&folder, files)?.iter().map(String::as_str).collect())?;
+    if !listed(&"tokenizer.json") {
+        get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;
+    }
+    get_all(WeightFiles::choose(&folder, files)?.names.iter().map(String::as_str).collect())?;
     Ok(folder)
 }
 

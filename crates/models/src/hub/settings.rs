@@ -6,7 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::HubOptions;
+use super::proxies::Proxies;
+
+/// What overrides the Hugging Face variables.
+#[derive(Clone, Default)]
+pub struct HubOptions {
+    /// A branch, a tag or a commit; `main` if unset.
+    pub revision: Option<String>,
+    /// The cache, in place of `HF_HUB_CACHE`.
+    pub download_dir: Option<PathBuf>,
+    /// In place of `HF_TOKEN`.
+    pub token: Option<String>,
+}
 
 pub struct Settings {
     pub endpoint: String,
@@ -18,6 +29,9 @@ pub struct Settings {
     pub metadata_timeout: Duration,
     /// The longest silence during a download.
     pub download_timeout: Duration,
+    /// The pause before a request is tried again, if the hub names none. It doubles with each try.
+    pub first_pause: Duration,
+    pub proxies: Proxies,
 }
 
 impl Settings {
@@ -48,6 +62,14 @@ impl Settings {
             progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT")?,
+            first_pause: Duration::from_secs(1),
+            proxies: Proxies::new(&variable),
         })
     }
+}
+
+/// Safe as one part of a path or of a URL.
+pub fn is_plain(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }

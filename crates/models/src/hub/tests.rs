@@ -7,8 +7,10 @@ use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -25,6 +27,16 @@ struct State {
     commit: &'static str,
     /// The answer to every request.
     failure: Option<u16>,
+    /// The status and headers of the next answers, last first.
+    interruptions: Vec<(u16, &'static str)>,
+    /// Files are refused with this status, as a gated repository's are.
+    gate: Option<u16>,
+    /// So many more downloads of the weights have a wrong byte.
+    corruptions: usize,
+    /// Small files are redirected to this, followed by their commit and name.
+    storage: &'static str,
+    /// Files have ETags that are no hashes, as a mirror's may.
+    has_opaque_etags: bool,
     /// The connection breaks after this many bytes of a body.
     cut: Option<usize>,
     /// The head of each request, in lower case.
@@ -47,7 +59,7 @@ impl Hub {
         {
             files.insert(name.into(), name.into());
         }
-        let state = Arc::new(Mutex::new(State { files, commit: "c1", ..State::default() }));
+        let state = Arc::new(Mutex::new(State { files, commit: "c1", storage: "/stored", ..State::default() }));
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let shared = state.clone();
@@ -82,6 +94,22 @@ impl Hub {
         format!("{:#}", self.get("main", variables).unwrap_err())
     }
 
+    fn file(&self, name: &str) -> Vec<u8> {
+        self.state.lock().unwrap().files[name].clone()
+    }
+
+    /// Puts a blob in the cache.
+    fn leave(&self, blob: &str, content: &[u8]) {
+        let blobs = self.home.path().join("hub/models--maker--tiny/blobs");
+        fs::create_dir_all(&blobs).unwrap();
+        fs::write(blobs.join(blob), content).unwrap();
+    }
+
+    #[track_caller]
+    fn assert_gives(&self, name: &str) {
+        assert!(fs::read(self.get("main", &[]).unwrap().join(name)).unwrap() == self.file(name), "{name} is wrong");
+    }
+
     /// The requests since the last call that start with `start`.
     fn take(&self, start: &str) -> Vec<String> {
         self.state.lock().unwrap().requests.drain(..).filter(|request| request.starts_with(start)).collect()
@@ -92,27 +120,40 @@ impl Hub {
 fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
     let lines = BufReader::new(stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let request = lines.collect::<Vec<_>>().join("\n").to_lowercase();
-    let mut state = state.lock().unwrap();
-    state.requests.push(request.clone());
+    state.lock().unwrap().requests.push(request.clone());
+    // It is a proxy too, whose tunnels all lead to itself.
+    if request.starts_with("connect") {
+        stream.write_all(b"HTTP/1.1 200 X\r\n\r\n").unwrap();
+        return answer(stream, state);
+    }
+    let state = &mut *state.lock().unwrap();
     let path = request.split(' ').nth(1).unwrap();
     let name = path.split_once(&format!("/{}/", state.commit)).map_or("", |(_, name)| name);
-    let (status, headers, body) = match (state.failure, state.files.get(name)) {
-        (Some(status), _) => (status, String::new(), Vec::new()),
+    let etag = |file: &[u8]| if state.has_opaque_etags { format!("e{}", file.len()) } else { hash(name, file) };
+    let failure = state.interruptions.pop().or(state.failure.map(|status| (status, "")));
+    let gate = state.gate.filter(|_| !name.is_empty()).map(|status| (status, "x-error-code: GatedRepo\r\n"));
+    let (status, headers, body) = match (failure.or(gate), state.files.get(name)) {
+        (Some((status, headers)), _) => (status, headers.into(), Vec::new()),
         (None, None) => {
             let siblings: Vec<_> = state.files.keys().map(|name| json!({"rfilename": name})).collect();
             (200, String::new(), json!({"sha": state.commit, "siblings": siblings}).to_string().into())
         }
-        (None, Some(file)) if path.starts_with("/stored/") => {
+        (None, Some(file)) if path.contains("/stored/") => {
             let range = request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));
             let (status, start) = range.map_or((200, 0), |start| (206, start.parse().unwrap()));
-            (status, format!("etag: W/\"e{}\"\r\n", file.len()), file[start..].to_vec())
+            let mut body = file[start..].to_vec();
+            if name == WEIGHTS && state.corruptions > 0 {
+                state.corruptions -= 1;
+                body[1000] ^= 1;
+            }
+            (status, format!("etag: W/\"{}\"\r\n", etag(file)), body)
         }
         (None, Some(file)) if name == WEIGHTS => {
             let (port, len) = (stream.local_addr().unwrap().port(), file.len());
             let location = format!("location: http://localhost:{port}/stored/{}/{name}", state.commit);
-            (302, format!("{location}\r\nx-linked-etag: \"e{len}\"\r\nx-linked-size: {len}\r\n"), Vec::new())
+            (302, format!("{location}\r\nx-linked-etag: \"{}\"\r\nx-linked-size: {len}\r\n", etag(file)), Vec::new())
         }
-        (None, Some(_)) => (307, format!("location: /stored/{}/{name}\r\n", state.commit), Vec::new()),
+        (None, Some(_)) => (307, format!("location: {}/{}/{name}\r\n", state.storage, state.commit), Vec::new()),
     };
     let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n{headers}\r\n", body.len());
     let sent = if request.starts_with("head") { 0 } else { body.len().min(state.cut.unwrap_or(usize::MAX)) };
@@ -120,7 +161,14 @@ fn answer(mut stream: &TcpStream, state: &Mutex<State>) {
     let _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
 }
 
-/// A header with no tensors. `padding` gives it a size, and so an ETag, of its own.
+/// The hub's ETag: the weights are in large file storage, and the rest in git.
+fn hash(name: &str, file: &[u8]) -> String {
+    let in_git = [format!("blob {}\0", file.len()).as_bytes(), file].concat();
+    let hash = if name == WEIGHTS { digest(&SHA256, file) } else { digest(&SHA1, &in_git) };
+    hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A header with no tensors. `padding` gives it an ETag of its own.
 fn gguf(architecture: &str, padding: usize) -> Vec<u8> {
     let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
     let key = |name: &str, kind: u8, value: &[u8]| [&text(name), &[kind, 0, 0, 0][..], value].concat();
@@ -137,7 +185,8 @@ fn gguf(architecture: &str, padding: usize) -> Vec<u8> {
 }
 
 fn settings(options: &HubOptions, variables: &[(&str, &str)]) -> Settings {
-    Settings::new(options, |name| Some(variables.iter().find(|pair| pair.0 == name)?.1.into())).unwrap()
+    let settings = Settings::new(options, |name| Some(variables.iter().find(|pair| pair.0 == name)?.1.into()));
+    Settings { first_pause: Duration::from_millis(1), ..settings.unwrap() }
 }
 
 #[test]
@@ -199,6 +248,149 @@ fn a_broken_download_continues_where_it_stopped() {
     let weights = fs::read(hub.get("main", &[]).unwrap().join(WEIGHTS)).unwrap();
     assert!(weights == hub.state.lock().unwrap().files[WEIGHTS]);
     assert_eq!(hub.take("get /stored/c1/model.").len(), weights.len().div_ceil(100_000));
+}
+
+#[test]
+fn what_an_earlier_run_left_is_kept_only_if_the_hash_of_the_whole_is_right() {
+    for name in [WEIGHTS, "config.json"] {
+        // The share of the file that is there, whether it is right, and the downloads that it then takes.
+        for (share, is_right, downloads) in
+            [(0.5, true, 1), (1.0, true, 0), (0.5, false, 2), (1.0, false, 1), (2.0, true, 1)]
+        {
+            let hub = Hub::start();
+            let mut left = hub.file(name);
+            left.resize((share * left.len() as f64) as usize, 0);
+            left[7] ^= u8::from(!is_right);
+            hub.leave(&format!("{}.incomplete", hash(name, &hub.file(name))), &left);
+            hub.assert_gives(name);
+            assert_eq!(hub.take(&format!("get /stored/c1/{name}")).len(), downloads, "{name} {share} {is_right}");
+        }
+    }
+}
+
+#[test]
+fn a_blob_that_nothing_vouches_for_is_fetched_again() {
+    let hub = Hub::start();
+    hub.leave(&hash(WEIGHTS, &hub.file(WEIGHTS)), b"cut short");
+    hub.assert_gives(WEIGHTS);
+
+    let hub = Hub::start();
+    hub.change(|state| state.has_opaque_etags = true);
+    hub.leave(&format!("e{}.incomplete", hub.file(WEIGHTS).len()), b"wrong");
+    hub.assert_gives(WEIGHTS);
+}
+
+#[test]
+fn wrong_bytes_from_the_network_never_enter_the_cache() {
+    let hub = Hub::start();
+    hub.change(|state| state.corruptions = 3);
+    assert_mentions(&hub.error(&[]), &[WEIGHTS, &hash(WEIGHTS, &hub.file(WEIGHTS)), "mirror or proxy"]);
+    hub.assert_gives(WEIGHTS);
+}
+
+#[test]
+fn a_busy_hub_is_waited_for_as_long_as_it_asks() {
+    for asking in ["retry-after: 1\r\n", "ratelimit: \"api\";r=0;t=1\r\nretry-after: 0\r\n"] {
+        let (hub, began) = (Hub::start(), Instant::now());
+        let unrelated = "ratelimit: \"api\";r=7;t=9999\r\n";
+        hub.change(|state| state.interruptions = vec![(503, ""), (429, unrelated), (429, asking)]);
+        hub.assert_gives(WEIGHTS);
+        assert!(began.elapsed() >= Duration::from_secs(1));
+    }
+}
+
+#[test]
+fn a_busy_hub_is_not_waited_for_without_end_or_beside_a_cached_copy() {
+    let hub = Hub::start();
+    hub.change(|state| state.interruptions = vec![(429, "retry-after: 86400\r\n")]);
+    assert_mentions(&hub.error(&[]), &["429", "in 86400 s", "HF_TOKEN"]);
+    hub.change(|state| state.interruptions = vec![(429, ""); 6]);
+    assert_mentions(&hub.error(&[]), &["429", "later"]);
+    hub.assert_gives(WEIGHTS);
+    hub.take("");
+    hub.change(|state| state.failure = Some(429));
+    hub.assert_gives(WEIGHTS);
+    assert_eq!(hub.take("").len(), 1);
+}
+
+#[test]
+fn a_gated_model_says_how_to_get_access_and_its_cached_copy_serves() {
+    let hub = Hub::start();
+    let page = format!("{}/{REPO}", hub.url);
+    hub.change(|state| state.gate = Some(401));
+    assert_mentions(&hub.error(&[]), &["401", "gated", &page, "set HF_TOKEN"]);
+    hub.change(|state| state.gate = Some(403));
+    assert_mentions(&hub.error(&[("HF_TOKEN", "t")]), &["403", "gated", &page, "your token has no access"]);
+    hub.change(|state| state.gate = None);
+    let folder = hub.get("main", &[]).unwrap();
+    hub.change(|state| (state.gate, state.commit) = (Some(401), "c2"));
+    assert_eq!(hub.get("main", &[]).unwrap(), folder);
+}
+
+#[test]
+fn every_form_of_redirect_is_followed_and_another_port_gets_no_token() {
+    let other = Hub::start();
+    let elsewhere = format!("{}/stored", other.url).leak();
+    for storage in ["../stored", &elsewhere["http:".len()..], elsewhere] {
+        let hub = Hub::start();
+        hub.change(|state| (state.storage, _) = (storage, state.files.retain(|name, _| !name.contains('/'))));
+        let folder = hub.get("main", &[("HF_TOKEN", "secret")]).unwrap();
+        assert_eq!(fs::read(folder.join("config.json")).unwrap(), hub.file("config.json"));
+        assert_eq!(
+            hub.take("get /maker/tiny/resolve/stored/c1/config.json").len(),
+            usize::from(storage == "../stored")
+        );
+    }
+    let requests = other.take("");
+    assert!(!requests.is_empty() && requests.iter().all(|request| !request.contains("secret")));
+}
+
+#[test]
+fn requests_go_through_the_proxy_of_their_scheme() {
+    let hub = Hub::start();
+    hub.get("main", &[("HTTPS_PROXY", &hub.url)]).unwrap();
+    assert!(hub.take("connect").is_empty());
+    let hub = Hub::start();
+    hub.get("main", &[("http_proxy", &hub.url), ("NO_PROXY", "localhost")]).unwrap();
+    let tunnels = hub.take("connect");
+    assert!(!tunnels.is_empty() && tunnels.iter().all(|request| request.starts_with("connect 127.0.0.1:")));
+}
+
+#[test]
+fn the_proxy_variables_mean_what_they_do_to_huggingface_hub() {
+    let proxy = |variables: &[(&str, &str)]| {
+        let url = "https://cdn.hub.example/file".parse().unwrap();
+        let proxy = settings(&HubOptions::default(), variables).proxies.of(&url);
+        proxy.map(|proxy| proxy.map_or(String::new(), |proxy| proxy.host().into()))
+    };
+    let variables = [("https_proxy", "a:1"), ("HTTPS_PROXY", "http://b"), ("ALL_PROXY", "c"), ("HTTP_PROXY", "d")];
+    assert_eq!([0, 1, 2, 3].map(|skipped| proxy(&variables[skipped..]).unwrap()), ["a", "b", "c", ""]);
+    let is_direct = |entries| proxy(&[variables[0], ("no_proxy", entries)]).unwrap().is_empty();
+    assert!(["*", "x, Hub.example", ".hub.example", "*.example", "cdn.hub.example:443"].into_iter().all(is_direct));
+    assert!(!["", "x,", "ub.example", ".cdn.hub.example", "hub.example:80"].into_iter().any(is_direct));
+    let refusal = proxy(&[("ALL_PROXY", "socks5://me:secret@a")]).unwrap_err().to_string();
+    assert!(refusal.contains("ALL_PROXY must be an HTTP proxy") && !refusal.contains("secret"));
+}
+
+#[test]
+fn the_sources_of_a_tokenizer_are_fetched_only_in_place_of_its_json() {
+    let sources = ["tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "added_tokens.json"];
+    let hub = Hub::start();
+    hub.change(|state| state.files.extend(sources.map(|name| (name.into(), name.into()))));
+    let folder = hub.get("main", &[]).unwrap();
+    assert!(!sources.iter().any(|name| folder.join(name).exists()));
+    hub.change(|state| (state.commit, _) = ("c2", state.files.remove("tokenizer.json")));
+    sources.into_iter().for_each(|name| hub.assert_gives(name));
+}
+
+#[test]
+fn a_repository_with_an_adapter_is_refused_before_anything_is_fetched() {
+    let merged = Hub::start();
+    merged.change(|state| _ = state.files.insert("adapter_config.json".into(), "{}".into()));
+    for hub in [merged, hub_of(&["adapter_config.json", "adapter_model.safetensors"])] {
+        assert_mentions(&hub.error(&[]), &["adapter_config.json", "merge"]);
+        assert_eq!(hub.take("").len(), 1);
+    }
 }
 
 #[test]
@@ -314,8 +506,8 @@ fn the_cache_serves_the_gguf_files_that_it_has() {
 #[test]
 fn an_unsupported_gguf_file_is_refused_by_its_header() {
     let hub = Hub::of_gguf(&[]);
-    hub.change(|state| _ = state.files.insert("m.gguf".into(), gguf("gemma3", 1 << 20)));
-    assert_mentions(&hub.error(&[]), &["m.gguf", "gemma3"]);
+    hub.change(|state| _ = state.files.insert("m.gguf".into(), gguf("falcon", 1 << 20)));
+    assert_mentions(&hub.error(&[]), &["m.gguf", "falcon"]);
     assert!(!hub.home.path().join("hub").exists());
 }
 

@@ -1,5 +1,8 @@
 //! Loading, from whole folders. The arithmetic of each family is held to transformers' by `tests/test_families.py`.
 
+mod faithful;
+mod saves;
+
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 
@@ -102,6 +105,7 @@ fn granite(fields: Value) -> Checkpoint {
         "model_type": "granitemoe", "num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 96,
     }));
     checkpoint.config.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    checkpoint.tensors.retain(|name, _| !name.contains(".mlp."));
     checkpoint
         .with("model.layers.0.block_sparse_moe.router.layer.weight", random(1, &[2, 128]))
         .with("model.layers.0.block_sparse_moe.input_linear.weight", counting(&[2, 192, 128]))
@@ -186,15 +190,6 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 }
 
 #[test]
-fn a_tied_head_is_the_embedding_with_or_without_a_copy() {
-    let tied = || Checkpoint::new(json!({"tie_word_embeddings": true}));
-    for checkpoint in [tied(), tied().without("lm_head.weight")] {
-        assert_eq!(&*linears(&checkpoint.load()).pop().unwrap().name, "model.embed_tokens.weight");
-    }
-    assert_mentions(&Checkpoint::new(json!({})).without("lm_head.weight").error(), &["lm_head.weight is missing"]);
-}
-
-#[test]
 fn a_bad_tensor_is_named() {
     let llama = || Checkpoint::new(json!({}));
     assert_mentions(&llama().without(Q).error(), &[Q, "missing"]);
@@ -224,22 +219,6 @@ fn a_bad_file_is_named() {
     assert_mentions(&error(&folder), &["no .safetensors files"]);
     fs::write(folder.path().join("config.json"), "{\n\"a\": 1,\n}").unwrap();
     assert_mentions(&error(&folder), &["config.json", "line 3"]);
-}
-
-#[test]
-fn shards_are_those_that_the_index_lists() {
-    let mut checkpoint = Checkpoint::new(json!({}));
-    let folder = checkpoint.write();
-    let path = |name| folder.path().join(name);
-    fs::rename(path("model.safetensors"), path("consolidated.safetensors")).unwrap();
-    save(&checkpoint.tensors.split_off(Q), &path("b.safetensors")).unwrap();
-    assert_mentions(&error(&folder), &["b.safetensors", "consolidated.safetensors", "too"]);
-
-    let index = json!({"weight_map": {"lm_head.weight": "a.safetensors", Q: "b.safetensors"}});
-    fs::write(path("model.safetensors.index.json"), index.to_string()).unwrap();
-    assert_mentions(&error(&folder), &["a.safetensors is missing"]);
-    save(&checkpoint.tensors, &path("a.safetensors")).unwrap();
-    assert_eq!(linears(&load(folder.path()).unwrap())[0].bytes(), Checkpoint::new(json!({})).tensors[Q].2);
 }
 
 #[test]
