@@ -15,9 +15,9 @@ use tokmill_stages::{Chat, Glimpse, MAX_PICTURES, Vision};
 
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
-use crate::gate::Upload;
 use crate::query::{Input, Query};
-use crate::reply::off_thread;
+use crate::upload::Upload;
+use crate::workers::off_thread;
 use crate::{Server, TextModel, limits};
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -73,16 +73,17 @@ impl Server {
         then: impl FnOnce(Arc<TextModel>, Query, T) -> Result<R> + Send + 'static,
     ) -> Result<R> {
         let (model, bytes) = (self.text()?.clone(), upload.body().len());
-        let begun = off_thread(move || {
-            let (mut query, rest) = read(upload.body(), model.fields(upload.body())?)?;
-            let attachments = self.take_attachments(&mut query)?;
+        let server = self.clone();
+        let begun = self.workers.run(bytes, move || {
+            let (mut query, rest) = read(upload.body(), model.fields(&upload)?)?;
+            let attachments = server.take_attachments(&mut query)?;
             if attachments.pictures.is_empty() && attachments.sounds.is_empty() {
                 return then(model, query, rest).map(Break);
             }
             if !attachments.sounds.is_empty() {
                 model.check_settings(&query)?;
             }
-            Ok(Continue((self, query, attachments, move |query| then(model, query, rest))))
+            Ok(Continue((server, query, attachments, move |query| then(model, query, rest))))
         });
         let (server, mut query, Attachments { pictures, sounds }, then) = match begun.await? {
             Break(done) => return Ok(done),
@@ -98,10 +99,10 @@ impl Server {
             }
             if !pictures.is_empty() {
                 let files = server.gather(pictures, &mut held).await?;
-                conversation.pictures = Some(server.look(files, &query.fields.cache_salt).await?);
+                conversation.pictures = Some(server.look(files, &query.fields.media_salt()).await?);
             }
         }
-        off_thread(move || then(query)).await
+        self.workers.run(bytes, move || then(query)).await
     }
 
     pub(crate) fn takes_attachments(&self) -> bool {
@@ -113,10 +114,7 @@ impl Server {
         let Input::Conversation(conversation) = &mut query.input else { return Ok(taken) };
         for (index, message) in conversation.messages.iter_mut().enumerate() {
             require!(
-                self.stages.speaker.is_none()
-                    || message["audio"].is_null()
-                    || !message["content"].is_null()
-                    || message["tool_calls"].is_array(),
+                message["audio"].is_null() || !message["content"].is_null() || message["tool_calls"].is_array(),
                 "messages",
                 "messages[{index}] has audio and no content; the server stores nothing, so send the text in content"
             );
@@ -141,14 +139,16 @@ impl Server {
     fn take_picture(&self, part: &mut Value, index: usize) -> anyhow::Result<Source> {
         let sees = self.stages.chat.as_ref().is_some_and(|chat| chat.vision.is_some());
         ensure!(sees, "content of type {} is not supported; this model takes no pictures", part["type"]);
-        ensure!(index < MAX_PICTURES, "the limit is {MAX_PICTURES} pictures in a request");
+        let limit = self.text()?.config.max_pictures.unwrap_or(MAX_PICTURES).min(MAX_PICTURES);
+        ensure!(index < limit, "the limit is {limit} pictures in a request");
         source(&std::mem::replace(part, json!({"type": "image"})))
     }
 
     fn take_sound(&self, part: &mut Value, index: usize) -> anyhow::Result<Vec<u8>> {
         let (hears, part) = (self.stages.transcriber.is_some(), part.take());
         ensure!(hears, "content of type \"input_audio\" needs a Whisper model in the server's --pipeline");
-        ensure!(index < limits::SOUNDS, "the limit is {} sounds in a request", limits::SOUNDS);
+        let limit = self.text()?.config.max_sounds.unwrap_or(limits::SOUNDS).min(limits::SOUNDS);
+        ensure!(index < limit, "the limit is {limit} sounds in a request");
         let data = part["input_audio"]["data"].as_str().context("input_audio needs base64 in its data")?;
         in_data_url(data).unwrap_or_else(|| decode(data))
     }

@@ -40,6 +40,7 @@ impl ApiError {
     pub fn openai(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "AuthenticationError",
+            403 => "PermissionDeniedError",
             404 => "NotFoundError",
             409 => "ConflictError",
             503 => "ServiceUnavailableError",
@@ -52,6 +53,7 @@ impl ApiError {
     pub(crate) fn anthropic(&self) -> Value {
         let kind = match self.status.as_u16() {
             401 => "authentication_error",
+            403 => "permission_error",
             404 => "not_found_error",
             413 => "request_too_large",
             503 => "overloaded_error",

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Map, Number, Value};
+use tokmill_engine::Tenant;
 use tokmill_fleet::Handover;
 use utoipa::ToSchema;
 
@@ -25,6 +25,9 @@ pub struct Fields {
     /// Choices for each prompt.
     #[serde(default, deserialize_with = "json::number")]
     pub n: Option<usize>,
+    /// It may not be above `n`.
+    #[serde(default, deserialize_with = "json::number")]
+    pub best_of: Option<usize>,
     /// Choice i uses `seed + i`.
     #[schema(value_type = Option<i64>)]
     #[serde(default, deserialize_with = "json::number")]
@@ -79,7 +82,11 @@ pub struct Fields {
     pub return_tokens_as_token_ids: Option<bool>,
     /// Add `routed_experts` to each choice, as base64 of a NumPy file.
     pub return_routed_experts: Option<bool>,
+    /// Add `weight_versions` to each choice.
+    pub return_weight_versions: Option<bool>,
     pub include_reasoning: Option<bool>,
+    /// Passed to the chat template. `none` also turns `enable_thinking` off.
+    pub reasoning_effort: Option<String>,
     #[serde(default, deserialize_with = "json::number")]
     pub thinking_token_budget: Option<usize>,
 
@@ -100,6 +107,9 @@ pub struct Fields {
     pub priority: Option<i64>,
     /// Requests share cached prefixes only if their salts are equal.
     pub cache_salt: Option<String>,
+    /// Set by the server, from the API key.
+    #[serde(skip)]
+    pub tenant: Tenant,
     /// false for dense attention, or an object with any of `policy`, `top_k`, `first`, `last` and `ratio`.
     pub sparse: Option<Value>,
     /// Set by a router that has one worker compute the prompt and another the reply.
@@ -113,53 +123,15 @@ impl Fields {
         self.chat_template_kwargs.get_or_insert_default().entry(name).or_insert(value);
     }
 
-    pub(crate) fn set_reasoning_effort(&mut self, effort: Option<String>) {
-        if let Some(effort) = effort {
-            self.set_template_variable("enable_thinking", (effort != "none").into());
-            self.set_template_variable("reasoning_effort", effort.into());
-        }
+    /// What keeps this request's pictures and transcripts from other clients'.
+    pub(crate) fn media_salt(&self) -> Option<String> {
+        Some(self.tenant.salt(self.cache_salt.as_deref()))
     }
 
     /// For the dialects whose replies have no place for a second choice.
     pub(crate) fn require_one_choice(&self) -> Result<()> {
         require!(self.n.is_none_or(|n| n == 1), "n", "n must be 1 on this route; use /v1/chat/completions for more");
         Ok(())
-    }
-}
-
-/// Fields that would change the answer and that are not implemented. To ignore them would mislead.
-#[derive(Deserialize)]
-pub struct Unsupported {
-    chat_template: Option<IgnoredAny>,
-    functions: Option<Vec<IgnoredAny>>,
-    logits_processors: Option<Vec<IgnoredAny>>,
-    prompt_embeds: Option<IgnoredAny>,
-    structural_tag: Option<IgnoredAny>,
-    suffix: Option<String>,
-    use_beam_search: Option<bool>,
-    previous_response_id: Option<IgnoredAny>,
-    conversation: Option<IgnoredAny>,
-    background: Option<bool>,
-}
-
-impl Unsupported {
-    /// The first one that is set, and what to do instead.
-    pub fn find(self) -> Option<(&'static str, &'static str)> {
-        let listed = |list: Option<Vec<IgnoredAny>>| list.is_some_and(|list| !list.is_empty());
-        let stateless = "the server stores nothing, so send the whole conversation in `input`";
-        let fields = [
-            (self.chat_template.is_some(), "chat_template", "start the server with --chat-template"),
-            (listed(self.functions), "functions", "use `tools`"),
-            (listed(self.logits_processors), "logits_processors", "use `logit_bias` or `structured_outputs`"),
-            (self.prompt_embeds.is_some(), "prompt_embeds", "send text or token ids in `prompt`"),
-            (self.structural_tag.is_some(), "structural_tag", "use `structured_outputs.grammar`"),
-            (self.suffix.is_some_and(|text| !text.is_empty()), "suffix", "put the model's infill markers in `prompt`"),
-            (self.use_beam_search == Some(true), "use_beam_search", "sample `n` choices"),
-            (self.previous_response_id.is_some(), "previous_response_id", stateless),
-            (self.conversation.is_some(), "conversation", stateless),
-            (self.background == Some(true), "background", "wait for the reply, or stream it"),
-        ];
-        fields.into_iter().find_map(|(set, name, remedy)| set.then_some((name, remedy)))
     }
 }
 

@@ -38,7 +38,7 @@ impl Transcripts {
 impl Server {
     /// The text of each file. What can be refused without a transcript is refused first.
     pub(crate) async fn hear(&self, files: Vec<Vec<u8>>, fields: &Fields) -> Result<Vec<String>> {
-        let key = *blake3::hash(format!("{:?}", fields.cache_salt).as_bytes()).as_bytes();
+        let key = *blake3::hash(format!("{:?}", fields.media_salt()).as_bytes()).as_bytes();
         let open = move |(index, file): (usize, Vec<u8>)| {
             Ok((blake3::keyed_hash(&key, &file), SoundFile::open(file).map_err(blame("sound", index))?))
         };
@@ -67,7 +67,7 @@ impl Server {
                 continue;
             }
             let sound = self.decode(move || file.decode(MEL_RATE).map_err(blame("sound", index))).await?;
-            let listening = Listening { cache_salt: fields.cache_salt.clone(), ..Listening::default() };
+            let listening = Listening { cache_salt: fields.media_salt(), ..Listening::default() };
             let (mut transcript, mut text) =
                 (self.transcriber(None)?.transcribe(sound, listening).await?, String::new());
             while let Some(segments) = transcript.next().await {

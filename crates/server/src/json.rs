@@ -1,5 +1,6 @@
 //! JSON in and out: bodies parsed with errors that name the field, replies, and server-sent events.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -10,13 +11,49 @@ use serde::de::{DeserializeOwned, Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::error::Category;
+use serde_json::value::RawValue;
 
-use crate::error::{ApiError, Result};
+use crate::error::{ApiError, Result, require};
+use crate::limits;
 
 /// Errors quote the value at fault, which may be as long as the body.
 const QUOTED_CHARS: usize = 400;
 
-pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+/// These are read as plain numbers, or are limited as they are read.
+const TOKEN_LISTS: [&str; 3] = ["prompt", "tokens", "allowed_token_ids"];
+
+/// The members of a body, still as text.
+pub type Members<'a> = HashMap<String, &'a RawValue>;
+
+/// Refuses a body that would take far more memory than its size once it is parsed: a value can be two bytes as text,
+/// and hundreds as a tree.
+pub fn members(body: &[u8]) -> Result<Members<'_>> {
+    let members: Members = parse(body)?;
+    let mut count = members.len();
+    for (name, value) in members.iter().filter(|(name, _)| !TOKEN_LISTS.contains(&name.as_str())) {
+        count += count_values(value.get());
+        let (name, limit) = (shorten(name), limits::JSON_VALUES);
+        require!(count <= limit, &name, "with {name}, the body has too many JSON values; the limit is {limit}");
+    }
+    Ok(members)
+}
+
+/// The values inside a JSON text. An empty list or object counts as holding one.
+fn count_values(json: &str) -> usize {
+    let (mut count, mut in_string) = (0, false);
+    let mut bytes = json.bytes();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => in_string = !in_string,
+            b'[' | b'{' | b',' if !in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
+}
+
+pub fn parse<'a, T: Deserialize<'a>>(body: &'a [u8]) -> Result<T> {
     // Serde would read an array as the fields in order.
     if !body.trim_ascii_start().starts_with(b"{") {
         return Err(ApiError::bad_request("the body must be a JSON object"));

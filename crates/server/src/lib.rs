@@ -23,6 +23,8 @@ mod models;
 mod narrator;
 mod openai;
 mod openapi;
+mod origins;
+mod parameters;
 mod query;
 mod render;
 mod reply;
@@ -32,6 +34,9 @@ mod run;
 mod sparse;
 mod speech;
 mod tokenize;
+mod unsupported;
+mod upload;
+mod workers;
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -53,8 +58,12 @@ pub use models::{ModelConfig, Served, TextModel};
 pub use query::{Conversation, Input, Prompt, Query, Validated};
 
 use crate::fetch::Fetcher;
+use crate::gate::Keys;
 use crate::hearing::Transcripts;
 use crate::models::Job;
+use crate::origins::Origins;
+use crate::upload::Uploads;
+use crate::workers::Workers;
 
 /// How long the errors of failed requests get to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -63,13 +72,16 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub struct Config {
     /// If there are none, no key is needed.
     pub api_keys: Vec<String>,
-    /// The web origins that may call the server; `*` is all.
-    pub allowed_origins: Vec<String>,
+    /// The web origins that may call the server; `*` is all. Unset, they are local ones, or all if there are keys.
+    pub allowed_origins: Option<Vec<String>>,
     /// The hosts that pictures may be fetched from.
     pub media_domains: Vec<String>,
     /// Where traces go. Without it, profiling is off.
     pub profile_dir: Option<PathBuf>,
-    /// A connection that takes no bytes for this long is closed.
+    /// A body of which no bytes arrive for this long is refused.
+    pub read_deadline: Duration,
+    /// A connection that takes no bytes for this long is closed. A client's kernel asks for more only when about
+    /// 128 KiB have been read, which takes minutes at the speed of a person's reading.
     pub write_deadline: Duration,
     /// How long open requests may run on after a stop.
     pub drain_deadline: Duration,
@@ -79,10 +91,11 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             api_keys: Vec::new(),
-            allowed_origins: vec!["*".into()],
+            allowed_origins: None,
             media_domains: Vec::new(),
             profile_dir: None,
-            write_deadline: Duration::from_secs(60),
+            read_deadline: Duration::from_secs(60),
+            write_deadline: Duration::from_secs(300),
             drain_deadline: Duration::from_secs(25),
         }
     }
@@ -94,6 +107,10 @@ pub struct Server {
     text: Option<Arc<TextModel>>,
     config: Config,
     created: u64,
+    keys: Keys,
+    origins: Arc<Origins>,
+    uploads: Uploads,
+    workers: Workers,
     fetcher: Fetcher,
     transcripts: Transcripts,
     turns: Turns,
@@ -101,8 +118,6 @@ pub struct Server {
 
 /// What bounds the memory of requests before they reach a stage. [`limits`] explains each.
 struct Turns {
-    large_bodies: Arc<Semaphore>,
-    large_forms: Arc<Semaphore>,
     attached_bytes: Semaphore,
     fetches: Arc<Semaphore>,
     decoders: Arc<Semaphore>,
@@ -125,13 +140,13 @@ impl Server {
             }
         }
         let text = served.iter().find(|model| model.job() == Job::Text).map(TextModel::prepare).transpose()?;
+        let keys = Keys::new(&config.api_keys)?;
+        let origins = Origins::new(config.allowed_origins.as_deref(), !config.api_keys.is_empty())?;
         let fetcher = Fetcher::new(&config.media_domains)?;
         if let Some(folder) = &config.profile_dir {
             std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
         }
         let turns = Turns {
-            large_bodies: Semaphore::new(limits::LARGE_BODIES_AT_ONCE).into(),
-            large_forms: Semaphore::new(limits::LARGE_FORMS_AT_ONCE).into(),
             attached_bytes: Semaphore::new(limits::ATTACHED_BYTES),
             fetches: Semaphore::new(limits::FETCHES_AT_ONCE).into(),
             decoders: Semaphore::new(limits::decoders()).into(),
@@ -143,6 +158,10 @@ impl Server {
             stages,
             served,
             text,
+            keys,
+            origins,
+            uploads: Uploads::new(limits::UPLOADED_BYTES, config.read_deadline),
+            workers: Workers::new()?,
             config,
             created: run::unix_time(),
             fetcher,
@@ -163,7 +182,7 @@ impl Server {
                 _ = self.stages.dead() => {}
             }
         };
-        let drained = listen::accept(listener, routes::router(self.clone())?, self.config.write_deadline, end).await;
+        let drained = listen::accept(listener, routes::router(self.clone()), self.config.write_deadline, end).await;
         let mut drained = pin!(drained);
         let clean = tokio::select! {
             biased;

@@ -3,20 +3,22 @@
 use std::time::Duration;
 
 pub const BODY_BYTES: usize = 16 << 20;
-/// Parsing multiplies a body's size in memory, so bodies past this size take turns.
-pub const LARGE_BODY_BYTES: usize = 1 << 20;
-pub const LARGE_BODIES_AT_ONCE: usize = 4;
+/// In a body, outside its lists of token ids. A long conversation has about ten for each message.
+pub const JSON_VALUES: usize = 1 << 18;
+/// The bodies that are arriving or wait to be parsed, together. Their first megabyte is not counted.
+pub const UPLOADED_BYTES: usize = 1 << 30;
+pub const UNBUDGETED_BODY_BYTES: usize = 1 << 20;
+/// The bodies that may go on past that budget.
+pub const OVERDRAFTS: usize = 4;
 /// In place of [`BODY_BYTES`], if conversations may hold pictures or speech. The largest picture fits, in base64.
 pub const MEDIA_BODY_BYTES: usize = 48 << 20;
 /// The largest audio file, and the fields beside it.
 pub const FORM_BYTES: usize = tokmill_media::MAX_SOUND_BYTES + (1 << 20);
-/// A large form's turn lasts until its sound is decoded.
-pub const LARGE_FORMS_AT_ONCE: usize = 16;
 pub const FORM_FIELDS: usize = 64;
 /// Of each field but the file.
 pub const FORM_FIELD_BYTES: usize = 64 << 10;
-/// The time to send a body.
-pub const UPLOAD: Duration = Duration::from_secs(60);
+/// How long the body of a refused request is read and thrown away.
+pub const DISCARD: Duration = Duration::from_secs(60);
 /// The time to send a request's headers. It is longer than clients and load balancers keep idle connections, so that
 /// they are the ones to close them.
 pub const IDLE: Duration = Duration::from_secs(620);

@@ -17,6 +17,11 @@ use crate::limits;
 /// Connections that the kernel holds until they are accepted. A burst past it waits for a retransmission.
 const BACKLOG: u32 = 4096;
 
+/// What the kernel may hold beyond the client's window. Linux would otherwise take megabytes, and want more only once a
+/// third of them are read, so that a slow reader would look like one that has stopped.
+#[cfg(target_os = "linux")]
+const UNSENT_BYTES: u32 = 16 << 10;
+
 /// Takes the address without accepting connections yet, so that a mistake shows before the model loads.
 pub async fn bind(host: &str, port: u16) -> io::Result<TcpSocket> {
     let addresses: Vec<_> = lookup_host((host, port)).await?.collect();
@@ -52,6 +57,8 @@ pub async fn accept(
             Ok((stream, _)) => {
                 // This fails only on a connection that is already gone, which serving it will find out.
                 stream.set_nodelay(true).ok();
+                #[cfg(target_os = "linux")]
+                socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES).ok();
                 let mut stream = TimeoutWriter::new(stream);
                 stream.set_timeout(Some(write_deadline));
                 let service = TowerToHyperService::new(router.clone());

@@ -32,6 +32,10 @@ pub struct ModelConfig {
     pub sampling: Option<SamplingDefaults>,
     /// Replies have their experts unless they ask otherwise.
     pub routed_experts: bool,
+    /// These three lower the built-in limits on a request.
+    pub max_logprobs: Option<usize>,
+    pub max_pictures: Option<usize>,
+    pub max_sounds: Option<usize>,
     /// Without them, `kv_transfer_params` is ignored.
     pub peers: Option<Arc<Peers>>,
 }

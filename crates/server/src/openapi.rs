@@ -5,7 +5,6 @@ use utoipa::ToSchema;
 
 use crate::Server;
 use crate::anthropic::MessagesRequest;
-use crate::control::{AbortRequest, UpdateRequest};
 use crate::fields::Fields;
 use crate::media::images::ImagesRequest;
 use crate::media::speech::SpeechRequest;
@@ -62,6 +61,13 @@ pub fn document(server: &Server) -> Value {
         let served = own.as_object().into_iter().flatten().filter(|_| server.config_of(job).is_some());
         served.for_each(|(path, item)| paths[path] = item.clone());
     }
+    let abort =
+        json!({"type": "object", "properties": {"request_ids": {"type": "array", "items": {"type": "string"}}}});
+    let update = json!({"type": "object", "required": ["model_path"], "properties": {
+        "model_path": {"type": "string"},
+        "weight_version": {"type": "string"},
+        "abort_all_requests": {"type": "boolean"},
+    }});
     let for_trainers = [
         ("/pause", post("Stop stepping; takes mode=abort|wait|keep and clear_cache")),
         ("/resume", post("End a pause")),
@@ -70,8 +76,8 @@ pub fn document(server: &Server) -> Value {
         ("/wake_up", post("Take it again; takes tags=weights and tags=kv_cache")),
         ("/is_sleeping", get("Whether any part is asleep")),
         ("/reset_prefix_cache", post("Forget every cached page")),
-        ("/abort_requests", with_schema("End open requests", register::<AbortRequest>(&mut schemas))),
-        ("/update_weights_from_disk", with_schema("Load new weights", register::<UpdateRequest>(&mut schemas))),
+        ("/abort_requests", with_schema("End the listed requests, or with no parameter all", abort)),
+        ("/update_weights_from_disk", with_schema("Load new weights", update)),
     ];
     for_trainers.into_iter().filter(|_| server.has_sleep_mode()).for_each(|(path, item)| paths[path] = item);
     let name = json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}});

@@ -43,8 +43,9 @@ pub struct Conversation {
 }
 
 pub struct Validated {
-    /// One for each prompt.
-    pub requests: Vec<Request>,
+    /// All but the prompt.
+    pub request: Request,
+    pub prompts: Vec<Vec<TokenId>>,
     /// Finds reasoning and tool calls in the reply to a conversation.
     pub parser: Option<ReplyParser>,
     /// The request lacks their embeddings.
@@ -57,8 +58,24 @@ impl TextModel {
         let Query { input, mut fields, logprobs } = query;
         let constraint = constraint::take(&mut fields)?;
         let mut request = Request { logprobs, ..self.settings(&mut fields)? };
-        let (prompts, parser, pictures) = match input {
+        if let Some(limit) = self.config.max_logprobs {
+            for (field, count) in [("logprobs", logprobs), ("prompt_logprobs", fields.prompt_logprobs)] {
+                let count = count.unwrap_or(0);
+                require!(count <= limit, field, "{field} is {count}; the server's --max-logprobs is {limit}");
+            }
+        }
+        let (mut prompts, parser, pictures) = match input {
             Input::Prompts(prompts) => {
+                require!(
+                    fields.thinking_token_budget.is_none(),
+                    "thinking_token_budget",
+                    "thinking_token_budget is not supported with a prompt; send messages to /v1/chat/completions"
+                );
+                for prompt in &prompts {
+                    if let Prompt::Text(text) = prompt {
+                        self.refuse_if_far_too_long(text, &fields)?;
+                    }
+                }
                 request.grammar = constraint.map(Grammar::from);
                 (self.prompts(prompts, &fields, request.n)?, None, None)
             }
@@ -70,6 +87,7 @@ impl TextModel {
                     thinking_token_budget: fields.thinking_token_budget,
                 };
                 let (chat, text) = self.render(&mut conversation, &mut fields)?;
+                self.refuse_if_far_too_long(&text, &fields)?;
                 let plan = self.formats.plan(&chat, &text, wanted).map_err(ApiError::bad_request)?;
                 (request.grammar, request.text.keep) = (plan.grammar, plan.markers);
                 let prompt = self.encode(&text, fields.add_special_tokens.unwrap_or(false))?;
@@ -79,12 +97,41 @@ impl TextModel {
 
         let kept = self.tokens_kept(&fields)?;
         let side = fields.truncation_side.unwrap_or(Side::Left);
-        let with_prompt = |mut prompt: Vec<TokenId>| {
+        for prompt in &mut prompts {
             let excess = prompt.len().saturating_sub(kept);
             prompt.drain(if side == Side::Left { 0..excess } else { prompt.len() - excess..prompt.len() });
-            Request { prompt, ..request.clone() }
-        };
-        Ok(Validated { requests: prompts.into_iter().map(with_prompt).collect(), parser, pictures })
+        }
+        Ok(Validated { request, prompts, parser, pictures })
+    }
+
+    /// Counts the tokens of a text that looks too long a piece at a time, and stops once they cannot fit. To tokenize
+    /// it whole would take over a hundred times its size in memory.
+    fn refuse_if_far_too_long(&self, text: &str, fields: &Fields) -> Result<()> {
+        const PIECE_BYTES: usize = 32 << 10;
+        /// Far more than a cut through a word or a marker can add to the count.
+        const TOKENS_PER_CUT: usize = 64;
+        /// Real text has about four.
+        const LIKELY_BYTES_PER_TOKEN: usize = 5;
+
+        let context = self.engine.info().max_model_len;
+        if fields.truncate_prompt_tokens.is_some() || text.len() <= PIECE_BYTES.max(LIKELY_BYTES_PER_TOKEN * context) {
+            return Ok(());
+        }
+        let (mut rest, mut least) = (&text[..text.floor_char_boundary(limits::text_bytes(context))], 0);
+        while !rest.is_empty() {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            let tokens = self.engine.tokenizer().encode(piece, false).map_or(0, |tokens| tokens.len());
+            least += tokens.saturating_sub(TOKENS_PER_CUT);
+            require!(
+                least <= context,
+                "prompt",
+                "This model's maximum context length is {context} tokens. The prompt has at least {least} tokens, in \
+                 {} bytes of text; shorten it",
+                text.len()
+            );
+            rest = after;
+        }
+        Ok(())
     }
 
     /// What [`Self::validate`] and the engine would refuse whatever the prompt, for whoever has costly work to do first.
@@ -138,6 +185,10 @@ impl TextModel {
         let template = self.template.as_ref().ok_or_else(|| ApiError::invalid("messages", no_template))?;
         let Conversation { messages, tools, documents, pictures, .. } = conversation;
         let [messages, tools, documents] = [messages, tools, documents].map(std::mem::take);
+        if let Some(effort) = fields.reasoning_effort.take() {
+            fields.set_template_variable("enable_thinking", (effort != "none").into());
+            fields.set_template_variable("reasoning_effort", effort.into());
+        }
         let mut kwargs = self.config.chat_template_kwargs.clone();
         kwargs.extend(fields.chat_template_kwargs.take().into_iter().flatten());
         let continue_final_message = fields.continue_final_message.unwrap_or(false);
@@ -158,6 +209,11 @@ impl TextModel {
             fields.max_tokens != Some(0) || fields.echo == Some(true) || fields.prompt_logprobs.is_some(),
             "max_tokens",
             "max_tokens must be at least 1, unless echo or prompt_logprobs is set"
+        );
+        require!(
+            fields.best_of.is_none_or(|best_of| best_of <= fields.n.unwrap_or(1)),
+            "best_of",
+            "best_of is not supported; ask for n choices with logprobs and pick one"
         );
         let top_k = fields.top_k.unwrap_or(defaults.top_k.unwrap_or(0) as i64);
         require!(top_k >= -1, "top_k", "top_k is {top_k}; it must be at least 1, or 0 or -1 to keep all tokens");
@@ -192,6 +248,7 @@ impl TextModel {
             bad_words: fields.bad_words.take().unwrap_or_default(),
             priority: fields.priority.unwrap_or(0),
             cache_salt: fields.cache_salt.take(),
+            tenant: fields.tenant,
             attend: sparse::attend(fields.sparse.take())?,
             experts: fields.return_routed_experts.unwrap_or(self.config.routed_experts && info.routing.is_some()),
             ..Request::default()

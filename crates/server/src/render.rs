@@ -6,8 +6,8 @@ use axum::response::Response;
 use serde_json::{Value, json};
 
 use crate::error::Result;
-use crate::gate::Upload;
 use crate::query::Query;
+use crate::upload::Upload;
 use crate::{Server, TextModel, json, openai};
 
 pub async fn completions(server: Arc<Server>, upload: Upload) -> Result<Response> {
@@ -22,6 +22,6 @@ pub async fn chat(server: Arc<Server>, upload: Upload) -> Result<Response> {
 
 /// One for each prompt. No grammar is compiled, and the engine is not involved.
 fn render(model: &TextModel, query: Query) -> Result<Vec<Value>> {
-    let requests = model.validate(query)?.requests;
-    Ok(requests.into_iter().map(|request| json!({"token_ids": request.prompt, "features": null})).collect())
+    let prompts = model.validate(query)?.prompts;
+    Ok(prompts.into_iter().map(|prompt| json!({"token_ids": prompt, "features": null})).collect())
 }

@@ -11,14 +11,15 @@ use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt, stream};
 
 use crate::error::{ApiError, Result, require};
-use crate::fields::{Fields, Unsupported};
-use crate::gate::Upload;
+use crate::fields::Fields;
 use crate::json::{self, shorten};
 use crate::narrator::Narrator;
 use crate::query::Query;
 use crate::run::{Output, Run};
 use crate::speech::Voicing;
-use crate::{Server, TextModel, anthropic, limits, openai, responses};
+use crate::upload::Upload;
+use crate::workers::off_thread;
+use crate::{Server, TextModel, anthropic, limits, openai, responses, unsupported};
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
@@ -161,13 +162,12 @@ impl Server {
 
 impl TextModel {
     /// The fields that all routes share, once it is known that the body is for this model and can be honoured.
-    pub(crate) fn fields(&self, body: &[u8]) -> Result<Fields> {
-        let fields: Fields = json::parse(body)?;
+    pub(crate) fn fields(&self, upload: &Upload) -> Result<Fields> {
+        let members = json::members(upload.body())?;
+        let fields: Fields = json::parse(upload.body())?;
         self.config.check_name(fields.model.as_deref())?;
-        match json::parse::<Unsupported>(body)?.find() {
-            Some((name, remedy)) => Err(ApiError::invalid(name, format!("{name} is not supported; {remedy}"))),
-            None => Ok(fields),
-        }
+        unsupported::check(&members)?;
+        Ok(Fields { tenant: upload.tenant, ..fields })
     }
 }
 
@@ -184,9 +184,4 @@ pub fn streamed(content_type: &'static str, body: Body) -> Response {
         ("x-accel-buffering", "no"),
     ];
     (headers, body).into_response()
-}
-
-/// Runs work whose time grows with a client's input where it cannot hold up other clients' streams.
-pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
 }

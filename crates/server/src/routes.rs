@@ -2,26 +2,28 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
-use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::extract::{Path, RawQuery, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Router, middleware};
 use serde_json::{Value, json};
 use tokmill_engine::Engine;
-use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::error::{ApiError, Result};
-use crate::gate::{Upload, gate, refuse};
+use crate::gate::gate;
 use crate::media::{images, speech, transcriptions};
 use crate::models::{Job, Served};
-use crate::reply::{DIALECTS, Reply, Translate, off_thread};
+use crate::origins::refuse_foreign;
+use crate::parameters::Parameters;
+use crate::reply::{DIALECTS, Reply, Translate};
+use crate::upload::{Upload, refuse};
+use crate::workers::off_thread;
 use crate::{Server, anthropic, control, json, metrics, openapi, render, tokenize};
 
 type Shared = State<Arc<Server>>;
 
-pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
+pub fn router(server: Arc<Server>) -> Router {
     let mut router = Router::new()
         .route("/v1/messages/count_tokens", answered_by(anthropic::count_tokens))
         .route("/v1/completions/render", answered_by(render::completions))
@@ -52,26 +54,13 @@ pub fn router(server: Arc<Server>) -> anyhow::Result<Router> {
     if server.has_sleep_mode() {
         router = router.merge(control::routes());
     }
-    Ok(router
+    router
         .fallback(async |request| no_route(request, StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED))
-        .layer(middleware::from_fn_with_state(server.clone(), gate))
-        .layer(cors(&server.config.allowed_origins)?)
-        .with_state(server))
-}
-
-fn cors(origins: &[String]) -> anyhow::Result<CorsLayer> {
-    // An address bar shows a slash that the `Origin` header lacks.
-    let parse = |origin: &String| {
-        HeaderValue::from_str(origin.trim_end_matches('/')).with_context(|| format!("{origin:?} is not an origin"))
-    };
-    let allowed = if origins.iter().any(|origin| origin == "*") {
-        AllowOrigin::any()
-    } else {
-        AllowOrigin::list(origins.iter().map(parse).collect::<anyhow::Result<Vec<_>>>()?)
-    };
-    // A wildcard for headers would not cover `Authorization`.
-    Ok(CorsLayer::new().allow_origin(allowed).allow_methods(Any).allow_headers(AllowHeaders::mirror_request()))
+        .layer(middleware::from_fn_with_state(server.keys.clone(), gate))
+        .layer(server.origins.cors())
+        .layer(middleware::from_fn_with_state(server.origins.clone(), refuse_foreign))
+        .with_state(server)
 }
 
 fn no_route(request: Request, status: StatusCode) -> ApiError {
@@ -127,17 +116,23 @@ async fn scrape(State(server): Shared) -> impl IntoResponse {
 }
 
 /// The engine to trace, and where its traces go.
-fn profiled(server: &Server) -> Result<(&Engine, std::path::PathBuf)> {
+async fn profiled(server: &Server, query: RawQuery, upload: Upload) -> Result<(&Engine, std::path::PathBuf)> {
+    let check = server.workers.run(upload.body().len(), move || {
+        // These routes take no parameter, but `vllm bench serve --profile` sends them a whole completion request.
+        let is_benchmark = json::members(upload.body()).is_ok_and(|members| members.contains_key("model"));
+        Parameters::read(query.0.as_deref(), if is_benchmark { &[] } else { upload.body() }, &[])
+    });
+    check.await?;
     let off = || ApiError::new(StatusCode::NOT_FOUND, "profiling is off; start the server with --profile-dir FOLDER");
     server.stages.engines().next().zip(server.config.profile_dir.clone()).ok_or_else(off)
 }
 
-async fn start_profile(State(server): Shared) -> Result<()> {
-    Ok(profiled(&server)?.0.start_profile()?)
+async fn start_profile(State(server): Shared, query: RawQuery, upload: Upload) -> Result<()> {
+    Ok(profiled(&server, query, upload).await?.0.start_profile()?)
 }
 
-async fn stop_profile(State(server): Shared) -> Result<Response> {
-    let (engine, folder) = profiled(&server)?;
+async fn stop_profile(State(server): Shared, query: RawQuery, upload: Upload) -> Result<Response> {
+    let (engine, folder) = profiled(&server, query, upload).await?;
     let trace = engine.stop_profile().await?;
     off_thread(move || match trace.save(&folder) {
         Ok(path) => Ok(json::respond(&json!({"trace": path.to_string_lossy()}))),

@@ -1,10 +1,11 @@
 //! One request while it runs: the tokens of all its prompts and choices, parsed into reasoning, text and tool calls.
 
+use std::mem::take;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use tokmill_engine::{Delta, Finish, Generation, Logprobs, Record, Request, TokenId, Usage};
+use tokmill_engine::{Delta, Finish, Generation, Logprobs, Prompt, Record, Request, TokenId, Usage};
 use tokmill_fleet::{Handover, Terms, Voucher};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
@@ -25,8 +26,8 @@ pub struct Run {
     started: Instant,
     /// One for each prompt, with `n` choices.
     generations: Vec<Generation>,
-    /// Requests that wait for the first one's pictures to be encoded, or for the engine's turn on its device.
-    unsent: Vec<Request>,
+    /// What waits for its pictures to be encoded, or for the engine's turn on its device.
+    unsent: Option<(Request, Vec<Prompt>)>,
     pictures: Option<Pictures>,
     n: usize,
     choices: Vec<Choice>,
@@ -112,10 +113,13 @@ impl Run {
         let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
         let handover = fields.kv_transfer_params.clone();
 
-        let Validated { mut requests, parser, pictures } = model.validate(query)?;
-        if prints_prompt || requests.iter().any(|request| request.prompt_logprobs.is_some()) {
-            check_printed_prompts(&requests)?;
+        let Validated { mut request, prompts, parser, pictures } = model.validate(query)?;
+        if prints_prompt || request.prompt_logprobs.is_some() {
+            check_printed_prompts(&request, &prompts)?;
         }
+        request.id = id.clone();
+        request.check_all(prompts.iter().map(Vec::as_slice), model.engine.info())?;
+        let mut prompts: Vec<_> = prompts.into_iter().map(|tokens| Prompt { tokens, ..Prompt::default() }).collect();
         let mut terms = Vec::new();
         if let (Some(peers), Some(handover)) = (&model.config.peers, handover) {
             require!(
@@ -123,20 +127,19 @@ impl Run {
                 "kv_transfer_params",
                 "a prompt with pictures cannot be handed between workers"
             );
-            let prompts = requests.iter_mut().enumerate();
-            terms.extend(prompts.filter_map(|(index, request)| peers.prepare(&handover, index, request)));
+            for (index, prompt) in prompts.iter_mut().enumerate() {
+                request.prompt = take(&mut prompt.tokens);
+                terms.extend(peers.prepare(&handover, index, &mut request));
+                *prompt = Prompt { tokens: take(&mut request.prompt), prefill: take(&mut request.prefill) };
+            }
         }
-        let n = requests.first().map_or(1, |request| request.n);
-        let prompts = requests.len();
-        let requests = requests.into_iter().map(|request| Request { id: id.clone(), ..request });
-        let (mut unsent, mut generations) = (Vec::new(), Vec::new());
-        if pictures.is_some() || model.chat.takes_turns() {
-            unsent.extend(requests);
-            unsent.iter().try_for_each(|request| request.check(model.engine.info()))?;
+        let (n, prompt_count) = (request.n, prompts.len());
+        let (unsent, generations) = if pictures.is_some() || model.chat.takes_turns() {
+            (Some((request, prompts)), Vec::new())
         } else {
-            generations = requests.map(|request| model.engine.submit(request)).collect::<Result<_, _>>()?;
-        }
-        let choices = vec![Choice { parser, ..Choice::default() }; n * prompts];
+            (None, model.engine.submit_all(request, prompts)?)
+        };
+        let choices = vec![Choice { parser, ..Choice::default() }; n * prompt_count];
         let created = unix_time();
         Ok(Self {
             model,
@@ -158,11 +161,13 @@ impl Run {
 
     /// Waits for the pictures and the grammar, so that a bad one is refused before a stream's headers are sent.
     pub async fn accepted(&mut self) -> Result<()> {
-        if let Some(pictures) = self.pictures.take() {
-            pictures.embed(&mut self.unsent[0]).await?;
-        }
-        if !self.unsent.is_empty() {
-            self.generations = self.model.chat.submit(std::mem::take(&mut self.unsent)).await?;
+        if let Some((mut request, mut prompts)) = self.unsent.take() {
+            if let Some(pictures) = self.pictures.take() {
+                request.prompt = take(&mut prompts[0].tokens);
+                pictures.embed(&mut request).await?;
+                prompts[0].tokens = take(&mut request.prompt);
+            }
+            self.generations = self.model.chat.submit(request, prompts).await?;
         }
         for generation in &mut self.generations {
             generation.accepted().await?;
@@ -294,12 +299,9 @@ impl Choice {
 }
 
 /// Every choice may print its prompt, with alternatives at each token.
-fn check_printed_prompts(requests: &[Request]) -> Result<()> {
-    let entries = |request: &Request| {
-        let per_token = request.prompt_logprobs.unwrap_or(0).saturating_add(1);
-        request.prompt.len().saturating_mul(request.n).saturating_mul(per_token)
-    };
-    let entries = requests.iter().map(entries).fold(0, usize::saturating_add);
+fn check_printed_prompts(request: &Request, prompts: &[Vec<TokenId>]) -> Result<()> {
+    let per_token = request.prompt_logprobs.unwrap_or(0).saturating_add(1);
+    let entries = prompts.iter().map(Vec::len).sum::<usize>().saturating_mul(request.n).saturating_mul(per_token);
     require!(
         entries <= limits::REPLY_ENTRIES,
         "prompt",

@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 use crate::error::{ApiError, Result, require};
 use crate::json::shorten;
 use crate::query;
-use crate::reply::off_thread;
+use crate::workers::off_thread;
 
 /// OpenAI's clients take bare samples to have this rate.
 const PCM_RATE: u32 = 24_000;

@@ -9,9 +9,8 @@ use utoipa::ToSchema;
 
 use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::gate::Upload;
 use crate::query::{Conversation, Input, Prompt, Query};
-use crate::reply::off_thread;
+use crate::upload::Upload;
 use crate::{Server, json};
 
 /// It has either `prompt` or `messages`.
@@ -59,15 +58,15 @@ fn read(body: &[u8], fields: Fields) -> Result<(Query, bool)> {
 }
 
 pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    off_thread(move || {
-        let model = server.text()?;
-        model.fields(upload.body())?;
+    let model = server.text()?.clone();
+    let answer = server.workers.run(upload.body().len(), move || {
+        model.fields(&upload)?;
         let DetokenizeRequest { tokens } = json::parse(upload.body())?;
         let (tokenizer, size) = (model.engine.tokenizer(), model.engine.tokenizer().vocab_size());
         match tokens.iter().find(|&&id| id as usize >= size) {
             Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
             None => Ok(json::respond(&json!({"prompt": tokenizer.decode(&tokens, false)}))),
         }
-    })
-    .await
+    });
+    answer.await
 }

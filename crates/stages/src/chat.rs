@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_engine::{Engine, Error, Generation, Request};
+use tokmill_engine::{Engine, Error, Generation, Prompt, Request};
 
 use crate::plan::{Planner, Site};
 use crate::turns::Seat;
@@ -38,13 +38,9 @@ impl Chat {
         self.seat.is_shared()
     }
 
-    /// [`Engine::submit`] for each, in one turn of the engine on its device.
-    pub async fn submit(&self, requests: Vec<Request>) -> Result<Vec<Generation>, Error> {
-        let turn = Arc::new(self.seat.turn().await?);
-        let submit = |mut request: Request| {
-            request.hold = Some(Arc::new((turn.clone(), request.hold)));
-            self.engine.submit(request)
-        };
-        requests.into_iter().map(submit).collect()
+    /// [`Engine::submit_all`], in one turn of the engine on its device.
+    pub async fn submit(&self, mut request: Request, prompts: Vec<Prompt>) -> Result<Vec<Generation>, Error> {
+        request.hold = Some(Arc::new((self.seat.turn().await?, request.hold)));
+        self.engine.submit_all(request, prompts)
     }
 }

@@ -151,7 +151,8 @@ impl Model {
             ..Fields::default()
         };
         let validated = self.text.validate(Query { input, fields, logprobs: params.logprobs.then_some(0) });
-        let request = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?.requests.remove(0);
+        let mut validated = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?;
+        let request = tokmill_engine::Request { prompt: validated.prompts.remove(0), ..validated.request };
         let generation = self.text.engine().submit(request).map_err(Error::from_engine)?;
         Ok(Reply::new(generation, self.clone()))
     }

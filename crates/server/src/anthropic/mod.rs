@@ -10,9 +10,9 @@ use serde_json::json;
 
 use crate::error::{Result, require};
 use crate::fields::Fields;
-use crate::gate::Upload;
 use crate::query::{Input, Query};
 use crate::reply::Writer;
+use crate::upload::Upload;
 use crate::{Server, json};
 pub use request::MessagesRequest;
 

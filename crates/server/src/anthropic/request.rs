@@ -27,7 +27,7 @@ pub struct MessagesRequest {
     /// Its `type` sets the template's `enable_thinking`, and its `budget_tokens` bounds the reasoning.
     #[schema(value_type = Option<Object>)]
     thinking: Option<Thinking>,
-    /// Its `format.schema` constrains the reply.
+    /// Its `format.schema` constrains the reply, and its `effort` is the template's `reasoning_effort`.
     #[schema(value_type = Option<Object>)]
     output_config: Option<OutputConfig>,
     /// The earlier name of `output_config.format`.
@@ -56,7 +56,7 @@ enum Block {
     Thinking { thinking: String },
     RedactedThinking,
     ToolUse { id: String, name: String, input: Value },
-    ToolResult { tool_use_id: String, content: Option<TextOr<Block>> },
+    ToolResult { tool_use_id: String, content: Option<TextOr<Block>>, is_error: Option<bool> },
 }
 
 #[derive(Deserialize)]
@@ -65,6 +65,17 @@ struct Tool {
     description: Option<String>,
     /// Tools that Anthropic runs itself have none, and are refused for that.
     input_schema: Value,
+    input_examples: Option<Vec<Value>>,
+}
+
+impl Tool {
+    /// Templates have no place for examples, so they follow the description.
+    fn into_function(mut self) -> Value {
+        for example in self.input_examples.into_iter().flatten() {
+            self.description.get_or_insert_default().push_str(&format!("\nExample input: {example}"));
+        }
+        function_tool(self.name, self.description, Some(self.input_schema))
+    }
 }
 
 #[derive(Deserialize)]
@@ -88,10 +99,12 @@ struct Thinking {
     r#type: String,
     #[serde(default, deserialize_with = "json::number")]
     budget_tokens: Option<usize>,
+    display: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct OutputConfig {
+    effort: Option<String>,
     format: Option<JsonSchema>,
 }
 
@@ -99,12 +112,19 @@ impl MessagesRequest {
     pub fn translate(body: &[u8], fields: &mut Fields) -> Result<Conversation> {
         let request: Self = json::parse(body)?;
         fields.stop = request.stop_sequences.map(TextOr::List).or(fields.stop.take());
-        if let Some(json_schema) = request.output_config.and_then(|config| config.format).or(request.output_format) {
+        let OutputConfig { effort, format } = request.output_config.unwrap_or_default();
+        if let Some(effort) = effort {
+            fields.set_template_variable("reasoning_effort", effort.into());
+        }
+        if let Some(json_schema) = format.or(request.output_format) {
             fields.response_format = Some(ResponseFormat::JsonSchema { json_schema });
         }
         if let Some(thinking) = request.thinking {
             fields.set_template_variable("enable_thinking", (thinking.r#type != "disabled").into());
             fields.thinking_token_budget = thinking.budget_tokens.or(fields.thinking_token_budget);
+            if thinking.display.is_some_and(|display| display == "omitted") {
+                fields.include_reasoning = Some(false);
+            }
         }
         match request.messages.last() {
             Some(last) => fields.continue_final_message.get_or_insert(last.role == Role::Assistant),
@@ -120,7 +140,7 @@ impl MessagesRequest {
         let serial = request.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use);
         Ok(Conversation {
             messages,
-            tools: tools.map(|tool| function_tool(tool.name, tool.description, Some(tool.input_schema))).collect(),
+            tools: tools.map(Tool::into_function).collect(),
             documents: Vec::new(),
             tool_choice: request.tool_choice.map(|choice| match choice.kind {
                 ChoiceKind::None => ToolChoice::None,
@@ -149,8 +169,11 @@ impl Message {
                 Block::Thinking { thinking } => reasoning.get_or_insert_default().push_str(&thinking),
                 Block::RedactedThinking => {}
                 Block::ToolUse { id, name, input } => calls.push(function_call(id, name, input)),
-                Block::ToolResult { tool_use_id, content } => {
-                    messages.push(json!({"role": "tool", "tool_call_id": tool_use_id, "content": result(content)?}));
+                Block::ToolResult { tool_use_id, content, is_error } => {
+                    // Templates have no place for the flag, so the text says it.
+                    let label = (is_error == Some(true)).then(|| "Error:".to_owned());
+                    let texts: Vec<_> = label.into_iter().chain(result(content)?).collect();
+                    messages.push(json!({"role": "tool", "tool_call_id": tool_use_id, "content": texts}));
                 }
             }
         }

@@ -13,9 +13,9 @@ use utoipa::ToSchema;
 
 use super::Visit;
 use crate::error::{ApiError, Result, require};
-use crate::gate::Upload;
-use crate::reply::off_thread;
 use crate::run::unix_time;
+use crate::upload::Upload;
+use crate::workers::off_thread;
 use crate::{Server, json, limits, query};
 
 const JPEG_QUALITY: usize = 95;
@@ -61,7 +61,7 @@ enum OutputFormat {
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     server.painter(None)?;
-    let request: ImagesRequest = off_thread(move || json::parse(upload.body())).await?;
+    let request: ImagesRequest = server.workers.run(upload.body().len(), move || json::parse(upload.body())).await?;
     let painter = server.painter(request.model.as_deref())?;
     let (n, output_format) = (request.n.unwrap_or(1), request.output_format.unwrap_or(OutputFormat::Png));
     require!((1..=limits::PAINTINGS).contains(&n), "n", "n is {n}; it must be from 1 to {}", limits::PAINTINGS);

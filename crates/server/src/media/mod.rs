@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use crate::Server;
 use crate::error::Result;
-use crate::reply::off_thread;
+use crate::workers::off_thread;
 
 impl Server {
     /// Runs work that expands a client's file, in its turn. A client that hangs up does not end that turn early.

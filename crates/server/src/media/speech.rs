@@ -13,9 +13,9 @@ use utoipa::ToSchema;
 
 use super::Visit;
 use crate::error::{Result, require};
-use crate::gate::Upload;
-use crate::reply::{off_thread, streamed};
+use crate::reply::streamed;
 use crate::speech::{Format, Speech, VoiceName, Voicing};
+use crate::upload::Upload;
 use crate::{Server, json, limits};
 
 #[derive(Deserialize, ToSchema)]
@@ -45,7 +45,8 @@ enum SpeechFormat {
 }
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    let (mut speech, content_type) = off_thread(move || read(&server, upload.body())).await?;
+    let own = server.clone();
+    let (mut speech, content_type) = server.workers.run(upload.body().len(), move || read(&own, upload.body())).await?;
     let mut visit = Visit::new("speech");
     // The headers wait for the first sentence, so that a voice that cannot speak still gets a status.
     let first = poll_fn(|context| speech.poll_next(context)).await.transpose()?;

@@ -14,10 +14,10 @@ use utoipa::ToSchema;
 
 use super::{Visit, form, subtitles};
 use crate::error::{ApiError, Result, require};
-use crate::gate::{Upload, refuse};
 use crate::json::TextOr;
 use crate::reply::events;
-use crate::{Server, json, limits, query};
+use crate::upload::refuse;
+use crate::{Server, gate, json, limits, query};
 
 #[derive(Deserialize, ToSchema)]
 pub struct TranscriptionRequest {
@@ -112,14 +112,15 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         Ok(transcriber) => transcriber,
         Err(error) => return Err(refuse(body, error)),
     };
-    let (upload, own) = (Upload::receive(body, limits::FORM_BYTES, &server.turns.large_forms).await?, server.clone());
+    let (upload, own) = (server.uploads.receive(body, limits::FORM_BYTES).await?, server.clone());
     let mut visit = Visit::new("transcription");
     let read = server.decode(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (body, _turn) = upload.into_parts();
         let (request, file): (TranscriptionRequest, _) = form::parse(content_type.unwrap_or_default(), body)?;
         let transcriber = own.transcriber(request.model.as_deref())?;
-        let (listening, format) = request.settle(translate)?;
+        let (mut listening, format) = request.settle(translate)?;
+        listening.cache_salt = Some(gate::tenant(&head.extensions).salt(listening.cache_salt.as_deref()));
         transcriber.check(&listening)?;
         Ok((Sound::decode(file, MEL_RATE).map_err(|error| ApiError::invalid("file", error))?, listening, format))
     });

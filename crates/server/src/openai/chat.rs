@@ -11,11 +11,11 @@ use super::rollout::Rollout;
 use super::{Names, Shown, reasons};
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
-use crate::json;
 use crate::query::{Conversation, Input, Query};
 use crate::reply::Writer;
 use crate::run::{Kind, Output, Run};
 use crate::speech::Voicing;
+use crate::{json, limits};
 
 const NAMES: Names = Names { prefix: "chatcmpl-", whole: "chat.completion", chunk: "chat.completion.chunk" };
 
@@ -35,26 +35,32 @@ pub struct ChatRequest {
     logprobs: Option<bool>,
     #[serde(default, deserialize_with = "json::number")]
     top_logprobs: Option<usize>,
-    /// Passed to the chat template. `none` also turns `enable_thinking` off.
-    reasoning_effort: Option<String>,
     /// With `audio` in it, the reply is also spoken.
     modalities: Option<Vec<Modality>>,
     audio: Option<AudioRequest>,
 }
 
 pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
-    let request: ChatRequest = json::parse(body)?;
+    let mut request: ChatRequest = json::parse(body)?;
     let alternatives = request.top_logprobs.unwrap_or(0);
     let logprobs = (request.logprobs == Some(true)).then_some(alternatives);
     require!(logprobs.is_some() || alternatives == 0, "top_logprobs", "top_logprobs needs logprobs to be true");
     fields.max_tokens = request.max_completion_tokens.or(fields.max_tokens);
-    fields.set_reasoning_effort(request.reasoning_effort);
+    // A refusal is the text of its turn.
+    for message in request.messages.iter_mut().filter(|message| message["content"].is_null()) {
+        if message["refusal"].is_string() {
+            message["content"] = message["refusal"].take();
+        }
+    }
 
     let tool_choice = request.tool_choice.map(|choice| tool_choice(&choice, "/function/name")).transpose()?;
     let echoed = request.messages.last().filter(|last| fields.echo == Some(true) && last["role"] == "assistant");
+    let echo = echoed.map(|last| text_of(&last["content"])).unwrap_or_default();
+    let (bytes, limit) = (echo.len().saturating_mul(fields.n.unwrap_or(1)), limits::BODY_BYTES);
+    require!(bytes <= limit, "echo", "the choices would echo {bytes} bytes; the limit is {limit}, so lower n");
     let writer = Chat {
         shown: Shown::new(&fields, logprobs),
-        echo: echoed.and_then(|last| last["content"].as_str()).unwrap_or_default().into(),
+        echo,
         named_call: matches!(tool_choice, Some(ToolChoice::Named(_))),
         audio: Audio::new(request.modalities, request.audio, &fields)?,
         started: false,
@@ -68,6 +74,14 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         pictures: None,
     };
     Ok((Query { input: Input::Conversation(conversation), fields, logprobs }, Box::new(writer)))
+}
+
+/// Of a message's content, which is a string or a list of parts.
+fn text_of(content: &Value) -> String {
+    match content {
+        Value::Array(parts) => parts.iter().map(text_of).collect::<Vec<_>>().join("\n"),
+        part => part.as_str().or(part["text"].as_str()).unwrap_or_default().into(),
+    }
 }
 
 /// OpenAI's two APIs differ only in where they put a named function: at the JSON pointer `name`.
@@ -150,7 +164,7 @@ impl Chat {
             logprobs: printer.map(|printer| printer.chat(&output.tokens, &output.logprobs)),
             finish_reason,
             stop_reason,
-            rollout: Rollout::of(run, output),
+            rollout: Rollout::of(run, output, self.shown.weight_versions),
             token_ids: self.shown.token_ids.then_some(&output.tokens),
         }
     }

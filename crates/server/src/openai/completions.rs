@@ -12,13 +12,12 @@ use utoipa::ToSchema;
 use super::logprobs::{CompletionLogprobs, scored_prompt};
 use super::rollout::Rollout;
 use super::{Names, Shown, reasons};
-use crate::error::{ApiError, Result, require};
+use crate::error::{ApiError, Result};
 use crate::fields::Fields;
-use crate::json::{self, TextOr};
-use crate::limits;
 use crate::query::{Input, Prompt, Query};
 use crate::reply::Writer;
 use crate::run::{Kind, Output, Run};
+use crate::{json, limits};
 
 const NAMES: Names = Names { prefix: "cmpl-", whole: "text_completion", chunk: "text_completion" };
 const DEFAULT_MAX_TOKENS: usize = 16;
@@ -27,23 +26,14 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub struct CompletionRequest {
     /// A string, a list of token ids, or a list of either.
     #[schema(value_type = Value)]
-    prompt: TextOr<Member>,
+    prompt: Prompts,
     /// Report logprobs, with this many alternatives.
     #[serde(default, deserialize_with = "json::number")]
     logprobs: Option<usize>,
-    /// If set, it must equal `n`.
-    #[serde(default, deserialize_with = "json::number")]
-    best_of: Option<usize>,
 }
 
 pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
-    let CompletionRequest { prompt, logprobs, best_of } = json::parse(body)?;
-    let prompts = prompts(prompt)?;
-    require!(
-        best_of.is_none_or(|best_of| best_of <= fields.n.unwrap_or(1)),
-        "best_of",
-        "best_of is not supported; ask for n choices with logprobs and pick one"
-    );
+    let CompletionRequest { prompt: Prompts(prompts), logprobs } = json::parse(body)?;
     let shown = Shown::new(&fields, logprobs);
     fields.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let as_sent = |prompt: &Prompt| match prompt {
@@ -110,7 +100,7 @@ impl Completion {
             logprobs,
             finish_reason,
             stop_reason,
-            rollout: Rollout::of(run, output),
+            rollout: Rollout::of(run, output, shown.weight_versions),
             token_ids: shown.token_ids.then_some(&output.tokens),
             prompt_token_ids: (shown.token_ids && output.first).then_some(generation.prompt()),
             prompt_logprobs: prompt_printer.map(|printer| printer.prompt(generation)),
@@ -137,22 +127,43 @@ impl Writer for Completion {
     }
 }
 
-fn prompts(prompt: TextOr<Member>) -> Result<Vec<Prompt>> {
-    let members = match prompt {
-        TextOr::Text(text) => return Ok(vec![Prompt::Text(text)]),
-        TextOr::List(members) => members,
-    };
-    let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
-    for member in members {
-        match member {
-            Member::Token(id) => tokens.push(id),
-            Member::Prompt(prompt) => prompts.push(prompt),
+/// The field `prompt`. Its limit is checked as it is read.
+struct Prompts(Vec<Prompt>);
+
+impl<'de> Deserialize<'de> for Prompts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shapes;
+        impl<'de> Visitor<'de> for Shapes {
+            type Value = Vec<Prompt>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string or a list")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Vec<Prompt>, E> {
+                Ok(vec![Prompt::Text(text.into())])
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut members: A) -> Result<Vec<Prompt>, A::Error> {
+                let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
+                while let Some(member) = members.next_element()? {
+                    match member {
+                        Member::Token(id) => tokens.push(id),
+                        Member::Prompt(prompt) => prompts.push(prompt),
+                    }
+                    if !tokens.is_empty() && !prompts.is_empty() {
+                        return Err(de::Error::custom("it mixes token ids with prompts; give a list of one kind"));
+                    }
+                    if prompts.len() > limits::PROMPTS {
+                        let limit = limits::PROMPTS;
+                        return Err(de::Error::custom(format!("there are too many prompts; the limit is {limit}")));
+                    }
+                }
+                Ok(if prompts.is_empty() { vec![Prompt::Tokens(tokens)] } else { prompts })
+            }
         }
+        deserializer.deserialize_any(Shapes).map(Self)
     }
-    let count = prompts.len();
-    require!(count == 0 || tokens.is_empty(), "prompt", "prompt mixes token ids with prompts; give a list of one kind");
-    require!(count <= limits::PROMPTS, "prompt", "there are {count} prompts; the limit is {}", limits::PROMPTS);
-    Ok(if count == 0 { vec![Prompt::Tokens(tokens)] } else { prompts })
 }
 
 /// A member of the list in `prompt`. An untagged enum would try each shape on each of a long prompt's ids.

@@ -24,6 +24,7 @@ const DONE: &[u8] = b"data: [DONE]\n\n";
 struct Shown {
     token_ids: bool,
     tokens_as_ids: bool,
+    weight_versions: bool,
     /// The number of alternatives.
     logprobs: Option<usize>,
     prompt_logprobs: Option<usize>,
@@ -38,6 +39,7 @@ impl Shown {
         Self {
             token_ids: fields.return_token_ids.unwrap_or(false),
             tokens_as_ids: fields.return_tokens_as_token_ids.unwrap_or(false),
+            weight_versions: fields.return_weight_versions.unwrap_or(false),
             logprobs,
             prompt_logprobs: fields.prompt_logprobs,
             final_usage,

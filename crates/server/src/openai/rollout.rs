@@ -20,7 +20,7 @@ pub struct Rollout {
 
 impl Rollout {
     /// Empty unless the output ends its choice.
-    pub fn of(run: &Run, output: &Output) -> Self {
+    pub fn of(run: &Run, output: &Output, with_versions: bool) -> Self {
         let (record, info) = (run.record(output.choice), run.model.engine.info());
         if output.finish.is_none() {
             return Self::default();
@@ -28,7 +28,7 @@ impl Rollout {
         let range = |(version, tokens): &(Arc<str>, Range<usize>)| json!({"version": &**version, "start": tokens.start, "end": tokens.end});
         let routing = info.routing.filter(|_| !record.experts.is_empty());
         Self {
-            weight_versions: info.sleep_mode.then(|| record.versions.iter().map(range).collect()),
+            weight_versions: (with_versions || info.sleep_mode).then(|| record.versions.iter().map(range).collect()),
             routed_experts: routing.map(|routing| BASE64_STANDARD.encode(npy(&record.experts, routing))),
         }
     }

@@ -3,6 +3,7 @@
 mod reply;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
@@ -36,8 +37,20 @@ pub struct ResponsesRequest {
     /// Must be 0.
     #[serde(default, deserialize_with = "json::number")]
     top_logprobs: Option<usize>,
+    truncation: Option<Truncation>,
+    /// A stored prompt, which is refused.
+    #[schema(ignore, value_type = Option<Object>)]
+    prompt: Option<Box<RawValue>>,
     /// Returned as it came.
     metadata: Option<Value>,
+}
+
+#[derive(PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Truncation {
+    /// Cut the start of a prompt that is too long.
+    Auto,
+    Disabled,
 }
 
 #[derive(Deserialize, serde::Serialize)]
@@ -82,6 +95,11 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
     let request: ResponsesRequest = json::parse(body)?;
     fields.require_one_choice()?;
     require!(request.top_logprobs.unwrap_or(0) == 0, "top_logprobs", "for logprobs, use /v1/chat/completions");
+    require!(
+        request.prompt.is_none_or(|prompt| !prompt.get().starts_with('{')),
+        "prompt",
+        "prompt is not supported; the server stores no templates, so send the text in `instructions` and `input`"
+    );
     fields.max_tokens = request.max_output_tokens.or(fields.max_tokens);
     let tools = request.tools.unwrap_or_default();
     let writer = reply::Response::new(json!({
@@ -94,7 +112,10 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         "tools": tools,
     }));
 
-    fields.set_reasoning_effort(request.reasoning.and_then(|reasoning| reasoning.effort));
+    fields.reasoning_effort = request.reasoning.and_then(|reasoning| reasoning.effort).or(fields.reasoning_effort);
+    if request.truncation == Some(Truncation::Auto) {
+        fields.truncate_prompt_tokens.get_or_insert(-1);
+    }
     match request.text.and_then(|text| text.format) {
         Some(Format::JsonObject) => fields.response_format = Some(ResponseFormat::JsonObject),
         Some(Format::JsonSchema(json_schema)) => {

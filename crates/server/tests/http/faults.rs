@@ -1,9 +1,9 @@
 //! Clients that vanish or stall, a full queue, a broken device, and stopping.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
@@ -43,6 +43,58 @@ fn a_client_that_stops_reading_is_dropped_at_the_deadline_while_others_go_on() {
     wait_until(|| server.metric("request_success_total") == 129.0);
     server.wait_until_idle();
     assert!(!rest_of(stalled).contains("[DONE]"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_client_that_reads_slowly_gets_all_of_its_stream() {
+    const DEADLINE: Duration = Duration::from_secs(2);
+    let server = serve_with(|it| (it.server.write_deadline, it.engine.max_unread_bytes) = (DEADLINE, 4096));
+    // Several megabytes, which is more than the kernel would take.
+    let flood = json!({"stream": true, "prompt": vec![65; 80], "echo": true, "logprobs": 20, "n": 128});
+    let mut socket = server.open(COMPLETIONS, &with(&ramble(2), flood));
+    socket.read_exact(&mut [0]).unwrap();
+    let began = Instant::now();
+    while began.elapsed() < 2 * DEADLINE {
+        socket.read_exact(&mut [0; 16 << 10]).unwrap();
+        thread::sleep(Duration::from_millis(60));
+    }
+    let mut rest = Vec::new();
+    socket.read_to_end(&mut rest).unwrap();
+    let rest = String::from_utf8_lossy(&rest);
+    assert!(rest.contains("[DONE]") && !rest.contains(r#"{"error""#));
+    assert!(server.get("/metrics").text.contains(r#"finished_reason="length"} 128"#));
+}
+
+/// Sends the head of a completion of `bytes`, and the start of its body. Spaces and a brace end it.
+fn begin_upload(server: &Client, bytes: usize) -> TcpStream {
+    let (mut socket, start) = (TcpStream::connect(server.0).unwrap(), r#"{"prompt": "x", "max_tokens": 1"#);
+    let length = start.len() + bytes;
+    write!(socket, "POST {COMPLETIONS} HTTP/1.1\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{start}")
+        .unwrap();
+    socket
+}
+
+#[test]
+fn an_upload_may_be_slow_but_not_stop() {
+    let server = serve_with(|settings| settings.server.read_deadline = Duration::from_secs(2));
+    let (stopped, mut slow) = (begin_upload(&server, 31), begin_upload(&server, 31));
+    for _ in 0..30 {
+        slow.write_all(b" ").unwrap();
+        thread::sleep(Duration::from_millis(100));
+    }
+    slow.write_all(b"}").unwrap();
+    assert!(rest_of(slow).starts_with("HTTP/1.1 200"));
+    assert!(rest_of(stopped).starts_with("HTTP/1.1 408"));
+}
+
+#[test]
+fn uploads_that_stall_hold_up_no_other() {
+    let server = serve_with(|settings| settings.server.read_deadline = Duration::from_secs(3600));
+    let padding = " ".repeat(3 << 19);
+    let mut stalled = [(); 8].map(|()| begin_upload(&server, 8 << 20));
+    stalled.iter_mut().for_each(|socket| socket.write_all(padding.as_bytes()).unwrap());
+    server.ok(COMPLETIONS, &with(&ramble(1), json!({"user": padding})));
 }
 
 #[test]

@@ -1,10 +1,12 @@
 //! The server on loopback, with a tiny random model whose tokens are bytes.
 
+mod access;
 mod anthropic;
 mod chat;
 mod client;
 mod completions;
 mod faults;
+mod fields;
 mod harness;
 mod operations;
 mod refusals;

@@ -1,4 +1,4 @@
-//! Keys, CORS, metrics, profiles, and the routes that describe the server.
+//! Keys, metrics, profiles, and the routes that describe the server.
 
 use serde_json::{Value, json};
 
@@ -63,27 +63,6 @@ fn the_api_page_names_every_route_and_field() {
     let fields = schemas.filter_map(|schema| schema["properties"].as_object()).flat_map(|fields| fields.keys());
     let names = document["paths"].as_object().unwrap().keys().chain(fields);
     assert_eq!(names.filter(|name| !page.contains(&format!("{name}`"))).collect::<Vec<_>>(), [""; 0]);
-}
-
-#[test]
-fn browsers_get_cors_headers_for_allowed_origins_alone() {
-    let server = serve_with(|settings| {
-        settings.server.allowed_origins = vec!["https://app.test/".into()];
-        settings.server.api_keys = vec!["key".into()];
-    });
-    let ask = |method, origin| {
-        let asked = [("access-control-request-method", "POST"), ("access-control-request-headers", "authorization")];
-        server.send(method, CHAT, &[("origin", origin), asked[0], asked[1]], b"{}")
-    };
-    let (preflight, refusal) = (ask("OPTIONS", "https://app.test"), ask("POST", "https://app.test"));
-    assert_eq!((preflight.status, refusal.status), (200, 401));
-    assert_eq!(preflight.headers["access-control-allow-headers"], "authorization");
-    assert_eq!(refusal.headers["access-control-allow-origin"], "https://app.test");
-    assert!(!ask("OPTIONS", "https://other.test").headers.contains_key("access-control-allow-origin"));
-    assert_eq!(
-        serve().send("GET", "/version", &[("origin", "https://other.test")], &[]).headers["access-control-allow-origin"],
-        "*"
-    );
 }
 
 #[test]

@@ -163,10 +163,17 @@ fn a_body_past_the_limit_is_refused_with_or_without_a_length() {
     for headers in [&[][..], &[("transfer-encoding", "chunked")]] {
         assert_refused(server.send("POST", COMPLETIONS, headers, &padded((16 << 20) + 1)), 413, "16777216 bytes");
     }
-    // More large bodies than may be parsed at once, so a turn that was never given back would show.
-    for _ in 0..5 {
-        assert_eq!(server.send("POST", COMPLETIONS, &[], &padded(2 << 20)).status, 200);
-    }
+}
+
+#[test]
+fn what_would_take_far_more_memory_than_its_size_is_refused_before_it_is_built() {
+    let server = serve();
+    let ask = |changes| server.post(COMPLETIONS, &with(&ramble(1), changes));
+    assert_refused(ask(json!({"documents": vec![0; 1 << 18]})), 400, "documents, the body has too many JSON values");
+    assert_eq!(ask(json!({"user": ",[{\"\\".repeat(1 << 17), "allowed_token_ids": vec![1; 1 << 18]})).status, 200);
+    // The count stops after the first piece.
+    assert_refused(ask(json!({"prompt": "x".repeat(900_000)})), 400, "at least 32704 tokens");
+    assert_eq!(ask(json!({"prompt": "x".repeat(40_000), "truncate_prompt_tokens": 5})).status, 200);
 }
 
 #[test]

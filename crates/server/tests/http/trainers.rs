@@ -92,3 +92,36 @@ fn replies_and_metrics_name_the_weights_and_a_reset_empties_the_cache() {
     let dense = server.post("/v1/completions", &with(&body, json!({"return_routed_experts": true})));
     assert_eq!(dense.json()["error"]["param"], "return_routed_experts");
 }
+
+#[test]
+fn a_parameter_is_obeyed_in_the_query_or_the_body_and_a_misspelt_one_ends_no_request() {
+    let (server, none) = (serve_trainer(), Value::Null);
+    server.ok("/pause", &none);
+    let _open = ["a", "b", "c"].map(|id| server.open(COMPLETIONS, &with(&ramble(3), json!({"request_id": id}))));
+    wait_until(|| server.metric("num_requests_waiting") == 3.0);
+    for (route, body, param) in [
+        ("/abort_requests", json!({"request_id": "a"}), "request_id"),
+        ("/abort_requests?rid=a", none.clone(), "rid"),
+        ("/abort_requests", json!({"request_ids": []}), "request_ids"),
+        ("/abort_requests", json!({"request_ids": null}), "request_ids"),
+        ("/pause?mod=keep", none.clone(), "mod"),
+        ("/sleep", json!({"levels": 2}), "levels"),
+        ("/sleep?level=1", json!({"level": 2}), "level"),
+        ("/wake_up?tag=weights", none.clone(), "tag"),
+        ("/resume?mode=keep", none.clone(), "mode"),
+        ("/reset_prefix_cache", json!({"cache_salt": "mine"}), "cache_salt"),
+        ("/update_weights_from_disk", json!({"model_path": "x", "version": 3}), "version"),
+        ("/start_profile", json!({"num_steps": 3}), "num_steps"),
+    ] {
+        let answer = server.post(route, &body);
+        assert_eq!((answer.status, &answer.json()["error"]["param"]), (400, &json!(param)), "{route}");
+    }
+    assert_eq!(server.send("POST", "/abort_requests", &[], b"request_ids=a").status, 400);
+
+    server.ok("/sleep", &json!({"level": 2, "mode": "keep"}));
+    assert!(server.get("/metrics").text.contains(r#"sleep_state="discard_all"} 1"#));
+    assert_eq!(server.ok("/wake_up", &json!({"tags": ["weights"]}))["status"], "asleep");
+    assert_eq!(server.ok("/abort_requests?request_ids=a", &none), json!({"aborted": 1}));
+    wait_until(|| server.metric("num_requests_waiting") == 2.0);
+    assert_eq!(server.ok("/abort_requests", &json!({})), json!({"aborted": 2}));
+}

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::{ArgAction, Args, ValueEnum};
 use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
@@ -91,6 +91,9 @@ struct EngineFlags {
     /// Report logprobs from before or after temperature, penalties and truncation
     #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
     logprobs_mode: LogprobsMode,
+    /// The most alternatives that a request may ask for in logprobs, up to 20; -1 is 20 too
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i64).range(-1..))]
+    max_logprobs: Option<i64>,
     /// Add the experts that each token went to, to every reply that does not ask otherwise
     #[arg(long)]
     enable_return_routed_experts: bool,
@@ -114,6 +117,15 @@ struct ChatFlags {
     /// The format of reasoning [default: detected from the template]
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<String>,
+    /// The most pictures and sounds in a conversation, up to 32 of each: {"image": 4, "audio": 0}
+    #[arg(long, value_name = "JSON", value_parser = media_limits)]
+    limit_mm_per_prompt: Option<MediaLimits>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct MediaLimits {
+    pictures: Option<usize>,
+    sounds: Option<usize>,
 }
 
 /// `None` leaves it to the engine.
@@ -184,8 +196,12 @@ impl ModelFlags {
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };
+        let media_limits = chat.limit_mm_per_prompt.unwrap_or_default();
         let served = tokmill_server::ModelConfig {
             routed_experts: flags.enable_return_routed_experts,
+            max_logprobs: flags.max_logprobs.and_then(|limit| limit.try_into().ok()),
+            max_pictures: media_limits.pictures,
+            max_sounds: media_limits.sounds,
             names: self.served_model_name,
             chat_template: chat.chat_template,
             chat_template_kwargs: chat.default_chat_template_kwargs.unwrap_or_default(),
@@ -216,6 +232,24 @@ pub fn applies(flag: &str, kind: Kind) -> bool {
 
 fn context(text: &str) -> Result<Limit> {
     Ok(Limit(if ["auto", "-1"].contains(&text) { None } else { Some(count(text)?) }))
+}
+
+/// vLLM takes a count, or an object with the `count` beside sizes that only guide its memory profile.
+fn media_limits(text: &str) -> Result<MediaLimits> {
+    let given: Map<String, Value> = serde_json::from_str(text).context(r#"give an object such as {"image": 4}"#)?;
+    let mut limits = MediaLimits::default();
+    for (kind, value) in given {
+        let count = if value.is_object() { value["count"].clone() } else { value };
+        let count = serde_json::from_value(count).with_context(|| format!("{kind} needs a count"))?;
+        match kind.as_str() {
+            "image" => limits.pictures = count,
+            "audio" => limits.sounds = count,
+            // No model here takes any.
+            "video" => {}
+            _ => bail!("{kind:?} is not one of image, audio and video"),
+        }
+    }
+    Ok(limits)
 }
 
 fn gibibytes(text: &str) -> Result<usize> {
@@ -261,6 +295,15 @@ mod tests {
         assert_eq!(precisions("--quantization fp8"), [Precision::Fp8, Precision::Auto]);
         assert_eq!(precisions("-q int8"), [Precision::Int8, Precision::Auto]);
         assert_eq!(precisions("--kv-cache-dtype fp8_e4m3"), [Precision::Auto, Precision::Fp8]);
+    }
+
+    #[test]
+    fn vllms_limits_on_a_request_are_kept() {
+        let served =
+            setup(r#"--max-logprobs 0 --limit-mm-per-prompt {"image":{"count":2},"audio":0,"video":1}"#).served;
+        assert_eq!([served.max_logprobs, served.max_pictures, served.max_sounds], [Some(0), Some(2), Some(0)]);
+        assert_eq!(setup("--max-logprobs -1").served.max_logprobs, None);
+        assert!([r#"{"images":1}"#, r#"{"image":-1}"#, "2"].iter().all(|text| media_limits(text).is_err()));
     }
 
     #[test]

@@ -36,9 +36,9 @@ pub struct Serve {
     #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Vec<String>,
-    /// The web origins that may call the server, as a JSON list
-    #[arg(long, value_name = "JSON", default_value = r#"["*"]"#)]
-    allowed_origins: String,
+    /// The web origins that may call the server, as a JSON list [default: local ones, or all if there is a key]
+    #[arg(long, value_name = "JSON")]
+    allowed_origins: Option<String>,
     /// The hosts that pictures may be fetched from [default: none, so only data URLs work]
     #[arg(long, value_name = "HOST", num_args = 1.., action = ArgAction::Set)]
     allowed_media_domains: Vec<String>,
@@ -120,19 +120,33 @@ impl Serve {
     fn config(&self) -> Result<tokmill_server::Config> {
         let mut config = tokmill_server::Config {
             api_keys: self.api_key.clone(),
-            allowed_origins: serde_json::from_str(&self.allowed_origins)
+            allowed_origins: self
+                .allowed_origins
+                .as_deref()
+                .map(serde_json::from_str)
+                .transpose()
                 .context(r#"--allowed-origins must be a JSON list such as ["https://example.com"]"#)?,
             media_domains: self.allowed_media_domains.clone(),
             profile_dir: self.profile_dir.clone(),
             ..Default::default()
         };
         if config.api_keys.is_empty() {
-            let key = KEY_VARIABLES.iter().filter_map(std::env::var_os).find(|key| !key.is_empty());
-            config.api_keys.extend(key.map(|key| key.to_string_lossy().into_owned()));
+            config.api_keys.extend(key_from_environment()?);
         }
+        ensure!(config.api_keys.iter().all(|key| !key.trim().is_empty()), "--api-key is empty; give a key");
         config.drain_deadline = self.shutdown_timeout.map_or(config.drain_deadline, |s| Duration::from_secs(s.into()));
         Ok(config)
     }
+}
+
+/// An empty variable most likely stands for a secret that failed to load, so it must not open the server.
+fn key_from_environment() -> Result<Option<String>> {
+    let Some((name, key)) = KEY_VARIABLES.iter().find_map(|name| Some((name, std::env::var_os(name)?))) else {
+        return Ok(None);
+    };
+    let key = key.to_string_lossy().into_owned();
+    ensure!(!key.trim().is_empty(), "{name} is empty; give it a key, or unset it to serve without one");
+    Ok(Some(key))
 }
 
 fn find(Stage { setup, flags }: Stage) -> Result<Found> {

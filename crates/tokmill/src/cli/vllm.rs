@@ -20,6 +20,8 @@ use Takes::{AnyValue, Nothing, Only, Refused};
 const ONE_DEVICE: &str = "a server uses one device; run one for each GPU behind a router";
 const GRAPHS: &str = "kernels and graphs are always built at start-up";
 const REQUEST_LOGS: &str = "--log-level decides whether requests are logged, and never with their text";
+/// Bare names only: an option after one, as in `xgrammar:disable-any-whitespace`, would change the answer.
+const GRAMMAR_BACKENDS: &[&str] = &["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"];
 
 /// Each flag, and why it has no effect or is refused.
 const FLAGS: &[(&str, Takes, &str)] = &[
@@ -46,10 +48,8 @@ const FLAGS: &[(&str, Takes, &str)] = &[
     ("swap-space", AnyValue, "a preempted request is recomputed"),
     ("kv-offloading-backend", AnyValue, "--kv-offloading-size alone turns on the host tier"),
     ("prefix-caching-hash-algo", AnyValue, "pages are always hashed with BLAKE3"),
-    ("max-logprobs", AnyValue, "a request may ask for up to 20 alternatives"),
-    ("guided-decoding-backend", AnyValue, "structured output always uses llguidance"),
-    ("chat-template-content-format", AnyValue, "the format is detected from the template"),
-    ("limit-mm-per-prompt", AnyValue, "a request may have up to 32 pictures and 32 sounds"),
+    ("guided-decoding-backend", Only(GRAMMAR_BACKENDS), "structured output always uses llguidance"),
+    ("chat-template-content-format", Only(&["auto"]), "the format is detected from the template"),
     ("api-server-count", AnyValue, "one process serves all connections"),
     ("disable-log-stats", Nothing, "statistics go to /metrics alone"),
     ("disable-log-requests", Nothing, REQUEST_LOGS),

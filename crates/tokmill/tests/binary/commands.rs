@@ -65,6 +65,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("--no-such-flag", "--no-such-flag"),
         ("--api-key=", "--api-key"),
         ("--allowed-origins https://app.test", "--allowed-origins"),
+        (r#"--allowed-origins ["app.test"]"#, "--allowed-origins"),
+        ("--chat-template-content-format string", "--chat-template-content-format"),
+        ("--guided-decoding-backend xgrammar:disable-any-whitespace", "--guided-decoding-backend"),
         ("--tool-call-parser unknown", "--tool-call-parser"),
         ("--platform tpu", "cuda, wgpu, cpu"),
         ("--max-model-len 512 --num-gpu-blocks-override 4", "--num-gpu-blocks-override"),
@@ -83,6 +86,16 @@ fn vllms_key_variable_still_locks_the_server() {
     let (_process, client) = scratch.start(command);
     let with_key = client.send("GET", "/v1/models", &[("authorization", "Bearer key")], &[]);
     assert_eq!([client.get("/v1/models").status, with_key.status], [401, 200]);
+}
+
+#[test]
+fn an_empty_key_variable_is_an_error_at_the_start() {
+    let scratch = Scratch::new();
+    for (name, key) in [("TOKMILL_API_KEY", ""), ("TOKMILL_API_KEY", " \n"), ("VLLM_API_KEY", "")] {
+        let mut command = scratch.command("serve tiny --platform cpu --port 0");
+        assert_eq!(Process(command.env(name, key).spawn().unwrap()).exit_code(), Some(1));
+        assert!(scratch.read("stderr").contains(&format!("{name} is empty")));
+    }
 }
 
 #[test]

@@ -153,7 +153,7 @@ fn prompt(model: &TextModel, document: &Haystack, [question, start]: [&str; 2]) 
     let messages = vec![json!({"role": "user", "content": asked}), json!({"role": "assistant", "content": start})];
     let input = Input::Conversation(Conversation { messages, ..Conversation::default() });
     let fields = Fields { continue_final_message: Some(true), ..Fields::default() };
-    Ok(model.validate(Query { input, fields, logprobs: None })?.requests.remove(0).prompt)
+    Ok(model.validate(Query { input, fields, logprobs: None })?.prompts.remove(0))
 }
 
 /// Adds `weight` times each case's results on one document.
