@@ -24,6 +24,10 @@ impl Random {
         range.start + self.bits() as usize % range.len()
     }
 
+    pub fn one_in(&mut self, odds: usize) -> bool {
+        self.within(0..odds) == 0
+    }
+
     pub fn between(&mut self, low: f32, high: f32) -> f32 {
         low + (high - low) * ((self.bits() >> 40) as f32 / (1 << 24) as f32)
     }

@@ -4,16 +4,19 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_conformance::Check;
-use tokmill_program::{Format, Op, Program, Rope, TokenId, Weight};
+use tokmill_conformance::{CHECKS, Check};
+use tokmill_program::{Activation, Extent, Format, Op, Program, Rope, TokenId, Weight};
 use tokmill_runtime::{
-    Device, Feature, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, Step, StepOutput, Unavailable,
+    Device, Encoder, Feature, Fusion, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, Step, StepOutput,
+    Unavailable,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
 #[derive(Clone, Copy)]
 enum Fault {
     Ops(fn(&mut Op)),
+    /// Changes ops only while fusion is off.
+    Unfused(fn(&mut Op)),
     Options(fn(&mut Options)),
     Steps(fn(&mut Step)),
     Sampling(fn(&mut Sampling)),
@@ -22,6 +25,20 @@ enum Fault {
     Picks(fn(&[Step], &mut [Pick])),
     /// Each span runs to its end before the next one starts.
     SpanBySpan,
+}
+
+impl Fault {
+    fn planted_in(self, program: &Program, fusion: Fusion) -> Program {
+        let mut changed = Program::default();
+        for mut op in program.ops().iter().cloned() {
+            match (self, fusion) {
+                (Fault::Ops(change), _) | (Fault::Unfused(change), Fusion::Off) => change(&mut op),
+                _ => {}
+            }
+            changed.push(op);
+        }
+        changed
+    }
 }
 
 impl Platform for Fault {
@@ -38,16 +55,16 @@ impl Platform for Fault {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let (mut ops, mut options) = (program.ops().to_vec(), options.clone());
-        match self {
-            Fault::Ops(change) => ops.iter_mut().for_each(change),
-            Fault::Options(change) => change(&mut options),
-            _ => {}
+        let mut options = options.clone();
+        if let Fault::Options(change) = self {
+            change(&mut options);
         }
-        let mut program = Program::default();
-        ops.into_iter().for_each(|op| _ = program.push(op));
-        let inner = Interpreter.compile(&program, &options)?;
+        let inner = Interpreter.compile(&self.planted_in(program, options.fusion), &options)?;
         Ok(Box::new(Faulty { fault: *self, inner, steps: Vec::new(), done: VecDeque::new() }))
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
+        Interpreter.compile_encoder(&self.planted_in(program, fusion), largest, fusion)
     }
 }
 
@@ -151,7 +168,7 @@ fn corrupt(picks: &mut [Pick]) {
 
 #[test]
 fn the_interpreter_passes() {
-    for name in ["brief_dense", "brief_window", "brief_moe", "same_bits_small", "sampler_everything"] {
+    for name in ["brief_dense", "brief_window", "brief_moe", "brief_groups", "same_bits_small", "sampler_everything"] {
         Check::named(name).assert(&Interpreter);
     }
 }
@@ -204,6 +221,93 @@ fn faults_in_experts_are_caught() {
     assert_inaccurate!("brief_moe", Op::Route { top_k, .. } => *top_k -= 1);
     assert_inaccurate!("brief_moe", Op::Experts { experts, .. } => experts[39] = experts[38].clone());
     assert_inaccurate!("brief_moe", Op::Linear { weight, .. } if weight.rows == 40 => rewrite(weight, |_, w| 0.7 * w));
+}
+
+/// Plants a fault in each op that matches a pattern, and expects a random decoder or encoder to show it.
+macro_rules! assert_random_catches {
+    ($kind:literal, $op:pat $(if $guard:expr)? => $change:expr) => {
+        let change = |op: &mut Op| match op {
+            $op $(if $guard)? => $change,
+            _ => {}
+        };
+        let mut checks = CHECKS.iter().filter(|check| check.name.starts_with(concat!("random_", $kind)));
+        let error = checks.find_map(|check| (check.run)(&Fault::Ops(change)).err()).expect("the fault was missed");
+        assert!(["mean error", "is off by"].iter().any(|says| error.to_string().contains(says)), "{error}");
+    };
+}
+
+#[test]
+fn small_faults_in_random_decoders_are_caught() {
+    assert_random_catches!("decoders", Op::Attention { shape, .. } => shape.scale *= 1.05);
+    assert_random_catches!("decoders", Op::Attention { shape, .. } => shape.window = shape.window.map(|w| w + 1));
+    assert_random_catches!("decoders", Op::Attention { shape, .. } if shape.head_dim == 576 => shape.scale *= 1.1);
+    assert_random_catches!("decoders", Op::Attention { shape, .. } if !shape.causal => shape.scale *= 1.15);
+    assert_random_catches!("decoders", Op::Rope { rope, .. } if rope.is_partial() => {
+        edit_rope(rope, |rope| rope.frequencies[1] *= 1.05)
+    });
+    assert_random_catches!("decoders", Op::Norm { eps, .. } => *eps = 0.0);
+    assert_random_catches!("decoders", Op::LayerNorm { affine, .. } => affine.eps = 0.0);
+    assert_random_catches!("decoders", Op::Activate { function: f @ Activation::GeluTanh, .. } => *f = Activation::Silu);
+    assert_random_catches!("decoders", Op::SwiGlu { gate, up } => std::mem::swap(gate, up));
+    assert_random_catches!("decoders", Op::Scale { factor, .. } => *factor *= 1.03);
+    assert_random_catches!("decoders", Op::Positions { table, .. } => rewrite(table, |_, value| 0.9 * value));
+    assert_random_catches!("decoders", Op::Route { normalize, .. } => *normalize = true);
+    assert_random_catches!("decoders", Op::Linear { weight, .. } if weight.cols % 2 == 1 => {
+        let last = weight.cols - 1;
+        rewrite(weight, |col, value| if col == last { 0.0 } else { value })
+    });
+}
+
+#[test]
+fn small_faults_in_random_encoders_are_caught() {
+    assert_random_catches!("encoders", Op::Attention { shape, .. } => shape.scale *= 1.05);
+    assert_random_catches!("encoders", Op::Attention { shape, .. } => shape.window = shape.window.map(|w| w + 1));
+    assert_random_catches!("encoders", Op::GroupNorm { groups, .. } => *groups = 1);
+    assert_random_catches!("encoders", Op::Join { a, b } => std::mem::swap(a, b));
+    assert_random_catches!("encoders", Op::Conv { bias, .. } => *bias = None);
+    assert_random_catches!("encoders", Op::Rope { rope, .. } => edit_rope(rope, |rope| rope.frequencies[1] *= 1.05));
+}
+
+#[test]
+fn a_random_program_that_fails_is_printed_with_its_seed_and_fusion() {
+    let without_eps = |op: &mut Op| {
+        if let Op::Norm { eps, .. } = op {
+            *eps = 0.0;
+        }
+    };
+    let error = (Check::named("random_decoders_3").run)(&Fault::Unfused(without_eps)).unwrap_err().to_string();
+    for says in ["TOKMILL_SEEDS=3..4", "fusion On: mean error", "fusion Off: FAILED", "] embed() weight"] {
+        assert!(error.contains(says), "{error}");
+    }
+}
+
+#[test]
+fn a_last_bit_that_depends_on_the_step_is_caught_in_a_random_program() {
+    let in_company = |steps: &[Step], picks: &mut [Pick]| {
+        if steps.last().unwrap().spans.len() == 3 {
+            flip_last_bits(picks);
+        }
+    };
+    assert_caught("random_decoders_7", "token by token: the bits differ", Fault::Picks(in_company));
+}
+
+#[test]
+fn reading_a_page_that_a_window_has_left_is_caught() {
+    // The window group keeps its pages for a window of 37, and the layer then reads one page more.
+    let wider = |op: &mut Op| {
+        if let Op::Attention { shape, .. } = op {
+            shape.window = shape.window.map(|window| window + 16);
+        }
+    };
+    assert_caught("groups_same_bits_no_full_layer", "with NaN behind the window:", Fault::Ops(wider));
+}
+
+#[test]
+fn a_runner_that_keeps_the_checkpoint_is_caught() {
+    // The interpreter computes straight from the checkpoint.
+    for check in CHECKS.iter().filter(|check| check.name.starts_with("checkpoint_")) {
+        assert_caught(check.name, "are still referred to after compile", Fault::Options(|_| ()));
+    }
 }
 
 #[test]

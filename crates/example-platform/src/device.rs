@@ -6,7 +6,7 @@ use std::iter::zip;
 
 use tokmill::platform::anyhow::{Result, bail};
 use tokmill::platform::{
-    Attention, Compute, Mask, Op, PAGE_TOKENS, Pick, Program, Role, RowState, Rows, Span, Value, Weight,
+    Activation, Attention, Compute, Mask, Op, PAGE_TOKENS, Pick, Program, Role, RowState, Rows, Span, Value, Weight,
 };
 
 /// One token of a step, with its result of each op so far.
@@ -35,7 +35,6 @@ enum Kernel {
     EachToken(Box<OfToken>),
     /// With the key and the value in each slot of its pool.
     Attention([Value; 3], Attention, Vec<[Vec<f32>; 2]>),
-    Select(Value),
 }
 
 pub struct Loops {
@@ -47,7 +46,17 @@ pub struct Loops {
 
 impl Loops {
     pub fn load(program: &Program, vocab: usize, pages: usize) -> Result<Self> {
-        let kernels = program.ops().iter().map(|op| compile(op.clone(), pages)).collect::<Result<_>>()?;
+        let mut kernels = Vec::new();
+        for value in program.values() {
+            let kernel = compile(program[value].clone(), pages)?;
+            let is_after_select = matches!(program[program.origin(value)], Op::Select { .. });
+            kernels.push(match kernel {
+                Kernel::EachToken(kernel) if is_after_select => {
+                    each(move |it| if it.is_picked { kernel(it) } else { Vec::new() })
+                }
+                kernel => kernel,
+            });
+        }
         Ok(Self { kernels, vocab, logits: Vec::new() })
     }
 }
@@ -62,28 +71,40 @@ fn compile(op: Op, pages: usize) -> Result<Kernel> {
             let gain = gain.row(0);
             each(move |it| it.of(x).chunks(gain.len()).flat_map(|x| normalised(x, &gain, eps)).collect())
         }
+        Op::LayerNorm { x, affine } => {
+            let (gain, bias) = (affine.gain.row(0), affine.bias.row(0));
+            each(move |it| {
+                let mean = it.of(x).iter().sum::<f32>() / gain.len() as f32;
+                let centred: Vec<f32> = it.of(x).iter().map(|x| x - mean).collect();
+                sum(&normalised(&centred, &gain, affine.eps), &bias)
+            })
+        }
+        Op::Positions { x, table } => {
+            let table = table.detached();
+            each(move |it| sum(it.of(x), &table.row(it.position)))
+        }
         Op::Linear { x, weight, bias } => {
             let (rows, bias) = (expanded(&weight), bias.map_or(vec![0.0; weight.rows], |bias| bias.row(0)));
             each(move |it| zip(&rows, &bias).map(|(row, bias)| dot(row, it.of(x)) + bias).collect())
         }
-        Op::Rope { x, rope } => each(move |it| {
-            let (x, pairs) = (it.of(x), rope.frequencies.len());
-            let turned = |channel: usize| {
-                let (cos, sin) = rope.turn(it.position, channel % pairs);
-                let partner = if channel % (2 * pairs) < pairs { -x[channel + pairs] } else { x[channel - pairs] };
-                x[channel] * cos + partner * sin
-            };
-            (0..x.len()).map(turned).collect()
+        Op::Rope { x, rope } => {
+            each(move |it| rotated(it.of(x), rope.frequencies.len(), |pair| rope.turn(it.position, pair)))
+        }
+        Op::Rotate { x, cos_sin } => each(move |it| {
+            let (cos, sin) = it.of(cos_sin).split_at(it.of(cos_sin).len() / 2);
+            rotated(it.of(x), cos.len(), |pair| (cos[pair], sin[pair]))
         }),
         Op::SwiGlu { gate, up } => {
             each(move |it| zip(it.of(gate), it.of(up)).map(|(gate, up)| gate * up / (1.0 + (-gate).exp())).collect())
         }
-        Op::Add { a, b } => each(move |it| zip(it.of(a), it.of(b)).map(|(a, b)| a + b).collect()),
+        Op::Activate { x, function } => each(move |it| it.of(x).iter().map(|&x| activate(function, x)).collect()),
+        Op::Add { a, b } => each(move |it| sum(it.of(a), it.of(b))),
+        Op::Mul { a, b } => each(move |it| zip(it.of(a), it.of(b)).map(|(a, b)| a * b).collect()),
         Op::Scale { x, factor } => each(move |it| it.of(x).iter().map(|x| x * factor).collect()),
         Op::Attention { q, k, v, shape } => {
             Kernel::Attention([q, k, v], shape, vec![Default::default(); pages * PAGE_TOKENS])
         }
-        Op::Select { x } => Kernel::Select(x),
+        Op::Select { x } => each(move |it| it.of(x).into()),
         other => bail!("the example platform has no kernel for {}", other.name()),
     })
 }
@@ -99,6 +120,29 @@ fn expanded(weight: &Weight) -> Vec<Vec<f32>> {
 
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     zip(a, b).map(|(a, b)| a * b).sum()
+}
+
+fn sum(a: &[f32], b: &[f32]) -> Vec<f32> {
+    zip(a, b).map(|(a, b)| a + b).collect()
+}
+
+/// Rotates each head, whose channel `i` pairs with channel `i + pairs`.
+fn rotated(x: &[f32], pairs: usize, cos_sin: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
+    let channel = |channel: usize| {
+        let (cos, sin) = cos_sin(channel % pairs);
+        let partner = if channel % (2 * pairs) < pairs { -x[channel + pairs] } else { x[channel - pairs] };
+        x[channel] * cos + partner * sin
+    };
+    (0..x.len()).map(channel).collect()
+}
+
+fn activate(function: Activation, x: f32) -> f32 {
+    match function {
+        // The two differ by less than 0.0005, and Rust's standard library has no `erf` for the first.
+        Activation::Gelu | Activation::GeluTanh => x / 2.0 * (1.0 + (0.797_884_6 * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Tanh => x.tanh(),
+    }
 }
 
 fn normalised(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
@@ -140,13 +184,10 @@ impl Compute for Loops {
                     tokens.iter().for_each(|it| pool[it.slot(it.position)] = [it.of(*k).into(), it.of(*v).into()]);
                     tokens.iter().map(|token| attend(token, *q, shape, pool)).collect()
                 }
-                Kernel::Select(x) => {
-                    tokens.retain(|token| token.is_picked);
-                    tokens.iter().map(|token| token.of(*x).into()).collect()
-                }
             };
             zip(&mut tokens, results).for_each(|(token, result)| token.values.push(result));
         }
+        tokens.retain(|token| token.is_picked);
         self.logits = tokens.into_iter().filter_map(|mut token| token.values.pop()).collect();
         Ok(())
     }

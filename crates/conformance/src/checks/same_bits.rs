@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use tokmill_program::{PAGE_TOKENS, TokenId};
 use tokmill_runtime::{Logprobs, Platform};
 
+use crate::driver::scoring::{around_powers_of_two, reporting};
 use crate::driver::{Driver, ROWS, RequestId, STEP_TOKENS, Seen};
-use crate::model::{Model, POISON};
-use crate::scoring::{Text, around_powers_of_two, reporting, texts};
+use crate::programs::model::{Model, POISON};
+use crate::programs::texts::{Text, texts};
 
 /// Texts of up to a few hundred tokens, in steps of every awkward size up to a power of two and in crowds.
 pub fn short(platform: &dyn Platform, model: Model, up_to: usize) -> Result<String> {
@@ -22,7 +23,10 @@ pub fn short(platform: &dyn Platform, model: Model, up_to: usize) -> Result<Stri
         ledger.compare("in a crowd", |driver| crowd(driver, &texts))?;
         ledger.compare("over pages filled in the same step", |driver| burst(driver, &texts[0]))?;
         ledger.compare("on and beside pages of NaN", |driver| beside_poison(driver, &texts[1..]))?;
-        let owner = ledger.driver.add_text(&texts[0]);
+        if ledger.driver.has_window_groups() {
+            ledger.compare("with NaN behind the window", |driver| poison_behind_the_window(driver, &texts[0]))?;
+        }
+        let owner = ledger.driver.add_owner(&texts[0]);
         ledger.compare("on reused pages", |driver| driver.score(owner))?;
         groups(ledger, &[(owner, 20, 9), (owner, 3, 5)])?;
         generation(ledger, owner, 2)
@@ -34,7 +38,7 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
     let texts = texts(&[4300, 2100]);
     let sizes = [1100, 7, 513, 425, 1, 1, 1, 1, 1, 999, 1000, 45, 1, 1, 1, 140, 1, 2, 1];
     Ledger::check(platform, model, |ledger| {
-        let [first, second] = [0, 1].map(|text| ledger.driver.add_text(&texts[text]));
+        let [first, second] = [0, 1].map(|text| ledger.driver.add_owner(&texts[text]));
         ledger.baseline("alone", |driver| driver.score(first).and_then(|()| driver.score(second)))?;
         ledger.compare("chunked differently", |driver| driver.sweep(&texts, &sizes))?;
         groups(ledger, &[(first, 263, 19), (first, 255, 3), (first, 131, 9), (second, 128, 5), (second, 2, 2)])?;
@@ -45,7 +49,7 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
 /// A few steps, for tools that slow kernels down: two groups of decoding rows over more than one span.
 pub fn brief(platform: &dyn Platform, model: Model) -> Result<String> {
     Ledger::check(platform, model, |ledger| {
-        let owner = ledger.driver.add_text(&texts(&[2100])[0]);
+        let owner = ledger.driver.add_owner(&texts(&[2100])[0]);
         ledger.baseline("alone", |driver| (0..2).try_for_each(|_| driver.step(vec![owner.work(1040, 1)])))?;
         groups(ledger, &[(owner, 130, 3), (owner, 5, 2)])
     })
@@ -91,6 +95,17 @@ fn burst(driver: &mut Driver, text: &[TokenId]) -> Result<()> {
 fn soil(driver: &mut Driver, pages: usize) -> Result<()> {
     let id = driver.add_text(&vec![POISON; pages * PAGE_TOKENS]);
     driver.step(vec![id.work(pages * PAGE_TOKENS, 1)])?;
+    driver.release(id);
+    Ok(())
+}
+
+/// As soon as a request gives pages back, another fills them with NaN.
+fn poison_behind_the_window(driver: &mut Driver, text: &[TokenId]) -> Result<()> {
+    let id = driver.add_text(text);
+    for len in [51, 1, 1, 15, 1, 70, 1, 7, 1, 1, 33, 1, 2, 1] {
+        driver.step(vec![id.work(len, len)])?;
+        soil(driver, 2 + len / PAGE_TOKENS)?;
+    }
     driver.release(id);
     Ok(())
 }

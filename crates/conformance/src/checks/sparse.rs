@@ -9,10 +9,11 @@ use tokmill_program::{Attention, PAGE_TOKENS, TokenId};
 use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 use tokmill_runtime::{Interpreter, Logprobs, Options, Platform, Precision, Sampling};
 
-use crate::accuracy::{LARGEST_OVER_MEAN, tolerance};
-use crate::driver::{CONTEXT, Driver, RequestId, options};
-use crate::model::{Model, VOCAB};
-use crate::scoring::{reporting, texts};
+use crate::checks::accuracy::{LARGEST_OVER_MEAN, tolerance};
+use crate::driver::scoring::reporting;
+use crate::driver::{CONTEXT, Driver, RequestId};
+use crate::programs::model::Model;
+use crate::programs::texts::texts;
 
 /// What the built-in policies leave out: slices off any grid, channels and runs of tokens after a sum over pages,
 /// comparisons, two states, and a budget under which a request turns dense again.
@@ -59,7 +60,7 @@ fn start(platform: &dyn Platform, model: Model, dense_layers: &[usize], top_k: u
         report: true,
     });
     let (settings, sparsity) = (settings.collect(), Sparsity { policies, dense_layers: dense_layers.into() });
-    let options = Options { sparsity, ..options(VOCAB, model.weights, model.kv) };
+    let options = Options { sparsity, ..model.options() };
     Ok((Driver::new(platform, &program, &options)?, settings))
 }
 
@@ -72,7 +73,7 @@ struct Story<'a> {
 
 impl<'a> Story<'a> {
     fn new(driver: &mut Driver, text: &'a [TokenId], prompt_len: usize) -> Result<Self> {
-        let owner = driver.add_text(text);
+        let owner = driver.add_owner(text);
         text[..prompt_len].chunks(1000).try_for_each(|chunk| driver.step(vec![owner.work(chunk.len(), 0)]))?;
         Ok(Self { text, prompt_len, owner })
     }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use half::bf16;
 use tokmill_program::{Attention, Op, Program, Rope, TokenId};
 
+use crate::programs::weights::Storage;
 use crate::random::Random;
-use crate::weights::Storage;
 
 const WIDTH: usize = 64;
 const HOT: f32 = 8.0;

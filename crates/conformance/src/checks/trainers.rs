@@ -3,9 +3,10 @@
 use anyhow::{Result, ensure};
 use tokmill_runtime::{Interpreter, Options, Parts, Pick, Platform, Sampling};
 
-use crate::driver::{Driver, options};
-use crate::model::{Model, VOCAB};
-use crate::scoring::{reporting, texts};
+use crate::driver::Driver;
+use crate::driver::scoring::reporting;
+use crate::programs::model::Model;
+use crate::programs::texts::texts;
 
 fn scores(driver: &mut Driver) -> Result<Vec<Pick>> {
     driver.score_each(&texts(&[70, 3]))?;
@@ -14,7 +15,7 @@ fn scores(driver: &mut Driver) -> Result<Vec<Pick>> {
 
 pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String> {
     let programs = [model, Model { seed: model.seed + 1, ..model }].map(|model| model.program());
-    let options = Options { updatable: true, ..options(VOCAB, model.weights, model.kv) };
+    let options = Options { updatable: true, ..model.options() };
     let new = scores(&mut Driver::new(platform, &programs[1], &options)?)?;
     let mut driver = Driver::new(platform, &programs[0], &options)?;
     let expected = [scores(&mut driver)?, new];
@@ -47,7 +48,7 @@ pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String>
 pub fn experts(platform: &dyn Platform, model: Model) -> Result<String> {
     let (text, top_k) = (&texts(&[100])[0], model.mixture.map_or(1, |mixture| mixture.top_k));
     let reported = |platform: &dyn Platform| {
-        let options = Options { records_experts: true, ..options(VOCAB, model.weights, model.kv) };
+        let options = Options { records_experts: true, ..model.options() };
         let mut driver = Driver::new(platform, &model.program(), &options)?;
         let writer = driver.add_text(text);
         let reader = driver.add_replay(text, 90, Sampling { experts: true, ..reporting(0) });

@@ -4,12 +4,14 @@ use anyhow::{Context, Result, ensure};
 use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 use tokmill_runtime::{Feature, Moves, Options, Platform, Sampling, Slot};
 
-use crate::driver::{Driver, options};
-use crate::model::{Model, VOCAB};
-use crate::scoring::{reporting, texts};
-use crate::sparse::policies;
+use crate::checks::sparse::policies;
+use crate::driver::Driver;
+use crate::driver::scoring::reporting;
+use crate::programs::model::Model;
+use crate::programs::texts::texts;
 
-const PAGES: usize = 12;
+/// Of the page tables.
+const PLACES: usize = 12;
 const SLOT_BYTES: usize = 8 << 20;
 
 fn settle(driver: &mut Driver) -> Result<()> {
@@ -25,7 +27,7 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let (program, texts) = (model.program(), texts(&[220, 220]));
     let shape = program.attentions().last().context("the model has no attention")?;
     let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
-    let options = Options { sparsity, records_experts: true, ..options(VOCAB, model.weights, model.kv) };
+    let options = Options { sparsity, records_experts: true, ..model.options() };
     let sparse = Sparse {
         policy: 1,
         stateful: false,
@@ -41,21 +43,23 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
 
     // The save follows a step in flight, and the next step overwrites its pages.
     let (writer, other) = (lender.add_replay(&texts[0], 200, sampling.clone()), lender.add_text(&texts[1]));
+    lender.keep_pages(writer);
     lender.step(vec![writer.work(219, 20)])?;
-    let saves = lender.pages(writer, PAGES).into_iter().zip((1..).map(Slot)).collect();
+    let saves: Vec<_> = lender.pages(writer, PLACES).into_iter().zip((1..).map(Slot)).collect();
+    let moved = saves.len() as u32;
     lender.runner.start_moves(Moves { saves, loads: Vec::new(), urgent: true })?;
     lender.release(writer);
     lender.step(vec![other.work(219, 0)])?;
     settle(&mut lender)?;
 
     let mut page = vec![0; lent.page_bytes()];
-    for index in 0..PAGES as u32 {
+    for index in 0..moved {
         lent.read(Slot(1 + index), &mut page);
         borrowed.write(Slot(2 * index), &page);
     }
     let (holder, reader) = (borrower.add_text(&texts[0]), borrower.add_replay(&texts[0], 200, sampling));
-    borrower.share(reader, holder, PAGES);
-    let loads = borrower.pages(reader, PAGES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
+    borrower.share(reader, holder, PLACES);
+    let loads = borrower.pages(reader, PLACES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
     borrower.runner.start_moves(Moves { loads, ..Moves::default() })?;
     settle(&mut borrower)?;
     borrower.step(vec![reader.work(borrower.unscored(reader), 20)])?;
@@ -63,5 +67,5 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let [expected, got] =
         [lender.finish()?, borrower.finish()?].map(|seen| Vec::from_iter(seen.into_iter().map(|it| it.pick)));
     ensure!(got == expected && got.len() == 20, "moved pages gave {:?}, and not {:?}", got.last(), expected.last());
-    Ok(format!("{PAGES} pages of {} bytes", page.len()))
+    Ok(format!("{moved} pages of {} bytes", page.len()))
 }

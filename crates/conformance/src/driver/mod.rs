@@ -1,18 +1,20 @@
 //! Drives a runner as the engine does, with two steps in flight, but with each step spelled out by a check.
 
+pub mod scoring;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{PAGE_TOKENS, Program, TokenId};
+use tokmill_program::{CacheKind, PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::{
     Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span, Step,
 };
 
 use crate::random::Random;
 
-// Every check has the same limits, so that a platform can reuse the kernels that it compiled.
+// Most checks have these limits, so that a platform can reuse the kernels that it compiled.
 pub const ROWS: usize = 300;
 pub const STEP_TOKENS: usize = 1100;
 pub const CONTEXT: usize = 4500;
@@ -37,9 +39,20 @@ pub struct Request {
     known: usize,
     computed: usize,
     row: Option<Row>,
-    pages: Vec<PageId>,
-    /// How many of `pages` the row has been given.
-    sent_pages: usize,
+    /// Its page tables, as `[place][group]`.
+    entries: Vec<Entry>,
+    /// How many of `entries` the row has been given.
+    sent_entries: usize,
+    /// It holds on to the pages that a window has passed, as a prefix cache may, so that others can share them.
+    keeps_pages: bool,
+}
+
+/// One place in one group's page table.
+#[derive(Clone, Copy)]
+struct Entry {
+    page: PageId,
+    /// If not, the group's window has passed it, and the page may be another request's.
+    is_held: bool,
 }
 
 /// A request's share of a step: its next `len` positions, of which the last `picks` yield a pick.
@@ -118,6 +131,8 @@ impl fmt::Display for Seen {
 pub struct Driver {
     pub runner: Box<dyn Runner>,
     pub random: Random,
+    pub batching: Batching,
+    groups: Vec<CacheKind>,
     requests: Vec<Request>,
     /// Both are stacks, so whatever was just released is reused first, even by the next step in flight.
     free_rows: Vec<Row>,
@@ -135,16 +150,21 @@ pub fn compile(platform: &dyn Platform, program: &Program, options: &Options) ->
 }
 
 impl Driver {
+    /// The pool gets `options.pages` for each cache group.
     pub fn new(platform: &dyn Platform, program: &Program, options: &Options) -> Result<Self> {
-        let runner = compile(platform, program, options)?;
-        ensure!(runner.pages() == PAGES, "the pool has {} pages, but {PAGES} were asked for", runner.pages());
+        let groups = options.caches(program).groups;
+        let pages = groups.len() * options.pages.context("a check sizes its own pool")?;
+        let runner = compile(platform, program, &Options { pages: Some(pages), ..options.clone() })?;
+        ensure!(runner.pages() == pages, "the pool has {} pages, but {pages} were asked for", runner.pages());
         let mut random = Random::new(2);
         Ok(Self {
             runner,
+            batching: options.batching,
+            groups,
             requests: Vec::new(),
-            free_rows: random.shuffled((0..ROWS as u32).map(Row)),
-            free_pages: random.shuffled((0..PAGES as u32).map(PageId)),
-            holders: vec![0; PAGES],
+            free_rows: random.shuffled((0..options.batching.rows as u32).map(Row)),
+            free_pages: random.shuffled((0..pages as u32).map(PageId)),
+            holders: vec![0; pages],
             steps: 0,
             in_flight: VecDeque::new(),
             seen: Vec::new(),
@@ -173,9 +193,24 @@ impl Driver {
         &self.requests[id.0]
     }
 
-    /// A request's first pages.
-    pub fn pages(&self, id: RequestId, count: usize) -> Vec<PageId> {
-        self.request(id).pages[..count].to_vec()
+    /// Lets others share any of a request's pages later on.
+    pub fn keep_pages(&mut self, id: RequestId) {
+        self.requests[id.0].keeps_pages = true;
+    }
+
+    pub fn has_window_groups(&self) -> bool {
+        self.groups.iter().any(|&kind| kind != CacheKind::Full)
+    }
+
+    /// The pages of a request that another needs, to go on from after its first `places` places.
+    pub fn pages(&self, id: RequestId, places: usize) -> Vec<PageId> {
+        let needed = (0..places * self.groups.len()).filter(|&index| self.is_needed(index, places * PAGE_TOKENS));
+        needed.map(|index| self.request(id).entries[index].page).collect()
+    }
+
+    /// How many of a request's tokens have been computed.
+    pub fn computed(&self, id: RequestId) -> usize {
+        self.request(id).computed
     }
 
     /// How many of a request's tokens are still to be computed.
@@ -183,23 +218,34 @@ impl Driver {
         self.request(id).known - self.request(id).computed
     }
 
-    /// Starts a new request on the first `pages` of another, which has filled them or does so in the same step.
-    pub fn share(&mut self, id: RequestId, owner: RequestId, pages: usize) {
-        self.reserve(owner, pages * PAGE_TOKENS);
-        let shared = self.request(owner).pages[..pages].to_vec();
-        shared.iter().for_each(|page| self.holders[page.0 as usize] += 1);
-        (self.requests[id.0].computed, self.requests[id.0].pages) = (pages * PAGE_TOKENS, shared);
+    /// Starts a new request on the first `places` places of another, which has filled them or does so in the same step.
+    pub fn share(&mut self, id: RequestId, owner: RequestId, places: usize) {
+        let tokens = places * PAGE_TOKENS;
+        self.reserve(owner, tokens);
+        for index in 0..places * self.groups.len() {
+            let entry = if self.is_needed(index, tokens) {
+                let entry = self.request(owner).entries[index];
+                assert!(entry.is_held, "the owner has given back a page that is to be shared");
+                self.holders[entry.page.0 as usize] += 1;
+                entry
+            } else {
+                // Any page will do here. The next one to be handed out is soon overwritten.
+                Entry { page: self.free_pages.last().copied().unwrap_or(PageId(0)), is_held: false }
+            };
+            self.requests[id.0].entries.push(entry);
+        }
+        self.requests[id.0].computed = tokens;
     }
 
     /// Takes a request's row and pages. Once its drawn tokens are back, it can be admitted again.
     pub fn release(&mut self, id: RequestId) {
         let request = &mut self.requests[id.0];
-        (request.computed, request.sent_pages) = (0, 0);
+        request.computed = 0;
+        request.sent_entries = 0;
         self.free_rows.extend(request.row.take());
-        for page in self.random.shuffled(request.pages.drain(..)) {
-            self.holders[page.0 as usize] -= 1;
-            if self.holders[page.0 as usize] == 0 {
-                self.free_pages.push(page);
+        for entry in self.random.shuffled(request.entries.drain(..)) {
+            if entry.is_held {
+                self.let_go(entry.page);
             }
         }
     }
@@ -219,23 +265,22 @@ impl Driver {
                 step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
                 row
             });
-            step.spans.push(Span {
-                row,
-                start,
-                len,
-                new_pages: request.pages[request.sent_pages..].to_vec(),
-                picks,
-                ..Span::default()
-            });
+            let new_pages = request.entries[request.sent_entries..].iter().map(|entry| entry.page).collect();
+            step.spans.push(Span { row, start, len, new_pages, picks, ..Span::default() });
             masks.extend(mask.clone().map(|allowed| Mask::new(row, vec![allowed])));
-            (request.computed, request.sent_pages) = (start + len, request.pages.len());
+            request.computed = start + len;
+            request.sent_entries = request.entries.len();
             assert!(picks <= len && request.computed <= request.known, "a span outruns its request");
             request.known += usize::from(picks > 0 && request.computed == request.known);
+        }
+        for work in &work {
+            self.give_back_passed_pages(work.request);
         }
         self.steps += 1;
         let layout = Rc::new(Layout { number: self.steps, spans: step.spans.clone(), work });
         let picks: usize = step.spans.iter().map(|span| span.picks).sum();
-        assert!((1..=STEP_TOKENS).contains(&layout.tokens()) && picks <= ROWS, "{layout} is not legal");
+        let is_legal = (1..=self.batching.step_tokens).contains(&layout.tokens()) && picks <= self.batching.picks;
+        assert!(is_legal, "{layout} is not legal");
         self.runner.forward(step).with_context(|| format!("forward failed in {layout}"))?;
         self.runner.sample(masks).with_context(|| format!("sample failed in {layout}"))?;
         self.in_flight.push_back(layout);
@@ -249,11 +294,38 @@ impl Driver {
     }
 
     fn reserve(&mut self, id: RequestId, tokens: usize) {
-        let pages = &mut self.requests[id.0].pages;
-        while pages.len() * PAGE_TOKENS < tokens {
+        let entries = &mut self.requests[id.0].entries;
+        while entries.len() < tokens.div_ceil(PAGE_TOKENS) * self.groups.len() {
             let page = self.free_pages.pop().expect("a check needs more pages than there are");
             self.holders[page.0 as usize] = 1;
-            pages.push(page);
+            entries.push(Entry { page, is_held: true });
+        }
+    }
+
+    /// Whether the query at a position, or any later one, reads this entry of a request's tables.
+    fn is_needed(&self, index: usize, position: usize) -> bool {
+        let (place, group) = (index / self.groups.len(), index % self.groups.len());
+        place >= self.groups[group].first_page(position)
+    }
+
+    /// As early as the contract allows: the very next step may overwrite them, while their last reader is in flight.
+    fn give_back_passed_pages(&mut self, id: RequestId) {
+        if self.request(id).keeps_pages {
+            return;
+        }
+        for index in 0..self.request(id).entries.len() {
+            let entry = self.request(id).entries[index];
+            if entry.is_held && !self.is_needed(index, self.computed(id)) {
+                self.requests[id.0].entries[index].is_held = false;
+                self.let_go(entry.page);
+            }
+        }
+    }
+
+    fn let_go(&mut self, page: PageId) {
+        self.holders[page.0 as usize] -= 1;
+        if self.holders[page.0 as usize] == 0 {
+            self.free_pages.push(page);
         }
     }
 

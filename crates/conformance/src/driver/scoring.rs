@@ -5,24 +5,13 @@ use std::hash::{DefaultHasher, Hasher};
 
 use anyhow::{Result, bail};
 use tokmill_program::{Program, TokenId};
-use tokmill_runtime::{Logprobs, Platform, Sampling};
+use tokmill_runtime::{Logprobs, Options, Platform, Sampling};
 
 use crate::driver::{Driver, ROWS, RequestId, Seen, options};
-use crate::model::{Model, POISON, VOCAB};
-use crate::random::Random;
-
-pub type Text = Vec<TokenId>;
+use crate::programs::model::{Model, POISON, VOCAB};
+use crate::programs::texts::Text;
 
 const ALTERNATIVES: usize = 5;
-
-/// Random texts of these lengths. The last ids, which fall in a head's partial tile, are frequent.
-pub fn texts(lengths: &[usize]) -> Vec<Text> {
-    let mut random = Random::new(3);
-    lengths
-        .iter()
-        .map(|&len| random.tokens(len, POISON + 50).iter().map(|&id| id.min(POISON - 1 - id % 8)).collect())
-        .collect()
-}
 
 /// Each power of two up to `limit`, with both its neighbours.
 pub fn around_powers_of_two(limit: usize) -> Vec<usize> {
@@ -45,13 +34,26 @@ impl Seen {
     }
 }
 
+impl Model {
+    pub fn options(&self) -> Options {
+        Options { cache_groups: self.grouped, fusion: self.fusion, ..options(VOCAB, self.weights, self.kv) }
+    }
+}
+
 impl Driver {
     pub fn for_model(platform: &dyn Platform, model: &Model, program: &Program) -> Result<Self> {
-        Self::new(platform, program, &options(VOCAB, model.weights, model.kv))
+        Self::new(platform, program, &model.options())
     }
 
     pub fn add_text(&mut self, text: &[TokenId]) -> RequestId {
         self.add(text, reporting(0))
+    }
+
+    /// A text whose pages others may share.
+    pub fn add_owner(&mut self, text: &[TokenId]) -> RequestId {
+        let id = self.add_text(text);
+        self.keep_pages(id);
+        id
     }
 
     /// How many positions a request can compute without drawing a token.

@@ -2,8 +2,8 @@
 
 use tokmill_program::{Activation, Affine, Attention, Op, Program, Value, Weight, Window};
 
+use crate::programs::weights::Storage;
 use crate::random::Random;
-use crate::weights::Storage;
 
 pub struct Layers {
     pub program: Program,
@@ -25,17 +25,17 @@ impl Layers {
     }
 
     /// Its results lean to one side, which only a true layer norm takes out again.
-    fn product(&mut self, rows: usize, cols: usize) -> (Weight, Option<Weight>) {
+    fn matrix_and_bias(&mut self, rows: usize, cols: usize) -> (Weight, Option<Weight>) {
         (self.weight([rows, cols], 0.0, (cols as f32).powf(-0.5)), Some(self.weight([1, rows], 0.2, 0.3)))
     }
 
     pub fn linear(&mut self, x: Value, width: usize) -> Value {
-        let (weight, bias) = self.product(width, self.program.width(x));
+        let (weight, bias) = self.matrix_and_bias(width, self.program.width(x));
         self.push(Op::Linear { x, weight, bias })
     }
 
     pub fn conv(&mut self, x: Value, width: usize, window: Window) -> Value {
-        let (weight, bias) = self.product(width, self.program.width(x) * window.taps());
+        let (weight, bias) = self.matrix_and_bias(width, self.program.width(x) * window.taps());
         self.push(Op::Conv { x, weight, bias, window })
     }
 
@@ -63,13 +63,13 @@ impl Layers {
         self.push(Op::Positions { x, table })
     }
 
-    /// With its projections. `turns` brings head norms too.
-    pub fn attention(&mut self, x: Value, from: Value, shape: Attention, turns: Option<Value>) -> Value {
+    /// With its projections. `cos_sin` brings head norms too.
+    pub fn attention(&mut self, x: Value, from: Value, shape: Attention, cos_sin: Option<Value>) -> Value {
         let [mut q, mut k, v] = [(x, shape.heads), (from, shape.kv_heads), (from, shape.kv_heads)]
             .map(|(x, heads)| self.linear(x, heads * shape.head_dim));
-        if let Some(turns) = turns {
+        if let Some(cos_sin) = cos_sin {
             [q, k] = [q, k].map(|x| self.norm(x, shape.head_dim));
-            [q, k] = [q, k].map(|x| self.push(Op::Rotate { x, cos_sin: turns }));
+            [q, k] = [q, k].map(|x| self.push(Op::Rotate { x, cos_sin }));
         }
         let mixed = self.push(Op::Attention { q, k, v, shape });
         self.linear(mixed, self.program.width(x))

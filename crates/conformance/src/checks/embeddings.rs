@@ -8,10 +8,11 @@ use tokmill_runtime::Draft;
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{Admission, Embedding, Interpreter, Options, PageId, Platform, Precision, Row, Span, Step};
 
+use crate::driver::scoring::reporting;
 use crate::driver::{Driver, RequestId, Seen, compile, options};
-use crate::layers::Layers;
-use crate::model::{Model, VOCAB};
-use crate::scoring::{reporting, texts};
+use crate::programs::layers::Layers;
+use crate::programs::model::{Model, VOCAB};
+use crate::programs::texts::texts;
 
 /// On the mean error of a logprob: bf16's 0.17% over about 50 roundings, times the logits' spread of 1.
 const TOLERANCE: f32 = 0.0017 * 7.0;
@@ -123,7 +124,7 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
     let (mean, largest) =
         (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
     let summary = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
-    ensure!(mean <= TOLERANCE && largest <= crate::accuracy::LARGEST_OVER_MEAN * TOLERANCE, summary);
+    ensure!(mean <= TOLERANCE && largest <= crate::checks::accuracy::LARGEST_OVER_MEAN * TOLERANCE, summary);
 
     let (owners, in_small_steps) = run(&mut driver, len % PAGE_TOKENS + 1)?;
     same_bits(&seen, &in_small_steps)?;

@@ -2,10 +2,10 @@
 
 use tokmill_program::Program;
 use tokmill_program::Quant::*;
-use tokmill_runtime::Precision;
+use tokmill_runtime::{Fusion, Precision};
 
-use crate::model::{Mixture, Model};
-use crate::weights::Storage;
+use crate::programs::model::{Mixture, Model};
+use crate::programs::weights::Storage;
 
 /// The cheapest, for long texts and for variations.
 pub const SMALL: Model = Model {
@@ -15,10 +15,16 @@ pub const SMALL: Model = Model {
     heads: 2,
     kv_heads: 2,
     head_dim: 64,
+    value_dim: None,
+    rotary_dim: None,
     mlp: 320,
     mixture: None,
-    window: None,
+    windows: [None; 4],
     rope_scale: 1.0,
+    sliding_rope_base: 1e4,
+    kv_gains: [1.0; 2],
+    branch_norms: false,
+    geglu: false,
     biases: false,
     head_norms: false,
     multipliers: false,
@@ -26,6 +32,8 @@ pub const SMALL: Model = Model {
     storage: Storage::Bf16,
     weights: Precision::Auto,
     kv: Precision::Auto,
+    grouped: false,
+    fusion: Fusion::On,
 };
 
 /// The same with heads of 128, and widths that FP8 blocks divide.
@@ -42,6 +50,31 @@ pub const HEADS_OF_96: Model = Model { heads: 4, head_dim: 96, head_norms: true,
 pub const MULTIPLES_OF_8: Model = Model { hidden: 200, mlp: 328, ..SMALL };
 /// Wide enough that a platform splits its sums.
 pub const WIDE: Model = Model { layers: 1, hidden: 2048, mlp: 2048, ..QWEN3 };
+
+/// With cache groups, its sliding layers fill a page, and its full layer half of one.
+pub const GEMMA: Model = Model {
+    layers: 3,
+    kv_heads: 1,
+    head_dim: 256,
+    windows: [Some(37), Some(37), None, None],
+    sliding_rope_base: 100.0,
+    head_norms: true,
+    branch_norms: true,
+    geglu: true,
+    ..SMALL
+};
+/// For long texts, with a window that reaches across attention spans.
+pub const GEMMA_LONG: Model = GEMMA.layers(2).window(1100);
+/// Like Phi-4-mini.
+pub const PARTIAL_ROPE: Model = Model { rotary_dim: Some(96), head_norms: false, ..SMALL_128 };
+/// The two ways to run DeepSeek's attention: over its latent vectors, and over the keys and values made from those.
+pub const KEYS_576: Model =
+    Model { heads: 4, kv_heads: 1, head_dim: 576, value_dim: Some(512), rotary_dim: Some(64), ..SMALL };
+pub const KEYS_192: Model = Model { head_dim: 192, value_dim: Some(128), rotary_dim: Some(64), ..SMALL };
+/// One head's keys and values are far above FP8's largest number, 448, and the other's far below its smallest.
+pub const EXTREME_KV: Model = Model { kv_gains: [4096.0, 1.0 / 4096.0], head_norms: false, ..SMALL_128 };
+/// With cache groups, each layer has a group of its own: two are full, and two have different windows.
+pub const FOUR_GROUPS: Model = Model { layers: 4, windows: [None, Some(37), Some(70), None], ..SMALL };
 
 const TOP_2: Mixture = Mixture { experts: 8, top_k: 2, normalize: true, ties: false };
 const TOP_8: Mixture = Mixture { experts: 40, top_k: 8, ..TOP_2 };
@@ -61,13 +94,27 @@ pub fn decoders() -> Vec<Program> {
     all.map(|model| model.layers(1).program()).collect()
 }
 
+/// The layers that are not Llama's, for the same tests. Some need `Feature::PartialRope` or `Feature::ValueWidth`.
+pub fn varied_decoders() -> Vec<Program> {
+    [GEMMA, PARTIAL_ROPE.layers(1), KEYS_576.layers(1), KEYS_192.layers(1)].map(|model| model.program()).into()
+}
+
 impl Model {
     pub const fn layers(self, layers: usize) -> Self {
         Self { layers, ..self }
     }
 
+    /// The first layer slides, and every second one after it.
     pub const fn window(self, tokens: usize) -> Self {
-        Self { window: Some(tokens), ..self }
+        Self { windows: [Some(tokens), None, Some(tokens), None], ..self }
+    }
+
+    pub const fn grouped(self) -> Self {
+        Self { grouped: true, ..self }
+    }
+
+    pub const fn unfused(self) -> Self {
+        Self { fusion: Fusion::Off, ..self }
     }
 
     pub const fn untied(self) -> Self {

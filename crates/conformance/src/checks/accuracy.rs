@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail};
 use tokmill_runtime::{Interpreter, Logprobs, Platform, Precision};
 
+use crate::driver::scoring::around_powers_of_two;
 use crate::driver::{Driver, STEP_TOKENS, Seen};
-use crate::model::{LOGIT_SPREAD, Model};
-use crate::scoring::{Text, around_powers_of_two, texts};
-use crate::weights::Storage;
+use crate::programs::model::{LOGIT_SPREAD, Model};
+use crate::programs::texts::{Text, texts};
+use crate::programs::weights::Storage;
 
 /// Steps of every awkward size up to a power of two, then a full one, over a text of `length` tokens and shorter ones.
 pub fn sweep(platform: &dyn Platform, model: Model, length: usize, up_to: usize) -> Result<String> {
@@ -27,18 +28,20 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
     compare(platform, model, &texts(&[sizes.iter().sum::<usize>() + 1]), &sizes)
 }
 
+/// What rounding to bf16 changes a value by, as a root mean square.
+pub const BF16: f32 = 0.0017;
+
 /// The most that the mean error of a logprob may be: its rms error if a platform rounds wherever it can.
 ///
 /// Rounding to 8 significant bits (bf16) changes a value by 0.17% rms, and to 4 bits (FP8) by 16 times that. In bf16 a
 /// platform may round each op's result, and the weights of an f16 or f32 checkpoint: about 16 independent roundings on
-/// the way through a layer. In FP8 it rounds both operands of a product, or keys and values: about 4, or 2. Beside quantised
-/// blocks it may round the 4 products' inputs to 8-bit integers, which is 4 times as coarse as bf16. Half of the
+/// the way through a layer. In FP8 it rounds both operands of a matmul, or keys and values: about 4, or 2. Beside quantised
+/// blocks it may round the 4 matmuls' inputs to 8-bit integers, which is 4 times as coarse as bf16. Half of the
 /// roundings reach the attention scores, where the sharpness multiplies them. A layer's error passes through the scores
 /// of the next, so errors add up linearly over layers. The logits' spread turns the relative error into a logprob's.
 ///
 /// FP8's tolerance is several times wider, so its checks catch wrong scales and layouts, not subtle faults.
 pub fn tolerance(model: &Model) -> f32 {
-    const BF16: f32 = 0.0017;
     /// A branch's size against that of the residual stream once it has joined.
     const BRANCH_SHARE: f32 = 0.7;
     let (rounding, count) = match (model.has_fp8_weights(), model.kv) {
@@ -55,7 +58,7 @@ pub fn tolerance(model: &Model) -> f32 {
 /// their mean, and sharp attention makes some positions more sensitive than others.
 pub const LARGEST_OVER_MEAN: f32 = 6.0;
 
-struct Difference<'a> {
+pub struct Difference<'a> {
     seen: &'a Seen,
     expected: &'a Logprobs,
     /// In the scored token's logprob.
@@ -65,7 +68,7 @@ struct Difference<'a> {
 }
 
 impl<'a> Difference<'a> {
-    fn new(seen: &'a Seen, expected: &'a Logprobs) -> Result<Self> {
+    pub fn new(seen: &'a Seen, expected: &'a Logprobs) -> Result<Self> {
         let got = seen.logprobs()?;
         let error = |a: f32, b: f32| if a.is_nan() { f32::INFINITY } else { (a - b).abs() };
         let scored = error(got.logprob, expected.logprob);
@@ -92,7 +95,7 @@ fn compare(platform: &dyn Platform, model: Model, texts: &[Text], sizes: &[usize
         let mut driver = Driver::for_model(platform, &model, &program)?;
         driver.sweep(texts, sizes)?;
         let picks = driver.finish_keyed()?;
-        let mut oracle = Driver::for_model(&Interpreter, &model, &program)?;
+        let mut oracle = Driver::for_model(&Interpreter, &Model { grouped: false, ..model }, &program)?;
         oracle.score_each(texts)?;
         let expected: HashMap<u64, Seen> = oracle.finish_keyed()?.into_iter().collect();
         let differences = picks.iter().map(|(key, seen)| Difference::new(seen, expected[key].logprobs()?));
@@ -101,7 +104,7 @@ fn compare(platform: &dyn Platform, model: Model, texts: &[Text], sizes: &[usize
     run().with_context(|| format!("{model:?}"))
 }
 
-fn judge(differences: &[Difference], tolerance: f32) -> Result<String> {
+pub fn judge(differences: &[Difference], tolerance: f32) -> Result<String> {
     let (limit, count) = (tolerance * LARGEST_OVER_MEAN, differences.len());
     let (average, largest) = (mean(differences), worst(differences).largest);
     let summary =

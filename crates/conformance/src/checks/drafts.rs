@@ -12,10 +12,11 @@ use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 use tokmill_runtime::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
-use crate::driver::{compile, options};
-use crate::model::{Model, VOCAB};
-use crate::scoring::{reporting, texts};
-use crate::sparse::policies;
+use crate::checks::sparse::policies;
+use crate::driver::compile;
+use crate::driver::scoring::reporting;
+use crate::programs::model::{Model, VOCAB};
+use crate::programs::texts::texts;
 
 const LOOKUP: Lookup = Lookup::new(2, 5);
 const REQUESTS: usize = 12;
@@ -96,7 +97,7 @@ impl Run {
         let shape = program.attentions().last().context("the model has no attention")?;
         let sparsity =
             Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
-        let options = Options { sparsity, drafter, ..options(VOCAB, model.weights, model.kv) };
+        let options = Options { sparsity, drafter, ..model.options() };
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));

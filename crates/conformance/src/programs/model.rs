@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Attention, Expert, Op, Program, Rope, TokenId, Value, Weight};
-use tokmill_runtime::Precision;
+use tokmill_program::{Activation, Attention, Expert, Op, Program, Rope, TokenId, Value, Weight};
+use tokmill_runtime::{Fusion, Precision};
 
+use crate::programs::weights::Storage;
 use crate::random::Random;
-use crate::weights::Storage;
 
 pub const VOCAB: usize = 1001;
 /// The rows of an embedding or a head. Those past [`VOCAB`] are large, so a softmax that counts them is far off.
-const PADDED_VOCAB: usize = 1031;
+pub const PADDED_VOCAB: usize = 1031;
 /// The token whose embedding is NaN, unless the head is tied. No text holds it.
 pub const POISON: TokenId = VOCAB as TokenId - 1;
 /// Large enough to matter.
-const EPS: f32 = 0.1;
+pub const EPS: f32 = 0.1;
 /// The standard deviation of the logits.
 pub const LOGIT_SPREAD: f32 = 2.0;
 
@@ -26,12 +26,24 @@ pub struct Model {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
+    /// The channels of a value, if they differ from those of a key.
+    pub value_dim: Option<usize>,
+    /// The channels of a head that the rope rotates, if not all.
+    pub rotary_dim: Option<usize>,
     /// The width of the gated MLP, or of each expert.
     pub mlp: usize,
     pub mixture: Option<Mixture>,
-    /// The sliding window of the first layer and every second one after it.
-    pub window: Option<usize>,
+    /// The sliding window of each layer.
+    pub windows: [Option<usize>; 4],
     pub rope_scale: f32,
+    /// The base of the rope's frequencies in the layers that slide. In the others it is 10,000.
+    pub sliding_rope_base: f32,
+    /// Multiply the keys and values of the even KV heads, and of the odd ones. The logits stay as they are.
+    pub kv_gains: [f32; 2],
+    /// A norm follows each branch too, and all gains are in f32.
+    pub branch_norms: bool,
+    /// The MLP's gate is a GELU, and so two ops.
+    pub geglu: bool,
     pub biases: bool,
     pub head_norms: bool,
     /// Granite's multipliers on the embedding, attention scores, branches and logits.
@@ -40,6 +52,9 @@ pub struct Model {
     pub storage: Storage,
     pub weights: Precision,
     pub kv: Precision,
+    /// It runs with cache groups.
+    pub grouped: bool,
+    pub fusion: Fusion,
 }
 
 /// Rounding flips a near-tie between two experts, and a flip looks like a fault. So these models have no near-ties:
@@ -73,6 +88,12 @@ impl Model {
         builder.program
     }
 
+    fn rope(&self, base: f32) -> Arc<Rope> {
+        let channels = self.rotary_dim.unwrap_or(self.head_dim);
+        let frequencies = (0..channels / 2).map(|pair| base.powf(-2.0 * pair as f32 / channels as f32)).collect();
+        Arc::new(Rope { frequencies, scale: self.rope_scale, head_dim: self.head_dim })
+    }
+
     fn multiplier(&self, factor: f32) -> f32 {
         if self.multipliers { factor } else { 1.0 }
     }
@@ -95,22 +116,21 @@ impl Builder {
         let model = self.model;
         let (embedding_scale, branch_scale) = (model.multiplier(12.0), model.multiplier(0.22));
         let table = self.embedding(1.0 / embedding_scale);
-        let frequencies = (0..model.head_dim / 2).map(|pair| 1e4f32.powf(-2.0 * pair as f32 / model.head_dim as f32));
-        let rope = Arc::new(Rope::new(frequencies.collect(), model.rope_scale));
+        let full_rope = model.rope(1e4);
+        let sliding_rope = model.rope(model.sliding_rope_base);
         let mut x = self.program.push(Op::Embed { table: table.clone() });
         x = self.scale(x, embedding_scale);
-        for layer in 0..model.layers {
+        for &window in &model.windows[..model.layers] {
             let normed = self.norm(x, model.hidden, 1.0);
-            let branch = self.attention(normed, &rope, model.window.filter(|_| layer % 2 == 0), 1.5 / branch_scale);
-            let b = self.scale(branch, branch_scale);
-            x = self.program.push(Op::Add { a: x, b });
+            let rope = if window.is_some() { &sliding_rope } else { &full_rope };
+            let branch = self.attention(normed, rope, window, 1.5 / branch_scale);
+            x = self.add_branch(x, branch, branch_scale);
             let normed = self.norm(x, model.hidden, 1.0);
             let branch = match model.mixture {
                 Some(mixture) => self.experts(normed, mixture, 1.2 / branch_scale),
                 None => self.mlp(normed, 1.2 / branch_scale),
             };
-            let b = self.scale(branch, branch_scale);
-            x = self.program.push(Op::Add { a: x, b });
+            x = self.add_branch(x, branch, branch_scale);
         }
         x = self.program.push(Op::Select { x });
         let logit_scale = model.multiplier(1.0 / 6.0);
@@ -129,14 +149,26 @@ impl Builder {
         self.scale(x, logit_scale);
     }
 
+    fn add_branch(&mut self, stream: Value, mut branch: Value, factor: f32) -> Value {
+        if self.model.branch_norms {
+            branch = self.norm(branch, self.model.hidden, 0.8);
+        }
+        let branch = self.scale(branch, factor);
+        self.program.push(Op::Add { a: stream, b: branch })
+    }
+
     fn attention(&mut self, x: Value, rope: &Arc<Rope>, window: Option<usize>, gain: f32) -> Value {
         let model @ Model { heads, kv_heads, head_dim, .. } = self.model;
         let score_scale = model.multiplier(0.125);
         let q_gain = model.sharpness() / score_scale / model.rope_scale.powi(2);
         let gains = if model.head_norms { [3.0, 0.5] } else { [q_gain, 1.0] };
-        let mut q = self.projection(x, heads * head_dim, gains[0], model.biases);
-        let mut k = self.projection(x, kv_heads * head_dim, gains[1], model.biases);
-        let v = self.projection(x, kv_heads * head_dim, 1.0, model.biases);
+        let value_dim = model.value_dim.unwrap_or(head_dim);
+        // Queries undo the gain of their keys, and the output matrix that of its values.
+        let kv_gain = |kv_head: usize| model.kv_gains[kv_head % 2];
+        let undo_gain = |head: usize| 1.0 / kv_gain(head / (heads / kv_heads));
+        let mut q = self.projection(x, heads * head_dim, gains[0], model.biases, |row| undo_gain(row / head_dim));
+        let mut k = self.projection(x, kv_heads * head_dim, gains[1], model.biases, |row| kv_gain(row / head_dim));
+        let v = self.projection(x, kv_heads * value_dim, 1.0, model.biases, |row| kv_gain(row / value_dim));
         if model.head_norms {
             (q, k) = (self.norm(q, head_dim, q_gain), self.norm(k, head_dim, 1.0));
         }
@@ -144,17 +176,23 @@ impl Builder {
         let shape = Attention {
             scale: score_scale / (head_dim as f32).sqrt(),
             window,
+            value_dim,
             ..Attention::new(heads, kv_heads, head_dim)
         };
         let x = self.program.push(Op::Attention { q, k, v, shape });
-        let weight = self.output_matrix(heads * head_dim, gain);
+        let weight = self.output_matrix(heads * value_dim, gain, |col| undo_gain(col / value_dim));
         self.program.push(Op::Linear { x, weight, bias: None })
     }
 
     fn mlp(&mut self, x: Value, gain: f32) -> Value {
-        let [gate, up] = [(); 2].map(|()| self.projection(x, self.model.mlp, 1.0, false));
-        let x = self.program.push(Op::SwiGlu { gate, up });
-        let weight = self.output_matrix(self.model.mlp, gain);
+        let [gate, up] = [(); 2].map(|()| self.projection(x, self.model.mlp, 1.0, false, |_| 1.0));
+        let x = if self.model.geglu {
+            let gate = self.program.push(Op::Activate { x: gate, function: Activation::GeluTanh });
+            self.program.push(Op::Mul { a: gate, b: up })
+        } else {
+            self.program.push(Op::SwiGlu { gate, up })
+        };
+        let weight = self.output_matrix(self.model.mlp, gain, |_| 1.0);
         self.program.push(Op::Linear { x, weight, bias: None })
     }
 
@@ -172,21 +210,34 @@ impl Builder {
         let route = self.program.push(Op::Route { logits, top_k: mixture.top_k, normalize: mixture.normalize });
         let expert = |_| {
             let (gate, up) = (self.matrix(mlp, hidden, 1.0), self.matrix(mlp, hidden, 1.0));
-            Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt()))
+            Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0))
         };
         let experts = (0..mixture.experts).map(expert).collect();
         self.program.push(Op::Experts { x, route, experts })
     }
 
-    fn projection(&mut self, x: Value, width: usize, gain: f32, biased: bool) -> Value {
-        let weight = self.matrix(width, self.model.hidden, gain);
+    fn projection(
+        &mut self,
+        x: Value,
+        width: usize,
+        gain: f32,
+        biased: bool,
+        row_gain: impl Fn(usize) -> f32,
+    ) -> Value {
+        let hidden = self.model.hidden;
+        let mut values = self.values(width * hidden, gain / (hidden as f32).sqrt());
+        for (index, value) in values.iter_mut().enumerate() {
+            *value *= row_gain(index / hidden);
+        }
+        let weight = self.store(self.model.storage, hidden, &values);
         let bias = biased.then(|| self.values(width, 0.3 * gain)).map(|values| self.plain(width, &values));
         self.program.push(Op::Linear { x, weight, bias })
     }
 
     fn norm(&mut self, x: Value, width: usize, gain: f32) -> Value {
         let gains: Vec<f32> = (0..width).map(|_| gain * self.random.between(0.6, 1.4)).collect();
-        let gain = self.plain(width, &gains);
+        let storage = if self.model.branch_norms { Storage::F32 } else { self.model.storage.unquantised() };
+        let gain = self.store(storage, width, &gains);
         self.program.push(Op::Norm { x, gain, eps: EPS })
     }
 
@@ -221,8 +272,11 @@ impl Builder {
     }
 
     /// A matrix that writes to the residual stream, but not to its routing channels.
-    fn output_matrix(&mut self, cols: usize, gain: f32) -> Weight {
+    fn output_matrix(&mut self, cols: usize, gain: f32, col_gain: impl Fn(usize) -> f32) -> Weight {
         let mut values = self.values(self.model.hidden * cols, gain / (cols as f32).sqrt());
+        for (index, value) in values.iter_mut().enumerate() {
+            *value *= col_gain(index % cols);
+        }
         self.model.routing_channels().into_iter().for_each(|channel| values[channel * cols..][..cols].fill(0.0));
         self.store(self.model.storage, cols, &values)
     }

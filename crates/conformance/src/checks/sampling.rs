@@ -6,7 +6,7 @@ use tokmill_runtime::sampler::{self, GREEDY_BELOW, gumbel, noise_key};
 use tokmill_runtime::{MAX_BIASES, MAX_TOP_LOGPROBS, Pick, Platform, Precision, RowState, Sampling};
 
 use crate::driver::{Driver, RequestId, Seen, Work, options};
-use crate::lookup::Lookup;
+use crate::programs::lookup::Lookup;
 use crate::random::Random;
 
 /// What a device's `exp` and `log`, and the order of a softmax's sum, may change a logprob or a share of mass by.

@@ -1,0 +1,13 @@
+//! What the checks do. `suite.rs` says with which models.
+
+pub mod accuracy;
+pub mod checkpoint;
+pub mod drafts;
+pub mod embeddings;
+pub mod encoders;
+pub mod moves;
+pub mod random_programs;
+pub mod same_bits;
+pub mod sampling;
+pub mod sparse;
+pub mod trainers;

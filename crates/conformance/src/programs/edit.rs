@@ -1,0 +1,91 @@
+//! Makes one program from another, and prints one.
+
+use std::fmt::Write;
+
+use tokmill_program::{Format, Op, Program, Value, Weight};
+
+/// The same program with each weight replaced.
+pub fn with_weights(program: &Program, replace: impl Fn(&Weight) -> Weight) -> Program {
+    let mut changed = Program::default();
+    for mut op in program.ops().iter().cloned() {
+        for weight in weights_mut(&mut op) {
+            *weight = replace(weight);
+        }
+        changed.push(op);
+    }
+    changed
+}
+
+/// The same ops in another order, in which each must follow its inputs.
+pub fn reordered(program: &Program, order: &[Value]) -> Program {
+    let mut changed = Program::default();
+    for &value in order {
+        let mut op = program[value].clone();
+        for input in inputs_mut(&mut op) {
+            *input = Value(order.iter().position(|old| old == input).expect("every op has a place"));
+        }
+        changed.push(op);
+    }
+    changed
+}
+
+/// A line for each op, such as `5: [64] linear(4) Bf16 Bf16`.
+pub fn listing(program: &Program) -> String {
+    let mut text = String::new();
+    for value in program.values() {
+        let op = &program[value];
+        let inputs: Vec<String> = op.inputs().iter().map(|input| input.0.to_string()).collect();
+        let (width, inputs) = (program.width(value), inputs.join(", "));
+        writeln!(text, "{:3}: [{width}] {}({inputs}) {}", value.0, op.name(), settings(op)).expect("a string grows");
+    }
+    text
+}
+
+fn settings(op: &Op) -> String {
+    let describe = |weight: &Weight| match &weight.format {
+        Format::Fp8(_) => format!("{weight:?} Fp8"),
+        format => format!("{weight:?} {format:?}"),
+    };
+    let weights = || op.weights().into_iter().map(describe).collect::<Vec<_>>().join(", ");
+    match op {
+        Op::Rope { rope, .. } => format!("{} pairs in heads of {}", rope.frequencies.len(), rope.head_dim),
+        Op::Attention { shape, .. } => format!("{shape:?}"),
+        Op::Scale { factor, .. } => factor.to_string(),
+        Op::Route { top_k, normalize, .. } => format!("top {top_k}, normalize: {normalize}"),
+        Op::Experts { experts, .. } => format!("{} like {}", experts.len(), describe(&experts[0].gate)),
+        Op::Source { len, .. } => format!("{len} rows"),
+        Op::GroupNorm { groups, .. } => format!("{groups} groups"),
+        Op::Activate { function, .. } => format!("{function:?}"),
+        Op::Conv { window, .. } => format!("{window:?}, {}", weights()),
+        _ => weights(),
+    }
+}
+
+fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
+    match op {
+        Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
+        Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
+        Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+        Op::Experts { experts, .. } => {
+            experts.iter_mut().flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]).collect()
+        }
+        other => {
+            assert!(other.weights().is_empty(), "{} has weights", other.name());
+            Vec::new()
+        }
+    }
+}
+
+pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
+    match op {
+        Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
+        Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
+        Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
+        Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } => vec![x],
+        Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
+            vec![a, b]
+        }
+        Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
+        Op::Attention { q, k, v, .. } => vec![q, k, v],
+    }
+}

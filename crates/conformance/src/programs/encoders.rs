@@ -1,0 +1,113 @@
+//! Programs without KV, like those of real families, and the items to run them on.
+
+use tokmill_program::Activation::*;
+use tokmill_program::{Attention, Extent, Grid, Op, Program, Window};
+use tokmill_runtime::Tensor;
+
+use crate::programs::layers::Layers;
+
+/// Rounding to bf16 changes a value by 0.17% rms. These programs have up to about 50 roundings on the way to a result.
+const TOLERANCE: f32 = 0.0017 * 7.0;
+
+pub struct EncoderCase {
+    pub program: Program,
+    /// Each item's inputs.
+    pub items: Vec<Vec<Tensor>>,
+    /// Whether the items share a batch.
+    pub together: bool,
+    /// On the rms error of an item's result, relative to that result.
+    pub tolerance: f32,
+}
+
+impl EncoderCase {
+    /// Fills the grids of each item's inputs with random values.
+    fn new(layers: Layers, grids: Vec<Vec<Grid>>, together: bool) -> Self {
+        let Layers { program, mut random } = layers;
+        let inputs = program.values().filter(|&value| matches!(program[value], Op::Input { .. }));
+        let widths: Vec<usize> = inputs.map(|value| program.width(value)).collect();
+        let mut tensor = |(&grid, &width): (&Grid, &usize)| {
+            Tensor::new(grid, (0..grid.rows() * width).map(|_| random.centred(0.8)).collect())
+        };
+        let items = grids.iter().map(|grids| grids.iter().zip(&widths).map(&mut tensor).collect()).collect();
+        Self { program, items, together, tolerance: TOLERANCE }
+    }
+
+    /// The extent of its largest batch.
+    pub fn largest(&self) -> Extent {
+        let batch = if self.together { &self.items } else { &self.items[..1] };
+        Extent::new(&self.program, batch.iter().map(|inputs| inputs.iter().map(|input| input.grid).collect()))
+    }
+}
+
+/// Each with its largest batch, for tests that need no device.
+pub fn encoders() -> Vec<(Program, Extent)> {
+    [speech(), denoiser(), picture()].map(|case| (case.program.clone(), case.largest())).into()
+}
+
+/// Like the encoders of Whisper and SmolVLM. The first item's keys take two spans.
+pub fn speech() -> EncoderCase {
+    let mut b = Layers::new();
+    let (mut x, window) =
+        (b.push(Op::Input { width: 24 }), Window { size: [1, 3], stride: [1, 1], padding: [0, 1], zoom: 1 });
+    for window in [window, Window { stride: [1, 2], ..window }] {
+        x = b.conv(x, 72, window);
+        x = b.activate(x, Gelu);
+    }
+    x = b.positions(x, 1100);
+    for function in [Gelu, GeluTanh] {
+        x = b.residual(x, |b, x| b.attention(x, x, Attention { causal: false, ..Attention::new(2, 2, 32) }, None));
+        x = b.residual(x, |b, x| b.mlp(x, function));
+    }
+    b.layer_norm(x);
+    EncoderCase::new(b, [2199, 1, 130, 257].map(|rows| vec![Grid::line(rows)]).into(), true)
+}
+
+/// Like Z-Image's transformer and its text encoder. One item has no rows to join.
+pub fn denoiser() -> EncoderCase {
+    const WIDTH: usize = 1096;
+    let mut b = Layers::new();
+    let [x, more, cos_sin, time] = [20, 1, 128, 32].map(|width| b.push(Op::Input { width }));
+    let [x, more] = [x, more].map(|x| b.linear(x, WIDTH));
+    let (mut x, time) = (b.push(Op::Join { a: x, b: more }), b.activate(time, Silu));
+    for shape in [Some(Attention { causal: false, ..Attention::new(2, 2, 128) }), Some(Attention::new(3, 1, 128)), None]
+    {
+        let [scale, gate] = [(); 2].map(|()| b.linear(time, WIDTH));
+        let (normed, gate) = (b.norm(x, WIDTH), b.activate(gate, Tanh));
+        let normed = b.push(Op::Modulate { x: normed, by: scale });
+        let branch = if let Some(shape) = shape {
+            b.attention(normed, normed, shape, Some(cos_sin))
+        } else {
+            let [gate, up] = [(); 2].map(|()| b.linear(normed, 136));
+            let gated = b.push(Op::SwiGlu { gate, up });
+            b.linear(gated, WIDTH)
+        };
+        let branch = b.norm(branch, WIDTH);
+        let branch = b.push(Op::Modulate { x: branch, by: gate });
+        x = b.push(Op::Add { a: x, b: branch });
+    }
+    x = b.push(Op::Scale { x, factor: -0.5 });
+    b.linear(x, 20);
+    let item = |[rows, more]: [usize; 2]| [rows, more, rows + more, 1].map(Grid::line).to_vec();
+    EncoderCase::new(b, [[150, 7], [9, 0], [64, 31]].map(item).into(), true)
+}
+
+/// Like a VAE's decoder.
+pub fn picture() -> EncoderCase {
+    let mut b = Layers::new();
+    let (x, window) =
+        (b.push(Op::Input { width: 16 }), Window { size: [3, 3], stride: [1, 1], padding: [1, 1], zoom: 1 });
+    let mut x = b.conv(x, 160, window);
+    for (groups, width) in [(32, 160), (8, 40), (4, 3)] {
+        let affine = b.affine(x);
+        let normed = b.push(Op::GroupNorm { x, groups, affine });
+        if width == b.program.width(x) {
+            let branch = b.attention(normed, normed, Attention { causal: false, ..Attention::new(1, 1, width) }, None);
+            x = b.push(Op::Add { a: x, b: branch });
+        } else {
+            let activated = b.activate(normed, Silu);
+            x = b.conv(activated, width, Window { zoom: if width == 3 { 6 } else { 2 }, ..window });
+        }
+    }
+    let items = [[14, 18], [3, 5]].map(|[height, width]| vec![Grid { height, width }]).into();
+    EncoderCase::new(b, items, false)
+}

@@ -1,0 +1,11 @@
+//! The programs that the checks run, with seeded weights.
+
+pub mod edit;
+pub mod encoders;
+pub mod layers;
+pub mod lookup;
+pub mod model;
+pub mod random;
+pub mod shapes;
+pub mod texts;
+pub mod weights;

@@ -1,0 +1,200 @@
+//! The patterns that fusion rules look for: residual blocks with attention, an MLP or experts.
+//!
+//! Half of them are *broken* in a place or two: a value has one more op after it or one more user, or an op reads
+//! something else than usual. A rule that fires there all the same gives a wrong result.
+
+use tokmill_program::{Attention, Expert, Op, Value};
+use tokmill_runtime::Feature;
+
+use super::builder::{Builder, Rows};
+use crate::programs::weights::Storage;
+
+/// The standard deviation of attention scores. A few keys take most of each softmax, so one wrong key shows.
+const SHARPNESS: f32 = 1.7;
+
+/// The widths of keys and values.
+pub type HeadDims = (usize, usize);
+
+pub struct Block<'a, 'b> {
+    builder: &'a mut Builder<'b>,
+    is_broken: bool,
+    /// Values inside the block that are also added to its result.
+    leaks: Vec<Value>,
+}
+
+impl<'a, 'b> Block<'a, 'b> {
+    /// Adds a branch of the normed stream to the stream.
+    pub fn residual(builder: &'a mut Builder<'b>, x: Value, branch: impl FnOnce(&mut Self, Value) -> Value) -> Value {
+        let is_broken = builder.random.one_in(2);
+        let mut block = Self { builder, is_broken, leaks: Vec::new() };
+        let normed = if block.breaks() { x } else { block.builder.any_norm(x) };
+        let normed = block.pass(normed);
+        let branch = branch(&mut block, normed);
+        let mut branch = block.pass(branch);
+        if block.builder.random.one_in(3) {
+            branch = block.builder.any_norm(branch);
+            branch = block.pass(branch);
+        }
+        if block.builder.random.one_in(4) {
+            branch = block.builder.scale(branch);
+        }
+        let width = block.builder.width(x);
+        let stream = if block.breaks() { block.builder.operand(x, width) } else { x };
+        let mut sum = block.builder.add(stream, branch);
+        for leak in block.leaks {
+            if block.builder.rows(leak) == block.builder.rows(sum) {
+                let leak = block.builder.fitted(leak, width);
+                sum = block.builder.add(sum, leak);
+            }
+        }
+        sum
+    }
+
+    /// Whether to break the pattern here.
+    fn breaks(&mut self) -> bool {
+        self.is_broken && self.builder.random.one_in(7)
+    }
+
+    /// Hands a value on to the pattern's next op.
+    fn pass(&mut self, x: Value) -> Value {
+        if !self.breaks() {
+            return x;
+        }
+        match self.builder.random.within(0..4) {
+            0 => self.builder.scale(x),
+            1 => self.builder.activate(x),
+            _ => {
+                self.leaks.push(x);
+                x
+            }
+        }
+    }
+
+    fn project(&mut self, x: Value, width: usize) -> Value {
+        let x = if self.breaks() { self.builder.any_like(x) } else { x };
+        let projected = self.builder.linear(x, width);
+        self.pass(projected)
+    }
+
+    /// With its projections. Keys and values come from `from`.
+    pub fn attention(&mut self, x: Value, from: Value, dims: HeadDims) -> Value {
+        let shape = any_shape(self.builder, x, from, dims);
+        let q = self.project(x, shape.heads * shape.head_dim);
+        let k = self.project(from, shape.kv_heads * shape.head_dim);
+        let v = self.project(from, shape.kv_heads * shape.value_dim);
+
+        let has_norms = self.builder.random.one_in(2);
+        let has_rope = self.builder.rows(from) != Rows::Source && !self.builder.random.one_in(4);
+        let rope = self.builder.any_rope(shape.head_dim);
+        let [q, k] = [q, k].map(|mut x| {
+            if has_norms && !self.breaks() {
+                // Some families norm all heads together.
+                let width = if self.breaks() { self.builder.width(x) } else { shape.head_dim };
+                x = self.builder.norm(x, width);
+                x = self.pass(x);
+            }
+            if has_rope && !self.breaks() {
+                let rope = if self.breaks() { self.builder.any_rope(shape.head_dim) } else { rope.clone() };
+                x = self.builder.push(Op::Rope { x, rope });
+                x = self.pass(x);
+            }
+            if self.breaks() { self.builder.norm(x, shape.head_dim) } else { x }
+        });
+        let mixed = attend(self.builder, [q, k, v], shape);
+        let mixed = self.pass(mixed);
+        self.builder.linear(mixed, self.builder.width(x))
+    }
+
+    /// Gated by `SwiGlu`, gated by any activation and a `Mul`, or not gated.
+    pub fn mlp(&mut self, x: Value) -> Value {
+        let inner = self.builder.any_width();
+        let first = self.project(x, inner);
+        let hidden = match self.builder.random.within(0..5) {
+            0 | 1 => {
+                let second = self.project(x, inner);
+                let (gate, up) = if self.breaks() { (second, first) } else { (first, second) };
+                self.builder.push(Op::SwiGlu { gate, up })
+            }
+            2 | 3 => {
+                let up = self.project(x, inner);
+                let gate = self.builder.activate(first);
+                let gate = self.pass(gate);
+                self.builder.mul(gate, up)
+            }
+            _ => self.builder.activate(first),
+        };
+        let hidden = self.pass(hidden);
+        self.builder.linear(hidden, self.builder.width(x))
+    }
+
+    pub fn experts(&mut self, x: Value) -> Value {
+        experts(self.builder, x)
+    }
+}
+
+/// Attention over whatever earlier values have the right widths, so that they seldom come straight from a `Linear`.
+pub fn loose_attention(builder: &mut Builder, x: Value, dims: HeadDims) -> Value {
+    let shape = any_shape(builder, x, x, dims);
+    let mut prepared = |width: usize, from: Option<Value>| {
+        let operand = match from {
+            Some(from) => builder.fitted(from, width),
+            None => builder.operand(x, width),
+        };
+        match builder.random.within(0..4) {
+            0 => builder.activate(operand),
+            1 => builder.layer_norm(operand),
+            2 => builder.scale(operand),
+            _ => operand,
+        }
+    };
+    let v = prepared(shape.kv_heads * shape.value_dim, Some(x));
+    let q = prepared(shape.heads * shape.head_dim, None);
+    let k = prepared(shape.kv_heads * shape.head_dim, None);
+    attend(builder, [q, k, v], shape)
+}
+
+fn any_shape(builder: &mut Builder, x: Value, from: Value, (head_dim, value_dim): HeadDims) -> Attention {
+    let value_dim = if builder.has(Feature::ValueWidth) { value_dim } else { head_dim.min(value_dim) };
+    let head_dim = if builder.has(Feature::ValueWidth) { head_dim } else { value_dim };
+    let mut counts = vec![(1, 1), (2, 1), (2, 2), (3, 1), (4, 2), (5, 1), (6, 2), (3, 3), (18, 1)];
+    counts.retain(|(heads, _)| heads * head_dim <= 1200 && heads * value_dim >= 16);
+    let (heads, kv_heads) = builder.random.choose(&counts);
+    let causal = match builder.rows(from) {
+        Rows::Tokens => true,
+        rows => rows == builder.rows(x) && builder.random.one_in(2),
+    };
+    let window = builder.random.choose(&[None, None, None, Some(2), Some(16), Some(21), Some(33)]).filter(|_| causal);
+    Attention { value_dim, window, causal, ..Attention::new(heads, kv_heads, head_dim) }
+}
+
+fn attend(builder: &mut Builder, [q, k, v]: [Value; 3], shape: Attention) -> Value {
+    let scale = shape.scale * SHARPNESS / (builder.size(q) * builder.size(k));
+    builder.push(Op::Attention { q, k, v, shape: Attention { scale, ..shape } })
+}
+
+/// With a router that has no near-ties.
+pub fn experts(builder: &mut Builder, x: Value) -> Value {
+    let top_k = builder.top_k;
+    let count = builder.random.choose(&[top_k, 5, 8, 11]);
+    let logits = if count == top_k {
+        // Every expert is chosen, so this can be the usual router.
+        builder.linear(x, count)
+    } else {
+        let choices = builder.clear_choices(builder.rows(x), count);
+        let nudge = builder.linear_of_size(x, count, 0.1);
+        builder.add(choices, nudge)
+    };
+    let normalize = builder.random.one_in(2);
+    let route = builder.push(Op::Route { logits, top_k, normalize });
+
+    let (width, inner, gain) = (builder.width(x), builder.any_width(), 1.0 / builder.size(x));
+    let mut matrix = |rows: usize, cols: usize, gain: f32| {
+        let values = builder.values(rows * cols, 0.0, gain / (cols as f32).sqrt());
+        Storage::Bf16.store(&builder.next_name(), cols, &values)
+    };
+    let down_gain = 1.7 * (top_k as f32).sqrt();
+    let expert =
+        |_| Expert::new(matrix(inner, width, gain), matrix(inner, width, gain), matrix(width, inner, down_gain));
+    let experts = (0..count).map(expert).collect();
+    builder.push(Op::Experts { x, route, experts })
+}
