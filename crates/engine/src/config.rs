@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::Model;
-use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_program::TokenId;
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
-use tokmill_scheduler::Scheduler;
+use tokmill_scheduler::{CacheGroups, Scheduler};
 use tokmill_text::Tokenizer;
 
 use crate::{CacheChange, SamplingDefaults, SparseConfig, SpeculativeConfig};
@@ -155,6 +155,7 @@ impl Config {
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
             drafter: self.speculative.drafter(tokenizer, vocab, platform)?,
+            cache_groups: platform.features().contains(&Feature::CacheGroups),
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings,
@@ -192,8 +193,8 @@ impl Config {
     }
 
     /// The longest sequence to accept, such that any accepted request fits in a pool of `pages` by itself.
-    pub(crate) fn fit_context(&self, context: usize, pages: usize) -> Result<usize> {
-        let held = pages * PAGE_TOKENS;
+    pub(crate) fn fit_context(&self, context: usize, groups: &CacheGroups, pages: usize) -> Result<usize> {
+        let held = groups.longest_sequence(pages, context);
         if held < context {
             let flag = if self.pages.is_some() { "--num-gpu-blocks-override" } else { "--gpu-memory-utilization" };
             ensure!(held > 0, "no memory is left for the KV cache; raise {flag}");
@@ -205,6 +206,6 @@ impl Config {
                 "the KV cache limits the context to {held} of the model's {context} tokens; {flag} raises it"
             );
         }
-        Ok(context.min(held))
+        Ok(held)
     }
 }

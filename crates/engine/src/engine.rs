@@ -13,7 +13,7 @@ use tokmill_program::sparse::{self};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Platform, Sampling};
-use tokmill_scheduler::{Job, Scheduler};
+use tokmill_scheduler::{CacheGroups, Job, Scheduler};
 use tokmill_text::{Detokenizer, GrammarCompiler, Matcher, Tokenizer};
 
 use crate::compiles::{Compiles, Waiter};
@@ -59,9 +59,11 @@ impl Engine {
     pub fn compile(prepared: Prepared, platform: &dyn Platform) -> anyhow::Result<Self> {
         let Prepared { model, tokenizer, device, options, ref config } = prepared;
         let (mut runner, vocab) = (platform.compile(&model.program, &options)?, options.vocab);
+        model.checkpoint.check_unchanged()?;
         let speculation =
             options.drafter.as_ref().map(|it| config.speculative.speculation(it, &model.program, &device));
-        let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
+        let groups = options.caches(&model.program).groups;
+        let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation).with_groups(&groups);
         let (slots, (commands, inbox)) = (config.add_slots(&mut *runner, &mut scheduler)?, mpsc::channel());
         let link =
             slots.filter(|_| config.transfer_bytes.is_some()).map(|slots| Link { commands: commands.clone(), slots });
@@ -74,7 +76,11 @@ impl Engine {
         eos.retain(|&id| (id as usize) < vocab);
         let info = Info {
             device: device.description.clone(),
-            max_model_len: config.fit_context(options.context, runner.pages())?,
+            max_model_len: config.fit_context(
+                options.context,
+                &CacheGroups::new(&groups, options.batching.step_tokens),
+                runner.pages(),
+            )?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,
             pages: runner.pages(),

@@ -37,6 +37,7 @@ pub(crate) fn fixed(
         ("kernel path", format!("{} {}", platform.name(), device.kernels)),
         ("quantization", format!("{:?}", options.weights)),
         ("KV type", format!("{:?}", options.kv)),
+        ("list of cache groups", format!("{:?}", options.caches(program).groups)),
         ("set of sparse policies", blake3::hash(fields.as_bytes()).to_hex()[..16].into()),
         ("record of experts", options.routing(program).is_some().to_string()),
     ]

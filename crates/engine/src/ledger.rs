@@ -210,7 +210,7 @@ impl Ledger {
     fn tell_others(&mut self) {
         if let Some(transfers) = &mut self.transfers {
             let source = |number| self.entries.get(&number)?.request.source.as_ref();
-            self.scheduler.errands().into_iter().for_each(|errand| transfers.run(errand, source));
+            self.scheduler.transfer_tasks().into_iter().for_each(|task| transfers.run(task, source));
         }
         let changes = self.scheduler.cache_changes();
         if let Some((watcher, number)) = self.cache_watcher.as_mut().filter(|_| !changes.is_empty()) {

@@ -6,8 +6,9 @@ use std::thread;
 
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
-use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_program::TokenId;
 use tokmill_runtime::{Device, Options, Platform};
+use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
 
 use crate::{Config, catch_panic};
@@ -51,7 +52,9 @@ impl Prepared {
     /// What it takes with the smallest pool that will do.
     pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
         let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));
-        let pages = self.options.pages.unwrap_or(context.div_ceil(PAGE_TOKENS) + 1);
+        let kinds = self.options.caches(&self.model.program).groups;
+        let groups = CacheGroups::new(&kinds, self.options.batching.step_tokens);
+        let pages = self.options.pages.unwrap_or(groups.pages_for(context) + 1);
         platform.runner_bytes(&self.model.program, &self.options, pages)
     }
 

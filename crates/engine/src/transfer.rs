@@ -9,7 +9,7 @@ use std::sync::mpsc::{Sender, SyncSender, sync_channel};
 use std::time::Duration;
 
 use tokmill_runtime::{Slot, Slots};
-use tokmill_scheduler::{Errand, Scheduler};
+use tokmill_scheduler::{Scheduler, TransferTask};
 
 use crate::worker::Command;
 
@@ -27,7 +27,7 @@ pub enum Prefill {
 pub(crate) enum Transfer {
     Fetched { ticket: u64, pages: usize },
     Borrow { request: u64, pages: Range<usize>, answer: SyncSender<Loan> },
-    Repaid { ticket: u64 },
+    EndLoan { ticket: u64 },
     EndLease { request: u64 },
 }
 
@@ -107,7 +107,7 @@ impl Loan {
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        self.link.send(Transfer::Repaid { ticket: self.ticket });
+        self.link.send(Transfer::EndLoan { ticket: self.ticket });
     }
 }
 
@@ -128,20 +128,20 @@ impl Transfers {
             Transfer::Borrow { request, pages, answer } => {
                 _ = self.borrowers.insert(scheduler.borrow(request, pages), answer)
             }
-            Transfer::Repaid { ticket } => scheduler.repaid(ticket),
+            Transfer::EndLoan { ticket } => scheduler.end_loan(ticket),
             Transfer::EndLease { request } => scheduler.end_lease(request),
         }
     }
 
-    /// A handle that no one takes is dropped, which answers its errand. `source` gives a request's way to fetch.
-    pub fn run<'a>(&mut self, errand: Errand, source: impl FnOnce(u64) -> Option<&'a Sender<Fetch>>) {
+    /// A handle that no one takes is dropped, which answers its task. `source` gives a request's way to fetch.
+    pub fn run<'a>(&mut self, task: TransferTask, source: impl FnOnce(u64) -> Option<&'a Sender<Fetch>>) {
         let link = self.link.clone();
-        match errand {
-            Errand::Fetch { ticket, owner, first, slots } => {
+        match task {
+            TransferTask::Fetch { ticket, request, first, slots } => {
                 let fetch = Fetch { pages: first..first + slots.len(), slots, ticket, link };
-                source(owner.request).map(|source| source.send(fetch));
+                source(request).map(|source| source.send(fetch));
             }
-            Errand::Lend { ticket, slots } => {
+            TransferTask::Lend { ticket, slots } => {
                 let loan = Loan { slots, ticket, link };
                 self.borrowers.remove(&ticket).map(|answer| answer.try_send(loan));
             }

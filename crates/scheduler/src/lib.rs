@@ -1,21 +1,19 @@
 //! Decides what each step computes.
 //!
-//! The [`Scheduler`] is a pure state machine: requests, cancels and a step's picks go in, and steps and [`Event`]s come
-//! out. It has no clock, thread or I/O, so a seed replays any run of it.
+//! The [`Scheduler`] is a pure state machine: requests, cancels and a step's results go in, and steps and [`Event`]s
+//! come out. It has no clock, thread or I/O, so a seed replays any run of it.
+//!
+//! Each folder imports only from those after it: `scheduler` has the queues and the rules that fill a step, `sequence`
+//! the state of one choice of a request, and `cache` the KV pages.
 
-mod job;
-mod pool;
-mod running;
+mod cache;
 mod scheduler;
 mod sequence;
 mod speculation;
 #[cfg(test)]
 mod tests;
-mod tier;
 
-pub use job::{Job, Prompt};
-pub use pool::CacheChange;
+pub use cache::{CacheChange, CacheGroups, Traffic, TransferTask};
 pub use scheduler::{End, Event, Plan, Scheduler};
-pub use sequence::SequenceId;
+pub use sequence::{Job, Prompt, SequenceId};
 pub use speculation::Speculation;
-pub use tier::{Errand, Traffic};

@@ -6,10 +6,10 @@ use tokmill_runtime::Verdict;
 /// Drafts must promise this much more, since the costs are estimates.
 const MARGIN: f32 = 1.03;
 /// The weight of each guess in an acceptance rate. More follows a change of text sooner; less allows longer drafts.
-const NEWS: f32 = 1.0 / 8.0;
+const SMOOTHING: f32 = 1.0 / 8.0;
 /// The rate that a sequence starts with, for a lookup and for a model.
-const HOPES: [f32; 2] = [0.3, 0.7];
-/// An idle draft model gives no news, so each step brings its rate this much closer to the start, until it is tried.
+const INITIAL_RATES: [f32; 2] = [0.3, 0.7];
+/// An idle draft model shows nothing, so each step brings its rate this much closer to the start, until it is tried.
 const FORGETTING: f32 = 1.0 / 128.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,24 +22,25 @@ pub struct Speculation {
 }
 
 /// A decode that could take drafts.
-pub(crate) struct Wish {
+pub(crate) struct Candidate {
     /// The chance that a draft is accepted, if those before it were.
     pub rate: f32,
     pub most: usize,
 }
 
 impl Speculation {
-    pub(crate) fn first_rate(&self) -> f32 {
-        HOPES[usize::from(self.model.is_some())]
+    pub(crate) fn initial_rate(&self) -> f32 {
+        INITIAL_RATES[usize::from(self.model.is_some())]
     }
 
     pub(crate) fn next_rate(&self, rate: f32, Verdict { drafted, accepted, foreseen, .. }: Verdict) -> f32 {
         let (hits, missed) = match drafted {
-            0 if self.model.is_some() => return rate + (self.first_rate() - rate) * FORGETTING,
+            0 if self.model.is_some() => return rate + (self.initial_rate() - rate) * FORGETTING,
             0 => (usize::from(foreseen), !foreseen),
             _ => (accepted, accepted < drafted),
         };
-        (1.0 - (1.0 - rate) * (1.0 - NEWS).powi(hits as i32)) * if missed { 1.0 - NEWS } else { 1.0 }
+        let after_hits = 1.0 - (1.0 - rate) * (1.0 - SMOOTHING).powi(hits as i32);
+        if missed { after_hits * (1.0 - SMOOTHING) } else { after_hits }
     }
 
     /// Whether a draft model can earn back computing `behind` positions within the `left` that a sequence may draw.
@@ -47,28 +48,37 @@ impl Speculation {
         self.model.is_some_and(|model| model.of(behind) < self.target.of(1) * left as f32 / 4.0)
     }
 
-    /// Each wish's drafts, in a step that has `tokens` already and room for `room` more.
-    pub(crate) fn lengths(&self, wishes: &[Wish], tokens: usize, room: usize) -> Vec<usize> {
-        let mut lengths = vec![0; wishes.len()];
-        let mut open: Vec<usize> = (0..wishes.len()).collect();
-        open.sort_by(|&a, &b| wishes[b].rate.total_cmp(&wishes[a].rate));
-        let (mut drafts, mut expected, mut drafting) = (0, tokens as f32, 0.0);
+    /// Each candidate's drafts, in a step that has `tokens` already and room for `room` more.
+    pub(crate) fn lengths(&self, candidates: &[Candidate], tokens: usize, room: usize) -> Vec<usize> {
+        let mut lengths = vec![0; candidates.len()];
+        let mut open: Vec<usize> = (0..candidates.len()).collect();
+        open.sort_by(|&a, &b| candidates[b].rate.total_cmp(&candidates[a].rate));
+        let mut drafts = 0;
+        let mut expected = tokens as f32;
+        let mut drafting_time = 0.0;
         let plain = expected / self.target.of(tokens);
         let mut best = plain;
-        // Each round gives one more draft to the likeliest wishes of the round before, and is one pass of a model.
+        // Each round gives one more draft to the likeliest candidates of the round before, and is one pass of a model.
         for round in 1..=self.most {
-            open.retain(|&index| wishes[index].most >= round);
-            let (mut granted, mut hoped, before) = (0, expected, drafting);
+            open.retain(|&index| candidates[index].most >= round);
+            let mut granted = 0;
+            let mut with_more = expected;
+            let earlier_passes = drafting_time;
             for (count, &index) in (1..=room - drafts).zip(&open) {
-                hoped += wishes[index].rate.powi(round as i32);
-                let passes = before + self.model.map_or(0.0, |model| model.of(count));
-                let speed = hoped / (self.target.of(tokens + drafts + count) + passes);
+                with_more += candidates[index].rate.powi(round as i32);
+                let passes = earlier_passes + self.model.map_or(0.0, |model| model.of(count));
+                let speed = with_more / (self.target.of(tokens + drafts + count) + passes);
                 if speed > best {
-                    (granted, best, expected, drafting) = (count, speed, hoped, passes);
+                    granted = count;
+                    best = speed;
+                    expected = with_more;
+                    drafting_time = passes;
                 }
             }
             open.truncate(granted);
-            open.iter().for_each(|&index| lengths[index] = round);
+            for &index in &open {
+                lengths[index] = round;
+            }
             drafts += granted;
         }
         if best < plain * MARGIN {
@@ -88,8 +98,8 @@ mod tests {
 
     /// The drafts of each of `rows` equal decodes.
     fn granted(target: Cost, model: Option<Cost>, rows: usize, rate: f32) -> usize {
-        let wishes: Vec<_> = (0..rows).map(|_| Wish { rate, most: 99 }).collect();
-        Speculation { most: 8, target, model }.lengths(&wishes, rows, 9999)[0]
+        let candidates: Vec<_> = (0..rows).map(|_| Candidate { rate, most: 99 }).collect();
+        Speculation { most: 8, target, model }.lengths(&candidates, rows, 9999)[0]
     }
 
     #[test]
@@ -106,10 +116,10 @@ mod tests {
     }
 
     #[test]
-    fn the_likeliest_wishes_get_the_room_that_there_is() {
-        let wishes = [(0.5, 9), (0.9, 2), (0.01, 9), (0.8, 9)].map(|(rate, most)| Wish { rate, most });
+    fn the_likeliest_candidates_get_the_room_that_there_is() {
+        let candidates = [(0.5, 9), (0.9, 2), (0.01, 9), (0.8, 9)].map(|(rate, most)| Candidate { rate, most });
         let speculation = Speculation { most: 8, target: dense(1.0, 250.0), model: None };
-        assert_eq!(speculation.lengths(&wishes, 4, 7), [2, 2, 0, 3]);
+        assert_eq!(speculation.lengths(&candidates, 4, 7), [2, 2, 0, 3]);
     }
 
     #[test]

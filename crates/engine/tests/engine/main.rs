@@ -13,3 +13,4 @@ mod scheduling;
 mod slow_masks;
 mod sparse;
 mod text;
+mod windows;

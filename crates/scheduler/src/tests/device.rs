@@ -1,8 +1,11 @@
-//! A model whose every pick is a digest of all the KV slots that it read. A page that is wrong, stale, unwritten or
-//! shared between tenants changes its output. Its draft model is the same with KV of its own, and errs on purpose.
+//! A model whose every pick is a digest of all the KV slots that it read, in every cache group. A page that is wrong,
+//! stale, unwritten, given back too early or shared between tenants changes its output. Its draft model is the same with
+//! KV of its own in the first group's pages, and errs on purpose.
+
+use std::ops::Range;
 
 use anyhow::Result;
-use tokmill_program::{PAGE_TOKENS, TokenId};
+use tokmill_program::{CacheKind, PAGE_TOKENS, TokenId};
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::{
@@ -10,6 +13,7 @@ use tokmill_runtime::{
 };
 
 use crate::Job;
+use crate::cache::Place;
 
 /// Few enough that sequences often agree by chance, and so share generated pages.
 pub const VOCAB: u64 = 12;
@@ -21,8 +25,42 @@ fn fold(sum: Number, next: Number) -> Number {
     Some(noise_key(sum?, next? as usize))
 }
 
-fn embed(token: TokenId, position: usize, tenant: usize) -> Number {
-    Some(noise_key(u64::from(token) << 8 | tenant as u64, position))
+fn embed(token: TokenId, position: usize, tenant: usize, group: usize) -> Number {
+    Some(noise_key(u64::from(token) << 16 | (tenant << 8 | group) as u64, position))
+}
+
+fn oldest_key(kind: CacheKind, position: usize) -> usize {
+    match kind {
+        CacheKind::Full => 0,
+        CacheKind::Window(window) => (position + 1).saturating_sub(window),
+    }
+}
+
+/// One layer's attention, as running sums over its KV from some position on.
+struct Attention {
+    kind: CacheKind,
+    first: usize,
+    /// Before each position: the sum of the slots' hashes, and how many slots were NaN.
+    sums: Vec<(u64, usize)>,
+}
+
+impl Attention {
+    /// For the queries from `position` on.
+    fn new(kind: CacheKind, position: usize) -> Self {
+        Self { kind, first: oldest_key(kind, position), sums: vec![(0, 0)] }
+    }
+
+    fn push(&mut self, slot: Number) {
+        let (sum, nans) = self.sums[self.sums.len() - 1];
+        let hash = slot.map_or(0, |value| noise_key(value, self.first + self.sums.len()));
+        self.sums.push((sum.wrapping_add(hash), nans + usize::from(slot.is_none())));
+    }
+
+    fn query(&self, position: usize) -> Number {
+        let before = self.sums[oldest_key(self.kind, position) - self.first];
+        let through = self.sums[position + 1 - self.first];
+        (before.1 == through.1).then_some(through.0.wrapping_sub(before.0))
+    }
 }
 
 /// What a sparse position adds to what it stores and reads: its settings, and a state that all earlier ones changed.
@@ -39,18 +77,48 @@ fn pick(digest: Number, given: Option<TokenId>, seed: u64) -> Pick {
     Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none(), ..Pick::default() }
 }
 
+/// The model with no pages: the two layers of each group, over all positions so far.
+struct Unpaged {
+    layers: Vec<[Attention; 2]>,
+    tenant: usize,
+    positions: usize,
+}
+
+impl Unpaged {
+    fn new(groups: &[CacheKind], tenant: usize) -> Self {
+        Self {
+            layers: groups.iter().map(|&kind| [(); 2].map(|()| Attention::new(kind, 0))).collect(),
+            tenant,
+            positions: 0,
+        }
+    }
+
+    /// Computes the next position, and returns its digest.
+    fn push(&mut self, token: TokenId, sparse_mark: u64) -> Number {
+        let at = self.positions;
+        self.positions += 1;
+        let mut digest = Some(0);
+        for (group, [first, second]) in self.layers.iter_mut().enumerate() {
+            first.push(embed(token, at, self.tenant, group));
+            second.push(fold(first.query(at), Some(sparse_mark)));
+            digest = fold(digest, second.query(at));
+        }
+        digest
+    }
+}
+
 /// What one choice of a job gives, worked out with no pages, steps or scheduler.
-pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
+pub fn solo(job: &Job, choice: usize, groups: &[CacheKind]) -> Vec<Pick> {
     let mut tokens = job.prompt.tokens.to_vec();
-    let (mut first, mut second, mut picks) = (Some(0), Some(0), Vec::new());
-    let (row, mut state) =
-        (RowState { prompt_len: tokens.len(), sampling: job.sampling.clone(), ..RowState::default() }, 0);
+    let mut model = Unpaged::new(groups, job.sampling.top_k);
+    let row = RowState { prompt_len: tokens.len(), sampling: job.sampling.clone(), ..RowState::default() };
+    let mut state = 0;
+    let mut picks = Vec::new();
     for position in 1..job.max_len() {
-        first = fold(first, embed(tokens[position - 1], position - 1, job.sampling.top_k));
-        second = fold(second, fold(first, Some(sparse_mark(&row, position - 1, &mut state))));
+        let digest = model.push(tokens[position - 1], sparse_mark(&row, position - 1, &mut state));
         let given = tokens.get(position).copied();
         let forced = || job.forced.get(position - row.prompt_len).copied();
-        let pick = pick(second, given.or_else(forced), job.sampling.seed + choice as u64);
+        let pick = pick(digest, given.or_else(forced), job.sampling.seed + choice as u64);
         let token = pick.token;
         if given.is_none() || job.score_prompt && choice == 0 {
             picks.push(pick);
@@ -69,12 +137,14 @@ pub fn solo(job: &Job, choice: usize) -> Vec<Pick> {
 pub type Contents = [[Number; PAGE_TOKENS]; 2];
 
 /// A page of a job's prompt, as another worker would have computed it.
-pub fn dense_page(job: &Job, index: usize) -> Contents {
-    let (mut sum, mut page) = (Some(0), Contents::default());
+pub fn dense_page(job: &Job, groups: &[CacheKind], Place { group, index }: Place) -> Contents {
+    let mut first = Attention::new(groups[group], 0);
+    let mut page = Contents::default();
     for (position, &token) in job.prompt.tokens[..(index + 1) * PAGE_TOKENS].iter().enumerate() {
-        let own = embed(token, position, job.sampling.top_k);
-        sum = fold(sum, own);
-        (page[0][position % PAGE_TOKENS], page[1][position % PAGE_TOKENS]) = (own, fold(sum, Some(0)));
+        let own = embed(token, position, job.sampling.top_k, group);
+        first.push(own);
+        page[0][position % PAGE_TOKENS] = own;
+        page[1][position % PAGE_TOKENS] = fold(first.query(position), Some(0));
     }
     page
 }
@@ -86,6 +156,7 @@ pub struct Device {
 
 pub struct Models {
     batching: Batching,
+    pub groups: Vec<CacheKind>,
     /// For each role, two layers: the first holds tokens, and the second what attending to the first gave.
     kv: [[Vec<Number>; 2]; 2],
     states: Vec<u64>,
@@ -99,11 +170,20 @@ pub struct Models {
 }
 
 impl Device {
-    pub fn new(batching: Batching, pages: usize, drafter: Option<&Drafter>) -> Self {
+    pub fn new(batching: Batching, groups: &[CacheKind], pages: usize, drafter: Option<&Drafter>) -> Self {
         let kv = [(); 2].map(|()| [(); 2].map(|()| vec![None; pages * PAGE_TOKENS]));
         let states = vec![0; batching.rows];
-        let models = Models { batching, kv, states, faulty: None, draft_work: 0, draft_misled: false, gullible: false };
-        Self { host: Host::new(batching.rows, drafter), models }
+        let models = Models {
+            batching,
+            groups: groups.to_vec(),
+            kv,
+            states,
+            faulty: None,
+            draft_work: 0,
+            draft_misled: false,
+            gullible: false,
+        };
+        Self { host: Host::new(batching.rows, drafter).with_groups(groups.len()), models }
     }
 
     pub fn read(&self, page: PageId) -> Contents {
@@ -133,6 +213,11 @@ impl Device {
 }
 
 impl Models {
+    fn groups_of(&self, role: Role) -> Vec<(usize, CacheKind)> {
+        let count = if role == Role::Draft { 1 } else { self.groups.len() };
+        self.groups.iter().copied().enumerate().take(count).collect()
+    }
+
     fn check(&self, spans: &[Span]) {
         assert!(spans.iter().map(|span| span.len).sum::<usize>() <= self.batching.step_tokens);
         assert!(spans.iter().map(|span| span.picks).sum::<usize>() <= self.batching.picks);
@@ -141,16 +226,18 @@ impl Models {
     }
 }
 
-fn slot(row: &RowState, at: usize) -> usize {
-    row.slot(at).0.0 as usize * PAGE_TOKENS + row.slot(at).1
+fn slot(row: &RowState, group: usize, position: usize) -> usize {
+    let (PageId(page), offset) = row.tables.slot(group, position);
+    page as usize * PAGE_TOKENS + offset
 }
 
-fn attend(layer: &[Number], row: &RowState, end: usize) -> Vec<Number> {
-    let sums = (0..end).scan(Some(0), |sum, at| {
-        *sum = fold(*sum, layer[slot(row, at)]);
-        Some(*sum)
-    });
-    sums.collect()
+/// Reads the slots of a layer that the queries at `positions` see.
+fn attend(layer: &[Number], row: &RowState, (group, kind): (usize, CacheKind), positions: Range<usize>) -> Attention {
+    let mut attention = Attention::new(kind, positions.start);
+    for position in attention.first..positions.end {
+        attention.push(layer[slot(row, group, position)]);
+    }
+    attention
 }
 
 impl Compute for Models {
@@ -158,31 +245,50 @@ impl Compute for Models {
         self.check(spans);
         let sparse = |span: &Span| (span.start..span.end()).filter(|&at| rows[span.row].kept(at).is_some()).count();
         assert!(role == Role::Draft || spans.iter().map(sparse).sum::<usize>() <= self.batching.picks);
+        let groups = self.groups_of(role);
         let [first, second] = &mut self.kv[role as usize];
-        let own = |row: &RowState, at: usize| embed(row.tokens[at], at, row.sampling.top_k);
+        let own = |row: &RowState, at: usize, group| embed(row.tokens[at], at, row.sampling.top_k, group);
         for span in spans {
-            let (row, is_sound) = (&rows[span.row], role == Role::Draft || self.faulty != Some(span.row));
-            (span.start..span.end()).for_each(|at| first[slot(row, at)] = own(row, at).filter(|_| is_sound));
+            let row = &rows[span.row];
+            let is_sound = role == Role::Draft || self.faulty != Some(span.row);
+            for at in span.start..span.end() {
+                for &(group, _) in &groups {
+                    first[slot(row, group, at)] = own(row, at, group).filter(|_| is_sound);
+                }
+            }
         }
         for span in spans {
             let row = &rows[span.row];
-            let sums = attend(first, row, span.end());
-            for at in span.start..span.end() {
-                let mark = sparse_mark(row, at, &mut self.states[span.row.0 as usize]);
-                second[slot(row, at)] = fold(sums[at], Some(mark));
+            let positions = span.start..span.end();
+            let state = &mut self.states[span.row.0 as usize];
+            let marks: Vec<_> = positions.clone().map(|at| sparse_mark(row, at, state)).collect();
+            for &(group, kind) in &groups {
+                let attention = attend(first, row, (group, kind), positions.clone());
+                for (at, &mark) in positions.clone().zip(&marks) {
+                    second[slot(row, group, at)] = fold(attention.query(at), Some(mark));
+                }
             }
             if role == Role::Draft {
                 self.draft_work += span.len;
-                self.draft_misled |= (0..span.end()).any(|at| first[slot(row, at)] != own(row, at));
+                self.draft_misled |= (0..span.end()).any(|at| first[slot(row, 0, at)] != own(row, at, 0));
             }
         }
         Ok(())
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Result<Vec<Pick>> {
+        let groups = self.groups_of(role);
         let pick = |(row, position): (Row, usize)| {
             let row = &rows[row];
-            let digest = attend(&self.kv[role as usize][1], row, position)[position - 1];
+            let at = position - 1;
+            let read = |&group| attend(&self.kv[role as usize][1], row, group, at..position).query(at);
+            let digest = if groups.len() < self.groups.len() {
+                // A draft model has one group, so it guesses well only if it is told what the others add.
+                let mut target = Unpaged::new(&self.groups, row.sampling.top_k);
+                row.tokens[..position].iter().fold(None, |_, &token| target.push(token, 0))
+            } else {
+                groups.iter().map(read).try_fold(0, |sum, next| fold(Some(sum), next))
+            };
             let given = row.tokens.get(position).filter(|_| position < row.known() || self.gullible);
             let errs = role == Role::Draft && digest.is_some_and(|digest| digest.is_multiple_of(5));
             pick(digest, given.copied(), row.sampling.seed + u64::from(errs))

@@ -1,24 +1,31 @@
+mod bench;
 mod device;
 mod rules;
 mod simulation;
 mod transfers;
+mod windows;
 
-use tokmill_program::TokenId;
+use tokmill_program::{CacheKind, TokenId};
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{Batching, Cost, Sampling};
 
 use crate::{Job, Prompt, Scheduler, Speculation};
 
 /// On this device, drafts cost next to nothing.
-fn start(batching: Batching, pages: usize, drafter: Option<(Drafter, usize)>) -> (Scheduler, device::Device) {
+fn start(
+    batching: Batching,
+    groups: &[CacheKind],
+    pages: usize,
+    drafter: Option<(Drafter, usize)>,
+) -> (Scheduler, device::Device) {
     let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1000.0 };
     let speculation = drafter.as_ref().map(|(drafter, most)| Speculation {
         most: *most,
         target: cost(1.0),
         model: drafter.model().map(|_| cost(0.01)),
     });
-    let device = device::Device::new(batching, pages, drafter.as_ref().map(|(drafter, _)| drafter));
-    (Scheduler::new(batching, pages, speculation), device)
+    let device = device::Device::new(batching, groups, pages, drafter.as_ref().map(|(drafter, _)| drafter));
+    (Scheduler::new(batching, pages, speculation).with_groups(groups), device)
 }
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.

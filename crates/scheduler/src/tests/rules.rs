@@ -2,82 +2,11 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Program, TokenId};
-use tokmill_runtime::drafts::Drafter;
-use tokmill_runtime::{Batching, Pick, StepOutput};
+use tokmill_runtime::Batching;
 
-use super::device::{Device, solo};
-use super::{job, start};
-use crate::{End, Errand, Event, Job, Scheduler, SequenceId};
-
-/// A scheduler and a device, with two steps in flight.
-struct Bench {
-    scheduler: Scheduler,
-    device: Device,
-    in_flight: Option<StepOutput>,
-    /// For each step, the request and length of each span.
-    steps: Vec<Vec<(u64, usize)>>,
-    events: Vec<(u64, Event)>,
-    /// The request whose spans store NaN.
-    faulty: Option<u64>,
-}
-
-fn id(request: u64) -> SequenceId {
-    SequenceId { priority: 0, request, choice: 0 }
-}
-
-fn tokens(first: TokenId, count: TokenId) -> Vec<TokenId> {
-    (first..first + count).collect()
-}
-
-impl Bench {
-    fn new(rows: usize, step_tokens: usize, pages: usize) -> Self {
-        Self::drafting(Batching::new(rows, rows, step_tokens), pages, 0)
-    }
-
-    /// With a draft model, unless `most` is 0.
-    fn drafting(batching: Batching, pages: usize, most: usize) -> Self {
-        let (scheduler, device) =
-            start(batching, pages, (most > 0).then(|| (Drafter::Model(Program::default()), most)));
-        Self { scheduler, device, in_flight: None, steps: Vec::new(), events: Vec::new(), faulty: None }
-    }
-
-    fn submit(&mut self, request: u64, prompt: &[TokenId], max_tokens: usize) {
-        self.scheduler.submit(id(request), Arc::new(job(prompt, max_tokens, 0)));
-    }
-
-    /// Returns whether a step was planned or completed.
-    fn turn(&mut self) -> bool {
-        let next = self.scheduler.plan().map(|plan| {
-            let spans = || plan.owners.iter().zip(&plan.step.spans);
-            self.steps.push(spans().map(|(id, span)| (id.request, span.len)).collect());
-            let faulty = spans().find(|(id, _)| Some(id.request) == self.faulty).map(|(_, span)| span.row);
-            self.device.run(plan.step, faulty)
-        });
-        let done =
-            std::mem::replace(&mut self.in_flight, next).map(|it| self.scheduler.complete(it.picks, it.verdicts));
-        self.events.extend(self.scheduler.events().into_iter().map(|(id, event)| (id.request, event)));
-        done.is_some() || self.in_flight.is_some()
-    }
-
-    fn finish(&mut self) {
-        while self.turn() {}
-        assert_eq!((self.scheduler.running(), self.scheduler.waiting(), self.scheduler.usage()), (0, 0, 0.0));
-    }
-
-    fn computed(&self) -> usize {
-        self.steps.iter().flatten().map(|span| span.1).sum()
-    }
-
-    fn drawn(&self, request: u64) -> Vec<Pick> {
-        let own = self.events.iter().filter(|event| event.0 == request);
-        own.filter_map(|event| if let Event::Drawn(pick, _) = &event.1 { Some(pick.clone()) } else { None }).collect()
-    }
-
-    fn cached(&self, request: u64, cached_tokens: usize) -> bool {
-        self.events.contains(&(request, Event::Scheduled { cached_tokens }))
-    }
-}
+use super::bench::{Bench, id, tokens};
+use super::job;
+use crate::{End, Event, Job, SequenceId, TransferTask};
 
 #[test]
 fn a_lone_prompt_fills_every_step_and_nothing_runs_past_its_cap() {
@@ -102,7 +31,7 @@ fn a_burst_computes_its_new_prefix_once_whatever_the_budget() {
     for step_tokens in [8, 50, 96, 1000] {
         let mut bench = Bench::new(8, step_tokens, 40);
         for request in 0..8 {
-            bench.submit(request, &[tokens(0, 96), tokens(100 + request as TokenId, 5)].concat(), 1);
+            bench.submit(request, &[tokens(0, 96), tokens(100 + request as u32, 5)].concat(), 1);
         }
         bench.finish();
         assert_eq!(bench.computed(), 96 + 8 * 5, "{step_tokens} tokens a step");
@@ -162,7 +91,7 @@ fn lower_priorities_run_first_and_ties_in_order_of_arrival() {
 #[test]
 fn under_pressure_the_oldest_runs_in_every_step_and_little_is_recomputed() {
     let mut bench = Bench::new(8, 64, 24);
-    (0..16).for_each(|request| bench.submit(request, &tokens(100 * request as TokenId, 64), 100));
+    (0..16).for_each(|request| bench.submit(request, &tokens(100 * request as u32, 64), 100));
     bench.finish();
     assert!(bench.steps[..100].iter().all(|step| step[0].0 == 0));
     let preemptions = bench.events.iter().filter(|event| event.1 == Event::Preempted).count();
@@ -188,7 +117,7 @@ fn a_corrupted_writer_fails_and_its_reader_recomputes() {
     bench.submit(1, &tokens(0, 40), 5);
     bench.finish();
     assert!(bench.cached(1, 32) && bench.events.contains(&(0, Event::Ended(End::Corrupted))));
-    assert_eq!(bench.drawn(1), solo(&job(&tokens(0, 40), 5, 0), 0));
+    assert_eq!(bench.drawn(1), bench.solo(&job(&tokens(0, 40), 5, 0)));
 }
 
 #[test]
@@ -209,7 +138,7 @@ fn accepted_drafts_save_steps_and_nothing_is_drafted_past_the_cap() {
     let mut bench = Bench::drafting(ROOMY, 8, 4);
     bench.submit(0, &tokens(0, 28), 101);
     bench.finish();
-    assert_eq!(bench.drawn(0), solo(&job(&tokens(0, 28), 101, 0), 0));
+    assert_eq!(bench.drawn(0), bench.solo(&job(&tokens(0, 28), 101, 0)));
     assert!(bench.steps.len() < 50 && bench.steps[1..20].iter().all(|step| step[0].1 == 5), "{:?}", bench.steps);
 }
 
@@ -240,10 +169,12 @@ fn a_transfer_that_began_under_other_weights_is_neither_used_nor_continued() {
     bench.scheduler.add_slots(4, false);
     bench.scheduler.submit(id(0), Arc::new(Job { is_remote: true, ..job(&tokens(0, 100), 1, 0) }));
     assert!(!bench.turn() && bench.scheduler.moves().is_none());
-    let [Errand::Fetch { ticket, first: 0, .. }] = bench.scheduler.errands()[..] else { panic!("nothing is fetched") };
+    let [TransferTask::Fetch { ticket, first: 0, .. }] = bench.scheduler.transfer_tasks()[..] else {
+        panic!("nothing is fetched")
+    };
     bench.scheduler.start_over();
     bench.scheduler.clear_cache();
     bench.scheduler.fetched(ticket, 2);
     bench.finish();
-    assert!(bench.cached(0, 0) && bench.scheduler.moves().is_none() && bench.scheduler.errands().is_empty());
+    assert!(bench.cached(0, 0) && bench.scheduler.moves().is_none() && bench.scheduler.transfer_tasks().is_empty());
 }

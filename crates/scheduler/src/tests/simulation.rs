@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use tokmill_program::CacheKind::{self, Full, Window};
 use tokmill_program::{PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::{Budget, Sparse};
-use tokmill_runtime::{Batching, Pick, StepOutput};
+use tokmill_runtime::{Batching, Pick, Span, StepOutput};
 
 use super::device::{Device, VOCAB, solo};
 use super::transfers::Transfers;
 use super::{job, start};
-use crate::{CacheChange, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
+use crate::{CacheChange, CacheGroups, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
 
 const REQUESTS: u64 = 24;
 /// Far more than any healthy run takes.
@@ -43,6 +44,28 @@ pub enum Bug {
     OverstatedFetch,
     /// A loan is never repaid.
     KeptLoan,
+    /// A window's oldest page is given back when one query still reads one key of it.
+    EarlyGiveBack,
+    /// A hit is taken although the oldest page of its window is gone.
+    IncompleteWindow,
+    /// A hit gives one sliding group the pages of another.
+    MixedGroups,
+}
+
+/// Half the runs have one full group.
+fn cache_groups(bug: Option<Bug>, below: impl Fn(usize, usize) -> usize) -> Vec<CacheKind> {
+    if let Some(Bug::EarlyGiveBack | Bug::IncompleteWindow | Bug::MixedGroups) = bug {
+        return vec![Full, Window(18), Window(18)];
+    }
+    let [window, other] = [20, 21].map(|draw| Window([1, 5, 16, 17, 18, 32, 40][below(draw, 7)]));
+    match below(22, 12) {
+        0 | 1 => vec![Full, window],
+        2 => vec![Full, window, other],
+        3 => vec![Full, Full, window, window],
+        4 => vec![window],
+        5 => vec![window, other],
+        _ => vec![Full],
+    }
 }
 
 pub struct Client {
@@ -56,6 +79,7 @@ pub struct Client {
     drafting: bool,
     /// While it is paced: how many tokens it may still draw.
     allowed: Option<usize>,
+    is_suspended: bool,
 }
 
 pub struct Simulation {
@@ -63,6 +87,8 @@ pub struct Simulation {
     draws: usize,
     pub bug: Option<Bug>,
     pages: usize,
+    pub kinds: Vec<CacheKind>,
+    pub groups: CacheGroups,
     pub scheduler: Scheduler,
     pub device: Device,
     pub transfers: Transfers,
@@ -72,8 +98,8 @@ pub struct Simulation {
     pub clients: BTreeMap<SequenceId, Client>,
     /// Whole sequences of earlier requests, for later prompts to start with.
     history: Vec<Vec<TokenId>>,
-    /// How often each thing happened.
-    seen: BTreeMap<&'static str, usize>,
+    /// How often each thing happened, without windows and with them.
+    seen: BTreeMap<(&'static str, bool), usize>,
 }
 
 impl Simulation {
@@ -81,12 +107,17 @@ impl Simulation {
         let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
         let rows = 1 + below(0, 6);
         let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
-        let pages = 3 + below(3, 14);
+        let kinds = cache_groups(bug, below);
+        let pages = 3 * kinds.len() + below(3, 8 + 6 * kinds.len());
         let drafters = [Drafter::Lookup(Lookup::new(1, 2)), Drafter::Model(Program::default())];
         let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
-        let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), pages, drafter);
+        let drafter = drafter.filter(|(drafter, _)| kinds[0] == Full || drafter.model().is_none());
+        let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), &kinds, pages, drafter);
+        if bug == Some(Bug::EarlyGiveBack) {
+            scheduler = scheduler.with_groups(&[Full, Window(17), Window(17)]);
+        }
         device.models.gullible = bug == Some(Bug::UncheckedDraft);
-        let slots = below(9, 2) * (2 + below(10, 30));
+        let slots = below(9, 2) * (2 + below(10, 30 * kinds.len()));
         if slots > 0 {
             scheduler.add_slots(slots, below(11, 4) > 0);
         }
@@ -98,6 +129,8 @@ impl Simulation {
             draws: 0,
             bug,
             pages,
+            groups: CacheGroups::new(&kinds, step_tokens),
+            kinds,
             scheduler,
             device,
             in_flight: VecDeque::new(),
@@ -117,7 +150,7 @@ impl Simulation {
     }
 
     pub fn see(&mut self, what: &'static str) {
-        *self.seen.entry(what).or_default() += 1;
+        *self.seen.entry((what, !self.groups.is_plain())).or_default() += 1;
     }
 
     pub fn has_faults(&self) -> bool {
@@ -149,7 +182,7 @@ impl Simulation {
         if self.one_in(6) {
             job.forced = (0..self.below(max_tokens + 1)).map(|_| self.below(VOCAB as usize) as TokenId).collect();
         }
-        prompt.extend(solo(&job, 0).iter().map(|pick| pick.token));
+        prompt.extend(solo(&job, 0, &self.kinds).iter().map(|pick| pick.token));
         self.history.push(prompt);
         job.score_prompt = self.one_in(5);
         [job.lends, job.is_remote] = [4, 3].map(|odds| self.transfers.has_slots() && self.one_in(odds));
@@ -174,6 +207,7 @@ impl Simulation {
                     faulty: false,
                     drafting: false,
                     allowed: None,
+                    is_suspended: false,
                 },
             );
         }
@@ -186,7 +220,7 @@ impl Simulation {
 
     fn maybe_cancel(&mut self) {
         let open: Vec<_> = self.open().collect();
-        if !open.is_empty() && self.one_in(if self.transfers.is_quiet() { 150 } else { 70 }) {
+        if !open.is_empty() && self.one_in(if self.transfers.is_quiet() { 150 } else { 40 }) {
             let id = open[self.below(open.len().min(8))];
             self.clients.get_mut(&id).unwrap().cancelled = true;
             if self.bug != Some(Bug::LostCancel) {
@@ -221,10 +255,29 @@ impl Simulation {
         }
     }
 
+    fn maybe_suspend(&mut self) {
+        let open: Vec<_> = self.open().collect();
+        for id in open {
+            let was_suspended = self.clients[&id].is_suspended;
+            if !self.one_in(if was_suspended { 4 } else { 400 }) {
+                continue;
+            }
+            self.clients.get_mut(&id).unwrap().is_suspended = !was_suspended;
+            if was_suspended {
+                self.scheduler.resume(id);
+            } else {
+                self.scheduler.suspend(id);
+                self.see("suspension");
+            }
+        }
+    }
+
     fn launch(&mut self, mut plan: Plan) {
         for sparse in plan.step.admissions.iter_mut().filter_map(|new| new.sampling.sparse.as_mut()) {
             sparse.stateful = sparse.policy == 1;
         }
+        let admitted: Vec<_> = plan.step.admissions.iter().map(|new| new.row).collect();
+        let is_hit = |span: &Span| admitted.contains(&span.row) && span.start >= 2 * PAGE_TOKENS;
         for (id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
             self.clients.get_mut(id).unwrap().drafting = span.drafts() > 0;
             match self.bug {
@@ -233,6 +286,14 @@ impl Simulation {
                     (span.start, span.len) = (span.start + 1, span.len - 1);
                 }
                 Some(Bug::SkippedCatchUp) => span.draft.iter_mut().for_each(|it| (it.behind, it.catch_up) = (0, 0)),
+                Some(Bug::IncompleteWindow) if is_hit(span) => {
+                    let oldest = 3 * (span.start / PAGE_TOKENS - 2) + 1;
+                    span.new_pages[oldest] = span.new_pages[oldest + 3];
+                }
+                Some(Bug::MixedGroups) if is_hit(span) => {
+                    let newest = 3 * (span.start / PAGE_TOKENS - 1) + 1;
+                    span.new_pages.swap(newest, newest + 1);
+                }
                 _ => {}
             }
         }
@@ -323,10 +384,10 @@ impl Simulation {
             self.transfer()?;
             let plan = self.scheduler.plan();
             self.start_moves();
-            self.transfers.take_errands(&mut self.scheduler);
+            self.transfers.take_tasks(&mut self.scheduler);
             self.read_events();
             self.read_cache_changes()?;
-            let is_held = self.open().any(|id| self.clients[&id].allowed == Some(0));
+            let is_held = self.open().any(|id| self.clients[&id].allowed == Some(0) || self.clients[&id].is_suspended);
             let is_waiting = is_held || !self.transfers.is_quiet() || self.scheduler.has_arrivals();
             if plan.is_none() && self.in_flight.is_empty() && !is_waiting && self.open().next().is_some() {
                 return Err("stall: work is open and nothing runs".into());
@@ -341,6 +402,7 @@ impl Simulation {
                 self.read_events();
             }
             self.maybe_pace(&owners);
+            self.maybe_suspend();
             if self.device.models.draft_misled {
                 return Err("draft: the draft model read KV that is not its row's".into());
             }
@@ -360,13 +422,13 @@ impl Simulation {
     }
 
     fn judge(&self, id: SequenceId, client: &Client) -> Result<(), String> {
-        let solo = solo(&client.job, id.choice);
+        let solo = solo(&client.job, id.choice, &self.kinds);
         let drew = client.job.max_tokens > 0;
         let stopped = drew && solo.last().is_some_and(|last| client.job.stop_tokens.contains(&last.token));
         let right = match client.end {
             None => solo.starts_with(&client.picks),
             Some(End::Corrupted) => client.faulty && solo.starts_with(&client.picks),
-            Some(End::Ignored) => client.job.max_len() - 1 > self.pages * PAGE_TOKENS,
+            Some(End::Ignored) => self.groups.pages_for(client.job.max_len() - 1) > self.pages,
             Some(end) => solo == client.picks && stopped == (end == End::Stopped),
         };
         right.then_some(()).ok_or_else(|| format!("output: {id:?} ended as {:?}, unlike its solo run", client.end))
@@ -375,19 +437,31 @@ impl Simulation {
 
 #[test]
 fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
-    let seeds = std::env::var("TOKMILL_SEEDS").map_or(300, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
+    let seeds = std::env::var("TOKMILL_SEEDS").map_or(400, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
     let mut seen = BTreeMap::new();
     for seed in 0..seeds {
         let mut simulation = Simulation::new(seed, None);
         assert_eq!(simulation.run(), Ok(()), "seed {seed}");
         simulation.seen.into_iter().for_each(|(what, count)| *seen.entry(what).or_insert(0) += count);
     }
-    let plain = ["cancel", "cache hit", "preemption", "scored token", "stop", "ignored", "corrupted", "late mask"];
+    let plain = [
+        "cancel",
+        "cache hit",
+        "preemption",
+        "scored token",
+        "stop",
+        "ignored",
+        "corrupted",
+        "late mask",
+        "suspension",
+    ];
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
     let moves =
         ["sleep", "save", "load", "lent page", "transfer", "late transfer", "lost transfer", "doubled transfer"];
     for what in plain.into_iter().chain(drafts).chain(moves) {
-        assert!(seen.get(what) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
+        for has_windows in [false, true] {
+            assert!(seen.get(&(what, has_windows)) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
+        }
     }
 }
 
@@ -402,6 +476,9 @@ fn planted_bugs_are_caught() {
         (Bug::SkippedCatchUp, "draft"),
         (Bug::IgnoredUrgency, "output"),
         (Bug::OverstatedFetch, "output"),
+        (Bug::EarlyGiveBack, "output"),
+        (Bug::IncompleteWindow, "output"),
+        (Bug::MixedGroups, "output"),
         (Bug::KeptLoan, "leak"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),

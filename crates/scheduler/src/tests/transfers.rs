@@ -7,14 +7,14 @@ use tokmill_runtime::{Moves, Slot};
 
 use super::device::{Contents, dense_page};
 use super::simulation::{Bug, Simulation};
-use crate::{Errand, Scheduler, SequenceId};
+use crate::{Job, Scheduler, SequenceId, TransferTask};
 
 #[derive(Default)]
 pub struct Transfers {
     slots: Vec<Contents>,
     /// A batch is emptied once it has run.
     batches: VecDeque<Moves>,
-    errands: Vec<Errand>,
+    tasks: Vec<TransferTask>,
     /// The sequence and first page behind each ticket of a loan.
     borrowed: BTreeMap<u64, (SequenceId, usize)>,
     pub leases: Vec<SequenceId>,
@@ -29,12 +29,12 @@ impl Transfers {
         !self.slots.is_empty()
     }
 
-    pub fn take_errands(&mut self, scheduler: &mut Scheduler) {
-        self.errands.extend(scheduler.errands());
+    pub fn take_tasks(&mut self, scheduler: &mut Scheduler) {
+        self.tasks.extend(scheduler.transfer_tasks());
     }
 
     pub fn is_quiet(&self) -> bool {
-        self.batches.is_empty() && self.errands.is_empty() && self.borrowed.is_empty() && self.leases.is_empty()
+        self.batches.is_empty() && self.tasks.is_empty() && self.borrowed.is_empty() && self.leases.is_empty()
     }
 }
 
@@ -64,13 +64,13 @@ impl Simulation {
             self.transfers.batches.pop_front();
             self.scheduler.moved();
         }
-        self.transfers.take_errands(&mut self.scheduler);
-        for errand in std::mem::take(&mut self.transfers.errands) {
-            if self.one_in(8) { self.answer(errand)? } else { self.transfers.errands.push(errand) }
+        self.transfers.take_tasks(&mut self.scheduler);
+        for task in std::mem::take(&mut self.transfers.tasks) {
+            if self.one_in(8) { self.answer(task)? } else { self.transfers.tasks.push(task) }
         }
         for id in std::mem::take(&mut self.transfers.leases) {
             if self.one_in(6) {
-                let pages = self.below(3)..1 + self.below(6);
+                let pages = self.below(3 * self.kinds.len())..1 + self.below(6 * self.kinds.len());
                 self.transfers.borrowed.insert(self.scheduler.borrow(id.request, pages.clone()), (id, pages.start));
             }
             if self.one_in(15) { self.scheduler.end_lease(id.request) } else { self.transfers.leases.push(id) }
@@ -78,16 +78,24 @@ impl Simulation {
         Ok(())
     }
 
-    fn answer(&mut self, errand: Errand) -> Result<(), String> {
-        match errand {
-            Errand::Fetch { ticket, owner, first, slots } => {
-                let client = &self.clients[&owner];
+    fn transferred_page(&self, job: &Job, number: usize) -> Contents {
+        let places = self.groups.needed((job.prompt_len() - 1) / PAGE_TOKENS);
+        dense_page(job, &self.kinds, places[number])
+    }
+
+    fn answer(&mut self, task: TransferTask) -> Result<(), String> {
+        match task {
+            TransferTask::Fetch { ticket, request, first, slots } => {
+                let (_, client) = self.clients.iter().find(|(id, _)| id.request == request).unwrap();
                 let (job, is_late) = (client.job.clone(), client.cancelled);
                 let pages = if self.one_in(4) { self.below(slots.len()) } else { slots.len() };
                 for (index, &Slot(slot)) in slots.iter().enumerate() {
                     // A transfer that breaks off may leave anything in the slots that it did not finish.
-                    self.transfers.slots[slot as usize] =
-                        if index < pages { dense_page(&job, first + index) } else { [[Some(1); PAGE_TOKENS]; 2] };
+                    self.transfers.slots[slot as usize] = if index < pages {
+                        self.transferred_page(&job, first + index)
+                    } else {
+                        [[Some(1); PAGE_TOKENS]; 2]
+                    };
                 }
                 let told = if self.bug == Some(Bug::OverstatedFetch) { slots.len() } else { pages };
                 self.scheduler.fetched(ticket, told);
@@ -101,18 +109,18 @@ impl Simulation {
                     self.see("doubled transfer");
                 }
             }
-            Errand::Lend { ticket, slots } => {
+            TransferTask::Lend { ticket, slots } => {
                 let (id, first) = self.transfers.borrowed.remove(&ticket).ok_or("output: a loan was made twice")?;
                 for (index, &Slot(slot)) in (first..).zip(&slots) {
                     // A NaN is the borrower's to find, as it is in the cache.
                     let (lent, right) =
-                        (self.transfers.slots[slot as usize], dense_page(&self.clients[&id].job, index));
+                        (self.transfers.slots[slot as usize], self.transferred_page(&self.clients[&id].job, index));
                     if lent != right && !(self.has_faults() && lent.as_flattened().contains(&None)) {
                         return Err(format!("output: {id:?} lent a wrong page"));
                     }
                     self.see("lent page");
                 }
-                (0..usize::from(self.bug != Some(Bug::KeptLoan)) * 2).for_each(|_| self.scheduler.repaid(ticket));
+                (0..usize::from(self.bug != Some(Bug::KeptLoan)) * 2).for_each(|_| self.scheduler.end_loan(ticket));
             }
         }
         Ok(())

@@ -1,0 +1,80 @@
+//! Which waiting sequence runs next, where it resumes, and whether the pool has room for it.
+
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::PageId;
+
+use super::{Blocked, Scheduler};
+use crate::cache::{Hit, Place};
+use crate::sequence::{Running, Sequence, SequenceId};
+
+impl Scheduler {
+    /// Gives the first waiting sequence a row and pages, if there is room to compute all its known tokens.
+    pub(super) fn admit(&mut self) -> Option<(SequenceId, Running)> {
+        let row = *self.free_rows.last()?;
+        let id = self.next_in_line().filter(|&id| self.blocked.is_none_or(|blocked| blocked.id != id))?;
+        let sequence = &self.waiting[&id];
+        let (hit, needed) = self.look_up(sequence);
+        let end = sequence.known().min(sequence.max_computed()).div_ceil(PAGE_TOKENS);
+        if !self.has_room(sequence, hit.resume, &needed, end) {
+            self.blocked = Some(Blocked { id, free_pages: self.pool.free() });
+            return None;
+        }
+        let sequence = self.waiting.remove(&id)?;
+        self.free_rows.pop();
+        Some((id, Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool)))
+    }
+
+    /// The first waiting sequence, but for those that are held, or can soon share what a parked one awaits.
+    fn next_in_line(&self) -> Option<SequenceId> {
+        let parkings = self.running.values().filter_map(|run| run.parking.as_ref());
+        let awaited: Vec<_> = parkings.filter_map(|parking| parking.missing.front()).collect();
+        let follows_parked = |sequence: &Sequence| {
+            awaited
+                .iter()
+                .any(|page| page.place.index < sequence.resume_limit() && sequence.key(page.place) == page.key)
+        };
+        self.waiting.iter().find(|(_, sequence)| !sequence.is_held() && !follows_parked(sequence)).map(|(&id, _)| id)
+    }
+
+    /// Where a sequence is to resume, and the pages that this takes. Those that the device has come with their ids. The
+    /// others are on the host or at another worker.
+    fn look_up(&self, sequence: &Sequence) -> (Hit, Vec<(Place, Option<PageId>)>) {
+        let limit = sequence.resume_limit();
+        let on_device = |place| self.pool.find(&sequence.key(place));
+        let on_host = |place| self.host_tier.has(&sequence.key(place));
+        let everything = Hit { resume: limit, matched: limit };
+
+        if self.groups.is_plain() {
+            // It can resume wherever its pages stop coming, so it need not know beforehand where that is.
+            let places = || (0..limit).map(|index| Place { group: 0, index });
+            let mut needed: Vec<_> = places().map_while(|place| Some((place, Some(on_device(place)?)))).collect();
+            let cached = needed.len();
+            if cached < limit && (sequence.is_remote || on_host(Place { group: 0, index: cached })) {
+                needed.extend(places().skip(cached).map(|place| (place, None)));
+                return (everything, needed);
+            }
+            return (Hit { resume: cached, matched: cached }, needed);
+        }
+        let hit = if sequence.is_remote {
+            everything
+        } else {
+            self.groups.longest_hit(limit, |place| on_device(place).is_some() || on_host(place))
+        };
+        (hit, self.groups.needed(hit.resume).into_iter().map(|place| (place, on_device(place))).collect())
+    }
+
+    /// Whether the pool can take a sequence from page `resume` to page `end`, and still leave everyone their next
+    /// pages. That keeps a newcomer from being preempted as soon as it is computed.
+    fn has_room(&self, sequence: &Sequence, resume: usize, needed: &[(Place, Option<PageId>)], end: usize) -> bool {
+        // A page that others hold costs nothing, unless the window passes it and a page of its own takes its place.
+        let is_shared = |&&(place, page): &&(Place, Option<PageId>)| {
+            page.is_some_and(|page| self.pool.is_held(page))
+                && place.index >= self.groups.first_read(place.group, end - 1)
+        };
+        let next_end = end + usize::from(sequence.may_outgrow(end));
+        let taken = self.groups.pages_between(resume, next_end) - needed.iter().filter(is_shared).count();
+        let Some(spare) = self.pool.free().checked_sub(taken) else { return false };
+        let next_pages = spare / self.groups.count();
+        next_pages >= self.running.len() || next_pages >= self.running.values().filter(|run| run.may_grow()).count()
+    }
+}

@@ -1,0 +1,30 @@
+//! What the scheduler reports of a sequence.
+
+use tokmill_runtime::Pick;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// It has its first span, and need not compute this many prompt tokens.
+    Scheduled { cached_tokens: usize },
+    /// It gave up its row and pages, and waits to compute them again.
+    Preempted,
+    /// The next prompt token was scored.
+    Scored(Pick),
+    /// Drafts were checked. The tokens of that step follow.
+    Verified { drafted: usize, accepted: usize },
+    /// The next token was drawn. With an `End`, it is the last.
+    Drawn(Pick, Option<End>),
+    /// It ended without drawing a last token.
+    Ended(End),
+}
+
+/// Why a sequence ended, unless it was cancelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Stopped,
+    LengthCapped,
+    /// It could outgrow the whole pool.
+    Ignored,
+    /// Its logits were not finite.
+    Corrupted,
+}

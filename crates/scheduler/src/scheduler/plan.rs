@@ -1,0 +1,136 @@
+//! Fills a step: first decodes, then prompts that have begun, then newcomers, then drafts.
+
+use tokmill_runtime::{Batching, Span, Step};
+
+use super::events::Event;
+use super::{Scheduler, SpanInFlight};
+use crate::sequence::{Budget, Running, SequenceId};
+use crate::speculation::Candidate;
+
+/// A step, and whose spans it holds.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub step: Step,
+    /// The owner of each span.
+    pub owners: Vec<SequenceId>,
+}
+
+impl Plan {
+    /// Adds a sequence's span, and with its first one, its admission.
+    fn add(&mut self, id: SequenceId, run: &mut Running, span: Span, events: &mut Vec<(SequenceId, Event)>) {
+        if std::mem::take(&mut run.is_new) {
+            let sequence = &mut run.sequence;
+            self.step.admissions.push(sequence.admission(run.row, id.choice));
+            sequence.used_cache = span.start > 0;
+            sequence.is_remote = false;
+            if !std::mem::replace(&mut sequence.was_admitted, true) {
+                events.push((id, Event::Scheduled { cached_tokens: span.start }));
+            }
+        }
+        self.step.spans.push(span);
+        self.owners.push(id);
+    }
+}
+
+impl Scheduler {
+    /// Plans the next step, if there is anything to compute. The step must be run. One earlier step may be in flight.
+    pub fn plan(&mut self) -> Option<Plan> {
+        assert!(self.in_flight.len() < 2, "two steps are in flight already");
+        self.has_unparked = false;
+        let has_preempted = self.slide_and_grow();
+        let Batching { picks, step_tokens, .. } = self.batching;
+        let mut budget = Budget { tokens: step_tokens, picks, catch_up: step_tokens };
+        let mut plan = Plan::default();
+        self.add_running(&mut plan, &mut budget);
+        // After a preemption there is no room to spare, and the victim's last pick may still be in flight.
+        if !has_preempted {
+            self.add_waiting(&mut plan, &mut budget);
+        }
+        if plan.owners.is_empty() {
+            return None;
+        }
+        self.add_drafts(&mut plan, &mut budget);
+        let spans = plan.owners.iter().zip(&plan.step.spans).map(|(&id, span)| SpanInFlight {
+            owner: Some(id),
+            picks: span.picks,
+            drafts: span.draft.map(|draft| draft.tokens),
+        });
+        self.in_flight.push_back(spans.collect());
+        Some(plan)
+    }
+
+    /// Takes back the pages that windows have passed, and then sees that each sequence has pages for its next position.
+    /// Returns whether it preempted any for that.
+    fn slide_and_grow(&mut self) -> bool {
+        if self.groups.is_plain() {
+            return self.grow();
+        }
+        for run in self.running.values_mut() {
+            run.slide_windows(&self.groups, &mut self.pool);
+        }
+        let has_preempted = self.grow();
+        self.blocked.take_if(|blocked| blocked.free_pages < self.pool.free());
+        has_preempted
+    }
+
+    /// Preempts from the back, until the pool has the pages.
+    fn grow(&mut self) -> bool {
+        let growing = self.running.iter().filter(|(_, run)| run.needs_page() && run.pending() > 0);
+        let growing: Vec<SequenceId> = growing.map(|(&id, _)| id).collect();
+        let mut has_preempted = false;
+        for id in growing {
+            while self.running.get_mut(&id).is_some_and(|run| !run.grow(&mut self.pool)) {
+                let last = self.running.last_key_value().map_or(id, |(&last, _)| last);
+                self.preempt(last);
+                has_preempted = true;
+            }
+        }
+        has_preempted
+    }
+
+    /// Decodes go first, so that a long prompt never holds up a stream.
+    fn add_running(&mut self, plan: &mut Plan, budget: &mut Budget) {
+        let ready = self.running.iter_mut().filter(|(_, run)| run.pending() > 0);
+        let (decodes, prefills): (Vec<_>, Vec<_>) = ready.partition(|(_, run)| run.pending() == 1);
+        for (&id, run) in decodes.into_iter().chain(prefills) {
+            if budget.is_spent() {
+                break;
+            }
+            let span = run.advance(budget, &self.groups, &mut self.pool);
+            plan.add(id, run, span, &mut self.events);
+        }
+    }
+
+    /// Budget and pages are left only when every running prompt is wholly planned, so a newcomer finds all their pages.
+    fn add_waiting(&mut self, plan: &mut Plan, budget: &mut Budget) {
+        while !budget.is_spent() {
+            let Some((id, mut run)) = self.admit() else { break };
+            if !run.is_parked() {
+                let span = run.advance(budget, &self.groups, &mut self.pool);
+                plan.add(id, &mut run, span, &mut self.events);
+            }
+            self.running.insert(id, run);
+        }
+    }
+
+    /// Spends what is left of a step's budget on drafts.
+    fn add_drafts(&mut self, plan: &mut Plan, budget: &mut Budget) {
+        let Some(speculation) = self.speculation else { return };
+        let uses_model = speculation.model.is_some();
+        let mut decodes = Vec::new();
+        let mut candidates = Vec::new();
+        for (id, span) in plan.owners.iter().zip(&mut plan.step.spans).filter(|(_, span)| span.len == 1) {
+            let Some(run) = self.running.get_mut(id).filter(|run| run.may_draft()) else { continue };
+            let is_worthwhile = !uses_model || speculation.repays(run.draft_lag(&self.pool), run.remaining());
+            let most = if is_worthwhile { run.remaining() } else { 0 };
+            candidates.push(Candidate { rate: run.sequence.acceptance_rate, most });
+            decodes.push((id, span));
+        }
+        let planned_tokens = self.batching.step_tokens - budget.tokens;
+        let lengths = speculation.lengths(&candidates, planned_tokens, budget.tokens.min(budget.picks));
+        for ((id, span), wanted) in decodes.into_iter().zip(lengths) {
+            let run = self.running.get_mut(id).expect("a span's owner runs");
+            run.draft(span, wanted, uses_model, budget, &mut self.pool);
+        }
+    }
+}

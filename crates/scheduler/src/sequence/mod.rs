@@ -1,0 +1,11 @@
+//! One choice of a request: its tokens, and while it runs, its row and pages.
+
+mod job;
+mod page_tables;
+mod running;
+mod state;
+
+pub use job::{Job, Prompt};
+pub(crate) use running::{Budget, Running};
+pub(crate) use state::Sequence;
+pub use state::SequenceId;

@@ -1,0 +1,299 @@
+//! A sequence that holds a row and pages: how much of it is computed, and what its next span is.
+
+use std::collections::VecDeque;
+
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::Draft;
+use tokmill_runtime::{PageId, Row, Span};
+
+use super::page_tables::PageTables;
+use super::state::Sequence;
+use crate::cache::{CacheGroups, Hit, MissingPage, PageKey, Parking, Place, Pool, ResumePoints};
+
+/// What a step still has room for.
+pub(crate) struct Budget {
+    pub tokens: usize,
+    /// Positions that pick, or that select their pages.
+    pub picks: usize,
+    /// Tokens in a draft model's first pass.
+    pub catch_up: usize,
+}
+
+impl Budget {
+    pub fn is_spent(&self) -> bool {
+        self.tokens == 0 || self.picks == 0
+    }
+}
+
+pub(crate) struct Running {
+    pub sequence: Sequence,
+    pub row: Row,
+    /// It has had no span yet.
+    pub is_new: bool,
+    /// Present while it waits for pages from the host or from another worker.
+    pub parking: Option<Parking>,
+    tables: PageTables,
+    resume_points: ResumePoints,
+    /// Positions whose KV is there for any step planned from now on, if the drafts in flight are all accepted.
+    computed: usize,
+    /// The same for a draft model.
+    draft_computed: usize,
+    drafts_in_flight: usize,
+    /// Entries that the row's page tables have on the device.
+    mapped: usize,
+    /// Pages that came from the cache or were offered to it.
+    published: usize,
+    /// Pages that are marked as holding a draft model's KV.
+    draft_marked: usize,
+}
+
+impl Running {
+    /// Resumes a sequence at a hit. `needed` has the pages that this takes, each with the device's copy if it has one.
+    /// It is parked if any is missing. The pool must have room for those, and for the full groups' pages up to `end`.
+    pub fn new(
+        sequence: Sequence,
+        row: Row,
+        (hit, needed): (Hit, Vec<(Place, Option<PageId>)>),
+        end: usize,
+        groups: &CacheGroups,
+        pool: &mut Pool,
+    ) -> Self {
+        // Cached pages are held first, so that taking the others cannot evict them.
+        for &(place, cached) in &needed {
+            if let Some(page) = cached {
+                pool.share(page);
+                if groups.is_sliding(place.group) {
+                    pool.keep(&sequence.key(place));
+                }
+            }
+        }
+        let mut missing = VecDeque::new();
+        let mut pages = Vec::with_capacity(needed.len());
+        for (number, (place, cached)) in needed.into_iter().enumerate() {
+            let page = cached.unwrap_or_else(|| pool.take().expect("the pages were counted"));
+            if cached.is_none() {
+                missing.push_back(MissingPage { number, place, page, key: sequence.key(place) });
+            }
+            pages.push((place, page));
+        }
+        Self {
+            row,
+            is_new: true,
+            parking: (!missing.is_empty()).then_some(Parking { missing, ticket: None }),
+            tables: PageTables::new(groups, hit.resume, pages, end, pool),
+            resume_points: ResumePoints::new(groups, sequence.job.prompt_len(), hit),
+            sequence,
+            computed: hit.resume * PAGE_TOKENS,
+            draft_computed: 0,
+            drafts_in_flight: 0,
+            mapped: 0,
+            published: hit.resume,
+            draft_marked: 0,
+        }
+    }
+
+    /// Gives back all its pages. A page is of no use without those before it, so the last is the first to be evicted.
+    pub fn release(mut self, groups: &CacheGroups, pool: &mut Pool) -> Sequence {
+        self.resume_points.end_at(self.published);
+        for index in (0..self.tables.end()).rev() {
+            for group in 0..groups.count() {
+                let place = Place { group, index };
+                // The cache may have a page that it does not hold: one that it gave back, or one that it had to compute
+                // again for want of a window. Those count as used now too, or they would leave before the rest.
+                if !groups.is_plain() && index < self.published && self.resume_points.need(groups, place) {
+                    pool.keep(&self.sequence.key(place));
+                }
+                if let Some(page) = self.tables.get(place) {
+                    pool.release(page);
+                }
+            }
+        }
+        self.sequence
+    }
+
+    pub fn is_parked(&self) -> bool {
+        self.parking.is_some()
+    }
+
+    /// Its ticket is answered, and this many of its missing pages hold their KV.
+    pub fn receive_pages(&mut self, count: usize, pool: &mut Pool) {
+        let Some(parking) = &mut self.parking else { return };
+        parking.ticket = None;
+        for MissingPage { place, page, key, .. } in parking.missing.drain(..count) {
+            if pool.publish(page, key) {
+                pool.announce(page, || self.sequence.stored_event(place));
+            }
+        }
+        if parking.missing.is_empty() {
+            self.parking = None;
+        }
+    }
+
+    /// Stops waiting, and computes from its first missing page on. That needs groups that are plain.
+    pub fn resume_before_missing_pages(&mut self) {
+        if let Some(first) = self.parking.take().and_then(|mut parking| parking.missing.pop_front()) {
+            self.published = first.place.index;
+            self.computed = self.published * PAGE_TOKENS;
+        }
+    }
+
+    /// The pages that another worker needs to resume at the end of the prompt, as far as it holds them.
+    pub fn prompt_pages(&self, groups: &CacheGroups) -> Vec<(PageId, PageKey)> {
+        let needed = groups.needed((self.sequence.job.prompt_len() - 1) / PAGE_TOKENS);
+        needed.into_iter().map_while(|place| Some((self.tables.get(place)?, self.sequence.key(place)))).collect()
+    }
+
+    /// How many positions it could compute now. Once all known ones are, the next token is being drawn on the device.
+    pub fn pending(&self) -> usize {
+        if self.is_parked() {
+            return 0;
+        }
+        let end = self.sequence.known().max(self.computed + 1).min(self.sequence.max_computed());
+        end.min(self.sequence.draw_limit.unwrap_or(usize::MAX)).saturating_sub(self.computed)
+    }
+
+    /// Whether its next position lies past its pages.
+    pub fn needs_page(&self) -> bool {
+        self.computed == self.tables.covered() * PAGE_TOKENS
+    }
+
+    /// Whether a later position may.
+    pub fn may_grow(&self) -> bool {
+        self.sequence.may_outgrow(self.tables.covered())
+    }
+
+    /// Takes the next page of each group that lacks it, if the pool has them all.
+    pub fn grow(&mut self, pool: &mut Pool) -> bool {
+        self.tables.cover(self.tables.covered() + 1, pool)
+    }
+
+    /// Gives back the pages that its windows have passed. Steps run in order, so those in flight can still read them,
+    /// but the step that is planned next may overwrite them.
+    ///
+    /// The windows are those of the newest known token. No span moves back past that when drafts are rejected, and that
+    /// is where the sequence resumes if it is preempted.
+    pub fn slide_windows(&mut self, groups: &CacheGroups, pool: &mut Pool) {
+        let position = self.computed.min(self.sequence.known() - 1);
+        self.tables.slide_to(position / PAGE_TOKENS, groups, pool);
+    }
+
+    /// Spends as much of the budget as it can use and the pool has pages for. It must be able to get its next page.
+    pub fn advance(&mut self, budget: &mut Budget, groups: &CacheGroups, pool: &mut Pool) -> Span {
+        let start = self.computed;
+        let picks_from = start.max(self.sequence.next_pick - 1);
+        let costly_from = picks_from.min(start.max(self.sequence.sparse_from));
+        let wanted_end = (start + self.pending().min(budget.tokens)).min(costly_from + budget.picks);
+        let end = self.cover(wanted_end, pool);
+        budget.tokens -= end - start;
+        budget.picks -= end.saturating_sub(costly_from);
+        self.computed = end;
+        self.publish(groups, pool);
+        let picks = end.saturating_sub(picks_from);
+        Span { row: self.row, start, len: end - start, new_pages: self.map(), picks, ..Span::default() }
+    }
+
+    /// Takes pages for the positions before `end`, without preempting anyone. Returns how far they reach.
+    fn cover(&mut self, end: usize, pool: &mut Pool) -> usize {
+        self.tables.cover(end.div_ceil(PAGE_TOKENS), pool);
+        end.min(self.tables.covered() * PAGE_TOKENS)
+    }
+
+    /// The entries that the row's tables lack for what is computed.
+    fn map(&mut self) -> Vec<PageId> {
+        let first = self.mapped;
+        self.mapped = self.computed.div_ceil(PAGE_TOKENS).max(first);
+        self.tables.entries(first..self.mapped)
+    }
+
+    /// Offers the cache each page that is surely computed and whose tokens are all known.
+    pub fn publish(&mut self, groups: &CacheGroups, pool: &mut Pool) {
+        let end = ((self.computed - self.drafts_in_flight) / PAGE_TOKENS).min(self.sequence.whole_pages());
+        while self.published < end {
+            for group in 0..groups.count() {
+                self.publish_page(Place { group, index: self.published }, groups, pool);
+            }
+            self.published += 1;
+        }
+    }
+
+    fn publish_page(&self, place: Place, groups: &CacheGroups, pool: &mut Pool) {
+        let page = self.tables.get(place).expect("a page is published before it is given back");
+        let key = self.sequence.key(place);
+        let is_needed = self.resume_points.need(groups, place);
+        if pool.publish(page, key) {
+            pool.announce(page, || self.sequence.stored_event(place));
+            if !is_needed {
+                pool.mark_transient(page);
+            }
+        } else if is_needed && groups.is_sliding(place.group) {
+            pool.keep(&key);
+        }
+    }
+
+    /// How many more positions it may compute after its latest span.
+    pub fn remaining(&self) -> usize {
+        self.sequence.max_computed() - self.computed
+    }
+
+    /// Whether drafts can follow its latest span, of one token: that must draw, and change nothing but KV.
+    pub fn may_draft(&self) -> bool {
+        let sparse = self.sequence.job.sampling.sparse.as_ref();
+        self.computed >= self.sequence.known()
+            && self.sequence.draw_limit.is_none()
+            && sparse.is_none_or(|sparse| !sparse.stateful && !sparse.report)
+    }
+
+    /// A draft model keeps its KV in the first group, which is then a full one.
+    fn draft_page(&self, index: usize) -> PageId {
+        self.tables.get(Place { group: 0, index }).expect("a full group holds all its pages")
+    }
+
+    /// How many positions before that span lack a draft model's KV. Pages that came from the cache may have it.
+    pub fn draft_lag(&mut self, pool: &Pool) -> usize {
+        let whole_pages = (self.computed - 1 - self.drafts_in_flight) / PAGE_TOKENS;
+        while self.draft_marked < whole_pages && pool.is_drafted(self.draft_page(self.draft_marked)) {
+            self.draft_marked += 1;
+        }
+        self.draft_computed = self.draft_computed.max(self.draft_marked * PAGE_TOKENS + self.drafts_in_flight);
+        self.computed - 1 - self.draft_computed
+    }
+
+    /// Adds up to `wanted` drafts to that span. No one is preempted for their pages.
+    pub fn draft(&mut self, span: &mut Span, wanted: usize, uses_model: bool, budget: &mut Budget, pool: &mut Pool) {
+        let tokens = self.cover(self.computed + wanted, pool) - self.computed;
+        let mut draft = Draft { tokens, ..Draft::default() };
+        if uses_model && tokens > 0 {
+            self.catch_up(&mut draft, budget, pool);
+        }
+        self.computed += draft.tokens;
+        self.drafts_in_flight += draft.tokens;
+        span.len = 1 + draft.tokens;
+        span.picks = span.len;
+        span.draft = Some(draft);
+        span.new_pages.extend(self.map());
+    }
+
+    /// A draft model first computes the positions that it lacks, and drafts only if the budget covers them all.
+    fn catch_up(&mut self, draft: &mut Draft, budget: &mut Budget, pool: &mut Pool) {
+        draft.behind = self.draft_lag(pool);
+        draft.catch_up = draft.behind.min(budget.catch_up);
+        if draft.behind >= budget.catch_up {
+            draft.tokens = 0;
+        }
+        budget.catch_up -= draft.catch_up + draft.tokens.min(1);
+        self.draft_computed += draft.catch_up;
+        for index in self.draft_marked..(self.draft_computed - self.drafts_in_flight) / PAGE_TOKENS {
+            pool.mark_drafted(self.draft_page(index));
+        }
+        // The model does not compute its last draft, which may be accepted.
+        self.draft_computed += draft.tokens;
+    }
+
+    /// Learns how many of a span's drafts were accepted.
+    pub fn settle_drafts(&mut self, planned: usize, accepted: usize) {
+        let rejected = planned - accepted;
+        self.drafts_in_flight -= planned;
+        self.computed -= rejected;
+        self.draft_computed = self.draft_computed.saturating_sub(rejected);
+    }
+}
