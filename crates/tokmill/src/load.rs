@@ -1,5 +1,6 @@
 //! From models' names to a running server, for the commands and the Rust API alike.
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -29,8 +30,8 @@ pub struct DraftModel {
 
 /// A model whose files are on this machine, and whose weights have not been read.
 pub struct Found {
-    path: PathBuf,
-    platform: &'static dyn Platform,
+    pub path: PathBuf,
+    pub platform: &'static dyn Platform,
     pub kind: Kind,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
@@ -55,7 +56,7 @@ impl Setup {
             if tracing::enabled!(tracing::Level::WARN) {
                 tracing::warn!("{warning}");
             } else {
-                eprintln!("tokmill: {warning}");
+                writeln!(std::io::stderr(), "tokmill: {warning}").ok();
             }
         })?;
         if let Some(DraftModel { name, revision }) = self.draft_model {

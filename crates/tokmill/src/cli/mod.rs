@@ -4,18 +4,19 @@ mod batch;
 mod chat;
 mod doctor;
 mod flags;
+mod log;
 mod pipeline;
-mod results;
 mod serve;
 mod signals;
 mod sparse;
 mod speculative;
 mod vllm;
 
+use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::{self, Runtime};
 use tracing::Level;
 
@@ -48,16 +49,10 @@ enum Command {
 struct Logs {
     /// Logs go to standard error, and never hold prompts or replies
     #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
-    log_format: LogFormat,
+    log_format: log::Format,
     /// `info` has a line for each request [default: info for serve, else warn]
     #[arg(long, global = true, value_name = "LEVEL")]
     log_level: Option<Level>,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
 }
 
 /// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
@@ -71,25 +66,26 @@ pub fn main() -> ExitCode {
     let Cli { command, logs } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
     let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN };
-    let subscriber = tracing_subscriber::fmt().with_max_level(logs.log_level.unwrap_or(usual_level));
-    let subscriber = subscriber.with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    match logs.log_format {
-        LogFormat::Text => subscriber.init(),
-        LogFormat::Json => subscriber.json().flatten_event(true).init(),
-    }
+    let never_block = match command {
+        Command::Serve(_) => true,
+        // In a terminal, its lines must keep in step with its progress bar.
+        Command::RunBatch(_) => !std::io::stderr().is_terminal(),
+        _ => false,
+    };
+    let _flush = log::init(logs.log_format, logs.log_level.unwrap_or(usual_level), never_block);
 
     let reviewed = matches.subcommand().map_or(Ok(()), |(_, flags)| vllm::review(flags));
     let result = reviewed.and_then(|()| match command {
         Command::Serve(serve) => serve.run(matches.subcommand_matches("serve").expect("it is the command")),
         Command::Chat(chat) => chat.run(),
-        Command::RunBatch(batch) => batch.run(),
+        Command::RunBatch(batch) => batch.run(matches.subcommand_matches("run-batch").expect("it is the command")),
         Command::Sparse(sparse) => sparse.run(),
         Command::Doctor => doctor::run(),
     });
     match (result, logs.log_format) {
         (Ok(()), _) => return ExitCode::SUCCESS,
-        (Err(error), LogFormat::Text) => eprintln!("error: {error:#}"),
-        (Err(error), LogFormat::Json) => tracing::error!("{error:#}"),
+        (Err(error), log::Format::Text) => format!("error: {error:#}").lines().for_each(log::print),
+        (Err(error), log::Format::Json) => tracing::error!("{error:#}"),
     }
     ExitCode::FAILURE
 }

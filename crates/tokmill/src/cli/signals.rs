@@ -31,6 +31,7 @@ pub fn stop() -> io::Result<impl Future<Output = ()>> {
         tokio::spawn(async move {
             next().await;
             tracing::warn!("stopped by a second signal");
+            super::log::flush();
             std::process::exit(1);
         });
     })

@@ -7,6 +7,7 @@ mod batch;
 mod client;
 mod commands;
 mod harness;
+mod logs;
 mod pipeline;
 mod soak;
 mod sparse;

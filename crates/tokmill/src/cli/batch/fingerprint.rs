@@ -1,0 +1,152 @@
+//! Hashes the files that shape answers. Only their contents count, so a copy or a `touch` changes nothing.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_gguf::PartName;
+
+/// Every file of these kinds in a model's folder counts, whether or not today's loader reads it.
+const SETTINGS_ENDINGS: [&str; 6] = [".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt"];
+/// But for these, which trainers write beside the weights.
+const TRAINING_LOG_ENDINGS: [&str; 2] = ["trainer_state.json", "results.json"];
+/// The model's folder, and the one folder in it that is read.
+const FOLDERS: [&str; 2] = ["", "additional_chat_templates"];
+
+/// Large enough for all cores to share the hashing.
+const CHUNK_BYTES: u64 = 16 << 20;
+
+pub struct ModelDigests {
+    pub weights: String,
+    pub settings: String,
+}
+
+pub struct FileHasher {
+    /// The batch's own files, which may lie in the model's folder.
+    excluded: Vec<PathBuf>,
+    /// Each file that was hashed, as it was before.
+    hashed: Vec<(PathBuf, Stamp)>,
+}
+
+type Stamp = (u64, Option<SystemTime>);
+
+pub fn short(hasher: &blake3::Hasher) -> String {
+    hasher.finalize().to_hex()[..16].into()
+}
+
+impl FileHasher {
+    pub fn new(excluded: &[&Path]) -> Self {
+        Self { excluded: excluded.iter().filter_map(|path| path.canonicalize().ok()).collect(), hashed: Vec::new() }
+    }
+
+    /// `model` is a folder, or a GGUF file, which holds its own settings.
+    pub fn model(&mut self, model: &Path) -> Result<ModelDigests> {
+        let mut weights = blake3::Hasher::new();
+        let mut settings = blake3::Hasher::new();
+        if model.is_file() {
+            for part in gguf_parts(model) {
+                weights.update(self.file(&part)?.as_bytes());
+            }
+        }
+        for name in self.names_in(model).with_context(|| format!("cannot read {}", model.display()))? {
+            let ends_with_any = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+            let hasher = if name.ends_with(".safetensors") {
+                &mut weights
+            } else if ends_with_any(&SETTINGS_ENDINGS) && !ends_with_any(&TRAINING_LOG_ENDINGS) {
+                &mut settings
+            } else {
+                continue;
+            };
+            hasher.update(name.as_bytes());
+            hasher.update(self.file(&model.join(&name))?.as_bytes());
+        }
+        Ok(ModelDigests { weights: short(&weights), settings: short(&settings) })
+    }
+
+    /// The files of a model's folder, relative to it and sorted. Hidden ones are left out.
+    fn names_in(&self, model: &Path) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        for folder in FOLDERS.into_iter().filter(|folder| model.join(folder).is_dir()) {
+            for entry in fs::read_dir(model.join(folder))? {
+                let entry = entry?;
+                let Ok(name) = entry.file_name().into_string() else { continue };
+                let counts = entry.path().canonicalize().is_ok_and(|path| !self.excluded.contains(&path));
+                if counts && entry.path().is_file() && !name.starts_with('.') {
+                    names.push(if folder.is_empty() { name } else { format!("{folder}/{name}") });
+                }
+            }
+        }
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    pub fn file(&mut self, path: &Path) -> Result<blake3::Hash> {
+        let mut hash = || -> io::Result<_> {
+            self.hashed.push((path.into(), stamp(path)?));
+            let file = File::open(path)?;
+            let mut hasher = blake3::Hasher::new();
+            let mut chunk = Vec::new();
+            while (&file).take(CHUNK_BYTES).read_to_end(&mut chunk)? > 0 {
+                hasher.update_rayon(&chunk);
+                chunk.clear();
+            }
+            Ok(hasher.finalize())
+        };
+        hash().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// For after the model has loaded: what was loaded must be what was hashed.
+    pub fn check_unchanged(&self) -> Result<()> {
+        for (path, before) in &self.hashed {
+            let is_same = stamp(path).is_ok_and(|now| now == *before);
+            ensure!(is_same, "{} changed while the model was loading; rerun the command", path.display());
+        }
+        Ok(())
+    }
+}
+
+fn stamp(path: &Path) -> io::Result<Stamp> {
+    let metadata = fs::metadata(path)?;
+    Ok((metadata.len(), metadata.modified().ok()))
+}
+
+/// A missing part is left for the loader to report.
+fn gguf_parts(file: &Path) -> Vec<PathBuf> {
+    match file.file_name().and_then(|name| PartName::parse(name.to_str()?)) {
+        Some(name) => name.all().map(|part| file.with_file_name(part)).filter(|part| part.exists()).collect(),
+        None => vec![file.into()],
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_part_of_a_split_gguf_file_counts_and_no_file_beside_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = folder.path().join("m-00001-of-00002.gguf");
+        let after_writing = |name: &str, contents: &str| {
+            fs::write(folder.path().join(name), contents).unwrap();
+            let ModelDigests { weights, settings } = FileHasher::new(&[]).model(&first).unwrap();
+            weights + &settings
+        };
+        fs::write(&first, "a").unwrap();
+        let before = after_writing("m-00002-of-00002.gguf", "b");
+        assert_eq!(after_writing("other.gguf", "c"), before);
+        assert_eq!(after_writing("config.json", "{}"), before);
+        assert_ne!(after_writing("m-00002-of-00002.gguf", "c"), before);
+    }
+
+    #[test]
+    fn a_file_that_changes_after_it_was_hashed_is_named() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut hasher = FileHasher::new(&[]);
+        hasher.file(file.path()).unwrap();
+        hasher.check_unchanged().unwrap();
+        fs::write(file.path(), "new").unwrap();
+        assert!(hasher.check_unchanged().unwrap_err().to_string().contains("changed while the model was loading"));
+    }
+}
