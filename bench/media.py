@@ -116,7 +116,8 @@ def whisper(binary: str, folder: Path) -> None:
     bare, _ = timed(lambda _: [pipeline.model.generate(batch, **settings).cpu() for batch in batches])
     pipeline = None
     with serving(binary, folder) as url, ThreadPoolExecutor(CLIENTS) as pool:
-        fields: dict[str, Any] = {"language": "en", "max_completion_tokens": TOKENS}
+        # One greedy attempt, as on the other side: with random weights, every window would be decoded six times.
+        fields: dict[str, Any] = {"language": "en", "max_completion_tokens": TOKENS, "top_k": 1}
         ours, got = timed(lambda run: list(pool.map(lambda file: transcribe(url, file, **fields), files[run])))
     report(f"whisper, {CLIPS} clips", ours, theirs)
     report("  against generate() alone", ours, bare)

@@ -265,6 +265,11 @@ def test_each_format_holds_the_picture(client):
         ({"output_compression": 101}, "from 0 to 100"),
         ({"background": "transparent"}, "transparent"),
         ({"stream": True}, "not streamed"),
+        ({"quality": "high"}, "quality can only be auto or standard"),
+        ({"extra": {"lora": {"name": "ink"}}}, "lora is not supported"),
+        ({"output_format": "webp", "output_compression": 50}, "only be 100 for webp"),
+        ({"prompt": "é" * 600}, "prompt: it has .* the limit is 512"),
+        ({"extra": {"negative_prompt": "é" * 600, "guidance_scale": 1}}, "negative_prompt: it has"),
         ({"extra": {"num_inference_steps": 0}}, "from 1 to 200"),
     ],
 )

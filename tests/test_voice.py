@@ -106,10 +106,10 @@ def test_compressed_files_at_other_rates_are_heard_side_by_side(client, question
     assert list(heard) == [QUESTION] * 4
 
 
-def test_speech_past_30_seconds_comes_a_window_at_a_time(server, client, question):
+def test_speech_past_30_seconds_comes_a_window_at_a_time(client, question):
     first, last = samples(question), samples(speak(client, SENTENCE))
     file = wav(numpy.concatenate([first, numpy.zeros(31 * 22_050 - len(first)), last]))
-    verbose = hear(server.client(strict=False), file, response_format="verbose_json")
+    verbose = hear(client, file, response_format="verbose_json")
     assert (verbose.language, verbose.duration) == ("en", pytest.approx(31 + len(last) / 22_050, abs=0.001))
     assert words(verbose.text) == words(f"{QUESTION} {SENTENCE}")
     assert [segment.id for segment in verbose.segments] == [0, 1] and 30 < verbose.segments[1].end <= verbose.duration
@@ -143,6 +143,14 @@ def test_a_spoken_question_gets_the_answer_to_its_text_and_in_speech(client, que
     history[1]["content"] = message.content
     again = client.chat.completions.create(model=SMOLLM, messages=history, max_tokens=1)
     assert again.usage.prompt_tokens > reply.usage.total_tokens
+
+
+def test_silence_in_a_conversation_puts_no_words_in_the_prompt(client):
+    silent, empty = (
+        client.chat.completions.create(model=SMOLLM, messages=[message], max_tokens=1).usage.prompt_tokens
+        for message in [said(wav(numpy.zeros(50_000))), {"role": "user", "content": ""}]
+    )
+    assert silent == empty
 
 
 def test_a_conversations_speech_is_transcribed_once_and_only_if_the_request_can_be_served(server, client):
@@ -255,6 +263,8 @@ def test_a_transcription_is_refused_with_the_cause(client, question, fields, sta
         ({"response_format": "mp3"}, "`mp3`, expected `wav` or `pcm`"),
         ({"stream_format": "sse"}, "stream_format"),
         ({"instructions": "Whisper it"}, "instructions"),
+        ({"extra_body": {"ref_audio": "data:audio/wav;base64,AAAA"}}, "ref_audio"),
+        ({"extra_body": {"language": "German"}}, "the voice's own, en"),
     ],
 )
 def test_speech_is_refused_with_the_cause(client, fields, cause):

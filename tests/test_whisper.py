@@ -1,7 +1,10 @@
 """Whisper against transformers."""
 
+import json
 import subprocess
+import urllib.error
 import wave
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy
@@ -54,7 +57,7 @@ def noise(seed, seconds):
 def test_random_weights_draw_the_tokens_that_transformers_ranks_first(random):
     processor, model = WhisperProcessor.from_pretrained(random.model), WhisperForConditionalGeneration.from_pretrained
     samples, marks = noise(0, 7), ["<|startoftranscript|>", "<|de|>", "<|transcribe|>", "<|notimestamps|>"]
-    text = transcribe(random.url, wav(samples), language="de", max_completion_tokens=200)["text"]
+    text = transcribe(random.url, wav(samples), language="de", max_completion_tokens=200, top_k=1)["text"]
     tokens, prompt = [int(word[1:]) for word in text.split()], processor.tokenizer.convert_tokens_to_ids(marks)
     exact, bf16 = (
         scores(model(random.model, dtype=dtype), features(processor, samples), prompt, tokens)[:, 256:600]
@@ -78,6 +81,76 @@ def test_a_transcript_is_the_same_in_any_batch(random):
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(run, range(8)))
     assert together == [run(seed) for seed in range(8)] and len({str(reply) for reply in together}) == 8
+
+
+def test_an_unlikely_transcript_is_drawn_again_with_a_seed_from_the_sound(random):
+    def run(**fields):
+        fields |= {"response_format": "verbose_json", "max_completion_tokens": 12}
+        return transcribe(random.url, wav(noise(0, 1)), **fields)["segments"]
+
+    first = run()
+    assert first == run() != run(seed=1)
+    assert first[0]["temperature"] == 1 and first[0]["avg_logprob"] < -1
+    assert [run(temperature=0.5)[0]["temperature"], run(top_k=1)[0]["temperature"]] == [0.5, 0]
+
+
+def test_each_sampling_field_is_obeyed(random):
+    def text(**fields):
+        return transcribe(random.url, wav(noise(0, 1)), max_completion_tokens=40, seed=1, **fields)["text"]
+
+    greedy = text(top_k=1)
+    assert text(temperature=1) != greedy
+    assert [text(temperature=1, **field) for field in [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1}]] == [greedy] * 3
+    for penalty in [{"repetition_penalty": 0.1}, {"presence_penalty": -2}, {"frequency_penalty": -2}]:
+        assert text(top_k=1, **penalty) != greedy
+    assert text(top_k=1, use_beam_search=False, n=1, chunking_strategy="auto", unknown="a") == greedy
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"use_beam_search": True},
+        {"hotwords": "tokmill"},
+        {"to_language": "de"},
+        {"chunking_strategy[type]": "server_vad"},
+        {"prompt": "a " * 300},
+        {"prompt": "a <|de|>"},
+        {"top_p": 2},
+    ],
+)
+def test_a_field_that_would_be_lost_is_refused_by_name(random, fields):
+    with pytest.raises(urllib.error.HTTPError) as error:
+        transcribe(random.url, wav(noise(0, 1)), **fields)
+    assert (error.value.code, json.load(error.value)["error"]["param"]) == (400, next(iter(fields)).split("[")[0])
+
+
+def test_a_long_prompt_keeps_its_end_if_the_request_says_so(random):
+    def text(prompt):
+        fields = {"truncate_prompt_tokens": -1, "max_completion_tokens": 20, "top_k": 1}
+        return transcribe(random.url, wav(noise(0, 1)), prompt=prompt, **fields)["text"]
+
+    assert text("b " + "a " * 300) == text("c " + "a " * 300) != text("a " * 300 + "b c d")
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds"),
+    [
+        ({"language": "French", "task": "translate", "repetition_penalty": 1.3}, 2),
+        ({"forced_decoder_ids": [[1, 605], [2, 701]], "no_repeat_ngram_size": 1}, 2),
+        ({"language": "<|de|>", "return_timestamps": True, "bad_words_ids": [[word] for word in range(256, 500)]}, 30),
+        ({"language": "en", "condition_on_prev_tokens": True}, 35),
+    ],
+)
+def test_the_generation_config_is_obeyed_as_transformers_does(serve, tmp_path, settings, seconds):
+    folder, samples = media_checkpoints.whisper(tmp_path), noise(3, seconds)
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings | {"max_new_tokens": 8}))
+    processor = WhisperProcessor.from_pretrained(folder)
+    model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
+    [wanted] = model.generate(**features(processor, samples))
+    with serve(folder, "--num-gpu-blocks-override", 200) as server:
+        got = transcribe(server.url, wav(samples), top_k=1)["text"]
+    assert [int(word[1:]) for word in got.split()] == wanted[wanted < 600].tolist() != []
 
 
 @pytest.fixture(scope="module")
@@ -107,9 +180,7 @@ def test_the_text_is_transformers(tiny, tmp_path, text, voice, task, prompt):
     options = {"prompt_ids": processor.get_prompt_ids(prompt, return_tensors="pt")} if prompt else {}
     [wanted] = model.generate(**features(processor, samples), task=task, max_new_tokens=24, **options)
     route = "translations" if task == "translate" else "transcriptions"
-    got = transcribe(
-        server.url, wav(samples), route, max_completion_tokens=24, **({"prompt": prompt} if prompt else {})
-    )
+    got = transcribe(server.url, wav(samples), route, max_completion_tokens=24, top_k=1, prompt=prompt or "")
     assert got["text"] == processor.decode(wanted, skip_special_tokens=True).strip() != ""
 
 
@@ -119,14 +190,47 @@ def test_the_language_the_segments_and_their_logprobs_are_transformers(tiny, tmp
     (server, processor, model), samples = tiny, speech(text, voice, tmp_path)
     inputs, end = features(processor, samples), model.generation_config.eos_token_id
     [wanted] = model.generate(**inputs, return_timestamps=True, return_segments=True)["segments"]
-    got = transcribe(server.url, wav(samples), response_format="verbose_json")
+    got = transcribe(server.url, wav(samples), response_format="verbose_json", top_k=1)
     assert got["language"] == voice[:2] and (got["duration"] > 30) == (text == LONG)
     assert [it["tokens"] for it in got["segments"]] == [it["tokens"][it["tokens"] < end].tolist() for it in wanted]
     times = [min(float(it[edge]), got["duration"]) for it in wanted for edge in ["start", "end"]]
     assert [it[edge] for it in got["segments"] for edge in ["start", "end"]] == pytest.approx(times, abs=0.011)
 
-    marks, tokens = ["<|startoftranscript|>", f"<|{voice[:2]}|>", "<|transcribe|>"], wanted[0]["tokens"]
-    every = scores(model, inputs, processor.tokenizer.convert_tokens_to_ids(marks), tokens.tolist())
-    mean = every[range(len(tokens)), tokens][tokens < end].mean().item()
-    print(f"a mean logprob of {got['segments'][0]['avg_logprob']:.5f}, against {mean:.5f}")
-    assert got["segments"][0]["avg_logprob"] == pytest.approx(mean, abs=0.01)
+    # The figures are of the first window, with the logprobs that are left after the masks.
+    options = {"return_dict_in_generate": True, "output_scores": True, "force_unique_generate_call": True}
+    window = model.generate(inputs.input_features[..., :3000], return_timestamps=True, **options)
+    tokens = window.sequences[0, -len(window.scores) :]
+    mean = torch.cat(window.scores).log_softmax(-1)[range(len(tokens)), tokens].mean().item()
+    start = model.generation_config.decoder_start_token_id
+    no_speech = scores(model, inputs, [start], [0])[0, model.generation_config.no_timestamps_token_id - 1].exp().item()
+    text = processor.decode(tokens[tokens < end]).strip().encode()
+    first = got["segments"][0]
+    print(f"a mean logprob of {first['avg_logprob']:.5f}, against {mean:.5f}")
+    assert first["avg_logprob"] == pytest.approx(mean, abs=0.01)
+    assert first["no_speech_prob"] == pytest.approx(no_speech, abs=0.01)
+    assert first["compression_ratio"] == pytest.approx(len(text) / len(zlib.compress(text)), rel=0.05)
+    assert (first["seek"], first["temperature"]) == (0, 0)
+
+
+@pytest.mark.hub
+def test_silence_hiss_and_hum_give_no_text_and_hide_no_speech(tiny, tmp_path):
+    url, hiss = tiny[0].url, numpy.random.default_rng(0).normal(0, 20, 80_000)
+    for samples in [numpy.zeros(80_000), hiss, 3000 * numpy.sin(numpy.arange(80_000) * 0.04)]:
+        assert transcribe(url, wav(samples.astype(numpy.int16)))["text"] == ""
+    word = speech("Yes.", "en-us", tmp_path)
+    hiss[40_000 : 40_000 + len(word)] += word / 10
+    assert "yes" in transcribe(url, wav(hiss.astype(numpy.int16)))["text"].lower()
+
+    # The silent window does not decide the language.
+    samples = numpy.concatenate([numpy.zeros(30 * 16_000, numpy.int16), speech(FRENCH, "fr", tmp_path)])
+    got = transcribe(url, wav(samples), response_format="verbose_json", top_k=1)
+    assert (got["language"], got["segments"][0]["seek"]) == ("fr", 3000)
+
+
+@pytest.mark.hub
+def test_a_loop_is_drawn_again_and_the_same_way_each_time(tiny, tmp_path):
+    url, file = tiny[0].url, wav(speech("No, no, no. " * 8, "en-us", tmp_path))
+    fields = {"response_format": "verbose_json", "max_completion_tokens": 60}
+    assert transcribe(url, file, top_k=1, **fields)["segments"][0]["compression_ratio"] > 2.4
+    got = transcribe(url, file, **fields)
+    assert got["segments"][0]["temperature"] > 0 and got == transcribe(url, file, **fields)

@@ -15,6 +15,8 @@ from media import paint, pixels
 FLAGS = ["--max-generated-image-size", 256 * 256]
 FOX = {"prompt": "A fox, à l'aube", "size": "96x48", "num_inference_steps": 4, "guidance_scale": 0, "seed": 7}
 GUIDED = FOX | {"size": "128x64", "guidance_scale": 2.5, "negative_prompt": "blurred " * 80, "num_inference_steps": 3}
+# That negative prompt is too long, and diffusers cuts it.
+GUIDED["truncate_prompt_tokens"] = -1
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def server(serve, tmp_path_factory):
         yield server
 
 
-def reference(folder, dtype, size, seed, **settings):
+def reference(folder, dtype, size, seed, truncate_prompt_tokens=None, **settings):
     pipeline, (width, height) = ZImagePipeline.from_pretrained(folder, dtype=dtype), map(int, size.split("x"))
     pipeline.set_progress_bar_config(disable=True)
     latents = media_checkpoints.noise(seed, width, height)

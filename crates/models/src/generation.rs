@@ -22,7 +22,7 @@ pub struct Generation {
 }
 
 /// transformers' other settings that change a reply, with the values at which they do not.
-fn neutral_settings() -> Value {
+pub(crate) fn neutral_settings() -> Value {
     json!({
         "bad_words_ids": [],
         "begin_suppress_tokens": [],

@@ -28,6 +28,7 @@ mod tensors;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod whisper_generation;
 mod windows;
 
 use std::path::Path;

@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 pub use crate::families::idefics3::Vision;
-pub use crate::families::whisper::{Whisper, WhisperTokens};
+pub use crate::families::whisper::Whisper;
 pub use crate::families::z_image::{Vae, ZImage};
 use crate::families::{idefics3, whisper, z_image};
 use crate::folder;
 use crate::json::Json;
 pub use crate::schedule::Schedule;
+pub use crate::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

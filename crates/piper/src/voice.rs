@@ -49,6 +49,11 @@ impl Voice {
         self.config.audio.sample_rate
     }
 
+    /// As espeak-ng names it, such as `en-us`.
+    pub fn language(&self) -> &str {
+        &self.config.espeak.voice
+    }
+
     /// Their names, in the order of their ids. A voice with one speaker has none.
     pub fn speakers(&self) -> Vec<String> {
         let name = |id| self.config.speaker_id_map.iter().find(|named| *named.1 == id).map(|named| named.0.clone());

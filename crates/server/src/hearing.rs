@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 
 use tokmill_media::{MAX_SOUND_SECONDS, MEL_RATE, SoundFile};
-use tokmill_stages::Listening;
+use tokmill_stages::TranscriptionOptions;
 
 use crate::Server;
 use crate::attachments::blame;
@@ -67,9 +67,8 @@ impl Server {
                 continue;
             }
             let sound = self.decode(move || file.decode(MEL_RATE).map_err(blame("sound", index))).await?;
-            let listening = Listening { cache_salt: fields.media_salt(), ..Listening::default() };
-            let (mut transcript, mut text) =
-                (self.transcriber(None)?.transcribe(sound, listening).await?, String::new());
+            let options = TranscriptionOptions { cache_salt: fields.media_salt(), ..TranscriptionOptions::default() };
+            let (mut transcript, mut text) = (self.transcriber(None)?.transcribe(sound, options).await?, String::new());
             while let Some(segments) = transcript.next().await {
                 let window: String = segments?.into_iter().map(|segment| segment.text).collect();
                 count(&window)?;

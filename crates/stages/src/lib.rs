@@ -28,7 +28,7 @@ use anyhow::{Result, ensure};
 use futures_util::FutureExt;
 use futures_util::future::select_all;
 use tokmill_engine::{Config, Engine, Error};
-pub use tokmill_models::parts::Kind;
+pub use tokmill_models::parts::{Kind, language_code};
 use tokmill_runtime::Platform;
 
 pub use self::chat::Chat;
@@ -37,7 +37,7 @@ use self::plan::Planner;
 pub use self::speaker::Speaker;
 use self::stage::Life;
 pub use self::stage::StageStats;
-pub use self::transcriber::{Listening, Segment, Transcriber, Transcript};
+pub use self::transcriber::{Segment, Transcriber, Transcript, TranscriptionOptions};
 pub use self::vision::{Glimpse, MAX_PICTURES, Vision};
 
 /// One model to serve.

@@ -1,11 +1,10 @@
 //! Whisper: an encoder of 30 s of speech, and a decoder that attends across to it.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::Activation::Gelu;
-use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, TokenId, Value, Window};
+use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, Value, Window};
 
 use crate::builder::Builder;
 use crate::config::Config;
@@ -13,6 +12,7 @@ use crate::emitter::Emitter;
 use crate::json::Json;
 use crate::processor;
 use crate::tensors::Tensors;
+use crate::whisper_generation::{WhisperGeneration, WhisperTokens};
 
 pub const TYPE: &str = "whisper";
 pub const ENCODER: &str = "model.encoder.";
@@ -26,23 +26,7 @@ pub struct Whisper {
     pub frames: usize,
     pub bins: usize,
     pub tokens: WhisperTokens,
-}
-
-/// From `generation_config.json`.
-#[derive(Debug)]
-pub struct WhisperTokens {
-    pub start: TokenId,
-    pub end: TokenId,
-    /// Comes before a prompt.
-    pub previous: Option<TokenId>,
-    /// The timestamps follow it, one for each row of the source.
-    pub no_timestamps: TokenId,
-    pub latest_first_timestamp: Option<TokenId>,
-    /// By ISO code. Both are empty in a model of English alone.
-    pub languages: BTreeMap<String, TokenId>,
-    pub tasks: BTreeMap<String, TokenId>,
-    pub suppressed: Vec<TokenId>,
-    pub suppressed_first: Vec<TokenId>,
+    pub generation: WhisperGeneration,
 }
 
 /// The decoder's sizes, under the names that text models have for them.
@@ -115,37 +99,9 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     b.layer_norm(x, "model.encoder.layer_norm")?;
     tensors.check(|name| !name.starts_with(ENCODER))?;
     check_features(folder)?;
-    let tokens = tokens(&Json::read(&folder.join("generation_config.json"))?, vocab)
+    let settings = Json::read(&folder.join("generation_config.json"))?;
+    let tokens = WhisperTokens::read(&settings, vocab)
         .context("copy generation_config.json from the Whisper model that this one was trained from")?;
-    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens })
-}
-
-fn tokens(json: &Json, vocab: usize) -> Result<WhisperTokens> {
-    let is_multilingual = json.get("is_multilingual")?.unwrap_or(true);
-    let by_name =
-        |key| if is_multilingual { json.require::<BTreeMap<String, TokenId>>(key) } else { Ok(BTreeMap::new()) };
-    let tokens = WhisperTokens {
-        start: json.require("decoder_start_token_id")?,
-        end: json
-            .ids("eos_token_id")?
-            .first()
-            .copied()
-            .with_context(|| format!("{} is missing", json.name("eos_token_id")))?,
-        previous: json.get("prev_sot_token_id")?,
-        no_timestamps: json.require("no_timestamps_token_id")?,
-        latest_first_timestamp: json.get("max_initial_timestamp_index")?,
-        languages: by_name("lang_to_id")?
-            .into_iter()
-            .map(|(name, id)| (name.trim_matches(['<', '|', '>']).into(), id))
-            .collect(),
-        tasks: by_name("task_to_id")?,
-        suppressed: json.ids("suppress_tokens")?,
-        suppressed_first: json.ids("begin_suppress_tokens")?,
-    };
-    ensure!(
-        (tokens.no_timestamps as usize) + 1 < vocab,
-        "{} leaves no room for timestamps",
-        json.name("no_timestamps_token_id")
-    );
-    Ok(tokens)
+    let generation = WhisperGeneration::read(&settings, &json, &tokens, vocab)?;
+    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens, generation })
 }

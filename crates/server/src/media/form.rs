@@ -4,14 +4,14 @@ use std::convert::Infallible;
 
 use futures_util::{FutureExt, stream};
 use multer::Multipart;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use crate::error::{ApiError, Result, require};
 use crate::{json, limits};
 
-/// The fields, and the bytes of `file`. A field whose name ends in `[]` is a list, and an empty one is unset.
-pub fn parse<T: DeserializeOwned>(content_type: &str, body: Vec<u8>) -> Result<(T, Vec<u8>)> {
+/// The fields as a JSON object, and the bytes of `file`. A field is a list if its name ends in `[]` or it has
+/// several values. An empty one is unset.
+pub fn parse(content_type: &str, body: Vec<u8>) -> Result<(Vec<u8>, Vec<u8>)> {
     let boundary = multer::parse_boundary(content_type).map_err(|_| {
         ApiError::bad_request("the body must be multipart/form-data, with the audio in the field `file`")
     })?;
@@ -20,7 +20,7 @@ pub fn parse<T: DeserializeOwned>(content_type: &str, body: Vec<u8>) -> Result<(
         read(form).now_or_never().unwrap_or_else(|| Err(malformed(multer::Error::IncompleteStream)))?;
     let mut text = Vec::new();
     json::write(&mut text, &fields);
-    Ok((json::parse(&text)?, file.ok_or_else(|| ApiError::invalid("file", "the form has no field `file`"))?))
+    Ok((text, file.ok_or_else(|| ApiError::invalid("file", "the form has no field `file`"))?))
 }
 
 fn malformed(error: multer::Error) -> ApiError {
@@ -38,10 +38,17 @@ async fn read(mut form: Multipart<'_>) -> Result<(Map<String, Value>, Option<Vec
         } else if !bytes.is_empty() {
             let limit = limits::FORM_FIELD_BYTES;
             require!(bytes.len() <= limit, &name, "{name} has {} bytes; the limit is {limit}", bytes.len());
-            let text = Value::from(String::from_utf8_lossy(&bytes));
-            match name.strip_suffix("[]").map(|list| fields.entry(list).or_insert(Value::Array(Vec::new()))) {
+            let text = str::from_utf8(&bytes).map_err(|_| ApiError::invalid(&name, format!("{name} must be UTF-8")))?;
+            let text = Value::from(text);
+            let list_name = name.strip_suffix("[]");
+            match fields.get_mut(list_name.unwrap_or(&name)) {
                 Some(Value::Array(list)) => list.push(text),
-                _ => drop(fields.insert(name, text)),
+                Some(earlier) if *earlier == text => {}
+                Some(earlier) => *earlier = Value::Array(vec![earlier.take(), text]),
+                None if list_name.is_some() => {
+                    drop(fields.insert(list_name.unwrap_or(&name).into(), vec![text].into()))
+                }
+                None => drop(fields.insert(name, text)),
             }
         }
     }
@@ -61,13 +68,20 @@ mod tests {
     }
 
     fn parsed(body: &str) -> Result<(Value, Vec<u8>), String> {
-        parse("multipart/form-data; boundary=X", body.into()).map_err(|error| error.message)
+        let (fields, file) = parse("multipart/form-data; boundary=X", body.into()).map_err(|error| error.message)?;
+        Ok((serde_json::from_slice(&fields).unwrap(), file))
     }
 
     #[test]
     fn fields_may_come_on_either_side_of_the_file() {
         let form = body(&[("a[]", "1"), ("file", "RIFF\r\n--"), ("a[]", "2"), ("b", "é"), ("c", "")]);
         assert_eq!(parsed(&form), Ok((json!({"a": ["1", "2"], "b": "é"}), b"RIFF\r\n--".into())));
+    }
+
+    #[test]
+    fn a_field_that_is_given_twice_loses_neither_value() {
+        let form = body(&[("a", "word"), ("a", "segment"), ("b", "1"), ("b", "1"), ("file", "RIFF")]);
+        assert_eq!(parsed(&form).unwrap().0, json!({"a": ["word", "segment"], "b": "1"}));
     }
 
     #[test]

@@ -11,7 +11,8 @@ use tokmill_media::PictureFormat;
 use tokmill_stages::Painting;
 use utoipa::ToSchema;
 
-use super::Visit;
+use super::unsupported::{self, Unsupported};
+use super::{Visit, kept_prompt_tokens};
 use crate::error::{ApiError, Result, require};
 use crate::run::unix_time;
 use crate::upload::Upload;
@@ -20,12 +21,38 @@ use crate::{Server, json, limits, query};
 
 const JPEG_QUALITY: usize = 95;
 
+const UNSUPPORTED: [Unsupported; 20] = [
+    ("response_format", &["b64_json"], "the server stores nothing"),
+    ("background", &["auto", "opaque"], "the model makes no transparent pictures"),
+    ("stream", &["false"], "pictures are not streamed"),
+    ("quality", &["auto", "standard"], "set `num_inference_steps`"),
+    ("complexity", &[], "set `num_inference_steps`"),
+    ("style", &["vivid"], "describe the style in `prompt`"),
+    ("system_prompt", &[], "put it in `prompt`"),
+    ("use_system_prompt", &["None"], "leave it out"),
+    ("bot_task", &[], "leave it out"),
+    ("layers", &[], "a picture has one layer"),
+    ("width", &[], "set `size`"),
+    ("height", &[], "set `size`"),
+    ("true_cfg_scale", &["1"], "set `guidance_scale`"),
+    ("cfg_normalization", &["false"], "leave it out"),
+    ("cfg_truncation", &["1"], "leave it out"),
+    ("flow_shift", &[], "set `shift` in the model's scheduler_config.json"),
+    ("sigmas", &[], "set `num_inference_steps`"),
+    ("max_sequence_length", &["512"], "set `truncate_prompt_tokens`"),
+    ("lora", &[], "merge the adapter into the checkpoint"),
+    ("extra_params", &[], "leave it out"),
+];
+
 #[derive(Deserialize, ToSchema)]
 pub struct ImagesRequest {
     model: Option<String>,
     prompt: String,
     /// It counts only if `guidance_scale` is above 0.
     negative_prompt: Option<String>,
+    /// Keep at most this many first tokens of each prompt; -1 keeps what fits.
+    #[serde(default, deserialize_with = "json::number")]
+    truncate_prompt_tokens: Option<i64>,
     /// `WIDTHxHEIGHT`, or `auto` for 1024x1024.
     size: Option<String>,
     #[serde(default, deserialize_with = "json::number")]
@@ -42,12 +69,6 @@ pub struct ImagesRequest {
     /// The quality of a JPEG.
     #[serde(default, deserialize_with = "json::number")]
     output_compression: Option<usize>,
-    /// Only `b64_json`.
-    response_format: Option<String>,
-    /// Anything but `transparent`.
-    background: Option<String>,
-    /// Only false.
-    stream: Option<bool>,
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
@@ -61,12 +82,21 @@ enum OutputFormat {
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     server.painter(None)?;
-    let request: ImagesRequest = server.workers.run(upload.body().len(), move || json::parse(upload.body())).await?;
+    let parsed = server.workers.run(upload.body().len(), move || {
+        unsupported::check(upload.body(), &UNSUPPORTED)?;
+        json::parse(upload.body())
+    });
+    let request: ImagesRequest = parsed.await?;
     let painter = server.painter(request.model.as_deref())?;
     let (n, output_format) = (request.n.unwrap_or(1), request.output_format.unwrap_or(OutputFormat::Png));
     require!((1..=limits::PAINTINGS).contains(&n), "n", "n is {n}; it must be from 1 to {}", limits::PAINTINGS);
     let quality = request.output_compression.unwrap_or(JPEG_QUALITY);
     require!(quality <= 100, "output_compression", "output_compression is {quality}; it must be from 0 to 100");
+    require!(
+        !matches!(output_format, OutputFormat::Webp) || request.output_compression.is_none_or(|level| level == 100),
+        "output_compression",
+        "output_compression can only be 100 for webp, which is written without loss; use jpeg for a smaller file"
+    );
     let painting = request.painting()?;
     let format = match output_format {
         OutputFormat::Png => PictureFormat::Png,
@@ -94,20 +124,13 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
 impl ImagesRequest {
     /// The first of them. The painter checks its ranges.
     fn painting(self) -> Result<Painting> {
-        let inline = self.response_format.is_none_or(|format| format == "b64_json");
-        require!(inline, "response_format", "response_format must be b64_json, since the server stores nothing");
-        require!(
-            self.background.is_none_or(|kind| kind != "transparent"),
-            "background",
-            "background cannot be transparent"
-        );
-        require!(self.stream != Some(true), "stream", "pictures are not streamed; leave stream out");
         let usual = Painting::default();
         let size = self.size.filter(|size| size != "auto").map(|size| sides(&size)).transpose()?;
         let (width, height) = size.unwrap_or((usual.width, usual.height));
         Ok(Painting {
             prompt: self.prompt,
             negative_prompt: self.negative_prompt.unwrap_or_default(),
+            truncate_prompt_tokens: kept_prompt_tokens(self.truncate_prompt_tokens)?,
             width,
             height,
             steps: self.num_inference_steps.unwrap_or(usual.steps),

@@ -5,11 +5,12 @@ pub mod images;
 pub mod speech;
 mod subtitles;
 pub mod transcriptions;
+mod unsupported;
 
 use std::time::Instant;
 
 use crate::Server;
-use crate::error::Result;
+use crate::error::{Result, require};
 use crate::workers::off_thread;
 
 impl Server {
@@ -21,6 +22,17 @@ impl Server {
         let turn = self.turns.decoders.clone().acquire_owned().await;
         off_thread(move || (work(), turn).0).await
     }
+}
+
+/// `truncate_prompt_tokens` as a count. -1 keeps all that fit.
+fn kept_prompt_tokens(asked: Option<i64>) -> Result<Option<usize>> {
+    let Some(count) = asked else { return Ok(None) };
+    require!(
+        count == -1 || count > 0,
+        "truncate_prompt_tokens",
+        "truncate_prompt_tokens is {count}; it must be -1, or at least 1"
+    );
+    Ok(Some(usize::try_from(count).unwrap_or(usize::MAX)))
 }
 
 /// Writes a request's line in the log when it is dropped.

@@ -9,14 +9,28 @@ use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::Number;
 use tokmill_piper::Sentences;
+use tokmill_stages::language_code;
 use utoipa::ToSchema;
 
 use super::Visit;
+use super::unsupported::{self, Unsupported};
 use crate::error::{Result, require};
 use crate::reply::streamed;
 use crate::speech::{Format, Speech, VoiceName, Voicing};
 use crate::upload::Upload;
 use crate::{Server, json, limits};
+
+const UNSUPPORTED: [Unsupported; 9] = [
+    ("stream_format", &["audio"], "the reply's body is the sound itself"),
+    ("instructions", &[], "a voice has one manner"),
+    ("task_type", &["CustomVoice"], "voices are neither designed nor cloned"),
+    ("ref_audio", &[], "voices are not cloned"),
+    ("ref_text", &[], "voices are not cloned"),
+    ("x_vector_only_mode", &["false"], "voices are not cloned"),
+    ("speaker_embedding", &[], "name a speaker in `voice`"),
+    ("max_new_tokens", &[], "send less `input`"),
+    ("sample_rate", &[], "wav has the voice's own rate, and pcm has 24 kHz"),
+];
 
 #[derive(Deserialize, ToSchema)]
 pub struct SpeechRequest {
@@ -30,10 +44,8 @@ pub struct SpeechRequest {
     #[serde(default, deserialize_with = "json::number")]
     seed: Option<Number>,
     response_format: Option<SpeechFormat>,
-    /// Only `audio`.
-    stream_format: Option<String>,
-    /// Refused unless it is empty.
-    instructions: Option<String>,
+    /// Only the voice's own, or `auto`.
+    language: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -65,20 +77,17 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
 /// Also the reply's content type.
 fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
     server.speaker(None)?;
+    unsupported::check(body, &UNSUPPORTED)?;
     let request: SpeechRequest = json::parse(body)?;
     let speaker = server.speaker(request.model.as_deref())?;
     let (chars, limit) = (request.input.chars().count(), limits::SPEECH_CHARS);
     require!(chars <= limit, "input", "input has {chars} characters; the limit is {limit}");
     require!(!request.input.trim().is_empty(), "input", "input is empty; give the text to speak");
+    let own_language = language_code(speaker.voice.language());
     require!(
-        request.stream_format.is_none_or(|format| format == "audio"),
-        "stream_format",
-        "stream_format must be audio"
-    );
-    require!(
-        request.instructions.is_none_or(|text| text.is_empty()),
-        "instructions",
-        "instructions is not supported; a voice has one manner"
+        request.language.is_none_or(|asked| ["", "auto", &own_language].contains(&language_code(&asked).as_str())),
+        "language",
+        "language can only be the voice's own, {own_language}; serve a voice of another language"
     );
     let (format, content_type) = match request.response_format {
         None | Some(SpeechFormat::Wav) => (Format::Wav, "audio/wav"),

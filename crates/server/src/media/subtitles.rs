@@ -43,15 +43,8 @@ mod tests {
 
     #[test]
     fn text_cannot_end_a_cue_or_become_markup() {
-        let segments = [(0.0, 1.5, " Q&A\n\n<b> --> {\\an8}"), (1.5, 2.0, " \n"), (59.9996, 3600.02, " Bye.")].map(
-            |(start, end, text)| Segment {
-                start,
-                end,
-                text: text.into(),
-                tokens: Vec::new(),
-                logprob: Default::default(),
-            },
-        );
+        let segments = [(0.0, 1.5, " Q&A\n\n<b> --> {\\an8}"), (1.5, 2.0, " \n"), (59.9996, 3600.02, " Bye.")]
+            .map(|(start, end, text)| Segment { start, end, text: text.into(), ..Segment::default() });
         assert_eq!(
             srt(&segments),
             "1\n00:00:00,000 --> 00:00:01,500\nQ&A ‹b› --› { \\an8}\n\n2\n00:01:00,000 --> 01:00:00,020\nBye.\n\n"

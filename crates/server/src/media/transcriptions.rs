@@ -9,15 +9,30 @@ use futures_util::stream;
 use serde::Deserialize;
 use serde_json::{Number, Value, json};
 use tokmill_media::{MEL_RATE, Sound};
-use tokmill_stages::{Listening, Segment, Transcript};
+use tokmill_stages::{Segment, Transcript, TranscriptionOptions, language_code};
 use utoipa::ToSchema;
 
-use super::{Visit, form, subtitles};
+use super::unsupported::{self, Unsupported};
+use super::{Visit, form, kept_prompt_tokens, subtitles};
 use crate::error::{ApiError, Result, require};
 use crate::json::TextOr;
 use crate::reply::events;
 use crate::upload::refuse;
 use crate::{Server, gate, json, limits, query};
+
+const UNSUPPORTED: [Unsupported; 11] = [
+    ("languages", &[], "name one in `language`"),
+    ("keywords", &[], "put them in `prompt`"),
+    ("hotwords", &[], "put them in `prompt`"),
+    ("include", &[], "verbose_json has each window's mean logprob"),
+    ("known_speaker_names", &[], "speakers are not told apart"),
+    ("known_speaker_references", &[], "speakers are not told apart"),
+    ("chunking_strategy", &["auto"], "Whisper's timestamps decide where the sound is cut"),
+    ("vad_config", &["false"], "Whisper's timestamps decide where the sound is cut"),
+    ("use_beam_search", &["false"], "leave it out"),
+    ("n", &["1"], "there is no beam search"),
+    ("vllm_xargs", &["{}"], "leave it out"),
+];
 
 #[derive(Deserialize, ToSchema)]
 pub struct TranscriptionRequest {
@@ -26,13 +41,31 @@ pub struct TranscriptionRequest {
     #[schema(value_type = String, format = Binary, required)]
     _file: (),
     model: Option<String>,
-    /// An ISO 639 code. Without it, the language is detected.
+    /// An ISO 639 code. Without it, the language is the checkpoint's, or is detected.
     language: Option<String>,
+    /// Only the language that the text has anyway.
+    to_language: Option<String>,
     /// Text that the speech is taken to follow.
     prompt: Option<String>,
+    /// Keep at most this many of the prompt's last tokens; -1 keeps what fits.
+    #[serde(default, deserialize_with = "json::number")]
+    truncate_prompt_tokens: Option<i64>,
     response_format: Option<TranscriptFormat>,
     #[serde(default, deserialize_with = "json::number")]
     temperature: Option<f32>,
+    /// 0 or -1 keeps all tokens.
+    #[serde(default, deserialize_with = "json::number")]
+    top_k: Option<i64>,
+    #[serde(default, deserialize_with = "json::number")]
+    top_p: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
+    min_p: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
+    repetition_penalty: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
+    presence_penalty: Option<f32>,
+    #[serde(default, deserialize_with = "json::number")]
+    frequency_penalty: Option<f32>,
     #[schema(value_type = Option<i64>)]
     #[serde(default, deserialize_with = "json::number")]
     seed: Option<Number>,
@@ -42,16 +75,12 @@ pub struct TranscriptionRequest {
     cache_salt: Option<String>,
     #[schema(value_type = Option<bool>)]
     stream: Option<Switch>,
+    /// Put `usage` in a stream's last event.
+    #[schema(value_type = Option<bool>)]
+    stream_include_usage: Option<Switch>,
     /// Only `segment`.
     #[schema(value_type = Option<Vec<String>>)]
     timestamp_granularities: Option<TextOr<String>>,
-    // These are refused, since to ignore them would mislead.
-    #[schema(ignore)]
-    languages: Option<Value>,
-    #[schema(ignore)]
-    keywords: Option<Value>,
-    #[schema(ignore)]
-    include: Option<Value>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
@@ -74,16 +103,15 @@ enum Switch {
     False,
 }
 
+/// How a transcript is sent.
+#[derive(Clone, Copy)]
+enum Delivery {
+    Whole(TranscriptFormat),
+    Stream { include_usage: bool },
+}
+
 impl TranscriptionRequest {
-    /// Also the format of the reply, which a stream does not have.
-    fn settle(self, translate: bool) -> Result<(Listening, Option<TranscriptFormat>)> {
-        for (name, value, remedy) in [
-            ("languages", &self.languages, "name one in `language`"),
-            ("keywords", &self.keywords, "put them in `prompt`"),
-            ("include", &self.include, "verbose_json has each segment's mean logprob"),
-        ] {
-            require!(value.is_none(), name, "{name} is not supported; {remedy}");
-        }
+    fn validate(self, translate: bool) -> Result<(TranscriptionOptions, Delivery)> {
         let only_segments = self.timestamp_granularities.is_none_or(|asked| match asked {
             TextOr::Text(one) => one == "segment",
             TextOr::List(all) => all.iter().all(|one| one == "segment"),
@@ -93,16 +121,42 @@ impl TranscriptionRequest {
             "timestamp_granularities",
             "timestamp_granularities may only be segment; words are not timed"
         );
-        let (format, streamed) =
-            (self.response_format.unwrap_or(TranscriptFormat::Json), self.stream == Some(Switch::True));
+        let text_language = if translate { Some("en".into()) } else { self.language.as_deref().map(language_code) };
+        require!(
+            self.to_language.is_none_or(|asked| Some(language_code(&asked)) == text_language),
+            "to_language",
+            "to_language is not supported; Whisper translates only into English, at /v1/audio/translations"
+        );
+        let top_k = self.top_k.map(|top_k| if top_k == -1 { Ok(0) } else { usize::try_from(top_k) }).transpose();
+        let top_k =
+            top_k.map_err(|_| ApiError::invalid("top_k", "top_k must be at least 1, or 0 or -1 to keep all"))?;
+
+        let format = self.response_format.unwrap_or(TranscriptFormat::Json);
         let timestamps = !matches!(format, TranscriptFormat::Json | TranscriptFormat::Text);
-        require!(!(streamed && timestamps), "response_format", "response_format must be json or text in a stream");
-        let Self { language, prompt, max_completion_tokens: max_tokens, cache_salt, .. } = self;
-        let (temperature, seed) =
-            (self.temperature.unwrap_or(0.0), self.seed.as_ref().map(query::seed).transpose()?.flatten());
-        let listening =
-            Listening { language, translate, prompt, temperature, seed, timestamps, max_tokens, cache_salt };
-        Ok((listening, (!streamed).then_some(format)))
+        let delivery = if self.stream == Some(Switch::True) {
+            require!(!timestamps, "response_format", "response_format must be json or text in a stream");
+            Delivery::Stream { include_usage: self.stream_include_usage == Some(Switch::True) }
+        } else {
+            Delivery::Whole(format)
+        };
+        let options = TranscriptionOptions {
+            language: self.language,
+            translate,
+            prompt: self.prompt,
+            truncate_prompt_tokens: kept_prompt_tokens(self.truncate_prompt_tokens)?,
+            timestamps,
+            temperature: self.temperature.unwrap_or(0.0),
+            seed: self.seed.as_ref().map(query::seed).transpose()?.flatten(),
+            top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            repetition_penalty: self.repetition_penalty,
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            max_tokens: self.max_completion_tokens,
+            cache_salt: self.cache_salt,
+        };
+        Ok((options, delivery))
     }
 }
 
@@ -117,24 +171,33 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
     let read = server.decode(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (body, _turn) = upload.into_parts();
-        let (request, file): (TranscriptionRequest, _) = form::parse(content_type.unwrap_or_default(), body)?;
+        let (fields, file) = form::parse(content_type.unwrap_or_default(), body)?;
+        unsupported::check(&fields, &UNSUPPORTED)?;
+        let request: TranscriptionRequest = json::parse(&fields)?;
         let transcriber = own.transcriber(request.model.as_deref())?;
-        let (mut listening, format) = request.settle(translate)?;
-        listening.cache_salt = Some(gate::tenant(&head.extensions).salt(listening.cache_salt.as_deref()));
-        transcriber.check(&listening)?;
-        Ok((Sound::decode(file, MEL_RATE).map_err(|error| ApiError::invalid("file", error))?, listening, format))
+        let (mut options, delivery) = request.validate(translate)?;
+        options.cache_salt = Some(gate::tenant(&head.extensions).salt(options.cache_salt.as_deref()));
+        transcriber.check(&options)?;
+        let sound = Sound::decode(file, MEL_RATE).map_err(|error| ApiError::invalid("file", error))?;
+        Ok((sound, options, delivery))
     });
-    let (sound, listening, format) = read.await?;
-    let (seconds, mut transcript) = (sound.seconds(), transcriber.transcribe(sound, listening).await?);
-    let Some(format) = format else { return Ok(stream(transcript, visit)) };
+    let (sound, options, delivery) = read.await?;
+    let seconds = sound.seconds();
+    let usage = json!({"type": "duration", "seconds": seconds.ceil() as u64});
+    let mut transcript = transcriber.transcribe(sound, options).await?;
+    let format = match delivery {
+        Delivery::Whole(format) => format,
+        Delivery::Stream { include_usage } => return Ok(stream(transcript, include_usage.then_some(usage), visit)),
+    };
 
     let mut segments = Vec::new();
     while let Some(more) = transcript.next().await {
         segments.extend(more?);
     }
     visit.finish();
-    let (text, usage) = (joined(&segments), json!({"type": "duration", "seconds": seconds.ceil() as u64}));
-    let (text, plain) = (text.trim(), [(CONTENT_TYPE, "text/plain; charset=utf-8")]);
+    let text = joined(&segments);
+    let text = text.trim();
+    let plain = [(CONTENT_TYPE, "text/plain; charset=utf-8")];
     Ok(match format {
         TranscriptFormat::Json => json::respond(&json!({"text": text, "usage": usage})),
         TranscriptFormat::Text => (plain, format!("{text}\n")).into_response(),
@@ -143,7 +206,7 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
             ([(CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles::vtt(&segments)).into_response()
         }
         TranscriptFormat::VerboseJson => json::respond(&json!({
-            "task": if translate { "translate" } else { "transcribe" },
+            "task": if transcript.is_translation() { "translate" } else { "transcribe" },
             "language": transcript.language(),
             "duration": seconds,
             "text": text,
@@ -157,25 +220,40 @@ fn joined(segments: &[Segment]) -> String {
     segments.iter().map(|segment| segment.text.as_str()).collect()
 }
 
-fn verbose((id, Segment { start, end, text, tokens, logprob }): (usize, &Segment)) -> Value {
-    json!({"id": id, "start": start, "end": end, "text": text, "tokens": tokens, "avg_logprob": logprob})
+fn verbose((id, segment): (usize, &Segment)) -> Value {
+    json!({
+        "id": id,
+        "seek": segment.seek,
+        "start": segment.start,
+        "end": segment.end,
+        "text": segment.text,
+        "tokens": segment.tokens,
+        "temperature": segment.temperature,
+        "avg_logprob": segment.avg_logprob,
+        "compression_ratio": segment.compression_ratio,
+        "no_speech_prob": segment.no_speech_prob,
+    })
 }
 
 /// An event for each window, and one for the whole text.
-fn stream(transcript: Transcript, visit: Visit) -> Response {
-    events(stream::unfold(Some((transcript, String::new(), visit)), async |open| {
-        let (mut transcript, mut text, mut visit) = open?;
+fn stream(transcript: Transcript, usage: Option<Value>, visit: Visit) -> Response {
+    events(stream::unfold(Some((transcript, String::new(), usage, visit)), async |open| {
+        let (mut transcript, mut text, usage, mut visit) = open?;
         let (event, open) = match transcript.next().await {
             Some(Ok(segments)) => {
                 let window = joined(&segments);
                 let delta = if text.is_empty() { window.trim() } else { window.trim_end() };
                 text += delta;
-                (json!({"type": "transcript.text.delta", "delta": delta}), Some((transcript, text, visit)))
+                (json!({"type": "transcript.text.delta", "delta": delta}), Some((transcript, text, usage, visit)))
             }
             Some(Err(error)) => (ApiError::from(error).openai(), None),
             None => {
                 visit.finish();
-                (json!({"type": "transcript.text.done", "text": text}), None)
+                let mut done = json!({"type": "transcript.text.done", "text": text});
+                if let Some(usage) = usage {
+                    done["usage"] = usage;
+                }
+                (done, None)
             }
         };
         let mut out = Vec::new();

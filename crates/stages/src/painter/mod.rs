@@ -21,7 +21,7 @@ use crate::stage::{Once, Stage};
 use crate::{Member, off_thread};
 
 pub const MAX_STEPS: usize = 200;
-/// Longer prompts are cut, as in diffusers.
+/// The most that diffusers gives the model, with the chat template's own.
 const PROMPT_TOKENS: usize = 512;
 const PROMPT_BYTES: usize = 64 << 10;
 /// The rope was trained on 512 rows and columns.
@@ -36,6 +36,8 @@ pub struct Painting {
     pub prompt: String,
     /// It counts only with guidance.
     pub negative_prompt: String,
+    /// Keep at most this many first tokens of each prompt, and no more than fit. Unset, a long prompt is refused.
+    pub truncate_prompt_tokens: Option<usize>,
     pub width: usize,
     pub height: usize,
     pub steps: usize,
@@ -50,6 +52,7 @@ impl Default for Painting {
         Self {
             prompt: String::new(),
             negative_prompt: String::new(),
+            truncate_prompt_tokens: None,
             width: 1024,
             height: 1024,
             steps: 50,
@@ -182,9 +185,12 @@ impl Painter {
         self.check(&painting)?;
         let _open = self.open.try_acquire().map_err(|_| Error::Overloaded)?;
         let _begun = self.begun.acquire().await;
-        let Painting { prompt, negative_prompt, width, height, steps, guidance, seed } = painting;
-        let prompts = [prompt].into_iter().chain((guidance > 0.0).then_some(negative_prompt));
-        let captions = try_join_all(prompts.map(|prompt| self.caption(prompt))).await?;
+        let Painting { prompt, negative_prompt, truncate_prompt_tokens, width, height, steps, guidance, seed } =
+            painting;
+        let prompts =
+            [("prompt", prompt)].into_iter().chain((guidance > 0.0).then_some(("negative_prompt", negative_prompt)));
+        let captions =
+            try_join_all(prompts.map(|(field, prompt)| self.caption(field, prompt, truncate_prompt_tokens))).await?;
 
         let (model, grid) =
             (self.model.clone(), Grid { height: height / self.model.patch, width: width / self.model.patch });
@@ -195,11 +201,11 @@ impl Painter {
         Ok(off_thread(move || Picture { width, height, rgb: pixels.into_iter().map(level).collect() }).await)
     }
 
-    async fn caption(&self, prompt: String) -> Result<Tensor, Error> {
+    async fn caption(&self, field: &'static str, prompt: String, truncate: Option<usize>) -> Result<Tensor, Error> {
         let model = self.model.clone();
-        let inputs = off_thread(move || model.prompt(prompt))
+        let inputs = off_thread(move || model.prompt(prompt, truncate))
             .await
-            .map_err(|error| Error::invalid("prompt", format!("{error:#}")))?;
+            .map_err(|error| Error::invalid(field, format!("{field}: {error:#}")))?;
         let grid = inputs[inputs.len() - 1].grid;
         Ok(Tensor::new(grid, self.captioner.encode(inputs).await?))
     }
@@ -207,15 +213,23 @@ impl Painter {
 
 impl Model {
     /// The captioner's inputs.
-    fn prompt(&self, prompt: String) -> Result<Vec<Tensor>> {
+    fn prompt(&self, prompt: String, truncate: Option<usize>) -> Result<Vec<Tensor>> {
         let (messages, kwargs) = (
             vec![[("role", "user".into()), ("content", prompt)].into_iter().collect()],
             [("enable_thinking".into(), true.into())],
         );
         let text = self.template.render(&Chat { messages, kwargs: kwargs.into_iter().collect(), ..Chat::default() })?;
         let mut tokens = self.tokenizer.encode(&text, true)?;
-        tokens.truncate(PROMPT_TOKENS);
-        ensure!(!tokens.is_empty(), "the prompt has no tokens");
+        if let Some(kept) = truncate {
+            tokens.truncate(kept.min(PROMPT_TOKENS));
+        }
+        ensure!(
+            tokens.len() <= PROMPT_TOKENS,
+            "it has {} tokens with the model's template, and the limit is {PROMPT_TOKENS}; shorten it, or set \
+             truncate_prompt_tokens to -1 to keep its start",
+            tokens.len()
+        );
+        ensure!(!tokens.is_empty(), "it has no tokens");
         let (line, pads, rope) = (Grid::line(tokens.len()), padding(tokens.len()), &self.text_rope);
         let turns = |position| {
             let (cosines, sines): (Vec<_>, Vec<_>) =

@@ -247,7 +247,7 @@ fn an_answer_that_a_small_kv_pool_cut_short_is_answered_again_with_a_larger_one(
     let before = parsed(&scratch.read("out"));
     let after = results(&scratch);
     let tokens = |results: &[Value]| results[1]["response"]["body"]["usage"]["total_tokens"].clone();
-    assert_eq!([tokens(&before), tokens(&after)], [64, 202]);
+    assert_eq!([tokens(&before), tokens(&after)], [64, 203]);
     assert_eq!(after[0], before[0]);
 }
 

@@ -10,13 +10,13 @@ use std::path::Path;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command};
 use serde_json::{Value, json};
-use tokmill_program::Platform;
+use tokmill_runtime::Platform;
 
 use super::fingerprint::{FileHasher, short};
 use crate::cli::flags::count;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 18] = [
+const NEUTRAL: [&str; 20] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
@@ -31,6 +31,9 @@ const NEUTRAL: [&str; 18] = [
     "served_model_name",
     "gpu_memory_utilization",
     "num_gpu_blocks_override",
+    // These only refuse requests, and failures are always tried again.
+    "max_logprobs",
+    "limit_mm_per_prompt",
     // These change speed alone.
     "max_num_seqs",
     "max_num_batched_tokens",

@@ -1,0 +1,169 @@
+//! One sound, transcribed a window at a time. The timestamps of a window say where the next one starts.
+
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokmill_engine::{Error, TokenId};
+use tokmill_media::{MEL_HOP, MEL_RATE};
+
+use super::decoder::Window;
+use super::fallback::{self, Decoded};
+use super::model::Model;
+use super::options::TranscriptionOptions;
+use super::{silence, timestamps};
+
+/// As in transformers, text that was drawn at this temperature or above is not shown to the next window.
+const CONDITION_BELOW_TEMPERATURE: f32 = 0.5;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Segment {
+    /// In seconds.
+    pub start: f64,
+    pub end: f64,
+    /// With the space before it, if its language has spaces.
+    pub text: String,
+    pub tokens: Vec<TokenId>,
+    /// Where its window starts, in hundredths of a second. This and the rest are the same for all segments of a window.
+    pub seek: usize,
+    pub temperature: f32,
+    pub avg_logprob: f32,
+    pub compression_ratio: f32,
+    /// It is always there if the options ask for timestamps.
+    pub no_speech_prob: Option<f32>,
+}
+
+/// Nothing is computed until it is asked for.
+pub struct Transcript {
+    model: Arc<Model>,
+    options: TranscriptionOptions,
+    /// The options' prompt.
+    prompt: Vec<TokenId>,
+    /// The end of that and of the transcript so far, with its timestamps.
+    history: Vec<TokenId>,
+    /// Whether the next window sees `history`, or just `prompt`.
+    shows_history: bool,
+    /// The tokens that follow the start token. A gap in first place awaits the detected language.
+    task: Vec<Option<TokenId>>,
+    spectrogram: Vec<f32>,
+    /// In frames: the sound, and the part that is done.
+    len: usize,
+    done: usize,
+    _open_seconds: OwnedSemaphorePermit,
+}
+
+impl Transcript {
+    /// `samples` are at [`MEL_RATE`]. This computes their spectrogram.
+    pub(super) fn new(
+        model: Arc<Model>,
+        mut samples: Vec<f32>,
+        options: TranscriptionOptions,
+        open_seconds: OwnedSemaphorePermit,
+    ) -> Result<Self, Error> {
+        let prompt = model.prompt_tokens(&options)?;
+        let len = (samples.len() / MEL_HOP).max(1);
+        samples.resize(samples.len().max(model.frames * MEL_HOP), 0.0);
+        Ok(Self {
+            spectrogram: model.mel.spectrogram(&samples),
+            task: model.task_tokens(&options),
+            history: prompt.clone(),
+            shows_history: false,
+            prompt,
+            model,
+            options,
+            len,
+            done: 0,
+            _open_seconds: open_seconds,
+        })
+    }
+
+    /// The ISO code of the speech's language. If that is detected, it is known after the first window.
+    pub fn language(&self) -> Option<&str> {
+        let languages = &self.model.decoder.tokens.languages;
+        if languages.is_empty() {
+            return Some("en");
+        }
+        languages.iter().find(|(_, id)| self.task.contains(&Some(**id))).map(|(code, _)| code.as_str())
+    }
+
+    /// The options or the checkpoint may ask for that.
+    pub fn is_translation(&self) -> bool {
+        self.model.decoder.tokens.tasks.get("translate").is_some_and(|id| self.task.contains(&Some(*id)))
+    }
+
+    /// The segments of the next window. It is `None` after the last, or after an error.
+    pub async fn next(&mut self) -> Option<Result<Vec<Segment>, Error>> {
+        if self.done >= self.len {
+            return None;
+        }
+        let start = std::mem::replace(&mut self.done, self.len);
+        Some(self.transcribe_window(start).await)
+    }
+
+    async fn transcribe_window(&mut self, start: usize) -> Result<Vec<Segment>, Error> {
+        let model = self.model.clone();
+        let decoder = &model.decoder;
+        let _permit = model.open_windows.acquire().await;
+        let frames = model.frames.min(self.len - start);
+        let spectrogram = &self.spectrogram[start * model.bins..];
+        let activity = silence::activity(&spectrogram[..frames * model.bins], model.bins);
+        let source = model.encode(spectrogram).await?;
+        let window = Window { decoder, options: &self.options, source, previous: self.previous() };
+
+        let mut task = self.task.clone();
+        if let Some(language @ None) = task.first_mut().filter(|_| !decoder.tokens.languages.is_empty()) {
+            *language = window.detect_language().await?;
+        }
+        let task_tokens: Vec<TokenId> = task.iter().copied().flatten().collect();
+        let mut has_timestamps =
+            self.options.timestamps || decoder.generation.return_timestamps || self.len > model.frames || start > 0;
+        let mut decoded = fallback::decode(&window, activity, &task_tokens, has_timestamps).await?;
+        if !has_timestamps && decoded.as_ref().is_some_and(|it| it.passed && it.attempt.filled_the_context) {
+            // The rest of the speech would be lost. With timestamps, another window takes up where this one stops.
+            has_timestamps = true;
+            decoded = fallback::decode(&window, activity, &task_tokens, has_timestamps).await?;
+        }
+
+        // A window without speech says nothing of the language, so the next one is asked.
+        if decoded.is_some() || start + frames == self.len {
+            self.task = task;
+        }
+        let Some(decoded) = decoded else {
+            self.done = start + frames;
+            return Ok(Vec::new());
+        };
+        let first_timestamp = has_timestamps.then_some(decoder.tokens.no_timestamps + 1);
+        let (pieces, covered) = timestamps::split(&decoded.attempt.tokens, first_timestamp, frames);
+        self.done = start + covered;
+        self.shows_history =
+            decoder.generation.condition_on_prev_tokens && decoded.attempt.temperature < CONDITION_BELOW_TEMPERATURE;
+        self.history.extend(pieces.iter().flat_map(|piece| piece.tokens));
+        self.history.drain(..self.history.len().saturating_sub(decoder.max_previous_tokens()));
+        let segments = pieces.iter().map(|piece| self.segment(start, piece, &decoded));
+        Ok(segments.filter(|segment| !segment.tokens.is_empty()).collect())
+    }
+
+    /// What goes before the next window's start token.
+    fn previous(&self) -> Vec<TokenId> {
+        let text = if self.shows_history { &self.history } else { &self.prompt };
+        match self.model.decoder.tokens.previous {
+            Some(marker) if !text.is_empty() => [&[marker], &text[..]].concat(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn segment(&self, window_start: usize, piece: &timestamps::Piece, decoded: &Decoded) -> Segment {
+        let decoder = &self.model.decoder;
+        let seconds = |frame: usize| ((window_start + frame).min(self.len) * MEL_HOP) as f64 / f64::from(MEL_RATE);
+        Segment {
+            start: seconds(piece.frames.start),
+            end: seconds(piece.frames.end),
+            text: decoder.text(piece.tokens),
+            tokens: piece.tokens.iter().copied().filter(|&token| token < decoder.tokens.end).collect(),
+            seek: window_start,
+            temperature: decoded.attempt.temperature,
+            avg_logprob: decoded.attempt.avg_logprob,
+            compression_ratio: decoded.compression_ratio,
+            no_speech_prob: decoded.no_speech_prob,
+        }
+    }
+}
