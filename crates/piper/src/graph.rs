@@ -15,7 +15,7 @@ use rten_tensor::Layout;
 pub struct Graph {
     model: Model,
     /// The input and output of each random op, in the graph's order.
-    noises: Vec<[NodeId; 2]>,
+    random_ops: Vec<[NodeId; 2]>,
     audio: NodeId,
 }
 
@@ -24,7 +24,7 @@ impl Graph {
         // The names of inner values differ from one exporter to the next, and rten does not list its ops.
         let nodes = ModelProto::parse_file(File::open(path)?)?.graph.context("it has no graph")?.node;
         let model = Model::load_file(path)?;
-        let mut noises = Vec::new();
+        let mut random_ops = Vec::new();
         for node in nodes {
             let Some(op) = node.op_type.filter(|op| op.starts_with("Random")) else { continue };
             ensure!(
@@ -37,14 +37,14 @@ impl Graph {
                     .and_then(|name| model.find_node(name))
                     .with_context(|| format!("its {op} cannot be found"))
             };
-            noises.push([find(&node.input)?, find(&node.output)?]);
+            random_ops.push([find(&node.input)?, find(&node.output)?]);
         }
         for input in ["input", "input_lengths", "scales"] {
             model
                 .find_node(input)
                 .with_context(|| format!("it has no input named {input}, so it is no Piper voice"))?;
         }
-        Ok(Self { audio: *model.output_ids().first().context("it has no output")?, model, noises })
+        Ok(Self { audio: *model.output_ids().first().context("it has no output")?, model, random_ops })
     }
 
     /// `scales` are those of the sound's noise, the phonemes' lengths, and the noise in those lengths.
@@ -57,11 +57,12 @@ impl Graph {
         if let Some(input) = self.model.find_node("sid") {
             known.push((input, Value::from_shape([1], vec![speaker as i32])?));
         }
-        for &[like, drawn] in &self.noises {
+        for &[input, output] in &self.random_ops {
             known = self.model.partial_run(inputs(known), &[self.audio], None)?;
-            let like = known.iter().find(|(id, _)| *id == like).and_then(|(_, value)| value.as_tensor_view::<f32>());
-            let shape = like.context("the voice's graph does not give the shape of its noise")?.shape().to_vec();
-            known.push((drawn, Value::from_shape(&shape[..], noise.draw(shape.iter().product()))?));
+            let template =
+                known.iter().find(|(id, _)| *id == input).and_then(|(_, value)| value.as_tensor_view::<f32>());
+            let shape = template.context("the voice's graph does not give the shape of its noise")?.shape().to_vec();
+            known.push((output, Value::from_shape(&shape[..], noise.draw(shape.iter().product()))?));
         }
         let [audio] = self.model.run_n(inputs(known), [self.audio], None)?;
         Ok(audio.into_tensor().context("the voice's output is not sound")?.into_data())

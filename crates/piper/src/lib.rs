@@ -1,11 +1,9 @@
 //! Speaks text with Piper voices: `espeak-ng` gives the phonemes, and rten runs the voice's ONNX graph.
 
-mod clauses;
 mod config;
-mod espeak;
 mod graph;
-mod sentences;
+mod text;
 mod voice;
 
-pub use sentences::Sentences;
-pub use voice::{Delivery, Overlong, Voice};
+pub use text::Sentences;
+pub use voice::{SynthesisOptions, TooManyPhonemes, Voice};

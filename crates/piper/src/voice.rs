@@ -6,27 +6,27 @@ use anyhow::{Context, Result, ensure};
 use tokmill_media::Sound;
 
 use crate::config::{Config, Scales};
-use crate::espeak::Espeak;
 use crate::graph::{Graph, Noise};
+use crate::text::Phonemizer;
 
 /// For one sentence. Prose has about one to a character, and digits have up to 15.
 const MAX_PHONEMES: usize = 5000;
 /// The phonemes of one run of the graph at normal speed. More would take more memory, and fewer would cut up prose.
-const RUN: f32 = 450.0;
+const PHONEMES_PER_RUN: f32 = 450.0;
 
-/// The one error of [`Voice::speak`] that is the text's fault.
+/// The one error of [`Voice::synthesize`] that is the text's fault.
 #[derive(Debug, thiserror::Error)]
 #[error("a sentence has {0} phonemes, the limit is {MAX_PHONEMES}; break it up")]
-pub struct Overlong(usize);
+pub struct TooManyPhonemes(usize);
 
 pub struct Voice {
     config: Config,
-    espeak: Espeak,
+    phonemizer: Phonemizer,
     graph: Graph,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Delivery {
+pub struct SynthesisOptions {
     /// 1 is the voice's own pace.
     pub speed: f32,
     /// An index into [`Voice::speakers`]. The default is the first.
@@ -40,9 +40,9 @@ impl Voice {
         let json = onnx.with_added_extension("json");
         let config = Config::parse(&tokmill_text::read_text(&json)?);
         let config = config.with_context(|| format!("cannot read {}", json.display()))?;
-        let espeak = Espeak::new(&config.espeak.voice)?;
+        let phonemizer = Phonemizer::new(&config.espeak.voice)?;
         let graph = Graph::load(onnx).with_context(|| format!("cannot read {}", onnx.display()))?;
-        Ok(Self { config, espeak, graph })
+        Ok(Self { config, phonemizer, graph })
     }
 
     pub fn rate(&self) -> u32 {
@@ -62,16 +62,21 @@ impl Voice {
     }
 
     /// Speaks one of [`Sentences`](crate::Sentences)' results. The sound is empty if there is nothing to say.
-    pub fn speak(&self, sentence: &str, options: &Delivery) -> Result<Sound> {
-        let (speed, speaker) = (options.speed, options.speaker.unwrap_or(0));
-        let parts: Vec<Vec<char>> = self.espeak.phonemes(sentence)?.iter().map(|part| part.chars().collect()).collect();
+    pub fn synthesize(&self, sentence: &str, options: &SynthesisOptions) -> Result<Sound> {
+        let speed = options.speed;
+        let speaker = options.speaker.unwrap_or(0);
+        let parts: Vec<Vec<char>> =
+            self.phonemizer.phonemes(sentence)?.iter().map(|part| part.chars().collect()).collect();
         let count: usize = parts.iter().map(Vec::len).sum();
-        ensure!(count <= MAX_PHONEMES, Overlong(count));
+        ensure!(count <= MAX_PHONEMES, TooManyPhonemes(count));
 
         let Scales { noise_scale, length_scale, noise_w } = self.config.inference;
-        let (scales, mut noise) = ([noise_scale, length_scale / speed, noise_w], Noise::new(options.seed));
+        let scales = [noise_scale, length_scale / speed, noise_w];
+        let mut noise = Noise::new(options.seed);
+        // Slow speech has more samples to a phoneme.
+        let run_limit = (PHONEMES_PER_RUN * speed.min(1.0)) as usize;
         let mut samples = Vec::new();
-        for phonemes in parts.iter().flat_map(|part| runs(part, (RUN * speed.min(1.0)) as usize)) {
+        for phonemes in parts.iter().flat_map(|part| runs(part, run_limit)) {
             let audio = self.graph.run(self.config.ids(phonemes), scales, speaker, &mut noise)?;
             // Piper brings each sentence to full scale.
             let peak = audio.iter().fold(1e-8f32, |peak, sample| peak.max(sample.abs()));

@@ -11,7 +11,7 @@ use base64::engine::general_purpose::{GeneralPurpose, GeneralPurposeConfig};
 use serde_json::{Value, json};
 use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit};
 use tokmill_engine::{Error, Request};
-use tokmill_stages::{Chat, Glimpse, MAX_PICTURES, Vision};
+use tokmill_stages::{Chat, MAX_PICTURES, PreparedPicture, VisionEncoder};
 
 use crate::error::{ApiError, Result, require};
 use crate::fields::Fields;
@@ -28,21 +28,21 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 /// The opened pictures of one request.
 pub struct Pictures {
     chat: Arc<Chat>,
-    glimpses: Vec<Glimpse>,
+    prepared: Vec<PreparedPicture>,
     _turn: Option<OwnedSemaphorePermit>,
 }
 
-fn vision(chat: &Chat) -> &Vision {
+fn vision(chat: &Chat) -> &VisionEncoder {
     chat.vision.as_ref().expect("pictures are taken only for a model that sees")
 }
 
 impl Pictures {
     pub(crate) fn expand(&self, prompt: &str) -> Result<String> {
-        Ok(vision(&self.chat).expand(prompt, &self.glimpses)?)
+        Ok(vision(&self.chat).expand(prompt, &self.prepared)?)
     }
 
     pub(crate) async fn embed(self, request: &mut Request) -> Result<()> {
-        Ok(vision(&self.chat).embed(request, &self.glimpses).await?)
+        Ok(vision(&self.chat).embed(request, &self.prepared).await?)
     }
 }
 
@@ -183,21 +183,21 @@ impl Server {
     /// One at a time, so as to stop at the first that the context has no room for.
     async fn look(&self, files: Vec<Vec<u8>>, salt: &Option<String>) -> Result<Pictures> {
         let (chat, turn) = (&self.text()?.chat, self.turns.with_pictures.clone().acquire_owned().await.ok());
-        let (mut glimpses, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
+        let (mut prepared, mut tokens, context) = (Vec::new(), 0, chat.engine.info().max_model_len);
         for (index, file) in files.into_iter().enumerate() {
             let (own, salt) = (chat.clone(), salt.clone());
             let open = move || vision(&own).open(&file, salt.as_deref()).map_err(blame("picture", index));
-            let glimpse = self.decode(open).await?;
-            tokens += vision(chat).tokens(&glimpse);
-            glimpses.push(glimpse);
+            let picture = self.decode(open).await?;
+            tokens += vision(chat).tokens(&picture);
+            prepared.push(picture);
             require!(
                 tokens < context,
                 "messages",
                 "This model's maximum context length is {context} tokens. The first {} pictures take {tokens}; send fewer",
-                glimpses.len()
+                prepared.len()
             );
         }
-        Ok(Pictures { chat: chat.clone(), glimpses, _turn: turn })
+        Ok(Pictures { chat: chat.clone(), prepared, _turn: turn })
     }
 }
 

@@ -47,7 +47,7 @@ pub const SPEECH_CHARS: usize = 20_000;
 /// The speech in a chat reply that is not streamed.
 pub const REPLY_SOUND_BYTES: usize = 64 << 20;
 /// The `n` of a request for pictures.
-pub const PAINTINGS: usize = 10;
+pub const IMAGES_PER_REQUEST: usize = 10;
 
 /// The files that are decoded at once. The largest picture takes about a gigabyte.
 pub fn decoders() -> usize {

@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use serde_json::{Map, Value};
 use tokmill_engine::{Engine, SamplingDefaults};
 use tokmill_fleet::Peers;
-use tokmill_stages::{Chat, Kind, Painter, Speaker, Transcriber};
+use tokmill_stages::{Chat, ImageGenerator, Kind, Synthesizer, Transcriber};
 use tokmill_text::{ChatTemplate, Formats};
 
 use crate::Server;
@@ -79,7 +79,7 @@ pub enum Job {
     Text,
     Transcribe,
     Speak,
-    Paint,
+    GenerateImages,
 }
 
 impl Job {
@@ -89,7 +89,7 @@ impl Job {
             Self::Text => ["writes text", "/v1/chat/completions"],
             Self::Transcribe => ["transcribes speech", "/v1/audio/transcriptions"],
             Self::Speak => ["speaks", "/v1/audio/speech"],
-            Self::Paint => ["makes pictures", "/v1/images/generations"],
+            Self::GenerateImages => ["makes pictures", "/v1/images/generations"],
         }
     }
 }
@@ -100,7 +100,7 @@ impl Served {
             Kind::Text | Kind::Vision => Job::Text,
             Kind::Whisper => Job::Transcribe,
             Kind::Voice => Job::Speak,
-            Kind::ZImage => Job::Paint,
+            Kind::ZImage => Job::GenerateImages,
         }
     }
 }
@@ -154,12 +154,12 @@ impl Server {
         self.service(Job::Transcribe, &self.stages.transcriber, asked)
     }
 
-    pub(crate) fn speaker(&self, asked: Option<&str>) -> Result<&Arc<Speaker>> {
-        self.service(Job::Speak, &self.stages.speaker, asked)
+    pub(crate) fn synthesizer(&self, asked: Option<&str>) -> Result<&Arc<Synthesizer>> {
+        self.service(Job::Speak, &self.stages.synthesizer, asked)
     }
 
-    pub(crate) fn painter(&self, asked: Option<&str>) -> Result<&Arc<Painter>> {
-        self.service(Job::Paint, &self.stages.painter, asked)
+    pub(crate) fn image_generator(&self, asked: Option<&str>) -> Result<&Arc<ImageGenerator>> {
+        self.service(Job::GenerateImages, &self.stages.image_generator, asked)
     }
 
     fn service<'a, S>(&self, job: Job, service: &'a Option<S>, asked: Option<&str>) -> Result<&'a S> {

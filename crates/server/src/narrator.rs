@@ -20,7 +20,7 @@ pub struct Narrator {
 impl Narrator {
     pub fn new(server: &Server, voicing: Voicing, fields: &Fields) -> Result<Self> {
         let mute = |_| ApiError::invalid("modalities", "a spoken reply needs a voice in the server's --pipeline");
-        let speech = Speech::new(server.speaker(None).map_err(mute)?, voicing, fields.seed.as_ref())?;
+        let speech = Speech::new(server.synthesizer(None).map_err(mute)?, voicing, fields.seed.as_ref())?;
         Ok(Self { sentences: Sentences::default(), speech, finish: None })
     }
 

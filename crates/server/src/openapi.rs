@@ -45,7 +45,7 @@ pub fn document(server: &Server) -> Value {
         "/v1/audio/translations": with_content("The same in English", "multipart/form-data", form),
     });
     let speak = json!({"/v1/audio/speech": with_schema("Speech from text", register::<SpeechRequest>(&mut schemas))});
-    let paint =
+    let generate =
         json!({"/v1/images/generations": with_schema("Pictures from text", register::<ImagesRequest>(&mut schemas))});
     let mut paths = json!({
         "/v1/models": get("The served names, with max_model_len"),
@@ -57,7 +57,9 @@ pub fn document(server: &Server) -> Value {
         "/start_profile": post("Start a trace; needs --profile-dir"),
         "/stop_profile": post("Write the trace, and return its path"),
     });
-    for (job, own) in [(Job::Text, text), (Job::Transcribe, transcribe), (Job::Speak, speak), (Job::Paint, paint)] {
+    for (job, own) in
+        [(Job::Text, text), (Job::Transcribe, transcribe), (Job::Speak, speak), (Job::GenerateImages, generate)]
+    {
         let served = own.as_object().into_iter().flatten().filter(|_| server.config_of(job).is_some());
         served.for_each(|(path, item)| paths[path] = item.clone());
     }

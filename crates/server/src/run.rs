@@ -134,7 +134,7 @@ impl Run {
             }
         }
         let (n, prompt_count) = (request.n, prompts.len());
-        let (unsent, generations) = if pictures.is_some() || model.chat.takes_turns() {
+        let (unsent, generations) = if pictures.is_some() || model.chat.may_be_parked() {
             (Some((request, prompts)), Vec::new())
         } else {
             (None, model.engine.submit_all(request, prompts)?)

@@ -9,8 +9,8 @@ use serde::Deserialize;
 use serde_json::Number;
 use tokio::task::JoinSet;
 use tokmill_media::wav_header;
-use tokmill_piper::Delivery;
-use tokmill_stages::Speaker;
+use tokmill_piper::SynthesisOptions;
+use tokmill_stages::Synthesizer;
 use utoipa::ToSchema;
 
 use crate::error::{ApiError, Result, require};
@@ -49,8 +49,8 @@ pub struct Voicing<'a> {
 }
 
 pub struct Speech {
-    speaker: Arc<Speaker>,
-    delivery: Delivery,
+    synthesizer: Arc<Synthesizer>,
+    options: SynthesisOptions,
     format: Format,
     waiting: VecDeque<String>,
     /// At most one. As a task, it does not hold its place in the voice's queue while its reader stalls.
@@ -58,13 +58,13 @@ pub struct Speech {
 }
 
 impl Speech {
-    pub fn new(speaker: &Arc<Speaker>, voicing: Voicing, seed: Option<&Number>) -> Result<Self> {
+    pub fn new(synthesizer: &Arc<Synthesizer>, voicing: Voicing, seed: Option<&Number>) -> Result<Self> {
         let (Voicing { voice, format, speed }, (slowest, fastest)) = (voicing, SPEEDS.into_inner());
         require!(SPEEDS.contains(&speed), "speed", "speed is {speed}; it must be from {slowest} to {fastest}");
-        let index = voice.map(|name| find(name, &speaker.voice.speakers())).transpose()?;
+        let index = voice.map(|name| find(name, &synthesizer.voice.speakers())).transpose()?;
         Ok(Self {
-            speaker: speaker.clone(),
-            delivery: Delivery { speed, speaker: index, seed: query::seed_or_fresh(seed)? },
+            synthesizer: synthesizer.clone(),
+            options: SynthesisOptions { speed, speaker: index, seed: query::seed_or_fresh(seed)? },
             format,
             waiting: VecDeque::new(),
             speaking: JoinSet::new(),
@@ -77,7 +77,7 @@ impl Speech {
     }
 
     fn rate(&self) -> u32 {
-        if self.format == Format::Wav { self.speaker.voice.rate() } else { PCM_RATE }
+        if self.format == Format::Wav { self.synthesizer.voice.rate() } else { PCM_RATE }
     }
 
     pub fn add(&mut self, sentences: impl IntoIterator<Item = String>) {
@@ -93,10 +93,10 @@ impl Speech {
     }
 
     fn speak(&mut self, sentence: String) {
-        let (speaker, delivery, rate) = (self.speaker.clone(), self.delivery, self.rate());
-        self.delivery.seed = delivery.seed.wrapping_add(1);
+        let (synthesizer, options, rate) = (self.synthesizer.clone(), self.options, self.rate());
+        self.options.seed = options.seed.wrapping_add(1);
         self.speaking.spawn(async move {
-            let sound = speaker.speak(sentence, delivery).await?;
+            let sound = synthesizer.synthesize(sentence, options).await?;
             off_thread(move || {
                 let mut samples = sound.resampled(rate).map_err(ApiError::internal)?.pcm16();
                 // Clients join the base64 of a stream's pieces, which works only if none of them is padded.

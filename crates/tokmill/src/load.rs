@@ -9,7 +9,7 @@ use tokmill_engine::Engine;
 use tokmill_models::HubOptions;
 use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, ModelConfig, Served, Server, TextModel};
-use tokmill_stages::{Kind, Member, Settings, Stages};
+use tokmill_stages::{Kind, ModelSpec, Settings, Stages};
 
 use crate::platform::{self, PLATFORMS};
 
@@ -95,12 +95,12 @@ impl Found {
 }
 
 /// Loads the models with all their stages. They all have the same share of memory, which is for all of them together.
-pub fn start(models: Vec<Found>, config: Config, max_painted_pixels: Option<usize>) -> Result<Arc<Server>> {
-    let max_painted_pixels = max_painted_pixels.unwrap_or(Settings::default().max_painted_pixels);
-    let settings = Settings { memory_share: models[0].engine.memory_share, max_painted_pixels };
+pub fn start(models: Vec<Found>, config: Config, max_image_pixels: Option<usize>) -> Result<Arc<Server>> {
+    let max_image_pixels = max_image_pixels.unwrap_or(Settings::default().max_image_pixels);
+    let settings = Settings { memory_share: models[0].engine.memory_share, max_image_pixels };
     let split = |Found { path, platform, kind, engine, served }| {
-        (Served { path: path.clone(), kind, config: served }, Member { path, platform, engine })
+        (Served { path: path.clone(), kind, config: served }, ModelSpec { path, platform, engine })
     };
-    let (served, members): (_, Vec<_>) = models.into_iter().map(split).unzip();
-    Server::new(served, config, || Stages::start(&members, settings))
+    let (served, specs): (_, Vec<_>) = models.into_iter().map(split).unzip();
+    Server::new(served, config, || Stages::start(&specs, settings))
 }

@@ -30,7 +30,8 @@ fn malformed(error: multer::Error) -> ApiError {
 async fn read(mut form: Multipart<'_>) -> Result<(Map<String, Value>, Option<Vec<u8>>)> {
     let (mut fields, mut file) = (Map::new(), None);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
-        let (name, limit) = (json::shorten(field.name().unwrap_or_default()), limits::FORM_FIELDS);
+        let name = json::shorten(field.name().unwrap_or_default());
+        let limit = limits::FORM_FIELDS;
         require!(field.index() < limit, name, "the form has too many fields; the limit is {limit}");
         let bytes = field.bytes().await.map_err(malformed)?;
         if name == "file" {

@@ -8,11 +8,11 @@ use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Number, json};
 use tokmill_media::PictureFormat;
-use tokmill_stages::Painting;
+use tokmill_stages::ImageOptions;
 use utoipa::ToSchema;
 
 use super::unsupported::{self, Unsupported};
-use super::{Visit, kept_prompt_tokens};
+use super::{RequestLog, kept_prompt_tokens};
 use crate::error::{ApiError, Result, require};
 use crate::run::unix_time;
 use crate::upload::Upload;
@@ -81,15 +81,21 @@ enum OutputFormat {
 }
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    server.painter(None)?;
+    server.image_generator(None)?;
     let parsed = server.workers.run(upload.body().len(), move || {
         unsupported::check(upload.body(), &UNSUPPORTED)?;
         json::parse(upload.body())
     });
     let request: ImagesRequest = parsed.await?;
-    let painter = server.painter(request.model.as_deref())?;
-    let (n, output_format) = (request.n.unwrap_or(1), request.output_format.unwrap_or(OutputFormat::Png));
-    require!((1..=limits::PAINTINGS).contains(&n), "n", "n is {n}; it must be from 1 to {}", limits::PAINTINGS);
+    let generator = server.image_generator(request.model.as_deref())?;
+    let n = request.n.unwrap_or(1);
+    let output_format = request.output_format.unwrap_or(OutputFormat::Png);
+    require!(
+        (1..=limits::IMAGES_PER_REQUEST).contains(&n),
+        "n",
+        "n is {n}; it must be from 1 to {}",
+        limits::IMAGES_PER_REQUEST
+    );
     let quality = request.output_compression.unwrap_or(JPEG_QUALITY);
     require!(quality <= 100, "output_compression", "output_compression is {quality}; it must be from 0 to 100");
     require!(
@@ -97,24 +103,25 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
         "output_compression",
         "output_compression can only be 100 for webp, which is written without loss; use jpeg for a smaller file"
     );
-    let painting = request.painting()?;
+    let options = request.options()?;
     let format = match output_format {
         OutputFormat::Png => PictureFormat::Png,
         OutputFormat::Jpeg => PictureFormat::Jpeg(quality.max(1) as u8),
         OutputFormat::Webp => PictureFormat::Webp,
     };
 
-    let mut visit = Visit::new("pictures");
-    let paint = async |index| {
-        let picture = painter.paint(Painting { seed: painting.seed.wrapping_add(index), ..painting.clone() }).await?;
+    let mut log = RequestLog::new("pictures");
+    let generate = async |index| {
+        let picture =
+            generator.generate(ImageOptions { seed: options.seed.wrapping_add(index), ..options.clone() }).await?;
         off_thread(move || {
             Ok(json!({"b64_json": BASE64_STANDARD.encode(picture.encode(format).map_err(ApiError::internal)?)}))
         })
         .await
     };
-    let data = try_join_all((0..n as u64).map(paint)).await?;
-    visit.finish();
-    let size = format!("{}x{}", painting.width, painting.height);
+    let data = try_join_all((0..n as u64).map(generate)).await?;
+    log.finish();
+    let size = format!("{}x{}", options.width, options.height);
     off_thread(move || {
         Ok(json::respond(&json!({"created": unix_time(), "data": data, "output_format": output_format, "size": size})))
     })
@@ -122,12 +129,12 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
 }
 
 impl ImagesRequest {
-    /// The first of them. The painter checks its ranges.
-    fn painting(self) -> Result<Painting> {
-        let usual = Painting::default();
+    /// The first of them. The generator checks its ranges.
+    fn options(self) -> Result<ImageOptions> {
+        let usual = ImageOptions::default();
         let size = self.size.filter(|size| size != "auto").map(|size| sides(&size)).transpose()?;
         let (width, height) = size.unwrap_or((usual.width, usual.height));
-        Ok(Painting {
+        Ok(ImageOptions {
             prompt: self.prompt,
             negative_prompt: self.negative_prompt.unwrap_or_default(),
             truncate_prompt_tokens: kept_prompt_tokens(self.truncate_prompt_tokens)?,

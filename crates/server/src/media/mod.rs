@@ -36,13 +36,13 @@ fn kept_prompt_tokens(asked: Option<i64>) -> Result<Option<usize>> {
 }
 
 /// Writes a request's line in the log when it is dropped.
-struct Visit {
+struct RequestLog {
     job: &'static str,
     started: Instant,
     finished: bool,
 }
 
-impl Visit {
+impl RequestLog {
     fn new(job: &'static str) -> Self {
         Self { job, started: Instant::now(), finished: false }
     }
@@ -52,7 +52,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for RequestLog {
     fn drop(&mut self) {
         tracing::info!(
             job = self.job,

@@ -12,7 +12,7 @@ use tokmill_piper::Sentences;
 use tokmill_stages::language_code;
 use utoipa::ToSchema;
 
-use super::Visit;
+use super::RequestLog;
 use super::unsupported::{self, Unsupported};
 use crate::error::{Result, require};
 use crate::reply::streamed;
@@ -59,14 +59,14 @@ enum SpeechFormat {
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let own = server.clone();
     let (mut speech, content_type) = server.workers.run(upload.body().len(), move || read(&own, upload.body())).await?;
-    let mut visit = Visit::new("speech");
+    let mut log = RequestLog::new("speech");
     // The headers wait for the first sentence, so that a voice that cannot speak still gets a status.
     let first = poll_fn(|context| speech.poll_next(context)).await.transpose()?;
     let first = [speech.header(None), first.unwrap_or_default()].concat();
     let rest = stream::poll_fn(move |context| {
         speech.poll_next(context).map(|next| {
             next.or_else(|| {
-                visit.finish();
+                log.finish();
                 None
             })
         })
@@ -76,14 +76,15 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
 
 /// Also the reply's content type.
 fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
-    server.speaker(None)?;
+    server.synthesizer(None)?;
     unsupported::check(body, &UNSUPPORTED)?;
     let request: SpeechRequest = json::parse(body)?;
-    let speaker = server.speaker(request.model.as_deref())?;
-    let (chars, limit) = (request.input.chars().count(), limits::SPEECH_CHARS);
+    let synthesizer = server.synthesizer(request.model.as_deref())?;
+    let chars = request.input.chars().count();
+    let limit = limits::SPEECH_CHARS;
     require!(chars <= limit, "input", "input has {chars} characters; the limit is {limit}");
     require!(!request.input.trim().is_empty(), "input", "input is empty; give the text to speak");
-    let own_language = language_code(speaker.voice.language());
+    let own_language = language_code(synthesizer.voice.language());
     require!(
         request.language.is_none_or(|asked| ["", "auto", &own_language].contains(&language_code(&asked).as_str())),
         "language",
@@ -94,7 +95,7 @@ fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
         Some(SpeechFormat::Pcm) => (Format::Pcm, "audio/pcm"),
     };
     let voicing = Voicing { voice: request.voice.as_ref(), format, speed: request.speed.unwrap_or(1.0) };
-    let mut speech = Speech::new(speaker, voicing, request.seed.as_ref())?;
+    let mut speech = Speech::new(synthesizer, voicing, request.seed.as_ref())?;
     let mut sentences = Sentences::default();
     speech.add(sentences.push(&request.input));
     speech.add(sentences.finish());

@@ -13,7 +13,7 @@ use tokmill_stages::{Segment, Transcript, TranscriptionOptions, language_code};
 use utoipa::ToSchema;
 
 use super::unsupported::{self, Unsupported};
-use super::{Visit, form, kept_prompt_tokens, subtitles};
+use super::{RequestLog, form, kept_prompt_tokens, subtitles};
 use crate::error::{ApiError, Result, require};
 use crate::json::TextOr;
 use crate::reply::events;
@@ -74,10 +74,10 @@ pub struct TranscriptionRequest {
     max_completion_tokens: Option<usize>,
     cache_salt: Option<String>,
     #[schema(value_type = Option<bool>)]
-    stream: Option<Switch>,
+    stream: Option<FormBool>,
     /// Put `usage` in a stream's last event.
     #[schema(value_type = Option<bool>)]
-    stream_include_usage: Option<Switch>,
+    stream_include_usage: Option<FormBool>,
     /// Only `segment`.
     #[schema(value_type = Option<Vec<String>>)]
     timestamp_granularities: Option<TextOr<String>>,
@@ -96,7 +96,7 @@ enum TranscriptFormat {
 /// A boolean, as forms write it.
 #[derive(PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Switch {
+enum FormBool {
     #[serde(alias = "True", alias = "1")]
     True,
     #[serde(alias = "False", alias = "0")]
@@ -133,9 +133,9 @@ impl TranscriptionRequest {
 
         let format = self.response_format.unwrap_or(TranscriptFormat::Json);
         let timestamps = !matches!(format, TranscriptFormat::Json | TranscriptFormat::Text);
-        let delivery = if self.stream == Some(Switch::True) {
+        let delivery = if self.stream == Some(FormBool::True) {
             require!(!timestamps, "response_format", "response_format must be json or text in a stream");
-            Delivery::Stream { include_usage: self.stream_include_usage == Some(Switch::True) }
+            Delivery::Stream { include_usage: self.stream_include_usage == Some(FormBool::True) }
         } else {
             Delivery::Whole(format)
         };
@@ -166,8 +166,9 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         Ok(transcriber) => transcriber,
         Err(error) => return Err(refuse(body, error)),
     };
-    let (upload, own) = (server.uploads.receive(body, limits::FORM_BYTES).await?, server.clone());
-    let mut visit = Visit::new("transcription");
+    let upload = server.uploads.receive(body, limits::FORM_BYTES).await?;
+    let own = server.clone();
+    let mut log = RequestLog::new("transcription");
     let read = server.decode(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (body, _turn) = upload.into_parts();
@@ -187,14 +188,14 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
     let mut transcript = transcriber.transcribe(sound, options).await?;
     let format = match delivery {
         Delivery::Whole(format) => format,
-        Delivery::Stream { include_usage } => return Ok(stream(transcript, include_usage.then_some(usage), visit)),
+        Delivery::Stream { include_usage } => return Ok(stream(transcript, include_usage.then_some(usage), log)),
     };
 
     let mut segments = Vec::new();
     while let Some(more) = transcript.next().await {
         segments.extend(more?);
     }
-    visit.finish();
+    log.finish();
     let text = joined(&segments);
     let text = text.trim();
     let plain = [(CONTENT_TYPE, "text/plain; charset=utf-8")];
@@ -236,19 +237,19 @@ fn verbose((id, segment): (usize, &Segment)) -> Value {
 }
 
 /// An event for each window, and one for the whole text.
-fn stream(transcript: Transcript, usage: Option<Value>, visit: Visit) -> Response {
-    events(stream::unfold(Some((transcript, String::new(), usage, visit)), async |open| {
-        let (mut transcript, mut text, usage, mut visit) = open?;
+fn stream(transcript: Transcript, usage: Option<Value>, log: RequestLog) -> Response {
+    events(stream::unfold(Some((transcript, String::new(), usage, log)), async |open| {
+        let (mut transcript, mut text, usage, mut log) = open?;
         let (event, open) = match transcript.next().await {
             Some(Ok(segments)) => {
                 let window = joined(&segments);
                 let delta = if text.is_empty() { window.trim() } else { window.trim_end() };
                 text += delta;
-                (json!({"type": "transcript.text.delta", "delta": delta}), Some((transcript, text, usage, visit)))
+                (json!({"type": "transcript.text.delta", "delta": delta}), Some((transcript, text, usage, log)))
             }
             Some(Err(error)) => (ApiError::from(error).openai(), None),
             None => {
-                visit.finish();
+                log.finish();
                 let mut done = json!({"type": "transcript.text.done", "text": text});
                 if let Some(usage) = usage {
                     done["usage"] = usage;

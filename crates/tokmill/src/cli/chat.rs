@@ -40,8 +40,8 @@ impl Chat {
         let runtime = super::new_runtime()?;
         if interactive {
             eprintln!("Ctrl-C stops a reply, /reset starts again, and Ctrl-D leaves.");
-            let (mut interrupts, flag) =
-                (runtime.block_on(async { super::signals::interrupts() })?, interrupted.clone());
+            let mut interrupts = runtime.block_on(async { super::signals::interrupts() })?;
+            let flag = interrupted.clone();
             runtime.spawn(async move {
                 while interrupts.recv().await.is_some() {
                     flag.store(true, Ordering::Relaxed);
@@ -49,7 +49,8 @@ impl Chat {
             });
         }
 
-        let (mut editor, mut messages) = (DefaultEditor::new()?, opening.clone());
+        let mut editor = DefaultEditor::new()?;
+        let mut messages = opening.clone();
         loop {
             let line = match editor.readline(if interactive { "> " } else { "" }) {
                 Err(ReadlineError::Eof | ReadlineError::Interrupted) => return Ok(()),
@@ -81,7 +82,9 @@ impl Chat {
 
 /// Prints a reply as it comes, and returns it.
 fn answer(model: &Model, messages: &[Message], params: &Params, interrupted: &AtomicBool) -> Result<String> {
-    let (mut out, mut text, mut finish) = (io::stdout(), String::new(), None);
+    let mut out = io::stdout();
+    let mut text = String::new();
+    let mut finish = None;
     for piece in model.chat(messages, params)?.take_while(|_| !interrupted.load(Ordering::Relaxed)) {
         let piece = piece?;
         // Other control characters would be commands to the terminal.

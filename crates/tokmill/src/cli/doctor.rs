@@ -13,7 +13,8 @@ pub fn run() -> Result<()> {
     for platform in PLATFORMS.all() {
         match platform.probe() {
             Ok(device) => {
-                let (free, total) = (HumanBytes(device.free_memory), HumanBytes(device.total_memory));
+                let free = HumanBytes(device.free_memory);
+                let total = HumanBytes(device.total_memory);
                 let memory = if total.0 > 0 { format!("{free} free of {total}") } else { "unknown".into() };
                 let condition = if platform.is_emulated() { ", but only if --platform names it" } else { "" };
                 writeln!(out, "{}: available{condition}", platform.name())?;

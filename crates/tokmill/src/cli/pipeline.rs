@@ -32,18 +32,18 @@ struct File {
 }
 
 /// A flag's name, and its words on a command line.
-type Given = (String, Vec<OsString>);
+type GivenFlag = (String, Vec<OsString>);
 
 impl Stage {
     /// The model that is named on the command line.
     pub fn alone(flags: ModelFlags, line: &ArgMatches) -> Self {
-        Self { setup: flags.setup(), flags: given(line).into_iter().map(|(name, _)| name).collect() }
+        Self { setup: flags.setup(), flags: given_flags(line).into_iter().map(|(name, _)| name).collect() }
     }
 }
 
 /// A model's flag on the command `line` counts for each stage that does not set it.
 pub fn read(path: &Path, line: &ArgMatches) -> Result<Vec<Stage>> {
-    let shared = given(line);
+    let shared = given_flags(line);
     if let Some((name, _)) = shared.iter().find(|(name, _)| OF_ONE_STAGE.contains(&name.as_str())) {
         bail!("--{name} cannot be used with --pipeline; put it in a stage of the file");
     }
@@ -51,7 +51,7 @@ pub fn read(path: &Path, line: &ArgMatches) -> Result<Vec<Stage>> {
     parse(&text, path.parent().unwrap_or(path), &shared).with_context(|| format!("cannot use {}", path.display()))
 }
 
-fn parse(text: &str, folder: &Path, shared: &[Given]) -> Result<Vec<Stage>> {
+fn parse(text: &str, folder: &Path, shared: &[GivenFlag]) -> Result<Vec<Stage>> {
     let is_single = text.parse::<Table>()?.get("stage").is_some_and(Value::is_table);
     ensure!(!is_single, "it has [stage]; write [[stage]], with two pairs of brackets");
     let tables = toml::from_str::<File>(text)?.stage;
@@ -60,17 +60,17 @@ fn parse(text: &str, folder: &Path, shared: &[Given]) -> Result<Vec<Stage>> {
     tables.into_iter().zip(1..).map(stage).collect()
 }
 
-fn stage(table: Table, folder: &Path, shared: &[Given]) -> Result<Stage> {
+fn stage(table: Table, folder: &Path, shared: &[GivenFlag]) -> Result<Stage> {
     let model = table.get("model").and_then(Value::as_str).filter(|model| !model.is_empty()).map(String::from);
-    let mut own: Vec<Given> = Vec::new();
+    let mut own: Vec<GivenFlag> = Vec::new();
     for (key, value) in table {
-        let flag = flag(&key, value, folder).with_context(|| format!("the key {key:?}"))?;
+        let flag = flag_of_key(&key, value, folder).with_context(|| format!("the key {key:?}"))?;
         ensure!(own.iter().all(|(name, _)| *name != flag.0), "it sets {} twice", flag.0);
         own.push(flag);
     }
     let model = model.context(r#"it needs model = "NAME""#)?;
     let inherited = shared.iter().filter(|(name, _)| own.iter().all(|(own, _)| own != name));
-    let mut setup = flags(inherited.chain(&own).flat_map(|(_, words)| words))?.setup();
+    let mut setup = parse_flags(inherited.chain(&own).flat_map(|(_, words)| words))?.setup();
     // Requests call a model what the file calls it, wherever the file is.
     if setup.served.names.is_empty() {
         setup.served.names.push(model);
@@ -78,8 +78,9 @@ fn stage(table: Table, folder: &Path, shared: &[Given]) -> Result<Stage> {
     Ok(Stage { setup, flags: own.into_iter().map(|(name, _)| name).collect() })
 }
 
-fn flag(key: &str, value: Value, folder: &Path) -> Result<Given> {
-    let (command, name) = (command(), key.replace('_', "-"));
+fn flag_of_key(key: &str, value: Value, folder: &Path) -> Result<GivenFlag> {
+    let command = command();
+    let name = key.replace('_', "-");
     let find = |name: &str| {
         let mut named = command.get_arguments().filter(|arg| arg.get_long().is_some());
         named.find(|arg| arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name)))
@@ -90,14 +91,14 @@ fn flag(key: &str, value: Value, folder: &Path) -> Result<Given> {
     if !arg.get_action().takes_values() {
         let opposite = name.strip_prefix("no-").map_or(format!("no-{name}"), String::from);
         let set = if value.as_bool().context("give true or false")? { Some(arg) } else { find(&opposite) };
-        return Ok((name.into(), set.map(|arg| words(arg, Vec::new())).unwrap_or_default()));
+        return Ok((name.into(), set.map(|arg| command_line_words(arg, Vec::new())).unwrap_or_default()));
     }
     let text = |value| match value {
-        Value::String(text) if PATHS.contains(&name) => Ok(placed(&text, folder, name == "download-dir").into()),
+        Value::String(text) if PATHS.contains(&name) => Ok(resolve_path(&text, folder, name == "download-dir").into()),
         Value::String(text) => Ok(text.into()),
         Value::Table(mut table) => {
             if let (Some(Value::String(draft)), "speculative-config") = (table.get_mut("model"), name) {
-                *draft = placed(draft, folder, false);
+                *draft = resolve_path(draft, folder, false);
             }
             serde_json::to_string(&table).map(OsString::from)
         }
@@ -110,14 +111,14 @@ fn flag(key: &str, value: Value, folder: &Path) -> Result<Given> {
     let values: Vec<_> = values.into_iter().map(text).collect::<Result<_, _>>()?;
     let flag_like = values.iter().find(|value| values.len() > 1 && value.as_encoded_bytes().starts_with(b"-"));
     ensure!(flag_like.is_none(), "an item of a list cannot start with a dash");
-    let words = words(arg, values);
-    flags(words.iter().chain((name != "model").then_some(&"--model=any".into())))?;
+    let words = command_line_words(arg, values);
+    parse_flags(words.iter().chain((name != "model").then_some(&"--model=any".into())))?;
     Ok((name.into(), words))
 }
 
 /// A value that can only be a path, or that names something beside the file, is taken from the file's folder. No shell
 /// has seen it, so `~/` is expanded here.
-fn placed(text: &str, folder: &Path, is_path: bool) -> String {
+fn resolve_path(text: &str, folder: &Path, is_path: bool) -> String {
     if let Some((rest, home)) = text.strip_prefix("~/").zip(std::env::home_dir()) {
         return home.join(rest).to_string_lossy().into();
     }
@@ -133,7 +134,7 @@ fn command() -> Command {
     )
 }
 
-fn flags<'a>(words: impl Iterator<Item = &'a OsString>) -> Result<ModelFlags> {
+fn parse_flags<'a>(words: impl Iterator<Item = &'a OsString>) -> Result<ModelFlags> {
     let parsed = command().try_get_matches_from(words).and_then(|matches| ModelFlags::from_arg_matches(&matches));
     // The paragraphs after the first are about command lines.
     parsed.map_err(|error| {
@@ -141,16 +142,17 @@ fn flags<'a>(words: impl Iterator<Item = &'a OsString>) -> Result<ModelFlags> {
     })
 }
 
-fn given(line: &ArgMatches) -> Vec<Given> {
+fn given_flags(line: &ArgMatches) -> Vec<GivenFlag> {
     let flag = |arg: &Arg| {
-        let (id, name) = (arg.get_id().as_str(), arg.get_long()?);
+        let id = arg.get_id().as_str();
+        let name = arg.get_long()?;
         let values = line.get_raw(id).filter(|_| line.value_source(id) == Some(ValueSource::CommandLine))?;
-        Some((name.into(), words(arg, values.map(OsString::from).collect())))
+        Some((name.into(), command_line_words(arg, values.map(OsString::from).collect())))
     };
     command().get_arguments().filter_map(flag).collect()
 }
 
-fn words(arg: &Arg, values: Vec<OsString>) -> Vec<OsString> {
+fn command_line_words(arg: &Arg, values: Vec<OsString>) -> Vec<OsString> {
     let flag = OsString::from(format!("--{}", arg.get_long().unwrap_or_default()));
     match arg.get_action() {
         ArgAction::SetTrue => vec![flag],
@@ -168,7 +170,7 @@ mod tests {
 
     fn setups(text: &str, folder: &Path, line: &str) -> Result<Vec<Setup>> {
         let line = command().get_matches_from(["unused"].into_iter().chain(line.split_whitespace()));
-        Ok(parse(text, folder, &given(&line))?.into_iter().map(|stage| stage.setup).collect())
+        Ok(parse(text, folder, &given_flags(&line))?.into_iter().map(|stage| stage.setup).collect())
     }
 
     #[test]

@@ -38,7 +38,9 @@ impl Chart {
              <rect width='100%' height='100%' fill='white'/>\n{}",
             text(20.0, 24.0, "start", &self.title)
         );
-        (0..self.panels.len()).for_each(|panel| svg += &self.panel(panel));
+        for panel in 0..self.panels.len() {
+            svg += &self.panel(panel);
+        }
         let dense = ("dense", "black", "stroke-dasharray='4 3'");
         let names = self.series.iter().zip(COLOURS.iter().cycle());
         let entries =
@@ -51,7 +53,8 @@ impl Chart {
     }
 
     fn panel(&self, panel: usize) -> String {
-        let (left, top) = (55.0 + PITCH[0] * (panel % 2) as f64, 65.0 + PITCH[1] * (panel / 2) as f64);
+        let left = 55.0 + PITCH[0] * (panel % 2) as f64;
+        let top = 65.0 + PITCH[1] * (panel / 2) as f64;
         let budgets: Vec<usize> = self.series[0].points.iter().map(|point| point.0).collect();
         let octaves = |pages: usize| (pages as f64 / budgets[0] as f64).log2();
         let x = |pages| left + PLOT[0] * octaves(pages) / octaves(budgets[budgets.len() - 1]).max(1.0);
@@ -70,14 +73,16 @@ impl Chart {
             svg +=
                 &(line(level(figure), "#dddddd", "") + &text(left - 8.0, y(figure) + 4.0, "end", &figure.to_string()));
         }
-        budgets.iter().for_each(|&pages| svg += &text(x(pages), top + PLOT[1] + 16.0, "middle", &pages.to_string()));
+        for &pages in &budgets {
+            svg += &text(x(pages), top + PLOT[1] + 16.0, "middle", &pages.to_string());
+        }
         svg += &text(left + PLOT[0] / 2.0, top + PLOT[1] + 32.0, "middle", "pages kept");
         svg += &line(level(self.dense[panel]), "black", "stroke-dasharray='4 3'");
         for (series, colour) in self.series.iter().zip(COLOURS.iter().cycle()) {
             let points: Vec<_> = series.points.iter().map(|(pages, figures)| [x(*pages), y(figures[panel])]).collect();
-            points
-                .iter()
-                .for_each(|[x, y]| svg += &format!("<circle cx='{x:.1}' cy='{y:.1}' r='2.5' fill='{colour}'/>\n"));
+            for [x, y] in &points {
+                svg += &format!("<circle cx='{x:.1}' cy='{y:.1}' r='2.5' fill='{colour}'/>\n");
+            }
             svg += &line(points, colour, "stroke-width='1.5'");
         }
         svg

@@ -59,7 +59,8 @@ struct Case {
 
 impl Eval {
     pub fn run(mut self) -> Result<()> {
-        let (source, trials) = (self.text.as_deref().map(super::read_text).transpose()?, self.trials as usize);
+        let source = self.text.as_deref().map(super::read_text).transpose()?;
+        let trials = self.trials as usize;
         let mut setup = self.model.setup().in_process();
         let sparse = &mut setup.engine.sparse;
         ensure!(
@@ -69,17 +70,16 @@ impl Eval {
         if sparse.policies.is_empty() {
             sparse.policies = BUILT_IN.iter().map(|(name, _)| name.to_string()).collect();
         }
-        let ends = sparse.settings.ends();
+        let [first, last] = sparse.settings.ends();
         self.budgets.sort_unstable();
         self.budgets.dedup();
         ensure!(
-            self.budgets[0] >= ends[0].saturating_add(ends[1]),
-            "a budget of {} has no room for the first {} and the last {} pages",
-            self.budgets[0],
-            ends[0],
-            ends[1]
+            self.budgets[0] >= first.saturating_add(last),
+            "a budget of {} has no room for the first {first} and the last {last} pages",
+            self.budgets[0]
         );
-        let (svg, cannot_write) = (&self.svg, || format!("cannot write {}", self.svg.display()));
+        let svg = &self.svg;
+        let cannot_write = || format!("cannot write {}", svg.display());
         ensure!(svg.extension().is_some_and(|ending| ending == "svg"), "--svg must name a file that ends in .svg");
         ensure!(std::path::absolute(svg)?.parent().is_some_and(Path::is_dir), "{}: no such folder", cannot_write());
         setup.engine.max_num_seqs.get_or_insert(64);
@@ -87,20 +87,21 @@ impl Eval {
         setup.engine.speculative.num_speculative_tokens = Some(0);
         let model = setup.load()?;
         let engine = model.engine();
-        let (tokens, context) = (self.tokens as usize, engine.info().max_model_len);
+        let tokens = self.tokens as usize;
+        let context = engine.info().max_model_len;
         let too_long =
             format!("--tokens is {tokens}, but with a question and a reply it must fit in {context}; lower it");
         ensure!(tokens < context, too_long);
 
-        let mut cases = cases(engine.policies(), &self.budgets, ends);
+        let mut cases = cases(engine.policies(), &self.budgets, first, last);
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} documents")?;
         let bar = ProgressBar::new(trials as u64).with_style(style);
         let mut length = 0;
         for trial in 0..trials {
             let count = |text: &str| Ok(engine.tokenizer().encode(text, false)?.len());
-            let document = haystack(source.as_deref(), tokens, [trial, trials], count)?;
-            let (key_prompt, prompt) =
-                (prompt(&model, &document, KEY_QUESTION)?, prompt(&model, &document, OPEN_QUESTION)?);
+            let document = haystack(source.as_deref(), tokens, trial, trials, count)?;
+            let key_prompt = prompt(&model, &document, KEY_QUESTION)?;
+            let prompt = prompt(&model, &document, OPEN_QUESTION)?;
             ensure!(key_prompt.len().max(prompt.len()) + REPLY_TOKENS < context, too_long);
             measure(engine, &document.key, [&key_prompt, &prompt], &mut cases, 1.0 / trials as f64)?;
             if trial + 1 == trials {
@@ -120,7 +121,7 @@ impl Eval {
     }
 }
 
-fn cases(policies: &[Policy], budgets: &[usize], [first, last]: [usize; 2]) -> Vec<Case> {
+fn cases(policies: &[Policy], budgets: &[usize], first: usize, last: usize) -> Vec<Case> {
     let case = |name: &str, pages, settings| Case {
         name: name.into(),
         pages,
@@ -137,7 +138,8 @@ fn cases(policies: &[Policy], budgets: &[usize], [first, last]: [usize; 2]) -> V
     let scored = policies.iter().flat_map(|policy| {
         let own = policy.budget.is_some().then_some(None);
         budgets.iter().copied().map(Some).chain(own).map(|pages| {
-            let (name, top_k) = (Some(policy.name.clone()), pages.map(|pages| pages - first - last));
+            let name = Some(policy.name.clone());
+            let top_k = pages.map(|pages| pages - first - last);
             case(&policy.name, pages, Some(SparseSettings { policy: name, top_k, ..SparseSettings::default() }))
         })
     });
@@ -186,15 +188,25 @@ fn measure(engine: &Engine, key: &str, prompts: [&[TokenId]; 2], cases: &mut [Ca
 
 impl Case {
     fn request(&self, prompt: &[TokenId], max_tokens: usize, report: bool) -> Request {
-        let attend =
-            self.settings.clone().map_or(Attend::Densely, |own| Attend::Sparsely(SparseSettings { report, ..own }));
-        let (prompt, max_tokens, logprobs) = (prompt.to_vec(), Some(max_tokens), report.then_some(0));
-        Request { prompt, max_tokens, logprobs, attend, temperature: 0.0, ignore_eos: true, ..Request::default() }
+        let attend = match self.settings.clone() {
+            Some(settings) => Attend::Sparsely(SparseSettings { report, ..settings }),
+            None => Attend::Densely,
+        };
+        Request {
+            prompt: prompt.to_vec(),
+            max_tokens: Some(max_tokens),
+            logprobs: report.then_some(0),
+            attend,
+            temperature: 0.0,
+            ignore_eos: true,
+            ..Request::default()
+        }
     }
 
     /// Alone on the engine, by the median time from one token to the next.
     fn time(&mut self, engine: &Engine, prompt: &[TokenId]) -> Result<()> {
-        let (mut generation, mut times) = (engine.submit(self.request(prompt, REPLY_TOKENS, false))?, Vec::new());
+        let mut generation = engine.submit(self.request(prompt, REPLY_TOKENS, false))?;
+        let mut times = Vec::new();
         while generation.blocking_next().transpose()?.is_some() {
             times.push(Instant::now());
         }
@@ -212,10 +224,12 @@ impl Case {
 fn print_table(title: &str, cases: &[Case]) {
     println!("{title}\n\n{:<22}{:>6}{}", "policy", "pages", COLUMNS.map(|column| format!("{column:>14}")).concat());
     for case in cases {
-        let (name, pages) = (
-            case.name.escape_debug().to_string(),
-            case.pages.map_or(if case.settings.is_some() { "own" } else { "all" }.into(), |pages| pages.to_string()),
-        );
+        let name = case.name.escape_debug().to_string();
+        let pages = match (case.pages, &case.settings) {
+            (Some(pages), _) => pages.to_string(),
+            (None, Some(_)) => "own".into(),
+            (None, None) => "all".into(),
+        };
         println!("{name:<22}{pages:>6}{}", case.figures().map(|figure| format!("{figure:>14.1}")).concat());
     }
 }

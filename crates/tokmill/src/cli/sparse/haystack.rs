@@ -30,7 +30,7 @@ const PARTS: [[&str; 8]; 4] = [
 ];
 
 /// A longer sentence is cut up, so that the document does not overshoot its length.
-const MOST_CHARS: usize = 32;
+const MAX_SENTENCE_CHARS: usize = 32;
 
 pub struct Haystack {
     pub text: String,
@@ -41,8 +41,9 @@ pub struct Haystack {
 pub fn haystack(
     source: Option<&str>,
     tokens: usize,
-    [trial, trials]: [usize; 2],
-    count: impl Fn(&str) -> Result<usize>,
+    trial: usize,
+    trials: usize,
+    count_tokens: impl Fn(&str) -> Result<usize>,
 ) -> Result<Haystack> {
     let noise = |index: usize| noise_key(trial as u64, index) as usize;
     let made_up = |index: usize| {
@@ -52,14 +53,18 @@ pub fn haystack(
     };
     let characters: Vec<char> = source.unwrap_or_default().chars().collect();
     let sentences = characters.split_inclusive(|c| ".\n".contains(*c));
-    let own: Vec<String> = sentences.flat_map(|sentence| sentence.chunks(MOST_CHARS)).map(String::from_iter).collect();
+    let from_source: Vec<String> =
+        sentences.flat_map(|sentence| sentence.chunks(MAX_SENTENCE_CHARS)).map(String::from_iter).collect();
     ensure!(source.is_none_or(|text| !text.trim().is_empty()), "the text is empty");
-    let (mut sentences, mut length) = (Vec::new(), 0);
+    let mut sentences = Vec::new();
+    let mut length = 0;
     while length < tokens {
         // Counted in runs, since a tokenizer may join the end of one sentence to the start of the next.
-        let sentence = |index| if own.is_empty() { made_up(index) } else { own[index % own.len()].to_owned() };
+        let sentence = |index| {
+            if from_source.is_empty() { made_up(index) } else { from_source[index % from_source.len()].to_owned() }
+        };
         let run: Vec<String> = (sentences.len()..sentences.len() + 4).map(sentence).collect();
-        length += count(&run.concat())?.max(1);
+        length += count_tokens(&run.concat())?.max(1);
         sentences.extend(run);
     }
     let key = (100_000 + noise(0) % 900_000).to_string();
@@ -77,7 +82,7 @@ mod tests {
         for source in [None, Some("One two three. Four five.\nSix "), Some(&*"word ".repeat(5000))] {
             for (trial, depth) in [(0, 0.125), (3, 0.875)] {
                 let words = |text: &str| Ok(text.split_whitespace().count());
-                let Haystack { text, key } = haystack(source, 2000, [trial, 4], words).unwrap();
+                let Haystack { text, key } = haystack(source, 2000, trial, 4, words).unwrap();
                 assert!((1800..2100).contains(&words(&text).unwrap()));
                 assert!((text.find(&key).unwrap() as f64 / text.len() as f64 - depth).abs() < 0.02);
             }

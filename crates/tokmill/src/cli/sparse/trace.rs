@@ -24,12 +24,14 @@ pub struct Trace {
 
 impl Trace {
     pub fn run(self) -> Result<()> {
-        let (text, mut setup) = (super::read_text(&self.text)?, self.model.setup().in_process());
+        let text = super::read_text(&self.text)?;
+        let mut setup = self.model.setup().in_process();
         ensure!(!setup.engine.sparse.policies.is_empty(), "there is nothing to trace; add --policy");
         setup.engine.max_num_seqs.get_or_insert(1);
         let model = setup.load()?;
-        let (engine, mut out) = (model.engine(), std::io::stdout().lock());
-        let (prompt, info) = (engine.tokenizer().encode(&text, true)?, engine.info());
+        let engine = model.engine();
+        let mut out = std::io::stdout().lock();
+        let prompt = engine.tokenizer().encode(&text, true)?;
         writeln!(out, "{}", json!({"prompt_token_ids": prompt}))?;
         for policy in engine.policies().iter().map(|policy| &policy.name) {
             let settings = SparseSettings { policy: Some(policy.clone()), report: true, ..SparseSettings::default() };
@@ -44,13 +46,14 @@ impl Trace {
             };
             for delta in super::deltas(engine.submit(request)?)? {
                 let Some(logprobs) = delta.logprobs else { continue };
-                let kept = describe(logprobs.kept.unwrap_or_default(), &info.sparse_layers);
-                let (token, text, logprob) = (delta.token, delta.text, logprobs.logprob);
-                writeln!(
-                    out,
-                    "{}",
-                    json!({"policy": policy, "token_id": token, "text": text, "logprob": logprob, "kept": kept})
-                )?;
+                let line = json!({
+                    "policy": policy,
+                    "token_id": delta.token,
+                    "text": delta.text,
+                    "logprob": logprobs.logprob,
+                    "kept": describe(logprobs.kept.unwrap_or_default(), &engine.info().sparse_layers),
+                });
+                writeln!(out, "{line}")?;
             }
         }
         Ok(())
@@ -59,6 +62,9 @@ impl Trace {
 
 fn describe(kept: Kept, layers: &[usize]) -> Vec<Value> {
     let heads = kept.heads.len() / layers.len();
-    let describe = |(index, head): (usize, KeptByHead)| json!({"layer": layers[index / heads], "kv_head": index % heads, "mass": head.mass, "pages": head.pages});
-    kept.heads.into_iter().enumerate().map(describe).collect()
+    let mut described = Vec::new();
+    for (index, KeptByHead { mass, pages, .. }) in kept.heads.into_iter().enumerate() {
+        described.push(json!({"layer": layers[index / heads], "kv_head": index % heads, "mass": mass, "pages": pages}));
+    }
+    described
 }

@@ -9,10 +9,10 @@ use tokmill_runtime::{Embedding, Tensor};
 
 use super::decoder::Decoder;
 use super::options::TranscriptionOptions;
-use crate::stage::{Once, Stage};
+use crate::execution::{SinglePass, Stage};
 
 pub struct Model {
-    pub encoder: Stage<Once>,
+    pub encoder: Stage<SinglePass>,
     pub decoder: Decoder,
     pub mel: Mel,
     /// A window has this many frames, of `bins` values each.

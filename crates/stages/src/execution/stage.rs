@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::Result;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{mpsc, oneshot};
 use tokmill_engine::{Error, catch_panic};
 use tokmill_program::Extent;
 use tokmill_runtime::{Encoder, Tensor};
 
-use crate::lock;
-use crate::turns::Seat;
+use super::residency::Residency;
+use super::supervisor::{StageStats, Supervisor};
+use crate::threads::lock;
 
 /// Past this much waiting work, those who bring more wait with it.
 const QUEUE: usize = 64;
@@ -26,12 +27,12 @@ pub trait Work: Send + 'static {
 }
 
 /// Work of one item and one pass.
-pub struct Once {
+pub struct SinglePass {
     inputs: Vec<Tensor>,
     result: Vec<f32>,
 }
 
-impl Work for Once {
+impl Work for SinglePass {
     fn items(&self) -> Vec<Vec<Tensor>> {
         vec![self.inputs.clone()]
     }
@@ -42,138 +43,95 @@ impl Work for Once {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct StageStats {
-    pub name: &'static str,
-    pub passes: u64,
-    /// Over all passes.
-    pub items: u64,
-    /// The pieces of work in the pass that is running.
-    pub running: usize,
+struct Job<W> {
+    work: W,
+    /// Gets the work back when it is done. It is closed if nobody waits for that any more.
+    done: oneshot::Sender<Result<W, Error>>,
 }
-
-/// What the stages of a process have in common: their figures, and why they take no more work.
-#[derive(Default)]
-pub struct Life {
-    end: watch::Sender<Option<Error>>,
-    stats: Mutex<Vec<Arc<Mutex<StageStats>>>>,
-}
-
-impl Life {
-    pub fn add(&self, name: &'static str) -> Arc<Mutex<StageStats>> {
-        let stats = Arc::new(Mutex::new(StageStats { name, ..StageStats::default() }));
-        lock(&self.stats).push(stats.clone());
-        stats
-    }
-
-    pub fn stats(&self) -> Vec<StageStats> {
-        lock(&self.stats).iter().map(|stats| lock(stats).clone()).collect()
-    }
-
-    /// The first reason stands.
-    pub fn end(&self, error: Error) {
-        self.end.send_modify(|end| _ = end.get_or_insert(error));
-    }
-
-    pub fn health(&self) -> Result<(), Error> {
-        self.end.borrow().clone().map_or(Ok(()), Err)
-    }
-
-    pub async fn dead(&self) -> Error {
-        self.end.subscribe().wait_for(|end| matches!(end, Some(Error::Dead(_)))).await.ok();
-        self.health().expect_err("it has ended")
-    }
-
-    /// The result of `work`, unless the stages end first.
-    pub async fn unless_ended<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        let mut end = self.end.subscribe();
-        tokio::select! {
-            biased;
-            () = async { drop(end.wait_for(Option::is_some).await) } => Err(self.health().expect_err("it has ended")),
-            result = work => result,
-        }
-    }
-}
-
-/// With where it goes when it is done.
-type Job<W> = (W, oneshot::Sender<Result<W, Error>>);
 
 pub struct Stage<W> {
     queue: mpsc::Sender<Job<W>>,
-    life: Arc<Life>,
+    supervisor: Arc<Supervisor>,
 }
 
 impl<W: Work> Stage<W> {
+    /// `capacity` is the largest batch that the encoder was compiled for.
     pub fn start(
         name: &'static str,
         encoder: Arc<Mutex<Box<dyn Encoder>>>,
-        largest: Extent,
-        seat: Seat,
-        life: &Arc<Life>,
+        capacity: Extent,
+        residency: Residency,
+        supervisor: &Arc<Supervisor>,
     ) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(QUEUE);
-        let (mut worker, own) =
-            (Worker { encoder, largest, seat, jobs, next: None, stats: life.add(name) }, life.clone());
+        let stats = supervisor.register(name);
+        let mut worker = Worker { encoder, capacity, residency, jobs, held_back: None, stats };
+        let workers_supervisor = supervisor.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             if let Err(error) = catch_panic(|| worker.run()) {
                 tracing::error!("the {name} has stopped: {error:#}");
-                own.end(Error::Dead(format!("its {name} failed: {error:#}")));
+                workers_supervisor.stop(Error::Dead(format!("its {name} failed: {error:#}")));
             }
         })?;
-        Ok(Self { queue, life: life.clone() })
+        Ok(Self { queue, supervisor: supervisor.clone() })
     }
 
     /// Dropping the future takes the work out of the queue, or out of the next pass.
     pub async fn run(&self, work: W) -> Result<W, Error> {
         let (done, result) = oneshot::channel();
         let run = async {
-            self.queue.send((work, done)).await.ok();
-            // Work is lost only by a stage that has failed, and is about to say why.
-            if let Ok(result) = result.await { result } else { std::future::pending().await }
+            self.queue.send(Job { work, done }).await.ok();
+            match result.await {
+                Ok(result) => result,
+                // Work is lost only by a stage that has failed, and is about to say why.
+                Err(_) => std::future::pending().await,
+            }
         };
-        self.life.unless_ended(run).await
+        self.supervisor.unless_stopped(run).await
     }
 }
 
-impl Stage<Once> {
+impl Stage<SinglePass> {
     pub async fn encode(&self, inputs: Vec<Tensor>) -> Result<Vec<f32>, Error> {
-        let result = self.run(Once { inputs, result: Vec::new() }).await?.result;
-        if result.iter().fold(true, |all, value| all & value.is_finite()) { Ok(result) } else { Err(Error::Corrupted) }
+        let result = self.run(SinglePass { inputs, result: Vec::new() }).await?.result;
+        // Unlike `all`, a fold has no early exit, and so compiles to vector code.
+        let is_finite = result.iter().fold(true, |all, value| all & value.is_finite());
+        if is_finite { Ok(result) } else { Err(Error::Corrupted) }
     }
 }
 
 struct Worker<W> {
     encoder: Arc<Mutex<Box<dyn Encoder>>>,
-    largest: Extent,
-    seat: Seat,
+    capacity: Extent,
+    residency: Residency,
     jobs: mpsc::Receiver<Job<W>>,
     /// It has left the queue, and did not fit the batch.
-    next: Option<Job<W>>,
+    held_back: Option<Job<W>>,
     stats: Arc<Mutex<StageStats>>,
 }
 
 impl<W: Work> Worker<W> {
     /// Until the stage is dropped. An error is the encoder's, and fatal.
     fn run(&mut self) -> Result<()> {
-        while let Some((work, mut done)) = self.next.take().or_else(|| self.jobs.blocking_recv()) {
-            let turn = pollster::block_on(async {
+        while let Some(mut job) = self.held_back.take().or_else(|| self.jobs.blocking_recv()) {
+            let acquired = pollster::block_on(async {
                 tokio::select! {
                     biased;
-                    () = done.closed() => None,
-                    turn = self.seat.turn() => Some(turn),
+                    () = job.done.closed() => None,
+                    guard = self.residency.acquire() => Some(guard),
                 }
             });
-            let turn = match turn {
-                Some(Ok(turn)) => turn,
-                Some(Err(error)) => {
-                    drop(done.send(Err(error)));
-                    continue;
+            match acquired {
+                Some(Ok(guard)) => {
+                    let mut batch = vec![job];
+                    let mut may_join = true;
+                    while self.pass(&mut batch, may_join)? {
+                        // The batch drains, so that a stage that waits for the device gets it.
+                        may_join = !guard.others_are_waiting();
+                    }
                 }
-                None => continue,
-            };
-            let (mut batch, mut may_join) = (vec![(work, done)], true);
-            while self.pass(&mut batch, may_join)? {
-                may_join = !turn.is_awaited();
+                Some(Err(error)) => drop(job.done.send(Err(error))),
+                None => {}
             }
         }
         Ok(())
@@ -181,35 +139,37 @@ impl<W: Work> Worker<W> {
 
     /// Returns whether there was anything to do.
     fn pass(&mut self, batch: &mut Vec<Job<W>>, may_join: bool) -> Result<bool> {
-        batch.retain(|(_, done)| !done.is_closed());
-        let mut items: Vec<_> = batch.iter().map(|(work, _)| work.items()).collect();
-        while may_join && let Some(job) = self.next.take().or_else(|| self.jobs.try_recv().ok()) {
-            if job.1.is_closed() {
+        batch.retain(|job| !job.done.is_closed());
+        let mut items_by_job: Vec<_> = batch.iter().map(|job| job.work.items()).collect();
+        while may_join && let Some(job) = self.held_back.take().or_else(|| self.jobs.try_recv().ok()) {
+            if job.done.is_closed() {
                 continue;
             }
-            let own = job.0.items();
-            if !batch.is_empty()
-                && !self.largest.holds(&Tensor::extent(items.iter().flatten().chain(&own), &self.largest))
-            {
-                self.next = Some(job);
+            let new_items = job.work.items();
+            let extent = Tensor::extent(items_by_job.iter().flatten().chain(&new_items), &self.capacity);
+            if !batch.is_empty() && !self.capacity.holds(&extent) {
+                self.held_back = Some(job);
                 break;
             }
-            items.push(own);
+            items_by_job.push(new_items);
             batch.push(job);
         }
         lock(&self.stats).running = batch.len();
         if batch.is_empty() {
             return Ok(false);
         }
-        let mut results = VecDeque::from(lock(&self.encoder).run(&items.concat())?);
+
+        let mut results = VecDeque::from(lock(&self.encoder).run(&items_by_job.concat())?);
         let mut stats = lock(&self.stats);
-        (stats.passes, stats.items) = (stats.passes + 1, stats.items + results.len() as u64);
+        stats.passes += 1;
+        stats.items += results.len() as u64;
         drop(stats);
-        for ((mut work, done), items) in std::mem::take(batch).into_iter().zip(items) {
-            if work.advance(results.drain(..items.len()).collect()) {
-                drop(done.send(Ok(work)))
+        for (mut job, items) in std::mem::take(batch).into_iter().zip(items_by_job) {
+            let is_done = job.work.advance(results.drain(..items.len()).collect());
+            if is_done {
+                job.done.send(Ok(job.work)).ok();
             } else {
-                batch.push((work, done))
+                batch.push(job);
             }
         }
         Ok(true)
@@ -256,14 +216,15 @@ mod tests {
 
     /// It holds three items and six rows.
     fn stage() -> (Stage<Steps>, Receiver<Vec<f32>>, Sender<bool>) {
-        let ((show, shown), (open, opened), mut program) = (channel(), channel(), Program::default());
+        let (show, shown) = channel();
+        let (open, opened) = channel();
+        let mut program = Program::default();
         program.push(Op::Input { width: 1 });
-        let (encoder, largest) = (Box::new(Gate(show, opened)), Extent::new(&program, vec![vec![Grid::line(2)]; 3]));
-        (
-            Stage::start("test", Arc::new(Mutex::new(encoder)), largest, Seat::default(), &Arc::default()).unwrap(),
-            shown,
-            open,
-        )
+        let encoder: Box<dyn Encoder> = Box::new(Gate(show, opened));
+        let capacity = Extent::new(&program, vec![vec![Grid::line(2)]; 3]);
+        let stage =
+            Stage::start("test", Arc::new(Mutex::new(encoder)), capacity, Residency::default(), &Arc::default());
+        (stage.unwrap(), shown, open)
     }
 
     fn submit(stage: &Stage<Steps>, name: f32, rows: usize, left: usize) -> impl Future<Output = Result<Steps, Error>> {
@@ -287,7 +248,10 @@ mod tests {
         assert_eq!(next_pass(), [4.0, 5.0]);
         open.send(true).unwrap();
         assert_eq!([second.await, large.await, small.await].map(|work| work.unwrap().name), [2.0, 4.0, 5.0]);
-        assert_eq!(stage.life.stats().iter().map(|stats| (stats.passes, stats.items)).collect::<Vec<_>>(), [(5, 10)]);
+        assert_eq!(
+            stage.supervisor.stats().iter().map(|stats| (stats.passes, stats.items)).collect::<Vec<_>>(),
+            [(5, 10)]
+        );
     }
 
     #[tokio::test]
@@ -297,7 +261,7 @@ mod tests {
         shown.recv().unwrap();
         let waiting = submit(&stage, 2.0, 6, 1);
         open.send(false).unwrap();
-        for error in [running.await.err().unwrap(), waiting.await.err().unwrap(), stage.life.dead().await] {
+        for error in [running.await.err().unwrap(), waiting.await.err().unwrap(), stage.supervisor.dead().await] {
             assert!(error.to_string().contains("the card fell out"), "{error}");
         }
     }

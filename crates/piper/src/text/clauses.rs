@@ -1,6 +1,6 @@
 //! Finds the clauses of a sentence. A voice was trained with the mark that ends each, which `espeak-ng` does not print.
 
-use crate::sentences::abbreviates;
+use super::sentences::ends_with_abbreviation;
 
 /// What may follow a mark that ends a clause, besides a space.
 const BRACKETS: &str = "()[]{}<>\"'`«»‘’“”„";
@@ -14,7 +14,8 @@ pub struct Clause<'a> {
 
 /// Follows espeak's own rules for where a clause ends, but for the dot of an abbreviation.
 pub fn clauses(text: &str) -> Vec<Clause<'_>> {
-    let (mut all, mut start) = (Vec::new(), 0);
+    let mut all = Vec::new();
+    let mut start = 0;
     for (at, symbol) in text.char_indices() {
         let end = at + symbol.len_utf8();
         if let Some(mark) = mark(&text[start..at], symbol, &text[end..]) {
@@ -22,15 +23,19 @@ pub fn clauses(text: &str) -> Vec<Clause<'_>> {
             start = end;
         }
     }
-    all.extend((start < text.len()).then(|| Clause { text: &text[start..], mark: "" }));
+    if start < text.len() {
+        all.push(Clause { text: &text[start..], mark: "" });
+    }
     all
 }
 
+/// What the voice is given for `symbol`, if that ends a clause.
 fn mark(before: &str, symbol: char, after: &str) -> Option<&'static str> {
-    let apart = after.chars().next().is_none_or(|next| next.is_whitespace() || next == '?' || BRACKETS.contains(next));
-    let goes_on = || {
+    let stands_apart =
+        after.chars().next().is_none_or(|next| next.is_whitespace() || next == '?' || BRACKETS.contains(next));
+    let sentence_continues = || {
         let next = after.trim_start().chars().next();
-        next.is_some_and(|next| next.is_lowercase() || abbreviates(before))
+        next.is_some_and(|next| next.is_lowercase() || ends_with_abbreviation(before))
     };
     Some(match symbol {
         '.' if before.ends_with("..") && !after.starts_with('.') => " ",
@@ -41,8 +46,8 @@ fn mark(before: &str, symbol: char, after: &str) -> Option<&'static str> {
         '，' | '、' => ", ",
         '：' => ": ",
         '；' => "; ",
-        _ if !apart => return None,
-        '.' | '۔' if !goes_on() => ".",
+        _ if !stands_apart => return None,
+        '.' | '۔' if !sentence_continues() => ".",
         '!' if before.trim_end_matches('!').ends_with('?') => "?",
         '!' => "!",
         '?' | '؟' => "?",

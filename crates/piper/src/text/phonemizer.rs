@@ -6,37 +6,37 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use unicode_normalization::UnicodeNormalization;
 
-use crate::clauses::clauses;
+use super::clauses::clauses;
 
 /// espeak may print any number of lines for a clause, so each is followed by these phonemes, which no text can spell.
 const DIVIDER: &str = "[[pkpkpkpk]]";
 
 /// espeak silently drops what follows a clause's thousandth phoneme, and counts some that it does not print.
-const SURELY_WHOLE: usize = 700;
+const MAX_TRUSTED_PHONEMES: usize = 700;
 
-pub struct Espeak {
+pub struct Phonemizer {
     voice: String,
     /// How this voice prints the divider.
     divider: String,
 }
 
-impl Espeak {
+impl Phonemizer {
     pub fn new(voice: &str) -> Result<Self> {
-        let divider = run(voice, &format!("{DIVIDER}\n"))?.trim().to_owned();
+        let divider = run_espeak(voice, &format!("{DIVIDER}\n"))?.trim().to_owned();
         ensure!(!divider.is_empty(), "espeak-ng gives no phonemes for the language {voice}; install it again");
         Ok(Self { voice: voice.into(), divider })
     }
 
     /// The decomposed IPA of each sentence in `text`, with the marks between its clauses.
     pub fn phonemes(&self, text: &str) -> Result<Vec<String>> {
-        let text = plain(text);
+        let text = without_commands(text);
         let clauses = clauses(&text);
         let input: String = clauses.iter().map(|clause| format!("{}\n{DIVIDER}\n", clause.text)).collect();
-        let output = run(&self.voice, &input)?;
+        let output = run_espeak(&self.voice, &input)?;
         let lines: Vec<&str> = output.lines().map(str::trim).collect();
         let mut sentences = vec![String::new()];
         for (clause, lines) in clauses.iter().zip(lines.split(|line| *line == self.divider)) {
-            let phonemes = without_flags(self.complete(clause.text, lines.join(" "))?.trim());
+            let phonemes = without_language_flags(self.complete(clause.text, lines.join(" "))?.trim());
             if !phonemes.is_empty() {
                 sentences.last_mut().expect("it starts with one").extend(phonemes.nfd().chain(clause.mark.chars()));
             }
@@ -51,18 +51,22 @@ impl Espeak {
     /// What espeak `printed` for a clause, or if that may be cut short, what it prints for each half.
     fn complete(&self, clause: &str, printed: String) -> Result<String> {
         let middle = clause.floor_char_boundary(clause.len() / 2);
-        if printed.chars().count() <= SURELY_WHOLE || middle == 0 {
+        if printed.chars().count() <= MAX_TRUSTED_PHONEMES || middle == 0 {
             return Ok(printed);
         }
         let spaces = clause.trim_end().match_indices(' ').map(|(at, _)| at).filter(|&at| at > 0);
-        let (first, second) = clause.split_at(spaces.min_by_key(|at| at.abs_diff(middle)).unwrap_or(middle));
-        let half = |half| self.complete(half, run(&self.voice, &format!("{half}\n"))?.trim().replace('\n', " "));
-        Ok(format!("{} {}", half(first)?, half(second)?))
+        let nearest_space = spaces.min_by_key(|at| at.abs_diff(middle));
+        let (first, second) = clause.split_at(nearest_space.unwrap_or(middle));
+        let pronounce = |half| {
+            let printed = run_espeak(&self.voice, &format!("{half}\n"))?;
+            self.complete(half, printed.trim().replace('\n', " "))
+        };
+        Ok(format!("{} {}", pronounce(first)?, pronounce(second)?))
     }
 }
 
 /// `input` must fit in a pipe, since nothing is read until it is written. Each line is spoken by itself.
-fn run(voice: &str, input: &str) -> Result<String> {
+fn run_espeak(voice: &str, input: &str) -> Result<String> {
     let mut child = Command::new("espeak-ng")
         .args(["-q", "--ipa", "-b", "1", "-v", voice])
         .stdin(Stdio::piped())
@@ -84,7 +88,7 @@ fn run(voice: &str, input: &str) -> Result<String> {
 }
 
 /// Leaves espeak no commands. It would take a control character for one, and double square brackets for phonemes.
-fn plain(text: &str) -> String {
+fn without_commands(text: &str) -> String {
     let harmless = |c: char| match c {
         '[' => '(',
         ']' => ')',
@@ -95,7 +99,7 @@ fn plain(text: &str) -> String {
 }
 
 /// Drops the names of languages, as in `(en)`, that espeak puts around a foreign word.
-fn without_flags(phonemes: &str) -> String {
+fn without_language_flags(phonemes: &str) -> String {
     phonemes.split(['(', ')']).step_by(2).collect()
 }
 
@@ -105,13 +109,13 @@ mod tests {
 
     #[test]
     fn text_cannot_carry_commands() {
-        assert_eq!(plain("[[h@'loU]] [\u{ad}[a\u{1}90S\0b\nc"), "((h@'loU)) (\u{ad}(a 90S b c");
+        assert_eq!(without_commands("[[h@'loU]] [\u{ad}[a\u{1}90S\0b\nc"), "((h@'loU)) (\u{ad}(a 90S b c");
     }
 
     #[test]
     #[ignore = "needs espeak-ng"]
     fn a_clause_of_many_phonemes_is_whole() {
-        let espeak = Espeak::new("en-us").unwrap();
+        let espeak = Phonemizer::new("en-us").unwrap();
         let banana = espeak.phonemes("banana.").unwrap().remove(0);
         for filler in ["777777777 ".repeat(25), "🦀 ".repeat(140), "好".repeat(200)] {
             let phonemes = espeak.phonemes(&format!("{filler} banana.")).unwrap().concat();
@@ -121,6 +125,6 @@ mod tests {
 
     #[test]
     fn language_flags_are_dropped() {
-        assert_eq!(without_flags("lə (en)wˈiːkɛnd(fr) ɛ"), "lə wˈiːkɛnd ɛ");
+        assert_eq!(without_language_flags("lə (en)wˈiːkɛnd(fr) ɛ"), "lə wˈiːkɛnd ɛ");
     }
 }

@@ -14,7 +14,7 @@ const ABBREVIATIONS: &str = "Mr Mrs Ms Dr Prof St Mt Jr Sr Gen Gov Sen Rep Rev C
 /// Looks at one character at a time, so the way that the text was cut into pushes cannot matter.
 #[derive(Default)]
 pub struct Sentences {
-    held: String,
+    pending: String,
 }
 
 impl Sentences {
@@ -22,41 +22,41 @@ impl Sentences {
     pub fn push(&mut self, text: &str) -> Vec<String> {
         let mut done = Vec::new();
         for next in text.chars() {
-            if matches!(next, '\n' | '\r' | '\u{2028}' | '\u{2029}') || ends_before(&self.held, next) {
-                done.extend(self.take(self.held.len()));
-            } else if self.held.chars().count() == MAX_SENTENCE_CHARS {
-                done.extend(self.take(pause(&self.held)));
+            if matches!(next, '\n' | '\r' | '\u{2028}' | '\u{2029}') || sentence_ends_before(&self.pending, next) {
+                done.extend(self.take(self.pending.len()));
+            } else if self.pending.chars().count() == MAX_SENTENCE_CHARS {
+                done.extend(self.take(cut_point(&self.pending)));
             }
             if !next.is_whitespace() {
-                self.held.push(next);
-            } else if !self.held.is_empty() && !self.held.ends_with(' ') {
-                self.held.push(' ');
+                self.pending.push(next);
+            } else if !self.pending.is_empty() && !self.pending.ends_with(' ') {
+                self.pending.push(' ');
             }
         }
         done
     }
 
     pub fn finish(mut self) -> Option<String> {
-        self.take(self.held.len())
+        self.take(self.pending.len())
     }
 
     fn take(&mut self, len: usize) -> Option<String> {
-        Some(self.held.drain(..len).as_str().trim().to_owned()).filter(|sentence| !sentence.is_empty())
+        Some(self.pending.drain(..len).as_str().trim().to_owned()).filter(|sentence| !sentence.is_empty())
     }
 }
 
-fn ends_before(held: &str, next: char) -> bool {
-    let body = held.trim_end().trim_end_matches(CLOSERS);
+fn sentence_ends_before(pending: &str, next: char) -> bool {
+    let body = pending.trim_end().trim_end_matches(CLOSERS);
     if body.ends_with(WIDE_STOPS) {
         return !WIDE_STOPS.contains(&next) && !CLOSERS.contains(&next);
     }
-    let stopped = body.ends_with(STOPS) && held.ends_with(' ') && !next.is_whitespace() && !next.is_lowercase();
+    let stopped = body.ends_with(STOPS) && pending.ends_with(' ') && !next.is_whitespace() && !next.is_lowercase();
     let numbers_an_item = |number: &str| number.len() < 3 && number.chars().all(|c| c.is_ascii_digit());
-    stopped && !body.strip_suffix('.').is_some_and(|before| abbreviates(before) || numbers_an_item(before))
+    stopped && !body.strip_suffix('.').is_some_and(|before| ends_with_abbreviation(before) || numbers_an_item(before))
 }
 
 /// Whether a dot after `text` belongs to its last word: a title, an initial, or letters with dots between them.
-pub fn abbreviates(text: &str) -> bool {
+pub fn ends_with_abbreviation(text: &str) -> bool {
     let word = text.rsplit(|c: char| !c.is_alphanumeric() && !".'’".contains(c)).next().unwrap_or_default();
     let letter = |part: &str| part.parse().is_ok_and(char::is_alphabetic);
     let initial = word != "I" && word.parse().is_ok_and(char::is_uppercase);
@@ -64,7 +64,7 @@ pub fn abbreviates(text: &str) -> bool {
 }
 
 /// Where to cut an overlong sentence: after its last clause, unless that leaves a stub, or else after its last word.
-fn pause(text: &str) -> usize {
+fn cut_point(text: &str) -> usize {
     let after = |mark: &str| text.rfind(mark).map(|at| at + mark.len());
     let clause = [", ", "; ", ": ", ". ", "—", "，", "、", "；", "："].into_iter().filter_map(after).max();
     clause.filter(|&at| at > text.len() / 4).or(after(" ")).unwrap_or(text.len())

@@ -8,22 +8,27 @@ pub struct Need {
     pub grows: bool,
 }
 
-/// The bytes for each stage, none of which needs more than the budget. A pool leaves room for as many of the other stages
+/// The bytes for each stage, none of which needs more than the budget. A pool leaves space for as many of the other stages
 /// as fit beside it, the smallest first. The pools among them share the rest evenly, and grow no further than that.
 pub fn divide(needs: &[Need], budget: u64) -> Vec<u64> {
-    let mut order: Vec<usize> = (0..needs.len()).collect();
-    order.sort_by_key(|&index| needs[index].bytes);
-    let mut extras: Vec<_> = needs.iter().map(|need| if need.grows { u64::MAX } else { 0 }).collect();
+    let mut smallest_first: Vec<usize> = (0..needs.len()).collect();
+    smallest_first.sort_by_key(|&index| needs[index].bytes);
+    let mut growth: Vec<u64> = needs.iter().map(|need| if need.grows { u64::MAX } else { 0 }).collect();
     for (index, need) in needs.iter().enumerate().filter(|(_, need)| need.grows) {
-        let (mut spare, mut pools) = (budget - need.bytes, vec![index]);
-        for &other in order.iter().filter(|&&other| other != index) {
+        let mut spare = budget - need.bytes;
+        let mut pools = vec![index];
+        for &other in smallest_first.iter().filter(|&&other| other != index) {
             let Some(left) = spare.checked_sub(needs[other].bytes) else { break };
             spare = left;
-            pools.extend(needs[other].grows.then_some(other));
+            if needs[other].grows {
+                pools.push(other);
+            }
         }
-        pools.iter().for_each(|&pool| extras[pool] = extras[pool].min(spare / pools.len() as u64));
+        for &pool in &pools {
+            growth[pool] = growth[pool].min(spare / pools.len() as u64);
+        }
     }
-    needs.iter().zip(extras).map(|(need, extra)| need.bytes + extra).collect()
+    needs.iter().zip(growth).map(|(need, extra)| need.bytes + extra).collect()
 }
 
 #[cfg(test)]

@@ -25,8 +25,9 @@ use self::decoder::Decoder;
 use self::model::Model;
 pub use self::options::TranscriptionOptions;
 pub use self::transcript::{Segment, Transcript};
-use crate::plan::{Planner, Site};
-use crate::{Member, off_thread};
+use crate::memory_plan::{Allocation, Planner};
+use crate::spec::ModelSpec;
+use crate::threads::off_thread;
 
 /// The windows in one pass of the encoder. On a CPU, more is no faster.
 const CPU_BATCH: usize = 1;
@@ -41,27 +42,31 @@ pub struct Transcriber {
 
 impl Transcriber {
     pub(crate) fn plan<'a>(
-        member: &Member<'a>,
+        spec: &ModelSpec<'a>,
         planner: &mut Planner<'a>,
-    ) -> Result<impl FnOnce(&Site) -> Result<Self> + use<'a>> {
-        let Whisper { encoder, frames, bins, tokens, generation } = tokmill_models::parts::whisper(&member.path)?;
-        let batch = if member.platform.uses_host_memory() { CPU_BATCH } else { GPU_BATCH };
-        let largest = Extent::new(&encoder, vec![vec![Grid::line(frames)]; batch]);
-        let encoder = planner.encoder("speech encoder", member.platform, encoder, largest)?;
-        let engine =
-            planner.engine("speech decoder", member.platform, &member.path, &decoder_config(&member.engine))?;
-        Ok(move |site: &Site| {
+    ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
+        let Whisper { encoder, frames, bins, tokens, generation } = tokmill_models::parts::whisper(&spec.path)?;
+        let batch = if spec.platform.uses_host_memory() { CPU_BATCH } else { GPU_BATCH };
+        let capacity = Extent::new(&encoder, vec![vec![Grid::line(frames)]; batch]);
+        let encoder = planner.encoder("speech encoder", spec.platform, encoder, capacity)?;
+        let engine = planner.engine("speech decoder", spec.platform, &spec.path, &decoder_config(&spec.engine))?;
+        Ok(move |allocation: &Allocation| {
             let context = engine.prepared.context();
-            let encoder = encoder.start(site)?;
-            let (engine, seat) = engine.start(site)?;
+            let encoder = encoder.start(allocation)?;
+            let (engine, residency) = engine.start(allocation)?;
             ensure!(
                 engine.info().max_model_len == context,
                 "the KV pool cannot hold one window and its text; raise --num-gpu-blocks-override to {}",
                 context.div_ceil(PAGE_TOKENS)
             );
             let open_windows = Semaphore::new(engine.info().max_num_seqs + 2 * batch);
-            let decoder =
-                Decoder { engine, seat, tokens: tokens.into(), generation: generation.into(), source_len: frames / 2 };
+            let decoder = Decoder {
+                engine,
+                residency,
+                tokens: tokens.into(),
+                generation: generation.into(),
+                source_len: frames / 2,
+            };
             let model = Model { encoder, decoder, mel: Mel::new(bins), frames, bins, open_windows };
             Ok(Self { model: model.into(), open_seconds: Semaphore::new(OPEN_SECONDS).into() })
         })

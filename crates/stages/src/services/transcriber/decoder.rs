@@ -10,12 +10,12 @@ use tokmill_runtime::sampler::GREEDY_BELOW;
 
 use super::options::TranscriptionOptions;
 use super::rules::Rules;
-use crate::turns::Seat;
+use crate::execution::Residency;
 
 /// Its engine reports logprobs after masks and temperature.
 pub struct Decoder {
     pub engine: Engine,
-    pub seat: Seat,
+    pub residency: Residency,
     pub tokens: Arc<WhisperTokens>,
     pub generation: Arc<WhisperGeneration>,
     /// The positions that the encoder's output fills.
@@ -156,7 +156,7 @@ impl Window<'_> {
         let mut generation = decoder.engine.submit(Request {
             prompt,
             embeddings: vec![self.source.clone()],
-            hold: Some(Arc::new(decoder.seat.turn().await?)),
+            hold: Some(Arc::new(decoder.residency.acquire().await?)),
             logprobs: request.logprobs.or(Some(0)),
             cache_salt: self.options.cache_salt.clone(),
             ..request

@@ -1,0 +1,30 @@
+//! What to serve.
+
+use std::path::PathBuf;
+
+use tokmill_engine::Config;
+use tokmill_runtime::Platform;
+
+/// One model to serve.
+pub struct ModelSpec<'a> {
+    /// As [`tokmill_models::resolve`] gave it.
+    pub path: PathBuf,
+    /// A voice runs on the CPU, whatever this is.
+    pub platform: &'a dyn Platform,
+    /// For its autoregressive stage, if it has one.
+    pub engine: Config,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Of each device, for all its stages together.
+    pub memory_share: f64,
+    /// The largest picture that can be asked for.
+    pub max_image_pixels: usize,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { memory_share: Config::default().memory_share, max_image_pixels: 2048 * 2048 }
+    }
+}
