@@ -1,6 +1,7 @@
-//! Why a request was refused, or failed.
+//! Why a request was refused or failed, and how a panic becomes such a reason.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -43,4 +44,9 @@ pub fn catch_panic<T>(work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Resul
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
         Err(anyhow::anyhow!("panicked: {}", message.unwrap_or("no message")))
     })
+}
+
+/// Locks a mutex even after a panic, so that open requests can still be told about the panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

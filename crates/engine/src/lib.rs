@@ -2,49 +2,35 @@
 //!
 //! [`Engine::submit`] validates a [`Request`] and returns its [`Generation`], a stream of [`Delta`]s. One thread runs
 //! the step loop and handles token ids alone. Hashing, grammars and text are the work of other threads.
+//!
+//! Each module imports only from those below it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `engine` | What front ends hold: starting, submitting, and reading a reply |
+//! | `step_loop` | The thread that plans steps, runs them and hands out their tokens |
+//! | `guided` | Grammars and token masks, on threads of their own |
+//! | `request` | A request, and its checks |
+//! | `settings` | What can be set, and what that comes to for one model on one device |
+//! | `transfer` | Handles on the pages that go to and come from other workers |
+//! | `state` | What the threads share: open requests, their mailboxes, the status and the statistics |
 
-mod compiles;
-mod config;
-mod control;
 mod engine;
 mod error;
-mod generation;
-mod guide;
-mod identity;
-mod ledger;
-mod mailbox;
-mod masks;
-mod prepared;
+mod guided;
 mod request;
-mod shared;
-mod sparse;
-mod speculative;
-mod stats;
-mod threads;
-mod trace;
+mod settings;
+mod state;
+mod step_loop;
 mod transfer;
-mod worker;
 
-pub use config::{Config, Info, Policy};
-pub use control::{Control, InFlight, Status, Weights};
-pub use engine::Engine;
+pub use engine::{Delta, Engine, Finish, Generation, Identity, Prepared, Record, Usage};
 pub use error::{Error, catch_panic};
-pub use generation::{Delta, Finish, Generation, Record, Usage};
-pub use guide::Rule;
-pub use identity::Identity;
-pub use prepared::Prepared;
-pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Tenant};
-pub use sparse::{Attend, SparseConfig, SparseSettings};
-pub use speculative::SpeculativeConfig;
-pub use stats::{Histogram, Stats};
-pub use tokmill_models::Generation as SamplingDefaults;
+pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Rule, Tenant};
+pub use settings::{Attend, Config, Info, Policy, SamplingDefaults, SparseConfig, SparseSettings, SpeculativeConfig};
+pub use state::{Control, Histogram, InFlight, Stats, Status, Weights};
+pub use step_loop::Trace;
 pub use tokmill_program::{PAGE_TOKENS, TokenId};
 pub use tokmill_runtime::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Parts, Precision, Routing};
 pub use tokmill_scheduler::{CacheChange, Traffic};
-pub use trace::Trace;
 pub use transfer::{Fetch, Lease, Loan, Prefill};
-
-/// Locks a mutex even after a panic, so that open requests can still be told about the panic.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -11,8 +11,6 @@ use std::time::Duration;
 use tokmill_runtime::{Slot, Slots};
 use tokmill_scheduler::{Scheduler, TransferTask};
 
-use crate::worker::Command;
-
 /// Where a request's prompt is computed, and for whom.
 #[derive(Clone, Debug, Default)]
 pub enum Prefill {
@@ -24,6 +22,7 @@ pub enum Prefill {
     Elsewhere(Sender<Fetch>),
 }
 
+/// What a handle tells the step loop.
 pub(crate) enum Transfer {
     Fetched { ticket: u64, pages: usize },
     Borrow { request: u64, pages: Range<usize>, answer: SyncSender<Loan> },
@@ -34,20 +33,19 @@ pub(crate) enum Transfer {
 /// A way to the step loop, and to the slots.
 #[derive(Clone)]
 pub(crate) struct Link {
-    pub commands: Sender<Command>,
+    pub to_step_loop: Arc<dyn Fn(Transfer) + Send + Sync>,
     pub slots: Arc<dyn Slots>,
 }
 
 impl Link {
-    /// If the step loop is gone, it holds nothing.
     fn send(&self, transfer: Transfer) {
-        self.commands.send(Command::Transfer(transfer)).ok();
+        (self.to_step_loop)(transfer);
     }
 }
 
 /// Room for some pages of a prompt. If it is dropped before it is full, the engine computes the rest of the prompt.
 pub struct Fetch {
-    /// The pages that are still to come.
+    /// The pages that are still to come, by the numbers that [`Lease::borrow`] takes.
     pub pages: Range<usize>,
     slots: Vec<Slot>,
     ticket: u64,
@@ -84,7 +82,6 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.link.commands.send(Command::Cancel { request: self.request }).ok();
         self.link.send(Transfer::EndLease { request: self.request });
     }
 }
@@ -122,11 +119,11 @@ impl Transfers {
         Self { link, borrowers: BTreeMap::new() }
     }
 
-    pub fn obey(&mut self, transfer: Transfer, scheduler: &mut Scheduler) {
+    pub fn handle(&mut self, transfer: Transfer, scheduler: &mut Scheduler) {
         match transfer {
             Transfer::Fetched { ticket, pages } => scheduler.fetched(ticket, pages),
             Transfer::Borrow { request, pages, answer } => {
-                _ = self.borrowers.insert(scheduler.borrow(request, pages), answer)
+                self.borrowers.insert(scheduler.borrow(request, pages), answer);
             }
             Transfer::EndLoan { ticket } => scheduler.end_loan(ticket),
             Transfer::EndLease { request } => scheduler.end_lease(request),
@@ -139,11 +136,15 @@ impl Transfers {
         match task {
             TransferTask::Fetch { ticket, request, first, slots } => {
                 let fetch = Fetch { pages: first..first + slots.len(), slots, ticket, link };
-                source(request).map(|source| source.send(fetch));
+                if let Some(source) = source(request) {
+                    source.send(fetch).ok();
+                }
             }
             TransferTask::Lend { ticket, slots } => {
                 let loan = Loan { slots, ticket, link };
-                self.borrowers.remove(&ticket).map(|answer| answer.try_send(loan));
+                if let Some(answer) = self.borrowers.remove(&ticket) {
+                    answer.try_send(loan).ok();
+                }
             }
         }
     }

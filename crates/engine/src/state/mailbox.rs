@@ -10,7 +10,7 @@ use std::time::Instant;
 use tokmill_program::TokenId;
 use tokmill_runtime::Logprobs;
 
-use crate::{Error, lock};
+use crate::error::{Error, lock};
 
 pub(crate) enum Message {
     /// How much of the prompt was found in the cache.
@@ -117,7 +117,8 @@ impl Mailbox {
 
     fn change<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> T {
         let mut contents = lock(&self.contents);
-        let (result, reader) = (change(&mut contents), contents.reader.take());
+        let result = change(&mut contents);
+        let reader = contents.reader.take();
         drop(contents);
         if let Some(reader) = reader {
             reader.wake();

@@ -1,22 +1,14 @@
 //! Works out which tokens a choice may draw next, from its grammar, allowed ids, bad words and rule.
 
-use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
 use tokmill_program::TokenId;
 use tokmill_text::{Matcher, Tokenizer};
 
-use crate::{Error, Info, Request};
-
-/// A model's own limits on what it draws, such as Whisper's on timestamps.
-pub trait Rule: Debug + Send + Sync {
-    /// The tokens that may not follow those of the reply so far.
-    fn forbidden(&self, drawn: &[TokenId]) -> Vec<Range<TokenId>>;
-
-    /// See [`tokmill_runtime::Sampling::pooled_from`].
-    fn pooled_from(&self) -> Option<TokenId>;
-}
+use crate::error::Error;
+use crate::request::{Request, Rule};
+use crate::settings::Info;
 
 /// What the choices of a request have in common.
 struct Rules {
@@ -49,7 +41,9 @@ impl Guide {
     pub fn new(request: &Request, info: &Info, tokenizer: &Tokenizer) -> Result<Self, Error> {
         let allowed = request.allowed_token_ids.as_ref().map(|ids| {
             let mut mask = vec![0; info.vocab.div_ceil(32)];
-            ids.iter().for_each(|id| mask[*id as usize / 32] |= 1 << (id % 32));
+            for &id in ids {
+                mask[id as usize / 32] |= 1 << (id % 32);
+            }
             mask
         });
         let spellings = request.bad_words.iter().flat_map(|word| match word.trim_start() {
@@ -83,7 +77,8 @@ impl Guide {
     /// The mask of the next token, and of the one after each draft, for as long as the drafts are allowed.
     pub fn masks(&mut self, drafts: &[TokenId]) -> Result<Vec<Vec<u32>>, Error> {
         self.ends_at = None;
-        let (mut masks, mut ahead) = (vec![self.mask()?], None);
+        let mut masks = vec![self.mask()?];
+        let mut ahead = None;
         for &draft in drafts {
             let allowed = masks[masks.len() - 1][draft as usize / 32] >> (draft % 32) & 1 == 1;
             if !allowed || self.ends_at.is_some() {
@@ -105,10 +100,14 @@ impl Guide {
         let mut mask = grammar.unwrap_or_else(|| vec![u32::MAX; rules.vocab.div_ceil(32)]);
         mask.truncate(rules.vocab.div_ceil(32));
         clear_run(&mut mask, rules.vocab as TokenId..TokenId::MAX);
-        mask.iter_mut().zip(rules.allowed.iter().flatten()).for_each(|(word, allowed)| *word &= allowed);
+        for (word, allowed) in mask.iter_mut().zip(rules.allowed.iter().flatten()) {
+            *word &= allowed;
+        }
         let begun = rules.bad_words.iter().filter_map(|word| word.split_last());
         clear(&mut mask, begun.filter(|(_, start)| self.drawn.ends_with(start)).map(|(last, _)| *last));
-        rules.own.iter().flat_map(|rule| rule.forbidden(&self.drawn)).for_each(|ids| clear_run(&mut mask, ids));
+        for ids in rules.own.iter().flat_map(|rule| rule.forbidden(&self.drawn)) {
+            clear_run(&mut mask, ids);
+        }
         if is_empty(&mask) {
             let field = match (&rules.allowed, &rules.bad_words[..]) {
                 (Some(_), _) => "allowed_token_ids",

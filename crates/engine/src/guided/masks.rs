@@ -5,8 +5,6 @@
 //! in the background, and the scheduler gives it a step only once that mask is ready. When its masks are quick again, it
 //! goes back to the rule. Either way it draws each token under the same mask, so its bits are the same.
 
-mod budget;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
@@ -16,10 +14,10 @@ use tokmill_program::TokenId;
 use tokmill_runtime::{Mask, Row};
 use tokmill_scheduler::{Scheduler, SequenceId};
 
+use super::budget::WaitBudget;
+use super::guide::Guide;
+use super::threads::{Priority, Task, ThreadPool, cores};
 use crate::error::{Error, catch_panic};
-use crate::guide::Guide;
-use crate::threads::{Priority, Task, ThreadPool};
-use budget::WaitBudget;
 
 /// A request that is alone holds up no one, so its step waits this long whatever the budget says.
 const PATIENCE_ALONE: Duration = Duration::from_secs(1);
@@ -92,7 +90,8 @@ pub(crate) struct Masks {
 }
 
 impl Masks {
-    pub fn new(vocab: usize, cores: usize) -> std::io::Result<Self> {
+    pub fn new(vocab: usize) -> std::io::Result<Self> {
+        let cores = cores();
         let (done, results) = channel();
         Ok(Self {
             choices: BTreeMap::new(),

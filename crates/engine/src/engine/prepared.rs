@@ -11,7 +11,8 @@ use tokmill_runtime::{Device, Options, Platform};
 use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
 
-use crate::{Config, catch_panic};
+use crate::error::catch_panic;
+use crate::settings::{Config, Info};
 
 /// The shortest context that is worth serving, if none is asked for and the model's own is longer.
 const LEAST_CONTEXT: usize = 8192;
@@ -52,10 +53,33 @@ impl Prepared {
     /// What it takes with the smallest pool that will do.
     pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
         let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));
-        let kinds = self.options.caches(&self.model.program).groups;
-        let groups = CacheGroups::new(&kinds, self.options.batching.step_tokens);
-        let pages = self.options.pages.unwrap_or(groups.pages_for(context) + 1);
+        let pages = self.options.pages.unwrap_or(self.cache_groups().pages_for(context) + 1);
         platform.runner_bytes(&self.model.program, &self.options, pages)
+    }
+
+    fn cache_groups(&self) -> CacheGroups {
+        CacheGroups::new(&self.options.caches(&self.model.program).groups, self.options.batching.step_tokens)
+    }
+
+    /// What an engine works with if its pool has this many pages.
+    pub(super) fn info(&self, pages: usize) -> Result<Info> {
+        let Self { model, tokenizer, device, options, config } = self;
+        let mut eos = model.eos.clone();
+        eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
+        eos.retain(|&id| (id as usize) < options.vocab);
+        Ok(Info {
+            device: device.description.clone(),
+            max_model_len: config.fit_context(options.context, &self.cache_groups(), pages)?,
+            max_num_seqs: options.batching.rows,
+            max_num_batched_tokens: options.batching.step_tokens,
+            pages,
+            vocab: options.vocab,
+            eos,
+            generation: model.generation.clone(),
+            sparse_layers: options.sparsity.layers(&model.program),
+            sleep_mode: config.sleep_mode,
+            routing: options.routing(&model.program),
+        })
     }
 
     /// In place of [`Config::memory_share`], unless the device does not tell its memory.

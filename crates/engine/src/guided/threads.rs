@@ -5,12 +5,16 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 
-use crate::lock;
+use crate::error::lock;
 
 /// Every so many tasks, the oldest goes first whatever it costs, so that none waits for ever.
 const OLDEST_EVERY: u64 = 4;
 /// The most threads that have been set aside and still work.
 const MAX_SET_ASIDE: usize = 64;
+
+pub(crate) fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
 
 pub(crate) trait Task: Send + 'static {
     /// It must not panic.

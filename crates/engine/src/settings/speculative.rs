@@ -60,7 +60,8 @@ impl SpeculativeConfig {
 }
 
 fn load(path: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Drafter> {
-    let (model, own) = (tokmill_models::load(path)?, Tokenizer::load(path)?);
+    let model = tokmill_models::load(path)?;
+    let own = Tokenizer::load(path)?;
     let remedy = "choose one with the same tokenizer";
     ensure!(model.vocab >= vocab, "it has {} tokens, and the model {vocab}; {remedy}", model.vocab);
     // Special tokens are left out: base and chat models of one family name theirs differently.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use tokmill_program::Program;
 use tokmill_runtime::{Device, Options, Platform};
 
-use crate::shared::Shared;
-use crate::{Status, lock};
+use crate::error::lock;
+use crate::state::{Shared, Status};
 
 /// It follows the engine's weights, and does not keep the engine alive.
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use tokmill_runtime::{KernelTime, Step};
 const MAX_SLICES: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct StepSize {
+pub(super) struct StepSize {
     rows: usize,
     tokens: usize,
 }
@@ -44,17 +44,17 @@ pub struct Trace {
 }
 
 impl Trace {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { began: Instant::now(), lap: Duration::ZERO, tracks: Vec::new(), slices: Vec::new() }
     }
 
     /// Names what the step loop has done since the last lap.
-    pub(crate) fn lap(&mut self, name: &'static str, step: Option<StepSize>) {
+    pub(super) fn lap(&mut self, name: &'static str, step: Option<StepSize>) {
         let start = std::mem::replace(&mut self.lap, self.began.elapsed());
         self.push(Slice { name, start, duration: self.lap - start, track: 0, step });
     }
 
-    pub(crate) fn kernels(&mut self, kernels: Vec<KernelTime>) {
+    pub(super) fn kernels(&mut self, kernels: Vec<KernelTime>) {
         for KernelTime { name, start, duration } in kernels {
             let track = self.tracks.iter().position(|&free| free <= start).unwrap_or_else(|| {
                 self.tracks.push(start);

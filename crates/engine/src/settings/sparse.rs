@@ -5,7 +5,7 @@ use tokmill_policy::Script;
 use tokmill_program::Program;
 use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 
-use crate::Error;
+use crate::error::Error;
 
 /// 64 pages in all. docs/sparse.md has the measurements behind these.
 const TOP_K: usize = 61;
@@ -76,13 +76,15 @@ impl SparseConfig {
         }
         let usual = self.resolve(&sparsity, &Attend::AsUsual)?;
         let dense_up_to = (0..context).find(|&at| usual.as_ref().is_some_and(|usual| usual.kept(0, at).is_some()));
-        let (policy, tokens) = (sparsity.policies[0].name.as_str(), dense_up_to.unwrap_or(context));
+        let policy = sparsity.policies[0].name.as_str();
+        let tokens = dense_up_to.unwrap_or(context);
         tracing::info!(policy, "sparse attention is on; by default a request is dense for its first {tokens} tokens");
         Ok(sparsity)
     }
 
     pub(crate) fn resolve(&self, sparsity: &Sparsity, attend: &Attend) -> Result<Option<Sparse>, Error> {
-        let (usual, policies) = (&self.settings, &sparsity.policies);
+        let usual = &self.settings;
+        let policies = &sparsity.policies;
         let own = match attend {
             Attend::Sparsely(own) => own,
             Attend::AsUsual if !policies.is_empty() => usual,
@@ -94,7 +96,9 @@ impl SparseConfig {
             let names: Vec<_> = policies.iter().map(|policy| &policy.name).collect();
             invalid(format!("that sparse policy is not loaded; the server's --sparse-policy flags gave it {names:?}"))
         })?;
-        let (first, last) = (own.first.unwrap_or(usual.ends()[0]), own.last.unwrap_or(usual.ends()[1]));
+        let [usual_first, usual_last] = usual.ends();
+        let first = own.first.unwrap_or(usual_first);
+        let last = own.last.unwrap_or(usual_last);
         if first.min(last) == 0 {
             return Err(invalid(format!("sparse first is {first} and last is {last}; each must be at least 1")));
         }

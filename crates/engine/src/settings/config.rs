@@ -1,16 +1,17 @@
-//! What can be set, and what the settings come to for one model on one device.
+//! The engine's settings, and their checks.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_models::Model;
+use tokmill_models::{Generation as SamplingDefaults, Model};
 use tokmill_program::TokenId;
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
-use tokmill_scheduler::{CacheGroups, Scheduler};
+use tokmill_scheduler::{CacheChange, CacheGroups, Scheduler};
 use tokmill_text::Tokenizer;
 
-use crate::{CacheChange, SamplingDefaults, SparseConfig, SpeculativeConfig};
+use super::sparse::SparseConfig;
+use super::speculative::SpeculativeConfig;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Policy {
@@ -23,7 +24,7 @@ pub enum Policy {
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Unset, it is the model's context, or what the KV pool holds if that is less.
+    /// Unset, it is the model's context, or the longest sequence that the KV pool serves if that is less.
     pub max_model_len: Option<usize>,
     /// Unset, it is what suits the device.
     pub max_num_seqs: Option<usize>,
@@ -118,7 +119,7 @@ impl Config {
     ) -> Result<Options> {
         let batching = platform.batching(device, &model.program);
         // Whisper's timestamps are tokens that older tokenizers lack.
-        let (context, has_source) = (model.context, model.program.source_len() > 0);
+        let has_source = model.program.source_len() > 0;
         let vocab = if has_source { model.vocab } else { tokenizer.vocab_size().min(model.vocab) };
         // Far above any real setting, and low enough that no platform's sizes overflow.
         for (flag, value, most) in [
@@ -136,6 +137,7 @@ impl Config {
             memory_share > 0.0 && memory_share <= 1.0,
             "--gpu-memory-utilization is {memory_share}; it must be above 0 and at most 1"
         );
+        let context = model.context;
         let wanted = self.max_model_len.unwrap_or(context);
         ensure!(
             wanted <= context,

@@ -1,6 +1,6 @@
 //! The figures behind the metrics. A choice counts as one request, except in `prompt_tokens`.
 
-use crate::Traffic;
+use tokmill_scheduler::Traffic;
 
 const SECONDS: &[f64] = &[
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 7.5,

@@ -8,15 +8,17 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use crate::mailbox::{Mailbox, Message};
-use crate::{Error, Stats, Status, lock};
+use super::control::Status;
+use super::mailbox::{Mailbox, Message};
+use super::stats::Stats;
+use crate::error::{Error, lock};
 
 #[derive(Default)]
 pub(crate) struct State {
     /// Why new requests are refused.
     pub refusal: Option<Error>,
     /// They are refused while it sleeps too, and from when it is told to.
-    pub sleepy: bool,
+    pub is_asleep: bool,
     /// Each open request's id and mailbox, which lives as long as its reader.
     pub open: HashMap<u64, (String, Weak<Mailbox>)>,
     opened: u64,
@@ -51,7 +53,7 @@ impl Shared {
         self.state.send_if_modified(|state| {
             if let Some(refusal) = &state.refusal {
                 number = Err(refusal.clone());
-            } else if state.sleepy {
+            } else if state.is_asleep {
                 number = Err(Error::Asleep);
             } else if state.open.len() < limit {
                 state.opened += 1;
@@ -78,8 +80,9 @@ impl Shared {
     pub fn fail_all(&self, error: Error) {
         self.refuse(error.clone());
         self.state.send_modify(|state| {
-            let mailboxes = state.open.drain().filter_map(|(_, (_, mailbox))| mailbox.upgrade());
-            mailboxes.for_each(|mailbox| mailbox.fail(error.clone()));
+            for mailbox in state.open.drain().filter_map(|(_, (_, mailbox))| mailbox.upgrade()) {
+                mailbox.fail(error.clone());
+            }
         });
     }
 
@@ -94,6 +97,11 @@ impl Shared {
             mailbox.accept();
         }
         chosen.into_iter().map(|(number, _)| number).collect()
+    }
+
+    /// Why new requests are refused, if they are for good.
+    pub fn health(&self) -> Result<(), Error> {
+        self.state.borrow().refusal.clone().map_or(Ok(()), Err)
     }
 
     pub fn die(&self, cause: String) {
@@ -141,7 +149,9 @@ impl Ticket {
     pub fn fail(self, error: Error) {
         let mailbox = self.mailbox.upgrade();
         drop(self);
-        mailbox.inspect(|mailbox| mailbox.fail(error));
+        if let Some(mailbox) = mailbox {
+            mailbox.fail(error);
+        }
     }
 }
 

@@ -12,9 +12,12 @@ use tokmill_program::TokenId;
 use tokmill_runtime::Logprobs;
 use tokmill_text::Detokenizer;
 
-use crate::mailbox::{Mailbox, Message, Token};
-use crate::worker::Command;
-use crate::{Engine, Error, Lease, Request, lock};
+use super::handle::Engine;
+use crate::error::{Error, lock};
+use crate::request::Request;
+use crate::state::{Mailbox, Message, Token};
+use crate::step_loop::Command;
+use crate::transfer::Lease;
 
 /// What one token adds to one choice.
 #[derive(Clone, Debug, PartialEq)]
@@ -181,7 +184,7 @@ impl Generation {
                 return Poll::Ready(self.abort_a_choice().map(Ok));
             }
             if mailbox.has_caught_up() {
-                self.engine.send(Command::Resume { request: self.number });
+                self.engine.0.step_loop.send(Command::Resume { request: self.number });
             }
             match ready!(mailbox.poll_message(cx)) {
                 Ok(Message::Cached(tokens)) => self.usage.cached_tokens = tokens,
@@ -191,7 +194,10 @@ impl Generation {
                 }
                 Ok(Message::Weights(version)) => self.weight_version = version,
                 Ok(Message::Token(token)) => self.tokens.push_back((token, self.weight_version.clone())),
-                Ok(Message::Aborted) => (self.aborted, self.awaited_scores) = (true, None),
+                Ok(Message::Aborted) => {
+                    self.aborted = true;
+                    self.awaited_scores = None;
+                }
                 Err(error) => {
                     self.mailbox = None;
                     self.count_unfinished(true);
@@ -208,14 +214,15 @@ impl Generation {
         self.finish(choice, &Finish::Aborted, Instant::now());
         // The abort's own cancel may have overtaken a submission whose grammar was compiling.
         if self.mailbox.is_none() {
-            self.engine.send(Command::Cancel { request: self.number });
+            self.engine.0.step_loop.send(Command::Cancel { request: self.number });
         }
         Some(Delta { choice, text, token: None, logprobs: None, finish: Some(Finish::Aborted) })
     }
 
     /// `None` if the token was drawn past a stop string.
     fn read(&mut self, mut token: Token, version: Arc<str>) -> Option<Delta> {
-        let (choice, record) = (self.choices[token.choice].as_mut()?, &mut self.records[token.choice]);
+        let choice = self.choices[token.choice].as_mut()?;
+        let record = &mut self.records[token.choice];
         let mut piece = Default::default();
         if let Some(id) = token.id {
             match record.versions.last_mut().filter(|latest| latest.0 == version) {
@@ -232,7 +239,7 @@ impl Generation {
         }
         let finish = match (piece.stop, token.id.filter(|_| token.stopped)) {
             (Some(stop), _) => {
-                self.engine.send(Command::Finish { request: self.number, choice: token.choice });
+                self.engine.0.step_loop.send(Command::Finish { request: self.number, choice: token.choice });
                 Some(Finish::StopString(stop))
             }
             (None, _) if !token.last => None,
@@ -256,7 +263,7 @@ impl Generation {
         if self.choices.iter().all(Option::is_none) {
             self.mailbox = None;
         }
-        let stats = &mut *lock(&self.engine.0.shared.stats);
+        let stats = &mut *lock(&self.engine.0.step_loop.shared.stats);
         match finish {
             Finish::Aborted => return stats.finished_abort += 1,
             Finish::Length => stats.finished_length += 1,
@@ -270,8 +277,12 @@ impl Generation {
 
     fn count_unfinished(&mut self, failed: bool) {
         let unfinished = self.choices.iter_mut().filter_map(Option::take).count() as u64;
-        let stats = &mut *lock(&self.engine.0.shared.stats);
-        *if failed { &mut stats.finished_error } else { &mut stats.finished_abort } += unfinished;
+        let stats = &mut *lock(&self.engine.0.step_loop.shared.stats);
+        if failed {
+            stats.finished_error += unfinished;
+        } else {
+            stats.finished_abort += unfinished;
+        }
     }
 }
 
@@ -280,7 +291,7 @@ impl Drop for Generation {
         // The mailbox goes first: a submission that this cancel overtakes then finds itself abandoned.
         if self.mailbox.take().is_some() {
             self.count_unfinished(false);
-            self.engine.send(Command::Cancel { request: self.number });
+            self.engine.0.step_loop.send(Command::Cancel { request: self.number });
         }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tokmill_text::{Grammar, GrammarCompiler, Matcher};
 
+use super::threads::{Priority, Task, ThreadPool, cores};
 use crate::error::{Error, catch_panic};
-use crate::threads::{Priority, Task, ThreadPool};
 
 /// A grammar that prints longer than this is large. A schema of about 200 properties does.
 const LARGE_BYTES: u64 = 16 << 10;
@@ -39,7 +39,8 @@ pub(crate) struct Compiles<W: Waiter> {
 }
 
 impl<W: Waiter> Compiles<W> {
-    pub fn new(compiler: GrammarCompiler, cores: usize) -> std::io::Result<Self> {
+    pub fn new(compiler: GrammarCompiler) -> std::io::Result<Self> {
+        let cores = cores();
         Ok(Self {
             compiler: Arc::new(compiler),
             small: ThreadPool::new("grammar", (cores / 4).clamp(2, 8), Priority::Low)?,
@@ -93,7 +94,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
         let tokenizer = Arc::new(Tokenizer::load(folder.path()).unwrap());
-        let compiles = Compiles::new(GrammarCompiler::new(tokenizer, &[tokmill_text::testing::EOS]), 2).unwrap();
+        let compiles = Compiles::new(GrammarCompiler::new(tokenizer, &[tokmill_text::testing::EOS])).unwrap();
         let (done, compiled) = channel();
         let large = Grammar::from(Constraint::Choice((0..5000).map(|number| number.to_string()).collect()));
         let mut holds = Vec::new();

@@ -1,37 +1,18 @@
 //! The step loop's record of open requests. It turns the scheduler's events into messages for readers, and figures.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
-use std::sync::mpsc::Sender;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::{Logprobs, Mask, Pick};
-use tokmill_scheduler::{End, Event, Job, Plan, Scheduler, SequenceId};
+use tokmill_scheduler::{CacheChange, End, Event, Plan, Scheduler, SequenceId};
 
-use crate::guide::Guide;
-use crate::mailbox::{Mailbox, Message, Token};
-use crate::masks::{Guided, Masks};
-use crate::shared::{Shared, Ticket};
+use super::command::Submission;
+use crate::error::{Error, lock};
+use crate::guided::{Guided, Masks};
+use crate::state::{Mailbox, Message, Shared, Stats, Token};
 use crate::transfer::Transfers;
-use crate::{CacheChange, Error, Fetch, Stats, lock};
-
-/// A request that is ready to be scheduled.
-pub(crate) struct Submission {
-    pub ticket: Ticket,
-    pub job: Arc<Job>,
-    pub priority: i64,
-    pub n: usize,
-    pub prompt_len: usize,
-    pub prefix_caching: bool,
-    /// One for each choice, or none.
-    pub guides: Vec<Guide>,
-    pub arrived: Instant,
-    /// Where to ask for the prompt's pages, until its first step.
-    pub source: Option<Sender<Fetch>>,
-    pub _hold: Option<Arc<dyn Debug + Send + Sync>>,
-}
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -52,7 +33,7 @@ struct Entry {
 /// It gets numbered batches.
 type CacheWatcher = tokio::sync::mpsc::Sender<(u64, Vec<CacheChange>)>;
 
-pub(crate) struct Ledger {
+pub(crate) struct RequestTracker {
     pub scheduler: Scheduler,
     pub weight_version: Arc<str>,
     pub transfers: Option<Transfers>,
@@ -65,7 +46,7 @@ pub(crate) struct Ledger {
     outbox: Vec<(u64, Weak<Mailbox>, Result<Message, Error>)>,
 }
 
-impl Ledger {
+impl RequestTracker {
     pub fn new(scheduler: Scheduler, masks: Masks, shared: Arc<Shared>) -> Self {
         let weight_version = lock(&shared.status).weight_version.clone();
         Self {
@@ -85,11 +66,14 @@ impl Ledger {
         if request.ticket.is_abandoned() {
             return;
         }
-        let (priority, number) = (request.priority, request.ticket.number);
-        let ids = (0..request.n).map(|choice| SequenceId { priority, request: number, choice });
-        ids.clone().for_each(|id| self.scheduler.submit(id, request.job.clone()));
-        for (id, guide) in ids.zip(std::mem::take(&mut request.guides)) {
-            self.masks.add(id, guide);
+        let number = request.ticket.number;
+        let mut guides = std::mem::take(&mut request.guides).into_iter();
+        for choice in 0..request.n {
+            let id = SequenceId { priority: request.priority, request: number, choice };
+            self.scheduler.submit(id, request.job.clone());
+            if let Some(guide) = guides.next() {
+                self.masks.add(id, guide);
+            }
         }
         self.entries.insert(
             number,
@@ -112,8 +96,9 @@ impl Ledger {
     }
 
     pub fn cancel(&mut self, number: u64) {
-        let n = self.entries.get(&number).map_or(0, |entry| entry.request.n);
-        (0..n).for_each(|choice| self.finish(number, choice));
+        for id in self.sequences(number) {
+            self.finish(number, id.choice);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -121,7 +106,9 @@ impl Ledger {
     }
 
     pub fn abort_all(&mut self) {
-        self.shared.abort(|_| true).into_iter().for_each(|number| self.cancel(number));
+        for number in self.shared.abort(|_| true) {
+            self.cancel(number);
+        }
     }
 
     /// See [`Scheduler::start_over`].
@@ -143,10 +130,14 @@ impl Ledger {
 
     /// The spans of a plan that draw a token under a guide.
     pub fn guided(&self, plan: &Plan) -> Vec<Guided> {
-        let spans = plan.owners.iter().zip(&plan.step.spans).enumerate();
-        let guided = spans.filter(|(_, (id, span))| span.picks > 0 && self.masks.has(**id));
-        let drawing = guided.filter(|(_, (id, span))| span.end() >= self.entries[&id.request].request.prompt_len);
-        drawing.map(|(index, (&owner, span))| Guided { owner, row: span.row, span: index }).collect()
+        let mut guided = Vec::new();
+        for (index, (&owner, span)) in plan.owners.iter().zip(&plan.step.spans).enumerate() {
+            let prompt_len = || self.entries[&owner.request].request.prompt_len;
+            if span.picks > 0 && self.masks.has(owner) && span.end() >= prompt_len() {
+                guided.push(Guided { owner, row: span.row, span: index });
+            }
+        }
+        guided
     }
 
     /// The masks of `spans`, whose earlier tokens must all have been published.
@@ -167,15 +158,18 @@ impl Ledger {
 
     /// Passes on all that has happened since the last call.
     pub fn publish(&mut self) {
-        let (now, shared) = (Instant::now(), self.shared.clone());
+        let now = Instant::now();
+        let shared = self.shared.clone();
         let mut stats = lock(&shared.stats);
         for (id, event) in self.scheduler.events() {
             self.record(id, event, now, &mut stats);
         }
-        (stats.running, stats.kv_usage) = (self.scheduler.running(), self.scheduler.usage());
-        (stats.traffic, stats.leases) = (self.scheduler.traffic(), self.scheduler.leases());
+        stats.running = self.scheduler.running();
+        stats.kv_usage = self.scheduler.usage();
+        stats.traffic = self.scheduler.traffic();
+        stats.leases = self.scheduler.leases();
         drop(stats);
-        self.tell_others();
+        self.notify_workers_and_routers();
 
         let mut full = Vec::new();
         for (number, mailbox, message) in self.outbox.drain(..) {
@@ -207,10 +201,12 @@ impl Ledger {
     }
 
     /// Tells transfers and routers what they wait to hear.
-    fn tell_others(&mut self) {
+    fn notify_workers_and_routers(&mut self) {
         if let Some(transfers) = &mut self.transfers {
             let source = |number| self.entries.get(&number)?.request.source.as_ref();
-            self.scheduler.transfer_tasks().into_iter().for_each(|task| transfers.run(task, source));
+            for task in self.scheduler.transfer_tasks() {
+                transfers.run(task, source);
+            }
         }
         let changes = self.scheduler.cache_changes();
         if let Some((watcher, number)) = self.cache_watcher.as_mut().filter(|_| !changes.is_empty()) {
@@ -281,8 +277,10 @@ impl Ledger {
             let version = told.insert(self.weight_version.clone()).clone();
             self.send(id.request, Ok(Message::Weights(version)));
         }
-        let (token, Pick { logprobs, experts, .. }) = (pick.as_ref().map(|pick| pick.token), pick.unwrap_or_default());
-        let (last, stopped) = (end.is_some(), end == Some(End::Stopped));
+        let token = pick.as_ref().map(|pick| pick.token);
+        let Pick { logprobs, experts, .. } = pick.unwrap_or_default();
+        let last = end.is_some();
+        let stopped = end == Some(End::Stopped);
         let token = Token { choice: id.choice, id: token, logprobs, experts, last, stopped, at };
         self.send(id.request, Ok(Message::Token(token)));
         if last {

@@ -1,0 +1,13 @@
+//! What front ends hold: an [`Engine`] to start and submit to, and a [`Generation`] to read.
+
+mod generation;
+mod handle;
+mod identity;
+mod prepared;
+mod start;
+mod submit;
+
+pub use generation::{Delta, Finish, Generation, Record, Usage};
+pub use handle::Engine;
+pub use identity::Identity;
+pub use prepared::Prepared;

@@ -1,0 +1,72 @@
+//! Compiles a model, and starts its step loop.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+
+use anyhow::Result;
+use tokmill_runtime::Platform;
+use tokmill_scheduler::Scheduler;
+use tokmill_text::GrammarCompiler;
+
+use super::handle::{Engine, Inner};
+use super::identity::{self, Identity};
+use super::prepared::Prepared;
+use crate::guided::Masks;
+use crate::settings::Config;
+use crate::state::{Shared, Status};
+use crate::step_loop::{Command, Controller, RequestTracker, StepLoop, StepLoopHandle};
+use crate::transfer::{Link, Transfers};
+
+impl Engine {
+    /// Loads the checkpoint in a folder or a GGUF file, compiles it, and starts the step loop.
+    pub fn start(path: &Path, platform: &dyn Platform, config: &Config) -> Result<Self> {
+        Self::compile(Prepared::new(path, platform, config)?, platform)
+    }
+
+    pub fn compile(prepared: Prepared, platform: &dyn Platform) -> Result<Self> {
+        let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
+        prepared.model.checkpoint.check_unchanged()?;
+        let info = prepared.info(runner.pages())?;
+        let Prepared { model, tokenizer, device, options, config } = prepared;
+
+        let drafter = options.drafter.as_ref();
+        let speculation = drafter.map(|drafter| config.speculative.speculation(drafter, &model.program, &device));
+        let groups = options.caches(&model.program).groups;
+        let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation).with_groups(&groups);
+        if config.cache_watcher.is_some() {
+            scheduler.watch_cache();
+        }
+        let slots = config.add_slots(&mut *runner, &mut scheduler)?;
+
+        let (commands, inbox) = mpsc::channel();
+        let link = slots.filter(|_| config.transfer_bytes.is_some()).map(|slots| {
+            let commands = commands.clone();
+            // If the step loop is gone, it holds nothing that a transfer could give back.
+            Link { to_step_loop: Arc::new(move |transfer| drop(commands.send(Command::Transfer(transfer)))), slots }
+        });
+        let digest = link.is_some().then(|| model.checkpoint.digest(&model.program));
+        let status = Status { digest, ..Status::default() };
+        let shared = Arc::new(Shared::new(status.clone()));
+        let peering = link.clone().map(|link| {
+            let fixed = identity::fixed(platform, &device, &options, &model.program);
+            let identity = Identity { page_bytes: link.slots.page_bytes(), fixed, shared: shared.clone() };
+            (link, identity)
+        });
+
+        let mut tracker = RequestTracker::new(scheduler, Masks::new(info.vocab)?, shared.clone());
+        tracker.transfers = link.map(Transfers::new);
+        tracker.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
+        let step_loop = StepLoop::new(runner, tracker, shared, Controller { status, checkpoint: model.checkpoint });
+        let grammars = GrammarCompiler::new(tokenizer.clone(), &info.eos);
+        Ok(Self(Arc::new(Inner {
+            step_loop: StepLoopHandle::spawn(step_loop, (commands, inbox), grammars, config.step_deadline)?,
+            seed: config.seed.unwrap_or_else(|| RandomState::new().hash_one(0)),
+            sparsity: options.sparsity,
+            tokenizer,
+            config,
+            info,
+            peering,
+        })))
+    }
+}

@@ -1,0 +1,10 @@
+//! What can be set, and what the settings come to for one model on one device.
+
+mod config;
+mod sparse;
+mod speculative;
+
+pub use config::{Config, Info, Policy};
+pub use sparse::{Attend, SparseConfig, SparseSettings};
+pub use speculative::SpeculativeConfig;
+pub use tokmill_models::Generation as SamplingDefaults;

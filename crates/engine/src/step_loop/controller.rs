@@ -1,0 +1,134 @@
+//! Carries out a change of state: a pause, a sleep, a wake-up or new weights.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use tokmill_models::Checkpoint;
+use tokmill_program::Program;
+use tokmill_runtime::{Parts, Runner};
+
+use super::tracker::RequestTracker;
+use crate::error::Error;
+use crate::state::{Control, InFlight, Status, Weights};
+
+pub(crate) struct Controller {
+    pub status: Status,
+    /// What is being served, and where it came from.
+    pub checkpoint: Checkpoint,
+}
+
+impl Controller {
+    /// No step may be in flight. After an error the engine is as it was, unless writing the weights failed halfway.
+    pub fn apply(
+        &mut self,
+        control: Control,
+        runner: &mut dyn Runner,
+        tracker: &mut RequestTracker,
+    ) -> Result<(), Error> {
+        let gib = |runner: &mut dyn Runner| format!("{:.2}", runner.memory_in_use() as f64 / f64::from(1 << 30));
+        let name = control.name();
+        let began = Instant::now();
+        let before = gib(runner);
+        let outcome = self.change(control, runner, tracker);
+        let state = self.status.name();
+        let ms = began.elapsed().as_millis() as u64;
+        tracing::info!(ok = outcome.is_ok(), state, ms, "{name}: device memory in use {before} -> {} GiB", gib(runner));
+        outcome
+    }
+
+    fn change(&mut self, control: Control, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<(), Error> {
+        let conflict = |error: anyhow::Error| Error::Conflict(format!("{error:#}"));
+        match control {
+            Control::Pause { clear_cache, .. } => {
+                self.status.paused = true;
+                if clear_cache {
+                    tracker.scheduler.clear_cache();
+                }
+            }
+            Control::Resume => self.status.paused = false,
+            Control::ClearCache => tracker.scheduler.clear_cache(),
+            Control::Sleep { park_weights, .. } => {
+                let park = park_weights && matches!(self.status.weights, Weights::Loaded | Weights::Parked);
+                runner.sleep(park).context("the engine could not sleep").map_err(conflict)?;
+                self.status.weights = if park { Weights::Parked } else { Weights::Dropped };
+                self.status.has_kv = false;
+                tracker.start_over();
+            }
+            Control::Wake(parts) => {
+                self.wake(parts, runner).map_err(conflict)?;
+                if self.status.weights == Weights::Blank && self.status.has_kv {
+                    self.reload(runner, tracker).map_err(conflict)?;
+                }
+            }
+            Control::Update { folder, version, in_flight } => {
+                let refuse = |error| Error::invalid("model_path", format!("{error:#}"));
+                let (checkpoint, program) = self.read(&folder, runner).map_err(refuse)?;
+                self.wake(Parts { weights: true, kv: false }, runner).map_err(conflict)?;
+                if in_flight == InFlight::Abort {
+                    tracker.abort_all();
+                }
+                self.load(checkpoint, &program, runner, tracker).map_err(conflict)?;
+                self.count_update(version, tracker);
+            }
+        }
+        Ok(())
+    }
+
+    fn wake(&mut self, parts: Parts, runner: &mut dyn Runner) -> Result<()> {
+        runner.wake(parts).context("the engine is still asleep; free the device's memory, and try again")?;
+        self.status.has_kv |= parts.kv;
+        self.status.weights = match self.status.weights {
+            Weights::Parked if parts.weights => Weights::Loaded,
+            Weights::Dropped if parts.weights => Weights::Blank,
+            unchanged => unchanged,
+        };
+        Ok(())
+    }
+
+    /// Dropped weights that no update has replaced come from their folder again, which a trainer may have written to.
+    fn reload(&mut self, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
+        let read = self.read(self.checkpoint.path(), runner);
+        let (checkpoint, program) =
+            read.context("the weights were dropped; update them, since their folder is of no use")?;
+        let is_new = !checkpoint.has_same_files(&self.checkpoint);
+        self.load(checkpoint, &program, runner, tracker)?;
+        if is_new {
+            self.count_update(None, tracker);
+        }
+        Ok(())
+    }
+
+    fn read(&self, folder: &Path, runner: &mut dyn Runner) -> Result<(Checkpoint, Program)> {
+        let (checkpoint, program) = self.checkpoint.successor(folder)?;
+        runner.check_weights(&program).map(|()| (checkpoint, program))
+    }
+
+    fn load(
+        &mut self,
+        checkpoint: Checkpoint,
+        program: &Program,
+        runner: &mut dyn Runner,
+        tracker: &mut RequestTracker,
+    ) -> Result<()> {
+        tracker.start_over();
+        tracker.scheduler.clear_cache();
+        self.status.weights = Weights::Blank;
+        if let Some(digest) = &mut self.status.digest {
+            *digest = checkpoint.digest(program);
+        }
+        runner
+            .load_weights(program)
+            .and_then(|()| checkpoint.check_unchanged())
+            .context("the weights are half written, so the engine sleeps; update them again")?;
+        self.status.weights = Weights::Loaded;
+        self.checkpoint = checkpoint;
+        Ok(())
+    }
+
+    fn count_update(&mut self, version: Option<String>, tracker: &mut RequestTracker) {
+        self.status.updates += 1;
+        self.status.weight_version = version.unwrap_or_else(|| self.status.updates.to_string()).into();
+        tracker.weight_version = self.status.weight_version.clone();
+    }
+}
