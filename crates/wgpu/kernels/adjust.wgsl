@@ -1,4 +1,4 @@
-// Turns logits into scores: applies the mask, suppression, bias and penalties, as the program crate's sampler defines
+// Turns logits into scores: applies the mask, suppression, bias and penalties, as the runtime crate's sampler defines
 // them. A token that is ruled out scores LOWEST, and one whose logit is not finite HIGHEST. Scores follow the logits in
 // their buffer. A workgroup has CHUNK tokens of one draw, and a thread four of them.
 

@@ -1,4 +1,4 @@
-// Causal attention over pages, whose layout is in rotate.wgsl.
+// Causal attention over pages, whose layout is in pool.wgsl.
 //
 // A workgroup has a tile of up to QUERIES queries of one span and one KV head. It takes keys in blocks of KEYS, at
 // fixed positions. First each thread scores one key against all queries, summing channels from left to right. Then
@@ -16,7 +16,9 @@
 @group(0) @binding(6) var<storage, read_write> blocks: array<Attended>;
 
 const QUADS = DIM / 4;
-const TEAMS = KEYS / QUADS;
+const VALUE_QUADS = VALUE_DIM / 4;
+// The threads that share the channels of a value are a team.
+const TEAMS = KEYS / VALUE_QUADS;
 // Padded, so that neighbouring queries are in different banks.
 const PITCH = KEYS + PARTS;
 
@@ -87,17 +89,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
     for (var i = id; i < QUERIES * QUADS; i += KEYS) {
         own_queries[i] = queries[query_row(tile.first + min(i / QUADS, tile.count - 1), group.y) * QUADS + i % QUADS];
     }
-    let quad = id % QUADS;
-    let first_own = select(QUERIES, id / QUADS * EACH, id / QUADS < TEAMS);
+    let quad = id % VALUE_QUADS;
+    let first_own = select(QUERIES, id / VALUE_QUADS * EACH, id / VALUE_QUADS < TEAMS);
     var all: array<Attended, EACH>;
     @unroll for (var e = 0u; e < EACH; e++) {
         all[e] = NOTHING;
     }
 
+    let table = place.row * args.table_stride + args.table_start;
+    // A page before this key's may have been given back, and hold NaN. Its scores are masked, and its values skipped.
+    let first_kept_key = first_key(place.position) / PAGE_TOKENS * PAGE_TOKENS;
     for (var block = first_block; block <= last_block; block++) {
         let count = min(KEYS, last_key + 1 - block * KEYS);
-        let page = tables[place.row * args.table_stride + (block * KEYS + min(id, count - 1)) / PAGE_TOKENS];
-        let page_start = (page * args.heads + group.y) * 2 * PAGE_TOKENS * QUADS;
+        let page_start = head_start(tables[table + (block * KEYS + min(id, count - 1)) / PAGE_TOKENS], group.y);
         workgroupBarrier();
         if id % PAGE_TOKENS == 0 {
             page_starts[id / PAGE_TOKENS] = page_start;
@@ -106,7 +110,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
         for (var first = 0u; first < QUADS && id < count; first += KEYS_AHEAD) {
             var keys: array<vec2u, KEYS_AHEAD>;
             @unroll for (var c = 0u; c < KEYS_AHEAD; c++) {
-                keys[c] = pool[page_start + (first + c) * PAGE_TOKENS + id % PAGE_TOKENS];
+                keys[c] = pool[page_start + key_offset(id % PAGE_TOKENS, first + c)];
             }
             @unroll for (var c = 0u; c < KEYS_AHEAD; c++) {
                 let key = widen(keys[c]);
@@ -123,11 +127,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
         workgroupBarrier();
 
         var sums = array<vec4f, EACH>();
-        for (var first = 0u; first < count && first_own < tile.count; first += PAGE_TOKENS) {
-            let start = page_starts[first / PAGE_TOKENS] + PAGE_TOKENS * QUADS + quad;
+        let skipped = first_kept_key - min(first_kept_key, block * KEYS);
+        for (var first = skipped; first < count && first_own < tile.count; first += PAGE_TOKENS) {
+            let start = page_starts[first / PAGE_TOKENS];
             var values: array<vec2u, PAGE_TOKENS>;
             @unroll for (var k = 0u; k < PAGE_TOKENS; k++) {
-                values[k] = pool[start + k * QUADS];
+                values[k] = pool[start + value_offset(k, quad)];
             }
             @unroll for (var k = 0u; k < PAGE_TOKENS; k++) {
                 // A slot past the last key may hold NaN, which a share of zero would not hide.
@@ -152,9 +157,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
         if first_own + e < tile.count {
             let row = query_row(tile.first + first_own + e, group.y);
             if args.size.blocks > 0 {
-                blocks[(row * args.size.blocks + group.z) * QUADS + quad] = all[e];
+                blocks[(row * args.size.blocks + group.z) * VALUE_QUADS + quad] = all[e];
             } else {
-                out[row * QUADS + quad] = mean(all[e]);
+                out[row * VALUE_QUADS + quad] = mean(all[e]);
             }
         }
     }

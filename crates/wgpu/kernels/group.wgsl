@@ -1,4 +1,4 @@
-// Lists a step's choices of experts in groups of `args.rows` that share an expert, so that a product reads each expert
+// Lists a step's choices of experts in groups of `args.rows` that share an expert, so that a matmul reads each expert
 // once for a group. NONE fills the rest. One workgroup does it all. The order within an expert depends on timing,
 // and no result depends on it.
 

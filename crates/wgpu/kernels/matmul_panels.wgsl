@@ -1,4 +1,4 @@
-// The product of operands.wgsl for many rows. A workgroup unpacks each weight once for 64 rows.
+// The matmul of matmul.wgsl for many rows. A workgroup unpacks each weight once for 64 rows.
 //
 // It takes the runs of one slice after another. Its threads put a run of 64 channels and 64 rows in workgroup
 // memory, request the next run, and meanwhile each continues the sums of 4 channels by 8 rows.

@@ -1,4 +1,4 @@
-// The product of operands.wgsl for few rows, where the slices must run side by side to keep a GPU busy.
+// The matmul of matmul.wgsl for few rows, where the slices must run side by side to keep a GPU busy.
 //
 // A workgroup's threads are 8 lanes by SLICES slices. A thread keeps TILES * ROWS sums in registers: its lane's
 // channel of each tile, over its slice of the inputs.

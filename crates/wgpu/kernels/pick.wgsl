@@ -1,4 +1,4 @@
-// Draws or scores a token from its scores, as the program crate's sampler defines it.
+// Draws or scores a token from its scores, as the runtime crate's sampler defines it.
 //
 // A draw has a workgroup. Thread i has every 256th quad of tokens from the i-th on, and sums them from left to right;
 // the threads' sums meet as reduce.wgsl says. A cut is a distance below the best score. It is found by a search over

@@ -1,10 +1,11 @@
 // Turns a step's spans into each token's place and each pick's draw, since only the device knows how long a row is.
-// It also drafts from the row's own tokens, as the program crate's `Lookup` defines it. A span has a workgroup.
+// It also drafts from the row's own tokens, as the runtime crate's `Lookup` defines it. A span has a workgroup.
 
 @group(0) @binding(0) var<storage, read> spans: array<RowSpan>;
 @group(0) @binding(1) var<storage, read> tables: array<u32>;
 // For each row, its length and then its tokens.
 @group(0) @binding(2) var<storage, read_write> history: array<u32>;
+// For each cache group, each token's place.
 @group(0) @binding(3) var<storage, read_write> places: array<Place>;
 @group(0) @binding(4) var<storage, read_write> draws: array<Draw>;
 @group(0) @binding(5) var<storage, read_write> guesses: array<u32>;
@@ -53,8 +54,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
             token = select(draft, token, draft == NONE);
             history[tokens + position] = token;
         }
-        let page = tables[span.row * args.table_stride + position / PAGE_TOKENS];
-        places[span.first_token + offset] = Place(span.row, position, page, token);
+        for (var cache = 0u; cache < args.groups; cache++) {
+            let page = tables[(span.row * args.groups + cache) * args.table_stride + position / PAGE_TOKENS];
+            places[cache * args.places_stride + span.first_token + offset] = Place(span.row, position, page, token);
+        }
         if offset < span.guesses {
             guesses[span.first_pick + offset] = guess(tokens, known, offset);
         }

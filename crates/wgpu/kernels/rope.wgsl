@@ -1,18 +1,18 @@
-// Normalises and rotates queries and keys. Queries go to `queries`, scaled so that scores are powers of two, and keys
-// and values to their pages in bf16. It serves the KV heads of one piece of the pool, and their queries.
+// What store_kv.wgsl does, after it has normalised each head of the queries and keys, if they have norms, and rotated it.
 //
-// A thread has four pairs of channels of one head. Each sums the squares of its whole head, from left to right.
-// A head's part of a page is its keys as [channel / 4][token][4], and then its values as [token][channel].
+// A thread has two quads of one head: four pairs of the rope, or eight of the channels that a partial rope leaves as they
+// are. Each thread sums the squares of its whole head, from left to right.
 
 @group(0) @binding(0) var<storage, read> places: array<Place>;
 @group(0) @binding(1) var<storage, read> qkv: array<vec4f>;
 // Those of a query, then those of a key.
 @group(0) @binding(2) var<storage, read> gains: array<vec4f>;
 // For each position, the cosines and then the sines.
-@group(0) @binding(3) var<storage, read> turns: array<vec4f>;
+@group(0) @binding(3) var<storage, read> cos_sin: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> queries: array<vec4f>;
 @group(0) @binding(5) var<storage, read_write> pool: array<vec2u>;
 
+const VALUE_QUADS = QUADS;
 const HALF = QUADS / 2;
 
 @compute @workgroup_size(1, THREADS)
@@ -23,20 +23,23 @@ fn main(@builtin(global_invocation_id) at: vec3u) {
     if head >= args.heads {
         return;
     }
-    let place = places[at.x];
+    let place = places[args.first_place + at.x];
     let is_query = member < args.group;
     let query = (args.first_head + head) * args.group + member;
     let kv_column = select(args.v, args.k, member == args.group) + (args.first_head + head) * DIM;
     let start = (at.x * args.stride + select(kv_column, args.q + query * DIM, is_query)) / 4;
     let i = at.y % HALF;
-    var a = qkv[start + i];
-    var b = qkv[start + HALF + i];
+    let is_rotated = i < PAIR_QUADS;
+    let first = select(PAIR_QUADS + i, i, is_rotated);
+    let second = select(HALF + i, PAIR_QUADS + i, is_rotated);
+    var a = qkv[start + first];
+    var b = qkv[start + second];
 
-    let page = (place.page * args.heads + head) * 2 * PAGE_TOKENS * QUADS;
+    let page = head_start(place.page, head);
     let slot = place.position % PAGE_TOKENS;
     if member > args.group {
-        pool[page + (PAGE_TOKENS + slot) * QUADS + i] = narrow(a);
-        pool[page + (PAGE_TOKENS + slot) * QUADS + HALF + i] = narrow(b);
+        pool[page + value_offset(slot, first)] = narrow(a);
+        pool[page + value_offset(slot, second)] = narrow(b);
         return;
     }
     if args.has_norms > 0 {
@@ -45,18 +48,18 @@ fn main(@builtin(global_invocation_id) at: vec3u) {
             squares = add_products(squares, qkv[start + j], qkv[start + j]);
         }
         let shrink = inverseSqrt(squares / f32(DIM) + select(args.k_eps, args.q_eps, is_query));
-        a *= shrink * gains[select(QUADS, 0, is_query) + i];
-        b *= shrink * gains[select(QUADS, 0, is_query) + HALF + i];
+        a *= shrink * gains[select(QUADS, 0, is_query) + first];
+        b *= shrink * gains[select(QUADS, 0, is_query) + second];
     }
-    let cosines = turns[place.position * QUADS + i];
-    let sines = turns[place.position * QUADS + HALF + i];
-    let low = a * cosines - b * sines;
-    let high = b * cosines + a * sines;
+    let cosines = cos_sin[2 * place.position * PAIR_QUADS + i % PAIR_QUADS];
+    let sines = cos_sin[(2 * place.position + 1) * PAIR_QUADS + i % PAIR_QUADS];
+    let low = select(a, a * cosines - b * sines, is_rotated);
+    let high = select(b, b * cosines + a * sines, is_rotated);
     if is_query {
-        queries[(at.x * args.all_heads + query) * QUADS + i] = low * args.scale;
-        queries[(at.x * args.all_heads + query) * QUADS + HALF + i] = high * args.scale;
+        queries[(at.x * args.all_heads + query) * QUADS + first] = low * args.scale;
+        queries[(at.x * args.all_heads + query) * QUADS + second] = high * args.scale;
     } else {
-        pool[page + i * PAGE_TOKENS + slot] = narrow(low);
-        pool[page + (HALF + i) * PAGE_TOKENS + slot] = narrow(high);
+        pool[page + key_offset(slot, first)] = narrow(low);
+        pool[page + key_offset(slot, second)] = narrow(high);
     }
 }

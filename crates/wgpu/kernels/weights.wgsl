@@ -1,4 +1,4 @@
-// Reads weights in the layout that tiles.rs defines. Every value comes out exactly as the checkpoint means it.
+// Reads weights in the layout that plan/weights.rs defines. Every value comes out exactly as the checkpoint means it.
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 

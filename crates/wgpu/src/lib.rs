@@ -1,28 +1,18 @@
 //! The portable GPU platform: WGSL kernels, which wgpu runs on Vulkan, Metal or DirectX 12.
 //!
-//! `lower` turns a program into a `plan` of buffers and launches, and `load` puts that on the device. `runner` writes
-//! each step's spans, and encodes the launches that a step of its size needs.
+//! Each folder imports only from those before it in this list:
+//!
+//! - `kernels` has the sources, and the structs that they share with the host.
+//! - `device` chooses and opens the GPU, and compiles kernels.
+//! - `plan` describes buffers and launches as plain data.
+//! - `lower` turns a program into a plan.
+//! - `run` puts a plan on the device, and runs steps.
 
-mod abi;
-mod adapter;
-mod attention;
-mod budget;
-mod flight;
-mod gpu;
+mod device;
 mod kernels;
-mod launch;
-mod load;
 mod lower;
-mod memory;
 mod plan;
-mod products;
-mod profile;
-mod rows;
-mod runner;
-mod sampling;
-#[cfg(test)]
-mod snapshots;
-mod tiles;
+mod run;
 #[cfg(test)]
 mod translation;
 
@@ -30,8 +20,8 @@ use anyhow::{Result, anyhow};
 use tokmill_program::Program;
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Runner, Unavailable};
 
-use crate::gpu::Gpu;
-use crate::runner::WgpuRunner;
+use crate::device::{Gpu, adapter, memory};
+use crate::run::{WgpuRunner, budget};
 
 /// The best GPU that wgpu finds.
 pub struct Wgpu;
@@ -52,14 +42,22 @@ impl Platform for Wgpu {
     }
 
     fn features(&self) -> Vec<Feature> {
-        vec![Feature::Experts, Feature::Lookup, Feature::Blocks]
+        vec![
+            Feature::Experts,
+            Feature::Lookup,
+            Feature::Blocks,
+            Feature::PartialRope,
+            Feature::ValueWidth,
+            Feature::CacheGroups,
+        ]
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
         let adapter = adapter::get()?;
-        let (info, software) = (adapter.get_info(), if adapter::is_software(adapter) { ", in software" } else { "" });
+        let info = adapter.get_info();
+        let software = if adapter::is_software(adapter) { ", in software" } else { "" };
         let description = format!("{} on {:?}{software}", info.name, info.backend);
-        // Products are at full speed well below 512 tokens, and a longer step only makes the other streams wait.
+        // Matmuls are at full speed well below 512 tokens, and a longer step only makes the other streams wait.
         let mut device = Device::new(description, adapter::identity(adapter), Batching::new(64, 64, 512));
         (device.total_memory, device.free_memory) = memory::of(adapter).unwrap_or_default();
         Ok(device)

@@ -6,8 +6,7 @@ use anyhow::Result;
 use tokmill_runtime::KernelTime;
 use wgpu::{Buffer, BufferUsages, CommandEncoder, ComputePass, QuerySet};
 
-use crate::flight::Download;
-use crate::gpu::Gpu;
+use crate::device::{Download, Gpu};
 
 /// Kernels after this many go untimed.
 const STAMPS: u32 = wgpu::QUERY_SET_MAX_QUERIES;
@@ -44,7 +43,8 @@ impl Stamps {
 
     /// `origin` is the profile's first stamp. The step must have been waited for.
     pub fn times(&mut self, gpu: &Gpu, origin: &mut Option<u64>) -> Result<Vec<KernelTime>> {
-        let (stamps, tick) = (self.download.finish::<u64>(self.names.len())?, gpu.queue.get_timestamp_period());
+        let stamps = self.download.finish::<u64>(self.names.len())?;
+        let tick = gpu.queue.get_timestamp_period();
         let since =
             |from: u64, to: u64| Duration::from_secs_f64(to.saturating_sub(from) as f64 * f64::from(tick) / 1e9);
         let time = |(name, pair): (Option<_>, &[u64])| {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::drafts::Lookup;
-use tokmill_runtime::{MAX_BIASES, MAX_TOP_LOGPROBS};
+use tokmill_runtime::{Batching, MAX_BIASES, MAX_TOP_LOGPROBS};
 
 pub const NONE: u32 = u32::MAX;
 
@@ -30,7 +30,7 @@ shared! {
         spans: u32,
         tokens: u32,
         picks: u32,
-        /// The tiles of attention, and the most queries in one.
+        /// The tiles of a launch of attention, and the most queries in one.
         tiles: u32,
         tile_queries: u32,
         /// If attention is split, no token has more blocks of keys than this. Otherwise it is 0.
@@ -114,6 +114,14 @@ shared! {
         logprob: f32,
         top_count: u32,
         top: [Entry; MAX_TOP_LOGPROBS],
+    }
+}
+
+impl Size {
+    /// Without the fields for attention.
+    pub fn largest(batching: Batching) -> Self {
+        let [spans, tokens, picks] = [batching.rows, batching.step_tokens, batching.picks].map(|count| count as u32);
+        Self { spans, tokens, picks, ..Self::default() }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::abi::Size;
+use super::buffer::Buffer;
+use crate::kernels::abi::Size;
 use crate::kernels::{Arg, Args, Constants, Kernel};
-use crate::plan::Buffer;
 
 pub struct Launch {
     /// What a profile calls it.
@@ -41,6 +41,11 @@ impl Rows {
             Self::Choices(top_k) => size.tokens as usize * top_k,
             Self::Round { first, most } => (size.picks as usize).saturating_sub(first).min(most),
         }
+    }
+
+    /// The first of them among all picks, if they are a round.
+    pub fn first(self) -> usize {
+        if let Self::Round { first, .. } = self { first } else { 0 }
     }
 
     /// 0 unless the rows are choices.
@@ -85,23 +90,28 @@ pub enum Grid {
     /// One, if there are any groups.
     AnyGroups(Groups),
     /// One for each tile and KV head, if the step's tiles have this many queries. A split step has that for each block.
-    Tiles { queries: usize, kv_heads: usize },
+    Tiles { tiling: usize, queries: usize, kv_heads: usize },
     /// This many for each token, if the step is split.
-    Split(usize),
+    Split { tiling: usize, each: usize },
 }
 
 impl Grid {
+    /// Which of the plan's tilings fills in the size that it takes.
+    pub fn tiling(&self) -> Option<usize> {
+        if let Self::Tiles { tiling, .. } | Self::Split { tiling, .. } = *self { Some(tiling) } else { None }
+    }
+
     pub fn workgroups(&self, size: &Size) -> [usize; 3] {
         match *self {
             Self::Spans => [size.spans as usize, 1, 1],
             Self::Rows(rows, each) => [rows.count(size), each, 1],
             Self::Groups(ref groups, each) => [groups.count(size), each, 1],
             Self::AnyGroups(ref groups) => [groups.count(size).min(1), 1, 1],
-            Self::Tiles { queries, kv_heads } => {
+            Self::Tiles { queries, kv_heads, .. } => {
                 let tiles = if size.tile_queries as usize == queries { size.tiles } else { 0 };
                 [tiles as usize, kv_heads, size.blocks.max(1) as usize]
             }
-            Self::Split(each) => [if size.blocks > 0 { size.tokens as usize } else { 0 }, each, 1],
+            Self::Split { each, .. } => [if size.blocks > 0 { size.tokens as usize } else { 0 }, each, 1],
         }
     }
 }

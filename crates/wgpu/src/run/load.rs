@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rayon::prelude::*;
+use tokmill_program::Rope;
 use wgpu::{BindGroup, BufferUsages, ComputePipeline, SubmissionIndex};
 
-use crate::gpu::Gpu;
+use crate::device::{Gpu, pipelines};
 use crate::kernels::{ARGS_BYTES, Arg, SIZE_BYTES};
-use crate::launch::{Grid, Launch};
-use crate::plan::{Buffer, Content, Plan};
-use crate::tiles::Piece;
+use crate::plan::{Buffer, Content, Grid, Launch, Piece, Plan};
 
 /// The weights that one thread packs at a time.
 const TASK_BYTES: usize = 1 << 20;
@@ -43,13 +42,7 @@ pub fn load(gpu: &Gpu, plan: Plan) -> Result<Loaded> {
         match content {
             Content::Floats(values) => gpu.write(buffer, 0, values),
             Content::Weights(piece) => fill(gpu, buffer, piece, &mut in_flight)?,
-            Content::Turns(rope, positions) => {
-                let turns = |position| {
-                    let turns = (0..rope.frequencies.len()).map(|pair| rope.turn(position, pair));
-                    <[Vec<f32>; 2]>::from(turns.unzip()).concat()
-                };
-                gpu.write(buffer, 0, &(0..*positions).into_par_iter().flat_map_iter(turns).collect::<Vec<_>>());
-            }
+            Content::CosSin(rope, positions) => gpu.write(buffer, 0, &cos_sin(rope, *positions)),
         }
     }
 
@@ -61,7 +54,8 @@ pub fn load(gpu: &Gpu, plan: Plan) -> Result<Loaded> {
 
 fn fill(gpu: &Gpu, buffer: &wgpu::Buffer, piece: &Piece, in_flight: &mut Option<SubmissionIndex>) -> Result<()> {
     let tile_bytes = piece.layout.tile_bytes();
-    let (tiles, task_tiles) = (piece.bytes() / tile_bytes, TASK_BYTES.div_ceil(tile_bytes));
+    let tiles = piece.bytes() / tile_bytes;
+    let task_tiles = TASK_BYTES.div_ceil(tile_bytes);
     let tasks: Vec<_> = (0..tiles).step_by(task_tiles).collect();
     for batch in tasks.chunks(BATCH_BYTES.div_ceil(task_tiles * tile_bytes)) {
         batch.par_iter().try_for_each(|&first| {
@@ -78,17 +72,29 @@ fn fill(gpu: &Gpu, buffer: &wgpu::Buffer, piece: &Piece, in_flight: &mut Option<
     Ok(())
 }
 
-fn bind(gpu: &Gpu, launch: Launch, buffers: &BTreeMap<Buffer, wgpu::Buffer>) -> Result<Bound> {
-    let pipeline = gpu.pipeline(&launch)?;
-    let word = |&(_, arg): &(_, Arg)| match arg {
-        Arg::Count(count) => count.try_into().unwrap_or(u32::MAX),
-        Arg::Float(float) => float.to_bits(),
+/// For each position, the cosines and then the sines.
+fn cos_sin(rope: &Rope, positions: usize) -> Vec<f32> {
+    let row = |position| {
+        let (cosines, sines): (Vec<_>, Vec<_>) =
+            (0..rope.frequencies.len()).map(|pair| rope.turn(position, pair)).unzip();
+        [cosines, sines].concat()
     };
+    (0..positions).into_par_iter().flat_map_iter(row).collect()
+}
+
+fn bind(gpu: &Gpu, launch: Launch, buffers: &BTreeMap<Buffer, wgpu::Buffer>) -> Result<Bound> {
+    let pipeline = pipelines::get(gpu, &launch.kernel, &launch.constants, &launch.args)?;
     let mut args = [0; ARGS_BYTES / 4];
-    launch.args.iter().zip(SIZE_BYTES / 4..).for_each(|(arg, at)| args[at] = word(arg));
-    let all = launch.buffers.iter().map(|buffer| &buffers[buffer]);
-    let entry = |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: wgpu::Buffer::as_entire_binding(buffer) };
-    let (label, entries) = (Some(launch.name), &(0..).zip(all).map(entry).collect::<Vec<_>>());
-    let group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor { label, layout: &pipeline.layout, entries });
+    for (index, &(_, arg)) in launch.args.iter().enumerate() {
+        args[SIZE_BYTES / 4 + index] = match arg {
+            Arg::Count(count) => count.try_into().unwrap_or(u32::MAX),
+            Arg::Float(float) => float.to_bits(),
+        };
+    }
+    let entry = |(binding, buffer)| wgpu::BindGroupEntry { binding, resource: buffers[buffer].as_entire_binding() };
+    let entries: Vec<_> = (0..).zip(&launch.buffers).map(entry).collect();
+    let descriptor =
+        wgpu::BindGroupDescriptor { label: Some(launch.name), layout: &pipeline.layout, entries: &entries };
+    let group = gpu.device.create_bind_group(&descriptor);
     Ok(Bound { name: launch.name, pipeline: pipeline.compiled, group, args, grid: launch.grid })
 }

@@ -14,8 +14,8 @@ use anyhow::{Result, ensure};
 use tokmill_program::quant::RUN;
 use tokmill_program::{Format, Weight};
 
+use super::buffer::{ALIGN, padded};
 use crate::kernels::Constants;
-use crate::plan::{ALIGN, padded};
 
 pub const LANES: usize = 8;
 const QUAD: usize = 16;
@@ -33,7 +33,8 @@ pub struct Layout {
 
 impl Layout {
     fn of(weight: &Weight) -> Self {
-        let (runs, is_f16) = (weight.cols.div_ceil(RUN), weight.format == Format::F16);
+        let runs = weight.cols.div_ceil(RUN);
+        let is_f16 = weight.format == Format::F16;
         let (bits, zero, block_runs) = match weight.format {
             Format::Blocks(quant) => (quant.bits(), quant.zero().unwrap_or(0).into(), quant.block().0 / RUN),
             _ => (8 * weight.format.bytes(1), 0, 1),
@@ -82,16 +83,16 @@ impl Layout {
     /// Puts a row in its lane of a tile of zeros.
     fn pack(&self, weight: &Weight, row: usize, lane: usize, tile: &mut [u8]) {
         let (quads, side) = tile.split_at_mut(LANES * self.runs * self.quads() * QUAD);
-        let quads = quads.as_chunks_mut::<QUAD>().0[lane..].iter_mut().step_by(LANES);
+        let mut quads = quads.as_chunks_mut::<QUAD>().0[lane..].iter_mut().step_by(LANES);
         let Format::Blocks(quant) = weight.format else {
-            let mut quads = quads;
             let (whole, rest) = weight.row_bytes(row).as_chunks();
             whole.iter().zip(&mut quads).for_each(|(from, to)| *to = *from);
             return quads.take(1).for_each(|to| to[..rest.len()].copy_from_slice(rest));
         };
-        let (mut quads, mut side) = (quads, side.as_chunks_mut::<4>().0[lane..].iter_mut().step_by(LANES));
+        let mut side = side.as_chunks_mut::<4>().0[lane..].iter_mut().step_by(LANES);
         for block in weight.row_bytes(row).chunks(quant.block().1).map(|bytes| quant.unpack(bytes)) {
-            let (codes, low_bits) = (&block.codes[..quant.block().0], self.bits - self.top_bits());
+            let codes = &block.codes[..quant.block().0];
+            let low_bits = self.bits - self.top_bits();
             for (codes, to) in codes.chunks(8 * QUAD / low_bits).zip(&mut quads) {
                 let words = codes.chunks(32 / low_bits).map(|codes| fields(codes, 0, low_bits));
                 words.zip(to.as_chunks_mut().0).for_each(|(word, to)| *to = word);
@@ -127,7 +128,7 @@ pub fn starts(stack: &[Weight]) -> Vec<usize> {
 impl Piece {
     /// The fewest pieces, of which none mixes layouts or has more than `most_bytes`.
     pub fn cut(experts: &[Vec<Weight>], most_bytes: usize) -> Result<Vec<Self>> {
-        let (stack, mut pieces) = (&experts[0], Vec::new());
+        let stack = &experts[0];
         for (weight, first) in experts.iter().flat_map(|own| own.iter().zip(stack)) {
             let is_alike = (weight.rows, Layout::of(weight)) == (first.rows, Layout::of(first));
             ensure!(
@@ -135,9 +136,11 @@ impl Piece {
                 "the wgpu platform needs experts of one shape and type, but has {weight:?} and {first:?}"
             );
         }
+        let mut pieces = Vec::new();
         let mut start = 0;
         for alike in stack.chunk_by(|a, b| Layout::of(a) == Layout::of(b)) {
-            let (layout, end) = (Layout::of(&alike[0]), start + starts(alike)[alike.len()]);
+            let layout = Layout::of(&alike[0]);
+            let end = start + starts(alike)[alike.len()];
             let most = most_bytes / (experts.len() * layout.tile_bytes() * ALIGN / LANES) * ALIGN;
             ensure!(most > 0, "{ALIGN} rows of {:?} do not fit in the {most_bytes} bytes of a binding", alike[0]);
             let piece = |first| Self { layout, channels: first..end.min(first + most), experts: experts.into() };
@@ -158,8 +161,8 @@ impl Piece {
 
     /// Fills a tile of zeros.
     pub fn pack(&self, index: usize, tile: &mut [u8]) {
-        let (stack, channel) =
-            (&self.experts[index / self.tiles()], self.channels.start + index % self.tiles() * LANES);
+        let stack = &self.experts[index / self.tiles()];
+        let channel = self.channels.start + index % self.tiles() * LANES;
         let (weight, start) =
             stack.iter().zip(starts(stack)).rfind(|(_, start)| *start <= channel).expect("one is at 0");
         for (lane, row) in (channel - start..weight.rows).take(LANES).enumerate() {

@@ -1,4 +1,9 @@
-//! What a program needs of the device: buffers, and the launches of a step.
+//! What a program needs of the device, as plain data: buffers, their contents, and the launches of a step.
+
+mod buffer;
+mod launch;
+mod tiling;
+mod weights;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,67 +11,26 @@ use std::sync::Arc;
 
 use tokmill_program::Rope;
 
-use crate::attention::Tiling;
-use crate::launch::Launch;
-use crate::tiles::Piece;
-
-/// Rows of activations and of weights are padded with zeros to a multiple of this, so kernels have no ragged edges.
-pub const ALIGN: usize = 64;
-
-pub fn padded(width: usize) -> usize {
-    width.next_multiple_of(ALIGN)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Buffer {
-    // What rows own.
-    History,
-    Tables,
-    Settings,
-    Biases,
-    // What the host writes for a step.
-    Spans,
-    Tiles,
-    Masks,
-    // What a step works out.
-    Places,
-    Draws,
-    Guesses,
-    Routes,
-    Order,
-    Picked,
-    // Activations, which every layer reuses.
-    Stream,
-    Normed,
-    /// The products of `Normed`.
-    Wide,
-    Queries,
-    Blocks,
-    /// The result of attention, or of an activation.
-    Inner,
-    /// The product of `Inner`, which joins the stream.
-    Branch,
-    Logits,
-    /// An index into [`Plan::constants`].
-    Constant(usize),
-    /// Some heads of one layer's KV.
-    Pool(usize),
-}
+pub use self::buffer::{ALIGN, Buffer, history_stride, mask_words, padded, table_stride};
+pub use self::launch::{Grid, Groups, Launch, Rows};
+pub use self::tiling::{BLOCK_KEYS, MOST_QUERIES, Tiling};
+pub use self::weights::{LANES, Layout, Piece, starts};
 
 pub enum Content {
     Floats(Vec<f32>),
     Weights(Piece),
     /// The cosines and sines of this many positions.
-    Turns(Arc<Rope>, usize),
+    CosSin(Arc<Rope>, usize),
 }
 
 #[derive(Default)]
 pub struct Plan {
     pub pages: usize,
-    /// The bytes of a page over all layers, and the most pages that the pool's buffers could hold.
+    /// The bytes of a page over all its parts, and the most pages that the pool's buffers could hold.
     pub page_bytes: usize,
     pub most_pages: usize,
-    pub tiling: Tiling,
+    pub cache_groups: usize,
+    pub tilings: Vec<Tiling>,
     pub bytes: BTreeMap<Buffer, usize>,
     pub constants: Vec<Content>,
     /// The first one drafts.
@@ -75,6 +39,10 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn launches(&self) -> impl Iterator<Item = &Launch> {
+        self.forward.iter().chain(&self.sample)
+    }
+
     /// Makes a buffer hold at least this many values.
     pub fn reserve<T>(&mut self, buffer: Buffer, count: usize) {
         let bytes = self.bytes.entry(buffer).or_default();
@@ -86,7 +54,7 @@ impl Plan {
         match &content {
             Content::Floats(values) => self.reserve::<f32>(buffer, values.len()),
             Content::Weights(piece) => self.reserve::<u8>(buffer, piece.bytes()),
-            Content::Turns(rope, positions) => self.reserve::<[f32; 2]>(buffer, positions * rope.frequencies.len()),
+            Content::CosSin(rope, positions) => self.reserve::<[f32; 2]>(buffer, positions * rope.frequencies.len()),
         }
         self.constants.push(content);
         buffer

@@ -6,15 +6,12 @@ use anyhow::{Context, Result, anyhow};
 use bytemuck::Pod;
 use wgpu::{Adapter, Buffer, BufferUsages, CommandEncoder, ErrorFilter, Features, PollType, SubmissionIndex};
 
-use crate::kernels::Pipelines;
-
 /// What profiles need.
 pub const TIMESTAMPS: Features = Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_PASSES);
 
 pub struct Gpu {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
-    pub pipelines: Pipelines,
 }
 
 impl Gpu {
@@ -22,11 +19,11 @@ impl Gpu {
     pub fn get(adapter: &Adapter) -> Result<&'static Self> {
         static OPENED: OnceLock<Result<Gpu, wgpu::RequestDeviceError>> = OnceLock::new();
         let open = || {
-            let (required_features, required_limits) =
-                (Features::IMMEDIATES | adapter.features() & TIMESTAMPS, adapter.limits());
+            let required_features = Features::IMMEDIATES | adapter.features() & TIMESTAMPS;
+            let required_limits = adapter.limits();
             let descriptor = wgpu::DeviceDescriptor { required_features, required_limits, ..Default::default() };
             let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))?;
-            Ok(Self { device, queue, pipelines: Pipelines::default() })
+            Ok(Self { device, queue })
         };
         OPENED.get_or_init(open).as_ref().map_err(|error| anyhow!("cannot open {}: {error}", adapter.get_info().name))
     }
@@ -48,7 +45,8 @@ impl Gpu {
 
     /// It starts as zeros.
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Buffer {
-        let (size, usage) = (bytes as u64, usage | BufferUsages::COPY_DST);
+        let size = bytes as u64;
+        let usage = usage | BufferUsages::COPY_DST;
         self.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
     }
 

@@ -6,12 +6,9 @@ use std::sync::OnceLock;
 use tokmill_runtime::Unavailable;
 use wgpu::{Adapter, Backend, Backends, DeviceType, Instance, InstanceDescriptor, InstanceFlags};
 
-const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
+use crate::kernels::{ARGS_BYTES, MAX_BUFFERS, MAX_THREADS, MAX_WORKGROUP_BYTES};
 
-/// The most that any kernel needs. Metal and DirectX 12 have no more workgroup memory than this.
-pub const WORKGROUP_BYTES: u32 = 32 << 10;
-pub const WORKGROUP_THREADS: u32 = 256;
-pub const KERNEL_BUFFERS: u32 = 7;
+const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
 
 /// Starting the drivers takes a good part of a second, so the process does it once.
 pub fn get() -> Result<&'static Adapter, Unavailable> {
@@ -61,12 +58,12 @@ fn choose() -> Result<Adapter, Unavailable> {
 
     let limits = adapter.limits();
     for (what, has, needs) in [
-        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, WORKGROUP_BYTES),
-        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, WORKGROUP_THREADS),
-        ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, KERNEL_BUFFERS),
-        ("bytes of immediate data", limits.max_immediate_size, crate::kernels::ARGS_BYTES as u32),
+        ("bytes of workgroup memory", limits.max_compute_workgroup_storage_size, MAX_WORKGROUP_BYTES),
+        ("threads in a workgroup", limits.max_compute_invocations_per_workgroup, MAX_THREADS),
+        ("buffers in a kernel", limits.max_storage_buffers_per_shader_stage, MAX_BUFFERS),
+        ("bytes of immediate data", limits.max_immediate_size, ARGS_BYTES),
     ] {
-        if has < needs {
+        if (has as usize) < needs {
             let reason = format!("{} allows {has} {what}, and the kernels need {needs}", adapter.get_info().name);
             return Err(Unavailable::new(reason, "update its driver, or use another GPU", !is_software(&adapter)));
         }

@@ -5,14 +5,13 @@ use tokmill_program::TokenId;
 use tokmill_runtime::{Batching, Mask, Options, Runner, Step, StepOutput};
 use wgpu::{CommandEncoder, SubmissionIndex};
 
-use crate::abi::Size;
-use crate::attention::Tiling;
-use crate::flight::{Download, Flight};
-use crate::gpu::{Gpu, TIMESTAMPS};
-use crate::load::{self, Bound, Loaded};
-use crate::plan::{Buffer, Plan};
-use crate::profile::Stamps;
-use crate::rows::{self, Rows};
+use super::flight::Flight;
+use super::load::{self, Bound, Loaded};
+use super::profile::Stamps;
+use super::rows::Rows;
+use crate::device::{Download, Gpu, TIMESTAMPS};
+use crate::kernels::abi::Size;
+use crate::plan::{Buffer, Plan, Tiling, mask_words};
 
 pub struct WgpuRunner {
     gpu: &'static Gpu,
@@ -20,10 +19,10 @@ pub struct WgpuRunner {
     pages: usize,
     batching: Batching,
     mask_words: usize,
-    tiling: Tiling,
+    tilings: Vec<Tiling>,
     rows: Rows,
     /// Steps use these in turn.
-    berths: [Berth; 2],
+    slots: [StepSlot; 2],
     started: usize,
     finished: usize,
     is_profiling: bool,
@@ -32,7 +31,7 @@ pub struct WgpuRunner {
 }
 
 /// What a step holds while it is in flight.
-struct Berth {
+struct StepSlot {
     flight: Flight,
     picked: Download,
     guesses: Download,
@@ -44,18 +43,19 @@ struct Berth {
     done: Option<SubmissionIndex>,
 }
 
-impl Berth {
+impl StepSlot {
     fn encode(&mut self, gpu: &Gpu, launches: &[Bound]) -> CommandEncoder {
         let mut encoder = gpu.encoder();
         let mut pass = encoder.begin_compute_pass(&Default::default());
         for launch in launches {
-            let [x, y, z] = launch.grid.workgroups(&self.flight.size).map(|count| count as u32);
+            let size = launch.grid.tiling().map_or(&self.flight.size, |tiling| &self.flight.tiled_sizes[tiling]);
+            let [x, y, z] = launch.grid.workgroups(size).map(|count| count as u32);
             if x > 0 {
                 self.stamps.iter_mut().for_each(|stamps| stamps.stamp(&mut pass, Some(launch.name)));
                 pass.set_pipeline(&launch.pipeline);
                 pass.set_bind_group(0, &launch.group, &[]);
                 pass.set_immediates(0, bytemuck::bytes_of(&launch.args));
-                pass.set_immediates(0, bytemuck::bytes_of(&self.flight.size));
+                pass.set_immediates(0, bytemuck::bytes_of(size));
                 pass.dispatch_workgroups(x, y, z);
             }
         }
@@ -73,21 +73,32 @@ impl Berth {
 
 impl WgpuRunner {
     pub fn new(gpu: &'static Gpu, plan: Plan, options: &Options) -> Result<Self> {
-        let (pages, tiling, loaded) = (plan.pages, plan.tiling, load::load(gpu, plan)?);
-        let berth = |()| {
+        let pages = plan.pages;
+        let tilings = plan.tilings.clone();
+        let rows = Rows::new(options, &plan);
+        let loaded = load::load(gpu, plan)?;
+        let slot = |()| {
             let [picked, guesses] =
                 [Buffer::Picked, Buffer::Guesses].map(|it| Download::new(gpu, loaded.buffers[&it].size()));
-            Berth { flight: Flight::default(), picked, guesses, guessed: None, stamps: None, drafted: None, done: None }
+            StepSlot {
+                flight: Flight::default(),
+                picked,
+                guesses,
+                guessed: None,
+                stamps: None,
+                drafted: None,
+                done: None,
+            }
         };
         Ok(Self {
             gpu,
-            berths: [(); 2].map(berth),
+            slots: [(); 2].map(slot),
             loaded,
             pages,
             batching: options.batching,
-            mask_words: rows::mask_words(options),
-            tiling,
-            rows: Rows::new(options, pages),
+            mask_words: mask_words(options),
+            tilings,
+            rows,
             started: 0,
             finished: 0,
             is_profiling: false,
@@ -97,41 +108,53 @@ impl WgpuRunner {
 
     fn start(&mut self, step: Step) -> Result<()> {
         ensure!(self.started - self.finished < 2, "two steps are already in flight");
-        let (gpu, loaded, berth) = (self.gpu, &self.loaded, &mut self.berths[self.started % 2]);
+        let gpu = self.gpu;
+        let loaded = &self.loaded;
         step.admissions.iter().try_for_each(|new| self.rows.admit(new, gpu, loaded))?;
         step.spans.iter().try_for_each(|span| self.rows.map(span, gpu, loaded))?;
         let mut flight = Flight::new(&step.spans);
-        let (Size { spans, tokens, picks, .. }, most) = (flight.size, self.batching);
+        let Size { spans, tokens, picks, .. } = flight.size;
+        let most = self.batching;
         let is_legal =
             spans as usize <= most.rows && tokens as usize <= most.step_tokens && picks as usize <= most.picks;
         ensure!(is_legal, "a step of {spans} spans, {tokens} tokens and {picks} picks exceeds {most:?}");
-        gpu.write(&loaded.buffers[&Buffer::Tiles], 0, &self.tiling.cut(&flight.spans, &mut flight.size));
+        for (index, tiling) in self.tilings.iter().enumerate() {
+            let (tiles, size) = tiling.cut(&flight.spans, flight.size);
+            gpu.write(&loaded.buffers[&Buffer::Tiles(index)], 0, &tiles);
+            flight.tiled_sizes.push(size);
+        }
         gpu.write(&loaded.buffers[&Buffer::Spans], 0, &flight.spans);
-        (berth.flight, berth.guessed, berth.drafted) = (flight, None, None);
-        berth.stamps = self.is_profiling.then(|| berth.stamps.take().unwrap_or_else(|| Stamps::new(gpu)));
+
+        let slot = &mut self.slots[self.started % 2];
+        slot.flight = flight;
+        slot.guessed = None;
+        slot.drafted = None;
+        slot.stamps = self.is_profiling.then(|| slot.stamps.take().unwrap_or_else(|| Stamps::new(gpu)));
 
         let (drafting, rest) = loaded.forward.split_at(step.shows_drafts.into());
         if step.shows_drafts {
-            let mut encoder = berth.encode(gpu, drafting);
-            berth.guesses.start(&mut encoder, &loaded.buffers[&Buffer::Guesses]);
-            berth.drafted = Some(gpu.submit(Some(encoder))?);
+            let mut encoder = slot.encode(gpu, drafting);
+            slot.guesses.start(&mut encoder, &loaded.buffers[&Buffer::Guesses]);
+            slot.drafted = Some(gpu.submit(Some(encoder))?);
         }
-        gpu.submit(Some(berth.encode(gpu, rest))).map(drop)
+        gpu.submit(Some(slot.encode(gpu, rest))).map(drop)
     }
 
     fn draw(&mut self, masks: Vec<Mask>) -> Result<()> {
-        let (gpu, buffers, berth) = (self.gpu, &self.loaded.buffers, &mut self.berths[self.started % 2]);
+        let gpu = self.gpu;
+        let buffers = &self.loaded.buffers;
+        let slot = &mut self.slots[self.started % 2];
         if !masks.is_empty() {
-            gpu.write(&buffers[&Buffer::Masks], 0, &berth.flight.add_masks(masks, self.mask_words)?);
-            gpu.write(&buffers[&Buffer::Spans], 0, &berth.flight.spans);
+            gpu.write(&buffers[&Buffer::Masks], 0, &slot.flight.add_masks(masks, self.mask_words)?);
+            gpu.write(&buffers[&Buffer::Spans], 0, &slot.flight.spans);
         }
-        let mut encoder = berth.encode(gpu, &self.loaded.sample);
-        berth.picked.start(&mut encoder, &buffers[&Buffer::Picked]);
-        if berth.drafted.is_none() {
-            berth.guesses.start(&mut encoder, &buffers[&Buffer::Guesses]);
+        let mut encoder = slot.encode(gpu, &self.loaded.sample);
+        slot.picked.start(&mut encoder, &buffers[&Buffer::Picked]);
+        if slot.drafted.is_none() {
+            slot.guesses.start(&mut encoder, &buffers[&Buffer::Guesses]);
         }
-        berth.stamps.iter_mut().for_each(|stamps| stamps.download(&mut encoder));
-        berth.done = Some(gpu.submit(Some(encoder))?);
+        slot.stamps.iter_mut().for_each(|stamps| stamps.download(&mut encoder));
+        slot.done = Some(gpu.submit(Some(encoder))?);
         self.started += 1;
         Ok(())
     }
@@ -156,9 +179,9 @@ impl Runner for WgpuRunner {
     }
 
     fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
-        let berth = &mut self.berths[self.started % 2];
-        self.gpu.wait(berth.drafted.clone().context("the step does not show its drafts")?)?;
-        berth.guesses().map(|guesses| berth.flight.drafts(&guesses))
+        let slot = &mut self.slots[self.started % 2];
+        self.gpu.wait(slot.drafted.clone().context("the step does not show its drafts")?)?;
+        slot.guesses().map(|guesses| slot.flight.drafts(&guesses))
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
@@ -166,12 +189,13 @@ impl Runner for WgpuRunner {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let berth = &mut self.berths[self.finished % 2];
-        self.gpu.wait(berth.done.take().context("no step is in flight")?)?;
+        let slot = &mut self.slots[self.finished % 2];
+        self.gpu.wait(slot.done.take().context("no step is in flight")?)?;
         self.finished += 1;
-        let (picked, guesses) = (berth.picked.finish(berth.flight.size.picks as usize)?, berth.guesses()?);
-        let mut output = berth.flight.output(&picked, &guesses);
-        if let Some(stamps) = &mut berth.stamps {
+        let picked = slot.picked.finish(slot.flight.size.picks as usize)?;
+        let guesses = slot.guesses()?;
+        let mut output = slot.flight.output(&picked, &guesses);
+        if let Some(stamps) = &mut slot.stamps {
             output.kernels = stamps.times(self.gpu, &mut self.origin)?;
         }
         Ok(output)

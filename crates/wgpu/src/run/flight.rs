@@ -1,66 +1,34 @@
 //! The host's side of a step in flight: its spans and masks on the way in, and its picks on the way out.
 
-use std::sync::mpsc::{Receiver, sync_channel};
-
 use anyhow::{Context, Result, ensure};
-use bytemuck::Pod;
 use tokmill_program::TokenId;
-use tokmill_runtime::Draft;
-use tokmill_runtime::{Logprobs, Mask, Pick, Span, StepOutput};
-use wgpu::{Buffer, BufferAsyncError, BufferUsages, CommandEncoder, MapMode};
+use tokmill_runtime::{Draft, Logprobs, Mask, Pick, Span, StepOutput};
 
-use crate::abi::{NONE, Picked, RowSpan, Size};
-use crate::gpu::Gpu;
-
-/// Carries a buffer's contents to the host.
-pub struct Download {
-    buffer: Buffer,
-    mapped: Option<Receiver<Result<(), BufferAsyncError>>>,
-}
-
-impl Download {
-    pub fn new(gpu: &Gpu, bytes: u64) -> Self {
-        Self { buffer: gpu.buffer(bytes as usize, BufferUsages::MAP_READ), mapped: None }
-    }
-
-    pub fn start(&mut self, encoder: &mut CommandEncoder, from: &Buffer) {
-        let (done, mapped) = sync_channel(1);
-        encoder.copy_buffer_to_buffer(from, 0, &self.buffer, 0, None);
-        encoder.map_buffer_on_submit(&self.buffer, MapMode::Read, .., move |outcome| drop(done.send(outcome)));
-        self.mapped = Some(mapped);
-    }
-
-    /// The first values, once their submission has been waited for.
-    pub fn finish<T: Pod>(&mut self, count: usize) -> Result<Vec<T>> {
-        self.mapped.take().context("nothing is on its way")?.recv()?.context("the GPU failed")?;
-        let view = self.buffer.get_mapped_range(..)?;
-        let values = view.chunks(size_of::<T>()).take(count).map(bytemuck::pod_read_unaligned).collect();
-        drop(view);
-        self.buffer.unmap();
-        Ok(values)
-    }
-}
+use crate::kernels::abi::{NONE, Picked, RowSpan, Size};
 
 #[derive(Default)]
 pub struct Flight {
+    /// Without the fields for attention.
     pub size: Size,
+    /// With them, for each of the plan's tilings.
+    pub tiled_sizes: Vec<Size>,
     pub spans: Vec<RowSpan>,
     drafts: Vec<Option<Draft>>,
 }
 
 impl Flight {
-    /// Its size lacks the fields for attention.
     pub fn new(spans: &[Span]) -> Self {
         let mut size = Size { spans: spans.len() as u32, ..Size::default() };
         let place = |span: &Span| {
             let [start, len, picks] = [span.start, span.len, span.picks].map(|count| count as u32);
-            let (first_token, first_pick) = (size.tokens, size.picks);
-            (size.tokens, size.picks) = (first_token + len, first_pick + picks);
+            let Size { tokens: first_token, picks: first_pick, .. } = size;
+            size.tokens += len;
+            size.picks += picks;
             let guesses = span.draft.map_or(0, |draft| draft.tokens.max(1) as u32).min(picks);
             RowSpan { row: span.row.0, start, len, picks, first_token, first_pick, guesses, masks: 0, first_mask: 0 }
         };
         let placed = spans.iter().map(place).collect();
-        Self { size, spans: placed, drafts: spans.iter().map(|span| span.draft).collect() }
+        Self { size, tiled_sizes: Vec::new(), spans: placed, drafts: spans.iter().map(|span| span.draft).collect() }
     }
 
     /// Gives the spans their masks, and returns those end to end, each of `words` words.
@@ -69,7 +37,8 @@ impl Flight {
         for Mask { row, allowed, .. } in masks {
             let span = self.spans.iter_mut().find(|span| span.row == row.0).context("a mask's row has no span")?;
             ensure!(span.masks == 0, "{row:?} has two masks");
-            (span.first_mask, span.masks) = ((all.len() / words) as u32, span.picks.min(allowed.len() as u32));
+            span.first_mask = (all.len() / words) as u32;
+            span.masks = span.picks.min(allowed.len() as u32);
             for mut allowed in allowed.into_iter().take(span.masks as usize) {
                 allowed.resize(words, 0);
                 all.extend(allowed);
