@@ -1,4 +1,4 @@
-// Activation functions, for the epilogues of products and for chains.
+// Activation functions, for the epilogues of matmuls and for row-wise kernels.
 #pragma once
 #include "common.cuh"
 

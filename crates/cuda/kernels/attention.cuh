@@ -4,24 +4,12 @@
 // nothing, and then folds the spans from left to right. A block or span in which it sees no key changes no bit. So the
 // result is the same whichever queries share a tile, and whether one thread block folds the spans or `merge` does.
 //
-// Defined per variant: HEAD (the head's width, padded to 64 or 128), GROUP (query heads per KV head), KV_FP8.
+// Defined per variant: GROUP (query heads per KV head), and what pages.cuh needs.
 #pragma once
-#include "common.cuh"
+#include "pages.cuh"
 
-constexpr u32 PAGE_BYTES = PAGE_TOKENS * HEAD * (KV_FP8 ? 1 : 2);  // of one head's keys, or its values
-constexpr u32 ATOM_STRIDE = 8 * HEAD * 2;                          // from 8 rows to the next 8
 // The largest score before any key. It is finite, so that differences from it are never NaN.
 constexpr f32 NO_SCORE = -1e30f;
-
-// Where 16-byte chunk `chunk` of a bf16 head lies in a page, or in a tile of queries.
-DEVICE u32 head_offset(u32 row, u32 chunk) {
-    return row / 8 * ATOM_STRIDE + chunk / 8 * 8 * LINE + row % 8 * LINE + (chunk % 8 ^ row % 8) * 16;
-}
-
-// One head's keys in a page. Its values follow them.
-DEVICE u8* keys_at(const Kv& kv, u32 page, u32 head) {
-    return kv.data + ((u64)page * kv.heads + head) * 2 * PAGE_BYTES;
-}
 
 DEVICE f32 power_of_2(f32 exponent) {
     f32 power;
@@ -29,9 +17,9 @@ DEVICE f32 power_of_2(f32 exponent) {
     return power;
 }
 
-// A span's unnormalised result for one query: HEAD values, four parts of the sum of weights, and the largest score.
-DEVICE f32* partial_at(const Heads& heads, u32 slot, u32 head) {
-    return heads.partials + ((u64)slot * heads.count + head) * (HEAD + PARTIAL_EXTRA);
+// A span's unnormalised result for one query: PART_DIM values, four parts of the sum of weights, and the largest score.
+DEVICE f32* partial_at(const Heads& heads, u32 slot, u32 head, u32 part) {
+    return heads.partials + (((u64)slot * heads.count + head) * PARTS + part) * (PART_DIM + PARTIAL_EXTRA);
 }
 
 // The fold over spans. `join` takes in a span's statistics; `mix` then does the same for four values.
@@ -54,15 +42,16 @@ struct Total {
     }
 };
 
-// The work of a thread block: items sorted by cost, each once for every KV head, dealt out back and forth. Every other
-// block takes its share from the end, so that some decode, which waits for memory, while others prefill.
+// The work of a thread block: items sorted by cost, each once for every KV head and part of the values, dealt out back
+// and forth. Every other block takes its share from the end, so that some decode, which waits for memory, while others
+// prefill.
 struct Deal {
     const AttentionArgs& a;
-    u32 rounds, round = 0, kv_head;
+    u32 rounds, round = 0, kv_head, part;
     const Item* item;
 
     DEVICE Deal(const AttentionArgs& a) : a(a) {
-        u32 count = constant<u32>(a.item_count) * a.kv.heads;
+        u32 count = constant<u32>(a.item_count) * a.kv.heads * PARTS;
         rounds = count / gridDim.x + (dealt(count / gridDim.x) < count);
     }
 
@@ -72,8 +61,9 @@ struct Deal {
 
     DEVICE bool next() {
         u32 index = dealt(blockIdx.x % 2 ? rounds - 1 - round : round);
-        item = a.items + index / a.kv.heads;
-        kv_head = index % a.kv.heads;
+        item = a.items + index / PARTS / a.kv.heads;
+        kv_head = index / PARTS % a.kv.heads;
+        part = index % PARTS;
         return round++ < rounds;
     }
 
@@ -82,7 +72,7 @@ struct Deal {
     DEVICE const Member& member(u32 query) const { return a.members[token(query)]; }
     DEVICE u32 head(u32 query) const { return kv_head * GROUP + query % GROUP; }
     // In bytes from `a.q`.
-    DEVICE u32 q_offset(u32 query) const { return (token(query) * a.heads.count + head(query)) * HEAD * 2; }
+    DEVICE u32 q_offset(u32 query) const { return (token(query) * a.heads.count + head(query)) * KEY_DIM * 2; }
     DEVICE const u32* pages() const {
         return a.page_tables + (u64)(item->row + item->chosen * kv_head) * a.table_stride;
     }
@@ -94,7 +84,7 @@ struct Queries {
     u32 first, position[2];
     // How many of the warp's two runs of 8 rows hold a query.
     u32 halves;
-    f32 top[2], sum[2], shrink[2] = {}, out[HEAD / 2] = {};
+    f32 top[2], sum[2], shrink[2] = {}, out[PART_DIM / 2] = {};
     Total total[2];
     bool has_total = false;
 
@@ -111,7 +101,7 @@ struct Queries {
 
     DEVICE f32* partial(u32 half) const {
         u32 slot = deal.member(query(half)).first_slot + deal.item->first_key / SPAN_KEYS;
-        return partial_at(deal.a.heads, slot, deal.head(query(half)));
+        return partial_at(deal.a.heads, slot, deal.head(query(half)), deal.part);
     }
 
     // Takes up the span where an earlier item left it.
@@ -119,9 +109,9 @@ struct Queries {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             const f32* from = partial(half);
-            sum[half] = fresh<f32>(from + HEAD + lane_id() % 4);
-            top[half] = fresh<f32>(from + HEAD + 4);
-            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
+            sum[half] = fresh<f32>(from + PART_DIM + lane_id() % 4);
+            top[half] = fresh<f32>(from + PART_DIM + 4);
+            UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
                 float4 v = fresh<float4>(from + 16 * group + lane_id() % 4 * 4);
                 u32 i = 8 * group + 2 * half;
                 out[i] = v.x, out[i + 1] = v.y, out[i + 4] = v.z, out[i + 5] = v.w;
@@ -162,7 +152,7 @@ struct Queries {
     }
 
     DEVICE void rescale() {
-        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] *= shrink[i / 2 % 2];
+        UNROLL for (u32 i = 0; i < PART_DIM / 2; i++) out[i] *= shrink[i / 2 % 2];
     }
 
     // Leaves the span for `merge`, or for an item that resumes it.
@@ -170,11 +160,11 @@ struct Queries {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             f32* to = partial(half);
-            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
+            UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
                 *(float4*)(to + 16 * group + lane_id() % 4 * 4) = four_channels(out, group, half);
             }
-            to[HEAD + lane_id() % 4] = sum[half];
-            if (lane_id() % 4 == 0) to[HEAD + 4] = top[half];
+            to[PART_DIM + lane_id() % 4] = sum[half];
+            if (lane_id() % 4 == 0) to[PART_DIM + 4] = top[half];
         }
     }
 
@@ -188,8 +178,8 @@ struct Queries {
 
     // ...and then its values, which `kept(i)` holds from one span to the next.
     template <class Kept> DEVICE void keep_span(Kept kept) {
-        UNROLL for (u32 i = 0; i < HEAD / 8; i++) kept(i) = folded(kept, i / 2, i % 2);
-        UNROLL for (u32 i = 0; i < HEAD / 2; i++) out[i] = 0;
+        UNROLL for (u32 i = 0; i < PART_DIM / 8; i++) kept(i) = folded(kept, i / 2, i % 2);
+        UNROLL for (u32 i = 0; i < PART_DIM / 2; i++) out[i] = 0;
         has_total = true;
     }
 
@@ -204,14 +194,15 @@ struct Queries {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             u32 token = deal.token(query(half)), head = deal.head(query(half));
-            UNROLL for (u32 group = 0; group < HEAD / 16; group++) {
-                total[half].store(deal.a.heads, token, head, 16 * group + lane_id() % 4 * 4, folded(kept, group, half));
+            UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
+                u32 channel = deal.part * PART_DIM + 16 * group + lane_id() % 4 * 4;
+                total[half].store(deal.a.heads, token, head, channel, folded(kept, group, half));
             }
         }
     }
 };
 
-// Weights as the left operand of the product with the values: four registers for each 16 keys.
+// Weights as the left operand of the matmul with the values: four registers for each 16 keys.
 template <u32 N> DEVICE void pack_weights(u32 (&packed)[N / 2], const f32 (&weights)[N]) {
     UNROLL for (u32 i = 0; i < N / 2; i++) packed[i] = pack_bf16(weights[2 * i], weights[2 * i + 1]);
 }

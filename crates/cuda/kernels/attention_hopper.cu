@@ -1,4 +1,4 @@
-// Paged causal attention on Hopper: prefill, decode and shared prefixes alike.
+// Paged causal attention on Hopper: prefill, decode and shared prefixes alike, with keys of up to 256 channels.
 //
 // An item is up to 128 queries (tokens times the heads of one KV head) against a range of one row's keys. One warp
 // copies blocks of 128 keys and values into a ring, a page at a time; another gathers the queries. Two warpgroups take
@@ -7,16 +7,19 @@
 #include "attention.cuh"
 #include "hopper.cuh"
 
-constexpr u32 STAGES = 256 / HEAD, BLOCK_PAGES = BLOCK_KEYS / PAGE_TOKENS;
-constexpr u32 TILE_BYTES = 128 * HEAD * 2, SLOT_BYTES = TILE_BYTES / BLOCK_PAGES;
+constexpr u32 STAGES = 512 / (KEY_DIM + PART_DIM), BLOCK_PAGES = BLOCK_KEYS / PAGE_TOKENS;
 constexpr u32 MULTIPLIERS = 8;  // warps
 enum Side { KEYS, VALUES };
 
 extern __shared__ __align__(1024) u8 memory[];
 
+// Of 128 rows. A tile of queries is as large as one of keys.
+constexpr u32 tile_bytes(u32 side) { return 128 * (side == KEYS ? KEY_DIM : PART_DIM) * 2; }
+
 // Offsets in shared memory.
-constexpr u32 Q_TILE = BARRIER_BYTES, TOTALS = Q_TILE + (1 + 2 * STAGES) * TILE_BYTES;
-DEVICE u32 tile_offset(u32 side, u32 stage) { return Q_TILE + (1 + side * STAGES + stage) * TILE_BYTES; }
+constexpr u32 Q_TILE = BARRIER_BYTES, KEY_TILES = Q_TILE + tile_bytes(KEYS);
+constexpr u32 VALUE_TILES = KEY_TILES + STAGES * tile_bytes(KEYS), TOTALS = VALUE_TILES + STAGES * tile_bytes(VALUES);
+DEVICE u32 tile_offset(u32 side, u32 stage) { return (side == KEYS ? KEY_TILES : VALUE_TILES) + stage * tile_bytes(side); }
 
 DEVICE u32 shared(u32 offset) { return shared_address(memory) + offset; }
 DEVICE u32 q_full() { return shared(0); }
@@ -37,7 +40,7 @@ DEVICE void load_pages(const AttentionArgs& a) {
     Ring ring;
     for (Deal deal(a); deal.next();) {
         u32 end_key = deal.item->end_key, settled = deal.item->settled;
-        u64 policy = cache_policy(deal.item->members == 1);
+        u64 policy = cache_policy(deal.item->members == 1 && PARTS == 1);
         const u32* pages = deal.pages() + lane_id();
         auto page_at = [&](u32 key) {
             bool exists = lane_id() < BLOCK_PAGES && key + lane_id() * PAGE_TOKENS < end_key;
@@ -52,12 +55,12 @@ DEVICE void load_pages(const AttentionArgs& a) {
             if (key + BLOCK_KEYS > settled) await_inputs();
             UNROLL for (u32 side = KEYS; side <= VALUES; side++) {
                 barrier_wait(empty(side, ring.stage), ring.parity ^ 1);
-                if (lane_id() == 0) barrier_expect(landed(side, ring.stage), count * PAGE_BYTES);
+                u32 bytes = side == KEYS ? PAGE_BYTES<KEY_DIM> : PAGE_BYTES<PART_DIM>;
+                if (lane_id() == 0) barrier_expect(landed(side, ring.stage), count * bytes);
                 __syncwarp();
-                u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * SLOT_BYTES;
-                if (lane_id() < count) {
-                    bulk_copy(to, from + side * PAGE_BYTES, PAGE_BYTES, landed(side, ring.stage), policy);
-                }
+                u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * (tile_bytes(side) / BLOCK_PAGES);
+                u32 offset = side == KEYS ? 0 : values_offset(deal.part);
+                if (lane_id() < count) bulk_copy(to, from + offset, bytes, landed(side, ring.stage), policy);
                 __syncwarp();
             }
         }
@@ -65,7 +68,7 @@ DEVICE void load_pages(const AttentionArgs& a) {
 }
 
 DEVICE void load_queries(const AttentionArgs& a) {
-    constexpr u32 CHUNKS = HEAD / 8, AT_ONCE = 32 / CHUNKS;
+    constexpr u32 CHUNKS = KEY_DIM / 8, AT_ONCE = 32 / CHUNKS;
     u32 parity = 1;
     for (Deal deal(a); deal.next(); parity ^= 1) {
         u32 queries = deal.queries(), offsets[4];
@@ -76,7 +79,7 @@ DEVICE void load_queries(const AttentionArgs& a) {
             for (u32 first = 32 * i; first < min(32 * i + 32, queries); first += AT_ONCE) {
                 u32 query = first + lane_id() / CHUNKS, chunk = lane_id() % CHUNKS;
                 u32 offset = __shfl_sync(FULL_WARP, offsets[i], query % 32);
-                copy_16_async(shared(Q_TILE) + head_offset(query, chunk), a.q + offset + 16 * chunk);
+                copy_16_async(shared(Q_TILE) + head_offset<KEY_DIM>(query, chunk), a.q + offset + 16 * chunk);
             }
         }
         commit_copies();
@@ -86,24 +89,32 @@ DEVICE void load_queries(const AttentionArgs& a) {
     }
 }
 
-// Widens FP8 pages to bf16 where they lie.
-DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
-    constexpr u32 CHUNKS = HEAD / 8, EACH = PAGE_TOKENS * CHUNKS / 32;
+// Widens an FP8 page to bf16 where it lies. Its last rows go first, so that none is overwritten before it is read.
+template <u32 DIM> DEVICE void widen_page(u8* page) {
+    constexpr u32 CHUNKS = DIM / 8, ROWS = DIM > 128 ? 8 : PAGE_TOKENS, EACH = ROWS * CHUNKS / 32;
+    u32 scales = *(u32*)(page + scale_offset<DIM>(lane_id() % PAGE_TOKENS));
+    UNROLL for (u32 end = PAGE_TOKENS; end > 0; end -= ROWS) {
+        uint2 narrow[EACH];
+        UNROLL for (u32 i = 0; i < EACH; i++) narrow[i] = ((uint2*)page)[(end - ROWS) * CHUNKS + 32 * i + lane_id()];
+        __syncwarp();
+        UNROLL for (u32 i = 0; i < EACH; i++) {
+            auto [low, high] = narrow[i];
+            u32 token = end - ROWS + (32 * i + lane_id()) / CHUNKS, scale = __shfl_sync(FULL_WARP, scales, token);
+            *(uint4*)(page + head_offset<DIM>(token, lane_id() % CHUNKS)) = {
+                fp8_pair_to_bf16(low, scale), fp8_pair_to_bf16(low >> 16, scale), fp8_pair_to_bf16(high, scale),
+                fp8_pair_to_bf16(high >> 16, scale)};
+        }
+    }
+}
+
+template <u32 DIM> DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
     Ring ring;
     for (Deal deal(a); deal.next();) {
         for (u32 key = deal.item->first_key; key < deal.item->end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
             barrier_wait(landed(side, ring.stage), ring.parity);
-            u8* slot = memory + tile_offset(side, ring.stage);
-            for (u32 left = pages_in_block(key, deal.item->end_key); left > 0; left--, slot += SLOT_BYTES) {
-                uint2 narrow[EACH];
-                UNROLL for (u32 i = 0; i < EACH; i++) narrow[i] = ((uint2*)slot)[32 * i + lane_id()];
-                __syncwarp();
-                UNROLL for (u32 i = 0; i < EACH; i++) {
-                    auto [low, high] = narrow[i];
-                    *(uint4*)(slot + head_offset((32 * i + lane_id()) / CHUNKS, lane_id() % CHUNKS)) = {
-                        fp8_pair_to_bf16(low), fp8_pair_to_bf16(low >> 16), fp8_pair_to_bf16(high),
-                        fp8_pair_to_bf16(high >> 16)};
-                }
+            u8* page = memory + tile_offset(side, ring.stage);
+            for (u32 left = pages_in_block(key, deal.item->end_key); left > 0; left--, page += PAGE_TOKENS * DIM * 2) {
+                widen_page<DIM>(page);
             }
             publish_shared();
             warp_arrive(full(side, ring.stage));
@@ -112,27 +123,27 @@ DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
 }
 
 DEVICE void start_scores(f32 (&scores)[BLOCK_KEYS / 2], u32 group, u32 stage) {
-    u64 q = operand(shared(Q_TILE) + group * TILE_BYTES / 2, ATOM_STRIDE);
-    u64 k = operand(shared(tile_offset(KEYS, stage)), ATOM_STRIDE);
+    u64 q = operand(shared(Q_TILE) + group * tile_bytes(KEYS) / 2, ATOM_STRIDE<KEY_DIM>);
+    u64 k = operand(shared(tile_offset(KEYS, stage)), ATOM_STRIDE<KEY_DIM>);
     pin(scores);
-    begin_products();
-    UNROLL for (u32 i = 0; i < HEAD / 16; i++) {
-        u32 offset = head_offset(0, 2 * i) / 16;
-        product_bf16(scores, q + offset, k + offset, i > 0);
+    wgmma_fence();
+    UNROLL for (u32 i = 0; i < KEY_DIM / 16; i++) {
+        u32 offset = head_offset<KEY_DIM>(0, 2 * i) / 16;
+        wgmma_bf16(scores, q + offset, k + offset, i > 0);
     }
-    commit_products();
+    wgmma_commit();
 }
 
-DEVICE void start_values(f32 (&out)[HEAD / 2], u32 (&weights)[BLOCK_KEYS / 4], Ring block) {
-    u64 v = operand(shared(tile_offset(VALUES, block.stage)), ATOM_STRIDE);
+DEVICE void start_values(f32 (&out)[PART_DIM / 2], u32 (&weights)[BLOCK_KEYS / 4], Ring block) {
+    u64 v = operand(shared(tile_offset(VALUES, block.stage)), ATOM_STRIDE<PART_DIM>);
     barrier_wait(full(VALUES, block.stage), block.parity);
     pin(out);
     pin(weights);
-    begin_products();
+    wgmma_fence();
     UNROLL for (u32 i = 0; i < BLOCK_KEYS / 16; i++) {
-        product_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE / 16);
+        wgmma_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE<PART_DIM> / 16);
     }
-    commit_products();
+    wgmma_commit();
 }
 
 DEVICE void await_turn(u32 group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
@@ -152,7 +163,7 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
         queries.weigh(scores, key, seen_from, seen_to);
     };
     auto finish_values = [&](Ring block) {
-        await_products<0>();
+        wgmma_wait<0>();
         pin(queries.out);
         pin(weights);
         warp_arrive(empty(VALUES, block.stage));
@@ -161,7 +172,7 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
     if (item.resumes) queries.resume();
     barrier_wait(full(KEYS, ring.stage), ring.parity);
     start_scores(scores, group, ring.stage);
-    await_products<0>();
+    wgmma_wait<0>();
     weigh();
     queries.rescale();
     pack_weights(weights, scores);
@@ -175,7 +186,7 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
         if (in_turns) pass_turn(group);
         bool new_span = key % SPAN_KEYS == 0;
         if (new_span) queries.close_span();
-        await_products<1>();
+        wgmma_wait<1>();
         weigh();
         // This wait passes at once. Its branch keeps the assembler from moving the softmax behind the next wait.
         pin(scores);
@@ -233,7 +244,7 @@ KERNEL __launch_bounds__(384, 1) attention(const __grid_constant__ AttentionArgs
         barrier_init(q_empty(), MULTIPLIERS);
     }
     // A last block's missing pages are not copied. Their weights are zero, so their values need only be finite.
-    for (u32 i = threadIdx.x; i < STAGES * TILE_BYTES / 16; i += 384) {
+    for (u32 i = threadIdx.x; i < STAGES * tile_bytes(VALUES) / 16; i += 384) {
         ((uint4*)(memory + tile_offset(VALUES, 0)))[i] = {};
     }
     publish_shared();
@@ -244,7 +255,8 @@ KERNEL __launch_bounds__(384, 1) attention(const __grid_constant__ AttentionArgs
         shrink_registers<40>();
         if (warp == MULTIPLIERS) load_pages(a);
         else if (warp == MULTIPLIERS + 1) load_queries(a);
-        else if (KV_FP8) widen_pages(a, warp - MULTIPLIERS - 2);
+        else if (KV_FP8 && warp == MULTIPLIERS + 2) widen_pages<KEY_DIM>(a, KEYS);
+        else if (KV_FP8) widen_pages<PART_DIM>(a, VALUES);
     } else {
         grow_registers<232>();
         attend(a, warp);

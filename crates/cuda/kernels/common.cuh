@@ -10,7 +10,7 @@ typedef unsigned long long u64;
 typedef float f32;
 template <class T, int N> using Array = T[N];
 
-#include "abi.cuh"  // generated from src/abi.rs
+#include "abi.cuh"  // generated from src/abi/structs.rs
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
@@ -107,10 +107,12 @@ DEVICE u32 pack_fp8(float4 v) {
     return low | (u32)high << 16;
 }
 
-DEVICE u32 fp8_pair_to_bf16(u16 pair) {
-    u32 halves;
+// `scale` has the same power of two in both its halves, so nothing is rounded.
+DEVICE u32 fp8_pair_to_bf16(u16 pair, u32 scale) {
+    u32 halves, scaled;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    return pack_bf16(from_f16(halves), from_f16(halves >> 16));
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(scaled) : "r"(pack_bf16(from_f16(halves), from_f16(halves >> 16))), "r"(scale));
+    return scaled;
 }
 #endif
 

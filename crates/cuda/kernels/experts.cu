@@ -1,8 +1,8 @@
-// The kernels around the experts' two products: `route` and `gather` before them, `combine` after.
+// The kernels around the experts' two matmuls: `route` and `gather` before them, `combine` after.
 //
 // A token's place among an expert's rows depends on timing, but no row's result depends on its place.
 // Defined per variant: EXPERTS, TOP_K (at most 32).
-#include "stream.cuh"
+#include "residual.cuh"
 
 constexpr u32 EACH = (EXPERTS + 31) / 32;
 
@@ -53,7 +53,7 @@ KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
     if (threadIdx.x < 32) {
         Choice* choice = a.queues.choices + token * TOP_K + min(lane_id(), TOP_K - 1);
         u32 expert = fresh<u32>(&choice->expert), place = fresh<u32>(&choice->row), lengths[EACH], row = 0, tile = 0;
-        u64 squares = fresh<u64>(a.from.squares + token);
+        u64 squares = a.from.squares ? fresh<u64>(a.from.squares + token) : 0;
         UNROLL for (u32 i = 0; i < EACH; i++) {
             lengths[i] = EACH * lane_id() + i < EXPERTS ? fresh<u32>(a.queues.lengths + EACH * lane_id() + i) : 0;
             row += round_up(lengths[i], 8), tile += div_ceil(lengths[i], a.tile_rows);
@@ -81,11 +81,11 @@ KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
     }
 }
 
-// Adds a token's experts to its residual stream in rank order, and empties the queues for the next layer.
+// Sums a token's experts in rank order, perhaps onto its residual stream, and empties the queues for the next layer.
 KERNEL __launch_bounds__(512) combine(const __grid_constant__ CombineArgs a) {
     start_next_kernel();
     u32 token = blockIdx.x;
-    // The choices are older than the experts' first product, which started this kernel only after it saw them.
+    // The choices are older than the experts' first matmul, which started this kernel only after it saw them.
     bool live = token < constant<u32>(a.live);
     u32 rows[TOP_K];
     f32 shares[TOP_K];
@@ -96,11 +96,11 @@ KERNEL __launch_bounds__(512) combine(const __grid_constant__ CombineArgs a) {
     await_inputs(a.stamp);
     if (!live) return;
     for (u32 expert = threadIdx.x; token == 0 && expert < EXPERTS; expert += blockDim.x) a.queues.lengths[expert] = 0;
-    write_stream_row(a.stream, token, a.width, [&](u32 channel) {
+    write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 sum = {};
         UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {
             sum = fma4(unpack_bf16(fresh<uint2>(at(a.from, rows[rank], channel * 2))), shares[rank], sum);
         }
-        return fma4(sum, a.factor, fresh<float4>(stream_at(a.stream, token, channel)));
+        return fma4(sum, a.factor, a.adds ? fresh<float4>(residual_at(a.residual, token, channel)) : float4{});
     });
 }

@@ -1,15 +1,17 @@
-// What both matrix product kernels share: the order of tiles, and what becomes of a tile's sums.
+// What both matmul kernels share: the order of tiles, and what becomes of a tile's sums.
 //
 // Defined per variant: TILE_M (rows), TILE_N (channels), EPILOGUE, OPERANDS, BIAS.
 #pragma once
 #include "activations.cuh"
-#include "stream.cuh"
+#include "residual.cuh"
+
+constexpr bool IS_GATED = EPILOGUE == SWIGLU || EPILOGUE == GEGLU;
 
 struct Tile {
     u32 row, rows, channel, expert;
 };
 
-// The tiles of a product, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
+// The tiles of a matmul, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
 struct Tiles {
     // Row tiles that pass over the weights together. More reads the weights less often, fewer keeps x in L2.
     static constexpr u32 BAND = 16;
@@ -49,7 +51,7 @@ struct Epilogue {
     bool live[2];
     u64 squares[2];
     f32 row_scale[2];
-    float4 residual[AHEAD][2];
+    float4 addends[AHEAD][2];
 
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 warp) : a(a) {
         u32 in_tile = warp * 16 + lane_id() / 4;
@@ -64,23 +66,23 @@ struct Epilogue {
             row_scale[half] = OPERANDS != BF16 && live[half] ? fresh<f32>(a.row_scales + row + 8 * half) : 1;
         }
         if (u32 line = tile.channel + lane_id() * 16; lane_id() < GROUPS && line < a.channels) {
-            if (EPILOGUE == ADD_TO_STREAM) prefetch(a.stream.gain + line);
+            if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + line);
             if (OPERANDS == FP8) prefetch(scales + line);
             if (BIAS) prefetch(a.bias + line);
         }
-        if (EPILOGUE == ADD_TO_STREAM) {
+        if (EPILOGUE == ADD_TO_RESIDUAL) {
             UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
         }
     }
 
-    DEVICE bool is_normed() const { return EPILOGUE != ADD_TO_STREAM && a.squares; }
+    DEVICE bool is_normed() const { return EPILOGUE != ADD_TO_RESIDUAL && a.squares; }
 
     DEVICE bool has(u32 group, u32 half) const { return live[half] & first_channel + 16 * group < a.channels; }
 
     DEVICE void load_residual(u32 group) {
         UNROLL for (u32 half = 0; half < 2; half++) {
-            const f32* from = stream_at(a.stream, row, channel + 16 * group) + 8 * half * 16;
-            residual[group % AHEAD][half] = fresh_if(has(group, half), from);
+            const f32* from = residual_at(a.residual, row, channel + 16 * group) + 8 * half * 16;
+            addends[group % AHEAD][half] = fresh_if(has(group, half), from);
         }
     }
 
@@ -94,14 +96,14 @@ struct Epilogue {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (is_normed()) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
         }
-        UNROLL for (u32 group = 0; group < GROUPS; group += EPILOGUE == SWIGLU ? 2 : 1) {
+        UNROLL for (u32 group = 0; group < GROUPS; group += IS_GATED ? 2 : 1) {
             UNROLL for (u32 half = 0; half < 2; half++) store(sums, group, half);
-            if (EPILOGUE == ADD_TO_STREAM && group + AHEAD < GROUPS) load_residual(group + AHEAD);
+            if (EPILOGUE == ADD_TO_RESIDUAL && group + AHEAD < GROUPS) load_residual(group + AHEAD);
         }
-        if (EPILOGUE == ADD_TO_STREAM) {
+        if (EPILOGUE == ADD_TO_RESIDUAL) {
             UNROLL for (u32 half = 0; half < 2; half++) {
                 u64 total = across_lanes<4>(squares[half], Sum());
-                if (live[half] && lane_id() % 4 == 0) atomicAdd(a.stream.squares + row + 8 * half, total);
+                if (live[half] && lane_id() % 4 == 0) atomicAdd(a.residual.squares + row + 8 * half, total);
             }
         }
     }
@@ -111,18 +113,21 @@ struct Epilogue {
         bool wanted = has(group, half);
         float4 v = value(sums, group, half);
         if constexpr (EPILOGUE == GELU) v = {gelu(v.x), gelu(v.y), gelu(v.z), gelu(v.w)};
-        if constexpr (EPILOGUE == GELU_TANH) v = {gelu_tanh(v.x), gelu_tanh(v.y), gelu_tanh(v.z), gelu_tanh(v.w)};
+        if constexpr (EPILOGUE == GELU_TANH || EPILOGUE == GEGLU) {
+            v = {gelu_tanh(v.x), gelu_tanh(v.y), gelu_tanh(v.z), gelu_tanh(v.w)};
+        }
+        if constexpr (EPILOGUE == SWIGLU) v = {silu(v.x), silu(v.y), silu(v.z), silu(v.w)};
         if constexpr (EPILOGUE == STORE_BF16 || EPILOGUE == GELU || EPILOGUE == GELU_TANH) {
             store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(v));
         } else if constexpr (EPILOGUE == STORE_F32) {
             store_if(wanted, a.logits + (u64)(row + below) * a.logits_stride + channel + 16 * group, v * a.factor);
-        } else if constexpr (EPILOGUE == SWIGLU) {
+        } else if constexpr (IS_GATED) {
             // The weight has 16 gate rows, then their 16 up rows.
-            float4 gated = float4{silu(v.x), silu(v.y), silu(v.z), silu(v.w)} * value(sums, group + 1, half);
+            float4 gated = v * value(sums, group + 1, half);
             store_if(wanted, at(a.out, row, (c / 32 * 16 + c % 16) * 2) + below * LINE, pack_bf16(gated));
         } else {
-            float4 sum = fma4(v, a.factor, residual[group % AHEAD][half]);
-            squares[half] += write_stream(wanted, a.stream, row, below, c, sum);
+            float4 sum = fma4(v, a.factor, addends[group % AHEAD][half]);
+            squares[half] += write_residual(wanted, a.residual, row, below, c, sum);
         }
     }
 };

@@ -101,10 +101,10 @@ DEVICE void load(const Block& b) {
             }
             x.copy(b.x(ring.stage), a.x_rows * LINE, plane, b.depth_at(plane), b.full(ring.stage));
             // Near the end of a wide tile, one group of the residual stream for each stage.
-            if (u32 group = a.planes - 1 - plane; EPILOGUE == ADD_TO_STREAM && TILE_N > 64 && group < TILE_N / 16) {
+            if (u32 group = a.planes - 1 - plane; EPILOGUE == ADD_TO_RESIDUAL && TILE_N > 64 && group < TILE_N / 16) {
                 u32 channel = tile.channel + 16 * group;
                 if (channel < a.channels) {
-                    prefetch_to_l2(stream_at(a.stream, tile.row, channel), x_rows * 16 * sizeof(f32));
+                    prefetch_to_l2(residual_at(a.residual, tile.row, channel), x_rows * 16 * sizeof(f32));
                 }
             }
         }
@@ -125,8 +125,8 @@ DEVICE void release(const Block& b, u32 stage) {
 
 DEVICE void multiply_plane(f32 (&sums)[TILE_N / 2], u64 x, u64 w, bool accumulate) {
     UNROLL for (u32 i = 0; i < 4; i++) {
-        if constexpr (OPERANDS == BF16) product_bf16(sums, x + 2 * i, w + 2 * i, accumulate || i > 0);
-        else product_fp8(sums, x + 2 * i, w + 2 * i, accumulate || i > 0);
+        if constexpr (OPERANDS == BF16) wgmma_bf16(sums, x + 2 * i, w + 2 * i, accumulate || i > 0);
+        else wgmma_fp8(sums, x + 2 * i, w + 2 * i, accumulate || i > 0);
     }
 }
 
@@ -139,16 +139,16 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE
         u32 next = plane, end = plane + b.depth_at(plane);
         barrier_wait(b.full(ring.stage), ring.parity);
         ROLLED do {
-            begin_products();
+            wgmma_fence();
             multiply_plane(sums, x, w, next > 0);
-            commit_products();
+            wgmma_commit();
             x += a.x_rows * LINE / 16, w += W_BYTES / 16;
         } while (++next < end);
-        await_products<1>();
+        wgmma_wait<1>();
         if (plane > 0) release(b, previous);
         previous = ring.stage;
     }
-    await_products<0>();
+    wgmma_wait<0>();
     pin(sums);
     release(b, previous);
 }
@@ -165,10 +165,10 @@ DEVICE void sum_scaled_tile(const Block& b, Ring& ring, u32 first_row, const Til
             UNROLL for (u32 group = 0; group < TILE_N / 16; group++) scale[group] = constant<f32>(scales + group);
             scales += a.channels / 16;
             pin(part);
-            begin_products();
+            wgmma_fence();
             multiply_plane(part, x, w, false);
-            commit_products();
-            await_products<0>();
+            wgmma_commit();
+            wgmma_wait<0>();
             pin(part);
             UNROLL for (u32 j = 0; j < TILE_N / 2; j++) sums[j] = fmaf(part[j], scale[j / 8], sums[j]);
         }
@@ -216,7 +216,7 @@ KERNEL __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ GemmArgs a) {
     }
     if (cluster > 1) sync_cluster();
     else __syncthreads();
-    // The experts' tiles come from an earlier kernel of this step. The first product waits for them before it lets the
+    // The experts' tiles come from an earlier kernel of this step. The first matmul waits for them before it lets the
     // second one start, which can therefore fetch its weights early.
     if (EPILOGUE == SWIGLU && a.expert_tiles) await_inputs();
     start_next_kernel();

@@ -40,7 +40,7 @@ KERNEL __launch_bounds__(TILE_M * 2) gemm(const __grid_constant__ GemmArgs a) {
                 UNROLL for (u32 group = 0; group < TILE_N / 16; group++) {
                     u32 offset = swizzled(16 * group + columns_first().row, chunk + columns_first().chunk);
                     load_matrices(w, w_stage(plane) + offset);
-                    product_16(sums + 8 * group, x, w);
+                    mma_16x16(sums + 8 * group, x, w);
                 }
             }
         }

@@ -1,20 +1,20 @@
-// Turns a group norm into a slope and a shift for each item and channel, which a chain then applies.
+// Turns a group norm into a slope and a shift for each item and channel, which a row-wise kernel then applies.
 //
 // `sum_slices` adds up every SLICES-th row of an item, in order. `fit` gives each group a block, which adds those in f64.
-// Defined per variant: X_FORM, and what row.cuh needs.
+// Defined per variant: X_FORM, and what row.cuh needs, with whole rows as runs.
 #include "row.cuh"
 
 KERNEL __launch_bounds__(256) sum_slices(const __grid_constant__ GroupArgs a) {
     start_next_kernel();
-    u32 slice = row_in_grid(), item = blockIdx.y, end = a.x.starts[item + 1];
+    u32 slice = run_in_grid(), item = blockIdx.y, end = a.x.starts[item + 1];
     await_inputs();
     Row sums = {}, squares = {};
     UNROLL_4 for (u32 row = a.x.starts[item] + slice; row < end; row += SLICES) {
         Row x = load<(Form)X_FORM>(a.x, row);
         sums = ROW(sums.at[i] + x.at[i]), squares = ROW(fmaf(x.at[i], x.at[i], squares.at[i]));
     }
-    store<PLAIN>({{}, a.sums}, 2 * (item * SLICES + slice), sums);
-    store<PLAIN>({{}, a.sums}, 2 * (item * SLICES + slice) + 1, squares);
+    store<PLAIN>({{}, a.sums, WIDTH}, 2 * (item * SLICES + slice), sums);
+    store<PLAIN>({{}, a.sums, WIDTH}, 2 * (item * SLICES + slice) + 1, squares);
 }
 
 KERNEL __launch_bounds__(1024) fit(const __grid_constant__ GroupArgs a) {

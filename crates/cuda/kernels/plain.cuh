@@ -15,7 +15,7 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 address) {
 
 // sums += a * b, for 16 rows, 16 columns and 16 terms. `b` holds both halves of the terms for 8 columns, then the same
 // for the other 8.
-DEVICE void product_16(f32* sums, const u32* a, const u32 (&b)[4]) {
+DEVICE void mma_16x16(f32* sums, const u32* a, const u32 (&b)[4]) {
     UNROLL for (u32 i = 0; i < 2; i++, sums += 4) {
         asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
             " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

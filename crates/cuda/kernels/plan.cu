@@ -20,9 +20,13 @@ KERNEL __launch_bounds__(256) place(const __grid_constant__ PlaceArgs a) {
     if (token >= a.step.counts->tokens) return;
     const RowTables& rows = a.step.rows;
     const Located at(a.step, token);
-    u32 row = at.span.row, page = rows.pages[(u64)row * rows.table_stride + at.position / PAGE_TOKENS];
-    a.tokens[token] = {row, at.position, page * PAGE_TOKENS + at.position % PAGE_TOKENS};
-    if (a.filled && (at.position + 1) % PAGE_TOKENS == 0) a.filled[atomicAdd(&a.step.counts->filled, 1)] = page;
+    u32 row = at.span.row;
+    for (u32 group = 0; group < a.groups; group++) {
+        const u32* table = rows.pages + ((u64)group * rows.group_tables + row) * rows.table_stride;
+        u32 slot = table[at.position / PAGE_TOKENS] * PAGE_TOKENS + at.position % PAGE_TOKENS;
+        a.tokens[group * a.group_stride + token] = {row, at.position, slot};
+    }
+    if (a.filled && (at.position + 1) % PAGE_TOKENS == 0) a.filled[atomicAdd(&a.step.counts->filled, 1)] = token;
 
     u32 pick = at.offset - (at.span.len - at.span.picks), next = at.position + 1;
     if (pick >= at.span.picks) return;

@@ -1,23 +1,33 @@
-// One row of an encoder's value, in registers. ROW_LANES threads share it, each with 8 neighbouring channels of every
-// 8 * ROW_LANES. A sum over a row runs through each thread's channels in order, and then across the threads.
+// A run of a row's channels, in registers. A row of WIDTH channels is cut into runs of RUN: heads, for a norm or a rope
+// of each head, or else the whole row. RUN_LANES threads share a run, each with 8 neighbouring channels of every
+// 8 * RUN_LANES. A sum over a run goes through each thread's channels in order, and then across the threads.
 //
-// Defined per variant: WIDTH, ROW_LANES (8, 16, 32, or all 256 of a block).
+// Defined per variant: WIDTH, RUN, RUN_LANES (8, 16, 32, or all 256 of a block).
 #pragma once
-#include "common.cuh"
+#include "residual.cuh"
 
-constexpr u32 PADDED = (WIDTH + 63) / 64 * 64, EACH = (PADDED / 8 + ROW_LANES - 1) / ROW_LANES * 8;
+constexpr u32 RUNS = (WIDTH + RUN - 1) / RUN, BLOCK_RUNS = 256 / RUN_LANES;
+constexpr u32 EACH = (RUN + 8 * RUN_LANES - 1) / (8 * RUN_LANES) * 8;
+// Planes and the residual stream have zeros up to here.
+constexpr u32 PADDED = (WIDTH + 63) / 64 * 64;
+// A thread's 8 channels start at a multiple of 8, and those past its run belong to no other.
+constexpr bool IS_ALIGNED = RUNS == 1 || RUN % 8 == 0;
 
-enum Form { PLANES, PLAIN, WEIGHT };
+// The forms of a buffer, and then f32 weights: as wide as a row, or as one run.
+enum Form { PLANES, PLAIN, RESIDUAL, WEIGHT, RUN_WEIGHT };
 
-DEVICE u32 channel_of(u32 i) { return (i / 8 * ROW_LANES + threadIdx.x % ROW_LANES) * 8 + i % 8; }
-DEVICE u32 row_in_grid() { return blockIdx.x * (256 / ROW_LANES) + threadIdx.x / ROW_LANES; }
+DEVICE u32 run_in_grid() { return blockIdx.x * BLOCK_RUNS + threadIdx.x / RUN_LANES; }
+// A thread's `i`-th channel: in its run, and in its row.
+DEVICE u32 in_run(u32 i) { return (i / 8 * RUN_LANES + threadIdx.x % RUN_LANES) * 8 + i % 8; }
+DEVICE u32 in_row(u32 i) { return run_in_grid() % RUNS * RUN + in_run(i); }
+DEVICE bool exists(u32 i) { return in_run(i) < RUN && (WIDTH % RUN == 0 || in_row(i) < WIDTH); }
 
 struct Row {
     f32 at[EACH];
 
     template <class F> DEVICE static Row of(F f) {
         Row row;
-        UNROLL for (u32 i = 0; i < EACH; i++) row.at[i] = channel_of(i) < WIDTH ? f(i) : 0;
+        UNROLL for (u32 i = 0; i < EACH; i++) row.at[i] = exists(i) ? f(i) : 0;
         return row;
     }
 
@@ -27,43 +37,62 @@ struct Row {
     DEVICE f32 mean() const {
         f32 sum = 0;
         UNROLL for (u32 i = 0; i < EACH; i++) sum += at[i];
-        if constexpr (ROW_LANES > 32) return across_block(sum, Sum()) / WIDTH;
-        else return across_lanes<ROW_LANES>(sum, Sum()) / WIDTH;
+        if constexpr (RUN_LANES > 32) return across_block(sum, Sum()) / RUN;
+        else return across_lanes<RUN_LANES>(sum, Sum()) / RUN;
     }
 };
 
 // A row from an expression in i. Its padding is zero.
 #define ROW(...) Row::of([&](u32 i) { return __VA_ARGS__; })
 
+template <Form FORM> DEVICE u8* address(const Operand& of, u32 index, u32 channel) {
+    if constexpr (FORM == PLANES) return at(of.planes, index, channel * 2);
+    else if constexpr (FORM == RESIDUAL) return (u8*)residual_at({of.plain, of.planes}, index, channel);
+    else if constexpr (FORM == RUN_WEIGHT) return (u8*)(of.plain + channel - run_in_grid() % RUNS * RUN);
+    else return (u8*)(of.plain + (u64)index * of.stride + channel);
+}
+
+// Whether a form can be moved in pieces of 16 bytes.
+template <Form FORM> constexpr bool IN_VECTORS = IS_ALIGNED && (FORM == PLANES || FORM == RESIDUAL || WIDTH % 4 == 0);
+
 template <Form FORM> DEVICE Row load(const Operand& from, u32 index) {
+    auto of = [&](u32 i) { return address<FORM>(from, index, in_row(i)); };
     Row row;
-    UNROLL for (u32 i = 0; i < EACH; i += 8) {
-        u32 channel = channel_of(i);
-        if constexpr (FORM == PLANES) {
-            uint4 v = channel < PADDED ? fresh<uint4>(at(from.planes, index, channel * 2)) : uint4{};
+    if constexpr (!IN_VECTORS<FORM>) {
+        row = ROW(FORM == PLANES ? low_bf16(fresh<u16>(of(i))) : fresh<f32>(of(i)));
+    } else if constexpr (FORM == PLANES) {
+        UNROLL for (u32 i = 0; i < EACH; i += 8) {
+            uint4 v = exists(i) ? fresh<uint4>(of(i)) : uint4{};
             row.set_four(i, unpack_bf16({v.x, v.y})), row.set_four(i + 4, unpack_bf16({v.z, v.w}));
-        } else {
-            const f32* plain = from.plain + (u64)index * WIDTH;
-            UNROLL for (u32 j = 0; j < 8; j += 4) {
-                bool is_cached = FORM == WEIGHT && WIDTH % 4 == 0 && channel + j < WIDTH;
-                row.set_four(i + j, is_cached ? constant<float4>(plain + channel + j) : fresh_four(plain, channel + j, WIDTH));
-            }
+        }
+    } else {
+        UNROLL for (u32 i = 0; i < EACH; i += 4) {
+            row.set_four(i, !exists(i) ? float4{} : FORM >= WEIGHT ? constant<float4>(of(i)) : fresh<float4>(of(i)));
         }
     }
     return row;
 }
 
+template <Form FORM> DEVICE void store_one(const Operand& to, u32 index, u32 channel, f32 value) {
+    if constexpr (FORM == PLANES) *(u16*)address<FORM>(to, index, channel) = pack_bf16(value, 0);
+    else *(f32*)address<FORM>(to, index, channel) = value;
+}
+
 template <Form FORM> DEVICE void store(const Operand& to, u32 index, const Row& row) {
-    UNROLL for (u32 i = 0; i < EACH; i += 8) {
-        u32 channel = channel_of(i);
-        f32* plain = to.plain + (u64)index * WIDTH + channel;
-        if constexpr (FORM == PLANES) {
+    constexpr u32 STEP = !IN_VECTORS<FORM> ? 1 : FORM == PLANES ? 8 : 4;
+    UNROLL for (u32 i = 0; i < EACH; i += STEP) {
+        if (!exists(i)) continue;
+        if constexpr (STEP == 8) {
             uint2 low = pack_bf16(row.four(i)), high = pack_bf16(row.four(i + 4));
-            if (channel < PADDED) *(uint4*)at(to.planes, index, channel * 2) = {low.x, low.y, high.x, high.y};
-        } else if constexpr (WIDTH % 4 == 0) {
-            UNROLL for (u32 j = 0; j < 8; j += 4) store_if(channel + j < WIDTH, plain + j, row.four(i + j));
+            *(uint4*)address<FORM>(to, index, in_row(i)) = {low.x, low.y, high.x, high.y};
+        } else if constexpr (STEP == 4) {
+            *(float4*)address<FORM>(to, index, in_row(i)) = row.four(i);
         } else {
-            UNROLL for (u32 j = 0; j < 8; j++) if (channel + j < WIDTH) plain[j] = row.at[i + j];
+            store_one<FORM>(to, index, in_row(i), row.at[i]);
         }
+    }
+    if constexpr (FORM != PLAIN && WIDTH < PADDED) {
+        u32 channel = round_up(WIDTH, STEP) + threadIdx.x % RUN_LANES;
+        for (; run_in_grid() % RUNS == 0 && channel < PADDED; channel += RUN_LANES) store_one<FORM>(to, index, channel, 0);
     }
 }

@@ -1,5 +1,5 @@
 // Kernels that move whole rows, one block to a row.
-#include "stream.cuh"
+#include "residual.cuh"
 
 // Copies the host's changes from pinned memory to where they belong.
 KERNEL __launch_bounds__(256) patch(const __grid_constant__ PatchArgs a) {
@@ -7,7 +7,8 @@ KERNEL __launch_bounds__(256) patch(const __grid_constant__ PatchArgs a) {
     for (u32 i = threadIdx.x; i < patch.words; i += blockDim.x) patch.to[i] = a.words[patch.from + i];
 }
 
-// Starts a token's residual stream, clears its sums of squares, and computes its rotary angles for all layers.
+// Looks up a token's embedding. A pass's first also clears the token's sums of squares, and computes the cosines and
+// sines of all ropes that attention applies.
 KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     await_inputs(a.stamp);
     start_next_kernel();
@@ -16,17 +17,18 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
     u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
-        a.stream.squares[(u64)norm * a.stream.normed.rows + token] = 0;
+        a.squares[(u64)norm * a.residual.normed.rows + token] = 0;
     }
     for (u32 pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
         f32 sin, cos;
-        sincosf(place.position * a.frequencies[pair], &sin, &cos);
-        a.turns[token * 2 * a.pairs + pair] = cos * a.rope_scale;
-        a.turns[token * 2 * a.pairs + a.pairs + pair] = sin * a.rope_scale;
+        f32 scale = a.rope_scales[pair];
+        sincosf((place.position - a.text_start) * a.frequencies[pair], &sin, &cos);
+        a.cos_sin[token * 2 * a.pairs + pair] = cos * scale;
+        a.cos_sin[token * 2 * a.pairs + a.pairs + pair] = sin * scale;
     }
     __syncthreads();
     bool is_given = a.given.flags && fresh<u32>(a.given.flags + token);
-    write_stream_row(a.stream, token, a.width, [&](u32 channel) {
+    write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
                                 : unpack_bf16(constant<uint2>(at(a.table, row, channel * 2)));
         if (!a.positions) return value * a.factor;
@@ -35,20 +37,10 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     });
 }
 
-// Makes the given vectors the input of a product.
-KERNEL __launch_bounds__(256) narrow(const __grid_constant__ NarrowArgs a) {
-    start_next_kernel();
-    await_inputs(a.stamp);
-    u32 row = blockIdx.x, width = a.from.width;
-    if (row >= *a.live) return;
-    for (u32 channel = threadIdx.x * 4; channel < round_up(width, LINE / 2); channel += blockDim.x * 4) {
-        *(uint2*)at(a.to, row, channel * 2) = pack_bf16(fresh_four(a.from.values + (u64)row * width, channel, width));
-    }
-}
-
-// Gathers the tokens whose logits are wanted.
+// Gathers the tokens whose logits are wanted, from a folded norm.
 KERNEL __launch_bounds__(256) select(const __grid_constant__ SelectArgs a) {
     start_next_kernel();
+    if (blockIdx.x >= *a.live) return;
     u32 token = a.draws[blockIdx.x].token;
     await_inputs(a.stamp);
     copy_row(a.to.values, blockIdx.x, a.from.values, token, a.width * 2);
@@ -56,14 +48,14 @@ KERNEL __launch_bounds__(256) select(const __grid_constant__ SelectArgs a) {
 }
 
 // Hands the host the recorded experts of the positions before a draw.
-KERNEL __launch_bounds__(256) recite(const __grid_constant__ ReciteArgs a) {
-    const Recital recital = a.recitals[blockIdx.x];
-    const Draw draw = a.draws[recital.draw];
+KERNEL __launch_bounds__(256) read_routes(const __grid_constant__ ReadRoutesArgs a) {
+    const RouteQuery query = a.queries[blockIdx.x];
+    const Draw draw = a.draws[query.draw];
     const u32* pages = a.rows.pages + (u64)draw.row * a.rows.table_stride;
-    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < recital.positions * a.width; i += gridDim.y * blockDim.x) {
-        u32 position = draw.position - recital.positions + i / a.width;
+    for (u32 i = blockIdx.y * blockDim.x + threadIdx.x; i < query.positions * a.width; i += gridDim.y * blockDim.x) {
+        u32 position = draw.position - query.positions + i / a.width;
         u64 slot = (u64)pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
-        recital.to[i] = a.record[slot * a.width + i % a.width];
+        query.to[i] = a.record[slot * a.width + i % a.width];
     }
 }
 
@@ -81,7 +73,7 @@ template <class Value> DEVICE f32 quantize_row(Planes to, u32 row, u32 width, Va
     return scale;
 }
 
-// Makes the FP8 input of a product. The row waits in shared memory between the two passes.
+// Makes the FP8 input of a matmul. The row waits in shared memory between the two passes.
 KERNEL __launch_bounds__(1024) quantize(const __grid_constant__ QuantizeArgs a) {
     extern __shared__ uint4 staged[];
     start_next_kernel();

@@ -1,4 +1,4 @@
-// Sparse attention's kernels, around the code that src/policies.rs writes for each policy.
+// Sparse attention's kernels, around the code that src/lower/policies.rs writes for each policy.
 //
 // `summarize` writes the fields of pages that have filled. `measure` reads a sparse token's fields, in runs of pages
 // that are dealt out to all warps. `choose` gives each token and KV head a block, which finishes the scores and writes
@@ -13,17 +13,18 @@
 DEVICE f32 half_of(u32 pair, u32 d) { return d % 2 ? high_bf16(pair) : low_bf16(pair); }
 
 // Where `rotate` stores a channel of a query or key.
-DEVICE u32 rotated_channel(u32 channel) {
-    u32 pair = channel % (WIDTH / 2);
-    return pair / 4 * 8 + channel / (WIDTH / 2) * 4 + pair % 4;
+DEVICE u32 rotated_channel(const SparseLayer& layer, u32 channel) {
+    if (channel >= 2 * layer.pairs) return channel;
+    u32 is_high = channel >= layer.pairs, pair = channel - is_high * layer.pairs;
+    return pair / 4 * 8 + is_high * 4 + pair % 4;
 }
 
-// The stored values `index` and `index + 1` of a token's key or value.
-DEVICE u32 stored_pair(const u8* page, u32 token, u32 index) {
+// The stored values `index` and `index + 1` of a token's key, or of a part of its value.
+template <u32 DIM> DEVICE u32 stored_pair(const u8* page, u32 token, u32 index) {
 #if KV_FP8
-    return fp8_pair_to_bf16(fresh<u16>(page + token * HEAD + index));
+    return fp8_pair_to_bf16(fresh<u16>(page + token * DIM + index), fresh<u32>(page + scale_offset<DIM>(token)));
 #else
-    return fresh<u32>(page + head_offset(token, index / 8) + index % 8 * 2);
+    return fresh<u32>(page + head_offset<DIM>(token, index / 8) + index % 8 * 2);
 #endif
 }
 
@@ -42,9 +43,10 @@ struct FullPage {
     DEVICE FullPage(const SparseLayer& layer, u32 page, u32 head, bool live) : live(live) {
         const u8* from = keys_at(layer.kv, page, head);
         UNROLL for (u32 i = 0; i < PAGE_TOKENS * 4; i++) {
-            keys[i / 4][i % 4] = stored_pair(from, i / 4, rotated_channel(own_pair(i % 4 * 2)));
+            keys[i / 4][i % 4] = stored_pair<KEY_DIM>(from, i / 4, rotated_channel(layer, own_pair(i % 4 * 2)));
             if (!READS_VALUES) continue;
-            values[i / 4][i % 4] = stored_pair(from + PAGE_BYTES, i / 4, stored_channel(own_pair(i % 4 * 2)));
+            u32 index = stored_channel(own_pair(i % 4 * 2));
+            values[i / 4][i % 4] = stored_pair<PART_DIM>(from + values_offset(index / PART_DIM), i / 4, index % PART_DIM);
         }
         fields = fields_at(layer, page, head);
     }
@@ -71,7 +73,8 @@ KERNEL __launch_bounds__(128) summarize(const __grid_constant__ SummarizeArgs a)
     await_inputs(a.stamp);
     for (u32 first = warp * IN_WARP; first < units; first += gridDim.x * 4 * IN_WARP) {
         u32 wanted = first + lane_id() / DIM_LANES, unit = min(wanted, units - 1);
-        FullPage page(layer, a.pages[unit / layer.kv.heads], unit % layer.kv.heads, wanted < units);
+        u32 slot = layer.tokens[a.filled[unit / layer.kv.heads]].slot;
+        FullPage page(layer, slot / PAGE_TOKENS, unit % layer.kv.heads, wanted < units);
         UNROLL for (u32 index = 0; index < POLICIES; index++) with_policy(index, [&](auto p) { p.summarize(page); });
     }
 }
@@ -85,8 +88,10 @@ struct Query {
     DEVICE Query(const SparseArgs& a, u32 index, u32 head) : a(a), token(a.tokens[index]), index(index), head(head) {}
 
     DEVICE const u32* pages() const { return a.page_tables + (u64)token.row * a.table_stride; }
-    DEVICE const u8* q(u32 h) const { return a.q + ((token.token * a.layer.kv.heads + head) * GROUP + h) * HEAD * 2; }
-    DEVICE f32 query(u32 h, u32 d) const { return half_of(fresh<u32>(q(h) + rotated_channel(own_pair(d)) * 2), d); }
+    DEVICE const u8* q(u32 h) const { return a.q + ((token.token * a.layer.kv.heads + head) * GROUP + h) * KEY_DIM * 2; }
+    DEVICE f32 query(u32 h, u32 d) const {
+        return half_of(fresh<u32>(q(h) + rotated_channel(a.layer, own_pair(d)) * 2), d);
+    }
 
     // Each of these has a number for every page.
     DEVICE f32* measure(u32 i) const {
@@ -285,7 +290,7 @@ DEVICE f32 kept_mass(const Query& query) {
             const u8* page = keys_at(query.a.layer.kv, query.pages()[key / PAGE_TOKENS], query.head);
             f32 score = 0;
             UNROLL_4 for (u32 i = 0; i < WIDTH; i += 2) {
-                u32 q = fresh<u32>(query.q(h) + 2 * i), k = stored_pair(page, key % PAGE_TOKENS, i);
+                u32 q = fresh<u32>(query.q(h) + 2 * i), k = stored_pair<KEY_DIM>(page, key % PAGE_TOKENS, i);
                 score += low_bf16(q) * low_bf16(k) + high_bf16(q) * high_bf16(k);
             }
             f32 new_top = fmaxf(top, score * query.a.scale_log2), shrink = power_of_2(top - new_top);

@@ -3,7 +3,7 @@
 #pragma once
 #include "common.cuh"
 
-constexpr u32 DIM_LANES = HEAD / 8;
+constexpr u32 DIM_LANES = KEY_DIM / 8;
 
 DEVICE u32 first_channel() { return threadIdx.x % DIM_LANES * 8; }
 
@@ -36,7 +36,7 @@ template <u32 COUNT, class Op, class F> DEVICE f32 fold(Op op, F f) {
 
 // Channels past COUNT may hold anything.
 template <u32 COUNT, class Op, class X> DEVICE f32 across_channels(Op op, f32 neutral, const X& x, u32 h, u32 t) {
-    auto own = [&](u32 d) { return COUNT == HEAD || first_channel() + d < COUNT ? x.at(h, t, d) : neutral; };
+    auto own = [&](u32 d) { return COUNT == KEY_DIM || first_channel() + d < COUNT ? x.at(h, t, d) : neutral; };
     return across_lanes<DIM_LANES>(fold<8>(op, own), op);
 }
 

@@ -1,4 +1,4 @@
-// Attention with one head that is too wide for the attention kernels. Two products do its sums: these kernels come
+// Attention with one head that is too wide for the attention kernels. Two matmuls do its sums: these kernels come
 // before the first, and between the two.
 #include "common.cuh"
 

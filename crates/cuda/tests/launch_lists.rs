@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
+use std::sync::LazyLock;
 
 use serde_json::{Map, Value, json};
 use tokmill_program::Program;
@@ -29,6 +30,9 @@ struct Shape {
 const QWEN3_8B: Shape = Shape { hidden: 4096, heads: 32, kv_heads: 8, inner: 12288, experts: None, tied: false };
 const QWEN3_0_6B: Shape = Shape { hidden: 1024, heads: 16, inner: 3072, tied: true, ..QWEN3_8B };
 const QWEN3_MOE: Shape = Shape { hidden: 2048, kv_heads: 4, inner: 768, experts: Some(128), ..QWEN3_8B };
+
+/// Loading reads every weight, so the tests share this one.
+static PROGRAM_8B: LazyLock<Program> = LazyLock::new(|| QWEN3_8B.program());
 
 impl Shape {
     fn config(&self) -> Value {
@@ -115,20 +119,20 @@ fn launch_lists(program: &Program, options: &Options) -> String {
 
 #[test]
 fn qwen3_8b() {
-    insta::assert_snapshot!(launch_lists(&QWEN3_8B.program(), &options()));
+    insta::assert_snapshot!(launch_lists(&PROGRAM_8B, &options()));
 }
 
 #[test]
 fn qwen3_8b_fp8() {
-    insta::assert_snapshot!(launch_lists(&QWEN3_8B.program(), &Options { weights: Precision::Fp8, ..options() }));
+    insta::assert_snapshot!(launch_lists(&PROGRAM_8B, &Options { weights: Precision::Fp8, ..options() }));
 }
 
 #[test]
 fn qwen3_8b_sparse() {
-    let program = QWEN3_8B.program();
+    let program = &*PROGRAM_8B;
     let policies = tokmill_conformance::policies(&program.attentions().next().unwrap()).unwrap();
     let options = Options { sparsity: Sparsity { policies, dense_layers: vec![0] }, ..options() };
-    insta::assert_snapshot!(tokmill_cuda::launch_list(&program, &options, 8, 8).unwrap());
+    insta::assert_snapshot!(tokmill_cuda::launch_list(program, &options, 8, 8).unwrap());
 }
 
 #[test]

@@ -63,9 +63,10 @@ impl Caches {
             _ => CacheKind::Full,
         };
         let kinds: Vec<CacheKind> = layers.iter().map(kind).collect();
-        // Each group's pages take a whole page's memory, so this counts what a token costs while no window has passed.
-        // A group's bookkeeping is reckoned as one more layer, so that fewer groups win where they waste little.
-        let cost = |caches: &Self| caches.groups.len() * (caches.parts.len() + 1);
+        // A group takes whole pages however few layers it has, and a full group keeps them the longest. Its bookkeeping
+        // counts as one more layer, so that fewer groups win where they waste little.
+        let weight = |kind: &CacheKind| if *kind == CacheKind::Full { 3 } else { 1 };
+        let cost = |caches: &Self| caches.groups.iter().map(weight).sum::<usize>() * (caches.parts.len() + 1);
         let candidates = (1..=layers.len()).rev().map(|size| Self::dealt(layers, &kinds, size));
         let best = candidates.filter(|caches| caches.groups.len() <= MOST_GROUPS).min_by_key(cost);
         best.unwrap_or_else(|| Self::single(layers))

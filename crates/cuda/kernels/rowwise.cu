@@ -1,0 +1,72 @@
+// Some ops that each take a row by itself, in one pass over memory. src/lower/rowwise.rs writes the body, and row.cuh
+// has the threads' shares and the order of their sums.
+#include "activations.cuh"
+#include "row.cuh"
+
+DEVICE Row rms_norm(const Row& x, const Row& gain, f32 eps) {
+    f32 shrink = rsqrtf(ROW(x.at[i] * x.at[i]).mean() + eps);
+    return ROW(x.at[i] * shrink * gain.at[i]);
+}
+
+DEVICE Row layer_norm(const Row& x, const Row& gain, const Row& bias, f32 eps) {
+    f32 mean = x.mean();
+    Row normed = rms_norm(ROW(x.at[i] - mean), gain, eps);
+    return ROW(normed.at[i] + bias.at[i]);
+}
+
+template <Form A, Form B> DEVICE Row join(const Operand& a, const Operand& b, u32 item, u32 position) {
+    u32 row = a.starts[item] + position, end = a.starts[item + 1];
+    return row < end ? load<A>(a, row) : load<B>(b, b.starts[item] + row - end);
+}
+
+// Puts a run where all its threads can read it. The whole block calls this.
+template <u32 CHANNELS> DEVICE const f32* share(const Row& x) {
+    __shared__ f32 runs[BLOCK_RUNS][CHANNELS];
+    __syncthreads();
+    UNROLL for (u32 i = 0; i < EACH; i++) {
+        if (exists(i)) runs[threadIdx.x / RUN_LANES][in_run(i)] = x.at[i];
+    }
+    __syncthreads();
+    return runs[threadIdx.x / RUN_LANES];
+}
+
+// Rotates the first `pairs` pairs of a head. `cos_sin` gives a pair's cosine and sine.
+template <class CosSin> DEVICE Row rotate(const Row& x, u32 pairs, CosSin cos_sin) {
+    const f32* head = share<RUN>(x);
+    return Row::of([&](u32 i) {
+        u32 channel = in_run(i);
+        if (channel >= 2 * pairs) return x.at[i];
+        float2 by = cos_sin(channel < pairs ? channel : channel - pairs);
+        return x.at[i] * by.x + (channel < pairs ? -head[channel + pairs] : head[channel - pairs]) * by.y;
+    });
+}
+
+template <u32 PAIRS> DEVICE Row rope(const Row& x, const Operand& frequencies, f32 scale, u32 position) {
+    return rotate(x, PAIRS, [&](u32 pair) {
+        f32 sin, cos;
+        sincosf(position * constant<f32>(frequencies.plain + pair), &sin, &cos);
+        return float2{cos * scale, sin * scale};
+    });
+}
+
+template <u32 PAIRS> DEVICE Row rotate_by(const Row& x, const Operand& cos_sin, u32 row) {
+    const f32* given = cos_sin.plain + (u64)row * cos_sin.stride;
+    return rotate(x, PAIRS, [&](u32 pair) { return float2{fresh<f32>(given + pair), fresh<f32>(given + PAIRS + pair)}; });
+}
+
+KERNEL __launch_bounds__(256) rowwise(const __grid_constant__ RowwiseArgs a) {
+    start_next_kernel();
+    const u32 rows = constant<u32>(a.live);
+    if (blockIdx.x * BLOCK_RUNS / RUNS >= rows) return;
+    // Threads past the last row repeat it, so that their block stays whole.
+    [[maybe_unused]] const bool live = run_in_grid() / RUNS < rows;
+    const u32 row = min(run_in_grid() / RUNS, rows - 1);
+    // An encoder's rows belong to items, and a decoder's to the step's tokens or to its draws.
+    const u32 item = a.starts ? item_of(a.starts, row) : 0;
+    [[maybe_unused]] const u32 position = a.starts   ? row - constant<u32>(a.starts + item)
+                                          : a.tokens ? a.tokens[row].position - a.text_start
+                                                     : 0;
+    [[maybe_unused]] const u32 selected = a.draws ? a.draws[row].token : 0;
+    await_inputs(a.stamp);
+#include "generated.cuh"
+}

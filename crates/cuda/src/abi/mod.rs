@@ -1,0 +1,11 @@
+//! What the host and the kernels share: addresses, argument structs, and a launch as plain data.
+
+mod launch;
+mod ptr;
+mod shared;
+mod structs;
+
+pub use launch::{Launch, Target, Variant};
+pub use ptr::Ptr;
+pub use shared::Shared;
+pub use structs::*;

@@ -1,0 +1,550 @@
+//! The constants and structs that host and kernels share. `abi.cuh` is generated from them, so the two cannot drift.
+
+use std::marker::PhantomData;
+
+use super::ptr::Ptr;
+use super::shared::{Shared, declare, shared};
+
+shared! {
+    const NONE = u32::MAX;
+    const PAGE_TOKENS = tokmill_program::PAGE_TOKENS as u32;
+    const MAX_BIASES = tokmill_runtime::MAX_BIASES as u32;
+    /// Bytes of a row in one plane: the width of the tensor cores' swizzle.
+    const LINE = 128;
+    /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
+    const BARRIER_BYTES = 1024;
+    /// The ring of the plain matmul kernel. Three of its widest stages fit the smallest card's shared memory.
+    const PLAIN_STAGES = 3;
+    /// Attention items start at multiples of this.
+    const BLOCK_KEYS = 128;
+    /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
+    const SPAN_KEYS = 1024;
+    /// Cutting a tile spares it at most all but one span, which must outweigh the merge.
+    const NEVER_CUT_KEYS = SPAN_KEYS + 2 * BLOCK_KEYS;
+    /// A window that no context reaches.
+    const NO_WINDOW = 1 << 31;
+    const LOOKUP_REACH = tokmill_runtime::drafts::Lookup::REACH as u32;
+    /// The most channels of a value that attention sums at a time. More would not fit its registers.
+    const VALUE_PART = 128;
+    /// Floats after a partial result's values.
+    const PARTIAL_EXTRA = 8;
+    const RUN_LOGITS = 512;
+    /// Runs in one block of `scan`.
+    const SCAN_RUNS = 8;
+    /// The pages that a warp of `measure` takes at a time: one for each lane.
+    const RUN_PAGES = 32;
+    /// Changes the bits of a policy's sums over pages.
+    const CHOOSE_THREADS = 512;
+    /// The partial sums of a group norm. More read faster, and take longer to add up. Changes the bits.
+    const SLICES = 4096;
+
+    // What a matmul does with its sums.
+    const STORE_BF16 = 0;
+    const STORE_F32 = 1;
+    const SWIGLU = 2;
+    const ADD_TO_RESIDUAL = 3;
+    const GELU = 4;
+    const GELU_TANH = 5;
+    /// As SWIGLU, with GELU_TANH on the gate.
+    const GEGLU = 6;
+
+    // What it multiplies. FP8 has a scale for each channel, FP8_BLOCKS one for each plane of 16 channels.
+    const BF16 = 0;
+    const FP8 = 1;
+    const FP8_BLOCKS = 2;
+
+    // What `arrange` reads.
+    const FROM_BF16 = 0;
+    const FROM_F16 = 1;
+    const FROM_F32 = 2;
+    const FROM_FP8 = 3;
+    ---
+    /// The layout of every matmul's operands: `[plane][row][LINE bytes]`, where 16-byte chunk `c` of a line lies at
+    /// `c ^ row % 8`. That is how tensor cores want shared memory, so any run of rows is one plain copy.
+    struct Planes { data: Ptr<u8>, rows: u32 }
+
+    /// The residual stream and the input of the norm after it; see `residual.cuh`.
+    struct Residual {
+        /// `[channel / 16][token][16]`, so that a warp's part of a tile is contiguous.
+        values: Ptr<f32>,
+        normed: Planes,
+        gain: Ptr<f32>,
+        squares: Ptr<u64>,
+    }
+
+    /// Rows that still lack their 1/rms, if `squares` is present.
+    struct Normed { values: Planes, squares: Ptr<u64> }
+
+    /// A row's sampling. A temperature of 0 is greedy; `pooled_from` and `logprobs` may be NONE.
+    struct Settings {
+        seed: u64,
+        temperature: f32,
+        top_k: u32,
+        top_p: f32,
+        log_min_p: f32,
+        repetition: f32,
+        presence: f32,
+        frequency: f32,
+        prompt_len: u32,
+        biases: u32,
+        suppressed: u32,
+        suppress_until: u32,
+        pooled_from: u32,
+        logprobs: u32,
+        processed: u32,
+        policy: u32,
+        stateful: u32,
+        first_pages: u32,
+        last_pages: u32,
+    }
+    struct Bias { token: u32, value: f32 }
+
+    /// What running requests own. A target and its draft model share it.
+    struct RowTables {
+        count: u32,
+        context: u32,
+        table_stride: u32,
+        /// A row's tokens, and how many of them are not drafts.
+        history: Ptr<u32>,
+        lengths: Ptr<u32>,
+        /// Each cache group has `group_tables` page tables: one for each row, and after those, one for each KV head of
+        /// each sparse token of a step.
+        pages: Ptr<u32>,
+        group_tables: u32,
+        settings: Ptr<Settings>,
+        biases: Ptr<Bias>,
+        suppress: Ptr<u32>,
+        /// For each place in a sparse row's table, the pages that a position there keeps, or 0 for all.
+        budgets: Ptr<u32>,
+    }
+
+    struct RowSpan {
+        row: u32,
+        /// As the host planned it. It moves back by as much as `newest` lies past the row's newest token.
+        start: u32,
+        newest: u32,
+        len: u32,
+        picks: u32,
+        first_token: u32,
+        first_draw: u32,
+        first_guess: u32,
+        /// A lookup guesses what follows its first token.
+        guesses: u32,
+        /// The keys before it were stored by earlier passes.
+        settled: u32,
+        /// How many of its last tokens may be sparse, and the first of them among all such tokens.
+        selects: u32,
+        first_sparse: u32,
+        /// In a group: the keys that the group shares, its own partial results, and in the first, the group's tokens.
+        shared: u32,
+        first_slot: u32,
+        group_tokens: u32,
+        /// If present, room for a report of each token that may be sparse.
+        report_words: u32,
+        report: Ptr<u32>,
+    }
+
+    /// The sizes of a pass. The device counts the last two: runs of pages to measure, and pages that fill.
+    struct Counts { tokens: u32, picks: u32, spans: u32, sparse: u32, group_slots: u32, runs: u32, filled: u32 }
+    struct StepPlan { rows: RowTables, counts: Ptr<Counts>, spans: Ptr<RowSpan> }
+    struct LookupArgs { step: StepPlan, shortest: u32, longest: u32, guesses: Ptr<u32> }
+
+    /// One pick: the token at `position` of `row`, from the logits of the step's token `token`.
+    struct Draw {
+        token: u32,
+        row: u32,
+        position: u32,
+        given: u32,
+        suppressed: u32,
+        /// The place of the drafter's guess at it.
+        guess: u32,
+        masked: u32,
+        /// The row ends with it, whatever was drafted.
+        last: u32,
+        key: u64,
+    }
+
+    struct Token {
+        row: u32,
+        position: u32,
+        /// Page times page size, plus the place in the page.
+        slot: u32,
+    }
+
+    struct PlaceArgs {
+        stamp: Ptr<u64>,
+        step: StepPlan,
+        /// `[cache group][token]`.
+        tokens: Ptr<Token>,
+        groups: u32,
+        group_stride: u32,
+        draws: Ptr<Draw>,
+        /// If present, the tokens that fill a page go here.
+        filled: Ptr<u32>,
+    }
+
+    struct Patch { to: Ptr<u32>, from: u32, words: u32 }
+    struct PatchArgs { patches: Ptr<Patch>, words: Ptr<u32> }
+
+    struct ArrangeArgs {
+        from: Ptr<u8>,
+        format: u32,
+        width: u32,
+        first_row: u32,
+        to: Planes,
+        first_channel: u32,
+        /// Channels from one group of 16 rows to the next.
+        group_stride: u32,
+        /// If present, rows are quantised and their scales go here.
+        scales: Ptr<f32>,
+    }
+
+    /// For each token of a pass, whether a vector stands in for it, and that vector.
+    struct Given { flags: Ptr<u32>, values: Ptr<f32>, width: u32 }
+
+    struct EmbedArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        tokens: Ptr<Token>,
+        history: Ptr<u32>,
+        context: u32,
+        table: Planes,
+        width: u32,
+        factor: f32,
+        residual: Residual,
+        /// `[norm][token]`, to be cleared.
+        squares: Ptr<u64>,
+        norms: u32,
+        /// For each pair of each rope.
+        frequencies: Ptr<f32>,
+        rope_scales: Ptr<f32>,
+        pairs: u32,
+        /// For each token, its cosines and then its sines.
+        cos_sin: Ptr<f32>,
+        given: Given,
+        /// If present, a row of `unpadded` to add for each position from `text_start` on.
+        positions: Ptr<f32>,
+        unpadded: u32,
+        text_start: u32,
+    }
+
+    struct QuantizeArgs { stamp: Ptr<u64>, live: Ptr<u32>, from: Planes, to: Planes, scales: Ptr<f32>, width: u32 }
+
+    struct ExpertTile { expert: u32, row: u32, rows: u32 }
+
+    struct GemmArgs {
+        stamp: Ptr<u64>,
+        /// Rows of `x`, or entries of `expert_tiles` if there are any.
+        live: Ptr<u32>,
+        expert_tiles: Ptr<ExpertTile>,
+        x: Planes,
+        weight: Planes,
+        planes: u32,
+        channels: u32,
+
+        /// The most rows of a tile that are live, and so the room for them in a stage.
+        x_rows: u32,
+        /// Planes in a stage.
+        depth: u32,
+        stages: u32,
+        cluster_m: u32,
+        cluster_n: u32,
+        read_once: u32,
+        /// Planes of the weight to fetch before the previous kernel ends, and the cycles from one to the next.
+        early_planes: u32,
+        plane_cycles: u32,
+
+        /// If present, each row is multiplied by its 1/rms.
+        squares: Ptr<u64>,
+        inverse_width: f32,
+        eps: f32,
+        row_scales: Ptr<f32>,
+        weight_scales: Ptr<f32>,
+        bias: Ptr<f32>,
+        factor: f32,
+
+        out: Planes,
+        logits: Ptr<f32>,
+        logits_stride: u32,
+        residual: Residual,
+    }
+
+    /// One part of the pool's pages: `[page][kv head]`, each as `pages.cuh` lays it out.
+    struct Kv { data: Ptr<u8>, heads: u32 }
+
+    /// Where attention's results go.
+    struct Heads { count: u32, width: u32, out: Planes, partials: Ptr<f32> }
+
+    /// The channels of a matrix from `first` on.
+    struct Channels { planes: Planes, first: u32 }
+
+    struct RotateArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        tokens: Ptr<Token>,
+        q: Channels,
+        k: Channels,
+        v: Channels,
+        heads: u32,
+        key_width: u32,
+        value_width: u32,
+        q_gain: Ptr<f32>,
+        k_gain: Ptr<f32>,
+        eps: f32,
+        /// Of the rope. Without one, half of `key_width`.
+        pairs: u32,
+        cos: Ptr<f32>,
+        sin: Ptr<f32>,
+        cos_sin_stride: u32,
+        queries: Ptr<u8>,
+        kv: Kv,
+        /// Attention's result, whose padding is cleared.
+        attended: Planes,
+    }
+
+    /// Some tokens' queries against keys `first_key..end_key` of a row.
+    struct Item {
+        row: u32,
+        /// The row is the first of the tables that `choose` has written, one for each KV head.
+        chosen: u32,
+        /// A token of the step.
+        first_member: u32,
+        members: u32,
+        first_key: u32,
+        end_key: u32,
+        /// Every member sees keys `seen_from..seen_to`, which therefore need no mask.
+        seen_from: u32,
+        seen_to: u32,
+        /// Keys before this were stored by earlier steps.
+        settled: u32,
+        /// The item lies in one span, and leaves a partial result.
+        saves: u32,
+        /// It starts from the partial result that a shared prefix left in the middle of the span.
+        resumes: u32,
+    }
+
+    /// A token of the step, as attention sees it.
+    struct Member {
+        position: u32,
+        /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
+        first_slot: u32,
+        cut: u32,
+    }
+    struct Merge { token: u32, first_slot: u32, spans: u32 }
+
+    struct ItemCounts { items: [u32; 2], merges: u32 }
+    /// The second list runs after the first: its items resume a span.
+    struct ItemLists { counts: Ptr<ItemCounts>, items: [Ptr<Item>; 2], members: Ptr<Member>, merges: Ptr<Merge> }
+
+    struct CutArgs {
+        stamp: Ptr<u64>,
+        step: StepPlan,
+        lists: ItemLists,
+        sparse: u32,
+        window: u32,
+        /// The positions before the first key.
+        skipped: u32,
+        /// Unless it is 0, every query sees this many keys.
+        source: u32,
+        tile_tokens: u32,
+        kv_heads: u32,
+        multiprocessors: u32,
+        /// The pass has a `merge`, and room for this many partial results.
+        may_cut: u32,
+        slots: u32,
+    }
+
+    struct AttentionArgs {
+        stamp: Ptr<u64>,
+        item_count: Ptr<u32>,
+        items: Ptr<Item>,
+        members: Ptr<Member>,
+        page_tables: Ptr<u32>,
+        table_stride: u32,
+        q: Ptr<u8>,
+        kv: Kv,
+        heads: Heads,
+        scale_log2: f32,
+        window: u32,
+    }
+
+    struct MergeArgs { stamp: Ptr<u64>, lists: ItemLists, heads: Heads }
+
+    /// A layer's pages, and their fields: `[page][kv head][policy]`.
+    /// `tokens` has their slots in its cache group, and `pairs` is as for `rotate`.
+    struct SparseLayer { kv: Kv, fields: Ptr<u8>, tokens: Ptr<Token>, pairs: u32 }
+    struct SummarizeArgs { stamp: Ptr<u64>, counts: Ptr<Counts>, filled: Ptr<u32>, layers: Ptr<SparseLayer> }
+
+    /// A token that may be sparse. If it is not, it has no pages and keeps none.
+    struct SparseToken {
+        token: u32,
+        row: u32,
+        position: u32,
+        policy: u32,
+        /// Those before its own, which are scored.
+        pages: u32,
+        kept: u32,
+        first: u32,
+        last: u32,
+        /// The runs of pages that the tokens before it have.
+        first_run: u32,
+        /// The page table for its first KV head.
+        table: u32,
+        /// Pages that have a state.
+        with_state: u32,
+        /// How many tokens from this one on must be ranked in turn, as a state links them. 0 in all but the first.
+        chain: u32,
+        /// If present, `[layer][kv head]` of the kept mass and then the kept places.
+        report: Ptr<u32>,
+    }
+
+    struct BudgetArgs { stamp: Ptr<u64>, step: StepPlan, tokens: Ptr<SparseToken>, kv_heads: u32 }
+
+    struct SparseArgs {
+        stamp: Ptr<u64>,
+        counts: Ptr<Counts>,
+        tokens: Ptr<SparseToken>,
+        page_tables: Ptr<u32>,
+        table_stride: u32,
+        q: Ptr<u8>,
+        scale_log2: f32,
+        layer: SparseLayer,
+        /// Among the sparse layers.
+        layer_index: u32,
+        /// `[token][kv head][measure][page]`.
+        measures: Ptr<f32>,
+        measure_count: u32,
+        /// `[row][kv head][state][page]`.
+        states: Ptr<f32>,
+        state_count: u32,
+    }
+
+    struct Choice {
+        expert: u32,
+        /// After `route`, the place in the expert's queue; after `gather`, the row of the experts' input.
+        row: u32,
+        share: f32,
+    }
+    struct Queues { lengths: Ptr<u32>, choices: Ptr<Choice> }
+
+    struct RouteArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        logits: Ptr<f32>,
+        logits_stride: u32,
+        normalize: u32,
+        queues: Queues,
+        tokens: Ptr<Token>,
+        /// If present, this layer's part of the first slot's record, and the distance to the next slot's.
+        record: Ptr<u16>,
+        record_width: u32,
+    }
+
+    /// Where the experts that come with a draw go, and of how many positions before its own.
+    struct RouteQuery { draw: u32, positions: u32, to: Ptr<u16> }
+    struct ReadRoutesArgs { queries: Ptr<RouteQuery>, draws: Ptr<Draw>, rows: RowTables, record: Ptr<u16>, width: u32 }
+
+    struct GatherArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        queues: Queues,
+        from: Normed,
+        to: Normed,
+        width: u32,
+        tile_rows: u32,
+        tiles: Ptr<ExpertTile>,
+        tile_count: Ptr<u32>,
+        row_count: Ptr<u32>,
+    }
+
+    struct CombineArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        queues: Queues,
+        from: Planes,
+        width: u32,
+        factor: f32,
+        /// The sum is added to what `residual` holds.
+        adds: u32,
+        residual: Residual,
+    }
+
+    struct SelectArgs { stamp: Ptr<u64>, live: Ptr<u32>, draws: Ptr<Draw>, from: Normed, to: Normed, width: u32 }
+
+    /// What `scan` found in a run. `raw_best` is infinite if a logit is not finite.
+    struct Run { raw_best: f32, best: f32, winning: f32, winner: u32 }
+
+    struct Alternative { token: u32, logprob: f32 }
+    struct Picked {
+        token: u32,
+        corrupted: u32,
+        logprob: f32,
+        rank: u32,
+        top_count: u32,
+        top: [Alternative; tokmill_runtime::MAX_TOP_LOGPROBS],
+    }
+
+    struct SampleArgs {
+        stamp: Ptr<u64>,
+        draws: Ptr<Draw>,
+        rows: RowTables,
+        /// For each draw.
+        masks: Ptr<u32>,
+        vocab: u32,
+        /// Of `logits` and `scores`, and in bits of `masks`.
+        stride: u32,
+        logits: Ptr<f32>,
+        /// The logits of draws that have masks, biases or penalties, after those.
+        scores: Ptr<f32>,
+        runs: Ptr<Run>,
+        guesses: Ptr<u32>,
+        /// Absent for a draft model, whose draws are the guesses.
+        picked: Ptr<Picked>,
+    }
+
+    /// A buffer or a weight, for each form that it may have. In an encoder, `starts` has each item's first row, and the end.
+    struct Operand { planes: Planes, plain: Ptr<f32>, stride: u32, starts: Ptr<u32> }
+
+    struct RowwiseArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        /// One of these three at most says what the rows are.
+        starts: Ptr<u32>,
+        tokens: Ptr<Token>,
+        draws: Ptr<Draw>,
+        text_start: u32,
+        operands: [Operand; 32],
+    }
+
+    struct GroupArgs {
+        x: Operand,
+        /// `[item][slice][sums, squares][channel]`.
+        sums: Ptr<f32>,
+        gain: Ptr<f32>,
+        bias: Ptr<f32>,
+        eps: f32,
+        /// `[item][channel]`.
+        slopes: Ptr<f32>,
+        shifts: Ptr<f32>,
+    }
+
+    /// An item's grid, and how many places a window takes across it.
+    struct ItemGrid { first_row: u32, height: u32, width: u32, across: u32 }
+    struct WindowArgs {
+        from: Planes,
+        to: Planes,
+        width: u32,
+        /// Of the places.
+        starts: Ptr<u32>,
+        grids: Ptr<ItemGrid>,
+        first_place: u32,
+        places: u32,
+        size: [u32; 2],
+        stride: [u32; 2],
+        padding: [u32; 2],
+        zoom: u32,
+    }
+
+    struct AsWeightsArgs { k: Planes, v: Planes, keys: Planes, values: Planes, rows: u32 }
+    struct SoftmaxArgs { scores: Ptr<f32>, stride: u32, keys: u32, to: Planes }
+}

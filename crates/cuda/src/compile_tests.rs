@@ -1,0 +1,105 @@
+//! What can be checked of whole programs without a GPU: that they lower, and that their kernels compile.
+
+use std::collections::BTreeSet;
+
+use tokmill_conformance::{encoders, policies, random_decoders, random_encoders, varied_decoders};
+use tokmill_program::{Extent, Program};
+use tokmill_runtime::sparse::Sparsity;
+use tokmill_runtime::{Batching, Fusion, Options, Platform, Precision};
+
+use crate::Cuda;
+use crate::abi::*;
+use crate::driver::{kernels, parallel};
+use crate::launch::{EncoderLayout, Layout, Size};
+
+const PLAIN: Target = Target { capability: 80, hopper: false, ..Target::H100 };
+/// No address is null.
+const STARTS: [u64; 3] = [1 << 20; 3];
+
+fn decoder_launches(program: &Program, options: &Options, target: Target) -> Vec<Launch> {
+    let layout = Layout::new(program, options, target, STARTS, 1).unwrap();
+    layout.decoders[0].every_launch().collect()
+}
+
+fn encoder_launches(program: &Program, largest: &Extent, fusion: Fusion, target: Target) -> Vec<Launch> {
+    EncoderLayout::new(program, largest, fusion, target, STARTS).unwrap().0.every_launch(largest)
+}
+
+#[test]
+fn random_programs_lower_and_rules_only_save_launches() {
+    let (mut fused, mut unfused) = (0, 0);
+    for (program, options) in random_decoders(&Cuda.features()) {
+        let count = |fusion| {
+            let layout =
+                Layout::new(&program, &Options { fusion, ..options.clone() }, Target::H100, STARTS, 1).unwrap();
+            layout.decoders[0].forward(Size::with_everything(8)).len() + layout.decoders[0].logits(8, 8).len()
+        };
+        fused += count(Fusion::On);
+        unfused += count(Fusion::Off);
+    }
+    for (program, largest) in random_encoders(&Cuda.features()) {
+        fused += encoder_launches(&program, &largest, Fusion::On, PLAIN).len();
+        unfused += encoder_launches(&program, &largest, Fusion::Off, PLAIN).len();
+    }
+    assert!(0 < fused && fused < unfused, "{fused} launches with fusion, {unfused} without");
+}
+
+/// Each epilogue and kind of operand, with the narrowest and the widest tiles.
+fn matmul_variants(target: Target) -> Vec<Variant> {
+    let file = if target.hopper { "gemm_hopper.cu" } else { "gemm_plain.cu" };
+    let widest: &[_] = if target.hopper { &[(BF16, 256), (FP8, 256), (FP8_BLOCKS, 128)] } else { &[(BF16, 128)] };
+    let mut variants = Vec::new();
+    for epilogue in [STORE_BF16, STORE_F32, SWIGLU, GEGLU, ADD_TO_RESIDUAL, GELU] {
+        for (m, (operands, n)) in widest.iter().map(|tile| (128, *tile)).chain([(64, (BF16, 32))]) {
+            let constants = vec![
+                ("TILE_M", m),
+                ("TILE_N", n),
+                ("EPILOGUE", epilogue),
+                ("OPERANDS", operands),
+                ("BIAS", u32::from(m == 64)),
+            ];
+            variants.push(Variant::with(file, constants));
+        }
+    }
+    variants
+}
+
+/// All other kernels, as some programs of every kind use them. Those of random programs are alike on both paths.
+fn other_variants(target: Target) -> BTreeSet<Variant> {
+    let mut launches = Vec::new();
+    for program in varied_decoders() {
+        let shape = program.attentions().last().unwrap();
+        let mut options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
+        launches.extend(decoder_launches(&program, &options, target));
+        if shape.head_dim == shape.value_dim {
+            options.sparsity = Sparsity { policies: policies(&shape).unwrap(), dense_layers: Vec::new() };
+            options.kv = if target.hopper { Precision::Fp8 } else { Precision::Auto };
+            launches.extend(decoder_launches(&program, &options, target));
+        }
+    }
+    for (program, largest) in encoders() {
+        launches.extend(encoder_launches(&program, &largest, Fusion::On, target));
+    }
+    for (program, options) in random_decoders(&Cuda.features()).iter().take(if target.hopper { 3 } else { 0 }) {
+        let rowwise = decoder_launches(program, options, target).into_iter().filter(|launch| launch.entry == "rowwise");
+        launches.extend(rowwise);
+    }
+    let variants = launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant);
+    variants.chain([Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)])]).collect()
+}
+
+#[test]
+#[ignore = "needs NVRTC, but no GPU"]
+fn every_kernel_compiles_without_warnings() {
+    for target in [Target::H100, PLAIN] {
+        let variants: Vec<_> = other_variants(target).into_iter().chain(matmul_variants(target)).collect();
+        let compile = |(): &mut (), variant: &Variant| {
+            let report = kernels::compile(variant, target).map_or_else(|error| format!("{error:#}"), |it| it.1);
+            println!("{} {:?}\n{report}", variant.file, variant.constants);
+            Ok(report)
+        };
+        for report in parallel::map(&variants, usize::MAX, || Ok(()), compile).unwrap() {
+            assert!(["error", "warning", "Performance Loss"].iter().all(|word| !report.contains(word)), "{report}");
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Generates `wgmma.cuh`. A warpgroup matmul names each of its sums, so every width needs its own wrapper.
+
+/// The tile widths that have wrappers.
+pub const WIDTHS: [u32; 8] = [16, 32, 48, 64, 96, 128, 192, 256];
+
+/// `sums (+)= a * b` for 64 rows by `width` columns, as overloads on the number of sums in a thread.
+/// `wgmma_bf16` and `wgmma_fp8` take two descriptors; `wgmma_transposed` takes `a` from registers.
+pub fn header() -> String {
+    let mut header = String::new();
+    for width in WIDTHS {
+        let n = width / 2;
+        let list = |item: fn(u32) -> String| (0..n).map(item).collect::<Vec<_>>().join(", ");
+        let (registers, bindings) = (list(|i| format!("%{i}")), list(|i| format!("\"+f\"(sums[{i}])")));
+        let [a, b, c, d, e] = [0, 1, 2, 3, 4].map(|i| n + i);
+        let instruction = format!("wgmma.mma_async.sync.aligned.m64n{width}");
+        for (name, types, transposes) in [("bf16", "k16.f32.bf16.bf16", ", 0, 0"), ("fp8", "k32.f32.e4m3.e4m3", "")] {
+            header += &format!(
+                r#"DEVICE void wgmma_{name}(f32 (&sums)[{n}], u64 a, u64 b, bool accumulate) {{
+    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{c}, 0; {instruction}{types} {{{registers}}}, %{a}, %{b}, p, 1, 1{transposes}; }}"
+        : {bindings} : "l"(a), "l"(b), "r"((u32)accumulate));
+}}
+"#
+            );
+        }
+        header += &format!(
+            r#"DEVICE void wgmma_transposed(f32 (&sums)[{n}], const u32* a, u64 b) {{
+    asm volatile("{instruction}k16.f32.bf16.bf16 {{{registers}}}, {{%{a}, %{b}, %{c}, %{d}}}, %{e}, 1, 1, 1, 1;"
+        : {bindings} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+"#
+        );
+    }
+    header
+}

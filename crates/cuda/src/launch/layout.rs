@@ -1,0 +1,103 @@
+//! Gives a runner's programs their addresses: in the weights, the scratch and the KV pool.
+
+use anyhow::{Result, ensure};
+use tokmill_program::{Op, PAGE_TOKENS, Program};
+use tokmill_runtime::{Options, Precision};
+
+use super::decoder::Decoder;
+use super::pass::RouteRecord;
+use super::scratch::{Needs, Scratch, bucket};
+use super::sparse::{SparseLayers, sparse_shape};
+use crate::abi::{Kv, Ptr, RUN_LOGITS, RowTables, SCAN_RUNS, Target};
+use crate::lower::{Arena, HeadLayout, Kind, Phase, Plan, Settings, Transfers, centre, phase};
+
+pub struct Layout {
+    /// In the order of their roles.
+    pub decoders: Vec<Decoder>,
+    /// What fills the weights.
+    pub transfers: Transfers,
+    pub pages: usize,
+    /// Of the three ranges.
+    pub ends: [u64; 3],
+}
+
+fn check(program: &Program, options: &Options, target: Target) -> Result<()> {
+    ensure!(phase(program, program.output()) == Phase::Picks, "a decoder's logits must be of the selected tokens");
+    let (vocab, most) = (options.vocab, 1024 * RUN_LOGITS as usize);
+    ensure!(vocab <= most, "the vocabulary has {vocab} tokens; the cuda platform takes up to {most}");
+    for (flag, precision) in [("--quantization", options.weights), ("--kv-cache-dtype", options.kv)] {
+        ensure!(
+            target.hopper || precision != Precision::Fp8,
+            "{flag} fp8 needs a Hopper card (compute capability 9.0)"
+        );
+    }
+    Ok(())
+}
+
+impl Layout {
+    pub fn new(program: &Program, options: &Options, target: Target, starts: [u64; 3], pages: usize) -> Result<Self> {
+        let [weights, scratch, pool] = starts.map(Arena::new);
+        let mut ranges = Ranges { weights, scratch, pool, pages, transfers: Transfers::default(), tables: None };
+        let mut decoders = Vec::new();
+        for (program, options) in options.programs(program) {
+            check(program, &options, target)?;
+            decoders.push(ranges.lay_out(&centre(program, &options), &options, target)?);
+        }
+        let ends = [ranges.weights, ranges.scratch, ranges.pool].map(|arena| arena.end());
+        Ok(Self { decoders, transfers: ranges.transfers, pages, ends })
+    }
+}
+
+/// What a target and its draft model share.
+struct Ranges {
+    weights: Arena,
+    scratch: Arena,
+    pool: Arena,
+    pages: usize,
+    transfers: Transfers,
+    tables: Option<RowTables>,
+}
+
+impl Ranges {
+    fn lay_out(&mut self, program: &Program, options: &Options, target: Target) -> Result<Decoder> {
+        let caches = options.caches(program);
+        let most = options.batching;
+        let settings = Settings {
+            target,
+            fusion: options.fusion,
+            weights: options.weights,
+            kv: options.kv,
+            rows: &|origin| bucket(if phase(program, origin) == Phase::Picks { most.picks } else { most.step_tokens }),
+            output_stride: program.width(program.output()).next_multiple_of((SCAN_RUNS * RUN_LOGITS) as usize),
+            kind: Kind::Decoder(&caches),
+        };
+        let plan = Plan::new(program, &settings, [&mut self.weights, &mut self.scratch], &mut self.transfers)?;
+
+        let groups = caches.groups.len();
+        let sparse_shape = sparse_shape(program, options)?;
+        let sparse_heads = sparse_shape.map(|shape| shape.kv_heads);
+        let tables =
+            *self.tables.get_or_insert_with(|| RowTables::lay_out(options, groups, sparse_heads, &mut self.scratch));
+        let embedding_width = program.first(|op| matches!(op, Op::Embed { .. })).map_or(0, |it| program.width(it));
+        let needs = Needs { tables, groups, sparse_shape, embedding_width };
+        let scratch = Scratch::lay_out(&plan, options, needs, &mut self.scratch);
+
+        let mut arrays = Vec::new();
+        let mut array = |bytes: usize| {
+            let first = self.pool.take(self.pages * bytes);
+            arrays.push((first, bytes));
+            first
+        };
+        let part =
+            |shape| Kv { data: array(HeadLayout::new(shape, options.kv).page_bytes()), heads: shape.kv_heads as u32 };
+        let kv: Vec<Kv> = caches.parts.iter().map(part).collect();
+        let sparse = SparseLayers::lay_out((&plan, &scratch), options, &kv, &mut array, &mut self.scratch);
+        let record = options.routing(program).map_or(RouteRecord::default(), |routing| RouteRecord {
+            tokens: scratch.places(0),
+            experts: Ptr::new(array(PAGE_TOKENS * routing.width() * size_of::<u16>()).0),
+            width: routing.width(),
+        });
+        let (source_len, text_start) = (program.source_len(), program.text_start());
+        Ok(Decoder { plan, scratch, sparse, caches, kv, record, arrays, source_len, text_start })
+    }
+}

@@ -1,0 +1,15 @@
+//! From a plan to lists of launches, which are plain data. None of this needs a device.
+
+mod decoder;
+mod encoder;
+mod layout;
+mod pass;
+mod scratch;
+mod sparse;
+mod tiling;
+
+pub use decoder::{Decoder, Size};
+pub use encoder::EncoderLayout;
+pub use layout::Layout;
+pub use scratch::{Scratch, bucket};
+pub use sparse::Summarize;

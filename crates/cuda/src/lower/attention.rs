@@ -1,0 +1,138 @@
+//! Lowers attention: its projections, the `rotate` kernel that prepares its heads, and attention itself.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokmill_program::{Attention, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value};
+
+use super::buffer::{BufferId, Form};
+use super::builder::{Builder, Kind};
+use super::fuse::{Heads, Rotation};
+use super::heads::HeadLayout;
+use super::matrices::{Linear, PLANE_CHANNELS, stacked};
+use super::steps::{Attend, Channels, MatmulOutput, Queries, Rotate, Step, WideAttention};
+use crate::abi::{Ptr, STORE_BF16, VALUE_PART};
+
+/// The queries of a wide head that are computed at a time. More fills more multiprocessors; fewer needs less memory.
+pub const QUERY_BAND: usize = 4096;
+
+/// What the attention ops of a program share.
+pub struct Attentions {
+    /// Those that `rotate` applies. Their pairs lie end to end in each half of a row of `cos_sin`.
+    pub ropes: Vec<Arc<Rope>>,
+    pub cos_sin: BufferId,
+    /// An encoder's layers reuse their pages. These are the layouts that they have, each with its number of pages.
+    pub encoder_parts: Vec<(Attention, usize)>,
+}
+
+/// Whether two matmuls do an attention's sums. They are faster for one wide head, such as a VAE's.
+pub fn is_by_matmuls(program: &Program, value: Value, kind: Kind) -> bool {
+    let (Op::Attention { q, k, shape, .. }, Kind::Encoder(1)) = (&program[value], kind) else { return false };
+    let sees_all = !shape.causal && shape.window.is_none() && program.origin(*q) == program.origin(*k);
+    sees_all && shape.heads == 1 && shape.value_dim == shape.head_dim && shape.head_dim > VALUE_PART as usize
+}
+
+impl Attentions {
+    pub fn new(b: &mut Builder) -> Self {
+        let cos_sin = b.buffer_of(Form::Plain, b.rows_of(b.program.output()), 0, 0);
+        Self { ropes: Vec::new(), cos_sin, encoder_parts: Vec::new() }
+    }
+
+    pub fn lower(&mut self, b: &mut Builder, value: Value, heads: &Heads) -> Result<()> {
+        if is_by_matmuls(b.program, value, b.settings.kind) {
+            by_matmuls(b, value, heads);
+            return Ok(());
+        }
+        let shape = heads.shape;
+        HeadLayout::check(&shape, b.settings.kv)?;
+        let [q, k, v] = channels(b, heads);
+        let (pairs, cos_sin) = match heads.rotation {
+            None => (shape.head_dim / 2, None),
+            Some(Rotation::Rope(rope)) => (rope.frequencies.len(), Some(self.cos_sin_of(b, value, rope))),
+            Some(Rotation::Given(input)) => {
+                (shape.head_dim / 2, Some(Channels { buffer: b.in_form(input, Form::Plain), first: 0 }))
+            }
+        };
+        let (gains, eps) = match heads.norms {
+            Some((gains, eps)) => (gains.map(|gain| b.placer.table(gain)), eps),
+            None => ([Ptr::default(); 2], 0.0),
+        };
+        let layer = b.program.ops()[..value.0].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
+        let keys = b.rows_of(heads.inputs[1]);
+        let cache = match b.settings.kind {
+            Kind::Decoder(caches) => caches.layers[layer],
+            Kind::Encoder(items) => self.encoder_cache(&shape, b.most_rows(keys) / PAGE_TOKENS + items),
+        };
+
+        let rows = b.rows_of(value);
+        let to = b.buffer(Form::Planes, rows, shape.heads * HeadLayout::new(&shape, b.settings.kv).key_dim);
+        let out = b.result(value, Form::Planes);
+        let queries = Some(Queries { from: q, to, attended: out });
+        let keys_and_values = Some([k, v]);
+        let mut rotate =
+            Rotate { shape, origin: rows.origin, queries, keys_and_values, cache, gains, eps, pairs, cos_sin };
+        if keys.origin != rows.origin {
+            b.push(keys.origin, Step::Rotate(Rotate { origin: keys.origin, queries: None, ..rotate }));
+            rotate.keys_and_values = None;
+        }
+        b.push(value, Step::Rotate(rotate));
+        b.push(value, Step::Attend(Attend { shape, layer, cache, keys: keys.origin, pairs, queries: to, out }));
+        Ok(())
+    }
+
+    fn cos_sin_of(&mut self, b: &mut Builder, value: Value, rope: &Arc<Rope>) -> Channels {
+        if !self.ropes.contains(rope) {
+            self.ropes.push(rope.clone());
+            let rows = b.most_rows(b.rows_of(value));
+            let buffer = &mut b.buffers[self.cos_sin.0];
+            buffer.width += 2 * rope.frequencies.len();
+            buffer.bytes = Form::Plain.bytes(rows, buffer.width);
+        }
+        let first = self.ropes.iter().take_while(|other| *other != rope).map(|other| other.frequencies.len()).sum();
+        Channels { buffer: self.cos_sin, first }
+    }
+
+    /// A page must hold only finite values, so layers share pages only if they lay them out alike.
+    fn encoder_cache(&mut self, shape: &Attention, pages: usize) -> LayerCache {
+        let part = self.encoder_parts.iter().position(|(other, _)| other == shape).unwrap_or_else(|| {
+            self.encoder_parts.push((*shape, 0));
+            self.encoder_parts.len() - 1
+        });
+        self.encoder_parts[part].1 = pages.max(self.encoder_parts[part].1);
+        LayerCache { group: 0, part }
+    }
+}
+
+/// Where `rotate` finds q, k and v. Projections of one input are one matmul.
+fn channels(b: &mut Builder, heads: &Heads) -> [Channels; 3] {
+    let [of_queries, of_keys, _] = heads.inputs;
+    match heads.projections {
+        None => heads.inputs.map(|input| Channels { buffer: b.in_form(input, Form::Planes), first: 0 }),
+        Some(all) if of_queries == of_keys => project(b, "qkv", of_queries, all),
+        Some([q, k, v]) => {
+            let [k, v] = project(b, "kv", of_keys, [k, v]);
+            let [q] = project(b, "q", of_queries, [q]);
+            [q, k, v]
+        }
+    }
+}
+
+fn project<const N: usize>(b: &mut Builder, name: &'static str, x: Value, linears: [Linear; N]) -> [Channels; N] {
+    let input = b.matmul_input(x);
+    let (parts, starts) = stacked(linears);
+    let matrix = b.matrix(x, vec![parts]);
+    let buffer = b.buffer(Form::Planes, b.rows_of(x), matrix.channels());
+    let matmul = b.matmul(name, input, matrix, MatmulOutput::Planes { to: buffer, epilogue: STORE_BF16 });
+    b.push(x, Step::Matmul(matmul));
+    starts.map(|first| Channels { buffer, first })
+}
+
+fn by_matmuls(b: &mut Builder, value: Value, heads: &Heads) {
+    let qkv = heads.inputs.map(|input| b.in_form(input, Form::Planes));
+    let rows = b.rows_of(value);
+    let [keys, width] = [b.most_rows(rows), heads.shape.head_dim].map(|size| size.next_multiple_of(PLANE_CHANNELS));
+    let weights = [(); 2].map(|()| b.buffer_of(Form::Planes, rows, width, keys));
+    let [scores, shares] = [Form::Plain, Form::Planes].map(|form| b.buffer_of(form, rows, keys, keys.min(QUERY_BAND)));
+    let out = b.result(value, Form::Planes);
+    b.push(value, Step::WideAttention(WideAttention { qkv, scale: heads.shape.scale, weights, scores, shares, out }));
+}

@@ -1,0 +1,113 @@
+//! The source of one row-wise kernel: a chain of ops whose values stay in registers. `kernels/rowwise.cu` includes it.
+
+use std::collections::HashMap;
+
+use tokmill_program::Value;
+
+use super::buffer::{BufferId, Form};
+use crate::abi::{Ptr, Variant};
+
+/// An op brings up to 6 operands, and the kernel takes 32.
+const MOST_OPS: usize = 5;
+/// Unless an op needs it whole, a row wider than this is cut into runs, which then fit their threads' registers.
+const WIDEST_ROW: usize = 8192;
+const RUN_OF_WIDE_ROWS: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    Buffer(BufferId),
+    Weight(Ptr<f32>),
+}
+
+/// The channels that some threads of a block share, and how many threads those are. See `kernels/row.cuh`.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    pub width: usize,
+    pub run: usize,
+}
+
+impl Runs {
+    fn lanes(&self) -> usize {
+        if self.run > 1024 { 256 } else { self.run.div_ceil(8).next_power_of_two().clamp(8, 32) }
+    }
+
+    /// The blocks of 256 threads that these rows take.
+    pub fn blocks(&self, rows: usize) -> usize {
+        (rows * self.width.div_ceil(self.run)).div_ceil(256 / self.lanes())
+    }
+
+    pub fn constants(&self) -> Vec<(&'static str, u32)> {
+        vec![("WIDTH", self.width as u32), ("RUN", self.run as u32), ("RUN_LANES", self.lanes() as u32)]
+    }
+}
+
+pub struct Chain {
+    /// All its ops have this value's rows, and this width.
+    pub origin: Value,
+    width: usize,
+    /// The channels that its norms and ropes take together, once it has any.
+    run: Option<usize>,
+    pub operands: Vec<Source>,
+    /// The variable that holds each value. Names count from 0, so that like chains are one kernel.
+    variables: HashMap<Value, String>,
+    ops: usize,
+    lines: Vec<String>,
+}
+
+impl Chain {
+    pub fn new(origin: Value, width: usize, run: Option<usize>) -> Self {
+        Self { origin, width, run, operands: Vec::new(), variables: HashMap::new(), ops: 0, lines: Vec::new() }
+    }
+
+    /// Makes it ready for one more op of this kind, unless that needs a kernel of its own.
+    pub fn admit(&mut self, origin: Value, width: usize, run: Option<usize>) -> bool {
+        let runs_agree = self.run.is_none() || run.is_none() || self.run == run;
+        let fits = (self.origin, self.width) == (origin, width) && runs_agree && self.ops < MOST_OPS;
+        if fits {
+            self.run = self.run.or(run);
+        }
+        fits
+    }
+
+    pub fn variable(&self, value: Value) -> Option<String> {
+        self.variables.get(&value).cloned()
+    }
+
+    /// Returns the expression for it.
+    pub fn operand(&mut self, source: Source) -> String {
+        self.operands.push(source);
+        format!("a.operands[{}]", self.operands.len() - 1)
+    }
+
+    /// Reads row `index` of an operand whose form has this name in `row.cuh`. Returns its variable.
+    pub fn load(&mut self, source: Source, form: &str, index: &str) -> String {
+        let operand = self.operand(source);
+        self.assign(format!("load<{form}>({operand}, {index})"))
+    }
+
+    pub fn define(&mut self, value: Value, expression: String) {
+        let variable = self.assign(expression);
+        self.variables.insert(value, variable);
+        self.ops += 1;
+    }
+
+    pub fn store(&mut self, value: Value, buffer: BufferId, form: Form) {
+        let operand = self.operand(Source::Buffer(buffer));
+        self.lines.push(format!("if (live) store<{}>({operand}, row, {});", form.name(), self.variables[&value]));
+    }
+
+    pub fn runs(&self) -> Runs {
+        let unforced = if self.width > WIDEST_ROW { RUN_OF_WIDE_ROWS } else { self.width };
+        Runs { width: self.width, run: self.run.unwrap_or(unforced) }
+    }
+
+    pub fn variant(&self) -> Variant {
+        Variant { generated: self.lines.join("\n").into(), ..Variant::with("rowwise.cu", self.runs().constants()) }
+    }
+
+    fn assign(&mut self, expression: String) -> String {
+        let variable = format!("v{}", self.lines.len());
+        self.lines.push(format!("[[maybe_unused]] const Row {variable} = {expression};"));
+        variable
+    }
+}

@@ -1,0 +1,319 @@
+//! The rules that let one kernel compute several ops.
+//!
+//! A rule looks at an op and at what only that op reads. If it does not match, nothing is lost but speed: every op has
+//! a kernel of its own. Rules see the program alone, never a batch, so the same ones fire in every step.
+
+use std::sync::Arc;
+
+use tokmill_program::{Activation, Attention, Op, Program, Rope, Value, Weight};
+use tokmill_runtime::Fusion;
+
+use super::matrices::Linear;
+use crate::abi::{GEGLU, GELU, GELU_TANH, STORE_BF16, SWIGLU};
+
+/// The ops that are computed together to yield a value. The other ops in it yield none.
+pub enum Node<'p> {
+    /// The op by itself. Row-wise ops then join chains.
+    Alone,
+    Embed {
+        table: &'p Weight,
+        factor: f32,
+        positions: Option<&'p Weight>,
+        norm: Option<Value>,
+    },
+    Matmul {
+        x: Value,
+        epilogue: Epilogue<'p>,
+    },
+    Experts {
+        op: Value,
+        addend: Option<Addend>,
+    },
+    Attention(Heads<'p>),
+    /// A norm that the writer of `x` has folded in, perhaps of the selected tokens alone.
+    FoldedNorm {
+        x: Value,
+        selects: bool,
+    },
+}
+
+pub enum Epilogue<'p> {
+    /// With `STORE_BF16` or an activation.
+    Bf16(Linear<'p>, u32),
+    /// A gate and its up, with `SWIGLU` or `GEGLU`.
+    Gated([Linear<'p>; 2], u32),
+    /// With a factor.
+    F32(Linear<'p>, f32),
+    Residual(Linear<'p>, Addend),
+}
+
+/// A node's result is `to + factor * result`.
+#[derive(Clone, Copy)]
+pub struct Addend {
+    pub to: Value,
+    pub factor: f32,
+    /// The norm of that sum which the node folds in.
+    pub norm: Option<Value>,
+}
+
+/// Attention, with what makes its queries, keys and values.
+pub struct Heads<'p> {
+    pub shape: Attention,
+    /// What q, k and v are made from. With `projections`, the last two are one value.
+    pub inputs: [Value; 3],
+    pub projections: Option<[Linear<'p>; 3]>,
+    /// The gains of a norm of each head of q and k, and its epsilon.
+    pub norms: Option<([&'p Weight; 2], f32)>,
+    pub rotation: Option<Rotation<'p>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Rotation<'p> {
+    Rope(&'p Arc<Rope>),
+    /// By the cosines and sines of an input.
+    Given(Value),
+}
+
+pub struct Rules<'p> {
+    program: &'p Program,
+    users: Vec<Vec<Value>>,
+    fusion: Fusion,
+}
+
+impl<'p> Rules<'p> {
+    pub fn new(program: &'p Program, fusion: Fusion) -> Self {
+        Self { program, users: program.users(), fusion }
+    }
+
+    pub fn is_unused(&self, value: Value) -> bool {
+        self.users[value.0].is_empty()
+    }
+
+    /// The largest node that yields a value.
+    pub fn node(&self, value: Value) -> Node<'p> {
+        let rules = [
+            Self::embedding,
+            Self::residual,
+            Self::gated,
+            Self::activated,
+            Self::scaled_logits,
+            Self::attention,
+            Self::folded,
+        ];
+        let mut fused = rules.iter().filter(|_| self.fusion == Fusion::On).filter_map(|rule| rule(self, value));
+        fused.next().unwrap_or_else(|| self.unfused(value))
+    }
+
+    pub fn unfused(&self, value: Value) -> Node<'p> {
+        match self.program[value] {
+            Op::Embed { ref table } => Node::Embed { table, factor: 1.0, positions: None, norm: None },
+            Op::Linear { x, ref weight, ref bias } => {
+                let linear = Linear { weight, bias: bias.as_ref() };
+                let epilogue =
+                    if self.is_logits(value) { Epilogue::F32(linear, 1.0) } else { Epilogue::Bf16(linear, STORE_BF16) };
+                Node::Matmul { x, epilogue }
+            }
+            Op::Experts { .. } => Node::Experts { op: value, addend: None },
+            Op::Attention { q, k, v, shape } => {
+                Node::Attention(Heads { shape, inputs: [q, k, v], projections: None, norms: None, rotation: None })
+            }
+            _ => Node::Alone,
+        }
+    }
+
+    /// Whether a value decides a token or an expert, so that it is kept in f32 and its weights are not quantised.
+    pub fn is_logits(&self, value: Value) -> bool {
+        let routes = |user: &Value| match self.program[*user] {
+            Op::Route { .. } => true,
+            Op::Scale { .. } => self.is_logits(*user),
+            _ => false,
+        };
+        matches!(self.program[self.program.origin(value)], Op::Select { .. }) || self.users[value.0].iter().any(routes)
+    }
+
+    // The rules.
+
+    /// `Embed`, its `Scale` and its `Positions`.
+    fn embedding(&self, value: Value) -> Option<Node<'p>> {
+        let (mut inner, mut positions) = (value, None);
+        if let Op::Positions { x, table } = &self.program[value] {
+            (inner, positions) = (self.private(*x)?, Some(table));
+        }
+        let mut factor = 1.0;
+        if let Op::Scale { x, factor: own } = self.program[inner] {
+            (inner, factor) = (self.private(x)?, own);
+        }
+        let Op::Embed { table } = &self.program[inner] else { return None };
+        Some(Node::Embed { table, factor, positions, norm: self.norm_to_fold(value) })
+    }
+
+    /// An `Add` of a `Linear` or of `Experts`, and their `Scale`.
+    fn residual(&self, value: Value) -> Option<Node<'p>> {
+        let Op::Add { a, b } = self.program[value] else { return None };
+        let onto = |to: Value, branch: Value| {
+            let (branch, factor) = match self.program[self.private(branch)?] {
+                Op::Scale { x, factor } => (self.private(x)?, factor),
+                _ => (branch, 1.0),
+            };
+            let addend = Addend { to, factor, norm: self.norm_to_fold(value) };
+            if let Op::Experts { .. } = self.program[branch] {
+                return Some(Node::Experts { op: branch, addend: Some(addend) });
+            }
+            // This epilogue always folds a norm in, and has no registers left to finish one.
+            let (x, linear) = self.linear(branch)?;
+            let fits = addend.norm.is_some() && !matches!(self.program[x], Op::Norm { .. });
+            fits.then_some(Node::Matmul { x, epilogue: Epilogue::Residual(linear, addend) })
+        };
+        onto(a, b).or_else(|| onto(b, a))
+    }
+
+    /// Two `Linear`s of one input, of which the first is activated and multiplies the second.
+    fn gated(&self, value: Value) -> Option<Node<'p>> {
+        let (gate, up, epilogue) = match self.program[value] {
+            Op::SwiGlu { gate, up } => (gate, up, SWIGLU),
+            Op::Mul { a, b } => match self.program[self.private(a)?] {
+                Op::Activate { x, function: Activation::Silu } => (x, b, SWIGLU),
+                Op::Activate { x, function: Activation::GeluTanh } => (x, b, GEGLU),
+                _ => return None,
+            },
+            _ => return None,
+        };
+        let (x, gate) = self.linear(gate)?;
+        let (other, up) = self.linear(up)?;
+        (x == other).then_some(Node::Matmul { x, epilogue: Epilogue::Gated([gate, up], epilogue) })
+    }
+
+    /// A `Linear` and its GELU.
+    fn activated(&self, value: Value) -> Option<Node<'p>> {
+        let (inner, epilogue) = match self.program[value] {
+            Op::Activate { x, function: Activation::Gelu } => (x, GELU),
+            Op::Activate { x, function: Activation::GeluTanh } => (x, GELU_TANH),
+            _ => return None,
+        };
+        let (x, linear) = self.linear(inner).filter(|_| !self.is_logits(value))?;
+        Some(Node::Matmul { x, epilogue: Epilogue::Bf16(linear, epilogue) })
+    }
+
+    /// A head or a router, and its `Scale`.
+    fn scaled_logits(&self, value: Value) -> Option<Node<'p>> {
+        let Op::Scale { x, factor } = self.program[value] else { return None };
+        let (x, linear) = self.linear(x).filter(|_| self.is_logits(value))?;
+        Some(Node::Matmul { x, epilogue: Epilogue::F32(linear, factor) })
+    }
+
+    /// `Attention`, and whichever of these it has: one rope on q and k, a norm of their heads, and three projections.
+    fn attention(&self, value: Value) -> Option<Node<'p>> {
+        let Op::Attention { mut q, mut k, v, shape } = self.program[value] else { return None };
+        let mut heads = Heads { shape, inputs: [q, k, v], projections: None, norms: None, rotation: None };
+        if let (Some((inner_q, of_q)), Some((inner_k, of_k))) = (self.rotation(q, &shape), self.rotation(k, &shape))
+            && of_q == of_k
+        {
+            (q, k, heads.rotation) = (inner_q, inner_k, Some(of_q));
+        }
+        if let (Some(of_q), Some(of_k)) = (self.head_norm(q, &shape), self.head_norm(k, &shape))
+            && of_q.2 == of_k.2
+        {
+            (q, k, heads.norms) = (of_q.0, of_k.0, Some(([of_q.1, of_k.1], of_q.2)));
+        }
+        heads.inputs = [q, k, v];
+        if let [Some(q), Some(k), Some(v)] = heads.inputs.map(|input| self.linear(input))
+            && k.0 == v.0
+        {
+            heads.inputs = [q.0, k.0, v.0];
+            heads.projections = Some([q.1, k.1, v.1]);
+        }
+        Some(Node::Attention(heads))
+    }
+
+    /// A `Norm` that the node of its input has taken on.
+    fn folded(&self, value: Value) -> Option<Node<'p>> {
+        let Op::Norm { x, .. } = self.program[value] else { return None };
+        let (x, selects) = if let Op::Select { x } = self.program[x] { (x, true) } else { (x, false) };
+        let norm = match self.embedding(x).or_else(|| self.residual(x))? {
+            Node::Embed { norm, .. } => norm,
+            Node::Experts { addend: Some(addend), .. } => addend.norm,
+            Node::Matmul { epilogue: Epilogue::Residual(_, addend), .. } => addend.norm,
+            _ => None,
+        };
+        (norm == Some(value)).then_some(Node::FoldedNorm { x, selects })
+    }
+
+    // What they look for.
+
+    /// The value, if one op alone reads it, and once.
+    fn private(&self, value: Value) -> Option<Value> {
+        (self.users[value.0].len() == 1).then_some(value)
+    }
+
+    /// A private `Linear`, with its input.
+    fn linear(&self, value: Value) -> Option<(Value, Linear<'p>)> {
+        let Op::Linear { x, weight, bias } = &self.program[self.private(value)?] else { return None };
+        Some((*x, Linear { weight, bias: bias.as_ref() }))
+    }
+
+    /// A private norm of each head: its input, gain and epsilon.
+    fn head_norm(&self, value: Value, shape: &Attention) -> Option<(Value, &'p Weight, f32)> {
+        let Op::Norm { x, gain, eps } = &self.program[self.private(value)?] else { return None };
+        (gain.cols == shape.head_dim).then_some((*x, gain, *eps))
+    }
+
+    /// A private rope of each head whose cosines and sines are known as a pass starts, with its input.
+    fn rotation(&self, value: Value, shape: &Attention) -> Option<(Value, Rotation<'p>)> {
+        match &self.program[self.private(value)?] {
+            Op::Rope { x, rope } => {
+                let fits = rope.head_dim == shape.head_dim && rope.frequencies.len().is_multiple_of(4);
+                (fits && self.has_tokens(value)).then_some((*x, Rotation::Rope(rope)))
+            }
+            &Op::Rotate { x, cos_sin } => {
+                let fits = matches!(self.program[cos_sin], Op::Input { width } if width == shape.head_dim);
+                fits.then_some((x, Rotation::Given(cos_sin)))
+            }
+            _ => None,
+        }
+    }
+
+    /// An RMS norm of a value's whole rows that only matmuls read. A `Select` may stand between the two.
+    fn norm_to_fold(&self, value: Value) -> Option<Value> {
+        let feeds_matmuls = |norm: Value| {
+            let is_matmul = |user: &Value| matches!(self.program[*user], Op::Linear { .. } | Op::Experts { .. });
+            !self.is_unused(norm) && self.users[norm.0].iter().all(is_matmul)
+        };
+        let as_norm = |user: &Value| {
+            let user = match self.program[*user] {
+                Op::Select { .. } => self.users[self.private(*user)?.0][0],
+                _ => *user,
+            };
+            let is_whole =
+                matches!(&self.program[user], Op::Norm { gain, .. } if gain.cols == self.program.width(value));
+            (is_whole && feeds_matmuls(user)).then_some(user)
+        };
+        // It is `embed` that clears the sums of squares.
+        self.users[value.0].iter().find_map(as_norm).filter(|_| self.has_tokens(value))
+    }
+
+    fn has_tokens(&self, value: Value) -> bool {
+        matches!(self.program[self.program.origin(value)], Op::Embed { .. })
+    }
+
+    /// What a value's node reads, in the order in which it is best computed.
+    pub fn inputs(&self, value: Value, node: &Node) -> Vec<Value> {
+        match *node {
+            // A modulation's factors go first: between two ops of a chain, they would cut it in two.
+            Node::Alone if matches!(self.program[value], Op::Modulate { .. }) => {
+                self.program[value].inputs().into_iter().rev().collect()
+            }
+            Node::Alone => self.program[value].inputs(),
+            Node::Embed { .. } => Vec::new(),
+            Node::Matmul { x, epilogue: Epilogue::Residual(_, addend) } => vec![addend.to, x],
+            Node::Matmul { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
+            Node::Experts { op, addend } => {
+                let Op::Experts { x, route, .. } = self.program[op] else { unreachable!("the node is of experts") };
+                addend.map(|addend| addend.to).into_iter().chain([x]).chain(self.program[route].inputs()).collect()
+            }
+            Node::Attention(Heads { inputs, rotation: Some(Rotation::Given(cos_sin)), .. }) => {
+                inputs.into_iter().chain([cos_sin]).collect()
+            }
+            Node::Attention(Heads { inputs, .. }) => inputs.into(),
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Lowers the nodes that multiply by weights: linear layers, experts, convolutions, and the embedding that a head may share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokmill_program::{Op, Value, Weight};
+
+use super::buffer::{BufferId, Form, Routing, Rows};
+use super::builder::Builder;
+use super::fuse::{Addend, Epilogue};
+use super::matrices::{Linear, Matrix, Parts, alone, interleaved};
+use super::steps::{
+    Conv, Embed, Experts, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step,
+};
+use crate::abi::{BF16, Choice, ExpertTile, Ptr, STORE_BF16, SWIGLU};
+
+/// The places of a window that are gathered and multiplied at a time: two tiles for each multiprocessor of an H100.
+pub const WINDOW_BAND: usize = 2 * 132 * 128;
+/// A lane of a warp holds each of a token's experts.
+const MOST_CHOICES: usize = 32;
+
+/// What the matmuls of a program share.
+pub struct Matmuls {
+    /// Embeddings by name, for a head that is tied to one.
+    tables: HashMap<Arc<str>, Matrix>,
+    /// A row of sums of squares for each folded norm.
+    pub squares: BufferId,
+    pub norms: usize,
+    /// The most in any layer.
+    pub experts: usize,
+}
+
+/// Where a node's result joins the residual stream.
+#[derive(Clone, Copy)]
+pub struct Residual {
+    pub addend: Addend,
+    /// No later step reads the stream as it was.
+    pub in_place: bool,
+}
+
+impl Matmuls {
+    pub fn new(b: &mut Builder) -> Self {
+        let squares = b.buffer_of(Form::Plain, b.rows_of(b.program.output()), 0, 0);
+        Self { tables: HashMap::new(), squares, norms: 0, experts: 0 }
+    }
+
+    pub fn embed(
+        &mut self,
+        b: &mut Builder,
+        value: Value,
+        table: &Weight,
+        factor: f32,
+        positions: Option<&Weight>,
+        norm: Option<Value>,
+    ) {
+        let place = || b.placer.bf16(vec![alone(Linear::unbiased(table))]);
+        let table = *self.tables.entry(table.name.clone()).or_insert_with(place);
+        let positions = positions.map_or(Ptr::default(), |positions| b.placer.table(positions));
+        let values = b.result(value, Form::Residual);
+        let output = self.residual_output(b, values, norm);
+        b.push(value, Step::Embed(Embed { table, factor, positions, output }));
+    }
+
+    /// `in_place` is as in [`Residual`], if the epilogue adds to one.
+    pub fn linear(&mut self, b: &mut Builder, value: Value, x: Value, epilogue: &Epilogue, in_place: bool) {
+        let input = b.matmul_input(x);
+        let mut name = match b.program[x] {
+            Op::Attention { .. } => "out",
+            Op::SwiGlu { .. } | Op::Mul { .. } | Op::Activate { .. } => "down",
+            _ => "linear",
+        };
+        let (matrix, output) = match *epilogue {
+            Epilogue::Bf16(linear, epilogue) => {
+                let to = b.result(value, Form::Planes);
+                (b.matrix(value, vec![alone(linear)]), MatmulOutput::Planes { to, epilogue })
+            }
+            Epilogue::Gated(both, epilogue) => {
+                name = "gate and up";
+                let to = b.result(value, Form::Planes);
+                (b.matrix(value, vec![interleaved(both)]), MatmulOutput::Planes { to, epilogue })
+            }
+            Epilogue::F32(linear, factor) => {
+                name = if matches!(b.program[b.program.origin(value)], Op::Select { .. }) { "head" } else { "router" };
+                let tied = self.tables.get(&linear.weight.name).filter(|_| linear.bias.is_none()).copied();
+                let matrix = tied.unwrap_or_else(|| b.placer.bf16(vec![alone(linear)]));
+                let to = b.padded_result(value, Form::Plain, matrix.channels());
+                (matrix, MatmulOutput::Plain { to, factor })
+            }
+            Epilogue::Residual(linear, addend) => {
+                let residual = self.add_to(b, value, Residual { addend, in_place });
+                (b.matrix(value, vec![alone(linear)]), MatmulOutput::AddTo { residual, factor: addend.factor })
+            }
+        };
+        let matmul = b.matmul(name, input, matrix, output);
+        b.push(value, Step::Matmul(matmul));
+    }
+
+    /// `op` is the experts' own, and `value` what the node yields.
+    pub fn experts(&mut self, b: &mut Builder, value: Value, op: Value, residual: Option<Residual>) -> Result<()> {
+        let program = b.program;
+        let Op::Experts { x, route, experts } = &program[op] else { unreachable!("the node is of experts") };
+        let Op::Route { logits, top_k, normalize } = program[*route] else { unreachable!("experts read a route") };
+        ensure!(top_k <= MOST_CHOICES, "a token goes to {top_k} experts; the cuda platform takes up to {MOST_CHOICES}");
+        let choices_of = |op: &Op| if let Op::Route { top_k, .. } = op { *top_k } else { 0 };
+        let recorded = program.ops()[..route.0].iter().map(choices_of).sum();
+        let routing = Routing { experts: experts.len(), top_k };
+        self.experts = self.experts.max(routing.experts);
+
+        let input = b.matmul_input(*x);
+        let logits = b.in_form(logits, Form::Plain);
+        let output = match residual {
+            Some(residual) => self.add_to(b, value, residual),
+            None => ResidualOutput { values: b.result(value, Form::Residual), norm: None },
+        };
+
+        let queues = Rows { routing: Some(routing), ..b.rows_of(value) };
+        let squares = b.table::<u64>(queues);
+        let gathered = MatmulInput {
+            planes: b.buffer(Form::Planes, queues, program.width(value)),
+            norm: input.norm.map(|norm| FoldedNorm { squares: Squares { buffer: squares, index: 0 }, ..norm }),
+        };
+        let gated = b.buffer(Form::Planes, queues, experts[0].gate.rows);
+        let results = b.buffer(Form::Planes, queues, program.width(value));
+        let gate_up = experts.iter().map(|it| interleaved([&it.gate, &it.up].map(Linear::unbiased))).collect();
+        let gate_up = b.matrix(value, gate_up);
+        let down = b.matrix(value, experts.iter().map(|it| alone(Linear::unbiased(&it.down))).collect());
+        let step = Experts {
+            input,
+            logits,
+            routing,
+            normalize,
+            recorded,
+            choices: b.table::<Choice>(queues),
+            tiles: b.table::<ExpertTile>(queues),
+            counts: b.buffer_of(Form::Plain, queues, 2, 1),
+            squares,
+            gate_up: b.matmul("gate and up", gathered, gate_up, MatmulOutput::Planes { to: gated, epilogue: SWIGLU }),
+            down: b.matmul(
+                "down",
+                MatmulInput { planes: gated, norm: None },
+                down,
+                MatmulOutput::Planes { to: results, epilogue: STORE_BF16 },
+            ),
+            results,
+            factor: residual.map_or(1.0, |residual| residual.addend.factor),
+            adds: residual.is_some(),
+            output,
+        };
+        b.push(value, Step::Experts(Box::new(step)));
+        Ok(())
+    }
+
+    /// The buffer in which a node adds its result to the stream, which then holds `value`.
+    fn add_to(&mut self, b: &mut Builder, value: Value, Residual { addend, in_place }: Residual) -> ResidualOutput {
+        let values = if in_place { b.in_form(addend.to, Form::Residual) } else { b.copy(addend.to, Form::Residual) };
+        b.hold(value, values);
+        self.residual_output(b, values, addend.norm)
+    }
+
+    fn residual_output(&mut self, b: &mut Builder, values: BufferId, norm: Option<Value>) -> ResidualOutput {
+        let Some(norm) = norm else { return ResidualOutput { values, norm: None } };
+        let Op::Norm { gain, eps, .. } = &b.program[norm] else { unreachable!("only a norm is folded") };
+        let rows = b.buffers[values.0].rows;
+        let squares = Squares { buffer: self.squares, index: self.norms };
+        self.norms += 1;
+        b.buffers[self.squares.0].bytes = self.norms * b.most_rows(rows).next_multiple_of(8) * size_of::<u64>();
+        let planes = b.buffer(Form::Planes, rows, gain.cols);
+        let normed = MatmulInput { planes, norm: Some(FoldedNorm { squares, eps: *eps }) };
+        b.folded.insert(norm, normed);
+        ResidualOutput { values, norm: Some((normed, b.placer.table(gain))) }
+    }
+}
+
+impl Builder<'_> {
+    /// The weight of a matmul with the rows of a value. Only those that every token of a step meets may be FP8.
+    pub fn matrix(&mut self, value: Value, copies: Vec<Parts>) -> Matrix {
+        match self.program[self.program.origin(value)] {
+            Op::Embed { .. } => self.placer.quantizable(copies),
+            _ => self.placer.bf16(copies),
+        }
+    }
+
+    pub fn matmul(&mut self, name: &'static str, input: MatmulInput, matrix: Matrix, output: MatmulOutput) -> Matmul {
+        let rows = self.buffers[input.planes.0].rows;
+        // A plane holds twice as many channels in FP8.
+        let quantized = (matrix.operands != BF16)
+            .then(|| [self.buffer(Form::Planes, rows, matrix.inputs.div_ceil(2)), self.table::<f32>(rows)]);
+        Matmul { name, input, quantized, matrix, output }
+    }
+
+    /// Narrows a folded norm, which was made for every token, to the selected ones.
+    pub fn select_folded(&mut self, norm: Value) {
+        let from = self.folded[&norm];
+        let rows = self.rows_of(norm);
+        let squares = Squares { buffer: self.table::<u64>(rows), index: 0 };
+        let planes = self.buffer(Form::Planes, rows, self.program.width(norm));
+        let to = MatmulInput { planes, norm: from.norm.map(|norm| FoldedNorm { squares, ..norm }) };
+        self.folded.insert(norm, to);
+        self.push(norm, Step::Select { from, to });
+    }
+
+    pub fn conv(&mut self, value: Value) {
+        let Op::Conv { x, weight, bias, window } = &self.program[value] else { unreachable!("the op is a conv") };
+        let x = self.in_form(*x, Form::Planes);
+        let rows = self.rows_of(value);
+        let gathered = self.buffer_of(Form::Planes, rows, weight.cols, self.most_rows(rows).min(WINDOW_BAND));
+        let matrix = self.placer.bf16(vec![alone(Linear { weight, bias: bias.as_ref() })]);
+        let out = self.result(value, Form::Planes);
+        self.push(value, Step::Conv(Conv { x, window: *window, gathered, matrix, out }));
+    }
+}

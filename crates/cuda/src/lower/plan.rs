@@ -1,0 +1,246 @@
+//! Lowers a program, decoder or encoder, to a plan: steps in order, and an address for every buffer and weight.
+
+use std::ops::Index;
+
+use anyhow::Result;
+use tokmill_program::{Attention, Op, Program, Value};
+use tokmill_runtime::Precision;
+use tokmill_runtime::buffers::{self, Need};
+
+use super::arena::Arena;
+use super::attention::{Attentions, is_by_matmuls};
+use super::buffer::{Buffer, BufferId, Form};
+use super::builder::{Builder, Kind, Settings};
+use super::fuse::{Addend, Epilogue, Node, Rules};
+use super::matmuls::{Matmuls, Residual};
+use super::matrices::{Matrix, Placer, Transfers};
+use super::steps::{Attend, Step};
+use crate::abi::{Ptr, Target};
+
+/// A decoder's step runs its ops in three phases, by the rows that they have. An encoder has only the second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Source,
+    Tokens,
+    Picks,
+}
+
+/// What the first `embed` of a step prepares for all layers.
+pub struct Prologue {
+    pub squares: BufferId,
+    pub norms: usize,
+    pub cos_sin: BufferId,
+    /// For each pair of each rope.
+    pub frequencies: Ptr<f32>,
+    pub rope_scales: Ptr<f32>,
+}
+
+pub struct Plan {
+    pub target: Target,
+    pub kv: Precision,
+    /// In order of their phases.
+    pub steps: Vec<(Phase, Step)>,
+    /// The phase of each value.
+    pub phases: Vec<Phase>,
+    pub buffers: Vec<Buffer>,
+    /// What the host writes: an encoder's inputs, or a decoder's source.
+    pub inputs: Vec<BufferId>,
+    pub output: BufferId,
+    pub prologue: Prologue,
+    /// The length of each expert's queue. They are zero between layers.
+    pub queue_lengths: Ptr<u32>,
+    /// See [`Attentions::encoder_parts`].
+    pub encoder_parts: Vec<(Attention, usize)>,
+    /// Other weights fit the plan if they are placed like these.
+    pub matrices: Vec<Matrix>,
+}
+
+impl Index<BufferId> for Plan {
+    type Output = Buffer;
+
+    fn index(&self, id: BufferId) -> &Buffer {
+        &self.buffers[id.0]
+    }
+}
+
+impl Plan {
+    /// It takes its addresses from `weights` and `scratch`, and adds to `transfers` what fills the first.
+    pub fn new(
+        program: &Program,
+        settings: &Settings,
+        [weights, scratch]: [&mut Arena; 2],
+        transfers: &mut Transfers,
+    ) -> Result<Self> {
+        let Settings { target, kv, .. } = *settings;
+        let placer = Placer { arena: weights, target, precision: settings.weights, transfers, matrices: Vec::new() };
+        let mut builder = Builder::new(program, settings, placer);
+        let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
+        let mut lowering = Lowering { builder, matmuls, attentions };
+
+        let rules = Rules::new(program, settings.fusion);
+        let nodes = schedule(program, &rules, settings.kind);
+        let phases: Vec<Phase> = program.values().map(|value| phase(program, value)).collect();
+        // A read in a later phase comes after all those of the value's own.
+        let mut last_reader = vec![(Phase::Source, 0); phases.len()];
+        for (index, (value, node)) in nodes.iter().enumerate() {
+            for input in rules.inputs(*value, node) {
+                last_reader[input.0] = last_reader[input.0].max((phases[value.0], index));
+            }
+        }
+        for (index, (value, node)) in nodes.iter().enumerate() {
+            lowering.lower(*value, node, |input| last_reader[input.0].1 == index)?;
+        }
+
+        let Lowering { mut builder, matmuls, attentions } = lowering;
+        let output = builder.in_form(program.output(), Form::Plain);
+        let written = program.values().filter(|value| matches!(program[*value], Op::Input { .. } | Op::Source { .. }));
+        let inputs = written.map(|value| builder.in_form(value, Form::Plain)).collect();
+        let pairs = || attentions.ropes.iter().flat_map(|rope| rope.frequencies.iter().map(|&it| (it, rope.scale)));
+        let prologue = Prologue {
+            squares: matmuls.squares,
+            norms: matmuls.norms,
+            cos_sin: attentions.cos_sin,
+            frequencies: builder.placer.vector(pairs().map(|pair| pair.0).collect()),
+            rope_scales: builder.placer.vector(pairs().map(|pair| pair.1).collect()),
+        };
+        let mut steps: Vec<_> = builder.steps.into_iter().map(|(origin, step)| (phases[origin.0], step)).collect();
+        steps.sort_by_key(|(phase, _)| *phase);
+        let mut plan = Self {
+            target,
+            kv,
+            steps,
+            phases,
+            buffers: builder.buffers,
+            inputs,
+            output,
+            prologue,
+            queue_lengths: scratch.take(matmuls.experts),
+            encoder_parts: attentions.encoder_parts,
+            matrices: builder.placer.matrices,
+        };
+        plan.place_buffers(scratch);
+        Ok(plan)
+    }
+
+    fn place_buffers(&mut self, scratch: &mut Arena) {
+        let mut lives = vec![(usize::MAX, 0); self.buffers.len()];
+        let mut touch = |buffer: BufferId, step: usize| {
+            let (first, last) = &mut lives[buffer.0];
+            (*first, *last) = (step.min(*first), step.max(*last));
+        };
+        for (index, (_, step)) in self.steps.iter().enumerate() {
+            step.buffers().into_iter().for_each(|buffer| touch(buffer, index));
+        }
+        for &buffer in self.inputs.iter().chain([&self.prologue.squares, &self.prologue.cos_sin]) {
+            touch(buffer, 0);
+        }
+        touch(self.output, self.steps.len());
+        let need =
+            |(buffer, (first, last)): (&Buffer, (usize, usize))| Need { bytes: buffer.bytes, life: first..=last };
+        let placement = buffers::place(&self.buffers.iter().zip(lives).map(need).collect::<Vec<_>>(), Arena::ALIGNMENT);
+        let base = scratch.take::<u8>(placement.bytes);
+        for (buffer, offset) in self.buffers.iter_mut().zip(placement.offsets) {
+            buffer.address = base.at(offset).0;
+        }
+    }
+
+    pub fn steps_of(&self, phase: Phase) -> impl Iterator<Item = &Step> {
+        self.steps.iter().filter(move |(own, _)| *own == phase).map(|(_, step)| step)
+    }
+
+    /// In the order of their layers.
+    pub fn attentions(&self) -> Vec<Attend> {
+        let attend = |(_, step): &(Phase, Step)| if let Step::Attend(attend) = step { Some(*attend) } else { None };
+        let mut all: Vec<Attend> = self.steps.iter().filter_map(attend).collect();
+        all.sort_by_key(|attend| attend.layer);
+        all
+    }
+}
+
+pub fn phase(program: &Program, value: Value) -> Phase {
+    match program[program.origin(value)] {
+        Op::Source { .. } => Phase::Source,
+        Op::Select { .. } => Phase::Picks,
+        _ => Phase::Tokens,
+    }
+}
+
+/// Every node that an unused value needs, the output among them, each right after its inputs. That keeps row-wise ops
+/// together, and values short-lived.
+fn schedule<'p>(program: &Program, rules: &Rules<'p>, kind: Kind) -> Vec<(Value, Node<'p>)> {
+    let mut nodes = Vec::new();
+    let mut is_done = vec![false; program.ops().len()];
+    let mut wanted: Vec<Value> = program.values().rev().filter(|&value| rules.is_unused(value)).collect();
+    while let Some(&value) = wanted.last() {
+        let node = if is_by_matmuls(program, value, kind) { rules.unfused(value) } else { rules.node(value) };
+        match rules.inputs(value, &node).into_iter().find(|input| !is_done[input.0]) {
+            Some(input) => wanted.push(input),
+            None => {
+                wanted.pop();
+                is_done[value.0] = true;
+                nodes.push((value, node));
+            }
+        }
+    }
+    nodes
+}
+
+struct Lowering<'a> {
+    builder: Builder<'a>,
+    matmuls: Matmuls,
+    attentions: Attentions,
+}
+
+impl Lowering<'_> {
+    /// `is_last_read` tells whether no later node reads an input.
+    fn lower(&mut self, value: Value, node: &Node, is_last_read: impl Fn(Value) -> bool) -> Result<()> {
+        let b = &mut self.builder;
+        let residual = |addend: Addend| Residual { addend, in_place: is_last_read(addend.to) };
+        match *node {
+            Node::Alone => return self.lower_op(value),
+            Node::Embed { table, factor, positions, norm } => {
+                self.matmuls.embed(b, value, table, factor, positions, norm)
+            }
+            Node::Matmul { x, ref epilogue } => {
+                let in_place = matches!(*epilogue, Epilogue::Residual(_, addend) if is_last_read(addend.to));
+                self.matmuls.linear(b, value, x, epilogue, in_place);
+            }
+            Node::Experts { op, addend } => self.matmuls.experts(b, value, op, addend.map(residual))?,
+            Node::Attention(ref heads) => self.attentions.lower(b, value, heads)?,
+            Node::FoldedNorm { selects: true, .. } => b.select_folded(value),
+            Node::FoldedNorm { selects: false, .. } => {}
+        }
+        Ok(())
+    }
+
+    fn lower_op(&mut self, value: Value) -> Result<()> {
+        let b = &mut self.builder;
+        match b.program[value] {
+            Op::Input { .. } | Op::Source { .. } => _ = b.result(value, Form::Plain),
+            Op::Norm { x, ref gain, eps } => b.norm(value, x, gain, eps),
+            Op::LayerNorm { x, ref affine } => b.layer_norm(value, x, affine),
+            Op::GroupNorm { x, groups, ref affine } => {
+                let Kind::Encoder(items) = b.settings.kind else { unreachable!("only encoders have group norms") };
+                b.group_norm(value, x, groups, affine, items);
+            }
+            Op::Activate { function, .. } => b.activate(value, function),
+            Op::SwiGlu { .. } => b.elementwise(value, |x| format!("silu({}) * {}", x[0], x[1])),
+            Op::Add { .. } => b.elementwise(value, |x| x.join(" + ")),
+            Op::Mul { .. } => b.elementwise(value, |x| x.join(" * ")),
+            Op::Scale { factor, .. } => b.elementwise(value, |x| format!("{} * {factor:e}f", x[0])),
+            Op::Positions { x, ref table } => b.positions(value, x, table),
+            Op::Modulate { x, by } => b.modulate(value, x, by),
+            Op::Rope { .. } => b.rope(value),
+            Op::Rotate { x, cos_sin } => b.rotate(value, x, cos_sin),
+            Op::Select { x } => b.select(value, x),
+            Op::Join { a, b: second } => b.join(value, [a, second]),
+            Op::Conv { .. } => b.conv(value),
+            // Experts route for themselves, so this is a route that nothing follows.
+            Op::Route { .. } => {}
+            Op::Embed { .. } | Op::Linear { .. } | Op::Attention { .. } | Op::Experts { .. } => {
+                unreachable!("these have nodes of their own")
+            }
+        }
+        Ok(())
+    }
+}

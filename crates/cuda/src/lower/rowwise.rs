@@ -1,0 +1,110 @@
+//! Lowers the ops that take each row by itself to lines of a chain, over the functions of `kernels/rowwise.cu`.
+
+use tokmill_program::{Activation, Affine, Op, Value, Weight};
+
+use super::buffer::{BufferId, Form};
+use super::builder::Builder;
+use super::chain::Source;
+use super::steps::{GroupStatistics, Step};
+use crate::abi::SLICES;
+
+impl Builder<'_> {
+    pub fn norm(&mut self, value: Value, x: Value, gain: &Weight, eps: f32) {
+        self.open_chain(value, Some(gain.cols), &[]);
+        let expression = format!("rms_norm({}, {}, {eps:e}f)", self.read(x), self.weight(gain, "RUN_WEIGHT", "0"));
+        self.define(value, expression);
+    }
+
+    pub fn layer_norm(&mut self, value: Value, x: Value, affine: &Affine) {
+        self.open_chain(value, Some(affine.gain.cols), &[]);
+        let [gain, bias] = [&affine.gain, &affine.bias].map(|vector| self.weight(vector, "RUN_WEIGHT", "0"));
+        let expression = format!("layer_norm({}, {gain}, {bias}, {:e}f)", self.read(x), affine.eps);
+        self.define(value, expression);
+    }
+
+    /// An op that is a `formula` of its inputs' channels.
+    pub fn elementwise(&mut self, value: Value, formula: impl Fn(&[String]) -> String) {
+        self.open_chain(value, None, &[]);
+        let inputs = self.program[value].inputs();
+        let channels: Vec<String> = inputs.into_iter().map(|input| format!("{}.at[i]", self.read(input))).collect();
+        self.define(value, format!("ROW({})", formula(&channels)));
+    }
+
+    pub fn activate(&mut self, value: Value, function: Activation) {
+        let function = match function {
+            Activation::Gelu => "gelu",
+            Activation::GeluTanh => "gelu_tanh",
+            Activation::Silu => "silu",
+            Activation::Tanh => "tanhf",
+        };
+        self.elementwise(value, |x| format!("{function}({})", x[0]));
+    }
+
+    pub fn positions(&mut self, value: Value, x: Value, table: &Weight) {
+        self.open_chain(value, None, &[]);
+        let expression = format!("ROW({}.at[i] + {}.at[i])", self.read(x), self.weight(table, "WEIGHT", "position"));
+        self.define(value, expression);
+    }
+
+    pub fn modulate(&mut self, value: Value, x: Value, by: Value) {
+        let (factors, form) = self.as_stored(by);
+        self.open_chain(value, None, &[factors]);
+        let factors = self.chain().load(Source::Buffer(factors), form.name(), "item");
+        let expression = format!("ROW({}.at[i] * {factors}.at[i])", self.read(x));
+        self.define(value, expression);
+    }
+
+    pub fn rope(&mut self, value: Value) {
+        let Op::Rope { x, rope } = &self.program[value] else { unreachable!("the op is a rope") };
+        self.open_chain(value, Some(rope.head_dim), &[]);
+        let frequencies = self.placer.vector(rope.frequencies.clone());
+        let frequencies = self.chain().operand(Source::Weight(frequencies));
+        let pairs = rope.frequencies.len();
+        let expression = format!("rope<{pairs}>({}, {frequencies}, {:e}f, position)", self.read(*x), rope.scale);
+        self.define(value, expression);
+    }
+
+    pub fn rotate(&mut self, value: Value, x: Value, cos_sin: Value) {
+        let head_dim = self.program.width(cos_sin);
+        let cos_sin = self.in_form(cos_sin, Form::Plain);
+        self.open_chain(value, Some(head_dim), &[cos_sin]);
+        let cos_sin = self.chain().operand(Source::Buffer(cos_sin));
+        let expression = format!("rotate_by<{}>({}, {cos_sin}, row)", head_dim / 2, self.read(x));
+        self.define(value, expression);
+    }
+
+    pub fn select(&mut self, value: Value, x: Value) {
+        let (from, form) = self.as_stored(x);
+        self.open_chain(value, None, &[]);
+        let selected = self.chain().load(Source::Buffer(from), form.name(), "selected");
+        self.define(value, selected);
+    }
+
+    pub fn join(&mut self, value: Value, parts: [Value; 2]) {
+        let parts = parts.map(|part| self.as_stored(part));
+        self.open_chain(value, None, &[]);
+        let [a, b] = parts.map(|(buffer, _)| self.chain().operand(Source::Buffer(buffer)));
+        self.define(value, format!("join<{}, {}>({a}, {b}, item, position)", parts[0].1.name(), parts[1].1.name()));
+    }
+
+    pub fn group_norm(&mut self, value: Value, x: Value, groups: usize, affine: &Affine, items: usize) {
+        let (stored, _) = self.as_stored(x);
+        let (rows, width) = (self.rows_of(value), affine.gain.cols);
+        let mut scratch = |count: usize| -> BufferId { self.buffer_of(Form::Plain, rows, width, count) };
+        let (sums, slopes, shifts) = (scratch(2 * items * SLICES as usize), scratch(items), scratch(items));
+        let [gain, bias] = [&affine.gain, &affine.bias].map(|weight| self.placer.table(weight));
+        let statistics = GroupStatistics { x: stored, groups, gain, bias, eps: affine.eps, sums, slopes, shifts };
+        self.push(value, Step::GroupStatistics(statistics));
+
+        self.open_chain(value, None, &[]);
+        let [slope, shift] = [slopes, shifts].map(|buffer| self.chain().load(Source::Buffer(buffer), "PLAIN", "item"));
+        let expression = format!("ROW(fmaf({}.at[i], {slope}.at[i], {shift}.at[i]))", self.read(x));
+        self.define(value, expression);
+    }
+
+    /// The open chain's variable for row `index` of a weight.
+    fn weight(&mut self, weight: &Weight, form: &str, index: &str) -> String {
+        let table = self.placer.table(weight);
+        self.chain().load(Source::Weight(table), form, index)
+    }
+}

@@ -1,0 +1,240 @@
+//! What a program is lowered to: steps over buffers. Each becomes a few launches once the size of a batch is known.
+
+use tokmill_program::{Attention, LayerCache, Value, Window};
+
+use super::buffer::{BufferId, Routing};
+use super::chain::{Chain, Source};
+use super::matrices::Matrix;
+use crate::abi::Ptr;
+
+pub enum Step {
+    Rowwise(Chain),
+    Matmul(Matmul),
+    Experts(Box<Experts>),
+    Rotate(Rotate),
+    Attend(Attend),
+    // Decoders alone have these two.
+    Embed(Embed),
+    /// Takes the selected tokens' rows of a folded norm.
+    Select {
+        from: MatmulInput,
+        to: MatmulInput,
+    },
+    // Encoders alone have the rest.
+    Conv(Conv),
+    WideAttention(WideAttention),
+    GroupStatistics(GroupStatistics),
+}
+
+/// One row of sums of squares in a buffer of them.
+#[derive(Clone, Copy)]
+pub struct Squares {
+    pub buffer: BufferId,
+    pub index: usize,
+}
+
+/// An RMS norm that has no kernel: see `kernels/residual.cuh`.
+#[derive(Clone, Copy)]
+pub struct FoldedNorm {
+    pub squares: Squares,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy)]
+pub struct MatmulInput {
+    pub planes: BufferId,
+    /// The norm whose 1/rms the planes still lack.
+    pub norm: Option<FoldedNorm>,
+}
+
+/// A value in the residual form, and perhaps the folded norm that its writer makes too, with that norm's gain.
+#[derive(Clone, Copy)]
+pub struct ResidualOutput {
+    pub values: BufferId,
+    pub norm: Option<(MatmulInput, Ptr<f32>)>,
+}
+
+/// What becomes of a matmul's sums.
+#[derive(Clone, Copy)]
+pub enum MatmulOutput {
+    /// With one of the epilogues that store bf16.
+    Planes {
+        to: BufferId,
+        epilogue: u32,
+    },
+    Plain {
+        to: BufferId,
+        factor: f32,
+    },
+    AddTo {
+        residual: ResidualOutput,
+        factor: f32,
+    },
+}
+
+pub struct Matmul {
+    /// What a profile calls it.
+    pub name: &'static str,
+    pub input: MatmulInput,
+    /// If the matrix is FP8: the input in FP8, and its rows' scales.
+    pub quantized: Option<[BufferId; 2]>,
+    pub matrix: Matrix,
+    pub output: MatmulOutput,
+}
+
+/// Routes each row, gathers the rows of each expert, runs the experts' MLPs, and sums each row's results.
+pub struct Experts {
+    pub input: MatmulInput,
+    pub logits: BufferId,
+    pub routing: Routing,
+    pub normalize: bool,
+    /// How many experts a token has had in the layers before.
+    pub recorded: usize,
+    pub choices: BufferId,
+    pub tiles: BufferId,
+    /// Of the tiles, and of the rows that they span.
+    pub counts: BufferId,
+    /// Where `gather` puts each row's squares.
+    pub squares: BufferId,
+    pub gate_up: Matmul,
+    pub down: Matmul,
+    pub results: BufferId,
+    pub factor: f32,
+    /// The sum is added to what the output holds.
+    pub adds: bool,
+    pub output: ResidualOutput,
+}
+
+/// A buffer of planes, from a channel on.
+#[derive(Clone, Copy)]
+pub struct Channels {
+    pub buffer: BufferId,
+    pub first: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Queries {
+    pub from: Channels,
+    pub to: BufferId,
+    /// Attention's result.
+    pub attended: BufferId,
+}
+
+/// Norms and rotates heads, and stores keys and values. Queries and keys with different rows have a step each.
+#[derive(Clone, Copy)]
+pub struct Rotate {
+    pub shape: Attention,
+    pub origin: Value,
+    pub queries: Option<Queries>,
+    pub keys_and_values: Option<[Channels; 2]>,
+    pub cache: LayerCache,
+    /// The gains of queries and keys, or null.
+    pub gains: [Ptr<f32>; 2],
+    pub eps: f32,
+    pub pairs: usize,
+    /// Rows of cosines and then sines, from this rope's first pair on.
+    pub cos_sin: Option<Channels>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Attend {
+    pub shape: Attention,
+    /// Among the program's attention ops.
+    pub layer: usize,
+    pub cache: LayerCache,
+    /// The origin of its keys.
+    pub keys: Value,
+    /// As in its `Rotate`.
+    pub pairs: usize,
+    pub queries: BufferId,
+    pub out: BufferId,
+}
+
+pub struct Embed {
+    pub table: Matrix,
+    pub factor: f32,
+    /// A learned row for each position, or null.
+    pub positions: Ptr<f32>,
+    pub output: ResidualOutput,
+}
+
+/// A matmul over gathered windows.
+pub struct Conv {
+    pub x: BufferId,
+    pub window: Window,
+    pub gathered: BufferId,
+    pub matrix: Matrix,
+    pub out: BufferId,
+}
+
+/// One head that sees all of one item, as two matmuls with a softmax between.
+pub struct WideAttention {
+    pub qkv: [BufferId; 3],
+    pub scale: f32,
+    /// The keys and the values, laid out as weights.
+    pub weights: [BufferId; 2],
+    pub scores: BufferId,
+    pub shares: BufferId,
+    pub out: BufferId,
+}
+
+/// Turns a group norm into a slope and a shift for each item and channel.
+pub struct GroupStatistics {
+    pub x: BufferId,
+    pub groups: usize,
+    pub gain: Ptr<f32>,
+    pub bias: Ptr<f32>,
+    pub eps: f32,
+    pub sums: BufferId,
+    pub slopes: BufferId,
+    pub shifts: BufferId,
+}
+
+impl MatmulInput {
+    fn buffers(&self) -> Vec<BufferId> {
+        [self.planes].into_iter().chain(self.norm.map(|norm| norm.squares.buffer)).collect()
+    }
+}
+
+impl ResidualOutput {
+    fn buffers(&self) -> Vec<BufferId> {
+        [self.values].into_iter().chain(self.norm.iter().flat_map(|(normed, _)| normed.buffers())).collect()
+    }
+}
+
+impl Matmul {
+    fn buffers(&self) -> Vec<BufferId> {
+        let written = match self.output {
+            MatmulOutput::Planes { to, .. } | MatmulOutput::Plain { to, .. } => vec![to],
+            MatmulOutput::AddTo { residual, .. } => residual.buffers(),
+        };
+        [written, self.input.buffers(), self.quantized.into_iter().flatten().collect()].concat()
+    }
+}
+
+impl Step {
+    /// All that it reads or writes.
+    pub fn buffers(&self) -> Vec<BufferId> {
+        match self {
+            Self::Rowwise(chain) => {
+                let buffer = |source: &Source| if let Source::Buffer(id) = source { Some(*id) } else { None };
+                chain.operands.iter().filter_map(buffer).collect()
+            }
+            Self::Matmul(matmul) => matmul.buffers(),
+            Self::Experts(it) => {
+                let own = vec![it.logits, it.choices, it.tiles, it.counts, it.squares];
+                [it.output.buffers(), it.input.buffers(), own, it.gate_up.buffers(), it.down.buffers()].concat()
+            }
+            Self::Rotate(it) => {
+                let read = it.keys_and_values.into_iter().flatten().chain(it.cos_sin).map(|from| from.buffer);
+                read.chain(it.queries.iter().flat_map(|it| [it.from.buffer, it.to, it.attended])).collect()
+            }
+            Self::Attend(it) => vec![it.out, it.queries],
+            Self::Embed(it) => it.output.buffers(),
+            Self::Select { from, to } => [to.buffers(), from.buffers()].concat(),
+            Self::Conv(it) => vec![it.out, it.x, it.gathered],
+            Self::WideAttention(it) => [&[it.out, it.scores, it.shares], &it.qkv[..], &it.weights].concat(),
+            Self::GroupStatistics(it) => vec![it.x, it.sums, it.slopes, it.shifts],
+        }
+    }
+}

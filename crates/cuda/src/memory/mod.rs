@@ -1,0 +1,9 @@
+//! Takes the device's memory, fills it with weights, and moves pages to and from the host.
+
+mod load;
+mod mover;
+mod residence;
+
+pub use load::{load, load_with_kernels};
+pub use mover::Mover;
+pub use residence::Residence;

@@ -1,0 +1,17 @@
+//! Runs a decoder's steps, and an encoder's batches, on the device.
+
+mod compile;
+mod embeddings;
+mod encoder;
+mod flight;
+mod patches;
+mod prefixes;
+mod replay;
+mod reports;
+mod routes;
+mod rows;
+mod runner;
+mod spans;
+
+pub use compile::{compile, sizes};
+pub use encoder::CudaEncoder;

@@ -1,0 +1,83 @@
+//! Starts a program's passes, from graphs that are captured when their size first occurs.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+
+use anyhow::Result;
+
+use crate::abi::{Launch, Picked, Ptr};
+use crate::driver::{Graph, Kernels, Stream};
+use crate::launch::{Decoder, Size, bucket};
+
+/// The names of some launches, each with the index of its stamp.
+pub type Names = Vec<(&'static str, usize)>;
+
+pub struct Replays {
+    pub decoder: Decoder,
+    forwards: HashMap<Size, (Graph, Names)>,
+    /// The launches that make logits, by the bucket of tokens and that of picks.
+    heads: HashMap<(usize, usize), Vec<Launch>>,
+    /// By the number of picks and where they go.
+    samples: HashMap<(usize, u64), (Graph, Names)>,
+}
+
+impl Replays {
+    pub fn new(decoder: Decoder) -> Self {
+        Self { decoder, forwards: HashMap::new(), heads: HashMap::new(), samples: HashMap::new() }
+    }
+
+    /// `timed` gets the kernels' names, if it is there.
+    pub fn forward(
+        &mut self,
+        size: Size,
+        picks: usize,
+        on: (&Stream, &Kernels),
+        mut timed: Option<&mut Names>,
+    ) -> Result<()> {
+        let names = replay(&mut self.forwards, size, on, 0, || self.decoder.forward(size))?;
+        timed.iter_mut().for_each(|timed| timed.extend(names));
+        if picks > 0 {
+            let head = self
+                .heads
+                .entry((size.tokens, bucket(picks)))
+                .or_insert_with(|| self.decoder.logits(size.tokens, picks));
+            on.1.run(on.0, head)?;
+            timed.iter_mut().for_each(|timed| timed.extend(names_from(head, self.decoder.scratch.head_stamp)));
+        }
+        Ok(())
+    }
+
+    /// Without `picked`, the draws are drafts.
+    pub fn sample(
+        &mut self,
+        picks: usize,
+        guesses: Ptr<u32>,
+        picked: Ptr<Picked>,
+        on: (&Stream, &Kernels),
+    ) -> Result<&Names> {
+        let launches = || self.decoder.sample(picks, guesses, picked);
+        replay(&mut self.samples, (picks, guesses.0), on, self.decoder.scratch.sample_stamp, launches)
+    }
+}
+
+fn names_from(launches: &[Launch], first_stamp: usize) -> Names {
+    launches.iter().map(|launch| launch.name).zip(first_stamp..).collect()
+}
+
+fn replay<'a, K: Eq + Hash>(
+    graphs: &'a mut HashMap<K, (Graph, Names)>,
+    key: K,
+    (stream, kernels): (&Stream, &Kernels),
+    first_stamp: usize,
+    launches: impl FnOnce() -> Vec<Launch>,
+) -> Result<&'a Names> {
+    let (graph, names) = match graphs.entry(key) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => {
+            let launches = launches();
+            new.insert((stream.capture(|| kernels.run(stream, &launches))?, names_from(&launches, first_stamp)))
+        }
+    };
+    stream.replay(graph).map(|()| &*names)
+}

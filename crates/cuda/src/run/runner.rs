@@ -1,0 +1,257 @@
+//! Runs steps: writes a step's spans to the device, starts its drafter and its graphs, and collects its picks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::drafts::{self, Drafter, Lookup};
+use tokmill_runtime::{KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
+
+use super::embeddings;
+use super::flight::Flight;
+use super::patches::Patches;
+use super::replay::Replays;
+use super::rows::HostRow;
+use super::spans::{self, Part};
+use crate::abi::Ptr;
+use crate::driver::{Kernels, Stream};
+use crate::launch::{Layout, bucket};
+use crate::memory::{Mover, Residence, load};
+
+pub struct CudaRunner {
+    stream: Stream,
+    target: Replays,
+    draft: Option<Replays>,
+    lookup: Option<Lookup>,
+    /// The target's own.
+    options: Options,
+    pages: usize,
+    kernels: Kernels,
+    rows: Vec<HostRow>,
+    /// Steps use these in turn.
+    flights: [(Flight, Patches); 2],
+    started: usize,
+    finished: usize,
+    profile: Profile,
+    mover: Option<Mover>,
+    memory: Residence,
+}
+
+#[derive(Default)]
+struct Profile {
+    on: bool,
+    /// The device's clock at the first kernel.
+    origin: Option<u64>,
+}
+
+impl CudaRunner {
+    /// The layout's matrices must be loaded already.
+    pub fn new(
+        stream: Stream,
+        kernels: Kernels,
+        layout: Layout,
+        memory: Residence,
+        (program, options): (&Program, &Options),
+    ) -> Result<Self> {
+        let mut programs = layout.decoders.into_iter().map(Replays::new);
+        let (gpu, target) = (stream.gpu(), programs.next().expect("there is a target"));
+        let flight = || anyhow::Ok((Flight::new(gpu, &target.decoder.scratch)?, Patches::new(gpu)?));
+        let flights = [flight()?, flight()?];
+        let mut runner = Self {
+            stream,
+            target,
+            draft: programs.next(),
+            lookup: if let Some(Drafter::Lookup(lookup)) = options.drafter { Some(lookup) } else { None },
+            options: options.programs(program).swap_remove(Role::Target as usize).1,
+            pages: layout.pages,
+            kernels,
+            rows: vec![HostRow::default(); options.batching.rows],
+            flights,
+            started: 0,
+            finished: 0,
+            profile: Profile::default(),
+            mover: None,
+            memory,
+        };
+        runner.write_constants(&layout.transfers.vectors, true).map(|()| runner)
+    }
+
+    /// Writes vectors among the weights, and with `scratch`, what that holds from step to step.
+    fn write_constants(&mut self, vectors: &[(Ptr<f32>, Vec<f32>)], scratch: bool) -> Result<()> {
+        self.flights[0].1.clear();
+        let mut writer = self.flights[0].1.writer(&self.stream, &self.kernels);
+        vectors.iter().try_for_each(|(to, values)| writer.write(*to, values))?;
+        let mut sparse = self.target.decoder.sparse.iter().filter(|_| scratch);
+        sparse.try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
+        writer.apply()?;
+        self.stream.wait()
+    }
+
+    /// The layout of other weights, if the captured graphs fit it.
+    fn same_layout(&self, program: &Program) -> Result<Layout> {
+        let plan = &self.target.decoder.plan;
+        let layout = Layout::new(program, &self.options, plan.target, self.memory.addresses(), self.pages)?;
+        let remedy = "save them as the served ones were, in FP8 with the same kind of scales or not in FP8";
+        ensure!(layout.decoders[0].plan.matrices == plan.matrices, "the weights are stored in another way; {remedy}");
+        Ok(layout)
+    }
+}
+
+impl Drop for CudaRunner {
+    fn drop(&mut self) {
+        // Steps in flight still use the memory.
+        let _ = self.stream.wait();
+    }
+}
+
+impl Runner for CudaRunner {
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    fn forward(&mut self, Step { admissions, mut spans, shows_drafts }: Step) -> Result<()> {
+        ensure!(self.started - self.finished < 2, "two steps are already in flight");
+        let Self { stream, kernels, rows, target, options, pages, .. } = self;
+        let ((flight, patches), gpu, on) = (&mut self.flights[self.started % 2], stream.gpu(), (&*stream, &*kernels));
+        gpu.bind()?;
+        patches.clear();
+        let mut writer = patches.writer(stream, kernels);
+        for new in admissions {
+            let row = new.row.0 as usize;
+            rows[row] = HostRow::admit(new, &target.decoder, options, &mut writer)?;
+        }
+        for span in &spans {
+            rows[span.row.0 as usize].map(span, &target.decoder.scratch.step.rows, options, *pages, &mut writer)?;
+        }
+        if target.decoder.source_len > 0 {
+            let count = embeddings::write_sources(&spans, rows, &target.decoder, &mut writer)?;
+            kernels.run(stream, &if count > 0 { target.decoder.sources(bucket(count)) } else { Vec::new() })?;
+            spans = spans.iter().filter_map(|span| span.in_text(target.decoder.text_start)).collect();
+        }
+        flight.begin(&spans, rows);
+        if spans.is_empty() {
+            return Ok(());
+        }
+
+        // The target's spans go first: they are checked against the limits, which then hold for the guesses too.
+        let first_guess = |index: usize| flight.spans[index].draws.start;
+        let parts =
+            spans.iter().enumerate().map(|(at, span)| Part { span, served: span, first_guess: first_guess(at) });
+        let written = spans::write(parts, (Role::Target, &target.decoder), rows, gpu, &mut writer)?;
+        if let Some(draft) = &mut self.draft {
+            for (number, pass) in drafts::passes(&spans).enumerate() {
+                let parts = pass.iter().map(|(at, span)| Part {
+                    span,
+                    served: &spans[*at],
+                    first_guess: first_guess(*at) + number,
+                });
+                let pass = spans::write(parts, (Role::Draft, &draft.decoder), rows, gpu, &mut writer)?;
+                draft.forward(pass.size, pass.picks, on, None)?;
+                if pass.picks > 0 {
+                    draft.sample(pass.picks, flight.guesses.ptr(), Ptr::default(), on)?;
+                }
+            }
+        } else if let Some(lookup) = self.lookup
+            && spans.iter().any(|span| span.draft.is_some())
+        {
+            kernels.run(stream, &[target.decoder.look_up(lookup, spans.len(), flight.guesses.ptr())])?;
+        }
+        if shows_drafts {
+            stream.record(&flight.drafted)?;
+        }
+        spans.iter().for_each(|span| rows[span.row.0 as usize].unsure = Some(span.drafts()));
+        flight.reports = written.reports;
+        target.forward(written.size, written.picks, on, self.profile.on.then_some(&mut flight.timed))?;
+        kernels.run(stream, flight.routes.plan(&spans, rows, &target.decoder, gpu)?.as_slice())
+    }
+
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        self.stream.gpu().bind()?;
+        self.flights[self.started % 2].0.drafts()
+    }
+
+    fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
+        let Self { stream, kernels, target, .. } = self;
+        let (flight, patches) = &mut self.flights[self.started % 2];
+        stream.gpu().bind()?;
+        flight.write_masks(masks, &target.decoder.scratch.sampler, &mut patches.writer(stream, kernels))?;
+        if flight.picks > 0 {
+            let names = target.sample(flight.picks, flight.guesses.ptr(), flight.picked.ptr(), (stream, kernels))?;
+            if !flight.timed.is_empty() {
+                flight.timed.extend(names.iter().copied().chain(names.last().map(|last| ("end", last.1 + 1))));
+            }
+        }
+        if !flight.timed.is_empty() {
+            let scratch = &target.decoder.scratch;
+            stream.copy(flight.stamps.ptr(), scratch.stamps, scratch.stamp_count)?;
+        }
+        self.started += 1;
+        stream.record(&flight.done)
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        ensure!(self.finished < self.started, "no step is in flight");
+        let (flight, _) = &self.flights[self.finished % 2];
+        self.stream.gpu().bind()?;
+        let output = flight.output()?;
+        self.finished += 1;
+        // A kernel's time runs from when its inputs were ready to when those of the next one were.
+        let stamps = flight.stamps.read(0..flight.timed.last().map_or(0, |last| last.1 + 1));
+        let kernels = flight.timed.windows(2).map(|pair| {
+            let [start, end] = [stamps[pair[0].1], stamps[pair[1].1]];
+            let since = |earlier: u64, later: u64| Duration::from_nanos(later.saturating_sub(earlier));
+            let origin = *self.profile.origin.get_or_insert(start);
+            KernelTime { name: pair[0].0, start: since(origin, start), duration: since(start, end) }
+        });
+        Ok(StepOutput { kernels: kernels.collect(), ..output })
+    }
+
+    fn profile(&mut self, on: bool) -> Result<()> {
+        self.profile = Profile { on, origin: self.profile.origin.filter(|_| !on) };
+        Ok(())
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        let (mover, slots) = Mover::new(&self.stream, self.target.decoder.arrays.clone(), bytes)?;
+        self.mover = Some(mover);
+        Ok(slots)
+    }
+
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.mover.as_mut().context("there are no slots")?.start(&moves, &self.stream)
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        self.stream.gpu().bind()?;
+        self.mover.as_mut().context("there are no slots")?.has_moved()
+    }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.memory.sleep(park, &self.stream)
+    }
+
+    fn wake(&mut self, parts: Parts) -> Result<()> {
+        self.stream.gpu().bind()?;
+        self.memory.wake(parts, &self.stream)?;
+        self.write_constants(&[], parts.kv)
+    }
+
+    fn check_weights(&mut self, program: &Program) -> Result<()> {
+        self.same_layout(program).map(drop)
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let Layout { transfers, .. } = self.same_layout(program)?;
+        self.stream.gpu().bind()?;
+        self.memory.weights_changed();
+        load(self.stream.gpu(), self.target.decoder.plan.target, &transfers.matrices)?;
+        self.write_constants(&transfers.vectors, false)
+    }
+
+    fn memory_in_use(&mut self) -> u64 {
+        self.stream.gpu().memory().map_or(0, |(free, total)| total - free)
+    }
+}

@@ -1,0 +1,103 @@
+//! The host's part in planning a pass. It lists the spans, and from bounds on their positions it tells which kernels
+//! the pass may need. The device works out the rest, in `plan.cu` and `items.cu`.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use tokmill_runtime::{Role, Span};
+
+use super::embeddings;
+use super::patches::Writer;
+use super::prefixes::{self, Reader};
+use super::reports::Reports;
+use super::rows::HostRow;
+use crate::abi::{Counts, NEVER_CUT_KEYS, PAGE_TOKENS, RowSpan, SPAN_KEYS};
+use crate::driver::Gpu;
+use crate::launch::{Decoder, Size, Summarize, bucket};
+
+/// A span of a pass, and the step's span that it serves. In the target's pass, they are the same.
+pub struct Part<'a> {
+    pub span: &'a Span,
+    pub served: &'a Span,
+    /// The draw of the step that its first pick guesses, or is.
+    pub first_guess: usize,
+}
+
+pub struct Written {
+    pub size: Size,
+    pub picks: usize,
+    pub reports: Reports,
+}
+
+pub fn write<'a>(
+    parts: impl Iterator<Item = Part<'a>>,
+    (role, decoder): (Role, &Decoder),
+    rows: &[HostRow],
+    gpu: &Arc<Gpu>,
+    writer: &mut Writer,
+) -> Result<Written> {
+    let (scratch, mut counts, mut readers) = (&decoder.scratch, Counts::default(), Vec::new());
+    for Part { span, served, first_guess } in parts {
+        let row = &rows[span.row.0 as usize];
+        let lowest = span.start.saturating_sub(row.unsure.unwrap_or(0));
+        let mut generated = (lowest.max(row.prompt_len)..span.end()).filter(|_| decoder.sparse.is_some());
+        let first_sparse = generated.find(|&position| row.kept(position).is_some());
+        let span = RowSpan {
+            row: span.row.0,
+            start: span.start as u32,
+            newest: served.start as u32,
+            len: span.len as u32,
+            picks: span.picks as u32,
+            first_draw: counts.picks,
+            first_guess: first_guess as u32,
+            guesses: span.draft.is_some().into(),
+            // A new row may read pages that another span of the pass fills. So may any row of a draft model.
+            settled: (role == Role::Target && row.unsure.is_some()).into(),
+            selects: first_sparse.map_or(0, |first| span.len.min(span.end() - first) as u32),
+            ..RowSpan::default()
+        };
+        counts.picks += span.picks;
+        readers.push(Reader { span, lowest: lowest as u32, pages: &row.tables[0] });
+    }
+    if let Some(tile_tokens) = decoder.sharing_tile_tokens() {
+        counts.group_slots = prefixes::form(&mut readers, tile_tokens, scratch.slots as u32);
+    }
+    for Reader { span, .. } in &mut readers {
+        (span.first_token, span.first_sparse) = (counts.tokens, counts.sparse);
+        counts.spans += 1;
+        counts.tokens += span.len;
+        counts.sparse += span.selects;
+    }
+    let fits = counts.tokens as usize <= scratch.tokens && counts.picks.max(counts.sparse) as usize <= scratch.picks;
+    ensure!(fits, "a step of {counts:?} is past the limits");
+    let heads = decoder.sparse.as_ref().map_or(0, |sparse| sparse.kv_heads());
+    let reports = Reports::place(&mut readers, rows, heads, gpu)?;
+    writer.write(scratch.step.counts, &[counts])?;
+    let spans: Vec<_> = readers.iter().map(|reader| reader.span).collect();
+    writer.write(scratch.step.spans, &spans)?;
+    if scratch.given.width > 0 {
+        embeddings::write(&spans, rows, scratch.given, writer)?;
+    }
+    writer.apply()?;
+    Ok(Written { size: size(&readers, counts, decoder.sparse.is_some()), picks: counts.picks as usize, reports })
+}
+
+fn size(readers: &[Reader], counts: Counts, is_sparse: bool) -> Size {
+    let any = |test: fn(&RowSpan, u32) -> bool| readers.iter().any(|reader| test(&reader.span, reader.lowest));
+    let may_fill = any(|span, lowest| (span.start + span.len) / PAGE_TOKENS > lowest / PAGE_TOKENS);
+    let may_score_new_page = any(|span, lowest| {
+        let crosses = span.len > 1 && (span.start + span.len - 1) / PAGE_TOKENS > lowest / PAGE_TOKENS;
+        span.selects > 0 && (span.settled == 0 || crosses)
+    });
+    Size {
+        tokens: bucket(counts.tokens as usize),
+        resumes: any(|span, _| !span.shared.is_multiple_of(SPAN_KEYS)),
+        merges: any(|span, _| span.shared > 0 || span.start + span.len > NEVER_CUT_KEYS),
+        selects: counts.sparse > 0,
+        summarize: match (is_sparse && may_fill, may_score_new_page) {
+            (false, _) => Summarize::Never,
+            (true, false) => Summarize::AtTheEnd,
+            (true, true) => Summarize::InEachLayer,
+        },
+    }
+}
