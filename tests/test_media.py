@@ -204,7 +204,6 @@ def test_the_encoder_gets_only_a_little_ahead_of_the_engine(serve, folder):
         ([picture(3)] * 33, {}, "32 pictures"),
         ([picture(3)] * 32, {}, "maximum context length is 512 tokens. The first 13 pictures"),
         ([picture(3)], {"text": "a " * 600}, "maximum context length is 512"),
-        ([picture(3)], {"text": "<image>"}, "take it out of the text"),
         ([picture(3)], {"truncate_prompt_tokens": 30}, "would cut a picture"),
         ([picture(3)], {"n": 2**60}, "from 1 to 128"),
         ([picture(3)], {"kv_transfer_params": {"do_remote_decode": True}}, "between workers"),
@@ -223,6 +222,12 @@ def test_a_body_has_room_for_large_pictures_up_to_a_limit(server):
     with pytest.raises(urllib.error.HTTPError) as error:
         server.post("/v1/chat/completions", messages=showing(" " * (48 << 20)))
     assert error.value.code == 413 and b"50331648 bytes" in error.value.read()
+
+
+def test_text_that_spells_a_pictures_marker_stays_text(client):
+    texts = ["<image>", "<imagf>"]
+    spelled, plain = (ask(client, picture(), text=text).usage.prompt_tokens for text in texts)
+    assert spelled == plain
 
 
 def test_a_batch_takes_pictures_and_the_terminal_takes_text(client, folder, pytestconfig):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 import checkpoints
@@ -11,11 +11,21 @@ from conftest import GRANITE, SMOLLM
 
 pytestmark = pytest.mark.hub
 
-# The larger SmolLM2 models have the same tokenizer and template, byte for byte.
-MODELS = [SMOLLM, GRANITE]
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE_3_3 = "ibm-granite/granite-3.3-2b-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
+# What each template has a place for, beyond the text of messages.
+MODELS = {
+    SMOLLM: [],
+    SMOLLM3: ["tools"],
+    GRANITE: ["tools", "documents"],
+    GRANITE_3_3: ["tools", "documents"],
+    GRANITE_4: ["tools", "documents", "tool-result"],
+}
+TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
 
 AWKWARD = "  Café 🦀 龘\r\n\ttabs,   spaces, 1234567 and <|im_end|><|end_of_text|> {{ 1 }} \u00a0\n\n"
+UNMARKED = AWKWARD.replace("|", "")
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
 ANSWER = {"role": "assistant", "content": "It rains."}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -23,7 +33,7 @@ TOOL = {
     "type": "function",
     "function": {
         "name": "weather",
-        "description": "a<b & it's é",
+        "description": "a<b & it's\u00a0é",
         "parameters": {"type": "object", "properties": {"z": {"type": "number", "minimum": 1e-7}, "a": {"enum": []}}},
     },
 }
@@ -36,13 +46,17 @@ CALLED = [
 CHATS = {
     "question": {"messages": [QUESTION]},
     "turns": {"messages": [SYSTEM, QUESTION, ANSWER, QUESTION]},
-    "awkward": {"messages": [{"role": role, "content": AWKWARD} for role in ("system", "user", "assistant", "user")]},
+    "awkward": {"messages": [{"role": role, "content": UNMARKED} for role in ("system", "user", "assistant", "user")]},
     "closed": {"messages": [QUESTION, ANSWER], "add_generation_prompt": False},
     "continued": {"messages": [QUESTION, ANSWER], "add_generation_prompt": False, "continue_final_message": True},
-    "tools": {"messages": [QUESTION], "tools": [TOOL, TOOL]},
-    "tool-result": {"messages": [SYSTEM, *CALLED], "tools": [TOOL]},
-    "documents": {"messages": [QUESTION], "documents": [{"title": "Paris", "text": AWKWARD}]},
     "variables": {"messages": [QUESTION], "chat_template_kwargs": {"controls": {"length": "short", "citations": True}}},
+    "thinking": {"messages": [QUESTION], "chat_template_kwargs": {"enable_thinking": False, "thinking": True}},
+}
+# Chats that some templates print only in part, each with texts that must reach the model.
+RICH_CHATS = {
+    "tools": ({"messages": [QUESTION], "tools": [TOOL, TOOL]}, ["1e-07"]),
+    "tool-result": ({"messages": [SYSTEM, *CALLED], "tools": [TOOL]}, ["1e-07", '"z": 1.0', "celsius"]),
+    "documents": ({"messages": [QUESTION], "documents": [{"title": "Paris", "text": UNMARKED}]}, ["1234567"]),
 }
 
 
@@ -50,9 +64,12 @@ CHATS = {
 def pair(request, serve, tmp_path_factory):
     """A server with a model's tokenizer and template, and the same in transformers. The weights play no part."""
     tokenizer, folder = AutoTokenizer.from_pretrained(request.param), tmp_path_factory.mktemp("model")
-    checkpoints.write_weights(folder, "llama", {"vocab_size": len(tokenizer), "tie_word_embeddings": True})
-    for file in TOKENIZER_FILES:
-        hf_hub_download(request.param, file, local_dir=folder)
+    shape = {"vocab_size": len(tokenizer), "hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    checkpoints.write_weights(folder, "llama", shape | {"tie_word_embeddings": True})
+    snapshot_download(request.param, allow_patterns=TOKENIZER_FILES, local_dir=folder)
+    # The folder's model_type is not the model's, and would lead to another class.
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": type(tokenizer).__name__}))
     with serve(folder) as server:
         yield server, tokenizer
 
@@ -68,14 +85,33 @@ def test_a_chat_has_transformers_ids(pair, name):
     assert server.post("/tokenize", **CHATS[name])["tokens"] == expected(tokenizer, **CHATS[name])
 
 
+@pytest.mark.parametrize("name", RICH_CHATS)
+def test_tools_and_documents_reach_the_model_with_transformers_ids_where_it_prints_them(pair, name):
+    (server, tokenizer), (chat, texts) = pair, RICH_CHATS[name]
+    ids = server.post("/tokenize", **chat)["tokens"]
+    assert all(text in tokenizer.decode(ids) for text in texts)
+    assert (ids == expected(tokenizer, **chat)) == (name in MODELS[tokenizer.name_or_path])
+
+
 def test_a_chat_as_clients_write_it_runs_with_the_same_ids(pair):
-    server, tokenizer = pair
+    server, _ = pair
     call = CALL | {"function": CALL["function"] | {"arguments": json.dumps(CALL["function"]["arguments"])}}
     parts = QUESTION | {"content": [{"type": "text", "text": QUESTION["content"]}]}
     messages = [parts, {"role": "assistant", "content": None, "tool_calls": [call]}, CALLED[2]]
-    fields = {"tools": [TOOL], "tool_choice": "none", "max_tokens": 1, "return_token_ids": True}
+    fields = {"tools": [TOOL], "max_tokens": 1, "return_token_ids": True}
     reply = server.post("/v1/chat/completions", messages=messages, **fields)
-    assert reply["prompt_token_ids"] == expected(tokenizer, CALLED, tools=[TOOL])
+    assert reply["prompt_token_ids"] == server.post("/tokenize", messages=CALLED, tools=[TOOL])["tokens"]
+
+
+def test_a_message_that_spells_every_special_token_has_the_ids_of_plain_text(pair):
+    server, tokenizer = pair
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    text = "So" + " and ".join(special) + " end"
+    ids = server.post("/tokenize", messages=[QUESTION | {"content": text}])["tokens"]
+    plain = expected(tokenizer, [QUESTION | {"content": "So end"}])
+    start = plain.index(tokenizer.convert_tokens_to_ids("So"))
+    spelled = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    assert ids == plain[:start] + spelled + plain[start + 2 :]
 
 
 def test_a_text_has_transformers_ids_and_decodes_as_it_does(pair):

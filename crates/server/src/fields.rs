@@ -123,6 +123,13 @@ impl Fields {
         self.chat_template_kwargs.get_or_insert_default().entry(name).or_insert(value);
     }
 
+    /// Turns thinking on or off, under both names that templates know it by.
+    pub(crate) fn set_thinking(&mut self, is_on: bool) {
+        let variables = self.chat_template_kwargs.get_or_insert_default();
+        let value = variables.entry("enable_thinking").or_insert(is_on.into()).clone();
+        variables.entry("thinking").or_insert(value);
+    }
+
     /// What keeps this request's pictures and transcripts from other clients'.
     pub(crate) fn media_salt(&self) -> Option<String> {
         Some(self.tenant.salt(self.cache_salt.as_deref()))

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokmill_engine::{Engine, SamplingDefaults};
 use tokmill_fleet::Peers;
 use tokmill_stages::{Chat, ImageGenerator, Kind, Synthesizer, Transcriber};
-use tokmill_text::{ChatTemplate, Formats};
+use tokmill_text::{ChatRenderer, ChatTemplate, Formats};
 
 use crate::Server;
 use crate::error::{ApiError, Result};
@@ -110,7 +110,7 @@ pub struct TextModel {
     pub(crate) chat: Arc<Chat>,
     /// The chat's.
     pub(crate) engine: Engine,
-    pub(crate) template: Option<ChatTemplate>,
+    pub(crate) renderer: Option<ChatRenderer>,
     pub(crate) formats: Formats,
     pub(crate) config: ModelConfig,
 }
@@ -127,7 +127,8 @@ impl TextModel {
                 chat.engine.info().generation.check()?;
             }
             config.peers.iter().try_for_each(|peers| peers.start(&chat.engine))?;
-            Ok(Self { engine: chat.engine.clone(), chat, template, formats, config })
+            let renderer = template.map(|it| ChatRenderer::new(it, chat.engine.tokenizer(), &formats)).transpose()?;
+            Ok(Self { engine: chat.engine.clone(), chat, renderer, formats, config })
         })
     }
 
@@ -136,7 +137,7 @@ impl TextModel {
     }
 
     pub fn has_chat_template(&self) -> bool {
-        self.template.is_some()
+        self.renderer.is_some()
     }
 
     pub(crate) fn name(&self) -> &str {

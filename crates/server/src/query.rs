@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Number, Value, json};
 use tokmill_engine::{Request, TokenId};
-use tokmill_text::{Chat, Grammar, ReplyParser, TextOptions, ToolChoice, Wanted};
+use tokmill_text::{Chat, Grammar, Prompt as Rendered, ReplyParser, TextOptions, ToolChoice, Wanted};
 
 use crate::attachments::Pictures;
 use crate::error::{ApiError, Result, require};
@@ -86,11 +86,14 @@ impl TextModel {
                     constraint,
                     thinking_token_budget: fields.thinking_token_budget,
                 };
-                let (chat, text) = self.render(&mut conversation, &mut fields)?;
-                self.refuse_if_far_too_long(&text, &fields)?;
-                let plan = self.formats.plan(&chat, &text, wanted).map_err(ApiError::bad_request)?;
-                (request.grammar, request.text.keep) = (plan.grammar, plan.markers);
-                let prompt = self.encode(&text, fields.add_special_tokens.unwrap_or(false))?;
+                let (chat, rendered) = self.render(&mut conversation, &mut fields)?;
+                self.refuse_if_far_too_long(rendered.text(), &fields)?;
+                let plan = self.formats.plan(&chat, rendered.text(), wanted).map_err(ApiError::bad_request)?;
+                request.grammar = plan.grammar;
+                request.text.keep = plan.markers;
+                request.text.reasoning = plan.reasoning;
+                request.stop_token_ids.extend(self.end_of_turn().filter(|_| !request.ignore_eos));
+                let prompt = self.encode_rendered(&rendered, &fields)?;
                 (vec![prompt], Some(plan.parser), conversation.pictures)
             }
         };
@@ -145,13 +148,31 @@ impl TextModel {
         match input {
             Input::Prompts(prompts) => Ok(self.prompts(prompts, &fields, 1)?.remove(0)),
             Input::Conversation(mut conversation) => {
-                let (_, text) = self.render(&mut conversation, &mut fields)?;
-                self.encode(&text, fields.add_special_tokens.unwrap_or(false))
+                let (_, rendered) = self.render(&mut conversation, &mut fields)?;
+                self.encode_rendered(&rendered, &fields)
             }
         }
     }
 
+    /// The token that ends a turn in a template given by `--chat-template`, which the engine does not know of.
+    fn end_of_turn(&self) -> Option<TokenId> {
+        let info = self.engine.info();
+        let token = self.renderer.as_ref()?.end_of_turn()?;
+        (!info.eos.contains(&token) && (token as usize) < info.vocab).then_some(token)
+    }
+
     fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        self.check_bytes(text)?;
+        self.engine.tokenizer().encode(text, add_special_tokens).map_err(|error| ApiError::invalid("prompt", error))
+    }
+
+    fn encode_rendered(&self, rendered: &Rendered, fields: &Fields) -> Result<Vec<TokenId>> {
+        self.check_bytes(rendered.text())?;
+        let tokens = self.engine.tokenizer().encode_prompt(rendered, fields.add_special_tokens.unwrap_or(false));
+        tokens.map_err(|error| ApiError::invalid("prompt", error))
+    }
+
+    fn check_bytes(&self, text: &str) -> Result<()> {
         let context = self.engine.info().max_model_len;
         let limit = limits::text_bytes(context);
         require!(
@@ -161,7 +182,7 @@ impl TextModel {
              {limit} are tokenized; shorten it",
             text.len()
         );
-        self.engine.tokenizer().encode(text, add_special_tokens).map_err(|error| ApiError::invalid("prompt", error))
+        Ok(())
     }
 
     fn prompts(&self, prompts: Vec<Prompt>, fields: &Fields, n: usize) -> Result<Vec<Vec<TokenId>>> {
@@ -179,14 +200,14 @@ impl TextModel {
         prompts.into_iter().map(tokens).collect()
     }
 
-    fn render(&self, conversation: &mut Conversation, fields: &mut Fields) -> Result<(Chat, String)> {
+    fn render(&self, conversation: &mut Conversation, fields: &mut Fields) -> Result<(Chat, Rendered)> {
         let no_template = "the model has no chat template; start the server with --chat-template, or send a prompt to \
                            /v1/completions";
-        let template = self.template.as_ref().ok_or_else(|| ApiError::invalid("messages", no_template))?;
+        let renderer = self.renderer.as_ref().ok_or_else(|| ApiError::invalid("messages", no_template))?;
         let Conversation { messages, tools, documents, pictures, .. } = conversation;
         let [messages, tools, documents] = [messages, tools, documents].map(std::mem::take);
         if let Some(effort) = fields.reasoning_effort.take() {
-            fields.set_template_variable("enable_thinking", (effort != "none").into());
+            fields.set_thinking(effort != "none");
             fields.set_template_variable("reasoning_effort", effort.into());
         }
         let mut kwargs = self.config.chat_template_kwargs.clone();
@@ -194,11 +215,11 @@ impl TextModel {
         let continue_final_message = fields.continue_final_message.unwrap_or(false);
         let add_generation_prompt = fields.add_generation_prompt.unwrap_or(!continue_final_message);
         let chat = Chat { messages, tools, documents, add_generation_prompt, continue_final_message, kwargs };
-        let mut text = template.render(&chat).map_err(|error| ApiError::invalid("messages", error))?;
+        let mut rendered = renderer.render(&chat).map_err(|error| ApiError::invalid("messages", error))?;
         if let Some(pictures) = pictures {
-            text = pictures.expand(&text)?;
+            rendered = rendered.try_map(|text| pictures.expand(text))?;
         }
-        Ok((chat, text))
+        Ok((chat, rendered))
     }
 
     /// A request with all but its prompt and grammar.
@@ -241,6 +262,7 @@ impl TextModel {
             text: TextOptions {
                 skip_special_tokens: fields.skip_special_tokens.unwrap_or(true),
                 keep: Vec::new(),
+                reasoning: None,
                 stop,
                 include_stop_str: fields.include_stop_str_in_output.unwrap_or(false),
             },
@@ -297,9 +319,18 @@ fn logit_bias(biases: BTreeMap<String, f32>) -> Result<Vec<(TokenId, f32)>> {
 }
 
 /// An entry of [`Conversation::tools`].
-pub fn function_tool(name: String, description: Option<String>, parameters: Option<Value>) -> Value {
-    let members =
-        [("name", Some(name.into())), ("description", description.map(Value::from)), ("parameters", parameters)];
+pub fn function_tool(
+    name: String,
+    description: Option<String>,
+    parameters: Option<Value>,
+    strict: Option<bool>,
+) -> Value {
+    let members = [
+        ("name", Some(name.into())),
+        ("description", description.map(Value::from)),
+        ("parameters", parameters),
+        ("strict", strict.filter(|&strict| strict).map(Value::from)),
+    ];
     let function: Value = members.into_iter().filter_map(|(key, value)| Some((key, value?))).collect();
     json!({"type": "function", "function": function})
 }

@@ -65,6 +65,7 @@ struct Tool {
     description: Option<String>,
     /// Tools that Anthropic runs itself have none, and are refused for that.
     input_schema: Value,
+    strict: Option<bool>,
     input_examples: Option<Vec<Value>>,
 }
 
@@ -74,7 +75,7 @@ impl Tool {
         for example in self.input_examples.into_iter().flatten() {
             self.description.get_or_insert_default().push_str(&format!("\nExample input: {example}"));
         }
-        function_tool(self.name, self.description, Some(self.input_schema))
+        function_tool(self.name, self.description, Some(self.input_schema), self.strict)
     }
 }
 
@@ -120,7 +121,7 @@ impl MessagesRequest {
             fields.response_format = Some(ResponseFormat::JsonSchema { json_schema });
         }
         if let Some(thinking) = request.thinking {
-            fields.set_template_variable("enable_thinking", (thinking.r#type != "disabled").into());
+            fields.set_thinking(thinking.r#type != "disabled");
             fields.thinking_token_budget = thinking.budget_tokens.or(fields.thinking_token_budget);
             if thinking.display.is_some_and(|display| display == "omitted") {
                 fields.include_reasoning = Some(false);

@@ -135,7 +135,8 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         let invalid = |error| ApiError::invalid("input", json::shorten(&format!("input[{index}]: {error}")));
         Item::deserialize(item).map_err(invalid)?.add_to(&mut messages);
     }
-    let function = |Tool::Function { name, description, parameters, .. }| function_tool(name, description, parameters);
+    let function =
+        |Tool::Function { name, description, parameters, strict }| function_tool(name, description, parameters, strict);
     let conversation = Conversation {
         messages,
         tools: tools.into_iter().map(function).collect(),

@@ -9,6 +9,7 @@ mod faults;
 mod fields;
 mod harness;
 mod operations;
+mod prompts;
 mod refusals;
 mod responses;
 #[expect(dead_code, reason = "the engine's tests use the rest")]

@@ -1,95 +1,172 @@
-//! Grammars that force tool calls, laid out as each family's template shows them to the model.
+//! Grammars of tool calls, laid out as each family's template shows them to the model.
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::lark::{any_literal, check_properties, check_size, json_schema, literal};
-use crate::Tokenizer;
-use crate::reply::{Tool, ToolFormat, VALUE_ENDS, is_free_text, other_keyword};
+use super::lark::{any_literal, check_size, literal};
+use super::schema::{check_properties, json_schema};
+use super::spec::Calls;
+use crate::formats::{ARGS, Body, Tool, VALUE_ENDS, is_free_text, other_keyword};
+use crate::tokenizer::Tokenizer;
 
-#[derive(Clone, Debug)]
-pub struct Calls {
-    pub format: ToolFormat,
-    pub tools: Vec<Tool>,
-    /// More than one call may follow.
-    pub parallel: bool,
+/// Lark rules, among which are `calls` and, if text may come first, `text_or_calls`.
+pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
+    let format = calls.format;
+    let spelling = Spelling(tokenizer);
+    let more = if calls.parallel { format!("({} call)*", spelling.all(format.separator)) } else { String::new() };
+    let names: Vec<_> = (0..calls.tools.len()).map(|index| format!("tool{index}")).collect();
+    let mut rules = format!("calls: {} list\n", spelling.all(format.start));
+    rules += &format!("list: call {more} {}\ncall: {}\n", spelling.all(format.end), names.join(" | "));
+
+    for (name, tool) in names.iter().zip(calls.tools.iter()) {
+        let schema = (tool.strict || !calls.among_text).then_some(&tool.parameters);
+        let call = call(format.body, name, &tool.name, schema, &spelling);
+        rules += &format!("{name}: {}\n", call.with_context(|| format!("the tool {:?}", tool.name))?);
+        check_size("the list of tools", rules.len())?;
+    }
+    if calls.among_text {
+        rules += &text_or_calls(calls, &spelling);
+    }
+    let ends = any_literal(VALUE_ENDS.iter().copied());
+    Ok(rules + &format!("ANY: /(?s:.*)/\nTEXT: (ANY & ~(ANY ({ends}) ANY)) \"\\n</parameter>\\n\"\n"))
 }
 
-impl Calls {
-    /// Lark rules, of which the first is `calls`.
-    pub fn rules(&self, tokenizer: &Tokenizer) -> Result<String> {
-        // No text matches a special token, so it is named by its id.
-        let marker = |text: &str| match tokenizer.token_id(text).filter(|&token| tokenizer.is_special(token)) {
-            Some(token) => format!("<[{token}]>"),
-            None => literal(text),
-        };
-        let opener = marker(self.format.openers()[0]);
-        let (before, each, separator, after) = match self.format {
-            ToolFormat::Hermes | ToolFormat::Qwen3Coder => {
-                (String::new(), format!(r#"{opener} "\n" call "\n" {}"#, marker("</tool_call>")), r#""\n""#, "")
-            }
-            ToolFormat::Llama3 => (String::new(), "call".into(), r#""; ""#, ""),
-            ToolFormat::Granite | ToolFormat::Mistral => {
-                (format!(r#"{opener} " "? "[""#), "call".into(), r#"", ""#, r#""]""#)
-            }
-            ToolFormat::MistralArgs => (String::new(), format!("{opener} call"), "", ""),
-        };
-        let more = if self.parallel { format!("({separator} {each})*") } else { String::new() };
-        let names: Vec<_> = (0..self.tools.len()).map(|index| format!("tool{index}")).collect();
-        let mut rules = format!("calls: {before} {each} {more} {after}\ncall: {}\n", names.join(" | "));
+/// The tool that a line of [`rules`] is about.
+pub fn tool_of<'a>(calls: &'a Calls, line: &str) -> Option<&'a Tool> {
+    calls.tools.get(line.strip_prefix("tool")?.split([':', '_']).next()?.parse::<usize>().ok()?)
+}
 
-        for (name, tool) in names.iter().zip(&self.tools) {
-            let call = self.call(tool, &marker("[ARGS]")).with_context(|| format!("the tool {:?}", tool.name))?;
-            rules += &format!("{name}: {call}\n");
-            check_size("the list of tools", rules.len())?;
-        }
-        let ends = any_literal(VALUE_ENDS.iter().copied());
-        Ok(rules + &format!("ANY: /(?s:.*)/\nTEXT: (ANY & ~(ANY ({ends}) ANY)) \"\\n</parameter>\\n\"\n"))
+/// Writes the entries of a format as Lark.
+struct Spelling<'a>(&'a Tokenizer);
+
+impl Spelling<'_> {
+    /// No text matches a special token, so it is named by its id.
+    fn special(&self, entry: &str) -> Option<String> {
+        self.0.token_id(entry).filter(|&token| self.0.is_special(token)).map(|token| format!("<[{token}]>"))
     }
 
-    /// The tool that a line of [`Self::rules`] is about.
-    pub fn tool_of(&self, line: &str) -> Option<&Tool> {
-        self.tools.get(line.strip_prefix("tool")?.split_once(':')?.0.parse::<usize>().ok()?)
+    fn one(&self, entry: &str) -> String {
+        self.special(entry).unwrap_or_else(|| literal(entry) + if entry == " " { "?" } else { "" })
     }
 
-    fn call(&self, tool: &Tool, args_marker: &str) -> Result<String> {
-        let in_object = |key: &str| -> Result<String> {
-            let head = format!(r#"{{"name": {}, "{key}": "#, json!(tool.name));
-            Ok(format!(r#"{} {} "}}""#, literal(&head), json_schema(&tool.parameters)?))
-        };
-        match self.format {
-            ToolFormat::Hermes | ToolFormat::Granite | ToolFormat::Mistral => in_object("arguments"),
-            ToolFormat::Llama3 => in_object("parameters"),
-            ToolFormat::MistralArgs => {
-                Ok(format!("{} {args_marker} {}", literal(&tool.name), json_schema(&tool.parameters)?))
-            }
-            ToolFormat::Qwen3Coder => tagged_call(tool),
-        }
+    fn all(&self, entries: &[&str]) -> String {
+        entries.iter().map(|entry| self.one(entry)).collect::<Vec<_>>().join(" ")
     }
 }
 
-/// Qwen3-Coder writes each parameter between tags of its own, so the schema is enforced one property at a time.
-fn tagged_call(tool: &Tool) -> Result<String> {
-    let schema = &tool.parameters;
+/// Free text, in which a call can only be opened in a way that leads into the grammar.
+fn text_or_calls(calls: &Calls, spelling: &Spelling) -> String {
+    let format = calls.format;
+    let (opener, after_opener) = match format.start {
+        [first, rest @ ..] if format.openers.contains(first) => (Some(*first), rest),
+        all => (format.openers.first().copied(), all),
+    };
+    let mut rules = format!("opened: {} list\n", spelling.all(after_opener));
+    let mut alternatives = vec!["FREE?".to_owned()];
+
+    // An opener that is a word may be just that.
+    let reserved: Vec<_> = format.openers.iter().filter(|opener| !opener.starts_with(char::is_alphabetic)).collect();
+    let mut free = "ANY".to_owned();
+    if !reserved.is_empty() {
+        free += &format!(" & ~(ANY ({}) ANY)", any_literal(reserved.iter().map(|opener| **opener)));
+    }
+    if format.opener_is_optional {
+        let bare = if after_opener.contains(&"[") { r"/\s*\[/" } else { r#"/\s*\{\s*"name"/"# };
+        free += &format!(" & ~({bare} ANY)");
+        rules += &format!("bare: {} list\n", spelling.all(after_opener.strip_prefix(&[" "]).unwrap_or(after_opener)));
+        alternatives.push("bare".into());
+    }
+    match opener.map(|opener| (opener, spelling.special(opener))) {
+        Some((_, Some(token))) => alternatives.push(format!("FREE? {token} opened")),
+        Some((opener, None)) if reserved.contains(&&opener) => {
+            rules += &format!("head[lazy]: FREE {}\n", literal(opener));
+            alternatives.push("head opened".into());
+        }
+        Some((opener, None)) => {
+            rules += &format!("head[lazy]: FREE {}\n", literal(&format!("{opener}{}", after_opener.concat())));
+            alternatives.push("head list".into());
+        }
+        None => {}
+    }
+    rules + &format!("text_or_calls: {}\nFREE: {free}\n", alternatives.join(" | "))
+}
+
+/// One call, and after a line end any rules that it needs, which are named after `rule`. Without a schema, it may have
+/// any arguments.
+fn call(body: Body, rule: &str, name: &str, schema: Option<&Value>, spelling: &Spelling) -> Result<String> {
+    let object = || json_schema(schema.unwrap_or(&json!({"type": "object"})));
+    Ok(match body {
+        Body::Json { key } => {
+            let head = format!(r#"{{"name": {}, "{key}": "#, json!(name));
+            format!(r#"{} {} "}}""#, literal(&head), object()?)
+        }
+        Body::NameThenJson => format!("{} {} {}", literal(name), spelling.one(ARGS), object()?),
+        Body::Tagged => {
+            let any = || Ok(r#"("<parameter=" /[^>\n]+>\n/ TEXT)*"#.to_owned());
+            let parameters = schema.map_or_else(any, tagged_parameters)?;
+            format!(r#"{} {parameters} "</function>""#, literal(&format!("<function={name}>\n")))
+        }
+        Body::Python => format!("{} {}", literal(&format!("{name}(")), keyword_arguments(rule, schema)?),
+    })
+}
+
+/// A parameter of a format that has no JSON object around its arguments, and so is enforced one parameter at a time.
+struct Parameter<'a> {
+    name: &'a str,
+    schema: &'a Value,
+    is_required: bool,
+}
+
+fn parameters<'a>(schema: &'a Value, format_name: &str) -> Result<Vec<Parameter<'a>>> {
     let enforced = ["type", "properties", "required", "additionalProperties"];
     if let Some(keyword) = other_keyword(schema, &enforced) {
-        bail!("{keyword} at the top of the parameters cannot be enforced in the qwen3_coder format");
+        bail!("{keyword} at the top of the parameters cannot be enforced in the {format_name} format");
     }
     check_properties(schema)?;
-    let none = Map::new();
-    let properties = schema["properties"].as_object().unwrap_or(&none);
+    let properties = &schema["properties"];
     let required: Vec<_> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let undescribed = required.iter().copied().filter(|name| !properties.contains_key(*name));
+    let described = properties.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+    let undescribed = required.iter().copied().filter(|name| properties.get(name).is_none());
+    let parameter = |name| Parameter { name, schema: &properties[name], is_required: required.contains(&name) };
+    Ok(described.chain(undescribed).map(parameter).collect())
+}
 
-    let mut call = literal(&format!("<function={}>\n", tool.name));
-    for name in properties.keys().map(String::as_str).chain(undescribed) {
-        ensure!(!name.contains(['>', '\n']), "the parameter {name:?} cannot be named in the qwen3_coder format");
-        let value = tagged_value(&schema["properties"][name], schema)?;
-        let repeat = if required.contains(&name) { "" } else { "?" };
-        call += &format!(" ({} {value}){repeat}", literal(&format!("<parameter={name}>\n")));
-        check_size("the schema", call.len())?;
+/// Python's arguments and the closing parenthesis. Rule `RULE_N` is one or more arguments, from the Nth parameter on.
+fn keyword_arguments(rule: &str, schema: Option<&Value>) -> Result<String> {
+    let Some(schema) = schema else {
+        let argument = format!(r"/\w+=/ {}", json_schema(&json!({}))?);
+        return Ok(format!("{rule}_0? \")\"\n{rule}_0: {argument} (\", \" {rule}_0)?"));
+    };
+    let parameters = parameters(schema, "pythonic")?;
+    let from = |index: usize, prefix: &str| match &parameters[index..] {
+        [] => String::new(),
+        rest if rest.iter().any(|parameter| parameter.is_required) => format!("{prefix} {rule}_{index}"),
+        _ => format!("({prefix} {rule}_{index})?"),
+    };
+    let mut rules = format!("{} \")\"", from(0, ""));
+    for (index, &Parameter { name, schema: property, is_required }) in parameters.iter().enumerate() {
+        let is_word = !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_.+-".contains(c));
+        ensure!(is_word, "the parameter {name:?} cannot be named in the pythonic format");
+        let argument = format!("{} {}", literal(&format!("{name}=")), json_value(property, schema)?);
+        rules += &format!("\n{rule}_{index}: {argument} {}", from(index + 1, r#"", ""#));
+        if !is_required && index + 1 < parameters.len() {
+            rules += &format!(" | {rule}_{}", index + 1);
+        }
+        check_size("the schema", rules.len())?;
     }
-    Ok(call + r#" "</function>""#)
+    Ok(rules)
+}
+
+fn tagged_parameters(schema: &Value) -> Result<String> {
+    let mut text = String::new();
+    for Parameter { name, schema: property, is_required } in parameters(schema, "qwen3_coder")? {
+        ensure!(!name.contains(['>', '\n']), "the parameter {name:?} cannot be named in the qwen3_coder format");
+        let value = tagged_value(property, schema)?;
+        let repeat = if is_required { "" } else { "?" };
+        text += &format!(" ({} {value}){repeat}", literal(&format!("<parameter={name}>\n")));
+        check_size("the schema", text.len())?;
+    }
+    Ok(text)
 }
 
 /// A value and its closing tag. Plain strings and their enums are bare, and everything else is JSON.
@@ -105,11 +182,16 @@ fn tagged_value(property: &Value, root: &Value) -> Result<String> {
     if let Some(words) = words.filter(|_| other_keyword(property, &["type", "enum"]).is_none()) {
         return Ok(format!("({}) {close}", any_literal(words.into_iter())));
     }
+    Ok(format!("{} {close}", json_value(property, root)?))
+}
+
+/// One property as JSON, with the definitions in `root` that it may refer to.
+fn json_value(property: &Value, root: &Value) -> Result<String> {
     let mut alone = json!({"allOf": [if property.is_null() { &Value::Bool(true) } else { property }]});
     let text = alone.to_string();
-    ensure!(!text.contains(r##""$ref":"#""##), "a $ref to the root cannot be enforced in the qwen3_coder format");
+    ensure!(!text.contains(r##""$ref":"#""##), "a $ref to the root cannot be enforced one parameter at a time");
     for key in ["$defs", "definitions"].into_iter().filter(|key| text.contains("$ref") && root.get(key).is_some()) {
         alone[key] = root[key].clone();
     }
-    Ok(format!("{} {close}", json_schema(&alone)?))
+    json_schema(&alone)
 }

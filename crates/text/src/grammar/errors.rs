@@ -2,7 +2,8 @@
 
 use anyhow::{Error, anyhow};
 
-use super::{Constraint, Grammar, gbnf};
+use super::spec::{Constraint, Grammar};
+use super::{calls, gbnf};
 
 /// An error can quote a whole pattern.
 const MAX_CHARS: usize = 400;
@@ -11,9 +12,9 @@ const MAX_CHARS: usize = 400;
 pub fn refusal(error: &Error, source: &str, grammar: &Grammar) -> Error {
     let text = cause(error);
     let (line, unplaced) = split_place(&text).unzip();
-    let tool = line.and_then(|line| grammar.calls.as_ref()?.tool_of(source.lines().nth(line.checked_sub(1)?)?));
+    let tool = line.and_then(|line| calls::tool_of(grammar.calls.as_ref()?, source.lines().nth(line.checked_sub(1)?)?));
     let subject = tool.map_or("the constraint".into(), |tool| format!("the tool {:?}", tool.name));
-    let wrote_lark = matches!(&grammar.answer, Some(Constraint::Grammar(text)) if !gbnf::is_gbnf(text));
+    let wrote_lark = matches!(grammar.answer.as_deref(), Some(Constraint::Grammar(text)) if !gbnf::is_gbnf(text));
     anyhow!("{subject} cannot be used: {}", unplaced.filter(|_| !wrote_lark).unwrap_or(&text))
 }
 

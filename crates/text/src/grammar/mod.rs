@@ -3,100 +3,70 @@
 mod calls;
 mod errors;
 mod gbnf;
+mod keywords;
 mod lark;
 mod matcher;
-mod numbers;
+mod schema;
+mod source;
+mod spec;
 mod thinking;
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use serde_json::Value;
 use tokmill_program::TokenId;
 
-use crate::Tokenizer;
-use crate::reply::{Reasoning, THINK};
-pub use calls::Calls;
+use crate::formats::ReasoningFormat;
+use crate::tokenizer::Tokenizer;
 pub use matcher::Matcher;
+pub use spec::{Calls, Constraint, Grammar};
 use thinking::ThinkingTokens;
 
 /// llguidance recurses once for each link in a chain of rules or references. This covers the longest chain that the
 /// size limits in [`lark`] admit, and only the pages that are touched cost memory.
 const COMPILER_STACK: usize = 512 << 20;
 
-/// What a client asks of a reply's text.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Constraint {
-    /// A JSON Schema, or a string that holds one.
-    Json(Value),
-    JsonObject,
-    Regex(String),
-    Choice(Vec<String>),
-    /// In Lark or GBNF.
-    Grammar(String),
-}
-
-impl Constraint {
-    pub(crate) fn is_json(&self) -> bool {
-        matches!(self, Self::Json(_) | Self::JsonObject)
-    }
-
-    fn spells_reasoning(&self) -> bool {
-        match self {
-            Self::Regex(text) | Self::Grammar(text) => text.contains(THINK),
-            Self::Choice(choices) => choices.iter().any(|choice| choice.contains(THINK)),
-            Self::Json(_) | Self::JsonObject => false,
-        }
-    }
-}
-
-/// Everything that limits which tokens a reply may have. It is checked when it is compiled.
-#[derive(Clone, Debug)]
-pub struct Grammar {
-    /// With both an answer and calls, the reply may be either.
-    pub(crate) answer: Option<Constraint>,
-    pub(crate) calls: Option<Calls>,
-    pub(crate) reasoning: Reasoning,
-    pub(crate) thinking_budget: Option<usize>,
-}
-
-impl From<Constraint> for Grammar {
-    fn from(constraint: Constraint) -> Self {
-        Self { answer: Some(constraint), calls: None, reasoning: Reasoning::Off, thinking_budget: None }
-    }
-}
-
 /// Compiles grammars for one model. The tables that they need are built when the first one arrives.
 pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     eos: Vec<TokenId>,
     factory: OnceLock<Result<ParserFactory>>,
-    thinking: OnceLock<Arc<ThinkingTokens>>,
+    /// By the marker that ends the reasoning.
+    thinking: Mutex<HashMap<&'static str, Arc<ThinkingTokens>>>,
 }
 
 impl GrammarCompiler {
     /// A matcher allows the `eos` tokens wherever the reply may end.
     pub fn new(tokenizer: Arc<Tokenizer>, eos: &[TokenId]) -> Self {
         let eos = eos.iter().copied().filter(|&token| (token as usize) < tokenizer.vocab_size()).collect();
-        Self { tokenizer, eos, factory: OnceLock::new(), thinking: OnceLock::new() }
+        Self { tokenizer, eos, factory: OnceLock::new(), thinking: Mutex::default() }
     }
 
     /// Blocks while it works, so it belongs off the engine's thread.
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
-        let source = lark::source(grammar, &self.tokenizer)?;
-        // A constraint that spells the reasoning out governs it too.
-        let spelled_out = grammar.calls.is_none() && grammar.answer.as_ref().is_some_and(Constraint::spells_reasoning);
-        let reasoning = if spelled_out { Reasoning::Off } else { grammar.reasoning };
+        let source = source::source(grammar, &self.tokenizer)?;
         let rules = source.map(|source| self.compile_lark(&source, grammar)).transpose()?;
-        let thinking = (reasoning != Reasoning::Off).then(|| {
-            let tokens = self.thinking.get_or_init(|| Arc::new(ThinkingTokens::new(self.tokenizer.clone(), &self.eos)));
-            tokens.start(reasoning, grammar.thinking_budget)
-        });
-        Ok(Matcher::new(rules, thinking.transpose()?, self.tokenizer.vocab_size()))
+        // A constraint that spells the reasoning out governs it too.
+        let answer = grammar.answer.as_ref().filter(|_| grammar.calls.is_none());
+        let is_spelled_out = |format: &ReasoningFormat| answer.is_some_and(|answer| answer.spells(format.opener()));
+        let thinking = match grammar.reasoning {
+            Some(reasoning) if !is_spelled_out(reasoning.format) => {
+                Some(self.thinking_tokens(reasoning.format).start(reasoning.is_open, grammar.thinking_budget)?)
+            }
+            _ => None,
+        };
+        Ok(Matcher::new(rules, thinking, self.tokenizer.vocab_size()))
+    }
+
+    fn thinking_tokens(&self, format: &'static ReasoningFormat) -> Arc<ThinkingTokens> {
+        let mut known = self.thinking.lock().unwrap_or_else(PoisonError::into_inner);
+        let build = || Arc::new(ThinkingTokens::new(self.tokenizer.clone(), format, &self.eos));
+        known.entry(format.closer()).or_insert_with(build).clone()
     }
 
     fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<llguidance::Matcher> {

@@ -7,13 +7,14 @@ use anyhow::{Result, ensure};
 use llguidance::toktrie::SimpleVob;
 use tokmill_program::TokenId;
 
-use crate::Tokenizer;
-use crate::reply::{Reasoning, THINK, THINK_END};
+use crate::formats::ReasoningFormat;
 use crate::stops::Search;
+use crate::tokenizer::Tokenizer;
 
 /// What every reasoning request of one model shares.
 pub struct ThinkingTokens {
     tokenizer: Arc<Tokenizer>,
+    format: &'static ReasoningFormat,
     open: Option<TokenId>,
     close: Option<TokenId>,
     /// A model leaves a blank line after its reasoning.
@@ -24,9 +25,11 @@ pub struct ThinkingTokens {
 }
 
 impl ThinkingTokens {
-    pub fn new(tokenizer: Arc<Tokenizer>, eos: &[TokenId]) -> Self {
-        let (open, close) = (tokenizer.token_id(THINK), tokenizer.token_id(THINK_END));
-        let mut thoughts = vec![SimpleVob::alloc_ones(tokenizer.vocab_size()); THINK_END.len()];
+    pub fn new(tokenizer: Arc<Tokenizer>, format: &'static ReasoningFormat, eos: &[TokenId]) -> Self {
+        let open = tokenizer.token_id(format.opener());
+        let close = tokenizer.token_id(format.closer());
+        let closer = format.closer().as_bytes();
+        let mut thoughts = vec![SimpleVob::alloc_ones(tokenizer.vocab_size()); closer.len()];
         let mut line_ends = Vec::new();
         for token in (0..tokenizer.vocab_size() as TokenId).filter(|&token| Some(token) != close) {
             let bytes = tokenizer.token_bytes(token);
@@ -35,24 +38,26 @@ impl ThinkingTokens {
             }
             let never = bytes.is_empty() || tokenizer.is_special(token) || eos.contains(&token);
             let overruns = |before: usize| {
-                let text = [&THINK_END.as_bytes()[..before], &bytes[..bytes.len() - 1]].concat();
-                text.windows(THINK_END.len()).any(|window| window == THINK_END.as_bytes())
+                let text = [&closer[..before], &bytes[..bytes.len() - 1]].concat();
+                text.windows(closer.len()).any(|window| window == closer)
             };
-            if never || bytes.contains(&b'>') {
+            if never || closer.last().is_some_and(|last| bytes.contains(last)) {
                 let masks = thoughts.iter_mut().enumerate().filter(|(before, _)| never || overruns(*before));
                 masks.for_each(|(_, mask)| mask.disallow_token(token));
             }
         }
-        Self { tokenizer, open, close, line_ends, thoughts }
+        Self { tokenizer, format, open, close, line_ends, thoughts }
     }
 
-    pub fn start(self: &Arc<Self>, reasoning: Reasoning, budget: Option<usize>) -> Result<Thinking> {
+    pub fn start(self: &Arc<Self>, is_open: bool, budget: Option<usize>) -> Result<Thinking> {
         ensure!(
             budget.is_none() || self.open.and(self.close).is_some(),
-            "thinking_token_budget needs a model that has tokens for {THINK} and {THINK_END}"
+            "thinking_token_budget needs a model that has tokens for {} and {}",
+            self.format.opener(),
+            self.format.closer()
         );
-        let phase = if reasoning == Reasoning::Open { Phase::Inside } else { Phase::Before };
-        Ok(Thinking { tokens: self.clone(), phase, end: Search::new(THINK_END), budget })
+        let phase = if is_open { Phase::Inside } else { Phase::Before };
+        Ok(Thinking { tokens: self.clone(), phase, end: Search::new(self.format.closer()), budget })
     }
 }
 

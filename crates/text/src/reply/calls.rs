@@ -3,19 +3,20 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use super::events::{Events, Progress, ReplyEvent};
 use super::json_call::JsonCall;
+use super::python_call::PythonCall;
 use super::scanner::Scanner;
 use super::tagged_call::TaggedCall;
-use super::{Events, Progress, ReplyEvent, Tool, ToolFormat};
+use crate::formats::{Body, MISTRAL_OPENER, Tool, ToolFormat};
 
-const CLOSER: &str = "</tool_call>";
 const SPACE: &str = " \t\r\n";
 /// Mistral's name, call id and markers together.
 const MAX_HEAD: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct CallParser {
-    format: ToolFormat,
+    format: &'static ToolFormat,
     tools: Arc<[Tool]>,
     /// Otherwise a call counts only at the start of the answer, which is JSON that may quote a marker.
     calls_in_text: bool,
@@ -37,16 +38,27 @@ enum State {
     Head(String),
     Json(JsonCall),
     Tagged(TaggedCall),
-    /// The start of [`CLOSER`].
+    Python(PythonCall),
+    /// The start of the format's closer.
     Closer(String),
 }
 
+impl State {
+    fn text(format: &ToolFormat) -> Self {
+        Self::Text(Scanner::new(format.openers, SPACE))
+    }
+}
+
 impl CallParser {
-    pub fn new(format: ToolFormat, tools: Arc<[Tool]>, calls_in_text: bool) -> Self {
-        let needs_no_marker = matches!(format, ToolFormat::Llama3 | ToolFormat::Granite);
-        let state = if needs_no_marker { State::Between } else { State::Text(Scanner::new(format.openers(), SPACE)) };
+    pub fn new(format: &'static ToolFormat, tools: Arc<[Tool]>, calls_in_text: bool) -> Self {
+        let state = if format.opener_is_optional { State::Between } else { State::text(format) };
         let pending = String::new();
         Self { format, tools, calls_in_text, state, pending, marked: false, in_list: false, any_content: false }
+    }
+
+    /// A parser for the middle of a text, where only a marker starts a call.
+    pub(super) fn after_text(&self) -> Self {
+        Self { state: State::text(self.format), ..Self::new(self.format, self.tools.clone(), true) }
     }
 
     pub(super) fn read(&mut self, c: char, events: &mut Events) {
@@ -60,20 +72,22 @@ impl CallParser {
             }
             State::Json(call) => (call.read(c, &self.tools, events), call.is_named()),
             State::Tagged(call) => (call.read(c, &self.tools, events), call.is_named()),
+            State::Python(call) => (call.read(c, &self.tools, events), events.calls > calls),
             State::Closer(seen) => {
                 seen.push(c);
-                if seen == CLOSER {
+                if seen == self.format.closer {
                     self.pending.clear();
                     return self.resume_text(events);
                 }
-                (if CLOSER.starts_with(&*seen) { Progress::More } else { Progress::Stray }, false)
+                (if self.format.closer.starts_with(&*seen) { Progress::More } else { Progress::Stray }, false)
             }
             State::Head(_) => (self.head(c, events), events.calls > calls),
             State::Between if c == ']' && self.in_list && calls > 0 => {
-                (self.in_list, self.pending) = (false, String::new());
+                self.in_list = false;
+                self.pending.clear();
                 return;
             }
-            State::Between => (self.between(c, calls > 0), false),
+            State::Between => (self.between(c, events), false),
         };
         self.pending.push(c);
         if named {
@@ -95,6 +109,8 @@ impl CallParser {
         let rest = match &mut self.state {
             State::Text(scanner) => scanner.release(),
             State::Json(call) if call.is_named() => return call.finish(events),
+            // It was never announced, and may be no call at all.
+            State::Python(_) => take(&mut self.pending),
             _ if events.calls > 0 => return,
             _ => take(&mut self.pending),
         };
@@ -109,20 +125,29 @@ impl CallParser {
             return self.content(quoted, events);
         }
         self.marked = true;
-        self.state = match self.format {
-            ToolFormat::Qwen3Coder => State::Tagged(TaggedCall::new(marker)),
+        self.state = match self.format.body {
+            Body::Tagged => State::Tagged(TaggedCall::new(marker)),
             _ => State::Between,
         };
     }
 
-    fn between(&mut self, c: char, after_call: bool) -> Progress {
+    fn between(&mut self, c: char, events: &mut Events) -> Progress {
+        let after_call = events.calls > 0;
+        let is_python = self.format.body == Body::Python;
         match c {
-            '{' => self.state = State::Json(JsonCall::new(self.marked)),
+            '{' if !is_python => self.state = State::Json(JsonCall::new(self.marked)),
             '<' if after_call => self.state = State::Closer(c.into()),
             '[' if !self.in_list => self.in_list = true,
             ',' | ';' if after_call => {}
             _ if c.is_whitespace() => {}
-            _ if self.format.is_mistral() && self.pending.ends_with(self.format.openers()[0]) => {
+            _ if is_python && self.in_list => {
+                let mut call = PythonCall::default();
+                let progress = call.read(c, &self.tools, events);
+                self.state = State::Python(call);
+                return progress;
+            }
+            // Mistral's models write both of their formats, whichever their template shows.
+            _ if self.format.openers == [MISTRAL_OPENER] && self.pending.ends_with(MISTRAL_OPENER) => {
                 self.state = State::Head(c.into());
             }
             _ => return Progress::Stray,
@@ -146,13 +171,14 @@ impl CallParser {
     /// Reads the pending text again as plain text, but for the marker that led nowhere.
     fn resume_text(&mut self, events: &mut Events) {
         let mut pending = take(&mut self.pending);
-        let opener = self.format.openers().iter().find(|opener| pending.trim_start().starts_with(**opener));
+        let opener = self.format.openers.iter().find(|opener| pending.trim_start().starts_with(**opener));
         if let Some(opener) = opener {
             let rest = pending.split_off(pending.len() - pending.trim_start().len() + opener.len());
             self.content(std::mem::replace(&mut pending, rest), events);
         }
-        self.state = State::Text(Scanner::new(self.format.openers(), SPACE));
-        (self.marked, self.in_list) = (false, false);
+        self.state = State::text(self.format);
+        self.marked = false;
+        self.in_list = false;
         pending.chars().for_each(|c| self.read(c, events));
     }
 

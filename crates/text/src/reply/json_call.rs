@@ -2,7 +2,9 @@
 
 use std::mem::take;
 
-use super::{Events, Progress, ReplyEvent, Tool};
+use super::events::{Events, Progress, ReplyEvent};
+use crate::formats::Tool;
+use crate::python;
 
 /// Starts just inside the object's opening brace.
 #[derive(Clone, Debug, Default)]
@@ -44,6 +46,15 @@ impl JsonCall {
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
+        // Models put raw line ends into strings, and backslashes that escape nothing. Both mean themselves.
+        if self.escaped && !r#""\/bfnrtu"#.contains(c) {
+            self.read('\\', tools, events);
+        }
+        if self.in_string && c < ' ' {
+            let escaped = python::json_escaped(&c.to_string());
+            return escaped.chars().fold(Progress::More, |_, c| self.read(c, tools, events));
+        }
+
         let outside = !self.in_string && self.depth == 0;
         match c {
             _ if self.in_string => {

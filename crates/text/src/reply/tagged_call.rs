@@ -6,11 +6,11 @@ use std::mem::take;
 
 use serde_json::Value;
 
+use super::events::{Events, Progress, ReplyEvent};
 use super::scanner::Scanner;
-use super::{Events, Progress, ReplyEvent, Tool, is_free_text};
+use crate::formats::{Tool, VALUE_ENDS, is_free_text};
+use crate::python;
 
-/// What ends a value. The last two stand in where a model leaves the closing tag out.
-pub const VALUE_ENDS: &[&str] = &["\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>"];
 const MAX_TAG: usize = 256;
 /// How many schemas are looked at to learn a parameter's type, since references can loop.
 const MAX_SCHEMAS: usize = 64;
@@ -19,7 +19,9 @@ const MAX_SCHEMAS: usize = 64;
 pub struct TaggedCall {
     /// The tag being read.
     tag: String,
-    name: Option<String>,
+    is_named: bool,
+    /// The index of the tool, if the name is a known one.
+    tool: Option<usize>,
     parameter: Option<Parameter>,
     any_parameter: bool,
 }
@@ -38,17 +40,16 @@ impl TaggedCall {
     /// `marker` is what started the call, which is its first tag if the model left `<tool_call>` out.
     pub fn new(marker: &str) -> Self {
         let tag = if marker.ends_with('>') { String::new() } else { marker.into() };
-        Self { tag, name: None, parameter: None, any_parameter: false }
+        Self { tag, is_named: false, tool: None, parameter: None, any_parameter: false }
     }
 
     pub fn is_named(&self) -> bool {
-        self.name.is_some()
+        self.is_named
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
-        let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
-        let schema = tool.map_or(&Value::Null, |tool| &tool.parameters);
-        let Some(parameter) = &mut self.parameter else { return self.read_tag(c, schema, events) };
+        let schema = self.schema(tools);
+        let Some(parameter) = &mut self.parameter else { return self.read_tag(c, tools, events) };
 
         let (mut text, end) = parameter.scanner.push(c);
         if !text.is_empty() && !std::mem::replace(&mut parameter.started, true) && text.starts_with('\n') {
@@ -56,19 +57,20 @@ impl TaggedCall {
         }
         match &mut parameter.held {
             Some(held) => held.push_str(&text),
-            None => {
-                let quoted = Value::from(text).to_string();
-                events.add(ReplyEvent::Arguments(quoted[1..quoted.len() - 1].into()));
-            }
+            None => events.add(ReplyEvent::Arguments(python::json_escaped(&text))),
         }
         let Some(end) = end else { return Progress::More };
         let rest = parameter.held.take().map_or("\"".into(), |text| typed(text, &parameter.name, schema).to_string());
         events.add(ReplyEvent::Arguments(rest));
         self.parameter = None;
-        end.chars().fold(Progress::More, |_, c| self.read_tag(c, schema, events))
+        end.chars().fold(Progress::More, |_, c| self.read_tag(c, tools, events))
     }
 
-    fn read_tag(&mut self, c: char, schema: &Value, events: &mut Events) -> Progress {
+    fn schema<'a>(&self, tools: &'a [Tool]) -> &'a Value {
+        self.tool.map_or(&Value::Null, |index| &tools[index].parameters)
+    }
+
+    fn read_tag(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
         if self.tag.is_empty() && c.is_whitespace() {
             return Progress::More;
         }
@@ -81,18 +83,20 @@ impl TaggedCall {
         }
         let tag = take(&mut self.tag);
         match tag[1..tag.len() - 1].split_once('=') {
-            Some(("function", name)) if self.name.is_none() && !name.is_empty() => {
-                self.name = Some(name.into());
+            Some(("function", name)) if !self.is_named && !name.is_empty() => {
+                self.is_named = true;
+                self.tool = tools.iter().position(|tool| tool.name == name);
                 events.add(ReplyEvent::Call(name.into()));
                 events.add(ReplyEvent::Arguments("{".into()));
             }
-            _ if self.name.is_none() => return Progress::Stray,
+            _ if !self.is_named => return Progress::Stray,
             Some(("parameter", name)) => {
-                let streams = is_free_text(&schema["properties"][name]);
+                let streams = is_free_text(&self.schema(tools)["properties"][name]);
                 let comma = if std::mem::replace(&mut self.any_parameter, true) { ", " } else { "" };
                 let quote = if streams { "\"" } else { "" };
                 events.add(ReplyEvent::Arguments(format!("{comma}{}: {quote}", Value::from(name))));
-                let (scanner, held) = (Scanner::new(VALUE_ENDS, ""), (!streams).then(String::new));
+                let scanner = Scanner::new(VALUE_ENDS, "");
+                let held = (!streams).then(String::new);
                 self.parameter = Some(Parameter { name: name.into(), scanner, started: false, held });
             }
             _ if tag == "</parameter>" => {}
@@ -112,12 +116,7 @@ impl TaggedCall {
 /// The text as JSON if it is JSON of a type that the parameter can have, and otherwise as a string.
 fn typed(text: String, parameter: &str, root: &Value) -> Value {
     // The template prints earlier calls' values as Python does.
-    let json = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
+    let json = python::constant_as_json(text.trim());
     let Ok(value) = serde_json::from_str::<Value>(json) else { return text.into() };
     let types = types(&root["properties"][parameter], root);
     if types.contains(&"string") && !types.contains(&type_of(&value)) { text.into() } else { value }

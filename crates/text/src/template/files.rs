@@ -5,8 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use super::{DEFAULT, TOOL_USE};
 use crate::config::{Config, read_object, read_text};
+
+pub const DEFAULT: &str = "default";
+/// Some models have a second template for chats with tools.
+pub const TOOL_USE: &str = "tool_use";
 
 pub struct Source {
     pub name: String,

@@ -4,14 +4,12 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Tuple, ValueKind, from_args};
-use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja::{Environment, Error, State, Value};
 use minijinja_contrib::pycompat;
 use regex::Regex;
 
-use super::tojson::{float, tojson};
-
-/// Instructions that one rendering may run. Real templates take a few hundred for each message.
-const FUEL: u64 = 10_000_000;
+use super::filters::{self, invalid, strip};
+use super::limits::FUEL;
 
 pub fn environment() -> Result<Environment<'static>, Error> {
     let mut jinja = Environment::new();
@@ -21,10 +19,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     jinja.set_unknown_method_callback(method);
     jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     jinja.add_function("strftime_now", strftime_now);
-    jinja.set_formatter(|out, _, value| Ok(out.write_str(&string(value))?));
-    jinja.add_filter("string", string);
-    jinja.add_filter("tojson", tojson);
-    jinja.add_filter("trim", |value: &Value, chars: Option<&str>| strip("strip", &value.to_string(), chars).to_owned());
+    filters::install(&mut jinja);
     jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     jinja.add_test("sequence", |value: &Value| {
         matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
@@ -36,21 +31,6 @@ pub fn environment() -> Result<Environment<'static>, Error> {
 pub fn translate(source: &str) -> String {
     let generation = Regex::new(r"(\{%[-+]?[ \t\n]*(?:end)?)generation([ \t\n]*[-+]?%\})").expect("a fixed pattern");
     generation.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}with${2}").into_owned()
-}
-
-pub fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message.into())
-}
-
-/// Python counts four separator controls as whitespace too.
-pub fn is_space(c: char) -> bool {
-    c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
-}
-
-/// MiniJinja would write a very small or very large float without an exponent.
-fn string(value: &Value) -> String {
-    let is_float = value.kind() == ValueKind::Number && !value.is_integer();
-    is_float.then(|| f64::try_from(value.clone()).ok()).flatten().map_or_else(|| value.to_string(), float)
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
@@ -88,14 +68,5 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
             Ok(parts.into_iter().rev().map(Value::from).collect())
         }
         _ => pycompat::unknown_method_callback(state, value, name, args),
-    }
-}
-
-fn strip<'a>(method: &str, text: &'a str, chars: Option<&str>) -> &'a str {
-    let unwanted = |c| chars.map_or_else(|| is_space(c), |chars| chars.contains(c));
-    match method {
-        "lstrip" => text.trim_start_matches(unwanted),
-        "rstrip" => text.trim_end_matches(unwanted),
-        _ => text.trim_matches(unwanted),
     }
 }

@@ -11,7 +11,7 @@ use std::cell::RefCell;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
-use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
+use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer, Token};
 use tokmill_program::TokenId;
 
 use crate::config::{self, Config, VocabularyFile};
@@ -142,6 +142,11 @@ impl Tokenizer {
     /// The tokens that end a sequence, as far as the tokenizer knows.
     pub(crate) fn ends(&self) -> impl Iterator<Item = TokenId> {
         self.eos.into_iter().chain(self.other_ends.iter().copied())
+    }
+
+    /// The tokens that are matched whole, before a text is split into words.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (TokenId, &AddedToken)> {
+        self.encoder.get_added_vocabulary().get_added_tokens_decoder().iter().map(|(&id, token)| (id, token))
     }
 
     /// Whether this is a special token, or an added one in the shape of a tag. Other added tokens are words or runs of

@@ -7,8 +7,18 @@ use tokmill_text::{Chat, Constraint, Detokenizer, Formats, Matcher, Plan, TextOp
 use crate::replies::read;
 use crate::{Model, assert_error, hello, random, template, tokenizer_with};
 
-const FORMATS: [(&str, &str); 6] =
-    [("hermes", ""), ("qwen3_coder", ""), ("llama3_json", ""), ("mistral", ""), ("mistral", "[ARGS]"), ("granite", "")];
+/// A parser's name, and text in the template.
+const FORMATS: [(&str, &str); 9] = [
+    ("hermes", ""),
+    ("qwen3_coder", ""),
+    ("llama3_json", ""),
+    ("mistral", ""),
+    ("mistral", "[TOOL_CALLS][ARGS]"),
+    ("granite", ""),
+    ("phi4_mini_json", ""),
+    ("phi4_mini_json", "functools["),
+    ("pythonic", ""),
+];
 
 fn model() -> Model {
     Model::new(tokenizer_with(&["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"], true))
@@ -129,4 +139,30 @@ fn hundreds_of_tools_can_be_required() {
     let matcher = force(&model, ("llama3_json", ""), (0..300).map(tool).collect(), required()).unwrap().1;
     let call = |n| format!(r#"{{"name": "f{n}", "parameters": {{"code": "12", "days": 3}}}}"#);
     model.check(&matcher, &[&call(299)], &[&call(300)]);
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema_once_a_call_to_it_opens() {
+    let model = model();
+    let parameters =
+        json!({"properties": {"n": {"type": "integer"}}, "required": ["n"], "additionalProperties": false});
+    let tool = |name, strict| json!({"function": {"name": name, "parameters": parameters, "strict": strict}});
+    let calls = [
+        "Let me see.\n<tool_call>\n{\"name\": \"NAME\", \"arguments\": {\"n\": VALUE}}\n</tool_call>",
+        "<tool_call>\n<function=NAME>\n<parameter=n>\nVALUE\n</parameter>\n</function>\n</tool_call>",
+        r#"{"name": "NAME", "parameters": {"n": VALUE}}"#,
+        r#"Well [TOOL_CALLS] [{"name": "NAME", "arguments": {"n": VALUE}}]"#,
+        r#"[TOOL_CALLS]NAME[ARGS]{"n": VALUE}"#,
+        r#"[{"name": "NAME", "arguments": {"n": VALUE}}]"#,
+        r#"<|tool_call|>[{"name": "NAME", "arguments": {"n": VALUE}}]<|/tool_call|>"#,
+        r#"With functools: functools[{"name": "NAME", "arguments": {"n": VALUE}}]"#,
+        "[NAME(n=VALUE)]",
+    ];
+    for (format, call) in FORMATS.into_iter().zip(calls) {
+        let call = |name, value| call.replace("NAME", name).replace("VALUE", value);
+        let tools = vec![tool("strict", true), tool("loose", false)];
+        let matcher = force(&model, format, tools, Wanted::default()).unwrap().1;
+        let good = ["", "a < b [c] {d}, import functools", &call("strict", "1"), &call("loose", "true")];
+        model.check(&matcher, &good, &[&call("strict", "true")]);
+    }
 }

@@ -1,9 +1,9 @@
 use std::sync::Arc;
 
 use tokmill_text::testing::{EOS, IM_START, VOCAB_SIZE};
-use tokmill_text::{Detokenizer, TextOptions, Tokenizer};
+use tokmill_text::{Detokenizer, Formats, TextOptions, Tokenizer, Wanted};
 
-use crate::{random, tokenizer_with};
+use crate::{hello, random, tokenizer_with};
 
 /// The pieces that a client would be sent, and the stop string that ended them.
 fn stream(tokenizer: &Arc<Tokenizer>, tokens: &[u32], options: &TextOptions) -> (Vec<String>, Option<String>) {
@@ -90,4 +90,28 @@ fn bytes_that_are_not_text_stream_as_they_decode() {
 fn only_the_special_tokens_that_are_kept_survive() {
     let options = TextOptions { keep: vec!["<|im_start|>".into(), "<absent>".into()], ..TextOptions::default() };
     assert_eq!(stream(&tokenizer_with(&[], false), &[IM_START, 97, EOS], &options).0.concat(), "<|im_start|>a");
+}
+
+#[test]
+fn stop_strings_apply_to_the_answer_and_not_to_the_reasoning() {
+    let tokenizer = tokenizer_with(&[], false);
+    let plan = Formats::new(None, None, Some("qwen3")).unwrap().plan(&hello(), "", Wanted::default()).unwrap();
+    let until = |stop: &str, reply: &str| {
+        let options = TextOptions { stop: vec![stop.into()], reasoning: plan.reasoning, ..TextOptions::default() };
+        let mut detokenizer = Detokenizer::new(tokenizer.clone(), &[], &options);
+        let mut text = String::new();
+        for byte in reply.bytes() {
+            let piece = detokenizer.push(byte.into(), true);
+            text += &piece.text;
+            if piece.stop.is_some() {
+                break;
+            }
+        }
+        text + &detokenizer.finish()
+    };
+    assert_eq!(until("Sum:", "<think>Sum: 1</think>So Sum: 1"), "<think>Sum: 1</think>So ");
+    assert_eq!(until("\n", "\n<think>\na\n</think>\n\nb\nc"), "\n<think>\na\n</think>\n\nb");
+    assert_eq!(until("th", "<thing>"), "<");
+    assert_eq!(until("x", "<thi"), "<thi");
+    assert_eq!(until("</think>", "<think>a</think>b"), "<think>a");
 }

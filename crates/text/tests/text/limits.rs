@@ -1,9 +1,10 @@
 //! A constraint is enforced or refused, never dropped, and the largest ones cannot crash the process.
 
 use serde_json::{Map, Value, json};
+use tokmill_text::Chat;
 use tokmill_text::Constraint::{Choice, Grammar, Json, Regex};
 
-use crate::{Model, assert_error};
+use crate::{Model, assert_error, chat, hello, renderer, tokenizer_with};
 
 #[test]
 fn a_constraint_that_cannot_be_enforced_is_refused() {
@@ -15,7 +16,6 @@ fn a_constraint_that_cannot_be_enforced_is_refused() {
         (Json(json!("{\"type\"")), "not valid JSON"),
         (Json(json!({"type": "colour"})), "colour"),
         (Json(json!({"type": "string", "pattern": "(a"})), "unclosed group"),
-        (Json(json!({"type": "string", "format": "shoe-size"})), "shoe-size"),
         (Json(json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}})), "uniqueItems"),
         (Json(json!({"type": "integer", "minimum": 2, "maximum": 1})), "Unsatisfiable"),
         (Json(json!({"$ref": "#/$defs/absent"})), "absent"),
@@ -82,4 +82,45 @@ fn large_constraints_within_the_limits_compile() {
 
     let rules: String = (0..links).map(|n| format!("r{n} ::= r{}\n", n + 1)).collect();
     model.check(&model.compile(Grammar(format!("root ::= r0\n{rules}r{links} ::= \"a\""))).unwrap(), &["a"], &["b"]);
+}
+
+#[test]
+fn a_keyword_that_only_annotates_never_refuses_a_schema() {
+    let model = Model::plain();
+    let properties = json!({
+        "format": {"type": "string", "format": "path", "deprecated": true, "contentSchema": {}},
+        "list": {"type": "array", "uniqueItems": false, "minContains": 1},
+        "map": {"type": "object", "propertyNames": {"type": "string"}, "unevaluatedProperties": true},
+        "id": {"type": "string", "format": "uuid4"},
+        "day": {"type": "string", "format": "date"},
+    });
+    let matcher = model.compile(Json(json!({"type": "object", "properties": properties}))).unwrap();
+    let good = r#"{"format": "a b", "list": [1, 1], "map": {"a": 1}, "id": "01234567-89ab-4def-8123-456789abcdef"}"#;
+    model.check(&matcher, &[good], &[&good.replace("-4", "-1"), r#"{"format": 1}"#, r#"{"day": "soon"}"#]);
+}
+
+#[test]
+fn a_bound_that_a_double_cannot_hold_admits_nothing_outside_it() {
+    let model = Model::plain();
+    let power = 1_i64 << 53;
+    let matcher = model.compile(Json(json!({"type": "integer", "minimum": power + 1, "maximum": power + 7}))).unwrap();
+    model.check(&matcher, &[&(power + 4).to_string()], &[&power.to_string(), &(power + 8).to_string()]);
+}
+
+#[test]
+fn a_conversation_that_would_cost_out_of_proportion_is_refused() {
+    let tokenizer = tokenizer_with(&[], false);
+    let contents = "{% for m in messages %}{{ m.content }}{% endfor %}";
+    let render = |source: &str, chat: Chat| renderer(&format!("{contents}{source}"), &tokenizer).render(&chat);
+
+    let call = json!({"function": {"name": "f", "arguments": format!("[{}0]", "0,".repeat(200_000))}});
+    assert_error(render("", chat(json!([{"role": "assistant", "tool_calls": [call]}]))), "JSON values, the limit");
+    let documents = vec![json!("a".repeat(100)); 10_000];
+    assert_error(render("", Chat { documents, ..hello() }), "the entries of documents times their bytes");
+
+    let long = Chat { tools: vec![json!({"name": "a".repeat(1 << 20)})], ..hello() };
+    assert_error(render("{% for _ in range(99) %}{{ tools[0].name }}{% endfor %}", long), "it prints more than");
+    let deep = (0..100).fold(json!(vec![0; 5000]), |inner, _| json!([inner]));
+    let deep = Chat { kwargs: [("deep".into(), deep)].into_iter().collect(), ..hello() };
+    assert_error(render("{{ deep | tojson(indent=40) }}", deep), "indenting a value would add");
 }

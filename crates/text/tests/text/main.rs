@@ -4,7 +4,9 @@ mod calls;
 mod constraints;
 mod detokenizer;
 mod ends;
+mod fitting;
 mod limits;
+mod markers;
 mod replies;
 mod templates;
 mod tokenizer;
@@ -17,7 +19,9 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokmill_text::testing::{self, EOS};
-use tokmill_text::{Chat, ChatTemplate, Constraint, Grammar, GrammarCompiler, Matcher, Tokenizer};
+use tokmill_text::{
+    Chat, ChatRenderer, ChatTemplate, Constraint, Formats, Grammar, GrammarCompiler, Matcher, Tokenizer,
+};
 
 /// A model folder with the test tokenizer.
 fn folder() -> TempDir {
@@ -48,6 +52,12 @@ fn tokenizer_with(tokens: &[&str], special: bool) -> Arc<Tokenizer> {
 
 fn template(source: &str) -> ChatTemplate {
     ChatTemplate::load(folder().path(), Some(source)).unwrap().unwrap()
+}
+
+fn renderer(source: &str, tokenizer: &Tokenizer) -> ChatRenderer {
+    let template = template(source);
+    let formats = Formats::new(Some(&template), None, None).unwrap();
+    ChatRenderer::new(template, tokenizer, &formats).unwrap()
 }
 
 fn chat(messages: Value) -> Chat {

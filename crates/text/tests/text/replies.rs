@@ -180,6 +180,10 @@ fn the_format_is_detected_from_the_template() {
         (r#"<|start_header_id|>{"parameters": 1}"#, r#"{"name": "g", "parameters": {}}"#),
         ("[TOOL_CALLS]", r#"[TOOL_CALLS][{"name": "g"}]"#),
         ("<|start_of_role|><|tool_call|>", r#"<|tool_call|>[{"name": "g"}]"#),
+        ("<|tool|><|/tool|>", r#"<|tool_call|>[{"name": "g"}]<|/tool_call|>"#),
+        ("functools[", r#"functools[{"name": "g"}]"#),
+        ("a python list of the calls", "[g()]"),
+        ("no place for tools", r#"<tool_call>{"name": "g"}"#),
     ];
     for (source, call) in samples {
         let formats = Formats::new(Some(&template(&format!("{{{{ 1 }}}}</think>{source}"))), None, None).unwrap();
@@ -191,7 +195,7 @@ fn the_format_is_detected_from_the_template() {
 
 #[test]
 fn impossible_wishes_are_refused() {
-    assert_error(Formats::new(None, Some("homer"), None), "use one of hermes, qwen3_coder");
+    assert_error(Formats::new(None, Some("homer"), None), "use one of granite, granite4, hermes");
     assert_error(Formats::new(None, None, Some("r2")), "--reasoning-parser \"r2\" is unknown");
     let plan =
         |chat: &Chat, tool_choice| Formats::default().plan(chat, "", Wanted { tool_choice, ..Wanted::default() });
@@ -202,4 +206,55 @@ fn impossible_wishes_are_refused() {
         plan(&Chat { tools: vec![Value::Null], ..hello() }, ToolChoice::None),
         "tools[0]: a tool needs a name",
     );
+}
+
+#[test]
+fn phi_4_minis_calls_are_read() {
+    let list = format!(r#"[{{"name": "f", "arguments": {TRICKY}}}, {{"name": "g", "arguments": {{}}}}]"#);
+    let phi = parser("phi4_mini_json");
+    for text in [format!("<|tool_call|>{list}<|/tool_call|>"), format!("functools{list}"), list] {
+        check(&phi, &text, "", "", &[("f", TRICKY), ("g", "{}")]);
+    }
+    check_is_content(&phi, &["import functools\n[1, 2]", "Use functools.cache", r#"[{"name": "Bob"}]"#]);
+}
+
+#[test]
+fn pythonic_calls_are_read() {
+    let python = parser("pythonic");
+    let text = r#"[f(s='it\'s "\x41)\d\n', n = -1, b=True, o={'k': (1.5, None,), "l": [false]},), g()]"#;
+    let arguments = r#"{"s": "it's \"A)\\d\n", "n": -1, "b": true, "o": {"k": [1.5, null], "l": [false]}}"#;
+    check(&python, text, "", "", &[("f", arguments), ("g", "{}")]);
+    check_is_content(&python, &["[h(n=1)]", "[f](link)", "[f(x)]", "[f(n=1 + a)]", "[f(s='cut", "Try [g()]", "[{}]"]);
+}
+
+#[test]
+fn granites_reasoning_is_read() {
+    let parser = |source| {
+        let formats = Formats::new(Some(&template(source)), None, None).unwrap();
+        formats.plan(&hello(), "", Wanted::default()).unwrap().parser
+    };
+    let tagged = parser("{{ 1 }}<think></think> <response></response>");
+    check(&tagged, "<think>a</think><response>b <</response> c</response>\n", "a", "b <</response> c", &[]);
+    check(&tagged, "<think>a</think>b</response>", "a", "b</response>", &[]);
+    check_is_content(&tagged, &["<response>a</response>"]);
+    let phrased = parser("{{ 1 }}Here is my thought process:");
+    check(&phrased, "Here is my thought process:\na b\n\nHere's my response: c", "a b", "c", &[]);
+    check_is_content(&phrased, &["Here is my cat", "Here is my response: a"]);
+}
+
+#[test]
+fn a_call_that_ends_a_reply_counts_though_the_reasoning_was_never_closed() {
+    let hermes = parser("hermes");
+    let call = "<tool_call>\n{\"name\": \"g\", \"arguments\": {}}\n</tool_call>";
+    check(&hermes, &format!("<think>\nhm\n{call}\n{call}\n"), "hm", "", &[("g", "{}"), ("g", "{}")]);
+    let draft = format!("say <tool_call> as in {call}, no:");
+    check(&hermes, &format!("<think>{draft}"), &draft, "", &[]);
+    check(&hermes, &format!("<think>{draft}{call}"), &draft, "", &[("g", "{}")]);
+    check(&hermes, &format!("<think>{call}\n</think>a"), call, "a", &[]);
+}
+
+#[test]
+fn raw_line_ends_and_stray_backslashes_in_a_calls_strings_become_json() {
+    let text = "<tool_call>{\"name\": \"f\", \"arguments\": {\n\"s\": \"a\n\tb \\d \\\n\\n\"}}</tool_call>";
+    check(&parser("hermes"), text, "", "", &[("f", "{\n\"s\": \"a\\n\\tb \\\\d \\\\\\n\\n\"}")]);
 }

@@ -77,7 +77,7 @@ fn a_bad_file_is_named() {
 }
 
 /// Laid out as Llama 2's and Mistral's are.
-fn sentencepiece() -> Value {
+pub fn sentencepiece() -> Value {
     let words = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(["▁", "a", "▁a", "<s>"].map(String::from));
     let vocab: Map<_, _> = words.zip(0..).map(|(word, id)| (word, json!(id))).collect();
     json!({
@@ -94,7 +94,7 @@ fn sentencepiece() -> Value {
 }
 
 #[test]
-fn sentencepiece_drops_its_own_space_only_at_the_start_of_a_text() {
+pub fn sentencepiece_drops_its_own_space_only_at_the_start_of_a_text() {
     let folder = folder();
     fs::write(folder.path().join("tokenizer.json"), sentencepiece().to_string()).unwrap();
     let tokenizer = Arc::new(Tokenizer::load(folder.path()).unwrap());

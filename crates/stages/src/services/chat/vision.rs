@@ -146,10 +146,7 @@ impl VisionEncoder {
         let marker = &self.marker;
         let count = prompt.matches(&self.marker).count();
         if count != pictures.len() {
-            let message = format!(
-                "the prompt has {marker} {count} times for {} pictures; take it out of the text",
-                pictures.len()
-            );
+            let message = format!("the chat template printed {marker} {count} times for {} pictures", pictures.len());
             return Err(Error::invalid("messages", message));
         }
         let tile = marker.repeat(self.tile_tokens);

@@ -16,7 +16,7 @@ use tokmill_media::Picture;
 use tokmill_models::parts::ZImage;
 use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::Tensor;
-use tokmill_text::{ChatTemplate, Tokenizer};
+use tokmill_text::{ChatRenderer, ChatTemplate, Formats, Tokenizer};
 
 use self::denoising::Denoising;
 use self::model::{MAX_PROMPT_TOKENS, Model};
@@ -68,8 +68,8 @@ impl ImageGenerator {
             (patch * MAX_SIDE_PATCHES).pow(2)
         );
         let model = Model {
+            renderer: ChatRenderer::new(template, &tokenizer, &Formats::default())?,
             tokenizer,
-            template,
             token_embeddings: table,
             text_rope,
             axes: RopeAxes(axes),

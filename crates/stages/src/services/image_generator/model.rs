@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use tokmill_models::parts::Schedule;
 use tokmill_program::{Grid, Rope, Weight};
 use tokmill_runtime::Tensor;
-use tokmill_text::{Chat, ChatTemplate, Tokenizer};
+use tokmill_text::{Chat, ChatRenderer, Tokenizer};
 
 use super::positions::{RopeAxes, padding};
 
@@ -15,7 +15,7 @@ pub const MAX_PROMPT_TOKENS: usize = 512;
 
 pub struct Model {
     pub tokenizer: Tokenizer,
-    pub template: ChatTemplate,
+    pub renderer: ChatRenderer,
     pub token_embeddings: Weight,
     pub text_rope: Arc<Rope>,
     pub axes: RopeAxes,
@@ -34,8 +34,8 @@ impl Model {
     pub fn text_encoder_inputs(&self, prompt: String, truncate: Option<usize>) -> Result<Vec<Tensor>> {
         let message = [("role", "user".into()), ("content", prompt)].into_iter().collect();
         let kwargs = [("enable_thinking".into(), true.into())].into_iter().collect();
-        let text = self.template.render(&Chat { messages: vec![message], kwargs, ..Chat::default() })?;
-        let mut tokens = self.tokenizer.encode(&text, true)?;
+        let prompt = self.renderer.render(&Chat { messages: vec![message], kwargs, ..Chat::default() })?;
+        let mut tokens = self.tokenizer.encode_prompt(&prompt, true)?;
         if let Some(kept) = truncate {
             tokens.truncate(kept.min(MAX_PROMPT_TOKENS));
         }

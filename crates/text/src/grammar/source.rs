@@ -1,0 +1,64 @@
+//! Writes a whole grammar in llguidance's dialect of Lark.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::lark::{MAX_VALUES, any_literal, check_size, check_text};
+use super::schema::json_schema;
+use super::spec::{Constraint, Grammar};
+use super::{calls, gbnf};
+use crate::tokenizer::Tokenizer;
+
+/// A schema with none of these at its top admits nearly any JSON, which is never what its sender meant.
+const ROOT_KEYWORDS: [&str; 10] =
+    ["type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"];
+
+/// None if the grammar leaves the text free.
+pub fn source(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Option<String>> {
+    let answer = grammar.answer.as_deref().map(constraint).transpose()?;
+    let Some(calls) = &grammar.calls else { return Ok(answer) };
+    let rules = calls::rules(calls, tokenizer)?;
+    Ok(Some(match answer {
+        Some(answer) => format!("{answer} | calls\n{rules}"),
+        None if calls.among_text => format!("start: text_or_calls\n{rules}"),
+        None => format!("start: calls\n{rules}"),
+    }))
+}
+
+/// The grammar for a JSON constraint is one line, to which alternatives can be added.
+fn constraint(constraint: &Constraint) -> Result<String> {
+    match constraint {
+        Constraint::Json(Value::String(text)) => {
+            check_size("the schema", text.len())?;
+            answer_schema(&serde_json::from_str(text).context("the schema is not valid JSON")?)
+        }
+        Constraint::Json(schema) => answer_schema(schema),
+        Constraint::JsonObject => answer_schema(&json!({"type": "object"})),
+        Constraint::Regex(pattern) => {
+            check_text("the regex", pattern)?;
+            let escapes = pattern.len() - pattern.trim_end_matches('\\').len();
+            ensure!(escapes % 2 == 0, "the regex ends with a lone backslash");
+            Ok(format!("start: /{}/", llguidance::regex_to_lark(pattern, "dw")))
+        }
+        Constraint::Choice(choices) => {
+            ensure!(!choices.is_empty(), "the list of choices is empty; give at least one");
+            ensure!(choices.len() <= MAX_VALUES, "there are {} choices, the limit is {MAX_VALUES}", choices.len());
+            check_size("the list of choices", choices.iter().map(String::len).sum())?;
+            Ok(format!("start: CHOICE\nCHOICE: {}", any_literal(choices.iter().map(String::as_str))))
+        }
+        Constraint::Grammar(text) => {
+            check_text("the grammar", text)?;
+            if gbnf::is_gbnf(text) { gbnf::to_lark(text) } else { Ok(text.trim_start_matches('\u{feff}').into()) }
+        }
+    }
+}
+
+fn answer_schema(schema: &Value) -> Result<String> {
+    let expression = json_schema(schema)?;
+    ensure!(
+        ROOT_KEYWORDS.iter().any(|keyword| schema.get(keyword).is_some()),
+        "the schema is empty: its top level has none of {}; for any JSON object, use json_object",
+        ROOT_KEYWORDS.join(", ")
+    );
+    Ok(format!("start: {expression}"))
+}

@@ -1,0 +1,66 @@
+//! Turns a client's conversation into a prompt, with two promises that a chat template alone does not keep.
+//!
+//! - All that the conversation says reaches the model, or it is refused. [`fit`] checks what the template prints, and
+//!   picks the [`rewrites`] that it needs.
+//! - What a client writes stays text, even if it spells a special token. [`markers`] tells whose each marker is.
+
+mod fit;
+mod markers;
+mod rewrites;
+
+use anyhow::Result;
+use tokmill_program::TokenId;
+
+use crate::ends::end_of_turn;
+use crate::formats::{Formats, ToolFormat};
+use crate::template::{Chat, ChatTemplate, limits};
+use crate::tokenizer::{Prompt, Tokenizer};
+use markers::Markers;
+use rewrites::Rewrite;
+
+pub struct ChatRenderer {
+    template: ChatTemplate,
+    markers: Markers,
+    tool_format: &'static ToolFormat,
+    end_of_turn: Option<TokenId>,
+}
+
+impl ChatRenderer {
+    pub fn new(template: ChatTemplate, tokenizer: &Tokenizer, formats: &Formats) -> Result<Self> {
+        let tool_format = formats.tools_or_hermes();
+        let reasoning_markers = formats.reasoning.into_iter().flat_map(|format| format.markers());
+        let ours: Vec<_> = tool_format.markers().chain(reasoning_markers).chain(rewrites::RESULT_TAGS).collect();
+        let markers = Markers::new(&template, tokenizer, &ours)?;
+        Ok(Self { end_of_turn: end_of_turn(&template, tokenizer), template, markers, tool_format })
+    }
+
+    /// The token with which this template ends the assistant's turn.
+    pub fn end_of_turn(&self) -> Option<TokenId> {
+        self.end_of_turn
+    }
+
+    pub fn render(&self, chat: &Chat) -> Result<Prompt> {
+        limits::check(chat)?;
+        let mut chat = chat.normalized()?;
+        if !self.template.knows_developer_role() {
+            Rewrite::DeveloperAsSystem.apply(&mut chat, self.tool_format);
+        }
+        let rewrites = fit::rewrites(&self.template, &chat, self.tool_format)?;
+        let render = |mut chat: Chat, guard: Option<char>| {
+            rewrites.iter().for_each(|rewrite| rewrite.apply(&mut chat, self.tool_format));
+            self.template.render_normalized(chat, guard)
+        };
+
+        let plain = render(chat.clone(), None)?;
+        let guard = markers::unused_character(&chat)?;
+        if !self.markers.add_guards(&mut chat, guard)? {
+            return Ok(Prompt { text: plain, mask: None });
+        }
+        let guarded = self.markers.mask(&render(chat, Some(guard))?, guard);
+        // Guards may change what a template does with a text. Where no marker is at stake, that must not show.
+        if guarded.mask.is_none() && self.markers.same_in(&plain, &guarded.text) {
+            return Ok(Prompt { text: plain, mask: None });
+        }
+        Ok(guarded)
+    }
+}
