@@ -66,6 +66,26 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
     },
+    # Gemma 3 12B, with five sliding layers to each full one. Its vocabulary is that of the other shapes.
+    "gemma3-12b": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "hidden_act": "gelu_pytorch_tanh",
+        "hidden_activation": "gelu_pytorch_tanh",
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 1024,
+        "sliding_window_pattern": 6,
+        "rope_local_base_freq": 10_000,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": True,
+    },
 }
 
 
@@ -77,6 +97,9 @@ def tensor_shapes(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]
         layer = f"model.layers.{index}"
         yield f"{layer}.input_layernorm", (hidden,)
         yield f"{layer}.post_attention_layernorm", (hidden,)
+        if config["model_type"] == "gemma3_text":
+            yield f"{layer}.pre_feedforward_layernorm", (hidden,)
+            yield f"{layer}.post_feedforward_layernorm", (hidden,)
         yield f"{layer}.self_attn.q_norm", (head,)
         yield f"{layer}.self_attn.k_norm", (head,)
         yield f"{layer}.self_attn.q_proj", (q, hidden)
@@ -109,6 +132,8 @@ def random_shards(config: dict[str, Any], q_norm_scale: float) -> Iterator[dict[
         values = torch.randn(shape, generator=rng, device=device)
         if len(shape) == 1:
             values = (1 + 0.1 * values) * (q_norm_scale if name.endswith("q_norm") else 1)
+            if config["model_type"] == "gemma3_text":
+                values -= 1  # it stores each gain less one
         elif name == "model.embed_tokens" and not config["tie_word_embeddings"]:
             values *= 4  # the token dominates the residual stream, so routing spreads over the experts
         else:

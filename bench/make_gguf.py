@@ -60,7 +60,7 @@ def add_weights(writer: gguf.GGUFWriter, config: dict[str, Any], kind: gguf.GGML
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shape", choices=[name for name, shape in SHAPES.items() if "num_experts" not in shape])
+    parser.add_argument("shape", choices=[name for name, shape in SHAPES.items() if "model_type" not in shape])
     parser.add_argument("type", choices=SCALES)
     parser.add_argument("file", type=Path)
     args = parser.parse_args()

@@ -25,7 +25,7 @@ pub struct Header {
 
 pub enum List {
     Texts(Vec<String>),
-    /// What is not a finite number is NaN.
+    /// True is 1, and false 0. What else is not a finite number is NaN.
     Numbers(Vec<f64>),
 }
 
@@ -61,7 +61,8 @@ impl Header {
             TEXT => List::Texts((0..reader.count::<String>("texts")?).map(|_| reader.text()).collect::<Result<_>>()?),
             kind => {
                 let values = (0..reader.count::<f64>("numbers")?).map(|_| reader.value(kind));
-                List::Numbers(values.map(|value| Ok(value?.as_f64().unwrap_or(f64::NAN))).collect::<Result<_>>()?)
+                let number = |value: Value| value.as_f64().or(value.as_bool().map(f64::from)).unwrap_or(f64::NAN);
+                List::Numbers(values.map(|value| value.map(number)).collect::<Result<_>>()?)
             }
         };
         self.lists.insert(key.into(), list);

@@ -1,14 +1,15 @@
-//! Granite MoE: a mixture of experts in every layer, and fixed factors on the embedding, scores, branches and logits.
+//! Granite MoE: Granite with a mixture of experts in every layer.
 
 use anyhow::Result;
 use tokmill_program::Value;
 
-use crate::blocks::{Experts, Layout, Mixture, SelfAttention};
-use crate::builder::Builder;
+use super::family::Family;
+use super::granite;
 use crate::config::Config;
+use crate::layers::Builder;
+use crate::layers::moe::{Experts, Layout, Moe};
 
-pub const DEFAULTS: &[(&str, u32)] =
-    &[("attention_multiplier", 1), ("embedding_multiplier", 1), ("residual_multiplier", 1), ("logits_scaling", 1)];
+pub const FAMILY: Family = Family { name: "granitemoe", defaults: granite::FAMILY.defaults, build };
 
 const PUBLISHED: Layout = Layout {
     router: "block_sparse_moe.router.layer",
@@ -27,20 +28,7 @@ const RENAMED: Layout = Layout {
     },
 };
 
-pub fn build(config: &Config, b: &mut Builder) -> Result<Value> {
-    let factor = |key| config.json.optional_positive(key).map(|factor| factor.unwrap_or(1.0));
-    let mut attention = SelfAttention::with_optional_bias(config)?;
-    attention.shape.scale = factor("attention_multiplier")? as f32;
-    let mixture = Mixture::new(config, "intermediate_size", true)?;
-    let damping = factor("residual_multiplier")?;
-
-    let x = b.embed()?;
-    let x = b.scale(x, factor("embedding_multiplier")?);
-    let x = b.layers(
-        x,
-        |b, h, _| attention.emit(b, h).map(|branch| b.scale(branch, damping)),
-        |b, h, _| mixture.emit(b, h, &[PUBLISHED, RENAMED]).map(|branch| b.scale(branch, damping)),
-    )?;
-    let logits = b.logits(x)?;
-    Ok(b.scale(logits, 1.0 / factor("logits_scaling")?))
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+    let moe = Moe::new(config, "intermediate_size", true)?;
+    granite::with_mlp(config, b, |b, h| moe.emit(b, h, &[PUBLISHED, RENAMED]))
 }

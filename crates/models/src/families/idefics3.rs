@@ -5,13 +5,21 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use tokmill_program::{Activation, Attention, Op, Program, TokenId, Window};
 
-use crate::emitter::Emitter;
-use crate::json::Json;
-use crate::processor;
+use super::family::{Multimodal, nested_text_config};
+use crate::config::{TensorNames, processor};
+use crate::files::Json;
+use crate::layers::Emitter;
 use crate::tensors::Tensors;
 
-pub const TYPE: &str = "idefics3";
-pub const ENCODER: [&str; 2] = ["model.vision_model.", "model.connector."];
+pub const MULTIMODAL: Multimodal = Multimodal {
+    name: "idefics3",
+    text_config,
+    tensors: TensorNames {
+        roots: &["model.text_model."],
+        encoder: &["model.vision_model.", "model.connector."],
+        ..TensorNames::USUAL
+    },
+};
 
 /// What transformers assumes for the fields that a config leaves out.
 const VISION_DEFAULTS: [(&str, u32); 6] = [
@@ -38,18 +46,11 @@ pub struct Vision {
     pub tile_tokens: usize,
 }
 
-pub fn text_config(json: &Json) -> Result<Json> {
-    let mut text = json.object("text_config")?.with_context(|| format!("{} is missing", json.name("text_config")))?;
+fn text_config(whole: Json) -> Result<Json> {
+    let mut text = nested_text_config(&whole, false)?;
     text.set_default("model_type", "llama");
     text.set_default("num_attention_heads", 32);
     text.set_default("rms_norm_eps", 1e-6);
-    text.set("tie_word_embeddings", json.flag("tie_word_embeddings")?);
-    if let Some(scheme) = json.get::<serde_json::Value>("quantization_config")? {
-        text.set("quantization_config", scheme);
-    }
-    // These describe the text model that it was trained from.
-    text.set("architectures", ());
-    text.set("eos_token_id", json.ids("eos_token_id")?);
     Ok(text)
 }
 
@@ -90,14 +91,12 @@ pub fn vision(folder: &Path) -> Result<Vision> {
     let x = b.layer_norm(x, "vision_model.post_layernorm")?;
     // The pixel shuffle and the projection after it are one convolution.
     let window = Window { size: [shuffle; 2], stride: [shuffle; 2], padding: [0; 2], zoom: 1 };
-    let size = [text_config(&json)?.size("hidden_size")?, width * window.taps()];
+    let size = [json.require_object("text_config")?.size("hidden_size")?, width * window.taps()];
     let weight = b.weight("connector.modality_projection.proj.weight", &size)?;
     b.push(Op::Conv { x, weight, bias: None, window });
-    tensors.check(|name| !ENCODER.iter().any(|start| name.starts_with(start)))?;
+    tensors.check(|name| !MULTIMODAL.tensors.is_of_encoder(name))?;
 
-    let edge = |key| {
-        processor.object(key)?.with_context(|| format!("{} is missing", processor.name(key)))?.size("longest_edge")
-    };
+    let edge = |key| processor.require_object(key)?.size("longest_edge");
     let is_on = |key| anyhow::Ok(processor.get(key)?.unwrap_or(true));
     ensure!(
         edge("max_image_size")? == tile,

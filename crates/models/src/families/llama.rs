@@ -1,16 +1,19 @@
 //! Llama 2 and 3, and the many models that reuse their layout, such as SmolLM2.
 
 use anyhow::Result;
+use serde_json::json;
 use tokmill_program::Value;
 
-use crate::blocks::{SelfAttention, gated_mlp};
-use crate::builder::Builder;
+use super::family::Family;
 use crate::config::Config;
+use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+pub const FAMILY: Family = Family { name: "llama", defaults: || json!({}), build };
+
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let attention = SelfAttention::with_optional_bias(config)?;
-    let mlp_bias = config.json.flag("mlp_bias")?;
+    let mlp = GatedMlp::with_optional_bias(config)?;
     let x = b.embed()?;
-    let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| gated_mlp(b, h, mlp_bias))?;
+    let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| mlp.emit(b, h))?;
     b.logits(x)
 }

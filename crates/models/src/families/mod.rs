@@ -1,50 +1,86 @@
 //! One file for each model family, and the table that finds it.
 
+mod family;
+mod gemma3;
+mod granite;
 mod granite_moe;
 pub mod idefics3;
 mod llama;
 mod mistral;
 mod mixtral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
+mod smollm3;
 mod vae;
 pub mod whisper;
 pub mod z_image;
 
+use std::path::Path;
+
 use anyhow::{Context, Result, ensure};
-use tokmill_program::Value;
 
-use crate::builder::Builder;
-use crate::config::Config;
-use crate::json::Json;
-
-pub struct Family {
-    /// The `model_type` in `config.json`.
-    name: &'static str,
-    /// What transformers assumes in this family for fields that a config leaves out.
-    pub defaults: &'static [(&'static str, u32)],
-    /// Emits the whole forward pass, and returns the logits.
-    pub build: fn(&Config, &mut Builder) -> Result<Value>,
-}
+use self::family::{Family, Multimodal};
+use crate::config::{Config, TensorNames};
+use crate::files::{Json, folder};
 
 const FAMILIES: &[Family] = &[
-    Family { name: "granitemoe", defaults: granite_moe::DEFAULTS, build: granite_moe::build },
-    Family { name: "llama", defaults: &[], build: llama::build },
-    Family { name: "mistral", defaults: &[("sliding_window", 4096)], build: mistral::build },
-    Family { name: "mixtral", defaults: &[("rope_theta", 1_000_000)], build: mixtral::build },
-    Family { name: "qwen2", defaults: &[("sliding_window", 4096)], build: qwen2::build },
-    Family { name: "qwen3", defaults: &[("head_dim", 128), ("sliding_window", 4096)], build: qwen3::build },
-    Family { name: "qwen3_moe", defaults: &[("sliding_window", 4096)], build: qwen3_moe::build },
-    Family { name: whisper::TYPE, defaults: &[], build: whisper::decoder },
+    gemma3::FAMILY,
+    granite::FAMILY,
+    granite_moe::FAMILY,
+    llama::FAMILY,
+    mistral::FAMILY,
+    mixtral::FAMILY,
+    phi3::FAMILY,
+    qwen2::FAMILY,
+    qwen3::FAMILY,
+    qwen3_moe::FAMILY,
+    smollm3::FAMILY,
+    whisper::FAMILY,
 ];
 
-pub fn find(config: &Json) -> Result<&'static Family> {
+const MULTIMODAL: &[Multimodal] = &[gemma3::MULTIMODAL, idefics3::MULTIMODAL, whisper::MULTIMODAL];
+
+/// A decoder without its weights.
+pub struct Architecture {
+    pub family: &'static Family,
+    pub config: Config,
+}
+
+impl Architecture {
+    /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
+    pub fn read(folder: &Path) -> Result<Self> {
+        folder::refuse_adapters(&folder::list(folder)?)?;
+        Self::new(Json::read(&folder.join("config.json"))?)
+    }
+
+    pub fn new(json: Json) -> Result<Self> {
+        // It names other files to read in place of the usual ones.
+        json.expect("transformers_weights", ())?;
+        let name: String = json.require("model_type")?;
+        let (json, tensors) = match MULTIMODAL.iter().find(|model| model.name == name) {
+            Some(model) => ((model.text_config)(json)?, model.tensors),
+            None => (json, TensorNames::USUAL),
+        };
+        let family = find(&json)?;
+        check_classes(&json, family)?;
+        Ok(Self { family, config: Config::new(json, &(family.defaults)(), tensors)? })
+    }
+}
+
+fn find(config: &Json) -> Result<&'static Family> {
     let name: String = config.require("model_type")?;
-    let family = FAMILIES.iter().find(|family| family.name == name).with_context(|| {
-        let names: Vec<_> = FAMILIES.iter().map(|family| family.name).chain([idefics3::TYPE]).collect();
+    FAMILIES.iter().find(|family| family.name == name).with_context(|| {
+        let multimodal = MULTIMODAL.iter().map(|model| model.name);
+        let mut names: Vec<_> = FAMILIES.iter().map(|family| family.name).chain(multimodal).collect();
+        names.sort_unstable();
+        names.dedup();
         format!("{} is `{name}`, but the supported families are {}", config.name("model_type"), names.join(", "))
-    })?;
+    })
+}
+
+fn check_classes(config: &Json, family: &Family) -> Result<()> {
     // A classifier or an embedding model has the same `model_type`, and with a tied head it would load and babble.
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     ensure!(
@@ -56,12 +92,13 @@ pub fn find(config: &Json) -> Result<&'static Family> {
     // A repository's own code may compute anything, unless it is its copy of the family's class.
     let code = config.object("auto_map")?.unwrap_or_default();
     if let Some(class) = code.get::<String>("AutoModelForCausalLM")? {
-        let own = format!(".{}forcausallm", name.replace('_', ""));
+        let own = format!(".{}forcausallm", family.name.replace('_', ""));
         ensure!(
             class.to_lowercase().ends_with(&own),
-            "{} is `{class}`, but code in a repository is never run; remove auto_map if the model is a plain {name}",
-            code.name("AutoModelForCausalLM")
+            "{} is `{class}`, but code in a repository is never run; remove auto_map if the model is a plain {}",
+            code.name("AutoModelForCausalLM"),
+            family.name
         );
     }
-    Ok(family)
+    Ok(())
 }

@@ -1,23 +1,26 @@
 //! Qwen2 and Qwen2.5: biases on q, k and v, and an optional sliding window in the later layers.
 
 use anyhow::Result;
+use serde_json::json;
 use tokmill_program::Value;
 
-use crate::blocks::{SelfAttention, gated_mlp};
-use crate::builder::Builder;
-use crate::config::Config;
-use crate::windows::Windows;
+use super::family::Family;
+use crate::config::{Config, Windows};
+use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+pub const FAMILY: Family = Family { name: "qwen2", defaults: || json!({"sliding_window": 4096}), build };
+
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let attention = SelfAttention { qkv_bias: true, ..SelfAttention::plain(config) };
     dense(config, b, attention)
 }
 
 /// What Qwen2 and Qwen3 share: all but their attention.
 pub fn dense(config: &Config, b: &mut Builder, attention: SelfAttention) -> Result<Value> {
-    let windows = Windows::new(config, window(config)?, config.json.get("max_window_layers")?.unwrap_or(28))?;
+    let first = config.json.get("max_window_layers")?.unwrap_or(28);
+    let windows = Windows::new(config, window(config)?, |layer| layer >= first)?;
     let x = b.embed()?;
-    let x = b.layers(x, |b, h, i| attention.window(windows.of(i)).emit(b, h), |b, h, _| gated_mlp(b, h, false))?;
+    let x = b.layers(x, |b, h, i| attention.window(windows.of(i)).emit(b, h), |b, h, _| GatedMlp::PLAIN.emit(b, h))?;
     b.logits(x)
 }
 

@@ -1,14 +1,18 @@
 //! Qwen3: Qwen2 with a norm on each head of q and k in place of the biases.
 
 use anyhow::Result;
+use serde_json::json;
 use tokmill_program::Value;
 
+use super::family::Family;
 use super::qwen2;
-use crate::blocks::SelfAttention;
-use crate::builder::Builder;
 use crate::config::Config;
+use crate::layers::{Builder, SelfAttention};
 
-pub fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+pub const FAMILY: Family =
+    Family { name: "qwen3", defaults: || json!({"head_dim": 128, "sliding_window": 4096}), build };
+
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     qwen2::dense(config, b, attention(config)?)
 }
 

@@ -1,26 +1,30 @@
 //! Qwen3-MoE: Qwen3's attention, and a mixture of experts in all layers but those that the config keeps dense.
 
 use anyhow::Result;
+use serde_json::json;
 use tokmill_program::Value;
 
+use super::family::Family;
 use super::{qwen2, qwen3};
-use crate::blocks::{Experts, FUSED, Layout, Mixture, gated_mlp};
-use crate::builder::Builder;
 use crate::config::Config;
+use crate::layers::moe::{Experts, FUSED, Layout, Moe};
+use crate::layers::{Builder, GatedMlp};
+
+pub const FAMILY: Family = Family { name: "qwen3_moe", defaults: || json!({"sliding_window": 4096}), build };
 
 const PUBLISHED: Layout = Layout {
     router: "mlp.gate",
     experts: Experts::Separate { prefix: "mlp.experts", names: ["gate_proj", "up_proj", "down_proj"] },
 };
 
-pub fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let attention = qwen3::attention(config)?.window(qwen2::window(config)?);
-    let mixture = Mixture::new(config, "moe_intermediate_size", config.json.flag("norm_topk_prob")?)?;
+    let moe = Moe::new(config, "moe_intermediate_size", config.json.flag("norm_topk_prob")?)?;
     let dense: Vec<usize> = config.json.get("mlp_only_layers")?.unwrap_or_default();
     let period = config.json.optional_size("decoder_sparse_step")?.unwrap_or(1);
     let mlp = |b: &mut Builder, h, layer: usize| {
         let sparse = (layer + 1).is_multiple_of(period) && !dense.contains(&layer);
-        if sparse { mixture.emit(b, h, &[PUBLISHED, FUSED]) } else { gated_mlp(b, h, false) }
+        if sparse { moe.emit(b, h, &[PUBLISHED, FUSED]) } else { GatedMlp::PLAIN.emit(b, h) }
     };
     let x = b.embed()?;
     let x = b.layers(x, |b, h, _| attention.emit(b, h), mlp)?;

@@ -5,8 +5,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use tokmill_program::{Activation, Attention, Op, Program, Value, Window};
 
-use crate::emitter::Emitter;
-use crate::json::Json;
+use crate::files::Json;
+use crate::layers::Emitter;
 use crate::tensors::Tensors;
 
 const SQUARE: Window = Window { size: [3, 3], stride: [1, 1], padding: [1, 1], zoom: 1 };

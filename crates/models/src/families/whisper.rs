@@ -3,19 +3,30 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use tokmill_program::Activation::Gelu;
 use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, Value, Window};
 
-use crate::builder::Builder;
-use crate::config::Config;
-use crate::emitter::Emitter;
-use crate::json::Json;
-use crate::processor;
+use super::family::{Family, Multimodal};
+use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens};
+use crate::config::{Config, TensorNames, processor};
+use crate::files::Json;
+use crate::layers::{Builder, Emitter};
 use crate::tensors::Tensors;
-use crate::whisper_generation::{WhisperGeneration, WhisperTokens};
 
-pub const TYPE: &str = "whisper";
-pub const ENCODER: &str = "model.encoder.";
+pub const FAMILY: Family =
+    Family { name: "whisper", defaults: || json!({"tie_word_embeddings": true}), build: decoder };
+
+pub const MULTIMODAL: Multimodal = Multimodal {
+    name: FAMILY.name,
+    text_config: decoder_config,
+    tensors: TensorNames {
+        roots: &["model.decoder."],
+        heads: &["proj_out.weight"],
+        encoder: &["model.encoder."],
+        unserved: &[],
+    },
+};
 
 /// PyTorch's default.
 const EPS: f32 = 1e-5;
@@ -30,7 +41,7 @@ pub struct Whisper {
 }
 
 /// The decoder's sizes, under the names that text models have for them.
-pub fn decoder_config(mut json: Json) -> Result<Json> {
+fn decoder_config(mut json: Json) -> Result<Json> {
     json.expect("activation_function", "gelu")?;
     json.expect("scale_embedding", false)?;
     let [width, heads] = [json.size("d_model")?, json.size("decoder_attention_heads")?];
@@ -47,12 +58,11 @@ pub fn decoder_config(mut json: Json) -> Result<Json> {
         json.set(key, size);
     }
     json.set("rms_norm_eps", EPS);
-    json.set_default("tie_word_embeddings", true);
     json.set("architectures", ());
     Ok(json)
 }
 
-pub fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
+fn decoder(config: &Config, b: &mut Builder) -> Result<Value> {
     let (json, across) = (&config.json, Attention { causal: false, ..config.attention });
     let source = b.push(Op::Source { width: config.hidden, len: json.size("max_source_positions")? });
     let x = b.embed()?;
@@ -77,7 +87,9 @@ fn check_features(folder: &Path) -> Result<()> {
 }
 
 pub fn read(folder: &Path) -> Result<Whisper> {
-    let (Config { json, hidden: width, vocab, .. }, tensors) = (Config::read(folder)?, Tensors::open(folder, None)?);
+    let json = decoder_config(Json::read(&folder.join("config.json"))?)?;
+    let tensors = Tensors::open(folder, None)?;
+    let [width, vocab] = [json.size("d_model")?, json.size("vocab_size")?];
     let [bins, rows, heads] =
         [json.size("num_mel_bins")?, json.size("max_source_positions")?, json.size("encoder_attention_heads")?];
     ensure!(width.is_multiple_of(heads), "{} does not divide d_model", json.name("encoder_attention_heads"));
@@ -97,7 +109,7 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     }
     b.scope.clear();
     b.layer_norm(x, "model.encoder.layer_norm")?;
-    tensors.check(|name| !name.starts_with(ENCODER))?;
+    tensors.check(|name| !MULTIMODAL.tensors.is_of_encoder(name))?;
     check_features(folder)?;
     let settings = Json::read(&folder.join("generation_config.json"))?;
     let tokens = WhisperTokens::read(&settings, vocab)

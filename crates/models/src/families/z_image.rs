@@ -8,26 +8,22 @@ use tokmill_program::{Activation, Affine, Attention, Op, Program, Rope, Value, W
 
 pub use super::vae::Vae;
 use super::{qwen3, vae};
-use crate::blocks::gated_mlp;
-use crate::builder::Builder;
-use crate::config::Config;
-use crate::emitter::Emitter;
-use crate::json::Json;
-use crate::rope::paired_by_halves;
-use crate::schedule::Schedule;
-use crate::tensors::Tensors;
+use crate::config::{Config, Schedule, TensorNames};
+use crate::files::Json;
+use crate::layers::{Builder, Emitter, GatedMlp};
+use crate::tensors::{Tensors, paired_by_halves};
 
 pub const INDEX: &str = "model_index.json";
 /// The folders that are read.
 pub const PARTS: [&str; 5] = ["scheduler", "text_encoder", "tokenizer", "transformer", "vae"];
 
-/// In both programs, `pads` has a 1 for each row that fills a sequence up, and `turns` covers those rows too.
+/// In both programs, `pads` has a 1 for each row that fills a sequence up, and `cos_sin` covers those rows too.
 pub struct ZImage {
-    /// From the prompt's rows of `table`, their turns by `text_rope`, `pads` and `turns`, to the caption.
+    /// From the prompt's rows of `table`, their cosines and sines by `text_rope`, `pads` and `cos_sin`, to the caption.
     pub captioner: Program,
     pub table: Weight,
     pub text_rope: Arc<Rope>,
-    /// From patches, `pads`, `turns`, the caption, the turns of both and the time's waves, to each patch's velocity. The
+    /// From patches, `pads`, `cos_sin`, the caption, the `cos_sin` of both and the time's waves, to each patch's velocity. The
     /// rows of the pads and the caption follow.
     pub denoiser: Program,
     /// The frequencies of the rope's three axes: the place in the text, the row, and the column.
@@ -106,25 +102,24 @@ fn is_of_another_patch_size(name: &str) -> bool {
 
 /// Qwen3 without its last layer.
 fn text_encoder(folder: &Path) -> Result<(Program, Weight, Arc<Rope>)> {
-    let mut json = Json::read(&folder.join("config.json"))?;
+    let json = Json::read(&folder.join("config.json"))?;
     json.expect("model_type", "qwen3")?;
     json.expect("use_sliding_window", false)?;
-    json.set("architectures", ());
-    let mut config = Config::new(json)?;
+    // It may have been saved without its head.
+    let names = TensorNames { roots: &["model.", ""], ..TensorNames::USUAL };
+    let mut config = Config::new(json, &(qwen3::FAMILY.defaults)(), names)?;
     let tensors = Tensors::open(folder, config.fp8_block)?;
     config.layers -= 1;
-    // It may have been saved without its head.
-    config.root = if tensors.has("embed_tokens.weight") { "" } else { config.root };
     let (mut b, attention) = (Builder::new(&config, &tensors), qwen3::attention(&config)?);
-    let [x, turns] = [config.hidden, config.attention.head_dim].map(|width| b.push(Op::Input { width }));
-    b.turns = Some(turns);
-    let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| gated_mlp(b, h, false))?;
+    let [x, cos_sin] = [config.hidden, config.attention.head_dim].map(|width| b.push(Op::Input { width }));
+    b.cos_sin = Some(cos_sin);
+    let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| GatedMlp::PLAIN.emit(b, h))?;
     ensure!(x == b.program.output(), "{} must be at least 2", config.json.name("num_hidden_layers"));
     // Prompts look their rows up for as long as the model is served, so this must not be the file's.
     let stored = b.table()?;
     let table = stored.detached();
     stored.evict();
-    let unused = [format!("{}layers.{}.", config.root, config.layers), format!("{}norm.", config.root)];
+    let unused = [format!("{}layers.{}.", b.root, config.layers), format!("{}norm.", b.root)];
     tensors.check(|name| name.starts_with("lm_head.") || unused.iter().any(|start| name.starts_with(start)))?;
     Ok((b.finish(), table, config.rope.clone()))
 }
@@ -135,9 +130,9 @@ fn captioner(text: Program, tensors: &Tensors, shape: &Shape) -> Result<Program>
     b.program = text;
     let x = b.norm(x, "cap_embedder.0", b.program.width(x))?;
     let x = b.linear(x, "cap_embedder.1", shape.width, true)?;
-    let (mut x, turns) = padded(&mut b, x, "cap_pad_token", shape)?;
+    let (mut x, cos_sin) = padded(&mut b, x, "cap_pad_token", shape)?;
     for layer in 0..shape.refiners {
-        x = block(&mut b, &format!("context_refiner.{layer}."), [x, turns], None, shape)?;
+        x = block(&mut b, &format!("context_refiner.{layer}."), [x, cos_sin], None, shape)?;
     }
     Ok(b.program)
 }
@@ -146,18 +141,18 @@ fn denoiser(tensors: &Tensors, shape: &Shape, layers: usize, patch: usize) -> Re
     let (mut b, width) = (Emitter::new(tensors, shape.eps), shape.width);
     let x = b.push(Op::Input { width: patch });
     let x = b.linear(x, "all_x_embedder.2-1", width, true)?;
-    let (mut x, own_turns) = padded(&mut b, x, "x_pad_token", shape)?;
-    let [caption, turns, time] =
+    let (mut x, own_cos_sin) = padded(&mut b, x, "x_pad_token", shape)?;
+    let [caption, cos_sin, time] =
         [width, shape.attention.head_dim, ZImage::WAVES].map(|width| b.push(Op::Input { width }));
     let time = b.linear(time, "t_embedder.mlp.0", 1024, true)?;
     let time = b.activate(time, Activation::Silu);
     let time = b.linear(time, "t_embedder.mlp.2", width.min(256), true)?;
     for layer in 0..shape.refiners {
-        x = block(&mut b, &format!("noise_refiner.{layer}."), [x, own_turns], Some(time), shape)?;
+        x = block(&mut b, &format!("noise_refiner.{layer}."), [x, own_cos_sin], Some(time), shape)?;
     }
     x = b.push(Op::Join { a: x, b: caption });
     for layer in 0..layers {
-        x = block(&mut b, &format!("layers.{layer}."), [x, turns], Some(time), shape)?;
+        x = block(&mut b, &format!("layers.{layer}."), [x, cos_sin], Some(time), shape)?;
     }
     b.scope = "all_final_layer.2-1.".into();
     let time = b.activate(time, Activation::Silu);
@@ -169,17 +164,17 @@ fn denoiser(tensors: &Tensors, shape: &Shape, layers: usize, patch: usize) -> Re
     Ok(b.program)
 }
 
-/// Follows `x` with a learned row for each row of a new input. Returns the input of their turns too.
+/// Follows `x` with a learned row for each row of a new input. Returns the input of their `cos_sin` too.
 fn padded(b: &mut Emitter, x: Value, token: &str, shape: &Shape) -> Result<(Value, Value)> {
     let weight = Weight::from_values(token, [shape.width, 1], b.weight(token, &[1, shape.width])?.row(0));
-    let [ones, turns] = [1, shape.attention.head_dim].map(|width| b.push(Op::Input { width }));
+    let [ones, cos_sin] = [1, shape.attention.head_dim].map(|width| b.push(Op::Input { width }));
     let pads = b.push(Op::Linear { x: ones, weight, bias: None });
-    Ok((b.push(Op::Join { a: x, b: pads }), turns))
+    Ok((b.push(Op::Join { a: x, b: pads }), cos_sin))
 }
 
 /// What the time multiplies by: a scale of `1 + x`, a gate of `tanh(x)`, and so on in turn.
 fn modulation(b: &mut Emitter, time: Value, name: &str, parts: usize, width: usize) -> Result<Vec<Value>> {
-    let weights = b.slices(&format!("{name}.weight"), &[parts * width, b.program.width(time)], parts)?;
+    let weights = b.slices(&format!("{name}.weight"), &[parts * width, b.program.width(time)], &vec![width; parts])?;
     let biases = b.weight(&format!("{name}.bias"), &[parts * width])?.row(0);
     let part = |((weight, bias), is_scale): ((Weight, &[f32]), bool)| {
         let bias = Weight::from_values(&weight.name, [1, width], bias.iter().map(|bias| bias + f32::from(is_scale)));
@@ -192,7 +187,7 @@ fn modulation(b: &mut Emitter, time: Value, name: &str, parts: usize, width: usi
 fn block(
     b: &mut Emitter,
     scope: &str,
-    [mut x, turns]: [Value; 2],
+    [mut x, cos_sin]: [Value; 2],
     time: Option<Value>,
     shape: &Shape,
 ) -> Result<Value> {
@@ -206,14 +201,14 @@ fn block(
     for name in ["attention", "ffn"] {
         let normed = modulated(b, x, format!("{name}_norm1"))?;
         let branch =
-            if name == "ffn" { feed_forward(b, normed, shape.width)? } else { attention(b, normed, turns, shape)? };
+            if name == "ffn" { feed_forward(b, normed, shape.width)? } else { attention(b, normed, cos_sin, shape)? };
         let branch = modulated(b, branch, format!("{name}_norm2"))?;
         x = b.push(Op::Add { a: x, b: branch });
     }
     Ok(x)
 }
 
-fn attention(b: &mut Emitter, x: Value, turns: Value, shape: &Shape) -> Result<Value> {
+fn attention(b: &mut Emitter, x: Value, cos_sin: Value, shape: &Shape) -> Result<Value> {
     let (width, head) = (shape.width, shape.attention.head_dim);
     let [q, k] = ["q", "k"].map(|part| {
         let weight = paired_by_halves(&b.weight(&format!("attention.to_{part}.weight"), &[width, width])?, head);
@@ -222,7 +217,7 @@ fn attention(b: &mut Emitter, x: Value, turns: Value, shape: &Shape) -> Result<V
             let gain = paired_by_halves(&b.weight(&format!("attention.norm_{part}.weight"), &[head])?, head);
             x = b.push(Op::Norm { x, gain, eps: 1e-5 });
         }
-        anyhow::Ok(b.push(Op::Rotate { x, cos_sin: turns }))
+        anyhow::Ok(b.push(Op::Rotate { x, cos_sin }))
     });
     let v = b.linear(x, "attention.to_v", width, false)?;
     let mixed = b.push(Op::Attention { q: q?, k: k?, v, shape: shape.attention });

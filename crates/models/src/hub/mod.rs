@@ -3,6 +3,8 @@
 mod cache;
 mod client;
 mod etag;
+mod gguf_choice;
+mod https;
 mod proxies;
 mod requests;
 mod settings;
@@ -21,14 +23,14 @@ use tokmill_gguf::MAGIC;
 
 use self::cache::Cache;
 use self::client::{Client, Listing};
+pub use self::https::https_config;
 use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
-use crate::config::Config;
-use crate::families::z_image;
-use crate::folder::{self, INDEX, WeightFiles};
-use crate::gguf::{self, choice};
-use crate::parts::is_voice;
+use crate::families::{Architecture, z_image};
+use crate::files::folder::{self, INDEX, WeightFiles};
+use crate::gguf;
+use crate::model::parts::is_voice;
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
 const SMALL_FILES: [&str; 10] = [
@@ -85,14 +87,14 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
 
 /// The model in a folder: that folder, or one of its GGUF files or voices.
 fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
-    let files = choice::list(folder);
+    let files = gguf_choice::list(folder);
     if !folder.join("config.json").exists()
         && let Some(voice) = voices::choose(&voices::list(folder), tag)?
     {
         return Ok(folder.join(voice));
     }
-    let is_gguf = tag.is_some() || choice::has_only_gguf(&files);
-    Ok(if is_gguf { folder.join(&choice::choose(&files, tag)?[0]) } else { folder.into() })
+    let is_gguf = tag.is_some() || gguf_choice::has_only_gguf(&files);
+    Ok(if is_gguf { folder.join(&gguf_choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
 
 fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) -> Result<PathBuf> {
@@ -159,8 +161,8 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
         ensure!(voice.split('/').all(is_plain), "{voice:?} is not a plain name; download that file, and name it");
         return get_all(vec![voice, &format!("{voice}.json")]).map(|()| folder.join(voice));
     }
-    if tag.is_some() || choice::has_only_gguf(files) {
-        let parts = choice::choose(files, tag)?;
+    if tag.is_some() || gguf_choice::has_only_gguf(files) {
+        let parts = gguf_choice::choose(files, tag)?;
         let first = &parts[0];
         ensure!(first.split('/').all(is_plain), "{first:?} is not a plain name; download that file, and name it");
         if !folder.join(first).exists() {
@@ -193,7 +195,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
     get_all(vec!["config.json"])?;
     // A model that cannot be served is refused before its weights are fetched.
-    Config::read(&folder)?;
+    Architecture::read(&folder)?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;
     if !listed(&"tokenizer.json") {
         get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;

@@ -8,8 +8,8 @@ use iri_string::types::{UriReferenceStr, UriStr};
 use ureq::http::{Method, Response, Uri};
 use ureq::{Agent, Body};
 
+use super::https::https_config;
 use super::settings::Settings;
-use crate::https::https_config;
 
 const MAX_REDIRECTS: usize = 10;
 /// As in `huggingface_hub`, whose pauses double up to 8 s.

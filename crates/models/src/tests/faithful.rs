@@ -114,6 +114,7 @@ fn a_key_that_would_change_the_arithmetic_is_refused_unless_it_is_neutral() {
 #[test]
 fn a_window_that_is_switched_on_has_transformers_default_size() {
     let mut qwen2 = Checkpoint::new(json!({"model_type": "qwen2", "use_sliding_window": true, "max_window_layers": 0}));
+    qwen2.config["max_position_embeddings"] = json!(8192);
     for (part, width) in [("q", 128), ("k", 64), ("v", 64)] {
         qwen2 = qwen2.with(&format!("model.layers.0.self_attn.{part}_proj.bias"), counting(&[width]));
     }

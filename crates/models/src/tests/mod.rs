@@ -154,9 +154,13 @@ fn yarn_extends_the_context() {
 
 #[test]
 fn a_window_applies_only_where_the_config_turns_it_on() {
-    let window = |fields| Checkpoint::new(fields).load().program.attentions().next().unwrap().window;
+    let window = |mut fields: Value| {
+        fields["max_position_embeddings"] = json!(8192);
+        Checkpoint::new(fields).load().program.attentions().next().unwrap().window
+    };
     assert_eq!(window(json!({"model_type": "mistral"})), Some(4096));
     assert_eq!(window(json!({"model_type": "mistral", "sliding_window": null})), None);
+    assert_eq!(window(json!({"model_type": "mistral", "sliding_window": 8192})), None);
     assert_eq!(window(json!({"model_type": "mistral", "layer_types": ["full_attention"]})), None);
     assert_eq!(window(json!({"model_type": "llama", "sliding_window": 8})), None);
 }
@@ -164,13 +168,21 @@ fn a_window_applies_only_where_the_config_turns_it_on() {
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     let compressed = |weights| json!({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": {"weights": weights}}}});
-    let cases: [(Value, &[&str]); 17] = [
+    let cases: [(Value, &[&str]); 22] = [
         (json!({"model_type": "gpt2"}), &["gpt2", "llama"]),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), &["LlamaForSequenceClassification"]),
         (json!({"hidden_act": "gelu"}), &["hidden_act", "gelu"]),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), &["rope_scaling.type", "dynamic"]),
-        (json!({"rope_parameters": {"rope_type": "longrope"}}), &["rope_parameters.rope_type", "longrope"]),
-        (json!({"rope_parameters": {"full_attention": {"rope_theta": 1}}}), &["full_attention"]),
+        (json!({"rope_parameters": {"rope_type": "longrope"}}), &["rope_parameters.short_factor is missing"]),
+        (
+            json!({"rope_scaling": {"type": "su", "short_factor": [1, 2]}}),
+            &["rope_scaling.short_factor", "32 positive"],
+        ),
+        (json!({"model_type": "phi3", "partial_rotary_factor": 0.3}), &["partial_rotary_factor", "19 of"]),
+        (json!({"model_type": "smollm3", "no_rope_layers": []}), &["no_rope_layers has 0 entries"]),
+        (json!({"model_type": "gemma3_text", "attn_logit_softcapping": 50}), &["attn_logit_softcapping"]),
+        (json!({"model_type": "gemma3_text", "use_bidirectional_attention": true}), &["use_bidirectional_attention"]),
+        (json!({"rope_scaling": {"full_attention": {"rope_theta": 1}}}), &["full_attention"]),
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), &["rope_scaling.low_freq_factor is missing"]),
         (json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor", "0.5"]),
         (json!({"model_type": "mistral", "layer_types": ["linear_attention"]}), &["linear_attention"]),
@@ -253,6 +265,21 @@ fn the_shape_of_fp8_scales_tells_their_layout() {
     assert_eq!(corners(fp8(), "_scale", &[128, 1]), [1.0, 1.0, 128.0, 128.0]);
     let blocks = json!({"quant_method": "fp8", "weight_block_size": [96, 96]});
     assert_eq!(corners(blocks, "_scale_inv", &[2, 2]), [1.0, 2.0, 3.0, 4.0]);
+}
+
+#[test]
+fn fused_projections_are_cut_by_rows_and_each_row_keeps_its_scale() {
+    let mut phi = Checkpoint::new(json!({
+        "model_type": "phi3", "quantization_config": {"quant_method": "fp8", "weight_block_size": [96, 128]},
+    }));
+    phi.tensors
+        .retain(|name, _| !["q", "k", "v", "gate", "up"].iter().any(|part| name.contains(&format!(".{part}_proj"))));
+    let qkv = "model.layers.0.self_attn.qkv_proj.weight";
+    let phi = phi.with(qkv, fp8_ones(&[256, 128])).with(&format!("{qkv}_scale_inv"), counting(&[3, 1]));
+    let weights = linears(&phi.with("model.layers.0.mlp.gate_up_proj.weight", counting(&[256, 128])).load());
+    let ends: Vec<_> = weights.iter().map(|weight| [weight.row(0)[0], weight.row(weight.rows - 1)[127]]).collect();
+    assert_eq!(ends[..3], [[1.0, 2.0], [2.0, 2.0], [3.0, 3.0]]);
+    assert_eq!(ends[4..6], [[1.0, 16384.0], [16385.0, 32768.0]]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use tokmill_gguf::Header;
 
-use crate::json::Json;
+use crate::files::Json;
 
 /// The sampling defaults in `generation_config.json`, or in a GGUF file.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -1,60 +1,13 @@
-//! The blocks that families compose. Platforms fuse by matching the order in which these emit their ops.
+//! A mixture of experts, in each layout that checkpoints have.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Attention, Expert, Op, Value};
+use tokmill_program::{Activation, Expert, Op, Value};
 
-use crate::builder::Builder;
+use super::builder::Builder;
 use crate::config::Config;
 
-#[derive(Clone, Copy)]
-pub struct SelfAttention {
-    pub shape: Attention,
-    pub qkv_bias: bool,
-    pub output_bias: bool,
-    /// Norm each head of q and k before the rope.
-    pub qk_norm: bool,
-}
-
-impl SelfAttention {
-    pub fn plain(config: &Config) -> Self {
-        Self { shape: config.attention, qkv_bias: false, output_bias: false, qk_norm: false }
-    }
-
-    /// With biases on all four projections if the config sets `attention_bias`.
-    pub fn with_optional_bias(config: &Config) -> Result<Self> {
-        let bias = config.json.flag("attention_bias")?;
-        Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::plain(config) })
-    }
-
-    pub fn window(self, window: Option<usize>) -> Self {
-        Self { shape: Attention { window, ..self.shape }, ..self }
-    }
-
-    pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
-        let (Attention { heads, kv_heads, head_dim, .. }, hidden) = (self.shape, b.config.hidden);
-        let mut q = b.linear(x, "self_attn.q_proj", heads * head_dim, self.qkv_bias)?;
-        let mut k = b.linear(x, "self_attn.k_proj", kv_heads * head_dim, self.qkv_bias)?;
-        let v = b.linear(x, "self_attn.v_proj", kv_heads * head_dim, self.qkv_bias)?;
-        if self.qk_norm {
-            q = b.norm(q, "self_attn.q_norm", head_dim)?;
-            k = b.norm(k, "self_attn.k_norm", head_dim)?;
-        }
-        let [q, k] = [q, k].map(|x| b.rope(x));
-        let mixed = b.push(Op::Attention { q, k, v, shape: self.shape });
-        b.linear(mixed, "self_attn.o_proj", hidden, self.output_bias)
-    }
-}
-
-pub fn gated_mlp(b: &mut Builder, x: Value, bias: bool) -> Result<Value> {
-    let (hidden, width) = (b.config.hidden, b.config.json.size("intermediate_size")?);
-    let gate = b.linear(x, "mlp.gate_proj", width, bias)?;
-    let up = b.linear(x, "mlp.up_proj", width, bias)?;
-    let gated = b.push(Op::SwiGlu { gate, up });
-    b.linear(gated, "mlp.down_proj", hidden, bias)
-}
-
 /// A router and its experts.
-pub struct Mixture {
+pub struct Moe {
     experts: usize,
     top_k: usize,
     width: usize,
@@ -88,10 +41,15 @@ pub const FUSED: Layout = Layout {
     experts: Experts::Fused { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
 };
 
-impl Mixture {
+impl Moe {
     /// `width` is the config's key for an expert's inner width.
     pub fn new(config: &Config, width: &str, normalize: bool) -> Result<Self> {
         let json = &config.json;
+        ensure!(
+            config.activation == Activation::Silu,
+            "{} must be silu in a model with experts",
+            json.name("hidden_act")
+        );
         let experts = json.optional_size("num_experts")?.map_or_else(|| json.size("num_local_experts"), Ok)?;
         let top_k = json.size("num_experts_per_tok")?;
         ensure!(top_k <= experts, "{} is {top_k}, but there are {experts} experts", json.name("num_experts_per_tok"));
@@ -123,15 +81,15 @@ impl Mixture {
                 (0..self.experts).map(expert).collect()
             }
             Experts::Fused { gate_up, down } => {
-                let halves = b.slices(gate_up, &[self.experts, 2 * width, hidden], 2)?;
-                let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
+                let halves = b.slices(gate_up, &[self.experts, 2 * width, hidden], &[width; 2])?;
+                let downs = b.slices(down, &[self.experts, hidden, width], &[hidden])?;
                 let pairs = halves.as_chunks().0.iter().cloned();
                 Ok(pairs.zip(downs).map(|([gate, up], down)| Expert::new(gate, up, down)).collect())
             }
             Experts::Stacked([gate, up, down]) => {
-                let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], 1));
+                let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], &[width]));
                 let pairs = gates?.into_iter().zip(ups?);
-                let downs = b.slices(down, &[self.experts, hidden, width], 1)?;
+                let downs = b.slices(down, &[self.experts, hidden, width], &[hidden])?;
                 Ok(pairs.zip(downs).map(|((gate, up), down)| Expert::new(gate, up, down)).collect())
             }
         }

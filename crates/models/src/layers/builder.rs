@@ -1,21 +1,25 @@
 //! Emits the frame of a text model: its embedding, its stack of layers and its head.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Op, Program, Value, Weight};
+use tokmill_program::{Op, Program, Rope, Value, Weight};
 
-use crate::config::Config;
-use crate::emitter::Emitter;
+use super::emitter::Emitter;
+use crate::config::{Config, TensorNames};
 use crate::tensors::Tensors;
 
 /// Tensor names are relative to the current layer, while there is one.
 pub struct Builder<'a> {
     pub config: &'a Config,
     emitter: Emitter<'a>,
+    /// Those of the config's names that the checkpoint has.
+    pub root: &'static str,
+    head_name: &'static str,
     /// In an encoder, the input that takes the place of the rope.
-    pub turns: Option<Value>,
+    pub cos_sin: Option<Value>,
     /// Gives the head a weight of its own even if it equals the embedding, to replace a model whose head did not.
     pub keeps_head_apart: bool,
     /// Found with the embedding, which it may be.
@@ -25,10 +29,13 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(config: &'a Config, tensors: &'a Tensors) -> Self {
+        let TensorNames { roots, heads, .. } = config.tensors;
         Self {
             config,
             emitter: Emitter::new(tensors, config.eps),
-            turns: None,
+            root: roots.iter().find(|root| tensors.has(&format!("{root}norm.weight"))).unwrap_or(&roots[0]),
+            head_name: heads.iter().find(|head| tensors.has(head)).unwrap_or(&heads[0]),
+            cos_sin: None,
             keeps_head_apart: false,
             head: None,
             is_tied: false,
@@ -45,7 +52,7 @@ impl<'a> Builder<'a> {
     }
 
     fn table_name(&self) -> String {
-        format!("{}embed_tokens.weight", self.config.root)
+        format!("{}embed_tokens.weight", self.root)
     }
 
     pub fn table(&self) -> Result<Weight> {
@@ -54,7 +61,8 @@ impl<'a> Builder<'a> {
 
     /// As in transformers, `tie_word_embeddings` lets either stand in for the other, and two that differ stay apart.
     fn table_and_head(&self) -> Result<[Weight; 2]> {
-        let Config { vocab, hidden, tied, head: head_name, .. } = *self.config;
+        let Config { vocab, hidden, tied, .. } = *self.config;
+        let head_name = self.head_name;
         let head = self.has(head_name).then(|| self.weight(head_name, &[vocab, hidden])).transpose()?;
         ensure!(
             tied || head.is_some(),
@@ -86,30 +94,47 @@ impl<'a> Builder<'a> {
         Ok(self.push(Op::Embed { table }))
     }
 
-    pub fn rope(&mut self, x: Value) -> Value {
-        let op = self
-            .turns
-            .map_or_else(|| Op::Rope { x, rope: self.config.rope.clone() }, |turns| Op::Rotate { x, cos_sin: turns });
-        self.push(op)
+    pub fn rope(&mut self, x: Value, rope: &Arc<Rope>) -> Value {
+        match self.cos_sin {
+            Some(cos_sin) => self.push(Op::Rotate { x, cos_sin }),
+            None => self.push(Op::Rope { x, rope: rope.clone() }),
+        }
     }
 
-    /// The stack of layers. Each adds `attention` of the normed stream to it, then `mlp`; both get the layer's index.
-    pub fn layers(
+    /// The stack of layers. `layer` gets the residual stream and the layer's index, and returns the stream.
+    pub fn each_layer(
         &mut self,
         mut x: Value,
-        attention: impl Fn(&mut Self, Value, usize) -> Result<Value>,
-        mlp: impl Fn(&mut Self, Value, usize) -> Result<Value>,
+        layer: impl Fn(&mut Self, Value, usize) -> Result<Value>,
     ) -> Result<Value> {
-        for layer in 0..self.config.layers {
-            self.scope = format!("{}layers.{layer}.", self.config.root);
-            x = self.residual(x, "input_layernorm", |b, h| attention(b, h, layer))?;
-            x = self.residual(x, "post_attention_layernorm", |b, h| mlp(b, h, layer))?;
+        for index in 0..self.config.layers {
+            self.scope = format!("{}layers.{index}.", self.root);
+            x = layer(self, x, index)?;
         }
         self.scope.clear();
         Ok(x)
     }
 
-    fn residual(&mut self, x: Value, norm: &str, branch: impl Fn(&mut Self, Value) -> Result<Value>) -> Result<Value> {
+    /// Llama's stack of layers. Each adds `attention` of the normed stream to it, then `mlp`; both get the layer's index.
+    pub fn layers(
+        &mut self,
+        x: Value,
+        attention: impl Fn(&mut Self, Value, usize) -> Result<Value>,
+        mlp: impl Fn(&mut Self, Value, usize) -> Result<Value>,
+    ) -> Result<Value> {
+        self.each_layer(x, |b, x, layer| {
+            let x = b.residual(x, "input_layernorm", |b, h| attention(b, h, layer))?;
+            b.residual(x, "post_attention_layernorm", |b, h| mlp(b, h, layer))
+        })
+    }
+
+    /// `x + branch(norm(x))`.
+    pub fn residual(
+        &mut self,
+        x: Value,
+        norm: &str,
+        branch: impl Fn(&mut Self, Value) -> Result<Value>,
+    ) -> Result<Value> {
         let normed = self.emitter.norm(x, norm, self.config.hidden)?;
         let branch = branch(self, normed)?;
         Ok(self.push(Op::Add { a: x, b: branch }))
@@ -117,9 +142,8 @@ impl<'a> Builder<'a> {
 
     /// The final norm and the head, for the tokens whose logits a step asks for.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
-        let Config { hidden, root, .. } = *self.config;
         let x = self.push(Op::Select { x });
-        let x = self.norm(x, &format!("{root}norm"), hidden)?;
+        let x = self.emitter.norm(x, &format!("{}norm", self.root), self.config.hidden)?;
         self.head(x)
     }
 

@@ -2,17 +2,17 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::config::Config;
+use super::decoder::Config;
 
-pub struct Windows {
+pub struct Windows<F> {
     size: Option<usize>,
-    first: usize,
+    slides: F,
     listed: Option<Vec<Option<usize>>>,
 }
 
-impl Windows {
-    /// The layers that `layer_types` marks have a window of `size`. Without that list, those from `first` on do.
-    pub fn new(config: &Config, size: Option<usize>, first: usize) -> Result<Self> {
+impl<F: Fn(usize) -> bool> Windows<F> {
+    /// The layers that `layer_types` marks have a window of `size`. Without that list, those that `slides` picks do.
+    pub fn new(config: &Config, size: Option<usize>, slides: F) -> Result<Self> {
         let name = config.json.name("layer_types");
         let window = |kind: &String| match kind.as_str() {
             "full_attention" => Ok(None),
@@ -24,10 +24,10 @@ impl Windows {
         let kinds: Option<Vec<String>> = config.json.get("layer_types")?;
         let count = kinds.as_ref().map_or(config.layers, Vec::len);
         ensure!(count >= config.layers, "{name} has {count} entries for {} layers", config.layers);
-        Ok(Self { size, first, listed: kinds.map(|kinds| kinds.iter().map(window).collect()).transpose()? })
+        Ok(Self { size, slides, listed: kinds.map(|kinds| kinds.iter().map(window).collect()).transpose()? })
     }
 
     pub fn of(&self, layer: usize) -> Option<usize> {
-        self.listed.as_ref().map_or(self.size.filter(|_| layer >= self.first), |listed| listed[layer])
+        self.listed.as_ref().map_or(self.size.filter(|_| (self.slides)(layer)), |listed| listed[layer])
     }
 }

@@ -12,12 +12,12 @@ use safetensors::{Dtype, SafeTensors};
 use tokmill_gguf::Part;
 use tokmill_program::{Format, Weight};
 
-use crate::finite::{self, Stored};
-use crate::folder::{Index, MIXED, WeightFiles};
-use crate::fp8::{SCALE_SUFFIXES, Scales};
-use crate::gguf::layout::{self, Layout};
-use crate::harmless::{is_harmless, is_neutral};
-use crate::mapped::{FileStamp, Mapped};
+use super::finite::{self, Stored};
+use super::fp8::{SCALE_SUFFIXES, Scales};
+use super::gguf_layout::GgufLayout;
+use super::harmless::{is_harmless, is_neutral};
+use crate::files::folder::{Index, MIXED, WeightFiles};
+use crate::files::{FileStamp, Mapped};
 
 /// How many tensors an error names.
 const NAMED: usize = 4;
@@ -37,12 +37,12 @@ pub struct Tensors {
     folder: PathBuf,
     by_name: BTreeMap<String, Tensor>,
     fp8_block: Option<[usize; 2]>,
-    gguf: Option<Layout>,
+    gguf: Option<GgufLayout>,
     pub files: Vec<FileStamp>,
 }
 
 impl Tensors {
-    fn new(folder: &Path, fp8_block: Option<[usize; 2]>, gguf: Option<Layout>) -> Self {
+    fn new(folder: &Path, fp8_block: Option<[usize; 2]>, gguf: Option<GgufLayout>) -> Self {
         Self { folder: folder.into(), by_name: BTreeMap::new(), fp8_block, gguf, files: Vec::new() }
     }
 
@@ -59,7 +59,7 @@ impl Tensors {
     }
 
     /// `path` is that of one of the parts.
-    pub fn of_gguf(path: &Path, parts: &[Part], layout: Layout) -> Result<Self> {
+    pub fn of_gguf(path: &Path, parts: &[Part], layout: GgufLayout) -> Result<Self> {
         let mut tensors = Self::new(&path.with_file_name(""), None, Some(layout));
         for part in parts {
             let file: Arc<str> = part.name.as_str().into();
@@ -136,7 +136,7 @@ impl Tensors {
 
     /// Families ask for a tensor by transformers' name.
     fn stored_name(&self, name: &str) -> String {
-        if self.is_gguf() { layout::name(name) } else { name.into() }
+        self.gguf.map_or(name.into(), |layout| layout.name(name))
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -183,27 +183,33 @@ impl Tensors {
 
     /// A vector or a matrix.
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
-        let weight = self.slices(name, shape, 1)?.remove(0);
+        let rows = if let [rows, _] = shape { *rows } else { 1 };
+        let weight = self.slices(name, shape, &[rows])?.remove(0);
         Ok(if let Some(layout) = self.gguf { layout.restore(weight) } else { weight })
     }
 
-    /// Each matrix of a tensor, cut into `runs` equal runs of rows.
-    pub fn slices(&self, name: &str, shape: &[usize], runs: usize) -> Result<Vec<Weight>> {
+    /// Each matrix of a tensor, cut into runs of so many rows. They add up to a matrix's rows.
+    pub fn slices(&self, name: &str, shape: &[usize], runs: &[usize]) -> Result<Vec<Weight>> {
         let name = &self.stored_name(name);
         let tensor = self.take(name, shape)?;
         let mut stack = [1; 3];
         stack[3 - shape.len()..].copy_from_slice(shape);
-        let [count, rows, cols] = [stack[0], stack[1] / runs, stack[2]];
+        let [count, rows, cols] = stack;
         let scales = (tensor.format == Err(Dtype::F8_E4M3)).then(|| self.scales(name, stack)).transpose()?;
-        let slice = |index: usize| {
-            let format = match &scales {
-                Some(scales) => Format::Fp8(scales.of(index / runs, index % runs, rows, runs)),
-                None => tensor.format(name)?,
-            };
-            let name = if count * runs == 1 { name.into() } else { format!("{name}[{index}]") };
-            Ok(tensor.read(&name, [rows, cols], format, index * rows))
-        };
-        (0..count * runs).map(slice).collect()
+        let mut slices = Vec::new();
+        for matrix in 0..count {
+            let mut start = 0;
+            for &run in runs {
+                let format = match &scales {
+                    Some(scales) => Format::Fp8(scales.of(matrix, start..start + run)),
+                    None => tensor.format(name)?,
+                };
+                let name = if count * runs.len() == 1 { name.into() } else { format!("{name}[{}]", slices.len()) };
+                slices.push(tensor.read(&name, [run, cols], format, matrix * rows + start));
+                start += run;
+            }
+        }
+        Ok(slices)
     }
 
     /// A tensor of any rank, with a row for each index of its first axis.

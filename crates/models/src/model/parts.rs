@@ -4,14 +4,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+pub use crate::config::Schedule;
+pub use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
 pub use crate::families::idefics3::Vision;
 pub use crate::families::whisper::Whisper;
 pub use crate::families::z_image::{Vae, ZImage};
 use crate::families::{idefics3, whisper, z_image};
-use crate::folder;
-use crate::json::Json;
-pub use crate::schedule::Schedule;
-pub use crate::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
+use crate::files::{Json, folder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -34,18 +33,12 @@ impl Kind {
         if path.join(z_image::INDEX).exists() {
             return Ok(Self::ZImage);
         }
-        Ok(
-            match loading(path, Json::read(&path.join("config.json")))?
-                .get::<String>("model_type")
-                .ok()
-                .flatten()
-                .as_deref()
-            {
-                Some(idefics3::TYPE) => Self::Vision,
-                Some(whisper::TYPE) => Self::Whisper,
-                _ => Self::Text,
-            },
-        )
+        let config = loading(path, Json::read(&path.join("config.json")))?;
+        Ok(match config.get::<String>("model_type").ok().flatten() {
+            Some(name) if name == idefics3::MULTIMODAL.name => Self::Vision,
+            Some(name) if name == whisper::MULTIMODAL.name => Self::Whisper,
+            _ => Self::Text,
+        })
     }
 }
 

@@ -121,6 +121,10 @@ impl Json {
         }
     }
 
+    pub fn require_object(&self, key: &str) -> Result<Json> {
+        self.object(key)?.with_context(|| format!("{} is missing", self.name(key)))
+    }
+
     /// A nested object. An empty one counts as absent.
     pub fn object(&self, key: &str) -> Result<Option<Json>> {
         let fields = self.get::<Map<_, _>>(key)?.filter(|fields| !fields.is_empty());

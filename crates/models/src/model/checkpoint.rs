@@ -7,10 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use tokmill_program::{Op, Program, Weight};
 
-use crate::builder::Builder;
-use crate::config::Config;
+use crate::families::Architecture;
+use crate::files::FileStamp;
 use crate::gguf;
-use crate::mapped::FileStamp;
+use crate::layers::Builder;
 use crate::tensors::Tensors;
 
 /// It maps no file, so its files can be deleted.
@@ -18,7 +18,7 @@ use crate::tensors::Tensors;
 pub struct Checkpoint {
     /// A folder, or a GGUF file.
     path: PathBuf,
-    config: Arc<Config>,
+    architecture: Arc<Architecture>,
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
     /// The head and the embedding are one weight.
@@ -32,20 +32,21 @@ impl Checkpoint {
     /// `served` is the checkpoint that this one is to replace.
     pub(crate) fn new(
         path: &Path,
-        config: Arc<Config>,
+        architecture: Arc<Architecture>,
         tensors: Tensors,
         served: Option<&Self>,
     ) -> Result<(Self, Program)> {
-        let mut builder = Builder::new(&config, &tensors);
+        let Architecture { family, config } = &*architecture;
+        let mut builder = Builder::new(config, &tensors);
         builder.keeps_head_apart = served.is_some_and(|served| !served.is_tied);
-        (config.family.build)(&config, &mut builder)?;
+        (family.build)(config, &mut builder)?;
         let is_tied = builder.is_tied();
         let program = builder.finish();
-        let is_of_encoder = |name: &str| config.encoder.iter().any(|start| name.starts_with(start));
-        tensors.check(is_of_encoder)?;
-        let encoder = hash_values(&tensors.peek(is_of_encoder)).or(served.and_then(|served| served.encoder));
+        tensors.check(|name| config.tensors.is_outside_decoder(name))?;
+        let encoder = hash_values(&tensors.peek(|name| config.tensors.is_of_encoder(name)));
+        let encoder = encoder.or(served.and_then(|served| served.encoder));
         let outline = program.ops().iter().map(outline).collect();
-        Ok((Self { path: path.into(), config, outline, is_tied, encoder, files: tensors.files }, program))
+        Ok((Self { path: path.into(), architecture, outline, is_tied, encoder, files: tensors.files }, program))
     }
 
     pub fn path(&self) -> &Path {
@@ -80,21 +81,24 @@ impl Checkpoint {
     /// Other weights for the same model. A folder of them needs no `config.json`.
     pub fn successor(&self, path: &Path) -> Result<(Self, Program)> {
         let read = || {
-            let (config, tensors) = if path.is_file() {
-                gguf::open(path).map(|(config, tensors, _)| (config.into(), tensors))?
+            let (architecture, tensors) = if path.is_file() {
+                gguf::open(path).map(|(architecture, tensors, _)| (architecture.into(), tensors))?
             } else {
                 let has_config = path.join("config.json").exists();
-                let config = if has_config { Config::read(path)?.into() } else { self.config.clone() };
-                Tensors::open(path, config.fp8_block).map(|tensors| (config, tensors))?
+                let architecture =
+                    if has_config { Architecture::read(path)?.into() } else { self.architecture.clone() };
+                let tensors = Tensors::open(path, architecture.config.fp8_block)?;
+                (architecture, tensors)
             };
-            let (new, program) = Self::new(path, config, tensors, Some(self))?;
+            let (new, program) = Self::new(path, architecture, tensors, Some(self))?;
             self.check(&new).map(|()| (new, program))
         };
         read().with_context(|| format!("cannot take the weights in {}", path.display()))
     }
 
     fn check(&self, new: &Self) -> Result<()> {
-        let layers = [new.config.layers, self.config.layers];
+        let names = new.architecture.config.tensors;
+        let layers = [new, self].map(|checkpoint| checkpoint.architecture.config.layers);
         ensure!(layers[0] == layers[1], "they have {} layers, and the served model has {}", layers[0], layers[1]);
         if let Some(((name, got), (_, wanted))) = new.outline.iter().zip(&self.outline).find(|(a, b)| a.1 != b.1) {
             bail!("they are another model's: where the served one has {wanted:.200}, they have {got:.200}{name}");
@@ -103,12 +107,12 @@ impl Checkpoint {
             new.is_tied == self.is_tied,
             "the served model's head is its embedding (tie_word_embeddings), but theirs is a tensor of its own, {}; \
              start a new server on them",
-            new.config.head
+            names.heads[0]
         );
         ensure!(
             new.encoder == self.encoder,
             "their encoder ({}) differs from the served one, and only the decoder's weights can be replaced",
-            new.config.encoder.join(", ")
+            names.encoder.join(", ")
         );
         // A save over the served one that is still going on, or that broke off, has only some new shards.
         let (kept, written): (Vec<_>, Vec<_>) = new.files.iter().partition(|file| self.files.contains(file));

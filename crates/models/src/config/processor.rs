@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::json::Json;
+use crate::files::Json;
 
 /// Since transformers 5, a saved processor has them inside its own file, under the name of that `part`.
 pub fn settings(folder: &Path, part: &str) -> Result<Option<Json>> {

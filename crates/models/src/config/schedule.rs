@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::json::Json;
+use crate::files::Json;
 
 pub struct Schedule {
     shift: Shift,

@@ -1,20 +1,16 @@
 //! The part of `config.json` that every family shares.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use tokmill_program::{Attention, Rope};
+use tokmill_program::{Activation, Attention, Rope};
 
-use crate::families::{self, Family, idefics3, whisper};
-use crate::json::Json;
-use crate::{folder, fp8, rope};
+use super::{quantization, rope};
+use crate::files::Json;
 
 /// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
 const MAX_HEAD_DIM: usize = 4096;
-
-const HEAD: &str = "lm_head.weight";
 
 /// Keys that change the arithmetic in transformers or in some family, with the values at which they change nothing.
 /// A family that reads one of them lists it among its defaults.
@@ -28,6 +24,7 @@ fn neutral_keys() -> Value {
         "dim_model_base": null,
         "embedding_multiplier": 1,
         "final_logit_softcapping": null,
+        "hidden_activation": "silu",
         "is_causal": true,
         "llama_4_scaling": null,
         "logit_scale": 1,
@@ -38,6 +35,7 @@ fn neutral_keys() -> Value {
         "residual_multiplier": 1,
         "rope_interleave": false,
         "rope_interleaved": false,
+        "rope_local_base_freq": null,
         "rope_traditional": false,
         "routed_scaling_factor": 1,
         "scale_depth": null,
@@ -47,16 +45,35 @@ fn neutral_keys() -> Value {
     })
 }
 
+/// Where a checkpoint keeps its decoder's tensors, and what else it may hold.
+#[derive(Clone, Copy)]
+pub struct TensorNames {
+    /// What the decoder's names may start with. An error names the first.
+    pub roots: &'static [&'static str],
+    /// What the head may be called.
+    pub heads: &'static [&'static str],
+    /// What the names of its encoder start with, if that is served too.
+    pub encoder: &'static [&'static str],
+    /// What the names of the parts that are not served start with.
+    pub unserved: &'static [&'static str],
+}
+
+impl TensorNames {
+    pub const USUAL: Self = Self { roots: &["model."], heads: &["lm_head.weight"], encoder: &[], unserved: &[] };
+
+    pub fn is_of_encoder(&self, name: &str) -> bool {
+        self.encoder.iter().any(|start| name.starts_with(start))
+    }
+
+    pub fn is_outside_decoder(&self, name: &str) -> bool {
+        self.encoder.iter().chain(self.unserved).any(|start| name.starts_with(start))
+    }
+}
+
 pub struct Config {
-    pub family: &'static Family,
     /// The whole file, for the fields that a family has of its own.
     pub json: Json,
-    /// What the names of the decoder's tensors start with.
-    pub root: &'static str,
-    /// The name of the head's tensor.
-    pub head: &'static str,
-    /// What the names of its encoder's tensors start with, if it has one.
-    pub encoder: &'static [&'static str],
+    pub tensors: TensorNames,
     pub vocab: usize,
     pub hidden: usize,
     pub layers: usize,
@@ -64,62 +81,62 @@ pub struct Config {
     pub eps: f32,
     /// `tie_word_embeddings`.
     pub tied: bool,
+    /// Of an MLP's gate.
+    pub activation: Activation,
     /// With the usual scale, and no window.
     pub attention: Attention,
+    /// Of the layers without a window.
     pub rope: Arc<Rope>,
+    pub sliding_rope: Arc<Rope>,
     /// The rows and columns that share one FP8 scale, in a checkpoint that has block scales.
     pub fp8_block: Option<[usize; 2]>,
 }
 
 impl Config {
-    /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
-    pub fn read(folder: &Path) -> Result<Self> {
-        folder::refuse_adapters(&folder::list(folder)?)?;
-        Self::new(Json::read(&folder.join("config.json"))?)
-    }
-
-    pub fn new(json: Json) -> Result<Self> {
-        // It names other files to read in place of the usual ones.
-        json.expect("transformers_weights", ())?;
-        let (mut json, root, head, encoder): (_, _, _, &[_]) = match json.get::<String>("model_type")?.as_deref() {
-            Some(idefics3::TYPE) => (idefics3::text_config(&json)?, "model.text_model.", HEAD, &idefics3::ENCODER),
-            Some(whisper::TYPE) => {
-                (whisper::decoder_config(json)?, "model.decoder.", "proj_out.weight", &[whisper::ENCODER])
-            }
-            _ => (json, "model.", HEAD, &[]),
-        };
-        let family = families::find(&json)?;
-        family.defaults.iter().for_each(|&(key, value)| json.set_default(key, value));
+    /// `defaults` is the family's object of them.
+    pub fn new(mut json: Json, defaults: &Value, tensors: TensorNames) -> Result<Self> {
         let mut neutral = neutral_keys();
-        family.defaults.iter().for_each(|(key, _)| _ = neutral.as_object_mut().and_then(|keys| keys.remove(*key)));
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            json.set_default(key, value.clone());
+            neutral.as_object_mut().and_then(|keys| keys.remove(key));
+        }
         let foreign = json.departures(&neutral);
         ensure!(foreign.is_empty(), "{}, which this family does not support", foreign.join(", and "));
+        let is_own = |key| defaults.get(key).is_some();
 
-        let activation = json.get("hidden_act")?.unwrap_or(String::from("silu"));
-        ensure!(
-            ["silu", "swish"].contains(&activation.as_str()),
-            "{} is `{activation}`, but the only supported activation is silu",
-            json.name("hidden_act")
-        );
         let hidden = json.size("hidden_size")?;
         let attention = attention(&json, hidden)?;
-        let (rope, context) = rope::read(&json, attention.head_dim)?;
+        let ropes = rope::read(&json, attention.head_dim)?;
+        for rope in [&ropes.full, &ropes.sliding] {
+            let (key, share) = ("partial_rotary_factor", (2 * rope.frequencies.len()) as f64 / rope.head_dim as f64);
+            ensure!(share == 1.0 || is_own(key), "{} is {share}, but this family rotates whole heads", json.name(key));
+        }
         Ok(Self {
-            family,
-            root,
-            head,
-            encoder,
+            tensors,
             vocab: json.size("vocab_size")?,
             hidden,
             layers: json.size("num_hidden_layers")?,
-            context,
+            context: ropes.context,
             eps: json.positive("rms_norm_eps")? as f32,
             tied: json.flag("tie_word_embeddings")?,
+            activation: activation(
+                &json,
+                if is_own("hidden_activation") { "hidden_activation" } else { "hidden_act" },
+            )?,
             attention,
-            rope: Arc::new(rope),
-            fp8_block: fp8::read_scheme(&json)?,
+            rope: Arc::new(ropes.full),
+            sliding_rope: Arc::new(ropes.sliding),
+            fp8_block: quantization::read_scheme(&json)?,
             json,
         })
+    }
+}
+
+fn activation(json: &Json, key: &str) -> Result<Activation> {
+    match json.get::<String>(key)?.as_deref().unwrap_or("silu") {
+        "silu" | "swish" => Ok(Activation::Silu),
+        "gelu_pytorch_tanh" => Ok(Activation::GeluTanh),
+        other => bail!("{} is `{other}`, but the supported activations are silu and gelu_pytorch_tanh", json.name(key)),
     }
 }
 

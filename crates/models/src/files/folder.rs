@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::json::Json;
+use super::json::Json;
 
 const EXTENSION: &str = ".safetensors";
 /// What transformers and diffusers call the weights.

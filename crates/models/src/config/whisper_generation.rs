@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use tokmill_program::TokenId;
 
-use crate::generation::{Generation, neutral_settings};
-use crate::json::Json;
+use super::generation::{Generation, neutral_settings};
+use crate::files::Json;
 
 /// The settings that Whisper obeys, of those that a text model cannot.
 const OBEYED: [&str; 5] =

@@ -12,11 +12,13 @@ pub struct Emitter<'a> {
     pub scope: String,
     /// Of the norms from here on.
     pub eps: f32,
+    /// The checkpoint stores each RMS norm's gain less one.
+    pub adds_one_to_gains: bool,
 }
 
 impl<'a> Emitter<'a> {
     pub fn new(tensors: &'a Tensors, eps: f32) -> Self {
-        Self { tensors, program: Program::default(), scope: String::new(), eps }
+        Self { tensors, program: Program::default(), scope: String::new(), eps, adds_one_to_gains: false }
     }
 
     pub fn push(&mut self, op: Op) -> Value {
@@ -35,8 +37,8 @@ impl<'a> Emitter<'a> {
         self.tensors.weight(&format!("{}{name}", self.scope), shape)
     }
 
-    /// Each matrix of a stack, cut into `runs` equal runs of rows.
-    pub fn slices(&self, name: &str, shape: &[usize], runs: usize) -> Result<Vec<Weight>> {
+    /// Each matrix of a stack, cut into runs of so many rows.
+    pub fn slices(&self, name: &str, shape: &[usize], runs: &[usize]) -> Result<Vec<Weight>> {
         self.tensors.slices(&format!("{}{name}", self.scope), shape, runs)
     }
 
@@ -47,7 +49,11 @@ impl<'a> Emitter<'a> {
 
     /// Norms each run of `width` channels.
     pub fn norm(&mut self, x: Value, name: &str, width: usize) -> Result<Value> {
-        let gain = self.weight(&format!("{name}.weight"), &[width])?;
+        let mut gain = self.weight(&format!("{name}.weight"), &[width])?;
+        // llama.cpp's converter has added it already.
+        if self.adds_one_to_gains && !self.is_gguf() {
+            gain = Weight::from_values(&gain.name, [1, width], gain.row(0).iter().map(|stored| 1.0 + stored));
+        }
         Ok(self.push(Op::Norm { x, gain, eps: self.eps }))
     }
 
@@ -55,6 +61,20 @@ impl<'a> Emitter<'a> {
         let weight = self.weight(&format!("{name}.weight"), &[width, self.program.width(x)])?;
         let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[width])).transpose()?;
         Ok(self.push(Op::Linear { x, weight, bias }))
+    }
+
+    /// Projections without biases, whose rows are stored one after another in one tensor.
+    pub fn fused_linears<const N: usize>(&mut self, x: Value, name: &str, widths: [usize; N]) -> Result<[Value; N]> {
+        let shape = [widths.iter().sum(), self.program.width(x)];
+        let weights = self.slices(&format!("{name}.weight"), &shape, &widths)?;
+        Ok(std::array::from_fn(|part| self.push(Op::Linear { x, weight: weights[part].clone(), bias: None })))
+    }
+
+    /// `cap * tanh(x / cap)`.
+    pub fn soft_cap(&mut self, x: Value, cap: f64) -> Value {
+        let x = self.scale(x, 1.0 / cap);
+        let x = self.activate(x, Activation::Tanh);
+        self.scale(x, cap)
     }
 
     pub fn scale(&mut self, x: Value, factor: f64) -> Value {

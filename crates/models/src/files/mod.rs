@@ -1,0 +1,8 @@
+//! A checkpoint's files: which of them hold the weights, their maps, and JSON settings.
+
+pub mod folder;
+mod json;
+mod mapped;
+
+pub use json::Json;
+pub use mapped::{FileStamp, Mapped};

@@ -1,0 +1,114 @@
+//! llama.cpp's architectures: the family that each is, and the keys that it has beyond the common ones.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::keys::Keys;
+
+pub struct GgufArchitecture {
+    /// `general.architecture`.
+    pub name: &'static str,
+    /// The converter puts the channels of q and k that rotate together side by side.
+    pub is_interleaved: bool,
+    /// transformers' names of tensors and the file's, where they are not the usual ones.
+    pub renamed: &'static [(&'static str, &'static str)],
+    /// The keys that other architectures refuse, and this one reads.
+    pub own_keys: &'static [&'static str],
+    /// Its own fields of `config.json`, `model_type` among them.
+    pub fields: fn(&Keys) -> Result<Value>,
+}
+
+const USUAL: GgufArchitecture =
+    GgufArchitecture { name: "", is_interleaved: false, renamed: &[], own_keys: &[], fields: |_| Ok(json!({})) };
+
+const WINDOW: &str = "attention.sliding_window";
+const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+const GRANITE_KEYS: &[&str] = &["attention.scale", "embedding_scale", "residual_scale", "logit_scale"];
+
+pub const ARCHITECTURES: &[GgufArchitecture] = &[
+    GgufArchitecture {
+        name: "gemma3",
+        renamed: &[("post_attention_layernorm", "post_attention_norm")],
+        own_keys: &[WINDOW, WINDOW_PATTERN, "final_logit_softcapping", "rope.freq_base_swa"],
+        fields: gemma3,
+        ..USUAL
+    },
+    GgufArchitecture { name: "granite", is_interleaved: true, own_keys: GRANITE_KEYS, fields: granite, ..USUAL },
+    GgufArchitecture { name: "granitemoe", is_interleaved: true, own_keys: GRANITE_KEYS, fields: granite, ..USUAL },
+    GgufArchitecture { name: "llama", is_interleaved: true, own_keys: &[WINDOW], fields: llama, ..USUAL },
+    GgufArchitecture {
+        name: "phi3",
+        own_keys: &[WINDOW, "rope.dimension_count", "rope.scaling.attn_factor"],
+        fields: phi3,
+        ..USUAL
+    },
+    GgufArchitecture { name: "qwen2", fields: |_| Ok(json!({"model_type": "qwen2"})), ..USUAL },
+    GgufArchitecture { name: "qwen3", fields: |_| Ok(json!({"model_type": "qwen3"})), ..USUAL },
+    GgufArchitecture { name: "qwen3moe", fields: qwen3_moe, ..USUAL },
+    // A file does not say which layers have no rope. llama.cpp takes every fourth, which is the family's default.
+    GgufArchitecture {
+        name: "smollm3",
+        is_interleaved: true,
+        fields: |_| Ok(json!({"model_type": "smollm3"})),
+        ..USUAL
+    },
+];
+
+fn llama(keys: &Keys) -> Result<Value> {
+    let window = keys.nonzero_size(WINDOW)?;
+    let has_experts = keys.nonzero_size("expert_count")?.is_some();
+    let family = match window {
+        _ if has_experts => "mixtral",
+        Some(_) => "mistral",
+        None => "llama",
+    };
+    Ok(json!({"model_type": family, "sliding_window": window}))
+}
+
+fn qwen3_moe(keys: &Keys) -> Result<Value> {
+    let width = keys.size("expert_feed_forward_length")?;
+    Ok(json!({"model_type": "qwen3_moe", "moe_intermediate_size": width, "norm_topk_prob": true}))
+}
+
+fn granite(keys: &Keys) -> Result<Value> {
+    // In these architectures it switches the rope on.
+    keys.only("rope.scaling.finetuned", &[1.0])?;
+    let usual_scale = (keys.head_dim()? as f64).powf(-0.5);
+    Ok(json!({
+        "model_type": if keys.nonzero_size("expert_count")?.is_some() { "granitemoe" } else { "granite" },
+        "attention_multiplier": keys.nonzero("attention.scale")?.unwrap_or(usual_scale),
+        "embedding_multiplier": keys.nonzero("embedding_scale")?,
+        "residual_multiplier": keys.nonzero("residual_scale")?,
+        "logits_scaling": keys.nonzero("logit_scale")?,
+    }))
+}
+
+/// LongRoPE's factors are tensors, which are applied once the file is open.
+fn phi3(keys: &Keys) -> Result<Value> {
+    let head_dim = keys.head_dim()?;
+    let rotated = keys.optional_size("rope.dimension_count")?.unwrap_or(head_dim);
+    ensure!(rotated <= head_dim, "{} is {rotated}, but a head has {head_dim}", keys.name("rope.dimension_count"));
+    // The count is this share of a head, rounded down, so the share must not fall just short.
+    let share = ((rotated as f64 + 0.5) / head_dim as f64).min(1.0);
+    Ok(json!({"model_type": "phi3", "sliding_window": keys.nonzero_size(WINDOW)?, "partial_rotary_factor": share}))
+}
+
+fn gemma3(keys: &Keys) -> Result<Value> {
+    // A file does not hold the scale of the scores. llama.cpp knows the one size whose scale is unusual by its depth.
+    const LAYERS_OF_27B: usize = 62;
+    let scalar = match keys.size("block_count")? {
+        LAYERS_OF_27B => keys.size("embedding_length")? / keys.size("attention.head_count")?,
+        _ => keys.head_dim()?,
+    };
+    let kind = |&slides: &f64| if slides == 0.0 { "full_attention" } else { "sliding_attention" };
+    let layer_types: Option<Vec<_>> = keys.list(WINDOW_PATTERN).map(|list| list.iter().map(kind).collect());
+    Ok(json!({
+        "model_type": "gemma3_text",
+        "query_pre_attn_scalar": scalar,
+        "sliding_window": keys.nonzero_size(WINDOW)?,
+        "sliding_window_pattern": keys.optional_size(WINDOW_PATTERN)?.unwrap_or(6),
+        "layer_types": layer_types,
+        "rope_local_base_freq": keys.nonzero("rope.freq_base_swa")?.unwrap_or(1e4),
+        "final_logit_softcapping": keys.nonzero("final_logit_softcapping")?,
+    }))
+}

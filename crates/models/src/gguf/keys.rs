@@ -1,0 +1,62 @@
+//! The keys of a file's own architecture, such as `llama.block_count`, by the rest of their names.
+
+use std::ops::Deref;
+
+use anyhow::{Result, ensure};
+use serde_json::Value;
+use tokmill_gguf::Header;
+
+use crate::files::Json;
+
+pub struct Keys<'a> {
+    header: &'a Header,
+    /// Those that have one value.
+    settings: Json,
+}
+
+impl<'a> Keys<'a> {
+    pub fn new(header: &'a Header, architecture: &str) -> Self {
+        Self { header, settings: Json::within(&header.settings, &format!("{architecture}.")) }
+    }
+
+    /// The keys that have a list of values.
+    pub fn lists(&self) -> impl Iterator<Item = &str> {
+        let prefix = self.name("");
+        self.header.lists.keys().filter_map(move |key| key.strip_prefix(&prefix))
+    }
+
+    pub fn list(&self, key: &str) -> Option<&[f64]> {
+        self.header.numbers(&self.name(key)).ok().filter(|list| !list.is_empty())
+    }
+
+    /// A positive number. Writers put 0 for what a model does not have.
+    pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
+        self.get::<f64>(key)?.filter(|&number| number != 0.0).map(|_| self.positive(key)).transpose()
+    }
+
+    pub fn nonzero_size(&self, key: &str) -> Result<Option<usize>> {
+        self.nonzero(key)?.map(|_| self.size(key)).transpose()
+    }
+
+    pub fn head_dim(&self) -> Result<usize> {
+        let usual = self.size("embedding_length")? / self.size("attention.head_count")?;
+        Ok(self.optional_size("attention.key_length")?.unwrap_or(usual))
+    }
+
+    /// Refuses a key that has none of these values. True counts as 1.
+    pub fn only(&self, key: &str, values: &[f64]) -> Result<()> {
+        let Some(value) = self.get::<Value>(key)? else { return Ok(()) };
+        let number = value.as_f64().or(value.as_bool().map(f64::from));
+        let is_neutral = number.is_some_and(|number| values.contains(&number));
+        ensure!(is_neutral, "{} is {:.64}, which is not supported", self.name(key), value.to_string());
+        Ok(())
+    }
+}
+
+impl Deref for Keys<'_> {
+    type Target = Json;
+
+    fn deref(&self) -> &Json {
+        &self.settings
+    }
+}

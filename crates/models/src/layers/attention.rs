@@ -1,0 +1,67 @@
+//! A decoder's self-attention.
+
+use anyhow::Result;
+use tokmill_program::{Attention, Op, Value};
+
+use super::builder::Builder;
+use crate::config::Config;
+
+#[derive(Clone, Copy)]
+pub struct SelfAttention {
+    pub shape: Attention,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// Norm each head of q and k before the rope.
+    pub qk_norm: bool,
+    pub has_rope: bool,
+    /// One tensor without a bias, `qkv_proj`, holds the rows of q, k and v.
+    pub is_fused: bool,
+}
+
+impl SelfAttention {
+    pub fn plain(config: &Config) -> Self {
+        let shape = config.attention;
+        Self { shape, qkv_bias: false, output_bias: false, qk_norm: false, has_rope: true, is_fused: false }
+    }
+
+    /// With biases on all four projections if the config sets `attention_bias`.
+    pub fn with_optional_bias(config: &Config) -> Result<Self> {
+        let bias = config.json.flag("attention_bias")?;
+        Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::plain(config) })
+    }
+
+    pub fn window(self, window: Option<usize>) -> Self {
+        Self { shape: Attention { window, ..self.shape }, ..self }
+    }
+
+    pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
+        let config = b.config;
+        let Attention { head_dim, window, .. } = self.shape;
+        let [mut q, mut k, v] = self.project(b, x)?;
+        if self.qk_norm {
+            q = b.norm(q, "self_attn.q_norm", head_dim)?;
+            k = b.norm(k, "self_attn.k_norm", head_dim)?;
+        }
+        if self.has_rope {
+            let rope = if window.is_some() { &config.sliding_rope } else { &config.rope };
+            [q, k] = [q, k].map(|x| b.rope(x, rope));
+        }
+        // A window that holds the whole context, as Phi-4-mini's does, is full attention, and so may be sparse.
+        let shape = Attention { window: window.filter(|&window| window < config.context), ..self.shape };
+        let mixed = b.push(Op::Attention { q, k, v, shape });
+        b.linear(mixed, "self_attn.o_proj", config.hidden, self.output_bias)
+    }
+
+    fn project(self, b: &mut Builder, x: Value) -> Result<[Value; 3]> {
+        let q_width = self.shape.heads * self.shape.head_dim;
+        let kv_width = self.shape.kv_heads * self.shape.head_dim;
+        if self.is_fused {
+            return b.fused_linears(x, "self_attn.qkv_proj", [q_width, kv_width, kv_width]);
+        }
+        Ok([
+            b.linear(x, "self_attn.q_proj", q_width, self.qkv_bias)?,
+            b.linear(x, "self_attn.k_proj", kv_width, self.qkv_bias)?,
+            b.linear(x, "self_attn.v_proj", kv_width, self.qkv_bias)?,
+        ])
+    }
+}

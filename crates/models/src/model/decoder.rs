@@ -1,0 +1,54 @@
+//! Loads a model's decoder.
+
+use std::path::Path;
+
+use anyhow::Result;
+use tokmill_program::{Program, TokenId};
+
+use super::checkpoint::Checkpoint;
+use super::parts;
+use crate::config::Config;
+use crate::config::generation::{self, Generation};
+use crate::families::Architecture;
+use crate::gguf;
+use crate::tensors::Tensors;
+
+#[derive(Clone)]
+pub struct Model {
+    pub program: Program,
+    pub checkpoint: Checkpoint,
+    /// The most tokens that the model can attend over.
+    pub context: usize,
+    /// The width of the logits, which may be padded past the tokenizer's size.
+    pub vocab: usize,
+    /// The end-of-sequence ids of `config.json` and `generation_config.json`, or of a GGUF file, sorted.
+    pub eos: Vec<TokenId>,
+    pub generation: Generation,
+    pub takes_embeddings: bool,
+}
+
+/// Reads the settings in a folder or a GGUF file, and checks and maps its weights. The maps last as long as the
+/// program, or any of its weights: drop those once a platform has compiled them.
+pub fn load(path: &Path) -> Result<Model> {
+    parts::loading(path, read(path))
+}
+
+fn read(path: &Path) -> Result<Model> {
+    let (architecture, tensors, mut eos, generation) = if path.is_file() {
+        let (architecture, tensors, header) = gguf::open(path)?;
+        (architecture, tensors, gguf::eos(&header)?, Generation::of_gguf(&header)?)
+    } else {
+        let architecture = Architecture::read(path)?;
+        let config = &architecture.config;
+        let settings = generation::settings(path)?;
+        let eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
+        let tensors = Tensors::open(path, config.fp8_block)?;
+        (architecture, tensors, eos, Generation::new(&settings)?)
+    };
+    eos.sort_unstable();
+    eos.dedup();
+    let Config { context, vocab, .. } = architecture.config;
+    let takes_embeddings = !architecture.config.tensors.encoder.is_empty();
+    let (checkpoint, program) = Checkpoint::new(path, architecture.into(), tensors, None)?;
+    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings })
+}

@@ -1,0 +1,8 @@
+//! From a folder or a GGUF file to the programs that are served.
+
+mod checkpoint;
+mod decoder;
+pub mod parts;
+
+pub use checkpoint::Checkpoint;
+pub use decoder::{Model, load};
