@@ -10,7 +10,7 @@ use tokio::sync::mpsc::Receiver;
 use tokmill_engine::{CacheChange, PAGE_TOKENS, TokenId};
 use zeromq::{Endpoint, PubSocket, Socket, SocketEvent, SocketSend, ZmqMessage};
 
-use crate::EventsConfig;
+use crate::config::EventsConfig;
 
 const MEDIUM: &str = "GPU";
 /// How long one try to reach a subscriber may hold up the events.
@@ -75,8 +75,8 @@ pub struct Publisher {
 
 impl Publisher {
     /// It listens on an endpoint whose host is `*`, loopback or unspecified, and connects to any other.
-    pub async fn open(EventsConfig { endpoint, topic, .. }: EventsConfig) -> Result<Self> {
-        let (mut socket, given) = (PubSocket::new(), endpoint);
+    pub async fn open(EventsConfig { endpoint: given, topic, .. }: EventsConfig) -> Result<Self> {
+        let mut socket = PubSocket::new();
         let endpoint = given.replace("//*:", "//0.0.0.0:");
         let unusable =
             || format!("cannot publish KV events at {given:?}; give tcp://*:PORT with a free port, or tcp://HOST:PORT");
@@ -92,7 +92,8 @@ impl Publisher {
 
     /// Runs until the engine stops. Batches keep their numbers, so a subscriber can tell when it has missed one.
     pub async fn run(mut self, mut batches: Receiver<(u64, Vec<CacheChange>)>) {
-        let (mut monitor, mut is_connected) = (self.socket.monitor(), false);
+        let mut monitor = self.socket.monitor();
+        let mut is_connected = false;
         while let Some((number, changes)) = batches.recv().await {
             while let Some(Some(event)) = monitor.next().now_or_never() {
                 is_connected &= !matches!(event, SocketEvent::Disconnected(_));

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 /// The longest frame that is not a page.
 const MESSAGE_BYTES: usize = 16 << 10;
 
-/// What the borrower says first. The lender answers with an [`Answer`] of 0.
+/// What the consumer says first. The producer answers with an [`Answer`] of 0.
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
     pub lease: String,
@@ -25,40 +25,42 @@ pub struct Greeting {
     pub identity: Vec<(String, String)>,
 }
 
-/// After that, the borrower sends ranges of pages. The answer to each is how many frames of one page follow.
+/// After that, the consumer sends ranges of pages. The answer to each is how many frames of one page follow.
 pub type Answer = Result<usize, String>;
 
-pub fn random() -> [u8; 32] {
+pub fn random_bytes() -> [u8; 32] {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).expect("the system gives random bytes");
     bytes
 }
 
-pub struct Wire {
+pub struct Connection {
     stream: TcpStream,
     key: [u8; 32],
-    is_lender: bool,
+    is_producer: bool,
     /// Frames so far, both ways. The two sides take turns.
     frames: u64,
     /// How long a frame may take to come.
     timeout: Duration,
 }
 
-impl Wire {
-    pub fn open(stream: TcpStream, secret: &[u8; 32], is_lender: bool, timeout: Duration) -> Result<Self> {
+impl Connection {
+    pub fn open(stream: TcpStream, secret: &[u8; 32], is_producer: bool, timeout: Duration) -> Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(timeout))?;
-        let (mut wire, mut openings) = (Self { stream, key: *secret, is_lender, frames: 0, timeout }, [random(); 2]);
-        wire.stream.write_all(&openings[0])?;
-        wire.fill(&mut openings[usize::from(is_lender)], Instant::now() + timeout)?;
-        wire.key = blake3::keyed_hash(secret, openings.as_flattened()).into();
-        Ok(wire)
+        let mut connection = Self { stream, key: *secret, is_producer, frames: 0, timeout };
+        // The producer's opening goes first, so the peer's overwrites one copy of our own.
+        let mut openings = [random_bytes(); 2];
+        connection.stream.write_all(&openings[0])?;
+        connection.fill(&mut openings[usize::from(is_producer)], Instant::now() + timeout)?;
+        connection.key = blake3::keyed_hash(secret, openings.as_flattened()).into();
+        Ok(connection)
     }
 
-    fn seal(&mut self, from_lender: bool, payload: &[u8]) -> blake3::Hash {
+    fn mac(&mut self, from_producer: bool, payload: &[u8]) -> blake3::Hash {
         self.frames += 1;
         let mut hasher = blake3::Hasher::new_keyed(&self.key);
-        hasher.update(payload).update(&self.frames.to_le_bytes()).update(&[from_lender.into()]).finalize()
+        hasher.update(payload).update(&self.frames.to_le_bytes()).update(&[from_producer.into()]).finalize()
     }
 
     /// Unlike a timeout for each read, the deadline also ends a trickle.
@@ -74,34 +76,36 @@ impl Wire {
     }
 
     pub fn send(&mut self, payload: &[u8]) -> Result<()> {
-        let seal = self.seal(self.is_lender, payload);
-        let parts = [&(payload.len() as u32).to_le_bytes(), payload, seal.as_bytes()];
+        let mac = self.mac(self.is_producer, payload);
+        let parts = [&(payload.len() as u32).to_le_bytes(), payload, mac.as_bytes()];
         Ok(parts.iter().try_for_each(|part| self.stream.write_all(part))?)
     }
 
-    /// The next frame, which must fit `room`.
-    pub fn receive<'a>(&mut self, room: &'a mut [u8]) -> Result<&'a [u8]> {
-        let (deadline, mut len, mut seal) = (Instant::now() + self.timeout, [0; 4], [0; 32]);
+    /// The next frame, which must fit `buffer`.
+    pub fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> Result<&'a [u8]> {
+        let deadline = Instant::now() + self.timeout;
+        let mut len = [0; 4];
+        let mut mac = [0; 32];
         self.fill(&mut len, deadline)?;
-        let payload = room.get_mut(..u32::from_le_bytes(len) as usize).context("the peer speaks another protocol")?;
+        let payload = buffer.get_mut(..u32::from_le_bytes(len) as usize).context("the peer speaks another protocol")?;
         self.fill(payload, deadline)?;
-        self.fill(&mut seal, deadline)?;
+        self.fill(&mut mac, deadline)?;
         ensure!(
-            self.seal(!self.is_lender, payload) == seal,
+            self.mac(!self.is_producer, payload) == mac,
             "the peer has another TOKMILL_KV_SECRET, or its data was changed"
         );
         Ok(payload)
     }
 
-    pub fn say(&mut self, message: &impl Serialize) -> Result<()> {
+    pub fn send_message(&mut self, message: &impl Serialize) -> Result<()> {
         self.send(&serde_json::to_vec(message)?)
     }
 
-    pub fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub fn receive_message<T: DeserializeOwned>(&mut self) -> Result<T> {
         Ok(serde_json::from_slice(self.receive(&mut [0; MESSAGE_BYTES])?)?)
     }
 
-    pub fn answer(&mut self) -> Result<usize> {
-        self.hear::<Answer>()?.map_err(|why| anyhow!("the peer refused: {why}"))
+    pub fn receive_answer(&mut self) -> Result<usize> {
+        self.receive_message::<Answer>()?.map_err(|why| anyhow!("the peer refused: {why}"))
     }
 }

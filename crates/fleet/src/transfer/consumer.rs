@@ -1,0 +1,114 @@
+//! The decode worker's part: it finds the producer among its peers, and fetches the pages that its engine asks for.
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow, ensure};
+use tokmill_engine::Fetch;
+
+use super::connection::{Connection, Greeting};
+use super::worker::Worker;
+
+pub(super) struct Consumer {
+    worker: Arc<Worker>,
+    /// The worker that last answered at each address.
+    known: Mutex<HashMap<SocketAddr, String>>,
+    failures: AtomicU64,
+}
+
+impl Consumer {
+    pub fn new(worker: Arc<Worker>) -> Self {
+        Self { worker, known: Mutex::default(), failures: AtomicU64::new(0) }
+    }
+
+    pub fn failures(&self) -> u64 {
+        self.failures.load(Relaxed)
+    }
+
+    /// On any failure the fetches are dropped, and the engine computes the rest.
+    pub fn pull(self: &Arc<Self>, producer: &str, lease: String, prompt: String, fetches: &Receiver<Fetch>) {
+        // The engine asks once the request has buffer. If it needs nothing, the producer is still told, to end the lease.
+        let first = fetches.recv().ok();
+        let began = Instant::now();
+        let is_needed = first.is_some();
+        let identity = self.worker.identity().parts().into_iter().map(|(name, value)| (name.into(), value)).collect();
+        let pulled = self.find(producer).and_then(|mut connection| {
+            connection.send_message(&Greeting { lease, prompt, identity })?;
+            connection.receive_answer()?;
+            let mut pages = 0;
+            let mut took = began.elapsed();
+            for fetch in first.into_iter().chain(fetches) {
+                pages += fetch.pages.len();
+                self.fetch(fetch, &mut connection)?;
+                took = began.elapsed();
+            }
+            Ok((pages, took))
+        });
+        match pulled {
+            _ if !is_needed => {}
+            Ok((pages, took)) => {
+                let bytes = pages * self.worker.identity().page_bytes;
+                let ms = took.as_millis() as u64;
+                tracing::info!(pages, bytes, ms, "pages fetched");
+            }
+            Err(error) => {
+                self.failures.fetch_add(1, Relaxed);
+                tracing::warn!("a prompt is computed here, as its pages did not come: {error:#}");
+            }
+        }
+    }
+
+    fn fetch(&self, mut fetch: Fetch, connection: &mut Connection) -> Result<()> {
+        let mut buffer = vec![0; self.worker.identity().page_bytes];
+        while !fetch.pages.is_empty() {
+            connection.send_message(&fetch.pages)?;
+            let count = connection.receive_answer()?;
+            ensure!((1..=fetch.pages.len()).contains(&count), "the peer offered {count} pages");
+            for _ in 0..count {
+                ensure!(connection.receive(&mut buffer)?.len() == buffer.len(), "the peer sent a short page");
+                fetch.push(&buffer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls the address where that worker was last met, or else all of them at once. A name may have many.
+    fn find(self: &Arc<Self>, producer: &str) -> Result<Connection> {
+        let mut errors = Vec::new();
+        let resolve =
+            |peer: &String| peer.to_socket_addrs().map_err(|error| errors.push(format!("{peer}: {error}"))).ok();
+        let addresses: Vec<SocketAddr> = self.worker.settings.peers.iter().filter_map(resolve).flatten().collect();
+        let mut known = self.known.lock().expect("no holder panics");
+        known.retain(|address, _| addresses.contains(address));
+        let last_met = known.iter().find(|(_, id)| *id == producer).map(|(&address, _)| vec![address]);
+        drop(known);
+
+        let (answer, answers) = channel();
+        for address in last_met.unwrap_or(addresses) {
+            let answer = answer.clone();
+            let consumer = self.clone();
+            self.worker.spawn("kv-find", move || drop(answer.send((address, consumer.call(address)))));
+        }
+        drop(answer);
+        for (address, called) in answers {
+            match called {
+                Ok((id, connection)) if id == producer => return Ok(connection),
+                Ok(_) => errors.push(format!("{address} is another worker")),
+                Err(error) => errors.push(format!("{address}: {error:#}")),
+            }
+        }
+        Err(anyhow!("no configured peer is the worker that computed them ({})", errors.join("; ")))
+    }
+
+    fn call(&self, address: SocketAddr) -> Result<(String, Connection)> {
+        let stream = TcpStream::connect_timeout(&address, self.worker.settings.timeout)?;
+        let mut connection = Connection::open(stream, &self.worker.settings.key, false, self.worker.settings.timeout)?;
+        let id: String = connection.receive_message()?;
+        self.known.lock().expect("no holder panics").insert(address, id.clone());
+        Ok((id, connection))
+    }
+}

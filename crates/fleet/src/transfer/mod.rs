@@ -1,0 +1,12 @@
+//! KV transfers between workers.
+//!
+//! `peers` is what the server sees. Below it, `producer` is the prefill worker's part and `consumer` the decode
+//! worker's. Both use `worker`, which is what they have in common, and talk over a `connection`.
+
+mod connection;
+mod consumer;
+mod peers;
+mod producer;
+mod worker;
+
+pub use peers::{Handover, Peers, Terms, Voucher};

@@ -1,0 +1,119 @@
+//! The prefill worker's part: it keeps leases until they are used or expire, and serves their pages.
+
+use std::collections::HashMap;
+use std::net::{TcpListener, TcpStream};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use tokmill_engine::Lease;
+
+use super::connection::{Answer, Connection, Greeting};
+use super::worker::{Worker, random_name};
+
+/// How often leases are checked for their age.
+const TICK: Duration = Duration::from_millis(250);
+
+struct Granted {
+    lease: Lease,
+    /// A hash of the prompt and its salt.
+    prompt: String,
+    expires: Instant,
+}
+
+pub(super) struct Producer {
+    worker: Arc<Worker>,
+    /// By name.
+    leases: Mutex<HashMap<String, Granted>>,
+}
+
+impl Producer {
+    pub fn new(worker: Arc<Worker>) -> Self {
+        Self { worker, leases: Mutex::default() }
+    }
+
+    /// Its threads last as long as the process.
+    pub fn start(self: &Arc<Self>, listener: TcpListener) {
+        let producer = self.clone();
+        self.worker.spawn("kv-listen", move || producer.listen(&listener));
+        let producer = self.clone();
+        self.worker.spawn("kv-leases", move || producer.expire_leases());
+    }
+
+    /// Returns the lease's name.
+    pub fn grant(&self, lease: Lease, prompt: String) -> String {
+        let name = random_name();
+        let expires = Instant::now() + self.worker.settings.lease;
+        self.leases().insert(name.clone(), Granted { lease, prompt, expires });
+        name
+    }
+
+    fn leases(&self) -> MutexGuard<'_, HashMap<String, Granted>> {
+        self.leases.lock().expect("no holder panics")
+    }
+
+    fn expire_leases(&self) {
+        loop {
+            std::thread::sleep(TICK);
+            self.leases().retain(|_, granted| Instant::now() < granted.expires);
+        }
+    }
+
+    fn listen(self: &Arc<Self>, listener: &TcpListener) {
+        loop {
+            let Ok((stream, _)) = listener.accept() else {
+                // The process is out of files for now.
+                std::thread::sleep(TICK);
+                continue;
+            };
+            let producer = self.clone();
+            self.worker.spawn("kv-lend", move || {
+                if let Err(error) = producer.serve(stream) {
+                    tracing::warn!("pages were not lent: {error:#}");
+                }
+            });
+        }
+    }
+
+    fn serve(&self, stream: TcpStream) -> Result<()> {
+        let mut connection = Connection::open(stream, &self.worker.settings.key, true, self.worker.settings.timeout)?;
+        connection.send_message(&self.worker.id)?;
+        // A consumer that was looking for another worker hangs up here.
+        let Ok(greeting) = connection.receive_message() else { return Ok(()) };
+        let lent = self.claim(&greeting).and_then(|lease| self.lend(&lease, &mut connection));
+        if let Err(error) = &lent {
+            connection.send_message(&Answer::Err(format!("{error:#}"))).ok();
+        }
+        lent
+    }
+
+    /// A lease serves one connection, and ends with it.
+    fn claim(&self, greeting: &Greeting) -> Result<Lease> {
+        let Granted { lease, prompt, .. } =
+            self.leases().remove(&greeting.lease).context("the lease has expired or been used")?;
+        for (name, own) in self.worker.identity().parts() {
+            let theirs = greeting.identity.iter().find(|(other, _)| *other == name).map_or("", |(_, value)| value);
+            ensure!(theirs == own, "its {name} is {own:?}, and the borrower's {theirs:?}");
+        }
+        ensure!(prompt == greeting.prompt, "the lease is for another prompt or cache_salt");
+        Ok(lease)
+    }
+
+    fn lend(&self, lease: &Lease, connection: &mut Connection) -> Result<()> {
+        connection.send_message(&Answer::Ok(0))?;
+        let mut page = vec![0; self.worker.identity().page_bytes];
+        // The consumer hangs up when it has what it needs.
+        while let Ok(pages) = connection.receive_message::<Range<usize>>() {
+            let loan = lease
+                .borrow(pages, self.worker.settings.timeout)
+                .ok_or_else(|| anyhow!("it no longer has the pages"))?;
+            connection.send_message(&Answer::Ok(loan.pages()))?;
+            for index in 0..loan.pages() {
+                loan.read(index, &mut page);
+                connection.send(&page)?;
+            }
+        }
+        Ok(())
+    }
+}
