@@ -64,15 +64,16 @@ impl Prepared {
     /// What an engine works with if its pool has this many pages.
     pub(super) fn info(&self, pages: usize) -> Result<Info> {
         let Self { model, tokenizer, device, options, config } = self;
+        let groups = self.cache_groups();
         let mut eos = model.eos.clone();
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
         eos.retain(|&id| (id as usize) < options.vocab);
         Ok(Info {
             device: device.description.clone(),
-            max_model_len: config.fit_context(options.context, &self.cache_groups(), pages)?,
+            max_model_len: config.fit_context(options.context, &groups, pages)?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,
-            pages,
+            pages: pages / groups.count(),
             vocab: options.vocab,
             eos,
             generation: model.generation.clone(),

@@ -30,7 +30,7 @@ pub struct Config {
     pub max_num_seqs: Option<usize>,
     /// Unset, it is what suits the device.
     pub max_num_batched_tokens: Option<usize>,
-    /// The size of the KV pool. Unset, it is fitted to `memory_share`.
+    /// The size of the KV pool, in 16 tokens of all layers: that is a page for each cache group. Unset, it is fitted to `memory_share`.
     pub pages: Option<usize>,
     pub memory_share: f64,
     pub prefix_caching: bool,
@@ -96,6 +96,7 @@ pub struct Info {
     pub max_model_len: usize,
     pub max_num_seqs: usize,
     pub max_num_batched_tokens: usize,
+    /// As in [`Config::pages`].
     pub pages: usize,
     /// Ids from this one up are refused, and never drawn.
     pub vocab: usize,
@@ -150,8 +151,7 @@ impl Config {
             "--max-num-batched-tokens is {step_tokens}; it must be at least --max-num-seqs, {rows}"
         );
         let batching = Batching::new(rows, batching.picks.clamp(rows, step_tokens), step_tokens);
-        let options = Options {
-            pages,
+        let mut options = Options {
             memory_share,
             weights,
             kv,
@@ -163,6 +163,7 @@ impl Config {
             embeddings: model.takes_embeddings,
             ..Options::new(batching, wanted, vocab)
         };
+        options.pages = pages.map(|pages| pages * options.caches(&model.program).groups.len());
         options.require(&model.program, platform)?;
         if self.moves_pages() {
             Feature::Moves.require(platform)?;

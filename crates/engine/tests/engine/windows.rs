@@ -55,6 +55,7 @@ fn reference(folder: &TempDir, config: Config) -> Engine {
     Engine::start(folder.path(), &rig, &config).unwrap()
 }
 
+/// A model with two groups gets twice `pages`.
 fn small(pages: usize, step_tokens: usize) -> Config {
     Config { pages: Some(pages), max_num_batched_tokens: Some(step_tokens), ..Config::default() }
 }
@@ -71,7 +72,7 @@ fn request(prompt: &[TokenId], max_tokens: usize) -> Request {
 fn prompts_around_the_window_in_chunks_get_the_logprobs_of_one_masked_pass() {
     for folder in [mixed(), all_sliding()] {
         let whole = reference(&folder, Config::default());
-        let engines = [5, 16, 40].map(|step_tokens| serve(&folder, small(10, step_tokens)).0);
+        let engines = [5, 16, 40].map(|step_tokens| serve(&folder, small(5, step_tokens)).0);
         for length in [WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW] {
             let request = Request { prompt_logprobs: Some(1), ..request(&text(length as u64, length), 3) };
             let expected = run(&whole, request.clone());
@@ -89,7 +90,7 @@ fn thirty_turns_then_the_last_again_then_an_early_one_edited_each_equal_a_cold_r
     let folder = mixed();
     let cold = reference(&folder, Config::default());
     // Too small to keep every page of both groups.
-    let (engine, _) = serve(&folder, small(30, 20));
+    let (engine, _) = serve(&folder, small(15, 20));
     let check = |prompt: &[TokenId]| {
         let reply = run(&engine, request(prompt, 3));
         assert_eq!(reply.choices, run(&cold, request(prompt, 3)).choices, "{} tokens", prompt.len());
@@ -114,13 +115,13 @@ fn thirty_turns_then_the_last_again_then_an_early_one_edited_each_equal_a_cold_r
 fn the_longest_context_reckons_with_the_pages_that_windows_give_back() {
     // The sliding group needs 2 pages behind the current one, and 2 for a chunk.
     let folder = mixed();
-    let (engine, _) = serve(&folder, small(20, 64));
-    assert_eq!(engine.info().max_model_len, 15 * 16);
+    let (engine, _) = serve(&folder, small(10, 64));
+    assert_eq!((engine.info().pages, engine.info().max_model_len), (10, 15 * 16));
     let longest = request(&text(0, 200), 40);
     assert_eq!(first(&engine, longest.clone()), first(&reference(&folder, Config::default()), longest));
     assert_eq!(engine.stats().preemptions, 0);
 
-    let too_long = Config { max_model_len: Some(241), ..small(20, 64) };
+    let too_long = Config { max_model_len: Some(241), ..small(10, 64) };
     let refusal = Engine::start(folder.path(), &Rig::default(), &too_long).err().unwrap().to_string();
     assert!(refusal.contains("holds 240 tokens"), "{refusal}");
     assert_eq!(serve(&all_sliding(), small(5, 64)).0.info().max_model_len, 1024);
@@ -136,7 +137,7 @@ fn choices_drafts_and_preemptions_keep_the_bits() {
     let expected = requests.clone().map(|request| run(&plain, request).choices);
     for model in [None, Some(draft_model.path().into())] {
         let speculative = SpeculativeConfig { model, ..SpeculativeConfig::default() };
-        let (engine, _) = serve(&folder, Config { speculative, ..small(16, 32) });
+        let (engine, _) = serve(&folder, Config { speculative, ..small(8, 32) });
         let open = requests.clone().map(|request| engine.submit(request).unwrap());
         assert_eq!(open.map(|generation| read(generation).unwrap().choices), expected);
         let stats = engine.stats();
@@ -157,7 +158,7 @@ fn sparse_full_layers_keep_their_bits_beside_sliding_ones() {
         ..request(&text(3, 70), 50)
     });
     let whole = reference(&folder, Config { sparse: sparse.clone(), ..Config::default() });
-    let (engine, _) = serve(&folder, Config { sparse, ..small(19, 32) });
+    let (engine, _) = serve(&folder, Config { sparse, ..small(9, 32) });
     let open: Vec<_> = requests.clone().map(|request| engine.submit(request).unwrap()).collect();
     for (generation, request) in open.into_iter().zip(requests) {
         assert_eq!(read(generation).unwrap().choices, run(&whole, request).choices);
@@ -167,7 +168,7 @@ fn sparse_full_layers_keep_their_bits_beside_sliding_ones() {
 
 #[test]
 fn a_window_comes_back_from_the_host_tier_even_after_a_sleep() {
-    let (engine, _) = serve(&mixed(), Config { offload_bytes: 4 << 20, sleep_mode: true, ..small(16, 32) });
+    let (engine, _) = serve(&mixed(), Config { offload_bytes: 4 << 20, sleep_mode: true, ..small(8, 32) });
     let requests = [1, 2, 3].map(|seed| request(&text(seed, 150), 3));
     let cold = requests.clone().map(|request| run(&engine, request));
     let warm = run(&engine, requests[0].clone());
@@ -183,7 +184,7 @@ fn a_window_comes_back_from_the_host_tier_even_after_a_sleep() {
 #[test]
 fn a_transfer_carries_only_the_last_window_and_a_broken_one_changes_nothing() {
     let folder = mixed();
-    let start = || serve(&folder, Config { transfer_bytes: Some(1 << 20), ..small(20, 32) }).0;
+    let start = || serve(&folder, Config { transfer_bytes: Some(1 << 20), ..small(10, 32) }).0;
     let producer = start();
     let mut page = vec![0; producer.identity().unwrap().page_bytes];
     // The prompt's length, how many pages get through, and how many tokens that spares the consumer.

@@ -74,7 +74,7 @@ impl CacheGroups {
         (0..self.count()).map(|group| (end - self.first_read(group, resume)).min(self.groups[group].most_held)).sum()
     }
 
-    pub(crate) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.groups.len()
     }
 

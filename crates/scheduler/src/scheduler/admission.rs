@@ -10,8 +10,18 @@ use crate::sequence::{Running, Sequence, SequenceId};
 impl Scheduler {
     /// Gives the first waiting sequence a row and pages, if there is room to compute all its known tokens.
     pub(super) fn admit(&mut self) -> Option<(SequenceId, Running)> {
-        let row = *self.free_rows.last()?;
+        if self.waiting.is_empty() {
+            return None;
+        }
+        // A sequence that waits for its mask gives up its row, if there is no other.
+        let mut displaced = None;
+        if self.free_rows.is_empty() {
+            displaced = Some(*self.running.iter().rfind(|(_, run)| run.sequence.is_held())?.0);
+        }
         let id = self.next_in_line().filter(|&id| self.blocked.is_none_or(|blocked| blocked.id != id))?;
+        if let Some(held) = displaced {
+            self.requeue(held);
+        }
         let sequence = &self.waiting[&id];
         let (hit, needed) = self.look_up(sequence);
         let end = sequence.known().min(sequence.max_computed()).div_ceil(PAGE_TOKENS);
@@ -20,7 +30,7 @@ impl Scheduler {
             return None;
         }
         let sequence = self.waiting.remove(&id)?;
-        self.free_rows.pop();
+        let row = self.free_rows.pop()?;
         Some((id, Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool)))
     }
 

@@ -154,7 +154,8 @@ impl Scheduler {
         }
     }
 
-    /// Lets a held sequence draw one token, without drafts. Then it is held again, and keeps its row and pages.
+    /// Lets a held sequence draw one token, without drafts. Then it is held again, and keeps its row and pages
+    /// unless another needs the row.
     pub fn allow_one_draw(&mut self, id: SequenceId) {
         if let Some(sequence) = self.sequence_mut(id) {
             sequence.draw_limit = Some(sequence.next_draw());

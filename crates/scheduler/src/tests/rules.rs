@@ -131,6 +131,24 @@ fn a_corrupted_request_leaves_nothing_in_the_cache() {
     assert!(bench.cached(1, 0));
 }
 
+#[test]
+fn a_sequence_that_waits_for_its_mask_gives_its_row_to_a_newcomer() {
+    let mut bench = Bench::new(1, 64, 10);
+    bench.submit(0, &tokens(0, 40), 5);
+    bench.turn();
+    bench.scheduler.withdraw(id(0));
+    bench.scheduler.allow_one_draw(id(0));
+    while bench.turn() {}
+    assert_eq!((bench.drawn(0).len(), bench.scheduler.running()), (1, 1));
+
+    bench.submit(1, &tokens(100, 5), 3);
+    while bench.turn() {}
+    assert_eq!((bench.drawn(0).len(), bench.drawn(1).len()), (1, 3));
+    bench.scheduler.allow_all_draws(id(0));
+    bench.finish();
+    assert_eq!(bench.drawn(0), bench.solo(&job(&tokens(0, 40), 5, 0)));
+}
+
 const ROOMY: Batching = Batching::new(4, 32, 64);
 
 #[test]
