@@ -1,7 +1,6 @@
 //! How many drafts each decode gets: as many as raise the step's expected tokens for its time.
 
-use tokmill_runtime::Cost;
-use tokmill_runtime::Verdict;
+use tokmill_runtime::{Cost, Verdict};
 
 /// Drafts must promise this much more, since the costs are estimates.
 const MARGIN: f32 = 1.03;

@@ -1,7 +1,7 @@
 //! Takes a step's results: tokens, the verdicts on drafts, and NaNs.
 
-use tokmill_runtime::Pick;
-use tokmill_runtime::Verdict;
+use tokmill_program::PAGE_TOKENS;
+use tokmill_runtime::{Pick, Verdict};
 
 use super::events::{End, Event};
 use super::{Scheduler, SpanInFlight};
@@ -85,6 +85,7 @@ impl Scheduler {
         if position == sequence.known() && end.is_none() {
             sequence.push(pick.token);
         }
+        let has_filled_page = sequence.known().is_multiple_of(PAGE_TOKENS);
         let starts_lease = sequence.job.lends && id.choice == 0 && position == prompt_len;
         if starts_lease && let Some(run) = self.running.get(&id) {
             self.host_tier.lease(id.request, run.prompt_pages(&self.groups), &mut self.pool);
@@ -93,7 +94,7 @@ impl Scheduler {
             return self.end(id, Event::Drawn(pick, end));
         }
         self.events.push((id, Event::Drawn(pick, None)));
-        if let Some(run) = self.running.get_mut(&id) {
+        if has_filled_page && let Some(run) = self.running.get_mut(&id) {
             run.publish(&self.groups, &mut self.pool);
         }
     }

@@ -90,14 +90,24 @@ impl Scheduler {
 
     /// Decodes go first, so that a long prompt never holds up a stream.
     fn add_running(&mut self, plan: &mut Plan, budget: &mut Budget) {
-        let ready = self.running.iter_mut().filter(|(_, run)| run.pending() > 0);
-        let (decodes, prefills): (Vec<_>, Vec<_>) = ready.partition(|(_, run)| run.pending() == 1);
-        for (&id, run) in decodes.into_iter().chain(prefills) {
-            if budget.is_spent() {
-                break;
+        plan.owners.reserve(self.running.len());
+        plan.step.spans.reserve(self.running.len());
+        let mut add = |id: SequenceId, run: &mut Running| {
+            if !budget.is_spent() {
+                let span = run.advance(budget, &self.groups, &mut self.pool);
+                plan.add(id, run, span, &mut self.events);
             }
-            let span = run.advance(budget, &self.groups, &mut self.pool);
-            plan.add(id, run, span, &mut self.events);
+        };
+        let mut prefills = Vec::new();
+        for (&id, run) in &mut self.running {
+            match run.pending() {
+                0 => {}
+                1 => add(id, run),
+                _ => prefills.push((id, run)),
+            }
+        }
+        for (id, run) in prefills {
+            add(id, run);
         }
     }
 

@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 
 use tokmill_program::PAGE_TOKENS;
-use tokmill_runtime::Draft;
-use tokmill_runtime::{PageId, Row, Span};
+use tokmill_runtime::{Draft, PageId, Row, Span};
 
 use super::page_tables::PageTables;
 use super::state::Sequence;
@@ -202,7 +201,7 @@ impl Running {
     fn map(&mut self) -> Vec<PageId> {
         let first = self.mapped;
         self.mapped = self.computed.div_ceil(PAGE_TOKENS).max(first);
-        self.tables.entries(first..self.mapped)
+        if first == self.mapped { Vec::new() } else { self.tables.entries(first..self.mapped) }
     }
 
     /// Offers the cache each page that is surely computed and whose tokens are all known.

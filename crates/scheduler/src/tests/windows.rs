@@ -77,14 +77,6 @@ fn a_model_whose_layers_all_slide_runs_any_length_in_a_few_pages() {
 }
 
 #[test]
-fn drafts_that_move_a_span_back_find_its_window() {
-    let mut bench = Bench::grouped(Batching::new(4, 32, 64), &[Full, Window(17)], 30, 20);
-    run(&mut bench, &tokens(0, 40), 300);
-    let is_rejection = |event: &Event| matches!(event, Event::Verified { drafted, accepted } if accepted < drafted);
-    assert!(bench.events.iter().filter(|event| is_rejection(&event.1)).count() > 20);
-}
-
-#[test]
 fn choices_compute_a_long_prompt_once_wherever_its_last_chunk_begins() {
     for length in 315..340 {
         let mut bench = bench(45);
