@@ -10,7 +10,7 @@ use tokmill_engine::{Engine, Generation, Prefill, Request};
 use super::consumer::Consumer;
 use super::producer::Producer;
 use super::worker::Worker;
-use crate::config::TransferConfig;
+use crate::config::{Settings, TransferConfig};
 
 /// A router asks one worker for `do_remote_decode`, and passes on what that answers to another. It names no address:
 /// the second worker finds the first among its own peers.
@@ -46,7 +46,10 @@ fn digest(request: &Request) -> String {
 impl Peers {
     /// Takes its port at once, so that a mistake shows before the weights load.
     pub fn bind(config: &TransferConfig) -> Result<Arc<Self>> {
-        let settings = config.settings()?;
+        Self::with_settings(config.settings()?)
+    }
+
+    fn with_settings(settings: Settings) -> Result<Arc<Self>> {
         let bind = |address @ (ip, port): &(String, u16)| {
             TcpListener::bind(address)
                 .with_context(|| format!("cannot lend pages at {ip}:{port}; choose another kv_ip or kv_port"))
@@ -102,6 +105,77 @@ impl Peers {
             do_remote_prefill: Some(true),
             remote_engine_id: Some(self.worker.id.clone()),
             remote_leases: Some(vouchers.iter().map(|voucher| voucher.0.clone()).collect()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+    use std::time::Duration;
+
+    use serde_json::{Value, json};
+    use tokmill_engine::{Config, Delta};
+    use tokmill_models::testing::Tiny;
+    use tokmill_runtime::Interpreter;
+
+    use super::*;
+
+    /// A model with a full layer and a sliding one.
+    fn write_model(folder: &Path) {
+        Tiny::default().write(folder).unwrap();
+        let file = folder.join("config.json");
+        let mut config: Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+        config["model_type"] = json!("mistral");
+        config["sliding_window"] = json!(24);
+        config["layer_types"] = json!(["full_attention", "sliding_attention"]);
+        std::fs::write(file, config.to_string()).unwrap();
+    }
+
+    /// It is a producer if it has no peers. Returns where it listens, as the peers of a consumer.
+    fn start(folder: &Path, peers: Vec<String>, key: u8) -> (Engine, Arc<Peers>, Vec<String>) {
+        let address = peers.is_empty().then(|| ("127.0.0.1".into(), 0));
+        let minute = Duration::from_secs(60);
+        let settings = Settings { address, peers, key: [key; 32], lease: minute, timeout: minute };
+        let peers = Peers::with_settings(settings).unwrap();
+        let listening = peers.listener.lock().unwrap().iter().map(|it| it.local_addr().unwrap().to_string()).collect();
+        // Room for a few pages, so that a transfer takes several rounds.
+        let config = Config { transfer_bytes: Some(64 << 10), ..Config::default() };
+        let engine = Engine::start(folder, &Interpreter, &config).unwrap();
+        peers.start(&engine).unwrap();
+        (engine, peers, listening)
+    }
+
+    fn deltas(generation: &mut Generation) -> Vec<Delta> {
+        std::iter::from_fn(|| generation.blocking_next()).map(Result::unwrap).collect()
+    }
+
+    #[test]
+    fn a_consumer_gets_the_producers_pages_only_with_its_secret_and_the_same_reply_either_way() {
+        let folder = tempfile::tempdir().unwrap();
+        write_model(folder.path());
+        let (producer_engine, producer, address) = start(folder.path(), Vec::new(), 1);
+        let request = Request {
+            prompt: (0..100).collect(),
+            max_tokens: Some(3),
+            seed: Some(1),
+            logprobs: Some(1),
+            ..Request::default()
+        };
+        for (key, cached_tokens) in [(1, 96), (2, 0)] {
+            let mut prefill = request.clone();
+            let asked = Handover { do_remote_decode: Some(true), ..Handover::default() };
+            let terms = producer.prepare(&asked, 0, &mut prefill).unwrap();
+            let mut generation = producer_engine.submit(prefill).unwrap();
+            let expected = deltas(&mut generation);
+            let handover = producer.handover(&[producer.grant(terms, &mut generation).unwrap()]);
+
+            let (consumer_engine, consumer, _) = start(folder.path(), address.clone(), key);
+            let mut decode = request.clone();
+            consumer.prepare(&handover, 0, &mut decode);
+            let mut generation = consumer_engine.submit(decode).unwrap();
+            assert_eq!(deltas(&mut generation), expected);
+            assert_eq!(generation.usage().cached_tokens, cached_tokens);
         }
     }
 }
