@@ -37,7 +37,7 @@ mod random;
 mod suite;
 
 pub use check::{Check, Outcome};
-pub use checks::random_programs::{random_decoders, random_encoders};
+pub use checks::random_programs::{check_random_decoder, check_random_encoder, random_decoders, random_encoders};
 pub use checks::sparse::policies;
 pub use programs::encoders::encoders;
 pub use programs::shapes::{decoders, varied_decoders};

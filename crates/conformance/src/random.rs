@@ -43,7 +43,9 @@ impl Random {
 
     pub fn shuffled<T>(&mut self, items: impl IntoIterator<Item = T>) -> Vec<T> {
         let mut items: Vec<T> = items.into_iter().collect();
-        (1..items.len()).for_each(|last| items.swap(last, self.within(0..last + 1)));
+        for last in 1..items.len() {
+            items.swap(last, self.within(0..last + 1));
+        }
         items
     }
 

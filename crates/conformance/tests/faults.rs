@@ -4,8 +4,10 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_conformance::{CHECKS, Check};
-use tokmill_program::{Activation, Extent, Format, Op, Program, Rope, TokenId, Weight};
+use tokmill_conformance::{
+    CHECKS, Check, check_random_decoder, check_random_encoder, random_decoders, random_encoders,
+};
+use tokmill_program::{Activation, Attention, Extent, Format, Op, Program, Rope, TokenId, Weight};
 use tokmill_runtime::{
     Device, Encoder, Feature, Fusion, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, Step, StepOutput,
     Unavailable,
@@ -223,36 +225,54 @@ fn faults_in_experts_are_caught() {
     assert_inaccurate!("brief_moe", Op::Linear { weight, .. } if weight.rows == 40 => rewrite(weight, |_, w| 0.7 * w));
 }
 
-/// Plants a fault in each op that matches a pattern, and expects a random decoder or encoder to show it.
+/// The programs of the seeds from 0 up, and the check of one seed.
+struct RandomPrograms {
+    programs: Vec<Program>,
+    check: fn(&dyn Platform, u64) -> Result<String>,
+}
+
+impl RandomPrograms {
+    /// Only the seeds whose programs the fault reaches are run.
+    #[track_caller]
+    fn assert_catch(&self, is_reached: fn(&Op) -> bool, change: fn(&mut Op)) {
+        let mut seeds = (0..).zip(&self.programs).filter(|(_, program)| program.ops().iter().any(is_reached));
+        let error = seeds.find_map(|(seed, _)| (self.check)(&Fault::Ops(change), seed).err());
+        let error = error.expect("the fault was missed").to_string();
+        assert!(error.contains("FAILED: mean error") || error.contains("is off by"), "{error}");
+    }
+}
+
+/// Plants a fault in each op that matches a pattern, and expects one of the random programs to show it.
 macro_rules! assert_random_catches {
-    ($kind:literal, $op:pat $(if $guard:expr)? => $change:expr) => {
-        let change = |op: &mut Op| match op {
+    ($programs:ident, $op:pat $(if $guard:expr)? => $change:expr) => {
+        #[allow(unused_variables)]
+        let is_reached = |op: &Op| matches!(op, $op $(if $guard)?);
+        $programs.assert_catch(is_reached, |op| match op {
             $op $(if $guard)? => $change,
             _ => {}
-        };
-        let mut checks = CHECKS.iter().filter(|check| check.name.starts_with(concat!("random_", $kind)));
-        let error = checks.find_map(|check| (check.run)(&Fault::Ops(change)).err()).expect("the fault was missed");
-        assert!(["mean error", "is off by"].iter().any(|says| error.to_string().contains(says)), "{error}");
+        });
     };
 }
 
 #[test]
 fn small_faults_in_random_decoders_are_caught() {
-    assert_random_catches!("decoders", Op::Attention { shape, .. } => shape.scale *= 1.05);
-    assert_random_catches!("decoders", Op::Attention { shape, .. } => shape.window = shape.window.map(|w| w + 1));
-    assert_random_catches!("decoders", Op::Attention { shape, .. } if shape.head_dim == 576 => shape.scale *= 1.1);
-    assert_random_catches!("decoders", Op::Attention { shape, .. } if !shape.causal => shape.scale *= 1.15);
-    assert_random_catches!("decoders", Op::Rope { rope, .. } if rope.is_partial() => {
+    let programs = random_decoders(&Feature::all()).into_iter().map(|(program, _)| program).collect();
+    let decoders = RandomPrograms { programs, check: check_random_decoder };
+    assert_random_catches!(decoders, Op::Attention { shape, .. } => shape.scale *= 1.05);
+    assert_random_catches!(decoders, Op::Attention { shape: Attention { window: Some(window), .. }, .. } => *window += 1);
+    assert_random_catches!(decoders, Op::Attention { shape, .. } if shape.head_dim == 576 => shape.scale *= 1.1);
+    assert_random_catches!(decoders, Op::Attention { shape, .. } if !shape.causal => shape.scale *= 1.15);
+    assert_random_catches!(decoders, Op::Rope { rope, .. } if rope.is_partial() => {
         edit_rope(rope, |rope| rope.frequencies[1] *= 1.05)
     });
-    assert_random_catches!("decoders", Op::Norm { eps, .. } => *eps = 0.0);
-    assert_random_catches!("decoders", Op::LayerNorm { affine, .. } => affine.eps = 0.0);
-    assert_random_catches!("decoders", Op::Activate { function: f @ Activation::GeluTanh, .. } => *f = Activation::Silu);
-    assert_random_catches!("decoders", Op::SwiGlu { gate, up } => std::mem::swap(gate, up));
-    assert_random_catches!("decoders", Op::Scale { factor, .. } => *factor *= 1.03);
-    assert_random_catches!("decoders", Op::Positions { table, .. } => rewrite(table, |_, value| 0.9 * value));
-    assert_random_catches!("decoders", Op::Route { normalize, .. } => *normalize = true);
-    assert_random_catches!("decoders", Op::Linear { weight, .. } if weight.cols % 2 == 1 => {
+    assert_random_catches!(decoders, Op::Norm { eps, .. } => *eps = 0.0);
+    assert_random_catches!(decoders, Op::LayerNorm { affine, .. } => affine.eps = 0.0);
+    assert_random_catches!(decoders, Op::Activate { function: f @ Activation::GeluTanh, .. } => *f = Activation::Silu);
+    assert_random_catches!(decoders, Op::SwiGlu { gate, up } => std::mem::swap(gate, up));
+    assert_random_catches!(decoders, Op::Scale { factor, .. } => *factor *= 1.03);
+    assert_random_catches!(decoders, Op::Positions { table, .. } => rewrite(table, |_, value| 0.9 * value));
+    assert_random_catches!(decoders, Op::Route { normalize: normalize @ false, .. } => *normalize = true);
+    assert_random_catches!(decoders, Op::Linear { weight, .. } if weight.cols % 2 == 1 => {
         let last = weight.cols - 1;
         rewrite(weight, |col, value| if col == last { 0.0 } else { value })
     });
@@ -260,12 +280,14 @@ fn small_faults_in_random_decoders_are_caught() {
 
 #[test]
 fn small_faults_in_random_encoders_are_caught() {
-    assert_random_catches!("encoders", Op::Attention { shape, .. } => shape.scale *= 1.05);
-    assert_random_catches!("encoders", Op::Attention { shape, .. } => shape.window = shape.window.map(|w| w + 1));
-    assert_random_catches!("encoders", Op::GroupNorm { groups, .. } => *groups = 1);
-    assert_random_catches!("encoders", Op::Join { a, b } => std::mem::swap(a, b));
-    assert_random_catches!("encoders", Op::Conv { bias, .. } => *bias = None);
-    assert_random_catches!("encoders", Op::Rope { rope, .. } => edit_rope(rope, |rope| rope.frequencies[1] *= 1.05));
+    let programs = random_encoders(&Feature::all()).into_iter().map(|(program, _)| program).collect();
+    let encoders = RandomPrograms { programs, check: check_random_encoder };
+    assert_random_catches!(encoders, Op::Attention { shape, .. } => shape.scale *= 1.05);
+    assert_random_catches!(encoders, Op::Attention { shape: Attention { window: Some(window), .. }, .. } => *window += 1);
+    assert_random_catches!(encoders, Op::GroupNorm { groups, .. } => *groups = 1);
+    assert_random_catches!(encoders, Op::Join { a, b } => std::mem::swap(a, b));
+    assert_random_catches!(encoders, Op::Conv { bias, .. } => *bias = None);
+    assert_random_catches!(encoders, Op::Rope { rope, .. } => edit_rope(rope, |rope| rope.frequencies[1] *= 1.05));
 }
 
 #[test]
@@ -275,8 +297,8 @@ fn a_random_program_that_fails_is_printed_with_its_seed_and_fusion() {
             *eps = 0.0;
         }
     };
-    let error = (Check::named("random_decoders_3").run)(&Fault::Unfused(without_eps)).unwrap_err().to_string();
-    for says in ["TOKMILL_SEEDS=3..4", "fusion On: mean error", "fusion Off: FAILED", "] embed() weight"] {
+    let error = (Check::named("random_decoders_7").run)(&Fault::Unfused(without_eps)).unwrap_err().to_string();
+    for says in ["(TOKMILL_SEEDS=", "fusion On: mean error", "fusion Off: FAILED", "] embed() weight"] {
         assert!(error.contains(says), "{error}");
     }
 }

@@ -96,6 +96,12 @@ impl Weight {
         self.storage.evict(self.range.clone());
     }
 
+    /// The same for some of its rows.
+    pub fn evict_rows(&self, rows: Range<usize>) {
+        let stride = self.format.bytes(self.cols);
+        self.storage.evict(self.range.start + rows.start * stride..self.range.start + rows.end * stride);
+    }
+
     pub fn row_bytes(&self, row: usize) -> &[u8] {
         let stride = self.format.bytes(self.cols);
         &self.bytes()[row * stride..][..stride]

@@ -105,8 +105,10 @@ fn compare(platform: &dyn Platform, model: Model, texts: &[Text], sizes: &[usize
 }
 
 pub fn judge(differences: &[Difference], tolerance: f32) -> Result<String> {
-    let (limit, count) = (tolerance * LARGEST_OVER_MEAN, differences.len());
-    let (average, largest) = (mean(differences), worst(differences).largest);
+    let limit = tolerance * LARGEST_OVER_MEAN;
+    let count = differences.len();
+    let average = mean(differences);
+    let largest = worst(differences).largest;
     let summary =
         format!("mean error {average:.4} of {tolerance:.4}, largest {largest:.3} of {limit:.3}, {count} picks");
     let steps: Vec<_> = differences.chunk_by(|a, b| a.seen.layout.number == b.seen.layout.number).collect();
@@ -120,7 +122,8 @@ pub fn judge(differences: &[Difference], tolerance: f32) -> Result<String> {
     let over: Vec<_> = differences.iter().filter(|difference| difference.largest > limit).collect();
     let first = over.first().map_or("none".into(), |difference| difference.describe());
     let describe = |step: &&[Difference]| {
-        let (tokens, mark) = (step[0].seen.layout.tokens(), if is_bad(step) { "!" } else { "" });
+        let tokens = step[0].seen.layout.tokens();
+        let mark = if is_bad(step) { "!" } else { "" };
         format!("{mark}{tokens}: {:.3}/{:.2}", mean(step), worst(step).largest)
     };
     bail!(

@@ -104,7 +104,8 @@ impl Run {
         let speculation =
             options.drafter.as_ref().map(|it| Speculation { most: 6, target: cost(1.0), model: model(it) });
         let runner = compile(platform, &program, &options)?;
-        let scheduler = Scheduler::new(options.batching, runner.pages(), speculation);
+        let groups = options.caches(&program).groups;
+        let scheduler = Scheduler::new(options.batching, runner.pages(), speculation).with_groups(&groups);
         let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
         for (request, job) in (0..).zip(jobs(prefix, has_policies)) {
@@ -166,7 +167,8 @@ impl Run {
                     reply.picks.push(pick);
                 }
                 Event::Verified { drafted, accepted } => {
-                    (reply.drafted, reply.accepted) = (reply.drafted + drafted, reply.accepted + accepted);
+                    reply.drafted += drafted;
+                    reply.accepted += accepted;
                 }
                 Event::Scheduled { .. } => {}
                 other => anyhow::bail!("{id:?} met {other:?}"),
@@ -189,7 +191,8 @@ pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: 
     let has_policies = !matches!(source, Source::DenseLookup);
     let [plain, drafted] =
         [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
-    let (plain, replies) = (plain?, drafted?);
+    let plain = plain?;
+    let replies = drafted?;
     for (request, (expected, got)) in plain.iter().zip(&replies).enumerate() {
         let first = got.picks.iter().zip(&expected.picks).enumerate().find(|(_, (got, expected))| got != expected);
         ensure!(got.picks.len() == REPLY && first.is_none(), "drafts changed request {request}: {first:?}");

@@ -29,7 +29,8 @@ fn embedding(positions: Range<usize>, values: Vec<f32>) -> Embedding {
 fn score(driver: &mut Driver, ids: &[RequestId], chunk: usize, first: usize) -> Result<Vec<Vec<Seen>>> {
     while ids.iter().any(|&id| driver.unscored(id) > 0) {
         let work = |&id: &RequestId| {
-            let (len, start) = (driver.unscored(id).min(chunk), driver.request(id).tokens.len() - driver.remaining(id));
+            let len = driver.unscored(id).min(chunk);
+            let start = driver.request(id).tokens.len() - driver.remaining(id);
             (len > 0).then(|| id.work(len, (start + len).saturating_sub(first).min(len)))
         };
         driver.step(ids.iter().filter_map(work).collect())?;
@@ -48,10 +49,14 @@ fn same_bits(a: &[Seen], b: &[Seen]) -> Result<()> {
 
 /// The table's own rows, given in place of other tokens, must change no bit.
 pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
-    let (program, text) = (model.program(), texts(&[150]).remove(0));
+    let program = model.program();
+    let text = texts(&[150]).remove(0);
     let Op::Embed { table } = &program.ops()[0] else { unreachable!("a text model starts with its table") };
-    let (mut blanked, runs) = (text.clone(), [0..3, 20..84, 84..85, 140..149]);
-    runs.iter().for_each(|run| blanked[run.clone()].fill(1));
+    let mut blanked = text.clone();
+    let runs = [0..3, 20..84, 84..85, 140..149];
+    for run in runs.iter() {
+        blanked[run.clone()].fill(1);
+    }
     let given =
         runs.map(|run| embedding(run.clone(), text[run].iter().flat_map(|&id| table.row(id as usize)).collect()));
     let mut driver = driver(platform, &program)?;
@@ -60,7 +65,9 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
         driver.embed(ids[1], &given);
         let seen = score(&mut driver, &ids, chunk, 0)?;
         same_bits(&seen[0], &seen[1]).and(same_bits(&seen[0], &seen[2]))?;
-        ids.into_iter().for_each(|id| driver.release(id));
+        for id in ids {
+            driver.release(id);
+        }
     }
     Ok("the same bits as the tokens, in chunks of 100, 37 and 1".into())
 }
@@ -69,8 +76,10 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
 pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model) -> Result<String> {
     let picks = |drafts: usize| {
         let mut options = options(VOCAB, Precision::Auto, Precision::Auto);
-        (options.embeddings, options.drafter) = (true, Some(Drafter::Model(draft.program())));
-        let (mut runner, row) = (compile(platform, &model.program(), &options)?, Row(0));
+        options.embeddings = true;
+        options.drafter = Some(Drafter::Model(draft.program()));
+        let mut runner = compile(platform, &model.program(), &options)?;
+        let row = Row(0);
         let embeddings = vec![embedding(2..6, (0..4 * model.hidden).map(|at| (at as f32).sin()).collect())];
         let admissions = vec![Admission { row, tokens: vec![1; 9], prompt_len: 9, sampling: reporting(0), embeddings }];
         let prompt = Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
@@ -84,7 +93,8 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
         });
         steps.collect::<Result<Vec<_>>>()
     };
-    let (with, without) = (picks(2)?, picks(0)?);
+    let with = picks(2)?;
+    let without = picks(0)?;
     ensure!(with == without && !with[1].corrupted, "{with:?} with drafts, and {without:?} without");
     Ok("the same picks with drafts".into())
 }
@@ -92,9 +102,10 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
 /// A decoder like Whisper's.
 pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
     const WIDTH: usize = 136;
-    let (mut b, shape) = (Layers::new(), Attention::new(2, 2, 64));
-    let (source, table) =
-        (b.push(Op::Source { width: WIDTH, len }), b.weight([VOCAB, WIDTH], 0.01, (WIDTH as f32).powf(-0.5)));
+    let mut b = Layers::new();
+    let shape = Attention::new(2, 2, 64);
+    let source = b.push(Op::Source { width: WIDTH, len });
+    let table = b.weight([VOCAB, WIDTH], 0.01, (WIDTH as f32).powf(-0.5));
     let x = b.push(Op::Embed { table: table.clone() });
     let mut x = b.positions(x, 200);
     for _ in 0..2 {
@@ -106,7 +117,8 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
     x = b.layer_norm(x);
     b.push(Op::Linear { x, weight: table, bias: None });
 
-    let (start, texts) = (b.program.text_start(), texts(&[140, 4, 30]));
+    let start = b.program.text_start();
+    let texts = texts(&[140, 4, 30]);
     let sources = [(); 3].map(|()| [embedding(0..len, (0..len * WIDTH).map(|_| b.random.centred(2.0)).collect())]);
     let add = |driver: &mut Driver, index: usize| {
         let id = driver.add_text(&[&vec![0; start][..], &texts[index]].concat());
@@ -117,12 +129,13 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
         let ids = [0, 1, 2].map(|index| add(driver, index));
         score(driver, &ids, chunk, start).map(|seen| (ids, seen.concat()))
     };
-    let (expected, mut driver) = (run(&mut driver(&Interpreter, &b.program)?, 250)?.1, driver(platform, &b.program)?);
+    let expected = run(&mut driver(&Interpreter, &b.program)?, 250)?.1;
+    let mut driver = driver(platform, &b.program)?;
     let (_, seen) = run(&mut driver, 250)?;
     let errors = seen.iter().zip(&expected).map(|(a, b)| Ok((a.logprobs()?.logprob - b.logprobs()?.logprob).abs()));
     let errors = errors.collect::<Result<Vec<_>>>()?;
-    let (mean, largest) =
-        (errors.iter().sum::<f32>() / errors.len() as f32, errors.iter().copied().fold(0.0, f32::max));
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    let largest = errors.iter().copied().fold(0.0, f32::max);
     let summary = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
     ensure!(mean <= TOLERANCE && largest <= crate::checks::accuracy::LARGEST_OVER_MEAN * TOLERANCE, summary);
 

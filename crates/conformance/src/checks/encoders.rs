@@ -21,7 +21,8 @@ fn matches_the_interpreter(case: &EncoderCase, results: &[Vec<f32>]) -> Result<S
     let EncoderCase { program, items, tolerance, .. } = case;
     let expected = Interpreter.compile_encoder(program, &case.largest(), Fusion::Off)?.run(items)?;
     let width = program.width(program.output());
-    let (mut worst_item, mut worst_row) = (0f32, 0f32);
+    let mut worst_item = 0f32;
+    let mut worst_row = 0f32;
     for (index, (got, wanted)) in results.iter().zip(&expected).enumerate() {
         ensure!(got.len() == wanted.len(), "item {index} has {} values, not {}", got.len(), wanted.len());
         let size = wanted.iter().map(|value| value * value).sum::<f32>() / wanted.len() as f32;

@@ -24,7 +24,8 @@ fn settle(driver: &mut Driver) -> Result<()> {
 /// The reader is sparse and asks for experts, so it needs every field of the pages.
 pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     Feature::Moves.require(platform)?;
-    let (program, texts) = (model.program(), texts(&[220, 220]));
+    let program = model.program();
+    let texts = texts(&[220, 220]);
     let shape = program.attentions().last().context("the model has no attention")?;
     let sparsity = Sparsity { policies: policies(&shape)?, dense_layers: Vec::new() };
     let options = Options { sparsity, records_experts: true, ..model.options() };
@@ -42,7 +43,8 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let [lent, borrowed] = [lender.runner.add_slots(SLOT_BYTES)?, borrower.runner.add_slots(SLOT_BYTES)?];
 
     // The save follows a step in flight, and the next step overwrites its pages.
-    let (writer, other) = (lender.add_replay(&texts[0], 200, sampling.clone()), lender.add_text(&texts[1]));
+    let writer = lender.add_replay(&texts[0], 200, sampling.clone());
+    let other = lender.add_text(&texts[1]);
     lender.keep_pages(writer);
     lender.step(vec![writer.work(219, 20)])?;
     let saves: Vec<_> = lender.pages(writer, PLACES).into_iter().zip((1..).map(Slot)).collect();
@@ -57,7 +59,8 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
         lent.read(Slot(1 + index), &mut page);
         borrowed.write(Slot(2 * index), &page);
     }
-    let (holder, reader) = (borrower.add_text(&texts[0]), borrower.add_replay(&texts[0], 200, sampling));
+    let holder = borrower.add_text(&texts[0]);
+    let reader = borrower.add_replay(&texts[0], 200, sampling);
     borrower.share(reader, holder, PLACES);
     let loads = borrower.pages(reader, PLACES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
     borrower.runner.start_moves(Moves { loads, ..Moves::default() })?;

@@ -40,24 +40,29 @@ pub fn random_encoders(features: &[Feature]) -> Vec<(Program, Extent)> {
 }
 
 pub fn decoders(platform: &dyn Platform, share: u64) -> Result<String> {
-    let features = platform.features();
-    each_seed(share, DECODER_CHECKS, |seed| {
-        let case = random::decoder(seed, &features);
-        let options = options(&case.program, seed, &features);
-        let oracle_options = Options { cache_groups: false, ..options.clone() };
-        let expected = Run::new(&Interpreter, &case, &oracle_options)?.alone()?;
-        with_and_without_fusion(&case.program, |fusion| {
-            Run::new(platform, &case, &Options { fusion, ..options.clone() })?.check(&expected)
-        })
-    })
+    each_seed(share, DECODER_CHECKS, |seed| check_random_decoder(platform, seed))
 }
 
 pub fn encoders(platform: &dyn Platform, share: u64) -> Result<String> {
     Feature::Encoders.require(platform)?;
-    each_seed(share, ENCODER_CHECKS, |seed| {
-        let case = random::encoder(seed, &platform.features());
-        with_and_without_fusion(&case.program, |fusion| encoders::check(platform, &case, fusion))
+    each_seed(share, ENCODER_CHECKS, |seed| check_random_encoder(platform, seed))
+}
+
+/// What a `random_decoders_*` check does for one seed.
+pub fn check_random_decoder(platform: &dyn Platform, seed: u64) -> Result<String> {
+    let case = random::decoder(seed, &platform.features());
+    let options = options(&case.program, seed, &platform.features());
+    let oracle_options = Options { cache_groups: false, ..options.clone() };
+    let expected = Run::new(&Interpreter, &case, &oracle_options)?.alone()?;
+    with_and_without_fusion(&case.program, |fusion| {
+        Run::new(platform, &case, &Options { fusion, ..options.clone() })?.check(&expected)
     })
+}
+
+/// What a `random_encoders_*` check does for one seed.
+pub fn check_random_encoder(platform: &dyn Platform, seed: u64) -> Result<String> {
+    let case = random::encoder(seed, &platform.features());
+    with_and_without_fusion(&case.program, |fusion| encoders::check(platform, &case, fusion))
 }
 
 fn seeds(checks: u64) -> Range<u64> {
@@ -68,7 +73,8 @@ fn seeds(checks: u64) -> Range<u64> {
 
 /// Runs one check's share of the seeds. A failure does not stop the rest.
 fn each_seed(share: u64, checks: u64, check: impl Fn(u64) -> Result<String>) -> Result<String> {
-    let (mut passes, mut failures) = (Vec::new(), Vec::new());
+    let mut passes = Vec::new();
+    let mut failures = Vec::new();
     for seed in seeds(checks).filter(|seed| seed % checks == share) {
         match check(seed) {
             Ok(measured) => passes.push(format!("\n  seed {seed}: {measured}")),
@@ -208,7 +214,8 @@ impl<'a> Run<'a> {
         for seen in self.driver.finish()? {
             let Some(&text) = self.texts.get(&seen.request) else { continue };
             let first = &alone[&(text, seen.position)];
-            let (got, expected) = (seen.logprobs()?, first.logprobs()?);
+            let got = seen.logprobs()?;
+            let expected = first.logprobs()?;
             ensure!(got == expected, "the bits differ: {seen}\n      {got:?}\n    against {first}\n      {expected:?}");
         }
         Ok(())

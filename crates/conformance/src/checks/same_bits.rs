@@ -69,7 +69,9 @@ fn crowd(driver: &mut Driver, texts: &[Text]) -> Result<()> {
         let len = |index: usize, id| if index % 19 == 1 { driver.unscored(id).min(70) / 2 } else { 1 };
         driver.step((0..count).map(|index| rows[index].work(len(index, rows[index]).max(1), 1)).collect())?;
     }
-    rows.into_iter().for_each(|id| driver.release(id));
+    for id in rows {
+        driver.release(id);
+    }
     Ok(())
 }
 
@@ -77,7 +79,9 @@ fn crowd(driver: &mut Driver, texts: &[Text]) -> Result<()> {
 fn burst(driver: &mut Driver, text: &[TokenId]) -> Result<()> {
     soil(driver, 30)?;
     let [before, writer, after, decoder, twin] = [(); 5].map(|()| driver.add_text(text));
-    [(before, 12), (after, 5), (decoder, 12), (twin, 12)].into_iter().for_each(|(id, n)| driver.share(id, writer, n));
+    for (id, n) in [(before, 12), (after, 5), (decoder, 12), (twin, 12)] {
+        driver.share(id, writer, n);
+    }
     driver.step(vec![
         before.work(21, 21),
         decoder.work(1, 1),
@@ -87,7 +91,9 @@ fn burst(driver: &mut Driver, text: &[TokenId]) -> Result<()> {
     ])?;
     let all = [before, writer, after, decoder, twin];
     driver.step(all.map(|id| id.work(1, 1)).into())?;
-    all.into_iter().for_each(|id| driver.release(id));
+    for id in all {
+        driver.release(id);
+    }
     Ok(())
 }
 
@@ -122,7 +128,9 @@ fn beside_poison(driver: &mut Driver, texts: &[Text]) -> Result<()> {
         let work = work.collect();
         driver.step(work)?;
     }
-    rows.into_iter().for_each(|id| driver.release(id));
+    for id in rows {
+        driver.release(id);
+    }
     Ok(())
 }
 
@@ -133,7 +141,8 @@ fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<(
     let mut members = Vec::new();
     for &(owner, pages, count) in groups {
         for member in 0..count {
-            let (shared, own) = (pages * PAGE_TOKENS, DECODES + ledger.driver.random.within(2..16));
+            let shared = pages * PAGE_TOKENS;
+            let own = DECODES + ledger.driver.random.within(2..16);
             let mut text = ledger.driver.request(owner).tokens[..shared + own].to_vec();
             if member > 0 {
                 text[shared..].copy_from_slice(&ledger.driver.random.tokens(own, POISON));
@@ -162,7 +171,9 @@ fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<(
             driver.step(rows[..count].iter().map(|id| id.work(1, 1)).collect())?;
             rows = driver.random.shuffled(rows);
         }
-        rows.into_iter().for_each(|id| driver.release(id));
+        for id in rows {
+            driver.release(id);
+        }
         Ok(())
     })
 }
@@ -182,7 +193,9 @@ fn generation(ledger: &mut Ledger, owner: RequestId, pages: usize) -> Result<()>
     };
     let prompt = ledger.driver.request(owner).tokens[..pages * PAGE_TOKENS + 5].to_vec();
     let [first, second] = [(); 2].map(|()| ledger.driver.add(&prompt, reporting(7)));
-    [first, second].into_iter().for_each(|id| ledger.driver.share(id, owner, pages));
+    for id in [first, second] {
+        ledger.driver.share(id, owner, pages);
+    }
     ledger.baseline("generated", |driver| generate(driver, first, TOKENS))?;
     let generated = ledger.driver.request(first).tokens.clone();
     ledger.compare("prefilled after it was generated", |driver| {
@@ -230,7 +243,8 @@ impl Ledger {
 
     fn run(&mut self, name: &'static str, new: bool, scenario: impl FnOnce(&mut Driver) -> Result<()>) -> Result<()> {
         let picks = scenario(&mut self.driver).and_then(|()| self.driver.finish_keyed()).context(name)?;
-        let (mut faults, mut sizes) = (Vec::new(), Vec::new());
+        let mut faults = Vec::new();
+        let mut sizes = Vec::new();
         for (key, seen) in &picks {
             let (distance, text) = match self.difference(name, new, *key, seen) {
                 Ok(None) => continue,

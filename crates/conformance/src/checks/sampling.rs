@@ -60,7 +60,9 @@ fn check(platform: &dyn Platform, model: &Lookup, settings: &[Setting], rows: us
         for round in 0..2 * (1 + decodes) {
             if round == 1 + decodes {
                 picks.extend(driver.finish()?);
-                ids.iter().step_by(2).for_each(|&id| driver.release(id));
+                for &id in ids.iter().step_by(2) {
+                    driver.release(id);
+                }
             }
             // A re-admitted request may be too long to share a step with all the others.
             for some in ids.chunks(if round == 1 + decodes { 25 } else { rows }) {
@@ -68,14 +70,17 @@ fn check(platform: &dyn Platform, model: &Lookup, settings: &[Setting], rows: us
             }
         }
         ids.iter().take(3).try_for_each(|&id| driver.step(vec![cases.work(id, 1)]))?;
-        ids.into_iter().for_each(|id| driver.release(id));
+        for id in ids {
+            driver.release(id);
+        }
     }
     picks.extend(driver.finish()?);
 
     let verdicts: Vec<_> = picks.iter().map(|seen| judge(model, &driver, seen)).collect();
     let faults: Vec<_> = verdicts.iter().filter_map(|verdict| verdict.as_ref().err()).collect();
     let shown: Vec<_> = faults.iter().take(4).map(|fault| fault.to_string()).collect();
-    let (vocab, count) = (model.vocab, picks.len());
+    let vocab = model.vocab;
+    let count = picks.len();
     ensure!(
         faults.is_empty(),
         "{} of {count} picks differ with {vocab} ids; first:\n{}",
@@ -152,7 +157,8 @@ impl Cases<'_> {
             sampling.bias = self.distinct_tokens().into_iter().map(|id| (id, self.random.choose(&biases))).collect();
         }
         if self.varies(MinTokens) {
-            (sampling.suppress, sampling.min_tokens) = (self.distinct_tokens(), self.random.within(0..12));
+            sampling.suppress = self.distinct_tokens();
+            sampling.min_tokens = self.random.within(0..12);
         }
         if self.varies(Pooled) {
             sampling.pooled_from = Some(self.random.choose(&[1, 300, 512, 700, 900, 990]));
@@ -167,7 +173,8 @@ impl Cases<'_> {
 
     /// Full (padding ids too), half, sparse, short, of one token, or empty in either way.
     fn mask(&mut self) -> Vec<u32> {
-        let (words, token) = (self.model.vocab.div_ceil(32), self.token() as usize);
+        let words = self.model.vocab.div_ceil(32);
+        let token = self.token() as usize;
         let kind = self.random.within(0..12);
         let mut half = |words| (0..words).map(|_| self.random.bits() as u32).collect::<Vec<_>>();
         match kind {
@@ -184,7 +191,8 @@ impl Cases<'_> {
 
 /// Whether a pick is the reference's own. `false` is one that last bits explain, and any other is an error.
 fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
-    let (request, got) = (driver.request(seen.request), &seen.pick);
+    let request = driver.request(seen.request);
+    let got = &seen.pick;
     let sampling = &request.sampling;
     let tokens = &request.tokens[..seen.position + usize::from(!seen.drawn)];
     ensure!(tokens.iter().all(|&id| (id as usize) < model.vocab), "a padding id was drawn in {tokens:?}: {seen}");
@@ -211,7 +219,8 @@ fn judge(model: &Lookup, driver: &Driver, seen: &Seen) -> Result<bool> {
         return Ok(false);
     }
 
-    let (biases, suppressed) = (sampling.bias.len(), sampling.suppress.len());
+    let biases = sampling.bias.len();
+    let suppressed = sampling.suppress.len();
     let mut shown = sampling.clone();
     shown.bias.truncate(4);
     shown.suppress.truncate(4);

@@ -59,7 +59,8 @@ fn start(platform: &dyn Platform, model: Model, dense_layers: &[usize], top_k: u
         budget: policy.budget.clone().map_or(Budget::Formula { top_k, ratio: 0.1 }, Budget::Table),
         report: true,
     });
-    let (settings, sparsity) = (settings.collect(), Sparsity { policies, dense_layers: dense_layers.into() });
+    let settings = settings.collect();
+    let sparsity = Sparsity { policies, dense_layers: dense_layers.into() };
     let options = Options { sparsity, ..model.options() };
     Ok((Driver::new(platform, &program, &options)?, settings))
 }
@@ -98,13 +99,16 @@ fn run(driver: &mut Driver, ids: &[RequestId], lengths: &[usize]) -> Result<Vec<
     for seen in driver.finish()? {
         reports.entry(seen.request).or_default().push(seen.logprobs()?.clone());
     }
-    ids.iter().for_each(|&id| driver.release(id));
+    for &id in ids.iter() {
+        driver.release(id);
+    }
     Ok(ids.iter().map(|id| reports.remove(id).unwrap_or_default()).collect())
 }
 
 /// Only the last layer is sparse, so a selection that differs at one position does not reach the next.
 pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Result<String> {
-    let (text, dense_layers) = (&texts(&[570 + generated])[0], Vec::from_iter(0..model.layers - 1));
+    let text = &texts(&[570 + generated])[0];
+    let dense_layers = Vec::from_iter(0..model.layers - 1);
     let reports = |platform: &dyn Platform| {
         let (mut driver, settings) = start(platform, model, &dense_layers, 3)?;
         let story = Story::new(&mut driver, text, 570)?;
@@ -112,8 +116,8 @@ pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Resul
         run(&mut driver, &ids, &[1, 20, 3, 1])
     };
     // Rounding swaps pages whose scores nearly tie. A wrong formula hardly ever gives the same pages.
-    let (least_share, limit) =
-        (if model.kv == Precision::Fp8 { 0.4 } else { 0.7 }, tolerance(&model) * LARGEST_OVER_MEAN);
+    let least_share = if model.kv == Precision::Fp8 { 0.4 } else { 0.7 };
+    let limit = tolerance(&model) * LARGEST_OVER_MEAN;
     let mut shares = Vec::new();
     for (policy, (got, expected)) in reports(platform)?.into_iter().zip(reports(&Interpreter)?).enumerate() {
         let mut agree = Vec::new();

@@ -46,7 +46,8 @@ pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String>
 
 /// The models have no near-ties between chosen experts and the rest, but may among the chosen, so ranks are sorted.
 pub fn experts(platform: &dyn Platform, model: Model) -> Result<String> {
-    let (text, top_k) = (&texts(&[100])[0], model.mixture.map_or(1, |mixture| mixture.top_k));
+    let text = &texts(&[100])[0];
+    let top_k = model.mixture.map_or(1, |mixture| mixture.top_k);
     let reported = |platform: &dyn Platform| {
         let options = Options { records_experts: true, ..model.options() };
         let mut driver = Driver::new(platform, &model.program(), &options)?;
@@ -56,10 +57,13 @@ pub fn experts(platform: &dyn Platform, model: Model) -> Result<String> {
         driver.step(vec![writer.work(70, 3), reader.work(30, 10)])?;
         (0..5).try_for_each(|_| driver.step(vec![writer.work(1, 1), reader.work(1, 1)]))?;
         let mut experts: Vec<_> = driver.finish()?.into_iter().map(|seen| seen.pick.experts).collect();
-        experts.iter_mut().flat_map(|experts| experts.chunks_mut(top_k)).for_each(|chosen| chosen.sort_unstable());
+        for chosen in experts.iter_mut().flat_map(|experts| experts.chunks_mut(top_k)) {
+            chosen.sort_unstable();
+        }
         anyhow::Ok(experts)
     };
-    let (got, expected) = (reported(platform)?, reported(&Interpreter)?);
+    let got = reported(platform)?;
+    let expected = reported(&Interpreter)?;
     ensure!(got.concat().len() == 99 * model.layers * top_k, "{} experts were reported", got.concat().len());
     ensure!(got == expected, "the experts are {got:?}, and the interpreter's {expected:?}");
     Ok("99 tokens' experts are the interpreter's".into())

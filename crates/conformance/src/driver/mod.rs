@@ -89,7 +89,9 @@ impl fmt::Display for Layout {
         let more = if shown.len() < self.spans.len() { " and more" } else { "" };
         let single = self.spans.iter().filter(|span| span.len == 1).count();
         let picks: usize = self.spans.iter().map(|span| span.picks).sum();
-        let (number, tokens, spans) = (self.number, self.tokens(), self.spans.len());
+        let number = self.number;
+        let tokens = self.tokens();
+        let spans = self.spans.len();
         write!(
             f,
             "step {number} ({tokens} tokens, {picks} picks, {spans} spans, {single} of one token: {shown:?}{more})"
@@ -117,9 +119,11 @@ impl Seen {
 
 impl fmt::Display for Seen {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (span, at) = (&self.layout.spans[self.span], self.position - 1);
+        let span = &self.layout.spans[self.span];
+        let at = self.position - 1;
         let offset = self.layout.spans[..self.span].iter().map(|span| span.len).sum::<usize>() + at - span.start;
-        let (range, row) = (span.start..span.end(), span.row.0);
+        let range = span.start..span.end();
+        let row = span.row.0;
         write!(
             f,
             "logits of position {at}, span {} ({range:?}, row {row}), token {offset} of {}",
@@ -252,7 +256,8 @@ impl Driver {
 
     /// Submits a step, then waits for the one before it.
     pub fn step(&mut self, work: Vec<Work>) -> Result<()> {
-        let (mut step, mut masks) = (Step::default(), Vec::new());
+        let mut step = Step::default();
+        let mut masks = Vec::new();
         for &Work { request: id, len, picks, ref mask } in &work {
             let start = self.request(id).computed;
             self.reserve(id, start + len);
@@ -260,8 +265,9 @@ impl Driver {
             let row = *request.row.get_or_insert_with(|| {
                 assert_eq!(request.tokens.len(), request.known, "a drawn token is still in flight");
                 let row = self.free_rows.pop().expect("a check needs more rows than there are");
-                let (tokens, sampling, embeddings) =
-                    (request.tokens.clone(), request.sampling.clone(), request.embeddings.clone());
+                let tokens = request.tokens.clone();
+                let sampling = request.sampling.clone();
+                let embeddings = request.embeddings.clone();
                 step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
                 row
             });
@@ -304,7 +310,8 @@ impl Driver {
 
     /// Whether the query at a position, or any later one, reads this entry of a request's tables.
     fn is_needed(&self, index: usize, position: usize) -> bool {
-        let (place, group) = (index / self.groups.len(), index % self.groups.len());
+        let place = index / self.groups.len();
+        let group = index % self.groups.len();
         place >= self.groups[group].first_page(position)
     }
 

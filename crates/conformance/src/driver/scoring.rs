@@ -20,7 +20,8 @@ pub fn around_powers_of_two(limit: usize) -> Vec<usize> {
 
 /// Reports logprobs, and never draws the poison.
 pub fn reporting(seed: u64) -> Sampling {
-    let (suppress, min_tokens) = (vec![POISON], 1000);
+    let suppress = vec![POISON];
+    let min_tokens = 1000;
     Sampling { seed, logprobs: Some(ALTERNATIVES), suppress, min_tokens, ..Sampling::default() }
 }
 
@@ -82,7 +83,9 @@ impl Driver {
         let mut texts = texts.iter().cycle();
         let mut open = None;
         for &size in sizes {
-            let (mut work, mut left, mut done) = (Vec::new(), size, Vec::new());
+            let mut work = Vec::new();
+            let mut left = size;
+            let mut done = Vec::new();
             while left > 0 {
                 let id = open.take().unwrap_or_else(|| self.add_text(texts.next().expect("there are texts")));
                 let len = self.unscored(id).min(left);
@@ -91,9 +94,13 @@ impl Driver {
                 if len < self.unscored(id) { open = Some(id) } else { done.push(id) }
             }
             self.step(work)?;
-            done.into_iter().for_each(|id| self.release(id));
+            for id in done {
+                self.release(id);
+            }
         }
-        open.into_iter().for_each(|id| self.release(id));
+        if let Some(id) = open {
+            self.release(id);
+        }
         Ok(())
     }
 

@@ -35,7 +35,8 @@ pub fn listing(program: &Program) -> String {
     for value in program.values() {
         let op = &program[value];
         let inputs: Vec<String> = op.inputs().iter().map(|input| input.0.to_string()).collect();
-        let (width, inputs) = (program.width(value), inputs.join(", "));
+        let width = program.width(value);
+        let inputs = inputs.join(", ");
         writeln!(text, "{:3}: [{width}] {}({inputs}) {}", value.0, op.name(), settings(op)).expect("a string grows");
     }
     text

@@ -47,8 +47,8 @@ pub fn encoders() -> Vec<(Program, Extent)> {
 /// Like the encoders of Whisper and SmolVLM. The first item's keys take two spans.
 pub fn speech() -> EncoderCase {
     let mut b = Layers::new();
-    let (mut x, window) =
-        (b.push(Op::Input { width: 24 }), Window { size: [1, 3], stride: [1, 1], padding: [0, 1], zoom: 1 });
+    let mut x = b.push(Op::Input { width: 24 });
+    let window = Window { size: [1, 3], stride: [1, 1], padding: [0, 1], zoom: 1 };
     for window in [window, Window { stride: [1, 2], ..window }] {
         x = b.conv(x, 72, window);
         x = b.activate(x, Gelu);
@@ -68,11 +68,13 @@ pub fn denoiser() -> EncoderCase {
     let mut b = Layers::new();
     let [x, more, cos_sin, time] = [20, 1, 128, 32].map(|width| b.push(Op::Input { width }));
     let [x, more] = [x, more].map(|x| b.linear(x, WIDTH));
-    let (mut x, time) = (b.push(Op::Join { a: x, b: more }), b.activate(time, Silu));
+    let mut x = b.push(Op::Join { a: x, b: more });
+    let time = b.activate(time, Silu);
     for shape in [Some(Attention { causal: false, ..Attention::new(2, 2, 128) }), Some(Attention::new(3, 1, 128)), None]
     {
         let [scale, gate] = [(); 2].map(|()| b.linear(time, WIDTH));
-        let (normed, gate) = (b.norm(x, WIDTH), b.activate(gate, Tanh));
+        let normed = b.norm(x, WIDTH);
+        let gate = b.activate(gate, Tanh);
         let normed = b.push(Op::Modulate { x: normed, by: scale });
         let branch = if let Some(shape) = shape {
             b.attention(normed, normed, shape, Some(cos_sin))
@@ -94,8 +96,8 @@ pub fn denoiser() -> EncoderCase {
 /// Like a VAE's decoder.
 pub fn picture() -> EncoderCase {
     let mut b = Layers::new();
-    let (x, window) =
-        (b.push(Op::Input { width: 16 }), Window { size: [3, 3], stride: [1, 1], padding: [1, 1], zoom: 1 });
+    let x = b.push(Op::Input { width: 16 });
+    let window = Window { size: [3, 3], stride: [1, 1], padding: [1, 1], zoom: 1 };
     let mut x = b.conv(x, 160, window);
     for (groups, width) in [(32, 160), (8, 40), (4, 3)] {
         let affine = b.affine(x);

@@ -29,9 +29,12 @@ impl Lookup {
         let column = |index: usize| {
             // Flat or peaked; positive, negative or both; with few ties or many; and one column that is all ties.
             let spread = if index == 0 { 0.0 } else { random.choose(&[0.3, 1.0, 2.0, 3.0]) };
-            let (centre, grid) = (random.choose(&[0.0, 0.0, -24.0, 9.0]), random.choose(&[64.0, 64.0, 64.0, 1.0]));
+            let centre = random.choose(&[0.0, 0.0, -24.0, 9.0]);
+            let grid = random.choose(&[64.0, 64.0, 64.0, 1.0]);
             let mut logits: Vec<f32> = (0..vocab).map(|_| random.centred(spread) + random.centred(spread)).collect();
-            favourites.iter().for_each(|&id| logits[id as usize] = spread * random.between(2.5, 5.0));
+            for &id in favourites.iter() {
+                logits[id as usize] = spread * random.between(2.5, 5.0);
+            }
             logits.resize(padded, 60.0);
             logits.into_iter().map(|logit| bf16::from_f32(centre + (logit * grid).round() / grid).to_f32()).collect()
         };

@@ -114,7 +114,8 @@ struct Builder {
 impl Builder {
     fn decoder(&mut self) {
         let model = self.model;
-        let (embedding_scale, branch_scale) = (model.multiplier(12.0), model.multiplier(0.22));
+        let embedding_scale = model.multiplier(12.0);
+        let branch_scale = model.multiplier(0.22);
         let table = self.embedding(1.0 / embedding_scale);
         let full_rope = model.rope(1e4);
         let sliding_rope = model.rope(model.sliding_rope_base);
@@ -170,7 +171,8 @@ impl Builder {
         let mut k = self.projection(x, kv_heads * head_dim, gains[1], model.biases, |row| kv_gain(row / head_dim));
         let v = self.projection(x, kv_heads * value_dim, 1.0, model.biases, |row| kv_gain(row / value_dim));
         if model.head_norms {
-            (q, k) = (self.norm(q, head_dim, q_gain), self.norm(k, head_dim, 1.0));
+            q = self.norm(q, head_dim, q_gain);
+            k = self.norm(k, head_dim, 1.0);
         }
         let [q, k] = [q, k].map(|x| self.program.push(Op::Rope { x, rope: rope.clone() }));
         let shape = Attention {
@@ -209,7 +211,8 @@ impl Builder {
         let logits = self.program.push(Op::Linear { x, weight, bias: None });
         let route = self.program.push(Op::Route { logits, top_k: mixture.top_k, normalize: mixture.normalize });
         let expert = |_| {
-            let (gate, up) = (self.matrix(mlp, hidden, 1.0), self.matrix(mlp, hidden, 1.0));
+            let gate = self.matrix(mlp, hidden, 1.0);
+            let up = self.matrix(mlp, hidden, 1.0);
             Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0))
         };
         let experts = (0..mixture.experts).map(expert).collect();
@@ -277,7 +280,9 @@ impl Builder {
         for (index, value) in values.iter_mut().enumerate() {
             *value *= col_gain(index % cols);
         }
-        self.model.routing_channels().into_iter().for_each(|channel| values[channel * cols..][..cols].fill(0.0));
+        for channel in self.model.routing_channels() {
+            values[channel * cols..][..cols].fill(0.0);
+        }
         self.store(self.model.storage, cols, &values)
     }
 

@@ -70,7 +70,8 @@ impl Runner for Runners {
     }
 
     fn wait(&mut self) -> Result<StepOutput> {
-        let (first, output) = (self.0[0].0, self.0[0].1.wait()?);
+        let first = self.0[0].0;
+        let output = self.0[0].1.wait()?;
         for (cpu, runner) in &mut self.0[1..] {
             ensure!(runner.wait()?.picks == output.picks, "{cpu:?} and {first:?} differ");
         }

@@ -1,5 +1,6 @@
 //! Every kernel path that this processor has, against the interpreter.
 
+mod loading;
 mod lockstep;
 mod odd_shapes;
 
@@ -17,7 +18,9 @@ fn cpu(kernels: Kernels, threads: usize) -> CpuWith {
 fn passes(platform: &dyn Platform, wanted: impl Fn(&str) -> bool) {
     let checks: Vec<_> = tokmill_conformance::CHECKS.iter().filter(|check| wanted(check.name)).collect();
     assert!(!checks.is_empty());
-    checks.iter().for_each(|check| check.assert(platform));
+    for check in checks.iter() {
+        check.assert(platform);
+    }
 }
 
 /// The fastest path that does not round to bf16, on one thread, with it and the slower x86 paths on more threads held
@@ -31,18 +34,16 @@ mod on_any_threads_and_vector_path {
         Lockstep([cpu(paths[0], 1), cpu(paths[0], 3)].into_iter().chain(others).collect())
     }
 
-    /// The platform cannot yet run every legal program, and still reads tables from the checkpoint.
-    #[test]
-    fn conforms() {
-        passes(&all(), |name| !name.starts_with("random_") && !name.starts_with("checkpoint_"));
-    }
+    tokmill_conformance::tests!(all());
 }
 
 #[test]
 fn the_paths_with_bf16_pairs_are_accurate_and_give_the_same_bits_on_any_threads() {
     for path in Kernels::available().into_iter().filter(|path| path.has_pairs()) {
         let platform = Lockstep(vec![cpu(path, 1), cpu(path, 3)]);
-        passes(&platform, |name| ["accuracy_", "same_bits_", "encoder_"].iter().any(|kind| name.starts_with(kind)));
+        passes(&platform, |name| {
+            ["accuracy_", "same_bits_", "encoder_", "random_"].iter().any(|kind| name.starts_with(kind))
+        });
     }
 }
 
@@ -57,7 +58,7 @@ mod portable {
 
     #[test]
     fn matches_the_interpreter() {
-        let large = ["wide", "long", "llama", "qwen3", "fp8_weights"];
+        let large = ["wide", "long", "llama", "qwen3", "fp8_weights", "gemma", "keys_576", "unfused"];
         passes(&portable(), |name| name.strip_prefix("accuracy_").is_some_and(|case| !large.contains(&case)));
     }
 

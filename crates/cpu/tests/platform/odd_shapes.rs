@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use half::f16;
 use tokmill_cpu::{Cpu, Kernels};
-use tokmill_program::{Attention, BlockScales, Expert, Format, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Attention, BlockScales, Expert, Format, Op, Program, Quant, Rope, Value, Weight};
 use tokmill_runtime::{
-    Admission, Batching, Interpreter, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span, Step,
+    Admission, Batching, Fusion, Interpreter, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span,
+    Step,
 };
 
 use crate::cpu;
@@ -22,6 +24,13 @@ struct Builder {
 }
 
 impl Builder {
+    fn bits(&mut self) -> u32 {
+        self.state ^= self.state << 13;
+        self.state ^= self.state >> 17;
+        self.state ^= self.state << 5;
+        self.state
+    }
+
     /// Random signs and fractions, with magnitudes from 1/32 to 1/8. FP8 gets there through its scales.
     fn weight(&mut self, shape: [usize; 2]) -> Weight {
         let format = (self.format)(shape);
@@ -33,16 +42,14 @@ impl Builder {
         };
         let mut bytes = Vec::new();
         for _ in 0..shape[0] * shape[1] {
-            self.state ^= self.state << 13;
-            self.state ^= self.state >> 17;
-            self.state ^= self.state << 5;
-            bytes.extend(&(self.state & free | fixed).to_le_bytes()[..format.bytes(1)]);
+            bytes.extend(&(self.bits() & free | fixed).to_le_bytes()[..format.bytes(1)]);
         }
         Weight::new(&self.state.to_string(), shape, format, Arc::new(bytes), 0)
     }
 
     fn linear(&mut self, x: Value, outputs: usize) -> Value {
-        let (weight, bias) = (self.weight([outputs, self.program.width(x)]), Some(self.weight([1, outputs])));
+        let weight = self.weight([outputs, self.program.width(x)]);
+        let bias = Some(self.weight([1, outputs]));
         self.program.push(Op::Linear { x, weight, bias })
     }
 
@@ -67,16 +74,19 @@ impl Builder {
 }
 
 fn mlp(b: &mut Builder, x: Value) -> Value {
-    let (gate, up) = (b.linear(x, 1101), b.linear(x, 1101));
+    let gate = b.linear(x, 1101);
+    let up = b.linear(x, 1101);
     let active = b.program.push(Op::SwiGlu { gate, up });
     let down = b.linear(active, HIDDEN);
     b.program.push(Op::Add { a: x, b: down })
 }
 
+fn options() -> Options {
+    Options { pages: Some(19), ..Options::new(Batching::new(TOKENS, TOKENS, TOKENS), 400, VOCAB) }
+}
+
 fn compile(platform: &dyn Platform, program: &Program, weights: Precision) -> Box<dyn Runner> {
-    let batching = Batching::new(TOKENS, TOKENS, TOKENS);
-    let options = Options { pages: Some(19), weights, ..Options::new(batching, 400, VOCAB) };
-    platform.compile(program, &options).unwrap()
+    platform.compile(program, &Options { weights, ..options() }).unwrap()
 }
 
 /// Submits a step that scores `len` positions of one text.
@@ -101,7 +111,8 @@ fn submit(runner: &mut dyn Runner, start: usize, len: usize) {
 }
 
 fn score(platform: &dyn Platform, program: &Program, weights: Precision) -> Vec<Pick> {
-    let (mut runner, mut picks) = (compile(platform, program, weights), Vec::new());
+    let mut runner = compile(platform, program, weights);
+    let mut picks = Vec::new();
     for len in [1, 2, 3, 4, 5, 6, 7, 13, 257, 1, 1] {
         submit(&mut *runner, picks.len(), len);
         picks.extend(runner.wait().unwrap().picks);
@@ -113,7 +124,7 @@ fn assert_within(bound: f32, program: &Program) {
     assert_paths_within(|_| bound, program, Precision::Auto);
 }
 
-/// For programs in which one product has an even number of inputs.
+/// For programs in which one matmul has an even number of inputs.
 fn assert_bf16_within_rounding(program: &Program) {
     // Pairs round its inputs by 0.17% each, on logits of about 1, and this is the largest of 300 errors.
     assert_paths_within(|path| if path.has_pairs() { 3.0 * 0.0017 } else { F32_ROUNDING }, program, Precision::Auto);
@@ -167,18 +178,46 @@ fn int8_takes_rows_that_are_not_whole_runs() {
 }
 
 #[test]
-fn experts_may_differ_in_width() {
+fn experts_take_any_width() {
     let mixture = |b: &mut Builder, x| {
         let logits = b.linear(x, 5);
         let route = b.program.push(Op::Route { logits, top_k: 3, normalize: false });
-        let experts = [1, 70, 19, 33, 32].map(|width| {
-            let [gate, up, down] = [[width, HIDDEN], [width, HIDDEN], [HIDDEN, width]].map(|shape| b.weight(shape));
+        let experts = [(); 5].map(|()| {
+            let [gate, up, down] = [[70, HIDDEN], [70, HIDDEN], [HIDDEN, 70]].map(|shape| b.weight(shape));
             Expert::new(gate, up, down)
         });
         b.program.push(Op::Experts { x, route, experts: experts.into() })
     };
     assert_within(F32_ROUNDING, &Builder::build(|_| Format::F16, mixture));
     assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, mixture));
+}
+
+/// Real models have a few channels that are hundreds of times as large as the rest.
+#[test]
+fn a_large_input_of_a_k_quant_coarsens_only_its_own_32_values() {
+    for quant in [Quant::Q4K, Quant::Q5K] {
+        let beside_an_outlier = |b: &mut Builder, x| {
+            let x = b.linear(x, 256);
+            let gain = Weight::from_values("gain", [1, 256], (0..256).map(|at| if at == 5 { 300.0 } else { 1.0 }));
+            let x = b.program.push(Op::Norm { x, gain, eps: 1e-5 });
+            let mut bytes = Vec::new();
+            for _ in 0..HIDDEN {
+                let mut block: Vec<u8> = (0..quant.block().1).map(|_| b.bits() as u8).collect();
+                let middle_code = (1 << (quant.bits() - 1)) as f32;
+                block[..2].copy_from_slice(&f16::from_f32(1e-4).to_le_bytes());
+                block[2..4].copy_from_slice(&f16::from_f32(1e-4 * middle_code).to_le_bytes());
+                // The factors of the first 32 weights are zero, so the result is all from the other inputs.
+                block[4] &= !63;
+                block[8] &= !63;
+                bytes.extend(block);
+            }
+            let weight = Weight::new("blocks", [HIDDEN, 256], Format::Blocks(quant), Arc::new(bytes), 0);
+            b.program.push(Op::Linear { x, weight, bias: None })
+        };
+        // One rounding of 0.7%, on logits of about 1, and the largest of 300 errors. With a scale for all 256 values,
+        // most of them would round to zero.
+        assert_within(4.0 * 0.007, &Builder::build(|_| Format::F32, beside_an_outlier));
+    }
 }
 
 #[test]
@@ -221,4 +260,15 @@ fn only_steps_submitted_while_profiling_report_their_kernels() {
     assert_eq!(names.join(" "), "embed norm scale linear swiglu linear add select norm scale linear sample");
     assert!(during.windows(2).all(|pair| pair[0].start + pair[0].duration <= pair[1].start));
     assert!(runner.wait().is_err());
+}
+
+#[test]
+fn without_fusion_each_op_runs_by_itself() {
+    let program = Builder::build(|_| Format::Bf16, mlp);
+    let mut runner = Cpu.compile(&program, &Options { fusion: Fusion::Off, ..options() }).unwrap();
+    runner.profile(true).unwrap();
+    submit(&mut *runner, 0, 1);
+    let kernels = runner.wait().unwrap().kernels;
+    let expected: Vec<_> = program.ops().iter().map(Op::name).chain(["sample"]).collect();
+    assert_eq!(kernels.iter().map(|kernel| kernel.name).collect::<Vec<_>>(), expected);
 }

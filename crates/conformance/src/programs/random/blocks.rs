@@ -187,7 +187,9 @@ pub fn experts(builder: &mut Builder, x: Value) -> Value {
     let normalize = builder.random.one_in(2);
     let route = builder.push(Op::Route { logits, top_k, normalize });
 
-    let (width, inner, gain) = (builder.width(x), builder.any_width(), 1.0 / builder.size(x));
+    let width = builder.width(x);
+    let inner = builder.any_width();
+    let gain = 1.0 / builder.size(x);
     let mut matrix = |rows: usize, cols: usize, gain: f32| {
         let values = builder.values(rows * cols, 0.0, gain / (cols as f32).sqrt());
         Storage::Bf16.store(&builder.next_name(), cols, &values)

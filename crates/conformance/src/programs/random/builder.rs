@@ -182,7 +182,8 @@ impl<'a> Builder<'a> {
 
     /// Sometimes it has a bias, and sometimes the matrix of an earlier `Linear`.
     pub fn linear_of_size(&mut self, x: Value, width: usize, size: f32) -> Value {
-        let (cols, gain) = (self.width(x), size / self.size(x));
+        let cols = self.width(x);
+        let gain = size / self.size(x);
         let earlier = self.program.ops().iter().find_map(|op| match op {
             Op::Linear { weight, .. } if (weight.rows, weight.cols) == (width, cols) => Some(weight.clone()),
             _ => None,
@@ -190,7 +191,11 @@ impl<'a> Builder<'a> {
         let has_the_gain = |weight: &Weight| (0.7..1.4).contains(&(rms(weight.row(0)) * (cols as f32).sqrt() / gain));
         let weight = match earlier.filter(has_the_gain) {
             Some(weight) if self.random.one_in(8) => weight,
-            _ if self.mixes_formats && self.has(Feature::Blocks) && cols % 32 == 0 && self.random.one_in(6) => {
+            _ if self.mixes_formats
+                && self.has(Feature::Blocks)
+                && cols.is_multiple_of(32)
+                && self.random.one_in(6) =>
+            {
                 let values = self.values(width * cols, 0.0, gain / (cols as f32).sqrt());
                 let quant = self.random.choose(&[Quant::Q8_0, Quant::Q4_0]);
                 Storage::Quantised(quant).store(&self.next_name(), cols, &values)

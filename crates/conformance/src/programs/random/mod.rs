@@ -55,7 +55,8 @@ pub fn decoder(seed: u64, features: &[Feature]) -> DecoderCase {
     let mut attempts = Random::new(seed);
     loop {
         let texts = texts(&[84, 2, 19, 41]);
-        let (widths, count) = (WIDTHS[seed as usize % WIDTHS.len()], texts.len());
+        let widths = WIDTHS[seed as usize % WIDTHS.len()];
+        let count = texts.len();
         let mut builder = Builder::new(Random::new(attempts.bits()), features, widths, texts, count);
         let logits = grow_decoder(&mut builder, seed as usize);
         if relative_noise(&builder, logits) <= MOST_NOISE {

@@ -172,7 +172,8 @@ fn conv(builder: &mut Builder, x: Value) -> Value {
     } else {
         windows.push(Window { zoom: 2, ..square });
     }
-    let (window, width) = (builder.random.choose(&windows), builder.any_width());
+    let window = builder.random.choose(&windows);
+    let width = builder.any_width();
     let weight = builder.matrix(width, builder.width(x) * window.taps(), 1.2 / builder.size(x));
     let bias = builder.random.one_in(2).then(|| builder.weight([1, width], 0.1, 0.3));
     builder.push(Op::Conv { x, weight, bias, window })

@@ -92,7 +92,8 @@ fn to_int8(mut rows: Matrix) -> Matrix {
 }
 
 pub fn rms(values: impl IntoIterator<Item = f32>) -> f32 {
-    let (mut squares, mut count) = (0.0, 0.0);
+    let mut squares = 0.0;
+    let mut count = 0.0;
     for value in values {
         squares += f64::from(value).powi(2);
         count += 1.0;

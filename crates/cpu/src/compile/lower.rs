@@ -1,0 +1,155 @@
+//! Turns a decoder or an encoder into a [`Plan`], with an instruction for each op.
+//!
+//! There are two fusion rules, and neither changes a bit: linear ops that share an input become one instruction, and
+//! equal ropes share their cosines and sines. Nothing else is fused, since on a CPU the other ops are a few percent of a step.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tokmill_program::{Expert, Op, Program, Rope, Value, Weight};
+use tokmill_runtime::{Fusion, Precision};
+
+use super::plan::{Buffer, Instruction, Kernel, Plan};
+use super::weights::Weights;
+use crate::kernels::paths::Kernels;
+use crate::ops::conv::Conv;
+use crate::ops::experts::Experts;
+use crate::ops::linear::Linear;
+use crate::ops::rowwise::Rowwise;
+
+/// A program that has no memory yet.
+pub struct Lowered {
+    pub plan: Plan,
+    pub weights: Weights,
+}
+
+/// `most_rows` gives the most that an origin has in any pass.
+pub fn lower(
+    program: &Program,
+    precision: Precision,
+    fusion: Fusion,
+    kernels: Kernels,
+    most_rows: impl Fn(Value) -> usize,
+) -> Lowered {
+    let buffer = |value| Buffer { width: program.width(value), origin: program.origin(value), rows_each: 1 };
+    let mut lowering = Lowering {
+        program,
+        fusion,
+        instructions: Vec::new(),
+        buffers: program.values().map(buffer).collect(),
+        weights: Weights::new(program, precision, kernels),
+        linears: HashMap::new(),
+        cos_sins: Vec::new(),
+    };
+    for value in program.values() {
+        lowering.lower_op(value);
+    }
+    let plan = Plan::new(lowering.instructions, lowering.buffers, program.output().0, most_rows);
+    Lowered { plan, weights: lowering.weights }
+}
+
+struct Lowering<'a> {
+    program: &'a Program,
+    fusion: Fusion,
+    instructions: Vec<Instruction>,
+    buffers: Vec<Buffer>,
+    weights: Weights,
+    /// For a value, the instruction that has the linear ops that read it.
+    linears: HashMap<Value, usize>,
+    /// The ropes so far, each with the buffer of its cosines and sines.
+    cos_sins: Vec<(Arc<Rope>, usize)>,
+}
+
+impl Lowering<'_> {
+    fn lower_op(&mut self, value: Value) {
+        let op = &self.program[value];
+        let mut inputs: Vec<usize> = op.inputs().iter().map(|input| input.0).collect();
+        let mut outputs = vec![value.0];
+        let kernel = match op {
+            Op::Embed { table } => Kernel::Embed(self.weights.place(table)),
+            Op::Source { .. } => Kernel::Source,
+            Op::Input { .. } => Kernel::Input(self.earlier_alike(value)),
+            Op::Select { .. } => Kernel::Select,
+            Op::Positions { table, .. } => Kernel::Positions(self.weights.place(table)),
+            Op::Linear { x, weight, bias } => {
+                let linear = self.linear(weight, bias);
+                if let Some(shared) = self.linear_instruction(*x)
+                    && let Kernel::Linear(all) = &mut shared.kernel
+                {
+                    all.push(linear);
+                    shared.outputs.push(value.0);
+                    return;
+                }
+                self.linears.insert(*x, self.instructions.len());
+                Kernel::Linear(vec![linear])
+            }
+            Op::Conv { weight, bias, window, .. } => {
+                Kernel::Conv(Conv { linear: self.linear(weight, bias), window: *window })
+            }
+            Op::Attention { shape, .. } => Kernel::Attention { layer: self.earlier_alike(value), shape: *shape },
+            Op::Route { normalize, .. } => Kernel::Route { layer: self.earlier_alike(value), normalize: *normalize },
+            Op::Experts { route, experts, .. } => {
+                let experts = self.experts(experts);
+                let top_k = self.program.width(*route) / 2;
+                for width in experts.scratch(self.program.width(value)) {
+                    outputs.push(self.add_buffer(Buffer { width, rows_each: top_k, ..self.buffers[value.0] }));
+                }
+                Kernel::Experts(experts)
+            }
+            Op::Rope { x, rope } => {
+                inputs.push(self.cos_sin(rope, self.program.origin(*x)));
+                Kernel::Rowwise(Rowwise::Rope { head_dim: rope.head_dim })
+            }
+            Op::Rotate { cos_sin, .. } => Kernel::Rowwise(Rowwise::Rope { head_dim: self.program.width(*cos_sin) }),
+            Op::Norm { gain, eps, .. } => Kernel::Rowwise(Rowwise::Norm { gain: gain.row(0), eps: *eps }),
+            Op::LayerNorm { affine, .. } => Kernel::Rowwise(Rowwise::LayerNorm(affine.into())),
+            Op::Activate { function, .. } => Kernel::Rowwise(Rowwise::Activate(*function)),
+            Op::SwiGlu { .. } => Kernel::Rowwise(Rowwise::SwiGlu),
+            Op::Add { .. } => Kernel::Rowwise(Rowwise::Add),
+            Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
+            Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
+            Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm { groups: *groups, affine: affine.into() },
+            Op::Modulate { .. } => Kernel::Modulate,
+            Op::Join { .. } => Kernel::Join,
+        };
+        self.instructions.push(Instruction { name: op.name(), kernel, inputs, outputs });
+    }
+
+    /// How many ops of the same kind come before this one.
+    fn earlier_alike(&self, value: Value) -> usize {
+        self.program.ops()[..value.0].iter().filter(|op| op.name() == self.program[value].name()).count()
+    }
+
+    fn add_buffer(&mut self, buffer: Buffer) -> usize {
+        self.buffers.push(buffer);
+        self.buffers.len() - 1
+    }
+
+    fn linear(&mut self, weight: &Weight, bias: &Option<Weight>) -> Linear {
+        Linear { weight: self.weights.place(weight), bias: bias.as_ref().map(|bias| bias.row(0)) }
+    }
+
+    /// The instruction that a linear op of `x` may join.
+    fn linear_instruction(&mut self, x: Value) -> Option<&mut Instruction> {
+        let index = *self.linears.get(&x).filter(|_| self.fusion == Fusion::On)?;
+        Some(&mut self.instructions[index])
+    }
+
+    fn experts(&mut self, experts: &[Expert]) -> Experts {
+        let place = |expert: &Expert| [&expert.gate, &expert.up, &expert.down].map(|it| self.weights.place(it));
+        Experts { matrices: experts.iter().map(place).collect(), hidden: experts[0].gate.rows }
+    }
+
+    /// The buffer that has a rope's cosines and sines for the rows of `origin`.
+    fn cos_sin(&mut self, rope: &Arc<Rope>, origin: Value) -> usize {
+        let is_equal = |(known, buffer): &&(Arc<Rope>, usize)| known == rope && self.buffers[*buffer].origin == origin;
+        if let Some(&(_, buffer)) = self.cos_sins.iter().find(is_equal).filter(|_| self.fusion == Fusion::On) {
+            return buffer;
+        }
+        let buffer = self.add_buffer(Buffer { width: 2 * rope.frequencies.len(), origin, rows_each: 1 });
+        let kernel = Kernel::CosSin(rope.clone());
+        self.instructions.push(Instruction { name: "rope", kernel, inputs: Vec::new(), outputs: vec![buffer] });
+        self.cos_sins.push((rope.clone(), buffer));
+        buffer
+    }
+}

@@ -1,0 +1,10 @@
+//! Each op, cut into tasks for the threads. None of them knows whether it serves a decoder or an encoder.
+
+pub mod attention;
+pub mod conv;
+pub mod experts;
+pub mod group_norm;
+pub mod linear;
+pub mod math;
+pub mod rowwise;
+pub mod workers;

@@ -1,0 +1,124 @@
+//! Ops that work on one row at a time.
+
+use tokmill_program::{Activation, Rope};
+
+use super::math::{exp, gelu, gelu_tanh, pairwise, reduce, swiglu, tanh};
+use super::workers::Workers;
+use crate::layout::matrix::Matrix;
+
+/// An op whose output row depends on the same row of its inputs alone.
+pub enum Rowwise {
+    Norm {
+        gain: Vec<f32>,
+        eps: f32,
+    },
+    /// Its second input holds each row's cosines and sines, as [`cos_sin`] gives them.
+    Rope {
+        head_dim: usize,
+    },
+    SwiGlu,
+    Add,
+    Mul,
+    Scale(f32),
+    Route {
+        normalize: bool,
+    },
+    LayerNorm(Affine),
+    Activate(Activation),
+}
+
+pub struct Affine {
+    pub gain: Vec<f32>,
+    pub bias: Vec<f32>,
+    pub eps: f32,
+}
+
+impl From<&tokmill_program::Affine> for Affine {
+    fn from(affine: &tokmill_program::Affine) -> Self {
+        Self { gain: affine.gain.row(0), bias: affine.bias.row(0), eps: affine.eps }
+    }
+}
+
+impl Rowwise {
+    pub fn run(&self, workers: &mut Workers, inputs: &[Matrix], out: &mut [f32], width: usize) {
+        let first = inputs[0];
+        let last = inputs[inputs.len() - 1];
+        workers.fill_rows(
+            out,
+            width,
+            #[inline(always)]
+            |row, out| {
+                let a = first.row(row);
+                let b = last.row(row);
+                match self {
+                    Rowwise::Norm { gain, eps } => norm(a, gain, *eps, out),
+                    Rowwise::Rope { head_dim } => rotate(a, *head_dim, b, out),
+                    Rowwise::SwiGlu => pairwise(a, b, out, swiglu),
+                    Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
+                    Rowwise::Mul => pairwise(a, b, out, |a, b| a * b),
+                    Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
+                    Rowwise::Route { normalize } => route(a, *normalize, out),
+                    Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
+                    Rowwise::Activate(Activation::Gelu) => pairwise(a, a, out, |x, _| gelu(x)),
+                    Rowwise::Activate(Activation::GeluTanh) => pairwise(a, a, out, |x, _| gelu_tanh(x)),
+                    Rowwise::Activate(Activation::Silu) => pairwise(a, a, out, |x, _| swiglu(x, 1.0)),
+                    Rowwise::Activate(Activation::Tanh) => pairwise(a, a, out, |x, _| tanh(x)),
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn layer_norm(x: &[f32], Affine { gain, bias, eps }: &Affine, out: &mut [f32]) {
+    let mean = reduce(x, 0.0, |x| x, |a, b| a + b) / x.len() as f32;
+    let shrink = (reduce(x, 0.0, |x| (x - mean) * (x - mean), |a, b| a + b) / x.len() as f32 + eps).sqrt().recip();
+    for ((out, x), (gain, bias)) in out.iter_mut().zip(x).zip(gain.iter().zip(bias)) {
+        *out = (x - mean) * shrink * gain + bias;
+    }
+}
+
+#[inline(always)]
+fn norm(x: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
+    for (x, out) in x.chunks(gain.len()).zip(out.chunks_mut(gain.len())) {
+        let shrink = (reduce(x, 0.0, |x| x * x, |a, b| a + b) / x.len() as f32 + eps).sqrt().recip();
+        pairwise(x, gain, out, |x, gain| x * shrink * gain);
+    }
+}
+
+/// A position's cosines, then its sines.
+pub fn cos_sin(rope: &Rope, position: usize, out: &mut [f32]) {
+    let pairs = rope.frequencies.len();
+    for pair in 0..pairs {
+        (out[pair], out[pairs + pair]) = rope.turn(position, pair);
+    }
+}
+
+/// The channels of a head after its pairs stay as they are.
+#[inline(always)]
+fn rotate(x: &[f32], head_dim: usize, cos_sin: &[f32], out: &mut [f32]) {
+    let pairs = cos_sin.len() / 2;
+    let (cos, sin) = cos_sin.split_at(pairs);
+    for (x, out) in x.chunks(head_dim).zip(out.chunks_mut(head_dim)) {
+        let (a, b) = x[..2 * pairs].split_at(pairs);
+        let (out_a, out_b) = out[..2 * pairs].split_at_mut(pairs);
+        for pair in 0..pairs {
+            out_a[pair] = a[pair] * cos[pair] - b[pair] * sin[pair];
+            out_b[pair] = b[pair] * cos[pair] + a[pair] * sin[pair];
+        }
+        out[2 * pairs..].copy_from_slice(&x[2 * pairs..]);
+    }
+}
+
+fn route(logits: &[f32], normalize: bool, out: &mut [f32]) {
+    let chosen = out.as_chunks_mut::<2>().0;
+    let mut ranked: Vec<usize> = (0..logits.len()).collect();
+    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let power = |&expert: &usize| exp(logits[expert] - logits[ranked[0]]);
+    let total: f32 = ranked[..if normalize { chosen.len() } else { logits.len() }].iter().map(power).sum();
+    // NaN may sort last, where it would go unnoticed.
+    let total = if logits.iter().any(|logit| logit.is_nan()) { f32::NAN } else { total };
+    for (pair, expert) in chosen.iter_mut().zip(&ranked) {
+        *pair = [*expert as f32, power(expert) / total];
+    }
+}

@@ -1,0 +1,130 @@
+//! A runner's decoders, the target and any draft model, as the [`Compute`] behind a [`Host`](tokmill_runtime::Host).
+
+use anyhow::Result;
+use tokmill_program::Program;
+use tokmill_runtime::{Batching, Compute, Mask, Options, PageId, Pick, Role, Rows, Span, Step};
+
+use super::batch::{Batch, DecoderShape, StepBatch};
+use super::cache::{Cache, PageLayout};
+use super::machine::Machine;
+use super::profiler::Profiler;
+use crate::compile::lower::{Lowered, lower};
+use crate::kernels::paths::Kernels;
+use crate::ops::workers::Workers;
+
+/// Decoders that have no memory yet, by role.
+pub struct LoweredDecoders(Vec<LoweredDecoder>);
+
+struct LoweredDecoder {
+    lowered: Lowered,
+    page: PageLayout,
+    shape: DecoderShape,
+    options: Options,
+}
+
+impl LoweredDecoders {
+    pub fn new(program: &Program, options: &Options, kernels: Kernels) -> Self {
+        let lower = |(program, options): (&Program, Options)| LoweredDecoder {
+            lowered: lower_decoder(program, &options, kernels),
+            page: PageLayout::of_decoder(program, &options),
+            shape: DecoderShape::new(program),
+            options,
+        };
+        Self(options.programs(program).into_iter().map(lower).collect())
+    }
+
+    /// What they take beside the pool.
+    pub fn fixed_bytes(&self) -> u64 {
+        self.0.iter().map(|decoder| Machine::bytes(&decoder.lowered) as u64).sum()
+    }
+
+    pub fn page_bytes(&self) -> u64 {
+        self.0.iter().map(|decoder| decoder.page.bytes() as u64).sum()
+    }
+
+    pub fn load(self, pages: usize, mut workers: Workers) -> Result<Decoders> {
+        let mut by_role = Vec::new();
+        for LoweredDecoder { lowered, page, shape, options } in self.0 {
+            let machine = Machine::load(lowered, Cache::new(page, pages)?, &mut workers)?;
+            by_role.push(Decoder { machine, shape, options });
+        }
+        Ok(Decoders { by_role, workers, profiler: Profiler::default() })
+    }
+}
+
+fn lower_decoder(program: &Program, options: &Options, kernels: Kernels) -> Lowered {
+    let shape = DecoderShape::new(program);
+    let Batching { step_tokens, picks, .. } = options.batching;
+    let most_rows = |origin| shape.rows(origin, step_tokens, picks, step_tokens);
+    lower(program, options.weights, options.fusion, kernels, most_rows)
+}
+
+pub struct Decoders {
+    by_role: Vec<Decoder>,
+    workers: Workers,
+    pub profiler: Profiler,
+}
+
+struct Decoder {
+    machine: Machine,
+    shape: DecoderShape,
+    /// Its own, which hold no weights.
+    options: Options,
+}
+
+impl Decoders {
+    fn target(&mut self) -> &mut Machine {
+        &mut self.by_role[Role::Target as usize].machine
+    }
+
+    /// Before each step.
+    pub fn begin(&mut self, step: &Step) {
+        self.target().state.selector.begin(step);
+    }
+
+    /// Visits all that a page of the target's holds.
+    pub fn visit_page(&mut self, page: PageId, visit: impl FnMut(&mut [u8])) {
+        self.target().state.cache.visit_page(page, visit);
+    }
+
+    /// The weights are on the host already, so parking keeps them. A draft model's are always kept.
+    pub fn sleep(&mut self, park: bool) -> Result<()> {
+        for (decoder, keep_weights) in self.by_role.iter_mut().zip([park, true]) {
+            decoder.machine.release(keep_weights)?;
+        }
+        Ok(())
+    }
+
+    pub fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let target = &mut self.by_role[Role::Target as usize];
+        let lowered = lower_decoder(program, &target.options, self.workers.kernels);
+        target.machine.replace_weights(lowered, &mut self.workers)
+    }
+}
+
+impl Compute for Decoders {
+    fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
+        let Decoder { machine, shape, options } = &mut self.by_role[role as usize];
+        let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options.embeddings));
+        machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"));
+        Ok(())
+    }
+
+    fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {
+        let Decoder { machine, options, .. } = &mut self.by_role[role as usize];
+        let logits = machine.output();
+        let places: Vec<_> = Rows::picks(spans).collect();
+        let mut picks = vec![Pick::default(); places.len()];
+        self.profiler.time("sample", || {
+            self.workers.threads.chunks(&mut picks, 1, |index, pick| {
+                let (row, position) = places[index];
+                pick[0] = rows.pick(row, position, &logits.row(index)[..options.vocab], masks);
+            });
+        });
+        machine.state.selector.report(spans, &mut picks);
+        if let Some(routes) = &machine.state.cache.routes {
+            routes.report(rows, spans, &mut picks);
+        }
+        Ok(picks)
+    }
+}

@@ -1,0 +1,268 @@
+//! A loaded program with its memory, which executes its instructions for one batch after another.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use memmap2::MmapMut;
+use tokmill_program::{Attention, LayerCache, Value};
+use tokmill_runtime::sparse::Selector;
+
+use super::batch::Batch;
+use super::cache::Cache;
+use super::profiler::Profiler;
+use crate::compile::lower::Lowered;
+use crate::compile::plan::{Instruction, Kernel, Plan};
+use crate::host::disjoint::Disjoint;
+use crate::host::memory::reserve;
+use crate::layout::matrix::{Matrix, stride};
+use crate::ops::attention::attend::{Attend, SPREAD_VALUES};
+use crate::ops::attention::store::store;
+use crate::ops::attention::summaries::Summaries;
+use crate::ops::group_norm::group_norm;
+use crate::ops::linear::linears;
+use crate::ops::math::pairwise;
+use crate::ops::rowwise::{Rowwise, cos_sin};
+use crate::ops::workers::Workers;
+
+const ATTENTION_SCRATCH_BYTES: usize = SPREAD_VALUES * size_of::<f32>();
+
+pub struct Machine {
+    plan: Plan,
+    /// Holds the plan's buffers.
+    arena: MmapMut,
+    pub state: State,
+}
+
+/// All that an instruction uses beside its buffers.
+pub struct State {
+    weights: MmapMut,
+    pub cache: Cache,
+    pub selector: Selector,
+    attention_scratch: MmapMut,
+    conv_scratch: Vec<f32>,
+}
+
+/// An instruction's buffers in one pass.
+struct Operands<'a> {
+    inputs: Vec<Matrix<'a>>,
+    /// The origin of each input's rows.
+    input_origins: Vec<Value>,
+    outputs: Vec<&'a mut [f32]>,
+    /// Those of the first output.
+    width: usize,
+    origin: Value,
+}
+
+impl Machine {
+    /// What `load` takes beside the cache.
+    pub fn bytes(lowered: &Lowered) -> usize {
+        lowered.weights.bytes + lowered.plan.arena_bytes + ATTENTION_SCRATCH_BYTES
+    }
+
+    pub fn load(Lowered { plan, weights }: Lowered, cache: Cache, workers: &mut Workers) -> Result<Self> {
+        let state = State {
+            weights: weights.load(&mut workers.threads)?,
+            cache,
+            selector: Selector::default(),
+            attention_scratch: reserve(ATTENTION_SCRATCH_BYTES, "attention")?,
+            conv_scratch: Vec::new(),
+        };
+        Ok(Self { arena: reserve(plan.arena_bytes, "activations")?, plan, state })
+    }
+
+    /// Swaps its pages and activations for untouched memory. So too its weights, unless they are kept.
+    pub fn release(&mut self, keep_weights: bool) -> Result<()> {
+        self.state.cache.clear()?;
+        self.arena = reserve(self.arena.len(), "activations")?;
+        if !keep_weights {
+            self.state.weights = reserve(self.state.weights.len(), "the weights")?;
+        }
+        Ok(())
+    }
+
+    /// The program has the same ops and shapes, but its weights may be in other formats.
+    pub fn replace_weights(&mut self, Lowered { plan, weights }: Lowered, workers: &mut Workers) -> Result<()> {
+        // The old ones go first, so that the two are never in memory together.
+        self.state.weights = reserve(0, "no weights")?;
+        self.state.weights = weights.load(&mut workers.threads)?;
+        self.plan = plan;
+        Ok(())
+    }
+
+    /// `label` stands for every instruction's name in the profile.
+    pub fn run(&mut self, workers: &mut Workers, batch: &Batch, profiler: &mut Profiler, label: Option<&'static str>) {
+        let Self { plan, arena, state } = self;
+        for instruction in &plan.instructions {
+            let operands = Operands::new(plan, instruction, batch, bytemuck::cast_slice_mut(arena));
+            // Attention may have keys to store, and no queries.
+            if !operands.outputs[0].is_empty() || matches!(instruction.kernel, Kernel::Attention { .. }) {
+                let execute = || state.execute(workers, batch, &instruction.kernel, operands);
+                profiler.time(label.unwrap_or(instruction.name), execute);
+            }
+        }
+    }
+
+    /// The program's result, followed by rows that the latest pass did not have.
+    pub fn output(&self) -> Matrix<'_> {
+        let Plan { output, buffers, offsets, capacities, .. } = &self.plan;
+        let arena: &[f32] = bytemuck::cast_slice(&self.arena);
+        Matrix { values: &arena[offsets[*output]..][..capacities[*output]], width: buffers[*output].width }
+    }
+}
+
+impl<'a> Operands<'a> {
+    fn new(plan: &Plan, instruction: &Instruction, batch: &Batch, arena: &'a mut [f32]) -> Self {
+        let arena = Disjoint::new(arena);
+        let len = |buffer: usize| {
+            let len = plan.buffers[buffer].len(batch.rows(plan.buffers[buffer].origin));
+            assert!(len <= plan.capacities[buffer], "a batch is past the limits");
+            len
+        };
+        let input = |&buffer: &usize| Matrix {
+            // SAFETY: all buffers of an instruction are in use together, so the plan keeps them apart, and none of them
+            // is both an input and an output. Each stays within its capacity.
+            values: unsafe { arena.read(plan.offsets[buffer], len(buffer)) },
+            width: plan.buffers[buffer].width,
+        };
+        // SAFETY: as above, and no output is listed twice.
+        let output = |&buffer: &usize| unsafe { arena.part(plan.offsets[buffer], len(buffer)) };
+        let first_output = plan.buffers[instruction.outputs[0]];
+        Self {
+            inputs: instruction.inputs.iter().map(input).collect(),
+            input_origins: instruction.inputs.iter().map(|&buffer| plan.buffers[buffer].origin).collect(),
+            outputs: instruction.outputs.iter().map(output).collect(),
+            width: first_output.width,
+            origin: first_output.origin,
+        }
+    }
+}
+
+impl State {
+    fn execute(&mut self, workers: &mut Workers, batch: &Batch, kernel: &Kernel, mut operands: Operands) {
+        let Operands { ref inputs, ref input_origins, width, origin, .. } = operands;
+        let out = &mut *operands.outputs[0];
+        let weights = &self.weights[..];
+        match kernel {
+            Kernel::Embed(table) => {
+                let step = batch.step();
+                workers.fill_rows(out, width, |token, out| {
+                    let (row, position) = step.tokens[token];
+                    match row.embedding(position).filter(|_| step.takes_embeddings) {
+                        Some(given) => out.copy_from_slice(given),
+                        None => table.read_row(weights, row.tokens[position] as usize, out),
+                    }
+                });
+            }
+            Kernel::Source => workers.fill_rows(out, width, |index, out| {
+                let (row, position) = batch.step().source[index];
+                out.copy_from_slice(row.embedding(position).expect("a row has its source"));
+            }),
+            Kernel::Input(input) => {
+                let places = batch.items().places(origin);
+                workers.fill_rows(out, width, |row, out| {
+                    let (item, position) = places[row];
+                    out.copy_from_slice(&batch.items().items[item][*input].values[position * width..][..width]);
+                });
+            }
+            Kernel::Select => {
+                let picked = batch.step().picked();
+                workers.fill_rows(out, width, |pick, out| out.copy_from_slice(inputs[0].row(picked[pick])));
+            }
+            Kernel::Positions(table) => {
+                let positions = batch.positions(origin);
+                workers.fill_rows(out, width, |row, out| {
+                    table.read_row(weights, positions[row], out);
+                    for (out, x) in out.iter_mut().zip(inputs[0].row(row)) {
+                        *out += x;
+                    }
+                });
+            }
+            Kernel::CosSin(rope) => {
+                let positions = batch.positions(origin);
+                workers.fill_rows(out, width, |row, out| cos_sin(rope, positions[row], out));
+            }
+            Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
+            Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),
+            Kernel::Attention { layer, shape } => self.attend(workers, batch, *layer, shape, operands),
+            Kernel::Route { layer, normalize } => {
+                Rowwise::Route { normalize: *normalize }.run(workers, inputs, out, width);
+                if let Some(routes) = &mut self.cache.routes {
+                    for ((row, position), route) in batch.step().tokens.iter().zip(out.chunks(stride(width))) {
+                        routes.record(row.slot(*position), *layer, &route[..width]);
+                    }
+                }
+            }
+            Kernel::Experts(experts) => {
+                let buffers = operands.outputs.try_into().expect("an output and its scratch");
+                experts.run(workers, weights, inputs[0], inputs[1], buffers);
+            }
+            Kernel::GroupNorm { groups, affine } => {
+                for rows in batch.items().ranges(origin) {
+                    let out = &mut out[rows.start * stride(width)..rows.end * stride(width)];
+                    group_norm(workers, inputs[0].slice(rows), *groups, affine, out);
+                }
+            }
+            Kernel::Modulate => {
+                let places = batch.items().places(origin);
+                let factors = batch.items().ranges(input_origins[1]);
+                workers.fill_rows(out, width, |row, out| {
+                    let (item, _) = places[row];
+                    pairwise(inputs[0].row(row), inputs[1].row(factors[item].start), out, |a, b| a * b);
+                });
+            }
+            Kernel::Join => {
+                let [a, b] = [0, 1].map(|input| batch.items().ranges(input_origins[input]));
+                let mut rows = Vec::new();
+                for (a, b) in a.into_iter().zip(b) {
+                    rows.extend(a.map(|row| inputs[0].row(row)));
+                    rows.extend(b.map(|row| inputs[1].row(row)));
+                }
+                workers.fill_rows(out, width, |row, out| out.copy_from_slice(rows[row]));
+            }
+            Kernel::Conv(conv) => {
+                let items = batch.items();
+                let from = items.ranges(input_origins[0]);
+                for (item, (from, to)) in from.into_iter().zip(items.ranges(origin)).enumerate() {
+                    let grid = items.extent.grid(item, input_origins[0]);
+                    let out = &mut out[to.start * stride(width)..to.end * stride(width)];
+                    conv.run(workers, weights, inputs[0].slice(from), grid, &mut self.conv_scratch, out);
+                }
+            }
+        }
+    }
+
+    fn attend(
+        &mut self,
+        workers: &mut Workers,
+        batch: &Batch,
+        layer: usize,
+        shape: &Attention,
+        mut operands: Operands,
+    ) {
+        let [q, k, v] = operands.inputs[..] else { unreachable!("attention has three inputs") };
+        let LayerCache { group, part } = self.cache.layout.layers[layer];
+        let layout = &self.cache.layout.parts[part].kv;
+        let sparsity = &self.cache.layout.sparsity;
+        let part = &mut self.cache.parts[part];
+        let paging = match batch {
+            Batch::Step(step) => step.paging(group, shape.causal),
+            Batch::Items(items) => items.paging(operands.input_origins[0], operands.input_origins[1]),
+        };
+        store(workers, layout, &mut part.kv, &paging.slots, k, v);
+
+        let mut selections = HashMap::new();
+        if sparsity.applies_to(layer, shape) {
+            let step = batch.step();
+            let mut summaries = Summaries::new(sparsity, layout, &part.kv, &mut part.fields);
+            summaries.fill(workers, group, step.rows, &step.spans);
+            let mut tasks = self.selector.tasks(layer, group, shape.kv_heads, step.rows, &step.spans);
+            summaries.select(workers, shape, step.rows, q, &mut tasks);
+            selections = self.selector.finish(layer, step.rows, tasks);
+        }
+
+        let out = Disjoint::new(operands.outputs[0]);
+        let attend =
+            Attend { shape, layout, pages: &part.kv, selections: &selections, q, out, kernels: workers.kernels };
+        attend.run(workers, paging.queries, bytemuck::cast_slice_mut(&mut self.attention_scratch));
+    }
+}

@@ -1,0 +1,178 @@
+//! Runs [`Decoders`] on a thread of their own, so that the caller plans the next step while this one computes.
+
+use std::sync::Arc;
+use std::sync::atomic::{
+    AtomicUsize,
+    Ordering::{AcqRel, Acquire},
+};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use tokmill_program::{Program, TokenId};
+use tokmill_runtime::{Host, Mask, Moves, PlainSlots, Runner, Slots, Step, StepOutput};
+
+use super::decoder::Decoders;
+use crate::host::memory::total_and_free;
+
+/// More messages than two steps in flight can queue, so that sending does not block.
+const QUEUE: usize = 16;
+
+const DIED: &str = "the CPU platform's thread panicked; its message is on standard error";
+const SURE: &str = "a pass on the CPU has no way to fail";
+
+enum Command {
+    Forward(Step),
+    Sample(Vec<Mask>),
+    Change(Box<dyn FnOnce(&mut Decoders) + Send>),
+    Stop,
+}
+
+pub struct CpuRunner {
+    commands: SyncSender<Command>,
+    outputs: Receiver<StepOutput>,
+    drafts: Receiver<Vec<Vec<TokenId>>>,
+    thread: Option<JoinHandle<()>>,
+    pages: usize,
+    in_flight: usize,
+    slots: Option<Arc<PlainSlots>>,
+    /// Batches of moves that have ended, and have not been asked about.
+    moved: Arc<AtomicUsize>,
+}
+
+impl CpuRunner {
+    pub fn start(host: Host, decoders: Decoders, pages: usize) -> Result<Self> {
+        let (commands, inbox) = sync_channel(QUEUE);
+        let (send_output, outputs) = sync_channel(QUEUE);
+        let (send_drafts, drafts) = sync_channel(QUEUE);
+        let work = move || serve(host, decoders, inbox, send_output, send_drafts);
+        let thread = thread::Builder::new().name("tokmill-cpu-0".into()).spawn(work)?;
+        Ok(Self {
+            commands,
+            outputs,
+            drafts,
+            thread: Some(thread),
+            pages,
+            in_flight: 0,
+            slots: None,
+            moved: Arc::default(),
+        })
+    }
+
+    fn send(&self, command: Command) -> Result<()> {
+        self.commands.send(command).ok().context(DIED)
+    }
+
+    /// Runs on the decoders' thread, and waits for that.
+    fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Decoders) -> Result<T> + Send + 'static) -> Result<T> {
+        let (reply, outcome) = sync_channel(1);
+        self.send(Command::Change(Box::new(move |decoders| drop(reply.send(change(decoders))))))?;
+        outcome.recv().context(DIED)?
+    }
+}
+
+/// The runner's thread. `in_flight` keeps the queues from filling, and their receivers outlive this thread.
+fn serve(
+    mut host: Host,
+    mut decoders: Decoders,
+    commands: Receiver<Command>,
+    outputs: SyncSender<StepOutput>,
+    shown_drafts: SyncSender<Vec<Vec<TokenId>>>,
+) {
+    for command in commands {
+        match command {
+            Command::Forward(step) => {
+                decoders.begin(&step);
+                let shows_drafts = step.shows_drafts;
+                let drafts = host.draft(step, &mut decoders).expect(SURE);
+                if shows_drafts {
+                    shown_drafts.send(drafts).expect("the runner is alive");
+                }
+                host.forward(&mut decoders).expect(SURE);
+            }
+            Command::Sample(masks) => {
+                let output = host.sample(&masks, &mut decoders).expect(SURE);
+                let kernels = std::mem::take(&mut decoders.profiler.times);
+                outputs.send(StepOutput { kernels, ..output }).expect("the runner is alive");
+            }
+            Command::Change(change) => change(&mut decoders),
+            Command::Stop => break,
+        }
+    }
+}
+
+impl Runner for CpuRunner {
+    fn pages(&self) -> usize {
+        self.pages
+    }
+
+    fn forward(&mut self, step: Step) -> Result<()> {
+        self.send(Command::Forward(step))
+    }
+
+    fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
+        self.drafts.recv().context(DIED)
+    }
+
+    fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
+        ensure!(self.in_flight < QUEUE, "{QUEUE} steps are in flight; wait for one first");
+        self.in_flight += 1;
+        self.send(Command::Sample(masks))
+    }
+
+    fn wait(&mut self) -> Result<StepOutput> {
+        self.in_flight = self.in_flight.checked_sub(1).context("no step is in flight")?;
+        self.outputs.recv().context(DIED)
+    }
+
+    fn profile(&mut self, on: bool) -> Result<()> {
+        let since = on.then(Instant::now);
+        self.send(Command::Change(Box::new(move |decoders| decoders.profiler.since = since)))
+    }
+
+    fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
+        let (total, _) = total_and_free();
+        ensure!(bytes as u64 <= total, "the machine has only {total} bytes");
+        let slots = self.change(move |it| Ok(PlainSlots::new(bytes, |page, visit| it.visit_page(page, visit))))?;
+        Ok(self.slots.insert(slots).clone())
+    }
+
+    /// They run between the steps, on the same thread.
+    fn start_moves(&mut self, moves: Moves) -> Result<()> {
+        let slots = self.slots.clone().context("there are no slots")?;
+        let moved = self.moved.clone();
+        self.send(Command::Change(Box::new(move |decoders| {
+            slots.run(&moves, |page, visit| decoders.visit_page(page, visit));
+            moved.fetch_add(1, AcqRel);
+        })))
+    }
+
+    fn has_moved(&mut self) -> Result<bool> {
+        ensure!(self.thread.as_ref().is_some_and(|thread| !thread.is_finished()), DIED);
+        Ok(self.moved.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_ok())
+    }
+
+    fn sleep(&mut self, park: bool) -> Result<()> {
+        self.change(move |decoders| decoders.sleep(park))
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let program = program.clone();
+        self.change(move |decoders| decoders.load_weights(&program))
+    }
+
+    fn memory_in_use(&mut self) -> u64 {
+        let (total, free) = total_and_free();
+        total - free
+    }
+}
+
+impl Drop for CpuRunner {
+    /// Waits for the steps in flight, so that the threads and the memory are gone on return.
+    fn drop(&mut self) {
+        // Either fails only if the thread panicked, which it has reported.
+        let _ = self.send(Command::Stop);
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
