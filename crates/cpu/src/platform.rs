@@ -32,7 +32,7 @@ impl Platform for Cpu {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all()
+        Feature::all().into_iter().filter(|&feature| feature != Feature::State).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

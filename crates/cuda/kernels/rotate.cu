@@ -68,14 +68,14 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     u32 slot = live && is_key ? a.tokens[token].slot : 0;
     await_inputs(a.stamp);
 
-    const Channels from = is_key ? a.k : a.q;
+    const Planes from = is_key ? a.k : a.q;
     float4 cos[KEY_CHUNKS], sin[KEY_CHUNKS];
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
-        u32 chunk = chunk_index(i), first = from.first + head * a.key_width;
+        u32 chunk = chunk_index(i), first = head * a.key_width;
         cos[i] = {1, 1, 1, 1}, sin[i] = {};
         if (live && 8 * chunk < a.key_width) {
-            x[i].low = unpack_bf16(fresh<uint2>(at(from.planes, token, (first + low_channel(chunk, a.pairs)) * 2)));
-            x[i].high = unpack_bf16(fresh<uint2>(at(from.planes, token, (first + high_channel(chunk, a.pairs)) * 2)));
+            x[i].low = unpack_bf16(fresh<uint2>(at(from, token, (first + low_channel(chunk, a.pairs)) * 2)));
+            x[i].high = unpack_bf16(fresh<uint2>(at(from, token, (first + high_channel(chunk, a.pairs)) * 2)));
         }
         if (ROPE && live && 4 * chunk < a.pairs) {
             // Through L1, which a token's heads share. Nothing in this pass read them before they were written.
@@ -85,10 +85,10 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     }
     // Values are stored in the order of `stored_channel`.
     UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
-        u32 pairs[4] = {}, chunk = chunk_index(i), first = a.v.first + head * a.value_width;
+        u32 pairs[4] = {}, chunk = chunk_index(i), first = head * a.value_width;
         UNROLL for (u32 j = 0; j < 4; j++) {
             u32 channel = chunk / 2 * 16 + 4 * j + chunk % 2 * 2;
-            if (live && is_key && channel < a.value_width) pairs[j] = fresh<u32>(at(a.v.planes, token, (first + channel) * 2));
+            if (live && is_key && channel < a.value_width) pairs[j] = fresh<u32>(at(a.v, token, (first + channel) * 2));
         }
         values[i] = {unpack_bf16({pairs[0], pairs[1]}), unpack_bf16({pairs[2], pairs[3]})};
     }

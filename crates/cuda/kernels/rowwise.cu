@@ -19,6 +19,14 @@ template <Form A, Form B> DEVICE Row join(const Operand& a, const Operand& b, u3
     return row < end ? load<A>(a, row) : load<B>(b, b.starts[item] + row - end);
 }
 
+DEVICE Row scaled(const Row& x, f32 factor) { return ROW(x.at[i] * factor); }
+
+// The one value of a row.
+template <Form FORM> DEVICE f32 scalar(const Operand& from, u32 row) {
+    const u8* first = address<FORM>(from, row, 0);
+    return FORM == PLANES ? low_bf16(fresh<u16>(first)) : fresh<f32>(first);
+}
+
 // Puts a run where all its threads can read it. The whole block calls this.
 template <u32 CHANNELS> DEVICE const f32* share(const Row& x) {
     __shared__ f32 runs[BLOCK_RUNS][CHANNELS];

@@ -6,11 +6,11 @@
 // One token of a step.
 struct Located {
     RowSpan span;
-    // Of its span, and its place in that.
-    u32 start, offset, position;
+    // Of its span, and then its own place in that.
+    u32 index = 0, start, offset, position;
 
     DEVICE Located(const StepPlan& step, u32 token) {
-        u32 spans = step.counts->spans, index = 0;
+        u32 spans = step.counts->spans;
         for (u32 stride = 1 << (31 - __clz(spans)); stride > 0; stride /= 2) {
             if (index + stride < spans && step.spans[index + stride].first_token <= token) index += stride;
         }

@@ -85,7 +85,14 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         launches.extend(rowwise);
     }
     let variants = launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant);
-    variants.chain([Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)])]).collect()
+    let by_hand = [
+        Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)]),
+        Variant::with("causal_conv.cu", vec![("TAPS", 4), ("SILU", 1)]),
+        Variant::with("gated_delta.cu", vec![("KEY_DIM", 64)]),
+        Variant::with("gated_delta.cu", vec![("KEY_DIM", 128)]),
+        Variant::of("state.cu"),
+    ];
+    variants.chain(by_hand).collect()
 }
 
 #[test]

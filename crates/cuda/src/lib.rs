@@ -16,7 +16,9 @@ mod run;
 
 use anyhow::{Result, anyhow};
 use tokmill_program::{Extent, Program};
-use tokmill_runtime::{Batching, Cost, Device, Encoder, Feature, Fusion, Options, Platform, Runner, Unavailable};
+use tokmill_runtime::{
+    Batching, Cost, Device, Encoder, Feature, Fusion, Options, Platform, Runner, StatePages, Unavailable,
+};
 
 use crate::abi::{Ptr, Target};
 use crate::driver::Nvrtc;
@@ -98,6 +100,11 @@ impl Platform for Cuda {
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
         let gpu = gpu()?;
         Ok(Box::new(CudaEncoder::new(gpu, target(gpu)?, program, largest, fusion)?))
+    }
+
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        let layout = Layout::new(program, options, target(gpu()?)?, [0; 3], 1)?;
+        Ok(layout.decoders[0].states.as_ref().map_or(StatePages::default(), |states| states.pages))
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {

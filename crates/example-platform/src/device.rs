@@ -140,6 +140,7 @@ fn activate(function: Activation, x: f32) -> f32 {
     match function {
         // The two differ by less than 0.0005, and Rust's standard library has no `erf` for the first.
         Activation::Gelu | Activation::GeluTanh => x / 2.0 * (1.0 + (0.797_884_6 * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Tanh => x.tanh(),
     }

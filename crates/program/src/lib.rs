@@ -15,7 +15,7 @@ mod weight;
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
 pub use extent::Extent;
 pub use grid::{Grid, Window};
-pub use op::{Activation, Affine, Attention, Expert, Op, Rope, Value};
+pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Rope, Value};
 pub use program::Program;
 pub use quant::Quant;
 pub use weight::{BlockScales, Format, Storage, Weight, fp8_to_f32};

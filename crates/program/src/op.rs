@@ -40,6 +40,19 @@ pub enum Op {
         v: Value,
         shape: Attention,
     },
+    /// Convolves each channel over a row's newest tokens. `weight` has a row for each channel, oldest token first.
+    CausalConv {
+        x: Value,
+        weight: Weight,
+    },
+    /// Linear attention by the gated delta rule. `qkv` has all queries, then all keys, then all values.
+    /// `decay` and `strength` have a channel for each value head.
+    GatedDelta {
+        qkv: Value,
+        decay: Value,
+        strength: Value,
+        rule: DeltaRule,
+    },
     /// `silu(gate) * up`.
     SwiGlu {
         gate: Value,
@@ -53,6 +66,11 @@ pub enum Op {
     Mul {
         a: Value,
         b: Value,
+    },
+    /// Multiplies each row by its one value in `by`.
+    ScaleRows {
+        x: Value,
+        by: Value,
     },
     Scale {
         x: Value,
@@ -142,6 +160,7 @@ pub enum Activation {
     Gelu,
     /// GELU's approximation by `tanh`.
     GeluTanh,
+    Sigmoid,
     Silu,
     Tanh,
 }
@@ -173,6 +192,52 @@ impl Attention {
     pub fn sees(&self, position: usize, len: usize) -> Range<usize> {
         let end = if self.causal { position + 1 } else { len };
         self.window.map_or(0, |window| end.saturating_sub(window))..end
+    }
+}
+
+/// Each value head has a matrix `S` of `key_dim` by `value_dim`, which starts as zero. A token's `q` and `k` are divided
+/// by their lengths (with 1e-6 under the root), and `q` by the root of `key_dim` too. Then, in f32:
+///
+/// ```text
+/// S = S * exp(-rate * softplus(decay + decay_bias))
+/// S = S + k * (sigmoid(strength) * (v - S^T k))^T
+/// result = S^T q
+/// ```
+#[derive(Clone, Debug)]
+pub struct DeltaRule {
+    pub shape: DeltaShape,
+    /// Both have a value for each value head.
+    pub rate: Weight,
+    pub decay_bias: Weight,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_dim: usize,
+    pub value_dim: usize,
+    /// Value heads take the key heads in turn, as in GGUF files. Otherwise neighbours share one.
+    pub heads_alternate: bool,
+}
+
+impl DeltaShape {
+    /// The head whose query and key a value head uses.
+    pub fn key_head(&self, value_head: usize) -> usize {
+        if self.heads_alternate {
+            value_head % self.key_heads
+        } else {
+            value_head / (self.value_heads / self.key_heads)
+        }
+    }
+
+    /// The channels of all queries, and of all keys.
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
     }
 }
 
@@ -225,6 +290,9 @@ impl Op {
             Op::Linear { .. } => "linear",
             Op::Rope { .. } => "rope",
             Op::Attention { .. } => "attention",
+            Op::CausalConv { .. } => "causal conv",
+            Op::GatedDelta { .. } => "gated delta",
+            Op::ScaleRows { .. } => "scale rows",
             Op::SwiGlu { .. } => "swiglu",
             Op::Add { .. } => "add",
             Op::Scale { .. } => "scale",
@@ -252,6 +320,8 @@ impl Op {
             Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => {
                 [weight].into_iter().chain(bias).collect()
             }
+            Op::CausalConv { weight, .. } => vec![weight],
+            Op::GatedDelta { rule, .. } => vec![&rule.rate, &rule.decay_bias],
             Op::Experts { experts, .. } => experts.iter().flat_map(|it| [&it.gate, &it.up, &it.down]).collect(),
             _ => Vec::new(),
         }
@@ -268,6 +338,18 @@ impl Op {
             }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
+            Op::CausalConv { x, .. } => vec![x],
+            Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
+            Op::ScaleRows { x, by } => vec![x, by],
+        }
+    }
+
+    /// The values that a recurrent op carries from each token to the next. Other ops have no state.
+    pub fn state_len(&self) -> Option<usize> {
+        match self {
+            Op::CausalConv { weight, .. } => Some((weight.cols - 1) * weight.rows),
+            Op::GatedDelta { rule, .. } => Some(rule.shape.key_dim * rule.shape.value_width()),
+            _ => None,
         }
     }
 }

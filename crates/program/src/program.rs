@@ -23,6 +23,7 @@ impl Program {
     /// - A decoder's values have a row for each token, for each selected token, or for each vector of the source.
     ///   An op reads one kind of rows, except that attention that is not causal takes its keys and values from the
     ///   source. `Rope`, `Positions`, `Attention`, `Route` and `Select` need the tokens' rows.
+    /// - `CausalConv` and `GatedDelta` need the tokens' rows too, in a decoder without a source.
     /// - Only `Experts` reads a `Route`.
     pub fn push(&mut self, op: Op) -> Value {
         let value = Value(self.ops.len());
@@ -62,6 +63,15 @@ impl Program {
             | Op::Mul { a, b }
             | Op::Modulate { x: a, by: b }
             | Op::Join { a, b } => (of(a), of(a) == of(b)),
+            Op::CausalConv { x, weight } => (of(x), of(x) == weight.rows && weight.cols > 1),
+            Op::GatedDelta { qkv, decay, strength, rule } => {
+                let shape = rule.shape;
+                let has_gates =
+                    [of(decay), of(strength), rule.rate.cols, rule.decay_bias.cols] == [shape.value_heads; 4];
+                let has_heads = of(qkv) == 2 * shape.key_width() + shape.value_width();
+                (shape.value_width(), has_gates && has_heads && shape.value_heads.is_multiple_of(shape.key_heads))
+            }
+            Op::ScaleRows { x, by } => (of(x), of(by) == 1),
             Op::Scale { x, .. } | Op::Select { x } | Op::Activate { x, .. } => (of(x), true),
             Op::Route { logits, top_k, .. } => (2 * top_k, (1..=of(logits)).contains(top_k)),
             Op::Experts { x, experts, .. } => {
@@ -91,7 +101,8 @@ impl Program {
         let has_its_rows = match op {
             Op::Input { .. } => is_encoder || self.ops.is_empty(),
             Op::Embed { .. } => !is_encoder,
-            Op::Source { .. } => !is_encoder && self.source_len() == 0,
+            Op::Source { .. } => !is_encoder && self.source_len() == 0 && !self.is_recurrent(),
+            Op::CausalConv { .. } | Op::GatedDelta { .. } => inputs.iter().all(has_tokens) && self.source_len() == 0,
             Op::Select { x } => has_tokens(x),
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
             _ if is_encoder => true,
@@ -151,6 +162,11 @@ impl Program {
     /// The position in a row of its first token of text.
     pub fn text_start(&self) -> usize {
         self.source_len().next_multiple_of(PAGE_TOKENS)
+    }
+
+    /// Whether any op has a state.
+    pub fn is_recurrent(&self) -> bool {
+        self.ops.iter().any(|op| op.state_len().is_some())
     }
 
     /// The attention ops in order. In a decoder these are its *layers*, and each has a cache.

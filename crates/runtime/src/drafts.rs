@@ -85,7 +85,7 @@ pub fn passes(spans: &[Span]) -> impl Iterator<Item = Vec<(usize, Span)>> {
         let Draft { tokens, behind, catch_up } = span.draft?;
         let picks = usize::from(pass < tokens);
         let (start, len) = if pass == 0 { (span.start - behind, catch_up + picks) } else { (span.start + pass, picks) };
-        (len > 0).then(|| (index, Span { row: span.row, start, len, picks, new_pages: Vec::new(), draft: None }))
+        (len > 0).then(|| (index, Span { row: span.row, start, len, picks, ..Span::default() }))
     };
     let pass = move |pass| spans.iter().enumerate().filter_map(|span| part(pass, span)).collect::<Vec<_>>();
     (0..).map(pass).take_while(|pass| !pass.is_empty())

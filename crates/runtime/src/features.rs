@@ -26,6 +26,8 @@ pub enum Feature {
     /// A page table for each group of layers, so that sliding layers give their pages back. A platform that has it gets
     /// it by default: see `Options::caches`.
     CacheGroups,
+    /// `Op::CausalConv` and `Op::GatedDelta`, whose state lies in pages of the pool.
+    State,
     SparseAttention,
     /// Sleeping, and changing the weights.
     Sleep,
@@ -55,6 +57,7 @@ impl Feature {
             PartialRope,
             ValueWidth,
             CacheGroups,
+            State,
             SparseAttention,
             Sleep,
             RoutedExperts,
@@ -79,6 +82,7 @@ impl fmt::Display for Feature {
             Self::PartialRope => "a rope over part of each head",
             Self::ValueWidth => "attention whose values and keys differ in width",
             Self::CacheGroups => "a page table for each group of layers",
+            Self::State => "recurrent layers",
             Self::SparseAttention => "sparse attention (--sparse-policy)",
             Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",

@@ -20,6 +20,7 @@ mod row;
 mod rows;
 pub mod sampler;
 pub mod sparse;
+mod state;
 mod step;
 
 pub use cost::Cost;
@@ -35,7 +36,8 @@ pub use routes::Routes;
 pub use routing::Routing;
 pub use row::{PageTables, RowState};
 pub use rows::Rows;
+pub use state::{Replay, RowRecurrence, StatePages};
 pub use step::{
-    Admission, Draft, Embedding, KernelTime, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask, PageId, Pick, Row, Sampling,
-    Span, Step, StepOutput, Verdict,
+    Admission, Draft, Embedding, KernelTime, Logprobs, MAX_BIASES, MAX_SNAPSHOTS, MAX_TOP_LOGPROBS, Mask, PageId, Pick,
+    Row, Sampling, Snapshot, Span, Step, StepOutput, Verdict,
 };

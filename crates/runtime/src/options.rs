@@ -2,7 +2,7 @@
 
 use tokmill_program::{CacheKind, Caches, Format, Op, Program};
 
-use crate::drafts::Drafter;
+use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
 use crate::{Feature, Routing};
 
@@ -57,7 +57,10 @@ pub struct Options {
     pub weights: Precision,
     pub kv: Precision,
     pub sparsity: Sparsity,
+    /// A draft model is not recurrent.
     pub drafter: Option<Drafter>,
+    /// The most draft tokens in a span.
+    pub most_drafts: usize,
     /// The checkpoint's files may be rewritten once the weights are loaded.
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
@@ -81,6 +84,7 @@ impl Options {
             kv: Precision::Auto,
             sparsity: Sparsity::default(),
             drafter: None,
+            most_drafts: MAX_DRAFTS,
             updatable: false,
             records_experts: false,
             embeddings: false,
@@ -97,10 +101,10 @@ impl Options {
     /// How a program's layers share the pool. The scheduler and the platform both follow it.
     ///
     /// A draft model's layers and the record of experts lie in the pages of the first group, which must then be full.
-    /// If no layer is, or if positions are counted from after a source, no page is given back.
+    /// If no layer is, if positions are counted from after a source, or if pages also hold states, no page is given back.
     pub fn caches(&self, program: &Program) -> Caches {
         let layers: Vec<_> = program.attentions().collect();
-        if self.cache_groups && program.source_len() == 0 {
+        if self.cache_groups && program.source_len() == 0 && !program.is_recurrent() {
             let caches = Caches::grouped(&layers, self.context);
             let needs_full = self.draft_model().is_some() || self.routing(program).is_some();
             if caches.groups[0] == CacheKind::Full || !needs_full {
@@ -144,6 +148,7 @@ impl Options {
             (Feature::Int8Weights, self.weights == Precision::Int8),
             (Feature::Fp8Kv, self.kv == Precision::Fp8),
             (Feature::Lookup, matches!(self.drafter, Some(Drafter::Lookup(_)))),
+            (Feature::State, program.is_recurrent()),
             (Feature::CacheGroups, self.cache_groups),
             (Feature::SparseAttention, !self.sparsity.policies.is_empty()),
             (Feature::Sleep, self.updatable),

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use tokmill_program::{Extent, Program, TokenId};
 
-use crate::{Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, Step, StepOutput, Unsupported};
+use crate::{
+    Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, StatePages, Step, StepOutput, Unsupported,
+};
 
 /// A kind of device that runs programs.
 pub trait Platform: Send + Sync {
@@ -35,6 +37,11 @@ pub trait Platform: Send + Sync {
     /// The same for a program without KV, and any batch that `largest` holds.
     fn compile_encoder(&self, _program: &Program, _largest: &Extent, _fusion: Fusion) -> Result<Box<dyn Encoder>> {
         Err(Unsupported { platform: self.name(), feature: Feature::Encoders }.into())
+    }
+
+    /// The pages that a recurrent program's state takes.
+    fn state_pages(&self, _program: &Program, _options: &Options) -> Result<StatePages> {
+        Ok(StatePages::default())
     }
 
     // Stages that share a device divide its memory by the next two.

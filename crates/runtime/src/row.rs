@@ -5,7 +5,7 @@ use std::ops::Index;
 use anyhow::{Result, ensure};
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
-use crate::{Admission, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, Sampling, Span};
+use crate::{Admission, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, RowRecurrence, Sampling, Span};
 
 /// A row's page table for each cache group. They are equally long.
 #[derive(Clone, Debug, Default)]
@@ -89,6 +89,7 @@ pub struct RowState {
     pub tables: PageTables,
     pub sampling: Sampling,
     pub embeddings: Vec<Embedding>,
+    pub recurrence: RowRecurrence,
 }
 
 impl RowState {

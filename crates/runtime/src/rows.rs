@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
-use crate::{Admission, Mask, PageTables, Pick, Row, RowState, Span, Step, sampler};
+use crate::{Admission, Mask, PageTables, Pick, Row, RowRecurrence, RowState, Span, Step, sampler};
 
 #[derive(Debug)]
 pub struct Rows(Vec<RowState>);
@@ -16,16 +16,18 @@ impl Rows {
 
     /// Applies a step's admissions and new pages, and returns its spans at their true positions.
     pub(crate) fn begin(&mut self, mut step: Step, groups: usize) -> Vec<Span> {
-        for Admission { row, tokens, prompt_len, sampling, embeddings } in step.admissions {
+        for Admission { row, tokens, prompt_len, sampling, embeddings, state, restore } in step.admissions {
             let tables = PageTables::new(groups);
-            self.0[row.0 as usize] = RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings };
+            let recurrence = RowRecurrence::new(state, restore);
+            self.0[row.0 as usize] =
+                RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings, recurrence };
         }
         for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];
             row.tables.extend(&span.new_pages);
             span.start = span.start.min(row.tokens.len() - 1);
-            let room = (row.tokens.len() + span.drafts()).min(row.tables.places() * PAGE_TOKENS);
-            assert!(span.end() <= room, "{span:?} outruns its row");
+            let capacity = (row.tokens.len() + span.drafts()).min(row.tables.places() * PAGE_TOKENS);
+            assert!(span.end() <= capacity, "{span:?} outruns its row");
         }
         step.spans
     }
@@ -54,6 +56,7 @@ impl Rows {
         let given = row.known().saturating_sub(span.end() + 1 - span.picks);
         row.tokens.truncate(row.known());
         row.drafts = 0;
+        row.recurrence.finish(span);
         row.tokens.extend(picks.iter().skip(given).map(|pick| pick.token));
     }
 }

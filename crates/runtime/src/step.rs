@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokmill_program::TokenId;
+use tokmill_program::{PAGE_TOKENS, TokenId};
 
 use crate::sparse::{Kept, Sparse};
 
@@ -12,8 +12,10 @@ use crate::sparse::{Kept, Sparse};
 pub const MAX_TOP_LOGPROBS: usize = 20;
 /// The most entries in [`Sampling::bias`], and in [`Sampling::suppress`].
 pub const MAX_BIASES: usize = 1024;
+/// The most entries in [`Span::snapshots`].
+pub const MAX_SNAPSHOTS: usize = 4;
 
-/// One page of the KV pool: 16 tokens of one group of layers.
+/// One page of the KV pool: 16 tokens of one group of layers, or a piece of a recurrent state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PageId(pub u32);
 
@@ -43,6 +45,20 @@ pub struct Admission {
     pub sampling: Sampling,
     /// Any needs [`crate::Options::embeddings`].
     pub embeddings: Vec<Embedding>,
+    /// For a recurrent program: the row's own [`StatePages::working`](crate::StatePages::working) pages, which may hold
+    /// anything. After each span, the first of them are a snapshot at that span's [`Span::state_position`], unless that is 0.
+    pub state: Vec<PageId>,
+    /// Unless its first span starts at 0: a snapshot at that span's start, from an earlier step. Only that span reads it,
+    /// and its pages may be the first of `state`.
+    pub restore: Vec<PageId>,
+}
+
+/// The state of all recurrent ops once they have taken the tokens before `position`, which is a multiple of 16.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot {
+    pub position: usize,
+    /// [`StatePages::snapshot`](crate::StatePages::snapshot) of them.
+    pub pages: Vec<PageId>,
 }
 
 /// Vectors that stand in for a run of a prompt's tokens: what an encoder made of a picture, or of speech.
@@ -82,9 +98,19 @@ pub struct Span {
     pub picks: usize,
     /// With this, the span is the row's newest token and then its drafts, and every position picks.
     pub draft: Option<Draft>,
+    /// To be written, at positions after `start` and up to `end()`. A span that has any has no drafts, and cannot move back.
+    pub snapshots: Vec<Snapshot>,
 }
 
 impl Span {
+    /// Where the row's recurrent state rests after this span, once that is at its true start: the last multiple of 16
+    /// that no draft lies before. The platform keeps the inputs from there on and replays them, so a draft that is not
+    /// accepted leaves no trace.
+    pub fn state_position(&self) -> usize {
+        let sure = if self.draft.is_some() { self.start + 1 } else { self.end() };
+        sure / PAGE_TOKENS * PAGE_TOKENS
+    }
+
     pub fn drafts(&self) -> usize {
         self.draft.map_or(0, |draft| draft.tokens)
     }
@@ -101,7 +127,8 @@ impl Span {
     /// What is left of it from a program's [`text_start`](tokmill_program::Program::text_start) on. No earlier position picks.
     pub fn in_text(&self, text_start: usize) -> Option<Self> {
         let start = self.start.max(text_start);
-        (start < self.end()).then(|| Self { start, len: self.end() - start, new_pages: Vec::new(), ..*self })
+        let snapshots = self.snapshots.clone();
+        (start < self.end()).then(|| Self { start, len: self.end() - start, new_pages: Vec::new(), snapshots, ..*self })
     }
 }
 

@@ -4,7 +4,7 @@ use std::f32::consts::FRAC_PI_2;
 use std::sync::Arc;
 
 use tokmill_program::interpreter::row_by_row;
-use tokmill_program::{Attention, Expert, Format, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Attention, DeltaRule, DeltaShape, Expert, Format, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::{Admission, Batching, Interpreter, Options, PageId, Platform, Row, Sampling, Span, Step};
 
 fn matrix<const COLS: usize>(rows: &[[f32; COLS]]) -> Weight {
@@ -35,8 +35,9 @@ fn assert_yields<const COLS: usize>(
     let options = Options::new(Batching::new(1, 1, len), 16, width + 1);
     let mut runner = Interpreter.compile(&program, &options).unwrap();
     let sampling = Sampling { logprobs: Some(width + 1), ..Sampling::default() };
-    let admission =
-        Admission { row: Row(0), tokens: (0..len as u32).collect(), prompt_len: len, sampling, ..Admission::default() };
+    let state = (1..=Interpreter.state_pages(&program, &options).unwrap().working as u32).map(PageId).collect();
+    let tokens = (0..len as u32).collect();
+    let admission = Admission { row: Row(0), tokens, prompt_len: len, sampling, state, ..Admission::default() };
     let span = Span { row: Row(0), start: 0, len, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
     runner.forward(Step { admissions: vec![admission], spans: vec![span], ..Step::default() }).unwrap();
     runner.sample(Vec::new()).unwrap();
@@ -121,6 +122,24 @@ fn values_may_be_narrower_than_keys() {
         let q = linear(p, x, &[[0.0; 2]; 2]);
         let v = linear(p, x, &[[2.0, 4.0]]);
         p.push(Op::Attention { q, k: x, v, shape: Attention { value_dim: 1, ..Attention::new(1, 1, 2) } })
+    });
+}
+
+#[test]
+fn a_causal_conv_weighs_the_newest_tokens_last() {
+    let conv = |p: &mut Program, x| p.push(Op::CausalConv { x, weight: matrix(&[[0.5, 0.25, 1.0]]) });
+    assert_yields(&[[2.0]], &[2.0], conv);
+    assert_yields(&[[8.0], [2.0], [4.0], [1.0]], &[3.0], conv);
+}
+
+#[test]
+fn the_delta_rule_decays_its_state_and_corrects_what_it_recalls() {
+    // With gates of zero, the strength is 1/2, and so is what is kept. The state goes 0, 4, and then 2 + (6 - 2) / 2.
+    assert_yields(&[[9.0, 9.0, 8.0], [9.0, 9.0, 6.0]], &[4.0], |p, qkv| {
+        let gate = linear(p, qkv, &[[0.0; 3]]);
+        let shape = DeltaShape { key_heads: 1, value_heads: 1, key_dim: 1, value_dim: 1, heads_alternate: false };
+        let rule = DeltaRule { shape, rate: matrix(&[[1.0]]), decay_bias: matrix(&[[0.0]]) };
+        p.push(Op::GatedDelta { qkv, decay: gate, strength: gate, rule })
     });
 }
 

@@ -11,14 +11,14 @@
 
 pub use anyhow;
 pub use tokmill_program::{
-    Activation, Affine, Attention, BlockScales, CacheKind, Caches, Expert, Format, LayerCache, Op, PAGE_TOKENS,
-    Program, Quant, Rope, TokenId, Value, Weight,
+    Activation, Affine, Attention, BlockScales, CacheKind, Caches, DeltaRule, DeltaShape, Expert, Format, LayerCache,
+    Op, PAGE_TOKENS, Program, Quant, Rope, TokenId, Value, Weight,
 };
 pub use tokmill_runtime::drafts::{Drafter, Lookup};
 pub use tokmill_runtime::{
     Admission, Batching, Compute, Device, Draft, Feature, Fusion, Host, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask,
-    Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState, Rows, Runner, Sampling, Span, Step,
-    StepOutput, Unavailable, Verdict,
+    Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState, Rows, Runner, Sampling, Snapshot,
+    Span, StatePages, Step, StepOutput, Unavailable, Verdict,
 };
 
 pub(crate) use crate::registry::{PLATFORMS, choose};

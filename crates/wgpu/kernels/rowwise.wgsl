@@ -19,6 +19,10 @@ fn is_padding(segment: u32, id: u32) -> bool {
 }
 
 // The bound keeps the power finite.
+fn sigmoid(x: f32) -> f32 {
+    return 1 / (1 + exp(min(-x, 80.0)));
+}
+
 fn silu(x: f32) -> f32 {
     return x / (1 + exp(min(-x, 80.0)));
 }

@@ -81,7 +81,14 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
         let mut runner = compile(platform, &model.program(), &options)?;
         let row = Row(0);
         let embeddings = vec![embedding(2..6, (0..4 * model.hidden).map(|at| (at as f32).sin()).collect())];
-        let admissions = vec![Admission { row, tokens: vec![1; 9], prompt_len: 9, sampling: reporting(0), embeddings }];
+        let admissions = vec![Admission {
+            row,
+            tokens: vec![1; 9],
+            prompt_len: 9,
+            sampling: reporting(0),
+            embeddings,
+            ..Admission::default()
+        }];
         let prompt = Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
         let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
         let next =

@@ -268,7 +268,14 @@ impl Driver {
                 let tokens = request.tokens.clone();
                 let sampling = request.sampling.clone();
                 let embeddings = request.embeddings.clone();
-                step.admissions.push(Admission { row, tokens, prompt_len: request.prompt_len, sampling, embeddings });
+                step.admissions.push(Admission {
+                    row,
+                    tokens,
+                    prompt_len: request.prompt_len,
+                    sampling,
+                    embeddings,
+                    ..Admission::default()
+                });
                 row
             });
             let new_pages = request.entries[request.sent_entries..].iter().map(|entry| entry.page).collect();

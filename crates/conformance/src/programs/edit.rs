@@ -67,6 +67,8 @@ fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
         Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
         Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
         Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
+        Op::CausalConv { weight, .. } => vec![weight],
+        Op::GatedDelta { rule, .. } => vec![&mut rule.rate, &mut rule.decay_bias],
         Op::Experts { experts, .. } => {
             experts.iter_mut().flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]).collect()
         }
@@ -88,5 +90,8 @@ pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
         }
         Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
         Op::Attention { q, k, v, .. } => vec![q, k, v],
+        Op::CausalConv { x, .. } => vec![x],
+        Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
+        Op::ScaleRows { x, by } => vec![x, by],
     }
 }

@@ -108,6 +108,8 @@ impl Lowering<'_> {
             Op::Add { .. } => Kernel::Rowwise(Rowwise::Add),
             Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
             Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
+            Op::ScaleRows { .. } => Kernel::Rowwise(Rowwise::ScaleRows),
+            Op::CausalConv { .. } | Op::GatedDelta { .. } => unreachable!("the platform lists no recurrent layers"),
             Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm { groups: *groups, affine: affine.into() },
             Op::Modulate { .. } => Kernel::Modulate,
             Op::Join { .. } => Kernel::Join,

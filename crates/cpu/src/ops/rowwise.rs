@@ -2,7 +2,7 @@
 
 use tokmill_program::{Activation, Rope};
 
-use super::math::{exp, gelu, gelu_tanh, pairwise, reduce, swiglu, tanh};
+use super::math::{exp, gelu, gelu_tanh, pairwise, reduce, sigmoid, swiglu, tanh};
 use super::workers::Workers;
 use crate::layout::matrix::Matrix;
 
@@ -20,6 +20,7 @@ pub enum Rowwise {
     Add,
     Mul,
     Scale(f32),
+    ScaleRows,
     Route {
         normalize: bool,
     },
@@ -57,10 +58,12 @@ impl Rowwise {
                     Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
                     Rowwise::Mul => pairwise(a, b, out, |a, b| a * b),
                     Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
+                    Rowwise::ScaleRows => pairwise(a, a, out, |a, _| a * b[0]),
                     Rowwise::Route { normalize } => route(a, *normalize, out),
                     Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
                     Rowwise::Activate(Activation::Gelu) => pairwise(a, a, out, |x, _| gelu(x)),
                     Rowwise::Activate(Activation::GeluTanh) => pairwise(a, a, out, |x, _| gelu_tanh(x)),
+                    Rowwise::Activate(Activation::Sigmoid) => pairwise(a, a, out, |x, _| sigmoid(x)),
                     Rowwise::Activate(Activation::Silu) => pairwise(a, a, out, |x, _| swiglu(x, 1.0)),
                     Rowwise::Activate(Activation::Tanh) => pairwise(a, a, out, |x, _| tanh(x)),
                 }

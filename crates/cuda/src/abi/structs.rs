@@ -37,6 +37,10 @@ shared! {
     const CHOOSE_THREADS = 512;
     /// The partial sums of a group norm. More read faster, and take longer to add up. Changes the bits.
     const SLICES = 4096;
+    /// The bytes of a recurrent state that are contiguous.
+    const STATE_CHUNK = 4096;
+    /// The value channels that a block of `gated_delta` has.
+    const DELTA_COLUMNS = 32;
 
     // What a matmul does with its sums.
     const STORE_BF16 = 0;
@@ -275,16 +279,13 @@ shared! {
     /// Where attention's results go.
     struct Heads { count: u32, width: u32, out: Planes, partials: Ptr<f32> }
 
-    /// The channels of a matrix from `first` on.
-    struct Channels { planes: Planes, first: u32 }
-
     struct RotateArgs {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
         tokens: Ptr<Token>,
-        q: Channels,
-        k: Channels,
-        v: Channels,
+        q: Planes,
+        k: Planes,
+        v: Planes,
         heads: u32,
         key_width: u32,
         value_width: u32,
@@ -417,6 +418,97 @@ shared! {
         /// `[row][kv head][state][page]`.
         states: Ptr<f32>,
         state_count: u32,
+    }
+
+    /// Where one of a page's chunks lies in page 0, and how far on in each later page.
+    struct StateChunk { first: Ptr<u8>, page_stride: u64 }
+    struct StateMemory { chunks: Ptr<StateChunk>, page_chunks: u32 }
+    struct ClearArgs { memory: StateMemory, pages: Ptr<u32> }
+
+    /// What the device keeps of a row's recurrent state. The host sets `is_new` and the snapshots for one span.
+    struct StateRow {
+        is_new: u32,
+        /// Of the state in its pages.
+        position: u32,
+        /// Counts the entries that have left its queues of inputs.
+        queue_head: u32,
+        snapshots: u32,
+        snapshot_positions: [u32; tokmill_runtime::MAX_SNAPSHOTS],
+    }
+
+    struct StateSave { position: u32, pages: Ptr<u32> }
+
+    /// A span at its true positions, as the runtime's `Replay` describes it.
+    struct StateSpan {
+        first_token: u32,
+        start: u32,
+        end: u32,
+        first: u32,
+        kept_from: u32,
+        queue_head: u32,
+        is_new: u32,
+        save_count: u32,
+        /// Absent if the state starts from zero.
+        from: Ptr<u32>,
+        pages: Ptr<u32>,
+        saves: [StateSave; tokmill_runtime::MAX_SNAPSHOTS + 1],
+    }
+
+    struct ResumeArgs {
+        stamp: Ptr<u64>,
+        step: StepPlan,
+        rows: Ptr<StateRow>,
+        /// For each row: its working pages, those to restore, and those of each snapshot.
+        tables: Ptr<u32>,
+        row_stride: u32,
+        working_pages: u32,
+        snapshot_pages: u32,
+        spans: Ptr<StateSpan>,
+        span_of: Ptr<u32>,
+    }
+
+    struct CausalConvArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        spans: Ptr<StateSpan>,
+        span_of: Ptr<u32>,
+        memory: StateMemory,
+        /// In bytes of a row's state.
+        offset: u32,
+        ring_offset: u32,
+        ring_len: u32,
+        /// Padded.
+        width: u32,
+        tokens_each: u32,
+        /// `[tap][channel]`.
+        weight: Ptr<f32>,
+        x: Planes,
+        out: Planes,
+    }
+
+    struct GatedDeltaArgs {
+        stamp: Ptr<u64>,
+        span_count: Ptr<u32>,
+        spans: Ptr<StateSpan>,
+        memory: StateMemory,
+        /// In bytes of a row's state.
+        offset: u32,
+        queue_offset: u32,
+        queue_len: u32,
+        entry_bytes: u32,
+        key_heads: u32,
+        value_heads: u32,
+        key_dim: u32,
+        value_dim: u32,
+        heads_alternate: u32,
+        /// Of DELTA_COLUMNS, in a head.
+        column_blocks: u32,
+        rate: Ptr<f32>,
+        decay_bias: Ptr<f32>,
+        qkv: Planes,
+        decay: Planes,
+        strength: Planes,
+        out: Planes,
     }
 
     struct Choice {

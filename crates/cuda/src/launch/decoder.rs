@@ -7,6 +7,7 @@ use tokmill_program::{Attention, Caches, Value};
 use tokmill_runtime::drafts::Lookup;
 
 use super::pass::{Batch, Pass, RouteRecord, window};
+use super::recurrent::States;
 use super::scratch::{Scratch, Worklist, bucket};
 use super::sparse::{SparseLayers, Summarize};
 use super::tiling::{MatmulShape, Tiling};
@@ -38,6 +39,7 @@ pub struct Decoder {
     pub plan: Plan,
     pub scratch: Scratch,
     pub sparse: Option<SparseLayers>,
+    pub states: Option<States>,
     pub caches: Caches,
     /// For each part of a page.
     pub kv: Vec<Kv>,
@@ -144,7 +146,12 @@ impl Decoder {
         let logits = buckets(self.scratch.picks).flat_map(|picks| self.logits(picks, picks));
         let sample = self.sample(1, Ptr::default(), Ptr::default());
         let look_up = self.look_up(Lookup::new(1, 1), 1, Ptr::default());
-        buckets(self.scratch.tokens).flat_map(forward).chain(logits).chain(sample).chain([look_up])
+        buckets(self.scratch.tokens)
+            .flat_map(forward)
+            .chain(logits)
+            .chain(sample)
+            .chain([look_up])
+            .chain(self.states.as_ref().map(|states| states.clear(1)))
     }
 
     /// The most tokens in a tile of any layer that sees all keys, if there is one. Those can share a prefix's pages.
@@ -184,6 +191,9 @@ impl Pass<'_, StepBatch<'_>> {
         if let Some(sparse) = sparse.as_ref().filter(|_| size.selects) {
             self.push(sparse.budget(scratch, self.stamp()));
         }
+        if let Some(states) = &decoder.states {
+            self.push(states.resume(size.tokens, self.stamp()));
+        }
         for worklist in scratch.worklists.iter().filter(|worklist| size.selects || !worklist.sparse) {
             let shape = &worklist.shape;
             let layout = HeadLayout::new(shape, plan.kv);
@@ -208,6 +218,7 @@ impl Pass<'_, StepBatch<'_>> {
     fn phase(&mut self, phase: Phase) {
         let decoder = self.batch.decoder;
         let scratch = &decoder.scratch;
+        let states = || decoder.states.as_ref().expect("a recurrent step has a state");
         for (index, step) in decoder.plan.steps_of(phase).enumerate() {
             match step {
                 Step::Rowwise(chain) => self.rowwise(chain),
@@ -215,6 +226,8 @@ impl Pass<'_, StepBatch<'_>> {
                 Step::Experts(experts) => self.experts(experts, decoder.record),
                 Step::Rotate(it) => self.rotate(it, decoder.kv[it.cache.part], scratch.places(it.cache.group)),
                 Step::Attend(attend) => self.attend(attend),
+                Step::CausalConv(conv) => self.causal_conv(conv, states()),
+                Step::GatedDelta(delta) => self.gated_delta(delta, states()),
                 Step::Embed(embed) => self.embed(embed, index == 0),
                 &Step::Select { from, to } => {
                     let rows = self.plan[to.planes].rows;

@@ -50,6 +50,7 @@ impl EncoderLayout {
             fusion,
             weights: Precision::Auto,
             kv: Precision::Auto,
+            drafts: 0,
             rows: &|origin| largest.rows(origin),
             output_stride: program.width(program.output()),
             kind: Kind::Encoder(largest.items()),
@@ -105,7 +106,9 @@ impl EncoderLayout {
                 Step::Conv(conv) => pass.conv(conv),
                 Step::WideAttention(attention) => pass.wide_attention(attention),
                 Step::GroupStatistics(statistics) => pass.group_statistics(statistics),
-                Step::Embed(_) | Step::Select { .. } => unreachable!("only decoders have this step"),
+                Step::Embed(_) | Step::CausalConv(_) | Step::GatedDelta(_) | Step::Select { .. } => {
+                    unreachable!("only decoders have this step")
+                }
             }
         }
         pass

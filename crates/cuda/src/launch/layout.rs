@@ -6,6 +6,7 @@ use tokmill_runtime::{Options, Precision};
 
 use super::decoder::Decoder;
 use super::pass::RouteRecord;
+use super::recurrent::States;
 use super::scratch::{Needs, Scratch, bucket};
 use super::sparse::{SparseLayers, sparse_shape};
 use crate::abi::{Kv, Ptr, RUN_LOGITS, RowTables, SCAN_RUNS, Target};
@@ -67,6 +68,7 @@ impl Ranges {
             fusion: options.fusion,
             weights: options.weights,
             kv: options.kv,
+            drafts: options.most_drafts,
             rows: &|origin| bucket(if phase(program, origin) == Phase::Picks { most.picks } else { most.step_tokens }),
             output_stride: program.width(program.output()).next_multiple_of((SCAN_RUNS * RUN_LOGITS) as usize),
             kind: Kind::Decoder(&caches),
@@ -91,6 +93,9 @@ impl Ranges {
         let part =
             |shape| Kv { data: array(HeadLayout::new(shape, options.kv).page_bytes()), heads: shape.kv_heads as u32 };
         let kv: Vec<Kv> = caches.parts.iter().map(part).collect();
+        let kv_arrays =
+            kv.iter().zip(&caches.parts).map(|(kv, shape)| (kv.data, HeadLayout::new(shape, options.kv).page_bytes()));
+        let states = States::lay_out((&plan, &scratch), kv_arrays.collect(), &mut array, &mut self.scratch);
         let sparse = SparseLayers::lay_out((&plan, &scratch), options, &kv, &mut array, &mut self.scratch);
         let record = options.routing(program).map_or(RouteRecord::default(), |routing| RouteRecord {
             tokens: scratch.places(0),
@@ -98,6 +103,6 @@ impl Ranges {
             width: routing.width(),
         });
         let (source_len, text_start) = (program.source_len(), program.text_start());
-        Ok(Decoder { plan, scratch, sparse, caches, kv, record, arrays, source_len, text_start })
+        Ok(Decoder { plan, scratch, sparse, states, caches, kv, record, arrays, source_len, text_start })
     }
 }

@@ -238,7 +238,6 @@ impl<'a, B: Batch> Pass<'a, B> {
     pub fn rotate(&mut self, step: &Rotate, kv: Kv, tokens: Ptr<Token>) {
         let (plan, shape) = (self.plan, &step.shape);
         let live = self.batch.live(step.origin);
-        let channels = |from: steps::Channels| Channels { planes: self.planes(from.buffer), first: from.first as u32 };
         let mut args = RotateArgs {
             stamp: self.stamp(),
             live,
@@ -252,15 +251,15 @@ impl<'a, B: Batch> Pass<'a, B> {
             ..RotateArgs::default()
         };
         if let Some(queries) = step.queries {
-            (args.heads, args.q) = (shape.heads as u32, channels(queries.from));
+            (args.heads, args.q) = (shape.heads as u32, self.planes(queries.from));
             (args.queries, args.attended) = (plan[queries.to].ptr(), self.planes(queries.attended));
         }
         if let Some([k, v]) = step.keys_and_values {
-            (args.kv, args.k, args.v) = (kv, channels(k), channels(v));
+            (args.kv, args.k, args.v) = (kv, self.planes(k), self.planes(v));
         }
         if let Some(from) = step.cos_sin {
             let table = &plan[from.buffer];
-            args.cos = table.ptr().at(from.first);
+            args.cos = table.ptr().at(from.first_pair);
             args.sin = args.cos.at(table.width / 2);
             args.cos_sin_stride = table.width as u32;
         }

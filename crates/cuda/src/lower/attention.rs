@@ -1,4 +1,4 @@
-//! Lowers attention: its projections, the `rotate` kernel that prepares its heads, and attention itself.
+//! Lowers attention: the `rotate` kernel that prepares its heads, and attention itself.
 
 use std::sync::Arc;
 
@@ -9,9 +9,9 @@ use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
 use super::fuse::{Heads, Rotation};
 use super::heads::HeadLayout;
-use super::matrices::{Linear, PLANE_CHANNELS, stacked};
-use super::steps::{Attend, Channels, MatmulOutput, Queries, Rotate, Step, WideAttention};
-use crate::abi::{Ptr, STORE_BF16, VALUE_PART};
+use super::matrices::PLANE_CHANNELS;
+use super::steps::{Attend, CosSin, Queries, Rotate, Step, WideAttention};
+use crate::abi::{Ptr, VALUE_PART};
 
 /// The queries of a wide head that are computed at a time. More fills more multiprocessors; fewer needs less memory.
 pub const QUERY_BAND: usize = 4096;
@@ -45,12 +45,12 @@ impl Attentions {
         }
         let shape = heads.shape;
         HeadLayout::check(&shape, b.settings.kv)?;
-        let [q, k, v] = channels(b, heads);
+        let [q, k, v] = heads.inputs.map(|input| b.in_form(input, Form::Planes));
         let (pairs, cos_sin) = match heads.rotation {
             None => (shape.head_dim / 2, None),
             Some(Rotation::Rope(rope)) => (rope.frequencies.len(), Some(self.cos_sin_of(b, value, rope))),
             Some(Rotation::Given(input)) => {
-                (shape.head_dim / 2, Some(Channels { buffer: b.in_form(input, Form::Plain), first: 0 }))
+                (shape.head_dim / 2, Some(CosSin { buffer: b.in_form(input, Form::Plain), first_pair: 0 }))
             }
         };
         let (gains, eps) = match heads.norms {
@@ -80,7 +80,7 @@ impl Attentions {
         Ok(())
     }
 
-    fn cos_sin_of(&mut self, b: &mut Builder, value: Value, rope: &Arc<Rope>) -> Channels {
+    fn cos_sin_of(&mut self, b: &mut Builder, value: Value, rope: &Arc<Rope>) -> CosSin {
         if !self.ropes.contains(rope) {
             self.ropes.push(rope.clone());
             let rows = b.most_rows(b.rows_of(value));
@@ -88,8 +88,9 @@ impl Attentions {
             buffer.width += 2 * rope.frequencies.len();
             buffer.bytes = Form::Plain.bytes(rows, buffer.width);
         }
-        let first = self.ropes.iter().take_while(|other| *other != rope).map(|other| other.frequencies.len()).sum();
-        Channels { buffer: self.cos_sin, first }
+        let first_pair =
+            self.ropes.iter().take_while(|other| *other != rope).map(|other| other.frequencies.len()).sum();
+        CosSin { buffer: self.cos_sin, first_pair }
     }
 
     /// A page must hold only finite values, so layers share pages only if they lay them out alike.
@@ -101,30 +102,6 @@ impl Attentions {
         self.encoder_parts[part].1 = pages.max(self.encoder_parts[part].1);
         LayerCache { group: 0, part }
     }
-}
-
-/// Where `rotate` finds q, k and v. Projections of one input are one matmul.
-fn channels(b: &mut Builder, heads: &Heads) -> [Channels; 3] {
-    let [of_queries, of_keys, _] = heads.inputs;
-    match heads.projections {
-        None => heads.inputs.map(|input| Channels { buffer: b.in_form(input, Form::Planes), first: 0 }),
-        Some(all) if of_queries == of_keys => project(b, "qkv", of_queries, all),
-        Some([q, k, v]) => {
-            let [k, v] = project(b, "kv", of_keys, [k, v]);
-            let [q] = project(b, "q", of_queries, [q]);
-            [q, k, v]
-        }
-    }
-}
-
-fn project<const N: usize>(b: &mut Builder, name: &'static str, x: Value, linears: [Linear; N]) -> [Channels; N] {
-    let input = b.matmul_input(x);
-    let (parts, starts) = stacked(linears);
-    let matrix = b.matrix(x, vec![parts]);
-    let buffer = b.buffer(Form::Planes, b.rows_of(x), matrix.channels());
-    let matmul = b.matmul(name, input, matrix, MatmulOutput::Planes { to: buffer, epilogue: STORE_BF16 });
-    b.push(x, Step::Matmul(matmul));
-    starts.map(|first| Channels { buffer, first })
 }
 
 fn by_matmuls(b: &mut Builder, value: Value, heads: &Heads) {

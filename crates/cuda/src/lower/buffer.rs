@@ -71,6 +71,8 @@ pub struct Buffer {
     pub width: usize,
     pub bytes: usize,
     pub address: u64,
+    /// It has no memory of its own, but is another buffer's planes from this one on.
+    pub view: Option<(BufferId, usize)>,
 }
 
 impl Buffer {
@@ -80,6 +82,8 @@ impl Buffer {
 
     /// Packed for this many rows, so that a small step touches little memory.
     pub fn planes(&self, rows: usize) -> Planes {
-        Planes { data: self.ptr(), rows: rows.next_multiple_of(8) as u32 }
+        let rows = rows.next_multiple_of(8);
+        let first_plane = self.view.map_or(0, |(_, plane)| plane);
+        Planes { data: self.ptr().at(first_plane * rows * LINE as usize), rows: rows as u32 }
     }
 }

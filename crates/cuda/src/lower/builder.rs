@@ -7,7 +7,7 @@ use tokmill_runtime::{Fusion, Precision};
 
 use super::buffer::{Buffer, BufferId, Form, Rows};
 use super::chain::{Chain, Source};
-use super::matrices::Placer;
+use super::matrices::{PLANE_CHANNELS, Placer};
 use super::steps::{MatmulInput, Step};
 use crate::abi::Target;
 
@@ -17,6 +17,8 @@ pub struct Settings<'a> {
     pub fusion: Fusion,
     pub weights: Precision,
     pub kv: Precision,
+    /// The most draft tokens in a span.
+    pub drafts: usize,
     /// The most rows that the values of an origin have.
     pub rows: &'a dyn Fn(Value) -> usize,
     /// The distance between the output's rows.
@@ -78,7 +80,7 @@ impl<'a> Builder<'a> {
 
     /// One that has room for `count` rows alone.
     pub fn buffer_of(&mut self, form: Form, rows: Rows, width: usize, count: usize) -> BufferId {
-        self.buffers.push(Buffer { form, rows, width, bytes: form.bytes(count, width), address: 0 });
+        self.buffers.push(Buffer { form, rows, width, bytes: form.bytes(count, width), address: 0, view: None });
         BufferId(self.buffers.len() - 1)
     }
 
@@ -99,6 +101,13 @@ impl<'a> Builder<'a> {
             self.buffer(form, self.rows_of(value), if is_output { self.settings.output_stride } else { width });
         self.hold(value, buffer);
         buffer
+    }
+
+    /// Notes that a value will be written to a buffer of planes, from a channel on.
+    pub fn view(&mut self, value: Value, within: BufferId, first_channel: usize) {
+        let view = self.buffer_of(Form::Planes, self.rows_of(value), self.program.width(value), 0);
+        self.buffers[view.0].view = Some((within, first_channel / PLANE_CHANNELS));
+        self.hold(value, view);
     }
 
     /// Notes that a buffer has a value from now on.

@@ -5,11 +5,14 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Activation, Attention, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Activation, Attention, Format, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::Fusion;
 
 use super::matrices::Linear;
 use crate::abi::{GEGLU, GELU, GELU_TANH, STORE_BF16, SWIGLU};
+
+/// More channels in one matmul of projections would keep many results waiting for their readers.
+const MOST_STACKED: usize = 32768;
 
 /// The ops that are computed together to yield a value. The other ops in it yield none.
 pub enum Node<'p> {
@@ -30,6 +33,12 @@ pub enum Node<'p> {
         addend: Option<Addend>,
     },
     Attention(Heads<'p>),
+    /// Perhaps with a SiLU.
+    CausalConv {
+        x: Value,
+        weight: &'p Weight,
+        activated: bool,
+    },
     /// A norm that the writer of `x` has folded in, perhaps of the selected tokens alone.
     FoldedNorm {
         x: Value,
@@ -56,12 +65,11 @@ pub struct Addend {
     pub norm: Option<Value>,
 }
 
-/// Attention, with what makes its queries, keys and values.
+/// Attention, with what it does to its queries and keys first.
 pub struct Heads<'p> {
     pub shape: Attention,
-    /// What q, k and v are made from. With `projections`, the last two are one value.
+    /// Its q, k and v, before any norm and rope.
     pub inputs: [Value; 3],
-    pub projections: Option<[Linear<'p>; 3]>,
     /// The gains of a norm of each head of q and k, and its epsilon.
     pub norms: Option<([&'p Weight; 2], f32)>,
     pub rotation: Option<Rotation<'p>>,
@@ -98,6 +106,7 @@ impl<'p> Rules<'p> {
             Self::activated,
             Self::scaled_logits,
             Self::attention,
+            Self::activated_conv,
             Self::folded,
         ];
         let mut fused = rules.iter().filter(|_| self.fusion == Fusion::On).filter_map(|rule| rule(self, value));
@@ -113,9 +122,10 @@ impl<'p> Rules<'p> {
                     if self.is_logits(value) { Epilogue::F32(linear, 1.0) } else { Epilogue::Bf16(linear, STORE_BF16) };
                 Node::Matmul { x, epilogue }
             }
+            Op::CausalConv { x, ref weight } => Node::CausalConv { x, weight, activated: false },
             Op::Experts { .. } => Node::Experts { op: value, addend: None },
             Op::Attention { q, k, v, shape } => {
-                Node::Attention(Heads { shape, inputs: [q, k, v], projections: None, norms: None, rotation: None })
+                Node::Attention(Heads { shape, inputs: [q, k, v], norms: None, rotation: None })
             }
             _ => Node::Alone,
         }
@@ -129,6 +139,26 @@ impl<'p> Rules<'p> {
             _ => false,
         };
         matches!(self.program[self.program.origin(value)], Op::Select { .. }) || self.users[value.0].iter().any(routes)
+    }
+
+    /// The last rule, which looks across nodes: the plain `Linear`s of one input are one matmul. Returns those that go
+    /// with the first of `nodes`, itself included, if there are several.
+    pub fn projections(&self, nodes: &[(Value, Node<'p>)]) -> Option<Vec<(Value, Linear<'p>)>> {
+        let plain = |(value, node): &(Value, Node<'p>)| match *node {
+            Node::Matmul { x, epilogue: Epilogue::Bf16(linear, STORE_BF16) } => {
+                Some(((x, matches!(linear.weight.format, Format::Fp8(_))), (*value, linear)))
+            }
+            _ => None,
+        };
+        let (kind, _) = plain(&nodes[0]).filter(|_| self.fusion == Fusion::On)?;
+        let mut channels = 0;
+        let fits = |(_, linear): &(Value, Linear)| {
+            channels += linear.weight.rows;
+            channels <= MOST_STACKED
+        };
+        let siblings: Vec<_> =
+            nodes.iter().filter_map(plain).filter(|it| it.0 == kind).map(|it| it.1).take_while(fits).collect();
+        (siblings.len() > 1).then_some(siblings)
     }
 
     // The rules.
@@ -201,10 +231,10 @@ impl<'p> Rules<'p> {
         Some(Node::Matmul { x, epilogue: Epilogue::F32(linear, factor) })
     }
 
-    /// `Attention`, and whichever of these it has: one rope on q and k, a norm of their heads, and three projections.
+    /// `Attention`, and whichever of these it has: one rope on q and k, and a norm of their heads.
     fn attention(&self, value: Value) -> Option<Node<'p>> {
         let Op::Attention { mut q, mut k, v, shape } = self.program[value] else { return None };
-        let mut heads = Heads { shape, inputs: [q, k, v], projections: None, norms: None, rotation: None };
+        let mut heads = Heads { shape, inputs: [q, k, v], norms: None, rotation: None };
         if let (Some((inner_q, of_q)), Some((inner_k, of_k))) = (self.rotation(q, &shape), self.rotation(k, &shape))
             && of_q == of_k
         {
@@ -216,13 +246,14 @@ impl<'p> Rules<'p> {
             (q, k, heads.norms) = (of_q.0, of_k.0, Some(([of_q.1, of_k.1], of_q.2)));
         }
         heads.inputs = [q, k, v];
-        if let [Some(q), Some(k), Some(v)] = heads.inputs.map(|input| self.linear(input))
-            && k.0 == v.0
-        {
-            heads.inputs = [q.0, k.0, v.0];
-            heads.projections = Some([q.1, k.1, v.1]);
-        }
         Some(Node::Attention(heads))
+    }
+
+    /// A `CausalConv` and its SiLU.
+    fn activated_conv(&self, value: Value) -> Option<Node<'p>> {
+        let Op::Activate { x, function: Activation::Silu } = self.program[value] else { return None };
+        let Op::CausalConv { x, ref weight } = self.program[self.private(x)?] else { return None };
+        Some(Node::CausalConv { x, weight, activated: true })
     }
 
     /// A `Norm` that the node of its input has taken on.
@@ -305,7 +336,7 @@ impl<'p> Rules<'p> {
             Node::Alone => self.program[value].inputs(),
             Node::Embed { .. } => Vec::new(),
             Node::Matmul { x, epilogue: Epilogue::Residual(_, addend) } => vec![addend.to, x],
-            Node::Matmul { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
+            Node::Matmul { x, .. } | Node::CausalConv { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
             Node::Experts { op, addend } => {
                 let Op::Experts { x, route, .. } = self.program[op] else { unreachable!("the node is of experts") };
                 addend.map(|addend| addend.to).into_iter().chain([x]).chain(self.program[route].inputs()).collect()

@@ -9,7 +9,7 @@ use tokmill_program::{Op, Value, Weight};
 use super::buffer::{BufferId, Form, Routing, Rows};
 use super::builder::Builder;
 use super::fuse::{Addend, Epilogue};
-use super::matrices::{Linear, Matrix, Parts, alone, interleaved};
+use super::matrices::{Linear, Matrix, Parts, alone, interleaved, stacked};
 use super::steps::{
     Conv, Embed, Experts, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step,
 };
@@ -187,6 +187,19 @@ impl Builder<'_> {
         let quantized = (matrix.operands != BF16)
             .then(|| [self.buffer(Form::Planes, rows, matrix.inputs.div_ceil(2)), self.table::<f32>(rows)]);
         Matmul { name, input, quantized, matrix, output }
+    }
+
+    /// Several `Linear`s of one input as one matmul.
+    pub fn projections(&mut self, x: Value, linears: &[(Value, Linear)]) {
+        let input = self.matmul_input(x);
+        let parts = stacked(linears.iter().map(|(_, linear)| *linear));
+        let matrix = self.matrix(x, vec![parts.clone()]);
+        let to = self.buffer(Form::Planes, self.rows_of(x), matrix.channels());
+        for ((value, _), (_, placement)) in linears.iter().zip(parts) {
+            self.view(*value, to, placement.first_channel);
+        }
+        let matmul = self.matmul("projections", input, matrix, MatmulOutput::Planes { to, epilogue: STORE_BF16 });
+        self.push(x, Step::Matmul(matmul));
     }
 
     /// Narrows a folded norm, which was made for every token, to the selected ones.

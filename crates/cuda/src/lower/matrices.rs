@@ -103,14 +103,15 @@ pub fn alone(linear: Linear<'_>) -> Parts<'_> {
     vec![(linear, Placement::WHOLE)]
 }
 
-/// One after another, with the first channel of each.
-pub fn stacked<'p, const N: usize>(linears: [Linear<'p>; N]) -> (Parts<'p>, [usize; N]) {
-    let starts =
-        std::array::from_fn(|index| linears[..index].iter().map(|it| it.weight.rows.next_multiple_of(16)).sum());
-    (
-        linears.into_iter().zip(starts.map(|first_channel| Placement { first_channel, ..Placement::WHOLE })).collect(),
-        starts,
-    )
+/// One after another, each from the start of a plane.
+pub fn stacked<'p>(linears: impl IntoIterator<Item = Linear<'p>>) -> Parts<'p> {
+    let mut parts = Parts::new();
+    let mut first_channel = 0;
+    for linear in linears {
+        parts.push((linear, Placement { first_channel, ..Placement::WHOLE }));
+        first_channel += linear.weight.rows.next_multiple_of(PLANE_CHANNELS);
+    }
+    parts
 }
 
 /// In turns of 16 channels, so that one thread has a gate and its up.

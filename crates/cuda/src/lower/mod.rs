@@ -1,7 +1,7 @@
 //! From a program to a plan. None of this needs a device.
 //!
-//! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `attention` and
-//! `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
+//! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `attention`,
+//! `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
 
 mod arena;
 mod attention;
@@ -15,6 +15,7 @@ mod matmuls;
 mod matrices;
 mod plan;
 pub mod policies;
+mod recurrent;
 mod rowwise;
 pub mod steps;
 
@@ -28,3 +29,4 @@ pub use heads::{HeadLayout, WIDEST_FAST_KEY};
 pub use matmuls::WINDOW_BAND;
 pub use matrices::{Conversion, Matrix, PLANE_CHANNELS, Transfer, Transfers};
 pub use plan::{Phase, Plan, phase};
+pub use recurrent::{column_blocks, padded_key};

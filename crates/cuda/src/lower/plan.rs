@@ -14,6 +14,7 @@ use super::builder::{Builder, Kind, Settings};
 use super::fuse::{Addend, Epilogue, Node, Rules};
 use super::matmuls::{Matmuls, Residual};
 use super::matrices::{Matrix, Placer, Transfers};
+use super::recurrent::StateBytes;
 use super::steps::{Attend, Step};
 use crate::abi::{Ptr, Target};
 
@@ -47,6 +48,7 @@ pub struct Plan {
     pub inputs: Vec<BufferId>,
     pub output: BufferId,
     pub prologue: Prologue,
+    pub state: StateBytes,
     /// The length of each expert's queue. They are zero between layers.
     pub queue_lengths: Ptr<u32>,
     /// See [`Attentions::encoder_parts`].
@@ -75,7 +77,7 @@ impl Plan {
         let placer = Placer { arena: weights, target, precision: settings.weights, transfers, matrices: Vec::new() };
         let mut builder = Builder::new(program, settings, placer);
         let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
-        let mut lowering = Lowering { builder, matmuls, attentions };
+        let mut lowering = Lowering { builder, matmuls, attentions, state: StateBytes::default() };
 
         let rules = Rules::new(program, settings.fusion);
         let nodes = schedule(program, &rules, settings.kind);
@@ -87,11 +89,20 @@ impl Plan {
                 last_reader[input.0] = last_reader[input.0].max((phases[value.0], index));
             }
         }
+        let mut is_stacked = vec![false; phases.len()];
         for (index, (value, node)) in nodes.iter().enumerate() {
-            lowering.lower(*value, node, |input| last_reader[input.0].1 == index)?;
+            if is_stacked[value.0] {
+                continue;
+            }
+            if let Some(linears) = rules.projections(&nodes[index..]) {
+                linears.iter().for_each(|(value, _)| is_stacked[value.0] = true);
+                lowering.builder.projections(program[*value].inputs()[0], &linears);
+            } else {
+                lowering.lower(*value, node, |input| last_reader[input.0].1 == index)?;
+            }
         }
 
-        let Lowering { mut builder, matmuls, attentions } = lowering;
+        let Lowering { mut builder, matmuls, attentions, state } = lowering;
         let output = builder.in_form(program.output(), Form::Plain);
         let written = program.values().filter(|value| matches!(program[*value], Op::Input { .. } | Op::Source { .. }));
         let inputs = written.map(|value| builder.in_form(value, Form::Plain)).collect();
@@ -114,6 +125,7 @@ impl Plan {
             inputs,
             output,
             prologue,
+            state,
             queue_lengths: scratch.take(matmuls.experts),
             encoder_parts: attentions.encoder_parts,
             matrices: builder.placer.matrices,
@@ -125,7 +137,8 @@ impl Plan {
     fn place_buffers(&mut self, scratch: &mut Arena) {
         let mut lives = vec![(usize::MAX, 0); self.buffers.len()];
         let mut touch = |buffer: BufferId, step: usize| {
-            let (first, last) = &mut lives[buffer.0];
+            let owner = self[buffer].view.map_or(buffer, |(within, _)| within);
+            let (first, last) = &mut lives[owner.0];
             (*first, *last) = (step.min(*first), step.max(*last));
         };
         for (index, (_, step)) in self.steps.iter().enumerate() {
@@ -139,8 +152,8 @@ impl Plan {
             |(buffer, (first, last)): (&Buffer, (usize, usize))| Need { bytes: buffer.bytes, life: first..=last };
         let placement = buffers::place(&self.buffers.iter().zip(lives).map(need).collect::<Vec<_>>(), Arena::ALIGNMENT);
         let base = scratch.take::<u8>(placement.bytes);
-        for (buffer, offset) in self.buffers.iter_mut().zip(placement.offsets) {
-            buffer.address = base.at(offset).0;
+        for (index, buffer) in self.buffers.iter_mut().enumerate() {
+            buffer.address = base.at(placement.offsets[buffer.view.map_or(index, |(within, _)| within.0)]).0;
         }
     }
 
@@ -189,6 +202,7 @@ struct Lowering<'a> {
     builder: Builder<'a>,
     matmuls: Matmuls,
     attentions: Attentions,
+    state: StateBytes,
 }
 
 impl Lowering<'_> {
@@ -207,6 +221,7 @@ impl Lowering<'_> {
             }
             Node::Experts { op, addend } => self.matmuls.experts(b, value, op, addend.map(residual))?,
             Node::Attention(ref heads) => self.attentions.lower(b, value, heads)?,
+            Node::CausalConv { x, weight, activated } => self.state.causal_conv(b, value, x, weight, activated)?,
             Node::FoldedNorm { selects: true, .. } => b.select_folded(value),
             Node::FoldedNorm { selects: false, .. } => {}
         }
@@ -229,6 +244,10 @@ impl Lowering<'_> {
             Op::Mul { .. } => b.elementwise(value, |x| x.join(" * ")),
             Op::Scale { factor, .. } => b.elementwise(value, |x| format!("{} * {factor:e}f", x[0])),
             Op::Positions { x, ref table } => b.positions(value, x, table),
+            Op::ScaleRows { x, by } => b.scale_rows(value, x, by),
+            Op::GatedDelta { qkv, decay, strength, ref rule } => {
+                self.state.gated_delta(b, value, [qkv, decay, strength], rule)?
+            }
             Op::Modulate { x, by } => b.modulate(value, x, by),
             Op::Rope { .. } => b.rope(value),
             Op::Rotate { x, cos_sin } => b.rotate(value, x, cos_sin),
@@ -237,7 +256,11 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
-            Op::Embed { .. } | Op::Linear { .. } | Op::Attention { .. } | Op::Experts { .. } => {
+            Op::Embed { .. }
+            | Op::Linear { .. }
+            | Op::Attention { .. }
+            | Op::Experts { .. }
+            | Op::CausalConv { .. } => {
                 unreachable!("these have nodes of their own")
             }
         }

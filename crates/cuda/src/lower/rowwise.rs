@@ -34,6 +34,7 @@ impl Builder<'_> {
         let function = match function {
             Activation::Gelu => "gelu",
             Activation::GeluTanh => "gelu_tanh",
+            Activation::Sigmoid => "sigmoid",
             Activation::Silu => "silu",
             Activation::Tanh => "tanhf",
         };
@@ -51,6 +52,14 @@ impl Builder<'_> {
         self.open_chain(value, None, &[factors]);
         let factors = self.chain().load(Source::Buffer(factors), form.name(), "item");
         let expression = format!("ROW({}.at[i] * {factors}.at[i])", self.read(x));
+        self.define(value, expression);
+    }
+
+    pub fn scale_rows(&mut self, value: Value, x: Value, by: Value) {
+        let (factors, form) = self.as_stored(by);
+        self.open_chain(value, None, &[factors]);
+        let factors = self.chain().operand(Source::Buffer(factors));
+        let expression = format!("scaled({}, scalar<{}>({factors}, row))", self.read(x), form.name());
         self.define(value, expression);
     }
 

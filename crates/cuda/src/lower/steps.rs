@@ -1,6 +1,6 @@
 //! What a program is lowered to: steps over buffers. Each becomes a few launches once the size of a batch is known.
 
-use tokmill_program::{Attention, LayerCache, Value, Window};
+use tokmill_program::{Attention, DeltaShape, LayerCache, Value, Window};
 
 use super::buffer::{BufferId, Routing};
 use super::chain::{Chain, Source};
@@ -13,8 +13,10 @@ pub enum Step {
     Experts(Box<Experts>),
     Rotate(Rotate),
     Attend(Attend),
-    // Decoders alone have these two.
+    // Decoders alone have these four.
     Embed(Embed),
+    CausalConv(CausalConv),
+    GatedDelta(GatedDelta),
     /// Takes the selected tokens' rows of a folded norm.
     Select {
         from: MatmulInput,
@@ -105,16 +107,16 @@ pub struct Experts {
     pub output: ResidualOutput,
 }
 
-/// A buffer of planes, from a channel on.
+/// Rows of cosines and then sines, and where a rope's own start in each half.
 #[derive(Clone, Copy)]
-pub struct Channels {
+pub struct CosSin {
     pub buffer: BufferId,
-    pub first: usize,
+    pub first_pair: usize,
 }
 
 #[derive(Clone, Copy)]
 pub struct Queries {
-    pub from: Channels,
+    pub from: BufferId,
     pub to: BufferId,
     /// Attention's result.
     pub attended: BufferId,
@@ -126,14 +128,13 @@ pub struct Rotate {
     pub shape: Attention,
     pub origin: Value,
     pub queries: Option<Queries>,
-    pub keys_and_values: Option<[Channels; 2]>,
+    pub keys_and_values: Option<[BufferId; 2]>,
     pub cache: LayerCache,
     /// The gains of queries and keys, or null.
     pub gains: [Ptr<f32>; 2],
     pub eps: f32,
     pub pairs: usize,
-    /// Rows of cosines and then sines, from this rope's first pair on.
-    pub cos_sin: Option<Channels>,
+    pub cos_sin: Option<CosSin>,
 }
 
 #[derive(Clone, Copy)]
@@ -156,6 +157,36 @@ pub struct Embed {
     /// A learned row for each position, or null.
     pub positions: Ptr<f32>,
     pub output: ResidualOutput,
+}
+
+/// Where a recurrent op has its bytes in a row's state: in the snapshot, and among the inputs that are kept after it.
+#[derive(Clone, Copy)]
+pub struct StateOffsets {
+    pub snapshot: usize,
+    pub inputs: usize,
+    /// How many tokens' inputs it keeps, and the bytes of each.
+    pub entries: usize,
+    pub entry_bytes: usize,
+}
+
+pub struct CausalConv {
+    pub x: BufferId,
+    pub taps: usize,
+    /// `[tap][padded channel]`.
+    pub weight: Ptr<f32>,
+    pub activated: bool,
+    pub state: StateOffsets,
+    pub out: BufferId,
+}
+
+pub struct GatedDelta {
+    pub shape: DeltaShape,
+    /// The op's `qkv`, `decay` and `strength`.
+    pub inputs: [BufferId; 3],
+    pub rate: Ptr<f32>,
+    pub decay_bias: Ptr<f32>,
+    pub state: StateOffsets,
+    pub out: BufferId,
 }
 
 /// A matmul over gathered windows.
@@ -226,10 +257,12 @@ impl Step {
                 [it.output.buffers(), it.input.buffers(), own, it.gate_up.buffers(), it.down.buffers()].concat()
             }
             Self::Rotate(it) => {
-                let read = it.keys_and_values.into_iter().flatten().chain(it.cos_sin).map(|from| from.buffer);
-                read.chain(it.queries.iter().flat_map(|it| [it.from.buffer, it.to, it.attended])).collect()
+                let read = it.keys_and_values.into_iter().flatten().chain(it.cos_sin.map(|it| it.buffer));
+                read.chain(it.queries.iter().flat_map(|it| [it.from, it.to, it.attended])).collect()
             }
             Self::Attend(it) => vec![it.out, it.queries],
+            Self::CausalConv(it) => vec![it.out, it.x],
+            Self::GatedDelta(it) => [&[it.out], &it.inputs[..]].concat(),
             Self::Embed(it) => it.output.buffers(),
             Self::Select { from, to } => [to.buffers(), from.buffers()].concat(),
             Self::Conv(it) => vec![it.out, it.x, it.gathered],

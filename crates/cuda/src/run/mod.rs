@@ -12,6 +12,7 @@ mod routes;
 mod rows;
 mod runner;
 mod spans;
+mod states;
 
 pub use compile::{compile, sizes};
 pub use encoder::CudaEncoder;

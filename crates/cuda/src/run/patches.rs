@@ -70,6 +70,12 @@ impl Writer<'_> {
         Ok(())
     }
 
+    /// Applies the writes so far, and then starts a kernel that reads them.
+    pub fn apply_and_run(&mut self, launch: Launch) -> Result<()> {
+        self.apply()?;
+        self.kernels.run(self.stream, &[launch])
+    }
+
     pub fn apply(&mut self) -> Result<()> {
         let staged = &mut *self.patches;
         let args = PatchArgs { patches: staged.patches.ptr().at(staged.applied), words: staged.words.ptr() };

@@ -8,12 +8,12 @@ use tokmill_program::{Program, TokenId};
 use tokmill_runtime::drafts::{self, Drafter, Lookup};
 use tokmill_runtime::{KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
 
-use super::embeddings;
 use super::flight::Flight;
 use super::patches::Patches;
 use super::replay::Replays;
 use super::rows::HostRow;
 use super::spans::{self, Part};
+use super::{embeddings, states};
 use crate::abi::Ptr;
 use crate::driver::{Kernels, Stream};
 use crate::launch::{Layout, bucket};
@@ -84,6 +84,8 @@ impl CudaRunner {
         vectors.iter().try_for_each(|(to, values)| writer.write(*to, values))?;
         let mut sparse = self.target.decoder.sparse.iter().filter(|_| scratch);
         sparse.try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
+        let mut states = self.target.decoder.states.iter().filter(|_| scratch);
+        states.try_for_each(|states| writer.write(states.memory.chunks, &states.chunks))?;
         writer.apply()?;
         self.stream.wait()
     }
@@ -110,13 +112,17 @@ impl Runner for CudaRunner {
         self.pages
     }
 
-    fn forward(&mut self, Step { admissions, mut spans, shows_drafts }: Step) -> Result<()> {
+    fn forward(&mut self, step: Step) -> Result<()> {
         ensure!(self.started - self.finished < 2, "two steps are already in flight");
         let Self { stream, kernels, rows, target, options, pages, .. } = self;
         let ((flight, patches), gpu, on) = (&mut self.flights[self.started % 2], stream.gpu(), (&*stream, &*kernels));
         gpu.bind()?;
         patches.clear();
         let mut writer = patches.writer(stream, kernels);
+        if let Some(states) = &target.decoder.states {
+            states::write(&step, rows, states, (*pages, options.most_drafts), &mut writer)?;
+        }
+        let Step { admissions, mut spans, shows_drafts } = step;
         for new in admissions {
             let row = new.row.0 as usize;
             rows[row] = HostRow::admit(new, &target.decoder, options, &mut writer)?;

@@ -18,6 +18,7 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
         Op::SwiGlu { gate, up } => of(gate).zip(of(up)).map(|(gate, up)| pairwise(gate, up, swiglu)).collect(),
         Op::Add { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a + b)).collect(),
         Op::Mul { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a * b)).collect(),
+        Op::ScaleRows { x, by } => of(x).zip(of(by)).map(|(x, by)| x.iter().map(|x| x * by[0]).collect()).collect(),
         Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
         Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
         Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
@@ -62,11 +63,12 @@ pub fn group_norm(x: &[Vec<f32>], groups: usize, Affine { gain, bias, eps }: &Af
     out
 }
 
-fn activate(x: f32, function: Activation) -> f32 {
+pub fn activate(x: f32, function: Activation) -> f32 {
     use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
     match function {
         Activation::Gelu => x / 2.0 * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Tanh => x.tanh(),
     }

@@ -2,6 +2,8 @@
 
 mod encoder;
 mod math;
+mod recurrent;
 
 pub use encoder::encode;
 pub use math::{Matrix, attend, dot, row_by_row, softmax};
+pub use recurrent::advance;

@@ -149,6 +149,7 @@ impl Sequence {
             prompt_len: prompt.tokens.len(),
             sampling: Sampling { seed: sampling.seed.wrapping_add(choice as u64), ..sampling.clone() },
             embeddings: prompt.embeddings.clone(),
+            ..Admission::default()
         }
     }
 }

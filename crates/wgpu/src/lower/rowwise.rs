@@ -52,11 +52,16 @@ impl Builder<'_> {
             Op::Add { a, b } => format!("{} + {}", self.operand(own, a), self.operand(own, b)),
             Op::Mul { a, b } => format!("{} * {}", self.operand(own, a), self.operand(own, b)),
             Op::Scale { x, factor } => format!("{} * {}", self.operand(own, x), own.kernel.float(factor)),
+            Op::ScaleRows { x, by } => {
+                let factor = own.kernel.element(self.held[&by], "row", "0u");
+                format!("{} * {factor}", self.operand(own, x))
+            }
             Op::SwiGlu { gate, up } => format!("silu({}) * {}", self.operand(own, gate), self.operand(own, up)),
             Op::Activate { x, function } => {
                 let function = match function {
                     Activation::Gelu => "gelu",
                     Activation::GeluTanh => "gelu_tanh",
+                    Activation::Sigmoid => "sigmoid",
                     Activation::Silu => "silu",
                     Activation::Tanh => "safe_tanh",
                 };
@@ -106,6 +111,8 @@ impl Builder<'_> {
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attention { .. }
+            | Op::CausalConv { .. }
+            | Op::GatedDelta { .. }
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }

@@ -113,8 +113,10 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::Add { .. }
         | Op::Mul { .. }
         | Op::Scale { .. }
+        | Op::ScaleRows { .. }
         | Op::Select { .. }
         | Op::Experts { .. } => Node::Run(Run::new(graph, vec![value])),
+        Op::CausalConv { .. } | Op::GatedDelta { .. } => bail!("the wgpu platform has no kernel for {}", op.name()),
         Op::Input { .. }
         | Op::Source { .. }
         | Op::GroupNorm { .. }
@@ -167,9 +169,9 @@ impl Run {
         let has_same_shape =
             program.origin(value) == program.origin(first) && program.width(value) == program.width(first);
         let has_same_norms = norm_width(op).zip(self.norm_width(program)).is_none_or(|(own, others)| own == others);
-        // A thread has only its own channels of what the run computes, and a rope needs another's.
-        let is_rope = matches!(op, Op::Rope { .. } | Op::Rotate { .. });
-        let lacks_channels = is_rope && op.inputs().iter().any(|input| self.ops.contains(input));
+        // A thread has only its own channels of what the run computes, and these ops need another's.
+        let reads_across = matches!(op, Op::Rope { .. } | Op::Rotate { .. } | Op::ScaleRows { .. });
+        let lacks_channels = reads_across && op.inputs().iter().any(|input| self.ops.contains(input));
 
         let longer = Self::new(graph, [&self.ops[..], &[value]].concat());
         (has_same_shape && has_same_norms && !lacks_channels && longer.most_buffers(program) <= MAX_BUFFERS)

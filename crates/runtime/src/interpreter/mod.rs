@@ -1,5 +1,7 @@
 //! The f32 interpreter as a platform, with rows and a KV pool: the oracle that every other one is tested against.
 
+mod states;
+
 use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -7,12 +9,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use half::bf16;
 use tokmill_program::interpreter::{Matrix, attend, encode, row_by_row};
-use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId};
+use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value};
 
+use self::states::{States, state_pages};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
     Batching, Compute, Device, Encoder, Feature, Fusion, Host, Mask, Moves, Options, PageId, Pick, PlainSlots,
-    Platform, Role, Routes, Row, Rows, Runner, Slots, Span, Step, StepOutput, Tensor, Unavailable,
+    Platform, Role, Routes, Row, Rows, Runner, Slots, Span, StatePages, Step, StepOutput, Tensor, Unavailable,
 };
 
 /// A page and a place in it.
@@ -36,7 +39,8 @@ impl Platform for Interpreter {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let groups = options.caches(program).groups.len();
-        let pages = options.pages.unwrap_or(groups * options.batching.rows * options.context.div_ceil(PAGE_TOKENS));
+        let one_row = groups * options.context.div_ceil(PAGE_TOKENS) + state_pages(program).working;
+        let pages = options.pages.unwrap_or(options.batching.rows * one_row);
         let machine = |(program, options): (&Program, Options)| Machine {
             routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
             program: program.clone(),
@@ -44,6 +48,7 @@ impl Platform for Interpreter {
             vocab: options.vocab,
             takes_embeddings: options.embeddings,
             kv: HashMap::new(),
+            states: States::default(),
             sparsity: options.sparsity,
             selector: Selector::default(),
             logits: Vec::new(),
@@ -56,6 +61,10 @@ impl Platform for Interpreter {
             done: VecDeque::new(),
             slots: None,
         }))
+    }
+
+    fn state_pages(&self, program: &Program, _: &Options) -> Result<StatePages> {
+        Ok(state_pages(program))
     }
 
     fn compile_encoder(&self, program: &Program, _: &Extent, _: Fusion) -> Result<Box<dyn Encoder>> {
@@ -120,7 +129,10 @@ impl Runner for Interpreting {
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {
-        self.machines.iter_mut().for_each(|machine| machine.kv.clear());
+        for machine in &mut self.machines {
+            machine.kv.clear();
+            machine.states = States::default();
+        }
         if park { Ok(()) } else { self.load_weights(&Program::default()) }
     }
 
@@ -137,6 +149,7 @@ struct Machine {
     takes_embeddings: bool,
     /// The key and value in each part of the pages, at each slot.
     kv: HashMap<(usize, Place), [Vec<f32>; 2]>,
+    states: States,
     sparsity: Sparsity,
     selector: Selector,
     routes: Option<Routes>,
@@ -196,6 +209,11 @@ impl Machine {
                 both.iter_mut().for_each(|values| visit(bytemuck::cast_slice_mut(values)));
             }
         }
+        for value in self.program.values() {
+            if let Some(len) = self.program[value].state_len() {
+                visit(bytemuck::cast_slice_mut(self.states.piece(value, len, page)));
+            }
+        }
         self.routes.iter_mut().for_each(|routes| visit(PlainSlots::part(routes.bytes(), page, pages)));
     }
 
@@ -217,6 +235,7 @@ impl Machine {
                 }
                 self.attend(layer, *shape, &values[q.0], batch)
             }
+            op if op.state_len().is_some() => self.states.evaluate(Value(index), op, values, rows, spans),
             Op::Select { x } => {
                 let picked = spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
                 values[x.0].iter().zip(picked).filter(|(_, picked)| *picked).map(|(x, _)| x.clone()).collect()

@@ -1,0 +1,145 @@
+//! Recurrent states' memory on the device, and the launches that use it.
+
+use std::mem::offset_of;
+
+use tokmill_runtime::{MAX_SNAPSHOTS, StatePages};
+
+use super::pass::{Batch, Pass};
+use super::scratch::Scratch;
+use crate::abi::*;
+use crate::lower::steps::{CausalConv, GatedDelta, StateOffsets};
+use crate::lower::{Arena, PLANE_CHANNELS, Plan, column_blocks, padded_key};
+
+/// The pages that one launch clears.
+pub const CLEARED_PAGES: usize = 4096;
+/// What a page gains if its keys and values are too few to hold a chunk.
+const LEAST_PAGE_BYTES: usize = 16 * STATE_CHUNK as usize;
+
+pub struct States {
+    pub pages: StatePages,
+    /// The host's copy of `memory.chunks`.
+    pub chunks: Vec<StateChunk>,
+    pub memory: StateMemory,
+    /// All but its stamp.
+    pub resume: ResumeArgs,
+    /// The list for [`Self::clear`].
+    pub cleared: Ptr<u32>,
+}
+
+impl States {
+    /// States use the memory of `arrays`, which are those of keys and values, each with the bytes that a page has
+    /// there. `array` adds one to the pool.
+    pub fn lay_out(
+        (plan, scratch): (&Plan, &Scratch),
+        mut arrays: Vec<(Ptr<u8>, usize)>,
+        array: impl FnOnce(usize) -> Ptr<u8>,
+        arena: &mut Arena,
+    ) -> Option<Self> {
+        const CHUNK: usize = STATE_CHUNK as usize;
+        if plan.state.snapshot == 0 {
+            return None;
+        }
+        if arrays.iter().all(|(_, bytes)| *bytes < CHUNK) {
+            arrays.push((array(LEAST_PAGE_BYTES), LEAST_PAGE_BYTES));
+        }
+        let chunks_of = |(first, bytes): (Ptr<u8>, usize)| {
+            (0..bytes / CHUNK)
+                .map(move |chunk| StateChunk { first: first.at(chunk * CHUNK), page_stride: bytes as u64 })
+        };
+        let chunks: Vec<StateChunk> = arrays.into_iter().flat_map(chunks_of).collect();
+        let [snapshot, inputs] =
+            [plan.state.snapshot, plan.state.inputs].map(|bytes| bytes.div_ceil(chunks.len() * CHUNK));
+        let pages = StatePages { snapshot, working: snapshot + inputs };
+        let rows = scratch.step.rows.count as usize;
+        let row_stride = pages.working + (1 + MAX_SNAPSHOTS) * snapshot;
+        let resume = ResumeArgs {
+            stamp: Ptr::default(),
+            step: scratch.step,
+            rows: arena.take(rows),
+            tables: arena.take(rows * row_stride),
+            row_stride: row_stride as u32,
+            working_pages: pages.working as u32,
+            snapshot_pages: snapshot as u32,
+            spans: arena.take(rows),
+            span_of: arena.take(scratch.tokens),
+        };
+        let memory = StateMemory { chunks: arena.take(chunks.len()), page_chunks: chunks.len() as u32 };
+        Some(Self { pages, chunks, memory, resume, cleared: arena.take(CLEARED_PAGES) })
+    }
+
+    /// Clears this many pages of the list.
+    pub fn clear(&self, count: usize) -> Launch {
+        let args = ClearArgs { memory: self.memory, pages: self.cleared };
+        let launch = Launch::new(Variant::of("state.cu"), "clear_pages", 0, STATE_CHUNK / 16, args);
+        Launch { grid: [count as u32, self.memory.page_chunks], ..launch }
+    }
+
+    pub fn resume(&self, tokens: usize, stamp: Ptr<u64>) -> Launch {
+        Launch::new(Variant::of("state.cu"), "resume", tokens.div_ceil(256), 256, ResumeArgs { stamp, ..self.resume })
+    }
+
+    /// The kept inputs start on the page after the snapshot's last.
+    fn inputs_offset(&self, offsets: StateOffsets) -> u32 {
+        (self.pages.snapshot * self.chunks.len() * STATE_CHUNK as usize + offsets.inputs) as u32
+    }
+}
+
+impl<B: Batch> Pass<'_, B> {
+    pub fn causal_conv(&mut self, step: &CausalConv, states: &States) {
+        let tokens = self.rows(step.out);
+        let width = self.plan[step.out].width.next_multiple_of(PLANE_CHANNELS);
+        // With many tokens, a thread reads its weights once for several. With few, they are spans, and each has its wait.
+        let tokens_each = if tokens > 256 { 8 } else { 1 };
+        let args = CausalConvArgs {
+            stamp: self.stamp(),
+            live: self.batch.live(self.plan[step.out].rows.origin),
+            spans: states.resume.spans,
+            span_of: states.resume.span_of,
+            memory: states.memory,
+            offset: step.state.snapshot as u32,
+            ring_offset: states.inputs_offset(step.state),
+            ring_len: step.state.entries as u32,
+            width: width as u32,
+            tokens_each,
+            weight: step.weight,
+            x: self.planes(step.x),
+            out: self.planes(step.out),
+        };
+        let variant =
+            Variant::with("causal_conv.cu", vec![("TAPS", step.taps as u32), ("SILU", step.activated.into())]);
+        let launch = Launch::new(variant, "causal_conv", 0, 128, args);
+        self.push(Launch { grid: [(width / 8).div_ceil(128) as u32, (tokens as u32).div_ceil(tokens_each)], ..launch });
+    }
+
+    pub fn gated_delta(&mut self, step: &GatedDelta, states: &States) {
+        let shape = &step.shape;
+        let [qkv, decay, strength] = step.inputs.map(|input| self.planes(input));
+        let args = GatedDeltaArgs {
+            stamp: self.stamp(),
+            span_count: states.resume.step.counts.word(offset_of!(Counts, spans)),
+            spans: states.resume.spans,
+            memory: states.memory,
+            offset: step.state.snapshot as u32,
+            queue_offset: states.inputs_offset(step.state),
+            queue_len: step.state.entries as u32,
+            entry_bytes: step.state.entry_bytes as u32,
+            key_heads: shape.key_heads as u32,
+            value_heads: shape.value_heads as u32,
+            key_dim: shape.key_dim as u32,
+            value_dim: shape.value_dim as u32,
+            heads_alternate: shape.heads_alternate.into(),
+            column_blocks: column_blocks(shape) as u32,
+            rate: step.rate,
+            decay_bias: step.decay_bias,
+            qkv,
+            decay,
+            strength,
+            out: self.planes(step.out),
+        };
+        let units = self.rows(step.out) * shape.value_heads * column_blocks(shape);
+        // More blocks than fit at once, so that those of short spans flow around those of a long one.
+        let blocks = units.min(32 * self.plan.target.multiprocessors as usize);
+        let variant = Variant::with("gated_delta.cu", vec![("KEY_DIM", padded_key(shape) as u32)]);
+        self.push(Launch::new(variant, "gated_delta", blocks, 128, args));
+    }
+}
