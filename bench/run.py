@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Start tokmill on each given shape, run its workloads, and print each figure beside its targets.
+"""Start tokmill on each given shape, run its workloads, and print each figure beside its target.
 
 A run is SHAPE[+fp8|+sparse][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
 A GGUF file in the models' folder can stand for SHAPE.  Missing checkpoints are made first.
@@ -41,7 +41,7 @@ MODES = {
 }
 # Random weights repeat themselves, so drafts would flatter every figure.
 NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
-COLUMNS = "{:<18} {:<12} {:<13} {:>9} {:>8} {:>14} {:>14}  {}"
+COLUMNS = "{:<18} {:<12} {:<13} {:>9} {:>8} {:>14}  {}"
 POLL_SECONDS = 0.01
 
 
@@ -166,13 +166,13 @@ def against(value: float, figure: str, target: str) -> str:
 def report(run: Run, figures: dict[str, Any]) -> None:
     workload = figures.pop("workload")
     headline = "output_tok_s" if WORKLOADS[workload].output > 1 else "ttft_p50_ms"
-    untargeted = {"figure": headline, "vllm": "-", "first": "-", "lead": "-"}
+    untargeted = {"figure": headline, "vllm": "-", "target": "-"}
     rows = [row for row in run.targets if row["workload"] == workload] or [untargeted]
     values = [figures.pop(row["figure"]) for row in rows]
     others = " ".join(f"{figure}={value}" for figure, value in figures.items())
     for row, value in zip(rows, values, strict=True):
-        first, lead = (against(value, row["figure"], row[column]) for column in ("first", "lead"))
-        print(COLUMNS.format(run.name, workload, row["figure"], value, row["vllm"], first, lead, others), flush=True)
+        target = against(value, row["figure"], row["target"])
+        print(COLUMNS.format(run.name, workload, row["figure"], value, row["vllm"], target, others), flush=True)
         others = ""
 
 
@@ -210,7 +210,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # unwinds, so no server is left behind
 
     make_checkpoints({run.shape for run in args.runs if not run.shape.endswith(".gguf")}, args.models)
-    print(COLUMNS.format("shape", "workload", "figure", "tokmill", "vllm", "first", "lead", ""), flush=True)
+    print(COLUMNS.format("shape", "workload", "figure", "tokmill", "vllm", "target", ""), flush=True)
     failures = 0
     for run in args.runs:
         pending = list(run.workloads)
