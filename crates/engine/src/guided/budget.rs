@@ -15,6 +15,27 @@ const WORK_PER_CREDIT: u32 = 3;
 /// been hidden behind the forward pass. More would let slow masks hide behind a slow sampler.
 const HIDDEN_PER_BUSY: u32 = 2;
 
+/// The masks of one step: how long ordinary ones would take, and how long these have.
+pub(super) struct StepWork {
+    allowance: Duration,
+    threads: usize,
+    total: Duration,
+    longest: Duration,
+}
+
+impl StepWork {
+    /// A task has taken this long.
+    pub fn add(&mut self, took: Duration) {
+        self.total += took;
+        self.longest = self.longest.max(took);
+    }
+
+    /// Whether the tasks so far fit the allowance, on threads that have their cores to themselves.
+    pub fn is_ordinary(&self) -> bool {
+        self.longest.max(self.total / self.threads as u32) <= self.allowance
+    }
+}
+
 pub(super) struct WaitBudget {
     ordinary_mask: Duration,
     credit: Duration,
@@ -40,13 +61,24 @@ impl WaitBudget {
         self.ordinary_mask
     }
 
-    /// The longest wait for a step in which each thread has `rounds` masks to compute.
-    pub fn patience(&self, rounds: usize) -> Duration {
-        self.ordinary_mask * rounds as u32 + self.credit
+    pub fn credit(&self) -> Duration {
+        self.credit
     }
 
-    pub fn spend(&mut self, waited: Duration, rounds: usize) {
-        self.excess = waited.saturating_sub(self.ordinary_mask * rounds as u32);
+    /// `tasks` has each task's number of masks, which follow each other on one thread.
+    pub fn step_work(&self, tasks: impl Iterator<Item = usize> + Clone, threads: usize) -> StepWork {
+        let shared_out = tasks.clone().sum::<usize>().div_ceil(threads);
+        let allowance = self.ordinary_mask * tasks.fold(shared_out, usize::max) as u32;
+        StepWork { allowance, threads, total: Duration::ZERO, longest: Duration::ZERO }
+    }
+
+    /// The longest wait for a step's masks.
+    pub fn patience(&self, work: &StepWork) -> Duration {
+        work.allowance + self.credit
+    }
+
+    pub fn spend(&mut self, waited: Duration, work: &StepWork) {
+        self.excess = if work.is_ordinary() { Duration::ZERO } else { waited.saturating_sub(work.allowance) };
         self.paid = self.excess.min(self.credit);
         self.credit -= self.paid;
     }
@@ -82,9 +114,11 @@ mod tests {
         let mut total = Duration::ZERO;
         for number in 0..STEPS {
             let needed = Duration::from_micros(masks(number));
-            let waited = needed.min(budget.patience(rounds));
+            let mut work = budget.step_work([rounds].into_iter(), 1);
+            let waited = needed.min(budget.patience(&work));
+            work.add(waited);
             late += u32::from(waited < needed);
-            budget.spend(waited, rounds);
+            budget.spend(waited, &work);
             let elapsed = waited.max(step - sampling) + sampling;
             budget.step_ended(elapsed, elapsed - waited);
             total += elapsed;
@@ -99,6 +133,18 @@ mod tests {
             let (late, _) = run(step, 6, |number| if number % 50 == 0 { 8_000 } else { 6 * 200 });
             assert_eq!(late, 0, "steps of {step} µs");
         }
+    }
+
+    #[test]
+    fn quick_masks_that_a_busy_host_delays_cost_no_credit() {
+        let mut budget = WaitBudget::new(150_000);
+        let mut work = budget.step_work([1; 64].into_iter(), 12);
+        (0..64).for_each(|_| work.add(Duration::from_micros(200)));
+        budget.spend(Duration::from_millis(20), &work);
+        assert_eq!(budget.credit(), MAX_CREDIT);
+        work.add(Duration::from_millis(5));
+        budget.spend(Duration::from_millis(20), &work);
+        assert!(budget.credit() < MAX_CREDIT);
     }
 
     #[test]

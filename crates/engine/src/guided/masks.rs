@@ -6,6 +6,7 @@
 //! goes back to the rule. Either way it draws each token under the same mask, so its bits are the same.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -16,12 +17,14 @@ use tokmill_scheduler::{Scheduler, SequenceId};
 
 use super::budget::WaitBudget;
 use super::guide::Guide;
-use super::threads::{Priority, Task, ThreadPool, cores};
+use super::threads::{Priority, Task, ThreadPool, cores, thread_time};
 use crate::error::{Error, catch_panic};
 
 /// A request that is alone holds up no one, so its step waits this long whatever the budget says.
 const PATIENCE_ALONE: Duration = Duration::from_secs(1);
-/// How often such a step looks for newcomers.
+/// The longest wait for quick masks on a busy host.
+const PATIENCE_BUSY: Duration = Duration::from_millis(250);
+/// How often a lone request's step looks for newcomers.
 const POLL: Duration = Duration::from_millis(1);
 /// The newest mask has one part in this many of a choice's average time.
 const AVERAGED_MASKS: u32 = 4;
@@ -42,6 +45,8 @@ struct Choice {
     is_paced: bool,
     /// The average time of its latest masks.
     cost: Duration,
+    /// How long its latest task took by the wall clock. It is the most there is before the first.
+    last_elapsed: Duration,
     /// Dropped with the choice, which tells a queued task to skip its work.
     alive: Arc<()>,
 }
@@ -50,20 +55,27 @@ struct MaskTask {
     id: SequenceId,
     guide: Guide,
     drafts: Vec<TokenId>,
+    last_elapsed: Duration,
     alive: Weak<()>,
     done: Sender<Done>,
+    /// The tasks of a step share this, and send nothing. It wakes the step loop once, when the last of them drops it.
+    step: Option<Sender<Infallible>>,
 }
 
 struct Done {
     id: SequenceId,
     guide: Guide,
     masks: Result<Vec<Vec<u32>>, Error>,
+    ended: Instant,
+    elapsed: Duration,
+    /// The part of that which was the task's own doing, and not a busy host's.
     took: Duration,
 }
 
 impl Task for MaskTask {
     fn run(self) {
-        let Self { id, mut guide, drafts, alive, done } = self;
+        let Self { id, mut guide, drafts, last_elapsed, alive, done, step } = self;
+        let used_before = thread_time();
         let began = Instant::now();
         let masks = if alive.strong_count() == 0 {
             Ok(Vec::new())
@@ -71,7 +83,11 @@ impl Task for MaskTask {
             catch_panic(|| Ok(guide.masks(&drafts)))
                 .unwrap_or_else(|error| Err(Error::Failed(format!("a token mask could not be computed: {error}"))))
         };
-        done.send(Done { id, guide, masks, took: began.elapsed() }).ok();
+        let elapsed = began.elapsed();
+        // Time without a core counts only if it comes twice in a row, as it does for a rule that blocks.
+        let took = thread_time().saturating_sub(used_before).max(elapsed.min(last_elapsed));
+        done.send(Done { id, guide, masks, ended: began + elapsed, elapsed, took }).ok();
+        drop(step);
     }
 }
 
@@ -97,7 +113,7 @@ impl Masks {
             choices: BTreeMap::new(),
             // These hold up a step, so they get most cores. The rest are left to the step loop and the readers.
             foreground: ThreadPool::new("mask", (cores * 3 / 4).clamp(1, 16), Priority::Normal)?,
-            background: ThreadPool::new("slow-mask", (cores / 4).clamp(2, 8), Priority::Low)?,
+            background: ThreadPool::new("slow-mask", (cores / 4).clamp(1, 8), Priority::Low)?,
             done,
             results,
             outstanding: 0,
@@ -110,7 +126,17 @@ impl Masks {
     pub fn add(&mut self, id: SequenceId, guide: Guide) {
         // Until it has shown otherwise, it ranks after the choices that are known to be ordinary.
         let cost = 2 * self.budget.ordinary_mask();
-        self.choices.insert(id, Choice { guide: Some(guide), ready: None, is_paced: false, cost, alive: Arc::new(()) });
+        self.choices.insert(
+            id,
+            Choice {
+                guide: Some(guide),
+                ready: None,
+                is_paced: false,
+                cost,
+                last_elapsed: Duration::MAX,
+                alive: Arc::new(()),
+            },
+        );
     }
 
     pub fn remove(&mut self, id: SequenceId) {
@@ -171,42 +197,52 @@ impl Masks {
         let mut masks = Vec::new();
         let mut awaited = BTreeMap::new();
         let mut tasks = Vec::new();
+        let (step, all_done) = channel();
         for span in spans {
             match self.choices.get(&span.owner).map(|choice| &choice.ready) {
                 None => {}
                 Some(Some(ready)) => masks.push(Mask::new(span.row, vec![ready.clone()])),
                 Some(None) => {
                     awaited.insert(span.owner, span.row);
-                    tasks.push(self.task(span.owner, drafts.get(span.span).cloned().unwrap_or_default()));
+                    let (cost, task) = self.task(span.owner, drafts.get(span.span).cloned().unwrap_or_default());
+                    tasks.push((cost, MaskTask { step: Some(step.clone()), ..task }));
                 }
             }
         }
-        let rounds = self.rounds(&tasks);
+        drop(step);
+        let counts = tasks.iter().map(|(_, task)| 1 + task.drafts.len());
+        let mut work = self.budget.step_work(counts, self.foreground.threads());
         // Ordinary masks go first, so that they are done even if the step gives up on the rest.
         tasks.sort_by_key(|&(cost, _)| cost);
         self.foreground.push(tasks);
 
-        let mut deadline = began + self.budget.patience(rounds);
+        let mut deadline = began + self.budget.patience(&work);
         while !awaited.is_empty() {
-            match self.results.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                Ok(done) => {
-                    let row = awaited.remove(&done.id);
-                    let allowed = self.receive(done, scheduler);
-                    masks.extend(row.zip(allowed).map(|(row, allowed)| Mask::new(row, allowed)));
+            all_done.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
+            let mut last_ended = began;
+            while let Ok(done) = self.results.try_recv() {
+                let row = awaited.remove(&done.id);
+                if row.is_some() {
+                    work.add(done.took);
+                    last_ended = done.ended;
                 }
-                Err(_) if is_alone() && began.elapsed() < PATIENCE_ALONE => deadline = Instant::now() + POLL,
-                Err(_) => self.give_up(std::mem::take(&mut awaited).into_keys().collect(), began.elapsed(), scheduler),
+                let allowed = self.receive(done, scheduler);
+                masks.extend(row.zip(allowed).map(|(row, allowed)| Mask::new(row, allowed)));
+            }
+            // If quick masks keep coming, it is the host that is slow.
+            if work.is_ordinary() {
+                deadline = deadline.max(last_ended + self.budget.credit()).min(began + PATIENCE_BUSY);
+            }
+            if is_alone() {
+                deadline = (Instant::now() + POLL).min(began + PATIENCE_ALONE);
+            }
+            if !awaited.is_empty() && Instant::now() >= deadline {
+                work.add(began.elapsed());
+                self.give_up(std::mem::take(&mut awaited).into_keys().collect(), began.elapsed(), scheduler);
             }
         }
-        self.budget.spend(began.elapsed(), rounds);
+        self.budget.spend(began.elapsed(), &work);
         masks
-    }
-
-    /// How many masks the busiest thread computes, if all take equally long. One task's masks follow each other.
-    fn rounds(&self, tasks: &[(u64, MaskTask)]) -> usize {
-        let counts = tasks.iter().map(|(_, task)| 1 + task.drafts.len());
-        let shared_out = counts.clone().sum::<usize>().div_ceil(self.foreground.threads());
-        counts.fold(shared_out, usize::max)
     }
 
     /// The task for a choice's next masks, and its expected cost. It must be queued.
@@ -214,7 +250,15 @@ impl Masks {
         let choice = self.choices.get_mut(&id).expect("the caller has found it");
         let guide = choice.guide.take().expect("a choice has one task at a time");
         self.outstanding += 1;
-        let task = MaskTask { id, guide, drafts, alive: Arc::downgrade(&choice.alive), done: self.done.clone() };
+        let task = MaskTask {
+            id,
+            guide,
+            drafts,
+            last_elapsed: choice.last_elapsed,
+            alive: Arc::downgrade(&choice.alive),
+            done: self.done.clone(),
+            step: None,
+        };
         (choice.cost.as_micros() as u64, task)
     }
 
@@ -233,16 +277,17 @@ impl Masks {
         self.background.push(unstarted.into_iter().map(|task| {
             let penalty = if slow_requests.contains(&task.id.request) { waited } else { Duration::ZERO };
             let cost = self.choices[&task.id].cost + penalty;
-            (cost.as_micros() as u64, MaskTask { drafts: Vec::new(), ..task })
+            (cost.as_micros() as u64, MaskTask { drafts: Vec::new(), step: None, ..task })
         }));
     }
 
     /// Takes a guide back from its task. Returns its masks, if a step waits for them.
     fn receive(&mut self, done: Done, scheduler: &mut Scheduler) -> Option<Vec<Vec<u32>>> {
-        let Done { id, mut guide, masks, took } = done;
+        let Done { id, mut guide, masks, elapsed, took, .. } = done;
         self.outstanding -= 1;
         let choice = self.choices.get_mut(&id)?;
         let mut masks = masks.map_err(|error| self.failures.push((id, error))).ok()?;
+        choice.last_elapsed = elapsed;
         choice.cost = (choice.cost * (AVERAGED_MASKS - 1) + took / masks.len() as u32) / AVERAGED_MASKS;
         let is_awaited = !choice.is_paced;
         if guide.is_spent() {

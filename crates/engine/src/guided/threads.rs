@@ -152,9 +152,19 @@ fn work<T: Task>(shared: &Mutex<State<T>>, has_work: &Condvar, priority: Priorit
     }
 }
 
+pub(crate) use os::thread_time;
+
 #[cfg(target_os = "linux")]
 mod os {
+    use std::time::Duration;
+
     use rustix::process::{Pid, getpriority_process, setpriority_process};
+    use rustix::time::{ClockId, clock_gettime};
+
+    /// A clock that runs only while this thread has a core.
+    pub fn thread_time() -> Duration {
+        clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    }
 
     #[derive(Clone, Copy, PartialEq)]
     pub struct Thread(Pid);
@@ -174,6 +184,11 @@ mod os {
 
 #[cfg(not(target_os = "linux"))]
 mod os {
+    /// Elsewhere it is the wall clock.
+    pub fn thread_time() -> std::time::Duration {
+        std::time::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+
     #[derive(Clone, Copy, PartialEq)]
     pub struct Thread(std::thread::ThreadId);
 
