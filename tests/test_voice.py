@@ -101,9 +101,10 @@ def test_compressed_files_at_other_rates_are_heard_side_by_side(client, question
         subprocess.run(command, input=question, check=True)
         return hear(client, tmp_path / name).text
 
+    names = ["a.mp3", "a.flac", "a.ogg", "a.m4a", "a.opus", "a.webm"]
     with ThreadPoolExecutor() as pool:
-        heard = pool.map(convert, ["a.mp3", "a.flac", "a.ogg", "a.m4a"], [44_100, 96_000, 32_000, 48_000])
-    assert list(heard) == [QUESTION] * 4
+        heard = pool.map(convert, names, [44_100, 96_000, 32_000, 48_000, 16_000, 48_000])
+    assert list(heard) == [QUESTION] * len(names)
 
 
 def test_speech_past_30_seconds_comes_a_window_at_a_time(client, question):

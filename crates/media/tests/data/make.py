@@ -35,8 +35,13 @@ def sounds() -> None:
         "alac.m4a": "-c:a alac -sample_fmt s16p",
         "extensible.wav": "-c:a pcm_s24le -ar 4000",
         "mulaw.wav": "-c:a pcm_mulaw -ar 4000",
-        "opus.ogg": "-c:a libopus -b:a 6k",
-        "opus.webm": "-c:a libopus -b:a 6k",
+        "opus.ogg": "-c:a libopus -b:a 96k",
+        "opus.webm": "-c:a libopus -b:a 96k",
+        "opus.mp4": "-c:a libopus -b:a 96k",
+        # As a browser writes it, without lengths; and with 2 s left out after its first 0.1 s.
+        "live.webm": "-c:a libopus -b:a 96k -live 1 -cluster_time_limit 50",
+        "paused.webm": "-c:a libopus -b:a 6k -bsf:a setts=ts=TS+gte(N\\,5)*2000",
+        "long.webm": "-af aloop=14:4410 -ac 1 -c:a libopus -b:a 6k -frame_duration 60",
         "long.mp3": "-af aloop=14:4410 -ar 8000 -ac 1 -b:a 8k",
         "long.ogg": "-af aloop=14:4410 -ar 8000 -ac 1 -c:a libvorbis -page_duration 400000",
         # Its first frames are its largest, and it has no header to give its length.

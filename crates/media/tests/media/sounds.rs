@@ -5,6 +5,7 @@ use tokmill_media::{MAX_SOUND_BYTES, Sound, SoundFile, wav_header};
 use crate::{file, flipped, refused};
 
 const FILES: [&str; 7] = ["extensible.wav", "mulaw.wav", "tone.flac", "alac.m4a", "tone.ogg", "tagged.mp3", "aac.m4a"];
+const OPUS_FILES: [&str; 4] = ["opus.ogg", "opus.webm", "opus.mp4", "live.webm"];
 
 /// A second of it. With 440 Hz, this is the mean of the files' two channels.
 fn tone(hertz: f64, rate: u32) -> Sound {
@@ -31,6 +32,44 @@ fn every_format_is_mixed_and_resampled_with_no_delay() {
         let distance = distance(&sound.samples, &tone(440.0, 16_000));
         assert!(distance < loss, "{name}: {distance}");
     }
+}
+
+#[test]
+fn opus_is_read_from_every_container_with_no_delay() {
+    for name in OPUS_FILES {
+        let sound = Sound::decode(file(name), 16_000).unwrap();
+        // Only Ogg says how much of the last packet is padding.
+        assert!((0.2..0.22).contains(&sound.seconds()), "{name}: {}", sound.seconds());
+        let distance = distance(&sound.samples, &tone(440.0, 16_000));
+        assert!(distance < 0.03, "{name}: {distance}");
+    }
+}
+
+#[test]
+fn a_webm_recording_whose_clusters_have_no_length_is_read_to_its_end() {
+    // ffmpeg gives each cluster's length, in two bytes here. Chrome writes "unknown".
+    let mut bytes = file("live.webm");
+    let clusters: Vec<_> = (0..bytes.len()).filter(|&at| bytes[at..].starts_with(b"\x1f\x43\xb6\x75")).collect();
+    assert!(clusters.len() > 1);
+    for at in clusters {
+        bytes[at + 4..at + 6].copy_from_slice(b"\x7f\xff");
+    }
+    assert_eq!(Sound::decode(bytes, 16_000).unwrap(), Sound::decode(file("live.webm"), 16_000).unwrap());
+}
+
+#[test]
+fn a_pause_that_webm_leaves_out_keeps_its_time() {
+    let opened = SoundFile::open(file("paused.webm")).unwrap();
+    for seconds in [opened.seconds, opened.decode(8000).unwrap().seconds()] {
+        assert!((2.2..2.25).contains(&seconds), "{seconds}");
+    }
+}
+
+#[test]
+fn a_webm_file_that_is_shorter_than_it_says_is_refused() {
+    let whole = file("long.webm");
+    assert!((3.0..3.1).contains(&Sound::decode(whole.clone(), 8000).unwrap().seconds()));
+    refused(Sound::decode(whole[..whole.len() / 2].into(), 8000), "cut short");
 }
 
 #[test]
@@ -81,8 +120,7 @@ fn a_wav_stream_of_unknown_length_is_read_to_its_end() {
 
 #[test]
 fn other_formats_are_refused_by_name() {
-    refused(Sound::decode(file("opus.ogg"), 16_000), "Opus format");
-    refused(Sound::decode(file("opus.webm"), 16_000), "WebM");
+    refused(Sound::decode(b"#!AMR\n".into(), 16_000), "AMR");
     refused(Sound::decode(file("turned.png"), 16_000), "unknown");
     refused(Sound::decode(vec![], 16_000), "empty");
     refused(Sound::decode(wav_header(8000, None), 16_000), "no samples");
@@ -144,7 +182,7 @@ fn a_tag_after_flac_is_not_audio() {
 
 #[test]
 fn a_damaged_file_gives_an_error_or_finite_samples() {
-    for name in FILES {
+    for name in FILES.into_iter().chain(OPUS_FILES) {
         for sound in flipped(&file(name), 40).flat_map(|bytes| Sound::decode(bytes, 22_050)) {
             assert!(sound.samples.iter().all(|sample| sample.is_finite()), "{name}");
         }

@@ -36,7 +36,7 @@ const UNSUPPORTED: [Unsupported; 11] = [
 
 #[derive(Deserialize, ToSchema)]
 pub struct TranscriptionRequest {
-    /// WAV, MP3, FLAC, Ogg Vorbis or M4A.
+    /// WAV, MP3, FLAC, Ogg, WebM or M4A.
     #[serde(default, rename = "file")]
     #[schema(value_type = String, format = Binary, required)]
     _file: (),

@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use crate::Picture;
+use super::picture::Picture;
 
 const LOBES: f64 = 3.0;
 /// Weights are fixed-point numbers with this many bits of fraction.
@@ -18,12 +18,12 @@ struct Taps {
 pub fn resize(picture: &Picture, [width, height]: [usize; 2]) -> Picture {
     // Each pass rounds to bytes, so their order shows. This is how Pillow 13 chooses it.
     if picture.height.saturating_sub(height) > 2 * picture.width.saturating_sub(width) {
-        return across(&down(picture, height), width);
+        return resize_horizontally(&resize_vertically(picture, height), width);
     }
-    down(&across(picture, width), height)
+    resize_vertically(&resize_horizontally(picture, width), height)
 }
 
-fn across(picture: &Picture, width: usize) -> Picture {
+fn resize_horizontally(picture: &Picture, width: usize) -> Picture {
     if width == picture.width {
         return picture.clone();
     }
@@ -35,13 +35,13 @@ fn across(picture: &Picture, width: usize) -> Picture {
             for (pixel, weight) in row[*first..].iter().zip(weights) {
                 sums = std::array::from_fn(|channel| sums[channel] + i32::from(pixel[channel]) * weight);
             }
-            *out = sums.map(level);
+            *out = sums.map(to_byte);
         }
     }
     Picture { width, height: picture.height, rgb: rgb.into_flattened() }
 }
 
-fn down(picture: &Picture, height: usize) -> Picture {
+fn resize_vertically(picture: &Picture, height: usize) -> Picture {
     if height == picture.height {
         return picture.clone();
     }
@@ -53,12 +53,12 @@ fn down(picture: &Picture, height: usize) -> Picture {
         for (row, weight) in picture.rgb[first * stride..].chunks(stride).zip(weights) {
             sums.iter_mut().zip(row).for_each(|(sum, &byte)| *sum += i32::from(byte) * weight);
         }
-        rgb.extend(sums.iter().copied().map(level));
+        rgb.extend(sums.iter().copied().map(to_byte));
     }
     Picture { width: picture.width, height, rgb }
 }
 
-fn level(sum: i32) -> u8 {
+fn to_byte(sum: i32) -> u8 {
     (sum >> BITS).clamp(0, 255) as u8
 }
 

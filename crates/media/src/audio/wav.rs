@@ -6,15 +6,22 @@ const UNKNOWN: u32 = 0x7fff_0000;
 /// What goes before [`Sound::pcm16`](crate::Sound::pcm16). A stream of unknown length has no `samples`.
 pub fn wav_header(rate: u32, samples: Option<usize>) -> Vec<u8> {
     let data = samples.and_then(|samples| u32::try_from(2 * samples).ok()).unwrap_or(u32::MAX);
-    let [riff, data, format, rate, bytes_a_second] =
-        [data.saturating_add(36), data, 16, rate, 2 * rate].map(u32::to_le_bytes);
-    let [pcm, channels, block, bits] = [1, 1, 2, 16].map(u16::to_le_bytes);
-    let format = [&format[..], &pcm, &channels, &rate, &bytes_a_second, &block, &bits].concat();
-    [b"RIFF", &riff[..], b"WAVEfmt ", &format, b"data", &data].concat()
+    let format = [
+        &1_u16.to_le_bytes()[..],  // PCM
+        &1_u16.to_le_bytes(),      // Channels
+        &rate.to_le_bytes(),       // Frames a second
+        &(2 * rate).to_le_bytes(), // Bytes a second
+        &2_u16.to_le_bytes(),      // Bytes a frame
+        &16_u16.to_le_bytes(),     // Bits a sample
+    ]
+    .concat();
+    let riff_len = data.saturating_add(36).to_le_bytes();
+    let format_len = (format.len() as u32).to_le_bytes();
+    [b"RIFF", &riff_len[..], b"WAVEfmt ", &format_len, &format, b"data", &data.to_le_bytes()].concat()
 }
 
 /// Writes the true length into the header of a WAV stream. Other formats are left as they are.
-pub fn settle_length(bytes: &mut [u8]) {
+pub fn fill_in_length(bytes: &mut [u8]) {
     if !bytes.starts_with(b"RIFF") || bytes.get(8..12) != Some(b"WAVE") {
         return;
     }

@@ -2,12 +2,16 @@
 
 use anyhow::{Result, ensure};
 
-use crate::demux::{Demuxer, MAX_SOUND_BYTES, SHORT, check_size, explain};
-use crate::resampler::Resampler;
-use crate::{ogg, wav};
+use super::demux::{Demuxer, MAX_SOUND_BYTES, check_size};
+use super::errors::CUT_SHORT;
+use super::resampler::Resampler;
+use super::{ogg, wav};
+use crate::guard::guard;
 
 /// Floats may pass full scale, even as far as 16-bit integers do. Much more would overflow a spectrogram.
 const LOUDEST: f32 = 65_536.0;
+/// A pause is resampled in pieces of this.
+const SILENCE: &[f32] = &[0.0; 1024];
 
 /// A file that seems whole and is within the limits. None of it has been decoded.
 pub struct SoundFile {
@@ -17,16 +21,16 @@ pub struct SoundFile {
 
 impl SoundFile {
     pub fn open(mut bytes: Vec<u8>) -> Result<Self> {
-        crate::guard("audio", bytes.len(), MAX_SOUND_BYTES, move || {
-            wav::settle_length(&mut bytes);
-            let seconds = Demuxer::open(&bytes)?.survey()?;
-            ensure!(ogg::is_whole(&bytes), SHORT);
+        guard("audio", bytes.len(), MAX_SOUND_BYTES, move || {
+            wav::fill_in_length(&mut bytes);
+            let seconds = Demuxer::open(&bytes)?.measure()?;
+            ensure!(ogg::is_whole(&bytes), CUT_SHORT);
             Ok(Self { bytes, seconds })
         })
     }
 
     pub fn decode(self, rate: u32) -> Result<Sound> {
-        crate::guard("audio", self.bytes.len(), MAX_SOUND_BYTES, move || {
+        guard("audio", self.bytes.len(), MAX_SOUND_BYTES, move || {
             let samples = read(Demuxer::open(&self.bytes)?, rate)?;
             ensure!(!samples.is_empty(), "the audio has no samples");
             Ok(Sound { rate, samples })
@@ -42,7 +46,7 @@ pub struct Sound {
 }
 
 impl Sound {
-    /// The mean of the channels of a WAV, MP3, FLAC, Ogg Vorbis or M4A file, at `rate`.
+    /// The mean of the channels of a WAV, MP3, FLAC, Ogg, WebM or M4A file, at `rate`.
     pub fn decode(bytes: Vec<u8>, rate: u32) -> Result<Self> {
         SoundFile::open(bytes)?.decode(rate)
     }
@@ -65,17 +69,19 @@ impl Sound {
 
 /// Mixes and resamples each packet as it comes, so that only the result is ever held whole.
 fn read(mut demuxer: Demuxer, rate: u32) -> Result<Vec<f32>> {
-    let from = demuxer.rate;
+    let from = demuxer.decoder.rate;
     let mut resampler = Resampler::new(from, rate)?;
-    let (mut frames, mut interleaved) = (0, Vec::<f32>::new());
+    let mut frames = 0;
+    let mut interleaved = Vec::<f32>::new();
     while let Some(packet) = demuxer.next()? {
-        let block = demuxer.decoder.decode(&packet).map_err(explain)?;
-        let (now, channels) = (block.spec().rate(), block.spec().channels().count());
-        ensure!(now == from, "the audio changes its rate from {from} to {now} Hz; encode it again");
+        let pause = demuxer.pause_before(&packet, frames);
+        let channels = demuxer.decoder.decode(&packet, &mut interleaved)?;
         // A packet can hold more than its container says.
-        frames += block.frames() as u64;
+        frames = frames.saturating_add(pause).saturating_add((interleaved.len() / channels) as u64);
         check_size(frames, from, channels)?;
-        block.copy_to_vec_interleaved(&mut interleaved);
+        for start in (0..pause).step_by(SILENCE.len()) {
+            resampler.push(&SILENCE[..SILENCE.len().min((pause - start) as usize)])?;
+        }
         let mixed = interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32);
         let mixed: Vec<f32> = mixed.collect();
         ensure!(mixed.iter().all(|sample| sample.abs() <= LOUDEST), "the audio has samples that are NaN or far past 1");

@@ -1,7 +1,7 @@
 //! Cuts a picture into a vision encoder's square tiles, as transformers' Idefics3 processor does.
 
-use crate::Picture;
-use crate::lanczos::resize;
+use super::lanczos::resize;
+use super::picture::Picture;
 
 /// The processor caps `longest_edge` at this, in a step of its own.
 const MAX_EDGE: usize = 4096;

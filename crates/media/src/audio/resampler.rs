@@ -16,21 +16,22 @@ pub struct Resampler {
     fft: Option<Fft<f32>>,
     /// Less than a block.
     waiting: Vec<f32>,
-    taken: usize,
+    samples_in: usize,
     out: Vec<f32>,
 }
 
 impl Resampler {
     pub fn new(from: u32, to: u32) -> Result<Self> {
-        let (from, to) = (check_rate(from)? as usize, check_rate(to)? as usize);
+        let from = check_rate(from)? as usize;
+        let to = check_rate(to)? as usize;
         // The delay is half a block. An even number of the rates' common periods makes that whole samples at both.
         let block = (from / 32).next_multiple_of(2 * from / gcd(from, to));
         let fft = (from != to).then(|| Fft::new(from, to, block, 1, FixedSync::Both)).transpose()?;
-        Ok(Self { from, to, fft, waiting: Vec::new(), taken: 0, out: Vec::new() })
+        Ok(Self { from, to, fft, waiting: Vec::new(), samples_in: 0, out: Vec::new() })
     }
 
     pub fn push(&mut self, samples: &[f32]) -> Result<()> {
-        self.taken += samples.len();
+        self.samples_in += samples.len();
         let Some(fft) = &mut self.fft else {
             self.out.extend(samples);
             return Ok(());
@@ -47,7 +48,8 @@ impl Resampler {
     /// Everything that was pushed, at the new rate and with no delay.
     pub fn finish(mut self) -> Result<Vec<f32>> {
         let Some(fft) = &self.fft else { return Ok(self.out) };
-        let (delay, len) = (fft.output_delay(), (self.taken * self.to).div_ceil(self.from));
+        let delay = fft.output_delay();
+        let len = (self.samples_in * self.to).div_ceil(self.from);
         self.push(&vec![0.0; 2 * fft.input_frames_next()])?;
         self.out.truncate(delay + len);
         self.out.drain(..delay);

@@ -37,7 +37,8 @@ impl Mel {
 
     /// `[samples.len() / MEL_HOP][bins]`, with a floor 80 dB below the loudest value of all.
     pub fn spectrogram(&self, samples: &[f32]) -> Vec<f32> {
-        let (mut frame, mut spectrum) = (self.fft.make_input_vec(), self.fft.make_output_vec());
+        let mut frame = self.fft.make_input_vec();
+        let mut spectrum = self.fft.make_output_vec();
         let mut scratch = self.fft.make_scratch_vec();
         let mut logs = Vec::with_capacity(samples.len() / MEL_HOP * self.filters.len());
         for at in 0..samples.len() / MEL_HOP {

@@ -9,8 +9,10 @@ use image::codecs::webp::WebPEncoder;
 use image::metadata::Orientation;
 use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
 
+use crate::guard::guard;
+
 pub const MAX_PICTURE_BYTES: usize = 32 << 20;
-/// Room for a phone's 64 megapixels.
+/// Enough for a phone's 64 megapixels.
 pub const MAX_PICTURE_PIXELS: usize = 1 << 26;
 /// JPEG's own limit. It bounds the size of a resampling filter.
 pub const MAX_PICTURE_SIDE: usize = 65_535;
@@ -35,19 +37,14 @@ pub enum PictureFormat {
 impl Picture {
     /// The first frame of a PNG, JPEG or WebP file, upright and on white.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        crate::guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
+        guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
             let damaged = |error| anyhow!("the picture is damaged or cut short ({error}); encode it again");
             let format = format(bytes)?;
             let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
             let (width, height) = decoder.dimensions();
             check_size(width as usize, height as usize)?;
             ensure!(is_whole(format, bytes), "the picture is cut short; send the whole file");
-            // As in a viewer, damaged metadata does not hide the pixels.
-            let exif = decoder.exif_metadata().ok().flatten();
-            let exif = exif.as_deref().or_else(|| late_exif(bytes).filter(|_| format == ImageFormat::Png));
-            // Some writers of WebP and PNG keep the prefix that JPEG has.
-            let orientation =
-                exif.and_then(|exif| Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)));
+            let orientation = orientation(&mut decoder, format, bytes);
             let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
             image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
             Ok(Self { width: image.width() as usize, height: image.height() as usize, rgb: on_white(image) })
@@ -91,11 +88,24 @@ fn check_size(width: usize, height: usize) -> Result<()> {
     Ok(())
 }
 
+/// As in a viewer, damaged metadata does not hide the pixels.
+fn orientation(decoder: &mut impl ImageDecoder, format: ImageFormat, bytes: &[u8]) -> Option<Orientation> {
+    let exif = decoder.exif_metadata().ok().flatten();
+    let exif = match exif.as_deref() {
+        None if format == ImageFormat::Png => late_exif(bytes)?,
+        exif => exif?,
+    };
+    // Some writers of WebP and PNG keep the prefix that JPEG has.
+    Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif))
+}
+
 /// The decoder sees a PNG's metadata only if that comes before the pixels.
 fn late_exif(png: &[u8]) -> Option<&[u8]> {
     let mut chunks = png.get(8..)?;
     loop {
-        let (data, rest) = chunks.get(8..)?.split_at_checked(u32::from_be_bytes(*chunks.first_chunk()?) as usize)?;
+        // A chunk is its length, its name, its data and a checksum.
+        let len = u32::from_be_bytes(*chunks.first_chunk()?) as usize;
+        let (data, rest) = chunks.get(8..)?.split_at_checked(len)?;
         if &chunks[4..8] == b"eXIf" {
             return Some(data);
         }

@@ -1,0 +1,11 @@
+//! Audio files in, and samples, spectrograms and WAV out.
+
+mod decoder;
+pub mod demux;
+mod errors;
+pub mod mel;
+mod ogg;
+mod opus;
+pub mod resampler;
+pub mod sound;
+pub mod wav;
