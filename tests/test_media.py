@@ -278,7 +278,7 @@ def test_each_format_holds_the_picture(client):
         ({"extra": {"num_inference_steps": 0}}, "from 1 to 200"),
     ],
 )
-def test_a_painting_is_refused_with_the_cause(client, fields, cause):
+def test_a_request_for_a_picture_is_refused_with_the_cause(client, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         paint(client, **fields)
 

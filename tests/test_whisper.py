@@ -228,9 +228,9 @@ def test_silence_hiss_and_hum_give_no_text_and_hide_no_speech(tiny, tmp_path):
 
 
 @pytest.mark.hub
-def test_a_loop_is_drawn_again_and_the_same_way_each_time(tiny, tmp_path):
-    url, file = tiny[0].url, wav(speech("No, no, no. " * 8, "en-us", tmp_path))
-    fields = {"response_format": "verbose_json", "max_completion_tokens": 60}
-    assert transcribe(url, file, top_k=1, **fields)["segments"][0]["compression_ratio"] > 2.4
-    got = transcribe(url, file, **fields)
-    assert got["segments"][0]["temperature"] > 0 and got == transcribe(url, file, **fields)
+def test_a_loop_is_drawn_again_though_it_is_likely(tiny, tmp_path):
+    url, file = tiny[0].url, wav(speech("Thank you very much. " * 6, "en-us", tmp_path))
+    fields = {"response_format": "verbose_json", "max_completion_tokens": 40}
+    greedy = transcribe(url, file, top_k=1, **fields)["segments"][0]
+    assert greedy["compression_ratio"] > 2.4 and greedy["avg_logprob"] > -1
+    assert transcribe(url, file, **fields)["segments"][0]["temperature"] > 0

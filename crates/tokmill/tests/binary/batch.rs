@@ -123,6 +123,9 @@ fn a_file_with_a_byte_order_mark_crlf_and_blank_lines_reads_like_a_clean_one() {
     scratch.write("in", saying("é") + &saying("b"));
     assert_eq!(results(&scratch), saved, "nothing is answered again");
 
+    scratch.write("in", scratch.read("in").replace('\n', "\r"));
+    assert_eq!(results(&scratch), saved);
+
     scratch.write("in", "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     assert!(scratch.run(RUN).err.contains("save it as UTF-8"));
     scratch.write("in", format!("[\n{},{}]", saying("é"), saying("b")));
@@ -163,7 +166,8 @@ fn an_output_file_that_holds_anything_else_is_left_alone() {
     scratch.write("in", saying("earlier"));
     results(&scratch);
     scratch.write("in", saying("later"));
-    for contents in [scratch.read("out"), saying("later"), "notes without a line end".into()] {
+    let on_one_line = scratch.read("out").repeat(2).replace('\n', "\r");
+    for contents in [scratch.read("out"), on_one_line, saying("later"), "notes without a line end".into()] {
         scratch.write("out", &contents);
         let Outcome { code, err, .. } = scratch.run(RUN);
         assert!(code == Some(1) && err.contains("name another output file"), "{err}");

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use same_file::Handle;
+use serde::de::IgnoredAny;
 
 use super::input::BOM;
 use super::record::{OPENING, Record};
@@ -152,15 +153,21 @@ fn read(file: &File) -> Result<Vec<Entry>> {
         let rest = line.strip_prefix(BOM).unwrap_or(&line).trim_ascii_start();
         let text = rest.trim_ascii_end();
         let start = line_end - rest.len() as u64;
-        let is_cut_short = !line.ends_with(b"\n") && (text.starts_with(OPENING) || OPENING.starts_with(text));
         match Record::parse(text)? {
             Some(record) => {
                 let span = start..start + text.len() as u64;
                 entries.push(Entry { number, span, hash: blake3::hash(text), record });
             }
-            None if text.is_empty() || is_cut_short => {}
+            None if text.is_empty() || is_cut_short(&line) => {}
             None => bail!("its line {number} is not a result of an earlier run"),
         }
     }
     Ok(entries)
+}
+
+/// Whether a line is what a kill in the middle of a write leaves: the start of one record, and nothing else.
+fn is_cut_short(line: &[u8]) -> bool {
+    let starts_as_a_record = line.starts_with(OPENING) || OPENING.starts_with(line);
+    let first_value = serde_json::Deserializer::from_slice(line).into_iter::<IgnoredAny>().next();
+    starts_as_a_record && !line.ends_with(b"\n") && !matches!(first_value, Some(Ok(_)))
 }

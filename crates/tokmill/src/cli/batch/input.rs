@@ -39,9 +39,10 @@ pub fn parse(input: &[u8]) -> Result<Vec<Line<'_>>> {
     let is_array = serde_json::from_slice::<Vec<IgnoredAny>>(input.strip_prefix(BOM).unwrap_or(input)).is_ok();
     ensure!(!is_array, "it is one JSON array; put each request on a line of its own, as `jq -c '.[]'` does");
 
+    let line_end = if input.contains(&b'\n') { b'\n' } else { b'\r' };
     let mut first_use = HashMap::new();
     let mut lines = Vec::new();
-    for (number, text) in (1_usize..).zip(input.split(|&byte| byte == b'\n')) {
+    for (number, text) in (1_usize..).zip(input.split(|&byte| byte == line_end)) {
         // Files that were joined have a byte-order mark at the start of each.
         let text = text.strip_prefix(BOM).unwrap_or(text).trim_ascii();
         if text.is_empty() {
