@@ -5,6 +5,7 @@ import io
 from pathlib import Path
 
 import numpy
+import openai
 import pytest
 import sklearn
 import torch
@@ -86,6 +87,22 @@ def test_the_cache_knows_a_picture_by_its_content(server):
     first, other, again, salted = run(png(90, 91)), run(png(91, 92)), run(png(90, 91)), run(png(90, 91), cache_salt="a")
     assert first[0] == again[0] == salted[0] != other[0]
     assert [other[1], again[1], salted[1]] == [0, (first[2] - 1) // 16 * 16, 0] and other[2] == first[2]
+
+
+def test_each_key_has_its_own_cache_of_pictures_and_the_flag_limits_their_count(server, serve):
+    url = f"data:image/png;base64,{base64.b64encode(png(90, 91)).decode()}"
+    picture = {"type": "image_url", "image_url": {"url": url}}
+    with serve(server.model, "--api-key", "one", "two", "--limit-mm-per-prompt", '{"image": 1}') as locked:
+
+        def is_encoded(key, count=1):
+            before = locked.metric("stage_items_total")
+            messages = [{"role": "user", "content": [picture] * count}]
+            locked.client(key).chat.completions.create(model=locked.model, messages=messages, max_tokens=1)
+            return locked.metric("stage_items_total") > before
+
+        assert [is_encoded(key) for key in ["one", "two", "one", "two"]] == [True, True, False, False]
+        with pytest.raises(openai.BadRequestError, match="the limit is 1 pictures"):
+            is_encoded("one", count=2)
 
 
 @pytest.mark.hub

@@ -1,4 +1,4 @@
-//! What one client may ask for. The engine and the grammar compiler have limits of their own; docs/api.md lists all.
+//! What one client may ask for. The frontend and the engine have limits of their own; docs/api.md lists all.
 
 use std::time::Duration;
 
@@ -26,35 +26,9 @@ pub const IDLE: Duration = Duration::from_secs(620);
 pub const CONNECTION_BUFFER: usize = 64 << 10;
 
 pub const PROMPTS: usize = 1024;
-/// Prompts times `n`.
-pub const CHOICES: usize = 4096;
-/// Each chunk of a stream repeats the id.
-pub const REQUEST_ID_BYTES: usize = 256;
-/// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
-pub const REPLY_ENTRIES: usize = 1 << 23;
-
-/// The bodies whose pictures or speech wait to be opened, and what was fetched for them, together.
-pub const ATTACHED_BYTES: usize = 1 << 30;
-/// Requests that hold their pictures' pixels, which they do until those are encoded.
-pub const WITH_PICTURES_AT_ONCE: usize = 8;
-/// In one conversation.
-pub const SOUNDS: usize = 32;
-/// The time to fetch one picture.
-pub const FETCH: Duration = Duration::from_secs(10);
-pub const FETCHES_AT_ONCE: usize = 8;
 /// The characters of a text to speak.
 pub const SPEECH_CHARS: usize = 20_000;
 /// The speech in a chat reply that is not streamed.
 pub const REPLY_SOUND_BYTES: usize = 64 << 20;
 /// The `n` of a request for pictures.
 pub const IMAGES_PER_REQUEST: usize = 10;
-
-/// The files that are decoded at once. The largest picture takes about a gigabyte.
-pub fn decoders() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8)
-}
-
-/// The longest text worth tokenizing. Real text has about four bytes to a token.
-pub fn text_bytes(context: usize) -> usize {
-    (32 * context).max(1 << 20)
-}

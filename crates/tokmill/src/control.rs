@@ -80,12 +80,12 @@ impl Model {
 
     /// Ends every open reply, with what it has.
     pub fn abort_requests(&self) {
-        self.text.engine().abort(|_| true);
+        self.frontend.engine().abort(|_| true);
     }
 
     /// A model that is both paused and asleep counts as asleep.
     pub fn state(&self) -> State {
-        match self.text.engine().status() {
+        match self.frontend.engine().status() {
             status if status.is_asleep() => State::Asleep,
             status if status.paused => State::Paused,
             _ => State::Running,
@@ -93,6 +93,6 @@ impl Model {
     }
 
     fn control(&self, control: Control) -> Result<(), Error> {
-        self.text.engine().control(control).map(drop).map_err(Error::from_engine)
+        self.frontend.engine().control(control).map(drop).map_err(Error::from_engine)
     }
 }

@@ -1,4 +1,4 @@
-//! From models' names to a running server, for the commands and the Rust API alike.
+//! From models' names to a running server or frontend.
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use tokmill_engine::Engine;
+use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::HubOptions;
 use tokmill_runtime::{Feature, Platform};
-use tokmill_server::{Config, ModelConfig, Served, Server, TextModel};
+use tokmill_server::{Config, Served, Server};
 use tokmill_stages::{Kind, ModelSpec, Settings, Stages};
 
 use crate::platform::{self, PLATFORMS};
@@ -66,12 +67,11 @@ impl Setup {
         Ok(Found { kind, path, platform, engine: self.engine, served: self.served })
     }
 
-    /// A text model without its eyes, whose engine is therefore never parked.
-    pub fn load(self) -> Result<Arc<TextModel>> {
-        let Found { path, platform, kind, engine, served } = self.find()?.for_text()?;
-        let start = || Engine::start(&path, platform, &engine).map(Stages::from);
-        let server = Server::new(vec![Served { path: path.clone(), kind, config: served }], Config::default(), start)?;
-        Ok(server.text()?.clone())
+    /// A text model without its vision encoder, whose engine is therefore never parked.
+    pub fn load(self) -> Result<Arc<Frontend>> {
+        let Found { path, platform, engine, served, .. } = self.find()?.for_text()?;
+        let finish = Frontend::load(&path, served, &[])?;
+        finish(&Engine::start(&path, platform, &engine)?.into())
     }
 }
 

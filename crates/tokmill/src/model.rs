@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tokmill_engine::{SparseConfig, SparseSettings, SpeculativeConfig};
+use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query, TextOr};
 use tokmill_models::HubOptions;
-use tokmill_server::{Conversation, Fields, Input, Prompt, Query, TextModel, TextOr};
 
 use crate::load::{DraftModel, Setup};
 use crate::{Error, ErrorKind, Reply};
@@ -14,7 +14,7 @@ use crate::{Error, ErrorKind, Reply};
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
 #[derive(Clone)]
 pub struct Model {
-    pub(crate) text: Arc<TextModel>,
+    pub(crate) frontend: Arc<Frontend>,
 }
 
 /// How to load a model. Each field is the `tokmill serve` flag of the same name, and has its default when unset.
@@ -114,13 +114,13 @@ impl Model {
             ..defaults
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
-        let served = tokmill_server::ModelConfig::new(model);
+        let served = tokmill_frontend::ModelConfig::new(model);
         let draft_model = options.draft_model.clone().map(|name| DraftModel { name, revision: None });
         Self::start(Setup { platform: options.platform.clone(), hub, draft_model, engine, served })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {
-        setup.in_process().load().map(|text| Self { text }).map_err(|error| Error::new(ErrorKind::Load, error))
+        setup.in_process().load().map(|frontend| Self { frontend }).map_err(|error| Error::new(ErrorKind::Load, error))
     }
 
     /// Starts the next assistant turn of a conversation.
@@ -150,16 +150,13 @@ impl Model {
             return_routed_experts: Some(params.routed_experts),
             ..Fields::default()
         };
-        let validated = self.text.validate(Query { input, fields, logprobs: params.logprobs.then_some(0) });
-        let mut validated = validated.map_err(|error| Error::new(ErrorKind::InvalidRequest, error))?;
-        let request = tokmill_engine::Request { prompt: validated.prompts.remove(0), ..validated.request };
-        let generation = self.text.engine().submit(request).map_err(Error::from_engine)?;
-        Ok(Reply::new(generation, self.clone()))
+        let query = Query { input, fields, logprobs: params.logprobs.then_some(0) };
+        self.frontend.clone().submit(query).map(Reply::new).map_err(Error::from_engine)
     }
 }
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Model").field("device", &self.text.engine().info().device).finish_non_exhaustive()
+        f.debug_struct("Model").field("device", &self.frontend.engine().info().device).finish_non_exhaustive()
     }
 }

@@ -1,17 +1,17 @@
 //! A reply, one token at a time.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::ops::Range;
 
-use tokmill_engine::Generation;
+use tokmill_frontend::Kind;
 
 use crate::{Error, Model};
 
 /// A reply that is being generated. It advances whether or not it is read; dropping it cancels it.
 #[must_use = "dropping a reply cancels it"]
 pub struct Reply {
-    generation: Generation,
-    model: Model,
+    reply: tokmill_frontend::Reply,
 }
 
 /// What one token added to a reply.
@@ -41,23 +41,23 @@ pub enum Finish {
 }
 
 impl Reply {
-    pub(crate) fn new(generation: Generation, model: Model) -> Self {
-        Self { generation, model }
+    pub(crate) fn new(reply: tokmill_frontend::Reply) -> Self {
+        Self { reply: reply.unparsed() }
     }
 
     /// The prompt's token ids.
     pub fn prompt(&self) -> &[u32] {
-        self.generation.prompt()
+        self.reply.generation(0).prompt()
     }
 
     /// Each version of the weights, and which of the tokens read so far it drew.
     pub fn weight_versions(&self) -> impl Iterator<Item = (&str, Range<usize>)> {
-        self.generation.record(0).versions.iter().map(|(version, tokens)| (&**version, tokens.clone()))
+        self.reply.record(0).versions.iter().map(|(version, tokens)| (&**version, tokens.clone()))
     }
 
     /// For the prompt's tokens and those read so far but the last: the experts of each layer that has any, best first.
     pub fn routed_experts(&self) -> impl Iterator<Item = Vec<&[u16]>> {
-        let (experts, routing) = (&self.generation.record(0).experts, self.model.text.engine().info().routing);
+        let (experts, routing) = (&self.reply.record(0).experts, self.reply.frontend.engine().info().routing);
         routing.into_iter().flat_map(|it| experts.chunks(it.width()).map(move |token| token.chunks(it.top_k).collect()))
     }
 
@@ -77,18 +77,18 @@ impl Iterator for Reply {
             tokmill_engine::Finish::Aborted => Finish::Aborted,
             _ => Finish::Stop,
         };
-        let delta = self.generation.blocking_next()?.map_err(Error::from_engine);
-        Some(delta.map(|delta| Piece {
-            text: delta.text,
-            token: delta.token,
-            logprob: delta.logprobs.map(|it| it.logprob),
-            finish: delta.finish.map(reason),
+        let output = pollster::block_on(poll_fn(|context| self.reply.poll_next(context)))?;
+        Some(output.map_err(Error::from_engine).map(|output| Piece {
+            text: output.text_of(&Kind::Text),
+            token: output.tokens.first().copied(),
+            logprob: output.logprobs.first().map(|it| it.logprob),
+            finish: output.finish.map(reason),
         }))
     }
 }
 
 impl fmt::Debug for Reply {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_struct("Reply").field("model", &self.model).finish_non_exhaustive()
+        f.debug_struct("Reply").field("model", &Model { frontend: self.reply.frontend.clone() }).finish_non_exhaustive()
     }
 }

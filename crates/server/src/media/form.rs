@@ -5,9 +5,11 @@ use std::convert::Infallible;
 use futures_util::{FutureExt, stream};
 use multer::Multipart;
 use serde_json::{Map, Value};
+use tokmill_frontend::shorten;
 
-use crate::error::{ApiError, Result, require};
-use crate::{json, limits};
+use crate::http::error::{ApiError, Result, require};
+use crate::http::respond;
+use crate::limits;
 
 /// The fields as a JSON object, and the bytes of `file`. A field is a list if its name ends in `[]` or it has
 /// several values. An empty one is unset.
@@ -19,18 +21,18 @@ pub fn parse(content_type: &str, body: Vec<u8>) -> Result<(Vec<u8>, Vec<u8>)> {
     let (fields, file) =
         read(form).now_or_never().unwrap_or_else(|| Err(malformed(multer::Error::IncompleteStream)))?;
     let mut text = Vec::new();
-    json::write(&mut text, &fields);
+    respond::write_json(&mut text, &fields);
     Ok((text, file.ok_or_else(|| ApiError::invalid("file", "the form has no field `file`"))?))
 }
 
 fn malformed(error: multer::Error) -> ApiError {
-    ApiError::bad_request(format!("the form is not valid: {}", json::shorten(&error.to_string())))
+    ApiError::bad_request(format!("the form is not valid: {}", shorten(&error.to_string())))
 }
 
 async fn read(mut form: Multipart<'_>) -> Result<(Map<String, Value>, Option<Vec<u8>>)> {
     let (mut fields, mut file) = (Map::new(), None);
     while let Some(field) = form.next_field().await.map_err(malformed)? {
-        let name = json::shorten(field.name().unwrap_or_default());
+        let name = shorten(field.name().unwrap_or_default());
         let limit = limits::FORM_FIELDS;
         require!(field.index() < limit, name, "the form has too many fields; the limit is {limit}");
         let bytes = field.bytes().await.map_err(malformed)?;

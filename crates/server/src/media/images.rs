@@ -7,17 +7,19 @@ use base64::prelude::{BASE64_STANDARD, Engine as _};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Number, json};
+use tokmill_frontend::{number, seed_or_fresh, shorten, unix_time};
 use tokmill_media::PictureFormat;
 use tokmill_stages::ImageOptions;
 use utoipa::ToSchema;
 
 use super::unsupported::{self, Unsupported};
 use super::{RequestLog, kept_prompt_tokens};
-use crate::error::{ApiError, Result, require};
-use crate::run::unix_time;
-use crate::upload::Upload;
-use crate::workers::off_thread;
-use crate::{Server, json, limits, query};
+use crate::http::blocking::off_thread;
+use crate::http::error::{ApiError, Result, require};
+use crate::http::upload::Upload;
+use crate::http::{blocking, json, respond};
+use crate::limits;
+use crate::state::Server;
 
 const JPEG_QUALITY: usize = 95;
 
@@ -51,23 +53,23 @@ pub struct ImagesRequest {
     /// It counts only if `guidance_scale` is above 0.
     negative_prompt: Option<String>,
     /// Keep at most this many first tokens of each prompt; -1 keeps what fits.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     truncate_prompt_tokens: Option<i64>,
     /// `WIDTHxHEIGHT`, or `auto` for 1024x1024.
     size: Option<String>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     n: Option<usize>,
     /// Picture i uses `seed + i`.
     #[schema(value_type = Option<i64>)]
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     seed: Option<Number>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     num_inference_steps: Option<usize>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     guidance_scale: Option<f32>,
     output_format: Option<OutputFormat>,
     /// The quality of a JPEG.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     output_compression: Option<usize>,
 }
 
@@ -82,7 +84,7 @@ enum OutputFormat {
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     server.image_generator(None)?;
-    let parsed = server.workers.run(upload.body().len(), move || {
+    let parsed = blocking::parse(upload.body().len(), move || {
         unsupported::check(upload.body(), &UNSUPPORTED)?;
         json::parse(upload.body())
     });
@@ -123,7 +125,7 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     log.finish();
     let size = format!("{}x{}", options.width, options.height);
     off_thread(move || {
-        Ok(json::respond(&json!({"created": unix_time(), "data": data, "output_format": output_format, "size": size})))
+        Ok(respond::json(&json!({"created": unix_time(), "data": data, "output_format": output_format, "size": size})))
     })
     .await
 }
@@ -142,7 +144,7 @@ impl ImagesRequest {
             height,
             steps: self.num_inference_steps.unwrap_or(usual.steps),
             guidance: self.guidance_scale.unwrap_or(usual.guidance),
-            seed: query::seed_or_fresh(self.seed.as_ref())?,
+            seed: seed_or_fresh(self.seed.as_ref())?,
         })
     }
 }
@@ -150,9 +152,6 @@ impl ImagesRequest {
 fn sides(size: &str) -> Result<(usize, usize)> {
     let side = |text: &str| text.trim().parse().ok();
     size.split_once(['x', 'X', '×']).and_then(|(width, height)| side(width).zip(side(height))).ok_or_else(|| {
-        ApiError::invalid(
-            "size",
-            format!("size is {:?}; give WIDTHxHEIGHT such as 1024x768, or auto", json::shorten(size)),
-        )
+        ApiError::invalid("size", format!("size is {:?}; give WIDTHxHEIGHT such as 1024x768, or auto", shorten(size)))
     })
 }

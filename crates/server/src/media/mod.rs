@@ -9,20 +9,7 @@ mod unsupported;
 
 use std::time::Instant;
 
-use crate::Server;
-use crate::error::{Result, require};
-use crate::workers::off_thread;
-
-impl Server {
-    /// Runs work that expands a client's file, in its turn. A client that hangs up does not end that turn early.
-    pub(crate) async fn decode<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let turn = self.turns.decoders.clone().acquire_owned().await;
-        off_thread(move || (work(), turn).0).await
-    }
-}
+use crate::http::error::{Result, require};
 
 /// `truncate_prompt_tokens` as a count. -1 keeps all that fit.
 fn kept_prompt_tokens(asked: Option<i64>) -> Result<Option<usize>> {

@@ -8,17 +8,20 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::Number;
+use tokmill_frontend::number;
+use tokmill_frontend::speech::{Format, SpeechOptions, SpeechStream, VoiceName};
 use tokmill_piper::Sentences;
 use tokmill_stages::language_code;
 use utoipa::ToSchema;
 
 use super::RequestLog;
 use super::unsupported::{self, Unsupported};
-use crate::error::{Result, require};
-use crate::reply::streamed;
-use crate::speech::{Format, Speech, VoiceName, Voicing};
-use crate::upload::Upload;
-use crate::{Server, json, limits};
+use crate::http::error::{Result, require};
+use crate::http::respond::streamed;
+use crate::http::upload::Upload;
+use crate::http::{blocking, json};
+use crate::limits;
+use crate::state::Server;
 
 const UNSUPPORTED: [Unsupported; 9] = [
     ("stream_format", &["audio"], "the reply's body is the sound itself"),
@@ -38,10 +41,10 @@ pub struct SpeechRequest {
     input: String,
     voice: Option<VoiceName>,
     /// From 0.25 to 4.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     speed: Option<f32>,
     #[schema(value_type = Option<i64>)]
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     seed: Option<Number>,
     response_format: Option<SpeechFormat>,
     /// Only the voice's own, or `auto`.
@@ -58,7 +61,7 @@ enum SpeechFormat {
 
 pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let own = server.clone();
-    let (mut speech, content_type) = server.workers.run(upload.body().len(), move || read(&own, upload.body())).await?;
+    let (mut speech, content_type) = blocking::parse(upload.body().len(), move || read(&own, upload.body())).await?;
     let mut log = RequestLog::new("speech");
     // The headers wait for the first sentence, so that a voice that cannot speak still gets a status.
     let first = poll_fn(|context| speech.poll_next(context)).await.transpose()?;
@@ -75,7 +78,7 @@ pub async fn answer(server: Arc<Server>, upload: Upload) -> Result<Response> {
 }
 
 /// Also the reply's content type.
-fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
+fn read(server: &Server, body: &[u8]) -> Result<(SpeechStream, &'static str)> {
     server.synthesizer(None)?;
     unsupported::check(body, &UNSUPPORTED)?;
     let request: SpeechRequest = json::parse(body)?;
@@ -94,8 +97,8 @@ fn read(server: &Server, body: &[u8]) -> Result<(Speech, &'static str)> {
         None | Some(SpeechFormat::Wav) => (Format::Wav, "audio/wav"),
         Some(SpeechFormat::Pcm) => (Format::Pcm, "audio/pcm"),
     };
-    let voicing = Voicing { voice: request.voice.as_ref(), format, speed: request.speed.unwrap_or(1.0) };
-    let mut speech = Speech::new(synthesizer, voicing, request.seed.as_ref())?;
+    let options = SpeechOptions { voice: request.voice.as_ref(), format, speed: request.speed.unwrap_or(1.0) };
+    let mut speech = SpeechStream::new(synthesizer, options, request.seed.as_ref())?;
     let mut sentences = Sentences::default();
     speech.add(sentences.push(&request.input));
     speech.add(sentences.finish());

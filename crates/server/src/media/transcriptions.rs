@@ -8,17 +8,19 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde::Deserialize;
 use serde_json::{Number, Value, json};
+use tokmill_frontend::{TextOr, number, seed};
 use tokmill_media::{MEL_RATE, Sound};
 use tokmill_stages::{Segment, Transcript, TranscriptionOptions, language_code};
 use utoipa::ToSchema;
 
 use super::unsupported::{self, Unsupported};
 use super::{RequestLog, form, kept_prompt_tokens, subtitles};
-use crate::error::{ApiError, Result, require};
-use crate::json::TextOr;
-use crate::reply::events;
-use crate::upload::refuse;
-use crate::{Server, gate, json, limits, query};
+use crate::http::error::{ApiError, Result, require};
+use crate::http::respond::events;
+use crate::http::upload::refuse;
+use crate::http::{auth, blocking, json, respond};
+use crate::limits;
+use crate::state::Server;
 
 const UNSUPPORTED: [Unsupported; 11] = [
     ("languages", &[], "name one in `language`"),
@@ -48,29 +50,29 @@ pub struct TranscriptionRequest {
     /// Text that the speech is taken to follow.
     prompt: Option<String>,
     /// Keep at most this many of the prompt's last tokens; -1 keeps what fits.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     truncate_prompt_tokens: Option<i64>,
     response_format: Option<TranscriptFormat>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     temperature: Option<f32>,
     /// 0 or -1 keeps all tokens.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     top_k: Option<i64>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     top_p: Option<f32>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     min_p: Option<f32>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     repetition_penalty: Option<f32>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     presence_penalty: Option<f32>,
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     frequency_penalty: Option<f32>,
     #[schema(value_type = Option<i64>)]
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     seed: Option<Number>,
     /// For each window of 30 seconds.
-    #[serde(default, deserialize_with = "json::number")]
+    #[serde(default, deserialize_with = "number")]
     max_completion_tokens: Option<usize>,
     cache_salt: Option<String>,
     #[schema(value_type = Option<bool>)]
@@ -146,7 +148,7 @@ impl TranscriptionRequest {
             truncate_prompt_tokens: kept_prompt_tokens(self.truncate_prompt_tokens)?,
             timestamps,
             temperature: self.temperature.unwrap_or(0.0),
-            seed: self.seed.as_ref().map(query::seed).transpose()?.flatten(),
+            seed: self.seed.as_ref().map(seed).transpose()?.flatten(),
             top_k,
             top_p: self.top_p,
             min_p: self.min_p,
@@ -169,7 +171,7 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
     let upload = server.uploads.receive(body, limits::FORM_BYTES).await?;
     let own = server.clone();
     let mut log = RequestLog::new("transcription");
-    let read = server.decode(move || {
+    let read = blocking::decode(move || {
         let content_type = head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let (body, _turn) = upload.into_parts();
         let (fields, file) = form::parse(content_type.unwrap_or_default(), body)?;
@@ -177,7 +179,7 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         let request: TranscriptionRequest = json::parse(&fields)?;
         let transcriber = own.transcriber(request.model.as_deref())?;
         let (mut options, delivery) = request.validate(translate)?;
-        options.cache_salt = Some(gate::tenant(&head.extensions).salt(options.cache_salt.as_deref()));
+        options.cache_salt = Some(auth::tenant(&head.extensions).salt(options.cache_salt.as_deref()));
         transcriber.check(&options)?;
         let sound = Sound::decode(file, MEL_RATE).map_err(|error| ApiError::invalid("file", error))?;
         Ok((sound, options, delivery))
@@ -200,13 +202,13 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
     let text = text.trim();
     let plain = [(CONTENT_TYPE, "text/plain; charset=utf-8")];
     Ok(match format {
-        TranscriptFormat::Json => json::respond(&json!({"text": text, "usage": usage})),
+        TranscriptFormat::Json => respond::json(&json!({"text": text, "usage": usage})),
         TranscriptFormat::Text => (plain, format!("{text}\n")).into_response(),
         TranscriptFormat::Srt => (plain, subtitles::srt(&segments)).into_response(),
         TranscriptFormat::Vtt => {
             ([(CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles::vtt(&segments)).into_response()
         }
-        TranscriptFormat::VerboseJson => json::respond(&json!({
+        TranscriptFormat::VerboseJson => respond::json(&json!({
             "task": if transcript.is_translation() { "translate" } else { "transcribe" },
             "language": transcript.language(),
             "duration": seconds,
@@ -258,7 +260,7 @@ fn stream(transcript: Transcript, usage: Option<Value>, log: RequestLog) -> Resp
             }
         };
         let mut out = Vec::new();
-        json::event(&mut out, |out| json::write(out, &event));
+        respond::event(&mut out, |out| respond::write_json(out, &event));
         Some((out, open))
     }))
 }

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use crate::error::{Result, require};
-use crate::json;
+use crate::http::error::{Result, require};
+use crate::http::json;
 
 /// A field's name, the values that ask for nothing, and what to do instead. The name also stands for the members that a
 /// form spells `name[member]` or `name.member`.

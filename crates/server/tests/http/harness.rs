@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::sync::oneshot;
 use tokmill_engine::Engine;
+use tokmill_frontend::ModelConfig;
 use tokmill_models::testing::Tiny;
-use tokmill_server::{ModelConfig, Served, Server};
+use tokmill_server::{Served, Server};
 use tokmill_stages::{Kind, Stages};
 
 pub use crate::client::*;

@@ -169,7 +169,9 @@ fn a_body_past_the_limit_is_refused_with_or_without_a_length() {
 fn what_would_take_far_more_memory_than_its_size_is_refused_before_it_is_built() {
     let server = serve();
     let ask = |changes| server.post(COMPLETIONS, &with(&ramble(1), changes));
-    assert_refused(ask(json!({"documents": vec![0; 1 << 18]})), 400, "documents, the body has too many JSON values");
+    assert_refused(ask(json!({"documents": vec![0; 1 << 18]})), 400, "with documents, the body has");
+    let hidden = format!(r#"{{"guided_json": {}, "guided_json": null}}"#, json!(vec![0; 1 << 18]));
+    assert_refused(server.send("POST", COMPLETIONS, &[], hidden.as_bytes()), 400, "JSON values");
     assert_eq!(ask(json!({"user": ",[{\"\\".repeat(1 << 17), "allowed_token_ids": vec![1; 1 << 18]})).status, 200);
     // The count stops after the first piece.
     assert_refused(ask(json!({"prompt": "x".repeat(900_000)})), 400, "at least 32704 tokens");

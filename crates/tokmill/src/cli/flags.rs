@@ -124,7 +124,7 @@ struct ChatFlags {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct MediaLimits {
-    pictures: Option<usize>,
+    images: Option<usize>,
     sounds: Option<usize>,
 }
 
@@ -197,10 +197,10 @@ impl ModelFlags {
             ..defaults
         };
         let media_limits = chat.limit_mm_per_prompt.unwrap_or_default();
-        let served = tokmill_server::ModelConfig {
+        let served = tokmill_frontend::ModelConfig {
             routed_experts: flags.enable_return_routed_experts,
             max_logprobs: flags.max_logprobs.and_then(|limit| limit.try_into().ok()),
-            max_pictures: media_limits.pictures,
+            max_images: media_limits.images,
             max_sounds: media_limits.sounds,
             names: self.served_model_name,
             chat_template: chat.chat_template,
@@ -208,7 +208,7 @@ impl ModelFlags {
             tool_call_parser: chat.tool_call_parser,
             reasoning_parser: chat.reasoning_parser,
             sampling: (flags.generation_config == GenerationConfig::Neutral).then(Default::default),
-            ..tokmill_server::ModelConfig::new(&self.name.or(self.model).unwrap_or_default())
+            ..tokmill_frontend::ModelConfig::new(&self.name.or(self.model).unwrap_or_default())
         };
         let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
         Setup { platform: flags.platform.filter(|name| name != "auto"), hub, draft_model, engine, served }
@@ -242,7 +242,7 @@ fn media_limits(text: &str) -> Result<MediaLimits> {
         let count = if value.is_object() { value["count"].clone() } else { value };
         let count = serde_json::from_value(count).with_context(|| format!("{kind} needs a count"))?;
         match kind.as_str() {
-            "image" => limits.pictures = count,
+            "image" => limits.images = count,
             "audio" => limits.sounds = count,
             // No model here takes any.
             "video" => {}
@@ -301,7 +301,7 @@ mod tests {
     fn vllms_limits_on_a_request_are_kept() {
         let served =
             setup(r#"--max-logprobs 0 --limit-mm-per-prompt {"image":{"count":2},"audio":0,"video":1}"#).served;
-        assert_eq!([served.max_logprobs, served.max_pictures, served.max_sounds], [Some(0), Some(2), Some(0)]);
+        assert_eq!([served.max_logprobs, served.max_images, served.max_sounds], [Some(0), Some(2), Some(0)]);
         assert_eq!(setup("--max-logprobs -1").served.max_logprobs, None);
         assert!([r#"{"images":1}"#, r#"{"image":-1}"#, "2"].iter().all(|text| media_limits(text).is_err()));
     }

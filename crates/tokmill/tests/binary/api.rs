@@ -70,3 +70,18 @@ fn a_rollout_that_waits_out_a_sleep_and_an_update_has_the_new_weights_tokens_and
     assert!(pieces[0].logprob.is_some() && fresh.map(Result::unwrap).eq(pieces));
     assert_eq!(reply.weight_versions().collect::<Vec<_>>(), [("step 9", 0..5)]);
 }
+
+#[test]
+fn a_reply_can_be_read_on_another_thread_and_keeps_its_reasoning_in_the_text() {
+    fn shareable<T: Send + Sync>(value: T) -> T {
+        value
+    }
+    let scratch = Scratch::new();
+    scratch.write("tiny/chat_template.jinja", "{{ messages[0].content }}<think>");
+    let (model, mut params) = (shareable(load(&scratch).unwrap()), Params::default());
+    (params.max_tokens, params.seed) = (Some(12), Some(3));
+    let reply = shareable(model.chat(&[Message::user("Hi")], &params).unwrap());
+    let plain = model.complete_tokens(reply.prompt(), &params).unwrap().text().unwrap();
+    assert!(!plain.is_empty());
+    assert_eq!(std::thread::spawn(|| reply.text()).join().unwrap().unwrap(), plain);
+}

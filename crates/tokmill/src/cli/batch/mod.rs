@@ -20,7 +20,8 @@ use clap::{ArgMatches, Args, Command};
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::Semaphore;
-use tokmill_server::{ATTACHED_BYTES, ApiError, Server};
+use tokmill_frontend::limits::ATTACHED_BYTES;
+use tokmill_server::{ApiError, Server};
 
 use self::fingerprint::FileHasher;
 use self::input::Line;

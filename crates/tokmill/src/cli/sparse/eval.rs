@@ -8,9 +8,9 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 use tokmill_engine::{Attend, Delta, Engine, PAGE_TOKENS, Request, SparseSettings, TokenId};
+use tokmill_frontend::{Conversation, Fields, Frontend, Input, Query};
 use tokmill_policy::BUILT_IN;
 use tokmill_program::sparse::Policy;
-use tokmill_server::{Conversation, Fields, Input, Query, TextModel};
 
 use super::chart::{Chart, Series};
 use super::deltas;
@@ -147,7 +147,7 @@ fn cases(policies: &[Policy], budgets: &[usize], first: usize, last: usize) -> V
 }
 
 /// A question about a document, and the start of its reply. A model without a chat template gets plain text.
-fn prompt(model: &TextModel, document: &Haystack, [question, start]: [&str; 2]) -> Result<Vec<TokenId>> {
+fn prompt(model: &Frontend, document: &Haystack, [question, start]: [&str; 2]) -> Result<Vec<TokenId>> {
     let asked = format!("{}\n\n{question}", document.text);
     if !model.has_chat_template() {
         return model.engine().tokenizer().encode(&format!("{asked}\n{start}"), true);
@@ -155,7 +155,7 @@ fn prompt(model: &TextModel, document: &Haystack, [question, start]: [&str; 2]) 
     let messages = vec![json!({"role": "user", "content": asked}), json!({"role": "assistant", "content": start})];
     let input = Input::Conversation(Conversation { messages, ..Conversation::default() });
     let fields = Fields { continue_final_message: Some(true), ..Fields::default() };
-    Ok(model.validate(Query { input, fields, logprobs: None })?.prompts.remove(0))
+    Ok(model.prompt_tokens(Query { input, fields, logprobs: None })?.remove(0))
 }
 
 /// Adds `weight` times each case's results on one document.

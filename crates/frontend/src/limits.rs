@@ -1,0 +1,28 @@
+//! What one query may ask for. The server, the engine and the grammar compiler have limits of their own; docs/api.md
+//! lists all.
+
+use std::time::Duration;
+
+/// Prompts times `n`.
+pub const CHOICES: usize = 4096;
+/// Each chunk of a stream repeats the id.
+pub const REQUEST_ID_BYTES: usize = 256;
+/// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
+pub const REPLY_ENTRIES: usize = 1 << 23;
+
+/// The bodies whose pictures or speech wait to be opened, and what was fetched for them, together.
+pub const ATTACHED_BYTES: usize = 1 << 30;
+/// Requests that hold their pictures' pixels, which they do until those are encoded.
+pub const IMAGE_REQUESTS_AT_ONCE: usize = 8;
+/// In one conversation.
+pub const SOUNDS: usize = 32;
+/// The time to fetch one picture.
+pub const FETCH: Duration = Duration::from_secs(10);
+pub const FETCHES_AT_ONCE: usize = 8;
+/// The most files that are decoded at once, if there are as many cores. The largest picture takes about a gigabyte.
+pub const DECODERS: usize = 8;
+
+/// The longest text worth tokenizing. Real text has about four bytes to a token.
+pub fn text_bytes(context: usize) -> usize {
+    (32 * context).max(1 << 20)
+}

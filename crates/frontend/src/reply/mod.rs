@@ -1,0 +1,282 @@
+//! One request while it runs: the tokens of all its prompts and choices, parsed into reasoning, text and tool calls.
+
+mod output;
+
+use std::mem::take;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+use tokmill_engine::{Delta, Generation, Prompt, Record, Request, TokenId, Usage};
+use tokmill_fleet::{Handover, Peers, Terms, Voucher};
+use tokmill_text::{ReplyEvent, ReplyParser};
+
+pub use self::output::{Kind, Output, Part};
+use crate::error::{Result, require};
+use crate::query::{Images, Query};
+use crate::validate::Validated;
+use crate::{Frontend, limits};
+
+/// Dropping it cancels the request.
+pub struct Reply {
+    pub frontend: Arc<Frontend>,
+    /// Each dialect puts its own prefix before it.
+    pub id: String,
+    /// Unix time.
+    pub created: u64,
+    /// Tokens that were generated while reasoning.
+    pub reasoning_tokens: usize,
+    include_reasoning: bool,
+    started: Instant,
+    /// One for each prompt, with `n` choices.
+    generations: Vec<Generation>,
+    /// What waits for its pictures to be encoded, or for the engine's turn on its device.
+    unsent: Option<(Request, Vec<Prompt>)>,
+    images: Option<Images>,
+    n: usize,
+    choices: Vec<Choice>,
+    /// The generation to poll first.
+    next_generation: usize,
+    /// For each prompt, if their pages are for another worker: until the reply ends, and from then on.
+    terms: Vec<Terms>,
+    vouchers: Vec<Voucher>,
+}
+
+#[derive(Clone, Default)]
+struct Choice {
+    parser: Option<ReplyParser>,
+    started: bool,
+    finished: bool,
+    /// The kind of the latest part.
+    open: Option<Kind>,
+    calls: usize,
+}
+
+impl Reply {
+    /// Validates the query, and submits it unless it has to wait for [`Self::accepted`].
+    pub(crate) fn start(frontend: Arc<Frontend>, query: Query) -> Result<Self> {
+        let started = Instant::now();
+        let fields = &query.fields;
+        let id = fields.request_id.clone().unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        let limit = limits::REQUEST_ID_BYTES;
+        require!(id.len() <= limit, "request_id", "the request id has {} bytes; the limit is {limit}", id.len());
+        let include_reasoning = fields.include_reasoning.unwrap_or(true);
+        let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
+        let handover = fields.kv_transfer_params.clone();
+
+        let Validated { mut request, prompts, parser, images } = frontend.validate(query)?;
+        if prints_prompt || request.prompt_logprobs.is_some() {
+            check_printed_prompts(&request, &prompts)?;
+        }
+        request.id = id.clone();
+        request.check_all(prompts.iter().map(Vec::as_slice), frontend.engine.info())?;
+        let mut prompts: Vec<_> = prompts.into_iter().map(|tokens| Prompt { tokens, ..Prompt::default() }).collect();
+        let mut terms = Vec::new();
+        if let (Some(peers), Some(handover)) = (&frontend.config.peers, handover) {
+            require!(images.is_none(), "kv_transfer_params", "a prompt with pictures cannot be handed between workers");
+            terms = prepare_transfers(peers, &handover, &mut request, &mut prompts);
+        }
+        let (n, prompt_count) = (request.n, prompts.len());
+        let (unsent, generations) = if images.is_some() || frontend.chat.may_be_parked() {
+            (Some((request, prompts)), Vec::new())
+        } else {
+            (None, frontend.engine.submit_all(request, prompts)?)
+        };
+        let choices = vec![Choice { parser, ..Choice::default() }; n * prompt_count];
+        let created = unix_time();
+        Ok(Self {
+            frontend,
+            id,
+            created,
+            reasoning_tokens: 0,
+            include_reasoning,
+            started,
+            generations,
+            unsent,
+            images,
+            n,
+            choices,
+            next_generation: 0,
+            terms,
+            vouchers: Vec::new(),
+        })
+    }
+
+    /// Waits for the pictures and the grammar.
+    pub(crate) async fn accepted(&mut self) -> Result<()> {
+        if let Some((mut request, mut prompts)) = self.unsent.take() {
+            if let Some(images) = self.images.take() {
+                request.prompt = take(&mut prompts[0].tokens);
+                images.embed(&mut request).await?;
+                prompts[0].tokens = take(&mut request.prompt);
+            }
+            self.generations = self.frontend.chat.submit(request, prompts).await?;
+        }
+        for generation in &mut self.generations {
+            generation.accepted().await?;
+        }
+        Ok(())
+    }
+
+    /// Leaves reasoning and tool calls in the text, as the model wrote them. Call it before reading.
+    pub fn unparsed(mut self) -> Self {
+        self.choices.iter_mut().for_each(|choice| choice.parser = None);
+        self
+    }
+
+    /// `None` once every choice has finished. An error ends the reply.
+    pub fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Output>>> {
+        let mut idle = Poll::Ready(None);
+        for _ in 0..self.generations.len() {
+            let index = self.next_generation;
+            self.next_generation = (index + 1) % self.generations.len();
+            match self.generations[index].poll_next(context) {
+                Poll::Ready(Some(Ok(delta))) => return Poll::Ready(Some(Ok(self.output(index, delta)))),
+                Poll::Ready(Some(Err(error))) => return Poll::Ready(Some(Err(error))),
+                Poll::Ready(None) => {}
+                Poll::Pending => idle = Poll::Pending,
+            }
+        }
+        idle
+    }
+
+    fn output(&mut self, generation: usize, delta: Delta) -> Output {
+        let index = generation * self.n + delta.choice;
+        let choice = &mut self.choices[index];
+        let mut events = match &mut choice.parser {
+            Some(parser) => parser.push(&delta.text),
+            None => vec![ReplyEvent::Content(delta.text)],
+        };
+        choice.finished = delta.finish.is_some();
+        if let Some(parser) = choice.parser.as_mut().filter(|_| choice.finished) {
+            events.extend(parser.finish());
+        }
+        let mut parts = Vec::new();
+        for event in events {
+            if let Some(part) = choice.part(event, &self.frontend) {
+                part.add_to(&mut parts);
+            }
+        }
+        self.reasoning_tokens += usize::from(choice.open == Some(Kind::Reasoning));
+        parts.retain(|part| self.include_reasoning || part.kind != Kind::Reasoning);
+        Output {
+            choice: index,
+            first: !std::mem::replace(&mut choice.started, true),
+            tokens: delta.token.into_iter().collect(),
+            logprobs: delta.logprobs.into_iter().collect(),
+            parts,
+            speech: Vec::new(),
+            finish: delta.finish,
+        }
+    }
+
+    /// Grants the leases on the prompts' pages, once the whole reply has been read. Without this they end with the reply.
+    pub fn grant_leases(&mut self) {
+        if let Some(peers) = &self.frontend.config.peers {
+            let leased = self.terms.drain(..).zip(&mut self.generations);
+            self.vouchers = leased.filter_map(|(terms, generation)| peers.grant(terms, generation)).collect();
+        }
+    }
+
+    pub fn handover(&self) -> Option<Handover> {
+        let peers = self.frontend.config.peers.as_ref()?;
+        (!self.vouchers.is_empty()).then(|| peers.handover(&self.vouchers))
+    }
+
+    /// Over all prompts.
+    pub fn choices(&self) -> usize {
+        self.choices.len()
+    }
+
+    /// The index of the prompt that a choice continues.
+    pub fn prompt_index(&self, choice: usize) -> usize {
+        choice / self.n
+    }
+
+    pub fn generation(&self, choice: usize) -> &Generation {
+        &self.generations[self.prompt_index(choice)]
+    }
+
+    pub fn record(&self, choice: usize) -> &Record {
+        self.generation(choice).record(choice % self.n)
+    }
+
+    pub fn made_calls(&self, choice: usize) -> bool {
+        self.choices[choice].calls > 0
+    }
+
+    /// So far.
+    pub fn usage(&self) -> Usage {
+        let total = |count: fn(Usage) -> usize| self.generations.iter().map(|each| count(each.usage())).sum();
+        Usage {
+            prompt_tokens: total(|usage| usage.prompt_tokens),
+            cached_tokens: total(|usage| usage.cached_tokens),
+            completion_tokens: total(|usage| usage.completion_tokens),
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        let Usage { prompt_tokens, cached_tokens, completion_tokens } = self.usage();
+        let finished = self.choices.iter().all(|choice| choice.finished);
+        let ms = self.started.elapsed().as_millis() as u64;
+        tracing::info!(id = self.id, finished, prompt_tokens, cached_tokens, completion_tokens, ms, "request");
+    }
+}
+
+impl Choice {
+    fn part(&mut self, event: ReplyEvent, frontend: &Frontend) -> Option<Part> {
+        let (kind, text) = match event {
+            ReplyEvent::Call(name) => {
+                self.calls += 1;
+                let id = frontend.formats.call_id(fastrand::u64(..));
+                (Kind::Call { index: self.calls - 1, id, name }, String::new())
+            }
+            ReplyEvent::Reasoning(text) | ReplyEvent::Content(text) | ReplyEvent::Arguments(text)
+                if text.is_empty() =>
+            {
+                return None;
+            }
+            ReplyEvent::Reasoning(text) => (Kind::Reasoning, text),
+            ReplyEvent::Content(text) => (Kind::Text, text),
+            ReplyEvent::Arguments(text) => (self.open.clone()?, text),
+        };
+        let opens = self.open.replace(kind.clone()).is_none_or(|before| before != kind);
+        Some(Part { kind, opens, text })
+    }
+}
+
+/// Says where each prompt is computed. Returns the terms of those whose pages are to be lent to another worker.
+fn prepare_transfers(
+    peers: &Arc<Peers>,
+    handover: &Handover,
+    request: &mut Request,
+    prompts: &mut [Prompt],
+) -> Vec<Terms> {
+    let mut terms = Vec::new();
+    for (index, prompt) in prompts.iter_mut().enumerate() {
+        request.prompt = take(&mut prompt.tokens);
+        terms.extend(peers.prepare(handover, index, request));
+        *prompt = Prompt { tokens: take(&mut request.prompt), prefill: take(&mut request.prefill) };
+    }
+    terms
+}
+
+/// Every choice may print its prompt, with alternatives at each token.
+fn check_printed_prompts(request: &Request, prompts: &[Vec<TokenId>]) -> Result<()> {
+    let per_token = request.prompt_logprobs.unwrap_or(0).saturating_add(1);
+    let entries = prompts.iter().map(Vec::len).sum::<usize>().saturating_mul(request.n).saturating_mul(per_token);
+    require!(
+        entries <= limits::REPLY_ENTRIES,
+        "prompt",
+        "the reply would print {entries} prompt tokens and alternatives; the limit is {}. Lower n or the number of \
+         logprobs, or split the prompts between requests",
+        limits::REPLY_ENTRIES
+    );
+    Ok(())
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
+}

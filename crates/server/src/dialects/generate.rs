@@ -1,0 +1,155 @@
+//! From a body to its reply, streamed or whole, in any dialect.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use axum::extract::State;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use futures_util::stream;
+use tokmill_frontend::limits::REPLY_ENTRIES;
+use tokmill_frontend::speech::{ReplySpeech, SpeechOptions, SpeechStream};
+use tokmill_frontend::{Fields, Output, Reply, shorten};
+
+use super::writer::{Translate, Writer};
+use super::{anthropic, openai, read, responses};
+use crate::http::blocking::off_thread;
+use crate::http::error::{ApiError, Result, require};
+use crate::http::respond::{self, events};
+use crate::http::upload::Upload;
+use crate::limits;
+use crate::state::Server;
+
+/// Events that are ready together go out in one write, up to about this size.
+const WRITE_BYTES: usize = 16 << 10;
+
+/// The routes that generate.
+pub const DIALECTS: [(&str, Translate); 4] = [
+    ("/v1/completions", openai::completions::translate),
+    ("/v1/chat/completions", openai::chat::translate),
+    ("/v1/responses", responses::translate),
+    ("/v1/messages", anthropic::translate),
+];
+
+pub async fn answer(
+    State(server): State<Arc<Server>>,
+    translate: Translate,
+    headers: HeaderMap,
+    upload: Upload,
+) -> Result<Response> {
+    let id = headers.get("x-request-id").and_then(|id| id.to_str().ok()).map(String::from);
+    Responder::start(&server, translate, upload, id).await?.respond().await
+}
+
+fn speak(server: &Server, options: SpeechOptions, fields: &Fields) -> Result<ReplySpeech> {
+    let no_voice = |_| ApiError::invalid("modalities", "a spoken reply needs a voice in the server's --pipeline");
+    let voice = server.synthesizer(None).map_err(no_voice)?;
+    Ok(ReplySpeech::new(SpeechStream::new(voice, options, fields.seed.as_ref())?))
+}
+
+/// A reply under way, and the writer that prints it.
+struct Responder {
+    reply: Reply,
+    speech: Option<ReplySpeech>,
+    writer: Box<dyn Writer>,
+    streamed: bool,
+}
+
+impl Responder {
+    async fn start(server: &Server, translate: Translate, upload: Upload, id: Option<String>) -> Result<Self> {
+        let frontend = server.text()?;
+        let (mut query, writer, worker) = read::query(frontend, upload, translate).await?;
+        query.fields.request_id = id.or(query.fields.request_id);
+        let speech = writer.speech_options().map(|options| speak(server, options, &query.fields)).transpose()?;
+        let streamed = query.fields.stream.unwrap_or(false);
+        let reply = frontend.clone().generate(query, worker).await?;
+        Ok(Self { reply, speech, writer, streamed })
+    }
+
+    async fn respond(self) -> Result<Response> {
+        if !self.streamed {
+            return Ok(respond::json_text(self.whole().await?));
+        }
+        let mut open = Some(self);
+        let writes = stream::poll_fn(move |context| {
+            let Some(responder) = &mut open else { return Poll::Ready(None) };
+            let mut out = Vec::new();
+            if responder.write_events(context, &mut out) {
+                open = None;
+            }
+            if out.is_empty() { Poll::Pending } else { Poll::Ready(Some(out)) }
+        });
+        Ok(events(writes))
+    }
+
+    fn poll_next(&mut self, context: &mut Context) -> Poll<Option<Result<Output>>> {
+        let next = match &mut self.speech {
+            Some(speech) => speech.poll_next(&mut self.reply, context),
+            None => self.reply.poll_next(context),
+        };
+        next.map_err(ApiError::from)
+    }
+
+    /// Writes the events that are ready, and says whether they were the last.
+    fn write_events(&mut self, context: &mut Context, out: &mut Vec<u8>) -> bool {
+        while out.len() < WRITE_BYTES {
+            match self.poll_next(context) {
+                Poll::Pending => break,
+                Poll::Ready(Some(Ok(output))) => self.writer.chunk(&self.reply, output, out),
+                Poll::Ready(Some(Err(error))) => {
+                    self.writer.fail(&self.reply, &error, out);
+                    return true;
+                }
+                Poll::Ready(None) => {
+                    self.writer.end(&self.reply, out);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    async fn whole(mut self) -> Result<Vec<u8>> {
+        let empty = |choice| Output { choice, first: true, ..Output::default() };
+        let mut choices: Vec<_> = (0..self.reply.choices()).map(empty).collect();
+        let mut entries = 0;
+        while let Some(output) = poll_fn(|context| self.poll_next(context)).await.transpose()? {
+            entries += output.tokens.len() + output.logprobs.iter().map(|entry| entry.top.len()).sum::<usize>();
+            require!(
+                entries <= REPLY_ENTRIES,
+                "stream",
+                "the reply grew past the limit of {REPLY_ENTRIES} tokens and alternatives; stream it"
+            );
+            let choice = &mut choices[output.choice];
+            choice.append(output);
+            let limit = limits::REPLY_SOUND_BYTES;
+            require!(
+                choice.speech.len() <= limit,
+                "stream",
+                "the speech grew past the limit of {limit} bytes; stream it"
+            );
+        }
+        self.reply.grant_leases();
+        self.speech.iter().for_each(|speech| speech.add_header(&mut choices[0].speech));
+        off_thread(move || {
+            let mut out = Vec::new();
+            self.writer.whole(&self.reply, choices, &mut out);
+            Ok(out)
+        })
+        .await
+    }
+}
+
+impl Server {
+    /// The JSON reply to one line of a batch file.
+    pub async fn answer(self: Arc<Self>, url: &str, body: Vec<u8>) -> Result<Vec<u8>> {
+        let Some(&(_, translate)) = DIALECTS.iter().find(|(path, _)| *path == url) else {
+            let paths = DIALECTS.map(|(path, _)| path).join(", ");
+            return Err(ApiError::invalid("url", format!("url is {:?}; it must be one of {paths}", shorten(url))));
+        };
+        let responder = Responder::start(&self, translate, body.into(), None).await?;
+        require!(!responder.streamed, "stream", "a batch cannot stream; leave stream out");
+        responder.whole().await
+    }
+}

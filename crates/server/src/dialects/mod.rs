@@ -1,0 +1,10 @@
+//! The text routes. A dialect translates its body to the frontend's query, and has a `Writer` that prints the reply.
+
+pub mod anthropic;
+pub mod generate;
+pub mod openai;
+mod read;
+pub mod responses;
+pub mod tokenize;
+mod unsupported;
+mod writer;

@@ -1,0 +1,199 @@
+//! `/v1/completions`.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use serde::de::{self, SeqAccess, Visitor, value::SeqAccessDeserializer};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
+use tokmill_engine::TokenId;
+use tokmill_frontend::{Fields, Input, Kind, Output, Prompt, Query, Reply, number};
+use utoipa::ToSchema;
+
+use super::logprobs::{CompletionLogprobs, scored_prompt};
+use super::rollout::Rollout;
+use super::{Extras, Names, reasons};
+use crate::dialects::writer::Writer;
+use crate::http::error::{ApiError, Result};
+use crate::http::json;
+use crate::limits;
+
+const NAMES: Names = Names { prefix: "cmpl-", whole: "text_completion", chunk: "text_completion" };
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+#[derive(Deserialize, ToSchema)]
+pub struct CompletionRequest {
+    /// A string, a list of token ids, or a list of either.
+    #[schema(value_type = Value)]
+    prompt: Prompts,
+    /// Report logprobs, with this many alternatives.
+    #[serde(default, deserialize_with = "number")]
+    logprobs: Option<usize>,
+}
+
+pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writer>)> {
+    let CompletionRequest { prompt: Prompts(prompts), logprobs } = json::parse(body)?;
+    let extras = Extras::new(&fields, logprobs);
+    fields.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
+    let as_sent = |prompt: &Prompt| match prompt {
+        Prompt::Text(text) if fields.truncate_prompt_tokens.is_none() => Some(text.clone()),
+        _ => None,
+    };
+    let echo = (fields.echo == Some(true)).then(|| prompts.iter().map(as_sent).collect());
+    if echo.is_some() {
+        fields.prompt_logprobs = fields.prompt_logprobs.max(logprobs);
+    }
+    let writer = Completion { extras, echo, offsets: HashMap::new() };
+    Ok((Query { input: Input::Prompts(prompts), fields, logprobs }, Box::new(writer)))
+}
+
+struct Completion {
+    extras: Extras,
+    /// With `echo`, each prompt's text, unless it has to be decoded from its tokens.
+    echo: Option<Vec<Option<String>>>,
+    /// The next `text_offset` of each choice.
+    offsets: HashMap<usize, usize>,
+}
+
+#[derive(Serialize)]
+struct Choices<C> {
+    choices: C,
+}
+
+#[derive(Serialize)]
+struct Choice<'a, P> {
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs<'a>>,
+    finish_reason: Option<&'static str>,
+    stop_reason: Value,
+    #[serde(flatten)]
+    rollout: Rollout,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<&'a [TokenId]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [TokenId]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<P>,
+}
+
+impl Completion {
+    fn choice<'a>(&mut self, reply: &'a Reply, output: &'a Output) -> impl Serialize + use<'a> {
+        let (extras, generation) = (self.extras, reply.generation(output.choice));
+        let echo = self.echo.as_ref().filter(|_| output.first).map(|texts| &texts[reply.prompt_index(output.choice)]);
+        let mut text = output.text_of(&Kind::Text);
+        if let Some(sent) = echo {
+            text =
+                sent.clone().unwrap_or_else(|| reply.frontend.engine().tokenizer().decode(generation.prompt(), false))
+                    + &text;
+        }
+        let logprobs = extras.printer(reply, extras.logprobs).map(|printer| {
+            let echoed = echo.into_iter().flat_map(|_| scored_prompt(generation));
+            let generated = output.tokens.iter().copied().zip(output.logprobs.iter().map(Some));
+            printer.completion(echoed.chain(generated).collect(), self.offsets.entry(output.choice).or_default())
+        });
+        let (finish_reason, stop_reason) = reasons(output.finish.as_ref());
+        let prompt_printer = extras.printer(reply, extras.prompt_logprobs).filter(|_| output.first);
+        Choice {
+            index: output.choice,
+            text,
+            logprobs,
+            finish_reason,
+            stop_reason,
+            rollout: Rollout::of(reply, output, extras.weight_versions),
+            token_ids: extras.token_ids.then_some(&output.tokens),
+            prompt_token_ids: (extras.token_ids && output.first).then_some(generation.prompt()),
+            prompt_logprobs: prompt_printer.map(|printer| printer.prompt(generation)),
+        }
+    }
+}
+
+impl Writer for Completion {
+    fn chunk(&mut self, reply: &Reply, output: Output, out: &mut Vec<u8>) {
+        NAMES.chunk(reply, Choices { choices: [self.choice(reply, &output)] }, self.extras.continuous_usage, out);
+    }
+
+    fn end(&mut self, reply: &Reply, out: &mut Vec<u8>) {
+        NAMES.end(reply, &self.extras, out);
+    }
+
+    fn fail(&mut self, _: &Reply, error: &ApiError, out: &mut Vec<u8>) {
+        super::fail(error, out);
+    }
+
+    fn whole(&mut self, reply: &Reply, choices: Vec<Output>, out: &mut Vec<u8>) {
+        let choices: Vec<_> = choices.iter().map(|output| self.choice(reply, output)).collect();
+        NAMES.whole(reply, Choices { choices }, out);
+    }
+}
+
+/// The field `prompt`. Its limit is checked as it is read.
+struct Prompts(Vec<Prompt>);
+
+impl<'de> Deserialize<'de> for Prompts {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shapes;
+        impl<'de> Visitor<'de> for Shapes {
+            type Value = Vec<Prompt>;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a string or a list")
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Vec<Prompt>, E> {
+                Ok(vec![Prompt::Text(text.into())])
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut members: A) -> Result<Vec<Prompt>, A::Error> {
+                let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
+                while let Some(member) = members.next_element()? {
+                    match member {
+                        Member::Token(id) => tokens.push(id),
+                        Member::Prompt(prompt) => prompts.push(prompt),
+                    }
+                    if !tokens.is_empty() && !prompts.is_empty() {
+                        return Err(de::Error::custom("it mixes token ids with prompts; give a list of one kind"));
+                    }
+                    if prompts.len() > limits::PROMPTS {
+                        let limit = limits::PROMPTS;
+                        return Err(de::Error::custom(format!("there are too many prompts; the limit is {limit}")));
+                    }
+                }
+                Ok(if prompts.is_empty() { vec![Prompt::Tokens(tokens)] } else { prompts })
+            }
+        }
+        deserializer.deserialize_any(Shapes).map(Self)
+    }
+}
+
+/// A member of the list in `prompt`. An untagged enum would try each shape on each of a long prompt's ids.
+enum Member {
+    Token(TokenId),
+    Prompt(Prompt),
+}
+
+impl<'de> Deserialize<'de> for Member {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Shapes;
+        impl<'de> Visitor<'de> for Shapes {
+            type Value = Member;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a token id, a string or a list of token ids")
+            }
+
+            fn visit_u64<E: de::Error>(self, id: u64) -> Result<Member, E> {
+                id.try_into().map(Member::Token).map_err(|_| E::custom(format!("{id} is outside the vocabulary")))
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Member, E> {
+                Ok(Member::Prompt(Prompt::Text(text.into())))
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, ids: A) -> Result<Member, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(ids)).map(|ids| Member::Prompt(Prompt::Tokens(ids)))
+            }
+        }
+        deserializer.deserialize_any(Shapes)
+    }
+}

@@ -1,0 +1,106 @@
+//! The routes that only tokenize: `/tokenize`, `/detokenize`, `count_tokens`, and the render routes for routers.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query};
+use utoipa::ToSchema;
+
+use super::{anthropic, openai, read};
+use crate::http::error::{ApiError, Result};
+use crate::http::upload::Upload;
+use crate::http::{blocking, json, respond};
+use crate::state::Server;
+
+/// It has either `prompt` or `messages`.
+#[derive(Deserialize, ToSchema)]
+pub struct TokenizeRequest {
+    prompt: Option<String>,
+    messages: Option<Vec<Value>>,
+    tools: Option<Vec<Value>>,
+    documents: Option<Vec<Value>>,
+    /// Also return each token's text.
+    return_token_strs: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct DetokenizeRequest {
+    tokens: Vec<u32>,
+}
+
+/// Reads a query and opens its attachments as if to generate, and then answers with what `report` makes of it.
+async fn answer<T: Send + 'static>(
+    server: &Server,
+    upload: Upload,
+    translate: impl FnOnce(&[u8], Fields) -> Result<(Query, T)> + Send + 'static,
+    report: fn(&Frontend, Query, T) -> Result<Value>,
+) -> Result<Response> {
+    let frontend = server.text()?.clone();
+    let (query, rest, worker) = read::query(&frontend, upload, translate).await?;
+    let (query, worker) = frontend.open_attachments(query, worker).await?;
+    worker.run(move || Ok(respond::json(&report(&frontend, query, rest)?))).await
+}
+
+pub async fn count_tokens(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let translate = |body: &[u8], fields| Ok((anthropic::query(body, fields)?, ()));
+    let count = |frontend: &Frontend, query, ()| Ok(json!({"input_tokens": frontend.tokenize(query)?.len()}));
+    answer(&server, upload, translate, count).await
+}
+
+pub async fn render_completions(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    answer(&server, upload, openai::completions::translate, |frontend, query, _| render(frontend, query)).await
+}
+
+pub async fn render_chat(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    answer(&server, upload, openai::chat::translate, |frontend, query, _| Ok(render(frontend, query)?[0].take())).await
+}
+
+/// A list with an object for each prompt.
+fn render(frontend: &Frontend, query: Query) -> Result<Value> {
+    let prompts = frontend.prompt_tokens(query)?;
+    Ok(prompts.into_iter().map(|prompt| json!({"token_ids": prompt, "features": null})).collect())
+}
+
+pub async fn tokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let report = |frontend: &Frontend, query, with_texts: bool| {
+        let (engine, tokens) = (frontend.engine(), frontend.tokenize(query)?);
+        let text = |&id| String::from_utf8_lossy(engine.tokenizer().token_bytes(id));
+        Ok(json!({
+            "count": tokens.len(),
+            "max_model_len": engine.info().max_model_len,
+            "token_strs": with_texts.then(|| tokens.iter().map(text).collect::<Value>()),
+            "tokens": tokens,
+        }))
+    };
+    answer(&server, upload, translate, report).await
+}
+
+/// Also whether each token's text is wanted.
+fn translate(body: &[u8], fields: Fields) -> Result<(Query, bool)> {
+    let request: TokenizeRequest = json::parse(body)?;
+    let input = match (request.prompt, request.messages) {
+        (Some(prompt), None) => Input::Prompts(vec![Prompt::Text(prompt)]),
+        (None, Some(messages)) => {
+            let (tools, documents) = (request.tools.unwrap_or_default(), request.documents.unwrap_or_default());
+            Input::Conversation(Conversation { messages, tools, documents, ..Conversation::default() })
+        }
+        _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),
+    };
+    Ok((Query { input, fields, logprobs: None }, request.return_token_strs == Some(true)))
+}
+
+pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
+    let frontend = server.text()?.clone();
+    let answer = blocking::parse(upload.body().len(), move || {
+        read::fields(&frontend, &upload)?;
+        let DetokenizeRequest { tokens } = json::parse(upload.body())?;
+        let (tokenizer, size) = (frontend.engine().tokenizer(), frontend.engine().tokenizer().vocab_size());
+        match tokens.iter().find(|&&id| id as usize >= size) {
+            Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
+            None => Ok(respond::json(&json!({"prompt": tokenizer.decode(&tokens, false)}))),
+        }
+    });
+    answer.await
+}

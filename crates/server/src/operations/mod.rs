@@ -1,0 +1,8 @@
+//! The routes for those who run the server, and for routers and trainers.
+
+pub mod control;
+pub mod metrics;
+pub mod openapi;
+mod parameters;
+pub mod profile;
+pub mod status;

@@ -1,0 +1,119 @@
+//! What the handlers share: the server's settings, and its models.
+
+mod models;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::extract::{FromRequest, Request};
+use tokmill_frontend::{Frontend, unix_time};
+use tokmill_stages::Stages;
+
+pub use self::models::{Served, Task, check_name};
+use crate::http::auth::{self, Keys};
+use crate::http::error::{ApiError, Result};
+use crate::http::origins::Origins;
+use crate::http::upload::{Upload, Uploads};
+use crate::limits;
+
+#[derive(Clone)]
+pub struct Config {
+    /// If there are none, no key is needed.
+    pub api_keys: Vec<String>,
+    /// The web origins that may call the server; `*` is all. Unset, they are local ones, or all if there are keys.
+    pub allowed_origins: Option<Vec<String>>,
+    /// The hosts that pictures may be fetched from.
+    pub media_domains: Vec<String>,
+    /// Where traces go. Without it, profiling is off.
+    pub profile_dir: Option<PathBuf>,
+    /// A body of which no bytes arrive for this long is refused.
+    pub read_deadline: Duration,
+    /// A connection that takes no bytes for this long is closed. A client's kernel asks for more only when about
+    /// 128 KiB have been read, which takes minutes at the speed of a person's reading.
+    pub write_deadline: Duration,
+    /// How long open requests may run on after a stop.
+    pub drain_deadline: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            api_keys: Vec::new(),
+            allowed_origins: None,
+            media_domains: Vec::new(),
+            profile_dir: None,
+            read_deadline: Duration::from_secs(60),
+            write_deadline: Duration::from_secs(300),
+            drain_deadline: Duration::from_secs(25),
+        }
+    }
+}
+
+pub struct Server {
+    pub(crate) stages: Stages,
+    pub(crate) served: Vec<Served>,
+    pub(crate) text: Option<Arc<Frontend>>,
+    pub(crate) config: Config,
+    /// Unix time.
+    pub(crate) created: u64,
+    pub(crate) keys: Keys,
+    pub(crate) origins: Arc<Origins>,
+    pub(crate) uploads: Uploads,
+}
+
+impl Server {
+    /// Checks all that it can first, so that a mistake shows before the weights load.
+    pub fn new(
+        served: Vec<Served>,
+        config: Config,
+        start: impl FnOnce() -> anyhow::Result<Stages>,
+    ) -> anyhow::Result<Arc<Self>> {
+        for (index, model) in served.iter().enumerate() {
+            // No name would mend two models for one task, which `start` refuses.
+            let others = || served[..index].iter().filter(|other| other.task() != model.task());
+            let is_taken = |name: &&String| others().any(|other| other.config.names().contains(name));
+            if let Some(name) = model.config.names().iter().find(is_taken) {
+                anyhow::bail!("two models are named {name:?}; give each its own served-model-name");
+            }
+        }
+        let text = served.iter().find(|model| model.task() == Task::Text);
+        let text =
+            text.map(|model| Frontend::load(&model.path, model.config.clone(), &config.media_domains)).transpose()?;
+        let keys = Keys::new(&config.api_keys)?;
+        let origins = Origins::new(config.allowed_origins.as_deref(), !config.api_keys.is_empty())?;
+        if let Some(folder) = &config.profile_dir {
+            std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        }
+        let stages = start()?;
+        let text = text.map(|finish| finish(&stages)).transpose()?;
+        Ok(Arc::new(Self {
+            stages,
+            served,
+            text,
+            keys,
+            origins,
+            uploads: Uploads::new(limits::UPLOADED_BYTES, config.read_deadline),
+            config,
+            created: unix_time(),
+        }))
+    }
+
+    pub fn stages(&self) -> &Stages {
+        &self.stages
+    }
+}
+
+impl FromRequest<Arc<Server>> for Upload {
+    type Rejection = ApiError;
+
+    async fn from_request(request: Request, server: &Arc<Server>) -> Result<Self> {
+        let takes_attachments = server.text.as_ref().is_some_and(|text| text.takes_attachments());
+        let limit = if takes_attachments { limits::MEDIA_BODY_BYTES } else { limits::BODY_BYTES };
+        let tenant = auth::tenant(request.extensions());
+        let mut upload = server.uploads.receive(request.into_body(), limit).await?;
+        upload.tenant = tenant;
+        Ok(upload)
+    }
+}
