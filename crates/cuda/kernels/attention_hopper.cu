@@ -1,23 +1,25 @@
 // Paged causal attention on Hopper: prefill, decode and shared prefixes alike, with keys of up to 256 channels.
 //
 // An item is up to 128 queries (tokens times the heads of one KV head) against a range of one row's keys. One warp
-// copies blocks of 128 keys and values into a ring, a page at a time; another gathers the queries. Two warpgroups take
+// copies blocks of keys and values into a ring, a page at a time; another gathers the queries. Two warpgroups take
 // 64 queries each. Each overlaps a block's softmax with the previous block's values, and they take turns at the tensor
 // cores. attention.cuh has the order of the sums.
 #include "attention.cuh"
 #include "hopper.cuh"
 
-constexpr u32 STAGES = 512 / (KEY_DIM + PART_DIM), BLOCK_PAGES = BLOCK_KEYS / PAGE_TOKENS;
+// Wide keys come in half blocks, so that two stages fit and one can load while the other is used. Changes the bits.
+constexpr u32 STAGE_KEYS = BLOCK_KEYS / (KEY_DIM > 128 ? 2 : 1);
+constexpr u32 STAGES = ATTENTION_RING_BYTES / (STAGE_KEYS * (KEY_DIM + PART_DIM) * 2), STAGE_PAGES = STAGE_KEYS / PAGE_TOKENS;
 constexpr u32 MULTIPLIERS = 8;  // warps
 enum Side { KEYS, VALUES };
 
 extern __shared__ __align__(1024) u8 memory[];
 
-// Of 128 rows. A tile of queries is as large as one of keys.
-constexpr u32 tile_bytes(u32 side) { return 128 * (side == KEYS ? KEY_DIM : PART_DIM) * 2; }
+constexpr u32 Q_BYTES = 128 * KEY_DIM * 2;
+constexpr u32 tile_bytes(u32 side) { return STAGE_KEYS * (side == KEYS ? KEY_DIM : PART_DIM) * 2; }
 
 // Offsets in shared memory.
-constexpr u32 Q_TILE = BARRIER_BYTES, KEY_TILES = Q_TILE + tile_bytes(KEYS);
+constexpr u32 Q_TILE = BARRIER_BYTES, KEY_TILES = Q_TILE + Q_BYTES;
 constexpr u32 VALUE_TILES = KEY_TILES + STAGES * tile_bytes(KEYS), TOTALS = VALUE_TILES + STAGES * tile_bytes(VALUES);
 DEVICE u32 tile_offset(u32 side, u32 stage) { return (side == KEYS ? KEY_TILES : VALUE_TILES) + stage * tile_bytes(side); }
 
@@ -34,7 +36,7 @@ DEVICE void warp_arrive(u32 barrier) {
     if (lane_id() == 0) barrier_arrive(barrier);
 }
 
-DEVICE u32 pages_in_block(u32 key, u32 end_key) { return min(BLOCK_PAGES, div_ceil(end_key - key, PAGE_TOKENS)); }
+DEVICE u32 pages_in_block(u32 key, u32 end_key) { return min(STAGE_PAGES, div_ceil(end_key - key, PAGE_TOKENS)); }
 
 DEVICE void load_pages(const AttentionArgs& a) {
     Ring ring;
@@ -43,22 +45,22 @@ DEVICE void load_pages(const AttentionArgs& a) {
         u64 policy = cache_policy(deal.item->members == 1 && PARTS == 1);
         const u32* pages = deal.pages() + lane_id();
         auto page_at = [&](u32 key) {
-            bool exists = lane_id() < BLOCK_PAGES && key + lane_id() * PAGE_TOKENS < end_key;
+            bool exists = lane_id() < STAGE_PAGES && key + lane_id() * PAGE_TOKENS < end_key;
             return exists ? fresh<u32>(pages + key / PAGE_TOKENS) : 0;
         };
         if (deal.item->chosen) await_inputs();
         u32 page = page_at(deal.item->first_key);
-        for (u32 key = deal.item->first_key; key < end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+        for (u32 key = deal.item->first_key; key < end_key; key += STAGE_KEYS, ring.advance(STAGES)) {
             const u8* from = keys_at(a.kv, page, deal.kv_head);
             u32 count = pages_in_block(key, end_key);
-            page = page_at(key + BLOCK_KEYS);
-            if (key + BLOCK_KEYS > settled) await_inputs();
+            page = page_at(key + STAGE_KEYS);
+            if (key + STAGE_KEYS > settled) await_inputs();
             UNROLL for (u32 side = KEYS; side <= VALUES; side++) {
                 barrier_wait(empty(side, ring.stage), ring.parity ^ 1);
                 u32 bytes = side == KEYS ? PAGE_BYTES<KEY_DIM> : PAGE_BYTES<PART_DIM>;
                 if (lane_id() == 0) barrier_expect(landed(side, ring.stage), count * bytes);
                 __syncwarp();
-                u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * (tile_bytes(side) / BLOCK_PAGES);
+                u32 to = shared(tile_offset(side, ring.stage)) + lane_id() * (tile_bytes(side) / STAGE_PAGES);
                 u32 offset = side == KEYS ? 0 : values_offset(deal.part);
                 if (lane_id() < count) bulk_copy(to, from + offset, bytes, landed(side, ring.stage), policy);
                 __syncwarp();
@@ -110,7 +112,7 @@ template <u32 DIM> DEVICE void widen_page(u8* page) {
 template <u32 DIM> DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
     Ring ring;
     for (Deal deal(a); deal.next();) {
-        for (u32 key = deal.item->first_key; key < deal.item->end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+        for (u32 key = deal.item->first_key; key < deal.item->end_key; key += STAGE_KEYS, ring.advance(STAGES)) {
             barrier_wait(landed(side, ring.stage), ring.parity);
             u8* page = memory + tile_offset(side, ring.stage);
             for (u32 left = pages_in_block(key, deal.item->end_key); left > 0; left--, page += PAGE_TOKENS * DIM * 2) {
@@ -122,8 +124,8 @@ template <u32 DIM> DEVICE void widen_pages(const AttentionArgs& a, u32 side) {
     }
 }
 
-DEVICE void start_scores(f32 (&scores)[BLOCK_KEYS / 2], u32 group, u32 stage) {
-    u64 q = operand(shared(Q_TILE) + group * tile_bytes(KEYS) / 2, ATOM_STRIDE<KEY_DIM>);
+DEVICE void start_scores(f32 (&scores)[STAGE_KEYS / 2], u32 group, u32 stage) {
+    u64 q = operand(shared(Q_TILE) + group * Q_BYTES / 2, ATOM_STRIDE<KEY_DIM>);
     u64 k = operand(shared(tile_offset(KEYS, stage)), ATOM_STRIDE<KEY_DIM>);
     pin(scores);
     wgmma_fence();
@@ -134,13 +136,13 @@ DEVICE void start_scores(f32 (&scores)[BLOCK_KEYS / 2], u32 group, u32 stage) {
     wgmma_commit();
 }
 
-DEVICE void start_values(f32 (&out)[PART_DIM / 2], u32 (&weights)[BLOCK_KEYS / 4], Ring block) {
+DEVICE void start_values(f32 (&out)[PART_DIM / 2], u32 (&weights)[STAGE_KEYS / 4], Ring block) {
     u64 v = operand(shared(tile_offset(VALUES, block.stage)), ATOM_STRIDE<PART_DIM>);
     barrier_wait(full(VALUES, block.stage), block.parity);
     pin(out);
     pin(weights);
     wgmma_fence();
-    UNROLL for (u32 i = 0; i < BLOCK_KEYS / 16; i++) {
+    UNROLL for (u32 i = 0; i < STAGE_KEYS / 16; i++) {
         wgmma_transposed(out, weights + 4 * i, v + i * 2 * ATOM_STRIDE<PART_DIM> / 16);
     }
     wgmma_commit();
@@ -153,13 +155,13 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
     const Item& item = *queries.deal.item;
     u32 seen_from = item.seen_from, seen_to = item.seen_to;
     bool in_turns = queries.deal.queries() > 64;
-    f32 scores[BLOCK_KEYS / 2];
-    u32 weights[BLOCK_KEYS / 4];
+    f32 scores[STAGE_KEYS / 2];
+    u32 weights[STAGE_KEYS / 4];
     auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
     auto weigh = [&] {
         pin(scores);
         warp_arrive(empty(KEYS, ring.stage));
-        if (key + BLOCK_KEYS >= end_key) warp_arrive(q_empty());
+        if (key + STAGE_KEYS >= end_key) warp_arrive(q_empty());
         queries.weigh(scores, key, seen_from, seen_to);
     };
     auto finish_values = [&](Ring block) {
@@ -176,7 +178,7 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
     weigh();
     queries.rescale();
     pack_weights(weights, scores);
-    for (key += BLOCK_KEYS; key < end_key; key += BLOCK_KEYS) {
+    for (key += STAGE_KEYS; key < end_key; key += STAGE_KEYS) {
         Ring previous = ring;
         ring.advance(STAGES);
         barrier_wait(full(KEYS, ring.stage), ring.parity);
@@ -215,7 +217,7 @@ DEVICE void attend(const AttentionArgs& a, u32 warp) {
         if (group * 64 >= __shfl_sync(FULL_WARP, deal.queries(), 0)) {
             // A warpgroup without queries only keeps the barriers' counts.
             warp_arrive(q_empty());
-            for (u32 key = first_key; key < end_key; key += BLOCK_KEYS, ring.advance(STAGES)) {
+            for (u32 key = first_key; key < end_key; key += STAGE_KEYS, ring.advance(STAGES)) {
                 UNROLL for (u32 side = KEYS; side <= VALUES; side++) {
                     barrier_wait(full(side, ring.stage), ring.parity);
                     warp_arrive(empty(side, ring.stage));

@@ -15,6 +15,8 @@ shared! {
     const BARRIER_BYTES = 1024;
     /// The ring of the plain matmul kernel. Three of its widest stages fit the smallest card's shared memory.
     const PLAIN_STAGES = 3;
+    /// The most that Hopper's attention kernel has for its stages of keys and values.
+    const ATTENTION_RING_BYTES = 128 << 10;
     /// Attention items start at multiples of this.
     const BLOCK_KEYS = 128;
     /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.

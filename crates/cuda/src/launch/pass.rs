@@ -286,9 +286,9 @@ impl<'a, B: Batch> Pass<'a, B> {
         let layout = HeadLayout::new(shape, plan.kv);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
         let (file, threads, shared_bytes) = if plan.target.hopper && layout.key_dim <= WIDEST_FAST_KEY {
-            // The queries, as many stages of keys and values as 128 KiB hold, and the total over spans in f32.
-            let stage = BLOCK_KEYS * (key_row + value_row);
-            let ring = (128 << 10) / stage * stage;
+            // The queries, the total over spans in f32, and the stages of keys and values.
+            let stage = BLOCK_KEYS / if layout.key_dim > 128 { 2 } else { 1 } * (key_row + value_row);
+            let ring = ATTENTION_RING_BYTES / stage * stage;
             ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + 2 * value_row) + ring)
         } else {
             let keys = if layout.key_dim > WIDEST_FAST_KEY { 32 } else { 64 };
