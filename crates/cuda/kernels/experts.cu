@@ -1,10 +1,15 @@
 // The kernels around the experts' two matmuls: `route` and `gather` before them, `combine` after.
 //
 // A token's place among an expert's rows depends on timing, but no row's result depends on its place.
-// Defined per variant: EXPERTS, TOP_K (at most 32).
+// Defined per variant: EXPERTS, TOP_K, and SHARED, which is 1 if every token also goes to one more expert. That one's
+// share is the sigmoid of a logit that starts the plane after the others'.
+#include "activations.cuh"
 #include "residual.cuh"
 
-constexpr u32 EACH = (EXPERTS + 31) / 32;
+constexpr u32 QUEUES = EXPERTS + SHARED, CHOICES = TOP_K + SHARED;
+static_assert(CHOICES <= 32);
+// For each lane of a warp.
+constexpr u32 EACH = (EXPERTS + 31) / 32, QUEUES_EACH = (QUEUES + 31) / 32;
 
 // One warp chooses a token's experts, and takes a place in the queue of each.
 KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
@@ -20,7 +25,8 @@ KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
         logits[i] = exists ? fresh<f32>(a.logits + (u64)token * a.logits_stride + 32 * i + lane_id()) : -INFINITY;
         keys[i] = exists ? max(sortable(logits[i]), 1) : 0;
     }
-    u32 expert = 0;
+    f32 shared_logit = SHARED ? fresh<f32>(a.logits + (u64)token * a.logits_stride + round_up(EXPERTS, LINE / 2)) : 0;
+    u32 expert = EXPERTS;
     f32 logit = -INFINITY;
     UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {
         u32 best = 0, lowest = EXPERTS;
@@ -31,18 +37,19 @@ KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
         UNROLL for (u32 i = 0; i < EACH; i++) keys[i] = 32 * i + lane_id() == lowest ? 0 : keys[i];
         if (lane_id() == rank) expert = lowest, logit = from_sortable(best);
     }
-    u32 place = lane_id() < TOP_K ? atomicAdd(a.queues.lengths + expert, 1) : 0;
+    u32 place = lane_id() < CHOICES ? atomicAdd(a.queues.lengths + expert, 1) : 0;
     f32 top = __shfl_sync(FULL_WARP, logit, 0), share = __expf(logit - top), all = 0;
     UNROLL for (u32 i = 0; i < EACH; i++) all += __expf(logits[i] - top);
     share /= across_lanes(a.normalize ? share : all, Sum());
-    if (lane_id() < TOP_K) a.queues.choices[token * TOP_K + lane_id()] = {expert, place, share};
+    if (SHARED && lane_id() == TOP_K) share = sigmoid(shared_logit);
+    if (lane_id() < CHOICES) a.queues.choices[token * CHOICES + lane_id()] = {expert, place, share};
     if (a.record && lane_id() < TOP_K) a.record[(u64)a.tokens[token].slot * a.record_width + lane_id()] = expert;
 }
 
 // Lays the queues end to end, each from a multiple of 8 rows, and copies a token's row into its places.
 // Block 0 also cuts the queues into tiles.
 KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
-    __shared__ u32 starts[EACH * 32], rows[TOP_K];
+    __shared__ u32 starts[QUEUES_EACH * 32], rows[CHOICES];
     start_next_kernel();
     u32 token = blockIdx.x, live = constant<u32>(a.live);
     await_inputs(a.stamp);
@@ -51,31 +58,33 @@ KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
     u32 byte = threadIdx.x * 16;
     uint4 values = byte < a.width * 2 ? fresh<uint4>(at(a.from.values, token, byte)) : uint4{};
     if (threadIdx.x < 32) {
-        Choice* choice = a.queues.choices + token * TOP_K + min(lane_id(), TOP_K - 1);
-        u32 expert = fresh<u32>(&choice->expert), place = fresh<u32>(&choice->row), lengths[EACH], row = 0, tile = 0;
+        Choice* choice = a.queues.choices + token * CHOICES + min(lane_id(), CHOICES - 1);
+        u32 expert = fresh<u32>(&choice->expert), place = fresh<u32>(&choice->row);
+        u32 lengths[QUEUES_EACH], row = 0, tile = 0;
         u64 squares = a.from.squares ? fresh<u64>(a.from.squares + token) : 0;
-        UNROLL for (u32 i = 0; i < EACH; i++) {
-            lengths[i] = EACH * lane_id() + i < EXPERTS ? fresh<u32>(a.queues.lengths + EACH * lane_id() + i) : 0;
+        UNROLL for (u32 i = 0; i < QUEUES_EACH; i++) {
+            u32 queue = QUEUES_EACH * lane_id() + i;
+            lengths[i] = queue < QUEUES ? fresh<u32>(a.queues.lengths + queue) : 0;
             row += round_up(lengths[i], 8), tile += div_ceil(lengths[i], a.tile_rows);
         }
         row = running_sum(row) - row, tile = running_sum(tile) - tile;
-        UNROLL for (u32 i = 0; i < EACH; i++) {
-            starts[EACH * lane_id() + i] = row;
+        UNROLL for (u32 i = 0; i < QUEUES_EACH; i++) {
+            starts[QUEUES_EACH * lane_id() + i] = row;
             for (u32 done = 0; token == 0 && done < lengths[i]; done += a.tile_rows) {
-                a.tiles[tile++] = {EACH * lane_id() + i, row + done, min(a.tile_rows, lengths[i] - done)};
+                a.tiles[tile++] = {QUEUES_EACH * lane_id() + i, row + done, min(a.tile_rows, lengths[i] - done)};
             }
             row += round_up(lengths[i], 8);
         }
         if (token == 0 && lane_id() == 31) *a.tile_count = tile, *a.row_count = row;
         __syncwarp();
-        if (lane_id() < TOP_K) {
+        if (lane_id() < CHOICES) {
             choice->row = rows[lane_id()] = starts[expert] + place;
             a.to.squares[starts[expert] + place] = squares;
         }
     }
     __syncthreads();
     while (byte < a.width * 2) {
-        UNROLL for (u32 rank = 0; rank < TOP_K; rank++) *(uint4*)at(a.to.values, rows[rank], byte) = values;
+        UNROLL for (u32 rank = 0; rank < CHOICES; rank++) *(uint4*)at(a.to.values, rows[rank], byte) = values;
         byte += blockDim.x * 16;
         if (byte < a.width * 2) values = fresh<uint4>(at(a.from.values, token, byte));
     }
@@ -87,18 +96,18 @@ KERNEL __launch_bounds__(512) combine(const __grid_constant__ CombineArgs a) {
     u32 token = blockIdx.x;
     // The choices are older than the experts' first matmul, which started this kernel only after it saw them.
     bool live = token < constant<u32>(a.live);
-    u32 rows[TOP_K];
-    f32 shares[TOP_K];
-    UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {
-        const Choice* choice = a.queues.choices + token * TOP_K + rank;
+    u32 rows[CHOICES];
+    f32 shares[CHOICES];
+    UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
+        const Choice* choice = a.queues.choices + token * CHOICES + rank;
         rows[rank] = fresh<u32>(&choice->row), shares[rank] = fresh<f32>(&choice->share);
     }
     await_inputs(a.stamp);
     if (!live) return;
-    for (u32 expert = threadIdx.x; token == 0 && expert < EXPERTS; expert += blockDim.x) a.queues.lengths[expert] = 0;
+    for (u32 expert = threadIdx.x; token == 0 && expert < QUEUES; expert += blockDim.x) a.queues.lengths[expert] = 0;
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 sum = {};
-        UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {
+        UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
             sum = fma4(unpack_bf16(fresh<uint2>(at(a.from, rows[rank], channel * 2))), shares[rank], sum);
         }
         return fma4(sum, a.factor, a.adds ? fresh<float4>(residual_at(a.residual, token, channel)) : float4{});

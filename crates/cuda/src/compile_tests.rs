@@ -86,7 +86,7 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
     }
     let variants = launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant);
     let by_hand = [
-        Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8)]),
+        Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8), ("SHARED", 1)]),
         Variant::with("causal_conv.cu", vec![("TAPS", 4), ("SILU", 1)]),
         Variant::with("gated_delta.cu", vec![("KEY_DIM", 64)]),
         Variant::with("gated_delta.cu", vec![("KEY_DIM", 128)]),

@@ -186,7 +186,9 @@ impl<'a, B: Batch> Pass<'a, B> {
         let plan = self.plan;
         let origin = plan[step.logits].rows.origin;
         let (tokens, live) = (self.batch.rows(origin), self.batch.live(origin));
-        let constants = vec![("EXPERTS", step.routing.experts as u32), ("TOP_K", step.routing.top_k as u32)];
+        let shared = u32::from(step.has_shared);
+        let [experts, top_k] = [step.routing.experts, step.routing.top_k].map(|count| count as u32 - shared);
+        let constants = vec![("EXPERTS", experts), ("TOP_K", top_k), ("SHARED", shared)];
         let variant = Variant::with("experts.cu", constants);
         let queues = Queues { lengths: plan.queue_lengths, choices: plan[step.choices].ptr() };
         let counts = plan[step.counts].ptr();

@@ -3,6 +3,7 @@
 //! A rule looks at an op and at what only that op reads. If it does not match, nothing is lost but speed: every op has
 //! a kernel of its own. Rules see the program alone, never a batch, so the same ones fire in every step.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use tokmill_program::{Activation, Attention, Format, Op, Program, Rope, Value, Weight};
@@ -11,6 +12,8 @@ use tokmill_runtime::Fusion;
 use super::matrices::Linear;
 use crate::abi::{GEGLU, GELU, GELU_TANH, STORE_BF16, SWIGLU};
 
+/// A lane of a warp holds each of a token's experts.
+pub const MOST_CHOICES: usize = 32;
 /// More channels in one matmul of projections would keep many results waiting for their readers.
 const MOST_STACKED: usize = 32768;
 
@@ -29,7 +32,7 @@ pub enum Node<'p> {
         epilogue: Epilogue<'p>,
     },
     Experts {
-        op: Value,
+        mixture: Mixture<'p>,
         addend: Option<Addend>,
     },
     Attention(Heads<'p>),
@@ -54,6 +57,22 @@ pub enum Epilogue<'p> {
     /// With a factor.
     F32(Linear<'p>, f32),
     Residual(Linear<'p>, Addend),
+}
+
+/// An `Experts` op, and the shared expert that is added to it.
+#[derive(Clone, Copy)]
+pub struct Mixture<'p> {
+    pub op: Value,
+    pub shared: Option<SharedExpert<'p>>,
+}
+
+/// It runs as one more expert, to which every token goes.
+#[derive(Clone, Copy)]
+pub struct SharedExpert<'p> {
+    /// Its gate, up and down projections.
+    pub mlp: [&'p Weight; 3],
+    /// The router, and the logit whose sigmoid is its share. They are one matmul.
+    pub routers: [Linear<'p>; 2],
 }
 
 /// A node's result is `to + factor * result`.
@@ -101,6 +120,7 @@ impl<'p> Rules<'p> {
     pub fn node(&self, value: Value) -> Node<'p> {
         let rules = [
             Self::embedding,
+            Self::shared_expert,
             Self::residual,
             Self::gated,
             Self::activated,
@@ -123,7 +143,7 @@ impl<'p> Rules<'p> {
                 Node::Matmul { x, epilogue }
             }
             Op::CausalConv { x, ref weight } => Node::CausalConv { x, weight, activated: false },
-            Op::Experts { .. } => Node::Experts { op: value, addend: None },
+            Op::Experts { .. } => Node::Experts { mixture: Mixture { op: value, shared: None }, addend: None },
             Op::Attention { q, k, v, shape } => {
                 Node::Attention(Heads { shape, inputs: [q, k, v], norms: None, rotation: None })
             }
@@ -177,6 +197,11 @@ impl<'p> Rules<'p> {
         Some(Node::Embed { table, factor, positions, norm: self.norm_to_fold(value) })
     }
 
+    /// `Experts`, and a shared expert.
+    fn shared_expert(&self, value: Value) -> Option<Node<'p>> {
+        Some(Node::Experts { mixture: self.mixture(value)?, addend: None })
+    }
+
     /// An `Add` of a `Linear` or of `Experts`, and their `Scale`.
     fn residual(&self, value: Value) -> Option<Node<'p>> {
         let Op::Add { a, b } = self.program[value] else { return None };
@@ -186,8 +211,8 @@ impl<'p> Rules<'p> {
                 _ => (branch, 1.0),
             };
             let addend = Addend { to, factor, norm: self.norm_to_fold(value) };
-            if let Op::Experts { .. } = self.program[branch] {
-                return Some(Node::Experts { op: branch, addend: Some(addend) });
+            if let Some(mixture) = self.mixture(branch) {
+                return Some(Node::Experts { mixture, addend: Some(addend) });
             }
             // This epilogue always folds a norm in, and has no registers left to finish one.
             let (x, linear) = self.linear(branch)?;
@@ -260,7 +285,7 @@ impl<'p> Rules<'p> {
     fn folded(&self, value: Value) -> Option<Node<'p>> {
         let Op::Norm { x, .. } = self.program[value] else { return None };
         let (x, selects) = if let Op::Select { x } = self.program[x] { (x, true) } else { (x, false) };
-        let norm = match self.embedding(x).or_else(|| self.residual(x))? {
+        let norm = match self.node(x) {
             Node::Embed { norm, .. } => norm,
             Node::Experts { addend: Some(addend), .. } => addend.norm,
             Node::Matmul { epilogue: Epilogue::Residual(_, addend), .. } => addend.norm,
@@ -280,6 +305,31 @@ impl<'p> Rules<'p> {
     fn linear(&self, value: Value) -> Option<(Value, Linear<'p>)> {
         let Op::Linear { x, weight, bias } = &self.program[self.private(value)?] else { return None };
         Some((*x, Linear { weight, bias: bias.as_ref() }))
+    }
+
+    /// `Experts`, or their sum with a gated MLP of the same input and shape that a sigmoid scales.
+    fn mixture(&self, value: Value) -> Option<Mixture<'p>> {
+        let (op, scaled) = match self.program[value] {
+            Op::Experts { .. } => return Some(Mixture { op: value, shared: None }),
+            Op::Add { a, b } => (self.private(a)?, self.private(b)?),
+            _ => return None,
+        };
+        let Op::Experts { x, route, ref experts } = self.program[op] else { return None };
+        let Op::Route { logits, top_k, .. } = self.program[self.private(route)?] else { return None };
+        let Op::ScaleRows { x: result, by } = self.program[scaled] else { return None };
+        let Op::Activate { x: logit, function: Activation::Sigmoid } = self.program[self.private(by)?] else {
+            return None;
+        };
+        let (inner, down) = self.linear(result)?;
+        let Op::SwiGlu { gate, up } = self.program[self.private(inner)?] else { return None };
+        let of_input = |value| self.linear(value).filter(|(input, _)| *input == x).map(|(_, linear)| linear);
+        let mlp = [of_input(gate)?, of_input(up)?, down];
+        let routed = &experts[0].gate;
+        let is_alike =
+            |it: &Linear| it.bias.is_none() && discriminant(&it.weight.format) == discriminant(&routed.format);
+        let fits = mlp.iter().all(is_alike) && mlp[0].weight.rows == routed.rows && top_k < MOST_CHOICES;
+        let shared = SharedExpert { mlp: mlp.map(|it| it.weight), routers: [of_input(logits)?, of_input(logit)?] };
+        fits.then_some(Mixture { op, shared: Some(shared) })
     }
 
     /// A private norm of each head: its input, gain and epsilon.
@@ -337,9 +387,10 @@ impl<'p> Rules<'p> {
             Node::Embed { .. } => Vec::new(),
             Node::Matmul { x, epilogue: Epilogue::Residual(_, addend) } => vec![addend.to, x],
             Node::Matmul { x, .. } | Node::CausalConv { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
-            Node::Experts { op, addend } => {
+            Node::Experts { mixture: Mixture { op, shared }, addend } => {
                 let Op::Experts { x, route, .. } = self.program[op] else { unreachable!("the node is of experts") };
-                addend.map(|addend| addend.to).into_iter().chain([x]).chain(self.program[route].inputs()).collect()
+                let logits = self.program[route].inputs().into_iter().filter(|_| shared.is_none());
+                addend.map(|addend| addend.to).into_iter().chain([x]).chain(logits).collect()
             }
             Node::Attention(Heads { inputs, rotation: Some(Rotation::Given(cos_sin)), .. }) => {
                 inputs.into_iter().chain([cos_sin]).collect()

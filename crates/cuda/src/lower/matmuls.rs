@@ -8,7 +8,7 @@ use tokmill_program::{Op, Value, Weight};
 
 use super::buffer::{BufferId, Form, Routing, Rows};
 use super::builder::Builder;
-use super::fuse::{Addend, Epilogue};
+use super::fuse::{Addend, Epilogue, MOST_CHOICES, Mixture};
 use super::matrices::{Linear, Matrix, Parts, alone, interleaved, stacked};
 use super::steps::{
     Conv, Embed, Experts, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step,
@@ -17,8 +17,6 @@ use crate::abi::{BF16, Choice, ExpertTile, Ptr, STORE_BF16, SWIGLU};
 
 /// The places of a window that are gathered and multiplied at a time: two tiles for each multiprocessor of an H100.
 pub const WINDOW_BAND: usize = 2 * 132 * 128;
-/// A lane of a warp holds each of a token's experts.
-const MOST_CHOICES: usize = 32;
 
 /// What the matmuls of a program share.
 pub struct Matmuls {
@@ -96,19 +94,28 @@ impl Matmuls {
         b.push(value, Step::Matmul(matmul));
     }
 
-    /// `op` is the experts' own, and `value` what the node yields.
-    pub fn experts(&mut self, b: &mut Builder, value: Value, op: Value, residual: Option<Residual>) -> Result<()> {
+    pub fn experts(
+        &mut self,
+        b: &mut Builder,
+        value: Value,
+        Mixture { op, shared }: Mixture,
+        residual: Option<Residual>,
+    ) -> Result<()> {
         let program = b.program;
         let Op::Experts { x, route, experts } = &program[op] else { unreachable!("the node is of experts") };
         let Op::Route { logits, top_k, normalize } = program[*route] else { unreachable!("experts read a route") };
         ensure!(top_k <= MOST_CHOICES, "a token goes to {top_k} experts; the cuda platform takes up to {MOST_CHOICES}");
         let choices_of = |op: &Op| if let Op::Route { top_k, .. } = op { *top_k } else { 0 };
         let recorded = program.ops()[..route.0].iter().map(choices_of).sum();
-        let routing = Routing { experts: experts.len(), top_k };
+        let extra = usize::from(shared.is_some());
+        let routing = Routing { experts: experts.len() + extra, top_k: top_k + extra };
         self.experts = self.experts.max(routing.experts);
 
         let input = b.matmul_input(*x);
-        let logits = b.in_form(logits, Form::Plain);
+        let logits = match shared {
+            Some(shared) => b.routers(value, input, shared.routers),
+            None => b.in_form(logits, Form::Plain),
+        };
         let output = match residual {
             Some(residual) => self.add_to(b, value, residual),
             None => ResidualOutput { values: b.result(value, Form::Residual), norm: None },
@@ -122,13 +129,15 @@ impl Matmuls {
         };
         let gated = b.buffer(Form::Planes, queues, experts[0].gate.rows);
         let results = b.buffer(Form::Planes, queues, program.width(value));
-        let gate_up = experts.iter().map(|it| interleaved([&it.gate, &it.up].map(Linear::unbiased))).collect();
-        let gate_up = b.matrix(value, gate_up);
-        let down = b.matrix(value, experts.iter().map(|it| alone(Linear::unbiased(&it.down))).collect());
+        let weights = experts.iter().map(|it| [&it.gate, &it.up, &it.down]).chain(shared.map(|shared| shared.mlp));
+        let mlps = weights.map(|weights| weights.map(Linear::unbiased));
+        let (gate_up, down) = mlps.map(|[gate, up, down]| (interleaved([gate, up]), alone(down))).unzip();
+        let (gate_up, down) = (b.matrix(value, gate_up), b.matrix(value, down));
         let step = Experts {
             input,
             logits,
             routing,
+            has_shared: shared.is_some(),
             normalize,
             recorded,
             choices: b.table::<Choice>(queues),
@@ -200,6 +209,15 @@ impl Builder<'_> {
         }
         let matmul = self.matmul("projections", input, matrix, MatmulOutput::Planes { to, epilogue: STORE_BF16 });
         self.push(x, Step::Matmul(matmul));
+    }
+
+    /// The logits of several routers, each from the start of a plane.
+    fn routers(&mut self, value: Value, input: MatmulInput, routers: [Linear; 2]) -> BufferId {
+        let matrix = self.placer.bf16(vec![stacked(routers)]);
+        let to = self.buffer(Form::Plain, self.rows_of(value), matrix.channels());
+        let matmul = self.matmul("router", input, matrix, MatmulOutput::Plain { to, factor: 1.0 });
+        self.push(value, Step::Matmul(matmul));
+        to
     }
 
     /// Narrows a folded norm, which was made for every token, to the selected ones.

@@ -219,7 +219,7 @@ impl Lowering<'_> {
                 let in_place = matches!(*epilogue, Epilogue::Residual(_, addend) if is_last_read(addend.to));
                 self.matmuls.linear(b, value, x, epilogue, in_place);
             }
-            Node::Experts { op, addend } => self.matmuls.experts(b, value, op, addend.map(residual))?,
+            Node::Experts { mixture, addend } => self.matmuls.experts(b, value, mixture, addend.map(residual))?,
             Node::Attention(ref heads) => self.attentions.lower(b, value, heads)?,
             Node::CausalConv { x, weight, activated } => self.state.causal_conv(b, value, x, weight, activated)?,
             Node::FoldedNorm { selects: true, .. } => b.select_folded(value),

@@ -88,7 +88,9 @@ pub struct Matmul {
 pub struct Experts {
     pub input: MatmulInput,
     pub logits: BufferId,
+    /// It counts a shared expert, which is the last.
     pub routing: Routing,
+    pub has_shared: bool,
     pub normalize: bool,
     /// How many experts a token has had in the layers before.
     pub recorded: usize,
