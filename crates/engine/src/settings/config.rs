@@ -30,7 +30,8 @@ pub struct Config {
     pub max_num_seqs: Option<usize>,
     /// Unset, it is what suits the device.
     pub max_num_batched_tokens: Option<usize>,
-    /// The size of the KV pool, in 16 tokens of all layers: that is a page for each cache group. Unset, it is fitted to `memory_share`.
+    /// The size of the KV pool, in 16 tokens of all layers: that is a page for each cache group. A recurrent model
+    /// gets pages for one state and one snapshot on top. Unset, it is fitted to `memory_share`.
     pub pages: Option<usize>,
     pub memory_share: f64,
     pub prefix_caching: bool,
@@ -133,7 +134,7 @@ impl Config {
             ensure!(value > 0, "{flag} is 0; it must be at least 1");
             ensure!(value <= most, "{flag} is {value}; it must be at most {most}");
         }
-        let Self { memory_share, pages, weights, kv, .. } = *self;
+        let Self { memory_share, weights, kv, .. } = *self;
         ensure!(
             memory_share > 0.0 && memory_share <= 1.0,
             "--gpu-memory-utilization is {memory_share}; it must be above 0 and at most 1"
@@ -158,12 +159,15 @@ impl Config {
             sparsity: self.sparse.load(&model.program, wanted)?,
             drafter: self.speculative.drafter(tokenizer, vocab, platform)?,
             cache_groups: platform.features().contains(&Feature::CacheGroups),
+            most_drafts: 0,
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings,
             ..Options::new(batching, wanted, vocab)
         };
-        options.pages = pages.map(|pages| pages * options.caches(&model.program).groups.len());
+        if options.drafter.is_some() {
+            options.most_drafts = self.speculative.tokens();
+        }
         options.require(&model.program, platform)?;
         if self.moves_pages() {
             Feature::Moves.require(platform)?;

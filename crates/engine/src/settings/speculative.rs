@@ -62,6 +62,7 @@ impl SpeculativeConfig {
 fn load(path: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Drafter> {
     let model = tokmill_models::load(path)?;
     let own = Tokenizer::load(path)?;
+    ensure!(!model.program.is_recurrent(), "it has recurrent layers; choose one with attention layers alone");
     let remedy = "choose one with the same tokenizer";
     ensure!(model.vocab >= vocab, "it has {} tokens, and the model {vocab}; {remedy}", model.vocab);
     // Special tokens are left out: base and chat models of one family name theirs differently.

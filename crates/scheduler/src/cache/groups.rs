@@ -1,11 +1,13 @@
 //! Which pages of each cache group a sequence needs, and which are worth keeping once it does not.
 //!
 //! All of this counts in pages. To *resume* at page `n` is to compute from position `16 n` on. That reads every earlier
-//! page of a full group, and the last few of a sliding one: with a window of 1,024 tokens, pages `n - 64..n`.
+//! page of a full group, and the last few of a sliding one: with a window of 1,024 tokens, pages `n - 64..n`. A recurrent
+//! model needs a snapshot of its state at exactly `n` too.
 
 use std::ops::RangeInclusive;
 
 use tokmill_program::{CacheKind, PAGE_TOKENS};
+use tokmill_runtime::StatePages;
 
 /// A sequence is admitted only with room for a prefill chunk of this many tokens beside each window, or of one window
 /// if that is less. More would lower the longest context; less would let a prefill crawl when the pool is nearly full.
@@ -15,8 +17,14 @@ const WINDOWS_PER_RESUME_POINT: usize = 8;
 /// The next turn may leave a prompt or a reply this many pages before its end: templates rewrite the generation
 /// prompt, and a stop string is cut off.
 const REWRITTEN_PAGES: usize = 4;
+/// A snapshot is too large to take at each of those pages, so a prompt gets one, this many tokens or more before its
+/// end. More covers a longer generation prompt; less saves the next turn some tokens.
+const GENERATION_PROMPT: usize = 32;
+/// Regular snapshots lie so far apart that the KV between two takes this many times the pages of one.
+const KV_PER_SNAPSHOT: usize = 4;
 
-/// One page of one sequence.
+/// One page of one sequence. The pieces of a snapshot count as further groups, after the real ones, and have the index
+/// of the last page before it. So the cache, the host tier and transfers treat them like any page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
     pub group: usize,
@@ -29,7 +37,7 @@ pub(crate) struct Place {
 pub(crate) struct Hit {
     /// The furthest page to resume at.
     pub resume: usize,
-    /// How many pages the full groups have. It is further if a window is lacking.
+    /// How many pages the full groups have. It is further if a window or a snapshot is lacking.
     pub matched: usize,
 }
 
@@ -45,6 +53,7 @@ struct Group {
 #[derive(Clone, Debug)]
 pub struct CacheGroups {
     groups: Vec<Group>,
+    state: StatePages,
 }
 
 impl CacheGroups {
@@ -55,7 +64,32 @@ impl CacheGroups {
             let chunk = RESERVED_CHUNK.min(window).min(step_tokens).div_ceil(PAGE_TOKENS);
             Group { reach: Some(reach), most_held: reach + 1 + chunk }
         };
-        Self { groups: kinds.iter().map(group).collect() }
+        Self { groups: kinds.iter().map(group).collect(), state: StatePages::default() }
+    }
+
+    /// For a recurrent model, whose groups are all full.
+    pub fn with_state(self, state: StatePages) -> Self {
+        let has_window = (0..self.count()).any(|group| self.is_sliding(group));
+        assert!(state.working == 0 || !has_window, "a recurrent model gives no windows back");
+        Self { state, ..self }
+    }
+
+    pub(crate) fn state(&self) -> StatePages {
+        self.state
+    }
+
+    pub(crate) fn is_recurrent(&self) -> bool {
+        self.state.working > 0
+    }
+
+    /// The pieces of the snapshot at a page. There are none at the start.
+    pub(crate) fn snapshot(&self, page: usize) -> impl Iterator<Item = Place> + use<> {
+        let pieces = if page > 0 { self.state.snapshot } else { 0 };
+        (self.count()..self.count() + pieces).map(move |group| Place { group, index: page - 1 })
+    }
+
+    pub(crate) fn is_snapshot(&self, place: Place) -> bool {
+        place.group >= self.count()
     }
 
     /// The smallest pool that serves a sequence of `tokens`.
@@ -71,7 +105,9 @@ impl CacheGroups {
 
     /// How many pages a sequence must be able to hold, to resume at page `resume` and compute up to page `end`.
     pub(crate) fn pages_between(&self, resume: usize, end: usize) -> usize {
-        (0..self.count()).map(|group| (end - self.first_read(group, resume)).min(self.groups[group].most_held)).sum()
+        let kv = |group| (end - self.first_read(group, resume)).min(self.groups[group].most_held);
+        let restored = if resume > 0 { self.state.snapshot } else { 0 };
+        (0..self.count()).map(kv).sum::<usize>() + self.state.working + restored
     }
 
     pub fn count(&self) -> usize {
@@ -82,9 +118,9 @@ impl CacheGroups {
         self.groups[group].reach.is_some()
     }
 
-    /// Whether there is one full group and no other, so that a sequence can resume after any of its pages.
+    /// Whether there is one full group and nothing else, so that a sequence can resume after any of its pages.
     pub(crate) fn is_plain(&self) -> bool {
-        matches!(self.groups[..], [Group { reach: None, .. }])
+        matches!(self.groups[..], [Group { reach: None, .. }]) && !self.is_recurrent()
     }
 
     /// The first of a group's pages that the positions from page `page` on read.
@@ -92,14 +128,15 @@ impl CacheGroups {
         self.groups[group].reach.map_or(0, |reach| page.saturating_sub(reach))
     }
 
-    /// The pages that it takes to resume at `resume`: the full groups' by index, then the sliding groups'. Transfers
-    /// name pages by their number in this list.
+    /// The pages that it takes to resume at `resume`: the full groups' by index, then the sliding groups', then the
+    /// snapshot's. Transfers name pages by their number in this list.
     pub(crate) fn needed(&self, resume: usize) -> Vec<Place> {
         let mut places = Vec::new();
         for group in 0..self.count() {
             places.extend((self.first_read(group, resume)..resume).map(|index| Place { group, index }));
         }
         places.sort_by_key(|place| (self.is_sliding(place.group), place.index));
+        places.extend(self.snapshot(resume));
         places
     }
 
@@ -108,6 +145,10 @@ impl CacheGroups {
         let full = || (0..self.count()).filter(|&group| !self.is_sliding(group));
         let sliding = || (0..self.count()).filter(|&group| self.is_sliding(group));
         let matched = (0..limit).take_while(|&index| full().all(|group| has(Place { group, index }))).count();
+        if self.is_recurrent() {
+            let resume = (1..=matched).rfind(|&page| self.snapshot(page).all(&has)).unwrap_or(0);
+            return Hit { resume, matched };
+        }
         let mut resume = matched;
         for index in (0..matched).rev() {
             let mut readers = sliding().filter(|&group| self.first_read(group, resume) <= index).peekable();
@@ -124,9 +165,9 @@ impl CacheGroups {
 }
 
 /// Where later requests are likely to resume a sequence. The windows before these points stay in the cache as long as
-/// full groups' pages do. All other pages of sliding groups are the first to be evicted.
+/// full groups' pages do. All other pages of sliding groups are the first to be evicted. A recurrent model takes snapshots at some of them.
 pub(crate) struct ResumePoints {
-    prompt_end: RangeInclusive<usize>,
+    prompt_len: usize,
     hit: Hit,
     /// They are also at every multiple of this.
     spacing: usize,
@@ -141,7 +182,22 @@ fn up_to(end: usize) -> RangeInclusive<usize> {
 impl ResumePoints {
     pub fn new(groups: &CacheGroups, prompt_len: usize, hit: Hit) -> Self {
         let widest = groups.groups.iter().filter_map(|group| group.reach).fold(1, usize::max);
-        Self { prompt_end: up_to(prompt_len / PAGE_TOKENS), hit, spacing: WINDOWS_PER_RESUME_POINT * widest, end: None }
+        let spacing = (WINDOWS_PER_RESUME_POINT * widest).max(KV_PER_SNAPSHOT * groups.state.snapshot);
+        Self { prompt_len, hit, spacing, end: None }
+    }
+
+    pub fn before_generation_prompt(&self) -> usize {
+        self.prompt_len.saturating_sub(GENERATION_PROMPT) / PAGE_TOKENS
+    }
+
+    /// How far its lookup matched.
+    pub fn matched(&self) -> usize {
+        self.hit.matched
+    }
+
+    /// Whether a page is one of the points that lie evenly along every sequence.
+    pub fn is_regular(&self, page: usize) -> bool {
+        page.is_multiple_of(self.spacing)
     }
 
     /// The sequence has stopped after this many whole pages.
@@ -157,7 +213,7 @@ impl ResumePoints {
         reads(self.hit.resume)
             || reads(self.hit.matched)
             || reads((index + 1).next_multiple_of(self.spacing))
-            || any_reads(&self.prompt_end)
+            || any_reads(&up_to(self.prompt_len / PAGE_TOKENS))
             || self.end.as_ref().is_some_and(any_reads)
     }
 }

@@ -113,6 +113,11 @@ impl Pool {
         Some(id)
     }
 
+    /// The pool must have this many free.
+    pub fn take_many(&mut self, count: usize) -> Vec<PageId> {
+        (0..count).map(|_| self.take().expect("the pages were counted")).collect()
+    }
+
     /// Adds a holder to a page that is held, or that `find` gave.
     pub fn share(&mut self, id: PageId) {
         if !self.is_held(id) {

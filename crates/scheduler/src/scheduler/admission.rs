@@ -1,5 +1,7 @@
 //! Which waiting sequence runs next, where it resumes, and whether the pool has room for it.
 
+use std::ops::Bound::{Excluded, Unbounded};
+
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::PageId;
 
@@ -7,9 +9,15 @@ use super::{Blocked, Scheduler};
 use crate::cache::{Hit, Place};
 use crate::sequence::{Running, Sequence, SequenceId};
 
+/// Where a sequence's pages end once it has the next one that it may need.
+fn next_end(sequence: &Sequence, end: usize) -> usize {
+    end + usize::from(sequence.may_outgrow(end))
+}
+
 impl Scheduler {
-    /// Gives the first waiting sequence a row and pages, if there is room to compute all its known tokens.
-    pub(super) fn admit(&mut self) -> Option<(SequenceId, Running)> {
+    /// Gives the first waiting sequence a row and pages, if there is room to compute all its known tokens. Those that
+    /// rank before `latest`, which this step has admitted, were passed over already.
+    pub(super) fn admit(&mut self, latest: Option<SequenceId>) -> Option<(SequenceId, Running)> {
         if self.waiting.is_empty() {
             return None;
         }
@@ -18,13 +26,18 @@ impl Scheduler {
         if self.free_rows.is_empty() {
             displaced = Some(*self.running.iter().rfind(|(_, run)| run.sequence.is_held())?.0);
         }
-        let id = self.next_in_line().filter(|&id| self.blocked.is_none_or(|blocked| blocked.id != id))?;
+        let id = self.next_in_line(latest).filter(|&id| self.blocked.is_none_or(|blocked| blocked.id != id))?;
         if let Some(held) = displaced {
             self.requeue(held);
         }
         let sequence = &self.waiting[&id];
-        let (hit, needed) = self.look_up(sequence);
         let end = sequence.known().min(sequence.max_computed()).div_ceil(PAGE_TOKENS);
+        let (mut hit, mut needed) = self.look_up(sequence);
+        if self.groups.pages_between(hit.resume, next_end(sequence, end)) > self.pool.size() {
+            // Even the whole pool has no room for a snapshot beside it.
+            hit.resume = 0;
+            needed.clear();
+        }
         if !self.has_room(sequence, hit.resume, &needed, end) {
             self.blocked = Some(Blocked { id, free_pages: self.pool.free() });
             return None;
@@ -34,8 +47,9 @@ impl Scheduler {
         Some((id, Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool)))
     }
 
-    /// The first waiting sequence, but for those that are held, or can soon share what a parked one awaits.
-    fn next_in_line(&self) -> Option<SequenceId> {
+    /// The first waiting sequence, but for those that are held, or can soon share a snapshot or what a parked one
+    /// awaits.
+    fn next_in_line(&self, latest: Option<SequenceId>) -> Option<SequenceId> {
         let parkings = self.running.values().filter_map(|run| run.parking.as_ref());
         let awaited: Vec<_> = parkings.filter_map(|parking| parking.missing.front()).collect();
         let follows_parked = |sequence: &Sequence| {
@@ -43,7 +57,10 @@ impl Scheduler {
                 .iter()
                 .any(|page| page.place.index < sequence.resume_limit() && sequence.key(page.place) == page.key)
         };
-        self.waiting.iter().find(|(_, sequence)| !sequence.is_held() && !follows_parked(sequence)).map(|(&id, _)| id)
+        let must_wait =
+            |sequence: &Sequence| sequence.is_held() || follows_parked(sequence) || self.awaits_snapshot(sequence);
+        let mut line = self.waiting.range((latest.map_or(Unbounded, Excluded), Unbounded));
+        line.find(|(_, sequence)| !must_wait(sequence)).map(|(&id, _)| id)
     }
 
     /// Where a sequence is to resume, and the pages that this takes. Those that the device has come with their ids. The
@@ -79,10 +96,10 @@ impl Scheduler {
         // A page that others hold costs nothing, unless the window passes it and a page of its own takes its place.
         let is_shared = |&&(place, page): &&(Place, Option<PageId>)| {
             page.is_some_and(|page| self.pool.is_held(page))
-                && place.index >= self.groups.first_read(place.group, end - 1)
+                && (self.groups.is_snapshot(place) || place.index >= self.groups.first_read(place.group, end - 1))
         };
-        let next_end = end + usize::from(sequence.may_outgrow(end));
-        let taken = self.groups.pages_between(resume, next_end) - needed.iter().filter(is_shared).count();
+        let taken =
+            self.groups.pages_between(resume, next_end(sequence, end)) - needed.iter().filter(is_shared).count();
         let Some(spare) = self.pool.free().checked_sub(taken) else { return false };
         let next_pages = spare / self.groups.count();
         next_pages >= self.running.len() || next_pages >= self.running.values().filter(|run| run.may_grow()).count()

@@ -14,6 +14,9 @@ impl Scheduler {
         let mut picks = picks.into_iter();
         let mut verdicts = verdicts.into_iter();
         let spans = self.in_flight.pop_front().expect("a step is in flight");
+        if self.in_flight.is_empty() {
+            self.release_snapshots();
+        }
         for SpanInFlight { mut owner, picks: mut count, drafts } in spans {
             if let Some(planned) = drafts {
                 let verdict = verdicts.next().expect("the runner returns every verdict");
@@ -47,7 +50,7 @@ impl Scheduler {
 
     /// Drops a sequence's pages from the cache. It fails, unless the NaN may have come from a page that another wrote.
     fn recover_from_nan(&mut self, id: SequenceId) {
-        let groups = self.groups.count();
+        let groups = self.groups.count() + self.groups.state().snapshot;
         let Some(sequence) = self.sequence_mut(id) else { return };
         let places = (0..sequence.whole_pages()).flat_map(|index| (0..groups).map(move |group| Place { group, index }));
         let keys: Vec<_> = places.map(|place| sequence.key(place)).collect();
@@ -66,6 +69,8 @@ impl Scheduler {
     }
 
     fn accept(&mut self, id: SequenceId, pick: Pick) {
+        // The step in flight takes a recurrent state past the last token, so its snapshot needs that token's key.
+        let keeps_last_token = self.groups.is_recurrent();
         // Picks are dropped if they were planned before the sequence ended.
         let Some(sequence) = self.sequence_mut(id) else { return };
         let position = sequence.next_pick;
@@ -82,21 +87,21 @@ impl Scheduler {
 
         let is_stop_token = sequence.job.stop_tokens.binary_search(&pick.token).is_ok();
         let end = if is_stop_token { Some(End::Stopped) } else { capped };
-        if position == sequence.known() && end.is_none() {
+        if position == sequence.known() && (end.is_none() || keeps_last_token) {
             sequence.push(pick.token);
         }
         let has_filled_page = sequence.known().is_multiple_of(PAGE_TOKENS);
         let starts_lease = sequence.job.lends && id.choice == 0 && position == prompt_len;
         if starts_lease && let Some(run) = self.running.get(&id) {
-            self.host_tier.lease(id.request, run.prompt_pages(&self.groups), &mut self.pool);
+            self.host_tier.lease(id.request, run.prompt_pages(&self.groups, &self.pool), &mut self.pool);
         }
-        if end.is_some() {
-            return self.end(id, Event::Drawn(pick, end));
-        }
-        self.events.push((id, Event::Drawn(pick, None)));
         if has_filled_page && let Some(run) = self.running.get_mut(&id) {
             run.publish(&self.groups, &mut self.pool);
         }
+        if end.is_some() {
+            self.cancel(id);
+        }
+        self.events.push((id, Event::Drawn(pick, end)));
     }
 
     fn end(&mut self, id: SequenceId, event: Event) {

@@ -1,21 +1,22 @@
 //! The scheduler's state, and how sequences move between its queues.
 //!
-//! The other files add its rules: `admission` and `plan` fill a step, `complete` takes a step's results, and `transfers`
+//! The other files add its rules: `admission`, `plan` and `snapshots` fill a step, `complete` takes a step's results, and `transfers`
 //! moves pages beside the steps.
 
 mod admission;
 mod complete;
 mod events;
 mod plan;
+mod snapshots;
 mod transfers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokmill_program::CacheKind;
-use tokmill_runtime::{Batching, Row};
+use tokmill_runtime::{Batching, PageId, Row, StatePages};
 
-use crate::cache::{CacheChange, CacheGroups, HostTier, Pool};
+use crate::cache::{CacheChange, CacheGroups, HostTier, PageKey, Pool};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
 use crate::speculation::Speculation;
 pub use events::{End, Event};
@@ -51,6 +52,10 @@ pub struct Scheduler {
     blocked: Option<Blocked>,
     /// A parked sequence has gone back to waiting since the latest plan.
     has_unparked: bool,
+    /// The snapshots that the latest step writes: the page of each, and the key of the KV page before it.
+    unwritten_snapshots: Vec<(usize, PageKey)>,
+    /// The pieces of those, and of the snapshots that it reads.
+    held_for_step: Vec<PageId>,
     in_flight: VecDeque<Vec<SpanInFlight>>,
     events: Vec<(SequenceId, Event)>,
 }
@@ -72,6 +77,8 @@ impl Scheduler {
             suspended: BTreeMap::new(),
             blocked: None,
             has_unparked: false,
+            unwritten_snapshots: Vec::new(),
+            held_for_step: Vec::new(),
             in_flight: VecDeque::new(),
             events: Vec::new(),
         }
@@ -81,7 +88,12 @@ impl Scheduler {
     pub fn with_groups(self, kinds: &[CacheKind]) -> Self {
         let has_draft_model = self.speculation.is_some_and(|speculation| speculation.model.is_some());
         assert!(kinds[0] == CacheKind::Full || !has_draft_model, "a draft model needs a full group first");
-        Self { groups: CacheGroups::new(kinds, self.batching.step_tokens), ..self }
+        Self { groups: CacheGroups::new(kinds, self.batching.step_tokens).with_state(self.groups.state()), ..self }
+    }
+
+    /// Gives each row pages for a recurrent state, as the platform asks.
+    pub fn with_state(self, state: StatePages) -> Self {
+        Self { groups: self.groups.with_state(state), ..self }
     }
 
     pub fn running(&self) -> usize {

@@ -19,8 +19,8 @@ impl Plan {
     /// Adds a sequence's span, and with its first one, its admission.
     fn add(&mut self, id: SequenceId, run: &mut Running, span: Span, events: &mut Vec<(SequenceId, Event)>) {
         if std::mem::take(&mut run.is_new) {
+            self.step.admissions.push(run.admission(id.choice));
             let sequence = &mut run.sequence;
-            self.step.admissions.push(sequence.admission(run.row, id.choice));
             sequence.used_cache = span.start > 0;
             sequence.is_remote = false;
             if !std::mem::replace(&mut sequence.was_admitted, true) {
@@ -37,6 +37,7 @@ impl Scheduler {
     pub fn plan(&mut self) -> Option<Plan> {
         assert!(self.in_flight.len() < 2, "two steps are in flight already");
         self.has_unparked = false;
+        self.release_snapshots();
         let has_preempted = self.slide_and_grow();
         let Batching { picks, step_tokens, .. } = self.batching;
         let mut budget = Budget { tokens: step_tokens, picks, catch_up: step_tokens };
@@ -50,6 +51,7 @@ impl Scheduler {
             return None;
         }
         self.add_drafts(&mut plan, &mut budget);
+        self.held_for_step.extend(plan.step.admissions.iter().flat_map(|admission| &admission.restore));
         let spans = plan.owners.iter().zip(&plan.step.spans).map(|(&id, span)| SpanInFlight {
             owner: Some(id),
             picks: span.picks,
@@ -109,17 +111,28 @@ impl Scheduler {
         for (id, run) in prefills {
             add(id, run);
         }
+        if self.groups.is_recurrent() {
+            for (&id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
+                self.add_snapshots(id, span);
+            }
+        }
     }
 
     /// Budget and pages are left only when every running prompt is wholly planned, so a newcomer finds all their pages.
     fn add_waiting(&mut self, plan: &mut Plan, budget: &mut Budget) {
+        let mut latest = None;
         while !budget.is_spent() {
-            let Some((id, mut run)) = self.admit() else { break };
-            if !run.is_parked() {
-                let span = run.advance(budget, &self.groups, &mut self.pool);
-                plan.add(id, &mut run, span, &mut self.events);
+            let Some((id, run)) = self.admit(latest) else { break };
+            latest = Some(id);
+            let run = self.running.entry(id).or_insert(run);
+            if run.is_parked() {
+                continue;
             }
-            self.running.insert(id, run);
+            let span = run.advance(budget, &self.groups, &mut self.pool);
+            plan.add(id, run, span, &mut self.events);
+            if self.groups.is_recurrent() {
+                self.add_snapshots(id, plan.step.spans.last_mut().expect("it was just added"));
+            }
         }
     }
 

@@ -37,7 +37,7 @@ impl Scheduler {
                 Supply::Unavailable => stranded.push(id),
             }
         }
-        // They lack a window wherever their pages stop. What has come is cached, so a new lookup makes the most of it.
+        // They lack a window or a snapshot wherever their pages stop. What has come is cached, so a new lookup makes the most of it.
         for id in stranded {
             self.has_unparked |= self.requeue(id);
         }

@@ -2,6 +2,7 @@
 
 mod job;
 mod page_tables;
+mod recurrence;
 mod running;
 mod state;
 

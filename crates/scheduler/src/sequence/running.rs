@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 
 use tokmill_program::PAGE_TOKENS;
-use tokmill_runtime::{Draft, PageId, Row, Span};
+use tokmill_runtime::{Admission, Draft, PageId, Row, Span};
 
 use super::page_tables::PageTables;
+use super::recurrence::Recurrence;
 use super::state::Sequence;
 use crate::cache::{CacheGroups, Hit, MissingPage, PageKey, Parking, Place, Pool, ResumePoints};
 
@@ -32,7 +33,8 @@ pub(crate) struct Running {
     /// Present while it waits for pages from the host or from another worker.
     pub parking: Option<Parking>,
     tables: PageTables,
-    resume_points: ResumePoints,
+    pub resume_points: ResumePoints,
+    recurrence: Option<Box<Recurrence>>,
     /// Positions whose KV is there for any step planned from now on, if the drafts in flight are all accepted.
     computed: usize,
     /// The same for a draft model.
@@ -48,7 +50,8 @@ pub(crate) struct Running {
 
 impl Running {
     /// Resumes a sequence at a hit. `needed` has the pages that this takes, each with the device's copy if it has one.
-    /// It is parked if any is missing. The pool must have room for those, and for the full groups' pages up to `end`.
+    /// It is parked if any is missing. The pool must have room for those, for the full groups' pages up to `end`,
+    /// and for a recurrent state.
     pub fn new(
         sequence: Sequence,
         row: Row,
@@ -61,26 +64,33 @@ impl Running {
         for &(place, cached) in &needed {
             if let Some(page) = cached {
                 pool.share(page);
-                if groups.is_sliding(place.group) {
+                if !groups.is_snapshot(place) && groups.is_sliding(place.group) {
                     pool.keep(&sequence.key(place));
                 }
             }
         }
         let mut missing = VecDeque::new();
+        let mut restore = Vec::new();
         let mut pages = Vec::with_capacity(needed.len());
         for (number, (place, cached)) in needed.into_iter().enumerate() {
             let page = cached.unwrap_or_else(|| pool.take().expect("the pages were counted"));
             if cached.is_none() {
                 missing.push_back(MissingPage { number, place, page, key: sequence.key(place) });
             }
-            pages.push((place, page));
+            if groups.is_snapshot(place) {
+                restore.push(page);
+            } else {
+                pages.push((place, page));
+            }
         }
+        let working = pool.take_many(groups.state().working);
         Self {
             row,
             is_new: true,
             parking: (!missing.is_empty()).then_some(Parking { missing, ticket: None }),
             tables: PageTables::new(groups, hit.resume, pages, end, pool),
             resume_points: ResumePoints::new(groups, sequence.job.prompt_len(), hit),
+            recurrence: groups.is_recurrent().then(|| Box::new(Recurrence::new(working, restore, hit.resume))),
             sequence,
             computed: hit.resume * PAGE_TOKENS,
             draft_computed: 0,
@@ -94,7 +104,14 @@ impl Running {
     /// Gives back all its pages. A page is of no use without those before it, so the last is the first to be evicted.
     pub fn release(mut self, groups: &CacheGroups, pool: &mut Pool) -> Sequence {
         self.resume_points.end_at(self.published);
+        let snapshots = self.release_state(groups, pool);
         for index in (0..self.tables.end()).rev() {
+            let has_snapshot = snapshots.contains(&(index + 1)) || self.resume_points.is_regular(index + 1);
+            if has_snapshot && index < self.published {
+                for place in groups.snapshot(index + 1) {
+                    pool.keep(&self.sequence.key(place));
+                }
+            }
             for group in 0..groups.count() {
                 let place = Place { group, index };
                 // The cache may have a page that it does not hold: one that it gave back, or one that it had to compute
@@ -108,6 +125,40 @@ impl Running {
             }
         }
         self.sequence
+    }
+
+    /// Gives back the pages of its recurrent state. They hold a snapshot, which the cache adopts with no copy. Returns the
+    /// pages at which it found or left snapshots.
+    fn release_state(&mut self, groups: &CacheGroups, pool: &mut Pool) -> Vec<usize> {
+        let Some(mut recurrence) = self.recurrence.take() else { return Vec::new() };
+        // After a NaN, the state is not to be trusted.
+        let is_sound = self.sequence.may_use_cache;
+        if let Some(page) = recurrence.resting_page().filter(|&page| is_sound && page <= self.published) {
+            for (place, &piece) in groups.snapshot(page).zip(&recurrence.working) {
+                pool.publish(piece, self.sequence.key(place));
+            }
+            recurrence.snapshots.push(page);
+        }
+        for &page in recurrence.working.iter().chain(&recurrence.restore) {
+            pool.release(page);
+        }
+        recurrence.snapshots
+    }
+
+    pub fn note_snapshot(&mut self, page: usize) {
+        if let Some(recurrence) = &mut self.recurrence {
+            recurrence.snapshots.push(page);
+        }
+    }
+
+    /// What gives it its row. The caller must release the pages of [`Admission::restore`].
+    pub fn admission(&mut self, choice: usize) -> Admission {
+        let mut admission = self.sequence.admission(self.row, choice);
+        if let Some(recurrence) = &mut self.recurrence {
+            admission.state = recurrence.working.clone();
+            admission.restore = std::mem::take(&mut recurrence.restore);
+        }
+        admission
     }
 
     pub fn is_parked(&self) -> bool {
@@ -136,10 +187,15 @@ impl Running {
         }
     }
 
-    /// The pages that another worker needs to resume at the end of the prompt, as far as it holds them.
-    pub fn prompt_pages(&self, groups: &CacheGroups) -> Vec<(PageId, PageKey)> {
+    /// The pages that another worker needs to resume at the end of the prompt, as far as they are here.
+    pub fn prompt_pages(&self, groups: &CacheGroups, pool: &Pool) -> Vec<(PageId, PageKey)> {
         let needed = groups.needed((self.sequence.job.prompt_len() - 1) / PAGE_TOKENS);
-        needed.into_iter().map_while(|place| Some((self.tables.get(place)?, self.sequence.key(place)))).collect()
+        let find = |place| {
+            let key = self.sequence.key(place);
+            let page = if groups.is_snapshot(place) { pool.find(&key) } else { self.tables.get(place) };
+            Some((page?, key))
+        };
+        needed.into_iter().map_while(find).collect()
     }
 
     /// How many positions it could compute now. Once all known ones are, the next token is being drawn on the device.
@@ -186,6 +242,9 @@ impl Running {
         budget.tokens -= end - start;
         budget.picks -= end.saturating_sub(costly_from);
         self.computed = end;
+        if let Some(recurrence) = &mut self.recurrence {
+            recurrence.span_planned(end, self.drafts_in_flight);
+        }
         self.publish(groups, pool);
         let picks = end.saturating_sub(picks_from);
         Span { row: self.row, start, len: end - start, new_pages: self.map(), picks, ..Span::default() }
@@ -293,6 +352,9 @@ impl Running {
         let rejected = planned - accepted;
         self.drafts_in_flight -= planned;
         self.computed -= rejected;
+        if let Some(recurrence) = &mut self.recurrence {
+            recurrence.drafts_settled(rejected);
+        }
         self.draft_computed = self.draft_computed.saturating_sub(rejected);
     }
 }

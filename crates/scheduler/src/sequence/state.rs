@@ -97,6 +97,22 @@ impl Sequence {
         prompt_keys.get(index).unwrap_or_else(|| &self.keys[index - prompt_keys.len()]).in_group(group)
     }
 
+    /// How many of its first pages have the same keys as another's.
+    pub fn shared_pages(&self, other: &Self) -> usize {
+        // A key depends on all before it, so the equal ones come first.
+        let mut shared = 0;
+        let mut most = self.whole_pages().min(other.whole_pages());
+        while shared < most {
+            let place = Place { group: 0, index: shared.midpoint(most) };
+            if self.key(place) == other.key(place) {
+                shared = place.index + 1;
+            } else {
+                most = place.index;
+            }
+        }
+        shared
+    }
+
     /// The furthest page that it can resume at. That is not past the position whose logits it needs next, nor past any
     /// that changed a sparse policy's state.
     pub fn resume_limit(&self) -> usize {

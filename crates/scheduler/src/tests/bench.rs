@@ -6,7 +6,7 @@ use tokmill_program::{CacheKind, Program, TokenId};
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{Batching, Pick, StepOutput};
 
-use super::device::{Device, solo};
+use super::device::{Device, Shape, solo};
 use super::{job, start};
 use crate::{Event, Job, Scheduler, SequenceId};
 
@@ -37,12 +37,12 @@ impl Bench {
 
     /// With a draft model, unless `most` is 0.
     pub fn drafting(batching: Batching, pages: usize, most: usize) -> Self {
-        Self::grouped(batching, &[CacheKind::Full], pages, most)
+        Self::shaped(batching, &Shape::attending(&[CacheKind::Full]), pages, most)
     }
 
-    pub fn grouped(batching: Batching, groups: &[CacheKind], pages: usize, most: usize) -> Self {
+    pub fn shaped(batching: Batching, shape: &Shape, pages: usize, most: usize) -> Self {
         let (scheduler, device) =
-            start(batching, groups, pages, (most > 0).then(|| (Drafter::Model(Program::default()), most)));
+            start(batching, shape, pages, (most > 0).then(|| (Drafter::Model(Program::default()), most)));
         Self { scheduler, device, in_flight: None, steps: Vec::new(), events: Vec::new(), faulty: None }
     }
 
@@ -80,7 +80,16 @@ impl Bench {
 
     /// What the job would draw by itself on this model.
     pub fn solo(&self, job: &Job) -> Vec<Pick> {
-        solo(job, 0, &self.device.models.groups)
+        solo(job, 0, &self.device.models.shape)
+    }
+
+    /// Runs a request to its end, checks its reply, and returns how many of its prompt's tokens were cached.
+    pub fn run(&mut self, prompt: &[TokenId], max_tokens: usize) -> usize {
+        let request = self.events.iter().map(|event| event.0 + 1).fold(0, u64::max);
+        self.submit(request, prompt, max_tokens);
+        self.finish();
+        assert_eq!(self.drawn(request), self.solo(&job(prompt, max_tokens, 0)));
+        (0..prompt.len()).find(|&count| self.cached(request, count)).unwrap()
     }
 
     pub fn cached(&self, request: u64, cached_tokens: usize) -> bool {

@@ -1,6 +1,8 @@
 //! A model whose every pick is a digest of all the KV slots that it read, in every cache group. A page that is wrong,
 //! stale, unwritten, given back too early or shared between tenants changes its output. Its draft model is the same with
 //! KV of its own in the first group's pages, and errs on purpose.
+//!
+//! A recurrent one also reads a state that every token has changed. It keeps that in pages, as a platform does.
 
 use std::ops::Range;
 
@@ -9,7 +11,8 @@ use tokmill_program::{CacheKind, PAGE_TOKENS, TokenId};
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::{
-    Batching, Compute, Host, Logprobs, Mask, PageId, Pick, Role, Row, RowState, Rows, Span, Step, StepOutput,
+    Batching, Compute, Host, Logprobs, Mask, PageId, Pick, Role, Row, RowState, Rows, Span, StatePages, Step,
+    StepOutput,
 };
 
 use crate::Job;
@@ -17,6 +20,28 @@ use crate::cache::Place;
 
 /// Few enough that sequences often agree by chance, and so share generated pages.
 pub const VOCAB: u64 = 12;
+pub const STATE: StatePages = StatePages { snapshot: 2, working: 3 };
+
+/// What a model keeps of its tokens.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub groups: Vec<CacheKind>,
+    pub is_recurrent: bool,
+}
+
+impl Shape {
+    pub fn attending(groups: &[CacheKind]) -> Self {
+        Self { groups: groups.to_vec(), is_recurrent: false }
+    }
+
+    pub fn recurrent() -> Self {
+        Self { groups: vec![CacheKind::Full], is_recurrent: true }
+    }
+
+    pub fn state(&self) -> StatePages {
+        if self.is_recurrent { STATE } else { StatePages::default() }
+    }
+}
 
 /// `None` is NaN.
 type Number = Option<u64>;
@@ -80,14 +105,16 @@ fn pick(digest: Number, given: Option<TokenId>, seed: u64) -> Pick {
 /// The model with no pages: the two layers of each group, over all positions so far.
 struct Unpaged {
     layers: Vec<[Attention; 2]>,
+    state: Option<Number>,
     tenant: usize,
     positions: usize,
 }
 
 impl Unpaged {
-    fn new(groups: &[CacheKind], tenant: usize) -> Self {
+    fn new(shape: &Shape, tenant: usize) -> Self {
         Self {
-            layers: groups.iter().map(|&kind| [(); 2].map(|()| Attention::new(kind, 0))).collect(),
+            state: shape.is_recurrent.then_some(Some(0)),
+            layers: shape.groups.iter().map(|&kind| [(); 2].map(|()| Attention::new(kind, 0))).collect(),
             tenant,
             positions: 0,
         }
@@ -103,14 +130,18 @@ impl Unpaged {
             second.push(fold(first.query(at), Some(sparse_mark)));
             digest = fold(digest, second.query(at));
         }
+        if let Some(state) = &mut self.state {
+            *state = fold(*state, embed(token, at, self.tenant, 0));
+            digest = fold(digest, *state);
+        }
         digest
     }
 }
 
 /// What one choice of a job gives, worked out with no pages, steps or scheduler.
-pub fn solo(job: &Job, choice: usize, groups: &[CacheKind]) -> Vec<Pick> {
+pub fn solo(job: &Job, choice: usize, shape: &Shape) -> Vec<Pick> {
     let mut tokens = job.prompt.tokens.to_vec();
-    let mut model = Unpaged::new(groups, job.sampling.top_k);
+    let mut model = Unpaged::new(shape, job.sampling.top_k);
     let row = RowState { prompt_len: tokens.len(), sampling: job.sampling.clone(), ..RowState::default() };
     let mut state = 0;
     let mut picks = Vec::new();
@@ -133,14 +164,25 @@ pub fn solo(job: &Job, choice: usize, groups: &[CacheKind]) -> Vec<Pick> {
     picks
 }
 
+/// What fills a page of a snapshot. It takes both pieces, in order, to get the state back.
+fn state_piece(state: Number, piece: usize) -> Number {
+    state.map(|state| if piece == 0 { state >> 32 } else { state & 0xffff_ffff })
+}
+
 /// What a page holds in each layer.
 pub type Contents = [[Number; PAGE_TOKENS]; 2];
 
 /// A page of a job's prompt, as another worker would have computed it.
-pub fn dense_page(job: &Job, groups: &[CacheKind], Place { group, index }: Place) -> Contents {
-    let mut first = Attention::new(groups[group], 0);
+pub fn dense_page(job: &Job, shape: &Shape, Place { group, index }: Place) -> Contents {
+    let tokens = &job.prompt.tokens[..(index + 1) * PAGE_TOKENS];
+    if let Some(piece) = group.checked_sub(shape.groups.len()) {
+        let mut model = Unpaged::new(shape, job.sampling.top_k);
+        tokens.iter().for_each(|&token| _ = model.push(token, 0));
+        return [[state_piece(model.state.unwrap(), piece); PAGE_TOKENS]; 2];
+    }
+    let mut first = Attention::new(shape.groups[group], 0);
     let mut page = Contents::default();
-    for (position, &token) in job.prompt.tokens[..(index + 1) * PAGE_TOKENS].iter().enumerate() {
+    for (position, &token) in tokens.iter().enumerate() {
         let own = embed(token, position, job.sampling.top_k, group);
         first.push(own);
         page[0][position % PAGE_TOKENS] = own;
@@ -156,7 +198,9 @@ pub struct Device {
 
 pub struct Models {
     batching: Batching,
-    pub groups: Vec<CacheKind>,
+    pub shape: Shape,
+    /// By row: where its latest span took its recurrent state up, and that state at each position from there on.
+    recurrent: Vec<(usize, Vec<Number>)>,
     /// For each role, two layers: the first holds tokens, and the second what attending to the first gave.
     kv: [[Vec<Number>; 2]; 2],
     states: Vec<u64>,
@@ -170,12 +214,13 @@ pub struct Models {
 }
 
 impl Device {
-    pub fn new(batching: Batching, groups: &[CacheKind], pages: usize, drafter: Option<&Drafter>) -> Self {
+    pub fn new(batching: Batching, shape: &Shape, pages: usize, drafter: Option<&Drafter>) -> Self {
         let kv = [(); 2].map(|()| [(); 2].map(|()| vec![None; pages * PAGE_TOKENS]));
         let states = vec![0; batching.rows];
         let models = Models {
             batching,
-            groups: groups.to_vec(),
+            shape: shape.clone(),
+            recurrent: vec![(0, Vec::new()); batching.rows],
             kv,
             states,
             faulty: None,
@@ -183,7 +228,7 @@ impl Device {
             draft_misled: false,
             gullible: false,
         };
-        Self { host: Host::new(batching.rows, drafter).with_groups(groups.len()), models }
+        Self { host: Host::new(batching.rows, drafter).with_groups(shape.groups.len()), models }
     }
 
     pub fn read(&self, page: PageId) -> Contents {
@@ -205,6 +250,11 @@ impl Device {
         self.models.check(&step.spans);
         assert!(step.admissions.iter().all(|new| step.spans.iter().any(|span| span.row == new.row)));
         step.admissions.iter().for_each(|new| self.models.states[new.row.0 as usize] = 0);
+        let pages = self.models.kv[0][0].len() / PAGE_TOKENS;
+        for span in &step.spans {
+            let admission = step.admissions.iter().find(|new| new.row == span.row);
+            self.models.shape.state().check(admission, span, pages).unwrap();
+        }
         self.models.faulty = faulty;
         self.host.draft(step, &mut self.models).unwrap();
         self.host.forward(&mut self.models).unwrap();
@@ -214,8 +264,47 @@ impl Device {
 
 impl Models {
     fn groups_of(&self, role: Role) -> Vec<(usize, CacheKind)> {
-        let count = if role == Role::Draft { 1 } else { self.groups.len() };
-        self.groups.iter().copied().enumerate().take(count).collect()
+        let count = if role == Role::Draft { 1 } else { self.shape.groups.len() };
+        self.shape.groups.iter().copied().enumerate().take(count).collect()
+    }
+
+    /// Takes each span's state through its tokens. A step's snapshots are spoilt before any is read, so one that is read
+    /// in the step that writes it changes the output, whatever the order of the spans.
+    fn recur(&mut self, rows: &Rows, spans: &[Span]) {
+        let layers = &mut self.kv[Role::Target as usize];
+        let fill = |layers: &mut [Vec<Number>; 2], PageId(page): PageId, value: Number| {
+            layers.iter_mut().for_each(|layer| layer.as_chunks_mut().0[page as usize] = [value; PAGE_TOKENS]);
+        };
+        for span in spans {
+            let scratch = &rows[span.row].recurrence.pages[STATE.snapshot..];
+            for &page in span.snapshots.iter().flat_map(|snapshot| &snapshot.pages).chain(scratch) {
+                fill(layers, page, Some(1));
+            }
+        }
+        let load = |span: &Span| match rows[span.row].recurrence.replay(span).from {
+            None => Some(0),
+            Some(pages) => {
+                let [high, low] = [0, 1].map(|piece| layers[0][pages[piece].0 as usize * PAGE_TOKENS]);
+                Some(high? << 32 ^ low?)
+            }
+        };
+        let loaded: Vec<Number> = spans.iter().map(load).collect();
+        for (span, mut state) in spans.iter().zip(loaded) {
+            let row = &rows[span.row];
+            let replay = row.recurrence.replay(span);
+            let mut states = vec![state];
+            for at in replay.first..span.end() {
+                let is_sound = self.faulty != Some(span.row) || at < span.start;
+                state = fold(state, embed(row.tokens[at], at, row.sampling.top_k, 0).filter(|_| is_sound));
+                states.push(state);
+            }
+            for (position, pages) in replay.saves {
+                for (piece, &page) in pages[..STATE.snapshot].iter().enumerate() {
+                    fill(layers, page, state_piece(states[position - replay.first], piece));
+                }
+            }
+            self.recurrent[span.row.0 as usize] = (replay.first, states);
+        }
     }
 
     fn check(&self, spans: &[Span]) {
@@ -245,6 +334,9 @@ impl Compute for Models {
         self.check(spans);
         let sparse = |span: &Span| (span.start..span.end()).filter(|&at| rows[span.row].kept(at).is_some()).count();
         assert!(role == Role::Draft || spans.iter().map(sparse).sum::<usize>() <= self.batching.picks);
+        if self.shape.is_recurrent && role == Role::Target {
+            self.recur(rows, spans);
+        }
         let groups = self.groups_of(role);
         let [first, second] = &mut self.kv[role as usize];
         let own = |row: &RowState, at: usize, group| embed(row.tokens[at], at, row.sampling.top_k, group);
@@ -279,15 +371,17 @@ impl Compute for Models {
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Result<Vec<Pick>> {
         let groups = self.groups_of(role);
         let pick = |(row, position): (Row, usize)| {
+            let (first, states) = &self.recurrent[row.0 as usize];
             let row = &rows[row];
             let at = position - 1;
             let read = |&group| attend(&self.kv[role as usize][1], row, group, at..position).query(at);
-            let digest = if groups.len() < self.groups.len() {
-                // A draft model has one group, so it guesses well only if it is told what the others add.
-                let mut target = Unpaged::new(&self.groups, row.sampling.top_k);
+            let digest = if role == Role::Draft && (self.shape.groups.len() > 1 || self.shape.is_recurrent) {
+                // A draft model has one group, so it guesses well only if it is told what the rest adds.
+                let mut target = Unpaged::new(&self.shape, row.sampling.top_k);
                 row.tokens[..position].iter().fold(None, |_, &token| target.push(token, 0))
             } else {
-                groups.iter().map(read).try_fold(0, |sum, next| fold(Some(sum), next))
+                let state = self.shape.is_recurrent.then(|| states[position - first]);
+                groups.iter().map(read).chain(state).try_fold(0, |sum, next| fold(Some(sum), next))
             };
             let given = row.tokens.get(position).filter(|_| position < row.known() || self.gullible);
             let errs = role == Role::Draft && digest.is_some_and(|digest| digest.is_multiple_of(5));

@@ -1,11 +1,12 @@
 mod bench;
 mod device;
+mod recurrent;
 mod rules;
 mod simulation;
 mod transfers;
 mod windows;
 
-use tokmill_program::{CacheKind, TokenId};
+use tokmill_program::TokenId;
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{Batching, Cost, Sampling};
 
@@ -14,7 +15,7 @@ use crate::{Job, Prompt, Scheduler, Speculation};
 /// On this device, drafts cost next to nothing.
 fn start(
     batching: Batching,
-    groups: &[CacheKind],
+    shape: &device::Shape,
     pages: usize,
     drafter: Option<(Drafter, usize)>,
 ) -> (Scheduler, device::Device) {
@@ -24,8 +25,8 @@ fn start(
         target: cost(1.0),
         model: drafter.model().map(|_| cost(0.01)),
     });
-    let device = device::Device::new(batching, groups, pages, drafter.as_ref().map(|(drafter, _)| drafter));
-    (Scheduler::new(batching, pages, speculation).with_groups(groups), device)
+    let device = device::Device::new(batching, shape, pages, drafter.as_ref().map(|(drafter, _)| drafter));
+    (Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state()), device)
 }
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.

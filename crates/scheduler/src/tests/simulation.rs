@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use tokmill_program::CacheKind::{self, Full, Window};
+use tokmill_program::CacheKind::{Full, Window};
 use tokmill_program::{PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::{Budget, Sparse};
 use tokmill_runtime::{Batching, Pick, Span, StepOutput};
 
-use super::device::{Device, VOCAB, solo};
+use super::device::{Device, Shape, VOCAB, solo};
 use super::transfers::Transfers;
 use super::{job, start};
 use crate::{CacheChange, CacheGroups, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
@@ -50,21 +50,32 @@ pub enum Bug {
     IncompleteWindow,
     /// A hit gives one sliding group the pages of another.
     MixedGroups,
+    /// Two rows have one recurrent state.
+    SharedState,
+    /// A row resumes from whatever its own pages held before.
+    StaleState,
+    /// A snapshot is taken a page too early.
+    MisplacedSnapshot,
+    /// A snapshot is cached and never written.
+    UnwrittenSnapshot,
 }
 
-/// Half the runs have one full group.
-fn cache_groups(bug: Option<Bug>, below: impl Fn(usize, usize) -> usize) -> Vec<CacheKind> {
-    if let Some(Bug::EarlyGiveBack | Bug::IncompleteWindow | Bug::MixedGroups) = bug {
-        return vec![Full, Window(18), Window(18)];
-    }
+/// A third of the runs each have one full group, windows, and a recurrent state.
+fn shape(bug: Option<Bug>, below: impl Fn(usize, usize) -> usize) -> Shape {
     let [window, other] = [20, 21].map(|draw| Window([1, 5, 16, 17, 18, 32, 40][below(draw, 7)]));
-    match below(22, 12) {
-        0 | 1 => vec![Full, window],
-        2 => vec![Full, window, other],
-        3 => vec![Full, Full, window, window],
-        4 => vec![window],
-        5 => vec![window, other],
-        _ => vec![Full],
+    match (bug, below(22, 18)) {
+        (Some(Bug::EarlyGiveBack | Bug::IncompleteWindow | Bug::MixedGroups), _) => {
+            Shape::attending(&[Full, Window(18), Window(18)])
+        }
+        (Some(Bug::SharedState | Bug::StaleState | Bug::MisplacedSnapshot | Bug::UnwrittenSnapshot), _) | (_, 12..) => {
+            Shape::recurrent()
+        }
+        (_, 0 | 1) => Shape::attending(&[Full, window]),
+        (_, 2) => Shape::attending(&[Full, window, other]),
+        (_, 3) => Shape::attending(&[Full, Full, window, window]),
+        (_, 4) => Shape::attending(&[window]),
+        (_, 5) => Shape::attending(&[window, other]),
+        _ => Shape::attending(&[Full]),
     }
 }
 
@@ -87,7 +98,7 @@ pub struct Simulation {
     draws: usize,
     pub bug: Option<Bug>,
     pages: usize,
-    pub kinds: Vec<CacheKind>,
+    pub shape: Shape,
     pub groups: CacheGroups,
     pub scheduler: Scheduler,
     pub device: Device,
@@ -98,8 +109,8 @@ pub struct Simulation {
     pub clients: BTreeMap<SequenceId, Client>,
     /// Whole sequences of earlier requests, for later prompts to start with.
     history: Vec<Vec<TokenId>>,
-    /// How often each thing happened, without windows and with them.
-    seen: BTreeMap<(&'static str, bool), usize>,
+    /// How often each thing happened, with each kind of model.
+    seen: BTreeMap<(&'static str, &'static str), usize>,
 }
 
 impl Simulation {
@@ -107,17 +118,20 @@ impl Simulation {
         let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
         let rows = 1 + below(0, 6);
         let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
-        let kinds = cache_groups(bug, below);
-        let pages = 3 * kinds.len() + below(3, 8 + 6 * kinds.len());
+        let shape = shape(bug, below);
+        let kinds = &shape.groups;
+        // A state takes as much as the KV of a short sequence.
+        let scale = kinds.len() + usize::from(shape.is_recurrent);
+        let pages = 3 * scale + below(3, 8 + 6 * scale);
         let drafters = [Drafter::Lookup(Lookup::new(1, 2)), Drafter::Model(Program::default())];
         let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
         let drafter = drafter.filter(|(drafter, _)| kinds[0] == Full || drafter.model().is_none());
-        let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), &kinds, pages, drafter);
+        let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), &shape, pages, drafter);
         if bug == Some(Bug::EarlyGiveBack) {
             scheduler = scheduler.with_groups(&[Full, Window(17), Window(17)]);
         }
         device.models.gullible = bug == Some(Bug::UncheckedDraft);
-        let slots = below(9, 2) * (2 + below(10, 30 * kinds.len()));
+        let slots = below(9, 2) * (2 + below(10, 30 * scale));
         if slots > 0 {
             scheduler.add_slots(slots, below(11, 4) > 0);
         }
@@ -129,8 +143,8 @@ impl Simulation {
             draws: 0,
             bug,
             pages,
-            groups: CacheGroups::new(&kinds, step_tokens),
-            kinds,
+            groups: CacheGroups::new(kinds, step_tokens).with_state(shape.state()),
+            shape,
             scheduler,
             device,
             in_flight: VecDeque::new(),
@@ -150,7 +164,12 @@ impl Simulation {
     }
 
     pub fn see(&mut self, what: &'static str) {
-        *self.seen.entry((what, !self.groups.is_plain())).or_default() += 1;
+        let kind = match () {
+            () if self.groups.is_plain() => "plain",
+            () if self.groups.is_recurrent() => "recurrent",
+            () => "sliding",
+        };
+        *self.seen.entry((what, kind)).or_default() += 1;
     }
 
     pub fn has_faults(&self) -> bool {
@@ -182,7 +201,7 @@ impl Simulation {
         if self.one_in(6) {
             job.forced = (0..self.below(max_tokens + 1)).map(|_| self.below(VOCAB as usize) as TokenId).collect();
         }
-        prompt.extend(solo(&job, 0, &self.kinds).iter().map(|pick| pick.token));
+        prompt.extend(solo(&job, 0, &self.shape).iter().map(|pick| pick.token));
         self.history.push(prompt);
         job.score_prompt = self.one_in(5);
         [job.lends, job.is_remote] = [4, 3].map(|odds| self.transfers.has_slots() && self.one_in(odds));
@@ -276,6 +295,11 @@ impl Simulation {
         for sparse in plan.step.admissions.iter_mut().filter_map(|new| new.sampling.sparse.as_mut()) {
             sparse.stateful = sparse.policy == 1;
         }
+        match (self.bug, &mut plan.step.admissions[..]) {
+            (Some(Bug::SharedState), [first, second, ..]) => second.state = first.state.clone(),
+            (Some(Bug::StaleState), [first, ..]) => first.restore = first.state[..first.restore.len()].to_vec(),
+            _ => {}
+        }
         let admitted: Vec<_> = plan.step.admissions.iter().map(|new| new.row).collect();
         let is_hit = |span: &Span| admitted.contains(&span.row) && span.start >= 2 * PAGE_TOKENS;
         for (id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
@@ -290,6 +314,11 @@ impl Simulation {
                     let oldest = 3 * (span.start / PAGE_TOKENS - 2) + 1;
                     span.new_pages[oldest] = span.new_pages[oldest + 3];
                 }
+                Some(Bug::MisplacedSnapshot) => {
+                    let movable = span.snapshots.iter_mut().filter(|it| it.position > span.start + PAGE_TOKENS);
+                    movable.for_each(|snapshot| snapshot.position -= PAGE_TOKENS);
+                }
+                Some(Bug::UnwrittenSnapshot) => span.snapshots.clear(),
                 Some(Bug::MixedGroups) if is_hit(span) => {
                     let newest = 3 * (span.start / PAGE_TOKENS - 1) + 1;
                     span.new_pages.swap(newest, newest + 1);
@@ -406,7 +435,7 @@ impl Simulation {
             if self.device.models.draft_misled {
                 return Err("draft: the draft model read KV that is not its row's".into());
             }
-            if self.open().next().is_none() && self.transfers.is_quiet() {
+            if self.open().next().is_none() && self.transfers.is_quiet() && self.in_flight.is_empty() {
                 if self.scheduler.usage() > 0.0
                     || self.scheduler.holds_slots()
                     || self.scheduler.running() + self.scheduler.waiting() > 0
@@ -422,7 +451,7 @@ impl Simulation {
     }
 
     fn judge(&self, id: SequenceId, client: &Client) -> Result<(), String> {
-        let solo = solo(&client.job, id.choice, &self.kinds);
+        let solo = solo(&client.job, id.choice, &self.shape);
         let drew = client.job.max_tokens > 0;
         let stopped = drew && solo.last().is_some_and(|last| client.job.stop_tokens.contains(&last.token));
         let right = match client.end {
@@ -437,7 +466,7 @@ impl Simulation {
 
 #[test]
 fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
-    let seeds = std::env::var("TOKMILL_SEEDS").map_or(400, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
+    let seeds = std::env::var("TOKMILL_SEEDS").map_or(600, |count| count.parse().expect("TOKMILL_SEEDS is a number"));
     let mut seen = BTreeMap::new();
     for seed in 0..seeds {
         let mut simulation = Simulation::new(seed, None);
@@ -459,8 +488,8 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
     let moves =
         ["sleep", "save", "load", "lent page", "transfer", "late transfer", "lost transfer", "doubled transfer"];
     for what in plain.into_iter().chain(drafts).chain(moves) {
-        for has_windows in [false, true] {
-            assert!(seen.get(&(what, has_windows)) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
+        for kind in ["plain", "sliding", "recurrent"] {
+            assert!(seen.get(&(what, kind)) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
         }
     }
 }
@@ -479,6 +508,10 @@ fn planted_bugs_are_caught() {
         (Bug::EarlyGiveBack, "output"),
         (Bug::IncompleteWindow, "output"),
         (Bug::MixedGroups, "output"),
+        (Bug::SharedState, "output"),
+        (Bug::StaleState, "output"),
+        (Bug::MisplacedSnapshot, "output"),
+        (Bug::UnwrittenSnapshot, "output"),
         (Bug::KeptLoan, "leak"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),

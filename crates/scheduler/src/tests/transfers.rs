@@ -70,7 +70,7 @@ impl Simulation {
         }
         for id in std::mem::take(&mut self.transfers.leases) {
             if self.one_in(6) {
-                let pages = self.below(3 * self.kinds.len())..1 + self.below(6 * self.kinds.len());
+                let pages = self.below(3 * self.shape.groups.len())..1 + self.below(6 * self.shape.groups.len());
                 self.transfers.borrowed.insert(self.scheduler.borrow(id.request, pages.clone()), (id, pages.start));
             }
             if self.one_in(15) { self.scheduler.end_lease(id.request) } else { self.transfers.leases.push(id) }
@@ -80,7 +80,7 @@ impl Simulation {
 
     fn transferred_page(&self, job: &Job, number: usize) -> Contents {
         let places = self.groups.needed((job.prompt_len() - 1) / PAGE_TOKENS);
-        dense_page(job, &self.kinds, places[number])
+        dense_page(job, &self.shape, places[number])
     }
 
     fn answer(&mut self, task: TransferTask) -> Result<(), String> {

@@ -7,21 +7,13 @@ use tokmill_program::{Attention, Caches, TokenId};
 use tokmill_runtime::{Batching, Pick};
 
 use super::bench::{Bench, id, tokens};
+use super::device::Shape;
 use super::job;
 use crate::{Event, Job, Scheduler, SequenceId};
 
 /// Two sliding groups that read 2 pages back, so resume points come every 256 tokens.
 fn bench(pages: usize) -> Bench {
-    Bench::grouped(Batching::new(4, 4, 64), &[Full, Window(32), Window(32)], pages, 0)
-}
-
-/// Runs a request to its end, checks its reply, and returns how many of its prompt's tokens were cached.
-fn run(bench: &mut Bench, prompt: &[TokenId], max_tokens: usize) -> usize {
-    let request = bench.events.last().map_or(0, |event| event.0 + 1);
-    bench.submit(request, prompt, max_tokens);
-    bench.finish();
-    assert_eq!(bench.drawn(request), bench.solo(&job(prompt, max_tokens, 0)));
-    (0..prompt.len()).find(|&count| bench.cached(request, count)).unwrap()
+    Bench::shaped(Batching::new(4, 4, 64), &Shape::attending(&[Full, Window(32), Window(32)]), pages, 0)
 }
 
 /// The most sequences of `length` tokens that decode at once, on a device that computes nothing.
@@ -64,15 +56,15 @@ fn gemma_3_27b_holds_four_times_the_sequences_of_32k_tokens() {
 fn a_long_prompt_never_holds_its_whole_length_in_a_sliding_group() {
     // 63 pages in the full group, and 5 in each of the others.
     let mut bench = bench(63 + 2 * 5);
-    run(&mut bench, &tokens(0, 990), 18);
+    bench.run(&tokens(0, 990), 18);
     assert_eq!(bench.computed(), 990 + 17);
     assert!(bench.steps.len() < 18 + 990 / 32, "{:?}", bench.steps);
 }
 
 #[test]
 fn a_model_whose_layers_all_slide_runs_any_length_in_a_few_pages() {
-    let mut bench = Bench::grouped(Batching::new(4, 4, 64), &[Window(32)], 5, 0);
-    run(&mut bench, &tokens(0, 500), 300);
+    let mut bench = Bench::shaped(Batching::new(4, 4, 64), &Shape::attending(&[Window(32)]), 5, 0);
+    bench.run(&tokens(0, 500), 300);
     assert_eq!(bench.computed(), 500 + 299);
 }
 
@@ -91,10 +83,10 @@ fn choices_compute_a_long_prompt_once_wherever_its_last_chunk_begins() {
 fn after_one_turn() -> (Bench, Vec<TokenId>) {
     let mut bench = bench(130);
     let mut history = tokens(0, 700);
-    run(&mut bench, &history, 200);
+    bench.run(&history, 200);
     history.extend(bench.drawn(0).iter().map(|pick| pick.token));
     // Whatever is transient goes to make room for this one.
-    run(&mut bench, &tokens(5000, 200), 1);
+    bench.run(&tokens(5000, 200), 1);
     (bench, history)
 }
 
@@ -104,7 +96,7 @@ fn windows_are_kept_at_the_end_of_a_prompt_and_a_reply_and_sparsely_before() {
     for (shared, cached) in [(900, 896), (880, 880), (700, 688), (660, 656), (600, 512), (300, 256), (200, 0)] {
         let (mut bench, history) = after_one_turn();
         let prompt = [&history[..shared], &tokens(9000, 20)].concat();
-        assert_eq!(run(&mut bench, &prompt, 2), cached, "{shared} shared tokens");
+        assert_eq!(bench.run(&prompt, 2), cached, "{shared} shared tokens");
     }
 }
 
@@ -112,15 +104,15 @@ fn windows_are_kept_at_the_end_of_a_prompt_and_a_reply_and_sparsely_before() {
 fn a_window_is_kept_where_a_lookup_matched_further_than_it_could_resume() {
     let (mut bench, history) = after_one_turn();
     let branch = |first| [&history[..400], &tokens(first, 150)].concat();
-    assert_eq!(run(&mut bench, &branch(7000), 1), 256);
-    run(&mut bench, &tokens(6000, 200), 1);
-    assert_eq!(run(&mut bench, &branch(8000), 1), 400);
+    assert_eq!(bench.run(&branch(7000), 1), 256);
+    bench.run(&tokens(6000, 200), 1);
+    assert_eq!(bench.run(&branch(8000), 1), 400);
 }
 
 #[test]
 fn routers_hear_of_each_page_of_tokens_once() {
     let mut bench = bench(60);
     bench.scheduler.watch_cache();
-    run(&mut bench, &tokens(0, 100), 1);
+    bench.run(&tokens(0, 100), 1);
     assert_eq!(bench.scheduler.cache_changes().len(), 100 / 16);
 }
