@@ -4,7 +4,7 @@ use tokmill_program::{CacheKind, Caches, Format, Op, Program};
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
-use crate::{Feature, Routing};
+use crate::{Feature, Routing, StatePages};
 
 /// The limits of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,8 @@ pub struct Options {
     pub drafter: Option<Drafter>,
     /// The most draft tokens in a span.
     pub most_drafts: usize,
+    /// What [`Platform::state_pages`](crate::Platform::state_pages) gave, for the default size of the pool.
+    pub state: StatePages,
     /// The checkpoint's files may be rewritten once the weights are loaded.
     pub updatable: bool,
     /// Pages keep the experts that their tokens went to.
@@ -85,6 +87,7 @@ impl Options {
             sparsity: Sparsity::default(),
             drafter: None,
             most_drafts: MAX_DRAFTS,
+            state: StatePages::default(),
             updatable: false,
             records_experts: false,
             embeddings: false,

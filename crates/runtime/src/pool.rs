@@ -27,7 +27,9 @@ impl PoolBudget {
     /// `options.pages` if that is set. Otherwise the pool takes what the memory share leaves. But the prefix cache fills
     /// whatever it is given, so of shared memory it takes a quarter of that, or more if one whole context needs it.
     pub fn pages(&self, options: &Options) -> Result<usize> {
-        let one_context = self.groups * options.context.div_ceil(PAGE_TOKENS);
+        // A recurrent row resumes from one snapshot, and leaves two in its prompt.
+        let state = options.state.working + 3 * options.state.snapshot;
+        let one_context = self.groups * options.context.div_ceil(PAGE_TOKENS) + state;
         let mut most = self.most_pages;
         let mut usual = one_context;
         if let Some((total, free)) = self.memory {
@@ -88,6 +90,13 @@ mod tests {
             PoolBudget { memory: None, groups: 3, ..BUDGET },
         ];
         assert_eq!(budgets.map(|budget| pool(budget, 60, None).unwrap()), [400, 200, 70, 60, 180]);
+    }
+
+    #[test]
+    fn one_context_includes_a_recurrent_state_and_its_snapshots() {
+        let state = crate::StatePages { snapshot: 10, working: 12 };
+        let options = Options { state, ..Options::new(Batching::new(8, 8, 64), 60 * PAGE_TOKENS, 1) };
+        assert_eq!(PoolBudget { memory: None, ..BUDGET }.pages(&options).unwrap(), 60 + 12 + 3 * 10);
     }
 
     #[test]

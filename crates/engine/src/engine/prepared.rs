@@ -7,7 +7,7 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
 use tokmill_program::TokenId;
-use tokmill_runtime::{Device, Options, Platform, StatePages};
+use tokmill_runtime::{Device, Options, Platform};
 use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
 
@@ -23,8 +23,6 @@ pub struct Prepared {
     pub(crate) device: Device,
     pub(crate) options: Options,
     pub(crate) config: Config,
-    /// What a recurrent state takes of the pool.
-    pub(crate) state: StatePages,
 }
 
 impl Prepared {
@@ -45,9 +43,10 @@ impl Prepared {
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let mut options = config.options(&model, &tokenizer, platform, &device)?;
         let state = platform.state_pages(&model.program, &options)?;
+        options.state = state;
         let groups = options.caches(&model.program).groups.len();
         options.pages = config.pages.map(|blocks| blocks * groups + state.working + state.snapshot);
-        Ok(Self { model, tokenizer, device, options, config: config.clone(), state })
+        Ok(Self { model, tokenizer, device, options, config: config.clone() })
     }
 
     /// The longest sequence, if the pool allows it.
@@ -58,18 +57,19 @@ impl Prepared {
     /// What it takes with the smallest pool that will do.
     pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
         let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));
-        let pages = self.options.pages.unwrap_or(self.cache_groups().pages_for(context) + self.state.snapshot + 1);
+        let pages =
+            self.options.pages.unwrap_or(self.cache_groups().pages_for(context) + self.options.state.snapshot + 1);
         platform.runner_bytes(&self.model.program, &self.options, pages)
     }
 
     fn cache_groups(&self) -> CacheGroups {
         CacheGroups::new(&self.options.caches(&self.model.program).groups, self.options.batching.step_tokens)
-            .with_state(self.state)
+            .with_state(self.options.state)
     }
 
     /// What an engine works with if its pool has this many pages.
     pub(super) fn info(&self, pages: usize) -> Result<Info> {
-        let Self { model, tokenizer, device, options, config, state } = self;
+        let Self { model, tokenizer, device, options, config } = self;
         let groups = self.cache_groups();
         let mut eos = model.eos.clone();
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
@@ -79,7 +79,7 @@ impl Prepared {
             max_model_len: config.fit_context(options.context, &groups, pages)?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,
-            pages: pages.saturating_sub(state.working + state.snapshot) / groups.count(),
+            pages: pages.saturating_sub(options.state.working + options.state.snapshot) / groups.count(),
             vocab: options.vocab,
             eos,
             generation: model.generation.clone(),

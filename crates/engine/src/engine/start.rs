@@ -28,13 +28,14 @@ impl Engine {
         let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
         prepared.model.checkpoint.check_unchanged()?;
         let info = prepared.info(runner.pages())?;
-        let Prepared { model, tokenizer, device, options, config, state } = prepared;
+        let Prepared { model, tokenizer, device, options, config } = prepared;
 
         let drafter = options.drafter.as_ref();
         let speculation = drafter.map(|drafter| config.speculative.speculation(drafter, &model.program, &device));
         let groups = options.caches(&model.program).groups;
-        let mut scheduler =
-            Scheduler::new(options.batching, runner.pages(), speculation).with_groups(&groups).with_state(state);
+        let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
+            .with_groups(&groups)
+            .with_state(options.state);
         if config.cache_watcher.is_some() {
             scheduler.watch_cache();
         }
