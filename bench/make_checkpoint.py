@@ -160,10 +160,10 @@ def write_shard(shard: dict[str, torch.Tensor], path: Path) -> None:
                 file.write(buffer[: len(part)].copy_(part).numpy())
 
 
-def write_weights(config: dict[str, Any], q_norm_scale: float, folder: Path, pool: ThreadPoolExecutor) -> None:
+def write_weights(shards: Iterator[dict[str, torch.Tensor]], folder: Path, pool: ThreadPoolExecutor) -> None:
     weight_map: dict[str, str] = {}
     jobs = []
-    for number, shard in enumerate(random_shards(config, q_norm_scale)):
+    for number, shard in enumerate(shards):
         file = f"model-{number:05}.safetensors"
         weight_map.update(dict.fromkeys(shard, file))
         jobs.append(pool.submit(write_shard, shard, folder / file))
@@ -173,9 +173,9 @@ def write_weights(config: dict[str, Any], q_norm_scale: float, folder: Path, poo
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, size: int = VOCAB) -> None:
     words = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words += [f"Ġw{i}" for i in range(len(words), VOCAB - 1)]
+    words += [f"Ġw{i}" for i in range(len(words), size - 1)]
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -204,7 +204,7 @@ def main() -> None:
     (args.folder / "config.json").unlink(missing_ok=True)
     with ThreadPoolExecutor() as pool:
         tokenizer = pool.submit(write_tokenizer, args.folder)
-        write_weights(config, args.q_norm_scale, args.folder, pool)
+        write_weights(random_shards(config, args.q_norm_scale), args.folder, pool)
         tokenizer.result()
     (args.folder / "config.json").write_text(json.dumps(config, indent=1))
 

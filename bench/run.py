@@ -88,9 +88,12 @@ def last_lines(output: IO[str], count: int) -> str:
 
 
 def make_checkpoints(shapes: set[str], folder: Path) -> None:
+    def script(shape: str) -> Path:
+        return BENCH / ("make_model.py" if (BENCH / f"shapes/{shape}.json").exists() else "make_checkpoint.py")
+
     missing = sorted(shape for shape in shapes if not (folder / shape / "config.json").exists())
     start = time.monotonic()
-    makers = [subprocess.Popen([sys.executable, BENCH / "make_checkpoint.py", s, folder / s]) for s in missing]
+    makers = [subprocess.Popen([sys.executable, script(s), s, folder / s]) for s in missing]
     for shape, maker in zip(missing, makers, strict=True):
         outcome = "could not make" if maker.wait() else "made"
         print(f"{outcome} {folder / shape} after {time.monotonic() - start:.1f} s", flush=True)

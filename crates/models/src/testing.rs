@@ -1,4 +1,4 @@
-//! A tiny random Llama for tests, with a tokenizer of bytes and a ChatML template.
+//! A tiny random Llama or Qwen3.5 for tests, with a tokenizer of bytes and a ChatML template.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -27,11 +27,13 @@ pub struct Tiny {
     pub vocab: usize,
     pub layers: usize,
     pub context: usize,
+    /// A Qwen3.5, whose layers are a DeltaNet and gated attention in turn.
+    pub is_recurrent: bool,
 }
 
 impl Default for Tiny {
     fn default() -> Self {
-        Self { seed: 0, vocab: 320, layers: 2, context: 512 }
+        Self { seed: 0, vocab: 320, layers: 2, context: 512, is_recurrent: false }
     }
 }
 
@@ -50,7 +52,7 @@ impl Tiny {
     }
 
     pub(crate) fn config(&self) -> Value {
-        json!({
+        let mut config = json!({
             "model_type": "llama",
             "vocab_size": self.vocab,
             "hidden_size": HIDDEN,
@@ -61,7 +63,22 @@ impl Tiny {
             "max_position_embeddings": self.context,
             "rms_norm_eps": 1e-6,
             "eos_token_id": 258,
-        })
+        });
+        if self.is_recurrent {
+            config["model_type"] = json!("qwen3_5_text");
+            for (key, size) in [
+                ("head_dim", HEAD_DIM),
+                ("full_attention_interval", 2),
+                ("linear_conv_kernel_dim", 4),
+                ("linear_num_key_heads", 1),
+                ("linear_num_value_heads", 2),
+                ("linear_key_head_dim", HEAD_DIM),
+                ("linear_value_head_dim", HEAD_DIM),
+            ] {
+                config[key] = json!(size);
+            }
+        }
+        config
     }
 
     pub(crate) fn tensors(&self) -> BTreeMap<String, Stored> {
@@ -85,7 +102,45 @@ impl Tiny {
             shapes.extend(layer.map(|(name, shape)| (format!("model.layers.{index}.{name}"), shape.to_vec())));
         }
         let seeded = shapes.into_iter().enumerate().map(|(index, named)| (noise_key(self.seed, index), named));
-        seeded.map(|(seed, (name, shape))| (format!("{name}.weight"), random(seed, &shape))).collect()
+        let mut tensors =
+            seeded.map(|(seed, (name, shape))| (format!("{name}.weight"), random(seed, &shape))).collect();
+        if self.is_recurrent {
+            self.make_recurrent(&mut tensors);
+        }
+        tensors
+    }
+
+    /// Replaces the attention of a Llama's layers.
+    fn make_recurrent(&self, tensors: &mut BTreeMap<String, Stored>) {
+        let delta_net: [(&str, &[usize]); 8] = [
+            ("linear_attn.in_proj_qkv.weight", &[4 * HEAD_DIM, HIDDEN]),
+            ("linear_attn.in_proj_z.weight", &[2 * HEAD_DIM, HIDDEN]),
+            ("linear_attn.in_proj_a.weight", &[2, HIDDEN]),
+            ("linear_attn.in_proj_b.weight", &[2, HIDDEN]),
+            ("linear_attn.conv1d.weight", &[4 * HEAD_DIM, 1, 4]),
+            ("linear_attn.dt_bias", &[2]),
+            ("linear_attn.norm.weight", &[HEAD_DIM]),
+            ("linear_attn.out_proj.weight", &[HIDDEN, 2 * HEAD_DIM]),
+        ];
+        let attention: [(&str, &[usize]); 3] = [
+            ("self_attn.q_proj.weight", &[2 * HIDDEN, HIDDEN]),
+            ("self_attn.q_norm.weight", &[HEAD_DIM]),
+            ("self_attn.k_norm.weight", &[HEAD_DIM]),
+        ];
+        for layer in 0..self.layers {
+            let scope = format!("model.layers.{layer}.");
+            if layer % 2 == 0 {
+                tensors.retain(|name, _| !name.starts_with(&format!("{scope}self_attn.")));
+                // Heads that remember about 200 tokens and about 20, so that a stale state shows.
+                let rates = [-5.5f32, -3.0].map(f32::to_le_bytes).concat();
+                tensors.insert(format!("{scope}linear_attn.A_log"), (Dtype::F32, vec![2], rates));
+            }
+            let own = if layer % 2 == 0 { &delta_net[..] } else { &attention };
+            for (index, (name, shape)) in own.iter().enumerate() {
+                let seed = noise_key(noise_key(!self.seed, layer), index);
+                tensors.insert(format!("{scope}{name}"), random(seed, shape));
+            }
+        }
     }
 }
 

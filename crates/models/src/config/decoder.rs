@@ -59,7 +59,8 @@ pub struct TensorNames {
 }
 
 impl TensorNames {
-    pub const USUAL: Self = Self { roots: &["model."], heads: &["lm_head.weight"], encoder: &[], unserved: &[] };
+    pub const USUAL: Self =
+        Self { roots: &["model.", "model.language_model."], heads: &["lm_head.weight"], encoder: &[], unserved: &[] };
 
     pub fn is_of_encoder(&self, name: &str) -> bool {
         self.encoder.iter().any(|start| name.starts_with(start))

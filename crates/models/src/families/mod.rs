@@ -11,7 +11,10 @@ mod mixtral;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod smollm3;
 mod vae;
 pub mod whisper;
@@ -35,12 +38,16 @@ const FAMILIES: &[Family] = &[
     phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    qwen3_5::FAMILY,
+    qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
+    qwen3_next::FAMILY,
     smollm3::FAMILY,
     whisper::FAMILY,
 ];
 
-const MULTIMODAL: &[Multimodal] = &[gemma3::MULTIMODAL, idefics3::MULTIMODAL, whisper::MULTIMODAL];
+const MULTIMODAL: &[Multimodal] =
+    &[gemma3::MULTIMODAL, idefics3::MULTIMODAL, qwen3_5::MULTIMODAL, qwen3_5_moe::MULTIMODAL, whisper::MULTIMODAL];
 
 /// A decoder without its weights.
 pub struct Architecture {

@@ -23,12 +23,27 @@ const USUAL: GgufArchitecture =
 
 const WINDOW: &str = "attention.sliding_window";
 const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
+const RECURRENT_LAYERS: &str = "attention.recurrent_layers";
+/// M-RoPE's split of the channels among its axes, which makes no difference to text.
+const ROPE_SECTIONS: &str = "rope.dimension_sections";
+/// The layers at the end that are a draft head, and no part of the model.
+pub const DRAFT_LAYERS: &str = "nextn_predict_layers";
+/// The keys that may be lists, in an architecture that reads them.
+pub const LISTS: [&str; 3] = [WINDOW_PATTERN, RECURRENT_LAYERS, ROPE_SECTIONS];
+
+const POST_ATTENTION_NORM: &[(&str, &str)] = &[("post_attention_layernorm", "post_attention_norm")];
+const HYBRID: GgufArchitecture = GgufArchitecture {
+    renamed: POST_ATTENTION_NORM,
+    own_keys: &["rope.dimension_count", ROPE_SECTIONS, RECURRENT_LAYERS, DRAFT_LAYERS],
+    ..USUAL
+};
+
 const GRANITE_KEYS: &[&str] = &["attention.scale", "embedding_scale", "residual_scale", "logit_scale"];
 
 pub const ARCHITECTURES: &[GgufArchitecture] = &[
     GgufArchitecture {
         name: "gemma3",
-        renamed: &[("post_attention_layernorm", "post_attention_norm")],
+        renamed: POST_ATTENTION_NORM,
         own_keys: &[WINDOW, WINDOW_PATTERN, "final_logit_softcapping", "rope.freq_base_swa"],
         fields: gemma3,
         ..USUAL
@@ -44,6 +59,9 @@ pub const ARCHITECTURES: &[GgufArchitecture] = &[
     },
     GgufArchitecture { name: "qwen2", fields: |_| Ok(json!({"model_type": "qwen2"})), ..USUAL },
     GgufArchitecture { name: "qwen3", fields: |_| Ok(json!({"model_type": "qwen3"})), ..USUAL },
+    GgufArchitecture { name: "qwen35", fields: |keys| hybrid(keys, "qwen3_5_text"), ..HYBRID },
+    GgufArchitecture { name: "qwen35moe", fields: |keys| hybrid(keys, "qwen3_5_moe_text"), ..HYBRID },
+    GgufArchitecture { name: "qwen3next", fields: |keys| hybrid(keys, "qwen3_next"), ..HYBRID },
     GgufArchitecture { name: "qwen3moe", fields: qwen3_moe, ..USUAL },
     // A file does not say which layers have no rope. llama.cpp takes every fourth, which is the family's default.
     GgufArchitecture {
@@ -85,12 +103,36 @@ fn granite(keys: &Keys) -> Result<Value> {
 
 /// LongRoPE's factors are tensors, which are applied once the file is open.
 fn phi3(keys: &Keys) -> Result<Value> {
+    let (window, share) = (keys.nonzero_size(WINDOW)?, rotated_share(keys)?);
+    Ok(json!({"model_type": "phi3", "sliding_window": window, "partial_rotary_factor": share}))
+}
+
+fn rotated_share(keys: &Keys) -> Result<f64> {
     let head_dim = keys.head_dim()?;
     let rotated = keys.optional_size("rope.dimension_count")?.unwrap_or(head_dim);
     ensure!(rotated <= head_dim, "{} is {rotated}, but a head has {head_dim}", keys.name("rope.dimension_count"));
     // The count is this share of a head, rounded down, so the share must not fall just short.
-    let share = ((rotated as f64 + 0.5) / head_dim as f64).min(1.0);
-    Ok(json!({"model_type": "phi3", "sliding_window": keys.nonzero_size(WINDOW)?, "partial_rotary_factor": share}))
+    Ok(((rotated as f64 + 0.5) / head_dim as f64).min(1.0))
+}
+
+/// A DeltaNet's sizes are under the keys that llama.cpp has for Mamba's.
+fn hybrid(keys: &Keys, family: &str) -> Result<Value> {
+    let value_heads = keys.size("ssm.time_step_rank")?;
+    let kind = |&is_recurrent: &f64| if is_recurrent == 0.0 { "full_attention" } else { "linear_attention" };
+    let layer_types: Option<Vec<_>> = keys.list(RECURRENT_LAYERS).map(|list| list.iter().map(kind).collect());
+    Ok(json!({
+        "model_type": family,
+        "partial_rotary_factor": rotated_share(keys)?,
+        "full_attention_interval": keys.optional_size("full_attention_interval")?.unwrap_or(4),
+        "layer_types": layer_types,
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel")?,
+        "linear_num_key_heads": keys.size("ssm.group_count")?,
+        "linear_key_head_dim": keys.size("ssm.state_size")?,
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size")? / value_heads,
+        "moe_intermediate_size": keys.nonzero_size("expert_feed_forward_length")?,
+        "shared_expert_intermediate_size": keys.nonzero_size("expert_shared_feed_forward_length")?,
+    }))
 }
 
 fn gemma3(keys: &Keys) -> Result<Value> {

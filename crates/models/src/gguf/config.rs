@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokmill_gguf::{Header, quote};
 
-use super::architectures::{ARCHITECTURES, GgufArchitecture};
+use super::architectures::{ARCHITECTURES, DRAFT_LAYERS, GgufArchitecture, LISTS};
 use super::keys::Keys;
 use crate::families::Architecture;
 use crate::files::Json;
@@ -28,7 +28,7 @@ const NEUTRAL: &[(&str, &[f64])] = &[
     ("expert_weights_scale", &[0.0, 1.0]),
     ("final_logit_softcapping", &[0.0]),
     ("logit_scale", &[0.0]),
-    ("nextn_predict_layers", &[0.0]),
+    (DRAFT_LAYERS, &[0.0]),
     ("pooling_type", &[0.0]),
     ("residual_scale", &[0.0]),
     ("rope.freq_base_swa", &[0.0]),
@@ -61,11 +61,13 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architectu
     ensure!(vocab > 0, "tokenizer.ggml.tokens is missing, so it has no tokenizer");
     let head_dim = keys.head_dim()?;
     let experts = keys.nonzero_size("expert_count")?;
+    let draft_layers = keys.nonzero_size(DRAFT_LAYERS)?;
+    let layers = keys.size("block_count")?.saturating_sub(draft_layers.unwrap_or(0));
     let common = json!({
         "vocab_size": vocab,
         "hidden_size": keys.size("embedding_length")?,
         "intermediate_size": keys.nonzero_size("feed_forward_length")?,
-        "num_hidden_layers": keys.size("block_count")?,
+        "num_hidden_layers": layers,
         "num_attention_heads": keys.size("attention.head_count")?,
         "num_key_value_heads": keys.optional_size("attention.head_count_kv")?,
         "head_dim": head_dim,
@@ -82,8 +84,11 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architectu
     });
     let mut fields: Map<String, Value> = serde_json::from_value(common)?;
     fields.append(&mut serde_json::from_value((architecture.fields)(&keys)?)?);
-    let layout =
-        GgufLayout { interleaved: architecture.is_interleaved.then_some(head_dim), renamed: architecture.renamed };
+    let layout = GgufLayout {
+        interleaved: architecture.is_interleaved.then_some(head_dim),
+        renamed: architecture.renamed,
+        draft_head: draft_layers.map(|_| layers),
+    };
     Ok((Architecture::new(Json::new(fields))?, layout))
 }
 
@@ -100,7 +105,7 @@ pub fn architecture(header: &Header) -> Result<&'static GgufArchitecture> {
 /// Refuses what would change the arithmetic, but for the architecture's `own` keys.
 fn check_keys(keys: &Keys, own: &[&str]) -> Result<()> {
     let is_foreign = |key: &str| !own.contains(&key);
-    if let Some(key) = keys.lists().find(|key| is_foreign(key) || !key.ends_with("_pattern")) {
+    if let Some(key) = keys.lists().find(|key| is_foreign(key) || !LISTS.contains(key)) {
         bail!("{} is a list, but layers that differ are not supported", keys.name(key));
     }
     NEUTRAL.iter().filter(|(key, _)| is_foreign(key)).try_for_each(|(key, values)| keys.only(key, values))?;

@@ -1,7 +1,7 @@
 //! A decoder's self-attention.
 
 use anyhow::Result;
-use tokmill_program::{Attention, Op, Value};
+use tokmill_program::{Activation, Attention, Op, Value};
 
 use super::builder::Builder;
 use crate::config::Config;
@@ -16,12 +16,22 @@ pub struct SelfAttention {
     pub has_rope: bool,
     /// One tensor without a bias, `qkv_proj`, holds the rows of q, k and v.
     pub is_fused: bool,
+    /// `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's result.
+    pub is_gated: bool,
 }
 
 impl SelfAttention {
     pub fn plain(config: &Config) -> Self {
         let shape = config.attention;
-        Self { shape, qkv_bias: false, output_bias: false, qk_norm: false, has_rope: true, is_fused: false }
+        Self {
+            shape,
+            qkv_bias: false,
+            output_bias: false,
+            qk_norm: false,
+            has_rope: true,
+            is_fused: false,
+            is_gated: false,
+        }
     }
 
     /// With biases on all four projections if the config sets `attention_bias`.
@@ -37,7 +47,7 @@ impl SelfAttention {
     pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
         let config = b.config;
         let Attention { head_dim, window, .. } = self.shape;
-        let [mut q, mut k, v] = self.project(b, x)?;
+        let ([mut q, mut k, v], gate) = self.project(b, x)?;
         if self.qk_norm {
             q = b.norm(q, "self_attn.q_norm", head_dim)?;
             k = b.norm(k, "self_attn.k_norm", head_dim)?;
@@ -48,20 +58,30 @@ impl SelfAttention {
         }
         // A window that holds the whole context, as Phi-4-mini's does, is full attention, and so may be sparse.
         let shape = Attention { window: window.filter(|&window| window < config.context), ..self.shape };
-        let mixed = b.push(Op::Attention { q, k, v, shape });
+        let mut mixed = b.push(Op::Attention { q, k, v, shape });
+        if let Some(gate) = gate {
+            let gate = b.activate(gate, Activation::Sigmoid);
+            mixed = b.push(Op::Mul { a: mixed, b: gate });
+        }
         b.linear(mixed, "self_attn.o_proj", config.hidden, self.output_bias)
     }
 
-    fn project(self, b: &mut Builder, x: Value) -> Result<[Value; 3]> {
-        let q_width = self.shape.heads * self.shape.head_dim;
-        let kv_width = self.shape.kv_heads * self.shape.head_dim;
+    /// q, k and v, and any gate.
+    fn project(self, b: &mut Builder, x: Value) -> Result<([Value; 3], Option<Value>)> {
+        let Attention { heads, kv_heads, head_dim, .. } = self.shape;
+        let [q_width, kv_width] = [heads * head_dim, kv_heads * head_dim];
         if self.is_fused {
-            return b.fused_linears(x, "self_attn.qkv_proj", [q_width, kv_width, kv_width]);
+            return Ok((b.fused_linears(x, "self_attn.qkv_proj", [q_width, kv_width, kv_width])?, None));
         }
-        Ok([
-            b.linear(x, "self_attn.q_proj", q_width, self.qkv_bias)?,
-            b.linear(x, "self_attn.k_proj", kv_width, self.qkv_bias)?,
-            b.linear(x, "self_attn.v_proj", kv_width, self.qkv_bias)?,
-        ])
+        let (q, gate) = if self.is_gated {
+            let [q, gate] =
+                b.grouped_linears(x, "self_attn.q_proj", self.qkv_bias, (heads, &[head_dim; 2]), [&[0], &[1]])?;
+            (q, Some(gate))
+        } else {
+            (b.linear(x, "self_attn.q_proj", q_width, self.qkv_bias)?, None)
+        };
+        let k = b.linear(x, "self_attn.k_proj", kv_width, self.qkv_bias)?;
+        let v = b.linear(x, "self_attn.v_proj", kv_width, self.qkv_bias)?;
+        Ok(([q, k, v], gate))
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokmill_program::{Activation, Affine, Attention, Op, Program, Value, Weight, Window};
 
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, select_channels};
 
 pub struct Emitter<'a> {
     tensors: &'a Tensors,
@@ -68,6 +68,31 @@ impl<'a> Emitter<'a> {
         let shape = [widths.iter().sum(), self.program.width(x)];
         let weights = self.slices(&format!("{name}.weight"), &shape, &widths)?;
         Ok(std::array::from_fn(|part| self.push(Op::Linear { x, weight: weights[part].clone(), bias: None })))
+    }
+
+    /// Projections whose rows are mixed in one tensor. It has `groups` equal groups of rows, and each of those has runs of
+    /// the lengths in `runs`. A result has the runs that its entry of `parts` lists, each from all groups in turn.
+    pub fn grouped_linears<const N: usize>(
+        &mut self,
+        x: Value,
+        name: &str,
+        bias: bool,
+        (groups, runs): (usize, &[usize]),
+        parts: [&[usize]; N],
+    ) -> Result<[Value; N]> {
+        let group_rows: usize = runs.iter().sum();
+        let rows = groups.saturating_mul(group_rows);
+        let weight = self.weight(&format!("{name}.weight"), &[rows, self.program.width(x)])?;
+        let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[rows])).transpose()?;
+        let channels_of = |&run: &usize| {
+            let start: usize = runs[..run].iter().sum();
+            (0..groups).flat_map(move |group| group * group_rows + start..group * group_rows + start + runs[run])
+        };
+        Ok(std::array::from_fn(|part| {
+            let channels: Vec<_> = parts[part].iter().flat_map(channels_of).collect();
+            let select = |whole: &Weight| select_channels(whole, &format!("{}[{part}]", whole.name), &channels);
+            self.push(Op::Linear { x, weight: select(&weight), bias: bias.as_ref().map(select) })
+        }))
     }
 
     /// `cap * tanh(x / cap)`.

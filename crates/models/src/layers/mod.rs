@@ -2,11 +2,13 @@
 
 mod attention;
 mod builder;
+mod delta_net;
 mod emitter;
 mod mlp;
 pub mod moe;
 
 pub use attention::SelfAttention;
 pub use builder::Builder;
+pub use delta_net::{DeltaNet, Projections};
 pub use emitter::Emitter;
 pub use mlp::GatedMlp;

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Activation, Expert, Op, Value};
 
 use super::builder::Builder;
+use super::mlp::GatedMlp;
 use crate::config::Config;
 
 /// A router and its experts.
@@ -29,11 +30,17 @@ pub enum Experts {
     Stacked([&'static str; 3]),
 }
 
-/// As a GGUF file has the mixtures of every family.
-const GGUF: Layout = Layout {
-    router: "ffn_gate_inp",
-    experts: Experts::Stacked(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
-};
+/// As a GGUF file has the experts of every family.
+const GGUF: [Layout; 2] = [
+    Layout {
+        router: "ffn_gate_inp",
+        experts: Experts::Stacked(["ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"]),
+    },
+    Layout {
+        router: "ffn_gate_inp",
+        experts: Experts::Fused { gate_up: "ffn_gate_up_exps.weight", down: "ffn_down_exps.weight" },
+    },
+];
 
 /// As transformers holds most mixtures in memory, and so as trainers often save them.
 pub const FUSED: Layout = Layout {
@@ -62,7 +69,8 @@ impl Moe {
             Experts::Separate { prefix, names: [gate, ..] } => b.has(&format!("{prefix}.0.{gate}.weight")),
             Experts::Fused { gate_up: first, .. } | Experts::Stacked([first, ..]) => b.has(first),
         };
-        let layout = if b.is_gguf() { &GGUF } else { layouts.iter().find(present).unwrap_or(&layouts[0]) };
+        let layouts = if b.is_gguf() { &GGUF } else { layouts };
+        let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
         let logits = b.linear(x, layout.router, self.experts, false)?;
         let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize });
         let experts = self.read(b, &layout.experts)?;
@@ -94,4 +102,14 @@ impl Moe {
             }
         }
     }
+}
+
+/// Adds to what the routed experts made of `x` an expert that every token goes to, times the sigmoid of its own gate.
+pub fn add_shared_expert(b: &mut Builder, x: Value, routed: Value) -> Result<Value> {
+    let mlp = GatedMlp { prefix: "mlp.shared_expert", width: "shared_expert_intermediate_size", ..GatedMlp::PLAIN };
+    let shared = mlp.emit(b, x)?;
+    let gate = b.linear(x, "mlp.shared_expert_gate", 1, false)?;
+    let by = b.activate(gate, Activation::Sigmoid);
+    let shared = b.push(Op::ScaleRows { x: shared, by });
+    Ok(b.push(Op::Add { a: routed, b: shared }))
 }

@@ -142,6 +142,10 @@ fn outline(op: &Op) -> (String, String) {
     let weights = op.weights();
     let Some(first) = weights.first() else { return (String::new(), format!("{op:?}")) };
     let shapes: Vec<_> = weights.iter().map(|weight| [weight.rows, weight.cols]).collect();
-    let settings = if let Op::Norm { eps, .. } = op { format!(" with eps {eps}") } else { String::new() };
+    let settings = match op {
+        Op::Norm { eps, .. } => format!(" with eps {eps}"),
+        Op::GatedDelta { rule, .. } => format!(" with {:?}", rule.shape),
+        _ => String::new(),
+    };
     (format!(" ({})", first.name), format!("{} {shapes:?}{settings}", op.name()))
 }

@@ -1,8 +1,8 @@
 //! How llama.cpp's converter renames and reorders a checkpoint's tensors.
 
-use std::sync::Arc;
-
 use tokmill_program::Weight;
+
+use super::reorder::paired_by_halves;
 
 /// transformers' names and GGUF's, without the layer before them and the `.weight` or `.bias` after.
 const NAMES: &[(&str, &str)] = &[
@@ -24,7 +24,23 @@ const NAMES: &[(&str, &str)] = &[
     ("mlp.up_proj", "ffn_up"),
     ("mlp.gate_up_proj", "ffn_up"),
     ("mlp.down_proj", "ffn_down"),
+    ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("mlp.shared_expert.up_proj", "ffn_up_shexp"),
+    ("mlp.shared_expert.down_proj", "ffn_down_shexp"),
+    ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("linear_attn.in_proj_qkv", "attn_qkv"),
+    ("linear_attn.in_proj_z", "attn_gate"),
+    ("linear_attn.in_proj_a", "ssm_alpha"),
+    ("linear_attn.in_proj_b", "ssm_beta"),
+    ("linear_attn.in_proj_qkvz", "ssm_in"),
+    ("linear_attn.in_proj_ba", "ssm_ba"),
+    ("linear_attn.conv1d", "ssm_conv1d"),
+    ("linear_attn.norm", "ssm_norm"),
+    ("linear_attn.out_proj", "ssm_out"),
 ];
+
+/// The same for the tensors whose names have no such ending.
+const WHOLE_NAMES: &[(&str, &str)] = &[("linear_attn.A_log", "ssm_a"), ("linear_attn.dt_bias", "ssm_dt.bias")];
 
 #[derive(Clone, Copy)]
 pub struct GgufLayout {
@@ -32,6 +48,8 @@ pub struct GgufLayout {
     pub interleaved: Option<usize>,
     /// Names that take the place of the usual ones.
     pub renamed: &'static [(&'static str, &'static str)],
+    /// The first layer of the draft head, if the file has one after the model's own layers.
+    pub draft_head: Option<usize>,
 }
 
 impl GgufLayout {
@@ -39,9 +57,17 @@ impl GgufLayout {
     pub fn name(self, name: &str) -> String {
         let in_layer = name.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.'));
         let (layer, name) = in_layer.map_or((String::new(), name), |(layer, name)| (format!("blk.{layer}."), name));
+        if let Some((_, stored)) = WHOLE_NAMES.iter().find(|names| names.0 == name) {
+            return format!("{layer}{stored}");
+        }
         let (stem, suffix) = name.rsplit_once('.').unwrap_or((name, ""));
         let stem = self.renamed.iter().chain(NAMES).find(|names| names.0 == stem).map_or(stem, |names| names.1);
         format!("{layer}{stem}.{suffix}")
+    }
+
+    pub fn is_of_draft_head(self, stored_name: &str) -> bool {
+        let layer = stored_name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
+        layer.zip(self.draft_head).is_some_and(|(layer, first)| layer >= first)
     }
 
     /// The weight with its channels in transformers' order, which is a copy if that is not the file's.
@@ -52,22 +78,4 @@ impl GgufLayout {
             None => weight,
         }
     }
-}
-
-/// A copy of a projection or a vector whose heads have the channels that rotate together side by side, with those half a
-/// head apart.
-pub fn paired_by_halves(weight: &Weight, head: usize) -> Weight {
-    let stored = |channel: usize| channel / head * head + channel % (head / 2) * 2 + channel % head / (head / 2);
-    if weight.rows == 1 {
-        let values = weight.row(0);
-        return Weight::from_values(
-            &weight.name,
-            [1, weight.cols],
-            (0..weight.cols).map(|channel| values[stored(channel)]),
-        );
-    }
-    let rows: Vec<_> = (0..weight.rows).map(|channel| weight.row_bytes(stored(channel))).collect();
-    let copy = Weight::new(&weight.name, [weight.rows, weight.cols], weight.format.clone(), Arc::new(rows.concat()), 0);
-    weight.evict();
-    copy
 }

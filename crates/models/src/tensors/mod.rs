@@ -4,7 +4,9 @@ mod finite;
 mod fp8;
 mod gguf_layout;
 mod harmless;
+mod reorder;
 mod store;
 
-pub use gguf_layout::{GgufLayout, paired_by_halves};
+pub use gguf_layout::GgufLayout;
+pub use reorder::{paired_by_halves, select_channels};
 pub use store::Tensors;

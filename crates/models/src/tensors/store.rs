@@ -146,6 +146,7 @@ impl Tensors {
     /// Once a family has taken what it needs: refuses a tensor that is left over, and a value that is not finite.
     /// `is_elsewhere` tells the tensors of the model's other parts, which are read separately or not served.
     pub fn check(&self, is_elsewhere: impl Fn(&str) -> bool) -> Result<()> {
+        let is_elsewhere = |name| is_elsewhere(name) || self.gguf.is_some_and(|layout| layout.is_of_draft_head(name));
         let mut read = Vec::new();
         let mut unread = Vec::new();
         for (name, tensor) in &self.by_name {
@@ -214,14 +215,17 @@ impl Tensors {
 
     /// A tensor of any rank, with a row for each index of its first axis.
     pub fn flat(&self, name: &str, shape: &[usize]) -> Result<Weight> {
+        let name = &self.stored_name(name);
         let (tensor, size) = (self.take(name, shape)?, [shape[0], shape[1..].iter().product()]);
         Ok(tensor.read(name, size, tensor.format(name)?, 0))
     }
 
     fn take(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
         let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
+        // llama.cpp's converter drops axes of one.
+        let is_squeezed = self.is_gguf() && tensor.shape.iter().eq(shape.iter().filter(|&&len| len != 1));
         ensure!(
-            tensor.shape == shape,
+            tensor.shape == shape || is_squeezed,
             "the tensor {name} in {} has shape {:?}, but the config implies {shape:?}",
             tensor.file,
             tensor.shape

@@ -130,6 +130,23 @@ fn ops_come_in_the_order_that_platforms_fuse() {
 }
 
 #[test]
+fn a_hybrid_alternates_its_layers_and_parts_each_heads_query_from_its_gate() {
+    let tiny = Tiny { is_recurrent: true, ..Tiny::default() };
+    let q = "model.layers.1.self_attn.q_proj.weight";
+    let model = Checkpoint { config: tiny.config(), tensors: tiny.tensors() }.with(q, counting(&[256, 128])).load();
+    assert_eq!(
+        op_names(&model),
+        "embed norm linear linear linear linear causal conv activate gated delta norm swiglu linear add \
+         norm linear linear swiglu linear add \
+         norm linear linear linear linear norm norm rope rope attention activate mul linear add \
+         norm linear linear swiglu linear add select norm linear"
+    );
+    let stored_rows = |weight: &Weight| [0, 63, 64, 127].map(|row| (weight.row(row)[0] as usize - 1) / 128);
+    let parts: Vec<_> = linears(&model).iter().filter(|weight| weight.name.starts_with(q)).map(stored_rows).collect();
+    assert_eq!(parts, [[0, 63, 128, 191], [64, 127, 192, 255]]);
+}
+
+#[test]
 fn every_spelling_of_a_rope_gives_the_same_frequencies() {
     let plain = rope(json!({"rope_theta": 500_000, "rope_scaling": null}));
     assert_eq!(plain.frequencies[16], 1.0 / 500_000f32.sqrt());
@@ -280,6 +297,17 @@ fn fused_projections_are_cut_by_rows_and_each_row_keeps_its_scale() {
     let ends: Vec<_> = weights.iter().map(|weight| [weight.row(0)[0], weight.row(weight.rows - 1)[127]]).collect();
     assert_eq!(ends[..3], [[1.0, 2.0], [2.0, 2.0], [3.0, 3.0]]);
     assert_eq!(ends[4..6], [[1.0, 16384.0], [16385.0, 32768.0]]);
+}
+
+#[test]
+fn selected_rows_keep_their_fp8_scales_in_the_tallest_blocks_that_they_can() {
+    let scales = tokmill_program::BlockScales::new([4, 2], (1..=8).map(|scale| scale as f32).collect());
+    let weight = Weight::new("w", [16, 3], Format::Fp8(scales), std::sync::Arc::new(Vec::from_iter(1..=48u8)), 0);
+    for (rows, height) in [(&[8, 9, 10, 11, 0, 1][..], 4), (&[0, 1, 4, 5, 8, 9], 2), (&[15, 3, 2], 1)] {
+        let copy = crate::tensors::select_channels(&weight, "copy", rows);
+        assert!(rows.iter().enumerate().all(|(at, &row)| copy.row(at) == weight.row(row)));
+        assert!(matches!(copy.format, Format::Fp8(scales) if scales.rows == height));
+    }
 }
 
 #[test]

@@ -1,0 +1,72 @@
+#!/usr/bin/env python3
+"""Write a checkpoint with seeded random weights for a config in shapes/, in its family's published layout.
+
+transformers supplies the tensors' names and sizes.  Needs it, beside what make_checkpoint.py needs.
+
+    make_model.py qwen3.5-9b models/qwen3.5-9b
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from make_checkpoint import SHARD_BYTES, write_tokenizer, write_weights
+
+SHAPES = Path(__file__).parent / "shapes"
+
+
+def tensor_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
+    with torch.device("meta"):
+        model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**config))
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    if config.get("tie_word_embeddings"):
+        del shapes["lm_head.weight"]
+    return shapes
+
+
+def mean_and_spread(config: dict[str, Any], name: str, shape: torch.Size) -> tuple[float, float]:
+    if len(shape) == 1 and not name.endswith(("bias", "A_log")):
+        return 1.0, 0.1
+    if name.endswith("embed_tokens.weight") and not config.get("tie_word_embeddings"):
+        return 0.0, 4.0  # the token dominates the residual stream, so routing spreads over the experts
+    return 0.0, 0.02
+
+
+def random_shards(config: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    rng = torch.Generator(device).manual_seed(0)
+    shard: dict[str, torch.Tensor] = {}
+    for name, shape in tensor_shapes(config).items():
+        if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
+            yield shard
+            shard = {}
+        mean, spread = mean_and_spread(config, name, shape)
+        shard[name] = (mean + spread * torch.randn(shape, generator=rng, device=device)).bfloat16()
+    yield shard
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shape", help="a name in shapes/, or the path of a config")
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    path = Path(args.shape) if args.shape.endswith(".json") else SHAPES / f"{args.shape}.json"
+    config = json.loads(path.read_bytes())
+    args.folder.mkdir(parents=True, exist_ok=True)
+    # The config goes last, so a folder that has one is whole.
+    (args.folder / "config.json").unlink(missing_ok=True)
+    with ThreadPoolExecutor() as pool:
+        tokenizer = pool.submit(write_tokenizer, args.folder, config.get("text_config", config)["vocab_size"])
+        write_weights(random_shards(config), args.folder, pool)
+        tokenizer.result()
+    (args.folder / "config.json").write_text(json.dumps(config, indent=1))
+
+
+if __name__ == "__main__":
+    main()

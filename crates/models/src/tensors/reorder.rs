@@ -1,0 +1,43 @@
+//! Copies of weights with their output channels in another order. The values keep their format.
+
+use std::sync::Arc;
+
+use rayon::prelude::*;
+use tokmill_program::{BlockScales, Format, Weight};
+
+use super::fp8::gcd;
+
+/// These rows of a matrix, or these values of a vector. `name` must be the copy's own if the original is used too.
+pub fn select_channels(weight: &Weight, name: &str, channels: &[usize]) -> Weight {
+    if weight.rows == 1 {
+        let values = weight.row(0);
+        return Weight::from_values(name, [1, channels.len()], channels.iter().map(|&channel| values[channel]));
+    }
+    let stride = weight.format.bytes(weight.cols);
+    let mut bytes = vec![0; channels.len() * stride];
+    let rows = bytes.par_chunks_mut(stride).zip(channels);
+    rows.for_each(|(row, &channel)| row.copy_from_slice(weight.row_bytes(channel)));
+    weight.evict();
+    let format = match &weight.format {
+        Format::Fp8(scales) => Format::Fp8(select_scales(scales, weight.cols, channels)),
+        other => other.clone(),
+    };
+    Weight::new(name, [channels.len(), weight.cols], format, Arc::new(bytes), 0)
+}
+
+/// In the tallest blocks whose rows all come from one block of the original.
+fn select_scales(scales: &BlockScales, cols: usize, rows: &[usize]) -> BlockScales {
+    let changes = (1..rows.len()).filter(|&at| rows[at] / scales.rows != rows[at - 1] / scales.rows);
+    let height = changes.fold(scales.rows, gcd);
+    let across = cols.div_ceil(scales.cols);
+    let lines = rows.iter().step_by(height).map(|row| &scales.values[row / scales.rows * across..][..across]);
+    BlockScales::new([height, scales.cols], lines.flatten().copied().collect())
+}
+
+/// A copy of a projection or a vector whose heads have the channels that rotate together side by side, with those half a
+/// head apart.
+pub fn paired_by_halves(weight: &Weight, head: usize) -> Weight {
+    let stored = |channel: usize| channel / head * head + channel % (head / 2) * 2 + channel % head / (head / 2);
+    let count = if weight.rows == 1 { weight.cols } else { weight.rows };
+    select_channels(weight, &weight.name, &Vec::from_iter((0..count).map(stored)))
+}
