@@ -19,7 +19,7 @@ LICENSE = (Path(__file__).parent.parent / "LICENSE").read_text()
 TEXTS = [
     LICENSE[:1500],
     "a<s>[INST] Hello [/INST] there</s><s> the</s>  the<unk>\n<s>",
-    " the  work   1234 cafe\u0301 🦀\r\n\tI'M ",
+    " the  work   1234 cafe\u0301 x\u0301y हिन्दी 🦀\r\n\tI'M ",
     "a <|extra|> the<|listed|>the <|spaced|> the<user>the <|endoftext|> the<pad>",
 ]
 ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -127,6 +127,7 @@ FOLDERS = {
     "gemma-class": ("llama", llama_2_json, {"tokenizer_class": "GemmaTokenizerFast"}),
     "llama-3-misnamed": ("llama", byte_level_json, LLAMA),
     "gpt-2-class": ("llama", byte_level_json, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}),
+    "qwen3.5-class": ("llama", byte_level_json, {"tokenizer_class": "Qwen3_5Tokenizer"}),
     "qwen2-misnamed": ("qwen2", byte_level_json, LLAMA),
     "model-llama": ("llama", model_file, LLAMA | LISTED | {"add_bos_token": True}),
     "model-mistral": ("mistral", model_file, LLAMA | LISTED | {"add_eos_token": True}),

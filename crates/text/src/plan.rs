@@ -51,8 +51,10 @@ impl Formats {
         let Wanted { tool_choice, parallel_tool_calls, constraint, thinking_token_budget } = wanted;
         let forced = matches!(tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let mut tools = callable(&chat.tools, &tool_choice)?;
-        // Only JSON can be told from a call by how it starts.
-        if !forced && constraint.as_ref().is_some_and(|constraint| !constraint.is_json()) {
+        // A structural tag describes the calls too. Of other constraints, only JSON can be told from a call by how it starts.
+        let is_tag = matches!(constraint, Some(Constraint::StructuralTag(_)));
+        let reads_calls = |constraint: &Constraint| constraint.is_json() || is_tag && self.tools.is_some();
+        if !forced && !constraint.as_ref().is_none_or(reads_calls) {
             tools.clear();
         }
         ensure!(
@@ -67,11 +69,11 @@ impl Formats {
 
         let mut markers: Vec<_> = format.into_iter().flat_map(ToolFormat::markers).map(String::from).collect();
         markers.extend(reasoning.iter().flat_map(|reasoning| reasoning.format.markers()).map(String::from));
-        let call_parser = format.map(|format| CallParser::new(format, tools.clone(), constraint.is_none()));
+        let call_parser = format.map(|format| CallParser::new(format, tools.clone(), constraint.is_none() || is_tag));
         let parser = ReplyParser::new(reasoning, call_parser, parallel);
 
         let among_text = !forced && constraint.is_none();
-        let is_enforced = !among_text || tools.iter().any(|tool| tool.strict);
+        let is_enforced = if among_text { tools.iter().any(|tool| tool.strict) } else { forced || !is_tag };
         let calls = format.filter(|_| is_enforced).map(|format| Calls { format, tools, parallel, among_text });
         let answer = constraint.filter(|_| !forced).map(Arc::new);
         let thinking_budget = thinking_token_budget.filter(|_| reasoning.is_some());
@@ -83,7 +85,8 @@ impl Formats {
 
 /// The reasoning that may follow `prompt`. Only its end counts, and a message that is being continued.
 fn reasoning_after(format: &'static ReasoningFormat, chat: &Chat, prompt: &str) -> Option<Reasoning> {
-    let (opener, closer) = (format.opener(), format.closer());
+    let opener = format.opener();
+    let closer = format.closer();
     let continued = chat.messages.last().filter(|_| chat.continue_final_message).map(|message| &message["content"]);
     let text = continued.map(Value::to_string).unwrap_or_default();
     if prompt.trim_end().ends_with(closer) {

@@ -1,7 +1,8 @@
 //! The tokenizer class that transformers' `AutoTokenizer` picks for a folder.
 //!
-//! A class other than the generic one takes only the vocabulary and the merges from `tokenizer.json`, and splits text in
-//! its own way. So the class decides the ids: Llama 2's file puts a `▁` after each special token, and its class does not.
+//! A class other than the generic one takes only the vocabulary and the merges from `tokenizer.json`, and splits text
+//! in its own way. So the class decides the ids: Llama 2's file puts a `▁` after each special token, and its class
+//! does not.
 
 use std::path::Path;
 
@@ -17,11 +18,12 @@ pub enum Class {
     Llama,
     Gemma,
     Qwen2,
+    Qwen35,
     Gpt2,
 }
 
 /// Model types that get this class whatever their settings name.
-const FORCED: [(&str, Class); 10] = [
+const FORCED: [(&str, Class); 13] = [
     ("granite", Class::Generic),
     ("granitemoe", Class::Generic),
     ("granitemoehybrid", Class::Generic),
@@ -31,12 +33,21 @@ const FORCED: [(&str, Class); 10] = [
     ("mixtral", Class::Generic),
     ("phi3", Class::Generic),
     ("qwen2", Class::Qwen2),
+    ("qwen3_5", Class::Qwen35),
+    ("qwen3_5_moe", Class::Qwen35),
+    ("qwen3_5_moe_text", Class::Qwen35),
     ("smolvlm", Class::Generic),
 ];
 
 /// Model types that get this class if their settings name none.
-const USUAL: [(&str, Class); 4] =
-    [("gemma3", Class::Gemma), ("gemma3_text", Class::Gemma), ("qwen3", Class::Qwen2), ("qwen3_moe", Class::Qwen2)];
+const USUAL: [(&str, Class); 6] = [
+    ("gemma3", Class::Gemma),
+    ("gemma3_text", Class::Gemma),
+    ("qwen3", Class::Qwen2),
+    ("qwen3_moe", Class::Qwen2),
+    ("qwen3_next", Class::Qwen2),
+    ("qwen3_5_text", Class::Qwen35),
+];
 
 impl Class {
     pub(super) fn of_folder(folder: &Path, settings: &Map<String, Value>) -> Self {
@@ -55,6 +66,7 @@ impl Class {
             "LlamaTokenizer" => Self::Llama,
             "GemmaTokenizer" => Self::Gemma,
             "Qwen2Tokenizer" => Self::Qwen2,
+            "Qwen3_5Tokenizer" => Self::Qwen35,
             "GPT2Tokenizer" => Self::Gpt2,
             _ => Self::Generic,
         }
@@ -72,7 +84,7 @@ impl Class {
                 ("pad_token", "<pad>"),
                 ("mask_token", "<mask>"),
             ],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Qwen2 | Self::Qwen35 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
             Self::Generic if VocabularyFile::find(folder) == Some(VocabularyFile::TokenizerModel) => {
                 // Whoever loads the vocabulary reports a bad file.

@@ -34,7 +34,8 @@ pub fn settings(header: &Header) -> Result<Map<String, Value>> {
 
 /// The token with a role. Writers put ids that no token has for a role that is not needed.
 pub fn token<'a>(header: &'a Header, role: &str) -> Result<Option<(TokenId, &'a str)>> {
-    let (key, tokens) = (format!("tokenizer.ggml.{role}_token_id"), header.texts(TOKENS)?);
+    let key = format!("tokenizer.ggml.{role}_token_id");
+    let tokens = header.texts(TOKENS)?;
     let is_sentencepiece = header.get(MODEL)? == Some("llama");
     let usual = ["unknown", "bos", "eos"].iter().position(|usual| is_sentencepiece && *usual == role);
     let Some(id) = header.get::<i64>(&key)?.or(usual.map(|id| id as i64)) else { return Ok(None) };

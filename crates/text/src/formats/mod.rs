@@ -11,7 +11,7 @@ use calls::TOOL_FORMATS;
 pub use calls::{ARGS, Body, HERMES, MISTRAL_OPENER, ToolFormat, VALUE_ENDS};
 use reasoning::REASONING_FORMATS;
 pub use reasoning::{Reasoning, ReasoningFormat};
-pub use tool::{Tool, is_free_text, other_keyword};
+pub use tool::{INPUT, InputGrammar, Tool, is_free_text, other_keyword};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Formats {

@@ -1,6 +1,6 @@
 //! A tool's name and schema.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 /// Keywords that describe a schema without narrowing it.
@@ -25,6 +25,33 @@ pub struct Tool {
     pub parameters: Value,
     /// Its schema is enforced even where the model chooses whether to call it.
     pub strict: bool,
+    /// What its parameter [`INPUT`] must match, if it is one of OpenAI's custom tools.
+    pub input: Option<InputGrammar>,
+}
+
+/// The only parameter of a custom tool, which is a string.
+pub const INPUT: &str = "input";
+
+#[derive(Clone, Debug)]
+pub enum InputGrammar {
+    Regex(String),
+    Lark(String),
+}
+
+impl InputGrammar {
+    fn parse(format: &Value) -> Result<Option<Self>> {
+        if format["type"] != "grammar" {
+            return Ok(None);
+        }
+        // Chat completions nest the grammar, and responses do not.
+        let grammar = format.get("grammar").unwrap_or(format);
+        let definition = grammar["definition"].as_str().context("a tool's grammar needs a definition")?.to_owned();
+        match grammar["syntax"].as_str() {
+            Some("regex") => Ok(Some(Self::Regex(definition))),
+            Some("lark") => Ok(Some(Self::Lark(definition))),
+            _ => bail!("the syntax of a tool's grammar must be \"lark\" or \"regex\""),
+        }
+    }
 }
 
 impl Tool {
@@ -40,7 +67,8 @@ impl Tool {
         if parameters["type"].is_null() {
             parameters["type"] = "object".into();
         }
-        Ok(Self { name: name.into(), parameters, strict: function["strict"] == true })
+        let input = InputGrammar::parse(&function["format"])?;
+        Ok(Self { name: name.into(), parameters, strict: function["strict"] == true || input.is_some(), input })
     }
 }
 

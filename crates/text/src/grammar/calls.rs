@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::lark::{any_literal, check_size, literal};
+use super::lark::{any_literal, check_size, literal, regex};
+use super::lark_pattern;
 use super::schema::{check_properties, json_schema};
 use super::spec::Calls;
-use crate::formats::{ARGS, Body, Tool, VALUE_ENDS, is_free_text, other_keyword};
+use crate::formats::{ARGS, Body, INPUT, InputGrammar, Tool, VALUE_ENDS, is_free_text, other_keyword};
 use crate::tokenizer::Tokenizer;
 
 /// Lark rules, among which are `calls` and, if text may come first, `text_or_calls`.
@@ -20,7 +21,10 @@ pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
 
     for (name, tool) in names.iter().zip(calls.tools.iter()) {
         let schema = (tool.strict || !calls.among_text).then_some(&tool.parameters);
-        let call = call(format.body, name, &tool.name, schema, &spelling);
+        let call = match &tool.input {
+            Some(input) => custom_call(format.body, name, &tool.name, input, &spelling),
+            None => call(format.body, name, &tool.name, schema, &spelling),
+        };
         rules += &format!("{name}: {}\n", call.with_context(|| format!("the tool {:?}", tool.name))?);
         check_size("the list of tools", rules.len())?;
     }
@@ -28,7 +32,8 @@ pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
         rules += &text_or_calls(calls, &spelling);
     }
     let ends = any_literal(VALUE_ENDS.iter().copied());
-    Ok(rules + &format!("ANY: /(?s:.*)/\nTEXT: (ANY & ~(ANY ({ends}) ANY)) \"\\n</parameter>\\n\"\n"))
+    rules += "ANY: /(?s:.*)/\nVALUE_END: \"\\n</parameter>\\n\"\n";
+    Ok(rules + &format!("TEXT: (ANY & ~(ANY ({ends}) ANY)) VALUE_END\n"))
 }
 
 /// The tool that a line of [`rules`] is about.
@@ -108,6 +113,24 @@ fn call(body: Body, rule: &str, name: &str, schema: Option<&Value>, spelling: &S
         }
         Body::Python => format!("{} {}", literal(&format!("{name}(")), keyword_arguments(rule, schema)?),
     })
+}
+
+/// A call whose one string must match a grammar.
+fn custom_call(body: Body, rule: &str, name: &str, input: &InputGrammar, spelling: &Spelling) -> Result<String> {
+    let pattern = match input {
+        InputGrammar::Regex(pattern) => pattern.strip_prefix('^').unwrap_or(pattern).to_owned(),
+        InputGrammar::Lark(grammar) => lark_pattern::to_pattern(grammar)?,
+    };
+    let pattern = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(&pattern);
+    if body == Body::Tagged {
+        let head = literal(&format!("<function={name}>\n<parameter={INPUT}>\n"));
+        let terminal = rule.to_uppercase();
+        return Ok(format!("{head} {terminal} \"</function>\"\n{terminal}: ({} VALUE_END) & TEXT", regex(pattern)?));
+    }
+    let string = json!({"type": "string", "pattern": format!("^(?:{pattern})$")});
+    let schema =
+        json!({"type": "object", "properties": {INPUT: string}, "required": [INPUT], "additionalProperties": false});
+    call(body, rule, name, Some(&schema), spelling)
 }
 
 /// A parameter of a format that has no JSON object around its arguments, and so is enforced one parameter at a time.

@@ -179,7 +179,8 @@ impl<'a> Parser<'a> {
 
     fn class(&mut self) -> Result<Atom> {
         let negated = self.eat_here("^");
-        let (mut class, mut blank) = (String::from(if negated { "/[^" } else { "/[" }), !negated);
+        let mut class = String::from(if negated { "/[^" } else { "/[" });
+        let mut blank = !negated;
         while !self.eat_here("]") {
             if let Some(short) = [r"\d", r"\w", r"\s"].into_iter().find(|short| self.eat_here(short)) {
                 class += &llguidance::regex_to_lark(short, "dws");

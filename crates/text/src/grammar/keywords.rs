@@ -3,6 +3,9 @@
 use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
+use super::patterns;
+use crate::formats::other_keyword;
+
 /// llguidance holds numbers in `f64`, and works ranges out in `i64`.
 const MAX_BOUND: f64 = 9e18;
 
@@ -10,10 +13,43 @@ const MAX_BOUND: f64 = 9e18;
 const FORMATS: [&str; 10] =
     ["date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
-pub fn fit(schema: &mut Value) -> Result<()> {
-    schema.as_array_mut().into_iter().flatten().try_for_each(fit)?;
+/// A set of more possible members has too many subsets to list.
+const MAX_SET_MEMBERS: usize = 8;
+/// Some keywords are replaced by several copies of a part of the schema. This bounds all copies together.
+const MAX_COPIED_BYTES: usize = 256 << 10;
+
+/// The whole schema.
+struct Root<'a> {
+    /// As references see it.
+    schema: &'a Value,
+    copied_bytes: usize,
+}
+
+impl Root<'_> {
+    fn copy(&mut self, bytes: usize, keyword: &str) -> Result<()> {
+        self.copied_bytes += bytes;
+        ensure!(self.copied_bytes <= MAX_COPIED_BYTES, "the schema's {keyword} has too many cases to enforce");
+        Ok(())
+    }
+}
+
+pub fn fitted(schema: &Value) -> Result<Value> {
+    let mut fitted = schema.clone();
+    fit(&mut fitted, &mut Root { schema, copied_bytes: 0 })?;
+    Ok(fitted)
+}
+
+fn fit(schema: &mut Value, root: &mut Root) -> Result<()> {
+    schema.as_array_mut().into_iter().flatten().try_for_each(|schema| fit(schema, root))?;
+    // This is how zod writes a value that cannot occur.
+    if schema.get("not").is_some_and(admits_all) {
+        *schema = false.into();
+    }
     let Some(keywords) = schema.as_object_mut() else { return Ok(()) };
     fit_uuid_version(keywords);
+    fit_property_names(keywords, root)?;
+    fit_unique_items(keywords, root)?;
+    patterns::fit(keywords);
     let idle: Vec<_> = keywords.keys().filter(|keyword| constrains_nothing(keyword, keywords)).cloned().collect();
     keywords.retain(|keyword, _| !idle.contains(keyword));
 
@@ -21,13 +57,13 @@ pub fn fit(schema: &mut Value) -> Result<()> {
         match keyword.as_str() {
             // Their keys are names, not keywords.
             "properties" | "patternProperties" | "$defs" | "definitions" => {
-                member.as_object_mut().into_iter().flatten().try_for_each(|(_, schema)| fit(schema))?;
+                member.as_object_mut().into_iter().flatten().try_for_each(|(_, schema)| fit(schema, root))?;
             }
             "const" | "enum" => check_exact(member)?,
             "default" | "examples" => {}
             "minimum" | "exclusiveMinimum" => narrow(member, true),
             "maximum" | "exclusiveMaximum" => narrow(member, false),
-            _ => fit(member)?,
+            _ => fit(member, root)?,
         }
     }
     Ok(())
@@ -36,11 +72,13 @@ pub fn fit(schema: &mut Value) -> Result<()> {
 /// Whether a keyword that llguidance would refuse only annotates, or has a value with which it forbids nothing.
 fn constrains_nothing(keyword: &str, schema: &Map<String, Value>) -> bool {
     let value = &schema[keyword];
-    let admits_all = *value == true || *value == json!({});
+    let admits_all = admits_all(value);
     match keyword {
         "deprecated" | "contentSchema" | "$vocabulary" => true,
         "format" => value.as_str().is_some_and(|format| !FORMATS.contains(&format)),
-        "uniqueItems" => *value == false,
+        "uniqueItems" => {
+            *value == false || schema.get("maxItems").and_then(Value::as_u64).is_some_and(|most| most <= 1)
+        }
         "propertyNames" => admits_all || *value == json!({"type": "string"}),
         "unevaluatedProperties" | "unevaluatedItems" | "dependentRequired" | "dependentSchemas" | "dependencies" => {
             admits_all
@@ -51,6 +89,68 @@ fn constrains_nothing(keyword: &str, schema: &Map<String, Value>) -> bool {
         "minContains" | "maxContains" => !schema.contains_key("contains"),
         _ => false,
     }
+}
+
+fn admits_all(schema: &Value) -> bool {
+    *schema == true || *schema == json!({})
+}
+
+/// Says in other keywords what `propertyNames` says of a record's keys, if it lists them, or gives one pattern or a
+/// range of lengths.
+fn fit_property_names(schema: &mut Map<String, Value>, root: &mut Root) -> Result<()> {
+    let Some(names) = schema.get("propertyNames").map(|names| resolve(names, root.schema)) else { return Ok(()) };
+    let has_only = |keywords: &[&str]| other_keyword(names, &[&["type"], keywords].concat()).is_none();
+    let values = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
+    let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
+    let (keyword, members) = match (listed, names["pattern"].as_str()) {
+        _ if has_only(&[]) || schema.contains_key("properties") || schema.contains_key("patternProperties") => {
+            return Ok(());
+        }
+        (Some(listed), _) if has_only(&["enum"]) || has_only(&["const"]) => {
+            root.copy(names.to_string().len() + listed.len() * values.to_string().len(), "propertyNames")?;
+            let members: Value = listed.iter().filter_map(|name| Some((name.as_str()?, values.clone()))).collect();
+            ("properties", members)
+        }
+        (_, Some(pattern)) if has_only(&["pattern"]) => {
+            root.copy(pattern.len(), "propertyNames")?;
+            ("patternProperties", json!({pattern: values}))
+        }
+        _ if has_only(&["minLength", "maxLength"]) => {
+            let least = names["minLength"].as_u64().unwrap_or(0);
+            let most = names["maxLength"].as_u64().map_or(String::new(), |most| most.to_string());
+            ("patternProperties", json!({format!("^(?s:.){{{least},{most}}}$"): values}))
+        }
+        _ => return Ok(()),
+    };
+    schema.shift_remove("propertyNames");
+    schema.insert(keyword.into(), members);
+    schema.insert("additionalProperties".into(), false.into());
+    Ok(())
+}
+
+/// No grammar can keep items apart in general. A set of a few listed members becomes a choice among its subsets, each
+/// in the order of the list.
+fn fit_unique_items(schema: &mut Map<String, Value>, root: &mut Root) -> Result<()> {
+    let is_set = schema.get("uniqueItems") == Some(&Value::Bool(true)) && !schema.contains_key("enum");
+    let items = schema.get("items").filter(|_| is_set && !schema.contains_key("prefixItems"));
+    let members = items.and_then(|items| resolve(items, root.schema)["enum"].as_array());
+    let Some(members) = members.filter(|members| members.len() <= MAX_SET_MEMBERS) else { return Ok(()) };
+    root.copy(json!(members).to_string().len() << members.len(), "uniqueItems")?;
+    let mut subsets = vec![Vec::new()];
+    for member in members {
+        let without = subsets.iter().filter(|subset: &&Vec<Value>| !subset.contains(member));
+        let with: Vec<_> = without.map(|subset| [subset, std::slice::from_ref(member)].concat()).collect();
+        subsets.extend(with);
+    }
+    schema.shift_remove("uniqueItems");
+    schema.insert("enum".into(), subsets.into());
+    Ok(())
+}
+
+/// The schema that this one refers to, if that is all that it does.
+fn resolve<'a>(schema: &'a Value, root: &'a Value) -> &'a Value {
+    let path = schema["$ref"].as_str().filter(|_| other_keyword(schema, &["$ref"]).is_none());
+    path.and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(schema)
 }
 
 /// Pydantic writes `uuid4` and its like, and checks the version when it reads the reply.

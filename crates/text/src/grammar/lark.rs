@@ -23,6 +23,13 @@ pub fn check_text(what: &str, text: &str) -> Result<()> {
     }
 }
 
+pub fn regex(pattern: &str) -> Result<String> {
+    check_text("the regex", pattern)?;
+    let escapes = pattern.len() - pattern.trim_end_matches('\\').len();
+    ensure!(escapes.is_multiple_of(2), "the regex ends with a lone backslash");
+    Ok(format!("/{}/", llguidance::regex_to_lark(pattern, "dw")))
+}
+
 /// Lark's strings are JSON's, but for DEL.
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\x7f', "\\u007f")

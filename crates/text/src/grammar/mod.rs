@@ -5,10 +5,14 @@ mod errors;
 mod gbnf;
 mod keywords;
 mod lark;
+mod lark_pattern;
 mod matcher;
+mod patterns;
+mod rules;
 mod schema;
 mod source;
 mod spec;
+mod structural_tag;
 mod thinking;
 
 use std::collections::HashMap;
@@ -24,6 +28,7 @@ use tokmill_program::TokenId;
 use crate::formats::ReasoningFormat;
 use crate::tokenizer::Tokenizer;
 pub use matcher::Matcher;
+use rules::Rules;
 pub use spec::{Calls, Constraint, Grammar};
 use thinking::ThinkingTokens;
 
@@ -69,13 +74,13 @@ impl GrammarCompiler {
         known.entry(format.closer()).or_insert_with(build).clone()
     }
 
-    fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<llguidance::Matcher> {
+    fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<Rules> {
         let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(|error| anyhow!("{error}"))?;
         let compile = || {
             let mut rules = llguidance::Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(source.into())));
             // A grammar that admits no text, or is too much work, shows it in its first mask.
             rules.compute_mask_or_eos().map_err(|error| errors::refusal(&error, source, grammar))?;
-            Ok(rules)
+            Ok(Rules::new(rules))
         };
         thread::scope(|scope| {
             let compiler = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?;

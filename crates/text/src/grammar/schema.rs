@@ -17,9 +17,10 @@ const JSON_WHITESPACE: &str = r" |\n[ \t]{0,40}";
 /// An expression for the JSON values that `schema` admits.
 pub fn json_schema(schema: &Value) -> Result<String> {
     ensure!(schema.is_object(), "a schema must be a JSON object");
-    check_shape(schema, 1, &mut 0)?;
-    let mut schema = schema.clone();
-    keywords::fit(&mut schema)?;
+    check_shape(schema)?;
+    let mut schema = keywords::fitted(schema)?;
+    check_shape(&schema)?;
+    ensure!(schema.is_object(), "no value can satisfy the schema");
     // This replaces any options that came with the schema, as one of them would skip unsupported keywords.
     schema["x-guidance"] = json!({"whitespace_pattern": JSON_WHITESPACE});
     let expression = format!("%json {schema}");
@@ -27,7 +28,12 @@ pub fn json_schema(schema: &Value) -> Result<String> {
     Ok(expression)
 }
 
-fn check_shape(value: &Value, depth: usize, values: &mut usize) -> Result<()> {
+/// Bounds the depth and the size of a client's JSON.
+pub fn check_shape(value: &Value) -> Result<()> {
+    check_shape_from(value, 1, &mut 0)
+}
+
+fn check_shape_from(value: &Value, depth: usize, values: &mut usize) -> Result<()> {
     *values += 1;
     ensure!(*values <= MAX_VALUES, "the schema has more than {MAX_VALUES} JSON values, the limit");
     let children: &mut dyn Iterator<Item = &Value> = match value {
@@ -38,7 +44,7 @@ fn check_shape(value: &Value, depth: usize, values: &mut usize) -> Result<()> {
     ensure!(depth <= MAX_SCHEMA_DEPTH, "the schema is nested more than {MAX_SCHEMA_DEPTH} levels deep, the limit");
     check_properties(value)?;
     for child in children {
-        check_shape(child, depth + 1, values)?;
+        check_shape_from(child, depth + 1, values)?;
     }
     Ok(())
 }

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::lark::{MAX_VALUES, any_literal, check_size, check_text};
+use super::lark::{MAX_VALUES, any_literal, check_size, check_text, regex};
 use super::schema::json_schema;
 use super::spec::{Constraint, Grammar};
-use super::{calls, gbnf};
+use super::{calls, gbnf, structural_tag};
 use crate::tokenizer::Tokenizer;
 
 /// A schema with none of these at its top admits nearly any JSON, which is never what its sender meant.
@@ -15,7 +15,7 @@ const ROOT_KEYWORDS: [&str; 10] =
 
 /// None if the grammar leaves the text free.
 pub fn source(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Option<String>> {
-    let answer = grammar.answer.as_deref().map(constraint).transpose()?;
+    let answer = grammar.answer.as_deref().map(|answer| constraint(answer, tokenizer)).transpose()?;
     let Some(calls) = &grammar.calls else { return Ok(answer) };
     let rules = calls::rules(calls, tokenizer)?;
     Ok(Some(match answer {
@@ -26,7 +26,7 @@ pub fn source(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Option<String>
 }
 
 /// The grammar for a JSON constraint is one line, to which alternatives can be added.
-fn constraint(constraint: &Constraint) -> Result<String> {
+fn constraint(constraint: &Constraint, tokenizer: &Tokenizer) -> Result<String> {
     match constraint {
         Constraint::Json(Value::String(text)) => {
             check_size("the schema", text.len())?;
@@ -34,12 +34,13 @@ fn constraint(constraint: &Constraint) -> Result<String> {
         }
         Constraint::Json(schema) => answer_schema(schema),
         Constraint::JsonObject => answer_schema(&json!({"type": "object"})),
-        Constraint::Regex(pattern) => {
-            check_text("the regex", pattern)?;
-            let escapes = pattern.len() - pattern.trim_end_matches('\\').len();
-            ensure!(escapes % 2 == 0, "the regex ends with a lone backslash");
-            Ok(format!("start: /{}/", llguidance::regex_to_lark(pattern, "dw")))
+        Constraint::Regex(pattern) => Ok(format!("start: {}", regex(pattern)?)),
+        Constraint::StructuralTag(Value::String(text)) => {
+            check_size("the structural tag", text.len())?;
+            let tag = serde_json::from_str(text).context("the structural tag is not valid JSON")?;
+            structural_tag::to_lark(&tag, tokenizer)
         }
+        Constraint::StructuralTag(tag) => structural_tag::to_lark(tag, tokenizer),
         Constraint::Choice(choices) => {
             ensure!(!choices.is_empty(), "the list of choices is empty; give at least one");
             ensure!(choices.len() <= MAX_VALUES, "there are {} choices, the limit is {MAX_VALUES}", choices.len());

@@ -16,6 +16,8 @@ pub enum Constraint {
     Choice(Vec<String>),
     /// In Lark or GBNF.
     Grammar(String),
+    /// In either of vLLM's forms, or a string that holds one.
+    StructuralTag(Value),
 }
 
 impl Constraint {
@@ -27,6 +29,7 @@ impl Constraint {
         match self {
             Self::Regex(text) | Self::Grammar(text) => text.contains(marker),
             Self::Choice(choices) => choices.iter().any(|choice| choice.contains(marker)),
+            Self::StructuralTag(tag) => tag.to_string().contains(marker),
             Self::Json(_) | Self::JsonObject => false,
         }
     }

@@ -108,6 +108,8 @@ impl<'a> Trial<'a> {
             }
             for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
                 tag(name_of(call), Place::Call(index));
+                // They are a string if the call was cut short.
+                tag(call.pointer_mut("/function/arguments"), Place::Call(index));
             }
         }
         for (index, tool) in chat.tools.iter_mut().enumerate() {

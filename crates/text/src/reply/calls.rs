@@ -95,7 +95,11 @@ impl CallParser {
         }
         match progress {
             Progress::More => {}
-            Progress::Done if named => self.state = State::Between,
+            Progress::Done if named => {
+                if let State::Tagged(mut call) = std::mem::replace(&mut self.state, State::Between) {
+                    call.take_unread().chars().for_each(|c| self.read(c, events));
+                }
+            }
             Progress::Stray if named => {
                 self.state = State::Between;
                 self.read(c, events);
@@ -109,6 +113,7 @@ impl CallParser {
         let rest = match &mut self.state {
             State::Text(scanner) => scanner.release(),
             State::Json(call) if call.is_named() => return call.finish(events),
+            State::Tagged(call) if call.is_named() => return call.finish(&self.tools, events),
             // It was never announced, and may be no call at all.
             State::Python(_) => take(&mut self.pending),
             _ if events.calls > 0 => return,

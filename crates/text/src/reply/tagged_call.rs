@@ -24,6 +24,7 @@ pub struct TaggedCall {
     tool: Option<usize>,
     parameter: Option<Parameter>,
     any_parameter: bool,
+    unread: String,
 }
 
 #[derive(Clone, Debug)]
@@ -34,13 +35,50 @@ struct Parameter {
     started: bool,
     /// The value so far. Absent for a plain string, which streams.
     held: Option<String>,
+    /// One of [`VALUE_ENDS`] and what has followed it, until that shows whether the value has ended.
+    possible_end: Option<(&'static str, String)>,
+}
+
+impl Parameter {
+    fn add(&mut self, mut text: String, events: &mut Events) {
+        if !text.is_empty() && !std::mem::replace(&mut self.started, true) && text.starts_with('\n') {
+            text.remove(0);
+        }
+        match &mut self.held {
+            Some(held) => held.push_str(&text),
+            None => events.add(ReplyEvent::Arguments(python::json_escaped(&text))),
+        }
+    }
+}
+
+/// Whether a marker ends a value, given the text after it, or none if it is too early to tell. A value may quote any of
+/// the tags, so one counts only where the call goes on as a call should.
+fn is_end(marker: &str, after: &str, tool: Option<&Tool>) -> Option<bool> {
+    if after.len() > MAX_TAG {
+        return Some(false);
+    }
+    let followers: &[&str] = match marker.trim_start() {
+        "<parameter=" => {
+            let (name, _) = after.split_once(['>', '\n'])?;
+            return Some(
+                after.ends_with('>') && tool.is_some_and(|tool| tool.parameters["properties"].get(name).is_some()),
+            );
+        }
+        "</function>" => &["</tool_call>"],
+        _ => &["<parameter=", "</function>", "</tool_call>"],
+    };
+    let next = after.trim_start();
+    match followers.iter().find(|follower| follower.starts_with(next)) {
+        Some(follower) => (*follower == next).then_some(true),
+        None => Some(false),
+    }
 }
 
 impl TaggedCall {
     /// `marker` is what started the call, which is its first tag if the model left `<tool_call>` out.
     pub fn new(marker: &str) -> Self {
         let tag = if marker.ends_with('>') { String::new() } else { marker.into() };
-        Self { tag, is_named: false, tool: None, parameter: None, any_parameter: false }
+        Self { tag, is_named: false, tool: None, parameter: None, any_parameter: false, unread: String::new() }
     }
 
     pub fn is_named(&self) -> bool {
@@ -48,22 +86,51 @@ impl TaggedCall {
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
-        let schema = self.schema(tools);
         let Some(parameter) = &mut self.parameter else { return self.read_tag(c, tools, events) };
+        let Some((marker, after)) = &mut parameter.possible_end else {
+            let (text, marker) = parameter.scanner.push(c);
+            parameter.add(text, events);
+            parameter.possible_end = marker.map(|marker| (marker, String::new()));
+            return Progress::More;
+        };
+        after.push(c);
+        match is_end(marker, after, self.tool.map(|index| &tools[index])) {
+            None => Progress::More,
+            Some(true) => self.end_value(tools, events),
+            Some(false) => {
+                // The marker was part of the value, but a real one may start just after it.
+                let after = take(after);
+                let marker = parameter.scanner.release();
+                parameter.possible_end = None;
+                parameter.add(marker, events);
+                after.chars().fold(Progress::More, |_, c| self.read(c, tools, events))
+            }
+        }
+    }
 
-        let (mut text, end) = parameter.scanner.push(c);
-        if !text.is_empty() && !std::mem::replace(&mut parameter.started, true) && text.starts_with('\n') {
-            text.remove(0);
+    /// A reply that ends just after a value's closing tag has ended the value.
+    pub(super) fn finish(&mut self, tools: &[Tool], events: &mut Events) {
+        if self.parameter.as_ref().is_some_and(|parameter| parameter.possible_end.is_some()) {
+            self.end_value(tools, events);
         }
-        match &mut parameter.held {
-            Some(held) => held.push_str(&text),
-            None => events.add(ReplyEvent::Arguments(python::json_escaped(&text))),
-        }
-        let Some(end) = end else { return Progress::More };
-        let rest = parameter.held.take().map_or("\"".into(), |text| typed(text, &parameter.name, schema).to_string());
+    }
+
+    /// Closes the value at its possible end, and reads the tags that were held back.
+    fn end_value(&mut self, tools: &[Tool], events: &mut Events) -> Progress {
+        let Some(Parameter { name, held, possible_end: Some((marker, after)), .. }) = self.parameter.take() else {
+            return Progress::More;
+        };
+        let rest = held.map_or("\"".into(), |text| typed(text, &name, self.schema(tools)).to_string());
         events.add(ReplyEvent::Arguments(rest));
-        self.parameter = None;
-        end.chars().fold(Progress::More, |_, c| self.read_tag(c, tools, events))
+        let mut tags = marker.chars().chain(after.chars());
+        let end = tags.find_map(|c| Some(self.read_tag(c, tools, events)).filter(|it| !matches!(it, Progress::More)));
+        self.unread = tags.collect();
+        end.unwrap_or(Progress::More)
+    }
+
+    /// What followed the call, and had to be read to see that it had ended.
+    pub(super) fn take_unread(&mut self) -> String {
+        take(&mut self.unread)
     }
 
     fn schema<'a>(&self, tools: &'a [Tool]) -> &'a Value {
@@ -97,7 +164,8 @@ impl TaggedCall {
                 events.add(ReplyEvent::Arguments(format!("{comma}{}: {quote}", Value::from(name))));
                 let scanner = Scanner::new(VALUE_ENDS, "");
                 let held = (!streams).then(String::new);
-                self.parameter = Some(Parameter { name: name.into(), scanner, started: false, held });
+                self.parameter =
+                    Some(Parameter { name: name.into(), scanner, started: false, held, possible_end: None });
             }
             _ if tag == "</parameter>" => {}
             _ => return self.close(Progress::Done, events),
@@ -129,7 +197,8 @@ fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
         Some(single) => std::slice::from_ref(single),
         None => &[],
     };
-    let (mut types, mut schemas) = (Vec::new(), vec![schema]);
+    let mut types = Vec::new();
+    let mut schemas = vec![schema];
     for _ in 0..MAX_SCHEMAS {
         let Some(schema) = schemas.pop() else { break };
         let names = each(schema.get("type")).iter().filter_map(Value::as_str);

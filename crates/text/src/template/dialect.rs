@@ -24,13 +24,13 @@ impl Dialect {
             let message = json!({"role": role, "content": content});
             let messages = match role {
                 "user" => vec![message],
-                "assistant" => vec![hello, message],
+                "assistant" | "tool" => vec![hello, message],
                 _ => vec![message, hello],
             };
             render(Chat { messages, ..Chat::default() })
         };
         let mut dialect = Self::default();
-        for role in ["system", "user", "assistant"] {
+        for role in ["system", "user", "assistant", "tool"] {
             let parts = json!([{"type": "text", "text": "FIRST"}, {"type": "text", "text": "SECOND", "UNREAD": 0}]);
             let prompt = with_message(role, parts);
             if prompt.contains("FIRST") && prompt.contains("SECOND") && !prompt.contains("UNREAD") {
@@ -60,7 +60,8 @@ impl Dialect {
             message["role"] = "system".into();
         }
         let is_among = |roles: &[&str]| roles.iter().any(|&role| message["role"] == role);
-        let (reads_parts, needs_parts) = (is_among(&self.roles_with_parts), is_among(&self.roles_without_strings));
+        let reads_parts = is_among(&self.roles_with_parts);
+        let needs_parts = is_among(&self.roles_without_strings);
         let Some(content) = message.get_mut("content") else { return Ok(()) };
         match content {
             Value::String(_) if needs_parts => *content = vec![text_part(content.take())].into(),

@@ -49,7 +49,8 @@ impl Tokenizer {
     fn new(mut encoder: tokenizers::Tokenizer, config: &Config, other_ends: Vec<TokenId>) -> Result<Self> {
         encoder.set_encode_special_tokens(config.flag("split_special_tokens") == Some(true));
         let id = |role| encoder.token_to_id(config.token(role)?);
-        let (bos, eos) = (id("bos_token"), id("eos_token"));
+        let bos = id("bos_token");
+        let eos = id("eos_token");
         Ok(Self { vocabulary: Vocabulary::new(&encoder)?, bos, eos, other_ends, encoder })
     }
 

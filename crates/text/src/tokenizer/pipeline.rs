@@ -11,6 +11,8 @@ use tokmill_program::TokenId;
 pub enum Pattern {
     Llama3,
     Qwen2,
+    /// As Qwen2, but combining marks count as letters.
+    Qwen35,
     Tekken,
     Gpt4o,
 }
@@ -27,6 +29,9 @@ impl Pattern {
         let digits = if matches!(self, Self::Llama3 | Self::Gpt4o) { r"\p{N}{1,3}" } else { r"\p{N}" };
         match self {
             Self::Llama3 | Self::Qwen2 => format!(r"{CONTRACTION}|{LEAD}\p{{L}}+|{digits}|{SIGNS}[\r\n]*|{SPACES}"),
+            Self::Qwen35 => {
+                format!(r"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|{digits}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}")
+            }
             Self::Tekken | Self::Gpt4o => {
                 let end = if self == Self::Gpt4o { format!("{CONTRACTION}?") } else { String::new() };
                 format!(r"{LEAD}{UPPER}*{LOWER}+{end}|{LEAD}{UPPER}+{LOWER}*{end}|{digits}|{SIGNS}[\r\n/]*|{SPACES}")
@@ -46,7 +51,8 @@ impl Pipeline {
     /// Byte-level BPE. Without a regex it splits words as GPT-2 does.
     pub fn byte_level(regex: Option<&str>, add_prefix_space: bool) -> Self {
         let bytes = json!({
-            "type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": regex.is_none(),
+            "type": "ByteLevel", "add_prefix_space": add_prefix_space,
+            "trim_offsets": false, "use_regex": regex.is_none(),
         });
         let pre_tokenizers = regex.map(split).into_iter().chain([bytes.clone()]).collect();
         Self { normalizers: Vec::new(), pre_tokenizers, decoders: vec![bytes] }

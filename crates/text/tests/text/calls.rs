@@ -8,7 +8,7 @@ use crate::replies::read;
 use crate::{Model, assert_error, hello, random, template, tokenizer_with};
 
 /// A parser's name, and text in the template.
-const FORMATS: [(&str, &str); 9] = [
+pub const FORMATS: [(&str, &str); 9] = [
     ("hermes", ""),
     ("qwen3_coder", ""),
     ("llama3_json", ""),
@@ -128,7 +128,7 @@ fn a_qwen3_coder_string_is_bare_text_up_to_its_closing_tag() {
 fn a_tool_that_cannot_be_enforced_is_named() {
     let model = model();
     let refused = |format, parameters| force(&model, (format, ""), one_tool(parameters), required());
-    assert_error(refused("hermes", json!({"properties": {"a": {"not": {}}}})), "the tool \"f\"");
+    assert_error(refused("hermes", json!({"properties": {"a": {"not": {"const": 1}}}})), "the tool \"f\"");
     assert_error(refused("qwen3_coder", json!({"minProperties": 1})), "the tool \"f\": minProperties");
 }
 
@@ -165,4 +165,47 @@ fn a_strict_tool_is_held_to_its_schema_once_a_call_to_it_opens() {
         let good = ["", "a < b [c] {d}, import functools", &call("strict", "1"), &call("loose", "true")];
         model.check(&matcher, &good, &[&call("strict", "true")]);
     }
+}
+
+#[test]
+fn a_custom_tools_input_is_held_to_its_grammar() {
+    let model = model();
+    let lark = r#"
+        // A patch
+        start: "*** Begin" LF line+ ["*** End"i]
+        ?line: ("+" | "-") /(.*)/ LF -> change
+            | "=" sum LF
+        sum: DIGITS | "(" sum "+" sum ")"
+        DIGITS: ("0".."9")~1..2
+        %import common.LF
+    "#;
+    let patch = "*** Begin\n+a \"b\" \\n\n=((1+22)+3)\n*** END";
+    let cases = [
+        ("lark", lark, patch, ["*** Begin\n", "*** Begin\n=(1+2\n", "*** Begin\n=123\n"]),
+        ("lark", "start: WORD (\",\" WORD)*\n%import common (WORD, WS)\n%ignore WS", "a ,\nb", ["a b", "a,", ""]),
+        ("regex", r"^\d+\n[a/b]$", "12\n/", ["12", "x12\na", "12\nab"]),
+    ];
+    for (syntax, definition, good, bad) in cases {
+        let format = json!({"type": "grammar", "syntax": syntax, "definition": definition});
+        let tools =
+            vec![json!({"name": "f", "parameters": {"properties": {"input": {"type": "string"}}}, "format": format})];
+        let hermes = |input| {
+            format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {}}}\n</tool_call>", json!({"input": input}))
+        };
+        let tagged = |input| {
+            format!("<tool_call>\n<function=f>\n<parameter=input>\n{input}\n</parameter>\n</function>\n</tool_call>")
+        };
+        for (name, call) in [("hermes", &hermes as &dyn Fn(_) -> String), ("qwen3_coder", &tagged)] {
+            let matcher = force(&model, (name, ""), tools.clone(), Wanted::default()).unwrap().1;
+            model.check(&matcher, &["Text", &call(good)], &bad.map(call).each_ref().map(String::as_str));
+        }
+    }
+    let refused = |definition: &str| {
+        let format = json!({"type": "grammar", "syntax": "lark", "definition": definition});
+        force(&model, ("hermes", ""), vec![json!({"name": "f", "format": format})], required())
+    };
+    assert_error(refused("start: missing"), "the tool \"f\": the grammar uses missing");
+    assert_error(refused("start: start"), "no text can satisfy");
+    let doubling: String = (0..40).map(|n| format!("r{n}: r{0} r{0}\n", n + 1)).collect();
+    assert_error(refused(&format!("start: r0\n{doubling}r40: \"a\"")), "too large to enforce");
 }

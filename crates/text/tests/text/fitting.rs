@@ -80,16 +80,22 @@ fn only_what_a_template_cannot_take_is_rewritten() {
 
 #[test]
 fn a_call_that_was_cut_short_does_not_end_the_conversation() {
+    // As Qwen3.5's does, it skips arguments that are not an object.
+    let skips = "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}{{ call.function.name }}\
+        {{ call.function.arguments if call.function.arguments is mapping }}{% endfor %}{% endfor %}";
+    assert!(render(skips, &with_call(r#"{"x": "cu"#, json!("b"))).unwrap().contains(r#"{"x": "cu"#));
     assert!(
         render(STRICT_TOOLS, &with_call(r#"{"x": "cu"#, json!("b"))).unwrap().contains(r#""arguments": {"x": "cu"#)
     );
 }
 
 #[test]
-fn a_picture_in_a_result_moves_to_a_users_message() {
-    let source = "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}{{ part.text or '<image>' }}{% endfor %}{% endfor %}";
-    let source = source.replace("{% for part in m.content %}", "{% for part in m.content if part is mapping %}");
-    let prompt = render(&source, &with_call("{}", json!(["b", {"type": "image"}]))).unwrap();
+fn a_picture_in_a_result_moves_to_a_users_message_if_it_must() {
+    let source = "{% for m in messages %}[{{ m.role }}]{% if m.role == 'tool' %}{{ m.content }}{% else %}\
+        {% for part in m.content if part is mapping %}{{ part.text or '<image>' }}{% endfor %}{% endif %}{% endfor %}";
+    let chat = with_call("{}", json!(["b", {"type": "image"}]));
+    assert!(render(&source.replace("m.role == 'tool'", "false"), &chat).unwrap().ends_with("[tool]b<image>"));
+    let prompt = render(source, &chat).unwrap();
     assert!(prompt.ends_with("[user]<tool_response>\nb<image></tool_response>"), "{prompt}");
 }
 

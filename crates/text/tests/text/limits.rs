@@ -124,3 +124,31 @@ fn a_conversation_that_would_cost_out_of_proportion_is_refused() {
     let deep = Chat { kwargs: [("deep".into(), deep)].into_iter().collect(), ..hello() };
     assert_error(render("{{ deep | tojson(indent=40) }}", deep), "indenting a value would add");
 }
+
+#[test]
+fn what_pydantic_and_zod_write_for_common_types_is_enforced() {
+    let model = Model::plain();
+    let record = |names| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}});
+    let string = |pattern| json!({"type": "string", "pattern": pattern});
+    let mut complete = record(json!({"type": "string", "enum": ["a", "b"]}));
+    complete["required"] = json!(["a", "b"]);
+    let cases = [
+        (record(json!({"$ref": "#/$defs/key"})), r#"{"a.b": 1}"#, r#"{"axb": 1}"#),
+        (complete, r#"{"a": 1, "b": 2}"#, r#"{"a": 1, "b": 2, "c": 3}"#),
+        (record(json!({"type": "string", "minLength": 1})), r#"{"x": 1}"#, r#"{"": 1}"#),
+        (
+            json!({"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": true}),
+            r#"["a", "b"]"#,
+            r#"["a", "a"]"#,
+        ),
+        (json!({"anyOf": [{"not": {}}, {"type": "string"}]}), r#""a""#, "1"),
+        (string(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), r#""-1.50""#, r#""-.""#),
+        (json!({"anyOf": [{"type": "number"}, string(r"^(?!^[-+.]*$)[+-]?0*(?=\d{0,2})\d*$")]}), "1.5", r#""x""#),
+        (string(r"^(?=.*\d)(?=.{3,4}$)[a-z\d]+$"), r#""ab1""#, r#""abc""#),
+        (string(r"^(?=.{3,4}$)[a-z]+$"), r#""abcd""#, r#""abcde""#),
+    ];
+    for (schema, good, bad) in cases {
+        let schema = json!({"allOf": [schema], "$defs": {"key": {"enum": ["a.b"], "title": "Key", "type": "string"}}});
+        model.check(&model.compile(Json(schema)).unwrap(), &[good], &[bad]);
+    }
+}

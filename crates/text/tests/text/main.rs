@@ -8,6 +8,8 @@ mod fitting;
 mod limits;
 mod markers;
 mod replies;
+mod round_trips;
+mod structural_tags;
 mod templates;
 mod tokenizer;
 

@@ -258,3 +258,12 @@ fn raw_line_ends_and_stray_backslashes_in_a_calls_strings_become_json() {
     let text = "<tool_call>{\"name\": \"f\", \"arguments\": {\n\"s\": \"a\n\tb \\d \\\n\\n\"}}</tool_call>";
     check(&parser("hermes"), text, "", "", &[("f", "{\n\"s\": \"a\\n\\tb \\\\d \\\\\\n\\n\"}")]);
 }
+
+#[test]
+fn a_tagged_value_may_quote_the_tags() {
+    let value = "a</parameter>b\n</parameter>\nc\n<parameter=x>\n</function>\n<tool_call></tool_call>\n</parameter>";
+    let text = format!("<tool_call>\n<function=f>\n<parameter=s>\n{value}\n</parameter>\n</function>\n</tool_call>");
+    check(&parser("qwen3_coder"), &text, "", "", &[("f", &format!("{{\"s\": {}}}", json!(value)))]);
+    let unclosed = "<function=f><parameter=n>1\n</function>\n</tool_call> Done";
+    check(&parser("qwen3_coder"), unclosed, "", " Done", &[("f", r#"{"n": 1}"#)]);
+}

@@ -34,7 +34,8 @@ pub fn encoder(folder: &Path, file: VocabularyFile, config: &Config) -> Result<t
             let text = config.token(role).filter(|_| config.flag(&format!("add_{role}")) == Some(true))?;
             Some((encoder.token_to_id(text)?, text))
         };
-        let (bos, eos) = (token("bos_token"), token("eos_token"));
+        let bos = token("bos_token");
+        let eos = token("eos_token");
         pipeline::frame(&mut encoder, bos, eos)?;
     }
     Ok(encoder)
@@ -62,8 +63,9 @@ fn from_vocab_and_merges(path: &Path, config: &Config) -> Result<tokenizers::Tok
     let model =
         BPE::builder().vocab_and_merges(vocab, merges).build().map_err(|error| anyhow!("merges.txt: {error}"))?;
     let named = config.get("tokenizer_class").and_then(Value::as_str).map(Class::named);
-    let is_qwen2 = config.class == Class::Qwen2 || named == Some(Class::Qwen2);
-    let pipeline = class_pipeline(if is_qwen2 { Class::Qwen2 } else { Class::Gpt2 }, config);
+    let qwen =
+        [Some(config.class), named].into_iter().flatten().find(|class| matches!(class, Class::Qwen2 | Class::Qwen35));
+    let pipeline = class_pipeline(qwen.unwrap_or(Class::Gpt2), config);
     pipeline.unwrap_or_default().build(model)
 }
 
@@ -97,10 +99,11 @@ fn class_pipeline(class: Class, config: &Config) -> Option<Pipeline> {
             pre_tokenizers: Vec::new(),
             decoders: pipeline::sentencepiece_decoders(false),
         },
-        Class::Qwen2 => Pipeline {
-            normalizers: vec![json!({"type": "NFC"})],
-            ..Pipeline::byte_level(Some(&Pattern::Qwen2.regex()), add_prefix_space == Some(true))
-        },
+        Class::Qwen2 | Class::Qwen35 => {
+            let pattern = if class == Class::Qwen2 { Pattern::Qwen2 } else { Pattern::Qwen35 };
+            let pipeline = Pipeline::byte_level(Some(&pattern.regex()), add_prefix_space == Some(true));
+            Pipeline { normalizers: vec![json!({"type": "NFC"})], ..pipeline }
+        }
         Class::Gpt2 => Pipeline::byte_level(None, add_prefix_space == Some(true)),
     })
 }

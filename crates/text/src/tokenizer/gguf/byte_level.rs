@@ -31,13 +31,14 @@ const LLAMA3: PreTokenizer = PreTokenizer {
     adds_bos: true,
 };
 
-const PRE_TOKENIZERS: [PreTokenizer; 8] = [
+const PRE_TOKENIZERS: [PreTokenizer; 9] = [
     GPT2,
     PreTokenizer { names: &["smollm", "starcoder", "refact"], single_digits: true, ..GPT2 },
     LLAMA3,
     PreTokenizer { names: &["smaug-bpe"], adds_bos: false, ..LLAMA3 },
     PreTokenizer { names: &["dbrx"], pattern: Some(Pattern::Llama3), ..GPT2 },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], pattern: Some(Pattern::Qwen2), ..GPT2 },
+    PreTokenizer { names: &["qwen35"], pattern: Some(Pattern::Qwen35), ..GPT2 },
     PreTokenizer { names: &["tekken", "pixtral"], pattern: Some(Pattern::Tekken), ..LLAMA3 },
     PreTokenizer { names: &["gpt-4o"], pattern: Some(Pattern::Gpt4o), ..GPT2 },
 ];
@@ -59,7 +60,10 @@ pub fn recipe(header: &Header) -> Result<Recipe> {
     if known.single_digits {
         pipeline.pre_tokenizers.insert(0, json!({"type": "Digits", "individual_digits": true}));
     }
-    if header.get("tokenizer.ggml.normalizer.nfc")?.unwrap_or(known.pattern == Some(Pattern::Qwen2)) {
+    if header
+        .get("tokenizer.ggml.normalizer.nfc")?
+        .unwrap_or(matches!(known.pattern, Some(Pattern::Qwen2 | Pattern::Qwen35)))
+    {
         pipeline.normalizers.push(json!({"type": "NFC"}));
     }
     let model = BPE::builder().ignore_merges(known.ignore_merges);

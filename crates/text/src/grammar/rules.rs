@@ -1,0 +1,72 @@
+//! A compiled grammar, and how the choices of one request share it.
+//!
+//! llguidance builds its lexer's automaton lazily, and keeps what it has built. Some short patterns add a megabyte with
+//! every token. So a request's choices share a few automata, and have one budget for their growth.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, ensure};
+use llguidance::toktrie::SimpleVob;
+use tokmill_program::TokenId;
+
+use super::errors::stuck;
+
+/// Copies of the automaton. Choices that share one find their masks in turn, so more are faster and take more memory.
+const LANES: usize = 4;
+/// llguidance's measure of the work that went into automata, for all masks of one request. A unit leaves about 20 bytes
+/// behind. A string with a `maxLength` takes about 200 for each character, and most grammars a few thousand in all.
+const MAX_LEXER_COST: u64 = 8_000_000;
+
+pub struct Rules {
+    matcher: llguidance::Matcher,
+    request: Arc<Shared>,
+    /// It has read no token, so any lane's start can stand in for it.
+    is_at_start: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Each at the start of the reply, with an automaton of its own.
+    lanes: [OnceLock<llguidance::Matcher>; LANES],
+    clones: AtomicUsize,
+    lexer_cost: AtomicU64,
+}
+
+impl Clone for Rules {
+    fn clone(&self) -> Self {
+        let matcher = if self.is_at_start {
+            let lane = &self.request.lanes[self.request.clones.fetch_add(1, Ordering::Relaxed) % LANES];
+            lane.get_or_init(|| self.matcher.deep_clone()).clone()
+        } else {
+            self.matcher.clone()
+        };
+        Self { matcher, request: self.request.clone(), is_at_start: self.is_at_start }
+    }
+}
+
+impl Rules {
+    pub fn new(matcher: llguidance::Matcher) -> Self {
+        Self { matcher, request: Arc::default(), is_at_start: true }
+    }
+
+    pub fn mask(&mut self) -> Result<SimpleVob> {
+        let mask = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        let cost = self.matcher.last_step_stats().map_or(0, |stats| stats.lexer_cost);
+        let total = self.request.lexer_cost.fetch_add(cost, Ordering::Relaxed) + cost;
+        ensure!(
+            total <= MAX_LEXER_COST,
+            "the constraint could not be followed: it takes too much memory; simplify its patterns"
+        );
+        Ok(mask)
+    }
+
+    pub fn advance(&mut self, token: TokenId) -> Result<()> {
+        self.is_at_start = false;
+        if self.is_done() { Ok(()) } else { self.matcher.consume_token(token).map_err(stuck) }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.matcher.is_stopped() && !self.matcher.is_error()
+    }
+}
