@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokmill_engine::{
-    Config, Delta, Engine, Error, Finish, Generation, Logprobs, Request, SpeculativeConfig, TokenId, Usage,
+    Config, Delta, Engine, Error, Finish, Generation, Logprobs, Prefill, Request, SpeculativeConfig, TokenId, Usage,
 };
 use tokmill_models::testing::Tiny;
 use tokmill_runtime::Feature;
+use tokmill_runtime::sampler::noise_key;
 use tokmill_text::Constraint;
 
 pub use crate::rig::*;
@@ -40,6 +41,15 @@ pub fn engine() -> Engine {
 pub fn ask(prompt: &str, max_tokens: usize) -> Request {
     let prompt = prompt.bytes().map(TokenId::from).collect();
     Request { prompt, max_tokens: Some(max_tokens), seed: Some(1), ignore_eos: true, ..Request::default() }
+}
+
+pub fn random_tokens(seed: u64, length: usize) -> Vec<TokenId> {
+    (0..length).map(|position| 1 + (noise_key(seed, position) % 250) as TokenId).collect()
+}
+
+/// A request that reports logprobs, so that any change of its bits shows.
+pub fn scored(prompt: &[TokenId], max_tokens: usize) -> Request {
+    Request { prompt: prompt.to_vec(), logprobs: Some(2), ..ask("", max_tokens) }
 }
 
 /// A request whose reply can only be `text`.
@@ -82,6 +92,33 @@ pub fn run(engine: &Engine, request: Request) -> Reply {
 
 pub fn first(engine: &Engine, request: Request) -> Choice {
     run(engine, request).choices.remove(0)
+}
+
+/// Computes a prompt on one engine and decodes on another, which asks for `needed` pages and gets the first `carried`.
+/// Returns the producer's choices and the consumer's reply.
+pub fn transfer(
+    producer: &Engine,
+    consumer: &Engine,
+    request: Request,
+    carried: usize,
+    needed: usize,
+) -> (Vec<Choice>, Reply) {
+    let mut generation = producer.submit(Request { prefill: Prefill::ForAnother, ..request.clone() }).unwrap();
+    let lease = generation.take_lease().unwrap();
+    let produced = read(generation).unwrap().choices;
+
+    let (source, fetches) = std::sync::mpsc::channel();
+    let generation = consumer.submit(Request { prefill: Prefill::Elsewhere(source), ..request }).unwrap();
+    let mut fetch = fetches.recv().unwrap();
+    assert_eq!(fetch.pages, 0..needed);
+    let loan = lease.borrow(0..carried, Duration::from_secs(60)).unwrap();
+    let mut page = vec![0; producer.identity().unwrap().page_bytes];
+    for index in 0..carried {
+        loan.read(index, &mut page);
+        fetch.push(&page);
+    }
+    drop((fetch, loan, lease));
+    (produced, read(generation).unwrap())
 }
 
 pub fn eventually(what: &str, holds: impl Fn() -> bool) {

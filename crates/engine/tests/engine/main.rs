@@ -8,6 +8,7 @@ mod harness;
 mod limits;
 mod logprobs;
 mod offload;
+mod recurrent;
 mod rig;
 mod scheduling;
 mod slow_masks;

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use tokmill_program::{Program, TokenId};
 use tokmill_runtime::{
-    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Runner, Slots, Span, Step,
-    StepOutput, Unavailable,
+    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Runner, Slots, Span, StatePages,
+    Step, StepOutput, Unavailable,
 };
 
 /// The runner reports NaN for a prompt that starts with this token.
@@ -72,8 +72,13 @@ impl Platform for Rig {
         Interpreter.probe()
     }
 
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        Interpreter.state_pages(program, options)
+    }
+
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let (inner, poisoned) = (Interpreter.compile(program, options)?, vec![false; options.batching.rows]);
+        let inner = Interpreter.compile(program, options)?;
+        let poisoned = vec![false; options.batching.rows];
         Ok(Box::new(Rigged { inner, rig: self.clone(), poisoned, spans: VecDeque::new(), profiled: None }))
     }
 }

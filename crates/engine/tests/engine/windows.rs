@@ -1,20 +1,18 @@
 //! Models with sliding layers, whose pages are given back. Each reply is held against an engine that gives none back.
 
 use std::path::Path;
-use std::sync::mpsc::channel;
-use std::time::Duration;
 
 use safetensors::SafeTensors;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokmill_engine::{
-    Attend, Config, Control, Engine, InFlight, Parts, Prefill, Request, SparseConfig, SparseSettings,
-    SpeculativeConfig, TokenId,
+    Attend, Config, Control, Engine, InFlight, Parts, Request, SparseConfig, SparseSettings, SpeculativeConfig,
 };
 use tokmill_models::testing::Tiny;
 use tokmill_runtime::Feature;
-use tokmill_runtime::sampler::noise_key;
+
+use tokmill_program::TokenId;
 
 use crate::harness::*;
 
@@ -60,21 +58,13 @@ fn small(pages: usize, step_tokens: usize) -> Config {
     Config { pages: Some(pages), max_num_batched_tokens: Some(step_tokens), ..Config::default() }
 }
 
-fn text(seed: u64, length: usize) -> Vec<TokenId> {
-    (0..length).map(|position| 1 + (noise_key(seed, position) % 250) as TokenId).collect()
-}
-
-fn request(prompt: &[TokenId], max_tokens: usize) -> Request {
-    Request { prompt: prompt.to_vec(), logprobs: Some(2), ..ask("", max_tokens) }
-}
-
 #[test]
 fn prompts_around_the_window_in_chunks_get_the_logprobs_of_one_masked_pass() {
     for folder in [mixed(), all_sliding()] {
         let whole = reference(&folder, Config::default());
         let engines = [5, 16, 40].map(|step_tokens| serve(&folder, small(5, step_tokens)).0);
         for length in [WINDOW - 1, WINDOW, WINDOW + 1, 3 * WINDOW] {
-            let request = Request { prompt_logprobs: Some(1), ..request(&text(length as u64, length), 3) };
+            let request = Request { prompt_logprobs: Some(1), ..scored(&random_tokens(length as u64, length), 3) };
             let expected = run(&whole, request.clone());
             for engine in &engines {
                 let reply = run(engine, request.clone());
@@ -92,8 +82,8 @@ fn thirty_turns_then_the_last_again_then_an_early_one_edited_each_equal_a_cold_r
     // Too small to keep every page of both groups.
     let (engine, _) = serve(&folder, small(15, 20));
     let check = |prompt: &[TokenId]| {
-        let reply = run(&engine, request(prompt, 3));
-        assert_eq!(reply.choices, run(&cold, request(prompt, 3)).choices, "{} tokens", prompt.len());
+        let reply = run(&engine, scored(prompt, 3));
+        assert_eq!(reply.choices, run(&cold, scored(prompt, 3)).choices, "{} tokens", prompt.len());
         assert!(is_empty(&engine));
         reply
     };
@@ -101,7 +91,7 @@ fn thirty_turns_then_the_last_again_then_an_early_one_edited_each_equal_a_cold_r
     let mut prompt = Vec::new();
     for turn in 0..30 {
         let earlier = prompt.len();
-        prompt = [history, text(turn, 7)].concat();
+        prompt = [history, random_tokens(turn, 7)].concat();
         let reply = check(&prompt);
         assert!(reply.usage.cached_tokens >= earlier / 16 * 16, "turn {turn}: {:?}", reply.usage);
         history = [&prompt[..], &reply.choices[0].tokens].concat();
@@ -117,7 +107,7 @@ fn the_longest_context_reckons_with_the_pages_that_windows_give_back() {
     let folder = mixed();
     let (engine, _) = serve(&folder, small(10, 64));
     assert_eq!((engine.info().pages, engine.info().max_model_len), (10, 15 * 16));
-    let longest = request(&text(0, 200), 40);
+    let longest = scored(&random_tokens(0, 200), 40);
     assert_eq!(first(&engine, longest.clone()), first(&reference(&folder, Config::default()), longest));
     assert_eq!(engine.stats().preemptions, 0);
 
@@ -131,7 +121,8 @@ fn the_longest_context_reckons_with_the_pages_that_windows_give_back() {
 fn choices_drafts_and_preemptions_keep_the_bits() {
     let folder = mixed();
     let draft_model = checkpoint(1, json!({"model_type": "mistral"}));
-    let repetitive = |seed, n| Request { n, logit_bias: vec![(97, 30.0), (98, 28.0)], ..request(&text(seed, 50), 60) };
+    let repetitive =
+        |seed, n| Request { n, logit_bias: vec![(97, 30.0), (98, 28.0)], ..scored(&random_tokens(seed, 50), 60) };
     let requests = [repetitive(1, 3), repetitive(2, 1)];
     let plain = reference(&folder, Config::default());
     let expected = requests.clone().map(|request| run(&plain, request).choices);
@@ -155,7 +146,7 @@ fn sparse_full_layers_keep_their_bits_beside_sliding_ones() {
     let requests = policies.into_iter().map(|policy| Request {
         attend: Attend::Sparsely(SparseSettings { policy: Some(policy), report: true, ..SparseSettings::default() }),
         n: 2,
-        ..request(&text(3, 70), 50)
+        ..scored(&random_tokens(3, 70), 50)
     });
     let whole = reference(&folder, Config { sparse: sparse.clone(), ..Config::default() });
     let (engine, _) = serve(&folder, Config { sparse, ..small(9, 32) });
@@ -169,7 +160,7 @@ fn sparse_full_layers_keep_their_bits_beside_sliding_ones() {
 #[test]
 fn a_window_comes_back_from_the_host_tier_even_after_a_sleep() {
     let (engine, _) = serve(&mixed(), Config { offload_bytes: 4 << 20, sleep_mode: true, ..small(8, 32) });
-    let requests = [1, 2, 3].map(|seed| request(&text(seed, 150), 3));
+    let requests = [1, 2, 3].map(|seed| scored(&random_tokens(seed, 150), 3));
     let cold = requests.clone().map(|request| run(&engine, request));
     let warm = run(&engine, requests[0].clone());
     assert_eq!((warm.usage.cached_tokens, &warm.choices), (144, &cold[0].choices));
@@ -186,27 +177,11 @@ fn a_transfer_carries_only_the_last_window_and_a_broken_one_changes_nothing() {
     let folder = mixed();
     let start = || serve(&folder, Config { transfer_bytes: Some(1 << 20), ..small(10, 32) }).0;
     let producer = start();
-    let mut page = vec![0; producer.identity().unwrap().page_bytes];
     // The prompt's length, how many pages get through, and how many tokens that spares the consumer.
     for (length, carried, cached) in [(150, 9 + 2, 144), (160, 9 + 2, 144), (150, 9 + 1, 0)] {
-        let asked = request(&text(0, length), 4);
-        let lending = Request { prefill: Prefill::ForAnother, ..asked.clone() };
-        let mut generation = producer.submit(lending).unwrap();
-        let lease = generation.take_lease().unwrap();
-        let expected = read(generation).unwrap().choices;
-
+        let asked = scored(&random_tokens(0, length), 4);
         let consumer = start();
-        let (source, fetches) = channel();
-        let generation = consumer.submit(Request { prefill: Prefill::Elsewhere(source), ..asked }).unwrap();
-        let mut fetch = fetches.recv().unwrap();
-        assert_eq!(fetch.pages, 0..9 + 2);
-        let loan = lease.borrow(0..carried, Duration::from_secs(60)).unwrap();
-        for index in 0..carried {
-            loan.read(index, &mut page);
-            fetch.push(&page);
-        }
-        drop((fetch, loan, lease));
-        let reply = read(generation).unwrap();
+        let (expected, reply) = transfer(&producer, &consumer, asked, carried, 9 + 2);
         assert_eq!((reply.usage.cached_tokens, reply.choices), (cached, expected));
         eventually("nothing is held", || is_empty(&producer) && is_empty(&consumer));
     }
@@ -234,7 +209,7 @@ fn a_sliding_model_reports_the_experts_of_tokens_far_behind_its_window() {
     let folder = checkpoint(1, json!({"model_type": "mixtral", "num_local_experts": 2, "num_experts_per_tok": 1}));
     add_experts(folder.path());
     let experts = |engine: &Engine| {
-        let mut generation = engine.submit(Request { experts: true, ..request(&text(0, 150), 3) }).unwrap();
+        let mut generation = engine.submit(Request { experts: true, ..scored(&random_tokens(0, 150), 3) }).unwrap();
         while generation.blocking_next().transpose().unwrap().is_some() {}
         generation.record(0).experts.clone()
     };
