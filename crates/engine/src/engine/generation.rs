@@ -58,11 +58,19 @@ pub struct Usage {
     pub completion_tokens: usize,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Choice {
-    detokenizer: Detokenizer,
+    /// Made at its first token, so that a choice that waits costs little memory.
+    detokenizer: Option<Box<Detokenizer>>,
     tokens: usize,
     first_token: Option<Instant>,
+}
+
+impl Choice {
+    /// What was held back, now that it ends.
+    fn unsent_text(&mut self) -> String {
+        self.detokenizer.as_mut().map(|detokenizer| detokenizer.finish()).unwrap_or_default()
+    }
 }
 
 /// The stream of a request's deltas. Dropping it cancels the request.
@@ -83,6 +91,8 @@ pub struct Generation {
     scores: Vec<Logprobs>,
     /// Tokens that were read from the mailbox. They wait here only if they overtook the prompt's logprobs.
     tokens: VecDeque<(Token, Arc<str>)>,
+    /// Each choice's starts as a copy of this.
+    detokenizer: Arc<Detokenizer>,
     /// `None` once finished.
     choices: Vec<Option<Choice>>,
     records: Vec<Record>,
@@ -100,10 +110,9 @@ impl Generation {
         mailbox: Arc<Mailbox>,
         prompt: Arc<[TokenId]>,
         request: &Request,
-        detokenizer: &Detokenizer,
+        detokenizer: Arc<Detokenizer>,
         arrived: Instant,
     ) -> Self {
-        let detokenizer = detokenizer.after(&prompt);
         let mut eos = engine.info().eos.clone();
         eos.retain(|id| !(request.ignore_eos && request.stop_token_ids.contains(id)));
         Self {
@@ -118,7 +127,8 @@ impl Generation {
             awaited_scores: request.prompt_logprobs.filter(|_| prompt.len() > 1),
             scores: Vec::new(),
             tokens: VecDeque::new(),
-            choices: vec![Some(Choice { detokenizer, tokens: 0, first_token: None }); request.n],
+            detokenizer,
+            choices: vec![Some(Choice::default()); request.n],
             records: vec![Record::default(); request.n],
             weight_version: Arc::default(),
             aborted: false,
@@ -210,7 +220,7 @@ impl Generation {
 
     fn abort_a_choice(&mut self) -> Option<Delta> {
         let choice = self.choices.iter().position(Option::is_some)?;
-        let text = self.choices[choice].as_mut()?.detokenizer.finish();
+        let text = self.choices[choice].as_mut()?.unsent_text();
         self.finish(choice, &Finish::Aborted, Instant::now());
         // The abort's own cancel may have overtaken a submission whose grammar was compiling.
         if self.mailbox.is_none() {
@@ -234,7 +244,8 @@ impl Generation {
             choice.first_token.get_or_insert(token.at);
             self.usage.completion_tokens += 1;
             if !token.stopped || self.show_stop_token {
-                piece = choice.detokenizer.push(id, choice.tokens > self.min_tokens);
+                let detokenizer = choice.detokenizer.get_or_insert_with(|| self.detokenizer.after(&self.prompt).into());
+                piece = detokenizer.push(id, choice.tokens > self.min_tokens);
             }
         }
         let finish = match (piece.stop, token.id.filter(|_| token.stopped)) {
@@ -244,7 +255,7 @@ impl Generation {
             }
             (None, _) if !token.last => None,
             (None, stop) => {
-                piece.text += &choice.detokenizer.finish();
+                piece.text += &choice.unsent_text();
                 Some(stop.map_or(Finish::Length, |id| {
                     if self.eos.contains(&id) { Finish::Eos } else { Finish::StopToken(id) }
                 }))

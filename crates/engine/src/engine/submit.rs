@@ -36,7 +36,7 @@ impl Engine {
         request.check_all(prompts.iter().map(|prompt| &prompt.tokens[..]), info)?;
         let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
         let guide = request.is_guided().then(|| Guide::new(&request, info, tokenizer)).transpose()?;
-        let detokenizer = Detokenizer::new(tokenizer.clone(), &[], &request.text);
+        let detokenizer = Arc::new(Detokenizer::new(tokenizer.clone(), &[], &request.text));
         let salt = request.tenant.salt(request.cache_salt.as_deref());
         let max_unread_bytes = config.max_unread_bytes / prompts.len().max(1);
         let max_open = info.max_num_seqs.saturating_add(config.max_waiting);
@@ -71,7 +71,7 @@ impl Engine {
                 arrived,
             });
             let mut generation =
-                Generation::new(self.clone(), number, mailbox, tokens, &request, &detokenizer, arrived);
+                Generation::new(self.clone(), number, mailbox, tokens, &request, detokenizer.clone(), arrived);
             generation.lease = lease;
             generations.push(generation);
         }

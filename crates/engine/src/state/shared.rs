@@ -13,6 +13,9 @@ use super::mailbox::{Mailbox, Message};
 use super::stats::Stats;
 use crate::error::{Error, lock};
 
+/// A full queue holds this many choices for each request, on average. Each takes memory, and costs its client no bytes.
+const CHOICES_PER_REQUEST: usize = 8;
+
 #[derive(Default)]
 pub(crate) struct State {
     /// Why new requests are refused.
@@ -41,7 +44,7 @@ impl Shared {
         Self { status: status.into(), ..Self::default() }
     }
 
-    /// Opens a request, unless `limit` are open already.
+    /// Opens a request, unless `limit` are open already, or [`CHOICES_PER_REQUEST`] times as many choices.
     pub fn open(
         self: &Arc<Self>,
         id: String,
@@ -55,16 +58,15 @@ impl Shared {
                 number = Err(refusal.clone());
             } else if state.is_asleep {
                 number = Err(Error::Asleep);
-            } else if state.open.len() < limit {
+            } else if state.open.len() < limit && self.choices.load(Relaxed) / CHOICES_PER_REQUEST < limit {
+                self.choices.fetch_add(choices, Relaxed);
                 state.opened += 1;
                 state.open.insert(state.opened, (id, Arc::downgrade(mailbox)));
                 number = Ok(state.opened);
             }
             false
         });
-        let ticket = Ticket { number: number?, mailbox: Arc::downgrade(mailbox), choices, shared: self.clone() };
-        self.choices.fetch_add(choices, Relaxed);
-        Ok(ticket)
+        Ok(Ticket { number: number?, mailbox: Arc::downgrade(mailbox), choices, shared: self.clone() })
     }
 
     /// Refuses new requests. Death is final, and outranks any other reason.

@@ -98,3 +98,14 @@ fn a_full_queue_refuses_at_once_and_takes_requests_again_later() {
     open.into_iter().for_each(|generation| drop(read(generation).unwrap()));
     assert_eq!(first(&engine, ask("a", 2)).tokens.len(), 2);
 }
+
+#[test]
+fn a_queue_is_full_of_choices_too() {
+    let (engine, rig) = start(Config { max_num_seqs: Some(1), max_waiting: 2, ..Config::default() });
+    rig.set(Mode::Hang);
+    let many = engine.submit(Request { n: 24, ..ask("a", 1) }).unwrap();
+    assert_eq!(engine.submit(ask("a", 1)).err(), Some(Error::Overloaded));
+    rig.set(Mode::Work);
+    assert_eq!(read(many).unwrap().choices.len(), 24);
+    assert_eq!(first(&engine, ask("a", 1)).tokens.len(), 1);
+}
