@@ -1,9 +1,9 @@
 //! Text in and out of a model.
 //!
 //! On the way in, a [`ChatRenderer`] turns a [`Chat`] into a [`Prompt`] with the model's [`ChatTemplate`], the
-//! [`Tokenizer`] encodes it, and [`Formats`] makes a [`Plan`] for the reply. While the reply is generated, a [`Matcher`]
-//! holds it to its [`Grammar`]. On the way out, a [`Detokenizer`] turns tokens into text and watches for stop strings,
-//! and a [`ReplyParser`] splits that text into reasoning, content and tool calls.
+//! [`Tokenizer`] encodes it, and [`Formats`] makes a [`Plan`] for the reply. While the reply is generated, a
+//! [`Matcher`] holds it to its [`Grammar`]. On the way out, a [`Detokenizer`] turns tokens into text and watches for
+//! stop strings, and a [`ReplyParser`] splits that text into reasoning, content and tool calls.
 //!
 //! A module imports only from those before it in this order: `python`, `stops`, `config`, `tokenizer`, `template`,
 //! `formats`, `ends`, `renderer`, `reply`, `grammar`, `detokenizer`, `plan`.

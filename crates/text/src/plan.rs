@@ -51,7 +51,8 @@ impl Formats {
         let Wanted { tool_choice, parallel_tool_calls, constraint, thinking_token_budget } = wanted;
         let forced = matches!(tool_choice, ToolChoice::Required | ToolChoice::Named(_));
         let mut tools = callable(&chat.tools, &tool_choice)?;
-        // A structural tag describes the calls too. Of other constraints, only JSON can be told from a call by how it starts.
+        // A structural tag describes the calls too. Of other constraints, only JSON can be told from a call by
+        // how it starts.
         let is_tag = matches!(constraint, Some(Constraint::StructuralTag(_)));
         let reads_calls = |constraint: &Constraint| constraint.is_json() || is_tag && self.tools.is_some();
         if !forced && !constraint.as_ref().is_none_or(reads_calls) {

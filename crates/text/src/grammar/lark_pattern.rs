@@ -1,7 +1,8 @@
 //! Translates a Lark grammar into one regular expression, for a custom tool's input.
 //!
 //! The input is a JSON string in most formats of call, and llguidance can hold such a string to a pattern, but not to a
-//! grammar. Most grammars of tools do not recurse, and lose nothing. In the others, a rule nests in itself only a few times.
+//! grammar. Most grammars of tools do not recurse, and lose nothing. In the others, a rule nests in itself only a
+//! few times.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -41,10 +42,14 @@ const COMMON: [(&str, &str); 18] = [
     ("NEWLINE", r"(\r?\n)+"),
 ];
 
-/// A comment, a string, a regex, a directive or a name, a range of counts, or one sign.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r#"//[^\n]*|#[^\n]*|"(?:[^"\\\n]|\\.)*"i?|/(?:[^/\\\n]|\\.)+/[imsu]*|%?[A-Za-z_][\w.]*|->|\.\.|\{[\d, ]+\}|~ *\d+(?: *\.\. *\d+)?|\n|\S"#;
-    Regex::new(pattern).expect("a fixed pattern")
+    let comment = r"//[^\n]*|#[^\n]*";
+    let string = r#""(?:[^"\\\n]|\\.)*"i?"#;
+    let regex = r"/(?:[^/\\\n]|\\.)+/[imsu]*";
+    let name_or_directive = r"%?[A-Za-z_][\w.]*";
+    let counts = r"\{[\d, ]+\}|~ *\d+(?: *\.\. *\d+)?";
+    let sign = r"->|\.\.|\n|\S";
+    Regex::new(&[comment, string, regex, name_or_directive, counts, sign].join("|")).expect("a fixed pattern")
 });
 
 pub fn to_pattern(text: &str) -> Result<String> {

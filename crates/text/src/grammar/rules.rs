@@ -70,3 +70,30 @@ impl Rules {
         self.matcher.is_stopped() && !self.matcher.is_error()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use llguidance::ParserFactory;
+    use llguidance::api::TopLevelGrammar;
+    use llguidance::toktrie::ApproximateTokEnv;
+
+    use super::*;
+
+    #[test]
+    fn the_choices_of_a_request_spend_one_budget_on_an_automaton_that_keeps_growing() {
+        let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
+        let parser = factory.create_parser(TopLevelGrammar::from_regex("[ab]*a[ab]{30}#"));
+        let start = Rules::new(llguidance::Matcher::new(parser));
+        start.request.lexer_cost.store(MAX_LEXER_COST - 2000, Ordering::Relaxed);
+        let mut choices = vec![start; 2 * LANES];
+        assert!(choices.iter_mut().all(|choice| choice.mask().is_ok()));
+
+        let mut step = |number: u32| {
+            choices[0].advance(TokenId::from(b'a') + number.count_ones() % 2)?;
+            choices[0].mask().map(drop)
+        };
+        let error = (0..2000).try_for_each(&mut step).unwrap_err();
+        assert!(error.to_string().contains("too much memory"), "{error}");
+        assert!(choices[1].mask().is_err());
+    }
+}

@@ -107,7 +107,8 @@ fn from_structures(structures: &[Value], tag: &Value) -> Value {
         json!({"begin": structure["begin"], "content": content, "end": structure["end"]})
     };
     let tags: Value = structures.iter().map(convert).collect();
-    json!({"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags, "at_least_one": tag["at_least_one"] == true})
+    let at_least_one = tag["at_least_one"] == true;
+    json!({"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags, "at_least_one": at_least_one})
 }
 
 struct Writer<'a> {

@@ -54,6 +54,8 @@ enum Fault {
 enum Place {
     Content(usize),
     Call(usize),
+    /// A few templates read tools from a message.
+    OwnTools(usize),
     Tool(usize),
     Document(usize),
 }
@@ -65,6 +67,7 @@ impl Place {
                 format!("messages[{index}], whose role is {:.64}", chat.messages[index]["role"].to_string())
             }
             Self::Call(index) => format!("a tool call of messages[{index}]"),
+            Self::OwnTools(index) => format!("the tools of messages[{index}]"),
             Self::Tool(index) => format!("tools[{index}]"),
             Self::Document(index) => format!("documents[{index}]"),
         }
@@ -105,6 +108,10 @@ impl<'a> Trial<'a> {
                     abridge(text);
                 }
                 tag(Some(text), Place::Content(index));
+            }
+            match message.get_mut("tools") {
+                Some(Value::Array(tools)) => tools.iter_mut().for_each(|it| tag(name_of(it), Place::OwnTools(index))),
+                text => tag(text, Place::OwnTools(index)),
             }
             for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
                 tag(name_of(call), Place::Call(index));

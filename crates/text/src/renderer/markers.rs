@@ -149,7 +149,8 @@ impl Markers {
     }
 }
 
-/// A character for guards. These rare ideographs have no case, and neither Python's `repr` nor normalization changes them.
+/// A character for guards. These rare ideographs have no case, and neither Python's `repr` nor normalization
+/// changes them.
 pub fn unused_character(chat: &Chat) -> Result<char> {
     fn collect(value: &Value, used: &mut HashSet<char>) {
         let members = || value.as_object().into_iter().flatten();

@@ -18,8 +18,15 @@ pub struct Source {
     pub origin: String,
 }
 
-/// The templates in the first place that has any: their own files, the tokenizer's settings, `chat_template.json`.
+/// The templates in the first place that has any: their own files, the tokenizer's settings, `chat_template.json`. A
+/// model with a processor, as for pictures, is rendered by that, and it looks at `chat_template.json` first.
 pub fn find(model: &Path, config: &Config) -> Result<Vec<Source>> {
+    let legacy_path = model.join("chat_template.json");
+    let legacy = || read_object(&legacy_path)?.get("chat_template").map(|entry| parse(entry, &legacy_path)).transpose();
+    let has_processor = ["processor_config.json", "preprocessor_config.json"].iter().any(|it| model.join(it).exists());
+    if has_processor && let Some(sources) = legacy()? {
+        return Ok(sources);
+    }
     let files = [(DEFAULT, "chat_template.jinja"), (TOOL_USE, "additional_chat_templates/tool_use.jinja")];
     let paths = files.into_iter().map(|(name, file)| (name, model.join(file))).filter(|(_, path)| path.exists());
     let sources = paths.map(|(name, path)| read(name, &path)).collect::<Result<Vec<_>>>()?;
@@ -29,8 +36,7 @@ pub fn find(model: &Path, config: &Config) -> Result<Vec<Source>> {
     if let Some(entry) = config.get("chat_template") {
         return parse(entry, &if model.is_file() { model.into() } else { model.join("tokenizer_config.json") });
     }
-    let path = model.join("chat_template.json");
-    read_object(&path)?.get("chat_template").map_or(Ok(Vec::new()), |entry| parse(entry, &path))
+    Ok(legacy()?.unwrap_or_default())
 }
 
 /// The value of `--chat-template`: a path, or the template itself.

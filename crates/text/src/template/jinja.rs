@@ -27,7 +27,8 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     Ok(jinja)
 }
 
-/// Jinja reads every line end as a line feed. A `generation` block marks text for training, and here only opens a scope.
+/// Jinja reads every line end as a line feed. A `generation` block marks text for training, and here only opens a
+/// scope.
 pub fn translate(source: &str) -> String {
     let generation = Regex::new(r"(\{%[-+]?[ \t\n]*(?:end)?)generation([ \t\n]*[-+]?%\})").expect("a fixed pattern");
     generation.replace_all(&source.replace("\r\n", "\n").replace('\r', "\n"), "${1}with${2}").into_owned()

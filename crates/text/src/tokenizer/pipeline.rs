@@ -58,8 +58,8 @@ impl Pipeline {
         Self { normalizers: Vec::new(), pre_tokenizers, decoders: vec![bytes] }
     }
 
-    /// SentencePiece, where a space is `▁`. One more is put before the `first` stretch of a text, or before each stretch
-    /// between special tokens (`always`), or `never`.
+    /// SentencePiece, where a space is `▁`. One more is put before the `first` stretch of a text, or before each
+    /// stretch between special tokens (`always`), or `never`.
     pub fn sentencepiece(prepend_scheme: &str) -> Self {
         Self {
             normalizers: Vec::new(),

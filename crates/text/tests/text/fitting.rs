@@ -128,6 +128,8 @@ fn what_cannot_reach_the_model_is_refused_by_name() {
     let chat = turns(&[("system", "a"), ("user", "b"), ("critic", "c")]);
     assert_error(render(SKIPS, &chat), "leaves out messages[2], whose role is \"critic\"");
     assert_error(render(ALTERNATES, &chat), "roles must alternate");
+    let own_tools = crate::chat(json!([{"role": "system", "content": "a", "tools": [{"name": "f"}]}]));
+    assert_error(render(SKIPS, &own_tools), "leaves out the tools of messages[0]");
     let last_only = "{{ messages[-1].content }}";
     assert_error(render(last_only, &turns(&[("user", "a"), ("assistant", "b")])), "leaves out messages[0]");
 }

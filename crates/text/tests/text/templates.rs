@@ -128,6 +128,10 @@ fn templates_are_found_wherever_transformers_keeps_them() {
     fs::write(path("additional_chat_templates/tool_use.jinja"), "own tools").unwrap();
     assert_eq!(render(&[json!({})]).unwrap(), "own tools");
 
+    fs::write(path("preprocessor_config.json"), "{}").unwrap();
+    assert_eq!(render(&[]).unwrap(), "json");
+    fs::remove_file(path("chat_template.json")).unwrap();
+
     fs::write(path("chat_template.jinja"), "\n{% if %}").unwrap();
     assert_error(ChatTemplate::load(folder.path(), None), "chat_template.jinja is not valid");
 }
