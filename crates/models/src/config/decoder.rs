@@ -103,7 +103,7 @@ impl Config {
         }
         let foreign = json.departures(&neutral);
         ensure!(foreign.is_empty(), "{}, which this family does not support", foreign.join(", and "));
-        let is_own = |key| defaults.get(key).is_some();
+        let is_own = |key: &str| defaults.get(key).is_some();
 
         let hidden = json.size("hidden_size")?;
         let attention = attention(&json, hidden)?;
@@ -112,6 +112,7 @@ impl Config {
             let (key, share) = ("partial_rotary_factor", (2 * rope.frequencies.len()) as f64 / rope.head_dim as f64);
             ensure!(share == 1.0 || is_own(key), "{} is {share}, but this family rotates whole heads", json.name(key));
         }
+        check_windows(&json, ropes.context, is_own)?;
         Ok(Self {
             tensors,
             vocab: json.size("vocab_size")?,
@@ -131,6 +132,23 @@ impl Config {
             json,
         })
     }
+}
+
+/// transformers' cache obeys these two keys in any family, even in one whose layers do not, so there their meaning is open.
+fn check_windows(json: &Json, context: usize, is_own: impl Fn(&str) -> bool) -> Result<()> {
+    let remedy = "which this family does not support; remove that key if all layers attend alike";
+    if !is_own("sliding_window") && json.get("use_sliding_window")? != Some(false) {
+        let window = json.get::<i64>("sliding_window")?.unwrap_or(0);
+        ensure!(!(1..context as i64).contains(&window), "{} is {window}, {remedy}", json.name("sliding_window"));
+    }
+    if !is_own("layer_types") {
+        let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
+        let is_usual = |kind: &String| ["full_attention", "sliding_attention"].contains(&kind.as_str());
+        if let Some(kind) = kinds.iter().find(|&kind| !is_usual(kind) || *kind != kinds[0]) {
+            bail!("{} has a layer of `{kind}` among others, {remedy}", json.name("layer_types"));
+        }
+    }
+    Ok(())
 }
 
 fn activation(json: &Json, key: &str) -> Result<Activation> {

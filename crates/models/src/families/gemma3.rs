@@ -24,6 +24,7 @@ pub const FAMILY: Family = Family {
             "max_position_embeddings": 131_072,
             "rope_theta": 1e6,
             "rope_local_base_freq": 1e4,
+            "layer_types": null,
             "sliding_window": 4096,
             "sliding_window_pattern": 6,
             "final_logit_softcapping": null,

@@ -10,7 +10,7 @@ use crate::layers::{Builder, GatedMlp, SelfAttention};
 
 pub const FAMILY: Family = Family {
     name: "phi3",
-    defaults: || json!({"partial_rotary_factor": 1, "original_max_position_embeddings": 4096}),
+    defaults: || json!({"sliding_window": null, "partial_rotary_factor": 1, "original_max_position_embeddings": 4096}),
     build,
 };
 

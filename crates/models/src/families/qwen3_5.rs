@@ -14,7 +14,7 @@ use crate::layers::{Builder, DeltaNet, GatedMlp, Projections, SelfAttention};
 
 pub const FAMILY: Family = Family {
     name: "qwen3_5_text",
-    defaults: || json!({"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}),
+    defaults: || json!({"layer_types": null, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}),
     build: |config, b| hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h)),
 };
 

@@ -11,7 +11,16 @@ use crate::layers::{Builder, GatedMlp, SelfAttention};
 
 pub const FAMILY: Family = Family {
     name: "smollm3",
-    defaults: || json!({"rope_theta": 2e6, "tie_word_embeddings": true, "no_rope_layers": null, "no_rope_layer_interval": 4}),
+    defaults: || {
+        json!({
+            "rope_theta": 2e6,
+            "tie_word_embeddings": true,
+            "no_rope_layers": null,
+            "no_rope_layer_interval": 4,
+            "sliding_window": null,
+            "layer_types": null,
+        })
+    },
     build,
 };
 

@@ -13,6 +13,9 @@ use crate::gguf;
 use crate::layers::Builder;
 use crate::tensors::Tensors;
 
+/// Enough for several saves of the largest models.
+const REMEMBERED_FILES: usize = 1024;
+
 /// It maps no file, so its files can be deleted.
 #[derive(Clone)]
 pub struct Checkpoint {
@@ -26,6 +29,8 @@ pub struct Checkpoint {
     /// A hash of the values of its encoder, if it has one. New weights replace the decoder alone.
     encoder: Option<blake3::Hash>,
     files: Vec<FileStamp>,
+    /// The files of the weights that were served before, newest first. A trainer may save to a few folders in turn.
+    earlier_files: Vec<FileStamp>,
 }
 
 impl Checkpoint {
@@ -46,7 +51,13 @@ impl Checkpoint {
         let encoder = hash_values(&tensors.peek(|name| config.tensors.is_of_encoder(name)));
         let encoder = encoder.or(served.and_then(|served| served.encoder));
         let outline = program.ops().iter().map(outline).collect();
-        Ok((Self { path: path.into(), architecture, outline, is_tied, encoder, files: tensors.files }, program))
+        let files = tensors.files;
+        let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
+        Ok((Self { path: path.into(), architecture, outline, is_tied, encoder, files, earlier_files }, program))
+    }
+
+    fn known_files(&self) -> impl Iterator<Item = &FileStamp> {
+        self.files.iter().chain(&self.earlier_files)
     }
 
     pub fn path(&self) -> &Path {
@@ -114,11 +125,12 @@ impl Checkpoint {
             "their encoder ({}) differs from the served one, and only the decoder's weights can be replaced",
             names.encoder.join(", ")
         );
-        // A save over the served one that is still going on, or that broke off, has only some new shards.
-        let (kept, written): (Vec<_>, Vec<_>) = new.files.iter().partition(|file| self.files.contains(file));
+        // A save over an earlier one that is still going on, or that broke off, has only some new shards.
+        let (kept, written): (Vec<_>, Vec<_>) =
+            new.files.iter().partition(|file| self.known_files().any(|known| known == *file));
         if let Some((kept, written)) = kept.first().zip(written.first()) {
             bail!(
-                "{} is new, but {} is still that of the served weights, so the files mix two saves; write all of them",
+                "{} is new, but {} is still that of weights that were served, so the files mix two saves; write all of them",
                 written.path.display(),
                 kept.path.display()
             );

@@ -81,7 +81,9 @@ impl Tensors {
     }
 
     fn map(&mut self, file: &str, handle: &File) -> Result<Arc<Mapped>> {
-        self.files.push(FileStamp::new(self.folder.join(file), &handle.metadata()?)?);
+        // One spelling for each folder. The file may be a link, which several snapshots in the hub's cache share.
+        let path = self.folder.join(".").canonicalize()?.join(file);
+        self.files.push(FileStamp::new(path, &handle.metadata()?)?);
         Ok(Arc::new(Mapped::new(handle)?))
     }
 

@@ -99,6 +99,8 @@ fn a_key_that_would_change_the_arithmetic_is_refused_unless_it_is_neutral() {
         "per_layer_config": [{}, {"0": {"rms_norm_eps": 1}}],
         "final_logit_softcapping": [null, 30],
         "logits_scaling": [1.0, 8],
+        "sliding_window": [512, 511],
+        "layer_types": [["full_attention"], ["full_attention", "sliding_attention"]],
         "clip_qkv": [null, 8],
         "rope_interleaved": [false, true],
         "transformers_weights": [null, "other.safetensors"],

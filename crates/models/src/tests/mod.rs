@@ -179,7 +179,7 @@ fn a_window_applies_only_where_the_config_turns_it_on() {
     assert_eq!(window(json!({"model_type": "mistral", "sliding_window": null})), None);
     assert_eq!(window(json!({"model_type": "mistral", "sliding_window": 8192})), None);
     assert_eq!(window(json!({"model_type": "mistral", "layer_types": ["full_attention"]})), None);
-    assert_eq!(window(json!({"model_type": "llama", "sliding_window": 8})), None);
+    assert_eq!(window(json!({"model_type": "llama", "sliding_window": 8, "use_sliding_window": false})), None);
 }
 
 #[test]

@@ -97,8 +97,13 @@ fn a_save_over_the_served_one_counts_only_once_every_shard_is_new() {
     served.check_unchanged().unwrap();
     touch(1);
     assert_mentions(&served.check_unchanged().unwrap_err().to_string(), &["model-00001-", "written to"]);
-    let refusal = format!("{:#}", served.successor(folder.path()).err().unwrap());
-    assert_mentions(&refusal, &["00001-of-00002.safetensors is new", "two saves"]);
+    // However the folder is spelled, and also after weights from another one.
+    let respelled = folder.path().join("..").join(folder.path().file_name().unwrap());
+    let (later, _) = served.successor(llama().write().path()).unwrap();
+    for (served, path) in [(&served, folder.path()), (&served, &respelled), (&later, folder.path())] {
+        let refusal = format!("{:#}", served.successor(path).err().unwrap());
+        assert_mentions(&refusal, &["00001-of-00002.safetensors is new", "two saves"]);
+    }
     touch(2);
     assert!(!served.successor(folder.path()).unwrap().0.has_same_files(&served));
 }
