@@ -107,3 +107,16 @@ fn a_pool_with_no_room_for_snapshots_serves_without_them() {
     let longest = tokens(0, 23 * 16);
     assert_eq!([bench.run(&longest, 1), bench.run(&longest, 1)], [0, 0]);
 }
+
+#[test]
+fn a_sequence_that_ends_with_drafts_in_flight_leaves_its_state_at_its_last_sure_page() {
+    for steps in 5..30 {
+        let mut bench = bench(64, 40, 6);
+        bench.submit(0, &tokens(100, 20), 300);
+        (0..steps).for_each(|_| _ = bench.turn());
+        bench.scheduler.cancel(id(0));
+        bench.finish();
+        let history = [tokens(100, 20), reply(&bench, 0)].concat();
+        assert_eq!(bench.run(&[&history[..], &[99]].concat(), 1), history.len() / 16 * 16, "after {steps} steps");
+    }
+}
