@@ -3,19 +3,22 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Attention, Op, PAGE_TOKENS, Program};
-use tokmill_runtime::Draft;
+use tokmill_program::{Op, PAGE_TOKENS, Program};
 use tokmill_runtime::drafts::Drafter;
-use tokmill_runtime::{Admission, Embedding, Interpreter, Options, PageId, Platform, Precision, Row, Span, Step};
+use tokmill_runtime::{
+    Admission, Draft, Embedding, Interpreter, Options, PageId, Platform, Precision, Row, Span, Step,
+};
 
+use crate::checks::accuracy::{BF16, LARGEST_OVER_MEAN};
 use crate::driver::scoring::reporting;
 use crate::driver::{Driver, RequestId, Seen, compile, options};
 use crate::programs::layers::Layers;
 use crate::programs::model::{Model, VOCAB};
+use crate::programs::source::{WIDTH, decoder_with_source};
 use crate::programs::texts::texts;
 
 /// On the mean error of a logprob: bf16's 0.17% over about 50 roundings, times the logits' spread of 1.
-const TOLERANCE: f32 = 0.0017 * 7.0;
+const TOLERANCE: f32 = BF16 * 7.0;
 
 fn driver(platform: &dyn Platform, program: &Program) -> Result<Driver> {
     Driver::new(platform, program, &Options { embeddings: true, ..options(VOCAB, Precision::Auto, Precision::Auto) })
@@ -30,7 +33,7 @@ fn score(driver: &mut Driver, ids: &[RequestId], chunk: usize, first: usize) -> 
     while ids.iter().any(|&id| driver.unscored(id) > 0) {
         let work = |&id: &RequestId| {
             let len = driver.unscored(id).min(chunk);
-            let start = driver.request(id).tokens.len() - driver.remaining(id);
+            let start = driver.computed(id);
             (len > 0).then(|| id.work(len, (start + len).saturating_sub(first).min(len)))
         };
         driver.step(ids.iter().filter_map(work).collect())?;
@@ -41,10 +44,22 @@ fn score(driver: &mut Driver, ids: &[RequestId], chunk: usize, first: usize) -> 
 
 fn same_bits(a: &[Seen], b: &[Seen]) -> Result<()> {
     ensure!(a.len() == b.len() && !a.is_empty(), "{} picks, against {}", a.len(), b.len());
-    a.iter().zip(b).try_for_each(|(a, b)| {
+    for (a, b) in a.iter().zip(b) {
         ensure!(a.logprobs()?.top == b.logprobs()?.top, "{:?} from the {a}\n  but {:?} from the {b}", a.pick, b.pick);
-        Ok(())
-    })
+    }
+    Ok(())
+}
+
+fn matches(seen: &[Seen], expected: &[Seen]) -> Result<String> {
+    let mut errors = Vec::new();
+    for (got, expected) in seen.iter().zip(expected) {
+        errors.push((got.logprobs()?.logprob - expected.logprobs()?.logprob).abs());
+    }
+    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
+    let largest = errors.iter().copied().fold(0.0, f32::max);
+    let measured = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
+    ensure!(mean <= TOLERANCE && largest <= LARGEST_OVER_MEAN * TOLERANCE, measured);
+    Ok(measured)
 }
 
 /// The table's own rows, given in place of other tokens, must change no bit.
@@ -64,7 +79,8 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
         let ids = [&text, &blanked, &text].map(|text| driver.add_text(text));
         driver.embed(ids[1], &given);
         let seen = score(&mut driver, &ids, chunk, 0)?;
-        same_bits(&seen[0], &seen[1]).and(same_bits(&seen[0], &seen[2]))?;
+        same_bits(&seen[0], &seen[1])?;
+        same_bits(&seen[0], &seen[2])?;
         for id in ids {
             driver.release(id);
         }
@@ -93,12 +109,13 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
         let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
         let next =
             Span { start: 9, len: 1 + drafts, new_pages: Vec::new(), picks: 1 + drafts, draft, ..prompt.clone() };
-        let steps = [(admissions, prompt), (Vec::new(), next)].into_iter().map(|(admissions, span)| {
+        let mut picks = Vec::new();
+        for (admissions, span) in [(admissions, prompt), (Vec::new(), next)] {
             runner.forward(Step { admissions, spans: vec![span], ..Step::default() })?;
             runner.sample(Vec::new())?;
-            Ok(runner.wait()?.picks.remove(0))
-        });
-        steps.collect::<Result<Vec<_>>>()
+            picks.push(runner.wait()?.picks.remove(0));
+        }
+        anyhow::Ok(picks)
     };
     let with = picks(2)?;
     let without = picks(0)?;
@@ -108,25 +125,10 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
 
 /// A decoder like Whisper's.
 pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
-    const WIDTH: usize = 136;
-    let mut b = Layers::new();
-    let shape = Attention::new(2, 2, 64);
-    let source = b.push(Op::Source { width: WIDTH, len });
-    let table = b.weight([VOCAB, WIDTH], 0.01, (WIDTH as f32).powf(-0.5));
-    let x = b.push(Op::Embed { table: table.clone() });
-    let mut x = b.positions(x, 200);
-    for _ in 0..2 {
-        x = b.residual(x, |b, x| b.attention(x, x, shape, None));
-        x = b.residual(x, |b, x| b.attention(x, source, Attention { causal: false, ..shape }, None));
-        x = b.residual(x, |b, x| b.mlp(x, Activation::Gelu));
-    }
-    x = b.push(Op::Select { x });
-    x = b.layer_norm(x);
-    b.push(Op::Linear { x, weight: table, bias: None });
-
-    let start = b.program.text_start();
+    let Layers { program, mut random } = decoder_with_source(len);
+    let start = program.text_start();
     let texts = texts(&[140, 4, 30]);
-    let sources = [(); 3].map(|()| [embedding(0..len, (0..len * WIDTH).map(|_| b.random.centred(2.0)).collect())]);
+    let sources = [(); 3].map(|()| [embedding(0..len, (0..len * WIDTH).map(|_| random.centred(2.0)).collect())]);
     let add = |driver: &mut Driver, index: usize| {
         let id = driver.add_text(&[&vec![0; start][..], &texts[index]].concat());
         driver.embed(id, &sources[index]);
@@ -136,20 +138,18 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
         let ids = [0, 1, 2].map(|index| add(driver, index));
         score(driver, &ids, chunk, start).map(|seen| (ids, seen.concat()))
     };
-    let expected = run(&mut driver(&Interpreter, &b.program)?, 250)?.1;
-    let mut driver = driver(platform, &b.program)?;
+    let expected = run(&mut driver(&Interpreter, &program)?, 250)?.1;
+    let mut driver = driver(platform, &program)?;
     let (_, seen) = run(&mut driver, 250)?;
-    let errors = seen.iter().zip(&expected).map(|(a, b)| Ok((a.logprobs()?.logprob - b.logprobs()?.logprob).abs()));
-    let errors = errors.collect::<Result<Vec<_>>>()?;
-    let mean = errors.iter().sum::<f32>() / errors.len() as f32;
-    let largest = errors.iter().copied().fold(0.0, f32::max);
-    let summary = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
-    ensure!(mean <= TOLERANCE && largest <= crate::checks::accuracy::LARGEST_OVER_MEAN * TOLERANCE, summary);
+    let measured = matches(&seen, &expected)?;
 
     let (owners, in_small_steps) = run(&mut driver, len % PAGE_TOKENS + 1)?;
     same_bits(&seen, &in_small_steps)?;
     // Token by token, on the pages that another request made of the same source.
     let id = add(&mut driver, 2);
     driver.share(id, owners[2], start / PAGE_TOKENS);
-    same_bits(&seen[seen.len() + 1 - texts[2].len()..], &score(&mut driver, &[id], 1, start)?[0]).map(|()| summary)
+    let token_by_token = score(&mut driver, &[id], 1, start)?.remove(0);
+    let last_text = &seen[seen.len() + 1 - texts[2].len()..];
+    same_bits(last_text, &token_by_token)?;
+    Ok(measured)
 }

@@ -38,9 +38,10 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
         report: false,
     };
     let sampling = Sampling { sparse: Some(sparse), experts: true, ..reporting(0) };
-    let [mut lender, mut borrower] =
-        [Driver::new(platform, &program, &options)?, Driver::new(platform, &program, &options)?];
-    let [lent, borrowed] = [lender.runner.add_slots(SLOT_BYTES)?, borrower.runner.add_slots(SLOT_BYTES)?];
+    let mut lender = Driver::new(platform, &program, &options)?;
+    let mut borrower = Driver::new(platform, &program, &options)?;
+    let lent = lender.runner.add_slots(SLOT_BYTES)?;
+    let borrowed = borrower.runner.add_slots(SLOT_BYTES)?;
 
     // The save follows a step in flight, and the next step overwrites its pages.
     let writer = lender.add_replay(&texts[0], 200, sampling.clone());
@@ -67,8 +68,8 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     settle(&mut borrower)?;
     borrower.step(vec![reader.work(borrower.unscored(reader), 20)])?;
 
-    let [expected, got] =
-        [lender.finish()?, borrower.finish()?].map(|seen| Vec::from_iter(seen.into_iter().map(|it| it.pick)));
+    let expected: Vec<_> = lender.finish()?.into_iter().map(|seen| seen.pick).collect();
+    let got: Vec<_> = borrower.finish()?.into_iter().map(|seen| seen.pick).collect();
     ensure!(got == expected && got.len() == 20, "moved pages gave {:?}, and not {:?}", got.last(), expected.last());
     Ok(format!("{moved} pages of {} bytes", page.len()))
 }

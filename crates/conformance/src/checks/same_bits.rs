@@ -1,14 +1,12 @@
 //! Same request, same bits: scenarios reach the same tokens by different routes, and their logprobs must be equal.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::Result;
 use tokmill_program::{PAGE_TOKENS, TokenId};
-use tokmill_runtime::{Logprobs, Platform};
+use tokmill_runtime::Platform;
 
+use crate::driver::ledger::Ledger;
 use crate::driver::scoring::{around_powers_of_two, reporting};
-use crate::driver::{Driver, ROWS, RequestId, STEP_TOKENS, Seen};
+use crate::driver::{Driver, ROWS, RequestId, STEP_TOKENS};
 use crate::programs::model::{Model, POISON};
 use crate::programs::texts::{Text, texts};
 
@@ -28,7 +26,7 @@ pub fn short(platform: &dyn Platform, model: Model, up_to: usize) -> Result<Stri
         }
         let owner = ledger.driver.add_owner(&texts[0]);
         ledger.compare("on reused pages", |driver| driver.score(owner))?;
-        groups(ledger, &[(owner, 20, 9), (owner, 3, 5)])?;
+        shared_prefixes(ledger, &[(owner, 20, 9), (owner, 3, 5)])?;
         generation(ledger, owner, 2)
     })
 }
@@ -41,7 +39,10 @@ pub fn long(platform: &dyn Platform, model: Model) -> Result<String> {
         let [first, second] = [0, 1].map(|text| ledger.driver.add_owner(&texts[text]));
         ledger.baseline("alone", |driver| driver.score(first).and_then(|()| driver.score(second)))?;
         ledger.compare("chunked differently", |driver| driver.sweep(&texts, &sizes))?;
-        groups(ledger, &[(first, 263, 19), (first, 255, 3), (first, 131, 9), (second, 128, 5), (second, 2, 2)])?;
+        shared_prefixes(
+            ledger,
+            &[(first, 263, 19), (first, 255, 3), (first, 131, 9), (second, 128, 5), (second, 2, 2)],
+        )?;
         generation(ledger, first, 264)
     })
 }
@@ -51,7 +52,7 @@ pub fn brief(platform: &dyn Platform, model: Model) -> Result<String> {
     Ledger::check(platform, model, |ledger| {
         let owner = ledger.driver.add_owner(&texts(&[2100])[0]);
         ledger.baseline("alone", |driver| (0..2).try_for_each(|_| driver.step(vec![owner.work(1040, 1)])))?;
-        groups(ledger, &[(owner, 130, 3), (owner, 5, 2)])
+        shared_prefixes(ledger, &[(owner, 130, 3), (owner, 5, 2)])
     })
 }
 
@@ -66,8 +67,13 @@ fn crowd(driver: &mut Driver, texts: &[Text]) -> Result<()> {
     }
     for count in [3, 20, 150] {
         rows = driver.random.shuffled(rows);
-        let len = |index: usize, id| if index % 19 == 1 { driver.unscored(id).min(70) / 2 } else { 1 };
-        driver.step((0..count).map(|index| rows[index].work(len(index, rows[index]).max(1), 1)).collect())?;
+        let mut work = Vec::new();
+        for (index, &id) in rows[..count].iter().enumerate() {
+            let prefills = index % 19 == 1;
+            let len = if prefills { (driver.unscored(id).min(70) / 2).max(1) } else { 1 };
+            work.push(id.work(len, 1));
+        }
+        driver.step(work)?;
     }
     for id in rows {
         driver.release(id);
@@ -124,8 +130,11 @@ fn beside_poison(driver: &mut Driver, texts: &[Text]) -> Result<()> {
         rows.extend([driver.add_text(text), driver.add_text(&[&[POISON], &text[1..]].concat())]);
     }
     for longest in [4, 1, 19, 1, 1, 9, 1] {
-        let work = rows.iter().map(|id| (id, driver.random.within(1..longest + 1))).map(|(id, len)| id.work(len, len));
-        let work = work.collect();
+        let mut work = Vec::new();
+        for id in &rows {
+            let len = driver.random.within(1..longest + 1);
+            work.push(id.work(len, len));
+        }
         driver.step(work)?;
     }
     for id in rows {
@@ -136,7 +145,7 @@ fn beside_poison(driver: &mut Driver, texts: &[Text]) -> Result<()> {
 
 /// Each group is an owner, how many of its pages are shared, and how many rows share them. A group's first row goes
 /// on with the owner's text, and each other one with a text of its own.
-fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<()> {
+fn shared_prefixes(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<()> {
     const DECODES: usize = 4;
     let mut members = Vec::new();
     for &(owner, pages, count) in groups {
@@ -156,10 +165,12 @@ fn groups(ledger: &mut Ledger, groups: &[(RequestId, usize, usize)]) -> Result<(
         id
     };
     ledger.baseline("alone over cached pages", |driver| {
-        members.iter().try_for_each(|member| {
+        for member in &members {
             let id = join(driver, member);
-            driver.score(id).map(|()| driver.release(id))
-        })
+            driver.score(id)?;
+            driver.release(id);
+        }
+        Ok(())
     })?;
     ledger.compare("in groups that share pages", |driver| {
         soil(driver, members.len())?;
@@ -201,96 +212,10 @@ fn generation(ledger: &mut Ledger, owner: RequestId, pages: usize) -> Result<()>
     ledger.compare("prefilled after it was generated", |driver| {
         let id = driver.add_text(&generated);
         driver.share(id, owner, pages);
-        driver.score(id).map(|()| driver.release(id))
+        driver.score(id)?;
+        driver.release(id);
+        Ok(())
     })?;
     ledger.compare("generated again", |driver| generate(driver, second, TOKENS / 2))?;
     ledger.compare("after preemption", |driver| generate(driver, second, TOKENS / 2))
-}
-
-/// Remembers the first logprobs of each token in its context, and holds all later ones to them.
-struct Ledger {
-    driver: Driver,
-    first: HashMap<u64, (&'static str, Seen)>,
-    compared: usize,
-    /// A failed scenario does not stop the rest: which ones fail says where the fault is.
-    failures: Vec<String>,
-    passed: Vec<&'static str>,
-}
-
-impl Ledger {
-    fn check(platform: &dyn Platform, model: Model, scenarios: impl FnOnce(&mut Self) -> Result<()>) -> Result<String> {
-        let run = || {
-            let driver = Driver::for_model(platform, &model, &model.program())?;
-            let mut ledger = Self { driver, first: HashMap::new(), compared: 0, failures: vec![], passed: vec![] };
-            if let Err(error) = scenarios(&mut ledger) {
-                ledger.failures.push(format!("{error:#}"));
-            }
-            ensure!(ledger.failures.is_empty(), "{}\npassed: {:?}", ledger.failures.join("\n"), ledger.passed);
-            Ok(format!("{} picks bit-equal", ledger.compared))
-        };
-        run().with_context(|| format!("{model:?}"))
-    }
-
-    /// Runs a scenario that may reach new tokens.
-    fn baseline(&mut self, name: &'static str, scenario: impl FnOnce(&mut Driver) -> Result<()>) -> Result<()> {
-        self.run(name, true, scenario)
-    }
-
-    /// Runs a scenario whose every pick has been seen before.
-    fn compare(&mut self, name: &'static str, scenario: impl FnOnce(&mut Driver) -> Result<()>) -> Result<()> {
-        self.run(name, false, scenario)
-    }
-
-    fn run(&mut self, name: &'static str, new: bool, scenario: impl FnOnce(&mut Driver) -> Result<()>) -> Result<()> {
-        let picks = scenario(&mut self.driver).and_then(|()| self.driver.finish_keyed()).context(name)?;
-        let mut faults = Vec::new();
-        let mut sizes = Vec::new();
-        for (key, seen) in &picks {
-            let (distance, text) = match self.difference(name, new, *key, seen) {
-                Ok(None) => continue,
-                Ok(Some(difference)) => difference,
-                Err(error) => (f32::INFINITY, error.to_string()),
-            };
-            faults.push((distance, text));
-            sizes.push(seen.layout.tokens());
-        }
-        sizes.dedup();
-        match faults.iter().max_by(|a, b| a.0.total_cmp(&b.0)) {
-            None => self.passed.push(name),
-            Some((distance, worst)) => self.failures.push(format!(
-                "{name}: {} of {} picks differ, by up to {distance:e}, in steps of {sizes:?} tokens\n  \
-                 first: {}\n  worst: {worst}",
-                faults.len(),
-                picks.len(),
-                faults[0].1
-            )),
-        }
-        Ok(())
-    }
-
-    /// How far a pick is from the first of its kind, with a description, unless they are equal.
-    fn difference(&mut self, name: &'static str, new: bool, key: u64, seen: &Seen) -> Result<Option<(f32, String)>> {
-        let pick = &seen.pick;
-        if self.driver.request(seen.request).tokens[0] == POISON {
-            let reported = pick.corrupted && pick.logprobs.is_none() && !(seen.drawn && pick.token != 0);
-            ensure!(reported, "NaN logits must give a corrupted pick, but got {pick:?}: {seen}");
-            return Ok(None);
-        }
-        let got = seen.logprobs()?;
-        let (first_name, first) = match self.first.entry(key) {
-            Entry::Occupied(entry) => &*entry.into_mut(),
-            Entry::Vacant(_) if !new => bail!("the same seed gave other tokens, here {pick:?}: {seen}"),
-            Entry::Vacant(entry) => {
-                entry.insert((name, seen.clone()));
-                return Ok(None);
-            }
-        };
-        self.compared += 1;
-        let expected = first.logprobs()?;
-        let values = |all: &Logprobs| all.top.iter().map(|entry| entry.1).chain([all.logprob]).collect::<Vec<_>>();
-        Ok((got != expected).then(|| {
-            let distance = values(got).iter().zip(values(expected)).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
-            (distance, format!("{seen}\n      {got:?}\n    against \"{first_name}\": {first}\n      {expected:?}"))
-        }))
-    }
 }

@@ -66,16 +66,18 @@ fn start(platform: &dyn Platform, model: Model, dense_layers: &[usize], top_k: u
 }
 
 /// A text whose tokens from `prompt_len` on count as generated, and a request that has computed its prompt.
-struct Story<'a> {
+struct Prefilled<'a> {
     text: &'a [TokenId],
     prompt_len: usize,
     owner: RequestId,
 }
 
-impl<'a> Story<'a> {
+impl<'a> Prefilled<'a> {
     fn new(driver: &mut Driver, text: &'a [TokenId], prompt_len: usize) -> Result<Self> {
         let owner = driver.add_owner(text);
-        text[..prompt_len].chunks(1000).try_for_each(|chunk| driver.step(vec![owner.work(chunk.len(), 0)]))?;
+        for chunk in text[..prompt_len].chunks(1000) {
+            driver.step(vec![owner.work(chunk.len(), 0)])?;
+        }
         Ok(Self { text, prompt_len, owner })
     }
 
@@ -111,8 +113,8 @@ pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Resul
     let dense_layers = Vec::from_iter(0..model.layers - 1);
     let reports = |platform: &dyn Platform| {
         let (mut driver, settings) = start(platform, model, &dense_layers, 3)?;
-        let story = Story::new(&mut driver, text, 570)?;
-        let ids: Vec<_> = settings.iter().map(|sparse| story.reader(&mut driver, Some(sparse))).collect();
+        let prefilled = Prefilled::new(&mut driver, text, 570)?;
+        let ids: Vec<_> = settings.iter().map(|sparse| prefilled.reader(&mut driver, Some(sparse))).collect();
         run(&mut driver, &ids, &[1, 20, 3, 1])
     };
     // Rounding swaps pages whose scores nearly tie. A wrong formula hardly ever gives the same pages.
@@ -142,12 +144,12 @@ pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Resul
 pub fn same_bits(platform: &dyn Platform, model: Model, prompt_len: usize, top_k: usize) -> Result<String> {
     let text = &texts(&[prompt_len + 40])[0];
     let (mut driver, settings) = start(platform, model, &[], top_k)?;
-    let story = Story::new(&mut driver, text, prompt_len)?;
+    let prefilled = Prefilled::new(&mut driver, text, prompt_len)?;
     let covering = Sparse { budget: Budget::Formula { top_k: 0, ratio: 1.0 }, ..settings[0].clone() };
     let kinds: Vec<_> = [None, Some(&covering)].into_iter().chain(settings.iter().map(Some)).collect();
     let mut alone = Vec::new();
     for &kind in &kinds {
-        let id = story.reader(&mut driver, kind);
+        let id = prefilled.reader(&mut driver, kind);
         alone.extend(run(&mut driver, &[id], &[100])?);
     }
     ensure!(alone[0] == alone[1], "a budget that covers every page differs from dense attention");
@@ -155,7 +157,7 @@ pub fn same_bits(platform: &dyn Platform, model: Model, prompt_len: usize, top_k
     ensure!(!alone[2..].iter().any(is_dense), "a policy changed nothing");
 
     for (route, lengths) in [("token by token", &[1][..]), ("chunked differently", &[7, 1, 1, 18, 2])] {
-        let ids: Vec<_> = kinds.iter().map(|&kind| story.reader(&mut driver, kind)).collect();
+        let ids: Vec<_> = kinds.iter().map(|&kind| prefilled.reader(&mut driver, kind)).collect();
         for (kind, (got, expected)) in kinds.iter().zip(run(&mut driver, &ids, lengths)?.iter().zip(&alone)) {
             let first = got.iter().zip(expected).find(|(got, expected)| got != expected);
             ensure!(got == expected, "{kind:?} differs in a crowd, {route}: {first:?}");

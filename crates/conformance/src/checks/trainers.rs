@@ -27,7 +27,9 @@ pub fn sleep_and_update(platform: &dyn Platform, model: Model) -> Result<String>
         [(Some(true), false), (None, true), (Some(true), false), (Some(false), true), (Some(true), true)]
     {
         if let Some(park) = park {
-            (0..2).try_for_each(|_| driver.runner.sleep(park))?;
+            // A second sleep must do no harm.
+            driver.runner.sleep(park)?;
+            driver.runner.sleep(park)?;
             driver.runner.wake(Parts { weights: true, kv: false })?;
         }
         if swap {
@@ -55,7 +57,9 @@ pub fn experts(platform: &dyn Platform, model: Model) -> Result<String> {
         let reader = driver.add_replay(text, 90, Sampling { experts: true, ..reporting(0) });
         driver.share(reader, writer, 4);
         driver.step(vec![writer.work(70, 3), reader.work(30, 10)])?;
-        (0..5).try_for_each(|_| driver.step(vec![writer.work(1, 1), reader.work(1, 1)]))?;
+        for _ in 0..5 {
+            driver.step(vec![writer.work(1, 1), reader.work(1, 1)])?;
+        }
         let mut experts: Vec<_> = driver.finish()?.into_iter().map(|seen| seen.pick.experts).collect();
         for chosen in experts.iter_mut().flat_map(|experts| experts.chunks_mut(top_k)) {
             chosen.sort_unstable();

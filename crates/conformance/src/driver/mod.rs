@@ -1,5 +1,6 @@
 //! Drives a runner as the engine does, with two steps in flight, but with each step spelled out by a check.
 
+pub mod ledger;
 pub mod scoring;
 
 use std::collections::VecDeque;
@@ -183,7 +184,8 @@ impl Driver {
 
     /// A new request that has generated the tokens from `prompt_len` on.
     pub fn add_replay(&mut self, tokens: &[TokenId], prompt_len: usize, sampling: Sampling) -> RequestId {
-        let (tokens, known) = (tokens.to_vec(), tokens.len());
+        let known = tokens.len();
+        let tokens = tokens.to_vec();
         self.requests.push(Request { tokens, prompt_len, known, sampling, ..Request::default() });
         RequestId(self.requests.len() - 1)
     }

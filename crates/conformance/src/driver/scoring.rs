@@ -72,10 +72,12 @@ impl Driver {
     }
 
     pub fn score_each(&mut self, texts: &[Text]) -> Result<()> {
-        texts.iter().try_for_each(|text| {
+        for text in texts {
             let id = self.add_text(text);
-            self.score(id).map(|()| self.release(id))
-        })
+            self.score(id)?;
+            self.release(id);
+        }
+        Ok(())
     }
 
     /// Runs steps of exactly these sizes over the texts, end to end and round again, with as many picks as fit.

@@ -7,5 +7,6 @@ pub mod lookup;
 pub mod model;
 pub mod random;
 pub mod shapes;
+pub mod source;
 pub mod texts;
 pub mod weights;

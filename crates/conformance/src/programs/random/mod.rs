@@ -52,14 +52,13 @@ pub struct DecoderCase {
 
 /// It needs no more than these features.
 pub fn decoder(seed: u64, features: &[Feature]) -> DecoderCase {
-    let mut attempts = Random::new(seed);
-    loop {
+    for (random, most_noise) in attempts(seed) {
         let texts = texts(&[84, 2, 19, 41]);
         let widths = WIDTHS[seed as usize % WIDTHS.len()];
         let count = texts.len();
-        let mut builder = Builder::new(Random::new(attempts.bits()), features, widths, texts, count);
+        let mut builder = Builder::new(random, features, widths, texts, count);
         let logits = grow_decoder(&mut builder, seed as usize);
-        if relative_noise(&builder, logits) <= MOST_NOISE {
+        if relative_noise(&builder, logits) <= most_noise {
             return DecoderCase {
                 tolerance: HEADROOM * logprob_noise(&builder, logits).max(LEAST_NOISE * builder.size(logits)),
                 program: in_any_order(&mut builder),
@@ -68,22 +67,34 @@ pub fn decoder(seed: u64, features: &[Feature]) -> DecoderCase {
             };
         }
     }
+    unreachable!("there is always another attempt")
 }
 
 pub fn encoder(seed: u64, features: &[Feature]) -> EncoderCase {
-    let mut attempts = Random::new(seed);
-    loop {
+    for (random, most_noise) in attempts(seed) {
         let grids = [[7, 10], [2, 3], [1, 19]].map(|[height, width]| Grid { height, width });
         let widths = WIDTHS[seed as usize % WIDTHS.len()];
-        let mut builder = Builder::new(Random::new(attempts.bits()), features, widths, Vec::new(), grids.len());
+        let mut builder = Builder::new(random, features, widths, Vec::new(), grids.len());
         let result = grow_encoder(&mut builder, seed as usize, grids.into());
         let noise = relative_noise(&builder, result);
-        if noise <= MOST_NOISE {
+        if noise <= most_noise {
             let program = in_any_order(&mut builder);
             let tolerance = HEADROOM * noise.max(LEAST_NOISE);
             return EncoderCase { program, items: builder.given, together: true, tolerance };
         }
     }
+    unreachable!("there is always another attempt")
+}
+
+/// Each attempt's randomness, and the most noise that its program may have. A seed can be dealt moves that always
+/// magnify errors, so after many attempts that limit rises.
+fn attempts(seed: u64) -> impl Iterator<Item = (Random, f32)> {
+    const STRICT_ATTEMPTS: i32 = 100;
+    let mut seeds = Random::new(seed);
+    (0..).map(move |attempt: i32| {
+        let slack = 1.02f32.powi((attempt - STRICT_ATTEMPTS).max(0));
+        (Random::new(seeds.bits()), MOST_NOISE * slack)
+    })
 }
 
 /// The `count` cards of a deck that follow those of the seed before.
