@@ -12,6 +12,7 @@
 //! | `embeddings_*` | Vectors stand in for tokens, and a decoder attends across to a source |
 //! | `encoder_*` | Programs without KV give the interpreter's results, with the same bits in any batch |
 //! | `groups_*` | All of that holds while sliding layers give their pages back, and others overwrite them |
+//! | `state_*` | And for recurrent layers, whose state lies in pages and is restored from snapshots |
 //! | `random_*` | So it does for seeded random programs, with fusion on and off |
 //! | `checkpoint_*` | Nothing refers to a checkpoint's storage once it is loaded |
 //! | `brief_*` | The same in a few steps, for tools such as compute-sanitizer |
@@ -40,5 +41,5 @@ pub use check::{Check, Outcome};
 pub use checks::random_programs::{check_random_decoder, check_random_encoder, random_decoders, random_encoders};
 pub use checks::sparse::policies;
 pub use programs::encoders::encoders;
-pub use programs::shapes::{decoders, varied_decoders};
+pub use programs::shapes::{decoders, recurrent_decoders, varied_decoders};
 pub use suite::CHECKS;

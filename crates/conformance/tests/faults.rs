@@ -9,8 +9,8 @@ use tokmill_conformance::{
 };
 use tokmill_program::{Activation, Attention, Extent, Format, Op, Program, Rope, TokenId, Weight};
 use tokmill_runtime::{
-    Device, Encoder, Feature, Fusion, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, Step, StepOutput,
-    Unavailable,
+    Device, Encoder, Feature, Fusion, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, StatePages, Step,
+    StepOutput, Unavailable,
 };
 
 /// The interpreter, with one thing changed on its way in or out.
@@ -54,6 +54,10 @@ impl Platform for Fault {
 
     fn probe(&self) -> Result<Device, Unavailable> {
         Interpreter.probe()
+    }
+
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        Interpreter.state_pages(program, options)
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
@@ -170,7 +174,15 @@ fn corrupt(picks: &mut [Pick]) {
 
 #[test]
 fn the_interpreter_passes() {
-    for name in ["brief_dense", "brief_window", "brief_moe", "brief_groups", "same_bits_small", "sampler_everything"] {
+    for name in [
+        "brief_dense",
+        "brief_window",
+        "brief_moe",
+        "brief_groups",
+        "state_snapshots_odd_heads",
+        "same_bits_small",
+        "sampler_everything",
+    ] {
         Check::named(name).assert(&Interpreter);
     }
 }
@@ -215,6 +227,23 @@ fn faults_in_norms_and_products_are_caught() {
         scales[scales.len() - 1] = scales[scales.len() - 2];
     });
     assert_caught("brief_dense", "mean error", Fault::Options(|options| options.vocab += 1));
+}
+
+#[test]
+fn faults_in_recurrent_layers_are_caught() {
+    assert_inaccurate!("brief_state", Op::GatedDelta { rule, .. } => rule.shape.heads_alternate = true);
+    assert_inaccurate!("brief_state", Op::GatedDelta { rule, .. } => rewrite(&mut rule.rate, |_, rate| 1.3 * rate));
+    assert_inaccurate!("brief_state", Op::CausalConv { weight, .. } => {
+        rewrite(weight, |tap, value| if tap == 0 { 0.9 * value } else { value })
+    });
+    let one_page_early = |step: &mut Step| {
+        for span in step.spans.iter_mut().filter(|span| span.start == 0) {
+            for snapshot in &mut span.snapshots {
+                snapshot.position -= 16;
+            }
+        }
+    };
+    assert_caught("state_snapshots_odd_heads", "after its snapshot was overwritten:", Fault::Steps(one_page_early));
 }
 
 #[test]
@@ -297,7 +326,7 @@ fn a_random_program_that_fails_is_printed_with_its_seed_and_fusion() {
             *eps = 0.0;
         }
     };
-    let error = (Check::named("random_decoders_7").run)(&Fault::Unfused(without_eps)).unwrap_err().to_string();
+    let error = (Check::named("random_decoders_3").run)(&Fault::Unfused(without_eps)).unwrap_err().to_string();
     for says in ["(TOKMILL_SEEDS=", "fusion On: mean error", "fusion Off: FAILED", "] embed() weight"] {
         assert!(error.contains(says), "{error}");
     }

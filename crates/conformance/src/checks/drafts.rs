@@ -13,8 +13,8 @@ use tokmill_runtime::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, Ste
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
 use crate::checks::sparse::policies;
-use crate::driver::compile;
 use crate::driver::scoring::reporting;
+use crate::driver::{compile, with_states};
 use crate::programs::model::{Model, VOCAB};
 use crate::programs::texts::texts;
 
@@ -98,6 +98,7 @@ impl Run {
         let sparsity =
             Sparsity { policies: if has_policies { policies(&shape)? } else { Vec::new() }, dense_layers: Vec::new() };
         let options = Options { sparsity, drafter, ..model.options() };
+        let options = with_states(platform, &program, &options, 2 * REQUESTS)?;
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
         let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));
@@ -105,7 +106,9 @@ impl Run {
             options.drafter.as_ref().map(|it| Speculation { most: 6, target: cost(1.0), model: model(it) });
         let runner = compile(platform, &program, &options)?;
         let groups = options.caches(&program).groups;
-        let scheduler = Scheduler::new(options.batching, runner.pages(), speculation).with_groups(&groups);
+        let scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
+            .with_groups(&groups)
+            .with_state(options.state);
         let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
         for (request, job) in (0..).zip(jobs(prefix, has_policies)) {

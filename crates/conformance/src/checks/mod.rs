@@ -9,5 +9,6 @@ pub mod moves;
 pub mod random_programs;
 pub mod same_bits;
 pub mod sampling;
+pub mod snapshots;
 pub mod sparse;
 pub mod trainers;

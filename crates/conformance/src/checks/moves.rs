@@ -1,12 +1,13 @@
 //! Pages that go to the host and come back, to any page of another runner, are whole.
 
 use anyhow::{Context, Result, ensure};
+use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
 use tokmill_runtime::{Feature, Moves, Options, Platform, Sampling, Slot};
 
 use crate::checks::sparse::policies;
-use crate::driver::Driver;
 use crate::driver::scoring::reporting;
+use crate::driver::{Driver, Work};
 use crate::programs::model::Model;
 use crate::programs::texts::texts;
 
@@ -21,7 +22,7 @@ fn settle(driver: &mut Driver) -> Result<()> {
     Ok(())
 }
 
-/// The reader is sparse and asks for experts, so it needs every field of the pages.
+/// The reader is sparse and asks for experts, so it needs every field of the pages, and any snapshot.
 pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     Feature::Moves.require(platform)?;
     let program = model.program();
@@ -47,7 +48,7 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let writer = lender.add_replay(&texts[0], 200, sampling.clone());
     let other = lender.add_text(&texts[1]);
     lender.keep_pages(writer);
-    lender.step(vec![writer.work(219, 20)])?;
+    lender.step(vec![Work { snapshots: vec![PLACES * PAGE_TOKENS], ..writer.work(219, 20) }])?;
     let saves: Vec<_> = lender.pages(writer, PLACES).into_iter().zip((1..).map(Slot)).collect();
     let moved = saves.len() as u32;
     lender.runner.start_moves(Moves { saves, loads: Vec::new(), urgent: true })?;
@@ -63,7 +64,8 @@ pub fn round_trip(platform: &dyn Platform, model: Model) -> Result<String> {
     let holder = borrower.add_text(&texts[0]);
     let reader = borrower.add_replay(&texts[0], 200, sampling);
     borrower.share(reader, holder, PLACES);
-    let loads = borrower.pages(reader, PLACES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
+    borrower.new_snapshots(holder, &[PLACES * PAGE_TOKENS]);
+    let loads = borrower.pages(holder, PLACES).into_iter().zip((0..).step_by(2).map(Slot)).collect();
     borrower.runner.start_moves(Moves { loads, ..Moves::default() })?;
     settle(&mut borrower)?;
     borrower.step(vec![reader.work(borrower.unscored(reader), 20)])?;

@@ -104,7 +104,7 @@ fn burst(driver: &mut Driver, text: &[TokenId]) -> Result<()> {
 }
 
 /// Leaves the pages that are handed out next full of NaN.
-fn soil(driver: &mut Driver, pages: usize) -> Result<()> {
+pub fn soil(driver: &mut Driver, pages: usize) -> Result<()> {
     let id = driver.add_text(&vec![POISON; pages * PAGE_TOKENS]);
     driver.step(vec![id.work(pages * PAGE_TOKENS, 1)])?;
     driver.release(id);

@@ -110,7 +110,7 @@ fn run(driver: &mut Driver, ids: &[RequestId], lengths: &[usize]) -> Result<Vec<
 /// Only the last layer is sparse, so a selection that differs at one position does not reach the next.
 pub fn matches(platform: &dyn Platform, model: Model, generated: usize) -> Result<String> {
     let text = &texts(&[570 + generated])[0];
-    let dense_layers = Vec::from_iter(0..model.layers - 1);
+    let dense_layers = Vec::from_iter(0..model.attention_layers() - 1);
     let reports = |platform: &dyn Platform| {
         let (mut driver, settings) = start(platform, model, &dense_layers, 3)?;
         let prefilled = Prefilled::new(&mut driver, text, 570)?;

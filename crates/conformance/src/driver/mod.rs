@@ -2,15 +2,17 @@
 
 pub mod ledger;
 pub mod scoring;
+mod states;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_program::{CacheKind, PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::{
-    Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span, Step,
+    Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span,
+    StatePages, Step,
 };
 
 use crate::random::Random;
@@ -46,6 +48,11 @@ pub struct Request {
     sent_entries: usize,
     /// It holds on to the pages that a window has passed, as a prefix cache may, so that others can share them.
     keeps_pages: bool,
+    /// In a recurrent program: its row's working pages, and the snapshots that it holds, by position.
+    state: Vec<PageId>,
+    snapshots: BTreeMap<usize, Vec<PageId>>,
+    /// The request whose pages it shares, and whose snapshot it starts from. Without one, that is in its own `state`.
+    owner: Option<RequestId>,
 }
 
 /// One place in one group's page table.
@@ -63,11 +70,13 @@ pub struct Work {
     pub len: usize,
     pub picks: usize,
     pub mask: Option<Vec<u32>>,
+    /// The positions at which it takes snapshots, if the program is recurrent.
+    pub snapshots: Vec<usize>,
 }
 
 impl RequestId {
     pub fn work(self, len: usize, picks: usize) -> Work {
-        Work { request: self, len, picks, mask: None }
+        Work { request: self, len, picks, mask: None, snapshots: Vec::new() }
     }
 }
 
@@ -138,6 +147,7 @@ pub struct Driver {
     pub random: Random,
     pub batching: Batching,
     groups: Vec<CacheKind>,
+    state_pages: StatePages,
     requests: Vec<Request>,
     /// Both are stacks, so whatever was just released is reused first, even by the next step in flight.
     free_rows: Vec<Row>,
@@ -154,18 +164,30 @@ pub fn compile(platform: &dyn Platform, program: &Program, options: &Options) ->
     platform.compile(program, options).context("compile failed")
 }
 
+/// The options with a pool that also holds the recurrent states of this many rows, and some snapshots.
+pub fn with_states(platform: &dyn Platform, program: &Program, options: &Options, rows: usize) -> Result<Options> {
+    const SNAPSHOTS: usize = 40;
+    options.require(program, platform)?;
+    let state = platform.state_pages(program, options)?;
+    let pages = options.pages.map(|pages| pages + rows * state.working + SNAPSHOTS * state.snapshot);
+    Ok(Options { pages, state, ..options.clone() })
+}
+
 impl Driver {
-    /// The pool gets `options.pages` for each cache group.
+    /// The pool gets `options.pages` for each cache group, and more for recurrent states.
     pub fn new(platform: &dyn Platform, program: &Program, options: &Options) -> Result<Self> {
         let groups = options.caches(program).groups;
+        let mut options = with_states(platform, program, options, options.batching.rows)?;
         let pages = groups.len() * options.pages.context("a check sizes its own pool")?;
-        let runner = compile(platform, program, &Options { pages: Some(pages), ..options.clone() })?;
+        options.pages = Some(pages);
+        let runner = compile(platform, program, &options)?;
         ensure!(runner.pages() == pages, "the pool has {} pages, but {pages} were asked for", runner.pages());
         let mut random = Random::new(2);
         Ok(Self {
             runner,
             batching: options.batching,
             groups,
+            state_pages: options.state,
             requests: Vec::new(),
             free_rows: random.shuffled((0..options.batching.rows as u32).map(Row)),
             free_pages: random.shuffled((0..pages as u32).map(PageId)),
@@ -211,7 +233,9 @@ impl Driver {
     /// The pages of a request that another needs, to go on from after its first `places` places.
     pub fn pages(&self, id: RequestId, places: usize) -> Vec<PageId> {
         let needed = (0..places * self.groups.len()).filter(|&index| self.is_needed(index, places * PAGE_TOKENS));
-        needed.map(|index| self.request(id).entries[index].page).collect()
+        let pages = needed.map(|index| self.request(id).entries[index].page);
+        let snapshot = self.request(id).snapshots.get(&(places * PAGE_TOKENS));
+        pages.chain(snapshot.into_iter().flatten().copied()).collect()
     }
 
     /// How many of a request's tokens have been computed.
@@ -241,6 +265,7 @@ impl Driver {
             self.requests[id.0].entries.push(entry);
         }
         self.requests[id.0].computed = tokens;
+        self.requests[id.0].owner = Some(owner);
     }
 
     /// Takes a request's row and pages. Once its drawn tokens are back, it can be admitted again.
@@ -249,39 +274,33 @@ impl Driver {
         request.computed = 0;
         request.sent_entries = 0;
         self.free_rows.extend(request.row.take());
-        for entry in self.random.shuffled(request.entries.drain(..)) {
-            if entry.is_held {
-                self.let_go(entry.page);
-            }
+        request.owner = None;
+        let mut held: Vec<PageId> = request.entries.drain(..).filter(|it| it.is_held).map(|it| it.page).collect();
+        held.append(&mut request.state);
+        held.extend(std::mem::take(&mut request.snapshots).into_values().flatten());
+        for page in self.random.shuffled(held) {
+            self.let_go(page);
         }
     }
 
     /// Submits a step, then waits for the one before it.
     pub fn step(&mut self, work: Vec<Work>) -> Result<()> {
+        for work in &work {
+            self.provide_snapshot(work.request)?;
+        }
         let mut step = Step::default();
         let mut masks = Vec::new();
-        for &Work { request: id, len, picks, ref mask } in &work {
+        for &Work { request: id, len, picks, ref mask, ref snapshots } in &work {
             let start = self.request(id).computed;
             self.reserve(id, start + len);
+            if self.request(id).row.is_none() {
+                step.admissions.push(self.admit(id));
+            }
+            let snapshots = self.new_snapshots(id, snapshots);
             let request = &mut self.requests[id.0];
-            let row = *request.row.get_or_insert_with(|| {
-                assert_eq!(request.tokens.len(), request.known, "a drawn token is still in flight");
-                let row = self.free_rows.pop().expect("a check needs more rows than there are");
-                let tokens = request.tokens.clone();
-                let sampling = request.sampling.clone();
-                let embeddings = request.embeddings.clone();
-                step.admissions.push(Admission {
-                    row,
-                    tokens,
-                    prompt_len: request.prompt_len,
-                    sampling,
-                    embeddings,
-                    ..Admission::default()
-                });
-                row
-            });
+            let row = request.row.expect("it has been admitted");
             let new_pages = request.entries[request.sent_entries..].iter().map(|entry| entry.page).collect();
-            step.spans.push(Span { row, start, len, new_pages, picks, ..Span::default() });
+            step.spans.push(Span { row, start, len, new_pages, picks, snapshots, draft: None });
             masks.extend(mask.clone().map(|allowed| Mask::new(row, vec![allowed])));
             request.computed = start + len;
             request.sent_entries = request.entries.len();
@@ -308,13 +327,34 @@ impl Driver {
         Ok(std::mem::take(&mut self.seen))
     }
 
-    fn reserve(&mut self, id: RequestId, tokens: usize) {
-        let entries = &mut self.requests[id.0].entries;
-        while entries.len() < tokens.div_ceil(PAGE_TOKENS) * self.groups.len() {
-            let page = self.free_pages.pop().expect("a check needs more pages than there are");
-            self.holders[page.0 as usize] = 1;
-            entries.push(Entry { page, is_held: true });
+    fn admit(&mut self, id: RequestId) -> Admission {
+        let row = self.free_rows.pop().expect("a check needs more rows than there are");
+        let (state, restore) = self.state_and_restore(id);
+        let request = &mut self.requests[id.0];
+        assert_eq!(request.tokens.len(), request.known, "a drawn token is still in flight");
+        request.row = Some(row);
+        Admission {
+            row,
+            tokens: request.tokens.clone(),
+            prompt_len: request.prompt_len,
+            sampling: request.sampling.clone(),
+            embeddings: request.embeddings.clone(),
+            state,
+            restore,
         }
+    }
+
+    fn reserve(&mut self, id: RequestId, tokens: usize) {
+        while self.request(id).entries.len() < tokens.div_ceil(PAGE_TOKENS) * self.groups.len() {
+            let page = self.take_page();
+            self.requests[id.0].entries.push(Entry { page, is_held: true });
+        }
+    }
+
+    fn take_page(&mut self) -> PageId {
+        let page = self.free_pages.pop().expect("a check needs more pages than there are");
+        self.holders[page.0 as usize] = 1;
+        page
     }
 
     /// Whether the query at a position, or any later one, reads this entry of a request's tables.

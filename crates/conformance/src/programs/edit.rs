@@ -51,6 +51,7 @@ fn settings(op: &Op) -> String {
     match op {
         Op::Rope { rope, .. } => format!("{} pairs in heads of {}", rope.frequencies.len(), rope.head_dim),
         Op::Attention { shape, .. } => format!("{shape:?}"),
+        Op::GatedDelta { rule, .. } => format!("{:?}", rule.shape),
         Op::Scale { factor, .. } => factor.to_string(),
         Op::Route { top_k, normalize, .. } => format!("top {top_k}, normalize: {normalize}"),
         Op::Experts { experts, .. } => format!("{} like {}", experts.len(), describe(&experts[0].gate)),

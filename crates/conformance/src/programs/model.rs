@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Activation, Attention, Expert, Op, Program, Rope, TokenId, Value, Weight};
+use tokmill_program::{
+    Activation, Attention, DeltaRule, DeltaShape, Expert, Op, Program, Rope, TokenId, Value, Weight,
+};
 use tokmill_runtime::{Fusion, Precision};
 
 use crate::programs::weights::Storage;
@@ -35,6 +37,12 @@ pub struct Model {
     pub mixture: Option<Mixture>,
     /// The sliding window of each layer.
     pub windows: [Option<usize>; 4],
+    /// The layers that have the gated delta rule in place of attention.
+    pub recurrent: [Option<Recurrent>; 4],
+    /// A sigmoid gates attention's result.
+    pub gated_attention: bool,
+    /// The width of an expert that every token goes to, beside the routed ones.
+    pub shared_expert: Option<usize>,
     pub rope_scale: f32,
     /// The base of the rope's frequencies in the layers that slide. In the others it is 10,000.
     pub sliding_rope_base: f32,
@@ -69,7 +77,18 @@ pub struct Mixture {
     pub ties: bool,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Recurrent {
+    pub shape: DeltaShape,
+    /// Of the convolution before it.
+    pub taps: usize,
+}
+
 impl Model {
+    pub fn attention_layers(&self) -> usize {
+        self.recurrent[..self.layers].iter().filter(|layer| layer.is_none()).count()
+    }
+
     /// If so, a platform may round the activations that they multiply to FP8 too.
     pub fn has_fp8_weights(&self) -> bool {
         self.storage.is_fp8() || self.weights == Precision::Fp8
@@ -121,15 +140,18 @@ impl Builder {
         let sliding_rope = model.rope(model.sliding_rope_base);
         let mut x = self.program.push(Op::Embed { table: table.clone() });
         x = self.scale(x, embedding_scale);
-        for &window in &model.windows[..model.layers] {
+        for (window, recurrent) in model.windows.into_iter().zip(model.recurrent).take(model.layers) {
             let normed = self.norm(x, model.hidden, 1.0);
             let rope = if window.is_some() { &sliding_rope } else { &full_rope };
-            let branch = self.attention(normed, rope, window, 1.5 / branch_scale);
+            let branch = match recurrent {
+                Some(recurrent) => self.gated_delta(normed, recurrent, 1.5 / branch_scale),
+                None => self.attention(normed, rope, window, 1.5 / branch_scale),
+            };
             x = self.add_branch(x, branch, branch_scale);
             let normed = self.norm(x, model.hidden, 1.0);
             let branch = match model.mixture {
                 Some(mixture) => self.experts(normed, mixture, 1.2 / branch_scale),
-                None => self.mlp(normed, 1.2 / branch_scale),
+                None => self.mlp(normed, model.mlp, 1.2 / branch_scale),
             };
             x = self.add_branch(x, branch, branch_scale);
         }
@@ -181,20 +203,55 @@ impl Builder {
             value_dim,
             ..Attention::new(heads, kv_heads, head_dim)
         };
-        let x = self.program.push(Op::Attention { q, k, v, shape });
+        let mut mixed = self.program.push(Op::Attention { q, k, v, shape });
+        if model.gated_attention {
+            let gate = self.sigmoid_gate(x, heads * value_dim);
+            mixed = self.program.push(Op::Mul { a: mixed, b: gate });
+        }
         let weight = self.output_matrix(heads * value_dim, gain, |col| undo_gain(col / value_dim));
-        self.program.push(Op::Linear { x, weight, bias: None })
+        self.program.push(Op::Linear { x: mixed, weight, bias: None })
     }
 
-    fn mlp(&mut self, x: Value, gain: f32) -> Value {
-        let [gate, up] = [(); 2].map(|()| self.projection(x, self.model.mlp, 1.0, false, |_| 1.0));
+    fn sigmoid_gate(&mut self, x: Value, width: usize) -> Value {
+        let x = self.projection(x, width, 1.5, false, |_| 1.0);
+        self.program.push(Op::Activate { x, function: Activation::Sigmoid })
+    }
+
+    /// The first head remembers hundreds of tokens, and the last a few.
+    fn gated_delta(&mut self, x: Value, Recurrent { shape, taps }: Recurrent, gain: f32) -> Value {
+        let heads = shape.value_heads;
+        let channels = 2 * shape.key_width() + shape.value_width();
+        let [qkv, gate, decay, strength] =
+            [channels, shape.value_width(), heads, heads].map(|width| self.projection(x, width, 1.0, false, |_| 1.0));
+        let weight = self.values(channels * taps, 1.5 / (taps as f32).sqrt());
+        let weight = self.plain(taps, &weight);
+        let qkv = self.program.push(Op::CausalConv { x: qkv, weight });
+        let qkv = self.program.push(Op::Activate { x: qkv, function: Activation::Silu });
+
+        let rates: Vec<f32> = (0..heads).map(|head| 0.005 * 100f32.powf(head as f32 / heads as f32)).collect();
+        let rate = self.store(Storage::F32, heads, &rates);
+        let decay_bias = self.values(heads, 0.7);
+        let rule = DeltaRule { shape, rate, decay_bias: self.plain(heads, &decay_bias) };
+        let mixed = self.program.push(Op::GatedDelta { qkv, decay, strength, rule });
+
+        // A result is about 1 / key_dim in size. With an eps of that size, the norm does not magnify a chance zero.
+        let gains: Vec<f32> = (0..shape.value_dim).map(|_| self.random.between(0.6, 1.4)).collect();
+        let gains = self.plain(shape.value_dim, &gains);
+        let up = self.program.push(Op::Norm { x: mixed, gain: gains, eps: (shape.key_dim as f32).powi(-2) });
+        let gated = self.program.push(Op::SwiGlu { gate, up });
+        let weight = self.output_matrix(shape.value_width(), gain, |_| 1.0);
+        self.program.push(Op::Linear { x: gated, weight, bias: None })
+    }
+
+    fn mlp(&mut self, x: Value, width: usize, gain: f32) -> Value {
+        let [gate, up] = [(); 2].map(|()| self.projection(x, width, 1.0, false, |_| 1.0));
         let x = if self.model.geglu {
             let gate = self.program.push(Op::Activate { x: gate, function: Activation::GeluTanh });
             self.program.push(Op::Mul { a: gate, b: up })
         } else {
             self.program.push(Op::SwiGlu { gate, up })
         };
-        let weight = self.output_matrix(self.model.mlp, gain, |_| 1.0);
+        let weight = self.output_matrix(width, gain, |_| 1.0);
         self.program.push(Op::Linear { x, weight, bias: None })
     }
 
@@ -216,7 +273,12 @@ impl Builder {
             Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0))
         };
         let experts = (0..mixture.experts).map(expert).collect();
-        self.program.push(Op::Experts { x, route, experts })
+        let routed = self.program.push(Op::Experts { x, route, experts });
+        let Some(width) = self.model.shared_expert else { return routed };
+        let shared = self.mlp(x, width, gain);
+        let by = self.sigmoid_gate(x, 1);
+        let shared = self.program.push(Op::ScaleRows { x: shared, by });
+        self.program.push(Op::Add { a: routed, b: shared })
     }
 
     fn projection(

@@ -1,10 +1,10 @@
 //! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
 
-use tokmill_program::Program;
 use tokmill_program::Quant::*;
+use tokmill_program::{DeltaShape, Program};
 use tokmill_runtime::{Fusion, Precision};
 
-use crate::programs::model::{Mixture, Model};
+use crate::programs::model::{Mixture, Model, Recurrent};
 use crate::programs::weights::Storage;
 
 /// The cheapest, for long texts and for variations.
@@ -20,6 +20,9 @@ pub const SMALL: Model = Model {
     mlp: 320,
     mixture: None,
     windows: [None; 4],
+    recurrent: [None; 4],
+    gated_attention: false,
+    shared_expert: None,
     rope_scale: 1.0,
     sliding_rope_base: 1e4,
     kv_gains: [1.0; 2],
@@ -76,12 +79,31 @@ pub const EXTREME_KV: Model = Model { kv_gains: [4096.0, 1.0 / 4096.0], head_nor
 /// With cache groups, each layer has a group of its own: two are full, and two have different windows.
 pub const FOUR_GROUPS: Model = Model { layers: 4, windows: [None, Some(37), Some(70), None], ..SMALL };
 
+const DELTA_128: Option<Recurrent> = Some(Recurrent {
+    shape: DeltaShape { key_heads: 2, value_heads: 4, key_dim: 128, value_dim: 128, heads_alternate: false },
+    taps: 4,
+});
+const DELTA_16_40: Option<Recurrent> = Some(Recurrent {
+    shape: DeltaShape { key_heads: 2, value_heads: 6, key_dim: 16, value_dim: 40, heads_alternate: true },
+    taps: 3,
+});
+
+pub const QWEN35: Model =
+    Model { recurrent: [DELTA_128, None, None, None], gated_attention: true, rotary_dim: Some(32), ..SMALL_128 };
+/// With odd heads in GGUF's order, before and after its attention.
+pub const SMALL_DELTA: Model = Model { layers: 3, recurrent: [DELTA_16_40, None, DELTA_16_40, None], ..SMALL };
+pub const ONLY_DELTA: Model = SMALL_DELTA.layers(1);
+
 const TOP_2: Mixture = Mixture { experts: 8, top_k: 2, normalize: true, ties: false };
 const TOP_8: Mixture = Mixture { experts: 40, top_k: 8, ..TOP_2 };
 
 pub const MOE_8: Model = Model { mlp: 128, mixture: Some(TOP_2), ..SMALL_128 };
 pub const MOE_8_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_2 }), ..MOE_8 };
 pub const MOE_8_TIES: Model = Model { mixture: Some(Mixture { ties: true, ..TOP_2 }), ..MOE_8 };
+/// Its shared expert is as wide as the routed ones, so a platform may run it as one of them.
+pub const SHARED_EXPERT: Model = Model { shared_expert: Some(128), ..MOE_8 };
+pub const WIDER_SHARED_EXPERT: Model = Model { shared_expert: Some(200), ..MOE_8 };
+pub const QWEN35_MOE: Model = Model { mlp: 128, mixture: Some(TOP_2), shared_expert: Some(128), ..QWEN35 };
 pub const MOE_40: Model = Model { mlp: 64, mixture: Some(TOP_8), multipliers: true, ..SMALL };
 pub const MOE_40_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_8 }), ..MOE_40 };
 
@@ -97,6 +119,11 @@ pub fn decoders() -> Vec<Program> {
 /// The layers that are not Llama's, for the same tests. Some need `Feature::PartialRope` or `Feature::ValueWidth`.
 pub fn varied_decoders() -> Vec<Program> {
     [GEMMA, PARTIAL_ROPE.layers(1), KEYS_576.layers(1), KEYS_192.layers(1)].map(|model| model.program()).into()
+}
+
+/// Those that need `Feature::State`, and those with a shared expert.
+pub fn recurrent_decoders() -> Vec<Program> {
+    [QWEN35, SMALL_DELTA, ONLY_DELTA, QWEN35_MOE, WIDER_SHARED_EXPERT.layers(1)].map(|model| model.program()).into()
 }
 
 impl Model {

@@ -3,7 +3,7 @@
 //! Half of them are *broken* in a place or two: a value has one more op after it or one more user, or an op reads
 //! something else than usual. A rule that fires there all the same gives a wrong result.
 
-use tokmill_program::{Attention, Expert, Op, Value};
+use tokmill_program::{Activation, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
 use tokmill_runtime::Feature;
 
 use super::builder::{Builder, Rows};
@@ -130,6 +130,46 @@ impl<'a, 'b> Block<'a, 'b> {
     pub fn experts(&mut self, x: Value) -> Value {
         experts(self.builder, x)
     }
+
+    /// Routed experts beside one that every token goes to.
+    pub fn shared_expert(&mut self, x: Value) -> Value {
+        let routed = experts(self.builder, x);
+        let routed = self.pass(routed);
+        let shared = self.mlp(x);
+        let shared = self.pass(shared);
+        let by = self.builder.sigmoid_gate(x, 1);
+        let by = self.pass(by);
+        let shared = self.builder.push(Op::ScaleRows { x: shared, by });
+        self.builder.add(routed, shared)
+    }
+
+    /// With its convolution, its gated norm and its projections.
+    pub fn gated_delta(&mut self, x: Value, dims: HeadDims) -> Value {
+        let shape = any_delta_shape(self.builder, dims);
+        let mut qkv = self.project(x, 2 * shape.key_width() + shape.value_width());
+        if !self.breaks() {
+            qkv = self.builder.causal_conv(qkv);
+            qkv = self.pass(qkv);
+        }
+        if !self.breaks() {
+            qkv = self.builder.push(Op::Activate { x: qkv, function: Activation::Silu });
+            qkv = self.pass(qkv);
+        }
+        let gates = [(); 2].map(|()| self.project(x, shape.value_heads));
+        let mixed = delta_rule(self.builder, qkv, gates, shape);
+        if self.breaks() {
+            self.leaks.push(mixed);
+        }
+        // Its result is small, and a norm's eps must be so too.
+        let gain = self.builder.weight([1, shape.value_dim], 1.0, 0.25);
+        let eps = 0.5 * self.builder.size(mixed).powi(2);
+        let up = self.builder.push(Op::Norm { x: mixed, gain, eps });
+        let up = self.pass(up);
+        let gate = self.project(x, shape.value_width());
+        let gated = self.builder.push(Op::SwiGlu { gate, up });
+        let gated = self.pass(gated);
+        self.builder.linear(gated, self.builder.width(x))
+    }
 }
 
 /// Attention over whatever earlier values have the right widths, so that they seldom come straight from a `Linear`.
@@ -170,6 +210,28 @@ fn any_shape(builder: &mut Builder, x: Value, from: Value, (head_dim, value_dim)
 fn attend(builder: &mut Builder, [q, k, v]: [Value; 3], shape: Attention) -> Value {
     let scale = shape.scale * SHARPNESS / (builder.size(q) * builder.size(k));
     builder.push(Op::Attention { q, k, v, shape: Attention { scale, ..shape } })
+}
+
+/// The delta rule with no convolution before it, and no norm after it.
+pub fn loose_gated_delta(builder: &mut Builder, x: Value, dims: HeadDims) -> Value {
+    let shape = any_delta_shape(builder, dims);
+    let qkv = builder.fitted(x, 2 * shape.key_width() + shape.value_width());
+    let decay = builder.operand(x, shape.value_heads);
+    let strength = if builder.random.one_in(2) { decay } else { builder.activate(decay) };
+    let mixed = delta_rule(builder, qkv, [decay, strength], shape);
+    let mixed = builder.linear(mixed, builder.width(x));
+    builder.add(x, mixed)
+}
+
+fn any_delta_shape(builder: &mut Builder, (key_dim, value_dim): HeadDims) -> DeltaShape {
+    let (key_heads, value_heads) = builder.random.choose(&[(1, 1), (1, 3), (2, 2), (2, 4)]);
+    DeltaShape { key_heads, value_heads, key_dim, value_dim, heads_alternate: builder.random.one_in(2) }
+}
+
+fn delta_rule(builder: &mut Builder, qkv: Value, [decay, strength]: [Value; 2], shape: DeltaShape) -> Value {
+    let rate = builder.weight([1, shape.value_heads], 0.12, 0.065);
+    let decay_bias = builder.weight([1, shape.value_heads], 0.0, 0.7);
+    builder.push(Op::GatedDelta { qkv, decay, strength, rule: DeltaRule { shape, rate, decay_bias } })
 }
 
 /// With a router that has no near-ties.

@@ -238,6 +238,18 @@ impl<'a> Builder<'a> {
         self.push(Op::Activate { x, function })
     }
 
+    /// Of a projection of `x`.
+    pub fn sigmoid_gate(&mut self, x: Value, width: usize) -> Value {
+        let x = self.linear_of_size(x, width, 1.5);
+        self.push(Op::Activate { x, function: Activation::Sigmoid })
+    }
+
+    pub fn causal_conv(&mut self, x: Value) -> Value {
+        let taps = self.random.choose(&[2, 3, 4, 4, 8]);
+        let weight = self.matrix(self.width(x), taps, 1.3 / self.size(x));
+        self.push(Op::CausalConv { x, weight })
+    }
+
     /// To a size near one, perhaps with the other sign.
     pub fn scale(&mut self, x: Value) -> Value {
         let factor = self.random.choose(&[-1.2, 0.7, 1.4]) / self.size(x);

@@ -41,6 +41,8 @@ const HEAD_DIMS: [HeadDims; 15] = [
     (8, 8), (96, 96), (72, 40), (32, 32), (512, 512), (16, 16), (160, 160),
 ];
 
+const DELTA_DIMS: [HeadDims; 7] = [(128, 128), (16, 40), (64, 64), (8, 8), (72, 24), (32, 128), (128, 56)];
+
 pub struct DecoderCase {
     pub program: Program,
     pub texts: Vec<Text>,
@@ -116,6 +118,16 @@ fn attention_moves(builder: &mut Builder, seed: usize, attends_across: bool) -> 
     moves
 }
 
+/// Those of models that have recurrent layers.
+fn hybrid_moves(seed: usize) -> [Move; 3] {
+    let dims: Vec<HeadDims> = deal(&DELTA_DIMS, seed, 2).collect();
+    if seed.is_multiple_of(2) {
+        [Move::GatedDeltaBlock(dims[0]), Move::CausalConv, Move::SharedExpertBlock]
+    } else {
+        [Move::GatedDeltaBlock(dims[0]), Move::GatedDelta(dims[1]), Move::ScaleRows]
+    }
+}
+
 fn play(builder: &mut Builder, mut x: Value, moves: Vec<Move>) -> Value {
     for next in builder.random.shuffled(moves) {
         x = next.apply(builder, x);
@@ -127,7 +139,9 @@ fn play(builder: &mut Builder, mut x: Value, moves: Vec<Move>) -> Value {
 }
 
 fn grow_decoder(builder: &mut Builder, seed: usize) -> Value {
-    let has_source = seed % 4 == 2 && builder.has(Feature::CrossAttention) && builder.has(Feature::Embeddings);
+    let is_hybrid = seed % 24 >= 16;
+    let has_source =
+        !is_hybrid && seed % 4 == 2 && builder.has(Feature::CrossAttention) && builder.has(Feature::Embeddings);
     if has_source {
         let len = builder.random.choose(&[5, 32, 38]);
         let source = builder.source(len);
@@ -143,8 +157,13 @@ fn grow_decoder(builder: &mut Builder, seed: usize) -> Value {
         None => builder.fresh(Rows::Tokens, width),
     };
     let mut moves = attention_moves(builder, seed, has_source);
-    moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 2)));
-    moves.push(Move::MlpBlock);
+    if is_hybrid {
+        moves.truncate(1);
+        moves.extend(deal(ON_ANY_ROWS, seed, 1).chain(hybrid_moves(seed)));
+    } else {
+        moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 2)));
+        moves.push(Move::MlpBlock);
+    }
     let x = play(builder, x, moves);
 
     if seed % 16 == 9 {
@@ -182,7 +201,7 @@ fn grow_encoder(builder: &mut Builder, seed: usize, grids: Vec<Grid>) -> Value {
     let x = builder.fresh(Rows::Grids(grids), width);
     let mut moves = attention_moves(builder, seed, seed % 4 == 2);
     moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 1)).chain(deal(FOR_ENCODERS, seed, 2)));
-    moves.push(Move::MlpBlock);
+    moves.push(if seed % 10 >= 8 { Move::ScaleRows } else { Move::MlpBlock });
     let x = play(builder, x, moves);
     // The last move may have been a dead end, and a program's result is its last op's.
     if x == builder.program.output() { x } else { builder.activate(x) }

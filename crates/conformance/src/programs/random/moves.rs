@@ -3,7 +3,7 @@
 use tokmill_program::{Grid, Op, Value, Window};
 use tokmill_runtime::Feature;
 
-use super::blocks::{Block, HeadDims, experts, loose_attention};
+use super::blocks::{Block, HeadDims, experts, loose_attention, loose_gated_delta};
 use super::builder::{Builder, CONTEXT, Rows};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +33,12 @@ pub enum Move {
     AttentionBlock(HeadDims),
     /// To a decoder's source, or to other rows of an encoder.
     CrossAttentionBlock(HeadDims),
+
+    ScaleRows,
+    SharedExpertBlock,
+    CausalConv,
+    GatedDelta(HeadDims),
+    GatedDeltaBlock(HeadDims),
 
     GroupNorm,
     Modulate,
@@ -127,6 +133,18 @@ impl Move {
                 };
                 Block::residual(builder, x, |block, x| block.attention(x, from, dims))
             }
+
+            ScaleRows => {
+                let from = builder.any_like(x);
+                let by = builder.sigmoid_gate(from, 1);
+                builder.push(Op::ScaleRows { x, by })
+            }
+            SharedExpertBlock if !builder.has(Feature::Experts) => x,
+            SharedExpertBlock => Block::residual(builder, x, Block::shared_expert),
+            CausalConv | GatedDelta(_) | GatedDeltaBlock(_) if !builder.has(Feature::State) => x,
+            CausalConv => builder.causal_conv(x),
+            GatedDelta(dims) => loose_gated_delta(builder, x, dims),
+            GatedDeltaBlock(dims) => Block::residual(builder, x, |block, x| block.gated_delta(x, dims)),
 
             GroupNorm => {
                 let channels = any_divisor(builder, width, |_| true).unwrap_or(width);

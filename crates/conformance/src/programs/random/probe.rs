@@ -4,7 +4,7 @@
 //! large a value is. The gap between the two is what rounding does to this very program, and sets its tolerance.
 
 use half::bf16;
-use tokmill_program::interpreter::{Matrix, encode, row_by_row};
+use tokmill_program::interpreter::{Matrix, advance, encode, row_by_row};
 use tokmill_program::{Format, Grid, Op, Program, Value};
 
 use crate::programs::edit::inputs_mut;
@@ -54,6 +54,11 @@ fn evaluate(program: &Program, op: &Op, grids: &[Grid], values: &[Matrix]) -> Ma
         Op::Select { x } => values[x.0].clone(),
         Op::Attention { .. } | Op::Join { .. } | Op::GroupNorm { .. } | Op::Conv { .. } => {
             across_rows(program, op, grids, values)
+        }
+        _ if let Some(len) = op.state_len() => {
+            let mut state = vec![0.0; len];
+            let inputs = |row: usize| op.inputs().iter().map(|input| values[input.0][row].clone()).collect::<Matrix>();
+            (0..values[op.inputs()[0].0].len()).map(|row| advance(op, &mut state, &inputs(row))).collect()
         }
         _ => row_by_row(op, values, |row| row),
     }

@@ -64,13 +64,16 @@ fn assert_have(programs: impl Iterator<Item = Program>, own_traits: &str) {
 #[test]
 fn the_decoders_have_every_op_and_oddity() {
     let programs = random_decoders(&Feature::all()).into_iter().map(|(program, _)| program);
-    assert_have(programs, "source, several embeds, several selects, activation after select");
+    assert_have(
+        programs,
+        "causal conv, gated delta, scale rows, Sigmoid, source, several embeds, several selects, activation after select",
+    );
 }
 
 #[test]
 fn the_encoders_have_every_op_and_oddity() {
     let programs = random_encoders(&Feature::all()).into_iter().map(|(program, _)| program);
-    assert_have(programs, "group norm, modulate, join, conv");
+    assert_have(programs, "scale rows, group norm, modulate, join, conv");
 }
 
 #[test]
