@@ -6,13 +6,14 @@ use std::{env, thread};
 use anyhow::{Context, Result, anyhow};
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::{
-    Batching, Device, Encoder, Feature, Fusion, Host, Options, Platform, PoolBudget, Runner, Unavailable,
+    Batching, Device, Encoder, Feature, Fusion, Host, Options, Platform, PoolBudget, Runner, StatePages, Unavailable,
 };
 
 use crate::host::memory::total_and_free;
 use crate::host::threads::ThreadPool;
 use crate::kernels::paths::Kernels;
 use crate::ops::workers::Workers;
+use crate::run::cache::PageLayout;
 use crate::run::decoder::LoweredDecoders;
 use crate::run::encoder::LoweredEncoder;
 use crate::run::runner::CpuRunner;
@@ -32,7 +33,7 @@ impl Platform for Cpu {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all().into_iter().filter(|&feature| feature != Feature::State).collect()
+        Feature::all()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -45,6 +46,10 @@ impl Platform for Cpu {
 
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
         Self::chosen()?.compile_encoder(program, largest, fusion)
+    }
+
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        Ok(PageLayout::of_decoder(program, options).state_pages())
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
@@ -150,6 +155,10 @@ impl Platform for CpuWith {
 
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
         Ok(Box::new(LoweredEncoder::new(program, largest, fusion, self.kernels).load(self.workers()?)?))
+    }
+
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        Cpu.state_pages(program, options)
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {

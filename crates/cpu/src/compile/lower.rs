@@ -9,12 +9,14 @@ use std::sync::Arc;
 use tokmill_program::{Expert, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::{Fusion, Precision};
 
-use super::plan::{Buffer, Instruction, Kernel, Plan};
+use super::plan::{Buffer, Instruction, Kernel, Plan, Recurrent};
 use super::weights::Weights;
 use crate::kernels::paths::Kernels;
 use crate::ops::conv::Conv;
 use crate::ops::experts::Experts;
 use crate::ops::linear::Linear;
+use crate::ops::recurrent::causal_conv::CausalConv;
+use crate::ops::recurrent::gated_delta::GatedDelta;
 use crate::ops::rowwise::Rowwise;
 
 /// A program that has no memory yet.
@@ -109,7 +111,8 @@ impl Lowering<'_> {
             Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
             Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
             Op::ScaleRows { .. } => Kernel::Rowwise(Rowwise::ScaleRows),
-            Op::CausalConv { .. } | Op::GatedDelta { .. } => unreachable!("the platform lists no recurrent layers"),
+            Op::CausalConv { weight, .. } => self.recurrent(value, Recurrent::CausalConv(CausalConv::new(weight))),
+            Op::GatedDelta { rule, .. } => self.recurrent(value, Recurrent::GatedDelta(GatedDelta::new(rule))),
             Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm { groups: *groups, affine: affine.into() },
             Op::Modulate { .. } => Kernel::Modulate,
             Op::Join { .. } => Kernel::Join,
@@ -120,6 +123,11 @@ impl Lowering<'_> {
     /// How many ops of the same kind come before this one.
     fn earlier_alike(&self, value: Value) -> usize {
         self.program.ops()[..value.0].iter().filter(|op| op.name() == self.program[value].name()).count()
+    }
+
+    fn recurrent(&self, value: Value, op: Recurrent) -> Kernel {
+        let layer = self.program.ops()[..value.0].iter().filter(|op| op.state_len().is_some()).count();
+        Kernel::Recurrent { layer, op }
     }
 
     fn add_buffer(&mut self, buffer: Buffer) -> usize {

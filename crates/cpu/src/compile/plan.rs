@@ -11,6 +11,8 @@ use crate::layout::packed::Packed;
 use crate::ops::conv::Conv;
 use crate::ops::experts::Experts;
 use crate::ops::linear::Linear;
+use crate::ops::recurrent::causal_conv::CausalConv;
+use crate::ops::recurrent::gated_delta::GatedDelta;
 use crate::ops::rowwise::{Affine, Rowwise};
 
 pub enum Kernel {
@@ -30,6 +32,11 @@ pub enum Kernel {
         layer: usize,
         shape: Attention,
     },
+    /// `layer` counts the program's recurrent ops.
+    Recurrent {
+        layer: usize,
+        op: Recurrent,
+    },
     /// `layer` counts the program's routers.
     Route {
         layer: usize,
@@ -44,6 +51,11 @@ pub enum Kernel {
     Modulate,
     Join,
     Conv(Conv),
+}
+
+pub enum Recurrent {
+    CausalConv(CausalConv),
+    GatedDelta(GatedDelta),
 }
 
 pub struct Instruction {

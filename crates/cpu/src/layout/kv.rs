@@ -6,6 +6,7 @@
 //!
 //! Codes are f16 or FP8, scaled for each token and head. A stored code is always finite, because NaN goes into the
 //! scale. So attention can multiply whole pages, whatever an earlier owner left in them, and mask only the scales.
+//! That owner may have left a recurrent state, so a page's first token makes all its value codes finite.
 
 use tokmill_program::{Attention, PAGE_TOKENS, fp8_to_f32};
 use tokmill_runtime::{PageId, Precision};
@@ -107,6 +108,10 @@ impl KvLayout {
         scales[PAGE_TOKENS + place] = of_key.scale;
         let vectors = codes.as_chunks_mut::<SIZE>().0.as_chunks_mut::<LANES>().0;
         let (keys, values) = vectors.split_at_mut(stride(k.len()));
+        // The kernels read every FP8 code as finite.
+        if place == 0 && element == Element::F16 {
+            make_finite(bytemuck::cast_slice_mut(values.as_flattened_mut().as_flattened_mut()));
+        }
         for (panel, v) in v.chunks(LANES).enumerate() {
             values[panel * PAGE_TOKENS + place] = encode(&of_value, v);
         }
@@ -115,6 +120,14 @@ impl KvLayout {
                 vector[place] = code;
             }
         }
+    }
+}
+
+#[inline(always)]
+fn make_finite(codes: &mut [u16]) {
+    const EXPONENT: u16 = 0x7c00;
+    for code in codes {
+        *code = if *code & EXPONENT == EXPONENT { 0 } else { *code };
     }
 }
 

@@ -7,3 +7,4 @@ pub mod matrix;
 pub mod packed;
 pub mod rounded;
 pub mod segments;
+pub mod state;

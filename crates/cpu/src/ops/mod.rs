@@ -6,5 +6,6 @@ pub mod experts;
 pub mod group_norm;
 pub mod linear;
 pub mod math;
+pub mod recurrent;
 pub mod rowwise;
 pub mod workers;

@@ -5,13 +5,17 @@
 
 use anyhow::Result;
 use memmap2::MmapMut;
-use tokmill_program::{Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program};
+use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program};
 use tokmill_runtime::sparse::Sparsity;
-use tokmill_runtime::{Options, PageId, PlainSlots, Precision, Routes, Routing};
+use tokmill_runtime::{Options, PageId, PlainSlots, Precision, Routes, Routing, StatePages};
 
 use crate::host::memory::reserve;
 use crate::layout::kv::KvLayout;
+use crate::layout::state::{StateLayout, StateMemory};
 use crate::ops::attention::summaries;
+
+/// A recurrent program without attention has pages for its states alone. They are as large as for one head this wide.
+const STAND_IN_HEAD_DIM: usize = 512;
 
 /// What a page consists of.
 #[derive(Default)]
@@ -20,6 +24,7 @@ pub struct PageLayout {
     pub layers: Vec<LayerCache>,
     pub parts: Vec<PartLayout>,
     pub sparsity: Sparsity,
+    pub states: StateLayout,
     routing: Option<Routing>,
 }
 
@@ -32,14 +37,18 @@ pub struct PartLayout {
 
 impl PageLayout {
     pub fn of_decoder(program: &Program, options: &Options) -> Self {
-        let Caches { layers, parts, .. } = options.caches(program);
+        let Caches { layers, mut parts, .. } = options.caches(program);
+        if parts.is_empty() && program.is_recurrent() {
+            parts.push(Attention::new(1, 1, STAND_IN_HEAD_DIM));
+        }
         let dense = |shape| PartLayout { kv: KvLayout::new(shape, options.kv), field_bytes: 0 };
         let mut parts: Vec<PartLayout> = parts.iter().map(dense).collect();
         for layer in options.sparsity.layers(program) {
             let part = &mut parts[layers[layer].part];
             part.field_bytes = summaries::page_bytes(&options.sparsity, part.kv.kv_heads);
         }
-        Self { layers, parts, sparsity: options.sparsity.clone(), routing: options.routing(program) }
+        let states = StateLayout::new(program, options.most_drafts);
+        Self { layers, parts, sparsity: options.sparsity.clone(), states, routing: options.routing(program) }
     }
 
     /// With the pages that its largest batch needs.
@@ -57,6 +66,10 @@ impl PageLayout {
             pages = pages.max(largest.rows(*k) / PAGE_TOKENS + largest.items());
         }
         (layout, pages)
+    }
+
+    pub fn state_pages(&self) -> StatePages {
+        self.states.pages(self.parts.iter().map(|part| part.kv.page_bytes()).sum())
     }
 
     pub fn bytes(&self) -> usize {
@@ -97,6 +110,10 @@ impl Cache {
         };
         self.parts = self.layout.parts.iter().map(untouched).collect::<Result<_>>()?;
         Ok(())
+    }
+
+    pub fn state_memory(&mut self) -> StateMemory<'_> {
+        StateMemory::new(self.parts.iter_mut().map(|part| &mut part.kv[..]), self.pages)
     }
 
     /// Visits all that a page holds, always in the same order.

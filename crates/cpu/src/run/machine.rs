@@ -11,7 +11,7 @@ use super::batch::Batch;
 use super::cache::Cache;
 use super::profiler::Profiler;
 use crate::compile::lower::Lowered;
-use crate::compile::plan::{Instruction, Kernel, Plan};
+use crate::compile::plan::{Instruction, Kernel, Plan, Recurrent};
 use crate::host::disjoint::Disjoint;
 use crate::host::memory::reserve;
 use crate::layout::matrix::{Matrix, stride};
@@ -21,6 +21,7 @@ use crate::ops::attention::summaries::Summaries;
 use crate::ops::group_norm::group_norm;
 use crate::ops::linear::linears;
 use crate::ops::math::pairwise;
+use crate::ops::recurrent::sequence::{Sequence, keep_inputs};
 use crate::ops::rowwise::{Rowwise, cos_sin};
 use crate::ops::workers::Workers;
 
@@ -184,6 +185,16 @@ impl State {
             Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
             Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),
             Kernel::Attention { layer, shape } => self.attend(workers, batch, *layer, shape, operands),
+            Kernel::Recurrent { layer, op } => {
+                let state = self.cache.layout.states.ops[*layer];
+                let memory = self.cache.state_memory();
+                let sequences = Sequence::all(batch.step().rows, &batch.step().spans, inputs, &memory, state);
+                match op {
+                    Recurrent::CausalConv(conv) => conv.run(workers, &sequences, inputs[0], out),
+                    Recurrent::GatedDelta(rule) => rule.run(workers, &sequences, out),
+                }
+                keep_inputs(workers, &sequences);
+            }
             Kernel::Route { layer, normalize } => {
                 Rowwise::Route { normalize: *normalize }.run(workers, inputs, out, width);
                 if let Some(routes) = &mut self.cache.routes {

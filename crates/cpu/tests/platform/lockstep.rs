@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
 use tokmill_program::{Extent, Program, TokenId};
 use tokmill_runtime::{
-    Device, Encoder, Feature, Fusion, Mask, Moves, Options, Platform, Runner, Slots, Step, StepOutput, Tensor,
-    Unavailable,
+    Device, Encoder, Feature, Fusion, Mask, Moves, Options, Platform, Runner, Slots, StatePages, Step, StepOutput,
+    Tensor, Unavailable,
 };
 
 pub struct Lockstep(pub Vec<CpuWith>);
@@ -23,6 +23,10 @@ impl Platform for Lockstep {
 
     fn probe(&self) -> Result<Device, Unavailable> {
         self.0[0].probe()
+    }
+
+    fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
+        self.0[0].state_pages(program, options)
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {

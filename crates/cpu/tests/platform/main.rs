@@ -66,6 +66,7 @@ mod portable {
     fn gives_the_same_bits() {
         passes(&portable(), |name| {
             ["same_bits_window", "same_bits_moe_40", "same_bits_fp8_kv", "brief_shared_pages"].contains(&name)
+                || name == "state_snapshots_odd_heads"
         });
     }
 }
