@@ -103,7 +103,7 @@ def serve(pytestconfig, tmp_path_factory):
             process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | (environment or {}))
         try:
             deadline = time.monotonic() + START_SECONDS
-            while not (listening := re.search(r"listening on http://127.0.0.1:(\d+)\D", log.read_text())):
+            while not (listening := re.search(r"listening on https?://127.0.0.1:(\d+)\D", log.read_text())):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
             server = Server(int(listening[1]), str(model), process, log)

@@ -6,6 +6,8 @@ use serde_json::{Map, Value};
 use tokmill_engine::SamplingDefaults;
 use tokmill_fleet::Peers;
 
+use crate::overrides::SamplingOverrides;
+
 /// All but its first two fields are for a text model.
 #[derive(Clone, Default)]
 pub struct ModelConfig {
@@ -22,6 +24,7 @@ pub struct ModelConfig {
     pub reasoning_parser: Option<String>,
     /// In place of the model's `generation_config.json`.
     pub sampling: Option<SamplingDefaults>,
+    pub sampling_overrides: SamplingOverrides,
     /// Replies have their experts unless they ask otherwise.
     pub routed_experts: bool,
     /// These three lower the built-in limits on a request.

@@ -17,6 +17,7 @@ mod error;
 mod frontend;
 mod generate;
 pub mod limits;
+mod overrides;
 mod query;
 mod reply;
 pub mod speech;
@@ -26,6 +27,7 @@ pub mod workers;
 pub use config::ModelConfig;
 pub use error::shorten;
 pub use frontend::Frontend;
+pub use overrides::SamplingOverrides;
 pub use query::{
     Conversation, Fields, Input, JsonSchema, Prompt, Query, ResponseFormat, TextOr, function_call, function_tool,
     number, seed, seed_or_fresh,

@@ -28,6 +28,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use config::ConfigOverrides;
 pub use config::generation::Generation;
-pub use hub::{HubOptions, https_config, resolve};
-pub use model::{Checkpoint, Model, load, parts};
+pub use hub::{HubOptions, https_config, resolve, resolve_tokenizer};
+pub use model::{Checkpoint, Model, load, load_with, parts};

@@ -22,4 +22,5 @@ mod state;
 
 pub use http::error::ApiError;
 pub use http::listen::{bind, listen};
+pub use http::tls::{ClientAuth, Tls};
 pub use state::{Config, Served, Server};

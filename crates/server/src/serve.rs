@@ -23,7 +23,8 @@ impl Server {
                 _ = self.stages.dead() => {}
             }
         };
-        let drained = listen::accept(listener, routes::router(self.clone()), self.config.write_deadline, end).await;
+        let router = routes::router(self.clone());
+        let drained = listen::accept(listener, self.config.tls.as_ref(), router, self.config.write_deadline, end).await;
         let mut drained = pin!(drained);
         let clean = tokio::select! {
             biased;

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tokmill_engine::Engine;
 use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::HubOptions;
@@ -18,13 +18,14 @@ use crate::platform::{self, PLATFORMS};
 pub struct Setup {
     pub platform: Option<String>,
     pub hub: HubOptions,
-    pub draft_model: Option<DraftModel>,
+    pub tokenizer: Option<Repository>,
+    pub draft_model: Option<Repository>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
 }
 
 /// A folder, a GGUF file, or a name on the hub.
-pub struct DraftModel {
+pub struct Repository {
     pub name: String,
     pub revision: Option<String>,
 }
@@ -51,6 +52,13 @@ impl Setup {
         platform::choose(PLATFORMS, named, None, drop)?;
         let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
         let kind = Kind::of(&path)?;
+        self.check_replacements(kind)?;
+        if let Some(Repository { name, revision }) = self.tokenizer {
+            // The model's own repository is read at the model's revision, unless another is named.
+            let revision = revision.or_else(|| self.hub.revision.clone().filter(|_| name == self.served.model));
+            let folder = tokmill_models::resolve_tokenizer(&name, &HubOptions { revision, ..self.hub.clone() });
+            self.engine.tokenizer = Some(folder.context("cannot use --tokenizer")?);
+        }
         let needs = matches!(kind, Kind::Vision | Kind::Whisper | Kind::ZImage).then_some(Feature::Encoders);
         let platform = platform::choose(PLATFORMS, named, needs, |warning| {
             // A program that embeds the engine may collect no logs, and this must not go unseen.
@@ -60,17 +68,32 @@ impl Setup {
                 writeln!(std::io::stderr(), "tokmill: {warning}").ok();
             }
         })?;
-        if let Some(DraftModel { name, revision }) = self.draft_model {
+        if let Some(Repository { name, revision }) = self.draft_model {
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
         Ok(Found { kind, path, platform, engine: self.engine, served: self.served })
     }
 
+    /// `--tokenizer` and `--hf-overrides` reach only the decoder of a text model.
+    fn check_replacements(&self, kind: Kind) -> Result<()> {
+        let model = &self.served.model;
+        let writes_text = matches!(kind, Kind::Text | Kind::Vision);
+        ensure!(writes_text || self.tokenizer.is_none(), "--tokenizer needs a text model, and {model} is not one");
+        for key in self.engine.hf_overrides.0.keys() {
+            ensure!(writes_text, "--hf-overrides needs a text model, and {model} is not one");
+            ensure!(
+                kind == Kind::Text || key == "text_config",
+                "--hf-overrides has {key}, but for a model that takes pictures it can change only text_config"
+            );
+        }
+        Ok(())
+    }
+
     /// A text model without its vision encoder, whose engine is therefore never parked.
     pub fn load(self) -> Result<Arc<Frontend>> {
         let Found { path, platform, engine, served, .. } = self.find()?.for_text()?;
-        let finish = Frontend::load(&path, served, &[])?;
+        let finish = Frontend::load(engine.tokenizer.as_ref().unwrap_or(&path), served, &[])?;
         finish(&Engine::start(&path, platform, &engine)?.into())
     }
 }
@@ -98,8 +121,9 @@ impl Found {
 pub fn start(models: Vec<Found>, config: Config, max_image_pixels: Option<usize>) -> Result<Arc<Server>> {
     let max_image_pixels = max_image_pixels.unwrap_or(Settings::default().max_image_pixels);
     let settings = Settings { memory_share: models[0].engine.memory_share, max_image_pixels };
-    let split = |Found { path, platform, kind, engine, served }| {
-        (Served { path: path.clone(), kind, config: served }, ModelSpec { path, platform, engine })
+    let split = |Found { path, platform, kind, engine, served }: Found| {
+        let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
+        (Served { path: template_path, kind, config: served }, ModelSpec { path, platform, engine })
     };
     let (served, specs): (_, Vec<_>) = models.into_iter().map(split).unzip();
     Server::new(served, config, || Stages::start(&specs, settings))

@@ -8,7 +8,7 @@ use tokmill_engine::{SparseConfig, SparseSettings, SpeculativeConfig};
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query, TextOr};
 use tokmill_models::HubOptions;
 
-use crate::load::{DraftModel, Setup};
+use crate::load::{Repository, Setup};
 use crate::{Error, ErrorKind, Reply};
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
@@ -115,8 +115,8 @@ impl Model {
         };
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
         let served = tokmill_frontend::ModelConfig::new(model);
-        let draft_model = options.draft_model.clone().map(|name| DraftModel { name, revision: None });
-        Self::start(Setup { platform: options.platform.clone(), hub, draft_model, engine, served })
+        let draft_model = options.draft_model.clone().map(|name| Repository { name, revision: None });
+        Self::start(Setup { platform: options.platform.clone(), hub, tokenizer: None, draft_model, engine, served })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {

@@ -29,8 +29,8 @@ impl Prepared {
     pub fn new(path: &Path, platform: &dyn Platform, config: &Config) -> Result<Self> {
         // Checking the weights, building a large tokenizer and starting a GPU driver each take a good part of a second.
         let (model, tokenizer, device) = thread::scope(|scope| {
-            let model = scope.spawn(|| catch_panic(|| tokmill_models::load(path)));
-            let tokenizer = scope.spawn(|| catch_panic(|| load_tokenizer(path)));
+            let model = scope.spawn(|| catch_panic(|| tokmill_models::load_with(path, &config.hf_overrides)));
+            let tokenizer = scope.spawn(|| catch_panic(|| load_tokenizer(config.tokenizer.as_deref().unwrap_or(path))));
             let device = platform.probe();
             (model.join().expect("panics are caught"), tokenizer.join().expect("panics are caught"), device)
         });

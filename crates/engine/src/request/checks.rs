@@ -58,7 +58,8 @@ impl Request {
         require("n", self.n, (1..=MAX_CHOICES).contains(&self.n), format_args!("from 1 to {MAX_CHOICES}"))
     }
 
-    fn check_sampling(&self) -> Result<(), Error> {
+    /// The part of [`Self::check`] that does not depend on the model.
+    pub fn check_sampling(&self) -> Result<(), Error> {
         let Self { temperature, top_p, min_p, repetition_penalty: repetition, .. } = *self;
         require(
             "temperature",

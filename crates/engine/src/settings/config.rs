@@ -24,6 +24,10 @@ pub enum Policy {
 
 #[derive(Clone, Debug)]
 pub struct Config {
+    /// Changes to the model's `config.json`.
+    pub hf_overrides: tokmill_models::ConfigOverrides,
+    /// A folder or a GGUF file whose tokenizer replaces the model's.
+    pub tokenizer: Option<std::path::PathBuf>,
     /// Unset, it is the model's context, or the longest sequence that the KV pool serves if that is less.
     pub max_model_len: Option<usize>,
     /// Unset, it is what suits the device.
@@ -65,6 +69,8 @@ pub struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
+            hf_overrides: Default::default(),
+            tokenizer: None,
             max_model_len: None,
             max_num_seqs: None,
             max_num_batched_tokens: None,

@@ -13,6 +13,7 @@ use crate::query::{Fields, TextOr, seed};
 impl Frontend {
     /// A request with all but its prompt and grammar.
     pub(super) fn settings(&self, fields: &mut Fields, logprobs: Option<usize>) -> Result<Request> {
+        self.config.sampling_overrides.apply(fields);
         let info = self.engine.info();
         let defaults = self.config.sampling.as_ref().unwrap_or(&info.generation);
         require!(

@@ -2,6 +2,7 @@
 
 mod decoder;
 pub mod generation;
+mod overrides;
 pub mod processor;
 mod quantization;
 mod rope;
@@ -10,6 +11,7 @@ pub mod whisper_generation;
 mod windows;
 
 pub use decoder::{Config, TensorNames};
+pub use overrides::ConfigOverrides;
 pub use rope::divide_frequencies;
 pub use schedule::Schedule;
 pub use windows::Windows;

@@ -25,7 +25,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use self::family::{Family, Multimodal};
-use crate::config::{Config, TensorNames};
+use crate::config::{Config, ConfigOverrides, TensorNames};
 use crate::files::{Json, folder};
 
 const FAMILIES: &[Family] = &[
@@ -53,13 +53,16 @@ const MULTIMODAL: &[Multimodal] =
 pub struct Architecture {
     pub family: &'static Family,
     pub config: Config,
+    /// What was changed in the config. It is changed in that of new weights too.
+    pub overrides: ConfigOverrides,
 }
 
 impl Architecture {
     /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: &Path, overrides: &ConfigOverrides) -> Result<Self> {
         folder::refuse_adapters(&folder::list(folder)?)?;
-        Self::new(Json::read(&folder.join("config.json"))?)
+        let json = overrides.apply(Json::read(&folder.join("config.json"))?)?;
+        Ok(Self { overrides: overrides.clone(), ..Self::new(json)? })
     }
 
     pub fn new(json: Json) -> Result<Self> {
@@ -72,7 +75,8 @@ impl Architecture {
         };
         let family = find(&json)?;
         check_classes(&json, family)?;
-        Ok(Self { family, config: Config::new(json, &(family.defaults)(), tensors)? })
+        let config = Config::new(json, &(family.defaults)(), tensors)?;
+        Ok(Self { family, config, overrides: ConfigOverrides::default() })
     }
 }
 

@@ -37,6 +37,10 @@ impl Json {
         Self { place: prefix.into(), fields: inner.collect() }
     }
 
+    pub fn fields_mut(&mut self) -> &mut Map<String, Value> {
+        &mut self.fields
+    }
+
     /// The file and the field, for a message.
     pub fn name(&self, key: &str) -> String {
         format!("{}{key}", self.place)

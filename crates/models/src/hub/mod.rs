@@ -10,6 +10,7 @@ mod requests;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 mod voices;
 
 use std::fs::File;
@@ -27,6 +28,7 @@ pub use self::https::https_config;
 use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
+pub use self::tokenizer::resolve_tokenizer;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, INDEX, WeightFiles};
 use crate::gguf;
@@ -195,7 +197,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
     get_all(vec!["config.json"])?;
     // A model that cannot be served is refused before its weights are fetched.
-    Architecture::read(&folder)?;
+    Architecture::read(&folder, &Default::default())?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;
     if !listed(&"tokenizer.json") {
         get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;

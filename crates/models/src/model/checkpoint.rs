@@ -41,7 +41,7 @@ impl Checkpoint {
         tensors: Tensors,
         served: Option<&Self>,
     ) -> Result<(Self, Program)> {
-        let Architecture { family, config } = &*architecture;
+        let Architecture { family, config, .. } = &*architecture;
         let mut builder = Builder::new(config, &tensors);
         builder.keeps_head_apart = served.is_some_and(|served| !served.is_tied);
         (family.build)(config, &mut builder)?;
@@ -96,8 +96,11 @@ impl Checkpoint {
                 gguf::open(path).map(|(architecture, tensors, _)| (architecture.into(), tensors))?
             } else {
                 let has_config = path.join("config.json").exists();
-                let architecture =
-                    if has_config { Architecture::read(path)?.into() } else { self.architecture.clone() };
+                let architecture = if has_config {
+                    Architecture::read(path, &self.architecture.overrides)?.into()
+                } else {
+                    self.architecture.clone()
+                };
                 let tensors = Tensors::open(path, architecture.config.fp8_block)?;
                 (architecture, tensors)
             };

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokmill_program::{Program, TokenId};
 
 use super::checkpoint::Checkpoint;
 use super::parts;
-use crate::config::Config;
 use crate::config::generation::{self, Generation};
+use crate::config::{Config, ConfigOverrides};
 use crate::families::Architecture;
 use crate::gguf;
 use crate::tensors::Tensors;
@@ -30,15 +30,20 @@ pub struct Model {
 /// Reads the settings in a folder or a GGUF file, and checks and maps its weights. The maps last as long as the
 /// program, or any of its weights: drop those once a platform has compiled them.
 pub fn load(path: &Path) -> Result<Model> {
-    parts::loading(path, read(path))
+    load_with(path, &ConfigOverrides::default())
 }
 
-fn read(path: &Path) -> Result<Model> {
+pub fn load_with(path: &Path, overrides: &ConfigOverrides) -> Result<Model> {
+    parts::loading(path, read(path, overrides))
+}
+
+fn read(path: &Path, overrides: &ConfigOverrides) -> Result<Model> {
     let (architecture, tensors, mut eos, generation) = if path.is_file() {
+        ensure!(overrides.0.is_empty(), "--hf-overrides changes config.json, and a GGUF file has none");
         let (architecture, tensors, header) = gguf::open(path)?;
         (architecture, tensors, gguf::eos(&header)?, Generation::of_gguf(&header)?)
     } else {
-        let architecture = Architecture::read(path)?;
+        let architecture = Architecture::read(path, overrides)?;
         let config = &architecture.config;
         let settings = generation::settings(path)?;
         let eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();

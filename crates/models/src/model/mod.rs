@@ -5,4 +5,4 @@ mod decoder;
 pub mod parts;
 
 pub use checkpoint::Checkpoint;
-pub use decoder::{Model, load};
+pub use decoder::{Model, load, load_with};

@@ -12,6 +12,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio_io_timeout::TimeoutWriter;
 
+use super::tls::Tls;
 use crate::limits;
 
 /// Connections that the kernel holds until they are accepted. A burst past it waits for a retransmission.
@@ -38,12 +39,13 @@ pub fn listen(socket: TcpSocket) -> io::Result<TcpListener> {
 }
 
 /// Serves until `stop`, then closes the listener. The future that it returns ends when the open requests have.
-pub async fn accept(
+pub async fn accept<Stop: Future<Output = ()>>(
     listener: TcpListener,
+    tls: Option<&Tls>,
     router: Router,
     write_deadline: Duration,
-    stop: impl Future<Output = ()>,
-) -> impl Future<Output = ()> {
+    stop: Stop,
+) -> impl Future<Output = ()> + use<Stop> {
     let connections = GracefulShutdown::new();
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(limits::IDLE).max_buf_size(limits::CONNECTION_BUFFER);
@@ -62,7 +64,20 @@ pub async fn accept(
                 let mut stream = TimeoutWriter::new(stream);
                 stream.set_timeout(Some(write_deadline));
                 let service = TowerToHyperService::new(router.clone());
-                tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)));
+                let stream = Box::pin(stream);
+                match tls.cloned() {
+                    None => drop(tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)))),
+                    // The handshake is the task's work, so that a silent client holds up no other.
+                    Some(tls) => {
+                        let http = http.clone();
+                        let watcher = connections.watcher();
+                        tokio::spawn(async move {
+                            if let Ok(stream) = tls.accept(stream).await {
+                                watcher.watch(http.serve_connection(TokioIo::new(stream), service)).await.ok();
+                            }
+                        });
+                    }
+                }
             }
             Err(error) => {
                 // Most likely out of file descriptors, until some connection ends.

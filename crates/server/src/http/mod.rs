@@ -7,4 +7,5 @@ pub mod json;
 pub mod listen;
 pub mod origins;
 pub mod respond;
+pub mod tls;
 pub mod upload;

@@ -15,6 +15,7 @@ pub use self::models::{Served, Task, check_name};
 use crate::http::auth::{self, Keys};
 use crate::http::error::{ApiError, Result};
 use crate::http::origins::Origins;
+use crate::http::tls::Tls;
 use crate::http::upload::{Upload, Uploads};
 use crate::limits;
 
@@ -26,6 +27,8 @@ pub struct Config {
     pub allowed_origins: Option<Vec<String>>,
     /// The hosts that pictures may be fetched from.
     pub media_domains: Vec<String>,
+    /// With it, the server speaks HTTPS alone.
+    pub tls: Option<Tls>,
     /// Where traces go. Without it, profiling is off.
     pub profile_dir: Option<PathBuf>,
     /// A body of which no bytes arrive for this long is refused.
@@ -43,6 +46,7 @@ impl Default for Config {
             api_keys: Vec::new(),
             allowed_origins: None,
             media_domains: Vec::new(),
+            tls: None,
             profile_dir: None,
             read_deadline: Duration::from_secs(60),
             write_deadline: Duration::from_secs(300),

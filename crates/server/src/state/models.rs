@@ -24,6 +24,7 @@ fn unknown(asked: &str, known: &str) -> ApiError {
 }
 
 pub struct Served {
+    /// Where its chat template is: its own folder or file, or that of its `--tokenizer`.
     pub path: PathBuf,
     pub kind: Kind,
     pub config: ModelConfig,

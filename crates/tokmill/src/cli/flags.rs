@@ -4,14 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::{ArgAction, Args, ValueEnum};
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
-use tokmill_models::HubOptions;
+use tokmill_frontend::SamplingOverrides;
+use tokmill_models::{ConfigOverrides, HubOptions};
 use tokmill_stages::Kind;
 
 use super::sparse::SparseFlags;
 use super::speculative::Speculative;
-use crate::load::Setup;
+use crate::load::{Repository, Setup};
 
 #[derive(Args)]
 pub struct ModelFlags {
@@ -24,10 +26,19 @@ pub struct ModelFlags {
     /// What requests may call the model; replies use the first [default: MODEL]
     #[arg(long, value_name = "NAME", num_args = 1.., action = ArgAction::Set)]
     served_model_name: Vec<String>,
+    /// A hub name or a folder whose tokenizer and chat template replace the model's
+    #[arg(long, value_name = "NAME")]
+    tokenizer: Option<String>,
+    /// Keys that replace those of config.json, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4}}
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    hf_overrides: Option<Map<String, Value>>,
 
     /// A branch, tag or commit [default: main]
     #[arg(long, help_heading = "Download")]
     revision: Option<String>,
+    /// The same for --tokenizer [default: main]
+    #[arg(long, value_name = "REVISION", help_heading = "Download")]
+    tokenizer_revision: Option<String>,
     /// The download cache [default: the Hugging Face cache]
     #[arg(long, value_name = "FOLDER", help_heading = "Download")]
     download_dir: Option<PathBuf>,
@@ -100,6 +111,19 @@ struct EngineFlags {
     /// Where unset sampling fields come from: the model's generation_config.json, or neutral values
     #[arg(long, value_name = "SOURCE", default_value = "auto")]
     generation_config: GenerationConfig,
+    /// Defaults that come before those, such as {"temperature": 0.6}. Its max_new_tokens is a limit for all requests
+    #[arg(long, value_name = "JSON", value_parser = sampling_overrides)]
+    override_generation_config: Option<GenerationOverrides>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(expecting = r#"a JSON object such as {"temperature": 0.6}"#)]
+struct GenerationOverrides {
+    #[serde(flatten)]
+    sampling: SamplingOverrides,
+    /// vLLM takes none of these either.
+    #[serde(flatten)]
+    others: Map<String, Value>,
 }
 
 #[derive(Args)]
@@ -120,6 +144,9 @@ struct ChatFlags {
     /// The most pictures and sounds in a conversation, up to 32 of each: {"image": 4, "audio": 0}
     #[arg(long, value_name = "JSON", value_parser = media_limits)]
     limit_mm_per_prompt: Option<MediaLimits>,
+    /// Take no pictures or sounds in a conversation
+    #[arg(long)]
+    language_model_only: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -144,6 +171,7 @@ enum Quantization {
 
 #[derive(Clone, PartialEq, ValueEnum)]
 enum KvType {
+    #[value(aliases = ["bfloat16", "float16"])]
     Auto,
     #[value(alias = "fp8_e4m3")]
     Fp8,
@@ -175,6 +203,7 @@ impl ModelFlags {
         let (speculative, draft_model) = flags.speculative_config.unwrap_or_default().split();
         let defaults = tokmill_engine::Config::default();
         let engine = tokmill_engine::Config {
+            hf_overrides: ConfigOverrides(self.hf_overrides.unwrap_or_default()),
             max_model_len: flags.max_model_len.0,
             max_num_seqs: flags.max_num_seqs,
             max_num_batched_tokens: flags.max_num_batched_tokens,
@@ -196,12 +225,21 @@ impl ModelFlags {
             processed_logprobs: flags.logprobs_mode == LogprobsMode::ProcessedLogprobs,
             ..defaults
         };
-        let media_limits = chat.limit_mm_per_prompt.unwrap_or_default();
+        let media_limits = if chat.language_model_only {
+            MediaLimits { images: Some(0), sounds: Some(0) }
+        } else {
+            chat.limit_mm_per_prompt.unwrap_or_default()
+        };
+        let overrides = flags.override_generation_config.unwrap_or_default();
+        for key in overrides.others.keys() {
+            tracing::warn!("{key:?} in --override-generation-config has no effect");
+        }
         let served = tokmill_frontend::ModelConfig {
             routed_experts: flags.enable_return_routed_experts,
             max_logprobs: flags.max_logprobs.and_then(|limit| limit.try_into().ok()),
             max_images: media_limits.images,
             max_sounds: media_limits.sounds,
+            sampling_overrides: overrides.sampling,
             names: self.served_model_name,
             chat_template: chat.chat_template,
             chat_template_kwargs: chat.default_chat_template_kwargs.unwrap_or_default(),
@@ -210,8 +248,11 @@ impl ModelFlags {
             sampling: (flags.generation_config == GenerationConfig::Neutral).then(Default::default),
             ..tokmill_frontend::ModelConfig::new(&self.name.or(self.model).unwrap_or_default())
         };
+        // As in vLLM, a revision alone is of the model's own repository.
+        let tokenizer = self.tokenizer.or_else(|| self.tokenizer_revision.as_ref().map(|_| served.model.clone()));
+        let tokenizer = tokenizer.map(|name| Repository { name, revision: self.tokenizer_revision });
         let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
-        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, draft_model, engine, served }
+        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, tokenizer, draft_model, engine, served }
     }
 }
 
@@ -250,6 +291,12 @@ fn media_limits(text: &str) -> Result<MediaLimits> {
         }
     }
     Ok(limits)
+}
+
+fn sampling_overrides(text: &str) -> Result<GenerationOverrides> {
+    let overrides: GenerationOverrides = serde_json::from_str(text)?;
+    overrides.sampling.check()?;
+    Ok(overrides)
 }
 
 fn gibibytes(text: &str) -> Result<usize> {

@@ -31,6 +31,15 @@ pub enum Format {
     Json,
 }
 
+/// It takes Python's names for the levels too, as vLLM does.
+pub fn level(name: &str) -> Result<Level, tracing::metadata::ParseLevelError> {
+    match name.to_ascii_lowercase().as_str() {
+        "warning" => Ok(Level::WARN),
+        "critical" => Ok(Level::ERROR),
+        other => other.parse(),
+    }
+}
+
 /// Sends `tracing`'s events to standard error. With `never_block`, no thread ever waits for its reader.
 pub fn init(format: Format, level: Level, never_block: bool) -> FlushOnDrop {
     let subscriber = tracing_subscriber::fmt().with_max_level(level).with_target(false).log_internal_errors(false);

@@ -10,12 +10,14 @@ mod serve;
 mod signals;
 mod sparse;
 mod speculative;
+mod tls;
 mod vllm;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::{self, Runtime};
 use tracing::Level;
@@ -51,18 +53,17 @@ struct Logs {
     #[arg(long, global = true, value_name = "FORMAT", default_value = "text")]
     log_format: log::Format,
     /// `info` has a line for each request [default: info for serve, else warn]
-    #[arg(long, global = true, value_name = "LEVEL")]
+    #[arg(long, global = true, value_name = "LEVEL", value_parser = log::level)]
     log_level: Option<Level>,
 }
 
 /// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
 /// It reads the process's arguments and sets up its logs, so call it once, from `main`.
 pub fn main() -> ExitCode {
-    let mut command = Cli::command();
-    for name in ["serve", "run-batch"] {
-        command = command.mut_subcommand(name, |subcommand| subcommand.args(vllm::args()));
-    }
-    let matches = command.get_matches_from(std::env::args_os().map(vllm::respell));
+    let mut command = vllm::add_flags(Cli::command());
+    let arguments = vllm::translate(&command, std::env::args_os().collect())
+        .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
+    let matches = command.get_matches_from(arguments);
     let Cli { command, logs } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
 
     let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN };

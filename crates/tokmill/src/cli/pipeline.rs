@@ -13,10 +13,11 @@ use super::flags::ModelFlags;
 use crate::load::Setup;
 
 /// Flags that name one model, and so cannot be for all stages.
-const OF_ONE_STAGE: [&str; 3] = ["model", "served-model-name", "revision"];
+const OF_ONE_STAGE: [&str; 6] =
+    ["model", "served-model-name", "revision", "tokenizer", "tokenizer-revision", "hf-overrides"];
 const OF_ALL_STAGES: &str = "gpu-memory-utilization";
 /// Their values may be paths.
-const PATHS: [&str; 4] = ["model", "chat-template", "sparse-policy", "download-dir"];
+const PATHS: [&str; 5] = ["model", "tokenizer", "chat-template", "sparse-policy", "download-dir"];
 
 pub struct Stage {
     pub setup: Setup,

@@ -12,6 +12,7 @@ use tokmill_stages::Kind;
 
 use super::flags::{self, ModelFlags};
 use super::pipeline::{self, Stage};
+use super::tls::TlsFlags;
 use crate::load::{self, Found};
 
 /// The variables that hold a key when the flag is absent, in order.
@@ -54,7 +55,7 @@ pub struct Serve {
     /// Turns on the routes with which a trainer pauses the server, frees its GPU and updates its weights
     #[arg(long)]
     enable_sleep_mode: bool,
-    /// Tell routers what the prefix cache holds: {"enable_kv_cache_events": true, "endpoint": "tcp://*:5557"}
+    /// Tell routers what the prefix cache holds: {"enable_kv_cache_events": true}
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<EventsConfig>(text))]
     kv_events_config: Option<EventsConfig>,
     /// Compute prompts for other workers, or take theirs: {"kv_role": "kv_producer"}; needs TOKMILL_KV_SECRET
@@ -62,6 +63,8 @@ pub struct Serve {
     kv_transfer_config: Option<TransferConfig>,
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    tls: TlsFlags,
 }
 
 impl Serve {
@@ -99,6 +102,7 @@ impl Serve {
                 text.engine.transfer_bytes = self.kv_transfer_config.as_ref().map(TransferConfig::buffer_bytes);
                 (text.engine.cache_watcher, text.served.peers) = (cache_watcher, peers);
             }
+            let scheme = if config.tls.is_some() { "https" } else { "http" };
             let server = load::start(models, config, self.max_generated_image_size)?;
             let stop = super::signals::stop()?;
             let listener = tokmill_server::listen(socket).with_context(no_address)?;
@@ -110,7 +114,7 @@ impl Serve {
                 max_num_batched_tokens = info.map(|info| info.max_num_batched_tokens),
                 kv_pages = info.map(|info| info.pages),
                 startup_ms = started.elapsed().as_millis() as u64,
-                "listening on http://{}",
+                "listening on {scheme}://{}",
                 listener.local_addr()?
             );
             server.serve(listener, stop).await
@@ -127,6 +131,7 @@ impl Serve {
                 .transpose()
                 .context(r#"--allowed-origins must be a JSON list such as ["https://example.com"]"#)?,
             media_domains: self.allowed_media_domains.clone(),
+            tls: self.tls.load()?,
             profile_dir: self.profile_dir.clone(),
             ..Default::default()
         };

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokmill_engine::SpeculativeConfig;
 
-use crate::load::DraftModel;
+use crate::load::Repository;
 
 /// vLLM's names for drafting from the request's own tokens. It takes some of them as a `model` too.
 const LOOKUPS: [&str; 4] = ["ngram", "[ngram]", "ngram_gpu", "suffix"];
@@ -30,7 +30,7 @@ impl Speculative {
         Ok(parsed)
     }
 
-    pub fn split(self) -> (SpeculativeConfig, Option<DraftModel>) {
+    pub fn split(self) -> (SpeculativeConfig, Option<Repository>) {
         let Self { num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, revision, .. } = self;
         self.others.keys().for_each(|key| tracing::warn!("{key:?} in --speculative-config has no effect"));
         let model = match self.method.as_deref() {
@@ -43,7 +43,7 @@ impl Speculative {
             }
         };
         let config = SpeculativeConfig { num_speculative_tokens, prompt_lookup_min, prompt_lookup_max, model: None };
-        (config, model.map(|name| DraftModel { name, revision }))
+        (config, model.map(|name| Repository { name, revision }))
     }
 }
 

@@ -5,6 +5,7 @@ mod batch;
 #[expect(dead_code, reason = "the server's tests use the rest")]
 #[path = "../../../server/tests/http/client.rs"]
 mod client;
+mod command_lines;
 mod commands;
 mod harness;
 mod logs;

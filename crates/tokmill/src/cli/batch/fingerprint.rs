@@ -41,28 +41,36 @@ impl FileHasher {
         Self { excluded: excluded.iter().filter_map(|path| path.canonicalize().ok()).collect(), hashed: Vec::new() }
     }
 
-    /// `model` is a folder, or a GGUF file, which holds its own settings.
-    pub fn model(&mut self, model: &Path) -> Result<ModelDigests> {
+    /// `model` is a folder, or a GGUF file, which holds its own settings. So is `tokenizer`.
+    pub fn model(&mut self, model: &Path, tokenizer: Option<&Path>) -> Result<ModelDigests> {
         let mut weights = blake3::Hasher::new();
+        self.add_gguf(&mut weights, model)?;
+        self.add_folder(&mut weights, model, |name| name.ends_with(".safetensors"))?;
         let mut settings = blake3::Hasher::new();
-        if model.is_file() {
-            for part in gguf_parts(model) {
-                weights.update(self.file(&part)?.as_bytes());
-            }
-        }
-        for name in self.names_in(model).with_context(|| format!("cannot read {}", model.display()))? {
-            let ends_with_any = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-            let hasher = if name.ends_with(".safetensors") {
-                &mut weights
-            } else if ends_with_any(&SETTINGS_ENDINGS) && !ends_with_any(&TRAINING_LOG_ENDINGS) {
-                &mut settings
-            } else {
-                continue;
-            };
-            hasher.update(name.as_bytes());
-            hasher.update(self.file(&model.join(&name))?.as_bytes());
+        self.add_folder(&mut settings, model, holds_settings)?;
+        if let Some(tokenizer) = tokenizer {
+            self.add_gguf(&mut settings, tokenizer)?;
+            self.add_folder(&mut settings, tokenizer, holds_settings)?;
         }
         Ok(ModelDigests { weights: short(&weights), settings: short(&settings) })
+    }
+
+    /// Adds nothing if `path` is a folder.
+    fn add_gguf(&mut self, hasher: &mut blake3::Hasher, path: &Path) -> Result<()> {
+        for part in gguf_parts(path).iter().filter(|part| part.is_file()) {
+            hasher.update(self.file(part)?.as_bytes());
+        }
+        Ok(())
+    }
+
+    /// Adds nothing if `path` is a file.
+    fn add_folder(&mut self, hasher: &mut blake3::Hasher, path: &Path, counts: fn(&str) -> bool) -> Result<()> {
+        let names = self.names_in(path).with_context(|| format!("cannot read {}", path.display()))?;
+        for name in names.iter().filter(|name| counts(name)) {
+            hasher.update(name.as_bytes());
+            hasher.update(self.file(&path.join(name))?.as_bytes());
+        }
+        Ok(())
     }
 
     /// The files of a model's folder, relative to it and sorted. Hidden ones are left out.
@@ -107,15 +115,20 @@ impl FileHasher {
     }
 }
 
+fn holds_settings(name: &str) -> bool {
+    let ends_with_any = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+    ends_with_any(&SETTINGS_ENDINGS) && !ends_with_any(&TRAINING_LOG_ENDINGS)
+}
+
 fn stamp(path: &Path) -> io::Result<Stamp> {
     let metadata = fs::metadata(path)?;
     Ok((metadata.len(), metadata.modified().ok()))
 }
 
-/// A missing part is left for the loader to report.
+/// Whether or not they are there. A missing one is left for the loader to report.
 fn gguf_parts(file: &Path) -> Vec<PathBuf> {
     match file.file_name().and_then(|name| PartName::parse(name.to_str()?)) {
-        Some(name) => name.all().map(|part| file.with_file_name(part)).filter(|part| part.exists()).collect(),
+        Some(name) => name.all().map(|part| file.with_file_name(part)).collect(),
         None => vec![file.into()],
     }
 }
@@ -130,7 +143,7 @@ mod tests {
         let first = folder.path().join("m-00001-of-00002.gguf");
         let after_writing = |name: &str, contents: &str| {
             fs::write(folder.path().join(name), contents).unwrap();
-            let ModelDigests { weights, settings } = FileHasher::new(&[]).model(&first).unwrap();
+            let ModelDigests { weights, settings } = FileHasher::new(&[]).model(&first, None).unwrap();
             weights + &settings
         };
         fs::write(&first, "a").unwrap();

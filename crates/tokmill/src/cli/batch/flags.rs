@@ -16,13 +16,15 @@ use super::fingerprint::{FileHasher, short};
 use crate::cli::flags::count;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 20] = [
+const NEUTRAL: [&str; 23] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
     "name",
     "model",
     "revision",
+    "tokenizer",
+    "tokenizer_revision",
     "download_dir",
     "hf_token",
     // The platform that it chooses counts instead.
@@ -34,6 +36,7 @@ const NEUTRAL: [&str; 20] = [
     // These only refuse requests, and failures are always tried again.
     "max_logprobs",
     "limit_mm_per_prompt",
+    "language_model_only",
     // These change speed alone.
     "max_num_seqs",
     "max_num_batched_tokens",

@@ -58,7 +58,7 @@ impl RunBatch {
         let model = setup.find()?.for_text()?;
         let model_argument = model.served.model.clone();
         let mut hasher = FileHasher::new(&[&self.input_file, &self.output_file]);
-        let files = hasher.model(&model.path)?;
+        let files = hasher.model(&model.path, model.engine.tokenizer.as_deref())?;
         let definition = Self::augment_args(Command::new("run-batch"));
         let flags = flags::digest(&definition, matches, model.platform, &mut hasher)?;
         let server = load::start(vec![model], Default::default(), None)?;
