@@ -30,6 +30,6 @@ pub use frontend::Frontend;
 pub use overrides::SamplingOverrides;
 pub use query::{
     Conversation, Fields, Input, JsonSchema, Prompt, Query, ResponseFormat, TextOr, function_call, function_tool,
-    number, seed, seed_or_fresh,
+    number, seed, seed_or_fresh, switch,
 };
 pub use reply::{Kind, Output, Part, Reply, unix_time};

@@ -9,6 +9,8 @@ pub const CHOICES: usize = 4096;
 pub const REQUEST_ID_BYTES: usize = 256;
 /// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
 pub const REPLY_ENTRIES: usize = 1 << 23;
+/// Those of them that are the logprobs of a prompt, printed again for a choice after its first. Each is about 75 bytes.
+pub const REPEATED_SCORES: usize = 1 << 20;
 
 /// The bodies whose pictures or speech wait to be opened, and what was fetched for them, together.
 pub const ATTACHED_BYTES: usize = 1 << 30;

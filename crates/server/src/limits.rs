@@ -26,6 +26,8 @@ pub const IDLE: Duration = Duration::from_secs(620);
 pub const CONNECTION_BUFFER: usize = 64 << 10;
 
 pub const PROMPTS: usize = 1024;
+/// The tokens and alternatives in a response with logprobs, whose last event holds them all as a tree.
+pub const RESPONSE_LOGPROBS: usize = 1 << 16;
 /// The characters of a text to speak.
 pub const SPEECH_CHARS: usize = 20_000;
 /// The speech in a chat reply that is not streamed.

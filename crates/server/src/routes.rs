@@ -10,6 +10,7 @@ use axum::{Router, middleware};
 use serde_json::json;
 use tokmill_frontend::shorten;
 
+use crate::dialects::responses::history;
 use crate::dialects::{generate, tokenize};
 use crate::http::auth::require_key;
 use crate::http::error::{ApiError, Result};
@@ -24,6 +25,12 @@ type Shared = State<Arc<Server>>;
 
 pub fn router(server: Arc<Server>) -> Router {
     let mut router = Router::new()
+        .route("/v1/chat/completions", post(generate::chat))
+        .route("/v1/completions", post(generate::completion))
+        .route("/v1/messages", post(generate::message))
+        .route("/v1/responses", post(generate::response))
+        .route("/v1/responses/{id}", get(history::retrieve).delete(history::delete))
+        .route("/invocations", post(generate::invocation))
         .route("/v1/messages/count_tokens", answered_by(tokenize::count_tokens))
         .route("/v1/completions/render", answered_by(tokenize::render_completions))
         .route("/v1/chat/completions/render", answered_by(tokenize::render_chat))
@@ -42,15 +49,13 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/health", get(status::health))
+        .route("/ping", get(status::health).post(status::health))
+        .route("/load", get(status::load))
         .route("/metrics", get(status::scrape))
         .route("/version", get(async || respond::json(&json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/openapi.json", get(async |State(server): Shared| respond::json(&openapi::document(&server))))
         .route("/start_profile", post(profile::start))
         .route("/stop_profile", post(profile::stop));
-    for (path, translate) in generate::DIALECTS {
-        router = router
-            .route(path, post(move |server, headers, upload| generate::answer(server, translate, headers, upload)));
-    }
     if server.has_sleep_mode() {
         router = router.merge(control::routes());
     }

@@ -11,6 +11,9 @@ use crate::error::{Result, invalid};
 use crate::query::Conversation;
 
 const IMAGE_TYPES: [&str; 3] = ["image_url", "input_image", "image"];
+/// What a model without a vision encoder reads in place of a tool's image. The model asked for it, and an agent sends
+/// it again in every later turn, so a refusal would end the whole conversation.
+const UNSEEN_IMAGE: &str = "[The tool returned an image, which you cannot see: this model takes no images.]";
 const AUDIO_TYPE: &str = "input_audio";
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
@@ -52,10 +55,13 @@ pub fn are_in(conversation: &Conversation) -> bool {
 pub fn take(conversation: &mut Conversation, limits: Limits) -> Result<Files> {
     let mut files = Files::default();
     for (message_index, message) in conversation.messages.iter_mut().enumerate() {
+        let is_tool_result = message["role"] == "tool";
         let parts = message.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
         for (part_index, part) in parts.enumerate() {
             let kind = part["type"].as_str().unwrap_or_default();
-            if IMAGE_TYPES.contains(&kind) {
+            if IMAGE_TYPES.contains(&kind) && is_tool_result && limits.images.is_none() {
+                *part = json!({"type": "text", "text": UNSEEN_IMAGE});
+            } else if IMAGE_TYPES.contains(&kind) {
                 let index = files.images.len();
                 files.images.push(take_image(part, index, limits.images).map_err(blame("picture", index))?);
             } else if kind == AUDIO_TYPE {

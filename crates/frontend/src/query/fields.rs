@@ -8,7 +8,7 @@ use tokmill_engine::Tenant;
 use tokmill_fleet::Handover;
 use utoipa::ToSchema;
 
-use super::shapes::{TextOr, number};
+use super::shapes::{TextOr, limit, number, numbers, switch};
 
 /// Sampling, stopping, constraints and prompt building. Unset sampling fields come from the model's
 /// `generation_config.json`. Unknown fields are ignored.
@@ -18,6 +18,7 @@ pub struct Fields {
     pub model: Option<String>,
     /// Becomes part of the reply's id. It need not be unique.
     pub request_id: Option<String>,
+    #[serde(default, deserialize_with = "switch")]
     pub stream: Option<bool>,
     pub stream_options: Option<StreamOptions>,
 
@@ -47,6 +48,7 @@ pub struct Fields {
     #[serde(default, deserialize_with = "number")]
     pub frequency_penalty: Option<f32>,
     /// Token id to bias, clamped to between -100 and 100.
+    #[serde(default, deserialize_with = "numbers")]
     pub logit_bias: Option<BTreeMap<String, f32>>,
     pub allowed_token_ids: Option<Vec<u32>>,
     pub bad_words: Option<Vec<String>>,
@@ -60,8 +62,11 @@ pub struct Fields {
     #[schema(value_type = Option<Value>)]
     pub stop: Option<TextOr<String>>,
     pub stop_token_ids: Option<Vec<u32>>,
+    #[serde(default, deserialize_with = "switch")]
     pub ignore_eos: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub include_stop_str_in_output: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub skip_special_tokens: Option<bool>,
 
     pub response_format: Option<ResponseFormat>,
@@ -75,23 +80,32 @@ pub struct Fields {
     #[serde(default, deserialize_with = "number")]
     pub prompt_logprobs: Option<usize>,
     /// Put the prompt, or a final assistant message, before the generated text.
+    #[serde(default, deserialize_with = "switch")]
     pub echo: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub return_token_ids: Option<bool>,
     /// Print tokens as `token_id:N`.
+    #[serde(default, deserialize_with = "switch")]
     pub return_tokens_as_token_ids: Option<bool>,
     /// Add `routed_experts` to each choice, as base64 of a NumPy file.
+    #[serde(default, deserialize_with = "switch")]
     pub return_routed_experts: Option<bool>,
     /// Add `weight_versions` to each choice.
+    #[serde(default, deserialize_with = "switch")]
     pub return_weight_versions: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub include_reasoning: Option<bool>,
     /// Passed to the chat template. `none` also turns `enable_thinking` off.
     pub reasoning_effort: Option<String>,
-    #[serde(default, deserialize_with = "number")]
+    #[serde(default, deserialize_with = "limit")]
     pub thinking_token_budget: Option<usize>,
 
     /// Defaults to true for a prompt and to false for messages.
+    #[serde(default, deserialize_with = "switch")]
     pub add_special_tokens: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub add_generation_prompt: Option<bool>,
+    #[serde(default, deserialize_with = "switch")]
     pub continue_final_message: Option<bool>,
     /// More variables for the chat template, such as `enable_thinking`.
     #[schema(value_type = Option<Object>)]
@@ -138,8 +152,10 @@ impl Fields {
 #[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 pub struct StreamOptions {
     /// End with a chunk that has the usage and no choices.
+    #[serde(default, deserialize_with = "switch")]
     pub include_usage: Option<bool>,
     /// With `include_usage`, put the usage so far in every chunk.
+    #[serde(default, deserialize_with = "switch")]
     pub continuous_usage_stats: Option<bool>,
 }
 
@@ -169,6 +185,7 @@ pub struct JsonSchema {
 pub struct StructuredOutputs {
     /// A JSON Schema, as an object or as its text.
     pub json: Option<Value>,
+    #[serde(default, deserialize_with = "switch")]
     pub json_object: Option<bool>,
     pub regex: Option<String>,
     pub choice: Option<Vec<String>>,

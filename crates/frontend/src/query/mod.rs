@@ -10,7 +10,7 @@ use tokmill_text::ToolChoice;
 
 pub use self::fields::{Fields, JsonSchema, ResponseFormat, Side, StructuredOutputs};
 pub use self::images::Images;
-pub use self::shapes::{TextOr, number};
+pub use self::shapes::{TextOr, number, switch};
 use crate::error::{Result, require};
 
 pub struct Query {

@@ -50,6 +50,9 @@ struct Choice {
     /// The kind of the latest part.
     open: Option<Kind>,
     calls: usize,
+    /// The bytes of each token since the latest part.
+    pending: Vec<usize>,
+    tokens: usize,
 }
 
 impl Reply {
@@ -66,7 +69,7 @@ impl Reply {
 
         let Validated { mut request, prompts, parser, images } = frontend.validate(query)?;
         if prints_prompt || request.prompt_logprobs.is_some() {
-            check_printed_prompts(&request, &prompts)?;
+            check_printed_prompts(&request, &prompts, parser.is_some())?;
         }
         request.id = id.clone();
         request.check_all(prompts.iter().map(Vec::as_slice), frontend.engine.info())?;
@@ -143,6 +146,10 @@ impl Reply {
     fn output(&mut self, generation: usize, delta: Delta) -> Output {
         let index = generation * self.n + delta.choice;
         let choice = &mut self.choices[index];
+        if let Some(token) = delta.token {
+            choice.tokens += 1;
+            choice.pending.push(self.frontend.engine.tokenizer().token_bytes(token).len());
+        }
         let mut events = match &mut choice.parser {
             Some(parser) => parser.push(&delta.text),
             None => vec![ReplyEvent::Content(delta.text)],
@@ -243,7 +250,16 @@ impl Choice {
             ReplyEvent::Arguments(text) => (self.open.clone()?, text),
         };
         let opens = self.open.replace(kind.clone()).is_none_or(|before| before != kind);
-        Some(Part { kind, opens, text })
+        let mut pending = &self.pending[..];
+        // The markers between two parts belong to neither.
+        let mut bytes: usize = pending.iter().sum();
+        while let Some((first, rest)) = pending.split_first().filter(|(first, _)| opens && bytes - *first >= text.len())
+        {
+            (bytes, pending) = (bytes - first, rest);
+        }
+        let tokens = self.tokens - pending.len()..self.tokens;
+        self.pending.clear();
+        Some(Part { kind, opens, text, tokens })
     }
 }
 
@@ -264,7 +280,7 @@ fn prepare_transfers(
 }
 
 /// Every choice may print its prompt, with alternatives at each token.
-fn check_printed_prompts(request: &Request, prompts: &[Vec<TokenId>]) -> Result<()> {
+fn check_printed_prompts(request: &Request, prompts: &[Vec<TokenId>], is_conversation: bool) -> Result<()> {
     let per_token = request.prompt_logprobs.unwrap_or(0).saturating_add(1);
     let entries = prompts.iter().map(Vec::len).sum::<usize>().saturating_mul(request.n).saturating_mul(per_token);
     require!(
@@ -273,6 +289,15 @@ fn check_printed_prompts(request: &Request, prompts: &[Vec<TokenId>]) -> Result<
         "the reply would print {entries} prompt tokens and alternatives; the limit is {}. Lower n or the number of \
          logprobs, or split the prompts between requests",
         limits::REPLY_ENTRIES
+    );
+    // A conversation's prompt is scored once for all its choices.
+    let repeats_scores = request.prompt_logprobs.is_some() && !is_conversation;
+    let repeated = if repeats_scores { entries - entries / request.n.max(1) } else { 0 };
+    require!(
+        repeated <= limits::REPEATED_SCORES,
+        "n",
+        "the choices would repeat {repeated} logprobs of their prompts; the limit is {}. Score them with n = 1",
+        limits::REPEATED_SCORES
     );
     Ok(())
 }

@@ -1,5 +1,7 @@
 //! What a choice has produced, as parts: reasoning, text and tool calls.
 
+use std::ops::Range;
+
 use tokmill_engine::{Finish, Logprobs, TokenId};
 
 /// What one choice has produced since its last output. A plain reply is the outputs of a stream, appended.
@@ -23,6 +25,8 @@ pub struct Part {
     pub opens: bool,
     /// Of a call, its arguments.
     pub text: String,
+    /// The tokens that wrote it, counted from the choice's first.
+    pub tokens: Range<usize>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -35,7 +39,10 @@ pub enum Kind {
 impl Part {
     pub fn add_to(self, parts: &mut Vec<Part>) {
         match parts.last_mut() {
-            Some(last) if !self.opens => last.text += &self.text,
+            Some(last) if !self.opens => {
+                last.text += &self.text;
+                last.tokens.end = self.tokens.end;
+            }
             _ => parts.push(self),
         }
     }

@@ -17,11 +17,6 @@ impl Frontend {
         let info = self.engine.info();
         let defaults = self.config.sampling.as_ref().unwrap_or(&info.generation);
         require!(
-            fields.max_tokens != Some(0) || fields.echo == Some(true) || fields.prompt_logprobs.is_some(),
-            "max_tokens",
-            "max_tokens must be at least 1, unless echo or prompt_logprobs is set"
-        );
-        require!(
             fields.best_of.is_none_or(|best_of| best_of <= fields.n.unwrap_or(1)),
             "best_of",
             "best_of is not supported; ask for n choices with logprobs and pick one"
@@ -34,6 +29,9 @@ impl Frontend {
         }
         let top_k = fields.top_k.unwrap_or(defaults.top_k.unwrap_or(0) as i64);
         require!(top_k >= -1, "top_k", "top_k is {top_k}; it must be at least 1, or 0 or -1 to keep all tokens");
+        let top_p = fields.top_p.or(defaults.top_p).unwrap_or(1.0);
+        // The smallest nucleus is the likeliest token alone.
+        let (top_k, top_p) = if top_p == 0.0 { (1, 1.0) } else { (top_k, top_p) };
         let stop = match fields.stop.take() {
             Some(TextOr::Text(stop)) => vec![stop],
             Some(TextOr::List(stops)) => stops,
@@ -46,7 +44,7 @@ impl Frontend {
             seed: fields.seed.as_ref().map(seed).transpose()?.flatten(),
             temperature: fields.temperature.or(defaults.temperature).unwrap_or(1.0),
             top_k: top_k.max(0) as usize,
-            top_p: fields.top_p.or(defaults.top_p).unwrap_or(1.0),
+            top_p,
             min_p: fields.min_p.or(defaults.min_p).unwrap_or(0.0),
             repetition_penalty: fields.repetition_penalty.or(defaults.repetition_penalty).unwrap_or(1.0),
             presence_penalty: fields.presence_penalty.unwrap_or(0.0),
@@ -76,7 +74,7 @@ impl Frontend {
 }
 
 fn logit_bias(biases: BTreeMap<String, f32>) -> Result<Vec<(TokenId, f32)>> {
-    let parse = |(key, bias): (String, f32)| match key.parse() {
+    let parse = |(key, bias): (String, f32)| match key.trim().parse() {
         Ok(id) => Ok((id, bias)),
         Err(_) => Err(invalid("logit_bias", format!("logit_bias: {:?} is not a token id", shorten(&key)))),
     };

@@ -10,12 +10,15 @@ use axum::response::Response;
 use futures_util::stream;
 use tokmill_frontend::limits::REPLY_ENTRIES;
 use tokmill_frontend::speech::{ReplySpeech, SpeechOptions, SpeechStream};
-use tokmill_frontend::{Fields, Output, Reply, shorten};
+use tokmill_frontend::workers::Worker;
+use tokmill_frontend::{Fields, Output, Query, Reply, shorten};
 
+use super::responses::history::History;
 use super::writer::{Translate, Writer};
 use super::{anthropic, openai, read, responses};
-use crate::http::blocking::off_thread;
+use crate::http::blocking::{self, off_thread};
 use crate::http::error::{ApiError, Result, require};
+use crate::http::json;
 use crate::http::respond::{self, events};
 use crate::http::upload::Upload;
 use crate::limits;
@@ -24,22 +27,54 @@ use crate::state::Server;
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 16 << 10;
 
-/// The routes that generate.
-pub const DIALECTS: [(&str, Translate); 4] = [
+/// The routes that a batch may name. Its lines run in any order, so their responses are not stored.
+const DIALECTS: [(&str, Translate); 4] = [
     ("/v1/completions", openai::completions::translate),
     ("/v1/chat/completions", openai::chat::translate),
-    ("/v1/responses", responses::translate),
+    ("/v1/responses", |body, fields| responses::translate(body, fields, History::default())),
     ("/v1/messages", anthropic::translate),
 ];
 
-pub async fn answer(
-    State(server): State<Arc<Server>>,
-    translate: Translate,
-    headers: HeaderMap,
-    upload: Upload,
-) -> Result<Response> {
-    let id = headers.get("x-request-id").and_then(|id| id.to_str().ok()).map(String::from);
-    Responder::start(&server, translate, upload, id).await?.respond().await
+type Shared = State<Arc<Server>>;
+
+pub async fn completion(State(server): Shared, headers: HeaderMap, upload: Upload) -> Result<Response> {
+    answer(&server, openai::completions::translate, &headers, upload).await
+}
+
+pub async fn chat(State(server): Shared, headers: HeaderMap, upload: Upload) -> Result<Response> {
+    answer(&server, openai::chat::translate, &headers, upload).await
+}
+
+pub async fn message(State(server): Shared, headers: HeaderMap, upload: Upload) -> Result<Response> {
+    answer(&server, anthropic::translate, &headers, upload).await
+}
+
+/// SageMaker's one route: a chat completion if the body has `messages`, and otherwise a completion.
+pub async fn invocation(State(server): Shared, headers: HeaderMap, upload: Upload) -> Result<Response> {
+    let translate: Translate = |body, fields| match json::members(body)?.contains_key("messages") {
+        true => openai::chat::translate(body, fields),
+        false => openai::completions::translate(body, fields),
+    };
+    answer(&server, translate, &headers, upload).await
+}
+
+pub async fn response(State(server): Shared, headers: HeaderMap, upload: Upload) -> Result<Response> {
+    let frontend = server.text()?.clone();
+    let (bytes, store) = (upload.body().len(), server.responses.of(upload.tenant));
+    let (history, upload) = blocking::parse(bytes, move || Ok((History::read(upload.body(), store)?, upload))).await?;
+    // A short request may continue a long conversation.
+    let worker = Worker::acquire(bytes + history.recalled_bytes).await;
+    let translate = move || {
+        let upload = history.inline(upload)?;
+        responses::translate(upload.body(), read::fields(&frontend, &upload)?, history)
+    };
+    let (query, writer) = worker.run(translate).await?;
+    Responder::start(&server, (query, writer, worker), &headers).await?.respond().await
+}
+
+async fn answer(server: &Server, translate: Translate, headers: &HeaderMap, upload: Upload) -> Result<Response> {
+    let translated = read::query(server.text()?, upload, translate).await?;
+    Responder::start(server, translated, headers).await?.respond().await
 }
 
 fn speak(server: &Server, options: SpeechOptions, fields: &Fields) -> Result<ReplySpeech> {
@@ -57,13 +92,13 @@ struct Responder {
 }
 
 impl Responder {
-    async fn start(server: &Server, translate: Translate, upload: Upload, id: Option<String>) -> Result<Self> {
-        let frontend = server.text()?;
-        let (mut query, writer, worker) = read::query(frontend, upload, translate).await?;
+    async fn start(server: &Server, translated: (Query, Box<dyn Writer>, Worker), headers: &HeaderMap) -> Result<Self> {
+        let (mut query, writer, worker) = translated;
+        let id = headers.get("x-request-id").and_then(|id| id.to_str().ok()).map(String::from);
         query.fields.request_id = id.or(query.fields.request_id);
         let speech = writer.speech_options().map(|options| speak(server, options, &query.fields)).transpose()?;
         let streamed = query.fields.stream.unwrap_or(false);
-        let reply = frontend.clone().generate(query, worker).await?;
+        let reply = server.text()?.clone().generate(query, worker).await?;
         Ok(Self { reply, speech, writer, streamed })
     }
 
@@ -148,7 +183,8 @@ impl Server {
             let paths = DIALECTS.map(|(path, _)| path).join(", ");
             return Err(ApiError::invalid("url", format!("url is {:?}; it must be one of {paths}", shorten(url))));
         };
-        let responder = Responder::start(&self, translate, body.into(), None).await?;
+        let translated = read::query(self.text()?, body.into(), translate).await?;
+        let responder = Responder::start(&self, translated, &HeaderMap::new()).await?;
         require!(!responder.streamed, "stream", "a batch cannot stream; leave stream out");
         responder.whole().await
     }

@@ -1,17 +1,19 @@
 //! The routes that only tokenize: `/tokenize`, `/detokenize`, `count_tokens`, and the render routes for routers.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use axum::response::Response;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query};
 use utoipa::ToSchema;
 
 use super::{anthropic, openai, read};
-use crate::http::error::{ApiError, Result};
+use crate::http::error::{ApiError, Result, require};
 use crate::http::upload::Upload;
 use crate::http::{blocking, json, respond};
+use crate::limits;
 use crate::state::Server;
 
 /// It has either `prompt` or `messages`.
@@ -35,43 +37,64 @@ async fn answer<T: Send + 'static>(
     server: &Server,
     upload: Upload,
     translate: impl FnOnce(&[u8], Fields) -> Result<(Query, T)> + Send + 'static,
-    report: fn(&Frontend, Query, T) -> Result<Value>,
+    report: fn(&Frontend, Query, T) -> Result<Response>,
 ) -> Result<Response> {
     let frontend = server.text()?.clone();
     let (query, rest, worker) = read::query(&frontend, upload, translate).await?;
     let (query, worker) = frontend.open_attachments(query, worker).await?;
-    worker.run(move || Ok(respond::json(&report(&frontend, query, rest)?))).await
+    worker.run(move || report(&frontend, query, rest)).await
 }
 
 pub async fn count_tokens(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let translate = |body: &[u8], fields| Ok((anthropic::query(body, fields)?, ()));
-    let count = |frontend: &Frontend, query, ()| Ok(json!({"input_tokens": frontend.tokenize(query)?.len()}));
+    let count =
+        |frontend: &Frontend, query, ()| Ok(respond::json(&json!({"input_tokens": frontend.tokenize(query)?.len()})));
     answer(&server, upload, translate, count).await
 }
 
 pub async fn render_completions(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    answer(&server, upload, openai::completions::translate, |frontend, query, _| render(frontend, query)).await
+    answer(&server, upload, openai::completions::translate, |frontend, query, _| {
+        Ok(respond::json(&render(frontend, query)?))
+    })
+    .await
 }
 
 pub async fn render_chat(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    answer(&server, upload, openai::chat::translate, |frontend, query, _| Ok(render(frontend, query)?[0].take())).await
+    answer(&server, upload, openai::chat::translate, |frontend, query, _| {
+        Ok(respond::json(&render(frontend, query)?[0]))
+    })
+    .await
 }
 
-/// A list with an object for each prompt.
-fn render(frontend: &Frontend, query: Query) -> Result<Value> {
-    let prompts = frontend.prompt_tokens(query)?;
-    Ok(prompts.into_iter().map(|prompt| json!({"token_ids": prompt, "features": null})).collect())
+/// This and the next are not trees of JSON values, which would take 72 bytes for each id.
+#[derive(Serialize)]
+struct Rendered {
+    token_ids: Vec<u32>,
+    features: (),
+}
+
+#[derive(Serialize)]
+struct Tokenized<'a> {
+    count: usize,
+    max_model_len: usize,
+    token_strs: Option<Vec<Cow<'a, str>>>,
+    tokens: &'a [u32],
+}
+
+/// One for each prompt.
+fn render(frontend: &Frontend, query: Query) -> Result<Vec<Rendered>> {
+    Ok(frontend.prompt_tokens(query)?.into_iter().map(|token_ids| Rendered { token_ids, features: () }).collect())
 }
 
 pub async fn tokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let report = |frontend: &Frontend, query, with_texts: bool| {
         let (engine, tokens) = (frontend.engine(), frontend.tokenize(query)?);
         let text = |&id| String::from_utf8_lossy(engine.tokenizer().token_bytes(id));
-        Ok(json!({
-            "count": tokens.len(),
-            "max_model_len": engine.info().max_model_len,
-            "token_strs": with_texts.then(|| tokens.iter().map(text).collect::<Value>()),
-            "tokens": tokens,
+        Ok(respond::json(&Tokenized {
+            count: tokens.len(),
+            max_model_len: engine.info().max_model_len,
+            token_strs: with_texts.then(|| tokens.iter().map(text).collect()),
+            tokens: &tokens,
         }))
     };
     answer(&server, upload, translate, report).await
@@ -97,6 +120,9 @@ pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response>
         read::fields(&frontend, &upload)?;
         let DetokenizeRequest { tokens } = json::parse(upload.body())?;
         let (tokenizer, size) = (frontend.engine().tokenizer(), frontend.engine().tokenizer().vocab_size());
+        let (bytes, limit) =
+            (tokens.iter().map(|&id| tokenizer.token_bytes(id).len()).sum::<usize>(), limits::BODY_BYTES);
+        require!(bytes <= limit, "tokens", "their text has {bytes} bytes; the limit is {limit}, so send fewer");
         match tokens.iter().find(|&&id| id as usize >= size) {
             Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
             None => Ok(respond::json(&json!({"prompt": tokenizer.decode(&tokens, false)}))),

@@ -14,11 +14,10 @@ const NEVER: IsNeutral = |_| false;
 const EMPTY: IsNeutral = |value| [json!(""), json!([]), json!({})].contains(value);
 const OFF: IsNeutral = |value| *value == false || value.as_f64() == Some(0.0);
 
-const STATELESS: &str = "the server stores nothing, so send the whole conversation";
+const STATELESS: &str = "send the whole conversation, or use `previous_response_id` in /v1/responses";
 const OWN_TOOLS: &str = "the server runs no tools itself, so declare a function in `tools`";
 const WHITESPACE: &str = "white space in JSON is bounded already; for an exact layout, use a regex or a grammar";
 const OWN_PICTURES: &str = "the model's own processor settings apply, so scale a picture before sending it";
-const VERBOSITY: &str = "ask for the length that you want in the prompt";
 const SHORTEN: &str = "shorten the conversation in the client";
 
 /// Each field's path, in which `*` is every item of a list; its neutral values; and what to do instead.
@@ -52,13 +51,10 @@ const FIELDS: &[(&str, IsNeutral, &str)] = &[
     ("messages.*.function_call", NEVER, "use `tool_calls`"),
     ("web_search_options", NEVER, OWN_TOOLS),
     ("moderation", NEVER, "the server has no moderation model"),
-    ("verbosity", |value| value == "medium", VERBOSITY),
-    ("text.verbosity", |value| value == "medium", VERBOSITY),
-    ("previous_response_id", NEVER, STATELESS),
+    ("previous_response_id", NEVER, "only /v1/responses stores replies, and not in a batch"),
     ("conversation", NEVER, STATELESS),
     ("background", OFF, "wait for the reply, or stream it"),
     ("prompt_cache_options.prewarm", OFF, "ask for one token to fill the cache"),
-    ("include.*", |value| value != "message.output_text.logprobs", "for logprobs, use /v1/chat/completions"),
     ("reasoning.mode", |value| value == "standard", "use `reasoning.effort`"),
     ("reasoning.context", |value| value == "auto", "the chat template decides which earlier reasoning is read"),
     ("reasoning.experimental", EMPTY, "use `reasoning.effort`"),
@@ -71,6 +67,7 @@ const FIELDS: &[(&str, IsNeutral, &str)] = &[
     ("container", NEVER, OWN_TOOLS),
     ("mcp_servers", EMPTY, OWN_TOOLS),
     ("output_config.task_budget", NEVER, "use `max_tokens` and `thinking.budget_tokens`"),
+    ("messages.*.content.*.citations.enabled", OFF, "ask for quotations in the prompt"),
     ("messages.*.content.*.transformations", EMPTY, OWN_PICTURES),
 ];
 

@@ -12,7 +12,7 @@ use super::error::ApiError;
 use super::upload::refuse;
 
 /// Routers and Prometheus read these without a key.
-const OPEN_PATHS: [&str; 2] = ["/health", "/metrics"];
+const OPEN_PATHS: [&str; 4] = ["/health", "/ping", "/load", "/metrics"];
 
 /// The hashes of the API keys, which compare in constant time. If there are none, no key is needed.
 #[derive(Clone)]

@@ -11,12 +11,12 @@ use serde_json::json;
 use tokmill_engine::{Control, InFlight, Parts, Status};
 use tokmill_frontend::limits;
 
-use super::parameters::Parameters;
+use super::parameters::{MODEL, Parameters};
 use crate::http::blocking::{self, off_thread};
 use crate::http::error::{ApiError, Result, require};
 use crate::http::respond;
 use crate::http::upload::Upload;
-use crate::state::Server;
+use crate::state::{Server, check_name};
 
 /// What the dialects put before a request's id in its reply.
 const ID_PREFIXES: [&str; 4] = ["cmpl-", "chatcmpl-", "resp_", "msg_"];
@@ -59,15 +59,23 @@ pub fn routes() -> Router<Arc<Server>> {
         .route("/abort_requests", post(abort))
 }
 
-async fn read(query: RawQuery, upload: Upload, known: &'static [&str]) -> Result<Parameters> {
-    blocking::parse(upload.body().len(), move || Parameters::read(query.0.as_deref(), upload.body(), known)).await
+async fn read(server: &Server, query: RawQuery, upload: Upload, known: &'static [&str]) -> Result<Parameters> {
+    let read = move |upload: Upload| Parameters::read(query.0.as_deref(), upload.body(), known);
+    let given = blocking::parse(upload.body().len(), move || read(upload)).await?;
+    check_name(server.text()?.config(), given.one(MODEL)?)?;
+    Ok(given)
 }
 
 fn mode(given: &Parameters) -> Result<Option<InFlight>> {
     let named =
         given.choice("mode", &[("abort", InFlight::Abort), ("wait", InFlight::Wait), ("keep", InFlight::Keep)])?;
     // The older spelling of `wait`.
-    Ok(named.or(given.flag("wait_for_inflight_requests")?.filter(|&waits| waits).map(|_| InFlight::Wait)))
+    if given.flag("wait_for_inflight_requests")? != Some(true) {
+        return Ok(named);
+    }
+    let agrees = named.is_none_or(|mode| mode == InFlight::Wait);
+    require!(agrees, "mode", "wait_for_inflight_requests means mode=wait, and mode says otherwise; give one");
+    Ok(Some(InFlight::Wait))
 }
 
 fn pause(given: &Parameters) -> Result<Control> {
@@ -87,6 +95,7 @@ fn wake(given: &Parameters) -> Result<Control> {
 }
 
 fn new_weights(given: &Parameters) -> Result<Control> {
+    given.choice("load_format", &[("auto", ()), ("safetensors", ()), ("gguf", ())])?;
     let missing = || ApiError::invalid("model_path", "model_path is required");
     let folder = given.one("model_path")?.ok_or_else(missing)?.into();
     let version = given.one("weight_version")?.map(String::from);
@@ -102,14 +111,14 @@ async fn apply(server: Arc<Server>, control: Control) -> Result<Status> {
 
 fn change(known: &'static [&str], control: fn(&Parameters) -> Result<Control>) -> MethodRouter<Arc<Server>> {
     post(async move |State(server): State<Arc<Server>>, query: RawQuery, upload: Upload| {
-        let control = control(&read(query, upload, known).await?)?;
+        let control = control(&read(&server, query, upload, known).await?)?;
         let status = apply(server, control).await?;
         Ok::<_, ApiError>(respond::json(&json!({"status": status.name(), "weight_version": &*status.weight_version})))
     })
 }
 
 async fn update(State(server): State<Arc<Server>>, query: RawQuery, upload: Upload) -> Result<Response> {
-    let control = new_weights(&read(query, upload, UPDATE).await?)?;
+    let control = new_weights(&read(&server, query, upload, UPDATE).await?)?;
     Ok(match apply(server, control).await {
         Ok(Status { weight_version, .. }) => respond::json(
             &json!({"success": true, "message": "the weights are updated", "weight_version": &*weight_version}),
@@ -123,7 +132,7 @@ async fn update(State(server): State<Arc<Server>>, query: RawQuery, upload: Uplo
 }
 
 async fn abort(State(server): State<Arc<Server>>, query: RawQuery, upload: Upload) -> Result<Response> {
-    let given = read(query, upload, ABORT).await?;
+    let given = read(&server, query, upload, ABORT).await?;
     let mut ids = HashSet::new();
     for id in given.all("request_ids") {
         ids.insert(id);

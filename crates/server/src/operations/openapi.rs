@@ -30,7 +30,13 @@ pub fn document(server: &Server) -> Value {
     let text = json!({
         "/v1/chat/completions": with_body("OpenAI's chat completions", register::<ChatRequest>(&mut schemas)),
         "/v1/completions": with_body("OpenAI's completions", register::<CompletionRequest>(&mut schemas)),
-        "/v1/responses": with_body("OpenAI's responses, stateless", register::<ResponsesRequest>(&mut schemas)),
+        "/v1/responses": with_body("OpenAI's responses", register::<ResponsesRequest>(&mut schemas)),
+        "/v1/responses/{id}": {
+            "parameters": [{"name": "id", "in": "path", "required": true, "schema": {"type": "string"}}],
+            "get": operation("A stored response"),
+            "delete": operation("Forget a stored response"),
+        },
+        "/invocations": with_schema("A chat completion or a completion, for SageMaker", json!({"type": "object"})),
         "/v1/messages": with_body("Anthropic's messages", messages.clone()),
         "/v1/messages/count_tokens": with_body("The length of a messages request's prompt", messages),
         "/v1/completions/render": with_body("The ids of each prompt", register::<CompletionRequest>(&mut schemas)),
@@ -50,6 +56,8 @@ pub fn document(server: &Server) -> Value {
         "/v1/models": get("The served names, with max_model_len"),
         "/v1/models/{name}": get("One served name"),
         "/health": get("200 while every stage makes progress"),
+        "/ping": get("The same, for SageMaker"),
+        "/load": get("The number of open requests"),
         "/metrics": get("Prometheus metrics"),
         "/version": get("The release"),
         "/openapi.json": get("This document"),

@@ -8,10 +8,13 @@ use tokmill_frontend::shorten;
 use crate::http::error::{ApiError, Result, require};
 use crate::http::json;
 
+/// Every route takes it, since some clients name the model in all that they send.
+pub const MODEL: &str = "model";
+
 /// Each name with its value. A list gives its name once for each item, as a query does.
 pub struct Parameters {
     values: Vec<(String, String)>,
-    /// The request has no name at all, not even with `null` or an empty list.
+    /// The request has no parameter but `model`, not even with `null`.
     pub is_empty: bool,
 }
 
@@ -20,7 +23,11 @@ impl Parameters {
         let check_name = |name: &str| {
             let takes = if known.is_empty() { "none".into() } else { known.join(", ") };
             let short = shorten(name);
-            require!(known.contains(&name), &short, "there is no parameter {short:?}; this route takes {takes}");
+            require!(
+                name == MODEL || known.contains(&name),
+                &short,
+                "there is no parameter {short:?}; this route takes {takes}"
+            );
             Ok(())
         };
         let pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).into_owned();
@@ -30,9 +37,10 @@ impl Parameters {
             json::members(body)?.keys().try_for_each(|name| check_name(name))?;
             given.extend(json::parse::<Map<String, Value>>(body)?);
         }
-        let mut parameters = Self { values: Vec::new(), is_empty: given.is_empty() };
+        let mut parameters = Self { values: Vec::new(), is_empty: given.iter().all(|(name, _)| name == MODEL) };
         for (name, value) in given {
             let items = if let Value::Array(items) = value { items } else { vec![value] };
+            require!(!items.is_empty(), &name, "{name} is an empty list; give a value, or leave it out");
             for item in items {
                 let text = match item {
                     Value::Null => continue,

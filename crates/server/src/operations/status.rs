@@ -42,6 +42,12 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<()> {
     server.stages.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
+/// vLLM's figure for load balancers. Each choice counts as a request.
+pub async fn load(State(server): State<Arc<Server>>) -> Response {
+    let open: usize = server.stages.engines().map(|engine| engine.stats()).map(|it| it.running + it.waiting).sum();
+    respond::json(&json!({"server_load": open}))
+}
+
 pub async fn scrape(State(server): State<Arc<Server>>) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], metrics::render(&server))
 }

@@ -1,6 +1,7 @@
 //! What the handlers share: the server's settings, and its models.
 
 mod models;
+mod store;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use tokmill_frontend::{Frontend, unix_time};
 use tokmill_stages::Stages;
 
 pub use self::models::{Served, Task, check_name};
+pub use self::store::{Store, Stored, Stores};
 use crate::http::auth::{self, Keys};
 use crate::http::error::{ApiError, Result};
 use crate::http::origins::Origins;
@@ -31,6 +33,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Where traces go. Without it, profiling is off.
     pub profile_dir: Option<PathBuf>,
+    /// The memory for stored responses, which the keys share equally.
+    pub stored_bytes: usize,
     /// A body of which no bytes arrive for this long is refused.
     pub read_deadline: Duration,
     /// A connection that takes no bytes for this long is closed. A client's kernel asks for more only when about
@@ -48,6 +52,7 @@ impl Default for Config {
             media_domains: Vec::new(),
             tls: None,
             profile_dir: None,
+            stored_bytes: 256 << 20,
             read_deadline: Duration::from_secs(60),
             write_deadline: Duration::from_secs(300),
             drain_deadline: Duration::from_secs(25),
@@ -65,6 +70,7 @@ pub struct Server {
     pub(crate) keys: Keys,
     pub(crate) origins: Arc<Origins>,
     pub(crate) uploads: Uploads,
+    pub(crate) responses: Stores,
 }
 
 impl Server {
@@ -99,6 +105,7 @@ impl Server {
             keys,
             origins,
             uploads: Uploads::new(limits::UPLOADED_BYTES, config.read_deadline),
+            responses: Stores::new(config.stored_bytes, config.api_keys.len()),
             config,
             created: unix_time(),
         }))

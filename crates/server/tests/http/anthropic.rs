@@ -113,12 +113,7 @@ fn errors_have_anthropics_shape_and_name_the_cause() {
     for (changes, status, kind, cause) in [
         (json!({"max_tokens": null}), 400, "invalid_request_error", "max_tokens"),
         (json!({"messages": [{"role": "user", "content": [image]}]}), 400, "invalid_request_error", "image"),
-        (
-            json!({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
-            400,
-            "invalid_request_error",
-            "input_schema",
-        ),
+        (json!({"tools": [{"type": "bash_20250124", "name": "bash"}]}), 400, "invalid_request_error", "input_schema"),
         (json!({"n": 2}), 400, "invalid_request_error", "n must be 1"),
         (json!({"model": "other"}), 404, "not_found_error", "other"),
     ] {

@@ -23,7 +23,6 @@ fn a_field_that_is_not_implemented_is_refused_unless_it_asks_for_nothing() {
         (CHAT, "function_call", json!({"name": "f"}), json!("none")),
         (CHAT, "messages", call(json!({"name": "f", "arguments": "{}"})), call(json!(null))),
         (CHAT, "web_search_options", json!({}), json!(null)),
-        (CHAT, "verbosity", json!("low"), json!("medium")),
         (
             CHAT,
             "structured_outputs",
@@ -37,8 +36,6 @@ fn a_field_that_is_not_implemented_is_refused_unless_it_asks_for_nothing() {
             outputs("disable_any_whitespace", json!(false)),
         ),
         (RESPONSES, "prompt", json!({"id": "pmpt_1"}), json!(null)),
-        (RESPONSES, "include", json!(["message.output_text.logprobs"]), json!(["reasoning.encrypted_content"])),
-        (RESPONSES, "text", json!({"verbosity": "high"}), json!({"verbosity": "medium"})),
         (RESPONSES, "reasoning", json!({"mode": "pro"}), json!({"mode": "standard", "summary": "auto"})),
         (RESPONSES, "context_management", json!([{"type": "compaction"}]), json!([])),
         (MESSAGES, "context_management", edit(json!({"type": "thinking_turns", "value": 1})), edit(json!("all"))),
@@ -118,4 +115,26 @@ fn a_lower_limit_on_logprobs_holds_for_replies_and_prompts() {
         let status = |count| server.post(COMPLETIONS, &with(&ramble(1), json!({field: count}))).status;
         assert_eq!([status(1), status(2)], [200, 400], "{field}");
     }
+}
+
+#[test]
+fn the_edge_values_of_other_servers_mean_what_they_do_there() {
+    let server = serve_reasoner();
+    let choices = |changes| server.ok(CHAT, &with(&ramble(6), changes))["choices"].take();
+    assert_eq!(choices(json!({"top_p": 0})), choices(json!({"temperature": 0})));
+    assert_eq!(choices(json!({"thinking_token_budget": -1, "stream": 0, "ignore_eos": "True"})), choices(json!({})));
+    assert_eq!(choices(json!({"logit_bias": {"97": "100", "98": null}}))[0]["message"]["content"], "aaaaaa");
+    assert_eq!(choices(json!({"max_tokens": 0}))[0]["finish_reason"], "length");
+    assert_eq!(server.ok(MESSAGES, &ramble(0))["stop_reason"], "max_tokens");
+}
+
+#[test]
+fn verbosity_becomes_an_instruction() {
+    let server = serve();
+    let count = |path, changes| server.ok(path, &with(&ramble(1), changes))["usage"]["total_tokens"].as_u64().unwrap();
+    let told = json!([{"role": "system", "content": "Keep your answers brief."}, {"role": "user", "content": "Hi"}]);
+    let expected = count(CHAT, json!({"messages": told}));
+    assert_eq!(count(CHAT, json!({"verbosity": "low"})), expected);
+    assert_eq!(count(RESPONSES, json!({"text": {"verbosity": "low"}})), expected);
+    assert_eq!(count(CHAT, json!({"verbosity": "medium"})), count(CHAT, json!({})));
 }

@@ -1,6 +1,7 @@
 //! The server on loopback, with a tiny random model whose tokens are bytes.
 
 mod access;
+mod agents;
 mod anthropic;
 mod chat;
 mod client;
@@ -15,4 +16,5 @@ mod responses;
 #[expect(dead_code, reason = "the engine's tests use the rest")]
 #[path = "../../../engine/tests/engine/rig.rs"]
 mod rig;
+mod stored;
 mod trainers;

@@ -27,13 +27,13 @@ fn a_route_whose_model_is_absent_says_what_is_served() {
 }
 
 #[test]
-fn with_a_key_set_only_health_and_metrics_are_open() {
+fn with_a_key_set_only_probes_and_metrics_are_open() {
     let server = serve_with(|settings| settings.server.api_keys = vec!["one".into(), "two".into()]);
     let document = server.send("GET", "/openapi.json", &[("authorization", "Bearer one")], &[]).json();
     let strays = ["/nowhere", "/health/", "//v1/models", "/metrics/../v1/models"].map(|path| ("GET", path.into()));
     for (method, path) in routes(&document).into_iter().chain(strays) {
         let status = |headers: &[_]| server.send(method, &path, headers, b"{}").status;
-        let expected = if ["/health", "/metrics"].contains(&path.as_str()) { 200 } else { 401 };
+        let expected = if ["/health", "/ping", "/load", "/metrics"].contains(&path.as_str()) { 200 } else { 401 };
         let wrong = [status(&[]), status(&[("authorization", "Bearer on")]), status(&[("x-api-key", "")])];
         assert_eq!(wrong, [expected; 3], "{path}");
         assert!(
@@ -123,4 +123,18 @@ fn a_profile_is_written_to_the_named_folder() {
     let path = std::path::PathBuf::from(server.ok("/stop_profile", &json!({}))["trace"].as_str().unwrap());
     assert_eq!(path.parent().unwrap(), folder.path().join("traces"));
     assert!(std::fs::read_to_string(path).unwrap().contains("traceEvents"));
+}
+
+#[test]
+fn sagemakers_routes_answer_and_load_counts_open_requests() {
+    let server = serve();
+    assert_eq!([server.get("/ping").status, server.post("/ping", &json!({})).status], [200; 2]);
+    assert_eq!(server.ok("/invocations", &ramble(3))["choices"], server.ok(CHAT, &ramble(3))["choices"]);
+    assert_eq!(server.ok("/invocations", &json!({"prompt": "Hi", "max_tokens": 1}))["object"], "text_completion");
+    server.wait_until_idle();
+    assert_eq!(server.get("/load").json(), json!({"server_load": 0}));
+    server.rig.set(Mode::Hang);
+    let _open = [(); 2].map(|()| server.open(COMPLETIONS, &ramble(2)));
+    wait_until(|| server.get("/load").json()["server_load"] == 2);
+    server.rig.set(Mode::Work);
 }

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use serde_json::{Value, json};
-use tokmill_text::testing::VOCAB_SIZE;
+use tokmill_text::testing::{TOOL_CALL_END, VOCAB_SIZE};
 
 use crate::harness::*;
 
@@ -35,12 +35,12 @@ fn a_bad_field_is_named_in_every_dialect_while_a_stream_beside_it_finishes() {
         (json!({"temperature": "hot"}), "temperature"),
         (json!({"temperature": "x".repeat(100_000)}), "temperature"),
         (json!({"temperature": 1e300}), "temperature"),
-        (json!({"top_p": 0}), "top_p"),
+        (json!({"top_p": -0.5}), "top_p"),
         (json!({"top_k": -2}), "top_k"),
         (json!({"max_tokens": -1}), "max_tokens"),
         (json!({"max_tokens": 1.5}), "max_tokens"),
         (json!({"max_tokens": 1e30}), "max_tokens"),
-        (json!({"max_tokens": 0}), "max_tokens"),
+        (json!({"ignore_eos": "maybe"}), "ignore_eos"),
         (json!({"min_tokens": 5}), "min_tokens"),
         (json!({"seed": 1.5}), "seed"),
         (json!({"n": 0}), "n "),
@@ -92,12 +92,14 @@ fn bad_prompts_are_refused() {
         (json!({"prompt": vec!["x"; 1025]}), "the limit is 1024"),
         (json!({"prompt": vec!["x"; 33], "n": 128}), "the limit is 4096"),
         (json!({"prompt": vec![vec![1; 1000]; 4], "n": 128, "echo": true, "logprobs": 20}), "the limit is 8388608"),
+        (json!({"prompt": vec![1; 1000], "n": 128, "prompt_logprobs": 20}), "the limit is 1048576"),
         (json!({"logprobs": 21}), "logprobs"),
         (json!({"best_of": 2}), "best_of"),
         (json!({"suffix": "end"}), "suffix"),
     ];
     assert_all_refused(&server, COMPLETIONS, &cases);
     assert_refused(server.post("/detokenize", &json!({"tokens": [VOCAB_SIZE]})), 400, "vocabulary");
+    assert_refused(server.post("/detokenize", &json!({"tokens": vec![TOOL_CALL_END; 1_400_000]})), 400, "send fewer");
     assert_refused(server.post("/tokenize", &json!({})), 400, "prompt or messages");
     server.wait_until_idle();
 }
@@ -121,9 +123,11 @@ fn bad_conversations_are_refused() {
     ];
     assert_all_refused(&server, CHAT, &chats);
     let responses = [
-        (json!({"input": [{"type": "item_reference", "id": "x"}]}), "input[0]"),
-        (json!({"tools": [{"type": "web_search"}]}), "web_search"),
-        (json!({"top_logprobs": 2}), "logprobs"),
+        (json!({"input": [{"type": "item_reference", "id": "x"}]}), "expired"),
+        (json!({"input": [{"type": "made_up"}]}), "input[0]"),
+        (json!({"tools": [{"type": "computer"}]}), "computer"),
+        (json!({"top_logprobs": 21}), "logprobs"),
+        (json!({"top_logprobs": 20, "max_output_tokens": 4000}), "at most 3120"),
     ];
     assert_all_refused(&server, RESPONSES, &responses);
 }

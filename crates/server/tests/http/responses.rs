@@ -78,3 +78,17 @@ fn a_text_format_constrains_the_reply() {
     let response = serve().ok(RESPONSES, &with(&ramble(300), format));
     assert_eq!(parsed(&response["output"][0]["content"][0]["text"]), arguments());
 }
+
+#[test]
+fn logprobs_are_chats_for_the_tokens_of_the_text_alone() {
+    let server = serve_reasoner();
+    let asked = json!({"top_logprobs": 2, "logprobs": true, "include": ["message.output_text.logprobs"]});
+    let body = with(&say("<think>\nhmm\n</think>\né!"), asked);
+    let chat = server.ok(CHAT, &body)["choices"][0]["logprobs"]["content"].take();
+    // Three bytes of text, and the end of the sequence.
+    let expected = &list(&chat)[list(&chat).len() - 4..][..3];
+    assert_eq!(list(&server.ok(RESPONSES, &body)["output"][1]["content"][0]["logprobs"]), expected);
+    let events = server.stream(RESPONSES, &body);
+    let deltas = events.iter().filter(|event| event["type"] == "response.output_text.delta");
+    assert!(deltas.flat_map(|event| list(&event["logprobs"])).eq(expected));
+}

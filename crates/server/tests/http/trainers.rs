@@ -105,6 +105,9 @@ fn a_parameter_is_obeyed_in_the_query_or_the_body_and_a_misspelt_one_ends_no_req
         ("/abort_requests", json!({"request_ids": []}), "request_ids"),
         ("/abort_requests", json!({"request_ids": null}), "request_ids"),
         ("/pause?mod=keep", none.clone(), "mod"),
+        ("/pause?mode=abort&wait_for_inflight_requests=true", none.clone(), "mode"),
+        ("/pause", json!({"mode": []}), "mode"),
+        ("/update_weights_from_disk", json!({"model_path": "x", "load_format": "dummy"}), "load_format"),
         ("/sleep", json!({"levels": 2}), "levels"),
         ("/sleep?level=1", json!({"level": 2}), "level"),
         ("/wake_up?tag=weights", none.clone(), "tag"),
@@ -118,7 +121,8 @@ fn a_parameter_is_obeyed_in_the_query_or_the_body_and_a_misspelt_one_ends_no_req
     }
     assert_eq!(server.send("POST", "/abort_requests", &[], b"request_ids=a").status, 400);
 
-    server.ok("/sleep", &json!({"level": 2, "mode": "keep"}));
+    server.ok("/sleep", &json!({"level": 2, "mode": "keep", "model": "tiny"}));
+    assert_eq!(server.post("/abort_requests", &json!({"model": "other"})).status, 404);
     assert!(server.get("/metrics").text.contains(r#"sleep_state="discard_all"} 1"#));
     assert_eq!(server.ok("/wake_up", &json!({"tags": ["weights"]}))["status"], "asleep");
     assert_eq!(server.ok("/abort_requests?request_ids=a", &none), json!({"aborted": 1}));

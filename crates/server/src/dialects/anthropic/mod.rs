@@ -1,5 +1,6 @@
 //! Anthropic's `/v1/messages`.
 
+mod blocks;
 mod request;
 mod writer;
 

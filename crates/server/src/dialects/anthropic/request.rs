@@ -1,14 +1,13 @@
-//! Anthropic's messages, blocks and tools, rewritten as a chat completion's.
+//! Anthropic's request, rewritten as a chat completion's.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
-use tokmill_frontend::{
-    Conversation, Fields, JsonSchema, ResponseFormat, TextOr, function_call, function_tool, number,
-};
+use serde_json::Value;
+use tokmill_frontend::{Conversation, Fields, JsonSchema, ResponseFormat, TextOr, function_tool, number, shorten};
 use tokmill_text::ToolChoice;
 use utoipa::ToSchema;
 
-use crate::http::error::{ApiError, Result};
+use super::blocks::{Block, Message, Role};
+use crate::http::error::{ApiError, Result, require};
 use crate::http::json;
 
 #[derive(Deserialize, ToSchema)]
@@ -35,48 +34,31 @@ pub struct MessagesRequest {
     output_format: Option<JsonSchema>,
 }
 
-#[derive(Deserialize)]
-struct Message {
-    role: Role,
-    content: TextOr<Block>,
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Role {
-    User,
-    Assistant,
-    System,
-}
-
-#[derive(Deserialize)]
-#[serde(tag = "type", rename_all = "snake_case")]
-enum Block {
-    Text { text: String },
-    Image { source: Value },
-    Thinking { thinking: String },
-    RedactedThinking,
-    ToolUse { id: String, name: String, input: Value },
-    ToolResult { tool_use_id: String, content: Option<TextOr<Block>>, is_error: Option<bool> },
-}
+/// How the types start of the tools that Anthropic runs itself. They are left out.
+const HOSTED: [&str; 4] = ["web_search", "web_fetch", "code_execution", "tool_search_tool"];
 
 #[derive(Deserialize)]
 struct Tool {
+    r#type: Option<String>,
     name: String,
     description: Option<String>,
-    /// Tools that Anthropic runs itself have none, and are refused for that.
-    input_schema: Value,
+    input_schema: Option<Value>,
     strict: Option<bool>,
     input_examples: Option<Vec<Value>>,
 }
 
 impl Tool {
+    fn is_hosted(&self) -> bool {
+        self.r#type.as_ref().is_some_and(|kind| HOSTED.iter().any(|hosted| kind.starts_with(hosted)))
+    }
+
     /// Templates have no place for examples, so they follow the description.
-    fn into_function(mut self) -> Value {
+    fn into_function(mut self) -> Result<Value> {
+        require!(self.input_schema.is_some(), "tools", "the tool {:?} needs an input_schema", shorten(&self.name));
         for example in self.input_examples.into_iter().flatten() {
             self.description.get_or_insert_default().push_str(&format!("\nExample input: {example}"));
         }
-        function_tool(self.name, self.description, Some(self.input_schema), self.strict)
+        Ok(function_tool(self.name, self.description, self.input_schema, self.strict))
     }
 }
 
@@ -142,7 +124,7 @@ impl MessagesRequest {
         let serial = request.tool_choice.as_ref().and_then(|choice| choice.disable_parallel_tool_use);
         Ok(Conversation {
             messages,
-            tools: tools.map(Tool::into_function).collect(),
+            tools: tools.filter(|tool| !tool.is_hosted()).map(Tool::into_function).collect::<Result<_>>()?,
             documents: Vec::new(),
             tool_choice: request.tool_choice.map(|choice| match choice.kind {
                 ChoiceKind::None => ToolChoice::None,
@@ -153,47 +135,5 @@ impl MessagesRequest {
             parallel_tool_calls: serial.map(|serial| !serial),
             images: None,
         })
-    }
-}
-
-impl Message {
-    /// Each tool result becomes a message of its own, ahead of the rest.
-    fn add_to(self, messages: &mut Vec<Value>) -> Result<()> {
-        let blocks = match self.content {
-            TextOr::Text(text) => vec![Block::Text { text }],
-            TextOr::List(blocks) => blocks,
-        };
-        let (mut parts, mut calls, mut reasoning) = (Vec::new(), Vec::new(), None::<String>);
-        for block in blocks {
-            match block {
-                Block::Text { text } => parts.push(text.into()),
-                Block::Image { source } => parts.push(json!({"type": "image", "source": source})),
-                Block::Thinking { thinking } => reasoning.get_or_insert_default().push_str(&thinking),
-                Block::RedactedThinking => {}
-                Block::ToolUse { id, name, input } => calls.push(function_call(id, name, input)),
-                Block::ToolResult { tool_use_id, content, is_error } => {
-                    // Templates have no place for the flag, so the text says it.
-                    let label = (is_error == Some(true)).then(|| "Error:".to_owned());
-                    let texts: Vec<_> = label.into_iter().chain(result(content)?).collect();
-                    messages.push(json!({"role": "tool", "tool_call_id": tool_use_id, "content": texts}));
-                }
-            }
-        }
-        if !parts.is_empty() || self.role == Role::Assistant {
-            messages.push(json!({"role": self.role, "content": parts, "reasoning": reasoning, "tool_calls": calls}));
-        }
-        Ok(())
-    }
-}
-
-fn result(content: Option<TextOr<Block>>) -> Result<Vec<String>> {
-    let text = |block| match block {
-        Block::Text { text } => Ok(text),
-        _ => Err(ApiError::invalid("messages", "the content of a tool_result may hold only text blocks")),
-    };
-    match content {
-        None => Ok(Vec::new()),
-        Some(TextOr::Text(text)) => Ok(vec![text]),
-        Some(TextOr::List(blocks)) => blocks.into_iter().map(text).collect(),
     }
 }

@@ -1,16 +1,18 @@
 //! `/v1/chat/completions`.
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokmill_engine::TokenId;
 use tokmill_frontend::speech::SpeechOptions;
-use tokmill_frontend::{Conversation, Fields, Input, Kind, Output, Query, Reply, number, shorten};
+use tokmill_frontend::{Conversation, Fields, Input, Kind, Output, Query, Reply, number, shorten, switch};
 use tokmill_text::ToolChoice;
 use utoipa::ToSchema;
 
 use super::audio::{Audio, AudioRequest, Modality};
 use super::rollout::Rollout;
-use super::{Extras, Names, reasons};
+use super::{Extras, Names, Verbosity, reasons};
 use crate::dialects::writer::Writer;
 use crate::http::error::{ApiError, Result, require};
 use crate::http::json;
@@ -25,15 +27,18 @@ pub struct ChatRequest {
     tools: Option<Vec<Value>>,
     /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}`.
     tool_choice: Option<Value>,
+    #[serde(default, deserialize_with = "switch")]
     parallel_tool_calls: Option<bool>,
     /// For chat templates that print retrieved documents.
     documents: Option<Vec<Value>>,
     /// Takes precedence over `max_tokens`.
     #[serde(default, deserialize_with = "number")]
     max_completion_tokens: Option<usize>,
+    #[serde(default, deserialize_with = "switch")]
     logprobs: Option<bool>,
     #[serde(default, deserialize_with = "number")]
     top_logprobs: Option<usize>,
+    verbosity: Option<Verbosity>,
     /// With `audio` in it, the reply is also spoken.
     modalities: Option<Vec<Modality>>,
     audio: Option<AudioRequest>,
@@ -57,7 +62,16 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         }
     }
 
-    let tool_choice = request.tool_choice.map(|choice| tool_choice(&choice, "/function/name")).transpose()?;
+    request.verbosity.unwrap_or_default().add_to(&mut request.messages);
+
+    let mut tools = request.tools.unwrap_or_default();
+    if let Some(choice) = request.tool_choice.as_mut().filter(|choice| choice["type"] == "allowed_tools") {
+        let allowed = choice["allowed_tools"]["tools"].as_array().into_iter().flatten();
+        let names: HashSet<_> = allowed.filter_map(|tool| tool["function"]["name"].as_str()).collect();
+        tools.retain(|tool| tool["function"]["name"].as_str().is_some_and(|name| names.contains(name)));
+        *choice = choice["allowed_tools"]["mode"].clone();
+    }
+    let tool_choice = request.tool_choice.as_ref().map(tool_choice).transpose()?;
     let echoed = request.messages.last().filter(|last| fields.echo == Some(true) && last["role"] == "assistant");
     let echo = echoed.map(|last| text_of(&last["content"])).unwrap_or_default();
     let (bytes, limit) = (echo.len().saturating_mul(fields.n.unwrap_or(1)), limits::BODY_BYTES);
@@ -71,7 +85,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
     };
     let conversation = Conversation {
         messages: request.messages,
-        tools: request.tools.unwrap_or_default(),
+        tools,
         documents: request.documents.unwrap_or_default(),
         tool_choice,
         parallel_tool_calls: request.parallel_tool_calls,
@@ -88,9 +102,8 @@ fn text_of(content: &Value) -> String {
     }
 }
 
-/// OpenAI's two APIs differ only in where they put a named function: at the JSON pointer `name`.
-pub fn tool_choice(choice: &Value, name: &str) -> Result<ToolChoice> {
-    match (choice.as_str(), choice.pointer(name).and_then(Value::as_str)) {
+pub fn tool_choice(choice: &Value) -> Result<ToolChoice> {
+    match (choice.as_str(), choice["function"]["name"].as_str()) {
         (Some("none"), _) => Ok(ToolChoice::None),
         (Some("auto"), _) => Ok(ToolChoice::Auto),
         (Some("required"), _) => Ok(ToolChoice::Required),

@@ -5,6 +5,7 @@ pub mod chat;
 pub mod completions;
 mod logprobs;
 mod rollout;
+mod verbosity;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -13,8 +14,9 @@ use tokmill_fleet::Handover;
 
 use crate::http::error::ApiError;
 use crate::http::respond;
-use logprobs::Printer;
+pub use logprobs::Printer;
 use tokmill_frontend::{Fields, Reply};
+pub use verbosity::Verbosity;
 
 const DONE: &[u8] = b"data: [DONE]\n\n";
 

@@ -1,0 +1,184 @@
+//! The tools of a response. Models know only functions, so every kind that can be called is shown as one.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokmill_frontend::{function_tool, shorten};
+use tokmill_text::ToolChoice;
+
+use crate::dialects::openai::chat::tool_choice;
+use crate::http::error::{ApiError, Result, require};
+
+/// How the types start of the tools that OpenAI runs itself. Agents send them unasked, so they are left out.
+const HOSTED: [&str; 6] = ["web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"];
+/// The function that stands for a search for more tools, which the client runs.
+pub const TOOL_SEARCH: &str = "tool_search";
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Tool {
+    Function { name: String, description: Option<String>, parameters: Option<Value>, strict: Option<bool> },
+    Custom { name: String, description: Option<String>, format: Option<Value> },
+    Namespace { name: String, description: Option<String>, tools: Vec<Value> },
+    ToolSearch { description: Option<String>, parameters: Option<Value> },
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum CallKind {
+    Function,
+    /// It takes free text, which the model writes as the argument `input`.
+    Custom,
+    Search,
+}
+
+/// A tool as the client knows it.
+#[derive(Clone, PartialEq)]
+pub struct Declared {
+    pub kind: CallKind,
+    pub name: String,
+    pub namespace: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Tools {
+    pub functions: Vec<Value>,
+    /// By the name that the model sees.
+    declared: HashMap<String, Declared>,
+}
+
+pub fn is_hosted(tool: &Value) -> bool {
+    let kind = tool["type"].as_str().unwrap_or_default();
+    HOSTED.iter().any(|hosted| kind.starts_with(hosted)) && tool["execution"] != "client"
+}
+
+/// The name that the model sees.
+pub fn function_name(namespace: Option<&str>, name: &str) -> String {
+    match namespace {
+        Some(namespace) => format!("{}__{name}", namespace.trim_end_matches("__")),
+        None => name.into(),
+    }
+}
+
+impl Tools {
+    pub fn add_all(&mut self, tools: &[Value]) -> Result<()> {
+        tools.iter().try_for_each(|tool| self.add(tool, None, &mut None))
+    }
+
+    /// A namespace's description goes before that of its first tool.
+    fn add(&mut self, tool: &Value, namespace: Option<&str>, preface: &mut Option<String>) -> Result<()> {
+        if is_hosted(tool) {
+            return Ok(());
+        }
+        let invalid = |error| ApiError::invalid("tools", shorten(&format!("tools: {error}")));
+        let (kind, name, description, parameters, strict, format) = match Tool::deserialize(tool).map_err(invalid)? {
+            Tool::Function { name, description, parameters, strict } => {
+                (CallKind::Function, name, description, parameters, strict, None)
+            }
+            Tool::Custom { name, description, format } => {
+                let input =
+                    json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]});
+                (CallKind::Custom, name, description, Some(input), None, format)
+            }
+            Tool::ToolSearch { description, parameters } => {
+                (CallKind::Search, TOOL_SEARCH.into(), description, parameters, None, None)
+            }
+            Tool::Namespace { name, mut description, tools } => {
+                require!(namespace.is_none(), "tools", "a namespace cannot hold another");
+                require!(name.len() <= 256, "tools", "a namespace's name has {} bytes; the limit is 256", name.len());
+                return tools.iter().try_for_each(|tool| self.add(tool, Some(&name), &mut description));
+            }
+        };
+        let shown = function_name(namespace, &name);
+        let declared = Declared { kind, name, namespace: namespace.map(String::from) };
+        if let Some(earlier) = self.declared.get(&shown) {
+            require!(*earlier == declared, "tools", "two tools would both be called {:?}; rename one", shorten(&shown));
+            return Ok(());
+        }
+        let description = preface.take().into_iter().chain(description).reduce(|first, own| first + "\n\n" + &own);
+        let mut function = function_tool(shown.clone(), description, parameters, strict);
+        if let Some(format) = format.filter(|format| format["type"] != "text") {
+            function["function"]["format"] = format;
+        }
+        self.functions.push(function);
+        self.declared.insert(shown, declared);
+        Ok(())
+    }
+
+    /// A name that was never declared stays a function's, for the client to refuse.
+    pub fn declared(&self, shown: &str) -> Declared {
+        let unknown = || Declared { kind: CallKind::Function, name: shown.into(), namespace: None };
+        self.declared.get(shown).cloned().unwrap_or_else(unknown)
+    }
+
+    /// `allowed_tools` also takes the other tools away.
+    pub fn choose(&mut self, choice: &Value) -> Result<ToolChoice> {
+        let name_of = |tool: &Value| Some(function_name(tool["namespace"].as_str(), tool["name"].as_str()?));
+        if choice["type"] != "allowed_tools" {
+            return match name_of(choice) {
+                Some(name) if !is_hosted(choice) => Ok(ToolChoice::Named(name)),
+                _ => tool_choice(choice),
+            };
+        }
+        let allowed: HashSet<_> = choice["tools"].as_array().into_iter().flatten().filter_map(name_of).collect();
+        let is_allowed = |shown: &str| {
+            allowed.contains(shown) || self.declared[shown].namespace.as_ref().is_some_and(|it| allowed.contains(it))
+        };
+        self.functions.retain(|function| function["function"]["name"].as_str().is_some_and(is_allowed));
+        tool_choice(&choice["mode"])
+    }
+}
+
+/// Reads a custom tool's input out of its call's arguments, `{"input": "..."}`, while they are being written.
+#[derive(Default)]
+pub struct CustomInput {
+    /// The bytes of the string's JSON text that have been read.
+    read: usize,
+    pub text: String,
+}
+
+impl CustomInput {
+    /// What is new, given all of the arguments so far.
+    pub fn advance(&mut self, arguments: &str) -> &str {
+        let known = self.text.len();
+        let opened =
+            ["{", "\"input\"", ":", "\""].iter().try_fold(arguments, |rest, it| rest.trim_start().strip_prefix(it));
+        let unread = opened.map_or("", |string| &string[self.read..]);
+        // The end may be the string's closing quote, or part of an escape: a surrogate pair is the longest.
+        let mut ends = (unread.len().saturating_sub(12)..=unread.len()).rev();
+        let decode = |end| Some((end, serde_json::from_str::<String>(&format!("\"{}\"", unread.get(..end)?)).ok()?));
+        if let Some((end, more)) = ends.find_map(decode) {
+            self.read += end;
+            self.text += &more;
+        }
+        &self.text[known..]
+    }
+
+    /// What is left, once the call has ended. Arguments of another shape are passed on whole.
+    pub fn finish(&mut self, arguments: &str) -> String {
+        let known = self.text.len();
+        match serde_json::from_str::<Value>(arguments) {
+            Ok(parsed) => self.text = parsed["input"].as_str().unwrap_or(arguments).into(),
+            Err(_) => _ = self.advance(arguments),
+        }
+        self.text.get(known..).unwrap_or_default().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_custom_tools_input_is_the_same_wherever_its_arguments_are_cut() {
+        let arguments = r#"{ "input": "a\n\"é\" \\ \ud83d\ude00}" }"#;
+        for cut in (0..arguments.len()).filter(|&cut| arguments.is_char_boundary(cut)) {
+            let mut input = CustomInput::default();
+            let pieces = [input.advance(&arguments[..cut]).to_owned(), input.advance(arguments).to_owned()];
+            assert_eq!((pieces.concat().as_str(), input.finish(arguments).as_str()), ("a\n\"é\" \\ 😀}", ""));
+            let cut_off = CustomInput::default().finish(&arguments[..cut]);
+            assert_eq!(cut_off, pieces[0]);
+        }
+        assert_eq!(CustomInput::default().finish(r#"{"patch": 1}"#), r#"{"patch": 1}"#);
+    }
+}

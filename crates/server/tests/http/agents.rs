@@ -1,0 +1,150 @@
+//! Requests in the shapes that Codex and Claude Code send.
+
+use serde_json::{Value, json};
+use tokmill_models::testing::Tiny;
+
+use crate::harness::*;
+
+/// Its context holds an agent's tools and turns.
+fn serve_agent() -> Running {
+    serve_with(|settings| Tiny { layers: 1, context: 8192, ..Tiny::default() }.write(settings.folder.path()).unwrap())
+}
+
+fn codex_tools() -> Value {
+    let weather = json!({"type": "function", "name": "weather", "parameters": parameters()});
+    json!([
+        {"type": "web_search", "external_web_access": false},
+        {"type": "custom", "name": "patch", "format": {"type": "text"}},
+        {"type": "namespace", "name": "maps", "description": "Places", "tools": [weather]},
+        {"type": "tool_search", "execution": "client", "parameters": parameters()},
+    ])
+}
+
+/// A request to which the model must write these arguments for the function that it knows as `name`.
+fn call(name: &str, arguments: Value) -> Value {
+    let mut tools = codex_tools();
+    let schema = json!({"const": arguments});
+    tools[2]["tools"][0]["parameters"] = schema.clone();
+    tools[3]["parameters"] = schema;
+    with(&ramble(200), json!({"tools": tools, "tool_choice": {"type": "function", "name": name}, "ignore_eos": false}))
+}
+
+#[test]
+fn a_call_comes_back_in_its_tools_own_form_and_a_hosted_tool_is_left_out() {
+    let server = serve_agent();
+    let response = server.ok(RESPONSES, &call("maps__weather", arguments()));
+    let item = &response["output"][0];
+    assert_eq!([&item["type"], &item["namespace"], &item["name"]], ["function_call", "maps", "weather"]);
+    assert_eq!(joined(list(&response["tools"]), "/type"), "customnamespacetool_search");
+    let item = server.ok(RESPONSES, &call("tool_search", arguments()))["output"][0].take();
+    assert_eq!((&item["type"], &item["arguments"]), (&json!("tool_search_call"), &arguments()));
+
+    let allowed = json!({"type": "allowed_tools", "mode": "required", "tools": [{"type": "custom", "name": "patch"}]});
+    let body = with(&call("", json!({})), json!({"tool_choice": allowed, "logit_bias": {"97": 100}, "max_tokens": 90}));
+    let item = server.ok(RESPONSES, &body)["output"][0].take();
+    assert_eq!([&item["type"], &item["name"]], ["custom_tool_call", "patch"]);
+    assert!(item["input"].as_str().unwrap().starts_with("aaa"), "{item}");
+    let events = server.stream(RESPONSES, &body);
+    assert_eq!(item["input"], joined(&events, "/delta"));
+    assert_eq!(item["input"], joined(&events, "/input"));
+}
+
+#[test]
+fn earlier_calls_of_every_kind_reach_the_model_as_functions() {
+    let server = serve_agent();
+    let found = json!({"type": "function", "name": "found"});
+    let input = json!([
+        {"role": "user", "content": "Hi"},
+        {"type": "web_search_call", "id": "ws_1", "status": "completed"},
+        {"type": "custom_tool_call", "call_id": "c1", "name": "patch", "input": "a\nb"},
+        {"type": "function_call", "call_id": "c2", "namespace": "maps", "name": "weather", "arguments": "{\"cut"},
+        {"type": "tool_search_call", "call_id": "c3", "execution": "client", "arguments": {}},
+        {"type": "custom_tool_call_output", "call_id": "c1", "output": "Done"},
+        {"type": "function_call_output", "call_id": "c2", "output": [{"type": "input_text", "text": "Rain"}]},
+        {"type": "tool_search_output", "call_id": "c3", "tools": [found]},
+    ]);
+    let function =
+        |id, name, arguments| json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+    let calls = [
+        function("c1", "patch", r#"{"input":"a\nb"}"#),
+        function("c2", "maps__weather", "{\"cut"),
+        function("c3", "tool_search", "{}"),
+    ];
+    let result = |id, text| json!({"role": "tool", "tool_call_id": id, "content": text});
+    let messages = json!([
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": calls},
+        result("c1", "Done"), result("c2", "Rain"), result("c3", r#"Added to your tools: ["found"]"#),
+    ]);
+    let tools = json!([{"type": "function", "function": {"name": "found"}}]);
+    let chat = server.ok(CHAT, &with(&ramble(6), json!({"messages": messages, "tools": tools, "tool_choice": "none"})));
+    let response = server.ok(RESPONSES, &with(&ramble(6), json!({"input": input, "tool_choice": "none"})));
+    assert_eq!(response["usage"]["input_tokens"], chat["usage"]["prompt_tokens"]);
+    assert_eq!(response["output"][0]["content"][0]["text"], chat["choices"][0]["message"]["content"]);
+}
+
+#[test]
+fn every_kind_of_block_in_a_tool_result_reaches_the_model() {
+    let server = serve_agent();
+    let count = |content: Value| {
+        let messages = json!([
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "f", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c1", "content": content}]},
+        ]);
+        let answer = server.post("/v1/messages/count_tokens", &json!({"messages": messages}));
+        answer.json()["input_tokens"].as_u64().ok_or(answer.text)
+    };
+    let text = json!([{"type": "text", "text": "Body"}]);
+    for (block, as_text) in [
+        (json!({"type": "document", "title": "T", "source": {"type": "text", "data": "Body"}}), "T\nBody"),
+        (json!({"type": "document", "source": {"type": "content", "content": text}}), "Body"),
+        (json!({"type": "search_result", "title": "T", "source": "S", "content": text}), "T (S)\nBody"),
+        (json!({"type": "tool_reference", "tool_name": "g"}), "You can call the tool g."),
+        (
+            json!({"type": "image", "source": {"type": "base64", "data": "aGk="}}),
+            "[The tool returned an image, which you cannot see: this model takes no images.]",
+        ),
+    ] {
+        assert_eq!(count(json!([block])).unwrap(), count(json!(as_text)).unwrap(), "{as_text}");
+    }
+    assert!(
+        count(json!([{"type": "document", "source": {"type": "base64", "data": ""}}])).unwrap_err().contains("PDF")
+    );
+}
+
+#[test]
+fn twenty_turns_of_claude_code_find_their_earlier_tokens_in_the_cache() {
+    let server = serve_agent();
+    let cached = |text: &str| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
+    let mut messages = vec![json!({"role": "user", "content": [cached("Fix the bug.")]})];
+    let mut earlier = 0;
+    for turn in 0..20 {
+        let header = format!("x-anthropic-billing-header: cc_version=2.1; cc_entrypoint=cli; cch={:05x};", turn * 7919);
+        let body = json!({
+            "system": [{"type": "text", "text": header}, cached(&"You are a coding agent. ".repeat(10))],
+            "tools": [{"name": "Read", "input_schema": parameters()}, {"type": "web_search_20250305", "name": "web_search"}],
+            "messages": messages,
+            "thinking": {"type": "adaptive"},
+            "output_config": {"effort": "high"},
+            "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+            "metadata": {"user_id": format!("session-{turn}")},
+            "max_tokens": 1,
+        });
+        let usage = server.stream("/v1/messages?beta=true", &body)[0]["message"]["usage"].clone();
+        let [read, fresh] = ["cache_read_input_tokens", "input_tokens"].map(|name| usage[name].as_u64().unwrap());
+        assert!(100 * read >= 95 * earlier, "turn {turn}: {read} of {earlier}");
+        earlier = read + fresh;
+
+        messages.last_mut().unwrap()["content"][0].as_object_mut().unwrap().remove("cache_control");
+        let id = format!("toolu_{turn}");
+        let call = json!({"type": "tool_use", "id": id, "name": "Read", "input": arguments()});
+        let result =
+            json!({"type": "tool_result", "tool_use_id": id, "content": "ok", "cache_control": {"type": "ephemeral"}});
+        messages.push(
+            json!({"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm", "signature": ""}, call]}),
+        );
+        messages.push(json!({"role": "user", "content": [result, {"type": "text", "text": "<system-reminder/>"}]}));
+    }
+    assert!(earlier > 2000);
+}
