@@ -75,6 +75,7 @@ pub struct Fields {
     pub guided_regex: Option<String>,
     pub guided_choice: Option<Vec<String>>,
     pub guided_grammar: Option<String>,
+    pub structural_tag: Option<Value>,
 
     /// Score the prompt's tokens, with this many alternatives.
     #[serde(default, deserialize_with = "number")]
@@ -172,7 +173,15 @@ pub enum Side {
 pub enum ResponseFormat {
     Text,
     JsonObject,
-    JsonSchema { json_schema: JsonSchema },
+    JsonSchema {
+        json_schema: JsonSchema,
+    },
+    /// With `structures` and `triggers`, or with a `format`.
+    StructuralTag {
+        structures: Option<Value>,
+        triggers: Option<Value>,
+        format: Option<Value>,
+    },
 }
 
 #[derive(Clone, Deserialize, ToSchema)]
@@ -191,4 +200,6 @@ pub struct StructuredOutputs {
     pub choice: Option<Vec<String>>,
     /// A Lark or GBNF grammar.
     pub grammar: Option<String>,
+    /// As an object or as its text.
+    pub structural_tag: Option<Value>,
 }

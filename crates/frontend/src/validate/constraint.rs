@@ -13,18 +13,24 @@ pub fn take(fields: &mut Fields) -> Result<Option<Constraint>> {
         regex: fields.guided_regex.take(),
         choice: fields.guided_choice.take(),
         grammar: fields.guided_grammar.take(),
+        structural_tag: fields.structural_tag.take(),
     });
     if let Some(outputs) = fields.structured_outputs.take() {
         let members = list(outputs);
         require!(
             !members.is_empty(),
             "structured_outputs",
-            "structured_outputs needs one of json, json_object, regex, choice and grammar"
+            "structured_outputs needs one of json, json_object, regex, choice, grammar and structural_tag"
         );
         found.extend(members);
     }
     match fields.response_format.take() {
         Some(ResponseFormat::JsonSchema { json_schema }) => found.push(Constraint::Json(json_schema.schema)),
+        Some(ResponseFormat::StructuralTag { structures, triggers, format }) => {
+            let members = [("structures", structures), ("triggers", triggers), ("format", format)];
+            let given = members.into_iter().filter_map(|(name, value)| Some((name, value?)));
+            found.push(Constraint::StructuralTag(given.collect()));
+        }
         // A schema beside it says which object.
         Some(ResponseFormat::JsonObject) if !matches!(found[..], [Constraint::Json(_)]) => {
             found.push(Constraint::JsonObject);
@@ -47,6 +53,7 @@ fn list(outputs: StructuredOutputs) -> Vec<Constraint> {
         outputs.regex.map(Constraint::Regex),
         outputs.choice.map(Constraint::Choice),
         outputs.grammar.map(Constraint::Grammar),
+        outputs.structural_tag.map(Constraint::StructuralTag),
     ];
     members.into_iter().flatten().collect()
 }

@@ -38,8 +38,6 @@ const FIELDS: &[(&str, IsNeutral, &str)] = &[
     ("return_token_offsets", OFF, "use `return_token_strs` in /tokenize"),
     ("previous_input_messages", EMPTY, "put them in `input`"),
     ("enable_response_messages", OFF, "read the items of `output`"),
-    ("structural_tag", NEVER, "use `structured_outputs.grammar`"),
-    ("structured_outputs.structural_tag", NEVER, "use `structured_outputs.grammar`"),
     ("guided_whitespace_pattern", NEVER, WHITESPACE),
     ("structured_outputs.whitespace_pattern", NEVER, WHITESPACE),
     ("structured_outputs.disable_any_whitespace", OFF, WHITESPACE),

@@ -138,3 +138,16 @@ fn verbosity_becomes_an_instruction() {
     assert_eq!(count(RESPONSES, json!({"text": {"verbosity": "low"}})), expected);
     assert_eq!(count(CHAT, json!({"verbosity": "medium"})), count(CHAT, json!({})));
 }
+
+#[test]
+fn a_structural_tag_constrains_the_reply_in_each_spelling() {
+    let (server, tag) =
+        (serve(), json!({"type": "structural_tag", "format": {"type": "const_string", "value": "Yes"}}));
+    for spelling in [
+        json!({"response_format": tag}),
+        json!({"structured_outputs": {"structural_tag": tag.to_string()}}),
+        json!({"structural_tag": tag}),
+    ] {
+        assert_eq!(server.ok(CHAT, &with(&ramble(20), spelling))["choices"][0]["message"]["content"], "Yes");
+    }
+}

@@ -59,7 +59,7 @@ fn a_bad_field_is_named_in_every_dialect_while_a_stream_beside_it_finishes() {
         (json!({"use_beam_search": true}), "use_beam_search"),
         (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
         (json!({"structured_outputs": {}}), "structured_outputs"),
-        (json!({"structured_outputs": {"structural_tag": "{}"}}), "structured_outputs"),
+        (json!({"structured_outputs": {"structural_tag": "{}"}}), "structural"),
         (json!({"structured_outputs": {"regex": "("}}), "regex"),
         (json!({"structured_outputs": {"json": {}}}), "schema"),
         (json!({"structured_outputs": {"regex": "a"}, "guided_choice": ["a"]}), "2 constraints"),

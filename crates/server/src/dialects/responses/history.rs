@@ -120,8 +120,8 @@ fn find_item(store: &Store, id: &str) -> Option<Arc<str>> {
 /// It reads the same whether or not another key has that id.
 fn not_found(store: &Store, field: &str, kind: &str, id: &str) -> ApiError {
     let message = format!(
-        "the {kind} {:?} was not found: it has expired, was deleted, or was never stored. The server keeps the latest \
-         {} bytes of responses for each API key until it stops; send the whole conversation in `input`",
+        "{field}: the {kind} {:?} was not found: it has expired, was deleted, or was never stored. The server keeps the \
+         latest {} bytes of responses for each API key until it stops; send the whole conversation in `input`",
         shorten(id),
         store.capacity
     );

@@ -18,10 +18,27 @@ pub const TOOL_SEARCH: &str = "tool_search";
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Tool {
-    Function { name: String, description: Option<String>, parameters: Option<Value>, strict: Option<bool> },
-    Custom { name: String, description: Option<String>, format: Option<Value> },
-    Namespace { name: String, description: Option<String>, tools: Vec<Value> },
-    ToolSearch { description: Option<String>, parameters: Option<Value> },
+    Function {
+        name: String,
+        description: Option<String>,
+        parameters: Option<Value>,
+        strict: Option<bool>,
+    },
+    Custom {
+        name: String,
+        description: Option<String>,
+        format: Option<Value>,
+    },
+    Namespace {
+        name: String,
+        description: Option<String>,
+        tools: Vec<Value>,
+    },
+    #[serde(rename = "tool_search")]
+    Search {
+        description: Option<String>,
+        parameters: Option<Value>,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -80,7 +97,7 @@ impl Tools {
                     json!({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]});
                 (CallKind::Custom, name, description, Some(input), None, format)
             }
-            Tool::ToolSearch { description, parameters } => {
+            Tool::Search { description, parameters } => {
                 (CallKind::Search, TOOL_SEARCH.into(), description, parameters, None, None)
             }
             Tool::Namespace { name, mut description, tools } => {
