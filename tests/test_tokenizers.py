@@ -1,4 +1,4 @@
-"""Each way in which a folder can hold its tokenizer, against the ids of transformers' AutoTokenizer."""
+"""Each way in which a model can hold its tokenizer, against the ids of transformers' AutoTokenizer."""
 
 import base64
 import functools
@@ -8,18 +8,21 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 from transformers.tokenization_utils_base import generate_merges
 
 import checkpoints
+import gguf_files
+import test_prompts
 
 LICENSE = (Path(__file__).parent.parent / "LICENSE").read_text()
 TEXTS = [
     LICENSE[:1500],
     "a<s>[INST] Hello [/INST] there</s><s> the</s>  the<unk>\n<s>",
-    " the  work   1234 cafe\u0301 x\u0301y हिन्दी 🦀\r\n\tI'M ",
+    " the  work   1234 cafe\u0301 x\u0301y हिन्दी 🦀\r\n\tI'M we'd a/b/\n/ ",
     "a <|extra|> the<|listed|>the <|spaced|> the<user>the <|endoftext|> the<pad>",
 ]
 ROLES = {"bos_token": "<s>", "eos_token": "</s>"}
@@ -155,3 +158,37 @@ def test_a_folder_has_the_ids_of_autotokenizer(serve, tmp_path, name):
     with serve(tmp_path) as server:
         for text in TEXTS:
             assert server.post("/tokenize", prompt=text)["tokens"] == tokenizer.encode(text), text
+
+
+def assert_gguf_has_the_ids(serve, folder, tokenizer, family, pre):
+    size = tokenizer.get_vocab_size()
+    shape = {"vocab_size": size, "hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
+    checkpoints.write_weights(folder, family, shape | {"num_hidden_layers": 1, "tie_word_embeddings": True})
+    keys, tensors, _ = gguf_files.convert(folder)
+    keys = {key: value for key, value in keys.items() if not key.startswith("tokenizer.")}
+    keys |= gguf_files.tokenizer_keys(tokenizer, pre, size)
+    with serve(gguf_files.write(folder / "model.gguf", keys, tensors)) as server:
+        for text in [*TEXTS, test_prompts.AWKWARD]:
+            assert server.post("/tokenize", prompt=text)["tokens"] == tokenizer.encode(text).ids, text
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("model", "family", "pre"),
+    [
+        (test_prompts.SMOLLM3, "llama", "smaug-bpe"),
+        (test_prompts.GRANITE_3_3, "granite", "refact"),
+        (test_prompts.GRANITE_4, "granite", "dbrx"),
+    ],
+)
+def test_a_real_vocabulary_in_a_gguf_file_has_the_ids_of_autotokenizer(serve, tmp_path, model, family, pre):
+    assert_gguf_has_the_ids(serve, tmp_path, AutoTokenizer.from_pretrained(model).backend_tokenizer, family, pre)
+
+
+@pytest.mark.parametrize("pre", ["gpt-4o", "qwen35"])
+def test_a_gguf_pre_tokenizer_splits_words_as_in_transformers(serve, tmp_path, pre):
+    tokenizer = Tokenizer.from_str(byte_level())
+    split = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[pre]), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, tokenizer.pre_tokenizer])
+    tokenizer.normalizer = normalizers.NFC() if pre == "qwen35" else None
+    assert_gguf_has_the_ids(serve, tmp_path, tokenizer, "llama", pre)
