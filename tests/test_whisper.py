@@ -1,5 +1,6 @@
 """Whisper against transformers."""
 
+import itertools
 import json
 import subprocess
 import urllib.error
@@ -147,10 +148,23 @@ def test_the_generation_config_is_obeyed_as_transformers_does(serve, tmp_path, s
     file.write_text(json.dumps(json.loads(file.read_text()) | settings | {"max_new_tokens": 8}))
     processor = WhisperProcessor.from_pretrained(folder)
     model = WhisperForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
-    [wanted] = model.generate(**features(processor, samples))
+    near_ties = set()
+
+    def note_near_ties(_, scores):
+        # On this model, a logprob of transformers' own bf16 is off by up to 0.09.
+        best, tokens = scores[0].topk(2)
+        if best[0] - best[1] < 0.09:
+            near_ties.add(tuple(tokens.tolist()))
+        return scores
+
+    [wanted] = model.generate(**features(processor, samples), logits_processor=[note_near_ties])
+    wanted = wanted[wanted < 600].tolist()
     with serve(folder, "--num-gpu-blocks-override", 200) as server:
-        got = transcribe(server.url, wav(samples), top_k=1)["text"]
-    assert [int(word[1:]) for word in got.split()] == wanted[wanted < 600].tolist() != []
+        got = [int(word[1:]) for word in transcribe(server.url, wav(samples), top_k=1)["text"].split()]
+    # The two may part only at a near tie, and not before a few tokens have shown that the settings were obeyed.
+    pairs = list(itertools.zip_longest(wanted, got))
+    same = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    assert wanted and (got == wanted or same >= 4 and pairs[same] in near_ties), (wanted, got)
 
 
 @pytest.fixture(scope="module")

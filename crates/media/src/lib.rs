@@ -10,6 +10,7 @@ pub use audio::demux::{MAX_CHANNELS, MAX_SOUND_BYTES, MAX_SOUND_SAMPLES, MAX_SOU
 pub use audio::mel::{MEL_HOP, MEL_RATE, Mel};
 pub use audio::resampler::RATES;
 pub use audio::sound::{Sound, SoundFile};
+pub use audio::spectrogram::Spectrogram;
 pub use audio::wav::wav_header;
 pub use images::picture::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat};
 pub use images::tiler::Tiler;

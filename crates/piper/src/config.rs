@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
+use serde_json::Value;
 
 const START: &str = "^";
 const PAD: &str = "_";
@@ -19,6 +20,14 @@ pub struct Config {
     pub num_speakers: usize,
     #[serde(default)]
     pub speaker_id_map: BTreeMap<String, usize>,
+    /// An index among the speakers.
+    #[serde(default)]
+    pub default_speaker_id: usize,
+    /// These two change the phonemes before they get their ids.
+    #[serde(default)]
+    vowel_clusters: Value,
+    #[serde(default)]
+    phoneme_map: Value,
     phoneme_type: Option<String>,
     phoneme_id_map: HashMap<String, Vec<i32>>,
 }
@@ -57,6 +66,14 @@ impl Config {
             matches!(kind, "espeak" | "PhonemeType.ESPEAK"),
             "its phoneme_type is {kind}; use a voice whose phonemes come from espeak"
         );
+        for (key, value) in [("vowel_clusters", &config.vowel_clusters), ("phoneme_map", &config.phoneme_map)] {
+            let is_empty = value.is_null()
+                || *value == Value::Array(Vec::new())
+                || value.as_object().is_some_and(|it| it.is_empty());
+            ensure!(is_empty, "it has {key}, which is not supported; use a voice without it");
+        }
+        let speaker = config.default_speaker_id;
+        ensure!(speaker < config.num_speakers.max(1), "its default_speaker_id is {speaker}, which it does not have");
         let rate = config.audio.sample_rate;
         ensure!(tokmill_media::RATES.contains(&rate), "its sample_rate is {rate}, outside {:?}", tokmill_media::RATES);
         for symbol in [START, PAD, END] {
@@ -88,9 +105,13 @@ mod tests {
 
     #[test]
     fn a_voice_that_cannot_be_run_is_refused_with_the_reason() {
-        for (from, to, reason) in
-            [(": \"espeak\"", ": \"pinyin\"", "pinyin"), ("22050", "0", "sample_rate is 0"), ("$", "b", "lacks $")]
-        {
+        for (from, to, reason) in [
+            (": \"espeak\"", ": \"pinyin\"", "pinyin"),
+            ("22050", "0", "sample_rate is 0"),
+            ("$", "b", "lacks $"),
+            (r#""audio""#, r#""vowel_clusters": [["a", "b"]], "phoneme_map": {}, "audio""#, "vowel_clusters"),
+            (r#""audio""#, r#""default_speaker_id": 1, "audio""#, "default_speaker_id"),
+        ] {
             let error = Config::parse(&JSON.replace(from, to)).err().unwrap().to_string();
             assert!(error.contains(reason), "{error}");
         }

@@ -29,7 +29,7 @@ pub struct Voice {
 pub struct SynthesisOptions {
     /// 1 is the voice's own pace.
     pub speed: f32,
-    /// An index into [`Voice::speakers`]. The default is the first.
+    /// An index into [`Voice::speakers`]. Unset, it is the voice's `default_speaker_id`.
     pub speaker: Option<usize>,
     pub seed: u64,
 }
@@ -64,7 +64,7 @@ impl Voice {
     /// Speaks one of [`Sentences`](crate::Sentences)' results. The sound is empty if there is nothing to say.
     pub fn synthesize(&self, sentence: &str, options: &SynthesisOptions) -> Result<Sound> {
         let speed = options.speed;
-        let speaker = options.speaker.unwrap_or(0);
+        let speaker = options.speaker.unwrap_or(self.config.default_speaker_id);
         let parts: Vec<Vec<char>> =
             self.phonemizer.phonemes(sentence)?.iter().map(|part| part.chars().collect()).collect();
         let count: usize = parts.iter().map(Vec::len).sum();

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use tokmill_engine::Engine;
-use tokmill_media::{MAX_SOUND_SECONDS, MEL_RATE, SoundFile};
+use tokmill_engine::{Engine, Error};
+use tokmill_media::{MAX_SOUND_SECONDS, SoundFile};
 use tokmill_stages::{Transcriber, TranscriptionOptions};
 
 use super::parts::blame;
@@ -72,10 +72,13 @@ impl Transcripts {
                 texts.push(text);
                 continue;
             }
-            let sound = workers::decode(move || file.decode(MEL_RATE).map_err(blame("sound", index))).await?;
             let options =
                 TranscriptionOptions { cache_salt: Some(fields.media_salt()), ..TranscriptionOptions::default() };
-            let (mut transcript, mut text) = (self.transcriber.transcribe(sound, options).await?, String::new());
+            let mut transcript = match self.transcriber.transcribe(file, options).await {
+                Err(Error::Invalid { message, .. }) => return Err(blame("sound", index)(anyhow::Error::msg(message))),
+                transcript => transcript?,
+            };
+            let mut text = String::new();
             while let Some(segments) = transcript.next().await {
                 let window: String = segments?.into_iter().map(|segment| segment.text).collect();
                 count(&window)?;

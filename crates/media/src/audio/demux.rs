@@ -1,6 +1,7 @@
 //! Finds the packets of an audio file, and holds them to the limits.
 
 use std::io::{Cursor, ErrorKind};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use symphonia::core::codecs::audio::AudioCodecId;
@@ -29,8 +30,8 @@ const MATROSKA_SLACK: f64 = 1.0;
 /// A shorter gap between two of Matroska's packets is the jitter of a clock, and not a pause.
 const LEAST_PAUSE_SECONDS: f64 = 0.5;
 
-pub struct Demuxer<'a> {
-    reader: Box<dyn FormatReader + 'a>,
+pub struct Demuxer {
+    reader: Box<dyn FormatReader>,
     track: Track,
     codec: AudioCodecId,
     /// The frames of padding that are yet to be trimmed.
@@ -41,16 +42,12 @@ pub struct Demuxer<'a> {
     pub decoder: Decoder,
 }
 
-impl<'a> Demuxer<'a> {
-    pub fn open(bytes: &'a [u8]) -> Result<Self> {
+impl Demuxer {
+    pub fn open(bytes: Arc<[u8]>) -> Result<Self> {
         // The probe searches for a start that it knows, and may take a chance match in one of these for MP3.
-        if let Some(name) = other_format(bytes) {
+        if let Some(name) = other_format(&bytes) {
             bail!("the audio is in {name} format; {ADVICE}");
         }
-        // Taggers put ID3v1 at the end of any file, and FLAC's reader would take it for a broken frame.
-        let may_be_flac = bytes.starts_with(b"fLaC") || bytes.starts_with(b"ID3");
-        let tagged = bytes.split_last_chunk::<128>().filter(|(_, tag)| may_be_flac && tag.starts_with(b"TAG"));
-        let bytes = tagged.map_or(bytes, |(audio, _)| audio);
         let source = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
         let reader =
             symphonia::default::get_probe().probe(&Hint::new(), source, Default::default(), Default::default());

@@ -1,6 +1,7 @@
 //! Whisper's log-mel spectrogram.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 use std::sync::Arc;
 
 use realfft::{RealFftPlanner, RealToComplex};
@@ -37,11 +38,23 @@ impl Mel {
 
     /// `[samples.len() / MEL_HOP][bins]`, with a floor 80 dB below the loudest value of all.
     pub fn spectrogram(&self, samples: &[f32]) -> Vec<f32> {
+        let mut logs = self.logs(samples, 0..samples.len() / MEL_HOP);
+        let loudest = logs.iter().copied().fold(f32::MIN, f32::max);
+        normalize(&mut logs, loudest);
+        logs
+    }
+
+    pub(super) fn bins(&self) -> usize {
+        self.filters.len()
+    }
+
+    /// The logarithms of these frames' powers.
+    pub(super) fn logs(&self, samples: &[f32], frames: Range<usize>) -> Vec<f32> {
         let mut frame = self.fft.make_input_vec();
         let mut spectrum = self.fft.make_output_vec();
         let mut scratch = self.fft.make_scratch_vec();
-        let mut logs = Vec::with_capacity(samples.len() / MEL_HOP * self.filters.len());
-        for at in 0..samples.len() / MEL_HOP {
+        let mut logs = Vec::with_capacity(frames.len() * self.filters.len());
+        for at in frames {
             fill(&mut frame, samples, at * MEL_HOP);
             frame.iter_mut().zip(&self.hann).for_each(|(sample, weight)| *sample *= weight);
             self.fft.process_with_scratch(&mut frame, &mut spectrum, &mut scratch).expect("the plan sized them");
@@ -50,10 +63,14 @@ impl Mel {
                 power.max(1e-10).log10()
             }));
         }
-        let floor = logs.iter().copied().fold(f32::MIN, f32::max) - 8.0;
-        logs.iter_mut().for_each(|log| *log = (log.max(floor) + 4.0) / 4.0);
         logs
     }
+}
+
+/// `loudest` is the largest logarithm of the whole sound.
+pub(super) fn normalize(logs: &mut [f32], loudest: f32) {
+    let floor = loudest - 8.0;
+    logs.iter_mut().for_each(|log| *log = (log.max(floor) + 4.0) / 4.0);
 }
 
 impl Filter {

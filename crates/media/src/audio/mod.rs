@@ -8,4 +8,5 @@ mod ogg;
 mod opus;
 pub mod resampler;
 pub mod sound;
+pub mod spectrogram;
 pub mod wav;

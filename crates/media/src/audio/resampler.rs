@@ -17,6 +17,9 @@ pub struct Resampler {
     /// Less than a block.
     waiting: Vec<f32>,
     samples_in: usize,
+    /// The filter's delay, as far as it has yet to be dropped from `out`.
+    delay: usize,
+    samples_out: usize,
     out: Vec<f32>,
 }
 
@@ -27,7 +30,8 @@ impl Resampler {
         // The delay is half a block. An even number of the rates' common periods makes that whole samples at both.
         let block = (from / 32).next_multiple_of(2 * from / gcd(from, to));
         let fft = (from != to).then(|| Fft::new(from, to, block, 1, FixedSync::Both)).transpose()?;
-        Ok(Self { from, to, fft, waiting: Vec::new(), samples_in: 0, out: Vec::new() })
+        let delay = fft.as_ref().map_or(0, |fft| fft.output_delay());
+        Ok(Self { from, to, fft, delay, samples_out: 0, waiting: Vec::new(), samples_in: 0, out: Vec::new() })
     }
 
     pub fn push(&mut self, samples: &[f32]) -> Result<()> {
@@ -45,15 +49,23 @@ impl Resampler {
         Ok(())
     }
 
-    /// Everything that was pushed, at the new rate and with no delay.
+    /// What is ready at the new rate, with no delay.
+    pub fn take(&mut self) -> Vec<f32> {
+        let dropped = self.delay.min(self.out.len());
+        self.delay -= dropped;
+        self.out.drain(..dropped);
+        self.samples_out += self.out.len();
+        std::mem::take(&mut self.out)
+    }
+
+    /// All the rest of what was pushed.
     pub fn finish(mut self) -> Result<Vec<f32>> {
         let Some(fft) = &self.fft else { return Ok(self.out) };
-        let delay = fft.output_delay();
-        let len = (self.samples_in * self.to).div_ceil(self.from);
+        let rest = (self.samples_in * self.to).div_ceil(self.from) - self.samples_out;
         self.push(&vec![0.0; 2 * fft.input_frames_next()])?;
-        self.out.truncate(delay + len);
-        self.out.drain(..delay);
-        Ok(self.out)
+        let mut out = self.take();
+        out.truncate(rest);
+        Ok(out)
     }
 }
 

@@ -1,5 +1,8 @@
 //! Mono sound, from audio files and to 16-bit PCM.
 
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
 
 use super::demux::{Demuxer, MAX_SOUND_BYTES, check_size};
@@ -15,7 +18,7 @@ const SILENCE: &[f32] = &[0.0; 1024];
 
 /// A file that seems whole and is within the limits. None of it has been decoded.
 pub struct SoundFile {
-    bytes: Vec<u8>,
+    bytes: Arc<[u8]>,
     pub seconds: f64,
 }
 
@@ -23,18 +26,30 @@ impl SoundFile {
     pub fn open(mut bytes: Vec<u8>) -> Result<Self> {
         guard("audio", bytes.len(), MAX_SOUND_BYTES, move || {
             wav::fill_in_length(&mut bytes);
-            let seconds = Demuxer::open(&bytes)?.measure()?;
+            // Taggers put ID3v1 at the end of any file, and FLAC's reader would take it for a broken frame.
+            let may_be_flac = bytes.starts_with(b"fLaC") || bytes.starts_with(b"ID3");
+            let tagged = bytes.split_last_chunk::<128>().filter(|(_, tag)| may_be_flac && tag.starts_with(b"TAG"));
+            let bytes: Arc<[u8]> = tagged.map_or(&bytes[..], |(audio, _)| audio).into();
+            let seconds = Demuxer::open(bytes.clone())?.measure()?;
             ensure!(ogg::is_whole(&bytes), CUT_SHORT);
             Ok(Self { bytes, seconds })
         })
     }
 
     pub fn decode(self, rate: u32) -> Result<Sound> {
-        guard("audio", self.bytes.len(), MAX_SOUND_BYTES, move || {
-            let samples = read(Demuxer::open(&self.bytes)?, rate)?;
-            ensure!(!samples.is_empty(), "the audio has no samples");
-            Ok(Sound { rate, samples })
-        })
+        let mut reader = self.reader(rate)?;
+        let mut samples = Vec::new();
+        while let Some(more) = reader.next()? {
+            samples.extend(more);
+        }
+        Ok(Sound { rate, samples })
+    }
+
+    /// [`Self::open`] has read the same header, so this does not panic.
+    pub(super) fn reader(&self, rate: u32) -> Result<SoundReader> {
+        let demuxer = Demuxer::open(self.bytes.clone())?;
+        let resampler = Some(Resampler::new(demuxer.decoder.rate, rate)?);
+        Ok(SoundReader { demuxer, resampler, file_bytes: self.bytes.len(), frames: 0, pause: 0, mixed: Vec::new() })
     }
 }
 
@@ -67,25 +82,52 @@ impl Sound {
     }
 }
 
-/// Mixes and resamples each packet as it comes, so that only the result is ever held whole.
-fn read(mut demuxer: Demuxer, rate: u32) -> Result<Vec<f32>> {
-    let from = demuxer.decoder.rate;
-    let mut resampler = Resampler::new(from, rate)?;
-    let mut frames = 0;
-    let mut interleaved = Vec::<f32>::new();
-    while let Some(packet) = demuxer.next()? {
-        let pause = demuxer.pause_before(&packet, frames);
-        let channels = demuxer.decoder.decode(&packet, &mut interleaved)?;
-        // A packet can hold more than its container says.
-        frames = frames.saturating_add(pause).saturating_add((interleaved.len() / channels) as u64);
-        check_size(frames, from, channels)?;
-        for start in (0..pause).step_by(SILENCE.len()) {
-            resampler.push(&SILENCE[..SILENCE.len().min((pause - start) as usize)])?;
-        }
-        let mixed = interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32);
-        let mixed: Vec<f32> = mixed.collect();
-        ensure!(mixed.iter().all(|sample| sample.abs() <= LOUDEST), "the audio has samples that are NaN or far past 1");
-        resampler.push(&mixed)?;
+/// Decodes, mixes and resamples a file a packet at a time.
+pub struct SoundReader {
+    demuxer: Demuxer,
+    /// `None` after the last packet.
+    resampler: Option<Resampler>,
+    file_bytes: usize,
+    /// At the file's rate: all so far, and the silence that is yet to be resampled before `mixed`.
+    frames: u64,
+    pause: u64,
+    mixed: Vec<f32>,
+}
+
+impl SoundReader {
+    /// Some samples, or perhaps none yet. It must not be called again after an error.
+    pub fn next(&mut self) -> Result<Option<Vec<f32>>> {
+        guard("audio", self.file_bytes, MAX_SOUND_BYTES, AssertUnwindSafe(|| self.read()))
     }
-    resampler.finish()
+
+    fn read(&mut self) -> Result<Option<Vec<f32>>> {
+        if self.resampler.is_some() && self.pause == 0 && self.mixed.is_empty() && !self.decode_packet()? {
+            ensure!(self.frames > 0, "the audio has no samples");
+            return self.resampler.take().map(Resampler::finish).transpose();
+        }
+        let Some(resampler) = &mut self.resampler else { return Ok(None) };
+        if self.pause > 0 {
+            let frames = self.pause.min(SILENCE.len() as u64);
+            self.pause -= frames;
+            resampler.push(&SILENCE[..frames as usize])?;
+        } else {
+            resampler.push(&std::mem::take(&mut self.mixed))?;
+        }
+        Ok(Some(resampler.take()))
+    }
+
+    /// Returns whether there was one.
+    fn decode_packet(&mut self) -> Result<bool> {
+        let Some(packet) = self.demuxer.next()? else { return Ok(false) };
+        self.pause = self.demuxer.pause_before(&packet, self.frames);
+        let mut interleaved = Vec::new();
+        let channels = self.demuxer.decoder.decode(&packet, &mut interleaved)?;
+        self.mixed = interleaved.chunks(channels).map(|frame| frame.iter().sum::<f32>() / channels as f32).collect();
+        // A packet can hold more than its container says.
+        self.frames = self.frames.saturating_add(self.pause).saturating_add(self.mixed.len() as u64);
+        check_size(self.frames, self.demuxer.decoder.rate, channels)?;
+        let is_in_range = self.mixed.iter().all(|sample| sample.abs() <= LOUDEST);
+        ensure!(is_in_range, "the audio has samples that are NaN or far past 1");
+        Ok(true)
+    }
 }

@@ -1,6 +1,7 @@
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
-use tokmill_media::{MAX_SOUND_BYTES, Sound, SoundFile, wav_header};
+use tokmill_media::{MAX_SOUND_BYTES, MEL_HOP, Mel, Sound, SoundFile, Spectrogram, wav_header};
 
 use crate::{file, flipped, refused};
 
@@ -185,6 +186,25 @@ fn a_damaged_file_gives_an_error_or_finite_samples() {
     for name in FILES.into_iter().chain(OPUS_FILES) {
         for sound in flipped(&file(name), 40).flat_map(|bytes| Sound::decode(bytes, 22_050)) {
             assert!(sound.samples.iter().all(|sample| sample.is_finite()), "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_spectrogram_that_is_made_a_window_at_a_time_has_the_bits_of_a_whole_one() {
+    let mel = Arc::new(Mel::new(8));
+    // The longest is past what is kept, and the loudest value of each comes last.
+    for (len, rate) in [(1, 16_000), (3001, 22_050), (16_077, 16_000), (62 * 4000 + 3, 4000)] {
+        let sample = |at: usize| (at as f32 / len as f32).powi(9) * (at as f32 * 0.3).sin();
+        let bytes = wav(&Sound { rate, samples: (0..len).map(sample).collect() });
+        let mut samples = Sound::decode(bytes.clone(), 16_000).unwrap().samples;
+        let mut spectrogram = Spectrogram::new(&SoundFile::open(bytes).unwrap(), mel.clone(), 50).unwrap();
+        assert_eq!(spectrogram.samples, samples.len());
+        samples.resize(samples.len().max(50 * MEL_HOP), 0.0);
+        let whole = mel.spectrogram(&samples);
+        for start in (0..whole.len() / 8).step_by(37) {
+            let wanted = &whole[start * 8..whole.len().min((start + 50) * 8)];
+            assert_eq!(spectrogram.window(start, 50).unwrap(), wanted, "{len} at {start}");
         }
     }
 }

@@ -9,7 +9,7 @@ use futures_util::stream;
 use serde::Deserialize;
 use serde_json::{Number, Value, json};
 use tokmill_frontend::{TextOr, number, seed};
-use tokmill_media::{MEL_RATE, Sound};
+use tokmill_media::SoundFile;
 use tokmill_stages::{Segment, Transcript, TranscriptionOptions, language_code};
 use utoipa::ToSchema;
 
@@ -181,13 +181,13 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         let (mut options, delivery) = request.validate(translate)?;
         options.cache_salt = Some(auth::tenant(&head.extensions).salt(options.cache_salt.as_deref()));
         transcriber.check(&options)?;
-        let sound = Sound::decode(file, MEL_RATE).map_err(|error| ApiError::invalid("file", error))?;
+        let sound = SoundFile::open(file).map_err(|error| ApiError::invalid("file", error))?;
         Ok((sound, options, delivery))
     });
     let (sound, options, delivery) = read.await?;
-    let seconds = sound.seconds();
-    let usage = json!({"type": "duration", "seconds": seconds.ceil() as u64});
     let mut transcript = transcriber.transcribe(sound, options).await?;
+    let seconds = transcript.seconds();
+    let usage = json!({"type": "duration", "seconds": seconds.ceil() as u64});
     let format = match delivery {
         Delivery::Whole(format) => format,
         Delivery::Stream { include_usage } => return Ok(stream(transcript, include_usage.then_some(usage), log)),

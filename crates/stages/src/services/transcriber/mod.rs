@@ -17,7 +17,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokio::sync::Semaphore;
 use tokmill_engine::{Config, Engine, Error, SpeculativeConfig};
-use tokmill_media::{MEL_RATE, Mel, Sound};
+use tokmill_media::{Mel, SoundFile};
 use tokmill_models::parts::Whisper;
 use tokmill_program::{Extent, Grid, PAGE_TOKENS};
 
@@ -67,7 +67,7 @@ impl Transcriber {
                 generation: generation.into(),
                 source_len: frames / 2,
             };
-            let model = Model { encoder, decoder, mel: Mel::new(bins), frames, bins, open_windows };
+            let model = Model { encoder, decoder, mel: Mel::new(bins).into(), frames, bins, open_windows };
             Ok(Self { model: model.into(), open_seconds: Semaphore::new(OPEN_SECONDS).into() })
         })
     }
@@ -82,14 +82,13 @@ impl Transcriber {
         self.model.prompt_tokens(options).map(drop)
     }
 
-    /// The sound's rate is [`MEL_RATE`].
-    pub async fn transcribe(&self, sound: Sound, options: TranscriptionOptions) -> Result<Transcript, Error> {
-        assert_eq!(sound.rate, MEL_RATE);
+    /// It reads the file through once. An error in it names the field `file`.
+    pub async fn transcribe(&self, file: SoundFile, options: TranscriptionOptions) -> Result<Transcript, Error> {
         self.model.check(&options)?;
-        let permit = self.open_seconds.clone().try_acquire_many_owned(sound.seconds().ceil() as u32);
+        let permit = self.open_seconds.clone().try_acquire_many_owned(file.seconds.ceil().max(1.0) as u32);
         let permit = permit.map_err(|_| Error::Overloaded)?;
         let model = self.model.clone();
-        off_thread(move || Transcript::new(model, sound.samples, options, permit)).await
+        off_thread(move || Transcript::new(model, &file, options, permit)).await
     }
 }
 

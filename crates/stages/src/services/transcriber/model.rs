@@ -1,5 +1,7 @@
 //! Whisper's two stages, and how a request's options become the tokens that steer the decoder.
 
+use std::sync::Arc;
+
 use tokio::sync::Semaphore;
 use tokmill_engine::{Error, TokenId};
 use tokmill_media::Mel;
@@ -14,7 +16,7 @@ use crate::execution::{SinglePass, Stage};
 pub struct Model {
     pub encoder: Stage<SinglePass>,
     pub decoder: Decoder,
-    pub mel: Mel,
+    pub mel: Arc<Mel>,
     /// A window has this many frames, of `bins` values each.
     pub frames: usize,
     pub bins: usize,
@@ -23,11 +25,9 @@ pub struct Model {
 }
 
 impl Model {
-    /// Encodes the window at the start of `spectrogram`.
-    pub async fn encode(&self, spectrogram: &[f32]) -> Result<Embedding, Error> {
-        let len = self.frames * self.bins;
-        let mut window = spectrogram[..len.min(spectrogram.len())].to_vec();
-        window.resize(len, 0.0);
+    /// `window` is a spectrogram of up to [`Self::frames`].
+    pub async fn encode(&self, mut window: Vec<f32>) -> Result<Embedding, Error> {
+        window.resize(self.frames * self.bins, 0.0);
         let digest = blake3::hash(bytemuck::cast_slice(&window)).into();
         let values = self.encoder.encode(vec![Tensor::new(Grid::line(self.frames), window)]).await?;
         Ok(Embedding { positions: 0..self.decoder.source_len, values: values.into(), digest })

@@ -1,16 +1,17 @@
 //! One sound, transcribed a window at a time. The timestamps of a window say where the next one starts.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tokio::sync::OwnedSemaphorePermit;
 use tokmill_engine::{Error, TokenId};
-use tokmill_media::{MEL_HOP, MEL_RATE};
+use tokmill_media::{MEL_HOP, MEL_RATE, SoundFile, Spectrogram};
 
 use super::decoder::Window;
 use super::fallback::{self, Decoded};
 use super::model::Model;
 use super::options::TranscriptionOptions;
 use super::{silence, timestamps};
+use crate::threads::{lock, off_thread};
 
 /// As in transformers, text that was drawn at this temperature or above is not shown to the next window.
 const CONDITION_BELOW_TEMPERATURE: f32 = 0.5;
@@ -44,7 +45,9 @@ pub struct Transcript {
     shows_history: bool,
     /// The tokens that follow the start token. A gap in first place awaits the detected language.
     task: Vec<Option<TokenId>>,
-    spectrogram: Vec<f32>,
+    /// Only one window reads it at a time, on another thread.
+    spectrogram: Arc<Mutex<Spectrogram>>,
+    samples: usize,
     /// In frames: the sound, and the part that is done.
     len: usize,
     done: usize,
@@ -52,18 +55,20 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    /// `samples` are at [`MEL_RATE`]. This computes their spectrogram.
+    /// This decodes the whole file, and so takes a while.
     pub(super) fn new(
         model: Arc<Model>,
-        mut samples: Vec<f32>,
+        file: &SoundFile,
         options: TranscriptionOptions,
         open_seconds: OwnedSemaphorePermit,
     ) -> Result<Self, Error> {
         let prompt = model.prompt_tokens(&options)?;
-        let len = (samples.len() / MEL_HOP).max(1);
-        samples.resize(samples.len().max(model.frames * MEL_HOP), 0.0);
+        let spectrogram = Spectrogram::new(file, model.mel.clone(), model.frames).map_err(bad_file)?;
+        let samples = spectrogram.samples;
+        let len = (samples / MEL_HOP).max(1);
         Ok(Self {
-            spectrogram: model.mel.spectrogram(&samples),
+            spectrogram: Arc::new(Mutex::new(spectrogram)),
+            samples,
             task: model.task_tokens(&options),
             history: prompt.clone(),
             shows_history: false,
@@ -74,6 +79,11 @@ impl Transcript {
             done: 0,
             _open_seconds: open_seconds,
         })
+    }
+
+    /// The sound's length.
+    pub fn seconds(&self) -> f64 {
+        self.samples as f64 / f64::from(MEL_RATE)
     }
 
     /// The ISO code of the speech's language. If that is detected, it is known after the first window.
@@ -104,7 +114,9 @@ impl Transcript {
         let decoder = &model.decoder;
         let _permit = model.open_windows.acquire().await;
         let frames = model.frames.min(self.len - start);
-        let spectrogram = &self.spectrogram[start * model.bins..];
+        let whole = self.spectrogram.clone();
+        let window_frames = model.frames;
+        let spectrogram = off_thread(move || lock(&whole).window(start, window_frames)).await.map_err(bad_file)?;
         let activity = silence::activity(&spectrogram[..frames * model.bins], model.bins);
         let source = model.encode(spectrogram).await?;
         let window = Window { decoder, options: &self.options, source, previous: self.previous() };
@@ -133,7 +145,8 @@ impl Transcript {
         };
         let first_timestamp = has_timestamps.then_some(decoder.tokens.no_timestamps + 1);
         let (pieces, covered) = timestamps::split(&decoded.attempt.tokens, first_timestamp, frames);
-        self.done = start + covered;
+        // A timestamp may point past the window, if a checkpoint has more of them than positions.
+        self.done = start + covered.min(model.frames);
         self.shows_history =
             decoder.generation.condition_on_prev_tokens && decoded.attempt.temperature < CONDITION_BELOW_TEMPERATURE;
         self.history.extend(pieces.iter().flat_map(|piece| piece.tokens));
@@ -166,4 +179,8 @@ impl Transcript {
             no_speech_prob: decoded.no_speech_prob,
         }
     }
+}
+
+fn bad_file(error: anyhow::Error) -> Error {
+    Error::invalid("file", format!("{error:#}"))
 }
