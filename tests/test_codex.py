@@ -10,6 +10,7 @@ import os
 import shutil
 import socket
 import subprocess
+from itertools import pairwise
 
 import numpy
 import pytest
@@ -22,10 +23,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 WIDTH = 64
+# A token is a byte, and Codex sends about 30 KB of instructions.
+CONTEXT = 65536
 ANSWER = "The file is written."
 # The prompt ends with a cue, which depends on whether the model has seen its command's output.
 TEMPLATE = """{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}
-{% for message in messages %}{{ message.role }}: {{ (message.content or "")[-200:] }}
+{% for message in messages %}{{ message.role }}: {{ message.content or "" }}
 {% for call in message.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}{% endfor %}
 {{ "<answer>" if messages[-1].role == "tool" and "42" in messages[-1].content else "<act>" }}"""
 
@@ -53,7 +56,7 @@ def write_scripted_model(folder, script):
     save_file(weights, folder / "model.safetensors")
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": vocab, "rms_norm_eps": 1e-5}
     config |= {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config |= {"max_position_embeddings": 4096, "eos_token_id": tokenizer.token_to_id("<end>")}
+    config |= {"max_position_embeddings": CONTEXT, "eos_token_id": tokenizer.token_to_id("<end>")}
     (folder / "config.json").write_text(json.dumps(config))
 
 
@@ -64,9 +67,10 @@ def test_codex_completes_a_task_with_a_tool_call(serve, tmp_path, name):
     for folder in [model, home, project]:
         folder.mkdir()
     command = {"name": "exec_command", "arguments": {"cmd": "echo $((6 * 7)) | tee answer.txt", "login": False}}
-    call = f"<tool_call>{json.dumps(command)}</tool_call>"
-    write_scripted_model(model, {"<act>": call, call: "<end>", "<answer>": ANSWER, ANSWER: "<end>"})
-    with serve(model, "--served-model-name", name, "--tool-call-parser", "hermes") as server:
+    call = ["<act>", "<tool_call>", f"\n{json.dumps(command)}\n", "</tool_call>", "<end>"]
+    write_scripted_model(model, dict([*pairwise(call), *pairwise(["<answer>", ANSWER, "<end>"])]))
+    flags = ["--max-model-len", CONTEXT, "--num-gpu-blocks-override", CONTEXT // 16, "--tool-call-parser", "hermes"]
+    with serve(model, "--served-model-name", name, *flags) as server:
         provider = f'[model_providers.tokmill]\nname = "tokmill"\nbase_url = "{server.url}/v1"\n'
         (home / "config.toml").write_text(f'model = "{name}"\nmodel_provider = "tokmill"\n{provider}')
         codex = subprocess.run(
