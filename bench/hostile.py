@@ -30,8 +30,8 @@ MB = 1_000_000
 COMPLETIONS = "/v1/completions"
 # How long a bystander's request may take beside the hostile clients.
 PATIENCE_SECONDS = 10
-# Every character is a token of the grammar, so its parser runs at each node of the vocabulary's trie.
-SLOW_GRAMMAR = "start: item*\nitem: " + " | ".join(json.dumps(c) for c in string.ascii_letters + " ")
+# The commonest first.
+LETTERS = " etaoinsrhldcumfpgwybvk"
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,23 @@ def completion(**fields: Any) -> Request:
     return Request(json.dumps({"prompt": "Once upon a time", "max_tokens": 1, "seed": 1} | fields).encode())
 
 
-def scenarios() -> dict[str, Scenario]:
+def letter_grammar(count: int) -> str:
+    """Each letter is a terminal, so the parser runs at every node of the vocabulary's trie that they spell."""
+    return "start: item*\nitem: " + " | ".join(json.dumps(letter) for letter in LETTERS[:count])
+
+
+async def slowest_grammar(url: str) -> str:
+    """The slowest that stays within the server's limit on a mask's work, which depends on the vocabulary."""
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:
+        for count in range(len(LETTERS), 0, -2):
+            grammar = letter_grammar(count)
+            async with session.post(COMPLETIONS, data=completion(guided_grammar=grammar, max_tokens=4).body) as reply:
+                if reply.status == 200:
+                    return grammar
+    sys.exit("the server refused every grammar")
+
+
+def scenarios(slow_grammar: str = "") -> dict[str, Scenario]:
     rng = random.Random(0)
     words = " ".join("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(MB // 7))
     endless = {"max_tokens": 100_000, "ignore_eos": True, "stream": True}
@@ -71,7 +87,7 @@ def scenarios() -> dict[str, Scenario]:
     return {
         "many-prompts": Scenario(1, completion(**many), completion(**many, **large_fields)),
         "slow-grammar": Scenario(
-            1, completion(**endless), completion(**endless, guided_grammar=SLOW_GRAMMAR), completion()
+            1, completion(**endless), completion(**endless, guided_grammar=slow_grammar), completion()
         ),
         # Truncation makes the server tokenize all of each prompt, where it could otherwise refuse it early.
         "huge-prompts": Scenario(16, completion(), completion(prompt=words, truncate_prompt_tokens=4), completion()),
@@ -129,8 +145,9 @@ async def send(session: aiohttp.ClientSession, request: Request) -> None:
             # A request that is refused would cost nothing, and pass for harmless.
             if request.path == COMPLETIONS and reply.status != 200:
                 raise RuntimeError(f"{reply.status}: {await reply.text()}")
-            async for _ in reply.content.iter_any():
-                pass
+            async for chunk in reply.content.iter_any():
+                if b'data: {"error"' in chunk:
+                    raise RuntimeError(chunk[-500:])
 
 
 class Stream:
@@ -178,8 +195,9 @@ async def measure(url: str, requests: list[Request], bystander: Request | None, 
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def run(name: str, scenario: Scenario, command: list[str], seconds: float) -> bool:
+def run(name: str, command: list[str], seconds: float) -> bool:
     with serve(command) as server:
+        scenario = scenarios(asyncio.run(slowest_grammar(server.url)) if name == "slow-grammar" else "")[name]
         usual, _ = asyncio.run(measure(server.url, [scenario.ordinary] * scenario.clients, None, seconds))
         server.reset_peak_memory()
         before = server.peak_memory()
@@ -213,7 +231,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="of each measurement")
     args = parser.parse_intermixed_args()
     command = [args.binary, "serve", args.model, *args.flags]
-    results = [run(name, known[name], command, args.seconds) for name in args.only or known]
+    results = [run(name, command, args.seconds) for name in args.only or known]
     sys.exit(0 if all(results) else 1)
 
 
