@@ -18,6 +18,8 @@ SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
     "eos_token_id": VOCAB - 1,
+    "bos_token_id": None,
+    "pad_token_id": None,
 }
 FP8_MAX = 448
 
@@ -28,7 +30,8 @@ def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
     for name, values in model.named_parameters():
         if name.endswith("norm.weight"):
-            values.data.normal_(1.25, 0.25)
+            # Gemma stores each gain less one.
+            values.data.normal_(0.25 if family == "gemma3_text" else 1.25, 0.25)
         elif name.endswith("bias"):
             values.data.normal_(0, 0.5)
         else:

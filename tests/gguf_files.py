@@ -21,7 +21,7 @@ TYPES_FILE = Path(__file__).parent.parent / "crates/gguf/src/types.gguf"
 
 # Where a block of each K-quant has its f16 factors, and their ratio at which its values centre on zero.
 K_FACTORS = {Type.Q4_K: (0, [1, 7.5]), Type.Q5_K: (0, [1, 15.5]), Type.Q6_K: (208, [1])}
-ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 KEYS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -40,6 +40,7 @@ KEYS = {
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
     "rope_theta": "rope.freq_base",
     "rope_type": "rope.scaling.type",
     "factor": "rope.scaling.factor",
@@ -103,11 +104,23 @@ def convert(folder, kind=lambda name: Type.BF16):
     architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     rope, tensors, exact, experts = config["rope_parameters"], {}, {}, {}
+    sliding_rope, rope = rope.get("sliding_attention"), rope.get("full_attention", rope)
     if rope["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = llama3_factors(rope, head_dim).view(numpy.uint8), Type.F32
     fields = config | (rope if rope["rope_type"] in ("linear", "yarn") else {"rope_theta": rope["rope_theta"]})
     keys = {f"{architecture}.{key}": fields[field] for field, key in KEYS.items() if fields.get(field) is not None}
     keys |= {"general.architecture": architecture} | plain_tokenizer(config["vocab_size"])
+    if sliding_rope:
+        keys[f"{architecture}.rope.freq_base_swa"] = sliding_rope["rope_theta"]
+    if architecture == "phi3":
+        keys["phi3.rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+        keys["phi3.attention.sliding_window"] = config["sliding_window"] or 0
+    if rope["rope_type"] == "longrope":
+        trained = config["original_max_position_embeddings"]
+        keys["phi3.rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], trained))
+        for length in ["short", "long"]:
+            factors = numpy.array(rope[f"{length}_factor"], numpy.float32)
+            tensors[f"rope_factors_{length}.weight"] = factors.view(numpy.uint8), Type.F32
 
     [arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names, random = gguf.get_tensor_name_map(arch, config["num_hidden_layers"]), numpy.random.default_rng(0)
@@ -115,7 +128,9 @@ def convert(folder, kind=lambda name: Type.BF16):
         stored = kind(name) if values.dim() > 1 else Type.F32
         raw = encode(values.float().numpy(), stored, random)
         exact[name] = torch.tensor(gguf.quants.dequantize(raw, stored))
-        if architecture in ("llama", "granitemoe") and re.search(r"\.[qk]_proj\.", name):
+        if architecture == "gemma3" and name.endswith("norm.weight"):
+            raw = encode(values.float().numpy() + 1, stored, random)
+        if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search(r"\.[qk]_proj\.", name):
             raw = raw.reshape(len(values) // head_dim, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(raw.shape)
         if expert := re.fullmatch(r"model.layers.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
             part = {"w1": "gate", "w2": "down", "w3": "up"}.get(expert[3], expert[3].removesuffix("_proj"))

@@ -132,14 +132,18 @@ class Model:
         return logits.float().log_softmax(-1)[range(len(reply)), reply].tolist(), heads
 
 
-def attend(module, q, k, v, attention_mask, *, kept, heads, **_):
+def attend(module, q, k, v, attention_mask, *, kept, heads, scaling, sliding_window=None, **_):
     length, outputs = q.shape[2], []
     for head, queries in enumerate(q.chunk(k.shape[1], 1)):
         keys, values = k[:, head, None], v[:, head, None]
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
+        mask = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (sliding_window or length))
         if pages := kept.get((module.layer_idx, head)):
             mask[-len(pages) :] &= tokens_of(pages, length)
             generated = queries[0, :, -len(pages) :].transpose(0, 1)
             heads[module.layer_idx, head] = Head(generated.float(), keys[0, 0].float(), values[0, 0].float())
-        outputs.append(torch.nn.functional.scaled_dot_product_attention(queries, keys, values, mask, enable_gqa=True))
+        outputs.append(
+            torch.nn.functional.scaled_dot_product_attention(
+                queries, keys, values, mask, scale=scaling, enable_gqa=True
+            )
+        )
     return torch.cat(outputs, 1).transpose(1, 2), None

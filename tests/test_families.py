@@ -2,10 +2,12 @@
 
 import functools
 import json
+import urllib.error
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
 
 import accuracy
 import checkpoints
@@ -23,15 +25,28 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 TUNED_YARN = YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
 LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 100, "max_window_layers": 1}
 QWEN3_MOE = {"head_dim": 128, "num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
-GRANITE = {
-    "num_local_experts": 8,
-    "num_experts_per_tok": 4,
+DENSE_GRANITE = {
     "embedding_multiplier": 5.0,
     "attention_multiplier": 0.0625,
     "residual_multiplier": 0.6,
     "logits_scaling": 1.5,
     "tie_word_embeddings": True,
 }
+GRANITE = DENSE_GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 4}
+# Its rope covers 96 channels of 128, as Phi-4-mini's does.
+PHI4 = {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1 + pair / 64 for pair in range(48)],
+    "long_factor": [1 + pair / 4 for pair in range(48)],
+}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+}
+GEMMA = {"num_hidden_layers": 7, "sliding_window": 50, "head_dim": 64, "query_pre_attn_scalar": 64}
+GEMMA |= {"rope_parameters": GEMMA_ROPES}
 
 
 def rope(fields):
@@ -59,7 +74,21 @@ MODELS = {
     ),
     "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 300}),
     "granite-moe": ("granitemoe", GRANITE),
+    "granite": ("granite", DENSE_GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "smollm3": ("smollm3", {"num_hidden_layers": 5}),
+    "smollm3-window": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 37}),
+    "phi3": ("phi3", {"hidden_size": 288, "num_attention_heads": 3, "num_key_value_heads": 3, "sliding_window": 299}),
+    "phi4-short": ("phi3", PHI4 | rope(LONGROPE) | {"sliding_window": 262144}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3-odd": (
+        "gemma3_text",
+        {"hidden_size": 288, "intermediate_size": 352, "num_attention_heads": 3, "num_key_value_heads": 1}
+        | {"head_dim": 256, "query_pre_attn_scalar": 168, "final_logit_softcapping": 4.0, "sliding_window": 129}
+        | {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False},
+    ),
 }
+# transformers agrees with these only once it is told to.
+UNLIKE_TRANSFORMERS = {"phi4-long": ("phi3", PHI4 | rope(LONGROPE) | {"original_max_position_embeddings": 1024})}
 
 
 def compressed(strategy, **fields):
@@ -82,8 +111,9 @@ FP8_LAYOUTS = {
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     """The folder of one of MODELS, saved as the options say."""
+    models = MODELS | UNLIKE_TRANSFORMERS
     return functools.cache(
-        lambda name, **options: checkpoints.write(tmp_path_factory.mktemp(name), *MODELS[name], **options)
+        lambda name, **options: checkpoints.write(tmp_path_factory.mktemp(name), *models[name], **options)
     )
 
 
@@ -117,10 +147,52 @@ def test_a_family_matches_transformers(checkpoint, logprobs, name):
         ("llama-rope-yarn", rope(YARN | {"attention_factor": 1.1})),
         ("qwen3-moe", {"norm_topk_prob": False}),
         ("granite-moe", {"attention_multiplier": 0.07}),
+        ("smollm3", {"no_rope_layers": [1] * 5}),
+        ("gemma3", {"sliding_window": 51}),
+        ("gemma3", {"rope_parameters": GEMMA_ROPES | {"sliding_attention": {"rope_theta": 1e4}}}),
+        ("gemma3-odd", {"final_logit_softcapping": 5.0}),
     ],
 )
 def test_the_rule_catches_a_small_mistake(checkpoint, logprobs, tmp_path, name, mistake):
     assert not compare(logprobs(checkpoint(name)), checkpoints.edit(checkpoint(name), tmp_path / "m", mistake)).passes
+
+
+def test_a_long_context_takes_longropes_long_factors_from_the_first_token(checkpoint, logprobs, tmp_path):
+    folder = checkpoint("phi4-long")
+    forced = checkpoints.edit(folder, tmp_path / "forced", rope(LONGROPE | {"short_factor": LONGROPE["long_factor"]}))
+    assert compare(logprobs(folder), forced).passes
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su", "yarn"])
+def test_phis_published_spellings_give_the_same_bits(checkpoint, logprobs, tmp_path, kind):
+    scaling = {"type": kind} | {key: LONGROPE[key] for key in ["short_factor", "long_factor"]}
+    fields = {"rope_parameters": None, "rope_theta": 5e5, "partial_rotary_factor": 0.75, "rope_scaling": scaling}
+    fields["auto_map"] = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    assert logprobs(checkpoints.edit(checkpoint("phi4-long"), tmp_path / "m", fields)) == logprobs(
+        checkpoint("phi4-long")
+    )
+
+
+def test_gemmas_published_spelling_gives_the_same_bits(checkpoint, logprobs, tmp_path):
+    fields = dict.fromkeys(["rope_parameters", "layer_types", "hidden_activation", "tie_word_embeddings"])
+    fields |= {"rope_local_base_freq": 2e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    assert logprobs(checkpoints.edit(checkpoint("gemma3"), tmp_path / "m", fields)) == logprobs(checkpoint("gemma3"))
+
+
+@pytest.mark.parametrize("as_published", [True, False])
+def test_a_gemma_that_sees_serves_its_text_model(checkpoint, logprobs, serve, tmp_path, as_published):
+    text = AutoModelForCausalLM.from_pretrained(checkpoint("gemma3"))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config.to_dict(), vision_config=vision))
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    folder = checkpoints.edit(checkpoint("gemma3"), tmp_path / "whole")
+    whole.bfloat16().save_pretrained(folder, save_original_format=as_published)
+    with serve(folder, "--chat-template", "{{ messages[0].content }}") as server:
+        assert accuracy.served_logprobs(server.port, IDS) == logprobs(checkpoint("gemma3"))
+        picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+        with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
+            server.post("/v1/chat/completions", messages=[{"role": "user", "content": [picture]}])
+        assert "image_url" in refusal.value.read().decode()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -181,7 +253,8 @@ def test_windows_follow_an_older_config_without_layer_types(checkpoint, logprobs
 @pytest.mark.parametrize(
     ("name", "layout"),
     [("qwen3", layout) for layout in FP8_LAYOUTS]
-    + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")],
+    + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")]
+    + [("phi3", "fp8-tensor"), ("phi3", "compressed-channel"), ("phi4-short", "fp8-block")],
 )
 def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(
     checkpoint, logprobs, tmp_path, pytestconfig, name, layout

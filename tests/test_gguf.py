@@ -30,11 +30,22 @@ from run import free_port
 IDS = test_families.IDS[:600]
 # K-quants need rows of 256 values.
 WIDE = {"intermediate_size": 256, "moe_intermediate_size": 256, "num_local_experts": 4, "num_experts_per_tok": 2}
-MODELS = test_families.MODELS | {
-    "llama-rope-yarn-tuned": ("llama", test_families.rope(test_families.YARN | {"beta_fast": 8.0, "truncate": False})),
-    "wide": ("llama", {"intermediate_size": 512}),
-    "wide-moe": ("granitemoe", test_families.GRANITE | WIDE),
-}
+# llama.cpp tells Gemma 3 27B, whose scores have a scale of their own, by its depth.
+DEEP = {"num_hidden_layers": 62, "num_attention_heads": 2, "num_key_value_heads": 1, "query_pre_attn_scalar": 128}
+MODELS = (
+    test_families.MODELS
+    | test_families.UNLIKE_TRANSFORMERS
+    | {
+        "gemma3-deep": ("gemma3_text", test_families.GEMMA | DEEP | {"intermediate_size": 64}),
+        "gemma3-patterned": ("gemma3_text", test_families.MODELS["gemma3-odd"][1] | {"query_pre_attn_scalar": 256}),
+        "llama-rope-yarn-tuned": (
+            "llama",
+            test_families.rope(test_families.YARN | {"beta_fast": 8.0, "truncate": False}),
+        ),
+        "wide": ("llama", {"intermediate_size": 512}),
+        "wide-moe": ("granitemoe", test_families.GRANITE | WIDE),
+    }
+)
 LICENSE = (Path(__file__).parent.parent / "LICENSE").read_text()
 HARD = [
     test_prompts.AWKWARD,
@@ -85,10 +96,16 @@ def refusal(model, *flags):
 @pytest.mark.parametrize(
     "name",
     ["llama", "llama-biases", "llama-tied", "llama-rope-linear", "llama-rope-yarn", "llama-rope-yarn-tuned"]
-    + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"],
+    + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"]
+    + ["granite", "smollm3", "phi3", "phi4-short", "phi4-long", "gemma3", "gemma3-deep"],
 )
 def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, name):
     assert logprobs(file(name)) == logprobs(checkpoint(name))
+
+
+def test_a_file_can_list_the_layers_that_slide_and_cap_its_logits(checkpoint, file, logprobs):
+    keys = {"gemma3.attention.sliding_window_pattern": [False, True]}
+    assert logprobs(file("gemma3-patterned", keys)) == logprobs(checkpoint("gemma3-patterned"))
 
 
 def test_the_factors_of_llama_3s_rope_match_transformers(checkpoint, file, logprobs):

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 import accuracy
 import checkpoints
+import test_families
 from conftest import BINARY, START_SECONDS
 from sparse_reference import PAGE, POLICIES, Budget, Head, Model
 
@@ -54,23 +55,27 @@ def folder(tmp_path_factory):
     return checkpoints.edit(plain, root / "model", tensors=tensors)
 
 
-@pytest.fixture(scope="module")
-def printed(pytestconfig, folder):
+def run_trace(platform, folder, policies, reply_tokens, *flags):
     """The prompt's ids, and each policy's lines, from one run of `tokmill sparse trace`."""
     text, draw = folder.parent / "prompt.txt", random.Random(0)
     # A character is a token. Each page has a few of its own, so that pages differ as topics do.
     pages = ("".join(draw.choices(draw.sample(string.ascii_letters, 4), k=PAGE)) for _ in range(0, PROMPT_TOKENS, PAGE))
     text.write_text("".join(pages)[:PROMPT_TOKENS])
-    command = [BINARY, "sparse", "trace", folder, "--platform", pytestconfig.option.platform, "--text", text]
-    command += ["--max-tokens", REPLY_TOKENS, "--sparse-dense-layers", DENSE_LAYER]
+    command = [BINARY, "sparse", "trace", folder, "--platform", platform, "--text", text]
+    command += ["--max-tokens", reply_tokens, *flags]
     command += ["--num-gpu-blocks-override", 128, "--max-model-len", 1024]
     command += [f"--sparse-{name.replace('_', '-')}={value}" for name, value in asdict(BUDGET).items()]
-    command += [f"--policy={policy}" for policy in POLICIES]
+    command += [f"--policy={policy}" for policy in policies]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=START_SECONDS)
     assert result.returncode == 0, result.stderr
     first, *lines = map(json.loads, result.stdout.splitlines())
     assert len(first["prompt_token_ids"]) == PROMPT_TOKENS
-    return first["prompt_token_ids"], {name: [line for line in lines if line["policy"] == name] for name in POLICIES}
+    return first["prompt_token_ids"], {name: [line for line in lines if line["policy"] == name] for name in policies}
+
+
+@pytest.fixture(scope="module")
+def printed(pytestconfig, folder):
+    return run_trace(pytestconfig.option.platform, folder, POLICIES, REPLY_TOKENS, "--sparse-dense-layers", DENSE_LAYER)
 
 
 @pytest.fixture(scope="module")
@@ -144,6 +149,22 @@ def test_logprobs_match_the_reference(trace):
     """The policies are pooled, because one reply is too short for a steady ratio."""
     runs = [(t.logprobs, t.exact_logprobs, t.bf16_logprobs) for t in map(trace, POLICIES)]
     assert compare(*(sum(column, []) for column in zip(*runs, strict=True))).passes
+
+
+@pytest.mark.parametrize(
+    ("name", "full_layers"),
+    [("gemma3", {5}), ("smollm3", {0, 1, 2, 3, 4}), ("phi4-short", {0, 1}), ("granite", {0, 1})],
+)
+def test_a_family_is_sparse_in_its_full_attention_layers(pytestconfig, tmp_path, name, full_layers):
+    folder = checkpoints.write(tmp_path / name, *test_families.MODELS[name])
+    prompt, lines = run_trace(pytestconfig.option.platform, folder, ["quest"], 3 * REPLY_TOKENS)
+    kept = defaultdict(list)
+    for entry in (entry for line in lines["quest"] for entry in line["kept"]):
+        kept[entry["layer"], entry["kv_head"]].append(entry["pages"])
+    assert {layer for layer, _ in kept} == full_layers
+    reply, served = ([line[key] for line in lines["quest"]] for key in ["token_id", "logprob"])
+    exact, bf16 = (Model(folder, dtype).run(prompt, reply, kept)[0] for dtype in [torch.float32, torch.bfloat16])
+    assert compare(served, exact, bf16).passes
 
 
 def test_the_rule_catches_dense_attention_and_one_wrong_page(trace, printed, models):
