@@ -22,6 +22,8 @@ SHAPE = {
     "pad_token_id": None,
 }
 FP8_MAX = 448
+# The families that store each gain less one.
+GAINS_LESS_ONE = ("gemma3", "qwen3_5", "qwen3_next")
 
 
 def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
@@ -30,8 +32,11 @@ def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
     for name, values in model.named_parameters():
         if name.endswith("norm.weight"):
-            # Gemma stores each gain less one.
-            values.data.normal_(0.25 if family == "gemma3_text" else 1.25, 0.25)
+            is_less_one = family.startswith(GAINS_LESS_ONE) and "linear_attn" not in name
+            values.data.normal_(0.25 if is_less_one else 1.25, 0.25)
+        elif name.endswith("A_log"):
+            # From heads that remember hundreds of tokens to those that forget within a few.
+            values.data.uniform_(-6, 0)
         elif name.endswith("bias"):
             values.data.normal_(0, 0.5)
         else:
@@ -69,7 +74,9 @@ def quantize(source, folder, scheme, suffix, block, scale_dtype):
     stored, exact = {}, {}
     for name, values in load_file(source / "model.safetensors").items():
         stored[name], exact[name] = values, values.float()
-        if name.endswith(("_proj.weight", ".w1.weight", ".w2.weight", ".w3.weight")):
+        if name.endswith(
+            ("_proj.weight", "_qkv.weight", "_z.weight", "_qkvz.weight", ".w1.weight", ".w2.weight", ".w3.weight")
+        ):
             stored[name], scales, exact[name] = to_fp8(values.float(), block, scale_dtype)
             stored[name + suffix] = scales.squeeze() if block == (None, None) else scales
             if scheme.get("activation_scheme") == "static":

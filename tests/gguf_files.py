@@ -22,7 +22,13 @@ TYPES_FILE = Path(__file__).parent.parent / "crates/gguf/src/types.gguf"
 # Where a block of each K-quant has its f16 factors, and their ratio at which its values centre on zero.
 K_FACTORS = {Type.Q4_K: (0, [1, 7.5]), Type.Q5_K: (0, [1, 15.5]), Type.Q6_K: (208, [1])}
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
+ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
 KEYS = {
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -95,6 +101,30 @@ def llama3_factors(rope, head_dim):
     return (1 / ((1 - kept) / rope["factor"] + kept)).astype(numpy.float32)
 
 
+def hybrid_tensors(config, name, values):
+    """What the converter makes of a tensor of one of Qwen's hybrids, before it renames it."""
+    heads, per_key = config["linear_num_key_heads"], config["linear_num_value_heads"] // config["linear_num_key_heads"]
+    key_dim, value_dim = config["linear_key_head_dim"], config["linear_value_head_dim"]
+    name, values = name.replace("language_model.", ""), values.float().squeeze()
+    part = name.partition("linear_attn.")[2].removesuffix(".weight")
+    if part == "in_proj_qkvz":
+        runs = values.unflatten(0, (heads, -1)).split([key_dim] * 2 + [per_key * value_dim] * 2, 1)
+        *qkv, z = (run.flatten(0, 1) for run in runs)
+        return [(name.replace("qkvz", "qkv"), torch.cat(qkv)), (name.replace("qkvz", "z"), z)]
+    if part and part != "norm" and config["model_type"] != "qwen3_next":
+        # The value heads come to take the key heads in turn.
+        axis, kept = int(part == "out_proj"), 2 * heads * key_dim if part in ("in_proj_qkv", "conv1d") else 0
+        moved = torch.arange(kept, values.shape[axis]).reshape(heads, per_key, -1).transpose(0, 1).flatten()
+        values = values.index_select(axis, torch.cat([torch.arange(kept), moved]))
+    if part == "A_log":
+        values = -values.exp()
+    elif name.endswith("norm.weight") and part != "norm":
+        values = values + 1
+    elif name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        name += ".weight"
+    return [(name.replace("dt_bias", "dt_proj.bias"), values)]
+
+
 def convert(folder, kind=lambda name: Type.BF16):
     """A checkpoint as keys and as (bytes, type) by name, and the values that those stand for, by its own names.
 
@@ -115,6 +145,11 @@ def convert(folder, kind=lambda name: Type.BF16):
     if architecture == "phi3":
         keys["phi3.rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
         keys["phi3.attention.sliding_window"] = config["sliding_window"] or 0
+    stored_tensors = load_file(folder / "model.safetensors")
+    if "linear_num_key_heads" in config:
+        keys[f"{architecture}.rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+        keys[f"{architecture}.ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        stored_tensors = dict(part for item in stored_tensors.items() for part in hybrid_tensors(config, *item))
     if rope["rope_type"] == "longrope":
         trained = config["original_max_position_embeddings"]
         keys["phi3.rope.scaling.attn_factor"] = math.sqrt(math.log(config["max_position_embeddings"], trained))
@@ -124,8 +159,8 @@ def convert(folder, kind=lambda name: Type.BF16):
 
     [arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names, random = gguf.get_tensor_name_map(arch, config["num_hidden_layers"]), numpy.random.default_rng(0)
-    for name, values in sorted(load_file(folder / "model.safetensors").items()):
-        stored = kind(name) if values.dim() > 1 else Type.F32
+    for name, values in sorted(stored_tensors.items()):
+        stored = kind(name) if values.dim() > 1 and "conv1d" not in name else Type.F32
         raw = encode(values.float().numpy(), stored, random)
         exact[name] = torch.tensor(gguf.quants.dequantize(raw, stored))
         if architecture == "gemma3" and name.endswith("norm.weight"):

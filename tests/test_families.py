@@ -7,7 +7,7 @@ import urllib.error
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import accuracy
 import checkpoints
@@ -41,6 +41,9 @@ LONGROPE = {
     "short_factor": [1 + pair / 64 for pair in range(48)],
     "long_factor": [1 + pair / 4 for pair in range(48)],
 }
+HYBRID = {"num_hidden_layers": 4, "head_dim": 128, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID_MOE = HYBRID | {"num_experts": 8, "num_experts_per_tok": 4}
+HYBRID_MOE |= {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
 GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
@@ -79,6 +82,16 @@ MODELS = {
     "smollm3-window": ("smollm3", {"no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 37}),
     "phi3": ("phi3", {"hidden_size": 288, "num_attention_heads": 3, "num_key_value_heads": 3, "sliding_window": 299}),
     "phi4-short": ("phi3", PHI4 | rope(LONGROPE) | {"sliding_window": 262144}),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-odd": (
+        "qwen3_5_text",
+        {"linear_num_key_heads": 1, "linear_num_value_heads": 3, "linear_key_head_dim": 64, "attention_bias": True}
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        | {"tie_word_embeddings": True},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
+    "qwen3-next": ("qwen3_next", HYBRID_MOE),
+    "qwen3-next-partly-dense": ("qwen3_next", HYBRID_MOE | {"mlp_only_layers": [1], "norm_topk_prob": False}),
     "gemma3": ("gemma3_text", GEMMA),
     "gemma3-odd": (
         "gemma3_text",
@@ -149,6 +162,7 @@ def test_a_family_matches_transformers(checkpoint, logprobs, name):
         ("granite-moe", {"attention_multiplier": 0.07}),
         ("smollm3", {"no_rope_layers": [1] * 5}),
         ("gemma3", {"sliding_window": 51}),
+        ("qwen3-next", {"norm_topk_prob": False}),
         ("gemma3", {"rope_parameters": GEMMA_ROPES | {"sliding_attention": {"rope_theta": 1e4}}}),
         ("gemma3-odd", {"final_logit_softcapping": 5.0}),
     ],
@@ -179,20 +193,39 @@ def test_gemmas_published_spelling_gives_the_same_bits(checkpoint, logprobs, tmp
     assert logprobs(checkpoints.edit(checkpoint("gemma3"), tmp_path / "m", fields)) == logprobs(checkpoint("gemma3"))
 
 
-@pytest.mark.parametrize("as_published", [True, False])
-def test_a_gemma_that_sees_serves_its_text_model(checkpoint, logprobs, serve, tmp_path, as_published):
-    text = AutoModelForCausalLM.from_pretrained(checkpoint("gemma3"))
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    whole = Gemma3ForConditionalGeneration(Gemma3Config(text_config=text.config.to_dict(), vision_config=vision))
+@pytest.mark.parametrize(
+    ("name", "kind", "as_published"),
+    [
+        ("gemma3", "gemma3", True),
+        ("gemma3", "gemma3", False),
+        ("qwen3.5", "qwen3_5", True),
+        ("qwen3.5-moe", "qwen3_5_moe", True),
+    ],
+)
+def test_a_model_that_sees_serves_its_text_model(checkpoint, logprobs, serve, tmp_path, name, kind, as_published):
+    text = AutoModelForCausalLM.from_pretrained(checkpoint(name))
+    vision = {"hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1} if kind == "gemma3" else {"depth": 1, "num_heads": 1}
+    config = AutoConfig.for_model(kind, text_config=text.config.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
-    folder = checkpoints.edit(checkpoint("gemma3"), tmp_path / "whole")
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    folder = checkpoints.edit(checkpoint(name), tmp_path / "whole")
     whole.bfloat16().save_pretrained(folder, save_original_format=as_published)
-    with serve(folder, "--chat-template", "{{ messages[0].content }}") as server:
-        assert accuracy.served_logprobs(server.port, IDS) == logprobs(checkpoint("gemma3"))
+    with serve(folder, "--language-model-only", "--chat-template", "{{ messages[0].content }}") as server:
+        assert accuracy.served_logprobs(server.port, IDS) == logprobs(checkpoint(name))
         picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
         with pytest.raises(urllib.error.HTTPError, match="400") as refusal:
             server.post("/v1/chat/completions", messages=[{"role": "user", "content": [picture]}])
         assert "image_url" in refusal.value.read().decode()
+
+
+def test_a_recurrent_state_does_not_drift_in_8192_tokens(checkpoint, serve, tmp_path):
+    folder = checkpoints.edit(checkpoint("qwen3.5-odd"), tmp_path / "long", {"max_position_embeddings": 8200})
+    with serve(folder, "--max-model-len", 8200, "--num-gpu-blocks-override", 1024) as server:
+        comparison = accuracy.Reference(folder, accuracy.random_ids(checkpoints.VOCAB, 8192)).compare(server.port)
+    print(comparison)
+    assert comparison.passes
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -208,7 +241,7 @@ def test_shards_give_the_same_bits(checkpoint, logprobs):
     assert logprobs(sharded) == logprobs(checkpoint("llama"))
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "granite-moe"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "granite-moe", "qwen3.5-moe", "qwen3-next"])
 def test_experts_as_transformers_holds_them_give_the_same_bits(checkpoint, logprobs, name):
     folders = checkpoint(name), checkpoint(name, save_original_format=False)
     published, held = (load_file(folder / "model.safetensors").keys() for folder in folders)
@@ -254,7 +287,8 @@ def test_windows_follow_an_older_config_without_layer_types(checkpoint, logprobs
     ("name", "layout"),
     [("qwen3", layout) for layout in FP8_LAYOUTS]
     + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")]
-    + [("phi3", "fp8-tensor"), ("phi3", "compressed-channel"), ("phi4-short", "fp8-block")],
+    + [("phi3", "fp8-tensor"), ("phi3", "compressed-channel"), ("phi4-short", "fp8-block")]
+    + [("qwen3.5-moe", "fp8-block"), ("qwen3-next", "fp8-block"), ("qwen3.5", "compressed-channel")],
 )
 def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(
     checkpoint, logprobs, tmp_path, pytestconfig, name, layout

@@ -108,6 +108,19 @@ def test_a_file_can_list_the_layers_that_slide_and_cap_its_logits(checkpoint, fi
     assert logprobs(file("gemma3-patterned", keys)) == logprobs(checkpoint("gemma3-patterned"))
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-odd", "qwen3.5-moe", "qwen3-next"])
+def test_a_hybrids_file_matches_transformers_with_or_without_a_draft_head(checkpoint, file, logprobs, name):
+    """Not bit for bit: the file has the converter's own exp(A_log), and its value heads in another order."""
+    keys, tensors = {}, {}
+    if name == "qwen3.5-odd":
+        keys = {"block_count": 4, "nextn_predict_layers": 1, "rope.dimension_sections": [11, 11, 10, 0]}
+        keys["attention.recurrent_layers"] = [True, False, True, False]
+        tensors = {"blk.3.nextn.enorm.weight": floats(256)}
+    served = logprobs(file(name, {f"qwen35.{key}": value for key, value in keys.items()}, tensors))
+    reference = accuracy.Reference(checkpoint(name), IDS)
+    assert accuracy.Comparison(accuracy.Errors.between(served, reference.exact), reference.bf16).passes
+
+
 def test_the_factors_of_llama_3s_rope_match_transformers(checkpoint, file, logprobs):
     reference = accuracy.Reference(checkpoint("llama-rope-llama3"), IDS)
     errors = accuracy.Errors.between(logprobs(file("llama-rope-llama3")), reference.exact)

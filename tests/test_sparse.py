@@ -157,11 +157,13 @@ def test_logprobs_match_the_reference(trace):
 )
 def test_a_family_is_sparse_in_its_full_attention_layers(pytestconfig, tmp_path, name, full_layers):
     folder = checkpoints.write(tmp_path / name, *test_families.MODELS[name])
-    prompt, lines = run_trace(pytestconfig.option.platform, folder, ["quest"], 3 * REPLY_TOKENS)
+    prompt, lines = run_trace(
+        pytestconfig.option.platform, folder, ["quest"], 3 * REPLY_TOKENS, "--sparse-dense-layers", 0
+    )
     kept = defaultdict(list)
     for entry in (entry for line in lines["quest"] for entry in line["kept"]):
         kept[entry["layer"], entry["kv_head"]].append(entry["pages"])
-    assert {layer for layer, _ in kept} == full_layers
+    assert {layer for layer, _ in kept} == full_layers - {0}
     reply, served = ([line[key] for line in lines["quest"]] for key in ["token_id", "logprob"])
     exact, bf16 = (Model(folder, dtype).run(prompt, reply, kept)[0] for dtype in [torch.float32, torch.bfloat16])
     assert compare(served, exact, bf16).passes
