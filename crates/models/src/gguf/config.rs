@@ -52,7 +52,7 @@ const HEAD_SIZES: [&str; 5] = [
     "rope.dimension_count_swa",
 ];
 
-/// Refuses whatever tokmill cannot run faithfully. `has` tells whether there is a tensor of some name.
+/// Refuses whatever tokmill cannot run faithfully. `has` tells whether some tensor's name ends so.
 pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architecture, GgufLayout)> {
     let architecture = architecture(header)?;
     let keys = Keys::new(header, architecture.name);
@@ -79,8 +79,8 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architectu
         "rope_scaling": rope_scaling(&keys)?,
         // So a head is optional, and one that equals the embedding takes no memory.
         "tie_word_embeddings": true,
-        "attention_bias": has("blk.0.attn_q.bias"),
-        "mlp_bias": has("blk.0.ffn_up.bias"),
+        "attention_bias": has(".attn_q.bias"),
+        "mlp_bias": has(".ffn_up.bias"),
     });
     let mut fields: Map<String, Value> = serde_json::from_value(common)?;
     fields.append(&mut serde_json::from_value((architecture.fields)(&keys)?)?);

@@ -22,7 +22,7 @@ const ROPE_FACTORS: [&str; 3] = ["rope_freqs.weight", "rope_factors_short.weight
 
 pub fn open(path: &Path) -> Result<(Architecture, Tensors, Header)> {
     let mut parts = tokmill_gguf::open(path)?;
-    let has = |name: &str| parts.iter().flat_map(|part| &part.header.tensors).any(|tensor| tensor.name == name);
+    let has = |end: &str| parts.iter().flat_map(|part| &part.header.tensors).any(|tensor| tensor.name.ends_with(end));
     let (mut architecture, layout) = config(&parts[0].header, has)?;
     let tensors = Tensors::of_gguf(path, &parts, layout)?;
     let header = parts.swap_remove(0).header;
