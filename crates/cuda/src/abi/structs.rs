@@ -42,7 +42,9 @@ shared! {
     /// The bytes of a recurrent state that are contiguous.
     const STATE_CHUNK = 4096;
     /// The value channels that a block of `gated_delta` has.
-    const DELTA_COLUMNS = 32;
+    const DELTA_COLUMNS = 64;
+    /// Its shared memory for each tile of 16 tokens.
+    const DELTA_TILE_BYTES = 13328;
 
     // What a matmul does with its sums.
     const STORE_BF16 = 0;
@@ -505,6 +507,8 @@ shared! {
         heads_alternate: u32,
         /// Of DELTA_COLUMNS, in a head.
         column_blocks: u32,
+        /// How many a block fetches at a time: at most one for each warp.
+        tiles: u32,
         rate: Ptr<f32>,
         decay_bias: Ptr<f32>,
         qkv: Planes,

@@ -28,6 +28,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "common.cuh",
         "experts.cu",
         "gated_delta.cu",
+        "delta_tile.cuh",
         "gemm.cuh",
         "gemm_hopper.cu",
         "gemm_plain.cu",

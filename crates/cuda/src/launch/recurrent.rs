@@ -113,6 +113,8 @@ impl<B: Batch> Pass<'_, B> {
 
     pub fn gated_delta(&mut self, step: &GatedDelta, states: &States) {
         let shape = &step.shape;
+        // Fewer leave room for the next kernel to start beside this one.
+        let tiles = if self.rows(step.out) > 64 { 4 } else { 1 };
         let [qkv, decay, strength] = step.inputs.map(|input| self.planes(input));
         let args = GatedDeltaArgs {
             stamp: self.stamp(),
@@ -129,6 +131,7 @@ impl<B: Batch> Pass<'_, B> {
             value_dim: shape.value_dim as u32,
             heads_alternate: shape.heads_alternate.into(),
             column_blocks: column_blocks(shape) as u32,
+            tiles,
             rate: step.rate,
             decay_bias: step.decay_bias,
             qkv,
@@ -140,6 +143,7 @@ impl<B: Batch> Pass<'_, B> {
         // More blocks than fit at once, so that those of short spans flow around those of a long one.
         let blocks = units.min(32 * self.plan.target.multiprocessors as usize);
         let variant = Variant::with("gated_delta.cu", vec![("KEY_DIM", padded_key(shape) as u32)]);
-        self.push(Launch::new(variant, "gated_delta", blocks, 128, args));
+        let launch = Launch::new(variant, "gated_delta", blocks, 128, args);
+        self.push(Launch { shared_bytes: tiles * DELTA_TILE_BYTES, ..launch });
     }
 }

@@ -7,9 +7,9 @@ use tokmill_program::{Attention, LayerCache, Op, PAGE_TOKENS, Program, Rope, Val
 
 use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
-use super::fuse::{Heads, Rotation};
 use super::heads::HeadLayout;
 use super::matrices::PLANE_CHANNELS;
+use super::node::{Heads, Rotation};
 use super::steps::{Attend, CosSin, Queries, Rotate, Step, WideAttention};
 use crate::abi::{Ptr, VALUE_PART};
 

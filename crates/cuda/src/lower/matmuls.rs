@@ -8,8 +8,9 @@ use tokmill_program::{Op, Value, Weight};
 
 use super::buffer::{BufferId, Form, Routing, Rows};
 use super::builder::Builder;
-use super::fuse::{Addend, Epilogue, MOST_CHOICES, Mixture};
+use super::fuse::MOST_CHOICES;
 use super::matrices::{Linear, Matrix, Parts, alone, interleaved, stacked};
+use super::node::{Addend, Epilogue, Mixture};
 use super::steps::{
     Conv, Embed, Experts, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step,
 };

@@ -13,6 +13,7 @@ mod fuse;
 mod heads;
 mod matmuls;
 mod matrices;
+mod node;
 mod plan;
 pub mod policies;
 mod recurrent;

@@ -9,7 +9,7 @@ use super::matrices::PLANE_CHANNELS;
 use super::steps::{CausalConv, GatedDelta, StateOffsets, Step};
 use crate::abi::{DELTA_COLUMNS, STATE_CHUNK};
 
-/// A thread holds a convolution's weights, and eight of them a column of the delta rule's state, in registers.
+/// A thread holds a convolution's weights, and a warp 16 columns of the delta rule's state, in registers.
 const MOST_TAPS: usize = 8;
 const WIDEST_KEY: usize = 128;
 
