@@ -10,7 +10,8 @@ impl Frontend {
     /// Resolves once the engine has accepted the query, so whatever is wrong with it is known before a reply begins.
     pub async fn generate(self: Arc<Self>, query: Query, worker: Worker) -> Result<Reply> {
         let (query, worker) = self.open_attachments(query, worker).await?;
-        let mut reply = worker.run(move || Reply::start(self, query)).await?;
+        let sent_bytes = worker.bytes();
+        let mut reply = worker.run(move || Reply::start(self, query, sent_bytes)).await?;
         drop(worker);
         reply.accepted().await?;
         Ok(reply)
@@ -22,7 +23,7 @@ impl Frontend {
         if self.chat.may_be_parked() {
             return Err(internal("a model that shares its device must wait for its turn, which needs `generate`"));
         }
-        Reply::start(self, query)
+        Reply::start(self, query, 0)
     }
 
     /// Decodes the query's images and transcribes its audio. It gives up its worker meanwhile, and returns another.

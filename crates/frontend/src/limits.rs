@@ -7,7 +7,7 @@ use std::time::Duration;
 pub const CHOICES: usize = 4096;
 /// Each chunk of a stream repeats the id.
 pub const REQUEST_ID_BYTES: usize = 256;
-/// The tokens and alternatives that are held to be printed at once, which bounds the memory of a reply.
+/// The tokens and alternatives that are held to be printed at once. [`logprob_bytes`] bounds their logprobs.
 pub const REPLY_ENTRIES: usize = 1 << 23;
 /// Those of them that are the logprobs of a prompt, printed again for a choice after its first. Each is about 75 bytes.
 pub const REPEATED_SCORES: usize = 1 << 20;
@@ -21,8 +21,13 @@ pub const SOUNDS: usize = 32;
 /// The time to fetch one picture.
 pub const FETCH: Duration = Duration::from_secs(10);
 pub const FETCHES_AT_ONCE: usize = 8;
-/// The most files that are decoded at once, if there are as many cores. The largest picture takes about a gigabyte.
+/// The most files that are decoded at once, if there are as many cores.
 pub const DECODERS: usize = 8;
+
+/// The memory for the logprobs of the reply to a request of this size.
+pub fn logprob_bytes(sent_bytes: usize) -> usize {
+    sent_bytes.saturating_mul(8).saturating_add(192 << 20)
+}
 
 /// The longest text worth tokenizing. Real text has about four bytes to a token.
 pub fn text_bytes(context: usize) -> usize {

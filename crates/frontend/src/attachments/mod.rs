@@ -9,6 +9,7 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokmill_engine::Error;
+use tokmill_media::Picture;
 use tokmill_stages::{Chat, MAX_PICTURES, Transcriber};
 
 pub use self::fetch::Fetcher;
@@ -115,9 +116,12 @@ impl Attachments {
         let mut images = Images::new(self.chat.clone(), permit);
         let context = self.chat.engine.info().max_model_len;
         for (index, file) in files.into_iter().enumerate() {
+            let weigh =
+                move || Picture::memory_to_decode(&file).map(|memory| (memory, file)).map_err(blame("picture", index));
+            let (memory, file) = workers::decode(weigh).await?;
             let salt = salt.to_owned();
             let decode = move || images.push(&file, &salt).map(|()| images).map_err(blame("picture", index));
-            images = workers::decode(decode).await?;
+            images = workers::decode_picture(memory, decode).await?;
             let tokens = images.tokens();
             require!(
                 tokens < context,

@@ -1,5 +1,6 @@
 //! One request while it runs: the tokens of all its prompts and choices, parsed into reasoning, text and tool calls.
 
+mod logprob_budget;
 mod output;
 
 use std::mem::take;
@@ -11,9 +12,10 @@ use tokmill_engine::{Delta, Generation, Prompt, Record, Request, TokenId, Usage}
 use tokmill_fleet::{Handover, Peers, Terms, Voucher};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
+use self::logprob_budget::LogprobBudget;
 pub use self::output::{Kind, Output, Part};
 use crate::error::{Result, require};
-use crate::query::{Images, Query};
+use crate::query::{Images, Input, Query};
 use crate::validate::Validated;
 use crate::{Frontend, limits};
 
@@ -27,6 +29,7 @@ pub struct Reply {
     /// Tokens that were generated while reasoning.
     pub reasoning_tokens: usize,
     include_reasoning: bool,
+    logprob_budget: LogprobBudget,
     started: Instant,
     /// One for each prompt, with `n` choices.
     generations: Vec<Generation>,
@@ -57,8 +60,14 @@ struct Choice {
 
 impl Reply {
     /// Validates the query, and submits it unless it has to wait for [`Self::accepted`].
-    pub(crate) fn start(frontend: Arc<Frontend>, query: Query) -> Result<Self> {
+    pub(crate) fn start(frontend: Arc<Frontend>, mut query: Query, sent_bytes: usize) -> Result<Self> {
         let started = Instant::now();
+        // The logprobs of an echoed completion cover its prompt too.
+        let echoes_prompts = query.fields.echo == Some(true) && matches!(query.input, Input::Prompts(_));
+        let echoed = query.logprobs.filter(|_| echoes_prompts);
+        let mut logprob_budget = LogprobBudget::new(&query, echoed, sent_bytes);
+        query.fields.prompt_logprobs = query.fields.prompt_logprobs.max(echoed);
+
         let fields = &query.fields;
         let id = fields.request_id.clone().unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
         let limit = limits::REQUEST_ID_BYTES;
@@ -71,6 +80,7 @@ impl Reply {
         if prints_prompt || request.prompt_logprobs.is_some() {
             check_printed_prompts(&request, &prompts, parser.is_some())?;
         }
+        logprob_budget.count_prompts(&prompts, request.n)?;
         request.id = id.clone();
         request.check_all(prompts.iter().map(Vec::as_slice), frontend.engine.info())?;
         let mut prompts: Vec<_> = prompts.into_iter().map(|tokens| Prompt { tokens, ..Prompt::default() }).collect();
@@ -93,6 +103,7 @@ impl Reply {
             created,
             reasoning_tokens: 0,
             include_reasoning,
+            logprob_budget,
             started,
             generations,
             unsent,
@@ -119,6 +130,11 @@ impl Reply {
             generation.accepted().await?;
         }
         Ok(())
+    }
+
+    /// Counts an output that the caller keeps until the reply is whole. It fails once the logprobs take too much memory.
+    pub fn count_held(&mut self, output: &Output) -> Result<()> {
+        self.logprob_budget.count_generated(&output.logprobs)
     }
 
     /// Leaves reasoning and tool calls in the text, as the model wrote them. Call it before reading.

@@ -7,8 +7,12 @@ use image::codecs::jpeg::JpegEncoder;
 use image::codecs::png::{CompressionType, FilterType, PngEncoder};
 use image::codecs::webp::WebPEncoder;
 use image::metadata::Orientation;
-use image::{DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageFormat, ImageReader};
+use image::{
+    DynamicImage, ExtendedColorType, ImageDecoder, ImageEncoder, ImageError, ImageFormat, ImageReader, Limits,
+};
 
+use super::memory;
+use super::upright::upright;
 use crate::guard::guard;
 
 pub const MAX_PICTURE_BYTES: usize = 32 << 20;
@@ -38,17 +42,18 @@ impl Picture {
     /// The first frame of a PNG, JPEG or WebP file, upright and on white.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
-            let damaged = |error| anyhow!("the picture is damaged or cut short ({error}); encode it again");
-            let format = format(bytes)?;
-            let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder().map_err(damaged)?;
-            let (width, height) = decoder.dimensions();
-            check_size(width as usize, height as usize)?;
+            let Header { mut decoder, format, .. } = header(bytes)?;
             ensure!(is_whole(format, bytes), "the picture is cut short; send the whole file");
             let orientation = orientation(&mut decoder, format, bytes);
-            let mut image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
-            image.apply_orientation(orientation.unwrap_or(Orientation::NoTransforms));
-            Ok(Self { width: image.width() as usize, height: image.height() as usize, rgb: on_white(image) })
+            let image = DynamicImage::from_decoder(decoder).map_err(damaged)?;
+            let picture = Self { width: image.width() as usize, height: image.height() as usize, rgb: on_white(image) };
+            Ok(upright(picture, orientation.unwrap_or(Orientation::NoTransforms)))
         })
+    }
+
+    /// About how many bytes it takes to decode a file and scale it down. Only the header is read.
+    pub fn memory_to_decode(bytes: &[u8]) -> Result<usize> {
+        guard("picture", bytes.len(), MAX_PICTURE_BYTES, || Ok(header(bytes)?.memory))
     }
 
     pub fn encode(&self, format: PictureFormat) -> Result<Vec<u8>> {
@@ -66,6 +71,31 @@ impl Picture {
     fn write(&self, encoder: impl ImageEncoder) -> Result<()> {
         Ok(encoder.write_image(&self.rgb, self.width.try_into()?, self.height.try_into()?, ExtendedColorType::Rgb8)?)
     }
+}
+
+struct Header<D> {
+    decoder: D,
+    format: ImageFormat,
+    memory: usize,
+}
+
+/// Reads as far as the pixels, and checks the limits.
+fn header(bytes: &[u8]) -> Result<Header<impl ImageDecoder>> {
+    let format = format(bytes)?;
+    let mut reader = ImageReader::with_format(Cursor::new(bytes), format);
+    // This bounds a PNG's metadata, which may be compressed too. The pixels do not count towards it.
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(MAX_PICTURE_BYTES as u64);
+    reader.limits(limits);
+    let decoder = reader.into_decoder().map_err(damaged)?;
+    let (width, height) = decoder.dimensions();
+    check_size(width as usize, height as usize)?;
+    let memory = memory::needed(&decoder, format, bytes)?;
+    Ok(Header { decoder, format, memory })
+}
+
+fn damaged(error: ImageError) -> anyhow::Error {
+    anyhow!("the picture is damaged or cut short ({error}); encode it again")
 }
 
 fn format(bytes: &[u8]) -> Result<ImageFormat> {
@@ -151,7 +181,16 @@ fn on_white(image: DynamicImage) -> Vec<u8> {
         return image.into_rgb8().into_raw();
     }
     let blend = |level: u8, alpha: u8| 255 - ((u16::from(255 - level) * u16::from(alpha) + 127) / 255) as u8;
-    let rgba = image.into_rgba8().into_raw();
-    let pixels = rgba.as_chunks().0.iter().map(|&[r, g, b, alpha]| [r, g, b].map(|level| blend(level, alpha)));
-    pixels.collect::<Vec<_>>().into_flattened()
+    // Each pixel moves down over those before it, so that there is no second buffer.
+    let mut levels = image.into_rgba8().into_raw();
+    let pixels = levels.len() / 4;
+    for at in 0..pixels {
+        let alpha = levels[4 * at + 3];
+        for channel in 0..3 {
+            levels[3 * at + channel] = blend(levels[4 * at + channel], alpha);
+        }
+    }
+    levels.truncate(3 * pixels);
+    levels.shrink_to_fit();
+    levels
 }

@@ -1,7 +1,7 @@
 use std::io::Cursor;
 
 use image::{DynamicImage, ImageBuffer, ImageFormat, Luma, Rgba};
-use tokmill_media::{MAX_PICTURE_BYTES, Picture, PictureFormat};
+use tokmill_media::{MAX_PICTURE_BYTES, PICTURE_MEMORY, Picture, PictureFormat};
 
 use crate::{file, flipped, refused};
 
@@ -121,4 +121,44 @@ fn a_damaged_file_gives_an_error_or_a_whole_picture() {
             assert_eq!(picture.rgb.len(), 3 * picture.width * picture.height, "{name}");
         }
     }
+}
+
+/// A PNG of one pixel, whose header claims this size.
+fn png_claiming(pixel: impl Into<DynamicImage>, width: u32, height: u32) -> Vec<u8> {
+    let mut bytes = png(pixel);
+    bytes[16..24].copy_from_slice(&[width.to_be_bytes(), height.to_be_bytes()].concat());
+    let shift = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0xedb8_8320);
+    let crc = bytes[12..29].iter().fold(!0, |crc, &byte| (0..8).fold(crc ^ u32::from(byte), shift));
+    bytes[29..33].copy_from_slice(&(!crc).to_be_bytes());
+    bytes
+}
+
+#[test]
+fn a_small_file_that_would_fill_the_memory_is_refused_from_its_header() {
+    let mut progressive = file("progressive.jpg");
+    let frame = progressive.windows(2).position(|marker| marker == [0xff, 0xc2]).unwrap();
+    progressive[frame + 5..frame + 9].copy_from_slice(&[7000u16.to_be_bytes(); 2].concat());
+    let flat = png_claiming(DynamicImage::new_rgba8(1, 1), 8192, 8192);
+    let deep = png_claiming(DynamicImage::new_rgba16(1, 1), 5000, 5000);
+    for bytes in [progressive, flat, deep] {
+        refused(Picture::memory_to_decode(&bytes), "MiB to decode");
+        refused(Picture::decode(&bytes), "MiB to decode");
+    }
+}
+
+#[test]
+fn a_photograph_of_50_megapixels_fits_and_is_weighed_by_its_pixels() {
+    let mut jpeg = flag().encode(PictureFormat::Jpeg(95)).unwrap();
+    let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
+    jpeg[frame + 5..frame + 9].copy_from_slice(&[6144u16.to_be_bytes(), 8192u16.to_be_bytes()].concat());
+    for bytes in [jpeg, png_claiming(DynamicImage::new_rgba8(1, 1), 8192, 6144)] {
+        assert!((3 * 8192 * 6144..=PICTURE_MEMORY).contains(&Picture::memory_to_decode(&bytes).unwrap()));
+    }
+}
+
+#[test]
+fn pixels_do_not_count_towards_the_limit_on_metadata() {
+    let picture = Picture { width: 4096, height: 2800, rgb: vec![0; 3 * 4096 * 2800] };
+    assert!(picture.rgb.len() > MAX_PICTURE_BYTES);
+    assert!(Picture::decode(&picture.encode(PictureFormat::Png).unwrap()).unwrap() == picture);
 }

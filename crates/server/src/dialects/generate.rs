@@ -156,6 +156,7 @@ impl Responder {
                 "stream",
                 "the reply grew past the limit of {REPLY_ENTRIES} tokens and alternatives; stream it"
             );
+            self.reply.count_held(&output)?;
             let choice = &mut choices[output.choice];
             choice.append(output);
             let limit = limits::REPLY_SOUND_BYTES;

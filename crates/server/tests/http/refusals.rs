@@ -105,6 +105,14 @@ fn bad_prompts_are_refused() {
 }
 
 #[test]
+fn many_prompts_whose_logprobs_would_fill_a_whole_reply_are_refused() {
+    let (server, prompts) = (serve(), json!({"prompt": vec![vec![1; 380]; 1024]}));
+    for scores in [json!({"prompt_logprobs": 20}), json!({"echo": true, "logprobs": 20})] {
+        assert_refused(server.post(COMPLETIONS, &with(&prompts, scores)), 400, "Send fewer prompts");
+    }
+}
+
+#[test]
 fn bad_conversations_are_refused() {
     let (server, tools) = (serve(), tool_history()["tools"].take());
     let chats = [

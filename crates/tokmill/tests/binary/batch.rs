@@ -220,7 +220,22 @@ fn a_flag_that_shapes_answers_or_a_file_that_it_names_is_answered_again() {
         scratch.write("policy.rhai", policy);
         assert_answered_again(&scratch, "--policy policy.rhai --sparse-dense-layers none", "a file that it names");
     }
-    assert_answered_again(&scratch, "--served-model-name other", "--served-model-name");
+}
+
+#[test]
+fn a_rerun_under_another_name_gives_what_a_fresh_run_would() {
+    let scratch = Scratch::new();
+    scratch.write("in", greedy("a"));
+    succeed(&scratch, "--served-model-name old");
+    for (flags, name) in [("", "tiny"), ("--served-model-name new", "new"), ("--model ./tiny", "./tiny")] {
+        assert_answered_again(&scratch, flags, "the model's name");
+        assert_eq!(parsed(&scratch.read("out"))[0]["response"]["body"]["model"], name);
+    }
+
+    scratch.write("in", line("a", CHAT, json!({"model": "alias"})));
+    succeed(&scratch, "--served-model-name tiny alias");
+    assert_kept(&scratch, "--served-model-name tiny alias");
+    assert_eq!(results_with_failures(&scratch)[0]["response"]["status_code"], 404);
 }
 
 #[test]
@@ -239,7 +254,7 @@ fn what_changes_no_answer_costs_no_rerun() {
     }
     scratch.write("copy/README.md", "Notes");
     scratch.write("in", greedy("a").replace("\":", "\": ").replace("Hi", "\\u0048i"));
-    assert_kept(&scratch, "--model copy");
+    assert_kept(&scratch, "--model copy --served-model-name tiny");
     assert!(!scratch.path("out.superseded").exists());
 }
 

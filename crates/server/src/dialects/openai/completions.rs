@@ -40,9 +40,6 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         _ => None,
     };
     let echo = (fields.echo == Some(true)).then(|| prompts.iter().map(as_sent).collect());
-    if echo.is_some() {
-        fields.prompt_logprobs = fields.prompt_logprobs.max(logprobs);
-    }
     let writer = Completion { extras, echo, offsets: HashMap::new() };
     Ok((Query { input: Input::Prompts(prompts), fields, logprobs }, Box::new(writer)))
 }

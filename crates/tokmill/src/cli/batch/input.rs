@@ -87,6 +87,11 @@ impl<'a> Request<'a> {
         record::request_digest(&[address.as_bytes(), body.as_bytes()])
     }
 
+    /// The name that it asks for, if any.
+    pub fn model(&self) -> Option<String> {
+        serde_json::from_str(self.fields()?.get("model")?.get()).ok().filter(|name: &String| !name.is_empty())
+    }
+
     /// Whether its prompt may have been cut to fit the context.
     pub fn asks_for_truncation(&self) -> bool {
         self.fields().is_some_and(|fields| fields.keys().any(|name| name.starts_with("truncat")))

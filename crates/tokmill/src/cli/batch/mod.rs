@@ -49,7 +49,6 @@ impl RunBatch {
         // The lines in flight are bounded here, and each may hold many prompts.
         setup.engine.max_waiting = usize::MAX;
         let seed = setup.engine.seed;
-        let served_name = setup.served.names.first().cloned();
 
         let input = fs::read(&self.input_file).with_context(|| format!("cannot read {}", self.input_file.display()))?;
         let lines = input::parse(&input).with_context(|| self.input_file.display().to_string())?;
@@ -57,6 +56,7 @@ impl RunBatch {
 
         let model = setup.find()?.for_text()?;
         let model_argument = model.served.model.clone();
+        let names = model.served.names().to_vec();
         let mut hasher = FileHasher::new(&[&self.input_file, &self.output_file]);
         let files = hasher.model(&model.path, model.engine.tokenizer.as_deref())?;
         let definition = Self::augment_args(Command::new("run-batch"));
@@ -67,7 +67,7 @@ impl RunBatch {
         let fingerprint = Fingerprint { weights: files.weights, settings: files.settings, flags, context };
 
         // Nothing has been written so far, so a model that does not load leaves the output as it was.
-        for notice in output.resume(&lines, &Run { fingerprint: &fingerprint, model_argument, served_name })? {
+        for notice in output.resume(&lines, &Run { fingerprint: &fingerprint, model_argument, names })? {
             log::print(&notice);
         }
         let pending: Vec<&Line> = lines.iter().filter(|line| !output.has_result(line)).collect();

@@ -21,8 +21,8 @@ pub struct Run<'a> {
     pub fingerprint: &'a Fingerprint,
     /// `MODEL`, as it was typed.
     pub model_argument: String,
-    /// The first `--served-model-name`, which answers must then bear.
-    pub served_name: Option<String>,
+    /// What a request may call the model. Answers bear the first.
+    pub names: Vec<String>,
 }
 
 pub struct Output {
@@ -190,9 +190,15 @@ fn check_is_of_this_batch(entries: &[Entry], lines: &[Line]) -> Result<()> {
 
 /// Whether an answer holds for this line in this run, and if not, why.
 fn check(record: &Record, line: &Line, run: &Run) -> Result<(), &'static str> {
-    if run.served_name.is_some() && record.model != run.served_name {
-        return Err("--served-model-name has changed");
+    check_digests(record, line, run)?;
+    let asked = line.request.as_ref().ok().and_then(|request| request.model());
+    if record.model.as_ref() != run.names.first() || asked.is_some_and(|name| !run.names.contains(&name)) {
+        return Err("the model's name, which is --served-model-name or else MODEL, has changed");
     }
+    Ok(())
+}
+
+fn check_digests(record: &Record, line: &Line, run: &Run) -> Result<(), &'static str> {
     let Some(old) = &record.fingerprint else {
         let is_same = record.request_digest == record::version_1_digest(&run.model_argument, line.text);
         return if is_same { Ok(()) } else { Err("their requests or MODEL have changed") };
