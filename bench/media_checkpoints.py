@@ -1,4 +1,4 @@
-"""Whisper, Idefics3 and Z-Image with seeded random weights, as transformers and diffusers write them.
+"""Models of speech and pictures with seeded random weights, as transformers and diffusers write them.
 
 The default sizes are tiny, for tests.  `WHISPER_SMALL` and `Z_IMAGE` are the real models'.
 """
@@ -112,6 +112,31 @@ def idefics3(folder: Path) -> Path:
         pad_token_id=0,
     )
     randomise(transformers.Idefics3ForConditionalGeneration(config)).bfloat16().save_pretrained(folder)
+    return folder
+
+
+def qwen_vision(folder: Path, kind: str, text: dict[str, Any], vision: dict[str, Any], seed: int = 0) -> Path:
+    """A token has 32 pixels to a side, and a picture 4 to 96 tokens.  `text` and `vision` change those configs."""
+    torch.manual_seed(seed)
+    tokenizer = transformers.GPT2Tokenizer(**vocabulary(400))
+    marks = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    marks |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    tokenizer.add_special_tokens({"additional_special_tokens": [*marks.values(), "<end_of_utterance>"]})
+    size = {"shortest_edge": 4 * 32 * 32, "longest_edge": 96 * 32 * 32}
+    pictures = transformers.Qwen2VLImageProcessor(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    template = PARTS.replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
+    videos = transformers.Qwen3VLVideoProcessor()
+    transformers.Qwen3VLProcessor(pictures, tokenizer, videos, chat_template=template).save_pretrained(folder)
+
+    text = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3, "head_dim": 128} | text
+    text = {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": len(tokenizer)} | text
+    tower = {"hidden_size": 144, "intermediate_size": 200, "depth": 3, "num_heads": 2, "num_position_embeddings": 49}
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in marks.items()}
+    vision = tower | {"out_hidden_size": text["hidden_size"]} | vision
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
+    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
+    model.model.visual.pos_embed.weight.data.normal_()
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 

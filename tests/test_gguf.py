@@ -103,6 +103,15 @@ def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, nam
     assert logprobs(file(name)) == logprobs(checkpoint(name))
 
 
+@pytest.mark.parametrize(("name", "architecture"), [("qwen3", "qwen3vl"), ("qwen3-moe", "qwen3vlmoe")])
+def test_a_file_of_qwen3_vl_serves_its_text_model(checkpoint, logprobs, tmp_path, name, architecture):
+    keys, tensors, _ = gguf_files.convert(checkpoint(name))
+    keys = {key.replace(keys["general.architecture"], architecture): value for key, value in keys.items()}
+    keys |= {f"{architecture}.rope.dimension_sections": [24, 20, 20, 0], f"{architecture}.n_deepstack_layers": 3}
+    file = gguf_files.write(tmp_path / "model.gguf", keys | {"general.architecture": architecture}, tensors)
+    assert logprobs(file) == logprobs(checkpoint(name))
+
+
 def test_a_file_can_list_the_layers_that_slide_and_cap_its_logits(checkpoint, file, logprobs):
     keys = {"gemma3.attention.sliding_window_pattern": [False, True]}
     assert logprobs(file("gemma3-patterned", keys)) == logprobs(checkpoint("gemma3-patterned"))

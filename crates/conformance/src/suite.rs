@@ -7,7 +7,7 @@ use crate::check::Check;
 use crate::checks::drafts::Source;
 use crate::checks::sampling::Setting::*;
 use crate::checks::*;
-use crate::programs::encoders::{denoiser, picture, speech};
+use crate::programs::encoders::{denoiser, picture, speech, vision_tower};
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
 
@@ -145,11 +145,15 @@ checks! { $
     embeddings_in_place: embeddings::in_place(QWEN2),
     embeddings_in_place_scaled: embeddings::in_place(GRANITE.layers(1)),
     embeddings_beside_a_draft_model: embeddings::beside_a_draft_model(QWEN2, SMALL),
+    embeddings_pictures: embeddings::pictures(QWEN3_VL),
+    embeddings_pictures_unfused: embeddings::pictures(QWEN3_VL.unfused()),
     embeddings_source: embeddings::source(1500),
     embeddings_short_source: embeddings::source(38),
     embeddings_pooled_tokens: sampling::small(&[Temperature, TopP, Masks, Pooled]),
     encoder_speech: encoders::check(&speech(), Fusion::On),
     encoder_denoiser: encoders::check(&denoiser(), Fusion::On),
+    encoder_vision_tower: encoders::check(&vision_tower(), Fusion::On),
+    encoder_new_weights: encoders::new_weights(&vision_tower()),
     encoder_picture: encoders::check(&picture(), Fusion::On),
 
     groups_accuracy_gemma: accuracy::sweep(GEMMA.grouped(), 300, 64),

@@ -2,7 +2,7 @@
 //
 // A thread has 8 channels of a few tokens. A span's first token speaks for those that reach back before the span, and
 // keeps the row's state: the inputs before each saved position, and a ring of the latest ones, by position.
-// Defined per variant: TAPS, SILU.
+// Defined per variant: what state.cuh needs, TAPS, SILU.
 #include "activations.cuh"
 #include "state.cuh"
 
@@ -26,9 +26,9 @@ struct Taps {
 
 DEVICE void open_span(const CausalConvArgs& a, const StateSpan& span, const Taps& taps, u32 channel) {
     const int start = span.start, end = span.end;
-    auto saved = [&](const u32* pages, u32 i) { return state_at(a.memory, pages, a.offset + (i * a.width + channel) * 2); };
+    auto saved = [&](const u32* pages, u32 i) { return state_at(a.chunks, pages, a.offset + (i * a.width + channel) * 2); };
     auto in_ring = [&](u32 position) {
-        return state_at(a.memory, span.pages, a.ring_offset + (position % a.ring_len * a.width + channel) * 2);
+        return state_at(a.chunks, span.pages, a.ring_offset + (position % a.ring_len * a.width + channel) * 2);
     };
     uint4 before[BEFORE] = {};
     UNROLL for (int i = 0; i < BEFORE; i++) {
@@ -56,6 +56,16 @@ DEVICE void open_span(const CausalConvArgs& a, const StateSpan& span, const Taps
     for (int position = first_unkept; position < end; position++) *(uint4*)in_ring(position) = input(position);
 }
 
+// The usual case in a prompt: CONV_TOKENS tokens, and those that they reach back to, in one span. Each is read once.
+DEVICE void inside_span(const CausalConvArgs& a, const Taps& taps, u32 first, u32 channel) {
+    await_inputs();
+    uint4 inputs[BEFORE + CONV_TOKENS];
+    UNROLL for (u32 i = 0; i < BEFORE + CONV_TOKENS; i++) inputs[i] = fresh<uint4>(at(a.x, first - BEFORE + i, channel * 2));
+    UNROLL for (u32 i = 0; i < CONV_TOKENS; i++) {
+        *(uint4*)at(a.out, first + i, channel * 2) = taps.apply([&](int back) { return inputs[BEFORE + i - back]; });
+    }
+}
+
 KERNEL __launch_bounds__(128) causal_conv(const __grid_constant__ CausalConvArgs a) {
     start_next_kernel();
     u32 channel = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
@@ -65,6 +75,9 @@ KERNEL __launch_bounds__(128) causal_conv(const __grid_constant__ CausalConvArgs
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
         taps.low[tap] = constant<float4>(a.weight + tap * a.width + channel);
         taps.high[tap] = constant<float4>(a.weight + tap * a.width + channel + 4);
+    }
+    if (end == first + CONV_TOKENS && first >= BEFORE && a.span_of[first - BEFORE] == a.span_of[end - 1]) {
+        return inside_span(a, taps, first, channel);
     }
     for (u32 token = first; token < end; token++) {
         const StateSpan& span = a.spans[a.span_of[token]];

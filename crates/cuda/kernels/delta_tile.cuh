@@ -40,7 +40,9 @@ DEVICE u32 to_tf32(f32 x) {
     return rounded;
 }
 
-// sums += x * transpose(lower), in tf32. The instruction's terms t and t + 4 are a thread's two neighbouring columns.
+DEVICE f32 rounded_to_tf32(f32 x) { return __uint_as_float(to_tf32(x)); }
+
+// sums += x * transpose(lower), in tf32, to which `lower` has been rounded. The instruction's terms t and t + 4 are a thread's two neighbouring columns.
 DEVICE void add_triangular(f32 (&sums)[8], const f32 (&x)[8], const f32 (&lower)[TILE][TILE]) {
     UNROLL for (u32 to = 0; to < 8; to += 4) {
         UNROLL for (u32 from = 0; from <= to; from += 4) {
@@ -49,7 +51,7 @@ DEVICE void add_triangular(f32 (&sums)[8], const f32 (&x)[8], const f32 (&lower)
                 " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                 : "+f"(sums[to]), "+f"(sums[to + 1]), "+f"(sums[to + 2]), "+f"(sums[to + 3])
                 : "r"(to_tf32(x[from])), "r"(to_tf32(x[from + 2])), "r"(to_tf32(x[from + 1])), "r"(to_tf32(x[from + 3])),
-                  "r"(to_tf32(b.x)), "r"(to_tf32(b.y)));
+                  "r"(__float_as_uint(b.x)), "r"(__float_as_uint(b.y)));
         }
     }
 }
@@ -63,7 +65,7 @@ DEVICE f32 diagonal(const f32 (&sums)[8]) {
     return token < 8 ? upper : lower;
 }
 
-// Replaces a strictly lower triangle L with the inverse of 1 + L. Each lane solves for one column.
+// Replaces a strictly lower triangle L with the inverse of 1 + L, in tf32. Each lane solves for one column.
 DEVICE void invert(f32 (&matrix)[TILE][TILE]) {
     f32 column[TILE];
     UNROLL for (u32 i = 0; i < TILE; i++) {
@@ -72,7 +74,7 @@ DEVICE void invert(f32 (&matrix)[TILE][TILE]) {
     }
     __syncwarp();
     UNROLL for (u32 i = 0; i < TILE; i++) {
-        if (lane_id() < TILE) matrix[i][lane_id()] = column[i];
+        if (lane_id() < TILE) matrix[i][lane_id()] = rounded_to_tf32(column[i]);
     }
 }
 
@@ -103,10 +105,10 @@ DEVICE void prepare(Tile& tile, f32 log_kept, f32 strength, f32 query_scale) {
     }
     UNROLL for (u32 i = 0; i < 8; i++) {
         u32 row = row_of(i), column = column_of(i);
-        f32 between = expf(of(log_kept, row) - of(log_kept, column));
+        f32 between = __expf(of(log_kept, row) - of(log_kept, column));
         f32 mixing = of(key_factor, row) * between * kk[i], reading = of(query_norm, row) * between * qk[i];
         tile.mixing[row][column] = column < row ? mixing : 0;
-        tile.reading[row][column] = column <= row ? reading : 0;
+        tile.reading[row][column] = column <= row ? rounded_to_tf32(reading) : 0;
     }
     __syncwarp();
     invert(tile.mixing);

@@ -5,13 +5,22 @@
 // four tiles at a time. Each warp prepares one of them, and then takes its own channels through all.
 //
 // The state is written only at the end of a tile. The inputs since then wait in a queue, and are replayed.
-// Defined per variant: KEY_DIM (padded to 64 or 128).
+// A prompt's blocks have a multiprocessor each, so their speed is that of one warp's instructions, and a decode
+// step's blocks are too short to hide theirs. That is why sizes are constants, and addresses serve all the tiles of a fetch.
+// Defined per variant: what state.cuh needs, KEY_HEADS, VALUE_HEADS, HEADS_ALTERNATE, KEY_CHANNELS and VALUE_CHANNELS (of
+// a head), KEY_DIM (the former, padded to 64 or 128), and QUEUE_LEN.
 #include "delta_tile.cuh"
 #include "state.cuh"
 
+constexpr u32 KEY_WIDTH = KEY_HEADS * KEY_CHANNELS, VALUE_WIDTH = VALUE_HEADS * VALUE_CHANNELS;
+constexpr u32 COLUMN_BLOCKS = (VALUE_CHANNELS + DELTA_COLUMNS - 1) / DELTA_COLUMNS;
 // The threads that fetch a token.
-constexpr u32 LANES = DELTA_COLUMNS / 8, THREADS = TILE * LANES;
-static_assert(DELTA_COLUMNS == THREADS / 32 * 16);
+constexpr u32 LANES = DELTA_COLUMNS / 8, THREADS = TILE * LANES, WARPS = THREADS / 32;
+static_assert(DELTA_COLUMNS == WARPS * 16);
+// The runs of 8 channels that a thread fetches of a token's query, key and value.
+constexpr u32 RUNS = 2 * KEY_DIM / 8 / LANES + 1;
+// From a token's place in a plane to that of the token one tile later.
+constexpr u32 TILE_STRIDE = TILE * LINE;
 
 extern __shared__ Tile tiles[];
 
@@ -27,87 +36,112 @@ DEVICE u32 transposed(u32 pair) {
 struct Unit {
     const GatedDeltaArgs& a;
     const StateSpan& span;
-    u32 index, start, end, head, first_column;
+    u32 index, start, end, kept_from, first_token, head, first_column;
 
     DEVICE Unit(const GatedDeltaArgs& a, const StateSpan& span, u32 index)
-        : a(a), span(span), index(index), start(span.start), end(span.end), head(index / a.column_blocks),
-          first_column(index % a.column_blocks * DELTA_COLUMNS) {}
+        : a(a), span(span), index(index), start(span.start), end(span.end), kept_from(max(span.kept_from, start)),
+          first_token(span.first_token), head(index / COLUMN_BLOCKS), first_column(index % COLUMN_BLOCKS * DELTA_COLUMNS) {}
 
-    DEVICE u32 token(u32 position) const { return span.first_token + position - start; }
-    DEVICE u32 key_width() const { return a.key_heads * a.key_dim; }
-    DEVICE u32 value_width() const { return a.value_heads * a.value_dim; }
+    DEVICE bool is_new(u32 position) const { return position >= start && position < end; }
+
+    // Where a channel of a position lies. For one before the span's start, it is only good for counting tiles from.
+    DEVICE u8* in_step(Planes planes, u32 position, u32 channel) const {
+        int token = first_token + position - start;
+        return at(planes, token & 7, 2 * channel) + (token & ~7) * (long long)LINE;
+    }
 
     // Whether the step brings this token, and a later span will replay it.
-    DEVICE bool is_queued(u32 position) const { return position >= max(start, span.kept_from) && position < end; }
+    DEVICE bool is_queued(u32 position) const { return position >= kept_from && position < end; }
 
     // A queued token is its keys, its values and its gates.
-    DEVICE u8* in_queue(u32 position, u32 byte) const {
-        u32 skipped = position < start ? 0 : max(span.kept_from, start) - start;
-        u32 entry = (span.queue_head + position - span.first - skipped) % a.queue_len;
-        return state_at(a.memory, span.pages, a.queue_offset + entry * a.entry_bytes + byte);
+    DEVICE u32 queue_entry(u32 position) const {
+        u32 skipped = position < start ? 0 : kept_from - start;
+        return a.queue_offset + (span.queue_head + position - span.first - skipped) % QUEUE_LEN * a.entry_bytes;
     }
 
-    // Calls `visit` for this thread's runs of 8 channels of a token, with the run's place in the tile and its channel in
-    // the op's input, or NONE for padding.
+    DEVICE u8* in_queue(u32 entry, u32 channel) const {
+        return state_at(a.chunks, span.pages, entry + 2 * (channel - KEY_WIDTH));
+    }
+
+    // Calls `visit` for this thread's runs of 8 channels of a token, with the run's place in the tile, its channel in
+    // the op's input or NONE for padding, and whether it is of the query.
     template <class Visit> DEVICE void each_run(Tile& tile, Visit visit) const {
         u32 row = threadIdx.x / LANES, lane = threadIdx.x % LANES;
-        u32 key_head = a.heads_alternate ? head % a.key_heads : head / (a.value_heads / a.key_heads);
+        u32 key_head = HEADS_ALTERNATE ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
         UNROLL for (u32 i = 0; i < KEY_DIM / 8; i += LANES) {
-            u32 run = i + lane, channel = key_head * a.key_dim + 8 * run;
-            visit(tile.q[row][run], 8 * run < a.key_dim ? channel : NONE);
-            visit(tile.k[row][run], 8 * run < a.key_dim ? key_width() + channel : NONE);
+            u32 run = i + lane, channel = key_head * KEY_CHANNELS + 8 * run;
+            visit(tile.q[row][run], 8 * run < KEY_CHANNELS ? channel : NONE, true);
+            visit(tile.k[row][run], 8 * run < KEY_CHANNELS ? KEY_WIDTH + channel : NONE, false);
         }
         u32 column = first_column + 8 * lane;
-        visit(tile.v[row][lane], column < a.value_dim ? 2 * key_width() + head * a.value_dim + column : NONE);
+        visit(tile.v[row][lane], column < VALUE_CHANNELS ? 2 * KEY_WIDTH + head * VALUE_CHANNELS + column : NONE, false);
     }
 
-    // Starts to fill the tile at `first`: from the queue before the span's start, and from there on from the step.
-    DEVICE void fetch(Tile& tile, u32 first) const {
+    // Starts to fill the rows of the tile at `first` that lie before the span's start. Their results are not wanted.
+    DEVICE void fetch_queued(Tile& tile, u32 first) const {
         u32 position = first + threadIdx.x / LANES;
-        bool is_replayed = position < start;
-        if (!is_replayed && position < end) await_inputs();
-        each_run(tile, [&](uint4& to, u32 channel) {
-            if (position >= end || channel == NONE || (is_replayed && channel < key_width())) {
-                to = {};
-            } else {
-                copy_16_async(shared_address(&to), is_replayed ? in_queue(position, 2 * (channel - key_width()))
-                                                               : at(a.qkv, token(position), 2 * channel));
-            }
+        if (position >= start) return;
+        u32 entry = queue_entry(position);
+        each_run(tile, [&](uint4& to, u32 channel, bool is_query) {
+            if (is_query || channel == NONE) to = {};
+            else copy_16_async(shared_address(&to), in_queue(entry, channel));
         });
+    }
+
+    // Starts to fill the other rows of `count` tiles from `first` on. Those past the span's end get zeros.
+    DEVICE void fetch_new(u32 first, u32 count) const {
+        u32 position = first + threadIdx.x / LANES, runs = 0, to[RUNS];
+        const u8* from[RUNS];
+        bool exists[RUNS];
+        each_run(tiles[0], [&](uint4& place, u32 channel, bool) {
+            to[runs] = shared_address(&place), from[runs] = in_step(a.qkv, position, channel), exists[runs++] = channel != NONE;
+        });
+        ROLLED for (u32 i = 0; i < count; i++, position += TILE) {
+            if (position < start) continue;
+            UNROLL for (u32 run = 0; run < RUNS; run++) {
+                copy_16_or_zeros_async(to[run] + i * sizeof(Tile), from[run] + i * TILE_STRIDE, exists[run] && position < end);
+            }
+        }
     }
 
     DEVICE void enqueue(Tile& tile, u32 first) const {
         u32 position = first + threadIdx.x / LANES;
         if (!is_queued(position)) return;
-        each_run(tile, [&](uint4& from, u32 channel) {
-            if (channel != NONE && channel >= key_width()) *(uint4*)in_queue(position, 2 * (channel - key_width())) = from;
+        u32 entry = queue_entry(position);
+        each_run(tile, [&](uint4& from, u32 channel, bool is_query) {
+            if (!is_query && channel != NONE) *(uint4*)in_queue(entry, channel) = from;
         });
     }
 
     DEVICE u32* queued_gates(u32 position) const {
-        return (u32*)in_queue(position, 2 * (key_width() + value_width()) + 4 * head);
+        return (u32*)in_queue(queue_entry(position), 2 * KEY_WIDTH + VALUE_WIDTH + 2 * head);
     }
 
     // A token's decay and strength, in bf16.
-    DEVICE u32 gates(u32 position) const {
-        if (position >= end) return 0;
-        if (position < start) return fresh<u32>(queued_gates(position));
-        auto one = [&](Planes from) { return (u32)fresh<u16>(at(from, token(position), head * 2)); };
+    DEVICE u32 new_gates(u32 position) const {
+        auto one = [&](Planes from) { return (u32)fresh<u16>(at(from, first_token + position - start, head * 2)); };
         return one(a.decay) | one(a.strength) << 16;
     }
 
-    DEVICE void write(const f32 (&results)[8], u32 first) const {
+    // The value channel of this thread's results, in the left (0) or the right (1) half of its warp's.
+    DEVICE u32 result_column(u32 half) const { return first_column + threadIdx.x / 32 * 16 + column_of(half * 4); }
+
+    // `to` has their places in the upper of its two rows of the tile at `first`.
+    DEVICE void write(const f32 (&results)[8], u32 first, u8* const (&to)[2]) const {
         u32 packed[4];
         pack(packed, results);
         UNROLL for (u32 i = 0; i < 4; i++) {
-            u32 pair = transposed(packed[i]), position = first + row_of(i / 2 * 2);
-            u32 column = first_column + threadIdx.x / 32 * 16 + column_of(i % 2 * 4);
-            if (position < start || position >= end || column >= a.value_dim) continue;
-            *(u32*)at(a.out, token(position), (head * a.value_dim + column) * 2) = pair;
+            u32 pair = transposed(packed[i]);
+            if (is_new(first + row_of(i / 2 * 2)) && result_column(i % 2) < VALUE_CHANNELS) *(u32*)(to[i % 2] + i / 2 * 8 * LINE) = pair;
         }
-        u32 position = first + threadIdx.x / LANES, padding = value_width() + threadIdx.x % LANES * 8;
-        if (index == 0 && position >= start && position < end && padding < round_up(value_width(), LINE / 2)) {
-            *(uint4*)at(a.out, token(position), padding * 2) = {};
+    }
+
+    // The result's last plane has zeros after the values.
+    DEVICE void write_padding() const {
+        u32 padding = VALUE_WIDTH + threadIdx.x % LANES * 8;
+        if (index != 0 || padding >= round_up(VALUE_WIDTH, LINE / 2)) return;
+        for (u32 position = start + threadIdx.x / LANES; position < end; position += TILE) {
+            *(uint4*)in_step(a.out, position, padding) = {};
         }
     }
 
@@ -116,7 +150,7 @@ struct Unit {
         constexpr u32 FOURS = STATE_CHUNK / sizeof(float4) / 32, CHUNKS = 2 * KEY_STEPS / FOURS;
         UNROLL for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
             u32 offset = ((index * THREADS + threadIdx.x) / 32 * CHUNKS + chunk) * STATE_CHUNK;
-            float4* stored = (float4*)state_at(a.memory, pages, a.offset + offset) + lane_id();
+            float4* stored = (float4*)state_at(a.chunks, pages, a.offset + offset) + lane_id();
             UNROLL for (u32 i = 0; i < FOURS; i++) visit(state.entries[(chunk * FOURS + i) / 2] + i % 2 * 4, stored + 32 * i);
         }
     }
@@ -128,17 +162,43 @@ struct Unit {
         });
     }
 
-    DEVICE void save_if_wanted(State& state, u32 position) const {
-        for (u32 i = 0; i < span.save_count; i++) {
+    // Bit i tells whether the state is to be saved i tiles after `first`. Later fetches leave bit 0 to the one before.
+    DEVICE u32 wanted_saves(u32 first) const {
+        u32 wanted = 0;
+        ROLLED for (u32 i = 0; i < span.save_count; i++) {
+            u32 later = (span.saves[i].position - first) / TILE;
+            if (later <= WARPS) wanted |= 1 << later;
+        }
+        return first == span.first ? wanted : wanted & ~1;
+    }
+
+    DEVICE void save(State& state, u32 position) const {
+        ROLLED for (u32 i = 0; i < span.save_count; i++) {
             if (span.saves[i].position != position) continue;
             each_stored(state, span.saves[i].pages, [](const f32* from, float4* to) { *to = {from[0], from[1], from[2], from[3]}; });
         }
     }
+
+    // Takes the state through `count` prepared tiles from `first` on.
+    DEVICE void run(State& state, u32 first, u32 count) const {
+        const u32 saves = wanted_saves(first);
+        auto place = [&](u32 half) { return in_step(a.out, first + row_of(0), head * VALUE_CHANNELS + result_column(half)); };
+        u8* to[2] = {place(0), place(1)};
+        ROLLED for (u32 i = 0, position = first;; i++, position += TILE, to[0] += TILE_STRIDE, to[1] += TILE_STRIDE) {
+            if (saves >> i & 1) save(state, position);
+            if (i == count) break;
+            f32 w[8] = {}, results[8] = {};
+            state.read(tiles[i], w, results);
+            write(results, position, to);
+            if (position + TILE > end) break;
+            state.advance(tiles[i], w);
+        }
+    }
 };
 
-KERNEL __launch_bounds__(THREADS, 3) gated_delta(const __grid_constant__ GatedDeltaArgs a) {
+KERNEL __launch_bounds__(THREADS, 4) gated_delta(const __grid_constant__ GatedDeltaArgs a) {
     start_next_kernel();
-    const u32 warp = threadIdx.x / 32, each_span = a.value_heads * a.column_blocks, spans = constant<u32>(a.span_count);
+    const u32 warp = threadIdx.x / 32, each_span = VALUE_HEADS * COLUMN_BLOCKS, spans = constant<u32>(a.span_count);
     for (u32 work = blockIdx.x; work < spans * each_span; work += gridDim.x) {
         // Long spans are listed last, and should start first.
         const Unit unit(a, a.spans[spans - 1 - work / each_span], work % each_span);
@@ -147,30 +207,25 @@ KERNEL __launch_bounds__(THREADS, 3) gated_delta(const __grid_constant__ GatedDe
         if (unit.span.from) unit.load(state);
         for (u32 first = unit.span.first; first < unit.end; first += a.tiles * TILE) {
             const u32 count = min(a.tiles, div_ceil(unit.end - first, TILE));
+            // The token whose gates this lane has, if its warp prepares a tile.
+            const u32 own = warp < count ? first + warp * TILE + lane_id() % TILE : unit.end;
+            u32 gates = own < unit.start ? fresh<u32>(unit.queued_gates(own)) : 0;
             __syncthreads();
-            for (u32 i = 0; i < count; i++) unit.fetch(tiles[i], first + i * TILE);
-            commit_copies();
+            ROLLED for (u32 i = 0; i < count && first + i * TILE < unit.start; i++) unit.fetch_queued(tiles[i], first + i * TILE);
             await_inputs();
             if (work == 0 && first == unit.span.first) stamp_time(a.stamp);
-            const u32 own = first + warp * TILE + lane_id() % TILE, gates = warp < count ? unit.gates(own) : 0;
+            if (unit.is_new(own)) gates = unit.new_gates(own);
+            unit.fetch_new(first, count);
+            commit_copies();
+            const f32 log_kept = -rate * softplus(low_bf16(gates) + decay_bias), strength = sigmoid(high_bf16(gates));
             await_copies<0>();
             __syncthreads();
-            if (warp < count) {
-                prepare(tiles[warp], -rate * softplus(low_bf16(gates) + decay_bias), sigmoid(high_bf16(gates)), rsqrtf(a.key_dim));
-            }
+            if (warp < count) prepare(tiles[warp], log_kept, strength, rsqrtf(KEY_CHANNELS));
+            ROLLED for (u32 i = 0; i < count && first + count * TILE > unit.kept_from; i++) unit.enqueue(tiles[i], first + i * TILE);
+            if (unit.is_queued(own)) *unit.queued_gates(own) = gates;
             __syncthreads();
-            for (u32 i = 0; i < count; i++) {
-                const u32 position = first + i * TILE;
-                if (position == unit.span.first) unit.save_if_wanted(state, position);
-                f32 w[8] = {}, results[8] = {};
-                state.read(tiles[i], w, results);
-                unit.write(results, position);
-                unit.enqueue(tiles[i], position);
-                if (position + TILE > unit.end) break;
-                state.advance(tiles[i], w);
-                unit.save_if_wanted(state, position + TILE);
-            }
-            if (warp < count && unit.is_queued(own)) *unit.queued_gates(own) = gates;
+            unit.run(state, first, count);
         }
+        unit.write_padding();
     }
 }

@@ -1,4 +1,5 @@
 // Kernels that move whole rows, one block to a row.
+#include "given.cuh"
 #include "residual.cuh"
 
 // Copies the host's changes from pinned memory to where they belong.
@@ -22,12 +23,13 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     for (u32 pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
         f32 sin, cos;
         f32 scale = a.rope_scales[pair];
-        sincosf((place.position - a.text_start) * a.frequencies[pair], &sin, &cos);
+        u32 position = rope_position(a.given, token, place.position - a.text_start, a.axes, pair);
+        sincosf(position * a.frequencies[pair], &sin, &cos);
         a.cos_sin[token * 2 * a.pairs + pair] = cos * scale;
         a.cos_sin[token * 2 * a.pairs + a.pairs + pair] = sin * scale;
     }
     __syncthreads();
-    bool is_given = a.given.flags && fresh<u32>(a.given.flags + token);
+    bool is_given = a.given.width == a.unpadded && has_vectors(a.given, token);
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
                                 : unpack_bf16(constant<uint2>(at(a.table, row, channel * 2)));

@@ -1,6 +1,7 @@
 // Some ops that each take a row by itself, in one pass over memory. src/lower/rowwise.rs writes the body, and row.cuh
 // has the threads' shares and the order of their sums.
 #include "activations.cuh"
+#include "given.cuh"
 #include "row.cuh"
 
 DEVICE Row rms_norm(const Row& x, const Row& gain, f32 eps) {
@@ -49,10 +50,11 @@ template <class CosSin> DEVICE Row rotate(const Row& x, u32 pairs, CosSin cos_si
     });
 }
 
-template <u32 PAIRS> DEVICE Row rope(const Row& x, const Operand& frequencies, f32 scale, u32 position) {
+template <u32 PAIRS>
+DEVICE Row rope(const Row& x, const f32* frequencies, const f32* axes, f32 scale, const Given& given, u32 row, u32 position) {
     return rotate(x, PAIRS, [&](u32 pair) {
         f32 sin, cos;
-        sincosf(position * constant<f32>(frequencies.plain + pair), &sin, &cos);
+        sincosf(rope_position(given, row, position, axes, pair) * constant<f32>(frequencies + pair), &sin, &cos);
         return float2{cos * scale, sin * scale};
     });
 }
@@ -60,6 +62,12 @@ template <u32 PAIRS> DEVICE Row rope(const Row& x, const Operand& frequencies, f
 template <u32 PAIRS> DEVICE Row rotate_by(const Row& x, const Operand& cos_sin, u32 row) {
     const f32* given = cos_sin.plain + (u64)row * cos_sin.stride;
     return rotate(x, PAIRS, [&](u32 pair) { return float2{fresh<f32>(given + pair), fresh<f32>(given + PAIRS + pair)}; });
+}
+
+DEVICE Row add_embedding(const Row& x, const Given& given, u32 part, u32 row) {
+    if (!has_vectors(given, row)) return x;
+    const Row more = load<PLAIN>({{}, given.values + (u64)part * given.capacity * WIDTH, WIDTH}, row);
+    return ROW(x.at[i] + more.at[i]);
 }
 
 KERNEL __launch_bounds__(256) rowwise(const __grid_constant__ RowwiseArgs a) {

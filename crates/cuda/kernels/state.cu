@@ -1,4 +1,5 @@
 // The bookkeeping of recurrent states: what each span does with its row's, and clearing the pages that may have held one.
+// Defined per variant: what state.cuh needs.
 #include "spans.cuh"
 #include "state.cuh"
 
@@ -32,5 +33,5 @@ KERNEL __launch_bounds__(256) resume(const __grid_constant__ ResumeArgs a) {
 
 // Attention multiplies the values in a page's unused places by zero, so they must be finite. A block clears one chunk.
 KERNEL __launch_bounds__(STATE_CHUNK / 16) clear_pages(const __grid_constant__ ClearArgs a) {
-    ((uint4*)state_at(a.memory, a.pages + blockIdx.x, blockIdx.y * STATE_CHUNK))[threadIdx.x] = {};
+    ((uint4*)state_at(a.chunks, a.pages + blockIdx.x, blockIdx.y * STATE_CHUNK))[threadIdx.x] = {};
 }

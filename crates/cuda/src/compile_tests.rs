@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use tokmill_conformance::{encoders, policies, random_decoders, random_encoders, varied_decoders};
+use tokmill_conformance::{
+    encoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders, varied_decoders,
+};
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Batching, Fusion, Options, Platform, Precision};
@@ -77,6 +79,14 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
             launches.extend(decoder_launches(&program, &options, target));
         }
     }
+    for program in recurrent_decoders().iter().take(2) {
+        let options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
+        launches.extend(decoder_launches(program, &options, target));
+    }
+    let with_embeddings = Options { embeddings: true, ..Options::new(Batching::new(1, 1, 1), 4096, 1000) };
+    for fusion in [Fusion::On, Fusion::Off] {
+        launches.extend(decoder_launches(&picture_decoder(), &Options { fusion, ..with_embeddings.clone() }, target));
+    }
     for (program, largest) in encoders() {
         launches.extend(encoder_launches(&program, &largest, Fusion::On, target));
     }
@@ -85,13 +95,7 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         launches.extend(rowwise);
     }
     let variants = launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant);
-    let by_hand = [
-        Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8), ("SHARED", 1)]),
-        Variant::with("causal_conv.cu", vec![("TAPS", 4), ("SILU", 1)]),
-        Variant::with("gated_delta.cu", vec![("KEY_DIM", 64)]),
-        Variant::with("gated_delta.cu", vec![("KEY_DIM", 128)]),
-        Variant::of("state.cu"),
-    ];
+    let by_hand = [Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8), ("SHARED", 1)])];
     variants.chain(by_hand).collect()
 }
 

@@ -29,7 +29,7 @@ pub use error::{Error, catch_panic};
 pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Rule, Tenant};
 pub use settings::{Attend, Config, Info, Policy, SamplingDefaults, SparseConfig, SparseSettings, SpeculativeConfig};
 pub use state::{Control, Histogram, InFlight, Stats, Status, Weights};
-pub use step_loop::Trace;
+pub use step_loop::{Companion, LoadWeights, Trace};
 pub use tokmill_program::{PAGE_TOKENS, TokenId};
 pub use tokmill_runtime::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Parts, Precision, Routing};
 pub use tokmill_scheduler::{CacheChange, Traffic};

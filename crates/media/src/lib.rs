@@ -13,5 +13,7 @@ pub use audio::sound::{Sound, SoundFile};
 pub use audio::spectrogram::Spectrogram;
 pub use audio::wav::wav_header;
 pub use images::memory::PICTURE_MEMORY;
+pub use images::patcher::Patcher;
 pub use images::picture::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat};
+pub use images::scaler::Scaler;
 pub use images::tiler::Tiler;

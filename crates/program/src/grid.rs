@@ -29,6 +29,11 @@ pub struct Window {
 }
 
 impl Window {
+    /// Squares that lie side by side.
+    pub fn blocks(side: usize) -> Self {
+        Self { size: [side; 2], stride: [side; 2], padding: [0; 2], zoom: 1 }
+    }
+
     /// The rows that it covers at a time.
     pub fn taps(&self) -> usize {
         self.size[0] * self.size[1]

@@ -9,15 +9,17 @@ pub mod interpreter;
 mod op;
 mod program;
 pub mod quant;
+mod rope;
 pub mod sparse;
 mod weight;
 
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
 pub use extent::Extent;
 pub use grid::{Grid, Window};
-pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Rope, Value};
+pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
 pub use program::Program;
 pub use quant::Quant;
+pub use rope::{Axis, Rope};
 pub use weight::{BlockScales, Format, Storage, Weight, fp8_to_f32};
 
 pub type TokenId = u32;

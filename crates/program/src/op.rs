@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Weight, Window};
+use crate::{Rope, Weight, Window};
 
 /// The result of an op: its index in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,6 +15,11 @@ pub enum Op {
     /// Each token's row of `table`, unless a vector stands in for the token.
     Embed {
         table: Weight,
+    },
+    /// Adds to each token that a vector stands in for a further part of its embedding, counted from 1. Qwen's *DeepStack*.
+    AddEmbedding {
+        x: Value,
+        part: usize,
     },
     /// RMS norm of each run of `gain.cols` channels: the whole row, or one head at a time.
     Norm {
@@ -241,33 +246,6 @@ impl DeltaShape {
     }
 }
 
-/// Channel `i` of a head pairs with channel `i + frequencies.len()`. A partial rope leaves the channels after those as they are.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rope {
-    /// Radians per position, for each pair.
-    pub frequencies: Vec<f32>,
-    /// Multiplies both cosine and sine (YaRN's attention factor).
-    pub scale: f32,
-    pub head_dim: usize,
-}
-
-impl Rope {
-    /// Over whole heads.
-    pub fn new(frequencies: Vec<f32>, scale: f32) -> Self {
-        Self { head_dim: 2 * frequencies.len(), frequencies, scale }
-    }
-
-    pub fn is_partial(&self) -> bool {
-        2 * self.frequencies.len() < self.head_dim
-    }
-
-    /// The scaled cosine and sine of one pair. The angle is rounded to f32, as it was in training.
-    pub fn turn(&self, position: usize, pair: usize) -> (f32, f32) {
-        let (sin, cos) = (position as f32 * self.frequencies[pair]).sin_cos();
-        (cos * self.scale, sin * self.scale)
-    }
-}
-
 /// `down(silu(gate(x)) * up(x))`.
 #[derive(Clone, Debug)]
 pub struct Expert {
@@ -286,6 +264,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Op::Embed { .. } => "embed",
+            Op::AddEmbedding { .. } => "add embedding",
             Op::Norm { .. } => "norm",
             Op::Linear { .. } => "linear",
             Op::Rope { .. } => "rope",
@@ -338,7 +317,7 @@ impl Op {
             }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, k, v, .. } => vec![q, k, v],
-            Op::CausalConv { x, .. } => vec![x],
+            Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } => vec![x],
             Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
             Op::ScaleRows { x, by } => vec![x, by],
         }

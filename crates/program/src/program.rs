@@ -23,7 +23,7 @@ impl Program {
     /// - A decoder's values have a row for each token, for each selected token, or for each vector of the source.
     ///   An op reads one kind of rows, except that attention that is not causal takes its keys and values from the
     ///   source. `Rope`, `Positions`, `Attention`, `Route` and `Select` need the tokens' rows.
-    /// - `CausalConv` and `GatedDelta` need the tokens' rows too, in a decoder without a source.
+    /// - `AddEmbedding`, `CausalConv` and `GatedDelta` need the tokens' rows too, in a decoder without a source.
     /// - Only `Experts` reads a `Route`.
     pub fn push(&mut self, op: Op) -> Value {
         let value = Value(self.ops.len());
@@ -46,12 +46,15 @@ impl Program {
         let of = |value: &Value| self.width(*value);
         match op {
             Op::Embed { table } => (table.cols, true),
+            Op::AddEmbedding { x, part } => (of(x), *part > 0 && of(x) == self.embedding_width()),
             Op::Norm { x, gain, .. } => (of(x), of(x).is_multiple_of(gain.cols)),
             Op::Linear { x, weight, bias } => {
                 (weight.rows, of(x) == weight.cols && bias.as_ref().is_none_or(|bias| bias.cols == weight.rows))
             }
             Op::Rope { x, rope } => {
-                (of(x), of(x).is_multiple_of(rope.head_dim) && 2 * rope.frequencies.len() <= rope.head_dim)
+                let pairs = rope.frequencies.len();
+                let has_axes = rope.axes.is_empty() || rope.axes.len() == pairs;
+                (of(x), of(x).is_multiple_of(rope.head_dim) && 2 * pairs <= rope.head_dim && has_axes)
             }
             Op::Attention { q, k, v, shape } => {
                 let Attention { heads, kv_heads, head_dim, value_dim, .. } = *shape;
@@ -102,7 +105,9 @@ impl Program {
             Op::Input { .. } => is_encoder || self.ops.is_empty(),
             Op::Embed { .. } => !is_encoder,
             Op::Source { .. } => !is_encoder && self.source_len() == 0 && !self.is_recurrent(),
-            Op::CausalConv { .. } | Op::GatedDelta { .. } => inputs.iter().all(has_tokens) && self.source_len() == 0,
+            Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } => {
+                inputs.iter().all(has_tokens) && self.source_len() == 0
+            }
             Op::Select { x } => has_tokens(x),
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
             _ if is_encoder => true,
@@ -152,6 +157,17 @@ impl Program {
             }
         }
         users
+    }
+
+    /// The width of its first [`Op::Embed`], and so of the vectors that may stand in for tokens. An encoder has 0.
+    pub fn embedding_width(&self) -> usize {
+        self.first(|op| matches!(op, Op::Embed { .. })).map_or(0, |embed| self.width(embed))
+    }
+
+    /// How many such vectors a token brings: one for `Embed`, and those that `AddEmbedding` reads.
+    pub fn embedding_parts(&self) -> usize {
+        let part = |op: &Op| if let Op::AddEmbedding { part, .. } = op { *part } else { 0 };
+        1 + self.ops.iter().map(part).fold(0, usize::max)
     }
 
     /// The rows of its [`Op::Source`], or 0.

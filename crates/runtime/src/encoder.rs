@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use tokmill_program::{Extent, Grid};
+use anyhow::{Result, bail};
+use tokmill_program::{Extent, Grid, Program};
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -37,5 +37,15 @@ pub trait Encoder: Send {
     /// Undoes that, if it was done.
     fn wake(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// Whether it can load the weights of `program`, whose ops and shapes are those that it was compiled for.
+    fn check_weights(&mut self, _program: &Program) -> Result<()> {
+        Ok(())
+    }
+
+    /// While it is awake, replaces the weights with ones that it has checked. If this fails, it may have written some of them.
+    fn load_weights(&mut self, _program: &Program) -> Result<()> {
+        bail!("this platform cannot change an encoder's weights")
     }
 }

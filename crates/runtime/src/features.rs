@@ -37,6 +37,10 @@ pub enum Feature {
     Moves,
     /// Vectors that stand in for tokens of a prompt.
     Embeddings,
+    /// `Op::AddEmbedding`.
+    EmbeddingParts,
+    /// A rope with axes, in rows that have embeddings. In other rows it is a plain rope.
+    RopeAxes,
     /// Attention that is not causal.
     CrossAttention,
     /// Programs without KV.
@@ -63,6 +67,8 @@ impl Feature {
             RoutedExperts,
             Moves,
             Embeddings,
+            EmbeddingParts,
+            RopeAxes,
             CrossAttention,
             Encoders,
         ]
@@ -88,6 +94,8 @@ impl fmt::Display for Feature {
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",
             Self::Moves => "moving pages (--kv-offloading-size, --kv-transfer-config)",
             Self::Embeddings => "embeddings in place of tokens (models that take pictures or speech)",
+            Self::EmbeddingParts => "embeddings that are added at later layers (DeepStack)",
+            Self::RopeAxes => "a rope over the rows and columns of pictures (M-RoPE)",
             Self::CrossAttention => "attention that is not causal",
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
         })

@@ -6,6 +6,7 @@
 pub mod buffers;
 mod cost;
 pub mod drafts;
+mod embedding;
 mod encoder;
 mod features;
 mod host;
@@ -24,6 +25,7 @@ mod state;
 mod step;
 
 pub use cost::Cost;
+pub use embedding::{Coordinates, Embedding};
 pub use encoder::{Encoder, Tensor};
 pub use features::{Feature, Unsupported};
 pub use host::{Compute, Host, Role};
@@ -38,6 +40,6 @@ pub use row::{PageTables, RowState};
 pub use rows::Rows;
 pub use state::{Replay, RowRecurrence, StatePages};
 pub use step::{
-    Admission, Draft, Embedding, KernelTime, Logprobs, MAX_BIASES, MAX_SNAPSHOTS, MAX_TOP_LOGPROBS, Mask, PageId, Pick,
-    Row, Sampling, Snapshot, Span, Step, StepOutput, Verdict,
+    Admission, Draft, KernelTime, Logprobs, MAX_BIASES, MAX_SNAPSHOTS, MAX_TOP_LOGPROBS, Mask, PageId, Pick, Row,
+    Sampling, Snapshot, Span, Step, StepOutput, Verdict,
 };

@@ -139,8 +139,11 @@ impl Options {
         let has_op = |test: fn(&Op) -> bool| programs().flat_map(Program::ops).any(test);
         let formats = || programs().flat_map(Program::ops).flat_map(Op::weights).map(|weight| &weight.format);
         let has_fp8 = formats().any(|format| matches!(format, Format::Fp8(_)));
+        let has_rope_axes = has_op(|op| matches!(op, Op::Rope { rope, .. } if !rope.axes.is_empty()));
         let needs = [
             (Feature::Embeddings, self.embeddings),
+            (Feature::EmbeddingParts, has_op(|op| matches!(op, Op::AddEmbedding { .. }))),
+            (Feature::RopeAxes, self.embeddings && has_rope_axes),
             (Feature::CrossAttention, program.attentions().any(|shape| !shape.causal)),
             (Feature::DraftModel, self.draft_model().is_some()),
             (Feature::Experts, has_op(|op| matches!(op, Op::Experts { .. }))),

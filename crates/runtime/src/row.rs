@@ -5,7 +5,9 @@ use std::ops::Index;
 use anyhow::{Result, ensure};
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
-use crate::{Admission, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, RowRecurrence, Sampling, Span};
+use crate::{
+    Admission, Coordinates, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, RowRecurrence, Sampling, Span,
+};
 
 /// A row's page table for each cache group. They are equally long.
 #[derive(Clone, Debug, Default)]
@@ -89,6 +91,7 @@ pub struct RowState {
     pub tables: PageTables,
     pub sampling: Sampling,
     pub embeddings: Vec<Embedding>,
+    pub coordinates: Coordinates,
     pub recurrence: RowRecurrence,
 }
 
@@ -99,8 +102,13 @@ impl RowState {
 
     /// The vector that stands in for a position's token.
     pub fn embedding(&self, position: usize) -> Option<&[f32]> {
+        self.embedding_part(0, position)
+    }
+
+    /// The same, or one of the further vectors that come with it.
+    pub fn embedding_part(&self, part: usize, position: usize) -> Option<&[f32]> {
         let embedding = self.embeddings.iter().find(|embedding| embedding.positions.contains(&position))?;
-        Some(embedding.at(position..position + 1))
+        Some(embedding.part(part, position..position + 1))
     }
 
     /// The page that holds a position in the first cache group, and the position's place in that page.

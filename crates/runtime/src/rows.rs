@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
-use crate::{Admission, Mask, PageTables, Pick, Row, RowRecurrence, RowState, Span, Step, sampler};
+use crate::{Admission, Coordinates, Mask, PageTables, Pick, Row, RowRecurrence, RowState, Span, Step, sampler};
 
 #[derive(Debug)]
 pub struct Rows(Vec<RowState>);
@@ -19,8 +19,9 @@ impl Rows {
         for Admission { row, tokens, prompt_len, sampling, embeddings, state, restore } in step.admissions {
             let tables = PageTables::new(groups);
             let recurrence = RowRecurrence::new(state, restore);
+            let coordinates = Coordinates::new(&embeddings);
             self.0[row.0 as usize] =
-                RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings, recurrence };
+                RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings, coordinates, recurrence };
         }
         for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];

@@ -1,11 +1,11 @@
 //! What goes to a platform for one step, and what comes back.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
+use crate::embedding::Embedding;
 use crate::sparse::{Kept, Sparse};
 
 /// The most alternatives that a position can report.
@@ -59,23 +59,6 @@ pub struct Snapshot {
     pub position: usize,
     /// [`StatePages::snapshot`](crate::StatePages::snapshot) of them.
     pub pages: Vec<PageId>,
-}
-
-/// Vectors that stand in for a run of a prompt's tokens: what an encoder made of a picture, or of speech.
-#[derive(Clone, Debug)]
-pub struct Embedding {
-    pub positions: Range<usize>,
-    pub values: Arc<Vec<f32>>,
-    /// A hash of all that decides the values.
-    pub digest: [u8; 32],
-}
-
-impl Embedding {
-    /// The vectors of some of its positions.
-    pub fn at(&self, positions: Range<usize>) -> &[f32] {
-        let (width, first) = (self.values.len() / self.positions.len(), self.positions.start);
-        &self.values[(positions.start - first) * width..(positions.end - first) * width]
-    }
 }
 
 /// Computes positions `start..start + len` of a row. The row's pages hold the KV of all earlier positions.

@@ -57,8 +57,7 @@ impl From<Engine> for Stages {
 impl Stages {
     /// Reads every model before any takes memory, so that each device can be divided among its stages.
     pub fn start(specs: &[ModelSpec], settings: Settings) -> Result<Self> {
-        let kinds = specs.iter().map(|spec| Kind::of(&spec.path)).collect::<Result<Vec<_>>>()?;
-        if let ([spec], [Kind::Text]) = (specs, &kinds[..]) {
+        if let [spec @ ModelSpec { kind: Kind::Text, .. }] = specs {
             let config = Config { memory_share: settings.memory_share, ..spec.engine.clone() };
             return Engine::start(&spec.path, spec.platform, &config).map(Self::from);
         }
@@ -69,13 +68,13 @@ impl Stages {
         let mut chat = None;
         let mut transcriber = None;
         let mut image_generator = None;
-        for (spec, kind) in specs.iter().zip(kinds) {
+        for spec in specs {
             ensure!(
-                !spec.engine.sleep_mode,
-                "--enable-sleep-mode is for a text model that takes no pictures and is served alone"
+                !spec.engine.sleep_mode || matches!(specs, [ModelSpec { kind: Kind::Vision, .. }]),
+                "--enable-sleep-mode is for a text model that is served alone"
             );
-            let is_second = match kind {
-                Kind::Text | Kind::Vision => chat.replace(Chat::plan(spec, kind, &mut planner)?).is_some(),
+            let is_second = match spec.kind {
+                Kind::Text | Kind::Vision => chat.replace(Chat::plan(spec, &mut planner)?).is_some(),
                 Kind::Whisper => transcriber.replace(Transcriber::plan(spec, &mut planner)?).is_some(),
                 Kind::Voice => {
                     let synthesizer = Synthesizer::load(&spec.path, &stages.supervisor)?;

@@ -2,13 +2,19 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Map, Value};
 use tokmill_engine::Config;
+use tokmill_models::parts::Kind;
 use tokmill_runtime::Platform;
 
 /// One model to serve.
 pub struct ModelSpec<'a> {
     /// As [`tokmill_models::resolve`] gave it.
     pub path: PathBuf,
+    /// A model that takes pictures is served without its vision tower if this is [`Kind::Text`].
+    pub kind: Kind,
+    /// Changes to the settings of its image processor.
+    pub processor_overrides: Map<String, Value>,
     /// A voice runs on the CPU, whatever this is.
     pub platform: &'a dyn Platform,
     /// For its autoregressive stage, if it has one.

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
 use tokmill_engine::Engine;
 use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::HubOptions;
@@ -20,6 +21,7 @@ pub struct Setup {
     pub hub: HubOptions,
     pub tokenizer: Option<Repository>,
     pub draft_model: Option<Repository>,
+    pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
 }
@@ -35,6 +37,7 @@ pub struct Found {
     pub path: PathBuf,
     pub platform: &'static dyn Platform,
     pub kind: Kind,
+    pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
 }
@@ -51,7 +54,11 @@ impl Setup {
         // A mistake should not wait for a download.
         platform::choose(PLATFORMS, named, None, drop)?;
         let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
-        let kind = Kind::of(&path)?;
+        let kind = match Kind::of(&path)? {
+            Kind::Vision if self.served.max_images == Some(0) => Kind::Text,
+            kind => kind,
+        };
+        self.engine.language_model_only = kind == Kind::Text;
         self.check_replacements(kind)?;
         if let Some(Repository { name, revision }) = self.tokenizer {
             // The model's own repository is read at the model's revision, unless another is named.
@@ -72,7 +79,14 @@ impl Setup {
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
-        Ok(Found { kind, path, platform, engine: self.engine, served: self.served })
+        Ok(Found {
+            kind,
+            path,
+            platform,
+            processor_overrides: self.processor_overrides,
+            engine: self.engine,
+            served: self.served,
+        })
     }
 
     /// `--tokenizer` and `--hf-overrides` reach only the decoder of a text model.
@@ -91,7 +105,8 @@ impl Setup {
     }
 
     /// A text model without its vision encoder, whose engine is therefore never parked.
-    pub fn load(self) -> Result<Arc<Frontend>> {
+    pub fn load(mut self) -> Result<Arc<Frontend>> {
+        self.served.max_images = Some(0);
         let Found { path, platform, engine, served, .. } = self.find()?.for_text()?;
         let finish = Frontend::load(engine.tokenizer.as_ref().unwrap_or(&path), served, &[])?;
         finish(&Engine::start(&path, platform, &engine)?.into())
@@ -121,9 +136,12 @@ impl Found {
 pub fn start(models: Vec<Found>, config: Config, max_image_pixels: Option<usize>) -> Result<Arc<Server>> {
     let max_image_pixels = max_image_pixels.unwrap_or(Settings::default().max_image_pixels);
     let settings = Settings { memory_share: models[0].engine.memory_share, max_image_pixels };
-    let split = |Found { path, platform, kind, engine, served }: Found| {
+    let split = |Found { path, platform, kind, processor_overrides, engine, served }: Found| {
         let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
-        (Served { path: template_path, kind, config: served }, ModelSpec { path, platform, engine })
+        (
+            Served { path: template_path, kind, config: served },
+            ModelSpec { path, kind, processor_overrides, platform, engine },
+        )
     };
     let (served, specs): (_, Vec<_>) = models.into_iter().map(split).unzip();
     Server::new(served, config, || Stages::start(&specs, settings))

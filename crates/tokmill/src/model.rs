@@ -116,7 +116,8 @@ impl Model {
         let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
         let served = tokmill_frontend::ModelConfig::new(model);
         let draft_model = options.draft_model.clone().map(|name| Repository { name, revision: None });
-        Self::start(Setup { platform: options.platform.clone(), hub, tokenizer: None, draft_model, engine, served })
+        let (platform, processor_overrides) = (options.platform.clone(), Default::default());
+        Self::start(Setup { platform, hub, tokenizer: None, draft_model, processor_overrides, engine, served })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {

@@ -3,19 +3,20 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Op, PAGE_TOKENS, Program};
+use tokmill_program::{Grid, Op, PAGE_TOKENS, Program};
 use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{
     Admission, Draft, Embedding, Interpreter, Options, PageId, Platform, Precision, Row, Span, Step,
 };
 
-use crate::checks::accuracy::{BF16, LARGEST_OVER_MEAN};
+use crate::checks::accuracy::{BF16, LARGEST_OVER_MEAN, tolerance};
 use crate::driver::scoring::reporting;
 use crate::driver::{Driver, RequestId, Seen, compile, options};
 use crate::programs::layers::Layers;
 use crate::programs::model::{Model, VOCAB};
 use crate::programs::source::{WIDTH, decoder_with_source};
 use crate::programs::texts::texts;
+use crate::random::Random;
 
 /// On the mean error of a logprob: bf16's 0.17% over about 50 roundings, times the logits' spread of 1.
 const TOLERANCE: f32 = BF16 * 7.0;
@@ -25,7 +26,7 @@ fn driver(platform: &dyn Platform, program: &Program) -> Result<Driver> {
 }
 
 fn embedding(positions: Range<usize>, values: Vec<f32>) -> Embedding {
-    Embedding { positions, values: values.into(), digest: [0; 32] }
+    Embedding::new(positions, values.into(), [0; 32])
 }
 
 /// Runs the requests side by side in chunks, and scores from position `first` on. Returns the picks by request.
@@ -50,15 +51,15 @@ fn same_bits(a: &[Seen], b: &[Seen]) -> Result<()> {
     Ok(())
 }
 
-fn matches(seen: &[Seen], expected: &[Seen]) -> Result<String> {
+fn matches(seen: &[Seen], expected: &[Seen], tolerance: f32) -> Result<String> {
     let mut errors = Vec::new();
     for (got, expected) in seen.iter().zip(expected) {
         errors.push((got.logprobs()?.logprob - expected.logprobs()?.logprob).abs());
     }
     let mean = errors.iter().sum::<f32>() / errors.len() as f32;
     let largest = errors.iter().copied().fold(0.0, f32::max);
-    let measured = format!("mean error {mean:.4} of {TOLERANCE:.4}, largest {largest:.3}, {} picks", errors.len());
-    ensure!(mean <= TOLERANCE && largest <= LARGEST_OVER_MEAN * TOLERANCE, measured);
+    let measured = format!("mean error {mean:.4} of {tolerance:.4}, largest {largest:.3}, {} picks", errors.len());
+    ensure!(mean <= tolerance && largest <= LARGEST_OVER_MEAN * tolerance, measured);
     Ok(measured)
 }
 
@@ -86,6 +87,42 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
         }
     }
     Ok("the same bits as the tokens, in chunks of 100, 37 and 1".into())
+}
+
+/// Pictures of several shapes, beside a request that has none, for a model with an M-RoPE or with further parts.
+pub fn pictures(platform: &dyn Platform, model: Model) -> Result<String> {
+    let (program, texts) = (model.program(), texts(&[150, 40, 70]));
+    let parts = program.embedding_parts();
+    let mut random = Random::new(5);
+    let mut picture = |start: usize, height: usize, width: usize| {
+        let values = (0..parts * height * width * model.hidden).map(|_| random.centred(1.0)).collect();
+        Embedding { grid: Grid { height, width }, parts, ..embedding(start..start + height * width, values) }
+    };
+    let pictures = [vec![picture(3, 5, 9), picture(50, 1, 1), picture(60, 11, 4)], vec![], vec![picture(0, 8, 8)]];
+    let add = |driver: &mut Driver, index: usize| {
+        let id = driver.add_text(&texts[index]);
+        driver.embed(id, &pictures[index]);
+        id
+    };
+    let run = |driver: &mut Driver, chunk| {
+        let ids = [0, 1, 2].map(|index| add(driver, index));
+        score(driver, &ids, chunk, 0).map(|seen| (ids, seen))
+    };
+    let options = Options { embeddings: true, ..model.options() };
+    let (_, expected) = run(&mut Driver::new(&Interpreter, &program, &options)?, 80)?;
+    let mut driver = Driver::new(platform, &program, &options)?;
+    let (_, seen) = run(&mut driver, 80)?;
+    let measured = matches(&seen.concat(), &expected.concat(), tolerance(&model))?;
+
+    let (owners, in_small_steps) = run(&mut driver, 7)?;
+    same_bits(&seen.concat(), &in_small_steps.concat())?;
+    // Token by token, on pages that end inside the last picture, and on ones that end after it.
+    for pages in [5, 8] {
+        let id = add(&mut driver, 0);
+        driver.share(id, owners[0], pages);
+        same_bits(&seen[0][pages * PAGE_TOKENS..], &score(&mut driver, &[id], 1, 0)?[0])?;
+    }
+    Ok(measured)
 }
 
 /// A draft model of another width has no use for the vectors, and must change no pick.
@@ -141,7 +178,7 @@ pub fn source(platform: &dyn Platform, len: usize) -> Result<String> {
     let expected = run(&mut driver(&Interpreter, &program)?, 250)?.1;
     let mut driver = driver(platform, &program)?;
     let (_, seen) = run(&mut driver, 250)?;
-    let measured = matches(&seen, &expected)?;
+    let measured = matches(&seen, &expected, TOLERANCE)?;
 
     let (owners, in_small_steps) = run(&mut driver, len % PAGE_TOKENS + 1)?;
     same_bits(&seen, &in_small_steps)?;

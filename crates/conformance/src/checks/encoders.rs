@@ -1,9 +1,12 @@
 //! Programs without KV: against the interpreter, and against themselves in other batches.
 
 use anyhow::{Result, ensure};
+use tokmill_program::Weight;
 use tokmill_runtime::{Encoder, Feature, Fusion, Interpreter, Platform, Tensor};
 
+use crate::programs::edit::with_weights;
 use crate::programs::encoders::EncoderCase;
+use crate::programs::weights::Storage;
 
 /// How far one row's error may exceed the tolerance of a whole item.
 const WORST_ROW: f32 = 4.0;
@@ -15,6 +18,26 @@ pub fn check(platform: &dyn Platform, case: &EncoderCase, fusion: Fusion) -> Res
     let measured = matches_the_interpreter(case, &alone)?;
     keeps_its_bits(&mut *encoder, case, &alone)?;
     Ok(measured)
+}
+
+/// After new weights, and after it has been parked with them, it must equal an encoder that was compiled for them.
+pub fn new_weights(platform: &dyn Platform, case: &EncoderCase) -> Result<String> {
+    [Feature::Encoders, Feature::Sleep].iter().try_for_each(|feature| feature.require(platform))?;
+    let negated = |weight: &Weight| {
+        let values: Vec<f32> = (0..weight.rows).flat_map(|row| weight.row(row)).map(|value| -value).collect();
+        Storage::Bf16.store(&weight.name, weight.cols, &values)
+    };
+    let mut encoder = platform.compile_encoder(&with_weights(&case.program, negated), &case.largest(), Fusion::On)?;
+    let before = encoder.run(&case.items)?;
+    encoder.park()?;
+    encoder.wake()?;
+    encoder.check_weights(&case.program)?;
+    encoder.load_weights(&case.program)?;
+    encoder.park()?;
+    encoder.wake()?;
+    let fresh = platform.compile_encoder(&case.program, &case.largest(), Fusion::On)?.run(&case.items)?;
+    ensure!(encoder.run(&case.items)? == fresh && before != fresh, "its results are not those of the new weights");
+    Ok("the same bits as a fresh encoder".into())
 }
 
 fn matches_the_interpreter(case: &EncoderCase, results: &[Vec<f32>]) -> Result<String> {

@@ -244,7 +244,7 @@ impl<'a> Run<'a> {
         let id = self.driver.add_text(&tokens);
         if let Some(source) = &self.case.sources[text] {
             let values = if is_poisoned { vec![f32::NAN; source.values.len()].into() } else { source.values.clone() };
-            self.driver.embed(id, &[Embedding { positions: 0..program.source_len(), values, digest: [0; 32] }]);
+            self.driver.embed(id, &[Embedding::new(0..program.source_len(), values, [0; 32])]);
         }
         id
     }

@@ -91,7 +91,7 @@ pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
         }
         Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
         Op::Attention { q, k, v, .. } => vec![q, k, v],
-        Op::CausalConv { x, .. } => vec![x],
+        Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } => vec![x],
         Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
         Op::ScaleRows { x, by } => vec![x, by],
     }

@@ -41,7 +41,7 @@ impl EncoderCase {
 
 /// Each with its largest batch, for tests that need no device.
 pub fn encoders() -> Vec<(Program, Extent)> {
-    [speech(), denoiser(), picture()].map(|case| (case.program.clone(), case.largest())).into()
+    [speech(), denoiser(), picture(), vision_tower()].map(|case| (case.program.clone(), case.largest())).into()
 }
 
 /// Like the encoders of Whisper and SmolVLM. The first item's keys take two spans.
@@ -91,6 +91,27 @@ pub fn denoiser() -> EncoderCase {
     b.linear(x, 20);
     let item = |[rows, more]: [usize; 2]| [rows, more, rows + more, 1].map(Grid::line).to_vec();
     EncoderCase::new(b, [[150, 7], [9, 0], [64, 31]].map(item).into(), true)
+}
+
+/// Like Qwen's: heads of 72, and a merger after each layer, whose results are joined.
+pub fn vision_tower() -> EncoderCase {
+    const WIDTH: usize = 144;
+    let mut b = Layers::new();
+    let [x, positions, cos_sin] = [48, WIDTH, 72].map(|width| b.push(Op::Input { width }));
+    let x = b.linear(x, WIDTH);
+    let mut x = b.push(Op::Add { a: x, b: positions });
+    let window = Window::blocks(2);
+    let shape = Attention { causal: false, ..Attention::new(2, 2, 72) };
+    let [first, second] = [(); 2].map(|()| {
+        x = b.residual(x, |b, x| b.attention(x, x, shape, Some(cos_sin)));
+        x = b.residual(x, |b, x| b.mlp(x, GeluTanh));
+        let merged = b.conv(x, 4 * WIDTH, window);
+        let merged = b.layer_norm(merged);
+        b.linear(merged, 64)
+    });
+    b.push(Op::Join { a: second, b: first });
+    let items = [[10, 14], [2, 2], [18, 4]].map(|[height, width]| vec![Grid { height, width }; 3]).into();
+    EncoderCase::new(b, items, true)
 }
 
 /// Like a VAE's decoder.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokmill_program::{
-    Activation, Attention, DeltaRule, DeltaShape, Expert, Op, Program, Rope, TokenId, Value, Weight,
+    Activation, Attention, Axis, DeltaRule, DeltaShape, Expert, Op, Program, Rope, TokenId, Value, Weight,
 };
 use tokmill_runtime::{Fusion, Precision};
 
@@ -44,6 +44,10 @@ pub struct Model {
     /// The width of an expert that every token goes to, beside the routed ones.
     pub shared_expert: Option<usize>,
     pub rope_scale: f32,
+    /// The rope's pairs take the three axes in turn.
+    pub rope_axes: bool,
+    /// How many of the first layers are followed by a part of the embeddings.
+    pub deepstack: usize,
     /// The base of the rope's frequencies in the layers that slide. In the others it is 10,000.
     pub sliding_rope_base: f32,
     /// Multiply the keys and values of the even KV heads, and of the odd ones. The logits stay as they are.
@@ -110,7 +114,9 @@ impl Model {
     fn rope(&self, base: f32) -> Arc<Rope> {
         let channels = self.rotary_dim.unwrap_or(self.head_dim);
         let frequencies = (0..channels / 2).map(|pair| base.powf(-2.0 * pair as f32 / channels as f32)).collect();
-        Arc::new(Rope { frequencies, scale: self.rope_scale, head_dim: self.head_dim })
+        let pairs_with_axes = if self.rope_axes { channels / 2 } else { 0 };
+        let axes = [Axis::Time, Axis::Row, Axis::Column].into_iter().cycle().take(pairs_with_axes).collect();
+        Arc::new(Rope { frequencies, scale: self.rope_scale, head_dim: self.head_dim, axes })
     }
 
     fn multiplier(&self, factor: f32) -> f32 {
@@ -140,7 +146,9 @@ impl Builder {
         let sliding_rope = model.rope(model.sliding_rope_base);
         let mut x = self.program.push(Op::Embed { table: table.clone() });
         x = self.scale(x, embedding_scale);
-        for (window, recurrent) in model.windows.into_iter().zip(model.recurrent).take(model.layers) {
+        for (layer, (window, recurrent)) in
+            model.windows.into_iter().zip(model.recurrent).take(model.layers).enumerate()
+        {
             let normed = self.norm(x, model.hidden, 1.0);
             let rope = if window.is_some() { &sliding_rope } else { &full_rope };
             let branch = match recurrent {
@@ -154,6 +162,9 @@ impl Builder {
                 None => self.mlp(normed, model.mlp, 1.2 / branch_scale),
             };
             x = self.add_branch(x, branch, branch_scale);
+            if layer < model.deepstack {
+                x = self.program.push(Op::AddEmbedding { x, part: layer + 1 });
+            }
         }
         x = self.program.push(Op::Select { x });
         let logit_scale = model.multiplier(1.0 / 6.0);

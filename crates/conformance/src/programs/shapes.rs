@@ -24,6 +24,8 @@ pub const SMALL: Model = Model {
     gated_attention: false,
     shared_expert: None,
     rope_scale: 1.0,
+    rope_axes: false,
+    deepstack: 0,
     sliding_rope_base: 1e4,
     kv_gains: [1.0; 2],
     branch_norms: false,
@@ -48,6 +50,7 @@ pub const SMALL_256: Model = Model { mlp: 512, ..SMALL_128 };
 pub const LLAMA: Model = Model { hidden: 576, heads: 9, kv_heads: 3, mlp: 960, tied: true, ..SMALL };
 pub const QWEN2: Model = Model { hidden: 320, heads: 7, kv_heads: 1, biases: true, rope_scale: 1.2, ..SMALL };
 pub const QWEN3: Model = Model { hidden: 320, heads: 8, mlp: 576, ..SMALL_128 };
+pub const QWEN3_VL: Model = Model { rope_axes: true, deepstack: 2, ..SMALL_128 };
 pub const GRANITE: Model = Model { multipliers: true, tied: true, ..SMALL };
 pub const HEADS_OF_96: Model = Model { heads: 4, head_dim: 96, head_norms: true, ..SMALL };
 pub const MULTIPLES_OF_8: Model = Model { hidden: 200, mlp: 328, ..SMALL };
@@ -124,6 +127,11 @@ pub fn varied_decoders() -> Vec<Program> {
 /// Those that need `Feature::State`, and those with a shared expert.
 pub fn recurrent_decoders() -> Vec<Program> {
     [QWEN35, SMALL_DELTA, ONLY_DELTA, QWEN35_MOE, WIDER_SHARED_EXPERT.layers(1)].map(|model| model.program()).into()
+}
+
+/// One that needs `Feature::EmbeddingParts`, and with embeddings `Feature::RopeAxes`.
+pub fn picture_decoder() -> Program {
+    QWEN3_VL.layers(1).program()
 }
 
 impl Model {

@@ -69,6 +69,7 @@ impl Lowering<'_> {
         let mut outputs = vec![value.0];
         let kernel = match op {
             Op::Embed { table } => Kernel::Embed(self.weights.place(table)),
+            Op::AddEmbedding { part, .. } => Kernel::AddEmbedding(*part),
             Op::Source { .. } => Kernel::Source,
             Op::Input { .. } => Kernel::Input(self.earlier_alike(value)),
             Op::Select { .. } => Kernel::Select,

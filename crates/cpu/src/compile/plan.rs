@@ -17,6 +17,8 @@ use crate::ops::rowwise::{Affine, Rowwise};
 
 pub enum Kernel {
     Embed(Packed),
+    /// With the part of the embedding.
+    AddEmbedding(usize),
     Source,
     /// With its index among the program's inputs.
     Input(usize),

@@ -89,11 +89,11 @@ fn norm(x: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
     }
 }
 
-/// A position's cosines, then its sines.
-pub fn cos_sin(rope: &Rope, position: usize, out: &mut [f32]) {
+/// A token's cosines, then its sines.
+pub fn cos_sin(rope: &Rope, position: usize, coordinates: [usize; 3], out: &mut [f32]) {
     let pairs = rope.frequencies.len();
     for pair in 0..pairs {
-        (out[pair], out[pairs + pair]) = rope.turn(position, pair);
+        (out[pair], out[pairs + pair]) = rope.turn_at(position, coordinates, pair);
     }
 }
 

@@ -36,6 +36,17 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// Their coordinates in an M-RoPE.
+    pub fn coordinates(&self, origin: Value) -> Vec<[usize; 3]> {
+        match self {
+            Self::Step(step) if step.takes_embeddings => {
+                let in_text = |coordinate| coordinate - step.shape.text_start;
+                step.tokens.iter().map(|(row, at)| row.coordinates.of(*at).map(in_text)).collect()
+            }
+            _ => self.positions(origin).into_iter().map(|position| [position; 3]).collect(),
+        }
+    }
+
     /// For an op that a program may have only if it is a decoder.
     pub fn step(&self) -> &StepBatch<'a> {
         let Self::Step(step) = self else { unreachable!("only decoders have this op") };

@@ -19,13 +19,14 @@ pub struct LoweredEncoder {
     pages: usize,
     largest: Extent,
     output: Value,
+    fusion: Fusion,
 }
 
 impl LoweredEncoder {
     pub fn new(program: &Program, largest: &Extent, fusion: Fusion, kernels: Kernels) -> Self {
         let lowered = lower(program, Precision::Auto, fusion, kernels, |origin| largest.rows(origin));
         let (page, pages) = PageLayout::of_encoder(program, largest);
-        Self { lowered, page, pages, largest: largest.clone(), output: program.output() }
+        Self { lowered, page, pages, largest: largest.clone(), output: program.output(), fusion }
     }
 
     pub fn bytes(&self) -> u64 {
@@ -39,6 +40,7 @@ impl LoweredEncoder {
             pages: (0..self.pages as u32).map(PageId).collect(),
             largest: self.largest,
             output: self.output,
+            fusion: self.fusion,
         })
     }
 }
@@ -49,6 +51,7 @@ pub struct CpuEncoder {
     pages: Vec<PageId>,
     largest: Extent,
     output: Value,
+    fusion: Fusion,
 }
 
 impl Encoder for CpuEncoder {
@@ -61,5 +64,10 @@ impl Encoder for CpuEncoder {
         let output = self.machine.output();
         let items = batch.items().ranges(self.output).into_iter();
         Ok(items.map(|rows| rows.flat_map(|row| output.row(row)).copied().collect()).collect())
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let new = LoweredEncoder::new(program, &self.largest, self.fusion, self.workers.kernels);
+        self.machine.replace_weights(new.lowered, &mut self.workers)
     }
 }

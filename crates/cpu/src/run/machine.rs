@@ -154,6 +154,16 @@ impl State {
                     }
                 });
             }
+            Kernel::AddEmbedding(part) => {
+                let step = batch.step();
+                workers.fill_rows(out, width, |token, out| {
+                    let (row, position) = step.tokens[token];
+                    match row.embedding_part(*part, position).filter(|_| step.takes_embeddings) {
+                        Some(given) => pairwise(inputs[0].row(token), given, out, |a, b| a + b),
+                        None => out.copy_from_slice(inputs[0].row(token)),
+                    }
+                });
+            }
             Kernel::Source => workers.fill_rows(out, width, |index, out| {
                 let (row, position) = batch.step().source[index];
                 out.copy_from_slice(row.embedding(position).expect("a row has its source"));
@@ -180,7 +190,8 @@ impl State {
             }
             Kernel::CosSin(rope) => {
                 let positions = batch.positions(origin);
-                workers.fill_rows(out, width, |row, out| cos_sin(rope, positions[row], out));
+                let coordinates = batch.coordinates(origin);
+                workers.fill_rows(out, width, |row, out| cos_sin(rope, positions[row], coordinates[row], out));
             }
             Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
             Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),

@@ -52,6 +52,10 @@ impl Encoder for Encoders {
         }
         Ok(results)
     }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        self.0.iter_mut().try_for_each(|encoder| encoder.load_weights(program))
+    }
 }
 
 struct Runners(Vec<(CpuWith, Box<dyn Runner>)>);

@@ -45,6 +45,8 @@ shared! {
     const DELTA_COLUMNS = 64;
     /// Its shared memory for each tile of 16 tokens.
     const DELTA_TILE_BYTES = 13328;
+    /// The tokens that a thread convolves in a large step. More read their inputs and weights less often, and take more registers.
+    const CONV_TOKENS = 8;
 
     // What a matmul does with its sums.
     const STORE_BF16 = 0;
@@ -207,8 +209,10 @@ shared! {
         scales: Ptr<f32>,
     }
 
-    /// For each token of a pass, whether a vector stands in for it, and that vector.
-    struct Given { flags: Ptr<u32>, values: Ptr<f32>, width: u32 }
+    /// Whether vectors stand in for a token, and how far each of its coordinates in an M-RoPE is behind its position.
+    struct GivenToken { has_vectors: u32, lags: [u32; 3] }
+    /// For each token of a pass, that and its vectors: `[part][token][channel]`, with room for `capacity` tokens.
+    struct Given { tokens: Ptr<GivenToken>, values: Ptr<f32>, width: u32, capacity: u32 }
 
     struct EmbedArgs {
         stamp: Ptr<u64>,
@@ -226,6 +230,7 @@ shared! {
         /// For each pair of each rope.
         frequencies: Ptr<f32>,
         rope_scales: Ptr<f32>,
+        axes: Ptr<f32>,
         pairs: u32,
         /// For each token, its cosines and then its sines.
         cos_sin: Ptr<f32>,
@@ -426,8 +431,7 @@ shared! {
 
     /// Where one of a page's chunks lies in page 0, and how far on in each later page.
     struct StateChunk { first: Ptr<u8>, page_stride: u64 }
-    struct StateMemory { chunks: Ptr<StateChunk>, page_chunks: u32 }
-    struct ClearArgs { memory: StateMemory, pages: Ptr<u32> }
+    struct ClearArgs { chunks: Ptr<StateChunk>, pages: Ptr<u32> }
 
     /// What the device keeps of a row's recurrent state. The host sets `is_new` and the snapshots for one span.
     struct StateRow {
@@ -476,7 +480,7 @@ shared! {
         live: Ptr<u32>,
         spans: Ptr<StateSpan>,
         span_of: Ptr<u32>,
-        memory: StateMemory,
+        chunks: Ptr<StateChunk>,
         /// In bytes of a row's state.
         offset: u32,
         ring_offset: u32,
@@ -494,19 +498,11 @@ shared! {
         stamp: Ptr<u64>,
         span_count: Ptr<u32>,
         spans: Ptr<StateSpan>,
-        memory: StateMemory,
+        chunks: Ptr<StateChunk>,
         /// In bytes of a row's state.
         offset: u32,
         queue_offset: u32,
-        queue_len: u32,
         entry_bytes: u32,
-        key_heads: u32,
-        value_heads: u32,
-        key_dim: u32,
-        value_dim: u32,
-        heads_alternate: u32,
-        /// Of DELTA_COLUMNS, in a head.
-        column_blocks: u32,
         /// How many a block fetches at a time: at most one for each warp.
         tiles: u32,
         rate: Ptr<f32>,
@@ -611,6 +607,7 @@ shared! {
         tokens: Ptr<Token>,
         draws: Ptr<Draw>,
         text_start: u32,
+        given: Given,
         operands: [Operand; 32],
     }
 

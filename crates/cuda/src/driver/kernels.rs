@@ -41,6 +41,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "plain.cuh",
         "plan.cu",
         "residual.cuh",
+        "given.cuh",
         "rotate.cu",
         "row.cuh",
         "rows.cu",

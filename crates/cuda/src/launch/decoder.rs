@@ -79,7 +79,12 @@ impl Batch for StepBatch<'_> {
         let unknown = RowwiseArgs::default();
         match plan.phases[origin.0] {
             Phase::Source => unknown,
-            Phase::Tokens => RowwiseArgs { tokens: scratch.places(0), text_start: *text_start as u32, ..unknown },
+            Phase::Tokens => RowwiseArgs {
+                tokens: scratch.places(0),
+                text_start: *text_start as u32,
+                given: scratch.given,
+                ..unknown
+            },
             Phase::Picks => RowwiseArgs { draws: scratch.sampler.draws, ..unknown },
         }
     }
@@ -262,7 +267,7 @@ impl Pass<'_, StepBatch<'_>> {
             width: width.next_multiple_of(PLANE_CHANNELS) as u32,
             factor: step.factor,
             residual: self.residual(step.output),
-            given: if scratch.given.width as usize == width { scratch.given } else { Given::default() },
+            given: scratch.given,
             positions: step.positions,
             unpadded: width as u32,
             text_start: *text_start as u32,
@@ -271,7 +276,8 @@ impl Pass<'_, StepBatch<'_>> {
         if is_first {
             let prologue = &plan.prologue;
             (args.squares, args.norms) = (plan[prologue.squares].ptr(), prologue.norms as u32);
-            (args.frequencies, args.rope_scales) = (prologue.frequencies, prologue.rope_scales);
+            (args.frequencies, args.rope_scales, args.axes) =
+                (prologue.frequencies, prologue.rope_scales, prologue.axes);
             (args.cos_sin, args.pairs) = (plan[prologue.cos_sin].ptr(), plan[prologue.cos_sin].width as u32 / 2);
         }
         self.push(Launch::new(Variant::of("rows.cu"), "embed", self.batch.size.tokens, 256, args));

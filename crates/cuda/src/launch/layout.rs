@@ -1,7 +1,7 @@
 //! Gives a runner's programs their addresses: in the weights, the scratch and the KV pool.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Op, PAGE_TOKENS, Program};
+use tokmill_program::{PAGE_TOKENS, Program};
 use tokmill_runtime::{Options, Precision};
 
 use super::decoder::Decoder;
@@ -80,8 +80,8 @@ impl Ranges {
         let sparse_heads = sparse_shape.map(|shape| shape.kv_heads);
         let tables =
             *self.tables.get_or_insert_with(|| RowTables::lay_out(options, groups, sparse_heads, &mut self.scratch));
-        let embedding_width = program.first(|op| matches!(op, Op::Embed { .. })).map_or(0, |it| program.width(it));
-        let needs = Needs { tables, groups, sparse_shape, embedding_width };
+        let (embedding_width, embedding_parts) = (program.embedding_width(), program.embedding_parts());
+        let needs = Needs { tables, groups, sparse_shape, embedding_width, embedding_parts };
         let scratch = Scratch::lay_out(&plan, options, needs, &mut self.scratch);
 
         let mut arrays = Vec::new();

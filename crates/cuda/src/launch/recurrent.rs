@@ -17,9 +17,9 @@ const LEAST_PAGE_BYTES: usize = 16 * STATE_CHUNK as usize;
 
 pub struct States {
     pub pages: StatePages,
-    /// The host's copy of `memory.chunks`.
+    /// Where each of a page's chunks lies, and the copy of that list on the device.
     pub chunks: Vec<StateChunk>,
-    pub memory: StateMemory,
+    pub device_chunks: Ptr<StateChunk>,
     /// All but its stamp.
     pub resume: ResumeArgs,
     /// The list for [`Self::clear`].
@@ -63,19 +63,31 @@ impl States {
             spans: arena.take(rows),
             span_of: arena.take(scratch.tokens),
         };
-        let memory = StateMemory { chunks: arena.take(chunks.len()), page_chunks: chunks.len() as u32 };
-        Some(Self { pages, chunks, memory, resume, cleared: arena.take(CLEARED_PAGES) })
+        let device_chunks = arena.take(chunks.len());
+        Some(Self { pages, chunks, device_chunks, resume, cleared: arena.take(CLEARED_PAGES) })
+    }
+
+    /// A kernel that includes `state.cuh`.
+    fn variant(&self, file: &'static str, mut constants: Vec<(&'static str, u32)>) -> Variant {
+        constants.push(("PAGE_CHUNKS", self.chunks.len() as u32));
+        Variant::with(file, constants)
     }
 
     /// Clears this many pages of the list.
     pub fn clear(&self, count: usize) -> Launch {
-        let args = ClearArgs { memory: self.memory, pages: self.cleared };
-        let launch = Launch::new(Variant::of("state.cu"), "clear_pages", 0, STATE_CHUNK / 16, args);
-        Launch { grid: [count as u32, self.memory.page_chunks], ..launch }
+        let args = ClearArgs { chunks: self.device_chunks, pages: self.cleared };
+        let launch = Launch::new(self.variant("state.cu", Vec::new()), "clear_pages", 0, STATE_CHUNK / 16, args);
+        Launch { grid: [count as u32, self.chunks.len() as u32], ..launch }
     }
 
     pub fn resume(&self, tokens: usize, stamp: Ptr<u64>) -> Launch {
-        Launch::new(Variant::of("state.cu"), "resume", tokens.div_ceil(256), 256, ResumeArgs { stamp, ..self.resume })
+        Launch::new(
+            self.variant("state.cu", Vec::new()),
+            "resume",
+            tokens.div_ceil(256),
+            256,
+            ResumeArgs { stamp, ..self.resume },
+        )
     }
 
     /// The kept inputs start on the page after the snapshot's last.
@@ -89,13 +101,13 @@ impl<B: Batch> Pass<'_, B> {
         let tokens = self.rows(step.out);
         let width = self.plan[step.out].width.next_multiple_of(PLANE_CHANNELS);
         // With many tokens, a thread reads its weights once for several. With few, they are spans, and each has its wait.
-        let tokens_each = if tokens > 256 { 8 } else { 1 };
+        let tokens_each = if tokens > 256 { CONV_TOKENS } else { 1 };
         let args = CausalConvArgs {
             stamp: self.stamp(),
             live: self.batch.live(self.plan[step.out].rows.origin),
             spans: states.resume.spans,
             span_of: states.resume.span_of,
-            memory: states.memory,
+            chunks: states.device_chunks,
             offset: step.state.snapshot as u32,
             ring_offset: states.inputs_offset(step.state),
             ring_len: step.state.entries as u32,
@@ -106,7 +118,7 @@ impl<B: Batch> Pass<'_, B> {
             out: self.planes(step.out),
         };
         let variant =
-            Variant::with("causal_conv.cu", vec![("TAPS", step.taps as u32), ("SILU", step.activated.into())]);
+            states.variant("causal_conv.cu", vec![("TAPS", step.taps as u32), ("SILU", step.activated.into())]);
         let launch = Launch::new(variant, "causal_conv", 0, 128, args);
         self.push(Launch { grid: [(width / 8).div_ceil(128) as u32, (tokens as u32).div_ceil(tokens_each)], ..launch });
     }
@@ -120,17 +132,10 @@ impl<B: Batch> Pass<'_, B> {
             stamp: self.stamp(),
             span_count: states.resume.step.counts.word(offset_of!(Counts, spans)),
             spans: states.resume.spans,
-            memory: states.memory,
+            chunks: states.device_chunks,
             offset: step.state.snapshot as u32,
             queue_offset: states.inputs_offset(step.state),
-            queue_len: step.state.entries as u32,
             entry_bytes: step.state.entry_bytes as u32,
-            key_heads: shape.key_heads as u32,
-            value_heads: shape.value_heads as u32,
-            key_dim: shape.key_dim as u32,
-            value_dim: shape.value_dim as u32,
-            heads_alternate: shape.heads_alternate.into(),
-            column_blocks: column_blocks(shape) as u32,
             tiles,
             rate: step.rate,
             decay_bias: step.decay_bias,
@@ -142,7 +147,16 @@ impl<B: Batch> Pass<'_, B> {
         let units = self.rows(step.out) * shape.value_heads * column_blocks(shape);
         // More blocks than fit at once, so that those of short spans flow around those of a long one.
         let blocks = units.min(32 * self.plan.target.multiprocessors as usize);
-        let variant = Variant::with("gated_delta.cu", vec![("KEY_DIM", padded_key(shape) as u32)]);
+        let sizes = [
+            ("KEY_HEADS", shape.key_heads),
+            ("VALUE_HEADS", shape.value_heads),
+            ("HEADS_ALTERNATE", shape.heads_alternate.into()),
+            ("KEY_CHANNELS", shape.key_dim),
+            ("VALUE_CHANNELS", shape.value_dim),
+            ("KEY_DIM", padded_key(shape)),
+            ("QUEUE_LEN", step.state.entries),
+        ];
+        let variant = states.variant("gated_delta.cu", sizes.map(|(name, size)| (name, size as u32)).into());
         let launch = Launch::new(variant, "gated_delta", blocks, 128, args);
         self.push(Launch { shared_bytes: tiles * DELTA_TILE_BYTES, ..launch });
     }

@@ -72,6 +72,7 @@ pub struct Scratch {
     pub stamp_count: usize,
     /// Null unless rows may have embeddings.
     pub given: Given,
+    pub embedding_parts: usize,
     pub sampler: SampleArgs,
 }
 
@@ -81,6 +82,7 @@ pub struct Needs {
     pub groups: usize,
     pub sparse_shape: Option<Attention>,
     pub embedding_width: usize,
+    pub embedding_parts: usize,
 }
 
 impl Scratch {
@@ -108,7 +110,8 @@ impl Scratch {
         let mut given = Given::default();
         if options.embeddings {
             let width = needs.embedding_width;
-            given = Given { flags: arena.take(tokens), values: arena.take(tokens * width), width: width as u32 };
+            let values = arena.take(needs.embedding_parts * tokens * width);
+            given = Given { tokens: arena.take(tokens), values, width: width as u32, capacity: tokens as u32 };
         }
         let head_stamp = STAMPS_PER_STEP * (plan.steps.len() + 1) + worklists.len();
         let sample_stamp = head_stamp + STAMPS_PER_STEP * plan.steps_of(Phase::Picks).count();
@@ -126,6 +129,7 @@ impl Scratch {
             sample_stamp,
             stamp_count,
             given,
+            embedding_parts: needs.embedding_parts,
             sampler: sampler(plan, options, needs.tables, arena),
         }
     }

@@ -35,6 +35,7 @@ pub struct Prologue {
     /// For each pair of each rope.
     pub frequencies: Ptr<f32>,
     pub rope_scales: Ptr<f32>,
+    pub axes: Ptr<f32>,
 }
 
 pub struct Plan {
@@ -114,6 +115,7 @@ impl Plan {
             cos_sin: attentions.cos_sin,
             frequencies: builder.placer.vector(pairs().map(|pair| pair.0).collect()),
             rope_scales: builder.placer.vector(pairs().map(|pair| pair.1).collect()),
+            axes: builder.axes(&Vec::from_iter(attentions.ropes.iter().map(|rope| &**rope))),
         };
         let mut steps: Vec<_> = builder.steps.into_iter().map(|(origin, step)| (phases[origin.0], step)).collect();
         steps.sort_by_key(|(phase, _)| *phase);
@@ -233,6 +235,7 @@ impl Lowering<'_> {
         let b = &mut self.builder;
         match b.program[value] {
             Op::Input { .. } | Op::Source { .. } => _ = b.result(value, Form::Plain),
+            Op::AddEmbedding { x, part } => b.add_embedding(value, x, part),
             Op::Norm { x, ref gain, eps } => b.norm(value, x, gain, eps),
             Op::LayerNorm { x, ref affine } => b.layer_norm(value, x, affine),
             Op::GroupNorm { x, groups, ref affine } => {

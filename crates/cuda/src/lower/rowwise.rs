@@ -1,12 +1,12 @@
 //! Lowers the ops that take each row by itself to lines of a chain, over the functions of `kernels/rowwise.cu`.
 
-use tokmill_program::{Activation, Affine, Op, Value, Weight};
+use tokmill_program::{Activation, Affine, Op, Rope, Value, Weight};
 
 use super::buffer::{BufferId, Form};
 use super::builder::Builder;
 use super::chain::Source;
 use super::steps::{GroupStatistics, Step};
-use crate::abi::SLICES;
+use crate::abi::{Ptr, SLICES};
 
 impl Builder<'_> {
     pub fn norm(&mut self, value: Value, x: Value, gain: &Weight, eps: f32) {
@@ -66,10 +66,31 @@ impl Builder<'_> {
     pub fn rope(&mut self, value: Value) {
         let Op::Rope { x, rope } = &self.program[value] else { unreachable!("the op is a rope") };
         self.open_chain(value, Some(rope.head_dim), &[]);
-        let frequencies = self.placer.vector(rope.frequencies.clone());
-        let frequencies = self.chain().operand(Source::Weight(frequencies));
-        let pairs = rope.frequencies.len();
-        let expression = format!("rope<{pairs}>({}, {frequencies}, {:e}f, position)", self.read(*x), rope.scale);
+        let tables = [self.placer.vector(rope.frequencies.clone()), self.axes(&[rope])];
+        let [frequencies, axes] = tables.map(|table| self.chain().operand(Source::Weight(table)));
+        let (pairs, scale, x) = (rope.frequencies.len(), rope.scale, self.read(*x));
+        let expression =
+            format!("rope<{pairs}>({x}, {frequencies}.plain, {axes}.plain, {scale:e}f, a.given, row, position)");
+        self.define(value, expression);
+    }
+
+    /// The axis of each pair of these ropes, as `rope_position` in `given.cuh` takes them.
+    pub fn axes(&mut self, ropes: &[&Rope]) -> Ptr<f32> {
+        const NO_AXIS: f32 = 3.0;
+        if ropes.iter().all(|rope| rope.axes.is_empty()) {
+            return Ptr::default();
+        }
+        let mut axes = Vec::new();
+        for rope in ropes {
+            let axis = |pair| rope.axes.get(pair).map_or(NO_AXIS, |&axis| f32::from(axis as u8));
+            axes.extend((0..rope.frequencies.len()).map(axis));
+        }
+        self.placer.vector(axes)
+    }
+
+    pub fn add_embedding(&mut self, value: Value, x: Value, part: usize) {
+        self.open_chain(value, None, &[]);
+        let expression = format!("add_embedding({}, a.given, {part}, row)", self.read(x));
         self.define(value, expression);
     }
 

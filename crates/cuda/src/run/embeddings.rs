@@ -9,39 +9,44 @@ use tokmill_runtime::Span;
 
 use super::patches::Writer;
 use super::rows::HostRow;
-use crate::abi::{Counts, Given, Ptr, RowSpan, Token};
-use crate::launch::Decoder;
+use crate::abi::{Counts, Given, GivenToken, Ptr, RowSpan, Token};
+use crate::launch::{Decoder, Scratch};
 
-/// Writes the vectors that a row has at some positions to rows of `width` from `to` on. Returns which of them it wrote.
+/// Writes a part of the vectors that a row has at some positions to rows of `width` from `to` on.
 fn write_vectors(
     row: &HostRow,
+    part: usize,
     positions: Range<usize>,
-    to: Ptr<f32>,
-    width: usize,
+    (to, width): (Ptr<f32>, usize),
     writer: &mut Writer,
-) -> Result<Vec<u32>> {
-    let mut flags = vec![0; positions.len()];
+) -> Result<()> {
     for embedding in &row.embeddings {
         let shared = embedding.positions.start.max(positions.start)..embedding.positions.end.min(positions.end);
         if !shared.is_empty() {
-            let first = shared.start - positions.start;
-            flags[first..][..shared.len()].fill(1);
-            writer.write(to.at(first * width), embedding.at(shared))?;
+            writer.write(to.at((shared.start - positions.start) * width), embedding.part(part, shared))?;
         }
     }
-    Ok(flags)
+    Ok(())
 }
 
-/// Those of a pass's text. A span that has any is in its prompt, so the host knows where it starts.
-pub fn write(spans: &[RowSpan], rows: &[HostRow], given: Given, writer: &mut Writer) -> Result<()> {
-    let width = given.width as usize;
-    let mut flags = Vec::new();
+/// Those of a pass's text. A span that has any is in its prompt, so the host knows where it starts. A span that may move
+/// back is past all of them, where every token has the same lags.
+pub fn write(spans: &[RowSpan], rows: &[HostRow], scratch: &Scratch, writer: &mut Writer) -> Result<()> {
+    let Given { values, width, capacity, .. } = scratch.given;
+    let (width, capacity) = (width as usize, capacity as usize);
+    let mut tokens = Vec::new();
     for &RowSpan { row, start, len, .. } in spans {
-        let positions = start as usize..(start + len) as usize;
-        let to = given.values.at(flags.len() * width);
-        flags.extend(write_vectors(&rows[row as usize], positions, to, width, writer)?);
+        let (row, positions) = (&rows[row as usize], start as usize..(start + len) as usize);
+        for part in 0..scratch.embedding_parts {
+            let to = values.at((part * capacity + tokens.len()) * width);
+            write_vectors(row, part, positions.clone(), (to, width), writer)?;
+        }
+        tokens.extend(positions.map(|position| GivenToken {
+            has_vectors: row.embeddings.iter().any(|embedding| embedding.positions.contains(&position)).into(),
+            lags: row.coordinates.of(position).map(|coordinate| (position - coordinate) as u32),
+        }));
     }
-    writer.write(given.flags, &flags)
+    writer.write(scratch.given.tokens, &tokens)
 }
 
 /// Those of a step's sources, with their slots. Returns how many there are.
@@ -53,7 +58,8 @@ pub fn write_sources(spans: &[Span], rows: &[HostRow], decoder: &Decoder, writer
         let row = &rows[span.row.0 as usize];
         let positions = span.in_source(decoder.source_len);
         ensure!(tokens.len() + positions.len() <= scratch.tokens, "a step's sources are past the limits");
-        write_vectors(row, positions.clone(), source.ptr().at(tokens.len() * source.width), source.width, writer)?;
+        let to = source.ptr().at(tokens.len() * source.width);
+        write_vectors(row, 0, positions.clone(), (to, source.width), writer)?;
         for (page, place) in positions.map(|position| row.tables.slot(0, position)) {
             tokens.push(Token { slot: page.0 * PAGE_TOKENS as u32 + place as u32, ..Token::default() });
         }

@@ -9,13 +9,15 @@ use tokmill_runtime::{Encoder, Fusion, Parts, Tensor};
 use crate::abi::Target;
 use crate::driver::{Gpu, Kernels, Pinned, Stream};
 use crate::launch::EncoderLayout;
-use crate::memory::{Residence, load_with_kernels};
+use crate::lower::Transfers;
+use crate::memory::{Residence, load, load_with_kernels};
 
 pub struct CudaEncoder {
     stream: Stream,
     kernels: Kernels,
     layout: EncoderLayout,
     largest: Extent,
+    fusion: Fusion,
     tables: Pinned<u32>,
     memory: Residence,
 }
@@ -30,7 +32,19 @@ impl CudaEncoder {
         transfers.vectors.iter().try_for_each(|(to, values)| stream.upload(*to, values))?;
         stream.wait()?;
         let tables = Pinned::new(gpu, layout.table_words)?;
-        Ok(Self { stream, kernels, layout, largest: largest.clone(), tables, memory })
+        Ok(Self { stream, kernels, layout, largest: largest.clone(), fusion, tables, memory })
+    }
+
+    /// What fills its memory with other weights, if they are placed like its own.
+    fn transfers(&self, program: &Program) -> Result<Transfers> {
+        let plan = &self.layout.plan;
+        let (new, transfers) =
+            EncoderLayout::new(program, &self.largest, self.fusion, plan.target, self.memory.addresses())?;
+        ensure!(
+            new.plan.matrices == plan.matrices,
+            "the encoder's weights are stored in another way than the served ones"
+        );
+        Ok(transfers)
     }
 }
 
@@ -67,5 +81,18 @@ impl Encoder for CudaEncoder {
     fn wake(&mut self) -> Result<()> {
         self.stream.gpu().bind()?;
         self.memory.wake(Parts { weights: true, kv: true }, &self.stream)
+    }
+
+    fn check_weights(&mut self, program: &Program) -> Result<()> {
+        self.transfers(program).map(drop)
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        let transfers = self.transfers(program)?;
+        self.stream.gpu().bind()?;
+        self.memory.weights_changed();
+        load(self.stream.gpu(), self.layout.plan.target, &transfers.matrices)?;
+        transfers.vectors.iter().try_for_each(|(to, values)| self.stream.upload(*to, values))?;
+        self.stream.wait()
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::sparse::Sparse;
-use tokmill_runtime::{Admission, Embedding, MAX_BIASES, Options, PageTables, Span};
+use tokmill_runtime::{Admission, Coordinates, Embedding, MAX_BIASES, Options, PageTables, Span};
 
 use super::patches::Writer;
 use crate::abi::{Bias, NONE, RowTables, Settings};
@@ -16,6 +16,7 @@ pub struct HostRow {
     pub sparse: Option<Sparse>,
     /// Those that later spans need.
     pub embeddings: Vec<Embedding>,
+    pub coordinates: Coordinates,
     pub wants_logprobs: bool,
     pub wants_experts: bool,
     /// The drafts of its latest span, or `None` before its first. A later span moves back by at most this much.
@@ -64,6 +65,7 @@ impl HostRow {
             tables: PageTables::new(decoder.caches.groups.len()),
             prompt_len: new.prompt_len,
             sparse,
+            coordinates: Coordinates::new(&new.embeddings),
             embeddings: new.embeddings,
             wants_logprobs,
             wants_experts: sampling.experts,

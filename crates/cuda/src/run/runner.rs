@@ -85,7 +85,7 @@ impl CudaRunner {
         let mut sparse = self.target.decoder.sparse.iter().filter(|_| scratch);
         sparse.try_for_each(|sparse| writer.write(sparse.table, &sparse.placed))?;
         let mut states = self.target.decoder.states.iter().filter(|_| scratch);
-        states.try_for_each(|states| writer.write(states.memory.chunks, &states.chunks))?;
+        states.try_for_each(|states| writer.write(states.device_chunks, &states.chunks))?;
         writer.apply()?;
         self.stream.wait()
     }

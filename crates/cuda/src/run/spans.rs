@@ -76,7 +76,7 @@ pub fn write<'a>(
     let spans: Vec<_> = readers.iter().map(|reader| reader.span).collect();
     writer.write(scratch.step.spans, &spans)?;
     if scratch.given.width > 0 {
-        embeddings::write(&spans, rows, scratch.given, writer)?;
+        embeddings::write(&spans, rows, scratch, writer)?;
     }
     writer.apply()?;
     Ok(Written { size: size(&readers, counts, decoder.sparse.is_some()), picks: counts.picks as usize, reports })

@@ -13,6 +13,7 @@ use tokmill_text::Tokenizer;
 
 use crate::error::catch_panic;
 use crate::settings::{Config, Info};
+use crate::step_loop::Companion;
 
 /// The shortest context that is worth serving, if none is asked for and the model's own is longer.
 const LEAST_CONTEXT: usize = 8192;
@@ -23,6 +24,8 @@ pub struct Prepared {
     pub(crate) device: Device,
     pub(crate) options: Options,
     pub(crate) config: Config,
+    /// What sleeps and takes new weights along with the engine.
+    pub companion: Option<Arc<dyn Companion>>,
 }
 
 impl Prepared {
@@ -46,7 +49,7 @@ impl Prepared {
         options.state = state;
         let groups = options.caches(&model.program).groups.len();
         options.pages = config.pages.map(|blocks| blocks * groups + state.working + state.snapshot);
-        Ok(Self { model, tokenizer, device, options, config: config.clone() })
+        Ok(Self { model, tokenizer, device, options, config: config.clone(), companion: None })
     }
 
     /// The longest sequence, if the pool allows it.
@@ -69,7 +72,7 @@ impl Prepared {
 
     /// What an engine works with if its pool has this many pages.
     pub(super) fn info(&self, pages: usize) -> Result<Info> {
-        let Self { model, tokenizer, device, options, config } = self;
+        let Self { model, tokenizer, device, options, config, .. } = self;
         let groups = self.cache_groups();
         let mut eos = model.eos.clone();
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));

@@ -28,7 +28,7 @@ impl Engine {
         let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
         prepared.model.checkpoint.check_unchanged()?;
         let info = prepared.info(runner.pages())?;
-        let Prepared { model, tokenizer, device, options, config } = prepared;
+        let Prepared { model, tokenizer, device, options, config, companion } = prepared;
 
         let drafter = options.drafter.as_ref();
         let speculation = drafter.map(|drafter| config.speculative.speculation(drafter, &model.program, &device));
@@ -59,7 +59,8 @@ impl Engine {
         let mut tracker = RequestTracker::new(scheduler, Masks::new(info.vocab)?, shared.clone());
         tracker.transfers = link.map(Transfers::new);
         tracker.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
-        let step_loop = StepLoop::new(runner, tracker, shared, Controller { status, checkpoint: model.checkpoint });
+        let controller = Controller { status, checkpoint: model.checkpoint, companion };
+        let step_loop = StepLoop::new(runner, tracker, shared, controller);
         let grammars = GrammarCompiler::new(tokenizer.clone(), &info.eos);
         Ok(Self(Arc::new(Inner {
             step_loop: StepLoopHandle::spawn(step_loop, (commands, inbox), grammars, config.step_deadline)?,

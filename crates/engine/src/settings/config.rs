@@ -26,6 +26,8 @@ pub enum Policy {
 pub struct Config {
     /// Changes to the model's `config.json`.
     pub hf_overrides: tokmill_models::ConfigOverrides,
+    /// No request brings embeddings, though the model has a vision tower.
+    pub language_model_only: bool,
     /// A folder or a GGUF file whose tokenizer replaces the model's.
     pub tokenizer: Option<std::path::PathBuf>,
     /// Unset, it is the model's context, or the longest sequence that the KV pool serves if that is less.
@@ -70,6 +72,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             hf_overrides: Default::default(),
+            language_model_only: false,
             tokenizer: None,
             max_model_len: None,
             max_num_seqs: None,
@@ -168,7 +171,7 @@ impl Config {
             most_drafts: 0,
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
-            embeddings: model.takes_embeddings,
+            embeddings: model.takes_embeddings && !self.language_model_only,
             ..Options::new(batching, wanted, vocab)
         };
         if options.drafter.is_some() {

@@ -1,6 +1,7 @@
 //! Carries out a change of state: a pause, a sleep, a wake-up or new weights.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
@@ -8,6 +9,7 @@ use tokmill_models::Checkpoint;
 use tokmill_program::Program;
 use tokmill_runtime::{Parts, Runner};
 
+use super::companion::{Companion, LoadWeights};
 use super::tracker::RequestTracker;
 use crate::error::Error;
 use crate::state::{Control, InFlight, Status, Weights};
@@ -16,6 +18,14 @@ pub(crate) struct Controller {
     pub status: Status,
     /// What is being served, and where it came from.
     pub checkpoint: Checkpoint,
+    pub companion: Option<Arc<dyn Companion>>,
+}
+
+/// Weights that have been checked.
+struct NewWeights {
+    checkpoint: Checkpoint,
+    program: Program,
+    load_companion: Option<LoadWeights>,
 }
 
 impl Controller {
@@ -54,6 +64,7 @@ impl Controller {
                 self.status.weights = if park { Weights::Parked } else { Weights::Dropped };
                 self.status.has_kv = false;
                 tracker.start_over();
+                self.companion.iter().try_for_each(|companion| companion.sleep()).map_err(conflict)?;
             }
             Control::Wake(parts) => {
                 self.wake(parts, runner).map_err(conflict)?;
@@ -63,12 +74,12 @@ impl Controller {
             }
             Control::Update { folder, version, in_flight } => {
                 let refuse = |error| Error::invalid("model_path", format!("{error:#}"));
-                let (checkpoint, program) = self.read(&folder, runner).map_err(refuse)?;
+                let weights = self.read(&folder, runner).map_err(refuse)?;
                 self.wake(Parts { weights: true, kv: false }, runner).map_err(conflict)?;
                 if in_flight == InFlight::Abort {
                     tracker.abort_all();
                 }
-                self.load(checkpoint, &program, runner, tracker).map_err(conflict)?;
+                self.load(weights, runner, tracker).map_err(conflict)?;
                 self.count_update(version, tracker);
             }
         }
@@ -76,7 +87,11 @@ impl Controller {
     }
 
     fn wake(&mut self, parts: Parts, runner: &mut dyn Runner) -> Result<()> {
-        runner.wake(parts).context("the engine is still asleep; free the device's memory, and try again")?;
+        let still_asleep = "the engine is still asleep; free the device's memory, and try again";
+        if let Some(companion) = self.companion.as_ref().filter(|_| parts.weights) {
+            companion.wake().context(still_asleep)?;
+        }
+        runner.wake(parts).context(still_asleep)?;
         self.status.has_kv |= parts.kv;
         self.status.weights = match self.status.weights {
             Weights::Parked if parts.weights => Weights::Loaded,
@@ -89,36 +104,33 @@ impl Controller {
     /// Dropped weights that no update has replaced come from their folder again, which a trainer may have written to.
     fn reload(&mut self, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
         let read = self.read(self.checkpoint.path(), runner);
-        let (checkpoint, program) =
-            read.context("the weights were dropped; update them, since their folder is of no use")?;
-        let is_new = !checkpoint.has_same_files(&self.checkpoint);
-        self.load(checkpoint, &program, runner, tracker)?;
+        let weights = read.context("the weights were dropped; update them, since their folder is of no use")?;
+        let is_new = !weights.checkpoint.has_same_files(&self.checkpoint);
+        self.load(weights, runner, tracker)?;
         if is_new {
             self.count_update(None, tracker);
         }
         Ok(())
     }
 
-    fn read(&self, folder: &Path, runner: &mut dyn Runner) -> Result<(Checkpoint, Program)> {
+    fn read(&self, folder: &Path, runner: &mut dyn Runner) -> Result<NewWeights> {
         let (checkpoint, program) = self.checkpoint.successor(folder)?;
-        runner.check_weights(&program).map(|()| (checkpoint, program))
+        runner.check_weights(&program)?;
+        let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
+        Ok(NewWeights { checkpoint, program, load_companion })
     }
 
-    fn load(
-        &mut self,
-        checkpoint: Checkpoint,
-        program: &Program,
-        runner: &mut dyn Runner,
-        tracker: &mut RequestTracker,
-    ) -> Result<()> {
+    fn load(&mut self, weights: NewWeights, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
+        let NewWeights { checkpoint, program, load_companion } = weights;
         tracker.start_over();
         tracker.scheduler.clear_cache();
         self.status.weights = Weights::Blank;
         if let Some(digest) = &mut self.status.digest {
-            *digest = checkpoint.digest(program);
+            *digest = checkpoint.digest(&program);
         }
         runner
-            .load_weights(program)
+            .load_weights(&program)
+            .and_then(|()| load_companion.map_or(Ok(()), |load| load()))
             .and_then(|()| checkpoint.check_unchanged())
             .context("the weights are half written, so the engine sleeps; update them again")?;
         self.status.weights = Weights::Loaded;

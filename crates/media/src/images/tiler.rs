@@ -1,7 +1,7 @@
 //! Cuts a picture into a vision encoder's square tiles, as transformers' Idefics3 processor does.
 
-use super::lanczos::resize;
 use super::picture::Picture;
+use super::resample::{Filter, resize};
 
 /// The processor caps `longest_edge` at this, in a step of its own.
 const MAX_EDGE: usize = 4096;
@@ -13,8 +13,6 @@ pub struct Tiler {
     /// The side of a tile.
     pub tile: usize,
     pub splits: bool,
-    pub mean: [f32; 3],
-    pub std: [f32; 3],
 }
 
 impl Tiler {
@@ -29,28 +27,11 @@ impl Tiler {
     /// The tiles of the grid, row by row, and then one of the whole picture.
     pub fn tiles(&self, picture: &Picture) -> Vec<Picture> {
         let size = self.scaled([picture.width, picture.height]);
+        let resize = |picture: &Picture, size| resize(picture, size, Filter::Lanczos);
         let whole = resize(&resize(picture, size), self.covering(size));
         let [rows, columns] = self.grid(picture.width, picture.height);
         let tiles = (0..rows * columns).map(|at| self.crop(&whole, at / columns, at % columns));
         tiles.chain([resize(&whole, [self.tile; 2])]).collect()
-    }
-
-    /// Normalised levels as `[patch][channel][y][x]`, so that a product with a convolution's weight embeds them.
-    pub fn patches(&self, tile: &Picture, patch: usize) -> Vec<f32> {
-        let normal = |channel: usize, level| ((level as f64 / 255.0) as f32 - self.mean[channel]) / self.std[channel];
-        let tables = [0, 1, 2].map(|channel| std::array::from_fn::<_, 256, _>(|level| normal(channel, level)));
-        let pixels = tile.rgb.as_chunks::<3>().0;
-        let columns = tile.width / patch;
-        let mut values = Vec::with_capacity(tile.rgb.len());
-        for at in 0..tile.height / patch * columns {
-            let corner = (at / columns * tile.width + at % columns) * patch;
-            for (channel, table) in tables.iter().enumerate() {
-                for row in pixels[corner..].chunks(tile.width).take(patch) {
-                    values.extend(row[..patch].iter().map(|pixel| table[usize::from(pixel[channel])]));
-                }
-            }
-        }
-        values
     }
 
     fn scaled(&self, size: [usize; 2]) -> [usize; 2] {

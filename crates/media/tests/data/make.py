@@ -1,4 +1,4 @@
-"""Writes the files in this folder. It needs ffmpeg, Pillow 13 and transformers."""
+"""Writes the files in this folder. It needs ffmpeg, Pillow 13, torchvision and transformers."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
-from transformers import Idefics3ImageProcessorPil, WhisperFeatureExtractor
+from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessor, WhisperFeatureExtractor
 
 HERE = Path(__file__).parent
 TONE = "aevalsrc=0.6*sin(2*PI*440*t)|0.2*sin(2*PI*440*t):s=22050:d=0.2"
@@ -51,24 +51,44 @@ def sounds() -> None:
         subprocess.run([*command.split(), HERE / name], check=True)
 
 
+def noise(width: int, height: int) -> Image.Image:
+    at = np.arange(width * height * 3)
+    return Image.fromarray((at * at % 251).astype(np.uint8).reshape(height, width, 3))
+
+
+def checksum(levels: np.ndarray) -> int:
+    return int(levels.astype(np.int64).ravel() @ np.arange(1, levels.size + 1))
+
+
+def scalings() -> list[dict[str, object]]:
+    cases: list[dict[str, object]] = []
+    sizes = [(1, 1), (37, 23), (80, 112), (200, 150), (64, 64), (400, 2), (5, 700), (96, 131), (641, 480)]
+    for width, height in sizes:
+        for pixels in [(4096, 16384), (1024, 2048), (65536, 1 << 24)]:
+            size = {"shortest_edge": pixels[0], "longest_edge": pixels[1]}
+            processor = Qwen2VLImageProcessor(size=size, patch_size=32, merge_size=1, temporal_patch_size=1)
+            out = processor([noise(width, height)], do_rescale=False, do_normalize=False, return_tensors="np")
+            _, rows, columns = out["image_grid_thw"][0].tolist()
+            total = checksum(out["pixel_values"].reshape(rows, columns, 3, 32, 32).transpose(0, 3, 1, 4, 2))
+            cases.append({"size": [width, height], "pixels": pixels, "scaled": [32 * columns, 32 * rows], "sum": total})
+    return cases
+
+
 def tilings() -> list[dict[str, object]]:
     cases: list[dict[str, object]] = []
     sizes = [(1, 1), (37, 23), (23, 37), (200, 150), (64, 64), (900, 2), (3, 700), (16, 9), (64, 128), (60, 128)]
     for width, height in sizes:
         for edge, splits in [(64, True), (50, True), (64, False), (None, True)]:
-            at = np.arange(width * height * 3)
-            picture = Image.fromarray((at * at % 251).astype(np.uint8).reshape(height, width, 3))
             processor = Idefics3ImageProcessorPil(
                 do_resize=edge is not None,
                 size={"longest_edge": edge or 1},
                 max_image_size={"longest_edge": 16},
                 do_image_splitting=splits,
             )
-            out = processor([picture], do_rescale=False, do_normalize=False, return_row_col_info=True)
-            levels = np.array(out["pixel_values"][0]).transpose(0, 2, 3, 1).astype(np.int64).ravel()
-            checksum = int(levels @ np.arange(1, len(levels) + 1))
+            out = processor([noise(width, height)], do_rescale=False, do_normalize=False, return_row_col_info=True)
+            total = checksum(np.array(out["pixel_values"][0]).transpose(0, 2, 3, 1))
             grid = [out["rows"][0][0], out["cols"][0][0]]
-            cases.append({"size": [width, height], "edge": edge, "splits": splits, "grid": grid, "sum": checksum})
+            cases.append({"size": [width, height], "edge": edge, "splits": splits, "grid": grid, "sum": total})
     return cases
 
 
@@ -84,4 +104,5 @@ def mels() -> dict[int, list[float]]:
 pictures()
 sounds()
 (HERE / "tilings.json").write_text(json.dumps(tilings()) + "\n")
+(HERE / "scalings.json").write_text(json.dumps(scalings()) + "\n")
 (HERE / "mels.json").write_text(json.dumps(mels()) + "\n")

@@ -1,14 +1,16 @@
 //! Against the results that transformers' processors gave for the same input.
 
 use serde_json::{Value, from_slice, from_value};
-use tokmill_media::{Mel, Picture, Tiler};
+use tokmill_media::{Mel, Patcher, Picture, Scaler, Tiler};
 
 use crate::file;
 
-const TILER: Tiler = Tiler { longest_edge: None, tile: 16, splits: true, mean: [0.0, 0.5, 1.0], std: [1.0, 0.5, 0.25] };
-
 fn noise(len: usize) -> impl Iterator<Item = u8> {
     (0..len).map(|at| (at * at % 251) as u8)
+}
+
+fn checksum<'a>(levels: impl IntoIterator<Item = &'a u8>) -> u64 {
+    levels.into_iter().zip(1..).map(|(&level, at)| u64::from(level) * at).sum()
 }
 
 #[test]
@@ -16,24 +18,48 @@ fn tiles_equal_those_of_the_idefics3_processor() {
     for case in from_slice::<Vec<Value>>(&file("tilings.json")).unwrap() {
         let [width, height] = from_value(case["size"].clone()).unwrap();
         let longest_edge = from_value(case["edge"].clone()).unwrap();
-        let tiler = Tiler { longest_edge, splits: case["splits"] == true, ..TILER };
+        let tiler = Tiler { longest_edge, splits: case["splits"] == true, tile: 16 };
         assert_eq!(Value::from(tiler.grid(width, height)), case["grid"], "{case}");
         let tiles = tiler.tiles(&Picture { width, height, rgb: noise(3 * width * height).collect() });
-        let levels = tiles.iter().flat_map(|tile| &tile.rgb);
-        assert_eq!(levels.zip(1..).map(|(&level, at)| u64::from(level) * at).sum::<u64>(), case["sum"], "{case}");
+        assert_eq!(checksum(tiles.iter().flat_map(|tile| &tile.rgb)), case["sum"], "{case}");
+    }
+}
+
+#[test]
+fn scaled_pictures_equal_those_of_the_qwen_processor() {
+    for case in from_slice::<Vec<Value>>(&file("scalings.json")).unwrap() {
+        let [width, height] = from_value(case["size"].clone()).unwrap();
+        let [min_pixels, max_pixels] = from_value(case["pixels"].clone()).unwrap();
+        let scaler = Scaler { step: 32, min_pixels, max_pixels };
+        let scaled = scaler.scale(&Picture { width, height, rgb: noise(3 * width * height).collect() }).unwrap();
+        assert_eq!(Value::from([scaled.width, scaled.height]), case["scaled"], "{case}");
+        assert_eq!(checksum(&scaled.rgb), case["sum"], "{case}");
+    }
+}
+
+#[test]
+fn no_scaled_picture_has_more_than_the_most_squares() {
+    for (min_pixels, max_pixels) in [(1, 1), (64, 4096), (4000, 4096), (90_000, 16)] {
+        let scaler = Scaler { step: 4, min_pixels, max_pixels };
+        for (width, height) in (1..40).flat_map(|width| (1..=200 * width).map(move |height| (width, height))) {
+            let [across, down] = scaler.size(width, height).unwrap().map(|side| side / 4);
+            assert!((1..=scaler.most_squares()).contains(&(across * down)), "{width}x{height} by {scaler:?}");
+        }
+        assert!(scaler.size(1, 201).unwrap_err().to_string().contains("200 times"));
     }
 }
 
 #[test]
 fn patches_are_normalised_and_laid_out_as_a_convolutions_weight() {
     let tile = Picture { width: 4, height: 4, rgb: (0..48).collect() };
+    let patcher = Patcher { side: 2, mean: [0.0, 0.5, 1.0], std: [1.0, 0.5, 0.25] };
     let mut expected = Vec::new();
     for pixels in [[0, 1, 4, 5], [2, 3, 6, 7], [8, 9, 12, 13], [10, 11, 14, 15]] {
         for c in 0..3 {
-            expected.extend(pixels.map(|pixel| ((3 * pixel + c) as f32 / 255.0 - TILER.mean[c]) / TILER.std[c]));
+            expected.extend(pixels.map(|pixel| ((3 * pixel + c) as f32 / 255.0 - patcher.mean[c]) / patcher.std[c]));
         }
     }
-    assert_eq!(TILER.patches(&tile, 2), expected);
+    assert_eq!(patcher.patches(&tile), expected);
 }
 
 #[test]

@@ -89,6 +89,8 @@ pub struct Config {
     /// Of the layers without a window.
     pub rope: Arc<Rope>,
     pub sliding_rope: Arc<Rope>,
+    /// How many of the first layers are followed by a further part of a picture's embedding.
+    pub deepstack_layers: usize,
     /// The rows and columns that share one FP8 scale, in a checkpoint that has block scales.
     pub fp8_block: Option<[usize; 2]>,
 }
@@ -128,6 +130,7 @@ impl Config {
             attention,
             rope: Arc::new(ropes.full),
             sliding_rope: Arc::new(ropes.sliding),
+            deepstack_layers: if is_own("deepstack_layers") { json.require("deepstack_layers")? } else { 0 },
             fp8_block: quantization::read_scheme(&json)?,
             json,
         })

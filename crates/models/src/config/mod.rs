@@ -4,7 +4,7 @@ mod decoder;
 pub mod generation;
 mod overrides;
 pub mod processor;
-mod quantization;
+pub mod quantization;
 mod rope;
 mod schedule;
 pub mod whisper_generation;

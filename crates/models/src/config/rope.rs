@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
-use tokmill_program::Rope;
+use tokmill_program::{Axis, Rope};
 
 use crate::files::Json;
 
@@ -58,7 +58,12 @@ fn one(config: &Json, mut theta: f64, [parameters, scaling]: [&Json; 2], head_di
 
     // In f32, as in training: at a late position, the last bit of a frequency moves the angle.
     let plain = (0..rotated / 2).map(|pair| 1.0 / (theta as f32).powf((2 * pair) as f32 / rotated as f32));
-    let mut rope = Rope { frequencies: plain.collect(), scale: 1.0, head_dim };
+    let mut rope = Rope {
+        frequencies: plain.collect(),
+        scale: 1.0,
+        head_dim,
+        axes: axes(config, [parameters, scaling], rotated / 2)?,
+    };
     let mut context = config.size("max_position_embeddings")?;
     let original = "original_max_position_embeddings";
     let trained = config.optional_size(original)?.or(json.optional_size(original)?).unwrap_or(context) as f64;
@@ -83,6 +88,22 @@ fn one(config: &Json, mut theta: f64, [parameters, scaling]: [&Json; 2], head_di
         ),
     }
     Ok((rope, context))
+}
+
+/// The axis of each pair, in a family whose defaults have `mrope_section`. Pairs take the three in turn, until rows
+/// and columns have had the counts that it gives them.
+fn axes(config: &Json, own: [&Json; 2], pairs: usize) -> Result<Vec<Axis>> {
+    let Some(mut counts) = config.get::<[usize; 3]>("mrope_section")? else { return Ok(Vec::new()) };
+    for json in own {
+        counts = json.get("mrope_section")?.unwrap_or(counts);
+        json.expect("mrope_interleaved", true)?;
+    }
+    let axis = |pair: usize| match pair % 3 {
+        1 if pair / 3 < counts[1] => Axis::Row,
+        2 if pair / 3 < counts[2] => Axis::Column,
+        _ => Axis::Time,
+    };
+    Ok((0..pairs).map(axis).collect())
 }
 
 /// Slows each frequency by a factor of its own.

@@ -1,11 +1,12 @@
 //! What a family's file declares.
 
 use anyhow::Result;
-use tokmill_program::Value;
+use tokmill_program::{Program, Rope, TokenId, Value, Weight};
 
 use crate::config::{Config, TensorNames};
 use crate::files::Json;
 use crate::layers::Builder;
+use crate::tensors::Tensors;
 
 pub struct Family {
     /// The `model_type` in `config.json`.
@@ -24,6 +25,53 @@ pub struct Multimodal {
     /// From the whole config to that of the decoder alone.
     pub text_config: fn(Json) -> Result<Json>,
     pub tensors: TensorNames,
+    /// If it is served with pictures.
+    pub vision: Option<VisionFamily>,
+}
+
+#[derive(Clone, Copy)]
+pub struct VisionFamily {
+    /// From the whole config and the image processor's.
+    pub processing: fn(&Json, &Json) -> Result<Processing>,
+    /// From the whole config.
+    pub tower: fn(&Json, &Tensors) -> Result<Tower>,
+}
+
+/// How a picture becomes crops, and a crop patches and tokens.
+#[derive(Clone, Debug)]
+pub struct Processing {
+    pub cropping: Cropping,
+    /// The side of a patch in pixels, and that of a token in patches.
+    pub patch: usize,
+    pub merge: usize,
+    pub mean: [f32; 3],
+    pub std: [f32; 3],
+    /// What a crop's vectors stand in for.
+    pub token: TokenId,
+}
+
+#[derive(Clone, Debug)]
+pub enum Cropping {
+    /// Squares of `tile` pixels, and then the whole picture as one more. It is first scaled to any `longest_edge`.
+    Tiles { tile: usize, longest_edge: Option<usize>, splits: bool },
+    /// One crop, as near to the picture's own size as these allow.
+    Whole { min_pixels: usize, max_pixels: usize },
+}
+
+pub struct Tower {
+    /// From a crop's patches, each as `[channel][y][x]`, to the vectors of its tokens: one part after another.
+    pub program: Program,
+    pub parts: usize,
+    /// For crops of any size. The program then has two more inputs: each patch's position embedding, and its rope.
+    pub positions: Option<PatchPositions>,
+}
+
+#[derive(Clone)]
+pub struct PatchPositions {
+    /// A square of learned embeddings, row after row, which is stretched over a crop.
+    pub table: Weight,
+    /// The first half of a head's pairs turn by a patch's row, and the second by its column.
+    pub rope: Rope,
 }
 
 /// A `text_config`, with the keys that the whole model's config decides for it.

@@ -45,6 +45,7 @@ pub const MULTIMODAL: Multimodal = Multimodal {
         encoder: &[],
         unserved: &["vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."],
     },
+    vision: None,
 };
 
 fn text_config(whole: Json) -> Result<Json> {

@@ -4,7 +4,7 @@ mod family;
 mod gemma3;
 mod granite;
 mod granite_moe;
-pub mod idefics3;
+mod idefics3;
 mod llama;
 mod mistral;
 mod mixtral;
@@ -15,6 +15,8 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
+mod qwen_vision;
 mod smollm3;
 mod vae;
 pub mod whisper;
@@ -24,7 +26,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use self::family::{Family, Multimodal};
+use self::family::Family;
+pub use self::family::{Cropping, Multimodal, PatchPositions, Processing, Tower, VisionFamily};
 use crate::config::{Config, ConfigOverrides, TensorNames};
 use crate::files::{Json, folder};
 
@@ -42,12 +45,26 @@ const FAMILIES: &[Family] = &[
     qwen3_5_moe::FAMILY,
     qwen3_moe::FAMILY,
     qwen3_next::FAMILY,
+    qwen3_vl::FAMILY,
+    qwen3_vl::MOE_FAMILY,
     smollm3::FAMILY,
     whisper::FAMILY,
 ];
 
-const MULTIMODAL: &[Multimodal] =
-    &[gemma3::MULTIMODAL, idefics3::MULTIMODAL, qwen3_5::MULTIMODAL, qwen3_5_moe::MULTIMODAL, whisper::MULTIMODAL];
+const MULTIMODAL: &[Multimodal] = &[
+    gemma3::MULTIMODAL,
+    idefics3::MULTIMODAL,
+    qwen3_5::MULTIMODAL,
+    qwen3_5_moe::MULTIMODAL,
+    qwen3_vl::MULTIMODAL,
+    qwen3_vl::MOE_MULTIMODAL,
+    whisper::MULTIMODAL,
+];
+
+/// By its `model_type`.
+pub fn multimodal(name: &str) -> Option<&'static Multimodal> {
+    MULTIMODAL.iter().find(|model| model.name == name)
+}
 
 /// A decoder without its weights.
 pub struct Architecture {
@@ -69,7 +86,7 @@ impl Architecture {
         // It names other files to read in place of the usual ones.
         json.expect("transformers_weights", ())?;
         let name: String = json.require("model_type")?;
-        let (json, tensors) = match MULTIMODAL.iter().find(|model| model.name == name) {
+        let (json, tensors) = match multimodal(&name) {
             Some(model) => ((model.text_config)(json)?, model.tensors),
             None => (json, TensorNames::USUAL),
         };

@@ -1,29 +1,28 @@
 //! Qwen3.5's text model: three Gated DeltaNet layers to each layer of gated attention.
-//!
-//! Its M-RoPE gives a token of text the same position on all three axes, which makes it a plain partial rope.
 
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 use tokmill_program::Value;
 
 use super::family::{Family, Multimodal, nested_text_config};
-use super::qwen3;
-use crate::config::{Config, TensorNames};
+use super::{qwen_vision, qwen3};
+use crate::config::Config;
 use crate::files::Json;
 use crate::layers::{Builder, DeltaNet, GatedMlp, Projections, SelfAttention};
 
 pub const FAMILY: Family = Family {
     name: "qwen3_5_text",
-    defaults: || json!({"layer_types": null, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}),
+    defaults: || {
+        json!({
+            "layer_types": null, "full_attention_interval": 4,
+            "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
+        })
+    },
     build: |config, b| hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h)),
 };
 
-/// Its text model alone is served, so requests with pictures are refused.
-pub const MULTIMODAL: Multimodal = Multimodal {
-    name: "qwen3_5",
-    text_config,
-    tensors: TensorNames { roots: &["model.language_model."], unserved: &["model.visual."], ..TensorNames::USUAL },
-};
+pub const MULTIMODAL: Multimodal =
+    Multimodal { name: "qwen3_5", text_config, tensors: qwen_vision::TENSORS, vision: Some(qwen_vision::VISION) };
 
 fn text_config(whole: Json) -> Result<Json> {
     let mut text = nested_text_config(&whole, false)?;

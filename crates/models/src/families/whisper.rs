@@ -26,6 +26,7 @@ pub const MULTIMODAL: Multimodal = Multimodal {
         encoder: &["model.encoder."],
         unserved: &[],
     },
+    vision: None,
 };
 
 /// PyTorch's default.

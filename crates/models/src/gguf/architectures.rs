@@ -63,6 +63,14 @@ pub const ARCHITECTURES: &[GgufArchitecture] = &[
     GgufArchitecture { name: "qwen35moe", fields: |keys| hybrid(keys, "qwen3_5_moe_text"), ..HYBRID },
     GgufArchitecture { name: "qwen3next", fields: |keys| hybrid(keys, "qwen3_next"), ..HYBRID },
     GgufArchitecture { name: "qwen3moe", fields: qwen3_moe, ..USUAL },
+    // Their vision towers are in files of their own, and for text they are Qwen3.
+    GgufArchitecture {
+        name: "qwen3vl",
+        own_keys: &[ROPE_SECTIONS],
+        fields: |_| Ok(json!({"model_type": "qwen3"})),
+        ..USUAL
+    },
+    GgufArchitecture { name: "qwen3vlmoe", own_keys: &[ROPE_SECTIONS], fields: qwen3_moe, ..USUAL },
     // A file does not say which layers have no rope. llama.cpp takes every fourth, which is the family's default.
     GgufArchitecture {
         name: "smollm3",

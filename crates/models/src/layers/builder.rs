@@ -110,6 +110,9 @@ impl<'a> Builder<'a> {
         for index in 0..self.config.layers {
             self.scope = format!("{}layers.{index}.", self.root);
             x = layer(self, x, index)?;
+            if index < self.config.deepstack_layers {
+                x = self.push(Op::AddEmbedding { x, part: index + 1 });
+            }
         }
         self.scope.clear();
         Ok(x)

@@ -33,6 +33,10 @@ impl<'a> Emitter<'a> {
         self.tensors.has(&format!("{}{name}", self.scope))
     }
 
+    pub fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
+        self.tensors.shape(&format!("{}{name}", self.scope)) == Some(shape)
+    }
+
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
         self.tensors.weight(&format!("{}{name}", self.scope), shape)
     }

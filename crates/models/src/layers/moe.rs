@@ -1,11 +1,13 @@
 //! A mixture of experts, in each layout that checkpoints have.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Expert, Op, Value};
+use rayon::prelude::*;
+use tokmill_program::{Activation, Expert, Op, Value, Weight};
 
 use super::builder::Builder;
 use super::mlp::GatedMlp;
 use crate::config::Config;
+use crate::tensors::transposed;
 
 /// A router and its experts.
 pub struct Moe {
@@ -89,8 +91,8 @@ impl Moe {
                 (0..self.experts).map(expert).collect()
             }
             Experts::Fused { gate_up, down } => {
-                let halves = b.slices(gate_up, &[self.experts, 2 * width, hidden], &[width; 2])?;
-                let downs = b.slices(down, &[self.experts, hidden, width], &[hidden])?;
+                let halves = stack(b, gate_up, [self.experts, 2 * width, hidden], &[width; 2])?;
+                let downs = stack(b, down, [self.experts, hidden, width], &[hidden])?;
                 let pairs = halves.as_chunks().0.iter().cloned();
                 Ok(pairs.zip(downs).map(|([gate, up], down)| Expert::new(gate, up, down)).collect())
             }
@@ -102,6 +104,15 @@ impl Moe {
             }
         }
     }
+}
+
+/// Each matrix of a stack, cut into runs of rows. Qwen3-VL publishes them transposed, which only their shape tells.
+fn stack(b: &Builder, name: &str, [count, rows, cols]: [usize; 3], runs: &[usize]) -> Result<Vec<Weight>> {
+    if rows == cols || !b.has_shape(name, &[count, cols, rows]) {
+        return b.slices(name, &[count, rows, cols], runs);
+    }
+    let matrices = b.slices(name, &[count, cols, rows], &[cols])?;
+    Ok(matrices.par_iter().flat_map_iter(|matrix| transposed(matrix, runs)).collect())
 }
 
 /// Adds to what the routed experts made of `x` an expert that every token goes to, times the sigmoid of its own gate.

@@ -26,8 +26,6 @@ pub struct Checkpoint {
     outline: Vec<(String, String)>,
     /// The head and the embedding are one weight.
     is_tied: bool,
-    /// A hash of the values of its encoder, if it has one. New weights replace the decoder alone.
-    encoder: Option<blake3::Hash>,
     files: Vec<FileStamp>,
     /// The files of the weights that were served before, newest first. A trainer may save to a few folders in turn.
     earlier_files: Vec<FileStamp>,
@@ -48,12 +46,10 @@ impl Checkpoint {
         let is_tied = builder.is_tied();
         let program = builder.finish();
         tensors.check(|name| config.tensors.is_outside_decoder(name))?;
-        let encoder = hash_values(&tensors.peek(|name| config.tensors.is_of_encoder(name)));
-        let encoder = encoder.or(served.and_then(|served| served.encoder));
         let outline = program.ops().iter().map(outline).collect();
         let files = tensors.files;
         let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
-        Ok((Self { path: path.into(), architecture, outline, is_tied, encoder, files, earlier_files }, program))
+        Ok((Self { path: path.into(), architecture, outline, is_tied, files, earlier_files }, program))
     }
 
     fn known_files(&self) -> impl Iterator<Item = &FileStamp> {
@@ -123,11 +119,6 @@ impl Checkpoint {
              start a new server on them",
             names.heads[0]
         );
-        ensure!(
-            new.encoder == self.encoder,
-            "their encoder ({}) differs from the served one, and only the decoder's weights can be replaced",
-            names.encoder.join(", ")
-        );
         // A save over an earlier one that is still going on, or that broke off, has only some new shards.
         let (kept, written): (Vec<_>, Vec<_>) =
             new.files.iter().partition(|file| self.known_files().any(|known| known == *file));
@@ -140,17 +131,6 @@ impl Checkpoint {
         }
         Ok(())
     }
-}
-
-/// The same for the same numbers in any float type. `None` if there are no weights.
-fn hash_values(weights: &[Weight]) -> Option<blake3::Hash> {
-    let mut all = blake3::Hasher::new();
-    for weight in weights {
-        let hash_row = |row| *blake3::hash(bytemuck::cast_slice(&weight.row(row))).as_bytes();
-        all.update((0..weight.rows).into_par_iter().map(hash_row).collect::<Vec<_>>().as_flattened());
-        weight.evict();
-    }
-    (!weights.is_empty()).then(|| all.finalize())
 }
 
 fn outline(op: &Op) -> (String, String) {

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod decoder;
 pub mod parts;
+mod vision;
 
 pub use checkpoint::Checkpoint;
 pub use decoder::{Model, load, load_with};

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde_json::{Map, Value};
 
+pub use super::vision::Vision;
 pub use crate::config::Schedule;
 pub use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
-pub use crate::families::idefics3::Vision;
 pub use crate::families::whisper::Whisper;
 pub use crate::families::z_image::{Vae, ZImage};
-use crate::families::{idefics3, whisper, z_image};
+pub use crate::families::{Cropping, PatchPositions, Processing, Tower};
+use crate::families::{whisper, z_image};
 use crate::files::{Json, folder};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +37,7 @@ impl Kind {
         }
         let config = loading(path, Json::read(&path.join("config.json")))?;
         Ok(match config.get::<String>("model_type").ok().flatten() {
-            Some(name) if name == idefics3::MULTIMODAL.name => Self::Vision,
+            Some(name) if loading(path, Vision::is_in(path, &name))? => Self::Vision,
             Some(name) if name == whisper::MULTIMODAL.name => Self::Whisper,
             _ => Self::Text,
         })
@@ -50,8 +52,9 @@ pub(crate) fn loading<T>(path: &Path, read: Result<T>) -> Result<T> {
     read.with_context(|| format!("cannot load the model in {}", path.display()))
 }
 
-pub fn vision(folder: &Path) -> Result<Vision> {
-    loading(folder, idefics3::vision(folder))
+/// `processor_overrides` are those of `--mm-processor-kwargs`.
+pub fn vision(folder: &Path, processor_overrides: &Map<String, Value>) -> Result<(Vision, Tower)> {
+    loading(folder, Vision::read(folder, processor_overrides))
 }
 
 pub fn whisper(folder: &Path) -> Result<Whisper> {

@@ -8,5 +8,5 @@ mod reorder;
 mod store;
 
 pub use gguf_layout::GgufLayout;
-pub use reorder::{paired_by_halves, select_channels};
+pub use reorder::{paired_by_halves, select_channels, transposed};
 pub use store::Tensors;

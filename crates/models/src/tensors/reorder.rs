@@ -25,6 +25,40 @@ pub fn select_channels(weight: &Weight, name: &str, channels: &[usize]) -> Weigh
     Weight::new(name, [channels.len(), weight.cols], format, Arc::new(bytes), 0)
 }
 
+/// The transpose of a matrix in floats or FP8, cut into runs of so many rows.
+pub fn transposed(weight: &Weight, runs: &[usize]) -> Vec<Weight> {
+    let Weight { rows, cols, .. } = *weight;
+    let bytes = match weight.format.bytes(1) {
+        1 => transpose::<1>(weight.bytes(), cols),
+        2 => transpose::<2>(weight.bytes(), cols),
+        _ => transpose::<4>(weight.bytes(), cols),
+    };
+    weight.evict();
+    let format = match &weight.format {
+        Format::Fp8(scales) => {
+            let across = cols.div_ceil(scales.cols);
+            let values = (0..across).flat_map(|col| scales.values[col..].iter().step_by(across)).copied();
+            Format::Fp8(BlockScales::new([scales.cols, scales.rows], values.collect()))
+        }
+        other => other.clone(),
+    };
+    let whole = Weight::new(&weight.name, [cols, rows], format, Arc::new(bytes), 0);
+    let mut end = 0;
+    let run = |&len: &usize| {
+        end += len;
+        select_channels(&whole, &format!("{}[..{end}]", whole.name), &Vec::from_iter(end - len..end))
+    };
+    runs.iter().map(run).collect()
+}
+
+/// Of a matrix whose values have `BYTES` bytes.
+fn transpose<const BYTES: usize>(matrix: &[u8], cols: usize) -> Vec<u8> {
+    let (values, _) = matrix.as_chunks::<BYTES>();
+    let mut transposed = Vec::with_capacity(values.len());
+    (0..cols).for_each(|col| transposed.extend(values[col..].iter().step_by(cols).copied()));
+    transposed.into_flattened()
+}
+
 /// In the tallest blocks whose rows all come from one block of the original.
 fn select_scales(scales: &BlockScales, cols: usize, rows: &[usize]) -> BlockScales {
     let changes = (1..rows.len()).filter(|&at| rows[at] / scales.rows != rows[at - 1] / scales.rows);

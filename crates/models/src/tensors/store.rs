@@ -173,15 +173,12 @@ impl Tensors {
         finite::check(&self.folder, &read)
     }
 
-    /// The float tensors that `wanted` names, each with a row for each index of its first axis. None counts as read.
-    pub fn peek(&self, wanted: impl Fn(&str) -> bool) -> Vec<Weight> {
-        let weight = |(name, tensor): (&String, &Tensor)| {
-            let (rows, rest) =
-                tensor.shape.split_first().filter(|(_, rest)| !rest.is_empty()).unwrap_or((&1, &tensor.shape));
-            let format = tensor.format.clone().ok()?;
-            Some(Weight::new(name, [*rows, rest.iter().product()], format, tensor.map.clone(), tensor.bytes.start))
-        };
-        self.by_name.iter().filter(|(name, _)| wanted(name)).filter_map(weight).collect()
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.by_name.get(&self.stored_name(name)).map(|tensor| &tensor.shape[..])
+    }
+
+    pub fn has_any(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        self.by_name.keys().any(|name| is_wanted(name))
     }
 
     /// A vector or a matrix.

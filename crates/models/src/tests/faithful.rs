@@ -153,21 +153,3 @@ fn sampling_defaults_are_obeyed_or_named() {
     assert_mentions(&refusal, &["num_beams is 4", "suppress_tokens is [7]", "--generation-config neutral"]);
     assert_eq!(Checkpoint::new(json!({"top_p": 0.5})).load().generation.top_p, Some(0.5));
 }
-
-#[test]
-fn new_weights_must_have_the_served_encoder() {
-    let name = "model.connector.modality_projection.proj.weight";
-    let with_encoder = |tensor: Option<Stored>| {
-        let text = Checkpoint::new(json!({}));
-        let tensors = text.tensors.into_iter().map(|(name, it)| (name.replace("model.", "model.text_model."), it));
-        let config = json!({"model_type": "idefics3", "text_config": text.config});
-        Checkpoint { config, tensors: tensors.chain(tensor.map(|it| (name.into(), it))).collect() }.write()
-    };
-    let ones = (Dtype::BF16, vec![2, 2], [0x80, 0x3f].repeat(4));
-    let served = load(with_encoder(Some(ones)).path()).unwrap().checkpoint;
-    for same in [None, Some(floats(&[2, 2], [1.0; 4]))] {
-        served.successor(with_encoder(same).path()).unwrap();
-    }
-    let refusal = served.successor(with_encoder(Some(counting(&[2, 2]))).path()).err().unwrap();
-    assert_mentions(&format!("{refusal:#}"), &["model.connector.", "only the decoder"]);
-}

@@ -113,7 +113,8 @@ pub fn linear(x: &[Vec<f32>], weight: &Weight, bias: Option<&Weight>) -> Matrix 
     out
 }
 
-fn rotate(x: &[f32], head_dim: usize, pairs: usize, cos_sin: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
+/// Rotates the first `pairs` pairs of each head. `cos_sin` gives a pair's cosine and sine.
+pub fn rotate(x: &[f32], head_dim: usize, pairs: usize, cos_sin: impl Fn(usize) -> (f32, f32)) -> Vec<f32> {
     let mut out = x.to_vec();
     for head in out.chunks_mut(head_dim) {
         for pair in 0..pairs {

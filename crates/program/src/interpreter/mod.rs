@@ -5,5 +5,5 @@ mod math;
 mod recurrent;
 
 pub use encoder::encode;
-pub use math::{Matrix, attend, dot, row_by_row, softmax};
+pub use math::{Matrix, attend, dot, rotate, row_by_row, softmax};
 pub use recurrent::advance;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::bf16;
-use tokmill_program::interpreter::{Matrix, attend, encode, row_by_row};
+use tokmill_program::interpreter::{Matrix, attend, encode, rotate, row_by_row};
 use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value};
 
 use self::states::{States, state_pages};
@@ -81,6 +81,11 @@ impl Encoder for Encoding {
             encode(&self.0, &inputs)
         };
         Ok(items.iter().map(encode_item).collect())
+    }
+
+    fn load_weights(&mut self, program: &Program) -> Result<()> {
+        self.0 = program.clone();
+        Ok(())
     }
 }
 
@@ -219,11 +224,29 @@ impl Machine {
 
     fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
         let Batch { rows, spans, places, source } = batch;
-        let given =
-            |&(row, at): &(Row, usize)| rows[row].embedding(at).filter(|_| self.takes_embeddings).map(Vec::from);
+        let part =
+            |part, &(row, at): &(Row, usize)| rows[row].embedding_part(part, at).filter(|_| self.takes_embeddings);
+        let given = |place| part(0, place).map(Vec::from);
         match &self.program.ops()[index] {
             Op::Embed { table } => {
                 places.iter().map(|it| given(it).unwrap_or_else(|| table.row(rows[it.0].tokens[it.1] as _))).collect()
+            }
+            Op::AddEmbedding { x, part: index } => {
+                let mut sums = values[x.0].clone();
+                for (sum, place) in sums.iter_mut().zip(places) {
+                    sum.iter_mut().zip(part(*index, place).unwrap_or_default()).for_each(|(sum, more)| *sum += more);
+                }
+                sums
+            }
+            Op::Rope { x, rope } if self.takes_embeddings => {
+                let text_start = self.program.text_start();
+                let rotated = |(x, &(row, at)): (&Vec<f32>, &(Row, usize))| {
+                    let coordinates = rows[row].coordinates.of(at).map(|coordinate| coordinate - text_start);
+                    rotate(x, rope.head_dim, rope.frequencies.len(), |pair| {
+                        rope.turn_at(at - text_start, coordinates, pair)
+                    })
+                };
+                values[x.0].iter().zip(places).map(rotated).collect()
             }
             Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
             Op::Attention { q, k, v, shape } => {

@@ -179,11 +179,7 @@ mod tests {
 
     /// The key of each of four pages, and whether it is announced. `embedding` has a position and a digest.
     fn pages(embedding: Option<(usize, u8)>) -> [(PageKey, bool); 4] {
-        let embedding = embedding.map(|(at, digest)| Embedding {
-            positions: at..at + 2,
-            values: Arc::default(),
-            digest: [digest; 32],
-        });
+        let embedding = embedding.map(|(at, digest)| Embedding::new(at..at + 2, Arc::default(), [digest; 32]));
         let prompt = Prompt::with_embeddings([7; 40].into(), &[], embedding.into_iter().collect());
         let mut sequence = Sequence::new(Job::new(prompt, 99, Sampling::default()).into(), 0, 0.0);
         (0..24).for_each(|_| sequence.push(7));

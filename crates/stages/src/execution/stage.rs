@@ -28,13 +28,13 @@ pub trait Work: Send + 'static {
 
 /// Work of one item and one pass.
 pub struct SinglePass {
-    inputs: Vec<Tensor>,
+    inputs: Box<dyn Fn() -> Vec<Tensor> + Send>,
     result: Vec<f32>,
 }
 
 impl Work for SinglePass {
     fn items(&self) -> Vec<Vec<Tensor>> {
-        vec![self.inputs.clone()]
+        vec![(self.inputs)()]
     }
 
     fn advance(&mut self, mut results: Vec<Vec<f32>>) -> bool {
@@ -50,6 +50,8 @@ struct Job<W> {
 }
 
 pub struct Stage<W> {
+    /// Whoever parks or changes it must keep work away meanwhile.
+    pub encoder: Arc<Mutex<Box<dyn Encoder>>>,
     queue: mpsc::Sender<Job<W>>,
     supervisor: Arc<Supervisor>,
 }
@@ -65,7 +67,7 @@ impl<W: Work> Stage<W> {
     ) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(QUEUE);
         let stats = supervisor.register(name);
-        let mut worker = Worker { encoder, capacity, residency, jobs, held_back: None, stats };
+        let mut worker = Worker { encoder: encoder.clone(), capacity, residency, jobs, held_back: None, stats };
         let workers_supervisor = supervisor.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             if let Err(error) = catch_panic(|| worker.run()) {
@@ -73,7 +75,7 @@ impl<W: Work> Stage<W> {
                 workers_supervisor.stop(Error::Dead(format!("its {name} failed: {error:#}")));
             }
         })?;
-        Ok(Self { queue, supervisor: supervisor.clone() })
+        Ok(Self { encoder, queue, supervisor: supervisor.clone() })
     }
 
     /// Dropping the future takes the work out of the queue, or out of the next pass.
@@ -93,7 +95,12 @@ impl<W: Work> Stage<W> {
 
 impl Stage<SinglePass> {
     pub async fn encode(&self, inputs: Vec<Tensor>) -> Result<Vec<f32>, Error> {
-        let result = self.run(SinglePass { inputs, result: Vec::new() }).await?.result;
+        self.encode_with(move || inputs.clone()).await
+    }
+
+    /// The inputs are made on the stage's thread when their turn comes, so that waiting work takes little memory.
+    pub async fn encode_with(&self, inputs: impl Fn() -> Vec<Tensor> + Send + 'static) -> Result<Vec<f32>, Error> {
+        let result = self.run(SinglePass { inputs: Box::new(inputs), result: Vec::new() }).await?.result;
         // Unlike `all`, a fold has no early exit, and so compiles to vector code.
         let is_finite = result.iter().fold(true, |all, value| all & value.is_finite());
         if is_finite { Ok(result) } else { Err(Error::Corrupted) }

@@ -123,7 +123,7 @@ fn divide_device(stages: &[PlannedStage], memory_share: f64) -> Result<Vec<Share
     ensure!(
         must_fit <= budget,
         "the stages need {}, and {} of the {name} device's {} may be used; raise --gpu-memory-utilization, lower \
-         --max-model-len or --max-generated-image-size, or choose smaller models",
+         --max-model-len, --max-generated-image-size or max_pixels in --mm-processor-kwargs, or choose smaller models",
         describe(stages, &least),
         gib(budget),
         gib(device.total_memory)

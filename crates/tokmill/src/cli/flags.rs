@@ -144,7 +144,10 @@ struct ChatFlags {
     /// The most pictures and sounds in a conversation, up to 32 of each: {"image": 4, "audio": 0}
     #[arg(long, value_name = "JSON", value_parser = media_limits)]
     limit_mm_per_prompt: Option<MediaLimits>,
-    /// Take no pictures or sounds in a conversation
+    /// Changes to the image processor's settings, such as {"max_pixels": 1048576}
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
+    mm_processor_kwargs: Option<Map<String, Value>>,
+    /// Take no pictures or sounds in a conversation, and load no vision tower
     #[arg(long)]
     language_model_only: bool,
 }
@@ -252,7 +255,9 @@ impl ModelFlags {
         let tokenizer = self.tokenizer.or_else(|| self.tokenizer_revision.as_ref().map(|_| served.model.clone()));
         let tokenizer = tokenizer.map(|name| Repository { name, revision: self.tokenizer_revision });
         let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
-        Setup { platform: flags.platform.filter(|name| name != "auto"), hub, tokenizer, draft_model, engine, served }
+        let platform = flags.platform.filter(|name| name != "auto");
+        let processor_overrides = chat.mm_processor_kwargs.unwrap_or_default();
+        Setup { platform, hub, tokenizer, draft_model, processor_overrides, engine, served }
     }
 }
 

@@ -111,6 +111,7 @@ impl Builder<'_> {
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attention { .. }
+            | Op::AddEmbedding { .. }
             | Op::CausalConv { .. }
             | Op::GatedDelta { .. }
             | Op::Route { .. }

@@ -116,7 +116,9 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::ScaleRows { .. }
         | Op::Select { .. }
         | Op::Experts { .. } => Node::Run(Run::new(graph, vec![value])),
-        Op::CausalConv { .. } | Op::GatedDelta { .. } => bail!("the wgpu platform has no kernel for {}", op.name()),
+        Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } => {
+            bail!("the wgpu platform has no kernel for {}", op.name())
+        }
         Op::Input { .. }
         | Op::Source { .. }
         | Op::GroupNorm { .. }

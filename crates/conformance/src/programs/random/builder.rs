@@ -280,7 +280,7 @@ impl<'a> Builder<'a> {
         let pairs = if is_partial { self.random.choose(&[head_dim / 4, head_dim * 3 / 8]) } else { head_dim / 2 };
         let base: f32 = self.random.choose(&[30.0, 300.0, 1e4]);
         let frequencies = (0..pairs).map(|pair| base.powf(-(pair as f32) / pairs as f32)).collect();
-        Arc::new(Rope { frequencies, scale: self.random.choose(&[1.0, 1.0, 1.2]), head_dim })
+        Arc::new(Rope { frequencies, scale: self.random.choose(&[1.0, 1.0, 1.2]), head_dim, axes: Vec::new() })
     }
 
     /// A matrix that multiplies its input's size by `gain`.

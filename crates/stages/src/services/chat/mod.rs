@@ -1,13 +1,18 @@
 //! A text model, and its vision encoder if it has one.
 
+mod cache;
+mod cropper;
+mod positions;
+mod tower;
 mod vision;
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokmill_engine::{Engine, Error, Generation, Prompt, Request};
 use tokmill_models::parts::Kind;
 
+use self::tower::Tower;
 pub use self::vision::{MAX_PICTURES, PreparedPicture, VisionEncoder};
 use crate::execution::Residency;
 use crate::memory_plan::{Allocation, Planner};
@@ -27,14 +32,22 @@ impl Chat {
 
     pub(crate) fn plan<'a>(
         spec: &ModelSpec<'a>,
-        kind: Kind,
         planner: &mut Planner<'a>,
     ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
-        let vision = (kind == Kind::Vision).then(|| VisionEncoder::plan(spec, planner)).transpose()?;
-        let engine = planner.engine("text model", spec.platform, &spec.path, &spec.engine)?;
+        let mut engine = planner.engine("text model", spec.platform, &spec.path, &spec.engine)?;
+        let context = engine.prepared.context();
+        let tower = (spec.kind == Kind::Vision).then(|| Tower::plan(spec, context, planner)).transpose()?;
+        let sleep_mode = spec.engine.sleep_mode;
         Ok(move |allocation: &Allocation| {
+            let tower = tower.map(|start| start(allocation)).transpose()?;
+            engine.prepared.companion = tower.clone().filter(|_| sleep_mode).map(|tower| tower as _);
             let (engine, residency) = engine.start(allocation)?;
-            let vision = vision.map(|start| start(allocation, &engine)).transpose()?;
+            ensure!(
+                !(sleep_mode && residency.is_shared()),
+                "--enable-sleep-mode needs the text model and its vision tower to fit on the device together; \
+                 lower max_pixels in --mm-processor-kwargs, or add --language-model-only"
+            );
+            let vision = tower.map(|tower| VisionEncoder::new(tower, &engine)).transpose()?;
             Ok(Self { engine, vision, residency })
         })
     }

@@ -30,7 +30,7 @@ impl Model {
         window.resize(self.frames * self.bins, 0.0);
         let digest = blake3::hash(bytemuck::cast_slice(&window)).into();
         let values = self.encoder.encode(vec![Tensor::new(Grid::line(self.frames), window)]).await?;
-        Ok(Embedding { positions: 0..self.decoder.source_len, values: values.into(), digest })
+        Ok(Embedding::new(0..self.decoder.source_len, values.into(), digest))
     }
 
     pub fn check(&self, options: &TranscriptionOptions) -> Result<(), Error> {

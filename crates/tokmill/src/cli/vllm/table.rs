@@ -146,7 +146,6 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (OnlyKeys(&["backend"]), "structured output always uses llguidance, with fixed options",
      "structured-outputs-config"),
     (OnlyKeys(&["video"]), "pictures and sounds are read as the checkpoint's processor says", "media-io-kwargs"),
-    (OnlyKeys(&[]), "edit preprocessor_config.json in a copy of the model's folder", "mm-processor-kwargs"),
     (Only(&["auto"]), "the chat template decides that",
      "chat-template-content-format anthropic-disabled-thinking-effort"),
     (Only(&["auto"]), "set `strict` on each tool of a request", "tool-strict-level"),

@@ -1,0 +1,13 @@
+// What the host gives for the tokens of a pass whose rows may have embeddings. Without those, `given.tokens` is null.
+#pragma once
+#include "common.cuh"
+
+DEVICE bool has_vectors(const Given& given, u32 token) {
+    return given.tokens && fresh<u32>(&given.tokens[token].has_vectors);
+}
+
+// The position by which a pair of a rope turns. `axes` is null, or has each pair's axis, and 3 for a pair with none.
+DEVICE u32 rope_position(const Given& given, u32 token, u32 position, const f32* axes, u32 pair) {
+    u32 axis = given.tokens && axes ? (u32)constant<f32>(axes + pair) : 3;
+    return axis < 3 ? position - fresh<u32>(&given.tokens[token].lags[axis]) : position;
+}

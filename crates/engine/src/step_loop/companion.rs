@@ -1,0 +1,21 @@
+//! A part of the served model that runs outside the engine, and changes state with it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+/// Such as a vision tower. The step loop calls it between steps, so a trainer sees one model with one state.
+pub trait Companion: Send + Sync {
+    /// Gives the device's memory back, and keeps the weights on the host.
+    fn sleep(&self) -> Result<()>;
+
+    /// Undoes that, if it was done.
+    fn wake(&self) -> Result<()>;
+
+    /// Checks what a folder or a GGUF file of new weights has for it, and changes nothing yet.
+    fn read(self: Arc<Self>, path: &Path) -> Result<LoadWeights>;
+}
+
+/// Loads what [`Companion::read`] found, once it is awake.
+pub type LoadWeights = Box<dyn FnOnce() -> Result<()>>;
