@@ -32,6 +32,8 @@ def token_bytes(file: Path) -> int:
         for name in ["block_count", "embedding_length", "attention.head_count", "attention.head_count_kv"]
     )
     head = fields["attention.key_length"].contents() if "attention.key_length" in fields else width // heads
+    if "full_attention_interval" in fields:
+        layers //= fields["full_attention_interval"].contents()
     return int(layers * kv_heads * 2 * (2 * head + 4))
 
 
