@@ -101,6 +101,23 @@ def test_routed_experts_are_transformers_own_with_or_without_a_cache_hit(serve, 
     assert (experts == expected).mean() > 0.9
 
 
+def test_a_recurrent_model_reports_the_experts_of_the_tokens_before_its_snapshot(serve, tmp_path):
+    hybrid = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    folder = checkpoints.write(tmp_path, "qwen3_5_moe_text", MOE | hybrid | {"shared_expert_intermediate_size": 64})
+    request = ROLLOUT | {"prompt": list(range(5, 105)), "return_routed_experts": True}
+    with serve(folder, "--enable-return-routed-experts") as server:
+        cold, warm = (server.post("/v1/completions", **request) for _ in range(2))
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 64 and warm["choices"] == cold["choices"]
+
+    [choice] = warm["choices"]
+    experts = numpy.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    routers = model(
+        torch.tensor([request["prompt"] + choice["token_ids"][:-1]]), output_router_logits=True
+    ).router_logits
+    assert (experts == torch.stack(routers, 1).topk(4).indices.numpy()).mean() > 0.9
+
+
 @pytest.mark.hub
 def test_the_example_raises_its_reward(serve):
     with serve(SMOLLM, "--enable-sleep-mode") as server:

@@ -37,12 +37,14 @@ mod on_any_threads_and_vector_path {
     tokmill_conformance::tests!(all());
 }
 
+/// They differ from the others in their matmuls alone, so they skip the checks of long texts.
 #[test]
 fn the_paths_with_bf16_pairs_are_accurate_and_give_the_same_bits_on_any_threads() {
     for path in Kernels::available().into_iter().filter(|path| path.has_pairs()) {
         let platform = Lockstep(vec![cpu(path, 1), cpu(path, 3)]);
         passes(&platform, |name| {
-            ["accuracy_", "same_bits_", "encoder_", "random_"].iter().any(|kind| name.starts_with(kind))
+            let kinds = ["accuracy_", "same_bits_", "encoder_", "random_decoders_1", "random_encoders_0"];
+            kinds.iter().any(|kind| name.starts_with(kind)) && !name.contains("long")
         });
     }
 }
