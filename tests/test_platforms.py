@@ -9,7 +9,11 @@ import pytest
 import accuracy
 import checkpoints
 import gguf_files
+import media_checkpoints
 import test_gguf
+import test_vision
+import test_whisper
+import test_z_image
 from conftest import BINARY, SMOLLM
 
 EXAMPLE = str(Path(BINARY).with_name("tokmill-example"))
@@ -71,6 +75,21 @@ def test_wgpu_runs_the_shapes_at_its_edges(wgpu, serve, tmp_path, family, fields
     folder = checkpoints.write(tmp_path, family, fields)
     with serve(folder, "--platform", "wgpu", "--max-num-batched-tokens", 16) as server:
         assert accuracy.Reference(folder, IDS).compare(server.port).passes
+
+
+def test_wgpu_takes_pictures(wgpu, serve, tmp_path):
+    with serve(media_checkpoints.idefics3(tmp_path), "--platform", "wgpu") as server:
+        test_vision.test_logprobs_match_transformers(server, [test_vision.png(300, 200), "What?"])
+
+
+def test_wgpu_takes_speech(wgpu, serve, tmp_path):
+    with serve(media_checkpoints.whisper(tmp_path), "--platform", "wgpu") as server:
+        test_whisper.test_random_weights_draw_the_tokens_that_transformers_ranks_first(server)
+
+
+def test_wgpu_makes_pictures(wgpu, serve, tmp_path):
+    with serve(media_checkpoints.z_image(tmp_path), "--platform", "wgpu", *test_z_image.FLAGS) as server:
+        test_z_image.check(server, test_z_image.FOX)
 
 
 @pytest.mark.parametrize(

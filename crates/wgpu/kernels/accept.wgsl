@@ -8,7 +8,8 @@
 @group(0) @binding(4) var<storage, read_write> history: array<u32>;
 
 @compute @workgroup_size(1)
-fn main(@builtin(workgroup_id) group: vec3u) {
+fn main(@builtin(workgroup_id) dispatched: vec3u) {
+    let group = in_launch(dispatched);
     let span = spans[group.x];
     let row = span.row * args.history_stride;
     // Of a span without drafts, only the last pick can be a draw.

@@ -25,7 +25,8 @@ fn branch_at(token: u32, i: u32) -> vec4f {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     var token = group.x;
     if args.selects > 0 {
         token = draws[group.x].place;

@@ -26,7 +26,8 @@ fn divide(a: f32, b: f32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let draw = draws[args.first_pick + group.x];
     let s = settings[draw.row];
     let span = spans[draw.span];

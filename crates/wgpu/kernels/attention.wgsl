@@ -1,4 +1,5 @@
-// Causal attention over pages, whose layout is in pool.wgsl.
+// Attention over pages, whose layout is in pool.wgsl. A query sees the keys up to the position of its place. If attention
+// is not causal, the host gives every query the position of the last key.
 //
 // A workgroup has a tile of up to QUERIES queries of one span and one KV head. It takes keys in blocks of KEYS, at
 // fixed positions. First each thread scores one key against all queries, summing channels from left to right. Then
@@ -41,11 +42,10 @@ fn top_of(q: u32) -> f32 {
     return ceil(top);
 }
 
-// Every thread must call it.
-fn scores_to_shares(id: u32, first_key_of_block: u32, tile: Tile, first_position: u32) {
+// Every thread must call it, with the position of query `id / PARTS`.
+fn scores_to_shares(id: u32, first_key_of_block: u32, tile: Tile, position: u32) {
     let q = id / PARTS;
     let first = q * PITCH + id % PARTS;
-    let position = first_position + (tile.first + q) / args.group - tile.first / args.group;
     var scores: array<f32, PART_KEYS>;
     var seen = 0u;
     if q < tile.count {
@@ -73,10 +73,12 @@ fn scores_to_shares(id: u32, first_key_of_block: u32, tile: Tile, first_position
 }
 
 @compute @workgroup_size(KEYS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let tile = tiles[group.x];
     let place = places[tile.first / args.group];
-    let last_key = place.position + (tile.first + tile.count - 1) / args.group - tile.first / args.group;
+    let last_key = places[(tile.first + tile.count - 1) / args.group].position;
+    let own_position = places[(tile.first + min(id / PARTS, tile.count - 1)) / args.group].position;
     var first_block = first_key(place.position) / KEYS;
     var last_block = last_key / KEYS;
     if args.size.blocks > 0 {
@@ -123,7 +125,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
             shares[q * PITCH + id] = scores[q];
         }
         workgroupBarrier();
-        scores_to_shares(id, block * KEYS, tile, place.position);
+        scores_to_shares(id, block * KEYS, tile, own_position);
         workgroupBarrier();
 
         var sums = array<vec4f, EACH>();

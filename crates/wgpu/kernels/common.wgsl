@@ -8,6 +8,11 @@ const HIGHEST = 3e38f;
 
 const IOTA = vec4u(0, 1, 2, 3);
 
+// A launch with more workgroups in a row than the GPU allows takes several dispatches, and each counts from zero.
+fn in_launch(dispatched: vec3u) -> vec3u {
+    return vec3(args.size.first_workgroup + dispatched.x, dispatched.yz);
+}
+
 fn is_finite(x: vec4f) -> vec4<bool> {
     return (bitcast<vec4u>(x) & vec4(0x7fffffffu)) < vec4(0x7f800000u);
 }

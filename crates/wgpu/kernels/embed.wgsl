@@ -6,7 +6,8 @@
 const THREADS = 256u;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let row = places[group.x].token - args.first_channel;
     if row >= args.tiles * LANES {
         return;

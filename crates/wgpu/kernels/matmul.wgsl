@@ -1,6 +1,6 @@
 // out = factor * x * weights^T + bias, for one piece of a matrix or of all experts' matrices. This is what
 // matmul_slices.wgsl and matmul_panels.wgsl share. In both, a workgroup computes TILES tiles of 8 channels for a group
-// of ROWS rows.
+// of ROWS rows. matmul_rows.wgsl or matmul_windows.wgsl says what a row's inputs are.
 //
 // The inputs are cut into runs of 32, and run r belongs to slice r % SLICES. A slice is summed from left to right,
 // and then the slices are, from left to right. SLICES depends on the weight's shape alone, so the kernel, TILES and
@@ -22,11 +22,10 @@ fn row_of(group: u32, index: u32) -> u32 {
     return select(NONE, row, row < min(rows, args.most_rows));
 }
 
-// Where that row's inputs start in `x`. The group's first row stands in for NONE.
+// Where that row's inputs start. The group's first row stands in for NONE.
 fn start_of(group: u32, index: u32) -> u32 {
     let row = row_of(group, index);
-    let input = args.first_row + select(row, row_of(group, 0), row == NONE) / args.rows_per_input;
-    return input * (args.x_stride / 4) + args.x_column / 4;
+    return input_start(args.first_row + select(row, row_of(group, 0), row == NONE) / args.rows_per_input);
 }
 
 fn first_tile_of(group: vec3u) -> u32 {

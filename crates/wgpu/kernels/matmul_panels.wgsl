@@ -27,7 +27,7 @@ fn fetch(id: u32, channel: Channel, starts: array<u32, 4>, run: u32) -> Share {
         share.weights[i] = eight(channel, run, id / CHANNELS * 2 + i);
     }
     @unroll for (var i = 0u; i < 4; i++) {
-        share.inputs[i] = x[starts[i] + run * RUN_QUADS];
+        share.inputs[i] = input_quad(starts[i], run * RUN_QUADS + id % RUN_QUADS);
     }
     return share;
 }
@@ -44,14 +44,15 @@ fn publish(id: u32, share: Share) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     if row_of(group.x, 0) == NONE {
         return;
     }
     let channel = Channel((first_tile_of(group) + id % CHANNELS / LANES) * args.tile_quads, id % LANES);
     var starts: array<u32, 4>;
     @unroll for (var i = 0u; i < 4; i++) {
-        starts[i] = start_of(group.x, (i * THREADS + id) / RUN_QUADS) + id % RUN_QUADS;
+        starts[i] = start_of(group.x, (i * THREADS + id) / RUN_QUADS);
     }
     // Four neighbours make a square, so that pairs of them read the same address.
     let across = id % 32 / 4 * 2 + id % 2;

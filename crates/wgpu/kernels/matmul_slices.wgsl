@@ -8,7 +8,8 @@ const THREADS = LANES * SLICES;
 var<workgroup> partial: array<f32, ROWS * THREADS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     if row_of(group.x, 0) == NONE {
         return;
     }
@@ -29,8 +30,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
             }
             @unroll for (var p = 0u; p < AHEAD; p++) {
                 @unroll for (var r = 0u; r < ROWS; r++) {
-                    let at = starts[r] + run * (RUN / 4) + 2 * (first_part + p);
-                    let input = Eight(x[at], x[at + 1]);
+                    let at = run * (RUN / 4) + 2 * (first_part + p);
+                    let input = Eight(input_quad(starts[r], at), input_quad(starts[r], at + 1));
                     @unroll for (var t = 0u; t < TILES; t++) {
                         sums[r][t] = add_products(sums[r][t], w[p][t].low, input.low);
                         sums[r][t] = add_products(sums[r][t], w[p][t].high, input.high);

@@ -8,7 +8,8 @@
 const QUADS = DIM / 4;
 
 @compute @workgroup_size(1, THREADS)
-fn main(@builtin(global_invocation_id) at: vec3u) {
+fn main(@builtin(global_invocation_id) dispatched: vec3u) {
+    let at = in_launch(dispatched);
     if at.y >= args.all_heads * QUADS {
         return;
     }

@@ -162,7 +162,8 @@ fn report(id: u32, field: Field, token: u32, alternatives: u32, pick: u32) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let pick = args.first_pick + group.x;
     let draw = draws[pick];
     let s = settings[draw.row];

@@ -26,7 +26,8 @@ fn guess(tokens: u32, known: u32, index: u32) -> u32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let span = spans[group.x];
     let tokens = span.row * args.history_stride + 1;
     let known = history[tokens - 1];
@@ -56,7 +57,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id
         }
         for (var cache = 0u; cache < args.groups; cache++) {
             let page = tables[(span.row * args.groups + cache) * args.table_stride + position / PAGE_TOKENS];
-            places[cache * args.places_stride + span.first_token + offset] = Place(span.row, position, page, token);
+            let place = Place(span.row, position - args.size.text_start, page, token);
+            places[cache * args.places_stride + span.first_token + offset] = place;
         }
         if offset < span.guesses {
             guesses[span.first_pick + offset] = guess(tokens, known, offset);

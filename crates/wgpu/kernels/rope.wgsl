@@ -16,7 +16,8 @@ const VALUE_QUADS = QUADS;
 const HALF = QUADS / 2;
 
 @compute @workgroup_size(1, THREADS)
-fn main(@builtin(global_invocation_id) at: vec3u) {
+fn main(@builtin(global_invocation_id) dispatched: vec3u) {
+    let at = in_launch(dispatched);
     // A KV head has its queries, its key, and its value.
     let member = at.y / HALF % (args.group + 2);
     let head = at.y / HALF / (args.group + 2);

@@ -7,7 +7,8 @@
 var<workgroup> scores: array<f32, EXPERTS>;
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {
+fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
+    let group = in_launch(dispatched);
     let start = group.x * args.stride + args.column;
     for (var expert = id; expert < EXPERTS; expert += THREADS) {
         // Even a token of NaN must have an expert at every rank.

@@ -1,5 +1,6 @@
 // Prepares attention for the KV heads of one piece of the pool. Their keys and values go to their pages in bf16, and
 // their queries to `queries`, scaled so that scores are powers of two. A thread has four channels. Nothing is summed.
+// With a `group` of 0, it leaves the queries alone.
 
 @group(0) @binding(0) var<storage, read> places: array<Place>;
 @group(0) @binding(1) var<storage, read> q: array<vec4f>;
@@ -9,7 +10,8 @@
 @group(0) @binding(5) var<storage, read_write> pool: array<vec2u>;
 
 @compute @workgroup_size(1, THREADS)
-fn main(@builtin(global_invocation_id) at: vec3u) {
+fn main(@builtin(global_invocation_id) dispatched: vec3u) {
+    let at = in_launch(dispatched);
     // A KV head has its queries, its key, and its value.
     let query_quads = args.group * QUADS;
     let head_quads = query_quads + QUADS + VALUE_QUADS;

@@ -4,7 +4,8 @@
 @group(0) @binding(1) var<storage, read_write> out: array<vec4f>;
 
 @compute @workgroup_size(1, THREADS)
-fn main(@builtin(global_invocation_id) at: vec3u) {
+fn main(@builtin(global_invocation_id) dispatched: vec3u) {
+    let at = in_launch(dispatched);
     if at.y < args.stride / 4 {
         let gate = both[(at.x * args.both_stride + args.gate) / 4 + at.y];
         let up = both[(at.x * args.both_stride + args.up) / 4 + at.y];

@@ -6,7 +6,7 @@
 //! - `device` chooses and opens the GPU, and compiles kernels.
 //! - `plan` describes buffers and launches as plain data.
 //! - `lower` turns a program into a plan.
-//! - `run` puts a plan on the device, and runs steps.
+//! - `run` puts a plan on the device, and runs a decoder's steps or an encoder's batches.
 
 mod device;
 mod kernels;
@@ -17,22 +17,50 @@ mod run;
 mod translation;
 
 use anyhow::{Result, anyhow};
-use tokmill_program::Program;
-use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Runner, Unavailable};
+use tokmill_program::{Extent, Program};
+use tokmill_runtime::{Batching, Device, Encoder, Feature, Fusion, Options, Platform, Runner, Unavailable};
 
 use crate::device::{Gpu, adapter, memory};
-use crate::run::{WgpuRunner, budget};
+pub use crate::lower::Limits;
+use crate::plan::{Capacity, Plan};
+use crate::run::{WgpuEncoder, WgpuRunner, budget};
 
 /// The best GPU that wgpu finds.
 pub struct Wgpu;
 
+fn chosen() -> Result<&'static wgpu::Adapter> {
+    adapter::get().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))
+}
+
+/// What a stage claims of the device's memory. Where that is unknown, there is none to divide.
+fn claimed(bytes: u64) -> Result<u64> {
+    Ok(memory::of(chosen()?).map_or(0, |_| bytes))
+}
+
 impl Wgpu {
-    /// Compiles as if a binding could hold only this much of a matrix, or of a layer's KV.
-    pub fn compile_in_pieces(program: &Program, options: &Options, piece_bytes: usize) -> Result<Box<dyn Runner>> {
-        let adapter = adapter::get().map_err(|why| anyhow!("{}; {}", why.reason, why.remedy))?;
-        let gpu = Gpu::get(adapter)?;
-        let plan = budget::fit(program, options, adapter, piece_bytes)?;
+    /// Compiles as if the GPU allowed no more than `limits`.
+    pub fn compile_within(program: &Program, options: &Options, limits: Limits) -> Result<Box<dyn Runner>> {
+        let gpu = Gpu::get(chosen()?)?;
+        let plan = budget::fit_decoder(program, options, chosen()?, limits)?;
         Ok(Box::new(gpu.checked(|| WgpuRunner::new(gpu, plan, options))?))
+    }
+
+    /// The same for an encoder.
+    pub fn compile_encoder_within(
+        program: &Program,
+        largest: &Extent,
+        fusion: Fusion,
+        limits: Limits,
+    ) -> Result<Box<dyn Encoder>> {
+        let gpu = Gpu::get(chosen()?)?;
+        let (plan, capacity) = Self::plan_encoder(program, largest, fusion, limits)?;
+        Ok(Box::new(gpu.checked(|| WgpuEncoder::new(gpu, program, largest, plan, capacity))?))
+    }
+
+    fn plan_encoder(program: &Program, largest: &Extent, fusion: Fusion, limits: Limits) -> Result<(Plan, Capacity)> {
+        // Default options need nothing, so this refuses what the ops and weights themselves need, such as FP8.
+        Options::new(Batching::new(1, 1, 1), 1, 1).require(program, &Self)?;
+        budget::fit_encoder(program, largest, fusion, chosen()?, limits)
     }
 }
 
@@ -49,6 +77,9 @@ impl Platform for Wgpu {
             Feature::PartialRope,
             Feature::ValueWidth,
             Feature::CacheGroups,
+            Feature::Embeddings,
+            Feature::CrossAttention,
+            Feature::Encoders,
         ]
     }
 
@@ -68,6 +99,25 @@ impl Platform for Wgpu {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        Self::compile_in_pieces(program, options, usize::MAX)
+        Self::compile_within(program, options, Limits::NONE)
+    }
+
+    fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
+        Self::compile_encoder_within(program, largest, fusion, Limits::NONE)
+    }
+
+    fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
+        let plan = budget::fit_decoder(program, options, chosen()?, Limits::NONE)?;
+        let fixed_bytes = plan.total_bytes() - (plan.pages * plan.page_bytes) as u64;
+        claimed(fixed_bytes + (pages * plan.page_bytes) as u64)
+    }
+
+    fn encoder_bytes(&self, program: &Program, largest: &Extent) -> Result<u64> {
+        let (plan, _) = Self::plan_encoder(program, largest, Fusion::On, Limits::NONE)?;
+        claimed(plan.total_bytes())
+    }
+
+    fn uses_host_memory(&self) -> bool {
+        adapter::get().is_ok_and(adapter::uses_host_memory)
     }
 }

@@ -20,6 +20,10 @@ pub fn is_software(adapter: &Adapter) -> bool {
     adapter.get_info().device_type == DeviceType::Cpu
 }
 
+pub fn uses_host_memory(adapter: &Adapter) -> bool {
+    adapter.get_info().device_type != DeviceType::DiscreteGpu
+}
+
 /// Each driver compiles the kernels in its own way, so only equal cards with equal drivers give the same bits.
 pub fn identity(adapter: &Adapter) -> &'static str {
     static TEXT: OnceLock<String> = OnceLock::new();

@@ -18,9 +18,18 @@ impl Download {
         Self { buffer: gpu.buffer(bytes as usize, BufferUsages::MAP_READ), mapped: None }
     }
 
+    /// The first values of a buffer, after all that has been submitted. It waits for them.
+    pub fn now<T: Pod>(gpu: &Gpu, from: &Buffer, count: usize) -> Result<Vec<T>> {
+        let mut download = Self::new(gpu, (count.max(1) * size_of::<T>()) as u64);
+        let mut encoder = gpu.encoder();
+        download.start(&mut encoder, from);
+        gpu.wait(gpu.submit(Some(encoder))?)?;
+        download.finish(count)
+    }
+
     pub fn start(&mut self, encoder: &mut CommandEncoder, from: &Buffer) {
         let (done, mapped) = sync_channel(1);
-        encoder.copy_buffer_to_buffer(from, 0, &self.buffer, 0, None);
+        encoder.copy_buffer_to_buffer(from, 0, &self.buffer, 0, self.buffer.size());
         encoder.map_buffer_on_submit(&self.buffer, MapMode::Read, .., move |outcome| drop(done.send(outcome)));
         self.mapped = Some(mapped);
     }

@@ -25,9 +25,11 @@ macro_rules! shared {
 }
 
 shared! {
-    /// A step's size, which decides its launches.
+    /// A pass's size as one launch sees it, which decides its workgroups.
     struct Size {
+        /// A step's spans, or an encoder's items.
         spans: u32,
+        /// A step's tokens of text. For a launch over other rows, those.
         tokens: u32,
         picks: u32,
         /// The tiles of a launch of attention, and the most queries in one.
@@ -35,6 +37,10 @@ shared! {
         tile_queries: u32,
         /// If attention is split, no token has more blocks of keys than this. Otherwise it is 0.
         blocks: u32,
+        /// The positions of a row that come before its text.
+        text_start: u32,
+        /// The launch's workgroups along x that earlier dispatches had.
+        first_workgroup: u32,
     }
 
     struct RowSpan {
@@ -57,12 +63,21 @@ shared! {
         count: u32,
     }
 
-    /// One of a step's tokens.
+    /// One of a step's tokens, or a row of a source or of an encoder.
     struct Place {
+        /// Its request's row, or its item.
         row: u32,
+        /// In its text, its source or its item.
         position: u32,
         page: u32,
         token: u32,
+    }
+
+    /// A row of a join: its row in one of the two operands, and 0 for the other.
+    struct Joined {
+        a: u32,
+        b: u32,
+        is_b: u32,
     }
 
     /// One of a step's picks.

@@ -37,9 +37,12 @@ macro_rules! kernel {
 
 pub const PLACE: Kernel = kernel!("place");
 pub const EMBED: Kernel = kernel!("embed" after "weights");
+pub const STAND_IN: Kernel = kernel!("stand_in");
 pub const ADD_NORM: Kernel = kernel!("add_norm" after "reduce");
-pub const MATMUL_SLICES: Kernel = kernel!("matmul_slices" after "weights", "matmul");
-pub const MATMUL_PANELS: Kernel = kernel!("matmul_panels" after "weights", "matmul");
+pub const MATMUL_SLICES: Kernel = kernel!("matmul_slices" after "weights", "matmul", "matmul_rows");
+pub const MATMUL_PANELS: Kernel = kernel!("matmul_panels" after "weights", "matmul", "matmul_rows");
+pub const CONV: Kernel = kernel!("matmul_panels" after "weights", "matmul", "matmul_windows");
+pub const MOMENTS: Kernel = kernel!("moments" after "reduce");
 pub const ROPE: Kernel = kernel!("rope" after "pool");
 pub const STORE_KV: Kernel = kernel!("store_kv" after "pool");
 pub const ATTENTION: Kernel = kernel!("attention" after "pool", "fold");
@@ -48,6 +51,7 @@ pub const SWIGLU: Kernel = kernel!("swiglu");
 pub const ROUTE: Kernel = kernel!("route" after "reduce");
 pub const GROUP: Kernel = kernel!("group");
 pub const ADJUST: Kernel = kernel!("adjust");
+pub const POOL_TOKENS: Kernel = kernel!("pool_tokens" after "reduce");
 pub const PICK: Kernel = kernel!("pick" after "reduce", "noise");
 pub const ACCEPT: Kernel = kernel!("accept");
 const ROW_WISE: Kernel = kernel!("rowwise" after "reduce");

@@ -4,18 +4,32 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tokmill_program::{Caches, Op, Program, Rope, Value};
+use tokmill_program::{Caches, Op, Program, Rope, Value, Window};
 use tokmill_runtime::Options;
 
-use crate::kernels::abi::{Entry, Size};
-use crate::plan::{Buffer, Content, Launch, Layout, Plan, Rows, padded};
+use crate::kernels::abi::{Draw, Entry, Place, Size};
+use crate::plan::{Buffer, Capacity, Content, Index, Launch, Layout, Plan, Rows, padded};
 
-/// The most bytes that a kernel may see of a buffer.
+/// What a GPU allows. Tests ask for less.
 #[derive(Clone, Copy)]
 pub struct Limits {
+    /// The most bytes that a kernel may see of a buffer.
     pub binding_bytes: usize,
-    /// The same for a piece of a matrix or of the pool. Tests make it smaller.
+    /// The same for a piece of a matrix or of the pool.
     pub piece_bytes: usize,
+    /// The most workgroups along x in one dispatch.
+    pub workgroups: usize,
+}
+
+impl Limits {
+    pub const NONE: Self = Self { binding_bytes: usize::MAX, piece_bytes: usize::MAX, workgroups: usize::MAX };
+}
+
+/// What a program is lowered as, with the size of its largest pass.
+#[derive(Clone, Copy)]
+pub enum Kind<'p> {
+    Decoder(&'p Options, &'p Caches),
+    Encoder(&'p Capacity),
 }
 
 /// Where a value is. Its rows are f32, and end with zeros up to a multiple of 32 at least, which a matmul reads.
@@ -45,9 +59,8 @@ impl Stack {
 
 pub struct Builder<'p> {
     pub program: &'p Program,
-    pub options: &'p Options,
+    pub kind: Kind<'p>,
     pub limits: Limits,
-    pub caches: Caches,
     pub plan: Plan,
     /// Of the half of a step that is being lowered.
     pub launches: Vec<Launch>,
@@ -56,38 +69,90 @@ pub struct Builder<'p> {
     pub held: HashMap<Value, Held>,
     /// The results of an experts op before their sum: a row for each of a token's choices.
     pub choices: HashMap<Value, Held>,
+    /// Of each group norm, as moments.wgsl leaves them.
+    pub moments: HashMap<Value, Buffer>,
     /// By name, for a head that is tied to one.
     pub embeddings: HashMap<Arc<str>, Stack>,
-    ropes: Vec<(Arc<Rope>, Buffer)>,
+    ropes: Vec<(Arc<Rope>, usize, Buffer)>,
 }
 
 impl<'p> Builder<'p> {
-    pub fn new(program: &'p Program, options: &'p Options, limits: Limits, pages: usize) -> Self {
-        let caches = options.caches(program);
-        let mut plan = Plan { pages, cache_groups: caches.groups.len(), ..Plan::default() };
+    pub fn new(program: &'p Program, kind: Kind<'p>, limits: Limits) -> Self {
+        let mut plan = Plan { most_workgroups: limits.workgroups, ..Plan::default() };
         plan.reserve::<Entry>(Buffer::Unused, 1);
+        // add_norm.wgsl binds these even where it selects nothing.
+        plan.reserve::<Draw>(Buffer::Draws, 1);
         Self {
             program,
-            options,
+            kind,
             limits,
-            caches,
             plan,
             launches: Vec::new(),
             scratch_bytes: Vec::new(),
             held: HashMap::new(),
             choices: HashMap::new(),
+            moments: HashMap::new(),
             embeddings: HashMap::new(),
             ropes: Vec::new(),
         }
     }
 
-    pub fn rows_of(&self, value: Value) -> Rows {
-        if let Op::Select { .. } = self.program[self.program.origin(value)] { Rows::Picks } else { Rows::Tokens }
+    /// As [`Program::origin`], but it looks through convolutions that keep their grid, so that layers share their indices.
+    pub fn origin(&self, value: Value) -> Value {
+        let origin = self.program.origin(value);
+        match self.program[origin] {
+            Op::Conv { x, window, .. } if keeps_its_grid(window) => self.origin(x),
+            _ => origin,
+        }
     }
 
-    /// How many of these rows the largest step has.
+    pub fn rows_of(&self, value: Value) -> Rows {
+        let origin = self.origin(value);
+        match self.program[origin] {
+            Op::Embed { .. } => Rows::Tokens,
+            Op::Select { .. } => Rows::Picks,
+            _ => Rows::Of(origin),
+        }
+    }
+
+    /// The largest pass, as a launch over these rows sees it. A step's tokens may all be of sources.
+    pub fn largest(&self, rows: Rows) -> Size {
+        match self.kind {
+            Kind::Decoder(options, _) => Size::largest(options.batching),
+            Kind::Encoder(capacity) => {
+                let tokens = capacity.rows(rows.origin().expect("an encoder's rows have an origin"));
+                Size { spans: capacity.items as u32, tokens: tokens as u32, ..Size::default() }
+            }
+        }
+    }
+
+    /// How many of these rows the largest pass has.
     pub fn capacity(&self, rows: Rows) -> usize {
-        rows.count(&Size::largest(self.options.batching))
+        rows.count(&self.largest(rows))
+    }
+
+    /// How many positions a request or an item may have of these rows.
+    pub fn positions(&self, rows: Rows) -> usize {
+        match self.kind {
+            Kind::Decoder(options, _) => options.context,
+            Kind::Encoder(_) => self.capacity(rows),
+        }
+    }
+
+    /// The buffer of an index, which has this many values at most.
+    pub fn index<T>(&mut self, index: Index, count: usize) -> Buffer {
+        let buffer = Buffer::Index(position_or_push(&mut self.plan.indices, index));
+        self.plan.reserve::<T>(buffer, count);
+        buffer
+    }
+
+    /// The buffer with a [`Place`] for each of these rows.
+    pub fn places(&mut self, rows: Rows) -> Buffer {
+        match (self.kind, rows.origin()) {
+            (_, None) => Buffer::Places,
+            (Kind::Decoder(..), Some(_)) => Buffer::SourcePlaces,
+            (Kind::Encoder(_), Some(origin)) => self.index::<Place>(Index::Places(origin), self.capacity(rows)),
+        }
     }
 
     /// A new buffer for this many values.
@@ -109,13 +174,26 @@ impl<'p> Builder<'p> {
         held
     }
 
-    /// A rope's table. The host makes it, because a GPU's sine is too rough for large angles.
-    pub fn cos_sin(&mut self, rope: &Arc<Rope>) -> Buffer {
-        if let Some((_, table)) = self.ropes.iter().find(|(known, _)| known == rope) {
+    /// A rope's table for these rows. The host makes it, because a GPU's sine is too rough for large angles.
+    pub fn cos_sin(&mut self, rope: &Arc<Rope>, rows: Rows) -> Buffer {
+        let positions = self.positions(rows);
+        if let Some((.., table)) = self.ropes.iter().find(|(known, len, _)| known == rope && *len >= positions) {
             return *table;
         }
-        let table = self.plan.constant(Content::CosSin(rope.clone(), self.options.context));
-        self.ropes.push((rope.clone(), table));
+        let table = self.plan.constant(Content::CosSin(rope.clone(), positions));
+        self.ropes.push((rope.clone(), positions, table));
         table
     }
+}
+
+fn keeps_its_grid(window: Window) -> bool {
+    window.zoom == 1 && window.stride == [1, 1] && window.size == window.padding.map(|padding| 2 * padding + 1)
+}
+
+/// Where an item is in a list, to which it is added if it is new.
+pub fn position_or_push<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|known| *known == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
 }

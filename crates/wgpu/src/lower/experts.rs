@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Expert, Value};
 
 use super::builder::Builder;
-use super::matmul::{Matmul, SHAPES};
+use super::matmul::{Inputs, Matmul, SHAPES};
 use crate::kernels::{GROUP, REDUCING_THREADS, ROUTE, args};
-use crate::plan::{Content, Grid, Launch, Rows};
+use crate::plan::{Content, Grid, Launch};
 
 /// Their scores and counts must fit in workgroup memory.
 const MAX_EXPERTS: usize = 2048;
@@ -16,14 +16,14 @@ impl Builder<'_> {
         let experts = self.program.width(logits);
         ensure!(experts <= MAX_EXPERTS, "the wgpu platform takes up to {MAX_EXPERTS} experts, and not {experts}");
         let logits = self.held[&logits];
-        let routes = self.result(value, Rows::Tokens);
+        let routes = self.result(value, logits.rows);
         self.launches.push(Launch {
             name: "route",
             kernel: ROUTE,
             constants: vec![("EXPERTS", experts), ("EACH", experts.div_ceil(REDUCING_THREADS))],
             args: args![stride: logits.stride, column: logits.column, top_k, normalize],
             buffers: vec![logits.buffer, routes.buffer],
-            grid: Grid::Rows(Rows::Tokens, 1),
+            grid: Grid::Rows(routes.rows, 1),
         });
         Ok(())
     }
@@ -31,7 +31,7 @@ impl Builder<'_> {
     /// The results of a token's experts stay apart, for a row-wise kernel to add up.
     pub fn experts(&mut self, value: Value, x: Value, route: Value, experts: &[Expert]) -> Result<()> {
         let top_k = self.program.width(route) / 2;
-        let rows = Rows::Choices(top_k);
+        let rows = self.rows_of(value).choices(top_k);
         let routes = self.held[&route].buffer;
 
         // Each expert's last group may be nearly empty.
@@ -54,7 +54,7 @@ impl Builder<'_> {
         let down = self.stack(&downs)?;
         let bias = self.plan.constant(Content::Floats(vec![0.0; both.width().max(down.width())]));
         let [both, down] =
-            [both, down].map(|stack| Matmul { stack, bias, factor: 1.0, routing: Some([routes, order]) });
+            [both, down].map(|stack| Matmul { stack, bias, factor: 1.0, inputs: Inputs::Routed { routes, order } });
 
         let wide = self.matmul("gate and up", &both, self.held[&x], rows);
         let inner = self.swiglu(wide, both.stack.starts[1], experts[0].gate.rows);

@@ -1,4 +1,4 @@
-//! A program's ops as a graph: which of them the logits need, and who reads each result.
+//! A program's ops as a graph: which of them its output needs, and who reads each result.
 
 use tokmill_program::{Attention, Op, Program, Value};
 
@@ -30,7 +30,7 @@ impl<'p> Graph<'p> {
         graph
     }
 
-    /// Whether the logits depend on it.
+    /// Whether the output depends on it.
     pub fn is_live(&self, value: Value) -> bool {
         value == self.program.output() || !self.users(value).is_empty()
     }

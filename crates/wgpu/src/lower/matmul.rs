@@ -1,17 +1,17 @@
-//! Lowers the embedding and linear ops, and chooses the shapes of a matmul's workgroups.
+//! Lowers the embedding, linear ops and convolutions, and chooses the shapes of a matmul's workgroups.
 
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use tokmill_program::quant::RUN;
-use tokmill_program::{Op, Value, Weight};
+use tokmill_program::{Op, Value, Weight, Window};
 
-use super::builder::{Builder, Held, Stack};
-use crate::kernels::{EMBED, MATMUL_PANELS, MATMUL_SLICES, args};
-use crate::plan::{ALIGN, Buffer, Content, Grid, Groups, LANES, Launch, Layout, Piece, Rows, starts};
+use super::builder::{Builder, Held, Kind, Stack};
+use crate::kernels::{CONV, EMBED, MATMUL_PANELS, MATMUL_SLICES, args};
+use crate::plan::{ALIGN, Buffer, Content, Grid, Groups, Index, LANES, Launch, Layout, Piece, Rows, starts};
 
 /// What a workgroup of a matmul computes.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub struct Shape {
     tiles: usize,
     pub rows: usize,
@@ -36,9 +36,13 @@ const PANELS: Shape = Shape { tiles: 8, rows: 64, ahead: 4, serves: 256..=u32::M
 const _: () = assert!(ALIGN.is_multiple_of(PANELS.tiles * LANES), "a piece is a whole number of workgroups");
 
 impl Shape {
+    fn is_panels(&self) -> bool {
+        self.rows == PANELS.rows
+    }
+
     /// A quantised run is requested whole, so that its scales are unpacked once. Half the tiles make room for that.
     fn adapted_to(self, layout: &Layout) -> Self {
-        if layout.is_quantised() && self != PANELS {
+        if layout.is_quantised() && !self.is_panels() {
             Self { tiles: self.tiles.div_ceil(2), ahead: RUN / 8, ..self }
         } else {
             self
@@ -60,8 +64,18 @@ pub struct Matmul {
     pub stack: Stack,
     pub bias: Buffer,
     pub factor: f32,
+    pub inputs: Inputs,
+}
+
+/// What a matmul multiplies for a row of its result.
+#[derive(Clone, Copy)]
+pub enum Inputs {
+    /// That row of `x`.
+    Rows,
     /// With experts: each token's choices, and the order in which group.wgsl has put them.
-    pub routing: Option<[Buffer; 2]>,
+    Routed { routes: Buffer, order: Buffer },
+    /// The `taps` rows of `x` that `covered` lists for it, which are `width` wide.
+    Windows { covered: Buffer, taps: usize, width: usize },
 }
 
 impl Builder<'_> {
@@ -101,6 +115,9 @@ impl Builder<'_> {
             });
         }
         self.embeddings.insert(table.name.clone(), stack);
+        if matches!(self.kind, Kind::Decoder(options, _) if options.embeddings) {
+            self.stand_in(value);
+        }
         Ok(())
     }
 
@@ -116,7 +133,7 @@ impl Builder<'_> {
                 *to = bias * factor;
             }
         }
-        Ok(Matmul { stack, bias: self.plan.constant(Content::Floats(biases)), factor, routing: None })
+        Ok(Matmul { stack, bias: self.plan.constant(Content::Floats(biases)), factor, inputs: Inputs::Rows })
     }
 
     /// Linear ops that share their input.
@@ -128,6 +145,17 @@ impl Builder<'_> {
         for (&value, &column) in linears.iter().zip(&matmul.stack.starts) {
             self.held.insert(value, Held { column, ..out });
         }
+        Ok(())
+    }
+
+    pub fn conv(&mut self, value: Value, x: Value, window: Window) -> Result<()> {
+        let rows = self.rows_of(value);
+        let taps = window.taps();
+        let covered = self.index::<u32>(Index::Covered { x: self.origin(x), window }, self.capacity(rows) * taps);
+        let inputs = Inputs::Windows { covered, taps, width: self.program.width(x) };
+        let matmul = Matmul { inputs, ..self.dense_matmul(&[value], 1.0)? };
+        let out = self.matmul("conv", &matmul, self.held[&x], rows);
+        self.held.insert(value, out);
         Ok(())
     }
 
@@ -146,21 +174,25 @@ impl Builder<'_> {
 
     /// Each piece of the stack has a launch in each shape, of which a step uses one. The result has `rows`.
     pub fn matmul(&mut self, name: &'static str, matmul: &Matmul, x: Held, rows: Rows) -> Held {
-        let Matmul { ref stack, bias, factor, routing } = *matmul;
+        let Matmul { ref stack, bias, factor, inputs } = *matmul;
         let out = self.matrix(rows, stack.width());
-        let [routes, order] = routing.unwrap_or([Buffer::Unused; 2]);
+        let [routes, order] =
+            if let Inputs::Routed { routes, order } = inputs { [routes, order] } else { [Buffer::Unused; 2] };
+        // Only panels gather an input once for many channels.
+        let only_panels = [Shape { serves: 1..=usize::MAX, ..PANELS }];
+        let shapes = if let Inputs::Windows { .. } = inputs { &only_panels[..] } else { &SHAPES };
         let top_k = rows.top_k();
-        let rows_per_input = if x.rows == Rows::Tokens { top_k.max(1) } else { 1 };
+        let rows_per_input = if x.rows.top_k() == 0 { top_k.max(1) } else { 1 };
         let most_rows = self.capacity(rows) / top_k.max(1);
         for (weights, layout, channels) in &stack.pieces {
             let tiles = channels.len() / LANES;
-            for shape in SHAPES {
-                let shape = shape.adapted_to(layout);
+            for shape in shapes {
+                let shape = shape.clone().adapted_to(layout);
                 let own =
                     [("TILES", shape.tiles), ("ROWS", shape.rows), ("AHEAD", shape.ahead), ("SLICES", slices(layout))];
-                self.launches.push(Launch {
+                let mut launch = Launch {
                     name,
-                    kernel: if shape == PANELS { MATMUL_PANELS } else { MATMUL_SLICES },
+                    kernel: if shape.is_panels() { MATMUL_PANELS } else { MATMUL_SLICES },
                     constants: [layout.constants(), own.into()].concat(),
                     args: args![
                         runs: layout.runs, tile_quads: layout.tile_quads(), tiles, first_channel: channels.start,
@@ -169,7 +201,13 @@ impl Builder<'_> {
                     ],
                     buffers: vec![*weights, x.buffer, bias, routes, order, out.buffer],
                     grid: Grid::Groups(shape.groups(rows, stack.experts), tiles / shape.tiles),
-                });
+                };
+                if let Inputs::Windows { covered, taps, width } = inputs {
+                    launch.kernel = CONV;
+                    launch.args.extend(args![taps, x_width: width]);
+                    launch.buffers.push(covered);
+                }
+                self.launches.push(launch);
             }
         }
         out

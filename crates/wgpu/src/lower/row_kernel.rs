@@ -12,6 +12,8 @@ const MOST_UNROLLED: usize = 32;
 pub struct RowKernel {
     rows: Rows,
     width: usize,
+    /// Of its results.
+    stride: usize,
     segment: usize,
     /// From binding 1 on.
     buffers: Vec<Buffer>,
@@ -28,6 +30,7 @@ impl RowKernel {
         Self {
             rows,
             width,
+            stride: padded(width),
             segment: norm_width.unwrap_or(REDUCING_THREADS),
             buffers: Vec::new(),
             declarations: "@group(0) @binding(0) var<storage, read> floats: array<f32>;\n".into(),
@@ -35,6 +38,11 @@ impl RowKernel {
             body: String::new(),
             variables: 0,
         }
+    }
+
+    /// One without sums, whose results have no padding.
+    pub fn unpadded(rows: Rows, width: usize) -> Self {
+        Self { stride: width, ..Self::new(rows, width, None) }
     }
 
     /// The name of a buffer that it reads as an array of `element`.
@@ -110,25 +118,22 @@ impl RowKernel {
         name
     }
 
-    /// `to` has the usual padding, which this fills with zeros.
-    pub fn store(&mut self, expression: &str, to: Held) {
-        let buffer = self.bind(to.buffer, "read_write", "f32");
+    /// It fills the padding with zeros.
+    pub fn store(&mut self, expression: &str, to: Buffer) {
+        let buffer = self.bind(to, "read_write", "f32");
         self.for_each_channel(&format!("if is_own(group.y, id, e) {{ {buffer}[row * STRIDE + c] = {expression}; }}"));
         self.body += &format!("    if is_padding(group.y, id) {{ {buffer}[row * STRIDE + WIDTH + id] = 0.0; }}\n");
     }
 
     /// `name` says what it computes.
     pub fn finish(self, name: String, plan: &mut Plan) -> Launch {
-        let constants = vec![
-            ("WIDTH", self.width),
-            ("STRIDE", padded(self.width)),
-            ("SEGMENT", self.segment),
-            ("EACH", self.each()),
-        ];
+        let constants =
+            vec![("WIDTH", self.width), ("STRIDE", self.stride), ("SEGMENT", self.segment), ("EACH", self.each())];
         let Self { rows, declarations, body, .. } = self;
         let text = format!(
             "{declarations}\n@compute @workgroup_size(THREADS)\n\
-             fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) id: u32) {{\n    \
+             fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {{\n    \
+             let group = in_launch(dispatched);\n    \
              let row = group.x;\n{body}}}\n"
         );
         let floats = plan.constant(Content::Floats(self.floats));

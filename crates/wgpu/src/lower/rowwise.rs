@@ -8,8 +8,9 @@ use super::builder::{Builder, Held};
 use super::row_kernel::RowKernel;
 use super::rules::AddNorm;
 use super::schedule::Run;
+use crate::kernels::abi::Joined;
 use crate::kernels::{ADD_NORM, REDUCING_THREADS, SWIGLU, args};
-use crate::plan::{Buffer, Content, Grid, Launch, Rows};
+use crate::plan::{Buffer, Content, Grid, Index, Launch, Rows};
 
 const SWIGLU_THREADS: usize = 64;
 
@@ -30,7 +31,7 @@ impl Builder<'_> {
             own.values.insert(value, computed);
         }
         for &value in &run.results {
-            own.kernel.store(&own.values[&value], self.result(value, rows));
+            own.kernel.store(&own.values[&value], self.result(value, rows).buffer);
         }
         let names: Vec<_> = run.ops.iter().map(|&value| program[value].name()).collect();
         self.launches.push(own.kernel.finish(names.join(" + "), &mut self.plan));
@@ -45,9 +46,15 @@ impl Builder<'_> {
         own.values.entry(value).or_insert_with(load).clone()
     }
 
+    /// A field of the row's `Place`.
+    fn place_field(&mut self, own: &mut RunKernel, rows: Rows, field: &str) -> String {
+        format!("{}[row].{field}", own.kernel.input(self.places(rows), "Place"))
+    }
+
     /// Channel `c` of an op's result.
     fn expression(&mut self, own: &mut RunKernel, value: Value) -> String {
         let program = self.program;
+        let rows = self.rows_of(value);
         match program[value] {
             Op::Add { a, b } => format!("{} + {}", self.operand(own, a), self.operand(own, b)),
             Op::Mul { a, b } => format!("{} * {}", self.operand(own, a), self.operand(own, b)),
@@ -78,22 +85,41 @@ impl Builder<'_> {
                 let scaled = normalised(&mut own.kernel, &centred, &affine.gain.row(0), affine.eps);
                 format!("{scaled} + {}", own.kernel.vector(&affine.bias.row(0)))
             }
+            Op::GroupNorm { x, groups, ref affine } => {
+                let item = self.place_field(own, rows, "row");
+                let all = own.kernel.input(self.moments[&value], "vec2f");
+                let moments = format!("{all}[{item} * {groups}u + c / {}u]", program.width(x) / groups);
+                let x = self.operand(own, x);
+                let gain = own.kernel.vector(&affine.gain.row(0));
+                format!("({x} - {moments}.x) * {moments}.y * {gain} + {}", own.kernel.vector(&affine.bias.row(0)))
+            }
+            Op::Modulate { x, by } => {
+                let item = self.place_field(own, rows, "row");
+                format!("{} * {}", self.operand(own, x), own.kernel.element(self.held[&by], &item, "c"))
+            }
+            Op::Join { a, b } => {
+                let index = Index::Join { a: self.origin(a), b: self.origin(b) };
+                let joined = own.kernel.input(self.index::<Joined>(index, self.capacity(rows)), "Joined");
+                let of_a = own.kernel.element(self.held[&a], &format!("{joined}[row].a"), "c");
+                let of_b = own.kernel.element(self.held[&b], &format!("{joined}[row].b"), "c");
+                format!("select({of_a}, {of_b}, {joined}[row].is_b > 0)")
+            }
             Op::Select { x } => {
                 let draws = own.kernel.input(Buffer::Draws, "Draw");
                 own.kernel.element(self.held[&x], &format!("{draws}[row].place"), "c")
             }
             Op::Positions { x, ref table } => {
-                let positions = table.rows.min(self.options.context);
+                let positions = table.rows.min(self.positions(rows));
                 let values = (0..positions).flat_map(|position| table.row(position)).collect();
                 let buffer = self.plan.constant(Content::Floats(values));
-                let table = Held { buffer, column: 0, stride: table.cols, rows: Rows::Tokens };
-                let position = position(&mut own.kernel);
+                let table = Held { buffer, column: 0, stride: table.cols, rows };
+                let position = self.place_field(own, rows, "position");
                 format!("{} + {}", self.operand(own, x), own.kernel.element(table, &position, "c"))
             }
             Op::Rope { x, ref rope } => {
                 let pairs = rope.frequencies.len();
-                let table = Held { buffer: self.cos_sin(rope), column: 0, stride: 2 * pairs, rows: Rows::Tokens };
-                let position = position(&mut own.kernel);
+                let table = Held { buffer: self.cos_sin(rope, rows), column: 0, stride: 2 * pairs, rows };
+                let position = self.place_field(own, rows, "position");
                 rotated(&mut own.kernel, self.held[&x], rope.head_dim, pairs, table, &position)
             }
             Op::Rotate { x, cos_sin } => {
@@ -117,9 +143,6 @@ impl Builder<'_> {
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }
-            | Op::GroupNorm { .. }
-            | Op::Modulate { .. }
-            | Op::Join { .. }
             | Op::Conv { .. } => unreachable!("the schedule puts no {} in a run", program[value].name()),
         }
     }
@@ -129,9 +152,18 @@ impl Builder<'_> {
         let to = self.matrix(rows, width);
         let mut kernel = RowKernel::new(rows, width, None);
         let element = kernel.element(from, "args.first_row + row", "c");
-        kernel.store(&element, to);
+        kernel.store(&element, to.buffer);
         self.launches.push(kernel.finish("copy".into(), &mut self.plan));
         to
+    }
+
+    /// Copies a value times `factor` to a buffer whose rows have no padding.
+    pub fn pack(&mut self, value: Value, factor: f32, to: Buffer) {
+        let from = self.held[&value];
+        let mut kernel = RowKernel::unpadded(from.rows, self.program.width(value));
+        let scaled = format!("{} * {}", kernel.element(from, "row", "c"), kernel.float(factor));
+        kernel.store(&scaled, to);
+        self.launches.push(kernel.finish("pack".into(), &mut self.plan));
     }
 
     pub fn add_norm(&mut self, fused: &AddNorm) {
@@ -180,10 +212,6 @@ impl Builder<'_> {
         });
         out
     }
-}
-
-fn position(kernel: &mut RowKernel) -> String {
-    format!("{}[row].position", kernel.input(Buffer::Places, "Place"))
 }
 
 fn normalised(kernel: &mut RowKernel, x: &str, gain: &[f32], eps: f32) -> String {

@@ -2,14 +2,14 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::Op;
-use tokmill_runtime::MAX_BIASES;
 use tokmill_runtime::drafts::{Drafter, Lookup};
+use tokmill_runtime::{MAX_BIASES, Options};
 
 use super::builder::{Builder, Held};
 use super::schedule::Head;
 use crate::kernels::abi::{Draw, Entry, Picked, Place, RowSpan, Settings};
-use crate::kernels::{ACCEPT, ADJUST, PICK, PLACE, args};
-use crate::plan::{Buffer, Grid, Launch, Rows, history_stride, mask_words, padded, table_stride};
+use crate::kernels::{ACCEPT, ADJUST, PICK, PLACE, POOL_TOKENS, args};
+use crate::plan::{Buffer, Grid, Launch, Rows, Source, history_stride, mask_words, padded, table_stride};
 
 /// The tokens of a workgroup that adjusts logits.
 const CHUNK: usize = 1024;
@@ -17,10 +17,12 @@ const CHUNK: usize = 1024;
 const ROUND: usize = 64;
 
 impl Builder<'_> {
-    pub fn place(&mut self) {
-        let options = self.options;
+    pub fn place(&mut self, options: &Options) {
         let batching = options.batching;
         let plan = &mut self.plan;
+        let source = self.program.first(|op| matches!(op, Op::Source { .. }));
+        plan.source = source.map(|value| Source { value, len: self.program.source_len() });
+        plan.text_start = self.program.text_start();
         let groups = plan.cache_groups;
         plan.reserve::<u32>(Buffer::History, batching.rows * history_stride(options));
         plan.reserve::<u32>(Buffer::Tables, batching.rows * groups * table_stride(options));
@@ -58,11 +60,11 @@ impl Builder<'_> {
     }
 
     /// The head, and all that follows it.
-    pub fn sample(&mut self, head: &Head) -> Result<()> {
+    pub fn sample(&mut self, head: &Head, options: &Options) -> Result<()> {
         let program = self.program;
         let output = program.output();
         let width = program.width(output);
-        let vocab = self.options.vocab;
+        let vocab = options.vocab;
         ensure!((1..=width).contains(&vocab), "the tokenizer has {vocab} tokens, and the head {width}");
         let factor = match head.scale.map(|scale| &program[scale]) {
             Some(&Op::Scale { factor, .. }) => factor,
@@ -70,7 +72,7 @@ impl Builder<'_> {
         };
         let matmul = head.matmul.map(|linear| self.dense_matmul(&[linear], factor)).transpose()?;
 
-        let picks = self.options.batching.picks;
+        let picks = options.batching.picks;
         let round = (self.limits.binding_bytes / size_of::<[f32; 2]>() / padded(width)).clamp(1, ROUND.min(picks));
         for first in (0..picks).step_by(round) {
             let rows = Rows::Round { first, most: round };
@@ -84,13 +86,13 @@ impl Builder<'_> {
             } else {
                 self.copy(self.held[&output], rows, width)
             };
-            self.draw(logits);
+            self.draw(logits, options);
         }
         self.launches.push(Launch {
             name: "accept",
             kernel: ACCEPT,
             constants: Vec::new(),
-            args: args![history_stride: history_stride(self.options)],
+            args: args![history_stride: history_stride(options)],
             buffers: vec![Buffer::Spans, Buffer::Draws, Buffer::Guesses, Buffer::Picked, Buffer::History],
             grid: Grid::Spans,
         });
@@ -98,9 +100,8 @@ impl Builder<'_> {
     }
 
     /// Draws or scores the tokens of one round.
-    fn draw(&mut self, logits: Held) {
+    fn draw(&mut self, logits: Held, options: &Options) {
         let Held { buffer, stride, rows, .. } = logits;
-        let options = self.options;
         let vocab = options.vocab;
         let first_pick = rows.first();
         // The scores follow the logits in their buffer, because adjust.wgsl has no binding to spare.
@@ -118,6 +119,17 @@ impl Builder<'_> {
             buffers: vec![Buffer::Spans, Buffer::Draws, Buffer::Settings, Buffer::Biases, Buffer::History, Buffer::Masks, buffer],
             grid: Grid::Rows(rows, vocab.div_ceil(CHUNK)),
         });
+        if options.embeddings {
+            self.plan.reserve::<u32>(Buffer::PooledFrom, options.batching.rows);
+            self.launches.push(Launch {
+                name: "pool tokens",
+                kernel: POOL_TOKENS,
+                constants: Vec::new(),
+                args: args![first_pick, vocab, stride, scores],
+                buffers: vec![Buffer::Draws, Buffer::PooledFrom, buffer],
+                grid: Grid::Rows(rows, 1),
+            });
+        }
         self.launches.push(Launch {
             name: "pick",
             kernel: PICK,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, bail};
-use tokmill_program::{Expert, Op, Program, Value, Weight};
+use tokmill_program::{Expert, Op, Program, Value, Weight, Window};
 use tokmill_runtime::Fusion;
 
 use super::graph::{Graph, Layer};
@@ -15,7 +15,14 @@ pub enum Node<'p> {
         value: Value,
         table: &'p Weight,
     },
+    Input(Value),
+    Source(Value),
     Matmul(Value),
+    Conv {
+        value: Value,
+        x: Value,
+        window: Window,
+    },
     Attention(Layer),
     Route {
         value: Value,
@@ -30,6 +37,13 @@ pub enum Node<'p> {
         route: Value,
         experts: &'p [Expert],
     },
+    /// The sums of a group norm. The rest of the op is row-wise.
+    Moments {
+        value: Value,
+        x: Value,
+        groups: usize,
+        eps: f32,
+    },
     Run(Run),
     Fused(Fused<'p>),
 }
@@ -42,6 +56,7 @@ pub struct Run {
 }
 
 /// The ops that make the logits. Their rows are as wide as the vocabulary, so they run for a few picks at a time.
+/// An encoder has none.
 #[derive(Default)]
 pub struct Head {
     /// Without one, the logits are computed for all picks like any other value.
@@ -74,8 +89,10 @@ pub fn schedule(program: &Program, fusion: Fusion) -> Result<(Vec<Node<'_>>, Hea
 
     let mut nodes = Vec::new();
     for value in live() {
-        if let Op::Experts { x, route, ref experts } = program[value] {
-            nodes.push(Node::Experts { value, x, route, experts });
+        match program[value] {
+            Op::Experts { x, route, ref experts } => nodes.push(Node::Experts { value, x, route, experts }),
+            Op::GroupNorm { x, groups, ref affine } => nodes.push(Node::Moments { value, x, groups, eps: affine.eps }),
+            _ => {}
         }
         if covered.contains(&value) {
             continue;
@@ -100,11 +117,15 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
     let op = &graph.program[value];
     Ok(match *op {
         Op::Embed { ref table } => Node::Embed { value, table },
+        Op::Input { .. } => Node::Input(value),
+        Op::Source { .. } => Node::Source(value),
         Op::Linear { .. } => Node::Matmul(value),
+        Op::Conv { x, window, .. } => Node::Conv { value, x, window },
         Op::Attention { q, k, v, shape } => Node::Attention(Layer { value, q, k, v, shape }),
         Op::Route { logits, top_k, normalize } => Node::Route { value, logits, top_k, normalize },
         Op::Norm { .. }
         | Op::LayerNorm { .. }
+        | Op::GroupNorm { .. }
         | Op::Rope { .. }
         | Op::Rotate { .. }
         | Op::Positions { .. }
@@ -114,18 +135,12 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::Mul { .. }
         | Op::Scale { .. }
         | Op::ScaleRows { .. }
+        | Op::Modulate { .. }
+        | Op::Join { .. }
         | Op::Select { .. }
         | Op::Experts { .. } => Node::Run(Run::new(graph, vec![value])),
         Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } => {
             bail!("the wgpu platform has no kernel for {}", op.name())
-        }
-        Op::Input { .. }
-        | Op::Source { .. }
-        | Op::GroupNorm { .. }
-        | Op::Modulate { .. }
-        | Op::Join { .. }
-        | Op::Conv { .. } => {
-            bail!("the wgpu platform runs no encoders, nor attends to one, so it has no {} op", op.name())
         }
     })
 }
@@ -138,7 +153,8 @@ fn find_head(graph: &Graph, fusion: Fusion) -> Head {
         after.insert(0, matmul);
         matmul = x;
     }
-    if graph.linear_input(matmul).is_none() {
+    let is_selected = matches!(program[program.origin(matmul)], Op::Select { .. });
+    if !is_selected || graph.linear_input(matmul).is_none() {
         return Head::default();
     }
     let mut head = Head { matmul: Some(matmul), ..Head::default() };
@@ -172,8 +188,12 @@ impl Run {
             program.origin(value) == program.origin(first) && program.width(value) == program.width(first);
         let has_same_norms = norm_width(op).zip(self.norm_width(program)).is_none_or(|(own, others)| own == others);
         // A thread has only its own channels of what the run computes, and these ops need another's.
-        let reads_across = matches!(op, Op::Rope { .. } | Op::Rotate { .. } | Op::ScaleRows { .. });
-        let lacks_channels = reads_across && op.inputs().iter().any(|input| self.ops.contains(input));
+        let read_across = match *op {
+            Op::Rope { .. } | Op::Rotate { .. } | Op::ScaleRows { .. } => op.inputs(),
+            Op::Modulate { by, .. } => vec![by],
+            _ => Vec::new(),
+        };
+        let lacks_channels = read_across.iter().any(|input| self.ops.contains(input));
 
         let longer = Self::new(graph, [&self.ops[..], &[value]].concat());
         (has_same_shape && has_same_norms && !lacks_channels && longer.most_buffers(program) <= MAX_BUFFERS)
@@ -190,8 +210,8 @@ impl Run {
         let ops = || self.ops.iter().map(|&value| &program[value]);
         let inputs: BTreeSet<Value> = ops().flat_map(Op::inputs).filter(|input| !self.ops.contains(input)).collect();
         let tables = |op: &Op| match op {
-            Op::Rope { .. } | Op::Positions { .. } => 2,
-            Op::Select { .. } | Op::Experts { .. } => 1,
+            Op::Rope { .. } | Op::Positions { .. } | Op::GroupNorm { .. } => 2,
+            Op::Select { .. } | Op::Experts { .. } | Op::Modulate { .. } | Op::Join { .. } => 1,
             _ => 0,
         };
         inputs.len() + self.results.len() + ops().map(tables).sum::<usize>() + 1

@@ -6,8 +6,8 @@ use anyhow::Result;
 use tokmill_program::{Activation, Attention, Expert, Format, Op, Program, Rope, Storage, Value, Weight};
 use tokmill_runtime::{Batching, Fusion, Options};
 
-use super::{Limits, lower};
-use crate::plan::{Buffer, Launch, Plan};
+use super::{Limits, decoder, encoder};
+use crate::plan::{Buffer, Capacity, Launch, Plan};
 
 const VOCAB: usize = 151_936;
 
@@ -145,8 +145,8 @@ fn options() -> Options {
 }
 
 fn try_plan(program: &Program, options: &Options) -> Result<Plan> {
-    let limits = Limits { binding_bytes: i32::MAX as usize, piece_bytes: i32::MAX as usize };
-    lower(program, options, limits, 1000)
+    let limits = Limits { binding_bytes: i32::MAX as usize, piece_bytes: i32::MAX as usize, ..Limits::NONE };
+    decoder(program, options, limits, 1000)
 }
 
 fn plan(program: &Program, options: &Options) -> Plan {
@@ -185,6 +185,16 @@ fn runs_of_row_wise_ops_that_match_no_rule_become_one_kernel_each() {
 fn without_fusion_each_op_runs_by_itself() {
     let program = pre_norm(2048, 4, Some(0.25), |model, x| model.experts(x, 128, 8, 768));
     insta::assert_snapshot!("unfused", outline(&plan(&program, &Options { fusion: Fusion::Off, ..options() })));
+}
+
+#[test]
+fn encoders_keep_their_launches() {
+    let outline = |(program, largest)| {
+        let capacity = Capacity::new(&program, &largest, 1);
+        outline(&encoder(&program, &capacity, Fusion::On, Limits::NONE).unwrap())
+    };
+    let outlines: Vec<_> = tokmill_conformance::encoders().into_iter().map(outline).collect();
+    insta::assert_snapshot!("encoders", outlines.join("\n\n"));
 }
 
 #[test]

@@ -18,11 +18,29 @@ pub enum Buffer {
     Tables,
     Settings,
     Biases,
+    /// Each row's first pooled token.
+    PooledFrom,
     // What the host writes for a step.
     Spans,
     /// Those of one of the plan's tilings.
     Tiles(usize),
+    /// For a tiling that is not causal: the place of each query's last key.
+    LastKeys(usize),
     Masks,
+    /// For each token, whether a vector stands in for it.
+    HasVector,
+    /// Those vectors, for embeddings of this width.
+    Vectors(usize),
+    /// The step's rows of sources.
+    Source,
+    SourcePlaces,
+    // What the host writes and reads for an encoder's pass.
+    /// The rows of its input with this number.
+    Input(usize),
+    /// One of the plan's indices.
+    Index(usize),
+    /// Its rows have no padding.
+    Output,
     // What the first and the last kernels of a step work out.
     /// `[cache group][token]`. The groups differ in the page alone.
     Places,

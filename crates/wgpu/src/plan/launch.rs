@@ -3,6 +3,8 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
+use tokmill_program::Value;
+
 use super::buffer::Buffer;
 use crate::kernels::abi::Size;
 use crate::kernels::{Arg, Args, Constants, Kernel};
@@ -31,14 +33,18 @@ pub enum Rows {
         first: usize,
         most: usize,
     },
+    /// Each row of this origin, which is a source or a value of an encoder.
+    Of(Value),
+    /// Each expert of those rows.
+    ChoicesOf(Value, usize),
 }
 
 impl Rows {
     pub fn count(self, size: &Size) -> usize {
         match self {
-            Self::Tokens => size.tokens as usize,
+            Self::Tokens | Self::Of(_) => size.tokens as usize,
             Self::Picks => size.picks as usize,
-            Self::Choices(top_k) => size.tokens as usize * top_k,
+            Self::Choices(top_k) | Self::ChoicesOf(_, top_k) => size.tokens as usize * top_k,
             Self::Round { first, most } => (size.picks as usize).saturating_sub(first).min(most),
         }
     }
@@ -50,7 +56,17 @@ impl Rows {
 
     /// 0 unless the rows are choices.
     pub fn top_k(self) -> usize {
-        if let Self::Choices(top_k) = self { top_k } else { 0 }
+        if let Self::Choices(top_k) | Self::ChoicesOf(_, top_k) = self { top_k } else { 0 }
+    }
+
+    /// A row for each of their experts.
+    pub fn choices(self, top_k: usize) -> Self {
+        self.origin().map_or(Self::Choices(top_k), |origin| Self::ChoicesOf(origin, top_k))
+    }
+
+    /// If they have one, their launches see its rows in place of a step's tokens.
+    pub fn origin(self) -> Option<Value> {
+        if let Self::Of(origin) | Self::ChoicesOf(origin, _) = self { Some(origin) } else { None }
     }
 }
 
@@ -83,6 +99,8 @@ impl Groups {
 pub enum Grid {
     /// One for each span.
     Spans,
+    /// This many for each of an encoder's items.
+    Items(usize),
     /// This many for each row.
     Rows(Rows, usize),
     /// This many for each group.
@@ -101,9 +119,20 @@ impl Grid {
         if let Self::Tiles { tiling, .. } | Self::Split { tiling, .. } = *self { Some(tiling) } else { None }
     }
 
+    /// The [`Rows::origin`] of the rows that it has workgroups for.
+    pub fn origin(&self) -> Option<Value> {
+        match self {
+            Self::Rows(rows, _) | Self::Groups(Groups { rows, .. }, _) | Self::AnyGroups(Groups { rows, .. }) => {
+                rows.origin()
+            }
+            Self::Spans | Self::Items(_) | Self::Tiles { .. } | Self::Split { .. } => None,
+        }
+    }
+
     pub fn workgroups(&self, size: &Size) -> [usize; 3] {
         match *self {
             Self::Spans => [size.spans as usize, 1, 1],
+            Self::Items(each) => [size.spans as usize, each, 1],
             Self::Rows(rows, each) => [rows.count(size), each, 1],
             Self::Groups(ref groups, each) => [groups.count(size), each, 1],
             Self::AnyGroups(ref groups) => [groups.count(size).min(1), 1, 1],

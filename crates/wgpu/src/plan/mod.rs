@@ -1,6 +1,8 @@
-//! What a program needs of the device, as plain data: buffers, their contents, and the launches of a step.
+//! What a program needs of the device, as plain data: buffers, their contents, and the launches of a pass.
 
 mod buffer;
+mod capacity;
+mod index;
 mod launch;
 mod tiling;
 mod weights;
@@ -9,11 +11,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use tokmill_program::Rope;
+use tokmill_program::{Rope, Value};
 
 pub use self::buffer::{ALIGN, Buffer, history_stride, mask_words, padded, table_stride};
+pub use self::capacity::Capacity;
+pub use self::index::Index;
 pub use self::launch::{Grid, Groups, Launch, Rows};
-pub use self::tiling::{BLOCK_KEYS, MOST_QUERIES, Tiling};
+pub use self::tiling::{BLOCK_KEYS, MOST_QUERIES, Pairing, Queries, Tiling};
 pub use self::weights::{LANES, Layout, Piece, starts};
 
 pub enum Content {
@@ -21,6 +25,15 @@ pub enum Content {
     Weights(Piece),
     /// The cosines and sines of this many positions.
     CosSin(Arc<Rope>, usize),
+    /// Any of those as it was read back from the device.
+    Parked(Vec<u32>),
+}
+
+/// What a decoder attends across to.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub value: Value,
+    pub len: usize,
 }
 
 #[derive(Default)]
@@ -30,17 +43,30 @@ pub struct Plan {
     pub page_bytes: usize,
     pub most_pages: usize,
     pub cache_groups: usize,
+    pub source: Option<Source>,
+    pub text_start: usize,
     pub tilings: Vec<Tiling>,
+    pub indices: Vec<Index>,
+    /// The buffers that the host fills with rows of activations, and their widths.
+    pub inputs: BTreeMap<Buffer, usize>,
+    /// The most workgroups along x in one dispatch.
+    pub most_workgroups: usize,
     pub bytes: BTreeMap<Buffer, usize>,
     pub constants: Vec<Content>,
-    /// The first one drafts.
+    /// A decoder's first one drafts.
     pub forward: Vec<Launch>,
+    /// An encoder has none.
     pub sample: Vec<Launch>,
 }
 
 impl Plan {
     pub fn launches(&self) -> impl Iterator<Item = &Launch> {
         self.forward.iter().chain(&self.sample)
+    }
+
+    /// Of all its buffers.
+    pub fn total_bytes(&self) -> u64 {
+        self.bytes.values().sum::<usize>() as u64
     }
 
     /// Makes a buffer hold at least this many values.
@@ -55,6 +81,7 @@ impl Plan {
             Content::Floats(values) => self.reserve::<f32>(buffer, values.len()),
             Content::Weights(piece) => self.reserve::<u8>(buffer, piece.bytes()),
             Content::CosSin(rope, positions) => self.reserve::<[f32; 2]>(buffer, positions * rope.frequencies.len()),
+            Content::Parked(words) => self.reserve::<u32>(buffer, words.len()),
         }
         self.constants.push(content);
         buffer

@@ -4,23 +4,25 @@ use anyhow::{Context, Result, ensure};
 use tokmill_program::TokenId;
 use tokmill_runtime::{Draft, Logprobs, Mask, Pick, Span, StepOutput};
 
+use super::pass::Sizes;
 use crate::kernels::abi::{NONE, Picked, RowSpan, Size};
+use crate::plan::{Pairing, Plan, Queries};
 
 #[derive(Default)]
 pub struct Flight {
-    /// Without the fields for attention.
-    pub size: Size,
-    /// With them, for each of the plan's tilings.
-    pub tiled_sizes: Vec<Size>,
+    pub sizes: Sizes,
+    /// The part of each of the step's spans that is text, which may be empty.
     pub spans: Vec<RowSpan>,
     drafts: Vec<Option<Draft>>,
 }
 
 impl Flight {
-    pub fn new(spans: &[Span]) -> Self {
-        let mut size = Size { spans: spans.len() as u32, ..Size::default() };
+    pub fn new(spans: &[Span], text_start: usize) -> Self {
+        let mut size = Size { spans: spans.len() as u32, text_start: text_start as u32, ..Size::default() };
         let place = |span: &Span| {
-            let [start, len, picks] = [span.start, span.len, span.picks].map(|count| count as u32);
+            let start = span.start.max(text_start);
+            let len = span.end().saturating_sub(start);
+            let [start, len, picks] = [start, len, span.picks.min(len)].map(|count| count as u32);
             let Size { tokens: first_token, picks: first_pick, .. } = size;
             size.tokens += len;
             size.picks += picks;
@@ -28,7 +30,21 @@ impl Flight {
             RowSpan { row: span.row.0, start, len, picks, first_token, first_pick, guesses, masks: 0, first_mask: 0 }
         };
         let placed = spans.iter().map(place).collect();
-        Self { size, tiled_sizes: Vec::new(), spans: placed, drafts: spans.iter().map(|span| span.draft).collect() }
+        Self { sizes: Sizes::new(size), spans: placed, drafts: spans.iter().map(|span| span.draft).collect() }
+    }
+
+    pub fn picks(&self) -> usize {
+        self.sizes.whole.picks as usize
+    }
+
+    /// Causal attention is over a row's text, and any other over its source.
+    pub fn queries(&self, pairing: Pairing, plan: &Plan) -> Vec<Queries> {
+        let source_len = plan.source.map_or(0, |source| source.len as u32);
+        let of_span = |&RowSpan { row, start, len, .. }: &RowSpan| {
+            let keys = if pairing.causal { start + len - plan.text_start as u32 } else { source_len };
+            Queries { row, len, keys }
+        };
+        self.spans.iter().map(of_span).collect()
     }
 
     /// Gives the spans their masks, and returns those end to end, each of `words` words.
@@ -48,7 +64,8 @@ impl Flight {
     }
 
     pub fn drafts(&self, guesses: &[u32]) -> Vec<Vec<TokenId>> {
-        let drafts = |span: &RowSpan| guessed(span, guesses).into_iter().take(span.len as usize - 1).collect();
+        let drafts =
+            |span: &RowSpan| guessed(span, guesses).into_iter().take(span.len.saturating_sub(1) as usize).collect();
         self.spans.iter().map(drafts).collect()
     }
 

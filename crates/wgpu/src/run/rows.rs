@@ -1,10 +1,9 @@
 //! Writes what a running request owns on the device: its tokens, its page tables and its sampling settings.
 
 use anyhow::{Context, Result};
-use tokmill_runtime::{Admission, MAX_BIASES, Options, PageTables, Span};
+use tokmill_runtime::{Admission, MAX_BIASES, Options, PageTables, Row, RowState, Span};
 
 use super::load::Loaded;
-use crate::device::Gpu;
 use crate::kernels::abi::{Entry, NONE, Settings};
 use crate::plan::{Buffer, Plan, history_stride, table_stride};
 
@@ -12,7 +11,8 @@ pub struct Rows {
     options: Options,
     pool_pages: usize,
     cache_groups: usize,
-    tables: Vec<PageTables>,
+    /// The host keeps only their page tables and embeddings.
+    states: Vec<RowState>,
 }
 
 impl Rows {
@@ -22,15 +22,20 @@ impl Rows {
             options: Options { drafter: None, ..options.clone() },
             pool_pages: plan.pages,
             cache_groups: plan.cache_groups,
-            tables: vec![PageTables::default(); options.batching.rows],
+            states: vec![RowState::default(); options.batching.rows],
         }
     }
 
-    pub fn admit(&mut self, new: &Admission, gpu: &Gpu, Loaded { buffers, .. }: &Loaded) -> Result<()> {
+    pub fn state(&self, row: Row) -> &RowState {
+        &self.states[row.0 as usize]
+    }
+
+    pub fn admit(&mut self, new: &Admission, loaded: &Loaded) -> Result<()> {
         let options = &self.options;
         new.check(options)?;
         let row = new.row.0 as usize;
-        self.tables[row] = PageTables::new(self.cache_groups);
+        let tables = PageTables::new(self.cache_groups);
+        self.states[row] = RowState { tables, embeddings: new.embeddings.clone(), ..RowState::default() };
 
         let sampling = &new.sampling;
         let settings = Settings {
@@ -53,21 +58,24 @@ impl Rows {
         let biases = sampling.bias.iter().copied().chain(sampling.suppress.iter().map(|&token| (token, 0.0)));
         let biases: Vec<_> = biases.map(|(index, score)| Entry { score, index }).collect();
         let history = [&[new.tokens.len() as u32], &new.tokens[..]].concat();
-        gpu.write(&buffers[&Buffer::History], row * history_stride(options), &history);
-        gpu.write(&buffers[&Buffer::Settings], row, &[settings]);
-        gpu.write(&buffers[&Buffer::Biases], row * 2 * MAX_BIASES, &biases);
+        loaded.write(Buffer::History, row * history_stride(options), &history);
+        loaded.write(Buffer::Settings, row, &[settings]);
+        loaded.write(Buffer::Biases, row * 2 * MAX_BIASES, &biases);
+        if options.embeddings {
+            loaded.write(Buffer::PooledFrom, row, &[sampling.pooled_from.unwrap_or(NONE)]);
+        }
         Ok(())
     }
 
     /// Adds a span's pages to its row's tables.
-    pub fn map(&mut self, span: &Span, gpu: &Gpu, Loaded { buffers, .. }: &Loaded) -> Result<()> {
+    pub fn map(&mut self, span: &Span, loaded: &Loaded) -> Result<()> {
         let row = span.row.0 as usize;
-        let tables = self.tables.get_mut(row).context("a span's row does not exist")?;
+        let tables = &mut self.states.get_mut(row).context("a span's row does not exist")?.tables;
         let first_new = tables.map(span, &self.options, self.pool_pages)?;
         for group in 0..self.cache_groups {
             let new: Vec<u32> = tables[group][first_new..].iter().map(|page| page.0).collect();
             let table = (row * self.cache_groups + group) * table_stride(&self.options);
-            gpu.write(&buffers[&Buffer::Tables], table + first_new, &new);
+            loaded.write(Buffer::Tables, table + first_new, &new);
         }
         Ok(())
     }

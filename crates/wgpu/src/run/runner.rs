@@ -1,5 +1,7 @@
 //! Runs steps: writes a step's spans to the device, submits its launches, and collects its picks.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use tokmill_program::TokenId;
 use tokmill_runtime::{Batching, Mask, Options, Runner, Step, StepOutput};
@@ -9,17 +11,15 @@ use super::flight::Flight;
 use super::load::{self, Bound, Loaded};
 use super::profile::Stamps;
 use super::rows::Rows;
+use super::vectors;
 use crate::device::{Download, Gpu, TIMESTAMPS};
-use crate::kernels::abi::Size;
-use crate::plan::{Buffer, Plan, Tiling, mask_words};
+use crate::plan::{Buffer, Plan, mask_words};
 
 pub struct WgpuRunner {
     gpu: &'static Gpu,
     loaded: Loaded,
-    pages: usize,
     batching: Batching,
     mask_words: usize,
-    tilings: Vec<Tiling>,
     rows: Rows,
     /// Steps use these in turn.
     slots: [StepSlot; 2],
@@ -44,20 +44,12 @@ struct StepSlot {
 }
 
 impl StepSlot {
-    fn encode(&mut self, gpu: &Gpu, launches: &[Bound]) -> CommandEncoder {
+    fn encode(&mut self, gpu: &Gpu, loaded: &Loaded, launches: &[Bound]) -> CommandEncoder {
         let mut encoder = gpu.encoder();
         let mut pass = encoder.begin_compute_pass(&Default::default());
-        for launch in launches {
-            let size = launch.grid.tiling().map_or(&self.flight.size, |tiling| &self.flight.tiled_sizes[tiling]);
-            let [x, y, z] = launch.grid.workgroups(size).map(|count| count as u32);
-            if x > 0 {
-                self.stamps.iter_mut().for_each(|stamps| stamps.stamp(&mut pass, Some(launch.name)));
-                pass.set_pipeline(&launch.pipeline);
-                pass.set_bind_group(0, &launch.group, &[]);
-                pass.set_immediates(0, bytemuck::bytes_of(&launch.args));
-                pass.set_immediates(0, bytemuck::bytes_of(size));
-                pass.dispatch_workgroups(x, y, z);
-            }
+        for launch in launches.iter().filter(|launch| self.flight.sizes.needs(launch)) {
+            self.stamps.iter_mut().for_each(|stamps| stamps.stamp(&mut pass, Some(launch.name)));
+            loaded.dispatch(&mut pass, launch, &self.flight.sizes);
         }
         self.stamps.iter_mut().for_each(|stamps| stamps.stamp(&mut pass, None));
         drop(pass);
@@ -66,17 +58,16 @@ impl StepSlot {
 
     /// The submission that drafts must have been waited for.
     fn guesses(&mut self) -> Result<Vec<u32>> {
-        let guesses = self.guessed.take().map_or_else(|| self.guesses.finish(self.flight.size.picks as usize), Ok)?;
+        let guesses = self.guessed.take().map_or_else(|| self.guesses.finish(self.flight.picks()), Ok)?;
         Ok(self.guessed.insert(guesses).clone())
     }
 }
 
 impl WgpuRunner {
-    pub fn new(gpu: &'static Gpu, plan: Plan, options: &Options) -> Result<Self> {
-        let pages = plan.pages;
-        let tilings = plan.tilings.clone();
+    pub fn new(gpu: &'static Gpu, mut plan: Plan, options: &Options) -> Result<Self> {
         let rows = Rows::new(options, &plan);
-        let loaded = load::load(gpu, plan)?;
+        let constants = std::mem::take(&mut plan.constants);
+        let loaded = load::load(gpu, Arc::new(plan), &constants)?;
         let slot = |()| {
             let [picked, guesses] =
                 [Buffer::Picked, Buffer::Guesses].map(|it| Download::new(gpu, loaded.buffers[&it].size()));
@@ -94,10 +85,8 @@ impl WgpuRunner {
             gpu,
             slots: [(); 2].map(slot),
             loaded,
-            pages,
             batching: options.batching,
             mask_words: mask_words(options),
-            tilings,
             rows,
             started: 0,
             finished: 0,
@@ -110,20 +99,21 @@ impl WgpuRunner {
         ensure!(self.started - self.finished < 2, "two steps are already in flight");
         let gpu = self.gpu;
         let loaded = &self.loaded;
-        step.admissions.iter().try_for_each(|new| self.rows.admit(new, gpu, loaded))?;
-        step.spans.iter().try_for_each(|span| self.rows.map(span, gpu, loaded))?;
-        let mut flight = Flight::new(&step.spans);
-        let Size { spans, tokens, picks, .. } = flight.size;
+        step.admissions.iter().try_for_each(|new| self.rows.admit(new, loaded))?;
+        step.spans.iter().try_for_each(|span| self.rows.map(span, loaded))?;
+        let plan = &loaded.plan;
+        let mut flight = Flight::new(&step.spans, plan.text_start);
+        let spans = step.spans.len();
+        let tokens: usize = step.spans.iter().map(|span| span.len).sum();
+        let picks = flight.picks();
         let most = self.batching;
-        let is_legal =
-            spans as usize <= most.rows && tokens as usize <= most.step_tokens && picks as usize <= most.picks;
+        let is_legal = spans <= most.rows && tokens <= most.step_tokens && picks <= most.picks;
         ensure!(is_legal, "a step of {spans} spans, {tokens} tokens and {picks} picks exceeds {most:?}");
-        for (index, tiling) in self.tilings.iter().enumerate() {
-            let (tiles, size) = tiling.cut(&flight.spans, flight.size);
-            gpu.write(&loaded.buffers[&Buffer::Tiles(index)], 0, &tiles);
-            flight.tiled_sizes.push(size);
-        }
-        gpu.write(&loaded.buffers[&Buffer::Spans], 0, &flight.spans);
+        let queries: Vec<_> = plan.tilings.iter().map(|tiling| flight.queries(tiling.pairing, plan)).collect();
+        loaded.write_tiles(&queries, &mut flight.sizes);
+        loaded.write(Buffer::Spans, 0, &flight.spans);
+        vectors::write_sources(&step.spans, &self.rows, loaded, &mut flight.sizes)?;
+        vectors::write_stand_ins(&step.spans, &self.rows, loaded)?;
 
         let slot = &mut self.slots[self.started % 2];
         slot.flight = flight;
@@ -133,11 +123,11 @@ impl WgpuRunner {
 
         let (drafting, rest) = loaded.forward.split_at(step.shows_drafts.into());
         if step.shows_drafts {
-            let mut encoder = slot.encode(gpu, drafting);
+            let mut encoder = slot.encode(gpu, loaded, drafting);
             slot.guesses.start(&mut encoder, &loaded.buffers[&Buffer::Guesses]);
             slot.drafted = Some(gpu.submit(Some(encoder))?);
         }
-        gpu.submit(Some(slot.encode(gpu, rest))).map(drop)
+        gpu.submit(Some(slot.encode(gpu, loaded, rest))).map(drop)
     }
 
     fn draw(&mut self, masks: Vec<Mask>) -> Result<()> {
@@ -148,7 +138,7 @@ impl WgpuRunner {
             gpu.write(&buffers[&Buffer::Masks], 0, &slot.flight.add_masks(masks, self.mask_words)?);
             gpu.write(&buffers[&Buffer::Spans], 0, &slot.flight.spans);
         }
-        let mut encoder = slot.encode(gpu, &self.loaded.sample);
+        let mut encoder = slot.encode(gpu, &self.loaded, &self.loaded.sample);
         slot.picked.start(&mut encoder, &buffers[&Buffer::Picked]);
         if slot.drafted.is_none() {
             slot.guesses.start(&mut encoder, &buffers[&Buffer::Guesses]);
@@ -160,18 +150,9 @@ impl WgpuRunner {
     }
 }
 
-impl Drop for WgpuRunner {
-    /// wgpu frees buffers only when it is next polled.
-    fn drop(&mut self) {
-        self.loaded.buffers.values().for_each(wgpu::Buffer::destroy);
-        // A device that has failed has nothing left to free.
-        let _ = self.gpu.device.poll(wgpu::PollType::wait_indefinitely());
-    }
-}
-
 impl Runner for WgpuRunner {
     fn pages(&self) -> usize {
-        self.pages
+        self.loaded.plan.pages
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {
@@ -192,7 +173,7 @@ impl Runner for WgpuRunner {
         let slot = &mut self.slots[self.finished % 2];
         self.gpu.wait(slot.done.take().context("no step is in flight")?)?;
         self.finished += 1;
-        let picked = slot.picked.finish(slot.flight.size.picks as usize)?;
+        let picked = slot.picked.finish(slot.flight.picks())?;
         let guesses = slot.guesses()?;
         let mut output = slot.flight.output(&picked, &guesses);
         if let Some(stamps) = &mut slot.stamps {
