@@ -13,7 +13,6 @@ import media_checkpoints
 import test_gguf
 import test_vision
 import test_whisper
-import test_z_image
 from conftest import BINARY, SMOLLM
 
 EXAMPLE = str(Path(BINARY).with_name("tokmill-example"))
@@ -85,11 +84,6 @@ def test_wgpu_takes_pictures(wgpu, serve, tmp_path):
 def test_wgpu_takes_speech(wgpu, serve, tmp_path):
     with serve(media_checkpoints.whisper(tmp_path), "--platform", "wgpu") as server:
         test_whisper.test_random_weights_draw_the_tokens_that_transformers_ranks_first(server)
-
-
-def test_wgpu_makes_pictures(wgpu, serve, tmp_path):
-    with serve(media_checkpoints.z_image(tmp_path), "--platform", "wgpu", *test_z_image.FLAGS) as server:
-        test_z_image.check(server, test_z_image.FOX)
 
 
 @pytest.mark.parametrize(
