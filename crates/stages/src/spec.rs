@@ -25,12 +25,12 @@ pub struct ModelSpec<'a> {
 pub struct Settings {
     /// Of each device, for all its stages together.
     pub memory_share: f64,
-    /// The largest picture that can be asked for.
-    pub max_image_pixels: usize,
+    /// The largest picture that can be asked for. Unset, it is 2048x2048, or less if the platform's limits need that.
+    pub max_image_pixels: Option<usize>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { memory_share: Config::default().memory_share, max_image_pixels: 2048 * 2048 }
+        Self { memory_share: Config::default().memory_share, max_image_pixels: None }
     }
 }

@@ -134,7 +134,6 @@ impl Found {
 
 /// Loads the models with all their stages. They all have the same share of memory, which is for all of them together.
 pub fn start(models: Vec<Found>, config: Config, max_image_pixels: Option<usize>) -> Result<Arc<Server>> {
-    let max_image_pixels = max_image_pixels.unwrap_or(Settings::default().max_image_pixels);
     let settings = Settings { memory_share: models[0].engine.memory_share, max_image_pixels };
     let split = |Found { path, platform, kind, processor_overrides, engine, served }: Found| {
         let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());

@@ -35,6 +35,9 @@ const MAX_OPEN_PICTURES: usize = 256;
 /// The most rows of padding in a sequence.
 const MAX_PADS: usize = ZImage::MULTIPLE - 1;
 
+/// Without a flag, the largest picture is the first of these whose VAE is within the limits of the platform's buffers.
+const DEFAULT_PIXELS: [usize; 3] = [4 << 20, 2 << 20, 1 << 20];
+
 pub struct ImageGenerator {
     text_encoder: Stage<SinglePass>,
     denoiser: Stage<Denoising>,
@@ -49,7 +52,7 @@ pub struct ImageGenerator {
 impl ImageGenerator {
     pub(crate) fn plan<'a>(
         spec: &ModelSpec<'a>,
-        max_pixels: usize,
+        max_pixels: Option<usize>,
         planner: &mut Planner<'a>,
     ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
         let ZImage { captioner: text_encoder, table, text_rope, denoiser, axes, time_scale, schedule, vae } =
@@ -60,6 +63,12 @@ impl ImageGenerator {
         let tokenizer = Tokenizer::load(&folder)?;
         ensure!(tokenizer.vocab_size() <= table.rows, "the tokenizer has more tokens than the text encoder");
         let patch = vae.zoom * ZImage::PATCH;
+        let vae_capacity = |pixels: usize| {
+            let largest_latents = Grid { height: ZImage::PATCH, width: ZImage::PATCH * (pixels / patch.pow(2)) };
+            Extent::new(&vae.program, [vec![largest_latents]])
+        };
+        let fits = |&pixels: &usize| spec.platform.encoder_bytes(&vae.program, &vae_capacity(pixels)).is_ok();
+        let max_pixels = max_pixels.or_else(|| DEFAULT_PIXELS.into_iter().find(fits)).unwrap_or(DEFAULT_PIXELS[0]);
         let max_patches = max_pixels / patch.pow(2);
         ensure!(
             (1..=MAX_SIDE_PATCHES.pow(2)).contains(&max_patches),
@@ -85,8 +94,7 @@ impl ImageGenerator {
         let text_encoder = planner.encoder("text encoder", spec.platform, text_encoder, capacity)?;
         let capacity = denoiser_capacity(&denoiser, max_patches);
         let denoiser = planner.encoder("denoiser", spec.platform, denoiser, capacity)?;
-        let largest_latents = Grid { height: ZImage::PATCH, width: ZImage::PATCH * max_patches };
-        let capacity = Extent::new(&vae.program, [vec![largest_latents]]);
+        let capacity = vae_capacity(max_pixels);
         let vae = planner.encoder("VAE", spec.platform, vae.program, capacity)?;
         Ok(move |allocation: &Allocation| {
             Ok(Self {
