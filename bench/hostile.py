@@ -20,7 +20,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ class Request:
     path: str = COMPLETIONS
     times: int = 1  # one after the other
     stalls: bool = False  # the body never ends
+    unread: bool = False  # the client takes the reply's headers and no more
+    may_fail: bool = False  # it is meant to run into a limit on the way
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,15 @@ async def slowest_grammar(url: str) -> str:
     sys.exit("the server refused every grammar")
 
 
-def scenarios(slow_grammar: str = "") -> dict[str, Scenario]:
+async def long_token(url: str) -> int:
+    """The token for the longest run of dashes."""
+    async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        reply = await session.post("/tokenize", json={"prompt": "-" * 1024, "add_special_tokens": False})
+        token: int = (await reply.json())["tokens"][1]
+        return token
+
+
+def scenarios(slow_grammar: str = "", dashes: int = 0) -> dict[str, Scenario]:
     rng = random.Random(0)
     words = " ".join("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(MB // 7))
     endless = {"max_tokens": 100_000, "ignore_eos": True, "stream": True}
@@ -84,6 +94,8 @@ def scenarios(slow_grammar: str = "") -> dict[str, Scenario]:
     }
     padded = completion(user=words * 2)
     logged = Request(b"", path="/" + "x" * 4000, times=100)
+    scored = {"prompt": [[rng.randrange(10, 99) for _ in range(1000)] for _ in range(32)], "max_tokens": 0}
+    long_text = Request(json.dumps({"tokens": [dashes] * 120_000}).encode(), path="/detokenize", unread=True)
     return {
         "many-prompts": Scenario(1, completion(**many), completion(**many, **large_fields)),
         "slow-grammar": Scenario(
@@ -92,6 +104,19 @@ def scenarios(slow_grammar: str = "") -> dict[str, Scenario]:
         # Truncation makes the server tokenize all of each prompt, where it could otherwise refuse it early.
         "huge-prompts": Scenario(16, completion(), completion(prompt=words, truncate_prompt_tokens=4), completion()),
         "stalled-uploads": Scenario(8, completion(), Request(padded.body, stalls=True), padded),
+        # No further request is timed, as it would queue behind their prompts.
+        "many-logprobs": Scenario(
+            12,
+            completion(**scored, prompt_logprobs=0),
+            replace(completion(**scored, prompt_logprobs=20), unread=True),
+        ),
+        "growing-grammars": Scenario(
+            8,
+            completion(**endless),
+            replace(completion(**endless, guided_regex="[a-z ]*[a-m][a-z ]{200}#"), may_fail=True),
+            completion(guided_regex="[0-9]+"),
+        ),
+        "long-texts": Scenario(64, completion(), long_text, completion(prompt_logprobs=20)),
         "unread-log": Scenario(4, logged, logged, completion(), blocks_log=True),
     }
 
@@ -143,10 +168,12 @@ async def send(session: aiohttp.ClientSession, request: Request) -> None:
     for _ in range(request.times):
         async with session.post(request.path, data=stalling() if request.stalls else request.body) as reply:
             # A request that is refused would cost nothing, and pass for harmless.
-            if request.path == COMPLETIONS and reply.status != 200:
+            if request.path in (COMPLETIONS, "/detokenize") and reply.status != 200:
                 raise RuntimeError(f"{reply.status}: {await reply.text()}")
+            if request.unread:
+                await asyncio.Event().wait()
             async for chunk in reply.content.iter_any():
-                if b'data: {"error"' in chunk:
+                if b'data: {"error"' in chunk and not request.may_fail:
                     raise RuntimeError(chunk[-500:])
 
 
@@ -197,7 +224,8 @@ async def measure(url: str, requests: list[Request], bystander: Request | None, 
 
 def run(name: str, command: list[str], seconds: float) -> bool:
     with serve(command) as server:
-        scenario = scenarios(asyncio.run(slowest_grammar(server.url)) if name == "slow-grammar" else "")[name]
+        slow_grammar = asyncio.run(slowest_grammar(server.url)) if name == "slow-grammar" else ""
+        scenario = scenarios(slow_grammar, asyncio.run(long_token(server.url)))[name]
         usual, _ = asyncio.run(measure(server.url, [scenario.ordinary] * scenario.clients, None, seconds))
         server.reset_peak_memory()
         before = server.peak_memory()

@@ -176,7 +176,7 @@ def test_prefill_and_decode_on_separate_workers_even_if_the_first_is_killed(work
             assert holds_nothing(decode) and metric(decode, "kv_transfer_failures_total") == 1
 
 
-def handover(prefill, **changes):
+def transfer_params(prefill, **changes):
     body = PROMPT | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}} | changes
     return prefill.post("/v1/completions", **body)["kv_transfer_params"]
 
@@ -189,7 +189,7 @@ def test_after_a_broken_transfer_the_rest_is_computed_here(worker, single, fault
         worker(transfers("kv_producer", port)) as prefill,
         worker(transfers("kv_consumer", relay.port, timeout_seconds=1)) as decode,
     ):
-        reply = decode.post("/v1/completions", **PROMPT, kv_transfer_params=handover(prefill))
+        reply = decode.post("/v1/completions", **PROMPT, kv_transfer_params=transfer_params(prefill))
         assert said(reply) == said(single.post("/v1/completions", **PROMPT)) and 0 < cached(reply) < 400
         eventually(lambda: holds_nothing(prefill) and holds_nothing(decode))
 
@@ -201,7 +201,7 @@ def test_others_run_during_a_transfer_and_a_client_that_leaves_in_it_holds_nothi
         worker(transfers("kv_producer", port, timeout_seconds=3)) as prefill,
         worker(transfers("kv_consumer", relay.port, timeout_seconds=600)) as decode,
     ):
-        body = json.dumps(PROMPT | {"kv_transfer_params": handover(prefill)})
+        body = json.dumps(PROMPT | {"kv_transfer_params": transfer_params(prefill)})
         with socket.create_connection(("127.0.0.1", decode.port)) as client:
             client.sendall(
                 f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -221,7 +221,9 @@ def test_pages_go_only_to_a_configured_peer_that_would_have_computed_the_same(wo
     with worker(transfers("kv_producer", port, lease_seconds=1.5)) as prefill:
 
         def assert_refused(decode, cause, params=None, **changes):
-            reply = decode.post("/v1/completions", **PROMPT | changes, kv_transfer_params=params or handover(prefill))
+            reply = decode.post(
+                "/v1/completions", **PROMPT | changes, kv_transfer_params=params or transfer_params(prefill)
+            )
             assert cached(reply) == 0
             eventually(lambda: cause in decode.log.read_text())
             decode.post("/reset_prefix_cache")
@@ -240,14 +242,14 @@ def test_pages_go_only_to_a_configured_peer_that_would_have_computed_the_same(wo
                 assert_refused(decode, cause)
         with worker(consumer) as decode:
             assert_refused(decode, "another prompt", prompt="9" + PROMPT["prompt"])
-            assert_refused(decode, "is another worker", handover(prefill) | {"remote_engine_id": "a stranger"})
-            unused = handover(prefill)
+            assert_refused(decode, "is another worker", transfer_params(prefill) | {"remote_engine_id": "a stranger"})
+            unused = transfer_params(prefill)
             eventually(lambda: holds_nothing(prefill))
             assert_refused(decode, "expired", unused)
             decode.post("/update_weights_from_disk", model_path=str(model))
             assert_refused(decode, "its weight version")
             prefill.post("/update_weights_from_disk", model_path=str(model))
-            assert cached(decode.post("/v1/completions", **PROMPT, kv_transfer_params=handover(prefill))) == 400
+            assert cached(decode.post("/v1/completions", **PROMPT, kv_transfer_params=transfer_params(prefill))) == 400
 
 
 def test_rendered_ids_are_those_of_the_request(single):

@@ -112,6 +112,7 @@ def test_each_sampling_field_is_obeyed(random):
     [
         {"use_beam_search": True},
         {"hotwords": "tokmill"},
+        {"transcript_mode": "clean"},
         {"to_language": "de"},
         {"chunking_strategy[type]": "server_vad"},
         {"prompt": "a " * 300},

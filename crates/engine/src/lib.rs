@@ -14,10 +14,12 @@
 //! | `settings` | What can be set, and what that comes to for one model on one device |
 //! | `transfer` | Handles on the pages that go to and come from other workers |
 //! | `state` | What the threads share: open requests, their mailboxes, the status and the statistics |
+//! | [`memory`] | The host memory that requests share |
 
 mod engine;
 mod error;
 mod guided;
+pub mod memory;
 mod request;
 mod settings;
 mod state;

@@ -9,4 +9,4 @@ mod transfer;
 
 pub use config::{EventsConfig, TransferConfig};
 pub use events::Publisher;
-pub use transfer::{Handover, Peers, Terms, Voucher};
+pub use transfer::{KvTransferParams, LeaseId, Peers, PromptHash};

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokmill_engine::memory::PLANNED;
+
 use crate::error::{Result, internal};
 use crate::workers::Worker;
 use crate::{Frontend, Input, Query, Reply, attachments};
@@ -11,7 +13,8 @@ impl Frontend {
     pub async fn generate(self: Arc<Self>, query: Query, worker: Worker) -> Result<Reply> {
         let (query, worker) = self.open_attachments(query, worker).await?;
         let sent_bytes = worker.bytes();
-        let mut reply = worker.run(move || Reply::start(self, query, sent_bytes)).await?;
+        let memory = PLANNED.for_request(sent_bytes);
+        let mut reply = worker.run(move || Reply::start(self, query, sent_bytes, memory)).await?;
         drop(worker);
         reply.accepted().await?;
         Ok(reply)
@@ -23,7 +26,8 @@ impl Frontend {
         if self.chat.may_be_parked() {
             return Err(internal("a model that shares its device must wait for its turn, which needs `generate`"));
         }
-        Reply::start(self, query, 0)
+        // The memory is the calling program's own.
+        Reply::start(self, query, 0, PLANNED.reservation(usize::MAX))
     }
 
     /// Decodes the query's images and transcribes its audio. It gives up its worker meanwhile, and returns another.

@@ -7,15 +7,13 @@ use std::time::Duration;
 pub const CHOICES: usize = 4096;
 /// Each chunk of a stream repeats the id.
 pub const REQUEST_ID_BYTES: usize = 256;
-/// The tokens and alternatives that are held to be printed at once. [`logprob_bytes`] bounds their logprobs.
+/// The tokens and alternatives that are held to be printed at once. [`reply_bytes`] bounds their memory.
 pub const REPLY_ENTRIES: usize = 1 << 23;
 /// Those of them that are the logprobs of a prompt, printed again for a choice after its first. Each is about 75 bytes.
 pub const REPEATED_SCORES: usize = 1 << 20;
 
 /// The bodies whose pictures or speech wait to be opened, and what was fetched for them, together.
 pub const ATTACHED_BYTES: usize = 1 << 30;
-/// Requests that hold their pictures' pixels, which they do until those are encoded.
-pub const IMAGE_REQUESTS_AT_ONCE: usize = 8;
 /// In one conversation.
 pub const SOUNDS: usize = 32;
 /// The time to fetch one picture.
@@ -24,8 +22,11 @@ pub const FETCHES_AT_ONCE: usize = 8;
 /// The most files that are decoded at once, if there are as many cores.
 pub const DECODERS: usize = 8;
 
-/// The memory for the logprobs of the reply to a request of this size.
-pub fn logprob_bytes(sent_bytes: usize) -> usize {
+/// A longer text is tokenized only if it may fit the context. Each byte takes up to 150 meanwhile.
+pub const OVERLONG_TEXT_BYTES: usize = 3 << 19;
+
+/// The memory for the logprobs and printed prompts of the reply to a request of this size.
+pub fn reply_bytes(sent_bytes: usize) -> usize {
     sent_bytes.saturating_mul(8).saturating_add(192 << 20)
 }
 

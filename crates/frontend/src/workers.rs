@@ -9,7 +9,6 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use thread_priority::{ThreadPriority, set_current_thread_priority};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokmill_engine::{Error, catch_panic};
-use tokmill_media::PICTURE_MEMORY;
 
 use crate::error::internal;
 use crate::limits;
@@ -24,8 +23,6 @@ const PRIORITY: u8 = 22;
 static MEDIUM: LazyLock<Pool> = LazyLock::new(|| Pool::new("medium", (cores() / 4).clamp(1, 4)));
 static LONG: LazyLock<Pool> = LazyLock::new(|| Pool::new("long", (cores() / 16).clamp(1, 2)));
 static DECODERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(cores().min(limits::DECODERS)));
-/// One permit for each byte of the pictures that are being decoded.
-static PICTURE_BYTES: Semaphore = Semaphore::const_new(PICTURE_MEMORY);
 
 fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
@@ -99,23 +96,6 @@ where
     .await
 }
 
-/// [`decode`] for a picture, once there is `memory` for it. One that needs more than all pictures share runs alone.
-pub(crate) async fn decode_picture<T, E>(
-    memory: usize,
-    work: impl FnOnce() -> Result<T, E> + Send + 'static,
-) -> Result<T, E>
-where
-    T: Send + 'static,
-    E: From<Error> + Send + 'static,
-{
-    let permit = PICTURE_BYTES.acquire_many(memory.min(PICTURE_MEMORY) as u32).await;
-    decode(move || {
-        let _permit = permit;
-        work()
-    })
-    .await
-}
-
 /// Runs work whose time grows with a client's input where it cannot hold up other clients' streams.
 pub async fn off_thread<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>
 where
@@ -132,19 +112,6 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
-
-    #[tokio::test]
-    async fn pictures_share_one_budget_of_bytes_even_after_a_hang_up() {
-        let (release, released) = mpsc::channel::<()>();
-        let large = PICTURE_MEMORY / 2 + 1;
-        assert!(decode_picture(large, move || Ok::<_, Error>(released.recv())).now_or_never().is_none());
-        assert_eq!(PICTURE_BYTES.available_permits(), PICTURE_MEMORY - large);
-        let mut oversized = Box::pin(decode_picture(2 * PICTURE_MEMORY, || Ok::<_, Error>(())));
-        assert!(tokio::time::timeout(std::time::Duration::from_millis(50), &mut oversized).await.is_err());
-        drop(release);
-        assert_eq!(oversized.await, Ok(()));
-        assert_eq!(PICTURE_BYTES.available_permits(), PICTURE_MEMORY);
-    }
 
     #[tokio::test]
     async fn long_requests_take_turns_even_after_a_hang_up_while_shorter_ones_go_on() {

@@ -31,4 +31,4 @@ mod tests;
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
 pub use hub::{HubOptions, https_config, resolve, resolve_tokenizer};
-pub use model::{Checkpoint, Model, load, load_with, parts};
+pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

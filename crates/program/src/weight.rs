@@ -4,6 +4,7 @@ mod finite;
 
 use std::fmt;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use half::{bf16, f16};
@@ -52,6 +53,11 @@ impl Format {
 pub trait Storage: AsRef<[u8]> + Send + Sync {
     /// A hint that these bytes will not be read again soon. They keep their values.
     fn evict(&self, _range: Range<usize>) {}
+
+    /// Its file, if that has been written to or has failed to be read. Whatever was read of it is then of no use.
+    fn changed_file(&self) -> Option<&Path> {
+        None
+    }
 }
 
 impl Storage for Vec<u8> {}
@@ -89,6 +95,10 @@ impl Weight {
     /// The stored bytes, at no particular alignment.
     pub fn bytes(&self) -> &[u8] {
         &(*self.storage).as_ref()[self.range.clone()]
+    }
+
+    pub fn storage(&self) -> &Arc<dyn Storage> {
+        &self.storage
     }
 
     /// For whoever has made a copy, so that the checkpoint does not take memory beside it.

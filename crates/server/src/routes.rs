@@ -12,7 +12,7 @@ use tokmill_frontend::shorten;
 
 use crate::dialects::responses::history;
 use crate::dialects::{generate, tokenize};
-use crate::http::auth::require_key;
+use crate::http::auth::{require_key, require_key_or_this_machine};
 use crate::http::error::{ApiError, Result};
 use crate::http::origins::refuse_foreign;
 use crate::http::respond;
@@ -24,7 +24,12 @@ use crate::state::Server;
 type Shared = State<Arc<Server>>;
 
 pub fn router(server: Arc<Server>) -> Router {
-    let mut router = Router::new()
+    let mut controls =
+        Router::new().route("/start_profile", post(profile::start)).route("/stop_profile", post(profile::stop));
+    if server.has_sleep_mode() {
+        controls = controls.merge(control::routes());
+    }
+    Router::new()
         .route("/v1/chat/completions", post(generate::chat))
         .route("/v1/completions", post(generate::completion))
         .route("/v1/messages", post(generate::message))
@@ -54,12 +59,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/metrics", get(status::scrape))
         .route("/version", get(async || respond::json(&json!({"version": env!("CARGO_PKG_VERSION")}))))
         .route("/openapi.json", get(async |State(server): Shared| respond::json(&openapi::document(&server))))
-        .route("/start_profile", post(profile::start))
-        .route("/stop_profile", post(profile::stop));
-    if server.has_sleep_mode() {
-        router = router.merge(control::routes());
-    }
-    router
+        .merge(controls.route_layer(middleware::from_fn_with_state(server.keys.clone(), require_key_or_this_machine)))
         .fallback(async |request| no_route(request, StatusCode::NOT_FOUND))
         .method_not_allowed_fallback(async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED))
         .layer(middleware::from_fn_with_state(server.keys.clone(), require_key))

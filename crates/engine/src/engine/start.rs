@@ -26,7 +26,6 @@ impl Engine {
 
     pub fn compile(prepared: Prepared, platform: &dyn Platform) -> Result<Self> {
         let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
-        prepared.model.checkpoint.check_unchanged()?;
         let info = prepared.info(runner.pages())?;
         let Prepared { model, tokenizer, device, options, config, companion } = prepared;
 
@@ -48,6 +47,9 @@ impl Engine {
             Link { to_step_loop: Arc::new(move |transfer| drop(commands.send(Command::Transfer(transfer)))), slots }
         });
         let digest = link.is_some().then(|| model.checkpoint.digest(&model.program));
+        for (program, _) in options.programs(&model.program) {
+            tokmill_models::check_unchanged(program)?;
+        }
         let status = Status { digest, ..Status::default() };
         let shared = Arc::new(Shared::new(status.clone()));
         let peering = link.clone().map(|link| {

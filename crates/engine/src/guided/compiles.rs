@@ -2,56 +2,127 @@
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokmill_text::{Grammar, GrammarCompiler, Matcher};
 
 use super::threads::{Priority, Task, ThreadPool, cores};
 use crate::error::{Error, catch_panic};
+use crate::memory::{Budget, GROWING, Reservation};
 
 /// A grammar that prints longer than this is large. A schema of about 200 properties does.
 const LARGE_BYTES: u64 = 16 << 10;
+/// What a grammar may take outside the budgets, once compiled and again for its growth. Ordinary ones take less.
+const OWN_BYTES: usize = 2 << 20;
+/// What each mask may add to that. A string with a `maxLength` adds about half as much, for as long as it goes on.
+const OWN_BYTES_PER_MASK: usize = 32 << 10;
+
+/// A grammar, with its parts of the memory budgets.
+#[derive(Clone)]
+pub(crate) struct Compiled {
+    /// Shared with the other choices until first used, so that waiting ones cost no copy.
+    pub matcher: Arc<Matcher>,
+    pub growth: Arc<Growth>,
+    _memory: Reservation,
+}
+
+/// The memory that the masks of a request's choices add to its grammar.
+pub(crate) struct Growth {
+    masks: AtomicUsize,
+    memory: Reservation,
+}
+
+impl Growth {
+    fn new(budget: &'static Budget) -> Self {
+        Self { masks: AtomicUsize::new(0), memory: budget.reservation(OWN_BYTES) }
+    }
+
+    /// After each mask, with what all of them have added.
+    pub fn count_mask(&self, grown_bytes: usize) -> Result<(), Error> {
+        let masks = self.masks.fetch_add(1, Relaxed) + 1;
+        self.memory.try_grow_to(grown_bytes.saturating_sub(masks * OWN_BYTES_PER_MASK))
+    }
+}
 
 /// Whoever waits for a grammar.
 pub(crate) trait Waiter: Send + 'static {
     fn is_gone(&self) -> bool;
-    fn compiled(self, matcher: Result<Matcher, Error>);
+    fn choices(&self) -> usize;
+    fn may_wait_for_memory(&self) -> bool;
+    fn compiled(self, grammar: Result<Compiled, Error>);
 }
 
-struct CompileTask<W> {
+struct CompileTask<W: Waiter> {
     compiler: Arc<GrammarCompiler>,
     grammar: Grammar,
+    memory: Reservation,
+    attempt: Attempt<W>,
     waiter: W,
+}
+
+/// Only a compile tells a grammar's size. If there is no memory for it, it is dropped, and compiled again once there is.
+enum Attempt<W: Waiter> {
+    First { retries: Arc<ThreadPool<CompileTask<W>>> },
+    Second { bytes: usize },
 }
 
 impl<W: Waiter> Task for CompileTask<W> {
     fn run(self) {
-        if !self.waiter.is_gone() {
-            self.waiter.compiled(catch_panic(|| self.compiler.compile(&self.grammar)).map_err(Error::grammar));
+        if let (Attempt::Second { bytes }, false) = (&self.attempt, self.waiter.is_gone()) {
+            pollster::block_on(self.memory.grow_to(*bytes));
         }
+        if self.waiter.is_gone() {
+            return;
+        }
+        let matcher = match catch_panic(|| self.compiler.compile(&self.grammar)) {
+            Ok(matcher) => Arc::new(matcher),
+            Err(error) => return self.waiter.compiled(Err(Error::grammar(error))),
+        };
+        let bytes = matcher.compiled_bytes(self.waiter.choices());
+        if let Attempt::First { retries } = self.attempt
+            && let Err(error) = self.memory.try_grow_to(bytes)
+        {
+            if self.waiter.may_wait_for_memory() {
+                return retries.push([(bytes as u64, Self { attempt: Attempt::Second { bytes }, ..self })]);
+            }
+            return self.waiter.compiled(Err(error));
+        }
+        self.waiter.compiled(Ok(Compiled { matcher, growth: Growth::new(&GROWING).into(), _memory: self.memory }));
     }
 }
 
 /// A compile's time grows with its grammar's size, so large grammars have threads of their own.
 pub(crate) struct Compiles<W: Waiter> {
     compiler: Arc<GrammarCompiler>,
+    budget: &'static Budget,
     small: ThreadPool<CompileTask<W>>,
     large: ThreadPool<CompileTask<W>>,
+    retries: Arc<ThreadPool<CompileTask<W>>>,
 }
 
 impl<W: Waiter> Compiles<W> {
-    pub fn new(compiler: GrammarCompiler) -> std::io::Result<Self> {
+    pub fn new(compiler: GrammarCompiler, budget: &'static Budget) -> std::io::Result<Self> {
         let cores = cores();
         Ok(Self {
             compiler: Arc::new(compiler),
+            budget,
             small: ThreadPool::new("grammar", (cores / 4).clamp(2, 8), Priority::Low)?,
             large: ThreadPool::new("large-grammar", (cores / 4).clamp(1, 8), Priority::Low)?,
+            retries: ThreadPool::new("waiting-grammar", 1, Priority::Low)?.into(),
         })
     }
 
     pub fn start(&self, grammar: Grammar, waiter: W) {
         let mut size = Size(0);
         let pool = if write!(size, "{grammar:?}").is_ok() { &self.small } else { &self.large };
-        pool.push([(size.0.min(LARGE_BYTES), CompileTask { compiler: self.compiler.clone(), grammar, waiter })]);
+        let task = CompileTask {
+            compiler: self.compiler.clone(),
+            grammar,
+            memory: self.budget.reservation(OWN_BYTES),
+            attempt: Attempt::First { retries: self.retries.clone() },
+            waiter,
+        };
+        pool.push([(size.0.min(LARGE_BYTES), task)]);
     }
 }
 
@@ -76,7 +147,8 @@ mod tests {
     /// Keeps its thread until `hold` hangs up, as a slow compile would.
     struct Client {
         hold: Option<Receiver<()>>,
-        done: Sender<bool>,
+        may_wait: bool,
+        done: Sender<Result<(), Error>>,
     }
 
     impl Waiter for Client {
@@ -84,26 +156,70 @@ mod tests {
             self.hold.as_ref().is_some_and(|hold| hold.recv().is_err())
         }
 
-        fn compiled(self, matcher: Result<Matcher, Error>) {
-            self.done.send(matcher.is_ok()).unwrap();
+        fn choices(&self) -> usize {
+            4
         }
+
+        fn may_wait_for_memory(&self) -> bool {
+            self.may_wait
+        }
+
+        fn compiled(self, grammar: Result<Compiled, Error>) {
+            self.done.send(grammar.map(drop)).unwrap();
+        }
+    }
+
+    fn compiles(budget: &'static Budget) -> Compiles<Client> {
+        let folder = tempfile::tempdir().unwrap();
+        tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
+        let tokenizer = Arc::new(Tokenizer::load(folder.path()).unwrap());
+        Compiles::new(GrammarCompiler::new(tokenizer, &[tokmill_text::testing::EOS]), budget).unwrap()
+    }
+
+    #[test]
+    fn a_large_grammar_waits_for_memory_while_an_ordinary_one_needs_none() {
+        static BUDGET: Budget = Budget::new();
+        let compiles = compiles(&BUDGET);
+        let others: Vec<_> = (0..224).map(|_| BUDGET.reservation(0)).collect();
+        others.iter().for_each(|other| other.try_grow_to(1 << 20).unwrap());
+        let start = |constraint: Constraint, may_wait| {
+            let (done, compiled) = channel();
+            compiles.start(constraint.into(), Client { hold: None, may_wait, done });
+            compiled
+        };
+        let large = || Constraint::Choice((0..10_000).map(|number| format!("{number}{:x}", number * 7919)).collect());
+        let waiting = start(large(), true);
+        assert_eq!(start(large(), false).recv(), Ok(Err(Error::Overloaded)));
+        assert_eq!(start(Constraint::JsonObject, true).recv(), Ok(Ok(())));
+        assert!(waiting.try_recv().is_err());
+        drop(others);
+        assert_eq!(waiting.recv(), Ok(Ok(())));
+    }
+
+    #[test]
+    fn grammars_that_grow_fast_fail_together_at_one_limit_and_those_that_grow_slowly_never_do() {
+        static BUDGET: Budget = Budget::new();
+        let grow = |bytes_per_mask: usize, masks| {
+            let growth = Growth::new(&BUDGET);
+            (1..=masks).try_for_each(|mask| growth.count_mask(mask * bytes_per_mask)).map(|()| growth)
+        };
+        let _first = grow(1 << 20, 150).unwrap();
+        assert_eq!(grow(1 << 20, 150).err(), Some(Error::Overloaded));
+        assert!(grow(16 << 10, 8000).is_ok());
     }
 
     #[test]
     fn an_ordinary_grammar_does_not_wait_for_large_ones() {
-        let folder = tempfile::tempdir().unwrap();
-        tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
-        let tokenizer = Arc::new(Tokenizer::load(folder.path()).unwrap());
-        let compiles = Compiles::new(GrammarCompiler::new(tokenizer, &[tokmill_text::testing::EOS])).unwrap();
+        let compiles = compiles(&crate::memory::PLANNED);
         let (done, compiled) = channel();
         let large = Grammar::from(Constraint::Choice((0..5000).map(|number| number.to_string()).collect()));
         let mut holds = Vec::new();
         for _ in 0..20 {
             let (release, hold) = channel();
             holds.push(release);
-            compiles.start(large.clone(), Client { hold: Some(hold), done: done.clone() });
+            compiles.start(large.clone(), Client { hold: Some(hold), may_wait: true, done: done.clone() });
         }
-        compiles.start(Constraint::JsonObject.into(), Client { hold: None, done });
-        assert_eq!(compiled.recv(), Ok(true));
+        compiles.start(Constraint::JsonObject.into(), Client { hold: None, may_wait: true, done });
+        assert_eq!(compiled.recv(), Ok(Ok(())));
     }
 }

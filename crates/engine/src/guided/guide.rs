@@ -4,8 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tokmill_program::TokenId;
-use tokmill_text::{Matcher, Tokenizer};
+use tokmill_text::Tokenizer;
 
+use super::compiles::Compiled;
 use crate::error::Error;
 use crate::request::{Request, Rule};
 use crate::settings::Info;
@@ -27,8 +28,7 @@ struct Rules {
 #[derive(Clone)]
 pub(crate) struct Guide {
     rules: Arc<Rules>,
-    /// Shared with the other choices until first used, so that waiting ones cost no copy.
-    pub matcher: Option<Arc<Matcher>>,
+    pub grammar: Option<Compiled>,
     drawn: Vec<TokenId>,
     /// How many of them the matcher has seen.
     matched: usize,
@@ -60,7 +60,7 @@ impl Guide {
             stops: request.stops_and(&info.eos),
             ignored_eos: if request.ignore_eos { info.eos.clone() } else { Vec::new() },
         };
-        Ok(Self { rules: Arc::new(rules), matcher: None, drawn: Vec::new(), matched: 0, ends_at: None })
+        Ok(Self { rules: Arc::new(rules), grammar: None, drawn: Vec::new(), matched: 0, ends_at: None })
     }
 
     /// Notes a drawn token. Returns whether it must be the last.
@@ -95,7 +95,7 @@ impl Guide {
     }
 
     fn mask(&mut self) -> Result<Vec<u32>, Error> {
-        let grammar = self.grammar_mask().map_err(Error::grammar)?;
+        let grammar = self.grammar_mask()?;
         let rules = &self.rules;
         let mut mask = grammar.unwrap_or_else(|| vec![u32::MAX; rules.vocab.div_ceil(32)]);
         mask.truncate(rules.vocab.div_ceil(32));
@@ -117,7 +117,7 @@ impl Guide {
             let message = format!("after {} tokens, {field} leaves no token to draw; loosen it", self.drawn.len());
             return Err(Error::invalid(field, message));
         }
-        let held_back = match self.matcher {
+        let held_back = match self.grammar {
             _ if self.drawn.len() < rules.min_tokens => &rules.stops,
             Some(_) if !rules.ignored_eos.is_empty() => &rules.ignored_eos,
             _ => return Ok(mask),
@@ -128,21 +128,24 @@ impl Guide {
         Ok(if self.ends_at.is_some() { mask } else { rest })
     }
 
-    fn grammar_mask(&mut self) -> anyhow::Result<Option<Vec<u32>>> {
-        let Some(matcher) = self.matcher.as_mut().map(Arc::make_mut) else { return Ok(None) };
-        self.drawn[self.matched..].iter().try_for_each(|&token| matcher.advance(token))?;
+    fn grammar_mask(&mut self) -> Result<Option<Vec<u32>>, Error> {
+        let Some(grammar) = &mut self.grammar else { return Ok(None) };
+        let matcher = Arc::make_mut(&mut grammar.matcher);
+        self.drawn[self.matched..].iter().try_for_each(|&token| matcher.advance(token)).map_err(Error::grammar)?;
         self.matched = self.drawn.len();
         if matcher.is_free() {
-            self.matcher = None;
+            self.grammar = None;
             return Ok(None);
         }
-        matcher.mask().map(Some)
+        let mask = matcher.mask().map_err(Error::grammar)?;
+        grammar.growth.count_mask(matcher.grown_bytes())?;
+        Ok(Some(mask))
     }
 
     /// Whether it will never rule out a token again.
     pub fn is_spent(&self) -> bool {
         let Rules { allowed, bad_words, own, min_tokens, .. } = &*self.rules;
-        self.matcher.is_none()
+        self.grammar.is_none()
             && allowed.is_none()
             && bad_words.is_empty()
             && own.is_none()

@@ -6,6 +6,6 @@ mod guide;
 mod masks;
 mod threads;
 
-pub(crate) use compiles::{Compiles, Waiter};
+pub(crate) use compiles::{Compiled, Compiles, Waiter};
 pub(crate) use guide::Guide;
 pub(crate) use masks::{Guided, Masks};

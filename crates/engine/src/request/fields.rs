@@ -95,7 +95,8 @@ pub struct Request {
     /// From the model's own encoder, within the prompt.
     pub embeddings: Vec<Embedding>,
     pub rule: Option<Arc<dyn Rule>>,
-    /// Kept until the engine has finished with the request, however slow its reader is.
+    /// Kept until the engine has finished with the request, however slow its reader is. Others may wait for it, so a
+    /// request that has one never waits for [memory](crate::memory).
     pub hold: Option<Arc<dyn Debug + Send + Sync>>,
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::{Generation as SamplingDefaults, Model};
-use tokmill_program::TokenId;
+use tokmill_program::{Op, TokenId};
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
 use tokmill_scheduler::{CacheChange, CacheGroups, Scheduler};
 use tokmill_text::Tokenizer;
@@ -177,6 +177,11 @@ impl Config {
         if options.drafter.is_some() {
             options.most_drafts = self.speculative.tokens();
         }
+        let has_experts = model.program.ops().iter().any(|op| matches!(op, Op::Route { .. }));
+        ensure!(
+            !(self.routed_experts && has_experts) || options.routing(&model.program).is_some(),
+            "--enable-return-routed-experts needs a model whose layers all route to as many experts; leave it out"
+        );
         options.require(&model.program, platform)?;
         if self.moves_pages() {
             Feature::Moves.require(platform)?;

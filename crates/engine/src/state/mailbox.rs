@@ -1,6 +1,7 @@
 //! Carries one request's output from the step loop to its reader. Posting never waits for the reader.
 //!
-//! A mailbox that fills up has its request suspended, until the reader has taken half of it.
+//! A mailbox that fills up has its request suspended, until the reader has taken half of it. It is full at its own limit,
+//! or sooner if other mailboxes have taken the memory that they share.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -11,6 +12,12 @@ use tokmill_program::TokenId;
 use tokmill_runtime::Logprobs;
 
 use crate::error::{Error, lock};
+use crate::memory::{Budget, Reservation};
+
+/// A queue may have twice the capacity that it uses.
+const MEMORY_PER_BYTE: usize = 2;
+/// One part in this many of a mailbox's limit is its own.
+const OWN_SHARE: usize = 64;
 
 pub(crate) enum Message {
     /// How much of the prompt was found in the cache.
@@ -51,19 +58,20 @@ struct Contents {
     messages: VecDeque<Message>,
     error: Option<Error>,
     bytes: usize,
-    /// It passed its limit, and the reader has not caught up since.
-    is_full: bool,
+    /// The bytes that it could hold when it filled up, if the reader has not caught up since.
+    full_at: Option<usize>,
     reader: Option<Waker>,
 }
 
 pub(crate) struct Mailbox {
     contents: Mutex<Contents>,
     max_bytes: usize,
+    memory: Reservation,
 }
 
 impl Mailbox {
-    pub fn new(max_bytes: usize) -> Self {
-        Self { contents: Mutex::default(), max_bytes }
+    pub fn new(max_bytes: usize, budget: &'static Budget) -> Self {
+        Self { contents: Mutex::default(), max_bytes, memory: budget.reservation(max_bytes / OWN_SHARE) }
     }
 
     /// Says that the request has passed its last check.
@@ -81,14 +89,18 @@ impl Mailbox {
     /// Whether the request is to be suspended. If it is, [`Self::has_caught_up`] will tell the reader to resume it.
     pub fn has_filled_up(&self) -> bool {
         let mut contents = lock(&self.contents);
-        contents.is_full |= contents.bytes > self.max_bytes;
-        contents.is_full
+        let has_memory = self.memory.try_grow_to(MEMORY_PER_BYTE * contents.bytes).is_ok();
+        if contents.bytes > self.max_bytes || !has_memory {
+            contents.full_at = contents.full_at.or(Some(contents.bytes.min(self.max_bytes)));
+        }
+        contents.full_at.is_some()
     }
 
     /// True once for each time that it filled up.
     pub fn has_caught_up(&self) -> bool {
         let mut contents = lock(&self.contents);
-        contents.bytes <= self.max_bytes / 2 && std::mem::take(&mut contents.is_full)
+        let bytes = contents.bytes;
+        contents.full_at.take_if(|full_at| bytes <= *full_at / 2).is_some()
     }
 
     /// Replaces whatever is unread with an error. The first error stands.
@@ -111,6 +123,10 @@ impl Mailbox {
             }
             let message = contents.messages.pop_front()?;
             contents.bytes -= message.bytes();
+            if contents.messages.is_empty() && self.memory.is_shared() {
+                contents.messages = VecDeque::new();
+                self.memory.shrink_to(0);
+            }
             Some(Ok(message))
         })
     }
@@ -133,5 +149,34 @@ impl Mailbox {
             contents.reader = Some(cx.waker().clone());
         }
         ready.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the bytes that it took.
+    fn fill(mailbox: &Mailbox) -> usize {
+        while !mailbox.has_filled_up() {
+            mailbox.post(Message::Cached(0));
+        }
+        lock(&mailbox.contents).bytes
+    }
+
+    #[test]
+    fn a_mailbox_fills_up_early_while_others_have_the_shared_memory_and_still_goes_on() {
+        static BUDGET: Budget = Budget::new();
+        let limit = 1 << 20;
+        assert!(fill(&Mailbox::new(limit, &BUDGET)) > limit);
+
+        let others: Vec<_> = (0..224).map(|_| BUDGET.reservation(0)).collect();
+        others.iter().for_each(|other| other.try_grow_to(1 << 20).unwrap());
+        let mailbox = Mailbox::new(limit, &BUDGET);
+        assert!(fill(&mailbox) <= limit / OWN_SHARE);
+        while !mailbox.has_caught_up() {
+            assert!(mailbox.poll_message(&Context::from_waker(Waker::noop())).is_ready());
+        }
+        assert!(!mailbox.has_filled_up());
     }
 }

@@ -27,7 +27,7 @@ pub(crate) struct Submission {
     pub arrived: Instant,
     /// Where to ask for the prompt's pages, until its first step.
     pub source: Option<Sender<Fetch>>,
-    pub _hold: Option<Arc<dyn Debug + Send + Sync>>,
+    pub hold: Option<Arc<dyn Debug + Send + Sync>>,
 }
 
 pub(super) type Answer = SyncSender<Result<Status, Error>>;

@@ -130,8 +130,8 @@ impl Controller {
         }
         runner
             .load_weights(&program)
+            .and_then(|()| tokmill_models::check_unchanged(&program))
             .and_then(|()| load_companion.map_or(Ok(()), |load| load()))
-            .and_then(|()| checkpoint.check_unchanged())
             .context("the weights are half written, so the engine sleeps; update them again")?;
         self.status.weights = Weights::Loaded;
         self.checkpoint = checkpoint;

@@ -5,12 +5,13 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use tokmill_text::{Grammar, GrammarCompiler, Matcher};
+use tokmill_text::{Grammar, GrammarCompiler};
 
 use super::command::{Command, Submission};
 use super::run::StepLoop;
 use crate::error::{Error, catch_panic};
-use crate::guided::{Compiles, Waiter};
+use crate::guided::{Compiled, Compiles, Waiter};
+use crate::memory::PLANNED;
 use crate::state::Shared;
 
 pub(crate) struct StepLoopHandle {
@@ -29,7 +30,7 @@ impl StepLoopHandle {
         grammars: GrammarCompiler,
         deadline: Duration,
     ) -> std::io::Result<Self> {
-        let compiles = Compiles::new(grammars)?;
+        let compiles = Compiles::new(grammars, &PLANNED)?;
         let shared = step_loop.shared.clone();
         let watched = shared.clone();
         let (alive, ended) = channel();
@@ -89,13 +90,20 @@ impl Waiter for Uncompiled {
         self.submissions.iter().all(|submission| submission.ticket.is_abandoned())
     }
 
-    fn compiled(self, matcher: Result<Matcher, Error>) {
-        let matcher = matcher.map(Arc::new);
+    fn choices(&self) -> usize {
+        self.submissions.iter().map(|submission| submission.n).sum()
+    }
+
+    fn may_wait_for_memory(&self) -> bool {
+        self.submissions.iter().all(|submission| submission.hold.is_none())
+    }
+
+    fn compiled(self, grammar: Result<Compiled, Error>) {
         for mut submission in self.submissions {
-            match &matcher {
-                Ok(matcher) => {
+            match &grammar {
+                Ok(grammar) => {
                     for guide in &mut submission.guides {
-                        guide.matcher = Some(matcher.clone());
+                        guide.grammar = Some(grammar.clone());
                     }
                     accept(submission, &self.commands);
                 }

@@ -9,4 +9,4 @@ mod peers;
 mod producer;
 mod worker;
 
-pub use peers::{Handover, Peers, Terms, Voucher};
+pub use peers::{KvTransferParams, LeaseId, Peers, PromptHash};

@@ -16,7 +16,7 @@ use crate::config::{Settings, TransferConfig};
 /// the second worker finds the first among its own peers.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Handover {
+pub struct KvTransferParams {
     do_remote_decode: Option<bool>,
     do_remote_prefill: Option<bool>,
     remote_engine_id: Option<String>,
@@ -24,11 +24,11 @@ pub struct Handover {
     remote_leases: Option<Vec<String>>,
 }
 
-/// What a lease on a request's prompt will need.
-pub struct Terms(String);
+/// Of a prompt's tokens and salt. A lease is only good for the same prompt.
+pub struct PromptHash(String);
 
-/// The name of a lease that has been granted.
-pub struct Voucher(String);
+/// Names a lease that has been granted.
+pub struct LeaseId(String);
 
 pub struct Peers {
     worker: Arc<Worker>,
@@ -77,14 +77,14 @@ impl Peers {
     }
 
     /// Arranges the transfer of a request's prompt, which is the one at `index`. With the result, it is to be lent.
-    pub fn prepare(&self, handover: &Handover, index: usize, request: &mut Request) -> Option<Terms> {
-        if handover.do_remote_decode == Some(true) && self.worker.settings.address.is_some() {
+    pub fn prepare(&self, params: &KvTransferParams, index: usize, request: &mut Request) -> Option<PromptHash> {
+        if params.do_remote_decode == Some(true) && self.worker.settings.address.is_some() {
             request.prefill = Prefill::ForAnother;
-            return Some(Terms(digest(request)));
+            return Some(PromptHash(digest(request)));
         }
-        let wanted = handover.do_remote_prefill == Some(true) && !self.worker.settings.peers.is_empty();
-        let producer = handover.remote_engine_id.clone().filter(|_| wanted)?;
-        let lease = handover.remote_leases.as_ref()?.get(index)?.clone();
+        let wanted = params.do_remote_prefill == Some(true) && !self.worker.settings.peers.is_empty();
+        let producer = params.remote_engine_id.clone().filter(|_| wanted)?;
+        let lease = params.remote_leases.as_ref()?.get(index)?.clone();
         let prompt = digest(request);
         let (source, fetches) = std::sync::mpsc::channel();
         request.prefill = Prefill::Elsewhere(source);
@@ -94,17 +94,17 @@ impl Peers {
     }
 
     /// Starts the clock on the lease of a request that has ended.
-    pub fn grant(&self, Terms(prompt): Terms, generation: &mut Generation) -> Option<Voucher> {
-        Some(Voucher(self.producer.grant(generation.take_lease()?, prompt)))
+    pub fn grant(&self, PromptHash(prompt): PromptHash, generation: &mut Generation) -> Option<LeaseId> {
+        Some(LeaseId(self.producer.grant(generation.take_lease()?, prompt)))
     }
 
     /// What the worker that decodes must be told.
-    pub fn handover(&self, vouchers: &[Voucher]) -> Handover {
-        Handover {
+    pub fn kv_transfer_params(&self, lease_ids: &[LeaseId]) -> KvTransferParams {
+        KvTransferParams {
             do_remote_decode: Some(false),
             do_remote_prefill: Some(true),
             remote_engine_id: Some(self.worker.id.clone()),
-            remote_leases: Some(vouchers.iter().map(|voucher| voucher.0.clone()).collect()),
+            remote_leases: Some(lease_ids.iter().map(|id| id.0.clone()).collect()),
         }
     }
 }
@@ -164,15 +164,15 @@ mod tests {
         };
         for (key, cached_tokens) in [(1, 96), (2, 0)] {
             let mut prefill = request.clone();
-            let asked = Handover { do_remote_decode: Some(true), ..Handover::default() };
-            let terms = producer.prepare(&asked, 0, &mut prefill).unwrap();
+            let asked = KvTransferParams { do_remote_decode: Some(true), ..KvTransferParams::default() };
+            let hash = producer.prepare(&asked, 0, &mut prefill).unwrap();
             let mut generation = producer_engine.submit(prefill).unwrap();
             let expected = deltas(&mut generation);
-            let handover = producer.handover(&[producer.grant(terms, &mut generation).unwrap()]);
+            let params = producer.kv_transfer_params(&[producer.grant(hash, &mut generation).unwrap()]);
 
             let (consumer_engine, consumer, _) = start(folder.path(), address.clone(), key);
             let mut decode = request.clone();
-            consumer.prepare(&handover, 0, &mut decode);
+            consumer.prepare(&params, 0, &mut decode);
             let mut generation = consumer_engine.submit(decode).unwrap();
             assert_eq!(deltas(&mut generation), expected);
             assert_eq!(generation.usage().cached_tokens, cached_tokens);

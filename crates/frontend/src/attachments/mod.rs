@@ -9,14 +9,13 @@ use std::sync::Arc;
 use serde_json::json;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokmill_engine::Error;
-use tokmill_media::Picture;
 use tokmill_stages::{Chat, MAX_PICTURES, Transcriber};
 
 pub use self::fetch::Fetcher;
 pub use self::parts::are_in;
 use self::parts::{Files, Limits, Source, blame};
 use self::transcripts::Transcripts;
-use crate::error::{Result, internal, require};
+use crate::error::{Result, require};
 use crate::query::{Images, Input, Query};
 use crate::{ModelConfig, limits, workers};
 
@@ -25,10 +24,9 @@ pub struct Attachments {
     fetcher: Arc<Fetcher>,
     transcripts: Option<Transcripts>,
     limits: Limits,
-    /// These three bound memory and threads over all requests. [`limits`] explains each.
+    /// These two bound memory and threads over all requests. [`limits`] explains each.
     attached_bytes: Semaphore,
     fetches: Arc<Semaphore>,
-    image_requests: Arc<Semaphore>,
 }
 
 impl Attachments {
@@ -45,7 +43,6 @@ impl Attachments {
             limits,
             attached_bytes: Semaphore::new(limits::ATTACHED_BYTES),
             fetches: Semaphore::new(limits::FETCHES_AT_ONCE).into(),
-            image_requests: Semaphore::new(limits::IMAGE_REQUESTS_AT_ONCE).into(),
         }
     }
 
@@ -112,16 +109,20 @@ impl Attachments {
 
     /// One at a time, so as to stop at the first that does not fit in the context.
     async fn decode_images(&self, files: Vec<Vec<u8>>, salt: &str) -> Result<Images> {
-        let permit = self.image_requests.clone().acquire_owned().await.map_err(internal)?;
-        let mut images = Images::new(self.chat.clone(), permit);
+        let mut images = Images::new(self.chat.clone(), files.iter().map(Vec::len).sum());
+        let weigh = move || -> Result<_> {
+            for (index, file) in files.iter().enumerate() {
+                images.plan(file).map_err(blame("picture", index))?;
+            }
+            Ok((images, files))
+        };
+        let (mut images, files) = workers::decode(weigh).await?;
+        images.reserve().await;
         let context = self.chat.engine.info().max_model_len;
         for (index, file) in files.into_iter().enumerate() {
-            let weigh =
-                move || Picture::memory_to_decode(&file).map(|memory| (memory, file)).map_err(blame("picture", index));
-            let (memory, file) = workers::decode(weigh).await?;
             let salt = salt.to_owned();
             let decode = move || images.push(&file, &salt).map(|()| images).map_err(blame("picture", index));
-            images = workers::decode_picture(memory, decode).await?;
+            images = workers::decode(decode).await?;
             let tokens = images.tokens();
             require!(
                 tokens < context,
@@ -130,6 +131,7 @@ impl Attachments {
                 index + 1
             );
         }
+        images.keep_only_pixels();
         Ok(images)
     }
 }

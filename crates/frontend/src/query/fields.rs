@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Number, Value};
 use tokmill_engine::Tenant;
-use tokmill_fleet::Handover;
+use tokmill_fleet::KvTransferParams;
 use utoipa::ToSchema;
 
 use super::shapes::{TextOr, limit, number, numbers, switch};
@@ -128,7 +128,7 @@ pub struct Fields {
     pub sparse: Option<Value>,
     /// Set by a router that has one worker compute the prompt and another the reply.
     #[schema(value_type = Option<Object>)]
-    pub kv_transfer_params: Option<Handover>,
+    pub kv_transfer_params: Option<KvTransferParams>,
 }
 
 impl Fields {

@@ -2,23 +2,47 @@
 
 use std::sync::Arc;
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokmill_engine::Request;
+use tokmill_engine::memory::{PLANNED, Reservation};
+use tokmill_media::Picture;
 use tokmill_stages::{Chat, PreparedPicture, VisionEncoder};
 
 use crate::error::Result;
 
+/// Scaling and cutting a picture goes through this many more copies of what the encoder gets.
+const SCALED_COPIES: usize = 2;
+
 pub struct Images {
     chat: Arc<Chat>,
     decoded: Vec<PreparedPicture>,
-    /// Bounds the requests that hold pixels.
-    _permit: OwnedSemaphorePermit,
+    /// What the pictures hold until they are encoded, and the most that one takes beside that while it is decoded.
+    pixel_bytes: usize,
+    decoding_bytes: usize,
+    memory: Reservation,
 }
 
 impl Images {
     /// The model must have a vision encoder.
-    pub(crate) fn new(chat: Arc<Chat>, permit: OwnedSemaphorePermit) -> Self {
-        Self { chat, decoded: Vec::new(), _permit: permit }
+    pub(crate) fn new(chat: Arc<Chat>, file_bytes: usize) -> Self {
+        Self { chat, decoded: Vec::new(), pixel_bytes: 0, decoding_bytes: 0, memory: PLANNED.for_request(file_bytes) }
+    }
+
+    /// Counts the memory that a file will take, from its header.
+    pub(crate) fn plan(&mut self, file: &[u8]) -> anyhow::Result<()> {
+        let pixel_bytes = self.vision().pixel_bytes(Picture::stored_size(file)?)?;
+        self.pixel_bytes += pixel_bytes;
+        self.decoding_bytes = self.decoding_bytes.max(Picture::memory_to_decode(file)? + SCALED_COPIES * pixel_bytes);
+        Ok(())
+    }
+
+    /// Waits for the memory of all the files that were planned.
+    pub(crate) async fn reserve(&self) {
+        self.memory.grow_to(self.pixel_bytes + self.decoding_bytes).await;
+    }
+
+    /// For when the last file has been decoded.
+    pub(crate) fn keep_only_pixels(&self) {
+        self.memory.shrink_to(self.pixel_bytes);
     }
 
     fn vision(&self) -> &VisionEncoder {

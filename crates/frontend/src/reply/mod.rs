@@ -1,19 +1,20 @@
 //! One request while it runs: the tokens of all its prompts and choices, parsed into reasoning, text and tool calls.
 
-mod logprob_budget;
 mod output;
+mod size;
 
 use std::mem::take;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
+use tokmill_engine::memory::Reservation;
 use tokmill_engine::{Delta, Generation, Prompt, Record, Request, TokenId, Usage};
-use tokmill_fleet::{Handover, Peers, Terms, Voucher};
+use tokmill_fleet::{KvTransferParams, LeaseId, Peers, PromptHash};
 use tokmill_text::{ReplyEvent, ReplyParser};
 
-use self::logprob_budget::LogprobBudget;
 pub use self::output::{Kind, Output, Part};
+use self::size::ReplySize;
 use crate::error::{Result, require};
 use crate::query::{Images, Input, Query};
 use crate::validate::Validated;
@@ -29,11 +30,14 @@ pub struct Reply {
     /// Tokens that were generated while reasoning.
     pub reasoning_tokens: usize,
     include_reasoning: bool,
-    logprob_budget: LogprobBudget,
+    size: ReplySize,
+    memory: Reservation,
+    /// What `memory` must have before the engine starts.
+    planned_bytes: usize,
     started: Instant,
     /// One for each prompt, with `n` choices.
     generations: Vec<Generation>,
-    /// What waits for its pictures to be encoded, or for the engine's turn on its device.
+    /// What waits for memory, for its pictures to be encoded, or for the engine's turn on its device.
     unsent: Option<(Request, Vec<Prompt>)>,
     images: Option<Images>,
     n: usize,
@@ -41,8 +45,8 @@ pub struct Reply {
     /// The generation to poll first.
     next_generation: usize,
     /// For each prompt, if their pages are for another worker: until the reply ends, and from then on.
-    terms: Vec<Terms>,
-    vouchers: Vec<Voucher>,
+    prompt_hashes: Vec<PromptHash>,
+    lease_ids: Vec<LeaseId>,
 }
 
 #[derive(Clone, Default)]
@@ -60,12 +64,17 @@ struct Choice {
 
 impl Reply {
     /// Validates the query, and submits it unless it has to wait for [`Self::accepted`].
-    pub(crate) fn start(frontend: Arc<Frontend>, mut query: Query, sent_bytes: usize) -> Result<Self> {
+    pub(crate) fn start(
+        frontend: Arc<Frontend>,
+        mut query: Query,
+        sent_bytes: usize,
+        memory: Reservation,
+    ) -> Result<Self> {
         let started = Instant::now();
         // The logprobs of an echoed completion cover its prompt too.
         let echoes_prompts = query.fields.echo == Some(true) && matches!(query.input, Input::Prompts(_));
         let echoed = query.logprobs.filter(|_| echoes_prompts);
-        let mut logprob_budget = LogprobBudget::new(&query, echoed, sent_bytes);
+        let mut size = ReplySize::new(&query, echoed, sent_bytes);
         query.fields.prompt_logprobs = query.fields.prompt_logprobs.max(echoed);
 
         let fields = &query.fields;
@@ -74,23 +83,29 @@ impl Reply {
         require!(id.len() <= limit, "request_id", "the request id has {} bytes; the limit is {limit}", id.len());
         let include_reasoning = fields.include_reasoning.unwrap_or(true);
         let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
-        let handover = fields.kv_transfer_params.clone();
+        let params = fields.kv_transfer_params.clone();
 
         let Validated { mut request, prompts, parser, images } = frontend.validate(query)?;
         if prints_prompt || request.prompt_logprobs.is_some() {
             check_printed_prompts(&request, &prompts, parser.is_some())?;
         }
-        logprob_budget.count_prompts(&prompts, request.n)?;
+        size.count_prompts(&prompts, request.n, |id| frontend.engine.tokenizer().token_bytes(id).len())?;
         request.id = id.clone();
         request.check_all(prompts.iter().map(Vec::as_slice), frontend.engine.info())?;
         let mut prompts: Vec<_> = prompts.into_iter().map(|tokens| Prompt { tokens, ..Prompt::default() }).collect();
-        let mut terms = Vec::new();
-        if let (Some(peers), Some(handover)) = (&frontend.config.peers, handover) {
+        let mut prompt_hashes = Vec::new();
+        if let (Some(peers), Some(params)) = (&frontend.config.peers, params) {
             require!(images.is_none(), "kv_transfer_params", "a prompt with pictures cannot be handed between workers");
-            terms = prepare_transfers(peers, &handover, &mut request, &mut prompts);
+            prompt_hashes = prepare_transfers(peers, &params, &mut request, &mut prompts);
         }
         let (n, prompt_count) = (request.n, prompts.len());
-        let (unsent, generations) = if images.is_some() || frontend.chat.may_be_parked() {
+        // A reply that takes shared memory for its prompts takes all that it may need at once, to wait only once.
+        let mut planned_bytes = 0;
+        if !memory.is_own(size.bytes()) {
+            let tokens = request.max_tokens.unwrap_or(usize::MAX).min(frontend.engine.info().max_model_len);
+            planned_bytes = size.most_bytes(tokens * n * prompt_count, request.logprobs);
+        }
+        let (unsent, generations) = if planned_bytes > 0 || images.is_some() || frontend.chat.may_be_parked() {
             (Some((request, prompts)), Vec::new())
         } else {
             (None, frontend.engine.submit_all(request, prompts)?)
@@ -103,7 +118,9 @@ impl Reply {
             created,
             reasoning_tokens: 0,
             include_reasoning,
-            logprob_budget,
+            size,
+            memory,
+            planned_bytes,
             started,
             generations,
             unsent,
@@ -111,18 +128,24 @@ impl Reply {
             n,
             choices,
             next_generation: 0,
-            terms,
-            vouchers: Vec::new(),
+            prompt_hashes,
+            lease_ids: Vec::new(),
         })
     }
 
-    /// Waits for the pictures and the grammar.
+    /// Waits for memory, the pictures and the grammar.
     pub(crate) async fn accepted(&mut self) -> Result<()> {
         if let Some((mut request, mut prompts)) = self.unsent.take() {
             if let Some(images) = self.images.take() {
                 request.prompt = take(&mut prompts[0].tokens);
                 images.embed(&mut request).await?;
                 prompts[0].tokens = take(&mut request.prompt);
+                // It has a place at the vision encoder, for which holders of memory may be waiting.
+                self.memory.try_grow_to(self.planned_bytes)?;
+            }
+            self.memory.grow_to(self.planned_bytes).await;
+            if self.memory.is_shared() {
+                request.hold = Some(Arc::new((self.memory.clone(), request.hold)));
             }
             self.generations = self.frontend.chat.submit(request, prompts).await?;
         }
@@ -134,7 +157,17 @@ impl Reply {
 
     /// Counts an output that the caller keeps until the reply is whole. It fails once the logprobs take too much memory.
     pub fn count_held(&mut self, output: &Output) -> Result<()> {
-        self.logprob_budget.count_generated(&output.logprobs)
+        self.size.count_generated(&output.logprobs)
+    }
+
+    /// Waits for the memory to print all that has been counted.
+    pub async fn reserve_to_print(&mut self) {
+        self.memory.grow_to(self.size.bytes()).await;
+    }
+
+    /// Whoever prints the reply keeps this until the text has been sent.
+    pub fn memory(&self) -> Reservation {
+        self.memory.clone()
     }
 
     /// Leaves reasoning and tool calls in the text, as the model wrote them. Call it before reading.
@@ -196,14 +229,14 @@ impl Reply {
     /// Grants the leases on the prompts' pages, once the whole reply has been read. Without this they end with the reply.
     pub fn grant_leases(&mut self) {
         if let Some(peers) = &self.frontend.config.peers {
-            let leased = self.terms.drain(..).zip(&mut self.generations);
-            self.vouchers = leased.filter_map(|(terms, generation)| peers.grant(terms, generation)).collect();
+            let leased = self.prompt_hashes.drain(..).zip(&mut self.generations);
+            self.lease_ids = leased.filter_map(|(hash, generation)| peers.grant(hash, generation)).collect();
         }
     }
 
-    pub fn handover(&self) -> Option<Handover> {
+    pub fn kv_transfer_params(&self) -> Option<KvTransferParams> {
         let peers = self.frontend.config.peers.as_ref()?;
-        (!self.vouchers.is_empty()).then(|| peers.handover(&self.vouchers))
+        (!self.lease_ids.is_empty()).then(|| peers.kv_transfer_params(&self.lease_ids))
     }
 
     /// Over all prompts.
@@ -279,20 +312,20 @@ impl Choice {
     }
 }
 
-/// Says where each prompt is computed. Returns the terms of those whose pages are to be lent to another worker.
+/// Says where each prompt is computed. Returns the hashes of those whose pages are to be lent to another worker.
 fn prepare_transfers(
     peers: &Arc<Peers>,
-    handover: &Handover,
+    params: &KvTransferParams,
     request: &mut Request,
     prompts: &mut [Prompt],
-) -> Vec<Terms> {
-    let mut terms = Vec::new();
+) -> Vec<PromptHash> {
+    let mut prompt_hashes = Vec::new();
     for (index, prompt) in prompts.iter_mut().enumerate() {
         request.prompt = take(&mut prompt.tokens);
-        terms.extend(peers.prepare(handover, index, request));
+        prompt_hashes.extend(peers.prepare(params, index, request));
         *prompt = Prompt { tokens: take(&mut request.prompt), prefill: take(&mut request.prefill) };
     }
-    terms
+    prompt_hashes
 }
 
 /// Every choice may print its prompt, with alternatives at each token.

@@ -7,6 +7,8 @@ use crate::error::{Result, invalid, require};
 use crate::query::{Conversation, Fields, Input, Prompt, Query, Side};
 use crate::{Frontend, limits};
 
+const PIECE_BYTES: usize = 32 << 10;
+
 impl Frontend {
     /// The whole of the first prompt, whatever the other fields say.
     pub fn tokenize(&self, Query { input, mut fields, .. }: Query) -> Result<Vec<TokenId>> {
@@ -27,17 +29,17 @@ impl Frontend {
     }
 
     fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        self.check_bytes(text)?;
+        self.check_size(text)?;
         self.engine.tokenizer().encode(text, add_special_tokens).map_err(|error| invalid("prompt", error))
     }
 
     pub(super) fn encode_rendered(&self, rendered: &Rendered, fields: &Fields) -> Result<Vec<TokenId>> {
-        self.check_bytes(rendered.text())?;
+        self.check_size(rendered.text())?;
         let tokens = self.engine.tokenizer().encode_prompt(rendered, fields.add_special_tokens.unwrap_or(false));
         tokens.map_err(|error| invalid("prompt", error))
     }
 
-    fn check_bytes(&self, text: &str) -> Result<()> {
+    fn check_size(&self, text: &str) -> Result<()> {
         let context = self.engine.info().max_model_len;
         let limit = limits::text_bytes(context);
         require!(
@@ -45,6 +47,14 @@ impl Frontend {
             "prompt",
             "This model's maximum context length is {context} tokens. The prompt has {} bytes of text, and at most \
              {limit} are tokenized; shorten it",
+            text.len()
+        );
+        let limit = limits::OVERLONG_TEXT_BYTES;
+        require!(
+            text.len() <= limit || self.least_tokens(text, context) <= context,
+            "prompt",
+            "This model's maximum context length is {context} tokens. The prompt has more, in {} bytes of text, and \
+             such a text is tokenized only up to {limit} bytes; shorten it",
             text.len()
         );
         Ok(())
@@ -87,12 +97,9 @@ impl Frontend {
         Ok((chat, rendered))
     }
 
-    /// Counts the tokens of a text that looks too long a piece at a time, and stops once they cannot fit. To tokenize
-    /// it whole would take over a hundred times its size in memory.
+    /// To tokenize a text whole would take over a hundred times its size in memory, so one that looks too long is
+    /// counted first.
     pub(super) fn refuse_if_far_too_long(&self, text: &str, fields: &Fields) -> Result<()> {
-        const PIECE_BYTES: usize = 32 << 10;
-        /// Far more than a cut through a word or a marker can add to the count.
-        const TOKENS_PER_CUT: usize = 64;
         /// Real text has about four.
         const LIKELY_BYTES_PER_TOKEN: usize = 5;
 
@@ -100,21 +107,30 @@ impl Frontend {
         if fields.truncate_prompt_tokens.is_some() || text.len() <= PIECE_BYTES.max(LIKELY_BYTES_PER_TOKEN * context) {
             return Ok(());
         }
-        let (mut rest, mut least) = (&text[..text.floor_char_boundary(limits::text_bytes(context))], 0);
-        while !rest.is_empty() {
-            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+        let least = self.least_tokens(&text[..text.floor_char_boundary(limits::text_bytes(context))], context);
+        require!(
+            least <= context,
+            "prompt",
+            "This model's maximum context length is {context} tokens. The prompt has at least {least} tokens, in {} \
+             bytes of text; shorten it",
+            text.len()
+        );
+        Ok(())
+    }
+
+    /// Counts a text's tokens a piece at a time, and stops once they pass `limit`.
+    fn least_tokens(&self, mut text: &str, limit: usize) -> usize {
+        /// Far more than a cut through a word or a marker can add to the count.
+        const TOKENS_PER_CUT: usize = 64;
+
+        let mut least = 0;
+        while !text.is_empty() && least <= limit {
+            let (piece, rest) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
             let tokens = self.engine.tokenizer().encode(piece, false).map_or(0, |tokens| tokens.len());
             least += tokens.saturating_sub(TOKENS_PER_CUT);
-            require!(
-                least <= context,
-                "prompt",
-                "This model's maximum context length is {context} tokens. The prompt has at least {least} tokens, in \
-                 {} bytes of text; shorten it",
-                text.len()
-            );
-            rest = after;
+            text = rest;
         }
-        Ok(())
+        least
     }
 
     pub(super) fn truncate(&self, prompts: &mut [Vec<TokenId>], fields: &Fields) -> Result<()> {

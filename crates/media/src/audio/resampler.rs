@@ -27,11 +27,18 @@ impl Resampler {
     pub fn new(from: u32, to: u32) -> Result<Self> {
         let from = check_rate(from)? as usize;
         let to = check_rate(to)? as usize;
-        // The delay is half a block. An even number of the rates' common periods makes that whole samples at both.
-        let block = (from / 32).next_multiple_of(2 * from / gcd(from, to));
+        let block = block(from, to);
         let fft = (from != to).then(|| Fft::new(from, to, block, 1, FixedSync::Both)).transpose()?;
         let delay = fft.as_ref().map_or(0, |fft| fft.output_delay());
         Ok(Self { from, to, fft, delay, samples_out: 0, waiting: Vec::new(), samples_in: 0, out: Vec::new() })
+    }
+
+    /// About what one takes. Rates with no large common divisor need long blocks, and so up to 100 MB.
+    pub fn memory(from: u32, to: u32) -> usize {
+        /// A transform of a prime length goes through one that is several times as long.
+        const BYTES_PER_SAMPLE: usize = 128;
+        let (from, to) = (from as usize, to as usize);
+        if from == to { 0 } else { block(from, to) * (from + to) / from * BYTES_PER_SAMPLE }
     }
 
     pub fn push(&mut self, samples: &[f32]) -> Result<()> {
@@ -73,6 +80,12 @@ pub fn check_rate(rate: u32) -> Result<u32> {
     let (low, high) = RATES.into_inner();
     ensure!(RATES.contains(&rate), "the sample rate is {rate} Hz, it must be from {low} to {high}");
     Ok(rate)
+}
+
+/// In samples at the first rate. The delay is half a block. An even number of the rates' common periods makes that whole
+/// samples at both.
+fn block(from: usize, to: usize) -> usize {
+    (from / 32).next_multiple_of(2 * from / gcd(from, to))
 }
 
 fn gcd(a: usize, b: usize) -> usize {

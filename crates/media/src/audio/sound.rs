@@ -20,6 +20,7 @@ const SILENCE: &[f32] = &[0.0; 1024];
 pub struct SoundFile {
     bytes: Arc<[u8]>,
     pub seconds: f64,
+    pub(super) rate: u32,
 }
 
 impl SoundFile {
@@ -30,10 +31,16 @@ impl SoundFile {
             let may_be_flac = bytes.starts_with(b"fLaC") || bytes.starts_with(b"ID3");
             let tagged = bytes.split_last_chunk::<128>().filter(|(_, tag)| may_be_flac && tag.starts_with(b"TAG"));
             let bytes: Arc<[u8]> = tagged.map_or(&bytes[..], |(audio, _)| audio).into();
-            let seconds = Demuxer::open(bytes.clone())?.measure()?;
+            let demuxer = Demuxer::open(bytes.clone())?;
+            let rate = demuxer.decoder.rate;
+            let seconds = demuxer.measure()?;
             ensure!(ogg::is_whole(&bytes), CUT_SHORT);
-            Ok(Self { bytes, seconds })
+            Ok(Self { bytes, seconds, rate })
         })
+    }
+
+    pub fn file_bytes(&self) -> usize {
+        self.bytes.len()
     }
 
     pub fn decode(self, rate: u32) -> Result<Sound> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::mel::{MEL_HOP, MEL_RATE, Mel, normalize};
+use super::resampler::Resampler;
 use super::sound::{SoundFile, SoundReader};
 
 /// A sound of up to this many frames, a minute, is kept whole. A longer one is decoded a second time.
@@ -24,6 +25,13 @@ pub struct Spectrogram {
 }
 
 impl Spectrogram {
+    /// About what [`Self::new`] takes beside the file, and keeps.
+    pub fn memory(file: &SoundFile, mel: &Mel, least_frames: usize) -> usize {
+        let frames = (file.seconds * f64::from(MEL_RATE)) as usize / MEL_HOP;
+        frames.min(KEPT_FRAMES).max(least_frames) * mel.bins() * size_of::<f32>()
+            + Resampler::memory(file.rate, MEL_RATE)
+    }
+
     /// Reads the whole file once, for its length and its loudest value. A short sound is padded to `least_frames`.
     pub fn new(file: &SoundFile, mel: Arc<Mel>, least_frames: usize) -> Result<Self> {
         let mut frames = Frames::new(file, mel.clone(), least_frames)?;
@@ -42,6 +50,8 @@ impl Spectrogram {
             held = Vec::new();
             frames = Frames::new(file, mel, least_frames)?;
         }
+        // The padding of a short sound went through it.
+        frames.pending.shrink_to_fit();
         Ok(Self { frames, held, first: 0, loudest, samples })
     }
 

@@ -56,6 +56,14 @@ impl Picture {
         guard("picture", bytes.len(), MAX_PICTURE_BYTES, || Ok(header(bytes)?.memory))
     }
 
+    /// The width and height in a file's header, before the picture is turned upright.
+    pub fn stored_size(bytes: &[u8]) -> Result<[usize; 2]> {
+        guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
+            let (width, height) = header(bytes)?.decoder.dimensions();
+            Ok([width as usize, height as usize])
+        })
+    }
+
     pub fn encode(&self, format: PictureFormat) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         match format {

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use tokmill_program::{Op, Program, Weight};
 
 use crate::families::Architecture;
-use crate::files::FileStamp;
+use crate::files::{self, FileStamp};
 use crate::gguf;
 use crate::layers::Builder;
 use crate::tensors::Tensors;
@@ -63,14 +63,6 @@ impl Checkpoint {
     /// As far as their sizes and times tell.
     pub fn has_same_files(&self, other: &Self) -> bool {
         self.files == other.files
-    }
-
-    /// For when a platform has copied the weights, which are of no use if someone wrote to their files meanwhile.
-    pub fn check_unchanged(&self) -> Result<()> {
-        match self.files.iter().find(|file| file.has_changed()) {
-            Some(file) => bail!("{} was written to while it was being loaded; try again", file.path.display()),
-            None => Ok(()),
-        }
     }
 
     /// A hash of all that `program`, which came with this, computes: its ops and every byte of its weights.
@@ -131,6 +123,11 @@ impl Checkpoint {
         }
         Ok(())
     }
+}
+
+/// For when a platform has copied a program's weights, which are of no use if someone wrote to their files meanwhile.
+pub fn check_unchanged(program: &Program) -> Result<()> {
+    files::check_unchanged(program.ops().iter().flat_map(Op::weights).map(|weight| &**weight.storage()))
 }
 
 fn outline(op: &Op) -> (String, String) {

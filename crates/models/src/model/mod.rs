@@ -5,5 +5,5 @@ mod decoder;
 pub mod parts;
 mod vision;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, check_unchanged};
 pub use decoder::{Model, load, load_with};

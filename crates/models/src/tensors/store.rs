@@ -17,7 +17,7 @@ use super::fp8::{SCALE_SUFFIXES, Scales};
 use super::gguf_layout::GgufLayout;
 use super::harmless::{is_harmless, is_neutral};
 use crate::files::folder::{Index, MIXED, WeightFiles};
-use crate::files::{FileStamp, Mapped};
+use crate::files::{FileStamp, Mapped, check_unchanged};
 
 /// How many tensors an error names.
 const NAMED: usize = 4;
@@ -83,8 +83,9 @@ impl Tensors {
     fn map(&mut self, file: &str, handle: &File) -> Result<Arc<Mapped>> {
         // One spelling for each folder. The file may be a link, which several snapshots in the hub's cache share.
         let path = self.folder.join(".").canonicalize()?.join(file);
-        self.files.push(FileStamp::new(path, &handle.metadata()?)?);
-        Ok(Arc::new(Mapped::new(handle)?))
+        let stamp = FileStamp::new(path, &handle.metadata()?)?;
+        self.files.push(stamp.clone());
+        Ok(Arc::new(Mapped::new(handle, stamp)?))
     }
 
     fn add(&mut self, file: Arc<str>) -> Result<()> {
@@ -170,6 +171,7 @@ impl Tensors {
                  could be another model's"
             );
         }
+        check_unchanged(self.by_name.values().map(|tensor| &*tensor.map as _))?;
         finite::check(&self.folder, &read)
     }
 

@@ -89,14 +89,14 @@ fn a_tensor_in_two_files_is_refused() {
 #[test]
 fn a_save_over_the_served_one_counts_only_once_every_shard_is_new() {
     let folder = sharded(|_| ());
-    let served = load(folder.path()).unwrap().checkpoint;
+    let crate::Model { checkpoint: served, program, .. } = load(folder.path()).unwrap();
     let touch = |number| {
         let path = folder.path().join(format!("model-0000{number}-of-00002.safetensors"));
         fs::File::options().write(true).open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     };
-    served.check_unchanged().unwrap();
+    crate::check_unchanged(&program).unwrap();
     touch(1);
-    assert_mentions(&served.check_unchanged().unwrap_err().to_string(), &["model-00001-", "written to"]);
+    assert_mentions(&crate::check_unchanged(&program).unwrap_err().to_string(), &["model-00001-", "written to"]);
     // However the folder is spelled, and also after weights from another one.
     let respelled = folder.path().join("..").join(folder.path().file_name().unwrap());
     let (later, _) = served.successor(llama().write().path()).unwrap();
@@ -135,4 +135,20 @@ fn nan_is_found_at_the_end_of_a_tensor_that_takes_several_tasks() {
         &checkpoint.without("lm_head.weight").with(name, (Dtype::BF16, vec![vocab, 128], bytes)).error(),
         &[name, "NaN"],
     );
+}
+
+#[cfg(unix)]
+#[test]
+fn weights_that_are_read_while_their_file_is_truncated_fail_the_load_even_if_it_is_restored() {
+    let folder = llama().write();
+    let path = folder.path().join("model.safetensors");
+    let (bytes, modified) = (fs::read(&path).unwrap(), path.metadata().unwrap().modified().unwrap());
+    let model = load(folder.path()).unwrap();
+    let file = fs::File::create(&path).unwrap();
+    model.checkpoint.digest(&model.program);
+    fs::write(&path, bytes).unwrap();
+    file.set_modified(modified).unwrap();
+    let refusal = crate::check_unchanged(&model.program).unwrap_err().to_string();
+    assert_mentions(&refusal, &["model.safetensors", "written to"]);
+    crate::check_unchanged(&load(folder.path()).unwrap().program).unwrap();
 }

@@ -103,12 +103,17 @@ impl Responder {
     }
 
     async fn respond(self) -> Result<Response> {
+        let memory = self.reply.memory();
         if !self.streamed {
-            return Ok(respond::json_text(self.whole().await?));
+            return Ok(respond::json_text(respond::reserved(self.whole().await?, memory)));
         }
         let mut open = Some(self);
         let writes = stream::poll_fn(move |context| {
-            let Some(responder) = &mut open else { return Poll::Ready(None) };
+            let Some(responder) = &mut open else {
+                // The connection asks for more only once it has sent the last events.
+                memory.shrink_to(0);
+                return Poll::Ready(None);
+            };
             let mut out = Vec::new();
             if responder.write_events(context, &mut out) {
                 open = None;
@@ -166,6 +171,7 @@ impl Responder {
                 "the speech grew past the limit of {limit} bytes; stream it"
             );
         }
+        self.reply.reserve_to_print().await;
         self.reply.grant_leases();
         self.speech.iter().for_each(|speech| speech.add_header(&mut choices[0].speech));
         off_thread(move || {

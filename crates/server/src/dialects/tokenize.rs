@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokmill_engine::memory::PLANNED;
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query};
 use utoipa::ToSchema;
 
@@ -114,19 +115,38 @@ fn translate(body: &[u8], fields: Fields) -> Result<(Query, bool)> {
     Ok((Query { input, fields, logprobs: None }, request.return_token_strs == Some(true)))
 }
 
+#[derive(Serialize)]
+struct Detokenized {
+    prompt: String,
+}
+
 pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    let frontend = server.text()?.clone();
-    let answer = blocking::parse(upload.body().len(), move || {
-        read::fields(&frontend, &upload)?;
-        let DetokenizeRequest { tokens } = json::parse(upload.body())?;
-        let (tokenizer, size) = (frontend.engine().tokenizer(), frontend.engine().tokenizer().vocab_size());
-        let (bytes, limit) =
-            (tokens.iter().map(|&id| tokenizer.token_bytes(id).len()).sum::<usize>(), limits::BODY_BYTES);
-        require!(bytes <= limit, "tokens", "their text has {bytes} bytes; the limit is {limit}, so send fewer");
-        match tokens.iter().find(|&&id| id as usize >= size) {
-            Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
-            None => Ok(respond::json(&json!({"prompt": tokenizer.decode(&tokens, false)}))),
-        }
-    });
-    answer.await
+    /// At worst a byte is held as it is, as U+FFFD, and as a JSON escape.
+    const MEMORY_PER_BYTE: usize = 1 + 3 + 6;
+
+    let (frontend, sent_bytes) = (server.text()?.clone(), upload.body().len());
+    let reader = frontend.clone();
+    let (tokens, bytes) = blocking::parse(sent_bytes, move || read_tokens(&reader, &upload)).await?;
+    let memory = PLANNED.for_request(sent_bytes);
+    memory.grow_to(bytes * MEMORY_PER_BYTE).await;
+    let print = move || {
+        let mut body = Vec::new();
+        respond::write_json(&mut body, &Detokenized { prompt: frontend.engine().tokenizer().decode(&tokens, false) });
+        Ok(respond::json_text(respond::reserved(body, memory)))
+    };
+    blocking::parse(bytes, print).await
+}
+
+/// Also the bytes of their text.
+fn read_tokens(frontend: &Frontend, upload: &Upload) -> Result<(Vec<u32>, usize)> {
+    read::fields(frontend, upload)?;
+    let DetokenizeRequest { tokens } = json::parse(upload.body())?;
+    let tokenizer = frontend.engine().tokenizer();
+    let bytes: usize = tokens.iter().map(|&id| tokenizer.token_bytes(id).len()).sum();
+    let (limit, size) = (limits::BODY_BYTES, tokenizer.vocab_size());
+    require!(bytes <= limit, "tokens", "their text has {bytes} bytes; the limit is {limit}, so send fewer");
+    match tokens.iter().find(|&&id| id as usize >= size) {
+        Some(id) => Err(ApiError::invalid("tokens", format!("token id {id} is outside the vocabulary of {size}"))),
+        None => Ok((tokens, bytes)),
+    }
 }

@@ -1,5 +1,6 @@
-//! What every request passes through: the API key, and the printing of its error.
+//! Who may call what: the API key, and the routes that need one from afar. A refusal is printed here, as any error is.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
@@ -60,9 +61,55 @@ pub async fn require_key(State(keys): State<Keys>, mut request: Request, next: N
     }
 }
 
+/// The two ends of a request's connection.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub client: IpAddr,
+    pub server: IpAddr,
+}
+
+/// For the routes that control the server. To open it to other machines is to offer them its model, and no more.
+pub async fn require_key_or_this_machine(State(keys): State<Keys>, request: Request, next: Next) -> Response {
+    let is_local = |ends: &Connection| ends.client.to_canonical().is_loopback() || ends.client == ends.server;
+    if !keys.0.is_empty() || request.extensions().get().is_some_and(is_local) {
+        return next.run(request).await;
+    }
+    let message = "without an API key, only this machine may control the server; start it with --api-key";
+    refuse(request.into_body(), ApiError::new(StatusCode::FORBIDDEN, message)).into_response()
+}
+
 /// Logs a failure, and prints it for the clients of `path`.
 pub fn report(error: &ApiError, path: &str) -> Response {
     // A message may quote the request, so it stays out of the log.
     tracing::warn!(path, status = error.status.as_u16(), "request failed");
     error.respond(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Body;
+    use axum::routing::post;
+    use axum::{Router, middleware};
+    use hyper::service::Service;
+    use hyper_util::service::TowerToHyperService;
+
+    use super::*;
+
+    /// No socket is opened: the addresses are only what the listener would have noted.
+    async fn status(keys: &[String], client: &str, server: &str) -> u16 {
+        let guard = middleware::from_fn_with_state(Keys::new(keys).unwrap(), require_key_or_this_machine);
+        let router = TowerToHyperService::new(Router::new().route("/sleep", post(async || ())).route_layer(guard));
+        let connection = Connection { client: client.parse().unwrap(), server: server.parse().unwrap() };
+        let request = Request::post("/sleep").extension(connection).body(Body::empty()).unwrap();
+        router.call(request).await.unwrap().status().as_u16()
+    }
+
+    #[tokio::test]
+    async fn another_machine_may_control_only_a_server_that_has_a_key() {
+        for client in ["127.0.0.1", "::1", "::ffff:127.0.0.1", "192.0.2.1"] {
+            assert_eq!(status(&[], client, "192.0.2.1").await, 200, "{client}");
+        }
+        assert_eq!(status(&[], "192.0.2.2", "192.0.2.1").await, 403);
+        assert_eq!(status(&["key".into()], "192.0.2.2", "192.0.2.1").await, 200);
+    }
 }

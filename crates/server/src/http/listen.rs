@@ -5,13 +5,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use axum::Router;
+use hyper::Request;
+use hyper::body::Incoming;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, lookup_host};
 use tokio_io_timeout::TimeoutWriter;
 
+use super::auth::Connection;
 use super::tls::Tls;
 use crate::limits;
 
@@ -56,14 +60,20 @@ pub async fn accept<Stop: Future<Output = ()>>(
             () = &mut stop => return connections.shutdown(),
         };
         match accepted {
-            Ok((stream, _)) => {
+            Ok((stream, client)) => {
+                let Ok(server) = stream.local_addr() else { continue };
+                let connection = Connection { client: client.ip(), server: server.ip() };
                 // This fails only on a connection that is already gone, which serving it will find out.
                 stream.set_nodelay(true).ok();
                 #[cfg(target_os = "linux")]
                 socket2::SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES).ok();
                 let mut stream = TimeoutWriter::new(stream);
                 stream.set_timeout(Some(write_deadline));
-                let service = TowerToHyperService::new(router.clone());
+                let routes = TowerToHyperService::new(router.clone());
+                let service = service_fn(move |mut request: Request<Incoming>| {
+                    request.extensions_mut().insert(connection);
+                    routes.call(request)
+                });
                 let stream = Box::pin(stream);
                 match tls.cloned() {
                     None => drop(tokio::spawn(connections.watch(http.serve_connection(TokioIo::new(stream), service)))),

@@ -2,12 +2,13 @@
 
 use std::convert::Infallible;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use serde::Serialize;
 use serde_json::Value;
+use tokmill_engine::memory::Reservation;
 
 pub fn write_json(out: &mut Vec<u8>, value: &impl Serialize) {
     serde_json::to_writer(out, value).expect("a reply has only string and integer keys");
@@ -19,8 +20,23 @@ pub fn json(value: &impl Serialize) -> Response {
     json_text(body)
 }
 
-pub fn json_text(json: Vec<u8>) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], json).into_response()
+pub fn json_text(json: impl Into<Bytes>) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], json.into()).into_response()
+}
+
+/// A body that keeps its part of the memory budget until its last byte has been sent.
+pub fn reserved(body: Vec<u8>, memory: Reservation) -> Bytes {
+    struct Reserved {
+        body: Vec<u8>,
+        _memory: Reservation,
+    }
+    impl AsRef<[u8]> for Reserved {
+        fn as_ref(&self) -> &[u8] {
+            &self.body
+        }
+    }
+    memory.shrink_to(body.len());
+    Bytes::from_owner(Reserved { body, _memory: memory })
 }
 
 /// Appends an unnamed server-sent event. Compact JSON has no line break, so it is always one `data` line.

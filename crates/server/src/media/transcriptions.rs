@@ -22,10 +22,11 @@ use crate::http::{auth, blocking, json, respond};
 use crate::limits;
 use crate::state::Server;
 
-const UNSUPPORTED: [Unsupported; 11] = [
+const UNSUPPORTED: [Unsupported; 12] = [
     ("languages", &[], "name one in `language`"),
     ("keywords", &[], "put them in `prompt`"),
     ("hotwords", &[], "put them in `prompt`"),
+    ("transcript_mode", &[], "Whisper follows the style of `prompt`"),
     ("include", &[], "verbose_json has each window's mean logprob"),
     ("known_speaker_names", &[], "speakers are not told apart"),
     ("known_speaker_references", &[], "speakers are not told apart"),

@@ -151,3 +151,17 @@ fn a_structural_tag_constrains_the_reply_in_each_spelling() {
         assert_eq!(server.ok(CHAT, &with(&ramble(20), spelling))["choices"][0]["message"]["content"], "Yes");
     }
 }
+
+/// With a `tokenizer.json`, vLLM puts none there either: the field is for transformers' Python tokenizers.
+#[test]
+fn no_space_is_put_between_special_tokens() {
+    let server = serve();
+    for spaces in [false, true] {
+        let fields = json!({
+            "allowed_token_ids": [tokmill_text::testing::IM_START], "skip_special_tokens": false,
+            "spaces_between_special_tokens": spaces,
+        });
+        let reply = server.ok(COMPLETIONS, &with(&ramble(2), fields));
+        assert_eq!(reply["choices"][0]["text"], "<|im_start|><|im_start|>");
+    }
+}

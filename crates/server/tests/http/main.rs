@@ -9,6 +9,7 @@ mod completions;
 mod faults;
 mod fields;
 mod harness;
+mod memory;
 mod operations;
 mod prompts;
 mod refusals;

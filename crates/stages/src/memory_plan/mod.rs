@@ -156,6 +156,7 @@ impl PlannedEncoder<'_> {
     pub fn start<W: Work>(self, allocation: &Allocation) -> Result<Stage<W>> {
         let Self { index, name, platform, program, capacity } = self;
         let encoder = platform.compile_encoder(&program, &capacity, Fusion::On);
+        tokmill_models::check_unchanged(&program)?;
         let encoder = Arc::new(Mutex::new(encoder.with_context(|| format!("cannot load the {name}"))?));
         let residency = allocation.shares[&index].residency.clone();
         residency.register(Box::new(encoder.clone()))?;
@@ -177,11 +178,13 @@ impl PlannedEngine<'_> {
 mod tests {
     use std::thread;
 
-    use tokmill_engine::Request;
+    use tokmill_engine::{Request, SpeculativeConfig};
     use tokmill_models::testing::Tiny;
+    use tokmill_program::{Format, Grid, Op, Storage, Weight};
     use tokmill_runtime::{Device, Interpreter, Options, Runner, Unavailable};
 
     use super::*;
+    use crate::execution::SinglePass;
 
     /// The interpreter, on a device of 1,000 bytes, of which a model takes 400.
     struct Small {
@@ -247,6 +250,51 @@ mod tests {
         assert_eq!(replies(&swapped), replies(&together));
         let asleep = |engines: &[(Engine, Residency)]| engines.iter().filter(|it| it.0.status().is_asleep()).count();
         assert_eq!([asleep(&together), asleep(&swapped)], [0, 1]);
+    }
+
+    #[test]
+    fn a_file_that_is_truncated_between_planning_and_loading_stops_the_start() {
+        let folder = tempfile::tempdir().unwrap();
+        let [main, draft] = ["main", "draft"].map(|name| folder.path().join(name));
+        let platform = Small { is_host: false };
+        for truncated in [&main, &draft] {
+            for path in [&main, &draft] {
+                std::fs::create_dir_all(path).unwrap();
+                Tiny::default().write(path).unwrap();
+            }
+            let speculative = SpeculativeConfig { model: Some(draft.clone()), ..SpeculativeConfig::default() };
+            let mut planner = Planner::default();
+            let planned = planner.engine("text", &platform, &main, &Config { speculative, ..Config::default() });
+            let allocation = planner.divide(1.0, Arc::default()).unwrap();
+            std::fs::write(truncated.join("model.safetensors"), []).unwrap();
+            let error = planned.unwrap().start(&allocation).err().unwrap().to_string();
+            assert!(error.contains("written to") && error.contains(truncated.to_str().unwrap()), "{error}");
+        }
+    }
+
+    #[test]
+    fn an_encoder_whose_file_has_changed_does_not_start() {
+        struct Changed([u8; 4]);
+        impl AsRef<[u8]> for Changed {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        impl Storage for Changed {
+            fn changed_file(&self) -> Option<&Path> {
+                Some(Path::new("encoder.safetensors"))
+            }
+        }
+        let mut program = Program::default();
+        let x = program.push(Op::Input { width: 1 });
+        let weight = Weight::new("weight", [1, 1], Format::F32, Arc::new(Changed([0; 4])), 0);
+        program.push(Op::Linear { x, weight, bias: None });
+        let capacity = Extent::new(&program, vec![vec![Grid::line(1)]]);
+        let mut planner = Planner::default();
+        let planned = planner.encoder("encoder", &Interpreter, program, capacity).unwrap();
+        let allocation = planner.divide(1.0, Arc::default()).unwrap();
+        let error = planned.start::<SinglePass>(&allocation).err().unwrap().to_string();
+        assert!(error.starts_with("encoder.safetensors was written to"), "{error}");
     }
 
     #[test]

@@ -46,6 +46,16 @@ impl Matcher {
         }
     }
 
+    /// About what it takes with a clone for each of so many choices, before their masks.
+    pub fn compiled_bytes(&self, choices: usize) -> usize {
+        self.rules.as_ref().map_or(0, |rules| rules.compiled_bytes(choices))
+    }
+
+    /// About what the masks of all its clones have added to that.
+    pub fn grown_bytes(&self) -> usize {
+        self.rules.as_ref().map_or(0, Rules::grown_bytes)
+    }
+
     /// Nothing but the end of the sequence can follow.
     pub fn is_complete(&self) -> bool {
         self.thinking.is_none() && self.rules.as_ref().is_some_and(Rules::is_done)

@@ -77,10 +77,12 @@ impl GrammarCompiler {
     fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<Rules> {
         let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(|error| anyhow!("{error}"))?;
         let compile = || {
-            let mut rules = llguidance::Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(source.into())));
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(source.into()));
+            let lexer_bytes = parser.as_ref().map_or(0, |parser| parser.parser.lexer_stats().num_bytes);
+            let mut rules = llguidance::Matcher::new(parser);
             // A grammar that admits no text, or is too much work, shows it in its first mask.
             rules.compute_mask_or_eos().map_err(|error| errors::refusal(&error, source, grammar))?;
-            Ok(Rules::new(rules))
+            Ok(Rules::new(rules, lexer_bytes))
         };
         thread::scope(|scope| {
             let compiler = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?;

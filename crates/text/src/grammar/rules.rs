@@ -17,6 +17,7 @@ const LANES: usize = 4;
 /// llguidance's measure of the work that went into automata, for all masks of one request. A unit leaves about 20 bytes
 /// behind. A string with a `maxLength` takes about 200 for each character, and most grammars a few thousand in all.
 const MAX_LEXER_COST: u64 = 8_000_000;
+const BYTES_PER_COST: usize = 20;
 
 pub struct Rules {
     matcher: llguidance::Matcher,
@@ -31,6 +32,8 @@ struct Shared {
     lanes: [OnceLock<llguidance::Matcher>; LANES],
     clones: AtomicUsize,
     lexer_cost: AtomicU64,
+    /// Of the automaton at the start.
+    compiled_bytes: usize,
 }
 
 impl Clone for Rules {
@@ -46,8 +49,19 @@ impl Clone for Rules {
 }
 
 impl Rules {
-    pub fn new(matcher: llguidance::Matcher) -> Self {
-        Self { matcher, request: Arc::default(), is_at_start: true }
+    /// `lexer_bytes` is from before the matcher's first mask.
+    pub fn new(matcher: llguidance::Matcher, lexer_bytes: usize) -> Self {
+        let first_mask = matcher.last_step_stats().map_or(0, |stats| stats.lexer_cost) as usize;
+        let request = Shared { compiled_bytes: lexer_bytes + first_mask * BYTES_PER_COST, ..Shared::default() };
+        Self { matcher, request: request.into(), is_at_start: true }
+    }
+
+    pub fn compiled_bytes(&self, choices: usize) -> usize {
+        self.request.compiled_bytes * (1 + choices.min(LANES))
+    }
+
+    pub fn grown_bytes(&self) -> usize {
+        self.request.lexer_cost.load(Ordering::Relaxed) as usize * BYTES_PER_COST
     }
 
     pub fn mask(&mut self) -> Result<SimpleVob> {
@@ -83,7 +97,7 @@ mod tests {
     fn the_choices_of_a_request_spend_one_budget_on_an_automaton_that_keeps_growing() {
         let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
         let parser = factory.create_parser(TopLevelGrammar::from_regex("[ab]*a[ab]{30}#"));
-        let start = Rules::new(llguidance::Matcher::new(parser));
+        let start = Rules::new(llguidance::Matcher::new(parser), 0);
         start.request.lexer_cost.store(MAX_LEXER_COST - 2000, Ordering::Relaxed);
         let mut choices = vec![start; 2 * LANES];
         assert!(choices.iter_mut().all(|choice| choice.mask().is_ok()));

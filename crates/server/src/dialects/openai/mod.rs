@@ -10,7 +10,7 @@ mod verbosity;
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokmill_engine::Finish;
-use tokmill_fleet::Handover;
+use tokmill_fleet::KvTransferParams;
 
 use crate::http::error::ApiError;
 use crate::http::respond;
@@ -66,7 +66,7 @@ struct Envelope<'a, B> {
     #[serde(skip_serializing_if = "Option::is_none")]
     usage: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    kv_transfer_params: Option<Handover>,
+    kv_transfer_params: Option<KvTransferParams>,
 }
 
 /// The prefix of a route's ids, and the `object` of its replies and of its chunks.
@@ -103,7 +103,7 @@ impl Names {
                 model,
                 body,
                 usage,
-                kv_transfer_params: reply.handover(),
+                kv_transfer_params: reply.kv_transfer_params(),
             },
         );
     }

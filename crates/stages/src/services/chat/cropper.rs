@@ -11,7 +11,7 @@ const TILE_DELIMITER: &str = "<fake_token_around_image>";
 pub struct Cropper {
     method: Method,
     /// The side of a token, in pixels.
-    token_side: usize,
+    pub token_side: usize,
 }
 
 enum Method {
@@ -63,7 +63,7 @@ impl Cropper {
         Grid { height: height / self.token_side, width: width / self.token_side }
     }
 
-    pub fn layout(&self, &Picture { width, height, .. }: &Picture) -> Result<Layout> {
+    pub fn layout(&self, [width, height]: [usize; 2]) -> Result<Layout> {
         Ok(match &self.method {
             Method::Tiles(tiler) => Layout { tiles: tiler.grid(width, height), crop: self.tokens_of([tiler.tile; 2]) },
             Method::Whole(scaler) => Layout { tiles: [0, 0], crop: self.tokens_of(scaler.size(width, height)?) },

@@ -101,7 +101,8 @@ impl Tower {
         state.weights_version += 1;
         state.positions = new.positions;
         self.cache.clear();
-        lock(&self.stage.encoder).load_weights(&new.program)
+        lock(&self.stage.encoder).load_weights(&new.program)?;
+        tokmill_models::check_unchanged(&new.program)
     }
 }
 

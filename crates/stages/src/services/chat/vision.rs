@@ -55,6 +55,12 @@ impl VisionEncoder {
         })
     }
 
+    /// The bytes that [`Self::open`] keeps of a picture of this width and height.
+    pub fn pixel_bytes(&self, size: [usize; 2]) -> Result<usize> {
+        let cropper = &self.tower.cropper;
+        Ok(3 * cropper.layout(size)?.tokens() * cropper.token_side.pow(2))
+    }
+
     /// Decodes and scales a picture, unless the cache has it for this salt. It may take a while.
     pub fn open(&self, file: &[u8], salt: Option<&str>) -> Result<PreparedPicture> {
         let Tower { cache, cropper, token_bytes, .. } = &*self.tower;
@@ -64,7 +70,7 @@ impl VisionEncoder {
         }
         let picture = Picture::decode(file)?;
         let Picture { width, height, .. } = picture;
-        let layout = cropper.layout(&picture)?;
+        let layout = cropper.layout([width, height])?;
         let tokens = layout.tokens();
         ensure!(
             tokens < self.context,

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::OwnedSemaphorePermit;
+use tokmill_engine::memory::Reservation;
 use tokmill_engine::{Error, TokenId};
 use tokmill_media::{MEL_HOP, MEL_RATE, SoundFile, Spectrogram};
 
@@ -52,6 +53,7 @@ pub struct Transcript {
     len: usize,
     done: usize,
     _open_seconds: OwnedSemaphorePermit,
+    _memory: Reservation,
 }
 
 impl Transcript {
@@ -61,6 +63,7 @@ impl Transcript {
         file: &SoundFile,
         options: TranscriptionOptions,
         open_seconds: OwnedSemaphorePermit,
+        memory: Reservation,
     ) -> Result<Self, Error> {
         let prompt = model.prompt_tokens(&options)?;
         let spectrogram = Spectrogram::new(file, model.mel.clone(), model.frames).map_err(bad_file)?;
@@ -78,6 +81,7 @@ impl Transcript {
             len,
             done: 0,
             _open_seconds: open_seconds,
+            _memory: memory,
         })
     }
 
