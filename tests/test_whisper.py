@@ -1,5 +1,6 @@
 """Whisper against transformers."""
 
+import copy
 import itertools
 import json
 import subprocess
@@ -12,7 +13,7 @@ import numpy
 import pytest
 import torch
 from scipy.signal import resample_poly
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
+from transformers import WhisperForConditionalGeneration, WhisperProcessor, pipeline
 
 import media_checkpoints
 from media import transcribe, wav
@@ -77,11 +78,12 @@ def test_a_transcript_is_the_same_in_any_batch(random):
 
     def run(seed):
         fields = {"response_format": "verbose_json", "max_completion_tokens": 20 + 9 * seed, "temperature": seed % 2}
-        return transcribe(random.url, wav(noise(seed, 1)), seed=seed, **fields)
+        return transcribe(random.url, wav(noise(seed, 1)), seed=seed, timestamp_granularities="word", **fields)
 
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(run, range(8)))
     assert together == [run(seed) for seed in range(8)] and len({str(reply) for reply in together}) == 8
+    assert all([word["word"] for word in reply["words"]] == reply["text"].split() for reply in together)
 
 
 def test_an_unlikely_transcript_is_drawn_again_with_a_seed_from_the_sound(random):
@@ -118,6 +120,8 @@ def test_each_sampling_field_is_obeyed(random):
         {"prompt": "a " * 300},
         {"prompt": "a <|de|>"},
         {"top_p": 2},
+        {"timestamp_granularities[]": "word"},
+        {"timestamp_granularities[]": "word", "response_format": "verbose_json", "task": "translations"},
     ],
 )
 def test_a_field_that_would_be_lost_is_refused_by_name(random, fields):
@@ -225,6 +229,43 @@ def test_the_language_the_segments_and_their_logprobs_are_transformers(tiny, tmp
     assert first["no_speech_prob"] == pytest.approx(no_speech, abs=0.01)
     assert first["compression_ratio"] == pytest.approx(len(text) / len(zlib.compress(text)), rel=0.05)
     assert (first["seek"], first["temperature"]) == (0, 0)
+
+
+def timed_words(processor, model, samples, language):
+    # The pipeline splits words by its tokenizer's language, and not by the transcript's.
+    parts = {"tokenizer": copy.copy(processor.tokenizer), "feature_extractor": processor.feature_extractor}
+    parts["tokenizer"].language = language
+    run = pipeline("automatic-speech-recognition", model, device="cpu", **parts)
+    options = {"language": language, "num_beams": 1}
+    return run(samples.astype(numpy.float32) / 32768, return_timestamps="word", generate_kwargs=options)["chunks"]
+
+
+def check_words(server, processor, model, samples, language):
+    wanted = timed_words(processor, model, samples, language)
+    fields = {"response_format": "verbose_json", "timestamp_granularities[]": "word", "language": language, "top_k": 1}
+    got = transcribe(server.url, wav(samples), **fields)["words"]
+    assert [it["word"] for it in got] == [it["text"].strip() for it in wanted] and len(got) > 5
+    errors = numpy.abs(numpy.array([(it["start"], it["end"]) for it in got]) - [it["timestamp"] for it in wanted])
+    print(f"{(errors > 0.001).sum()} of {errors.size} times differ, by at most {errors.max():.2f} s")
+    # On the long sound, transformers' own bf16 is off by 0.0028 s on average, and by up to 0.26 s.
+    assert errors.mean() <= 1.25 * 0.0028 and errors.max() <= 0.26
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(("text", "language"), [(LONG, "english"), (SHORT, "chinese")], ids=["long", "without-spaces"])
+def test_words_and_their_times_are_transformers(tiny, tmp_path, text, language):
+    check_words(*tiny, speech(text, "en-us", tmp_path), language)
+
+
+@pytest.mark.hub
+def test_the_upper_layers_time_words_if_the_checkpoint_names_no_heads(serve, tiny, tmp_path):
+    processor, model = tiny[1], copy.deepcopy(tiny[2])
+    del model.generation_config.alignment_heads
+    model.save_pretrained(tmp_path / "model")
+    processor.save_pretrained(tmp_path / "model")
+    model.generation_config.alignment_heads = list(itertools.product([2, 3], range(6)))
+    with serve(tmp_path / "model") as server:
+        check_words(server, processor, model, speech(SHORT, "en-us", tmp_path), "english")
 
 
 @pytest.mark.hub

@@ -6,6 +6,7 @@ mod audio;
 mod guard;
 mod images;
 
+pub use audio::alignment::{AlignmentHead, align};
 pub use audio::demux::{MAX_CHANNELS, MAX_SOUND_BYTES, MAX_SOUND_SAMPLES, MAX_SOUND_SECONDS};
 pub use audio::mel::{MEL_HOP, MEL_RATE, Mel};
 pub use audio::resampler::RATES;

@@ -7,7 +7,7 @@
 //! | Service | Stages |
 //! |---|---|
 //! | [`Chat`] | A [`VisionEncoder`] if the model has one, then the engine |
-//! | [`Transcriber`] | An encoder, then an engine |
+//! | [`Transcriber`] | An encoder, then an engine, then an aligner if words are to be timed |
 //! | [`Synthesizer`] | A voice |
 //! | [`ImageGenerator`] | A text encoder, a denoiser, a VAE |
 //!
@@ -34,7 +34,7 @@ use self::memory_plan::Planner;
 pub use self::services::chat::{Chat, MAX_PICTURES, PreparedPicture, VisionEncoder};
 pub use self::services::image_generator::{ImageGenerator, ImageOptions};
 pub use self::services::synthesizer::Synthesizer;
-pub use self::services::transcriber::{Segment, Transcriber, Transcript, TranscriptionOptions};
+pub use self::services::transcriber::{Segment, Transcriber, Transcript, TranscriptionOptions, Word};
 pub use self::spec::{ModelSpec, Settings};
 
 /// The services of one process.

@@ -1,5 +1,6 @@
-//! Audio files in, and samples, spectrograms and WAV out.
+//! Audio files in, and samples, spectrograms and WAV out; and the alignment of tokens with sound.
 
+pub mod alignment;
 mod decoder;
 pub mod demux;
 mod errors;

@@ -20,6 +20,7 @@ mod qwen_vision;
 mod smollm3;
 mod vae;
 pub mod whisper;
+pub mod whisper_alignment;
 pub mod z_image;
 
 use std::path::Path;

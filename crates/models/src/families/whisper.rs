@@ -8,6 +8,7 @@ use tokmill_program::Activation::Gelu;
 use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, Value, Window};
 
 use super::family::{Family, Multimodal};
+use super::whisper_alignment::{self, WhisperAlignment};
 use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens};
 use crate::config::{Config, TensorNames, processor};
 use crate::files::Json;
@@ -39,6 +40,7 @@ pub struct Whisper {
     pub bins: usize,
     pub tokens: WhisperTokens,
     pub generation: WhisperGeneration,
+    pub alignment: WhisperAlignment,
 }
 
 /// The decoder's sizes, under the names that text models have for them.
@@ -116,5 +118,6 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     let tokens = WhisperTokens::read(&settings, vocab)
         .context("copy generation_config.json from the Whisper model that this one was trained from")?;
     let generation = WhisperGeneration::read(&settings, &json, &tokens, vocab)?;
-    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens, generation })
+    let alignment = whisper_alignment::read(&json, &settings, Emitter::new(&tensors, EPS))?;
+    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens, generation, alignment })
 }

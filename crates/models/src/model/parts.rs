@@ -9,6 +9,7 @@ pub use super::vision::Vision;
 pub use crate::config::Schedule;
 pub use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
 pub use crate::families::whisper::Whisper;
+pub use crate::families::whisper_alignment::WhisperAlignment;
 pub use crate::families::z_image::{Vae, ZImage};
 pub use crate::families::{Cropping, PatchPositions, Processing, Tower};
 use crate::families::{whisper, z_image};

@@ -81,7 +81,7 @@ pub struct TranscriptionRequest {
     /// Put `usage` in a stream's last event.
     #[schema(value_type = Option<bool>)]
     stream_include_usage: Option<FormBool>,
-    /// Only `segment`.
+    /// `segment`, `word` or both. Words need `verbose_json`.
     #[schema(value_type = Option<Vec<String>>)]
     timestamp_granularities: Option<TextOr<String>>,
 }
@@ -115,15 +115,6 @@ enum Delivery {
 
 impl TranscriptionRequest {
     fn validate(self, translate: bool) -> Result<(TranscriptionOptions, Delivery)> {
-        let only_segments = self.timestamp_granularities.is_none_or(|asked| match asked {
-            TextOr::Text(one) => one == "segment",
-            TextOr::List(all) => all.iter().all(|one| one == "segment"),
-        });
-        require!(
-            only_segments,
-            "timestamp_granularities",
-            "timestamp_granularities may only be segment; words are not timed"
-        );
         let text_language = if translate { Some("en".into()) } else { self.language.as_deref().map(language_code) };
         require!(
             self.to_language.is_none_or(|asked| Some(language_code(&asked)) == text_language),
@@ -142,12 +133,24 @@ impl TranscriptionRequest {
         } else {
             Delivery::Whole(format)
         };
+        let word_timestamps = asks_for_words(self.timestamp_granularities)?;
+        require!(
+            !word_timestamps || format == TranscriptFormat::VerboseJson,
+            "timestamp_granularities",
+            "timestamp_granularities has word, which needs the response_format verbose_json"
+        );
+        require!(
+            !(word_timestamps && translate),
+            "timestamp_granularities",
+            "timestamp_granularities has word, but a translation's words were never spoken; ask for segment"
+        );
         let options = TranscriptionOptions {
             language: self.language,
             translate,
             prompt: self.prompt,
             truncate_prompt_tokens: kept_prompt_tokens(self.truncate_prompt_tokens)?,
             timestamps,
+            word_timestamps,
             temperature: self.temperature.unwrap_or(0.0),
             seed: self.seed.as_ref().map(seed).transpose()?.flatten(),
             top_k,
@@ -161,6 +164,17 @@ impl TranscriptionRequest {
         };
         Ok((options, delivery))
     }
+}
+
+fn asks_for_words(granularities: Option<TextOr<String>>) -> Result<bool> {
+    let asked = match granularities {
+        None => Vec::new(),
+        Some(TextOr::Text(one)) => vec![one],
+        Some(TextOr::List(all)) => all,
+    };
+    let are_known = asked.iter().all(|one| one == "segment" || one == "word");
+    require!(are_known, "timestamp_granularities", "timestamp_granularities may only have segment and word");
+    Ok(asked.iter().any(|one| one == "word"))
 }
 
 pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> Result<Response> {
@@ -186,6 +200,7 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         Ok((sound, options, delivery))
     });
     let (sound, options, delivery) = read.await?;
+    let has_words = options.word_timestamps;
     let mut transcript = transcriber.transcribe(sound, options).await?;
     let seconds = transcript.seconds();
     let usage = json!({"type": "duration", "seconds": seconds.ceil() as u64});
@@ -209,14 +224,21 @@ pub async fn answer(server: Arc<Server>, request: Request, translate: bool) -> R
         TranscriptFormat::Vtt => {
             ([(CONTENT_TYPE, "text/vtt; charset=utf-8")], subtitles::vtt(&segments)).into_response()
         }
-        TranscriptFormat::VerboseJson => respond::json(&json!({
-            "task": if transcript.is_translation() { "translate" } else { "transcribe" },
-            "language": transcript.language(),
-            "duration": seconds,
-            "text": text,
-            "segments": segments.iter().enumerate().map(verbose).collect::<Value>(),
-            "usage": usage,
-        })),
+        TranscriptFormat::VerboseJson => {
+            let mut body = json!({
+                "task": if transcript.is_translation() { "translate" } else { "transcribe" },
+                "language": transcript.language(),
+                "duration": seconds,
+                "text": text,
+                "segments": segments.iter().enumerate().map(verbose).collect::<Value>(),
+                "usage": usage,
+            });
+            if has_words {
+                let words = segments.iter().flat_map(|segment| &segment.words);
+                body["words"] = words.map(|it| json!({"word": it.text, "start": it.start, "end": it.end})).collect();
+            }
+            respond::json(&body)
+        }
     })
 }
 

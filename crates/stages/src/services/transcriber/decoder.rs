@@ -34,11 +34,15 @@ pub struct Window<'a> {
 
 /// What the decoder wrote for a window at one temperature.
 pub struct Attempt {
+    /// What it had read before it drew a token.
+    pub prompt: Vec<TokenId>,
     /// Without the end token.
     pub tokens: Vec<TokenId>,
     pub temperature: f32,
     /// As OpenAI has it: over the tokens and the end token, after the masks and before the temperature.
     pub avg_logprob: f32,
+    /// Whether it never drew the end token.
+    pub was_cut_off: bool,
     /// Whether the decoder's context ended before the text did.
     pub filled_the_context: bool,
 }
@@ -128,7 +132,7 @@ impl Window<'_> {
         let capacity = self.decoder.text_len().saturating_sub(prompt.len());
         let rules = Rules { tokens: ids.clone(), generation: generation.clone(), prompt: prompt.clone(), timestamps };
         let request = Request {
-            prompt,
+            prompt: prompt.clone(),
             temperature,
             seed,
             rule: Some(Arc::new(rules)),
@@ -141,7 +145,9 @@ impl Window<'_> {
         let tokens: Vec<TokenId> = drawn.iter().map(|&(token, _)| token).filter(|&token| token != ids.end).collect();
         Ok(Attempt {
             avg_logprob: sum / (tokens.len() + 1) as f32,
+            was_cut_off: tokens.len() == drawn.len(),
             filled_the_context: finish == Some(Finish::Length) && tokens.len() == capacity,
+            prompt,
             tokens,
             temperature,
         })

@@ -1,8 +1,10 @@
 //! Speech to text with Whisper: an encoder takes a window of 30 s, and an engine decodes from its output.
 //!
 //! A `transcript` walks through the windows. For each, `fallback` makes attempts with the `decoder`, under its `rules`,
-//! until one passes or the window proves to be `silence`. `timestamps` then cuts the text into segments.
+//! until one passes or the window proves to be `silence`. `timestamps` then cuts the text into segments. If their
+//! `words` are wanted, the `aligner` times each token.
 
+mod aligner;
 mod decoder;
 mod fallback;
 mod model;
@@ -11,6 +13,7 @@ mod rules;
 mod silence;
 mod timestamps;
 mod transcript;
+mod words;
 
 use std::sync::Arc;
 
@@ -22,10 +25,11 @@ use tokmill_media::{Mel, SoundFile, Spectrogram};
 use tokmill_models::parts::Whisper;
 use tokmill_program::{Extent, Grid, PAGE_TOKENS};
 
+use self::aligner::Aligner;
 use self::decoder::Decoder;
 use self::model::Model;
 pub use self::options::TranscriptionOptions;
-pub use self::transcript::{Segment, Transcript};
+pub use self::transcript::{Segment, Transcript, Word};
 use crate::memory_plan::{Allocation, Planner};
 use crate::spec::ModelSpec;
 use crate::threads::off_thread;
@@ -46,14 +50,17 @@ impl Transcriber {
         spec: &ModelSpec<'a>,
         planner: &mut Planner<'a>,
     ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
-        let Whisper { encoder, frames, bins, tokens, generation } = tokmill_models::parts::whisper(&spec.path)?;
+        let Whisper { encoder, frames, bins, tokens, generation, alignment } =
+            tokmill_models::parts::whisper(&spec.path)?;
         let batch = if spec.platform.uses_host_memory() { CPU_BATCH } else { GPU_BATCH };
         let capacity = Extent::new(&encoder, vec![vec![Grid::line(frames)]; batch]);
         let encoder = planner.encoder("speech encoder", spec.platform, encoder, capacity)?;
         let engine = planner.engine("speech decoder", spec.platform, &spec.path, &decoder_config(&spec.engine))?;
+        let start_aligner = Aligner::plan(alignment, frames / 2, spec.platform, planner)?;
         Ok(move |allocation: &Allocation| {
             let context = engine.prepared.context();
             let encoder = encoder.start(allocation)?;
+            let aligner = start_aligner(allocation)?;
             let (engine, residency) = engine.start(allocation)?;
             ensure!(
                 engine.info().max_model_len == context,
@@ -68,7 +75,7 @@ impl Transcriber {
                 generation: generation.into(),
                 source_len: frames / 2,
             };
-            let model = Model { encoder, decoder, mel: Mel::new(bins).into(), frames, bins, open_windows };
+            let model = Model { encoder, decoder, aligner, mel: Mel::new(bins).into(), frames, bins, open_windows };
             Ok(Self { model: model.into(), open_seconds: Semaphore::new(OPEN_SECONDS).into() })
         })
     }

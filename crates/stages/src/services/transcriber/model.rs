@@ -1,4 +1,4 @@
-//! Whisper's two stages, and how a request's options become the tokens that steer the decoder.
+//! Whisper's stages, and how a request's options become the tokens that steer the decoder.
 
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use tokmill_models::parts::language_code;
 use tokmill_program::Grid;
 use tokmill_runtime::{Embedding, Tensor};
 
+use super::aligner::Aligner;
 use super::decoder::Decoder;
 use super::options::TranscriptionOptions;
 use crate::execution::{SinglePass, Stage};
@@ -16,6 +17,7 @@ use crate::execution::{SinglePass, Stage};
 pub struct Model {
     pub encoder: Stage<SinglePass>,
     pub decoder: Decoder,
+    pub aligner: Aligner,
     pub mel: Arc<Mel>,
     /// A window has this many frames, of `bins` values each.
     pub frames: usize,

@@ -12,6 +12,8 @@ pub struct TranscriptionOptions {
     pub truncate_prompt_tokens: Option<usize>,
     /// Segments get their own times, and their `no_speech_prob`. Sound that is longer than a window has times anyway.
     pub timestamps: bool,
+    /// Segments get their words, with times. It needs `timestamps`.
+    pub word_timestamps: bool,
     /// At 0, a window whose text repeats itself or is unlikely is decoded again at higher temperatures.
     pub temperature: f32,
     /// Unset, those further attempts are seeded from the sound.

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use tokmill_engine::TokenId;
 
-/// From one timestamp to the next.
-const FRAMES_PER_TIMESTAMP: usize = 2;
+/// From one timestamp to the next, and from one row of the encoder's output to the next.
+pub const FRAMES_PER_TIMESTAMP: usize = 2;
 
 /// The tokens of one segment, with its timestamps.
 #[derive(Debug, PartialEq)]

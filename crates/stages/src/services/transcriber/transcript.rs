@@ -11,7 +11,8 @@ use super::decoder::Window;
 use super::fallback::{self, Decoded};
 use super::model::Model;
 use super::options::TranscriptionOptions;
-use super::{silence, timestamps};
+use super::timestamps::{self, Piece};
+use super::{silence, words};
 use crate::threads::{lock, off_thread};
 
 /// As in transformers, text that was drawn at this temperature or above is not shown to the next window.
@@ -25,6 +26,8 @@ pub struct Segment {
     /// With the space before it, if its language has spaces.
     pub text: String,
     pub tokens: Vec<TokenId>,
+    /// Empty unless the options ask for them.
+    pub words: Vec<Word>,
     /// Where its window starts, in hundredths of a second. This and the rest are the same for all segments of a window.
     pub seek: usize,
     pub temperature: f32,
@@ -32,6 +35,15 @@ pub struct Segment {
     pub compression_ratio: f32,
     /// It is always there if the options ask for timestamps.
     pub no_speech_prob: Option<f32>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Word {
+    /// In seconds.
+    pub start: f64,
+    pub end: f64,
+    /// With its punctuation, and without the space before it.
+    pub text: String,
 }
 
 /// Nothing is computed until it is asked for.
@@ -147,6 +159,10 @@ impl Transcript {
             self.done = start + frames;
             return Ok(Vec::new());
         };
+        let mut token_ends = None;
+        if self.options.word_timestamps {
+            token_ends = Some(model.aligner.token_ends(&window.source, &decoded.attempt, frames).await?);
+        }
         let first_timestamp = has_timestamps.then_some(decoder.tokens.no_timestamps + 1);
         let (pieces, covered) = timestamps::split(&decoded.attempt.tokens, first_timestamp, frames);
         // A timestamp may point past the window, if a checkpoint has more of them than positions.
@@ -155,8 +171,16 @@ impl Transcript {
             decoder.generation.condition_on_prev_tokens && decoded.attempt.temperature < CONDITION_BELOW_TEMPERATURE;
         self.history.extend(pieces.iter().flat_map(|piece| piece.tokens));
         self.history.drain(..self.history.len().saturating_sub(decoder.max_previous_tokens()));
-        let segments = pieces.iter().map(|piece| self.segment(start, piece, &decoded));
-        Ok(segments.filter(|segment| !segment.tokens.is_empty()).collect())
+
+        let mut segments = Vec::new();
+        let mut first_token = 0;
+        for piece in &pieces {
+            let words = token_ends.as_ref().map(|ends| self.words(start, piece, first_token, ends));
+            segments.push(self.segment(start, piece, &decoded, words.unwrap_or_default()));
+            first_token += piece.tokens.len();
+        }
+        segments.retain(|segment| !segment.tokens.is_empty());
+        Ok(segments)
     }
 
     /// What goes before the next window's start token.
@@ -168,12 +192,33 @@ impl Transcript {
         }
     }
 
-    fn segment(&self, window_start: usize, piece: &timestamps::Piece, decoded: &Decoded) -> Segment {
+    /// The time of a frame of the sound, or else of its end.
+    fn time_of(&self, frame: usize) -> f64 {
+        (frame.min(self.len) * MEL_HOP) as f64 / f64::from(MEL_RATE)
+    }
+
+    /// `ends` has a frame for each token of the window, of which the piece starts at `first_token`.
+    fn words(&self, window_start: usize, piece: &Piece, first_token: usize, ends: &[usize]) -> Vec<Word> {
         let decoder = &self.model.decoder;
-        let seconds = |frame: usize| ((window_start + frame).min(self.len) * MEL_HOP) as f64 / f64::from(MEL_RATE);
+        let text = piece.tokens.iter().zip(first_token..).filter(|(token, _)| **token < decoder.tokens.end);
+        let (bytes, indices): (Vec<&[u8]>, Vec<usize>) =
+            text.map(|(&token, index)| (decoder.engine.tokenizer().token_bytes(token), index)).unzip();
+        let language = self.language().filter(|_| !self.is_translation()).unwrap_or("en");
+        let timed = |span: words::Span| {
+            let start = indices[span.tokens.start].checked_sub(1).map_or(0, |before| ends[before]);
+            let end = ends[indices[span.tokens.end - 1]];
+            let [start, end] = [start, end].map(|frame| self.time_of(window_start + frame));
+            Word { start, end, text: span.text.trim().into() }
+        };
+        words::split(&bytes, language).into_iter().map(timed).filter(|word| !word.text.is_empty()).collect()
+    }
+
+    fn segment(&self, window_start: usize, piece: &Piece, decoded: &Decoded, words: Vec<Word>) -> Segment {
+        let decoder = &self.model.decoder;
         Segment {
-            start: seconds(piece.frames.start),
-            end: seconds(piece.frames.end),
+            start: self.time_of(window_start + piece.frames.start),
+            end: self.time_of(window_start + piece.frames.end),
+            words,
             text: decoder.text(piece.tokens),
             tokens: piece.tokens.iter().copied().filter(|&token| token < decoder.tokens.end).collect(),
             seek: window_start,
