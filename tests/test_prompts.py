@@ -1,6 +1,7 @@
 """The ids of real models' prompts, against transformers."""
 
 import json
+from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
@@ -119,3 +120,20 @@ def test_a_text_has_transformers_ids_and_decodes_as_it_does(pair):
     ids = server.post("/tokenize", prompt=AWKWARD)["tokens"]
     assert ids == tokenizer.encode(AWKWARD)
     assert server.post("/detokenize", tokens=ids)["prompt"] == tokenizer.decode(ids)
+
+
+def test_the_texts_that_the_jinja_cases_expect_are_transformers():
+    file = json.loads((Path(__file__).parents[1] / "crates/text/tests/text/jinja.json").read_text())
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    for name, case in file["cases"].items():
+        options = {"chat_template": case["template"], "tokenize": False}
+        assert tokenizer.apply_chat_template([QUESTION], **options, **file["variables"]) == case["expected"], name
+
+
+def test_a_tokenizer_comes_from_the_hub_without_its_models_weights(serve, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    checkpoints.write_weights(tmp_path / "model", "llama", {"vocab_size": len(tokenizer), "tie_word_embeddings": True})
+    with serve(tmp_path / "model", "--tokenizer", SMOLLM, "--download-dir", tmp_path / "cache") as server:
+        ids = server.post("/tokenize", messages=[QUESTION])["tokens"]
+    assert ids == expected(tokenizer, [QUESTION])
+    assert not list((tmp_path / "cache").rglob("*.safetensors"))

@@ -121,6 +121,29 @@ pub fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
 
+/// What `strip` takes off with this argument.
+pub fn stripped(chars: Option<&str>) -> impl Fn(char) -> bool {
+    move |c| chars.map_or_else(|| is_space(c), |chars| chars.contains(c))
+}
+
+/// What `\w` matches.
+pub fn is_word(c: char) -> bool {
+    c.is_alphanumeric() || c == '_'
+}
+
+/// Python's `splitlines`.
+pub fn lines(mut text: &str, keep_ends: bool) -> Vec<&str> {
+    let line_ends = ['\n', '\r', '\x0b', '\x0c', '\x1c', '\x1d', '\x1e', '\u{85}', '\u{2028}', '\u{2029}'];
+    let mut lines = Vec::new();
+    while !text.is_empty() {
+        let (len, end) = text.match_indices(line_ends).next().unwrap_or((text.len(), ""));
+        let whole = len + if text[len..].starts_with("\r\n") { 2 } else { end.len() };
+        lines.push(&text[..if keep_ends { whole } else { len }]);
+        text = &text[whole..];
+    }
+    lines
+}
+
 /// The inside of a JSON string.
 pub fn json_escaped(text: &str) -> String {
     let quoted = Value::from(text).to_string();

@@ -3,7 +3,6 @@
 pub(crate) mod chat;
 mod dialect;
 mod files;
-mod filters;
 mod jinja;
 pub(crate) mod limits;
 
@@ -51,8 +50,8 @@ impl ChatTemplate {
         }
         let mut jinja = jinja::environment()?;
         for source in sources.iter().filter(|source| [DEFAULT, TOOL_USE].contains(&source.name.as_str())) {
-            jinja
-                .add_template_owned(source.name.clone(), jinja::translate(&source.text))
+            jinja::translate(&jinja, &source.text)
+                .and_then(|text| jinja.add_template_owned(source.name.clone(), text))
                 .map_err(|error| anyhow!("the chat template in {} is not valid: {error}", source.origin))?;
         }
         if jinja.get_template(DEFAULT).is_err() {
@@ -118,7 +117,7 @@ impl ChatTemplate {
         variables.insert("documents".into(), list_or_none(chat.documents));
         variables.insert("add_generation_prompt".into(), chat.add_generation_prompt.into());
         variables.extend(chat.kwargs);
-        variables.insert(filters::VERBATIM.into(), verbatim.map(String::from).into());
+        variables.insert(jinja::VERBATIM.into(), verbatim.map(String::from).into());
 
         loop {
             let Err(error) = template.render_captured_to(Serde(&variables), &mut output) else {
