@@ -8,6 +8,9 @@ use super::{calls, gbnf};
 /// An error can quote a whole pattern.
 const MAX_CHARS: usize = 400;
 
+const SET_ADVICE: &str = "; uniqueItems is enforced only on free strings, an enum, and integers with no maximum and no \
+                          negative minimum, so make this set a list";
+
 /// Why `source`, the Lark for `grammar`, did not compile. A place in it is given only if the client wrote it.
 pub fn refusal(error: &Error, source: &str, grammar: &Grammar) -> Error {
     let text = cause(error);
@@ -15,7 +18,8 @@ pub fn refusal(error: &Error, source: &str, grammar: &Grammar) -> Error {
     let tool = line.and_then(|line| calls::tool_of(grammar.calls.as_ref()?, source.lines().nth(line.checked_sub(1)?)?));
     let subject = tool.map_or("the constraint".into(), |tool| format!("the tool {:?}", tool.name));
     let wrote_lark = matches!(grammar.answer.as_deref(), Some(Constraint::Grammar(text)) if !gbnf::is_gbnf(text));
-    anyhow!("{subject} cannot be used: {}", unplaced.filter(|_| !wrote_lark).unwrap_or(&text))
+    let advice = if text.contains("uniqueItems") && !wrote_lark { SET_ADVICE } else { "" };
+    anyhow!("{subject} cannot be used: {}{advice}", unplaced.filter(|_| !wrote_lark).unwrap_or(&text))
 }
 
 /// Why a reply could not go on.

@@ -10,6 +10,8 @@ mod matcher;
 mod patterns;
 mod rules;
 mod schema;
+mod set_places;
+mod sets;
 mod source;
 mod spec;
 mod structural_tag;
@@ -29,6 +31,7 @@ use crate::formats::ReasoningFormat;
 use crate::tokenizer::Tokenizer;
 pub use matcher::Matcher;
 use rules::Rules;
+use sets::Sets;
 pub use spec::{Calls, Constraint, Grammar};
 use thinking::ThinkingTokens;
 
@@ -82,7 +85,7 @@ impl GrammarCompiler {
             let mut rules = llguidance::Matcher::new(parser);
             // A grammar that admits no text, or is too much work, shows it in its first mask.
             rules.compute_mask_or_eos().map_err(|error| errors::refusal(&error, source, grammar))?;
-            Ok(Rules::new(rules, lexer_bytes))
+            Ok(Rules::new(rules, Sets::new(grammar, &self.tokenizer)?, lexer_bytes))
         };
         thread::scope(|scope| {
             let compiler = thread::Builder::new().stack_size(COMPILER_STACK).spawn_scoped(scope, compile)?;

@@ -19,6 +19,22 @@ const KNOWN: [(&str, &str); 3] = [
     ),
 ];
 
+/// For the formats that llguidance lacks, or that a record's keys often have.
+pub fn of_format(format: &str) -> Option<String> {
+    if format == "date" {
+        let day = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
+        let leap_year = r"\d\d(0[48]|[2468][048]|[13579][26])|2000";
+        return Some(format!(r"^(\d{{4}}-({day})|({leap_year})-02-29)$"));
+    }
+    let version = match format.strip_prefix("uuid")? {
+        "" => "[1-8]",
+        version @ ("1" | "2" | "3" | "4" | "5" | "6" | "7" | "8") => version,
+        _ => return None,
+    };
+    let hex = "[0-9a-f]";
+    Some(format!("^{hex}{{8}}-{hex}{{4}}-{version}{hex}{{3}}-[89ab]{hex}{{3}}-{hex}{{12}}$"))
+}
+
 pub fn fit(schema: &mut Map<String, Value>) {
     // A `Decimal` with a limit on its digits may be written as a number instead.
     if let Some(Value::Array(options)) = schema.get_mut("anyOf")

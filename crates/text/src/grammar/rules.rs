@@ -11,6 +11,7 @@ use llguidance::toktrie::SimpleVob;
 use tokmill_program::TokenId;
 
 use super::errors::stuck;
+use super::sets::Sets;
 
 /// Copies of the automaton. Choices that share one find their masks in turn, so more are faster and take more memory.
 const LANES: usize = 4;
@@ -21,6 +22,7 @@ const BYTES_PER_COST: usize = 20;
 
 pub struct Rules {
     matcher: llguidance::Matcher,
+    sets: Option<Sets>,
     request: Arc<Shared>,
     /// It has read no token, so any lane's start can stand in for it.
     is_at_start: bool,
@@ -44,16 +46,16 @@ impl Clone for Rules {
         } else {
             self.matcher.clone()
         };
-        Self { matcher, request: self.request.clone(), is_at_start: self.is_at_start }
+        Self { matcher, sets: self.sets.clone(), request: self.request.clone(), is_at_start: self.is_at_start }
     }
 }
 
 impl Rules {
     /// `lexer_bytes` is from before the matcher's first mask.
-    pub fn new(matcher: llguidance::Matcher, lexer_bytes: usize) -> Self {
+    pub fn new(matcher: llguidance::Matcher, sets: Option<Sets>, lexer_bytes: usize) -> Self {
         let first_mask = matcher.last_step_stats().map_or(0, |stats| stats.lexer_cost) as usize;
         let request = Shared { compiled_bytes: lexer_bytes + first_mask * BYTES_PER_COST, ..Shared::default() };
-        Self { matcher, request: request.into(), is_at_start: true }
+        Self { matcher, sets, request: request.into(), is_at_start: true }
     }
 
     pub fn compiled_bytes(&self, choices: usize) -> usize {
@@ -65,18 +67,22 @@ impl Rules {
     }
 
     pub fn mask(&mut self) -> Result<SimpleVob> {
-        let mask = self.matcher.compute_mask_or_eos().map_err(stuck)?;
+        let mut mask = self.matcher.compute_mask_or_eos().map_err(stuck)?;
         let cost = self.matcher.last_step_stats().map_or(0, |stats| stats.lexer_cost);
         let total = self.request.lexer_cost.fetch_add(cost, Ordering::Relaxed) + cost;
         ensure!(
             total <= MAX_LEXER_COST,
             "the constraint could not be followed: it takes too much memory; simplify its patterns"
         );
+        if let Some(sets) = &self.sets {
+            sets.restrict(&mut mask);
+        }
         Ok(mask)
     }
 
     pub fn advance(&mut self, token: TokenId) -> Result<()> {
         self.is_at_start = false;
+        self.sets.as_mut().map_or(Ok(()), |sets| sets.advance(token))?;
         if self.is_done() { Ok(()) } else { self.matcher.consume_token(token).map_err(stuck) }
     }
 
@@ -97,7 +103,7 @@ mod tests {
     fn the_choices_of_a_request_spend_one_budget_on_an_automaton_that_keeps_growing() {
         let factory = ParserFactory::new_simple(&ApproximateTokEnv::single_byte_env()).unwrap();
         let parser = factory.create_parser(TopLevelGrammar::from_regex("[ab]*a[ab]{30}#"));
-        let start = Rules::new(llguidance::Matcher::new(parser), 0);
+        let start = Rules::new(llguidance::Matcher::new(parser), None, 0);
         start.request.lexer_cost.store(MAX_LEXER_COST - 2000, Ordering::Relaxed);
         let mut choices = vec![start; 2 * LANES];
         assert!(choices.iter_mut().all(|choice| choice.mask().is_ok()));

@@ -122,7 +122,7 @@ fn a_conversation_that_would_cost_out_of_proportion_is_refused() {
     assert_error(render("{% for _ in range(99) %}{{ tools[0].name }}{% endfor %}", long), "it prints more than");
     let deep = (0..100).fold(json!(vec![0; 5000]), |inner, _| json!([inner]));
     let deep = Chat { kwargs: [("deep".into(), deep)].into_iter().collect(), ..hello() };
-    assert_error(render("{{ deep | tojson(indent=40) }}", deep), "indenting a value would add");
+    assert_error(render("{{ deep | tojson(indent=40) }}", deep), "laying a value out would add");
 }
 
 #[test]
@@ -141,6 +141,10 @@ fn what_pydantic_and_zod_write_for_common_types_is_enforced() {
             r#"["a", "b"]"#,
             r#"["a", "a"]"#,
         ),
+        (json!({"type": "array", "items": {"type": "boolean"}, "uniqueItems": true}), "[false, true]", "[true, true]"),
+        (record(json!({"format": "path"})), r#"{"a b": 1}"#, r#"{"a": "b"}"#),
+        (record(json!({"format": "date"})), r#"{"2024-02-29": 1, "2023-12-31": 2}"#, r#"{"2023-02-29": 1}"#),
+        (record(json!({"format": "uuid"})), r#"{"01234567-89ab-4def-8123-456789abcdef": 1}"#, r#"{"a": 1}"#),
         (json!({"anyOf": [{"not": {}}, {"type": "string"}]}), r#""a""#, "1"),
         (string(r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"), r#""-1.50""#, r#""-.""#),
         (json!({"anyOf": [{"type": "number"}, string(r"^(?!^[-+.]*$)[+-]?0*(?=\d{0,2})\d*$")]}), "1.5", r#""x""#),

@@ -9,6 +9,7 @@ mod limits;
 mod markers;
 mod replies;
 mod round_trips;
+mod sets;
 mod structural_tags;
 mod templates;
 mod tokenizer;
