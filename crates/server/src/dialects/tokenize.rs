@@ -106,8 +106,10 @@ fn translate(body: &[u8], fields: Fields) -> Result<(Query, bool)> {
     let request: TokenizeRequest = json::parse(body)?;
     let input = match (request.prompt, request.messages) {
         (Some(prompt), None) => Input::Prompts(vec![Prompt::Text(prompt)]),
-        (None, Some(messages)) => {
-            let (tools, documents) = (request.tools.unwrap_or_default(), request.documents.unwrap_or_default());
+        (None, Some(mut messages)) => {
+            let mut tools = request.tools.unwrap_or_default();
+            openai::tools::Tools::rewrite(&mut tools, &mut messages)?;
+            let documents = request.documents.unwrap_or_default();
             Input::Conversation(Conversation { messages, tools, documents, ..Conversation::default() })
         }
         _ => return Err(ApiError::invalid("prompt", "give either prompt or messages")),

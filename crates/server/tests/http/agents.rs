@@ -50,6 +50,40 @@ fn a_call_comes_back_in_its_tools_own_form_and_a_hosted_tool_is_left_out() {
 }
 
 #[test]
+fn a_chat_completion_calls_a_custom_tool_and_takes_the_call_back() {
+    let server = serve_agent();
+    let format = json!({"type": "grammar", "grammar": {"syntax": "regex", "definition": "say \"a\"\n"}});
+    let tools = json!([
+        {"type": "function", "function": {"name": "weather", "parameters": parameters()}},
+        {"type": "custom", "custom": {"name": "patch", "format": format}},
+    ]);
+    let named = json!({"type": "custom", "custom": {"name": "patch"}});
+    let allowed = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}});
+    let mut message = Value::Null;
+    for choice in [named, allowed] {
+        let fields = json!({"tools": tools, "tool_choice": choice, "parallel_tool_calls": false, "ignore_eos": false});
+        let body = with(&ramble(400), fields);
+        message = server.ok(CHAT, &body)["choices"][0]["message"].take();
+        let call = &message["tool_calls"][0];
+        assert_eq!(
+            [&call["type"], &call["custom"]["name"], &call["custom"]["input"]],
+            ["custom", "patch", "say \"a\"\n"]
+        );
+        let chunks = server.stream(CHAT, &body);
+        for member in ["/type", "/custom/name", "/custom/input"] {
+            let streamed = joined(&chunks, &format!("/choices/0/delta/tool_calls/0{member}"));
+            assert_eq!(call.pointer(member).unwrap(), &streamed);
+        }
+    }
+
+    let tokens = |message: &Value| server.ok("/tokenize", &json!({"messages": [message], "tools": tools}));
+    let custom = tokens(&message);
+    let function = json!({"name": "patch", "arguments": json!({"input": "say \"a\"\n"}).to_string()});
+    message["tool_calls"][0] = json!({"id": "a", "type": "function", "function": function});
+    assert_eq!(custom, tokens(&message));
+}
+
+#[test]
 fn earlier_calls_of_every_kind_reach_the_model_as_functions() {
     let server = serve_agent();
     let found = json!({"type": "function", "name": "found"});
@@ -81,6 +115,23 @@ fn earlier_calls_of_every_kind_reach_the_model_as_functions() {
     let response = server.ok(RESPONSES, &with(&ramble(6), json!({"input": input, "tool_choice": "none"})));
     assert_eq!(response["usage"]["input_tokens"], chat["usage"]["prompt_tokens"]);
     assert_eq!(response["output"][0]["content"][0]["text"], chat["choices"][0]["message"]["content"]);
+}
+
+#[test]
+fn a_conversation_goes_on_without_the_searches_that_anthropic_ran() {
+    let server = serve_agent();
+    let count = |content: Value| {
+        let hello = json!({"role": "user", "content": "Hi"});
+        let messages = json!([hello, {"role": "assistant", "content": content}, hello]);
+        server.ok("/v1/messages/count_tokens", &json!({"messages": messages}))
+    };
+    let content = json!([
+        {"type": "redacted_thinking", "data": "abc"},
+        {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "rain"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s1", "content": []},
+        {"type": "text", "text": "It rains."},
+    ]);
+    assert_eq!(count(content), count(json!("It rains.")));
 }
 
 #[test]

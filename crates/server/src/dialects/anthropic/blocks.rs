@@ -26,15 +26,42 @@ pub enum Role {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Block {
-    Text { text: String },
-    Image { source: Value },
-    Document { source: DocumentSource, title: Option<String>, context: Option<String> },
-    SearchResult { title: String, source: String, content: Vec<Block> },
-    ToolReference { tool_name: String },
-    Thinking { thinking: String },
-    RedactedThinking,
-    ToolUse { id: String, name: String, input: Value },
-    ToolResult { tool_use_id: String, content: Option<TextOr<Block>>, is_error: Option<bool> },
+    Text {
+        text: String,
+    },
+    Image {
+        source: Value,
+    },
+    Document {
+        source: DocumentSource,
+        title: Option<String>,
+        context: Option<String>,
+    },
+    SearchResult {
+        title: String,
+        source: String,
+        content: Vec<Block>,
+    },
+    ToolReference {
+        tool_name: String,
+    },
+    Thinking {
+        thinking: String,
+    },
+    /// From a conversation that began at Anthropic. Its thinking and its search results are encrypted.
+    #[serde(rename = "redacted_thinking", alias = "server_tool_use")]
+    #[serde(alias = "web_search_tool_result", alias = "tool_search_tool_result")]
+    Unreadable,
+    ToolUse {
+        id: String,
+        name: String,
+        input: Value,
+    },
+    ToolResult {
+        tool_use_id: String,
+        content: Option<TextOr<Block>>,
+        is_error: Option<bool>,
+    },
 }
 
 #[derive(Deserialize)]
@@ -69,7 +96,7 @@ impl Message {
                     parts.extend(rest.filter(|rest| !rest.is_empty()).map(Value::from));
                 }
                 Block::Thinking { thinking } => reasoning.get_or_insert_default().push_str(&thinking),
-                Block::RedactedThinking => {}
+                Block::Unreadable => {}
                 Block::ToolUse { id, name, input } => calls.push(function_call(id, name, input)),
                 Block::ToolResult { tool_use_id, content, is_error } => {
                     // Templates have no place for the flag, so the text says it.
@@ -108,7 +135,7 @@ fn add_parts(content: Vec<Block>, parts: &mut Vec<Value>) -> Result<()> {
             }
             // The model is shown every tool from the start, deferred or not.
             Block::ToolReference { tool_name } => parts.push(format!("You can call the tool {tool_name}.").into()),
-            Block::Thinking { .. } | Block::RedactedThinking | Block::ToolUse { .. } | Block::ToolResult { .. } => {
+            Block::Thinking { .. } | Block::Unreadable | Block::ToolUse { .. } | Block::ToolResult { .. } => {
                 return refuse("a tool_result or a document cannot hold thinking, a tool_use or a tool_result");
             }
         }

@@ -12,6 +12,7 @@ use utoipa::ToSchema;
 
 use super::audio::{Audio, AudioRequest, Modality};
 use super::rollout::Rollout;
+use super::tools::Tools;
 use super::{Extras, Names, Verbosity, reasons};
 use crate::dialects::writer::Writer;
 use crate::http::error::{ApiError, Result, require};
@@ -24,6 +25,7 @@ const NAMES: Names = Names { prefix: "chatcmpl-", whole: "chat.completion", chun
 pub struct ChatRequest {
     /// Objects with a `role` and `content`: a string, or a list of `text`, `image_url` and `input_audio` parts.
     messages: Vec<Value>,
+    /// Of type `function` or `custom`.
     tools: Option<Vec<Value>>,
     /// `none`, `auto`, `required`, or `{"type": "function", "function": {"name": ...}}`.
     tool_choice: Option<Value>,
@@ -65,10 +67,11 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
     request.verbosity.unwrap_or_default().add_to(&mut request.messages);
 
     let mut tools = request.tools.unwrap_or_default();
+    let declared = Tools::rewrite(&mut tools, &mut request.messages)?;
     if let Some(choice) = request.tool_choice.as_mut().filter(|choice| choice["type"] == "allowed_tools") {
         let allowed = choice["allowed_tools"]["tools"].as_array().into_iter().flatten();
-        let names: HashSet<_> = allowed.filter_map(|tool| tool["function"]["name"].as_str()).collect();
-        tools.retain(|tool| tool["function"]["name"].as_str().is_some_and(|name| names.contains(name)));
+        let names: HashSet<_> = allowed.filter_map(name_of).collect();
+        tools.retain(|tool| name_of(tool).is_some_and(|name| names.contains(name)));
         *choice = choice["allowed_tools"]["mode"].clone();
     }
     let tool_choice = request.tool_choice.as_ref().map(tool_choice).transpose()?;
@@ -79,6 +82,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
     let writer = Chat {
         extras: Extras::new(&fields, logprobs),
         echo,
+        tools: declared,
         named_call: matches!(tool_choice, Some(ToolChoice::Named(_))),
         audio: Audio::new(request.modalities, request.audio, &fields)?,
         started: false,
@@ -102,8 +106,13 @@ fn text_of(content: &Value) -> String {
     }
 }
 
+/// Of a tool, or of a choice of one.
+fn name_of(tool: &Value) -> Option<&str> {
+    tool["function"]["name"].as_str().or(tool["custom"]["name"].as_str())
+}
+
 pub fn tool_choice(choice: &Value) -> Result<ToolChoice> {
-    match (choice.as_str(), choice["function"]["name"].as_str()) {
+    match (choice.as_str(), name_of(choice)) {
         (Some("none"), _) => Ok(ToolChoice::None),
         (Some("auto"), _) => Ok(ToolChoice::Auto),
         (Some("required"), _) => Ok(ToolChoice::Required),
@@ -120,6 +129,7 @@ struct Chat {
     extras: Extras,
     /// Goes before each choice's content.
     echo: String,
+    tools: Tools,
     /// A call that the client named finishes with `stop`, as it does at OpenAI.
     named_call: bool,
     audio: Option<Audio>,
@@ -197,7 +207,7 @@ impl Writer for Chat {
         }
         let per_token = extras.token_ids || extras.logprobs.is_some() || extras.continuous_usage;
         if per_token || !output.parts.is_empty() || !output.speech.is_empty() || output.finish.is_some() {
-            let mut delta = members(&output, true);
+            let mut delta = members(&output, self.tools.call_deltas(&output));
             self.audio.iter_mut().for_each(|audio| audio.add_to_delta(reply, &output, &mut delta));
             let choice = self.choice(reply, &output, Content::Delta(delta));
             NAMES.chunk(reply, self.choices(reply, [choice]), extras.continuous_usage, out);
@@ -214,7 +224,7 @@ impl Writer for Chat {
 
     fn whole(&mut self, reply: &Reply, choices: Vec<Output>, out: &mut Vec<u8>) {
         let choice = |output| {
-            let mut message = members(output, false);
+            let mut message = members(output, self.tools.calls(output));
             let content = format!("{}{}", self.echo, message["content"].as_str().unwrap_or_default());
             message["role"] = "assistant".into();
             message["content"] = (!content.is_empty() || !reply.made_calls(output.choice)).then_some(content).into();
@@ -231,7 +241,7 @@ impl Writer for Chat {
 }
 
 /// The content, reasoning and calls of a message or a delta. What it lacks is left out.
-fn members(output: &Output, streamed: bool) -> Value {
+fn members(output: &Output, calls: Vec<Value>) -> Value {
     let mut members = json!({});
     let texts = [("content", Kind::Text), ("reasoning", Kind::Reasoning), ("reasoning_content", Kind::Reasoning)];
     for (name, kind) in texts {
@@ -239,19 +249,6 @@ fn members(output: &Output, streamed: bool) -> Value {
         if !text.is_empty() {
             members[name] = text.into();
         }
-    }
-    let mut calls = Vec::new();
-    for part in &output.parts {
-        let Kind::Call { index, id, name } = &part.kind else { continue };
-        let mut call = if part.opens {
-            json!({"id": id, "type": "function", "function": {"name": name, "arguments": part.text}})
-        } else {
-            json!({"function": {"arguments": part.text}})
-        };
-        if streamed {
-            call["index"] = json!(index);
-        }
-        calls.push(call);
     }
     if !calls.is_empty() {
         members["tool_calls"] = calls.into();

@@ -3,8 +3,10 @@
 mod audio;
 pub mod chat;
 pub mod completions;
+pub mod custom_tools;
 mod logprobs;
 mod rollout;
+pub mod tools;
 mod verbosity;
 
 use serde::Serialize;

@@ -7,8 +7,9 @@ use tokmill_engine::{Finish, Logprobs, TokenId};
 use tokmill_frontend::{Kind, Output, Part, Reply};
 
 use super::history::History;
-use super::tools::{CallKind, CustomInput, Declared, Tools};
+use super::tools::{CallKind, Declared, Tools};
 use crate::dialects::openai::Printer;
+use crate::dialects::openai::custom_tools::CustomInput;
 use crate::dialects::writer::Writer;
 use crate::http::error::ApiError;
 use crate::http::respond;
