@@ -167,8 +167,8 @@ enum Quantization {
     Fp8,
     /// On the CPU alone
     Int8,
-    /// vLLM's name for what a GGUF file gets anyway
-    #[value(hide = true)]
+    /// vLLM's names for what a quantized checkpoint gets anyway
+    #[value(hide = true, alias = "compressed-tensors")]
     Gguf,
 }
 
@@ -280,9 +280,13 @@ fn context(text: &str) -> Result<Limit> {
     Ok(Limit(if ["auto", "-1"].contains(&text) { None } else { Some(count(text)?) }))
 }
 
-/// vLLM takes a count, or an object with the `count` beside sizes that only guide its memory profile.
+/// vLLM takes a count, or an object with the `count` beside sizes that only guide its memory profile. Its recipes also
+/// write `image=4,audio=1`.
 fn media_limits(text: &str) -> Result<MediaLimits> {
-    let given: Map<String, Value> = serde_json::from_str(text).context(r#"give an object such as {"image": 4}"#)?;
+    let pair = |pair: &str| pair.split_once('=').and_then(|(kind, count)| Some((kind.into(), count.parse().ok()?)));
+    let given: Option<Map<String, Value>> =
+        serde_json::from_str(text).ok().or_else(|| text.split(',').map(pair).collect());
+    let given = given.context(r#"give an object such as {"image": 4}"#)?;
     let mut limits = MediaLimits::default();
     for (kind, value) in given {
         let count = if value.is_object() { value["count"].clone() } else { value };
@@ -354,6 +358,7 @@ mod tests {
         let served =
             setup(r#"--max-logprobs 0 --limit-mm-per-prompt {"image":{"count":2},"audio":0,"video":1}"#).served;
         assert_eq!([served.max_logprobs, served.max_images, served.max_sounds], [Some(0), Some(2), Some(0)]);
+        assert_eq!(media_limits("image=4,audio=0").unwrap(), MediaLimits { images: Some(4), sounds: Some(0) });
         assert_eq!(setup("--max-logprobs -1").served.max_logprobs, None);
         assert!([r#"{"images":1}"#, r#"{"image":-1}"#, "2"].iter().all(|text| media_limits(text).is_err()));
     }

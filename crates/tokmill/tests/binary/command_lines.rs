@@ -99,6 +99,17 @@ fn another_tokenizer_brings_its_template_and_a_batch_follows_it_and_the_override
 }
 
 #[test]
+fn a_flag_may_be_cut_short_and_may_ask_for_mistrals_copy_of_the_files() {
+    let scratch = Scratch::new();
+    scratch.write("c.yaml", "kv-cache-memory: 1000\nserved-model: short");
+    let flags = "--config c.yaml --max-model 99 --tensor-parallel 1 --trust_remote --speculative.method ngram \
+                 --tokenizer_mode mistral --config_format mistral --load_format mistral";
+    let card = card(&scratch.serve(flags).1);
+    assert_eq!((&card["id"], &card["max_model_len"]), (&json!("short"), &json!(99)));
+    assert!(scratch.run("serve tiny --max-num 1").err.contains("'--max-num'"));
+}
+
+#[test]
 fn flags_that_tune_vllm_get_one_notice_each_and_those_that_matter_are_refused() {
     let scratch = Scratch::new();
     let flags = "-O3 -cc.cudagraph_mode=FULL -cc.pass_config.fuse true -ep --cudagraph-capture-sizes 1 2 --no-enable-lora \

@@ -7,19 +7,21 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Arg, ArgAction, Command};
 use serde_json::{Map, Value};
 
-use super::COMMANDS;
-use super::spelling::{fold, respell};
+use super::spelling::{complete, fold, respell};
 
 pub fn arg() -> Arg {
     let help = "A YAML file of flags and their values. Those on the command line come before it";
     Arg::new("config").long("config").value_name("FILE").help(help).help_heading(None)
 }
 
-/// Puts the file's flags right after the command's name, so that those of the command line override them.
-pub fn expand(command: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>> {
-    let Some(start) = arguments.iter().position(|word| COMMANDS.iter().any(|name| word == name)) else {
-        return Ok(arguments);
-    };
+/// Puts the file's flags right after the subcommand's name, which is at `start`, so that those of the command line
+/// override them.
+pub fn expand(
+    command: &Command,
+    subcommand: &Command,
+    start: usize,
+    mut arguments: Vec<OsString>,
+) -> Result<Vec<OsString>> {
     let path_at = |index: usize| match arguments[index].to_str()?.strip_prefix("--config")? {
         "" => arguments.get(index + 1).cloned(),
         rest => rest.strip_prefix('=').map(OsString::from),
@@ -27,7 +29,6 @@ pub fn expand(command: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsS
     let mut paths: Vec<OsString> = (start..arguments.len()).filter_map(path_at).collect();
     let Some(path) = paths.pop() else { return Ok(arguments) };
     ensure!(paths.is_empty(), "--config is given twice; put the settings in one file");
-    let subcommand = command.find_subcommand(&arguments[start]).expect("it is one of the commands");
 
     // A flag that adds to a list, or that names the model, would not be overridden by the order alone.
     let matches = command.clone().ignore_errors(true).try_get_matches_from(fold(command, arguments.clone())?).ok();
@@ -41,7 +42,8 @@ pub fn expand(command: &Command, mut arguments: Vec<OsString>) -> Result<Vec<OsS
     let read = || {
         let mut words = Vec::new();
         for (key, value) in parse(&tokmill_text::read_text(path.as_ref())?)? {
-            let flag = respell(format!("--{key}").into()).to_string_lossy().into_owned();
+            let flag = complete(command, subcommand, respell(format!("--{key}").into()));
+            let flag = flag.to_string_lossy().into_owned();
             let arg = find(command, subcommand, &flag).with_context(|| format!("there is no flag {key:?}"))?;
             ensure!(arg.get_id() != "config", "it cannot name another config");
             if !is_overridden(arg) {

@@ -30,8 +30,14 @@ pub fn add_flags(mut command: Command) -> Command {
 
 /// The process's arguments as `command` can parse them.
 pub fn translate(command: &Command, arguments: Vec<OsString>) -> Result<Vec<OsString>> {
-    let arguments = arguments.into_iter().map(spelling::respell).collect();
-    let arguments = config_file::expand(command, arguments)?;
+    let mut arguments: Vec<OsString> = arguments.into_iter().map(spelling::respell).collect();
+    if let Some(start) = arguments.iter().position(|word| COMMANDS.iter().any(|name| word == name)) {
+        let subcommand = command.find_subcommand(&arguments[start]).expect("it is one of the commands");
+        for argument in arguments[start..].iter_mut().take_while(|word| **word != "--") {
+            *argument = spelling::complete(command, subcommand, std::mem::take(argument));
+        }
+        arguments = config_file::expand(command, subcommand, start, arguments)?;
+    }
     spelling::fold(command, arguments)
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use anyhow::{Context, Result};
-use clap::{ArgAction, Command};
+use clap::{Arg, ArgAction, Command};
 use serde_json::{Map, Value};
 
 use crate::cli::flags::count;
@@ -52,6 +52,19 @@ pub fn respell(argument: OsString) -> OsString {
     let name = if name.starts_with("--") { name.replace('_', "-") } else { name.into() };
     let synonym = SYNONYMS.iter().find(|(other, _)| *other == name);
     format!("{}{rest}", synonym.map_or(name.as_str(), |(_, own)| own)).into()
+}
+
+/// Completes a flag whose name is the start of just one of the subcommand's, as Python's argparse does.
+pub fn complete(command: &Command, subcommand: &Command, argument: OsString) -> OsString {
+    let Some(text) = argument.to_str().and_then(|text| text.strip_prefix("--")) else { return argument };
+    let (start, rest) = text.split_at(text.find(['=', '.']).unwrap_or(text.len()));
+    let args = || subcommand.get_arguments().chain(command.get_arguments());
+    let aliases = args().filter_map(Arg::get_all_aliases).flatten();
+    let names = args().filter_map(Arg::get_long).chain(aliases).chain(["help"]);
+    match names.filter(|name| name.starts_with(start)).collect::<Vec<_>>()[..] {
+        [name] => format!("--{name}{rest}").into(),
+        _ => argument,
+    }
 }
 
 /// Folds each `--flag.key.key VALUE` into that flag's JSON object, and lets `--no-SWITCH` undo one of our own switches.
@@ -119,8 +132,6 @@ fn set(object: &mut Map<String, Value>, path: &str, text: &str) {
 
 #[cfg(test)]
 mod tests {
-    use clap::Arg;
-
     use super::*;
 
     fn folded(line: &str) -> Vec<OsString> {
@@ -140,6 +151,16 @@ mod tests {
     #[test]
     fn values_stay_as_they_are() {
         assert_eq!(folded("a_b.gguf --x_y=a_b.c -0.5 -- --a.b"), ["a_b.gguf", "--x-y=a_b.c", "-0.5", "--", "--a.b"]);
+    }
+
+    #[test]
+    fn a_name_may_be_cut_short_while_it_is_the_start_of_one_flag() {
+        let serve = Command::new("serve").args(["port", "port-file", "config"].map(|name| Arg::new(name).long(name)));
+        let completed = |word: &str| complete(&Command::new("tokmill"), &serve, word.into());
+        assert_eq!(["--port-f=a", "--c.key"].map(completed), ["--port-file=a", "--config.key"]);
+        for word in ["--por", "--port", "--ports", "--", "c"] {
+            assert_eq!(completed(word), word);
+        }
     }
 
     #[test]
