@@ -81,7 +81,7 @@ def test_experts_may_be_stored_transposed_as_they_are_published(checkpoint, serv
 
 def test_flags_bound_a_pictures_pixels_or_leave_the_tower_out(checkpoint, serve, tmp_path):
     folder = checkpoint("qwen3_vl")
-    with serve(folder, "--mm-processor-kwargs", '{"max_pixels": 12288}') as server:
+    with serve(folder, "--mm-processor-kwargs", '{"images_kwargs": {"max_pixels": 12288}, "fps": 2}') as server:
         marker = json.loads((folder / "config.json").read_text())["image_token_id"]
         assert ask(server, [png(400, 300), "<|image_pad|>"])["prompt_token_ids"].count(marker) == 12
         assert "200 times" in refusal(lambda: ask(server, [png(1, 201)]))[1]

@@ -30,6 +30,9 @@ pub fn apply(settings: &mut Json, overrides: &Map<String, Value>) {
             _ => drop(fields.insert(key.clone(), value.clone())),
         }
     }
+    if let Some(Value::Object(for_pictures)) = overrides.get("images_kwargs") {
+        apply(settings, for_pictures);
+    }
 }
 
 /// The mean and the standard deviation of each channel. `defaults` are those of the processor's class.
