@@ -16,11 +16,14 @@ from gguf import TokenType
 from safetensors.torch import load_file
 
 TYPES = [Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
+TYPES += [Type.Q4_1, Type.Q5_1, Type.Q2_K, Type.Q3_K, Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS, Type.MXFP4]
 # A tensor of each type, and beside it the values that the package reads from it.
 TYPES_FILE = Path(__file__).parent.parent / "crates/gguf/src/types.gguf"
 
-# Where a block of each K-quant has its f16 factors, and their ratio at which its values centre on zero.
+# Where a block of each K-quant and IQ type has its f16 factors, and their ratio at which its values centre on zero.
 K_FACTORS = {Type.Q4_K: (0, [1, 7.5]), Type.Q5_K: (0, [1, 15.5]), Type.Q6_K: (208, [1])}
+K_FACTORS |= {Type.Q2_K: (80, [1, 1.5]), Type.Q3_K: (108, [1])}
+K_FACTORS |= dict.fromkeys([Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS], (0, [1]))
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
 KEYS = {
@@ -58,7 +61,7 @@ KEYS = {
 
 
 def encode(values, kind, random):
-    """The bytes of each row. The package cannot make K-quants, so those are random blocks of the same spread."""
+    """The bytes of each row. The package cannot make K_FACTORS, so those are random blocks of that spread."""
     if kind not in K_FACTORS:
         return gguf.quants.quantize(values, kind).view(numpy.uint8)
     (start, ratios), (block_values, block_bytes) = K_FACTORS[kind], gguf.GGML_QUANT_SIZES[kind]
@@ -67,6 +70,17 @@ def encode(values, kind, random):
     factors[:] = random.uniform(0.5, 1.5, (len(blocks), 1)) * ratios
     factors[:] = factors.astype(numpy.float32) * (values.std() / gguf.quants.dequantize(blocks, kind).std())
     return blocks.reshape(*values.shape[:-1], -1)
+
+
+def with_whole_codebook(kind, random):
+    """Rows of an IQ3 type that use each entry of its codebook."""
+    rows = 8 if kind == Type.IQ3_S else 4
+    raw = encode(random.normal(0, 0.1, (rows, 256)).astype(numpy.float32), kind, random)
+    entries = random.permutation(64 * rows).reshape(rows, 64)
+    raw[:, 2:66] = entries % 256
+    if kind == Type.IQ3_S:
+        raw[:, 66:74] = numpy.packbits(entries >= 256, axis=1, bitorder="little")
+    return raw
 
 
 def byte_level(tokens, kinds, merges, pre, **more):
@@ -200,6 +214,8 @@ if __name__ == "__main__":
     random, samples = numpy.random.default_rng(0), {}
     for kind in TYPES:
         raw = encode(random.normal(0, 0.1, (2, 256)).astype(numpy.float32), kind, random)
+        if kind in (Type.IQ3_S, Type.IQ3_XXS):
+            raw = with_whole_codebook(kind, random)
         samples[kind.name] = raw, kind
         samples[f"{kind.name}.values"] = gguf.quants.dequantize(raw, kind).view(numpy.uint8), Type.F32
     write(TYPES_FILE, {"general.architecture": "none"}, samples)

@@ -163,7 +163,7 @@ def test_a_type_matches_the_values_that_it_stands_for(checkpoint, serve, tmp_pat
         assert server.log.read_text().count("expanded to bf16") == has_blocks
     elif has_blocks:
         # Integer products take both operands in blocks, so the yardstick must round them too.
-        with BlockInputs():
+        with BlockInputs(unrounded=[WIDE["num_local_experts"]]):
             rounded = accuracy.transformers_logprobs(twin, IDS, torch.bfloat16)
         yardstick = accuracy.Errors.between(rounded, reference.exact)
     comparison = accuracy.Comparison(accuracy.Errors.between(served, reference.exact), yardstick)
@@ -172,10 +172,14 @@ def test_a_type_matches_the_values_that_it_stands_for(checkpoint, serve, tmp_pat
 
 
 class BlockInputs(torch.overrides.TorchFunctionMode):
-    """Rounds the input of every product but the router's to 8 bits, with a scale for each 32 values."""
+    """Rounds each product's input to 8 bits, with a scale for each 32 values, unless its width is in `unrounded`."""
+
+    def __init__(self, unrounded):
+        super().__init__()
+        self.unrounded = unrounded
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        is_linear = func is torch.nn.functional.linear and len(args[1]) != WIDE["num_local_experts"]
+        is_linear = func is torch.nn.functional.linear and len(args[1]) not in self.unrounded
         if is_linear or "grouped_mm" in func.__name__:
             blocks = args[0].float().unflatten(-1, (-1, 32))
             scales = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
@@ -227,7 +231,7 @@ def floats(*shape):
         ({"llama.expert_count": 4, "llama.expert_used_count": 2}, {}, "blk.0.ffn_gate_inp.weight is missing"),
         ({}, {"blk.0.attn_q.weight": floats(255, 256)}, "blk.0.attn_q.weight in model.gguf has shape [255, 256]"),
         ({}, {"blk.1.attn_sinks.weight": floats(4)}, "blk.1.attn_sinks.weight is no part"),
-        ({}, {"output.weight": (numpy.zeros((512, 110), numpy.uint8), Type.Q3_K)}, "output.weight has the type Q3_K"),
+        ({}, {"output.weight": (numpy.zeros((512, 54), numpy.uint8), Type.TQ1_0)}, "output.weight has the type TQ1_0"),
         ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer.ggml.model is "bert"'),
         ({"tokenizer.ggml.pre": "falcon"}, {}, 'tokenizer.ggml.pre is "falcon"'),
         ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),

@@ -42,4 +42,5 @@ pub use checks::random_programs::{check_random_decoder, check_random_encoder, ra
 pub use checks::sparse::policies;
 pub use programs::encoders::encoders;
 pub use programs::shapes::{decoders, picture_decoder, recurrent_decoders, varied_decoders};
+pub use programs::weights;
 pub use suite::CHECKS;

@@ -10,6 +10,11 @@ use crate::checks::*;
 use crate::programs::encoders::{denoiser, picture, speech, vision_tower};
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
+use crate::programs::weights::{AWQ, GPTQ_DESC_ACT, GROUPED, NVFP4, Storage};
+
+const SMALL_QUANTS: [Storage; 4] = [Quantised(Q4_1), Quantised(Q5_1), Quantised(Q2K), Quantised(Q3K)];
+const TABLE_QUANTS: [Storage; 5] =
+    [Quantised(Iq4Nl), Quantised(Iq4Xs), Quantised(Iq3S), Quantised(Iq3Xxs), Quantised(Mxfp4)];
 
 impl Check {
     /// Panics if there is no such check.
@@ -73,6 +78,11 @@ checks! { $
     accuracy_q4_k_moe: accuracy::sweep(MOE_8.layers(1).stored(Quantised(Q4K)), 100, 64),
     accuracy_q5_k: accuracy::sweep(SMALL_256.layers(1).stored(Quantised(Q5K)), 100, 64),
     accuracy_q6_k: accuracy::sweep(SMALL_256.layers(1).stored(Quantised(Q6K)), 100, 64),
+    accuracy_small_quants: accuracy::brief(SMALL_256.layers(1).stored(Mixed(&SMALL_QUANTS))),
+    accuracy_table_quants: accuracy::brief(SMALL_256.layers(1).stored(Mixed(&TABLE_QUANTS))),
+    accuracy_grouped: accuracy::brief(QWEN2.layers(1).stored(Mixed(&GROUPED))),
+    accuracy_grouped_moe: accuracy::brief(MOE_8.layers(1).stored(Mixed(&[AWQ, GPTQ_DESC_ACT, NVFP4]))),
+    accuracy_unlike_experts: accuracy::brief(MOE_8.layers(1).stored(Mixed(&[AWQ, Bf16]))),
     accuracy_gemma: accuracy::sweep(GEMMA, 300, 256),
     accuracy_gemma_fp8_kv: accuracy::sweep(GEMMA_LONG.window(37).fp8_kv(), 200, 64),
     accuracy_partial_rope: accuracy::sweep(PARTIAL_ROPE, 200, 64),
@@ -97,6 +107,8 @@ checks! { $
     same_bits_fp8_kv: same_bits::short(SMALL_128.fp8_kv(), 256),
     same_bits_q8_0: same_bits::short(SMALL.stored(Quantised(Q8_0)), 256),
     same_bits_q6_k_moe: same_bits::short(MOE_8.layers(1).stored(Quantised(Q6K)), 256),
+    same_bits_table_quants: same_bits::short(SMALL_256.layers(1).stored(Mixed(&TABLE_QUANTS)), 64),
+    same_bits_grouped: same_bits::short(SMALL.layers(1).stored(Mixed(&GROUPED)), 64),
     same_bits_shared_expert: same_bits::short(SHARED_EXPERT.layers(1), 256),
     same_bits_gemma: same_bits::short(GEMMA, 64),
     same_bits_keys_576: same_bits::short(KEYS_576.layers(1), 64),
@@ -212,6 +224,7 @@ checks! { $
 
     checkpoint_decoders: checkpoint::after_compile(&[QWEN2, GRANITE]),
     checkpoint_quantised: checkpoint::after_compile(&[SMALL.layers(1).stored(Quantised(Q4_0))]),
+    checkpoint_grouped: checkpoint::after_compile(&[SMALL.layers(1).stored(Mixed(&GROUPED))]),
     checkpoint_experts: checkpoint::after_compile(&[MOE_40]),
     checkpoint_positions: checkpoint::with_positions(),
     checkpoint_draft_model: checkpoint::of_a_draft_model(QWEN2, SMALL),

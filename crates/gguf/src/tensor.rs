@@ -12,16 +12,25 @@ const TYPES: &str = "F32 F16 Q4_0 Q4_1 Q4_2 Q4_3 Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q
                      IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 Q4_0_4_4 Q4_0_4_8 Q4_0_8_8 \
                      TQ1_0 TQ2_0 IQ4_NL_4_4 IQ4_NL_4_8 IQ4_NL_8_8 MXFP4 NVFP4 Q1_0 Q2_0 F8_E4M3";
 
-const SUPPORTED: [(&str, Format); 9] = [
+const SUPPORTED: [(&str, Format); 18] = [
     ("F32", Format::F32),
     ("F16", Format::F16),
     ("BF16", Format::Bf16),
     ("Q8_0", Format::Blocks(Quant::Q8_0)),
     ("Q4_0", Format::Blocks(Quant::Q4_0)),
+    ("Q4_1", Format::Blocks(Quant::Q4_1)),
     ("Q5_0", Format::Blocks(Quant::Q5_0)),
+    ("Q5_1", Format::Blocks(Quant::Q5_1)),
+    ("Q2_K", Format::Blocks(Quant::Q2K)),
+    ("Q3_K", Format::Blocks(Quant::Q3K)),
     ("Q4_K", Format::Blocks(Quant::Q4K)),
     ("Q5_K", Format::Blocks(Quant::Q5K)),
     ("Q6_K", Format::Blocks(Quant::Q6K)),
+    ("IQ4_NL", Format::Blocks(Quant::Iq4Nl)),
+    ("IQ4_XS", Format::Blocks(Quant::Iq4Xs)),
+    ("IQ3_S", Format::Blocks(Quant::Iq3S)),
+    ("IQ3_XXS", Format::Blocks(Quant::Iq3Xxs)),
+    ("MXFP4", Format::Blocks(Quant::Mxfp4)),
 ];
 
 /// Far above any tensor's, and low enough that no size overflows.

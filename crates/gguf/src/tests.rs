@@ -43,7 +43,7 @@ fn every_type_has_the_values_that_the_gguf_package_reads() {
         let weight = Weight::new(name, [shape[0], shape[1]], format.clone(), storage.clone(), *offset as usize);
         (0..weight.rows).flat_map(|row| weight.row(row)).map(f32::to_bits).collect::<Vec<_>>()
     };
-    assert_eq!(tensors.len(), 2 * 9);
+    assert_eq!(tensors.len(), 2 * 18);
     for [stored, values] in tensors.as_chunks().0 {
         assert_eq!(bits(stored), bits(values), "{}", stored.name);
     }
@@ -89,8 +89,8 @@ fn a_bad_file_is_refused_with_the_cause() {
         (&file(&[], &[tensor("w", &[1; 5], 0, 0)]), "w has 5 dimensions"),
         (&file(&[], &[tensor("w", &[1 << 32, 1 << 32], 0, 0)]), "impossible shape"),
         (&file(&[], &[tensor("w", &[4, 0], 0, 0)]), "impossible shape [0, 4]"),
-        (&file(&[], &[tensor("w", &[256], 23, 0)]), "w has the type IQ4_XS"),
-        (&file(&[], &[tensor("w", &[32], 39, 0)]), "w has the type MXFP4"),
+        (&file(&[], &[tensor("w", &[256], 16, 0)]), "w has the type IQ2_XXS"),
+        (&file(&[], &[tensor("w", &[256], 34, 0)]), "w has the type TQ1_0"),
         (&file(&[], &[tensor("w", &[32], 900, 0)]), "w has the type number 900"),
         (&file(&[], &[tensor("w", &[128, 2], 12, 0)]), "rows of 128 values, but Q4_K has blocks of 256"),
         (&file(&[], &[tensor("w", &[4], 0, 8)]), "w is at 8"),

@@ -4,6 +4,7 @@
 
 mod caches;
 mod extent;
+mod fp8;
 mod grid;
 pub mod interpreter;
 mod op;
@@ -15,11 +16,12 @@ mod weight;
 
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
 pub use extent::Extent;
+pub use fp8::fp8_to_f32;
 pub use grid::{Grid, Window};
 pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
 pub use program::Program;
 pub use quant::Quant;
 pub use rope::{Axis, Rope};
-pub use weight::{BlockScales, Format, Storage, Weight, fp8_to_f32};
+pub use weight::{BlockScales, Format, Storage, Weight};
 
 pub type TokenId = u32;

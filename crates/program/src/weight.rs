@@ -1,4 +1,4 @@
-//! A checkpoint tensor as stored: a row-major matrix that borrows its bytes. A vector is a matrix of one row.
+//! A checkpoint tensor as stored: a matrix that borrows its bytes. A vector is a matrix of one row.
 
 mod finite;
 
@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 
-use crate::quant::Quant;
+use crate::fp8::fp8_to_f32;
+use crate::quant::{Block, Groups, Packing, Quant, Scheme, restore_order};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Format {
@@ -20,6 +21,8 @@ pub enum Format {
     Fp8(BlockScales),
     /// A row is a whole number of blocks.
     Blocks(Quant),
+    /// The bytes are codes alone, and need not lie row by row.
+    Groups(Arc<Groups>),
 }
 
 /// One scale for each block of `rows` by `cols` values, row-major; the last blocks may be partial.
@@ -45,7 +48,28 @@ impl Format {
             Format::F16 | Format::Bf16 => 2 * values,
             Format::Fp8(_) => values,
             Format::Blocks(quant) => values / quant.block().0 * quant.block().1,
+            Format::Groups(groups) => values * groups.scheme.codes.bits() / 8,
         }
+    }
+
+    /// That of a low-bit format.
+    pub fn scheme(&self) -> Option<Scheme> {
+        match self {
+            Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8(_) => None,
+            Format::Blocks(quant) => Some(quant.scheme()),
+            Format::Groups(groups) => Some(groups.scheme),
+        }
+    }
+
+    /// The column of each value in a row's [blocks](Weight::unpack), if they are not in order. A matmul on the blocks
+    /// must take its inputs in this order too.
+    pub fn order(&self) -> Option<&[u32]> {
+        if let Format::Groups(groups) = self { groups.order.as_deref() } else { None }
+    }
+
+    /// Whether each row's bytes lie together.
+    pub fn is_row_major(&self) -> bool {
+        !matches!(self, Format::Groups(groups) if groups.packing != Packing::Rows)
     }
 }
 
@@ -106,32 +130,70 @@ impl Weight {
         self.storage.evict(self.range.clone());
     }
 
-    /// The same for some of its rows.
+    /// The same for some of its rows. Rows that do not lie together all go with the last.
     pub fn evict_rows(&self, rows: Range<usize>) {
         let stride = self.format.bytes(self.cols);
-        self.storage.evict(self.range.start + rows.start * stride..self.range.start + rows.end * stride);
+        if self.format.is_row_major() {
+            self.storage.evict(self.range.start + rows.start * stride..self.range.start + rows.end * stride);
+        } else if rows.end == self.rows {
+            self.evict();
+        }
     }
 
     pub fn row_bytes(&self, row: usize) -> &[u8] {
+        assert!(self.format.is_row_major(), "{self:?} does not lie row by row");
         let stride = self.format.bytes(self.cols);
         &self.bytes()[row * stride..][..stride]
     }
 
     pub fn row(&self, row: usize) -> Vec<f32> {
-        let bytes = self.row_bytes(row);
+        let bytes = || self.row_bytes(row);
         match &self.format {
-            Format::F32 => bytes.as_chunks().0.iter().map(|b| f32::from_le_bytes(*b)).collect(),
-            Format::F16 => bytes.as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32()).collect(),
-            Format::Bf16 => bytes.as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b).to_f32()).collect(),
+            Format::F32 => bytes().as_chunks().0.iter().map(|b| f32::from_le_bytes(*b)).collect(),
+            Format::F16 => bytes().as_chunks().0.iter().map(|b| f16::from_le_bytes(*b).to_f32()).collect(),
+            Format::Bf16 => bytes().as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b).to_f32()).collect(),
             Format::Fp8(blocks) => {
                 let scales = &blocks.values[row / blocks.rows * self.cols.div_ceil(blocks.cols)..];
-                bytes.iter().enumerate().map(|(col, b)| fp8_to_f32(*b) * scales[col / blocks.cols]).collect()
+                bytes().iter().enumerate().map(|(col, b)| fp8_to_f32(*b) * scales[col / blocks.cols]).collect()
             }
+            Format::Blocks(_) | Format::Groups(_) => self.values(row..row + 1),
+        }
+    }
+
+    /// Some rows, one after another. Where they do not lie together, this is much faster than a row at a time.
+    pub fn values(&self, rows: Range<usize>) -> Vec<f32> {
+        let Some(scheme) = self.format.scheme() else { return rows.flat_map(|row| self.row(row)).collect() };
+        let mut values = vec![0.0; rows.len() * self.cols];
+        self.unpack(rows.clone(), |row, index, block| {
+            let row = &mut values[(row - rows.start) * self.cols..][..self.cols];
+            block.decode(&mut row[index * scheme.block..self.cols.min((index + 1) * scheme.block)]);
+        });
+        if let Some(order) = self.format.order() {
+            values.chunks_mut(self.cols).for_each(|row| restore_order(row, order));
+        }
+        values
+    }
+
+    /// Shows each block of these rows of a low-bit weight, with its row and its index in that row. They come in the
+    /// order that is fastest to read.
+    pub fn unpack(&self, rows: Range<usize>, mut visit: impl FnMut(usize, usize, &Block)) {
+        match &self.format {
             Format::Blocks(quant) => {
-                let mut row = Vec::with_capacity(self.cols);
-                bytes.chunks(quant.block().1).for_each(|block| row.extend(quant.unpack(block).values()));
-                row
+                for row in rows {
+                    for (index, bytes) in self.row_bytes(row).chunks(quant.block().1).enumerate() {
+                        visit(row, index, &quant.unpack(bytes));
+                    }
+                }
             }
+            Format::Groups(groups) => {
+                let bytes = self.bytes();
+                for index in 0..self.cols.div_ceil(groups.scheme.block) {
+                    for row in rows.clone() {
+                        visit(row, index, &groups.unpack(bytes, [self.rows, self.cols], row, index));
+                    }
+                }
+            }
+            _ => panic!("{self:?} is not a low-bit weight"),
         }
     }
 }
@@ -142,24 +204,9 @@ impl fmt::Debug for Weight {
     }
 }
 
-/// Decodes E4M3: a sign, four exponent bits with bias 7, three fraction bits, and no infinity.
-pub fn fp8_to_f32(byte: u8) -> f32 {
-    if byte & 0x7f == 0x7f {
-        return f32::NAN;
-    }
-    // The same fields in an f16, whose bias is 8 larger; subnormals line up too.
-    f16::from_bits(u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7).to_f32() * 256.0
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn fp8_decodes_its_extremes() {
-        assert_eq!([0x00, 0x01, 0x38, 0x7e, 0xfe].map(fp8_to_f32), [0.0, 1.0 / 512.0, 1.0, 448.0, -448.0]);
-        assert!(fp8_to_f32(0xff).is_nan());
-    }
 
     #[test]
     fn partial_blocks_take_their_own_scale() {

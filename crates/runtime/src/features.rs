@@ -7,7 +7,7 @@ use std::fmt;
 pub enum Feature {
     /// `Op::Route` and `Op::Experts`.
     Experts,
-    /// Weights in `Format::Blocks`.
+    /// Weights in `Format::Blocks` or `Format::Groups`.
     Blocks,
     /// Weights in `Format::Fp8`, or to be rounded to it.
     Fp8Weights,
@@ -79,7 +79,7 @@ impl fmt::Display for Feature {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self {
             Self::Experts => "mixtures of experts",
-            Self::Blocks => "the quantised weights of GGUF files",
+            Self::Blocks => "low-bit weights (GGUF's blocks, GPTQ, AWQ, compressed-tensors or FP4)",
             Self::Fp8Weights => "FP8 weights (--quantization fp8, or an FP8 checkpoint)",
             Self::Int8Weights => "--quantization int8",
             Self::Fp8Kv => "FP8 keys and values (--kv-cache-dtype fp8)",

@@ -149,7 +149,7 @@ impl Options {
             (Feature::Experts, has_op(|op| matches!(op, Op::Experts { .. }))),
             (Feature::PartialRope, has_op(|op| matches!(op, Op::Rope { rope, .. } if rope.is_partial()))),
             (Feature::ValueWidth, programs().flat_map(Program::attentions).any(|it| it.value_dim != it.head_dim)),
-            (Feature::Blocks, formats().any(|format| matches!(format, Format::Blocks(_)))),
+            (Feature::Blocks, formats().any(|format| format.scheme().is_some())),
             (Feature::Fp8Weights, has_fp8 || self.weights == Precision::Fp8),
             (Feature::Int8Weights, self.weights == Precision::Int8),
             (Feature::Fp8Kv, self.kv == Precision::Fp8),

@@ -9,7 +9,6 @@ use crate::driver::scoring::around_powers_of_two;
 use crate::driver::{Driver, STEP_TOKENS, Seen};
 use crate::programs::model::{LOGIT_SPREAD, Model};
 use crate::programs::texts::{Text, texts};
-use crate::programs::weights::Storage;
 
 /// Steps of every awkward size up to a power of two, then a full one, over a text of `length` tokens and shorter ones.
 pub fn sweep(platform: &dyn Platform, model: Model, length: usize, up_to: usize) -> Result<String> {
@@ -47,7 +46,7 @@ pub fn tolerance(model: &Model) -> f32 {
     let (rounding, count) = match (model.has_fp8_weights(), model.kv) {
         (true, _) => (16.0 * BF16, 4.0),
         (false, Precision::Fp8) => (16.0 * BF16, 2.0),
-        _ if matches!(model.storage, Storage::Quantised(_)) => (4.0 * BF16, 4.0),
+        _ if model.storage.is_low_bit() => (4.0 * BF16, 4.0),
         _ => (BF16, 16.0),
     };
     let per_layer = BRANCH_SHARE * rounding * (count / 2.0 * (1.0 + model.sharpness().powi(2))).sqrt();

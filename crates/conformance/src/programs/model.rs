@@ -106,7 +106,7 @@ impl Model {
 
     pub fn program(&self) -> Program {
         let mut builder =
-            Builder { model: *self, program: Program::default(), random: Random::new(self.seed), weights: 0 };
+            Builder { model: *self, program: Program::default(), random: Random::new(self.seed), weights: 0, turn: 0 };
         builder.decoder();
         builder.program
     }
@@ -134,6 +134,8 @@ struct Builder {
     program: Program,
     random: Random,
     weights: usize,
+    /// Of a mix of storages.
+    turn: usize,
 }
 
 impl Builder {
@@ -369,6 +371,6 @@ impl Builder {
 
     fn store(&mut self, storage: Storage, cols: usize, values: &[f32]) -> Weight {
         self.weights += 1;
-        storage.store(&format!("weight{}", self.weights), cols, values)
+        storage.in_turn(&mut self.turn).store(&format!("weight{}", self.weights), cols, values)
     }
 }

@@ -1,8 +1,10 @@
 //! Stores numbers in each format that a checkpoint can have.
 
+use std::f32::consts::SQRT_2;
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use tokmill_program::quant::{Codes, Groups, Number, Packing, Scheme, Zero};
 use tokmill_program::{BlockScales, Format, Quant, Weight};
 
 use crate::random::Random;
@@ -17,11 +19,57 @@ pub enum Storage {
     Fp8Blocks,
     /// Where the rows are not whole blocks, Q5_0 takes its place, as in real files.
     Quantised(Quant),
+    /// With its scales apart, as in safetensors.
+    Grouped {
+        scheme: Scheme,
+        packing: Packing,
+        is_reordered: bool,
+    },
+    /// A model's matrices take these in turn.
+    Mixed(&'static [Storage]),
 }
+
+const fn integers(bits: u8, block: usize, scale: Number, zero: Zero) -> Scheme {
+    Scheme { codes: Codes::Int(bits), block, scale, zero, factors: None }
+}
+
+const fn grouped(scheme: Scheme, packing: Packing) -> Storage {
+    Storage::Grouped { scheme, packing, is_reordered: false }
+}
+
+pub const GPTQ_DESC_ACT: Storage = Storage::Grouped {
+    scheme: integers(4, 64, Number::F16, Zero::Symmetric),
+    packing: Packing::Gptq,
+    is_reordered: true,
+};
+pub const AWQ: Storage = grouped(integers(4, 128, Number::F16, Zero::Point), Packing::Awq);
+pub const NVFP4: Storage = grouped(Scheme::NVFP4, Packing::Rows);
+
+/// Each type of code and of scale, and each packing. There are as many as a layer has matrices.
+pub const GROUPED: [Storage; 7] = [
+    GPTQ_DESC_ACT,
+    AWQ,
+    NVFP4,
+    grouped(integers(8, 32, Number::F32, Zero::Point), Packing::Gptq),
+    grouped(integers(4, 128, Number::Bf16, Zero::Symmetric), Packing::Rows),
+    grouped(integers(8, 256, Number::Bf16, Zero::Symmetric), Packing::Rows),
+    grouped(Scheme::MXFP4, Packing::Rows),
+];
 
 impl Storage {
     pub fn is_fp8(self) -> bool {
         matches!(self, Self::Fp8PerTensor | Self::Fp8PerChannel | Self::Fp8Blocks)
+    }
+
+    pub fn is_low_bit(self) -> bool {
+        matches!(self, Self::Quantised(_) | Self::Grouped { .. } | Self::Mixed(_))
+    }
+
+    /// That of the next matrix, where `turn` counts those of a mix.
+    pub fn in_turn(self, turn: &mut usize) -> Self {
+        let Self::Mixed(all) = self else { return self };
+        *turn += 1;
+        all[(*turn - 1) % all.len()]
     }
 
     /// Quantised checkpoints keep their embeddings, norms, biases, routers and heads in bf16.
@@ -54,25 +102,73 @@ impl Storage {
                 bytes.extend(values.chunks(quant.block().0).flat_map(|values| random_block(quant, values)));
                 Format::Blocks(quant)
             }
+            Self::Grouped { scheme, packing, is_reordered } => {
+                let mut random = Random::new(values[values.len() / 2].to_bits().into());
+                bytes.extend(random_bytes(&mut random, values.len() * scheme.codes.bits() / 8));
+                let order = is_reordered.then(|| random.shuffled(0..cols).into_iter().map(|col| col as u32).collect());
+                Format::Groups(Arc::new(Groups { packing, order, ..random_groups(&mut random, scheme, cols, values) }))
+            }
+            Self::Mixed(_) => panic!("a mix is resolved by `in_turn`"),
         };
         Weight::new(name, [rows, cols], format, Arc::new(bytes), 1)
     }
 }
 
+fn random_bytes(random: &mut Random, count: usize) -> Vec<u8> {
+    (0..count).map(|_| random.between(0.0, 256.0) as u8).collect()
+}
+
+fn rms(values: &[f32]) -> f32 {
+    (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt()
+}
+
+/// A scale's bytes, which are near its value.
+fn encode(number: Number, scale: f32) -> Vec<u8> {
+    match number {
+        Number::F32 => scale.to_le_bytes().into(),
+        Number::F16 => f16::from_f32(scale).to_le_bytes().into(),
+        Number::Bf16 => bf16::from_f32(scale).to_le_bytes().into(),
+        Number::E8M0 => vec![((scale * SQRT_2).to_bits() >> 23) as u8],
+        Number::E4M3 | Number::I8 => unreachable!("only factors have these types"),
+    }
+}
+
 /// Random codes and factors, scaled to the rms of `values`.
 fn random_block(quant: Quant, values: &[f32]) -> Vec<u8> {
-    let mut random = Random::new(values[0].to_bits().into());
-    let mut bytes: Vec<u8> = (0..quant.block().1).map(|_| random.between(0.0, 256.0) as u8).collect();
-    let mut squares_with = |scale: f32| {
-        // Where a second scale subtracts, it takes the middle code to zero on average.
-        for (&at, scale) in quant.scales_at().iter().zip([scale, scale * ((1 << quant.bits()) - 1) as f32 / 2.0]) {
-            bytes[at..at + 2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+    let scheme = quant.scheme();
+    let mut bytes = random_bytes(&mut Random::new(values[0].to_bits().into()), quant.block().1);
+    // An offset takes the middle code to zero on average. The K-quants subtract theirs, and the others add it.
+    let middle = ((1 << scheme.codes.bits()) - 1) as f32 / if scheme.factors.is_some() { 2.0 } else { -2.0 };
+    let mut rms_with = |scale: f32| {
+        for (&at, scale) in quant.scales_at().iter().zip([scale, scale * middle]) {
+            bytes[at..at + scheme.scale.bytes()].copy_from_slice(&encode(scheme.scale, scale));
         }
-        quant.unpack(&bytes).values().map(|value| value * value).sum::<f32>()
+        rms(&quant.unpack(&bytes).values())
     };
-    let scale = (values.iter().map(|value| value * value).sum::<f32>() / squares_with(1.0)).sqrt();
-    squares_with(scale);
+    let scale = rms(values) / rms_with(1.0);
+    rms_with(scale);
     bytes
+}
+
+/// With which random codes have about the rms of `values`. Scales differ by up to two times and factors by up to four,
+/// so a value read with another block's is far off.
+fn random_groups(random: &mut Random, scheme: Scheme, cols: usize, values: &[f32]) -> Groups {
+    /// The E4M3 numbers from 0.5 to 2.
+    const FACTORS: [f32; 2] = [48.0, 64.0];
+    let codes = (1 << scheme.codes.bits()) as f32;
+    let level_rms = scheme.codes.levels().map_or(codes / 12f32.sqrt(), |levels| rms(&levels.map(f32::from)));
+    let mut scales = Vec::new();
+    let mut zero_points = Vec::new();
+    for block in values.chunks(cols).flat_map(|row| row.chunks(scheme.block)) {
+        let scale = rms(block) / (level_rms * scheme.codes.unit()) * random.between(0.65, 1.3);
+        scales.extend(encode(scheme.scale, scale));
+        if scheme.zero == Zero::Point {
+            zero_points.push((codes * random.between(0.375, 0.625)) as u8);
+        }
+    }
+    let groups = scheme.factors.map_or(0, |factors| values.len() / factors.group);
+    let factors = (0..groups).map(|_| random.between(FACTORS[0], FACTORS[1]) as u8).collect();
+    Groups { scheme, packing: Packing::Rows, scales, zero_points, factors, order: None }
 }
 
 /// Scales differ by up to eight times, so a value read with another block's scale is far off.

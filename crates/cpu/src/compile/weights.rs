@@ -47,8 +47,7 @@ impl Weights {
         {
             return self.matrices[index].1;
         }
-        let packed =
-            Packed { panel: self.panel(weight), outputs: weight.rows, inputs: weight.cols, offset: self.bytes };
+        let packed = Packed::new(weight, self.panel(weight), self.bytes);
         self.bytes = packed.range().end;
         self.placed.insert(address, self.matrices.len());
         self.matrices.push((weight.clone(), packed));
@@ -62,9 +61,10 @@ impl Weights {
         let floats = |element| Panel::Floats(Segments::new(weight, element));
         let paired = if self.kernels.has_tiles() { RUN } else { 2 };
         match (&weight.format, precision) {
-            (Format::Blocks(quant), _) => Panel::Blocks(BlockLayout(*quant)),
+            (Format::Blocks(quant), _) => Panel::Blocks(BlockLayout(quant.scheme())),
+            (Format::Groups(groups), _) => Panel::Blocks(BlockLayout(groups.scheme)),
             (Format::Fp8(_), _) | (_, Precision::Fp8) => floats(Element::Fp8),
-            (_, Precision::Int8) => Panel::Blocks(BlockLayout(Quant::Q8_0)),
+            (_, Precision::Int8) => Panel::Blocks(BlockLayout(Quant::Q8_0.scheme())),
             (Format::F32, _) => floats(Element::F32),
             (Format::F16, _) => floats(Element::F16),
             (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(paired) => {
@@ -85,6 +85,7 @@ impl Weights {
 }
 
 fn copy(threads: &mut ThreadPool, weight: &Weight, packed: &Packed, matrix: &mut [u8]) {
+    packed.pack_order(weight, matrix);
     let matrix = Disjoint::new(matrix);
     let strips_at_once = COPIED_BYTES.div_ceil(STRIP * weight.format.bytes(weight.cols)).max(threads.threads());
     for first in (0..packed.strips()).step_by(strips_at_once) {
@@ -94,9 +95,7 @@ fn copy(threads: &mut ThreadPool, weight: &Weight, packed: &Packed, matrix: &mut
             let strip = first + task % strips;
             // SAFETY: this task alone has this panel.
             let panel = unsafe { matrix.part(packed.panels(strip)[plane], packed.panel_bytes()) };
-            for channel in (strip * STRIP + plane * LANES..packed.outputs).take(LANES) {
-                packed.pack(weight, channel, panel);
-            }
+            packed.pack(weight, strip * STRIP + plane * LANES, panel);
         });
         weight.evict_rows(first * STRIP..weight.rows.min((first + strips) * STRIP));
     }

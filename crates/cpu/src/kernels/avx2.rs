@@ -107,6 +107,13 @@ impl Register for Ymm {
         fn splat(bits: u32) -> Self = Self(_mm256_set1_epi32(bits as i32));
         fn load(from: *const u8) -> Self = Self(_mm256_loadu_si256(from.cast()));
         fn store(self, to: *mut f32) = _mm256_storeu_ps(to, self.floats());
+        fn widen_u8(from: *const u8) -> Self = Self(_mm256_cvtepu8_epi32(_mm_loadu_si64(from)));
+        fn widen_u16(from: *const u8) -> Self = Self(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())));
+        fn int_as_float(self) -> Self = Self::of(_mm256_cvtepi32_ps(self.0));
+        fn from_fp8(from: *const u8) -> Self = {
+            let signed = _mm_cvtepi8_epi16(_mm_loadu_si64(from));
+            Self::of(_mm256_cvtph_ps(_mm_and_si128(_mm_slli_epi16::<7>(signed), _mm_set1_epi16(!0x4000))))
+        };
         fn from_f16(from: *const u8) -> Self = Self::of(_mm256_cvtph_ps(_mm_loadu_si128(from.cast())));
         fn from_i8(from: *const u8) -> Self =
             Self::of(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))));
@@ -116,6 +123,8 @@ impl Register for Ymm {
         });
         fn and(self, other: Self) -> Self = Self(_mm256_and_si256(self.0, other.0));
         fn or(self, other: Self) -> Self = Self(_mm256_or_si256(self.0, other.0));
+        fn look_up(self, table: [u8; 16]) -> Self =
+            Self(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), self.0));
         fn mul(self, other: Self) -> Self = Self::of(_mm256_mul_ps(self.floats(), other.floats()));
         fn mul_add(self, factor: Self, sum: Self) -> Self =
             Self::of(_mm256_fmadd_ps(self.floats(), factor.floats(), sum.floats()));

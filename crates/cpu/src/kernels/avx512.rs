@@ -122,6 +122,10 @@ impl<const VNNI: bool> Register for Zmm<VNNI> {
         fn splat(bits: u32) -> Self = Self(_mm512_set1_epi32(bits as i32));
         fn load(from: *const u8) -> Self = Self(_mm512_loadu_si512(from.cast()));
         fn store(self, to: *mut f32) = _mm512_storeu_ps(to, self.floats());
+        fn widen_u8(from: *const u8) -> Self = Self(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())));
+        fn widen_u16(from: *const u8) -> Self = Self(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast())));
+        fn int_as_float(self) -> Self = Self::of(_mm512_cvtepi32_ps(self.0));
+        fn from_fp8(from: *const u8) -> Self = Self::of(_mm512_cvtph_ps(fp8_as_f16(from)));
         fn from_f16(from: *const u8) -> Self = Self::of(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast())));
         fn from_i8(from: *const u8) -> Self =
             Self::of(_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))));
@@ -131,6 +135,8 @@ impl<const VNNI: bool> Register for Zmm<VNNI> {
         });
         fn and(self, other: Self) -> Self = Self(_mm512_and_si512(self.0, other.0));
         fn or(self, other: Self) -> Self = Self(_mm512_or_si512(self.0, other.0));
+        fn look_up(self, table: [u8; 16]) -> Self =
+            Self(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), self.0));
         fn mul(self, other: Self) -> Self = Self::of(_mm512_mul_ps(self.floats(), other.floats()));
         fn mul_add(self, factor: Self, sum: Self) -> Self =
             Self::of(_mm512_fmadd_ps(self.floats(), factor.floats(), sum.floats()));

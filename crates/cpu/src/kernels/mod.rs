@@ -9,6 +9,7 @@ mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod column;
 pub mod float_matmul;
 pub mod paths;
 mod portable;

@@ -1,10 +1,10 @@
 //! The kernel paths. Each gives the same 16-lane vector, so every kernel is written once. One adds a matrix unit.
 
-use tokmill_program::Quant;
+use tokmill_program::quant::Scheme;
 
 use super::float_matmul::FloatMatmul;
 use super::portable;
-use super::quant_matmul::{QuantMatmul, Sums, parts};
+use super::quant_matmul::{QuantMatmul, Sums};
 #[cfg(target_arch = "x86_64")]
 use super::{amx, avx2, avx512, vector::BAND};
 #[cfg(target_arch = "x86_64")]
@@ -82,9 +82,9 @@ impl Kernels {
         self.name() == "amx"
     }
 
-    /// Whether that unit takes whole bands of this format. On half runs, it is slower than vectors.
-    pub(crate) fn has_tiles_for(self, quant: Quant) -> bool {
-        self.has_tiles() && parts(quant) == 1
+    /// Whether that unit takes whole bands of this scheme. On half runs, it is slower than vectors.
+    pub(crate) fn has_tiles_for(self, scheme: Scheme) -> bool {
+        self.has_tiles() && scheme.run_parts() == 1
     }
 
     /// Runs plain Rust, vectorised by the compiler for this path. That reaches only what is inlined, so mark `body`
@@ -135,7 +135,7 @@ impl Kernels {
         unsafe {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Set::Amx if self.has_tiles_for(matmul.quant) && matmul.sums.len().is_multiple_of(BAND) => {
+                Set::Amx if self.has_tiles_for(matmul.scheme) && matmul.sums.len().is_multiple_of(BAND) => {
                     amx::quant_matmul(matmul)
                 }
                 #[cfg(target_arch = "x86_64")]

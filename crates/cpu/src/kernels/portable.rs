@@ -64,6 +64,15 @@ impl Words {
     }
 }
 
+/// Eight copies of this loop in each kernel would be slow to compile, and no faster.
+#[inline(never)]
+fn look_up(mut words: Words, table: &[u8; 16]) -> Words {
+    for byte in bytemuck::cast_slice_mut::<_, u8>(&mut words.0) {
+        *byte = table[usize::from(*byte & 15)];
+    }
+    words
+}
+
 impl Register for Words {
     const LANES: usize = LANES;
 
@@ -71,11 +80,16 @@ impl Register for Words {
         fn splat(bits: u32) -> Self = Self([bits; LANES]);
         fn load(from: *const u8) -> Self = Self(from.cast::<[u32; LANES]>().read_unaligned());
         fn store(self, to: *mut f32) = to.cast::<[u32; LANES]>().write_unaligned(self.0);
+        fn widen_u8(from: *const u8) -> Self = Self(from.cast::<[u8; LANES]>().read().map(u32::from));
+        fn widen_u16(from: *const u8) -> Self = Self(from.cast::<[u16; LANES]>().read_unaligned().map(u32::from));
+        fn int_as_float(self) -> Self = Self::of(|lane| self.0[lane] as i32 as f32);
+        fn from_fp8(from: *const u8) -> Self = Self(Portable::load(from, Element::Fp8).0.map(f32::to_bits));
         fn from_f16(from: *const u8) -> Self = Self(Portable::load(from, Element::F16).0.map(f32::to_bits));
         fn from_i8(from: *const u8) -> Self = Self::of(|lane| f32::from(from.add(lane).read() as i8));
         fn shift(self, left: i32) -> Self = Self(self.0.map(|word| if left < 0 { word >> -left } else { word << left }));
         fn and(self, other: Self) -> Self = Self(from_fn(|lane| self.0[lane] & other.0[lane]));
         fn or(self, other: Self) -> Self = Self(from_fn(|lane| self.0[lane] | other.0[lane]));
+        fn look_up(self, table: [u8; 16]) -> Self = look_up(self, &table);
         fn mul(self, other: Self) -> Self = Self::of(|lane| self.float(lane) * other.float(lane));
         fn mul_add(self, factor: Self, sum: Self) -> Self =
             Self::of(|lane| mul_add(self.float(lane), factor.float(lane), sum.float(lane)));
@@ -83,6 +97,6 @@ impl Register for Words {
             let product = |at: u32| (unsigned.0[lane] >> at & 0xff) as i16 * (signed.0[lane] >> at) as i8 as i16;
             self.0[lane].wrapping_add_signed(i32::from(product(0) + product(8)) + i32::from(product(16) + product(24)))
         }));
-        fn dot_as_float(self, _narrow: bool) -> Self = Self::of(|lane| self.0[lane] as i32 as f32);
+        fn dot_as_float(self, _narrow: bool) -> Self = self.int_as_float();
     }
 }

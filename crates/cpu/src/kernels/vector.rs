@@ -51,13 +51,20 @@ pub trait Register: Copy {
     unsafe fn splat(bits: u32) -> Self;
     unsafe fn load(from: *const u8) -> Self;
     unsafe fn store(self, to: *mut f32);
-    /// These two give floats.
+    /// These two give integers.
+    unsafe fn widen_u8(from: *const u8) -> Self;
+    unsafe fn widen_u16(from: *const u8) -> Self;
+    /// These four give floats. E4M3 comes out as [`Element::Fp8`] says.
+    unsafe fn int_as_float(self) -> Self;
+    unsafe fn from_fp8(from: *const u8) -> Self;
     unsafe fn from_f16(from: *const u8) -> Self;
     unsafe fn from_i8(from: *const u8) -> Self;
     /// To the right if `left` is negative.
     unsafe fn shift(self, left: i32) -> Self;
     unsafe fn and(self, other: Self) -> Self;
     unsafe fn or(self, other: Self) -> Self;
+    /// Replaces each byte, which must be below 16, by its entry.
+    unsafe fn look_up(self, table: [u8; 16]) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
     /// `self * factor + sum`.
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;

@@ -1,14 +1,13 @@
-//! A panel of block-quantised weights: 16 output channels, whose codes keep their bits and lie in the order of use.
+//! A panel of low-bit weights: 16 output channels, whose codes keep their bits and lie in the order of use.
 //!
-//! A block starts with its 16 scales in f16, or two such sets. Then come its runs of 32 input channels, each with
+//! A block starts with its 16 scales, and then its 16 zero points or offsets if the scheme has them. Then come its runs of
+//! 32 input channels, each with
 //!
-//! - in the formats that have them, its two factors, as 16 bytes each;
+//! - its factors, as 16 bytes each;
 //! - its codes, as vectors in which each output channel has 4 bytes. Unpacked, they are 8 vectors, for 4 input channels
-//!   each. Packed, a stored vector holds the low nibbles of two, and further ones hold the higher bits of all.
+//!   each. Packed, the first vectors hold the low 2, 4 or 8 bits of all, and further ones hold the higher bits.
 
-use half::f16;
-use tokmill_program::Quant;
-use tokmill_program::quant::{Block, RUN};
+use tokmill_program::quant::{Block, RUN, Scheme};
 
 use super::matrix::LANES;
 
@@ -17,7 +16,7 @@ pub const VECTOR_BYTES: usize = 4 * LANES;
 pub const QUADS: usize = RUN / 4;
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct BlockLayout(pub Quant);
+pub struct BlockLayout(pub Scheme);
 
 /// Some bits of a code: they are bits `from..` of a byte in a stored vector, and bits `to..` of the code.
 pub struct Field {
@@ -29,106 +28,112 @@ pub struct Field {
 
 impl BlockLayout {
     #[inline(always)]
-    const fn block_runs(self) -> usize {
-        self.0.block().0 / RUN
-    }
-
-    #[inline(always)]
     pub const fn factors_bytes(self) -> usize {
-        if self.block_runs() > 1 { 2 * LANES } else { 0 }
+        self.0.run_factors() * LANES
     }
 
+    /// Where in a block its zero points or offsets start.
     #[inline(always)]
-    const fn scales_bytes(self) -> usize {
-        self.0.scales_at().len() * 2 * LANES
+    pub const fn zeros_at(self) -> usize {
+        self.0.scale.bytes() * LANES
     }
 
     #[inline(always)]
     pub const fn run_bytes(self) -> usize {
-        self.factors_bytes() + self.0.bits() * VECTOR_BYTES
+        self.factors_bytes() + self.0.codes.bits() * VECTOR_BYTES
     }
 
-    /// Where in a panel the scales of a run's block start, and where the run does.
+    /// Where in a panel a run's block starts, and where the run does.
     #[inline(always)]
     pub const fn places(self, run: usize) -> (usize, usize) {
-        let block = run / self.block_runs() * (self.scales_bytes() + self.block_runs() * self.run_bytes());
-        (block, block + self.scales_bytes() + run % self.block_runs() * self.run_bytes())
+        let header = self.zeros_at() + self.0.zero.bytes() * LANES;
+        // Where the size of a block is not a constant, a division would be slow.
+        let shift = self.0.block_runs().trailing_zeros();
+        let block = run >> shift;
+        (block * header + (block << shift) * self.run_bytes(), (block + 1) * header + run * self.run_bytes())
     }
 
     #[inline(always)]
     pub const fn panel_bytes(self, inputs: usize) -> usize {
-        self.places(inputs.div_ceil(RUN)).0
+        self.places(inputs.div_ceil(RUN) - 1).1 + self.run_bytes()
     }
 
     /// The low and the high bits of the codes in an unpacked vector. The second may have none.
     #[inline(always)]
     pub const fn fields(self, quad: usize) -> [Field; 2] {
-        let low = if self.0.bits() == 8 { 8 } else { 4 };
-        let high = self.0.bits() - low;
+        let low = 1 << self.0.codes.bits().ilog2();
+        let high = self.0.codes.bits() - low;
         [
             Field { vector: quad * low / 8, from: (quad * low % 8) as u32, to: 0, bits: low as u32 },
-            Field { vector: 4 + quad * high / 8, from: (quad * high % 8) as u32, to: 4, bits: high as u32 },
+            Field { vector: low + quad * high / 8, from: (quad * high % 8) as u32, to: low as u32, bits: high as u32 },
         ]
     }
 
-    /// Fills in one output channel of a panel of zeros.
+    /// Fills in one block of one output channel, in a panel of zeros that has this many inputs.
     #[inline(always)]
-    pub fn pack(self, blocks: impl Iterator<Item = Block>, lane: usize, panel: &mut [u8]) {
-        for (index, block) in blocks.enumerate() {
-            let (scales_at, _) = self.places(index * self.block_runs());
-            for (set, scale) in block.scales.iter().take(self.0.scales_at().len()).enumerate() {
-                panel[scales_at + 2 * (set * LANES + lane)..][..2].copy_from_slice(&scale.to_ne_bytes());
+    pub fn pack(self, block: &Block, index: usize, lane: usize, inputs: usize, panel: &mut [u8]) {
+        let first = index * self.0.block_runs();
+        let header = &mut panel[self.places(first).0..];
+        put(header, lane, self.0.scale.bytes(), block.scale);
+        put(&mut header[self.zeros_at()..], lane, self.0.zero.bytes(), block.zero.into());
+        let runs = self.0.block_runs().min(inputs.div_ceil(RUN) - first);
+        for (run, codes) in block.codes.as_chunks::<RUN>().0.iter().take(runs).enumerate() {
+            let stored = &mut panel[self.places(first + run).1..][..self.run_bytes()];
+            let (factors, vectors) = stored.split_at_mut(self.factors_bytes());
+            for (set, factor) in factors.chunks_mut(LANES).zip(&block.factors[run * self.0.run_factors()..]) {
+                set[lane] = *factor;
             }
-            for (run, codes) in block.codes.as_chunks::<RUN>().0.iter().take(self.block_runs()).enumerate() {
-                let stored = &mut panel[self.places(index * self.block_runs() + run).1..][..self.run_bytes()];
-                let (factors, vectors) = stored.split_at_mut(self.factors_bytes());
-                for (set, factor) in factors.chunks_mut(LANES).zip(block.factors[run]) {
-                    set[lane] = factor as u8;
+            let mut words = [0; QUADS];
+            for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
+                for field in self.fields(quad).into_iter().filter(|field| field.bits > 0) {
+                    words[field.vector] |= (u32::from_ne_bytes(*codes) >> field.to & field.mask()) << field.from;
                 }
-                let mut words = [0; QUADS];
-                for (quad, codes) in codes.as_chunks().0.iter().enumerate() {
-                    for field in self.fields(quad) {
-                        words[field.vector] |= (u32::from_ne_bytes(*codes) >> field.to & field.mask()) << field.from;
-                    }
-                }
-                for (vector, word) in vectors.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(words) {
-                    vector[4 * lane..][..4].copy_from_slice(&word.to_ne_bytes());
-                }
+            }
+            for (vector, word) in vectors.as_chunks_mut::<VECTOR_BYTES>().0.iter_mut().zip(words) {
+                vector[4 * lane..][..4].copy_from_slice(&word.to_ne_bytes());
             }
         }
     }
 
     /// Reads one output channel back: the reverse of `pack`.
     pub fn unpack(self, panel: &[u8], lane: usize, out: &mut [f32]) {
-        for (index, out) in out.chunks_mut(self.0.block().0).enumerate() {
-            let mut block = Block { quant: self.0, scales: [f16::ZERO; 2], factors: Default::default(), codes: [0; _] };
-            let (scales_at, _) = self.places(index * self.block_runs());
-            for (set, scale) in block.scales.iter_mut().take(self.0.scales_at().len()).enumerate() {
-                *scale = bytemuck::pod_read_unaligned(&panel[scales_at + 2 * (set * LANES + lane)..][..2]);
-            }
-            for (run, codes) in block.codes.as_chunks_mut::<RUN>().0.iter_mut().take(self.block_runs()).enumerate() {
-                let stored = &panel[self.places(index * self.block_runs() + run).1..][..self.run_bytes()];
+        for (index, out) in out.chunks_mut(self.0.block).enumerate() {
+            let mut block = Block::empty(self.0);
+            let first = index * self.0.block_runs();
+            let header = &panel[self.places(first).0..];
+            block.scale = get(header, lane, self.0.scale.bytes());
+            block.zero = get(&header[self.zeros_at()..], lane, self.0.zero.bytes()) as u16;
+            for (run, codes) in block.codes.as_chunks_mut::<RUN>().0[..out.len().div_ceil(RUN)].iter_mut().enumerate() {
+                let stored = &panel[self.places(first + run).1..][..self.run_bytes()];
                 let (factors, vectors) = stored.split_at(self.factors_bytes());
-                for (factor, set) in block.factors[run].iter_mut().zip(factors.chunks(LANES)) {
-                    *factor = set[lane] as i8;
+                for (factor, set) in block.factors[run * self.0.run_factors()..].iter_mut().zip(factors.chunks(LANES)) {
+                    *factor = set[lane];
                 }
                 for (quad, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
                     let mut word = 0;
-                    for field in self.fields(quad) {
-                        let at = field.vector * VECTOR_BYTES + 4 * lane;
-                        if field.bits > 0 {
-                            let stored: u32 = bytemuck::pod_read_unaligned(&vectors[at..at + 4]);
-                            word |= (stored >> field.from & field.mask()) << field.to;
-                        }
+                    for field in self.fields(quad).into_iter().filter(|field| field.bits > 0) {
+                        let stored = get(&vectors[field.vector * VECTOR_BYTES..], lane, 4);
+                        word |= (stored >> field.from & field.mask()) << field.to;
                     }
                     *codes = word.to_ne_bytes();
                 }
             }
-            for (out, value) in out.iter_mut().zip(block.values()) {
-                *out = value;
-            }
+            block.decode(out);
         }
     }
+}
+
+/// Sets one lane of a vector whose numbers have this many bytes.
+#[inline(always)]
+fn put(vector: &mut [u8], lane: usize, bytes: usize, bits: u32) {
+    for at in 0..bytes {
+        vector[lane * bytes + at] = (bits >> (8 * at)) as u8;
+    }
+}
+
+#[inline(always)]
+fn get(vector: &[u8], lane: usize, bytes: usize) -> u32 {
+    vector[lane * bytes..][..bytes].iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte))
 }
 
 impl Field {

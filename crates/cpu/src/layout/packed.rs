@@ -3,13 +3,14 @@
 //! A matrix is cut into *panels* of 16 output channels, which hold [floats](super::segments) or
 //! [quantised blocks](super::blocks). Four neighbouring panels make a *strip*, which is computed together. They lie in four
 //! separate *planes*, each of which runs on from strip to strip, because a core reads four long streams faster than one.
+//! If the panels have the input channels in an order of their own, the list of those follows the planes.
 
 use std::ops::Range;
 
-use tokmill_program::quant::{Block, RUN};
-use tokmill_program::{Format, Weight};
+use tokmill_program::quant::{RUN, restore_order};
+use tokmill_program::{Quant, Weight};
 
-use super::blocks::BlockLayout;
+use super::blocks::{BlockLayout, VECTOR_BYTES};
 use super::matrix::LANES;
 use super::segments::Segments;
 
@@ -25,6 +26,7 @@ pub struct Packed {
     pub panel: Panel,
     pub outputs: usize,
     pub inputs: usize,
+    pub is_reordered: bool,
     /// In the memory that holds all of a program's matrices.
     pub offset: usize,
 }
@@ -36,6 +38,10 @@ pub enum Panel {
 }
 
 impl Packed {
+    pub fn new(weight: &Weight, panel: Panel, offset: usize) -> Self {
+        Self { panel, outputs: weight.rows, inputs: weight.cols, is_reordered: weight.format.order().is_some(), offset }
+    }
+
     pub fn strips(&self) -> usize {
         self.outputs.div_ceil(STRIP)
     }
@@ -53,7 +59,17 @@ impl Packed {
 
     /// The matrix's part of that memory.
     pub fn range(&self) -> Range<usize> {
-        self.offset..self.offset + PLANES * self.plane_bytes()
+        self.offset..self.offset + self.order_range().end.next_multiple_of(VECTOR_BYTES)
+    }
+
+    /// Where in that part its [order](tokmill_program::Format::order) is. Empty if it has none.
+    fn order_range(&self) -> Range<usize> {
+        let start = PLANES * self.plane_bytes();
+        start..start + if self.is_reordered { self.inputs * size_of::<u32>() } else { 0 }
+    }
+
+    pub fn order<'a>(&self, memory: &'a [u8]) -> Option<&'a [u32]> {
+        self.is_reordered.then(|| bytemuck::cast_slice(&memory[self.offset..][self.order_range()]))
     }
 
     /// Where in that part each panel of a strip starts.
@@ -61,18 +77,28 @@ impl Packed {
         std::array::from_fn(|plane| plane * self.plane_bytes() + strip * self.panel_bytes())
     }
 
-    /// Fills in one output channel of a panel.
-    pub fn pack(&self, weight: &Weight, channel: usize, panel: &mut [u8]) {
-        match (self.panel, &weight.format) {
-            (Panel::Floats(segments), _) => segments.pack(weight, channel, panel),
-            (Panel::Blocks(layout), Format::Blocks(quant)) => {
-                let blocks = weight.row_bytes(channel).chunks(quant.block().1);
-                layout.pack(blocks.map(|bytes| quant.unpack(bytes)), channel % LANES, panel);
-            }
-            (Panel::Blocks(layout), _) => {
-                layout.pack(weight.row(channel).chunks(RUN).map(Block::nearest_q8), channel % LANES, panel);
+    /// Fills in the panel that starts at this output channel.
+    pub fn pack(&self, weight: &Weight, first: usize, panel: &mut [u8]) {
+        let channels = first..self.outputs.min(first + LANES);
+        match self.panel {
+            Panel::Floats(segments) => channels.for_each(|channel| segments.pack(weight, channel, panel)),
+            Panel::Blocks(layout) if weight.format.scheme().is_some() => weight
+                .unpack(channels, |channel, index, block| {
+                    layout.pack(block, index, channel % LANES, self.inputs, panel)
+                }),
+            Panel::Blocks(layout) => {
+                for channel in channels {
+                    for (index, values) in weight.row(channel).chunks(RUN).enumerate() {
+                        layout.pack(&Quant::nearest_q8(values), index, channel % LANES, self.inputs, panel);
+                    }
+                }
             }
         }
+    }
+
+    /// `matrix` is its part of the memory.
+    pub fn pack_order(&self, weight: &Weight, matrix: &mut [u8]) {
+        matrix[self.order_range()].copy_from_slice(bytemuck::cast_slice(weight.format.order().unwrap_or_default()));
     }
 
     /// Reads an output channel's weights back. That is a row of a table, so a table that is also a head is held once.
@@ -82,7 +108,10 @@ impl Packed {
         let panel = &memory[start..][..self.panel_bytes()];
         match self.panel {
             Panel::Floats(segments) => segments.unpack(panel, channel % LANES, out),
-            Panel::Blocks(layout) => layout.unpack(panel, channel % LANES, out),
+            Panel::Blocks(layout) => layout.unpack(panel, channel % LANES, &mut out[..self.inputs]),
+        }
+        if let Some(order) = self.order(memory) {
+            restore_order(out, order);
         }
     }
 }
@@ -91,7 +120,8 @@ impl Packed {
 mod tests {
     use std::sync::Arc;
 
-    use tokmill_program::{BlockScales, Quant};
+    use tokmill_conformance::weights::GROUPED;
+    use tokmill_program::{BlockScales, Format};
 
     use super::*;
     use crate::layout::element::Element;
@@ -119,17 +149,23 @@ mod tests {
             let weight = weight(format);
             (Panel::Floats(Segments::new(&weight, element)), weight)
         });
-        let blocks = Quant::ALL.map(|quant| (Panel::Blocks(BlockLayout(quant)), weight(Format::Blocks(quant))));
-        for (panel, weight) in floats.into_iter().chain(blocks) {
-            let packed = Packed { panel, outputs: ROWS, inputs: COLS, offset: 64 };
-            let mut memory = vec![0; packed.range().end];
-            for row in 0..ROWS {
+        let blocks = Quant::ALL.map(|quant| weight(Format::Blocks(quant)));
+        // Their last blocks and runs are partial.
+        let grouped = GROUPED.map(|storage| storage.store("table", 336, &[1.0; 88 * 336]));
+        let low_bit = blocks.into_iter().chain(grouped);
+        let low_bit = low_bit.map(|weight| (Panel::Blocks(BlockLayout(weight.format.scheme().unwrap())), weight));
+        for (panel, weight) in floats.into_iter().chain(low_bit) {
+            let packed = Packed::new(&weight, panel, 64);
+            let mut words = vec![0u32; packed.range().end / 4];
+            let memory: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+            for row in (0..weight.rows).step_by(LANES) {
                 let start = packed.offset + packed.panels(row / STRIP)[row % STRIP / LANES];
                 packed.pack(&weight, row, &mut memory[start..]);
             }
-            let mut values = vec![0.0; COLS];
-            for row in 0..ROWS {
-                packed.read_row(&memory, row, &mut values);
+            packed.pack_order(&weight, &mut memory[packed.range()]);
+            let mut values = vec![0.0; weight.cols];
+            for row in 0..weight.rows {
+                packed.read_row(memory, row, &mut values);
                 assert!(values == weight.row(row), "row {row} in {:?}", weight.format);
             }
         }

@@ -91,6 +91,18 @@ pub fn in_runs<'a, T: Rounded>(values: &[f32], out: impl Iterator<Item = &'a mut
     }
 }
 
+/// The same for these of its values.
+#[inline(always)]
+pub fn in_ordered_runs<'a, T: Rounded>(values: &[f32], order: &[u32], out: impl Iterator<Item = &'a mut T>) {
+    for (order, out) in order.chunks(RUN).zip(out) {
+        let mut gathered = [0.0; RUN];
+        for (to, &from) in gathered.iter_mut().zip(order) {
+            *to = values[from as usize];
+        }
+        out.fill(&gathered);
+    }
+}
+
 /// Each word of `out` takes two values.
 #[inline(always)]
 pub fn in_pairs(values: &[f32], out: &mut [f32]) {

@@ -203,7 +203,7 @@ fn a_large_input_of_a_k_quant_coarsens_only_its_own_32_values() {
             let mut bytes = Vec::new();
             for _ in 0..HIDDEN {
                 let mut block: Vec<u8> = (0..quant.block().1).map(|_| b.bits() as u8).collect();
-                let middle_code = (1 << (quant.bits() - 1)) as f32;
+                let middle_code = (1 << (quant.scheme().codes.bits() - 1)) as f32;
                 block[..2].copy_from_slice(&f16::from_f32(1e-4).to_le_bytes());
                 block[2..4].copy_from_slice(&f16::from_f32(1e-4 * middle_code).to_le_bytes());
                 // The factors of the first 32 weights are zero, so the result is all from the other inputs.

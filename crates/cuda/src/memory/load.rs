@@ -74,16 +74,16 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()
     Ok(())
 }
 
-/// Whether the host applies a stored FP8 weight's scales, because the kernels will not.
+/// Whether the host applies a stored weight's scales, because the kernels will not.
 fn is_expanded(transfer: &Transfer) -> bool {
-    matches!(transfer.weight.format, Format::Fp8(_) | Format::Blocks(_))
+    matches!(transfer.weight.format, Format::Fp8(_) | Format::Blocks(_) | Format::Groups(_))
         && !matches!(transfer.conversion, Conversion::KeepFp8)
 }
 
 fn source(transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'_, [u8]>) {
     let weight = &transfer.weight;
     if is_expanded(transfer) {
-        return (FROM_F32, rows.flat_map(|row| weight.row(row)).flat_map(f32::to_le_bytes).collect());
+        return (FROM_F32, weight.values(rows).into_iter().flat_map(f32::to_le_bytes).collect());
     }
     let format = match weight.format {
         Format::Bf16 => FROM_BF16,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokmill_program::{Format, Program};
+use tokmill_program::Program;
 use tokmill_runtime::{Options, PoolBudget, Precision, gib};
 
 use super::runner::CudaRunner;
@@ -47,9 +47,9 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
 
     let layout = Layout::new(program, options, target, memory.addresses(), pages)?;
-    if layout.transfers.matrices.iter().any(|transfer| matches!(transfer.weight.format, Format::Blocks(_))) {
+    if layout.transfers.matrices.iter().any(|transfer| transfer.weight.format.scheme().is_some()) {
         let wide = if options.weights == Precision::Fp8 { "FP8 and bf16" } else { "bf16" };
-        tracing::info!("block-quantised weights are expanded to {wide}: the cuda platform has no kernels for them");
+        tracing::info!("low-bit weights are expanded to {wide}: the cuda platform has no kernels for them");
     }
     let between_passes = [patches::launch(0, PatchArgs::default()), routes::launch(0, ReadRoutesArgs::default())];
     let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(between_passes);

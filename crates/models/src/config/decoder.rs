@@ -6,7 +6,8 @@ use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use tokmill_program::{Activation, Attention, Rope};
 
-use super::{quantization, rope};
+use super::quantization::{self, Quantization};
+use super::rope;
 use crate::files::Json;
 
 /// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
@@ -91,8 +92,7 @@ pub struct Config {
     pub sliding_rope: Arc<Rope>,
     /// How many of the first layers are followed by a further part of a picture's embedding.
     pub deepstack_layers: usize,
-    /// The rows and columns that share one FP8 scale, in a checkpoint that has block scales.
-    pub fp8_block: Option<[usize; 2]>,
+    pub quantization: Option<Quantization>,
 }
 
 impl Config {
@@ -131,7 +131,7 @@ impl Config {
             rope: Arc::new(ropes.full),
             sliding_rope: Arc::new(ropes.sliding),
             deepstack_layers: if is_own("deepstack_layers") { json.require("deepstack_layers")? } else { 0 },
-            fp8_block: quantization::read_scheme(&json)?,
+            quantization: quantization::read(&json)?,
             json,
         })
     }

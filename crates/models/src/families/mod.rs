@@ -29,7 +29,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::family::Family;
 pub use self::family::{Cropping, Multimodal, PatchPositions, Processing, Tower, VisionFamily};
-use crate::config::{Config, ConfigOverrides, TensorNames};
+use crate::config::{Config, ConfigOverrides, TensorNames, quantization};
 use crate::files::{Json, folder};
 
 const FAMILIES: &[Family] = &[
@@ -79,7 +79,8 @@ impl Architecture {
     /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
     pub fn read(folder: &Path, overrides: &ConfigOverrides) -> Result<Self> {
         folder::refuse_adapters(&folder::list(folder)?)?;
-        let json = overrides.apply(Json::read(&folder.join("config.json"))?)?;
+        let mut json = overrides.apply(Json::read(&folder.join("config.json"))?)?;
+        quantization::add_modelopt_file(&mut json, folder)?;
         Ok(Self { overrides: overrides.clone(), ..Self::new(json)? })
     }
 

@@ -108,7 +108,7 @@ fn text_encoder(folder: &Path) -> Result<(Program, Weight, Arc<Rope>)> {
     // It may have been saved without its head.
     let names = TensorNames { roots: &["model.", ""], ..TensorNames::USUAL };
     let mut config = Config::new(json, &(qwen3::FAMILY.defaults)(), names)?;
-    let tensors = Tensors::open(folder, config.fp8_block)?;
+    let tensors = Tensors::open(folder, config.quantization.as_ref())?;
     config.layers -= 1;
     let (mut b, attention) = (Builder::new(&config, &tensors), qwen3::attention(&config)?);
     let [x, cos_sin] = [config.hidden, config.attention.head_dim].map(|width| b.push(Op::Input { width }));

@@ -29,6 +29,7 @@ use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
 pub use self::tokenizer::resolve_tokenizer;
+use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, INDEX, WeightFiles};
 use crate::gguf;
@@ -195,7 +196,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     }
 
     ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
-    get_all(vec!["config.json"])?;
+    get_all(["config.json", MODELOPT_FILE].into_iter().filter(listed).collect())?;
     // A model that cannot be served is refused before its weights are fetched.
     Architecture::read(&folder, &Default::default())?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;

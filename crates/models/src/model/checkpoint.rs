@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Op, Program, Weight};
+use tokmill_program::{Format, Op, Program, Weight};
 
 use crate::families::Architecture;
 use crate::files::{self, FileStamp};
@@ -70,6 +70,10 @@ impl Checkpoint {
         let weights: Vec<_> = program.ops().iter().flat_map(Op::weights).collect();
         let hash = |weight: &&Weight| {
             let mut hasher = blake3::Hasher::new();
+            if let Format::Groups(groups) = &weight.format {
+                let order = bytemuck::cast_slice(groups.order.as_deref().unwrap_or_default());
+                hasher.update(&groups.scales).update(&groups.zero_points).update(&groups.factors).update(order);
+            }
             *hasher.update(format!("{:?}", weight.format).as_bytes()).update_rayon(weight.bytes()).finalize().as_bytes()
         };
         let mut all = blake3::Hasher::new();
@@ -89,7 +93,7 @@ impl Checkpoint {
                 } else {
                     self.architecture.clone()
                 };
-                let tensors = Tensors::open(path, architecture.config.fp8_block)?;
+                let tensors = Tensors::open(path, architecture.config.quantization.as_ref())?;
                 (architecture, tensors)
             };
             let (new, program) = Self::new(path, architecture, tensors, Some(self))?;

@@ -47,7 +47,7 @@ fn read(path: &Path, overrides: &ConfigOverrides) -> Result<Model> {
         let config = &architecture.config;
         let settings = generation::settings(path)?;
         let eos = [config.json.ids("eos_token_id")?, settings.ids("eos_token_id")?].concat();
-        let tensors = Tensors::open(path, config.fp8_block)?;
+        let tensors = Tensors::open(path, config.quantization.as_ref())?;
         (architecture, tensors, eos, Generation::new(&settings)?)
     };
     eos.sort_unstable();

@@ -46,7 +46,7 @@ impl Vision {
         if path.is_file() {
             return Ok(None);
         }
-        let tensors = Tensors::open(path, quantization::read_scheme(&self.config)?)?;
+        let tensors = Tensors::open(path, quantization::read(&self.config)?.as_ref())?;
         if !tensors.has_any(|name| self.names.is_of_encoder(name)) {
             return Ok(None);
         }

@@ -1,14 +1,15 @@
 //! The tensors that published checkpoints hold, and that no answer depends on. Any other unread tensor is refused.
 
 /// The last parts of their names.
-const ENDINGS: [&str; 20] = [
+const ENDINGS: [&str; 21] = [
     // Buffers that transformers once saved. It now works them out from the config, whatever is stored.
     "rotary_emb.inv_freq",
     "rotary_emb.original_inv_freq",
     "rotary_emb.cos_cached",
     "rotary_emb.sin_cached",
     "position_ids",
-    // Fixed scales for FP8 activations and KV. Platforms take a scale from each token's own values instead.
+    // Fixed scales for quantised activations and KV. Platforms take a scale from each token's own values, or need none.
+    "input_global_scale",
     "input_scale",
     "input_zero_point",
     "activation_scale",
@@ -35,7 +36,7 @@ pub fn is_harmless(name: &str) -> bool {
     ENDINGS.into_iter().any(ends_with) || BEGINNINGS.iter().any(|beginning| name.starts_with(beginning))
 }
 
-/// Some symmetric FP8 checkpoints store zero points all the same.
+/// Some symmetric FP8 checkpoints store zero points all the same, and AutoGPTQ gives every layer a bias.
 pub fn is_neutral(name: &str, bytes: &[u8]) -> bool {
-    name.ends_with(".weight_zero_point") && bytes.iter().all(|&byte| byte == 0)
+    (name.ends_with(".weight_zero_point") || name.ends_with(".bias")) && bytes.iter().all(|&byte| byte == 0)
 }

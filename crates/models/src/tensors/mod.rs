@@ -4,8 +4,10 @@ mod finite;
 mod fp8;
 mod gguf_layout;
 mod harmless;
+mod packed;
 mod reorder;
 mod store;
+mod tensor;
 
 pub use gguf_layout::GgufLayout;
 pub use reorder::{paired_by_halves, select_channels, transposed};

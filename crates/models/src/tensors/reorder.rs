@@ -16,10 +16,16 @@ pub fn select_channels(weight: &Weight, name: &str, channels: &[usize]) -> Weigh
     let stride = weight.format.bytes(weight.cols);
     let mut bytes = vec![0; channels.len() * stride];
     let rows = bytes.par_chunks_mut(stride).zip(channels);
-    rows.for_each(|(row, &channel)| row.copy_from_slice(weight.row_bytes(channel)));
+    rows.for_each(|(row, &channel)| match &weight.format {
+        Format::Groups(groups) if !weight.format.is_row_major() => {
+            groups.copy_row(weight.bytes(), [weight.rows, weight.cols], channel, row);
+        }
+        _ => row.copy_from_slice(weight.row_bytes(channel)),
+    });
     weight.evict();
     let format = match &weight.format {
         Format::Fp8(scales) => Format::Fp8(select_scales(scales, weight.cols, channels)),
+        Format::Groups(groups) => Format::Groups(Arc::new(groups.of_rows(weight.rows, channels))),
         other => other.clone(),
     };
     Weight::new(name, [channels.len(), weight.cols], format, Arc::new(bytes), 0)

@@ -1,9 +1,7 @@
 //! The tensors of a checkpoint's safetensors or GGUF files, mapped into memory and handed out as [`Weight`]s.
 
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,39 +14,37 @@ use super::finite::{self, Stored};
 use super::fp8::{SCALE_SUFFIXES, Scales};
 use super::gguf_layout::GgufLayout;
 use super::harmless::{is_harmless, is_neutral};
+use super::packed::Packed;
+use super::tensor::Tensor;
+use crate::config::quantization::Quantization;
 use crate::files::folder::{Index, MIXED, WeightFiles};
 use crate::files::{FileStamp, Mapped, check_unchanged};
 
 /// How many tensors an error names.
 const NAMED: usize = 4;
 
-struct Tensor {
-    file: Arc<str>,
-    map: Arc<Mapped>,
-    bytes: Range<usize>,
-    /// Or the type of one that cannot be read by itself.
-    format: Result<Format, Dtype>,
-    shape: Vec<usize>,
-    /// Set once a family has asked for it.
-    read_as: OnceCell<Format>,
-}
-
 pub struct Tensors {
     folder: PathBuf,
     by_name: BTreeMap<String, Tensor>,
-    fp8_block: Option<[usize; 2]>,
+    quantization: Option<Quantization>,
     gguf: Option<GgufLayout>,
     pub files: Vec<FileStamp>,
 }
 
 impl Tensors {
-    fn new(folder: &Path, fp8_block: Option<[usize; 2]>, gguf: Option<GgufLayout>) -> Self {
-        Self { folder: folder.into(), by_name: BTreeMap::new(), fp8_block, gguf, files: Vec::new() }
+    fn new(folder: &Path, quantization: Option<&Quantization>, gguf: Option<GgufLayout>) -> Self {
+        Self {
+            folder: folder.into(),
+            by_name: BTreeMap::new(),
+            quantization: quantization.cloned(),
+            gguf,
+            files: Vec::new(),
+        }
     }
 
-    pub fn open(folder: &Path, fp8_block: Option<[usize; 2]>) -> Result<Self> {
+    pub fn open(folder: &Path, quantization: Option<&Quantization>) -> Result<Self> {
         let files = WeightFiles::of(folder)?;
-        let mut tensors = Self::new(folder, fp8_block, None);
+        let mut tensors = Self::new(folder, quantization, None);
         for file in &files.names {
             tensors.add(file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
         }
@@ -66,14 +62,8 @@ impl Tensors {
             let map = tensors.map(&file, &part.file)?;
             for tokmill_gguf::Tensor { name, shape, format, offset } in &part.header.tensors {
                 let start = *offset as usize;
-                let tensor = Tensor {
-                    file: file.clone(),
-                    map: map.clone(),
-                    bytes: start..start + format.bytes(shape.iter().product()),
-                    format: Ok(format.clone()),
-                    shape: shape.clone(),
-                    read_as: OnceCell::new(),
-                };
+                let bytes = start..start + format.bytes(shape.iter().product());
+                let tensor = Tensor::new(&file, &map, bytes, Ok(format.clone()), shape);
                 ensure!(tensors.by_name.insert(name.clone(), tensor).is_none(), "it has the tensor {name} twice");
             }
         }
@@ -101,14 +91,8 @@ impl Tensors {
                 Dtype::F32 => Ok(Format::F32),
                 other => Err(other),
             };
-            let tensor = Tensor {
-                file: file.clone(),
-                map: map.clone(),
-                bytes: start + info.data_offsets.0..start + info.data_offsets.1,
-                format,
-                shape: info.shape.clone(),
-                read_as: OnceCell::new(),
-            };
+            let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
+            let tensor = Tensor::new(&file, &map, bytes, format, &info.shape);
             if let Some(other) = self.by_name.insert(name.clone(), tensor) {
                 bail!("the tensor {name} is in {} too, {MIXED}", other.file);
             }
@@ -143,7 +127,8 @@ impl Tensors {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.by_name.contains_key(&self.stored_name(name))
+        let name = &self.stored_name(name);
+        self.by_name.contains_key(name) || Packed::find(&self.by_name, name).is_some()
     }
 
     /// Once a family has taken what it needs: refuses a tensor that is left over, and a value that is not finite.
@@ -155,7 +140,10 @@ impl Tensors {
         for (name, tensor) in &self.by_name {
             if let Some(format) = tensor.read_as.get() {
                 read.push(Stored { name, file: &tensor.file, bytes: tensor.bytes.clone(), format });
-            } else if !(is_elsewhere(name) || is_harmless(name) || is_neutral(name, &tensor.map[tensor.bytes.clone()]))
+            } else if !(tensor.is_unpacked.get()
+                || is_elsewhere(name)
+                || is_harmless(name)
+                || is_neutral(name, tensor.data()))
             {
                 unread.push(name.escape_debug().to_string());
             }
@@ -193,6 +181,9 @@ impl Tensors {
     /// Each matrix of a tensor, cut into runs of so many rows. They add up to a matrix's rows.
     pub fn slices(&self, name: &str, shape: &[usize], runs: &[usize]) -> Result<Vec<Weight>> {
         let name = &self.stored_name(name);
+        if let Some(packed) = Packed::find(&self.by_name, name) {
+            return packed.slices(self.quantization.as_ref(), shape, runs);
+        }
         let tensor = self.take(name, shape)?;
         let mut stack = [1; 3];
         stack[3 - shape.len()..].copy_from_slice(shape);
@@ -225,12 +216,9 @@ impl Tensors {
         let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
         // llama.cpp's converter drops axes of one.
         let is_squeezed = self.is_gguf() && tensor.shape.iter().eq(shape.iter().filter(|&&len| len != 1));
-        ensure!(
-            tensor.shape == shape || is_squeezed,
-            "the tensor {name} in {} has shape {:?}, but the config implies {shape:?}",
-            tensor.file,
-            tensor.shape
-        );
+        if !is_squeezed {
+            tensor.expect_shape(name, shape)?;
+        }
         Ok(tensor)
     }
 
@@ -241,25 +229,7 @@ impl Tensors {
         };
         let shape = [1, tensor.shape.iter().product()];
         let values = tensor.read(name, shape, tensor.format(name)?, 0).row(0);
-        Scales::new(values, &tensor.shape, stack, self.fp8_block)
+        Scales::new(values, &tensor.shape, stack, self.quantization.as_ref().and_then(|scheme| scheme.fp8_block))
             .with_context(|| format!("cannot use the tensor {name} in {}", tensor.file))
-    }
-}
-
-impl Tensor {
-    fn read(&self, name: &str, [rows, cols]: [usize; 2], format: Format, first_row: usize) -> Weight {
-        self.read_as.get_or_init(|| format.clone());
-        let offset = self.bytes.start + first_row * format.bytes(cols);
-        Weight::new(name, [rows, cols], format, self.map.clone(), offset)
-    }
-
-    fn format(&self, name: &str) -> Result<Format> {
-        match &self.format {
-            Ok(format) => Ok(format.clone()),
-            Err(other) => bail!(
-                "the tensor {name} in {} is {other}; supported are BF16, F16, F32, and F8_E4M3 with scales in those",
-                self.file
-            ),
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! Loading, from whole folders. The arithmetic of each family is held to transformers' by `tests/test_families.py`.
 
 mod faithful;
+mod packed;
 mod saves;
 
 use std::collections::{BTreeMap, HashSet};
@@ -203,8 +204,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}), &["rope_scaling.low_freq_factor is missing"]),
         (json!({"partial_rotary_factor": 0.5}), &["partial_rotary_factor", "0.5"]),
         (json!({"model_type": "mistral", "layer_types": ["linear_attention"]}), &["linear_attention"]),
-        (json!({"quantization_config": {"quant_method": "awq"}}), &["awq"]),
-        (compressed(json!({"type": "int", "num_bits": 8})), &["8-bit int"]),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), &["hqq"]),
+        (compressed(json!({"type": "int", "num_bits": 3})), &["3-bit int"]),
         (compressed(json!({"type": "float", "num_bits": 8, "strategy": "group"})), &["strategy", "`group`"]),
         (json!({"hidden_size": "128"}), &["config.json: hidden_size", "\"128\""]),
         (json!({"num_attention_heads": 0}), &["num_attention_heads", "0"]),

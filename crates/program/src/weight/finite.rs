@@ -1,15 +1,17 @@
 //! Finds NaN and infinity in stored weights, at the speed of memory.
 
-use crate::Format;
+use crate::{Format, Quant};
 
 const F16_EXPONENT: u16 = 0x7c00;
 const BF16_EXPONENT: u16 = 0x7f80;
 const F32_EXPONENT: u32 = 0x7f80_0000;
 /// E4M3 has no infinity, and this one NaN of each sign.
 const FP8_NAN: u8 = 0x7f;
+/// Times an E8M0 scale up to this, no E2M1 code overflows.
+const SAFE_EXPONENT: u8 = 252;
 
 impl Format {
-    /// Whether these whole values or blocks hold only finite numbers. FP8's scales are not among them.
+    /// Whether these whole values or blocks hold only finite numbers. Scales that are stored apart are not among them.
     pub fn all_finite(&self, bytes: &[u8]) -> bool {
         // Each loop takes a maximum and never leaves early, so that it compiles to vector instructions.
         let halves = |exponent: u16| {
@@ -24,6 +26,10 @@ impl Format {
                 exponents.fold(0, u32::max) != F32_EXPONENT
             }
             Self::Fp8(_) => bytes.iter().map(|value| value & FP8_NAN).fold(0, u8::max) != FP8_NAN,
+            Self::Groups(_) => true,
+            Self::Blocks(Quant::Mxfp4) => bytes.chunks_exact(Quant::Mxfp4.block().1).all(|block| {
+                block[0] <= SAFE_EXPONENT || Quant::Mxfp4.unpack(block).values().iter().all(|value| value.is_finite())
+            }),
             Self::Blocks(quant) => bytes.chunks_exact(quant.block().1).all(|block| {
                 let mut scales = quant.scales_at().iter().map(|&at| u16::from_le_bytes([block[at], block[at + 1]]));
                 scales.all(|scale| scale & F16_EXPONENT != F16_EXPONENT)

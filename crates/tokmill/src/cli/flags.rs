@@ -162,14 +162,17 @@ struct MediaLimits {
 #[derive(Clone)]
 struct Limit(Option<usize>);
 
+const STORED_SCHEMES: [&str; 8] =
+    ["awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin", "modelopt", "modelopt_fp4", "mxfp4"];
+
 #[derive(Clone, ValueEnum)]
 enum Quantization {
     Fp8,
     /// On the CPU alone
     Int8,
-    /// vLLM's names for what a quantized checkpoint gets anyway
-    #[value(hide = true, alias = "compressed-tensors")]
-    Gguf,
+    /// vLLM's names for what a quantised checkpoint gets anyway
+    #[value(hide = true, name = "gguf", aliases = STORED_SCHEMES)]
+    Stored,
 }
 
 #[derive(Clone, PartialEq, ValueEnum)]
@@ -216,7 +219,7 @@ impl ModelFlags {
             policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
             seed: flags.seed,
             weights: match flags.quantization {
-                None | Some(Quantization::Gguf) => Precision::Auto,
+                None | Some(Quantization::Stored) => Precision::Auto,
                 Some(Quantization::Fp8) => Precision::Fp8,
                 Some(Quantization::Int8) => Precision::Int8,
             },
@@ -349,6 +352,7 @@ mod tests {
         let precisions = |flags| [setup(flags).engine.weights, setup(flags).engine.kv];
         assert_eq!(precisions(""), [Precision::Auto; 2]);
         assert_eq!(precisions("--quantization fp8"), [Precision::Fp8, Precision::Auto]);
+        assert_eq!(precisions("--quantization awq_marlin"), [Precision::Auto; 2]);
         assert_eq!(precisions("-q int8"), [Precision::Int8, Precision::Auto]);
         assert_eq!(precisions("--kv-cache-dtype fp8_e4m3"), [Precision::Auto, Precision::Fp8]);
     }

@@ -61,7 +61,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("--tensor-parallel-size 2", "--tensor-parallel-size 2"),
         ("--dtype float32", "--dtype float32"),
         ("--enable-lora", "--enable-lora"),
-        ("--quantization awq", "--quantization"),
+        ("--quantization bitsandbytes", "--quantization"),
         ("--no-such-flag", "--no-such-flag"),
         ("--api-key=", "--api-key"),
         ("--allowed-origins https://app.test", "--allowed-origins"),

@@ -6,12 +6,16 @@
 //! | Part of a tile | For each | Holds |
 //! |---|---|---|
 //! | Quads, of 16 bytes | Run | Its floats, its 8-bit codes, or the low four bits of its codes |
-//! | Side words | Quantised block | Its scales; its factors, if it has several runs; the top bits of 5- and 6-bit codes |
+//! | Side words | Low-bit block | Its scale and its zero point or offset; its factors; the top bits of 5- and 6-bit codes |
+//!
+//! Two kinds of low-bit weight are rounded to bf16 instead: one whose blocks have its inputs in an order of their own,
+//! and an expert whose layout is not that of the others.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use tokmill_program::quant::RUN;
+use half::bf16;
+use tokmill_program::quant::{Block, Codes, Number, RUN, Scheme, Zero};
 use tokmill_program::{Format, Weight};
 
 use super::buffer::{ALIGN, padded};
@@ -24,87 +28,170 @@ const QUAD: usize = 16;
 #[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
     pub runs: usize,
-    bits: usize,
-    is_f16: bool,
-    /// The code that stands for zero, or 0 if a block subtracts an offset instead.
-    zero: usize,
-    block_runs: usize,
+    values: Values,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Values {
+    F32,
+    F16,
+    Bf16,
+    Codes(Scheme),
 }
 
 impl Layout {
     fn of(weight: &Weight) -> Self {
-        let runs = weight.cols.div_ceil(RUN);
-        let is_f16 = weight.format == Format::F16;
-        let (bits, zero, block_runs) = match weight.format {
-            Format::Blocks(quant) => (quant.bits(), quant.zero().unwrap_or(0).into(), quant.block().0 / RUN),
-            _ => (8 * weight.format.bytes(1), 0, 1),
+        let values = match (&weight.format, weight.format.scheme()) {
+            (Format::F32, _) => Values::F32,
+            (Format::F16, _) => Values::F16,
+            (format, Some(scheme)) if format.order().is_none() => Values::Codes(scheme),
+            _ => Values::Bf16,
         };
-        Self { runs, bits, is_f16, zero, block_runs }
+        Self { runs: weight.cols.div_ceil(RUN), values }
+    }
+
+    /// The one for the matrix at this place in each expert's stack.
+    fn shared(experts: &[Vec<Weight>], place: usize) -> Self {
+        let first = Self::of(&experts[0][place]);
+        let is_shared = experts.iter().all(|stack| Self::of(&stack[place]) == first);
+        if is_shared { first } else { Self { values: Values::Bf16, ..first } }
+    }
+
+    fn scheme(&self) -> Option<Scheme> {
+        if let Values::Codes(scheme) = self.values { Some(scheme) } else { None }
     }
 
     pub fn is_quantised(&self) -> bool {
-        self.bits <= 8
+        self.scheme().is_some()
+    }
+
+    /// Codes of 2 and 3 bits take 4.
+    fn bits(&self) -> usize {
+        match self.values {
+            Values::F32 => 32,
+            Values::F16 | Values::Bf16 => 16,
+            Values::Codes(scheme) => scheme.codes.bits().max(4),
+        }
     }
 
     fn quads(&self) -> usize {
-        self.bits / 4
+        self.bits() / 4
     }
 
     fn top_bits(&self) -> usize {
-        self.bits % 4
+        self.bits() % 4
     }
 
-    fn side_words(&self) -> usize {
-        if self.is_quantised() { 1 + self.block_runs / 2 + self.block_runs * self.top_bits() } else { 0 }
+    fn block_runs(&self) -> usize {
+        self.scheme().map_or(1, Scheme::block_runs)
+    }
+
+    /// The side words of a block before its factors, before its top bits, and in all.
+    fn side_words(&self) -> [usize; 3] {
+        let Some(scheme) = self.scheme() else { return [0; 3] };
+        let header = (scheme.scale.bytes().max(2) + scheme.zero.bytes()).div_ceil(4);
+        let factors = (scheme.block_runs() * scheme.run_factors()).div_ceil(4);
+        [header, header + factors, header + factors + scheme.block_runs() * self.top_bits()]
     }
 
     pub fn tile_bytes(&self) -> usize {
-        LANES * (self.runs * self.quads() * QUAD + self.runs / self.block_runs * self.side_words() * 4)
+        LANES * (self.runs * self.quads() * QUAD + self.runs.div_ceil(self.block_runs()) * self.side_words()[2] * 4)
     }
 
     pub fn tile_quads(&self) -> usize {
         self.tile_bytes() / QUAD
     }
 
+    /// weights.wgsl says what they mean. Those of a scheme are all 0 for floats.
     pub fn constants(&self) -> Constants {
+        let [factors_at, tops_at, side_words] = self.side_words();
+        let of_scheme = |constant: fn(Scheme) -> usize| self.scheme().map_or(0, constant);
+        let levels = self.scheme().and_then(|scheme| scheme.codes.levels());
+        let levels = bytemuck::cast::<_, [u32; 4]>(levels.unwrap_or_default()).map(|word| word as usize);
+        let scale = self.scheme().map(|scheme| scheme.scale);
         vec![
             ("LANES", LANES),
             ("RUN", RUN),
-            ("BITS", self.bits),
-            ("IS_F16", self.is_f16.into()),
-            ("ZERO", self.zero),
-            ("BLOCK_RUNS", self.block_runs),
+            ("BITS", self.bits()),
+            ("IS_F16", (self.values == Values::F16 || scale == Some(Number::F16)).into()),
             ("QUADS", self.quads()),
+            ("BLOCK_RUNS", self.block_runs()),
+            ("SIDE_WORDS", side_words),
+            ("FACTORS_AT", factors_at),
+            ("TOPS_AT", tops_at),
             ("TOP_BITS", self.top_bits()),
-            ("SIDE_WORDS", self.side_words()),
+            ("SCALE_BITS", of_scheme(|scheme| 8 * scheme.scale.bytes().max(2))),
+            ("ZERO", of_scheme(middle_code)),
+            ("ZERO_BYTES", of_scheme(|scheme| scheme.zero.bytes())),
+            ("PARTS", of_scheme(Scheme::run_parts)),
+            ("FACTORS", of_scheme(Scheme::part_factors)),
+            ("IS_FP8", of_scheme(|scheme| scheme.factors.is_some_and(|it| it.number == Number::E4M3).into())),
+            ("PER_UNIT", of_scheme(|scheme| scheme.codes.levels().map_or(0, |_| scheme.codes.unit().recip() as usize))),
+            ("LEVELS_0", levels[0]),
+            ("LEVELS_1", levels[1]),
+            ("LEVELS_2", levels[2]),
+            ("LEVELS_3", levels[3]),
         ]
     }
 
-    /// Puts a row in its lane of a tile of zeros.
-    fn pack(&self, weight: &Weight, row: usize, lane: usize, tile: &mut [u8]) {
+    /// Puts rows in the lanes of a tile of zeros.
+    fn pack(&self, weight: &Weight, rows: Range<usize>, tile: &mut [u8]) {
         let (quads, side) = tile.split_at_mut(LANES * self.runs * self.quads() * QUAD);
-        let mut quads = quads.as_chunks_mut::<QUAD>().0[lane..].iter_mut().step_by(LANES);
-        let Format::Blocks(quant) = weight.format else {
-            let (whole, rest) = weight.row_bytes(row).as_chunks();
-            whole.iter().zip(&mut quads).for_each(|(from, to)| *to = *from);
-            return quads.take(1).for_each(|to| to[..rest.len()].copy_from_slice(rest));
-        };
-        let mut side = side.as_chunks_mut::<4>().0[lane..].iter_mut().step_by(LANES);
-        for block in weight.row_bytes(row).chunks(quant.block().1).map(|bytes| quant.unpack(bytes)) {
-            let codes = &block.codes[..quant.block().0];
-            let low_bits = self.bits - self.top_bits();
-            for (codes, to) in codes.chunks(8 * QUAD / low_bits).zip(&mut quads) {
-                let words = codes.chunks(32 / low_bits).map(|codes| fields(codes, 0, low_bits));
-                words.zip(to.as_chunks_mut().0).for_each(|(word, to)| *to = word);
+        let quads = quads.as_chunks_mut::<QUAD>().0;
+        if self.is_quantised() {
+            let side = side.as_chunks_mut().0;
+            weight
+                .unpack(rows.clone(), |row, index, block| self.pack_block(block, index, row - rows.start, quads, side));
+        } else if weight.format.scheme().is_none() && Self::of(weight) == *self {
+            rows.enumerate().for_each(|(lane, row)| pack_floats(weight.row_bytes(row), lane, quads));
+        } else {
+            for (lane, values) in weight.values(rows).chunks(weight.cols).enumerate() {
+                let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect();
+                pack_floats(&bytes, lane, quads);
             }
-            let scales = bytemuck::cast(block.scales.map(|scale| scale.to_bits()));
-            let factors =
-                block.factors.as_chunks::<2>().0[..self.block_runs / 2].iter().map(|&two| bytemuck::cast(two));
-            let tops = 32usize.checked_div(self.top_bits()).into_iter().flat_map(|count| codes.chunks(count));
-            let words = [scales].into_iter().chain(factors).chain(tops.map(|codes| fields(codes, 4, self.top_bits())));
-            words.zip(&mut side).for_each(|(word, to)| *to = word);
         }
     }
+
+    fn pack_block(&self, block: &Block, index: usize, lane: usize, quads: &mut [[u8; QUAD]], side: &mut [[u8; 4]]) {
+        let scheme = block.scheme;
+        let codes = &block.codes[..scheme.block];
+        let low_bits = self.bits() - self.top_bits();
+        let quads = quads[index * self.block_runs() * self.quads() * LANES + lane..].iter_mut().step_by(LANES);
+        for (codes, to) in codes.chunks(8 * QUAD / low_bits).zip(quads) {
+            let words = codes.chunks(32 / low_bits).map(|codes| fields(codes, 0, low_bits));
+            words.zip(to.as_chunks_mut().0).for_each(|(word, to)| *to = word);
+        }
+
+        let [factors_at, tops_at, side_words] = self.side_words();
+        let zero = u32::from(block.zero);
+        let header = match scheme.scale {
+            Number::F32 => [block.scale, zero],
+            // As a bf16.
+            Number::E8M0 => [block.scale << 7 | zero << 16, 0],
+            _ => [block.scale | zero << 16, 0],
+        };
+        let header = header.into_iter().take(factors_at).map(u32::to_le_bytes);
+        let factors = block.factors.as_chunks().0[..tops_at - factors_at].iter().copied();
+        let tops = 32usize.checked_div(self.top_bits()).into_iter().flat_map(|count| codes.chunks(count));
+        let words = header.chain(factors).chain(tops.map(|codes| fields(codes, 4, self.top_bits())));
+        let side = side[index * side_words * LANES + lane..].iter_mut().step_by(LANES);
+        words.zip(side).for_each(|(word, to)| *to = word);
+    }
+}
+
+/// The integer code that stands for 0 in every block, or else 0.
+fn middle_code(scheme: Scheme) -> usize {
+    match (scheme.codes, scheme.zero) {
+        (Codes::Int(bits), Zero::Symmetric) => 1 << (bits - 1),
+        _ => 0,
+    }
+}
+
+fn pack_floats(bytes: &[u8], lane: usize, quads: &mut [[u8; QUAD]]) {
+    let mut quads = quads[lane..].iter_mut().step_by(LANES);
+    let (whole, rest) = bytes.as_chunks();
+    whole.iter().zip(&mut quads).for_each(|(from, to)| *to = *from);
+    quads.take(1).for_each(|to| to[..rest.len()].copy_from_slice(rest));
 }
 
 /// A word of the `bits` bits from `from` up of each code, the first lowest.
@@ -130,22 +217,20 @@ impl Piece {
     pub fn cut(experts: &[Vec<Weight>], most_bytes: usize) -> Result<Vec<Self>> {
         let stack = &experts[0];
         for (weight, first) in experts.iter().flat_map(|own| own.iter().zip(stack)) {
-            let is_alike = (weight.rows, Layout::of(weight)) == (first.rows, Layout::of(first));
-            ensure!(
-                is_alike,
-                "the wgpu platform needs experts of one shape and type, but has {weight:?} and {first:?}"
-            );
+            let is_alike = (weight.rows, weight.cols) == (first.rows, first.cols);
+            ensure!(is_alike, "the wgpu platform needs experts of one shape, but has {weight:?} and {first:?}");
         }
         let mut pieces = Vec::new();
-        let mut start = 0;
-        for alike in stack.chunk_by(|a, b| Layout::of(a) == Layout::of(b)) {
-            let layout = Layout::of(&alike[0]);
-            let end = start + starts(alike)[alike.len()];
+        let starts = starts(stack);
+        let layouts: Vec<_> = (0..stack.len()).map(|place| (place, Layout::shared(experts, place))).collect();
+        for alike in layouts.chunk_by(|a, b| a.1 == b.1) {
+            let (place, layout) = alike[0];
+            let start = starts[place];
+            let end = starts[place + alike.len()];
             let most = most_bytes / (experts.len() * layout.tile_bytes() * ALIGN / LANES) * ALIGN;
-            ensure!(most > 0, "{ALIGN} rows of {:?} do not fit in the {most_bytes} bytes of a binding", alike[0]);
+            ensure!(most > 0, "{ALIGN} rows of {:?} do not fit in the {most_bytes} bytes of a binding", stack[place]);
             let piece = |first| Self { layout, channels: first..end.min(first + most), experts: experts.into() };
             pieces.extend((start..end).step_by(most).map(piece));
-            start = end;
         }
         Ok(pieces)
     }
@@ -165,9 +250,8 @@ impl Piece {
         let channel = self.channels.start + index % self.tiles() * LANES;
         let (weight, start) =
             stack.iter().zip(starts(stack)).rfind(|(_, start)| *start <= channel).expect("one is at 0");
-        for (lane, row) in (channel - start..weight.rows).take(LANES).enumerate() {
-            self.layout.pack(weight, row, lane, tile);
-        }
+        let first = channel - start;
+        self.layout.pack(weight, first..weight.rows.min(first + LANES), tile);
     }
 
     /// Lets go of the checkpoint's pages.

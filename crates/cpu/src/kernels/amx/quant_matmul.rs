@@ -6,12 +6,12 @@
 use std::array::from_fn;
 use std::mem::MaybeUninit;
 
-use tokmill_program::Quant;
-use tokmill_program::quant::RUN;
+use tokmill_program::quant::{RUN, Scheme};
 
 use super::tiles::Tiles;
 use crate::kernels::avx512::Zmm;
-use crate::kernels::quant_matmul::{Column, QuantMatmul, Sums};
+use crate::kernels::column::{Column, specialize};
+use crate::kernels::quant_matmul::{QuantMatmul, Sums};
 use crate::kernels::vector::{BAND, CACHE_LINE, Register, prefetch};
 use crate::layout::blocks::{BlockLayout, QUADS};
 use crate::layout::matrix::LANES;
@@ -20,26 +20,18 @@ use crate::layout::rounded::Run;
 
 type Vector = Zmm<true>;
 
-/// The runs that are unpacked at a time: a whole number of blocks in every format.
+/// The runs that are unpacked at a time: a whole number of blocks in every scheme.
 const CHUNK: usize = 8;
 
-/// The rows must be whole bands, and a run of the format must have one part.
+/// The rows must be whole bands, and a run of the scheme must have one part.
 ///
 /// # Safety
 /// [`is_usable`](super::is_usable) must have said so, and the processor must have AVX-512.
 #[target_feature(enable = "avx512f,avx512bw")]
 pub unsafe fn quant_matmul(matmul: &mut QuantMatmul) {
-    // SAFETY: the caller's contract. Naming each format makes it a constant in the loops.
-    unsafe {
-        match matmul.quant {
-            Quant::Q8_0 => walk(matmul, Quant::Q8_0),
-            Quant::Q4_0 => walk(matmul, Quant::Q4_0),
-            Quant::Q5_0 => walk(matmul, Quant::Q5_0),
-            Quant::Q4K => walk(matmul, Quant::Q4K),
-            Quant::Q5K => walk(matmul, Quant::Q5K),
-            other => unimplemented!("tiles have no kernel for {other:?}"),
-        }
-    }
+    let scheme = matmul.scheme;
+    // SAFETY: the caller's contract.
+    unsafe { specialize!(scheme => walk(matmul, scheme)) }
 }
 
 /// A band of rows over a chunk.
@@ -54,8 +46,9 @@ struct Band<'a> {
 // Everything here is inlined into a function that has the instructions enabled. A closure would not be.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)]
-unsafe fn walk(matmul: &mut QuantMatmul, quant: Quant) {
-    let layout = BlockLayout(quant);
+unsafe fn walk(matmul: &mut QuantMatmul, scheme: Scheme) {
+    assert!(scheme.run_parts() == 1, "tiles have no kernel for half runs");
+    let layout = BlockLayout(scheme);
     let rows = matmul.sums.len();
     let runs = matmul.x.len() / matmul.sums.len();
     assert!(
@@ -72,9 +65,9 @@ unsafe fn walk(matmul: &mut QuantMatmul, quant: Quant) {
         for first in (0..runs).step_by(CHUNK) {
             let len = CHUNK.min(runs - first);
             for run in 0..len {
-                let (scales_at, run_at) = layout.places(first + run);
+                let (block_at, run_at) = layout.places(first + run);
                 for (columns, panel) in columns.iter_mut().zip(panels) {
-                    columns[run].write(Column::unpack(layout, panel.add(scales_at), panel.add(run_at), 0));
+                    columns[run].write(Column::unpack(layout, panel.add(block_at), panel.add(run_at), 0));
                 }
             }
             for (index, sums) in matmul.sums.as_chunks_mut().0.iter_mut().enumerate() {
@@ -86,7 +79,7 @@ unsafe fn walk(matmul: &mut QuantMatmul, quant: Quant) {
                     }
                     let columns = columns[plane][..len].assume_init_ref();
                     band.multiply(&tiles, columns, &mut products);
-                    band.add(quant, columns, products[..len].assume_init_ref(), sums, plane * LANES);
+                    band.add(scheme, columns, products[..len].assume_init_ref(), sums, plane * LANES);
                 }
             }
         }
@@ -130,7 +123,7 @@ impl<'a> Band<'a> {
     #[inline(always)]
     unsafe fn add(
         self,
-        quant: Quant,
+        scheme: Scheme,
         columns: &[Column<Vector>],
         products: &[[Vector; BAND]],
         sums: &mut [Sums; BAND],
@@ -148,7 +141,7 @@ impl<'a> Band<'a> {
                 for row in 0..BAND {
                     let dot = dots[row].dot_as_float(false);
                     let scale = Vector::splat(x[row].scale.to_bits());
-                    totals[row] = column.add_part(quant, 0, dot, &x[row], zero).mul_add(scale, totals[row]);
+                    totals[row] = column.add_part(scheme, 0, dot, &x[row], zero).mul_add(scale, totals[row]);
                 }
             }
             for row in 0..BAND {

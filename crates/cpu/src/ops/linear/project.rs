@@ -69,7 +69,7 @@ pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection])
             tasks += projection.weight.strips();
         }
     }
-    round(workers, &mut blocks);
+    round(workers, memory, &mut blocks);
     let Workers { threads, kernels, rounded } = workers;
     threads.run(tasks, &|task| {
         let block = &blocks[blocks.partition_point(|block| block.first_task <= task) - 1];
@@ -110,7 +110,7 @@ impl RowBlock<'_> {
                 if let Panel::Blocks(layout) = panel {
                     kernels.quant_matmul(&mut QuantMatmul {
                         x: &rounded.runs[self.runs.clone()],
-                        quant: layout.0,
+                        scheme: layout.0,
                         panels,
                         sums,
                     });

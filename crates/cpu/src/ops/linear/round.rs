@@ -12,20 +12,26 @@ use crate::host::threads::ThreadPool;
 use crate::kernels::paths::Kernels;
 use crate::kernels::vector::prefetch;
 use crate::layout::matrix::{LANES, Matrix, stride};
-use crate::layout::rounded::{Rounded, in_pairs, in_runs};
+use crate::layout::rounded::{Rounded, in_ordered_runs, in_pairs, in_runs};
 use crate::ops::workers::{TASK_VALUES, Workers};
 
 /// A task reads too little of a row for the processor to see what comes next, so it prefetches this many rows ahead.
 const AHEAD: usize = 8;
 
 /// Fills [`Workers::rounded`] for blocks of one `x`, and tells each where its runs are.
-pub fn round(workers: &mut Workers, blocks: &mut [RowBlock]) {
+pub fn round(workers: &mut Workers, memory: &[u8], blocks: &mut [RowBlock]) {
     if let Some(block) = blocks.iter().find(|block| block.form == Form::Pairs) {
         pair(workers, block.projection.x);
     }
     let Workers { threads, kernels, rounded } = workers;
-    cut_runs(threads, *kernels, &mut rounded.pair_runs, blocks.iter_mut().filter(|it| it.form == Form::PairRuns));
-    cut_runs(threads, *kernels, &mut rounded.runs, blocks.iter_mut().filter(|it| it.form == Form::Runs));
+    cut_runs(
+        threads,
+        *kernels,
+        memory,
+        &mut rounded.pair_runs,
+        blocks.iter_mut().filter(|it| it.form == Form::PairRuns),
+    );
+    cut_runs(threads, *kernels, memory, &mut rounded.runs, blocks.iter_mut().filter(|it| it.form == Form::Runs));
 }
 
 fn pair(workers: &mut Workers, x: Matrix) {
@@ -42,10 +48,11 @@ fn pair(workers: &mut Workers, x: Matrix) {
     workers.rounded.pairs = pairs;
 }
 
-/// Rounds once for all the blocks that have the same rows.
+/// Rounds once for all the blocks that have the same rows, and the same order of inputs.
 fn cut_runs<'a, 'b: 'a, T: Rounded>(
     threads: &mut ThreadPool,
     kernels: Kernels,
+    memory: &[u8],
     scratch: &mut Vec<T>,
     blocks: impl Iterator<Item = &'a mut RowBlock<'b>>,
 ) {
@@ -55,7 +62,7 @@ fn cut_runs<'a, 'b: 'a, T: Rounded>(
     for block in blocks {
         let height = block.height;
         let runs = block.projection.weight.inputs.div_ceil(RUN);
-        let key = (block.rows.clone(), height);
+        let key = (block.rows.clone(), height, block.projection.weight.order(memory).map(<[u32]>::as_ptr));
         if let Some(done) = ungathered.get(&key) {
             block.runs = done.clone();
             continue;
@@ -79,6 +86,13 @@ fn cut_runs<'a, 'b: 'a, T: Rounded>(
             #[inline(always)]
             || {
                 let inputs = runs.start * RUN..projection.weight.inputs.min(runs.end * RUN);
+                if let Some(order) = projection.weight.order(memory) {
+                    for (index, row) in rows.clone().enumerate() {
+                        let values = projection.x.row(projection.source(row));
+                        in_ordered_runs(values, &order[inputs.clone()], out[index..].iter_mut().step_by(*height));
+                    }
+                    return;
+                }
                 let piece = |row| &projection.x.row(projection.source(row))[inputs.clone()];
                 for (index, row) in rows.clone().enumerate() {
                     if row + AHEAD < rows.end {

@@ -281,6 +281,15 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn an_unsupported_scheme_in_modelopts_own_file_is_refused_before_the_weights_are_fetched() {
+    let hub = Hub::start();
+    let scheme = br#"{"quantization": {"quant_algo": "W4A8_AWQ"}}"#;
+    hub.change(|state| _ = state.files.insert("hf_quant_config.json".into(), scheme.into()));
+    assert_mentions(&hub.error(&[]), &["hf_quant_config.json", "W4A8_AWQ"]);
+    assert!(hub.take("").iter().all(|request| !request.contains(WEIGHTS)));
+}
+
+#[test]
 fn the_hub_cannot_name_a_place_outside_the_cache() {
     let hub = Hub::start();
     hub.change(|state| state.commit = "../up");
