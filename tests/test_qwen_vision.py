@@ -1,8 +1,10 @@
 """Pictures in Qwen3-VL and Qwen3.5, against transformers, and what a trainer does to a model with a tower."""
 
+import base64
 import functools
 import json
 import shutil
+import subprocess
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +16,7 @@ from safetensors.torch import load_file, save_file
 import checkpoints
 import media_checkpoints
 from accuracy import LARGEST_RATIO, MEAN_RATIO
+from conftest import BINARY
 from pictures import ask, logprobs, png, reference
 
 HYBRID = {"num_hidden_layers": 4, "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
@@ -129,3 +132,33 @@ def test_the_tower_sleeps_and_takes_new_weights_with_the_text_model(checkpoint, 
         # Weights without a tower keep the one that is loaded.
         update({name: values for name, values in tensors.items() if "visual" not in name})
         assert logprobs(ask(server, PARTS)) == expected
+
+
+def test_a_batch_is_answered_again_once_the_tower_is_loaded(checkpoint, pytestconfig, tmp_path):
+    """Without a tower, a tool's picture becomes a line of text, and the request succeeds."""
+    folder = checkpoint("qwen3_vl")
+    url = f"data:image/png;base64,{base64.b64encode(png(64, 64)).decode()}"
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Look"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": [{"type": "image_url", "image_url": {"url": url}}]},
+    ]
+    body = {"model": str(folder), "messages": messages, "max_tokens": 1}
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+
+    def prompt_tokens(*flags):
+        files = ["-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"]
+        small = [
+            "--max-model-len",
+            "512",
+            "--num-gpu-blocks-override",
+            "64",
+            "--platform",
+            pytestconfig.option.platform,
+        ]
+        subprocess.run([BINARY, "run-batch", "--model", folder, *files, *small, *flags], check=True)
+        return json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["usage"]["prompt_tokens"]
+
+    assert prompt_tokens("--language-model-only") != prompt_tokens()

@@ -98,7 +98,8 @@ impl Setup {
             ensure!(writes_text, "--hf-overrides needs a text model, and {model} is not one");
             ensure!(
                 kind == Kind::Text || key == "text_config",
-                "--hf-overrides has {key}, but for a model that takes pictures it can change only text_config"
+                "--hf-overrides has {key}, but for a model that takes pictures it can change only text_config; \
+                 edit config.json, or add --language-model-only"
             );
         }
         Ok(())

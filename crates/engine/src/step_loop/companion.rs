@@ -10,10 +10,11 @@ pub trait Companion: Send + Sync {
     /// Gives the device's memory back, and keeps the weights on the host.
     fn sleep(&self) -> Result<()>;
 
-    /// Undoes that, if it was done.
+    /// Undoes that.
     fn wake(&self) -> Result<()>;
 
-    /// Checks what a folder or a GGUF file of new weights has for it, and changes nothing yet.
+    /// Checks what a folder or a GGUF file of new weights has for it, and changes nothing yet. It takes no more work
+    /// until the result has been called or dropped.
     fn read(self: Arc<Self>, path: &Path) -> Result<LoadWeights>;
 }
 

@@ -87,11 +87,13 @@ impl Controller {
     }
 
     fn wake(&mut self, parts: Parts, runner: &mut dyn Runner) -> Result<()> {
-        let still_asleep = "the engine is still asleep; free the device's memory, and try again";
-        if let Some(companion) = self.companion.as_ref().filter(|_| parts.weights) {
-            companion.wake().context(still_asleep)?;
+        let has_no_memory = matches!(self.status.weights, Weights::Parked | Weights::Dropped);
+        let companion = self.companion.as_ref().filter(|_| parts.weights && has_no_memory);
+        let woken = companion.map_or(Ok(()), |companion| companion.wake()).and_then(|()| runner.wake(parts));
+        if woken.is_err() {
+            companion.map_or(Ok(()), |companion| companion.sleep())?;
         }
-        runner.wake(parts).context(still_asleep)?;
+        woken.context("the engine is still asleep; free the device's memory, and try again")?;
         self.status.has_kv |= parts.kv;
         self.status.weights = match self.status.weights {
             Weights::Parked if parts.weights => Weights::Loaded,
@@ -114,9 +116,9 @@ impl Controller {
     }
 
     fn read(&self, folder: &Path, runner: &mut dyn Runner) -> Result<NewWeights> {
+        let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
         let (checkpoint, program) = self.checkpoint.successor(folder)?;
         runner.check_weights(&program)?;
-        let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
         Ok(NewWeights { checkpoint, program, load_companion })
     }
 

@@ -148,7 +148,10 @@ impl StepLoop {
             if mode == InFlight::Abort {
                 self.tracker.abort_all();
             }
+            // A companion finishes its own work first, which has no deadline.
+            *lock(&self.shared.progress) = self.controller.companion.is_none().then(Instant::now);
             let outcome = self.controller.apply(control, &mut *self.runner, &mut self.tracker);
+            *lock(&self.shared.progress) = Some(Instant::now());
             let status = self.controller.status.clone();
             self.tracker.publish();
             self.shared.state.send_modify(|state| state.is_asleep = status.is_asleep());

@@ -8,7 +8,7 @@ use tokio::sync::OnceCell;
 use super::cropper::Layout;
 use crate::threads::lock;
 
-/// Of host memory.
+/// Of host memory. The newest picture is kept even if it is larger.
 const CACHE_BYTES: usize = 512 << 20;
 
 /// The least recently used first.
@@ -37,7 +37,7 @@ impl PictureCache {
         let known = entries.iter().rposition(|entry| entry.digest == digest).and_then(|index| entries.remove(index));
         let entry = known.or_else(|| if_missing.map(Arc::new))?;
         entries.push_back(entry.clone());
-        while entries.iter().map(|entry| entry.bytes).sum::<usize>() > CACHE_BYTES {
+        while entries.len() > 1 && entries.iter().map(|entry| entry.bytes).sum::<usize>() > CACHE_BYTES {
             entries.pop_front();
         }
         Some(entry)
@@ -45,5 +45,32 @@ impl PictureCache {
 
     pub fn clear(&self) {
         lock(&self.0).clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokmill_models::parts::{Cropping, Processing};
+
+    use super::super::cropper::Cropper;
+    use super::*;
+
+    #[test]
+    fn the_least_recently_used_picture_leaves_first_and_the_newest_never() {
+        let cropping = Cropping::Whole { min_pixels: 1, max_pixels: 1 };
+        let processing = Processing { cropping, patch: 1, merge: 1, mean: [0.0; 3], std: [1.0; 3], token: 0 };
+        let layout = Cropper::new(&processing).layout([1, 1]).unwrap();
+        let cache = PictureCache::default();
+        let add = |name: u8, bytes| {
+            let digest = blake3::hash(&[name]);
+            cache.get(digest, Some(Entry { digest, layout, bytes, encoded: OnceCell::new() }));
+        };
+        let has = |name: u8| cache.get(blake3::hash(&[name]), None).is_some();
+        for name in [0, 1, 0, 2] {
+            add(name, CACHE_BYTES / 2);
+        }
+        assert_eq!([0, 1, 2].map(has), [true, false, true]);
+        add(3, 2 * CACHE_BYTES);
+        assert_eq!([0, 2, 3].map(has), [false, false, true]);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -35,10 +36,10 @@ pub struct Tower {
     batch: usize,
     /// Each crop in the stage holds this, so a change waits for those and keeps others out.
     state: Arc<RwLock<State>>,
+    is_asleep: AtomicBool,
 }
 
 struct State {
-    is_asleep: bool,
     weights_version: usize,
     positions: Option<PatchPositions>,
 }
@@ -62,7 +63,7 @@ impl Tower {
         let encoder = planner.encoder("picture encoder", spec.platform, program, capacity)?;
         Ok(move |allocation: &Allocation| {
             let stage = encoder.start(allocation)?;
-            let state = Arc::new(RwLock::new(State { is_asleep: false, weights_version: 0, positions }));
+            let state = Arc::new(RwLock::new(State { weights_version: 0, positions }));
             Ok(Arc::new(Self {
                 vision,
                 cropper,
@@ -72,13 +73,14 @@ impl Tower {
                 stage,
                 batch,
                 state,
+                is_asleep: AtomicBool::new(false),
             }))
         })
     }
 
     pub async fn encode(&self, crops: &[Arc<Picture>]) -> Result<Encoded, Error> {
         let state = Arc::new(self.state.clone().read_owned().await);
-        if state.is_asleep {
+        if self.is_asleep.load(SeqCst) {
             return Err(Error::Asleep);
         }
         let Processing { patch, mean, std, .. } = self.vision.processing;
@@ -96,8 +98,12 @@ impl Tower {
         Ok(Encoded { weights_version: state.weights_version, crops })
     }
 
-    fn load(&self, new: parts::Tower) -> Result<()> {
-        let mut state = self.state.blocking_write();
+    /// It waits for an update that has begun.
+    pub async fn weights_version(&self) -> usize {
+        self.state.read().await.weights_version
+    }
+
+    fn load(&self, new: parts::Tower, state: &mut State) -> Result<()> {
         state.weights_version += 1;
         state.positions = new.positions;
         self.cache.clear();
@@ -108,22 +114,22 @@ impl Tower {
 
 impl Companion for Tower {
     fn sleep(&self) -> Result<()> {
-        let mut state = self.state.blocking_write();
-        state.is_asleep = true;
+        self.is_asleep.store(true, SeqCst);
+        let _no_crops = self.state.blocking_write();
         lock(&self.stage.encoder).park().context("the vision tower could not sleep")
     }
 
     fn wake(&self) -> Result<()> {
-        let mut state = self.state.blocking_write();
         lock(&self.stage.encoder).wake()?;
-        state.is_asleep = false;
+        self.is_asleep.store(false, SeqCst);
         Ok(())
     }
 
     /// Weights that leave the tower out keep it as it is.
     fn read(self: Arc<Self>, path: &Path) -> Result<LoadWeights> {
+        let mut state = pollster::block_on(self.state.clone().write_owned());
         let new = self.vision.tower(path).with_context(|| format!("cannot take the weights in {}", path.display()))?;
         new.iter().try_for_each(|new| lock(&self.stage.encoder).check_weights(&new.program))?;
-        Ok(Box::new(move || new.map_or(Ok(()), |new| self.load(new))))
+        Ok(Box::new(move || new.map_or(Ok(()), |new| self.load(new, &mut state))))
     }
 }

@@ -117,12 +117,18 @@ impl VisionEncoder {
         let bytes = self.bytes(positions.len())?;
         *hold = Some(Arc::new(self.embedding_bytes.clone().acquire_many_owned(bytes).await));
         let encoded = try_join_all(pictures.iter().map(|picture| self.encode(picture))).await?;
+        let weights_version = self.tower.weights_version().await;
+        if encoded.iter().any(|encoded| encoded.weights_version != weights_version) {
+            return Err(Error::Conflict(
+                "the weights changed while the pictures were encoded; send the request again".into(),
+            ));
+        }
 
         let mut next = 0;
-        for (PreparedPicture { entry, .. }, Encoded { weights_version, crops }) in pictures.iter().zip(encoded) {
+        for (PreparedPicture { entry, .. }, Encoded { crops, .. }) in pictures.iter().zip(encoded) {
             let grid = entry.layout.crop;
             for (index, values) in crops.iter().enumerate() {
-                let which = [index, *weights_version].map(usize::to_le_bytes);
+                let which = [index, weights_version].map(usize::to_le_bytes);
                 embeddings.push(Embedding {
                     positions: positions[next]..positions[next] + grid.rows(),
                     grid,

@@ -10,10 +10,11 @@ use std::path::Path;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command};
 use serde_json::{Value, json};
-use tokmill_runtime::Platform;
+use tokmill_stages::Kind;
 
 use super::fingerprint::{FileHasher, short};
 use crate::cli::flags::count;
+use crate::load::Found;
 
 /// The flags whose own values change no answer, by their ids.
 const NEUTRAL: [&str; 23] = [
@@ -33,7 +34,7 @@ const NEUTRAL: [&str; 23] = [
     "served_model_name",
     "gpu_memory_utilization",
     "num_gpu_blocks_override",
-    // These only refuse requests, and failures are always tried again.
+    // These refuse requests, and failures are always tried again. Whether a vision tower is loaded counts instead.
     "max_logprobs",
     "limit_mm_per_prompt",
     "language_model_only",
@@ -48,14 +49,10 @@ const NEUTRAL: [&str; 23] = [
 ];
 
 /// Of the flags that `definition` has and `matches` sets, and of the arithmetic that the platform uses.
-pub fn digest(
-    definition: &Command,
-    matches: &ArgMatches,
-    platform: &dyn Platform,
-    files: &mut FileHasher,
-) -> Result<String> {
+pub fn digest(definition: &Command, matches: &ArgMatches, model: &Found, files: &mut FileHasher) -> Result<String> {
+    let (platform, sees_pictures) = (model.platform, model.kind == Kind::Vision);
     let kernels = platform.probe().ok().map(|device| device.kernels);
-    let all = json!([platform.name(), kernels, shaping_flags(definition, matches, files)?]);
+    let all = json!([platform.name(), kernels, sees_pictures, shaping_flags(definition, matches, files)?]);
     Ok(short(blake3::Hasher::new().update(all.to_string().as_bytes())))
 }
 

@@ -60,7 +60,7 @@ impl RunBatch {
         let mut hasher = FileHasher::new(&[&self.input_file, &self.output_file]);
         let files = hasher.model(&model.path, model.engine.tokenizer.as_deref())?;
         let definition = Self::augment_args(Command::new("run-batch"));
-        let flags = flags::digest(&definition, matches, model.platform, &mut hasher)?;
+        let flags = flags::digest(&definition, matches, &model, &mut hasher)?;
         let server = load::start(vec![model], Default::default(), None)?;
         hasher.check_unchanged()?;
         let context = server.text()?.engine().info().max_model_len;
