@@ -15,6 +15,8 @@ pub use audio::spectrogram::Spectrogram;
 pub use audio::wav::wav_header;
 pub use images::memory::PICTURE_MEMORY;
 pub use images::patcher::Patcher;
-pub use images::picture::{MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat};
+pub use images::picture::{
+    MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat, PictureSize,
+};
 pub use images::scaler::Scaler;
 pub use images::tiler::Tiler;

@@ -29,9 +29,10 @@ impl Images {
 
     /// Counts the memory that a file will take, from its header.
     pub(crate) fn plan(&mut self, file: &[u8]) -> anyhow::Result<()> {
-        let pixel_bytes = self.vision().pixel_bytes(Picture::stored_size(file)?)?;
+        let size = Picture::size_of(file)?;
+        let pixel_bytes = self.vision().pixel_bytes(size.stored)?;
         self.pixel_bytes += pixel_bytes;
-        self.decoding_bytes = self.decoding_bytes.max(Picture::memory_to_decode(file)? + SCALED_COPIES * pixel_bytes);
+        self.decoding_bytes = self.decoding_bytes.max(size.memory + SCALED_COPIES * pixel_bytes);
         Ok(())
     }
 

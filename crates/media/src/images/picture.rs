@@ -29,6 +29,14 @@ pub struct Picture {
     pub rgb: Vec<u8>,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct PictureSize {
+    /// The width and height, before the picture is turned upright.
+    pub stored: [usize; 2],
+    /// About how many bytes it takes to decode the picture and scale it down.
+    pub memory: usize,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PictureFormat {
     Png,
@@ -51,16 +59,12 @@ impl Picture {
         })
     }
 
-    /// About how many bytes it takes to decode a file and scale it down. Only the header is read.
-    pub fn memory_to_decode(bytes: &[u8]) -> Result<usize> {
-        guard("picture", bytes.len(), MAX_PICTURE_BYTES, || Ok(header(bytes)?.memory))
-    }
-
-    /// The width and height in a file's header, before the picture is turned upright.
-    pub fn stored_size(bytes: &[u8]) -> Result<[usize; 2]> {
+    /// Only the file's header is read.
+    pub fn size_of(bytes: &[u8]) -> Result<PictureSize> {
         guard("picture", bytes.len(), MAX_PICTURE_BYTES, || {
-            let (width, height) = header(bytes)?.decoder.dimensions();
-            Ok([width as usize, height as usize])
+            let Header { decoder, memory, .. } = header(bytes)?;
+            let (width, height) = decoder.dimensions();
+            Ok(PictureSize { stored: [width as usize, height as usize], memory })
         })
     }
 

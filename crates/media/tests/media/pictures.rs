@@ -141,7 +141,7 @@ fn a_small_file_that_would_fill_the_memory_is_refused_from_its_header() {
     let flat = png_claiming(DynamicImage::new_rgba8(1, 1), 8192, 8192);
     let deep = png_claiming(DynamicImage::new_rgba16(1, 1), 5000, 5000);
     for bytes in [progressive, flat, deep] {
-        refused(Picture::memory_to_decode(&bytes), "MiB to decode");
+        refused(Picture::size_of(&bytes), "MiB to decode");
         refused(Picture::decode(&bytes), "MiB to decode");
     }
 }
@@ -152,7 +152,7 @@ fn a_photograph_of_50_megapixels_fits_and_is_weighed_by_its_pixels() {
     let frame = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap();
     jpeg[frame + 5..frame + 9].copy_from_slice(&[6144u16.to_be_bytes(), 8192u16.to_be_bytes()].concat());
     for bytes in [jpeg, png_claiming(DynamicImage::new_rgba8(1, 1), 8192, 6144)] {
-        assert!((3 * 8192 * 6144..=PICTURE_MEMORY).contains(&Picture::memory_to_decode(&bytes).unwrap()));
+        assert!((3 * 8192 * 6144..=PICTURE_MEMORY).contains(&Picture::size_of(&bytes).unwrap().memory));
     }
 }
 

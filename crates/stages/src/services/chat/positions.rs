@@ -18,8 +18,7 @@ fn stretched(PatchPositions { table, .. }: &PatchPositions, grid: Grid) -> Vec<f
         (place as usize, (place as usize + 1).min(side - 1), place.fract())
     };
     let blend = |a: &f32, b: &f32, share: f32| a * (1.0 - share) + b * share;
-    let table_line = |line: usize| Vec::from_iter((0..side).flat_map(|column| table.row(line * side + column)));
-    let table_lines: Vec<_> = (0..side).map(table_line).collect();
+    let table_lines: Vec<_> = (0..side).map(|line| table.values(line * side..(line + 1) * side)).collect();
 
     let mut values = Vec::with_capacity(grid.rows() * table.cols);
     for (above, below, share) in (0..grid.height).map(|y| between(y, grid.height)) {
