@@ -20,8 +20,9 @@ fn good(rng: &mut Rng) -> Value {
     // Few distinct words, or the tokenizer's cache of them would still be filling when the run ends.
     let mut text = "A prefix that many requests share.".repeat(rng.usize(..4));
     (0..rng.usize(1..20)).for_each(|_| text.extend([' ', rng.char('a'..='e')]));
+    // Nothing is stored, since the store of responses too would still be filling.
     let body = json!({
-        "prompt": text, "input": text, "messages": [{"role": "user", "content": text}],
+        "prompt": text, "input": text, "messages": [{"role": "user", "content": text}], "store": false,
         "max_tokens": rng.usize(1..120), "seed": rng.u32(..), "stream": rng.bool(),
     });
     let extras = [
