@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, ensure};
+use num_integer::gcd;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler as _};
 
@@ -86,8 +87,4 @@ pub fn check_rate(rate: u32) -> Result<u32> {
 /// samples at both.
 fn block(from: usize, to: usize) -> usize {
     (from / 32).next_multiple_of(2 * from / gcd(from, to))
-}
-
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

@@ -97,10 +97,10 @@ pub struct Config {
 
 impl Config {
     /// `defaults` is the family's object of them.
-    pub fn new(mut json: Json, defaults: &Value, tensors: TensorNames) -> Result<Self> {
+    pub fn new(json: Json, defaults: &Value, tensors: TensorNames) -> Result<Self> {
+        let json = json.with_defaults(defaults);
         let mut neutral = neutral_keys();
-        for (key, value) in defaults.as_object().into_iter().flatten() {
-            json.set_default(key, value.clone());
+        for (key, _) in defaults.as_object().into_iter().flatten() {
             neutral.as_object_mut().and_then(|keys| keys.remove(key));
         }
         let foreign = json.departures(&neutral);

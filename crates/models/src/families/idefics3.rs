@@ -1,6 +1,7 @@
 //! Idefics3 and SmolVLM: SigLIP looks at the tiles of a picture, and its vectors stand in for tokens of a Llama.
 
 use anyhow::{Result, ensure};
+use serde_json::json;
 use tokmill_program::{Activation, Attention, Op, Window};
 
 use super::family::{Cropping, Multimodal, Processing, Tower, VisionFamily, nested_text_config};
@@ -20,28 +21,18 @@ pub const MULTIMODAL: Multimodal = Multimodal {
     vision: Some(VisionFamily { processing, tower }),
 };
 
-/// What transformers assumes for the fields that a config leaves out.
-const VISION_DEFAULTS: [(&str, u32); 6] = [
-    ("hidden_size", 1152),
-    ("intermediate_size", 3072),
-    ("num_hidden_layers", 12),
-    ("num_attention_heads", 16),
-    ("image_size", 224),
-    ("patch_size", 32),
-];
-
 fn text_config(whole: Json) -> Result<Json> {
-    let mut text = nested_text_config(&whole, false)?;
-    text.set_default("model_type", "llama");
-    text.set_default("num_attention_heads", 32);
-    text.set_default("rms_norm_eps", 1e-6);
-    Ok(text)
+    let defaults = json!({"model_type": "llama", "num_attention_heads": 32, "rms_norm_eps": 1e-6});
+    Ok(nested_text_config(&whole, false)?.with_defaults(&defaults))
 }
 
+/// With what transformers assumes for the keys that it leaves out.
 fn vision_config(whole: &Json) -> Result<Json> {
-    let mut config = whole.object("vision_config")?.unwrap_or_default();
-    VISION_DEFAULTS.into_iter().for_each(|(key, value)| config.set_default(key, value));
-    Ok(config)
+    let defaults = json!({
+        "hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16,
+        "image_size": 224, "patch_size": 32,
+    });
+    Ok(whole.object("vision_config")?.unwrap_or_default().with_defaults(&defaults))
 }
 
 /// The side of a token, in patches.

@@ -26,13 +26,11 @@ const NORMALIZATION: [[f32; 3]; 2] =
 
 /// With what transformers assumes for the keys that it leaves out.
 pub fn vision_config(whole: &Json) -> Result<Json> {
-    let mut config = whole.object("vision_config")?.unwrap_or_default();
     let defaults = json!({
         "depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 3584,
         "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "num_position_embeddings": 2304,
     });
-    defaults.as_object().into_iter().flatten().for_each(|(key, value)| config.set_default(key, value.clone()));
-    Ok(config)
+    Ok(whole.object("vision_config")?.unwrap_or_default().with_defaults(&defaults))
 }
 
 fn processing(whole: &Json, processor: &Json) -> Result<Processing> {

@@ -55,6 +55,12 @@ impl Json {
         self.fields.entry(key).or_insert(value.into());
     }
 
+    /// The same for each field of the object `defaults`.
+    pub fn with_defaults(mut self, defaults: &Value) -> Self {
+        defaults.as_object().into_iter().flatten().for_each(|(key, value)| self.set_default(key, value.clone()));
+        self
+    }
+
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.fields.insert(key.into(), value.into());
     }
