@@ -45,8 +45,16 @@ impl Work for SinglePass {
 
 struct Job<W> {
     work: W,
+    /// Its items for the next pass, if they were made for one that they did not fit.
+    items: Option<Vec<Vec<Tensor>>>,
     /// Gets the work back when it is done. It is closed if nobody waits for that any more.
     done: oneshot::Sender<Result<W, Error>>,
+}
+
+impl<W: Work> Job<W> {
+    fn take_items(&mut self) -> Vec<Vec<Tensor>> {
+        self.items.take().unwrap_or_else(|| self.work.items())
+    }
 }
 
 pub struct Stage<W> {
@@ -82,7 +90,7 @@ impl<W: Work> Stage<W> {
     pub async fn run(&self, work: W) -> Result<W, Error> {
         let (done, result) = oneshot::channel();
         let run = async {
-            self.queue.send(Job { work, done }).await.ok();
+            self.queue.send(Job { work, items: None, done }).await.ok();
             match result.await {
                 Ok(result) => result,
                 // Work is lost only by a stage that has failed, and is about to say why.
@@ -147,15 +155,15 @@ impl<W: Work> Worker<W> {
     /// Returns whether there was anything to do.
     fn pass(&mut self, batch: &mut Vec<Job<W>>, may_join: bool) -> Result<bool> {
         batch.retain(|job| !job.done.is_closed());
-        let mut items_by_job: Vec<_> = batch.iter().map(|job| job.work.items()).collect();
-        while may_join && let Some(job) = self.held_back.take().or_else(|| self.jobs.try_recv().ok()) {
+        let mut items_by_job: Vec<_> = batch.iter_mut().map(Job::take_items).collect();
+        while may_join && let Some(mut job) = self.held_back.take().or_else(|| self.jobs.try_recv().ok()) {
             if job.done.is_closed() {
                 continue;
             }
-            let new_items = job.work.items();
+            let new_items = job.take_items();
             let extent = Tensor::extent(items_by_job.iter().flatten().chain(&new_items), &self.capacity);
             if !batch.is_empty() && !self.capacity.holds(&extent) {
-                self.held_back = Some(job);
+                self.held_back = Some(Job { items: Some(new_items), ..job });
                 break;
             }
             items_by_job.push(new_items);
@@ -185,6 +193,7 @@ impl<W: Work> Worker<W> {
 
 #[cfg(test)]
 mod tests {
+    use std::cell::Cell;
     use std::sync::mpsc::{Receiver, Sender, channel};
 
     use futures_util::FutureExt;
@@ -207,10 +216,12 @@ mod tests {
         name: f32,
         rows: usize,
         left: usize,
+        items_made: Cell<usize>,
     }
 
     impl Work for Steps {
         fn items(&self) -> Vec<Vec<Tensor>> {
+            self.items_made.update(|count| count + 1);
             vec![vec![Tensor::new(Grid::line(self.rows), vec![self.name; self.rows])]]
         }
 
@@ -235,7 +246,7 @@ mod tests {
     }
 
     fn submit(stage: &Stage<Steps>, name: f32, rows: usize, left: usize) -> impl Future<Output = Result<Steps, Error>> {
-        let mut future = Box::pin(stage.run(Steps { name, rows, left }));
+        let mut future = Box::pin(stage.run(Steps { name, rows, left, items_made: Cell::new(0) }));
         assert!(future.as_mut().now_or_never().is_none());
         future
     }
@@ -254,7 +265,8 @@ mod tests {
         drop(first);
         assert_eq!(next_pass(), [4.0, 5.0]);
         open.send(true).unwrap();
-        assert_eq!([second.await, large.await, small.await].map(|work| work.unwrap().name), [2.0, 4.0, 5.0]);
+        let done = [second.await, large.await, small.await].map(Result::unwrap);
+        assert_eq!(done.map(|work| (work.name, work.items_made.get())), [(2.0, 2), (4.0, 2), (5.0, 2)]);
         assert_eq!(
             stage.supervisor.stats().iter().map(|stats| (stats.passes, stats.items)).collect::<Vec<_>>(),
             [(5, 10)]

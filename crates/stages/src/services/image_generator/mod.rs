@@ -15,7 +15,7 @@ use tokmill_engine::Error;
 use tokmill_media::Picture;
 use tokmill_models::parts::ZImage;
 use tokmill_program::{Extent, Grid, Program};
-use tokmill_runtime::Tensor;
+use tokmill_runtime::{Platform, Tensor};
 use tokmill_text::{ChatRenderer, ChatTemplate, Formats, Tokenizer};
 
 use self::denoising::Denoising;
@@ -24,7 +24,7 @@ pub use self::options::ImageOptions;
 use self::options::MAX_SIDE_PATCHES;
 use self::positions::RopeAxes;
 use crate::execution::{SinglePass, Stage};
-use crate::memory_plan::{Allocation, Planner};
+use crate::memory_plan::{Allocation, PlannedEncoder, Planner};
 use crate::spec::ModelSpec;
 use crate::threads::off_thread;
 
@@ -63,19 +63,7 @@ impl ImageGenerator {
         let tokenizer = Tokenizer::load(&folder)?;
         ensure!(tokenizer.vocab_size() <= table.rows, "the tokenizer has more tokens than the text encoder");
         let patch = vae.zoom * ZImage::PATCH;
-        let vae_capacity = |pixels: usize| {
-            let largest_latents = Grid { height: ZImage::PATCH, width: ZImage::PATCH * (pixels / patch.pow(2)) };
-            Extent::new(&vae.program, [vec![largest_latents]])
-        };
-        let fits = |&pixels: &usize| spec.platform.encoder_bytes(&vae.program, &vae_capacity(pixels)).is_ok();
-        let max_pixels = max_pixels.or_else(|| DEFAULT_PIXELS.into_iter().find(fits)).unwrap_or(DEFAULT_PIXELS[0]);
-        let max_patches = max_pixels / patch.pow(2);
-        ensure!(
-            (1..=MAX_SIDE_PATCHES.pow(2)).contains(&max_patches),
-            "--max-generated-image-size is {max_pixels}; it must be from {} to {} pixels",
-            patch.pow(2),
-            (patch * MAX_SIDE_PATCHES).pow(2)
-        );
+        let (planned_vae, max_pixels) = plan_vae(&vae.program, patch, max_pixels, spec.platform, planner)?;
         let model = Model {
             renderer: ChatRenderer::new(template, &tokenizer, &Formats::default())?,
             tokenizer,
@@ -92,15 +80,13 @@ impl ImageGenerator {
 
         let capacity = text_encoder_capacity(&text_encoder);
         let text_encoder = planner.encoder("text encoder", spec.platform, text_encoder, capacity)?;
-        let capacity = denoiser_capacity(&denoiser, max_patches);
+        let capacity = denoiser_capacity(&denoiser, max_pixels / patch.pow(2));
         let denoiser = planner.encoder("denoiser", spec.platform, denoiser, capacity)?;
-        let capacity = vae_capacity(max_pixels);
-        let vae = planner.encoder("VAE", spec.platform, vae.program, capacity)?;
         Ok(move |allocation: &Allocation| {
             Ok(Self {
                 text_encoder: text_encoder.start(allocation)?,
                 denoiser: denoiser.start(allocation)?,
-                vae: vae.start(allocation)?,
+                vae: planned_vae.start(allocation)?,
                 model: model.into(),
                 max_pixels,
                 open_pictures: Semaphore::new(MAX_OPEN_PICTURES),
@@ -140,6 +126,32 @@ impl ImageGenerator {
         let inputs = inputs.map_err(|error| Error::invalid(field, format!("{field}: {error:#}")))?;
         let padded = inputs[inputs.len() - 1].grid;
         Ok(Tensor::new(padded, self.text_encoder.encode(inputs).await?))
+    }
+}
+
+/// With the pixels of the largest picture. A patch is so many pixels down and across.
+fn plan_vae<'a>(
+    program: &Program,
+    patch: usize,
+    max_pixels: Option<usize>,
+    platform: &'a dyn Platform,
+    planner: &mut Planner<'a>,
+) -> Result<(PlannedEncoder<'a>, usize)> {
+    let mut plan = |pixels: usize| {
+        let patches = pixels / patch.pow(2);
+        ensure!(
+            (1..=MAX_SIDE_PATCHES.pow(2)).contains(&patches),
+            "--max-generated-image-size is {pixels}; it must be from {} to {} pixels",
+            patch.pow(2),
+            (patch * MAX_SIDE_PATCHES).pow(2)
+        );
+        let capacity = Extent::new(program, [vec![Grid { height: ZImage::PATCH, width: ZImage::PATCH * patches }]]);
+        Ok((planner.encoder("VAE", platform, program.clone(), capacity)?, pixels))
+    };
+    let [large, medium, small] = DEFAULT_PIXELS;
+    match max_pixels {
+        Some(pixels) => plan(pixels),
+        None => plan(large).or_else(|_| plan(medium)).or_else(|_| plan(small)),
     }
 }
 
