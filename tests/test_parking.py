@@ -25,7 +25,7 @@ def ask(url, seed):
     clip = wav(numpy.random.default_rng(seed).integers(-3000, 3000, 16_000, numpy.int16))
     return (
         post(f"{url}/v1/chat/completions", chat, "application/json")["choices"],
-        transcribe(url, clip, max_completion_tokens=20),
+        transcribe(url, clip, max_completion_tokens=20, response_format="verbose_json", timestamp_granularities="word"),
         paint(url, prompt="An owl", size="64x64", num_inference_steps=5, seed=seed),
     )
 

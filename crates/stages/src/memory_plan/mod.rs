@@ -1,6 +1,7 @@
 //! Starts stages in two phases. First each tells the [`Planner`] what memory it needs. Then the devices are divided, and
 //! each stage loads within its share of the [`Allocation`].
 
+mod deferred;
 mod shares;
 
 use std::collections::BTreeMap;
@@ -10,8 +11,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::{Config, Engine, Prepared};
 use tokmill_program::{Extent, Program};
-use tokmill_runtime::{Feature, Fusion, Platform};
+use tokmill_runtime::{Encoder, Feature, Fusion, Platform};
 
+pub use self::deferred::Loader;
 use self::shares::Need;
 use crate::execution::{Residency, Stage, Supervisor, Work};
 
@@ -155,12 +157,28 @@ fn gib(bytes: u64) -> String {
 impl PlannedEncoder<'_> {
     pub fn start<W: Work>(self, allocation: &Allocation) -> Result<Stage<W>> {
         let Self { index, name, platform, program, capacity } = self;
-        let encoder = platform.compile_encoder(&program, &capacity, Fusion::On);
-        tokmill_models::check_unchanged(&program)?;
-        let encoder = Arc::new(Mutex::new(encoder.with_context(|| format!("cannot load the {name}"))?));
-        let residency = allocation.shares[&index].residency.clone();
+        allocation.start_stage(index, name, compile(name, platform, &program, &capacity)?, capacity)
+    }
+}
+
+fn compile(name: &str, platform: &dyn Platform, program: &Program, capacity: &Extent) -> Result<Box<dyn Encoder>> {
+    let encoder = platform.compile_encoder(program, capacity, Fusion::On);
+    tokmill_models::check_unchanged(program)?;
+    encoder.with_context(|| format!("cannot load the {name}"))
+}
+
+impl Allocation {
+    fn start_stage<W: Work>(
+        &self,
+        index: usize,
+        name: &'static str,
+        encoder: Box<dyn Encoder>,
+        capacity: Extent,
+    ) -> Result<Stage<W>> {
+        let encoder = Arc::new(Mutex::new(encoder));
+        let residency = self.shares[&index].residency.clone();
         residency.register(Box::new(encoder.clone()))?;
-        Stage::start(name, encoder, capacity, residency, &allocation.supervisor)
+        Stage::start(name, encoder, capacity, residency, &self.supervisor)
     }
 }
 
