@@ -49,7 +49,7 @@ pub const VALUE_ENDS: &[&str] = &["\n</parameter>", "</parameter>", "\n<paramete
 
 /// The format for a model that has none of its own.
 pub const HERMES: ToolFormat = ToolFormat {
-    names: &["hermes", "granite4"],
+    names: &["hermes", "granite4", "qwen3_json"],
     signs: &["<tool_call>", "\"arguments"],
     start: &["<tool_call>", "\n"],
     separator: &["\n", "</tool_call>", "\n", "<tool_call>", "\n"],

@@ -62,7 +62,8 @@ fn choose<T>(
     name: Option<&str>,
 ) -> Result<Option<&'static T>> {
     let is_shown = |row: &&T| describe(row).1;
-    let Some(name) = name else { return Ok(table.iter().find(is_shown)) };
+    // The empty name is vLLM's default.
+    let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(table.iter().find(is_shown)) };
     let named = || table.iter().filter(|row| describe(row).0.contains(&name));
     let Some(row) = named().find(is_shown).or(named().next_back()) else {
         let mut names: Vec<_> = table.iter().flat_map(|row| describe(row).0).copied().collect();

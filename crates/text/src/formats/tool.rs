@@ -3,20 +3,12 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-/// Keywords that describe a schema without narrowing it.
-const ANNOTATIONS: [&str; 11] = [
-    "title",
-    "description",
-    "default",
-    "examples",
-    "deprecated",
-    "readOnly",
-    "writeOnly",
-    "$comment",
-    "$schema",
-    "$defs",
-    "definitions",
-];
+/// The keywords that can narrow a schema, in any draft of JSON Schema. Any other, known or not, only annotates.
+const CONSTRAINTS: &str = "$ref $dynamicRef $recursiveRef type enum const allOf anyOf oneOf not if then else \
+    multipleOf minimum maximum exclusiveMinimum exclusiveMaximum minLength maxLength pattern format \
+    items prefixItems additionalItems unevaluatedItems contains minContains maxContains minItems maxItems uniqueItems \
+    properties patternProperties additionalProperties unevaluatedProperties propertyNames required minProperties \
+    maxProperties dependencies dependentRequired dependentSchemas";
 
 #[derive(Clone, Debug)]
 pub struct Tool {
@@ -79,6 +71,14 @@ pub fn is_free_text(schema: &Value) -> bool {
 
 /// A keyword of `schema` that may narrow it, and is not among `known`.
 pub fn other_keyword<'a>(schema: &'a Value, known: &[&str]) -> Option<&'a str> {
-    let mut keywords = schema.as_object()?.keys().map(String::as_str);
-    keywords.find(|keyword| !known.contains(keyword) && !ANNOTATIONS.contains(keyword) && !keyword.starts_with("x-"))
+    let mut keywords = schema.as_object()?.iter().map(|(keyword, value)| (keyword.as_str(), value));
+    keywords.find(|(keyword, value)| !known.contains(keyword) && may_narrow(keyword, value)).map(|(keyword, _)| keyword)
+}
+
+fn may_narrow(keyword: &str, value: &Value) -> bool {
+    match keyword {
+        "minLength" | "minItems" | "minProperties" => *value != 0,
+        "propertyNames" => *value != json!({"type": "string"}),
+        _ => CONSTRAINTS.split_whitespace().any(|constraint| constraint == keyword),
+    }
 }

@@ -112,7 +112,7 @@ impl CallParser {
     pub(super) fn finish(mut self, events: &mut Events) {
         let rest = match &mut self.state {
             State::Text(scanner) => scanner.release(),
-            State::Json(call) if call.is_named() => return call.finish(events),
+            State::Json(call) if call.is_named() => return call.finish(&self.tools, events),
             State::Tagged(call) if call.is_named() => return call.finish(&self.tools, events),
             // It was never announced, and may be no call at all.
             State::Python(_) => take(&mut self.pending),

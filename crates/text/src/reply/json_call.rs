@@ -1,10 +1,12 @@
-//! Reads one call written as a JSON object. Its arguments stream out as the model wrote them.
+//! Reads one call written as a JSON object. Its arguments stream out as the model wrote them, but for a repair.
 
 use std::mem::take;
 
+use serde_json::Value;
+
 use super::events::{Events, Progress, ReplyEvent};
+use super::repair::{JsonRepair, repaired};
 use crate::formats::Tool;
-use crate::python;
 
 /// Starts just inside the object's opening brace.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +15,7 @@ pub struct JsonCall {
     marked: bool,
     /// The call has no object around its arguments, so it ends with them.
     bare: bool,
+    repair: JsonRepair,
     /// Brackets open inside the current value.
     depth: usize,
     in_string: bool,
@@ -24,6 +27,8 @@ pub struct JsonCall {
     name: Option<String>,
     /// Arguments that could not be streamed, because they came before the name or inside a string.
     arguments: Option<String>,
+    /// The keys and values of the members that are neither the name nor the arguments.
+    others: Vec<(String, String)>,
     named: bool,
     streamed: bool,
 }
@@ -46,15 +51,16 @@ impl JsonCall {
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
-        // Models put raw line ends into strings, and backslashes that escape nothing. Both mean themselves.
-        if self.escaped && !r#""\/bfnrtu"#.contains(c) {
-            self.read('\\', tools, events);
-        }
-        if self.in_string && c < ' ' {
-            let escaped = python::json_escaped(&c.to_string());
-            return escaped.chars().fold(Progress::More, |_, c| self.read(c, tools, events));
-        }
+        let text = self.repair.push(c, self.depth > 0);
+        self.read_repaired(&text, tools, events)
+    }
 
+    /// What a repair holds back lies inside a value, so only the last character can end the call.
+    fn read_repaired(&mut self, text: &str, tools: &[Tool], events: &mut Events) -> Progress {
+        text.chars().fold(Progress::More, |_, c| self.read_json(c, tools, events))
+    }
+
+    fn read_json(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
         let outside = !self.in_string && self.depth == 0;
         match c {
             _ if self.in_string => {
@@ -94,7 +100,9 @@ impl JsonCall {
     }
 
     /// Sends any arguments that are still held, when the reply ends inside the call.
-    pub(super) fn finish(&mut self, events: &mut Events) {
+    pub(super) fn finish(&mut self, tools: &[Tool], events: &mut Events) {
+        let held = self.repair.finish();
+        self.read_repaired(&held, tools, events);
         if !self.streamed {
             events.add(ReplyEvent::Arguments(self.arguments.take().unwrap_or_default()));
         }
@@ -115,9 +123,11 @@ impl JsonCall {
         let text = take(&mut self.text);
         let string = serde_json::from_str::<String>(&text).ok();
         if self.in_arguments() {
-            self.arguments = Some(string.unwrap_or(text));
+            self.arguments = Some(string.map_or(text, |string| repaired(&string)));
         } else if self.key.as_deref() == Some("name") {
             self.name = string;
+        } else if let Some(key) = self.key.take() {
+            self.others.push((key, text));
         }
         self.key = None;
         self.announce(tools, events);
@@ -136,8 +146,23 @@ impl JsonCall {
         self.end_member(tools, events);
         if self.named && !self.streamed {
             let arguments = self.arguments.take().filter(|text| !text.is_empty() && text != "null");
-            events.add(ReplyEvent::Arguments(arguments.unwrap_or_else(|| "{}".into())));
+            events.add(ReplyEvent::Arguments(arguments.unwrap_or_else(|| self.misplaced_arguments(tools))));
         }
         progress
+    }
+
+    /// Those of a call without `arguments`. Models put them beside the name, or under a key such as `input`.
+    fn misplaced_arguments(&self, tools: &[Tool]) -> String {
+        let tool = tools.iter().find(|tool| Some(&tool.name) == self.name.as_ref());
+        let is_parameter = |key: &str| tool.is_some_and(|tool| tool.parameters["properties"].get(key).is_some());
+        let is_argument = |key: &str| is_parameter(key) || !["type", "id"].contains(&key);
+        let members: Vec<_> = self.others.iter().filter(|(key, _)| is_argument(key)).collect();
+        match members[..] {
+            [(key, value)] if value.starts_with('{') && !is_parameter(key) => value.clone(),
+            _ => {
+                let written = members.iter().map(|(key, value)| format!("{}: {value}", Value::from(key.as_str())));
+                format!("{{{}}}", written.collect::<Vec<_>>().join(", "))
+            }
+        }
     }
 }

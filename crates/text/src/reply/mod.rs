@@ -9,6 +9,7 @@ mod events;
 mod json_call;
 mod python_call;
 mod reasoning;
+mod repair;
 mod scanner;
 mod tagged_call;
 mod unclosed;

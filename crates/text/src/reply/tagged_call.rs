@@ -7,6 +7,7 @@ use std::mem::take;
 use serde_json::Value;
 
 use super::events::{Events, Progress, ReplyEvent};
+use super::repair::repaired;
 use super::scanner::Scanner;
 use crate::formats::{Tool, VALUE_ENDS, is_free_text};
 use crate::python;
@@ -183,10 +184,11 @@ impl TaggedCall {
 
 /// The text as JSON if it is JSON of a type that the parameter can have, and otherwise as a string.
 fn typed(text: String, parameter: &str, root: &Value) -> Value {
-    // The template prints earlier calls' values as Python does.
-    let json = python::constant_as_json(text.trim());
-    let Ok(value) = serde_json::from_str::<Value>(json) else { return text.into() };
     let types = types(&root["properties"][parameter], root);
+    // The template prints earlier calls' values as Python does. Text that may be a string is not taken for a slip.
+    let is_nested = text.trim_start().starts_with(['[', '{']) && !types.is_empty() && !types.contains(&"string");
+    let json = if is_nested { repaired(&text) } else { python::constant_as_json(text.trim()).into() };
+    let Ok(value) = serde_json::from_str::<Value>(&json) else { return text.into() };
     if types.contains(&"string") && !types.contains(&type_of(&value)) { text.into() } else { value }
 }
 

@@ -209,3 +209,15 @@ fn a_custom_tools_input_is_held_to_its_grammar() {
     let doubling: String = (0..40).map(|n| format!("r{n}: r{0} r{0}\n", n + 1)).collect();
     assert_error(refused(&format!("start: r0\n{doubling}r40: \"a\"")), "too large to enforce");
 }
+
+#[test]
+fn a_keyword_that_constrains_nothing_refuses_no_tool_in_any_format() {
+    let idle =
+        json!({"$id": "a", "propertyOrdering": ["code"], "minProperties": 0, "propertyNames": {"type": "string"}});
+    let mut tools = tools();
+    tools[0]["function"]["parameters"].as_object_mut().unwrap().extend(idle.as_object().unwrap().clone());
+    for format in FORMATS {
+        let forced = force(&model(), format, tools.clone(), required());
+        assert!(forced.is_ok(), "{format:?}: {:#}", forced.err().unwrap());
+    }
+}

@@ -260,6 +260,39 @@ fn raw_line_ends_and_stray_backslashes_in_a_calls_strings_become_json() {
 }
 
 #[test]
+fn slips_with_one_meaning_are_mended_and_nothing_is_closed_for_the_model() {
+    for (written, read) in [
+        (r#"{"s": "C:\users\u00e9\u12"}"#, r#"{"s": "C:\\users\u00e9\\u12"}"#),
+        (r#"{"o": {"k": [1, ], }, "s": ",}",}"#, r#"{"o": {"k": [1 ] }, "s": ",}"}"#),
+        (r#"{'s': 'it\'s "}"', "o": [True,None, False]}"#, r#"{"s": "it's \"}\"", "o": [true,null, false]}"#),
+        (r#""{\"s\": \"a\nb\"}""#, r#"{"s": "a\nb"}"#),
+        (r#"{"s": "True 'a'", "n": NaN}"#, r#"{"s": "True 'a'", "n": NaN}"#),
+    ] {
+        let text = format!(r#"<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>"#);
+        check(&parser("hermes"), &text, "", "", &[("f", read)]);
+    }
+    for cut in [r#"{"s": "a\u00"#, r#"{"n": 1, "#, r#"{"b": Tr"#] {
+        check(&parser("mistral"), &format!("[TOOL_CALLS]f[ARGS]{cut}"), "", "", &[("f", cut)]);
+    }
+    let text =
+        "<function=f><parameter=o>{'k': [\"a\nb\", None]}</parameter><parameter=maybe>['a']</parameter></function>";
+    check(&parser("qwen3_coder"), text, "", "", &[("f", r#"{"o": {"k":["a\nb",null]}, "maybe": "['a']"}"#)]);
+}
+
+#[test]
+fn arguments_beside_the_name_or_under_another_key_are_not_lost() {
+    for (members, read) in [
+        (r#""s": "a", "id": "x", "n": 1"#, r#"{"s": "a", "n": 1}"#),
+        (r#""input": {"s": "a"}"#, r#"{"s": "a"}"#),
+        (r#""o": {"s": "a"}"#, r#"{"o": {"s": "a"}}"#),
+        (r#""type": "function""#, "{}"),
+    ] {
+        let text = format!(r#"<tool_call>{{"name": "f", {members}}}</tool_call>"#);
+        check(&parser("hermes"), &text, "", "", &[("f", read)]);
+    }
+}
+
+#[test]
 fn a_tagged_value_may_quote_the_tags() {
     let value = "a</parameter>b\n</parameter>\nc\n<parameter=x>\n</function>\n<tool_call></tool_call>\n</parameter>";
     let text = format!("<tool_call>\n<function=f>\n<parameter=s>\n{value}\n</parameter>\n</function>\n</tool_call>");
