@@ -14,6 +14,7 @@ fn codex_tools() -> Value {
     let weather = json!({"type": "function", "name": "weather", "parameters": parameters()});
     json!([
         {"type": "web_search", "external_web_access": false},
+        {"type": "programmatic_tool_calling"},
         {"type": "custom", "name": "patch", "format": {"type": "text"}},
         {"type": "namespace", "name": "maps", "description": "Places", "tools": [weather]},
         {"type": "tool_search", "execution": "client", "parameters": parameters()},
@@ -24,8 +25,8 @@ fn codex_tools() -> Value {
 fn call(name: &str, arguments: Value) -> Value {
     let mut tools = codex_tools();
     let schema = json!({"const": arguments});
-    tools[2]["tools"][0]["parameters"] = schema.clone();
-    tools[3]["parameters"] = schema;
+    tools[3]["tools"][0]["parameters"] = schema.clone();
+    tools[4]["parameters"] = schema;
     with(&ramble(200), json!({"tools": tools, "tool_choice": {"type": "function", "name": name}, "ignore_eos": false}))
 }
 
@@ -198,4 +199,46 @@ fn twenty_turns_of_claude_code_find_their_earlier_tokens_in_the_cache() {
         messages.push(json!({"role": "user", "content": [result, {"type": "text", "text": "<system-reminder/>"}]}));
     }
     assert!(earlier > 2000);
+}
+
+#[test]
+fn a_file_of_text_reaches_the_model_and_any_other_is_refused() {
+    let server = serve_agent();
+    let ask = |route, part: Value| {
+        let messages = json!([{"role": "user", "content": [part]}]);
+        let answer = server.post(route, &json!({"messages": messages, "input": messages, "max_tokens": 1}));
+        let usage = &answer.json()["usage"];
+        usage["prompt_tokens"].as_u64().or(usage["input_tokens"].as_u64()).ok_or(answer.text)
+    };
+    let wanted = ask(CHAT, json!({"type": "text", "text": "a.txt\nBody"}));
+    assert!(wanted.is_ok());
+    let file = |data: &str| json!({"type": "input_file", "filename": "a.txt", "file_data": data});
+    assert_eq!(ask(RESPONSES, file("data:text/plain;base64,Qm9keQ==")), wanted);
+    assert_eq!(ask(CHAT, json!({"type": "file", "file": file("Qm9keQ==")})), wanted);
+    for binary in ["data:application/pdf;base64,JVBERi0xLjQ=", "/9j/", "AAAA", "not base64"] {
+        assert!(ask(RESPONSES, file(binary)).unwrap_err().contains("UTF-8 text"), "{binary}");
+    }
+}
+
+#[test]
+fn a_call_that_cannot_be_read_is_text_in_a_message_and_never_an_empty_input() {
+    let server = serve_agent();
+    let ask = |arguments: &str, stop: &str, max_tokens: usize| {
+        let call = format!(r#"<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>"#);
+        let body = json!({
+            "messages": [{"role": "user", "content": "Hi"}],
+            "tools": [{"name": "f", "input_schema": {"type": "object"}}],
+            "structured_outputs": {"structural_tag": {"type": "structural_tag", "format": {"type": "const_string", "value": call}}},
+            "stop_sequences": [stop],
+            "max_tokens": max_tokens,
+        });
+        let mut message = server.ok("/v1/messages", &body);
+        (message["content"][0].take(), message["stop_reason"].take())
+    };
+    let (block, reason) = ask(r#"{"s": "a" "b"}"#, "?", 200);
+    assert_eq!([&block["text"], &reason], [r#"{"name": "f", "arguments": {"s": "a" "b"}}"#, "end_turn"]);
+    let (block, reason) = ask(r#"{"s": "a?"}"#, "?", 200);
+    assert_eq!([&block["type"], &reason], ["text", "stop_sequence"]);
+    let (block, reason) = ask(&json!({"s": "a".repeat(200)}).to_string(), "?", 60);
+    assert_eq!([&block["type"], &reason], ["tool_use", "max_tokens"]);
 }

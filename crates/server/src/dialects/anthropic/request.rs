@@ -35,7 +35,7 @@ pub struct MessagesRequest {
 }
 
 /// How the types start of the tools that Anthropic runs itself. They are left out.
-const HOSTED: [&str; 4] = ["web_search", "web_fetch", "code_execution", "tool_search_tool"];
+const HOSTED: [&str; 5] = ["web_search", "web_fetch", "code_execution", "tool_search_tool", "advisor"];
 
 #[derive(Deserialize)]
 struct Tool {

@@ -13,6 +13,8 @@ pub struct Message {
     /// Blocks started so far. The last one is open.
     blocks: usize,
     finish: Option<Finish>,
+    /// Every call of a whole reply had to be given as text.
+    has_only_broken_calls: bool,
 }
 
 impl Message {
@@ -28,7 +30,7 @@ impl Message {
             None => (None, None),
             Some(Finish::Length) => (Some("max_tokens"), None),
             Some(Finish::Aborted) => (Some("pause_turn"), None),
-            Some(_) if reply.made_calls(0) => (Some("tool_use"), None),
+            Some(_) if reply.made_calls(0) && !self.has_only_broken_calls => (Some("tool_use"), None),
             Some(Finish::StopString(stop)) => (Some("stop_sequence"), Some(stop)),
             Some(Finish::Eos | Finish::StopToken(_)) => (Some("end_turn"), None),
         }
@@ -57,7 +59,7 @@ impl Writer for Message {
         for part in output.parts {
             if part.opens {
                 self.close_block(out);
-                let block = block(&part.kind, "");
+                let block = empty_block(&part.kind);
                 named_event(out, &json!({"type": "content_block_start", "index": self.blocks, "content_block": block}));
                 self.blocks += 1;
             }
@@ -86,22 +88,31 @@ impl Writer for Message {
     fn whole(&mut self, reply: &Reply, mut choices: Vec<Output>, out: &mut Vec<u8>) {
         let output = choices.remove(0);
         self.finish = output.finish;
-        respond::write_json(
-            out,
-            &self.message(reply, output.parts.iter().map(|part| block(&part.kind, &part.text)).collect()),
-        );
+        let is_cut_off = matches!(self.finish, Some(Finish::Length | Finish::Aborted));
+        let last = output.parts.len().saturating_sub(1);
+        let parts = output.parts.iter().enumerate();
+        let blocks = parts.map(|(index, part)| whole_block(&part.kind, &part.text, is_cut_off && index == last));
+        let content: Vec<Value> = blocks.collect();
+        self.has_only_broken_calls = content.iter().all(|block| block["type"] != "tool_use");
+        respond::write_json(out, &self.message(reply, content));
     }
 }
 
-fn block(kind: &Kind, text: &str) -> Value {
+/// As a stream opens it.
+fn empty_block(kind: &Kind) -> Value {
+    whole_block(kind, "", true)
+}
+
+/// A call that was cut off has no input yet. Any other whose arguments are no JSON object becomes text, so that the
+/// client does not run the tool without them.
+fn whole_block(kind: &Kind, text: &str, is_cut_off: bool) -> Value {
     match kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),
         Kind::Text => json!({"type": "text", "text": text}),
-        Kind::Call { id, name, .. } => {
-            // A call that was cut off has no input yet.
-            let input: Map<String, Value> = serde_json::from_str(text).unwrap_or_default();
-            json!({"type": "tool_use", "id": id, "name": name, "input": input})
-        }
+        Kind::Call { id, name, .. } => match serde_json::from_str(text).ok().or_else(|| is_cut_off.then(Map::new)) {
+            Some(input) => json!({"type": "tool_use", "id": id, "name": name, "input": input}),
+            None => json!({"type": "text", "text": format!(r#"{{"name": {}, "arguments": {text}}}"#, json!(name))}),
+        },
     }
 }
 

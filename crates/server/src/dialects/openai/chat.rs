@@ -14,6 +14,7 @@ use super::audio::{Audio, AudioRequest, Modality};
 use super::rollout::Rollout;
 use super::tools::Tools;
 use super::{Extras, Names, Verbosity, reasons};
+use crate::dialects::files;
 use crate::dialects::writer::Writer;
 use crate::http::error::{ApiError, Result, require};
 use crate::http::json;
@@ -64,6 +65,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         }
     }
 
+    files::inline(&mut request.messages, "messages")?;
     request.verbosity.unwrap_or_default().add_to(&mut request.messages);
 
     let mut tools = request.tools.unwrap_or_default();

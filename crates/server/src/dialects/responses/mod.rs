@@ -13,6 +13,7 @@ use utoipa::ToSchema;
 
 use self::history::History;
 use self::tools::{Tools, is_hosted};
+use crate::dialects::files;
 use crate::dialects::openai::Verbosity;
 use crate::dialects::read::require_one_choice;
 use crate::dialects::writer::Writer;
@@ -123,6 +124,7 @@ pub fn translate(body: &[u8], mut fields: Fields, history: History) -> Result<(Q
         TextOr::Text(text) => messages.push(json!({"role": "user", "content": text})),
         TextOr::List(items) => items::add_all(items, &mut messages, &mut tools)?,
     }
+    files::inline(&mut messages, "input")?;
     verbosity.unwrap_or_default().add_to(&mut messages);
     let tool_choice = request.tool_choice.as_ref().map(|choice| tools.choose(choice)).transpose()?;
     let conversation = Conversation {

@@ -12,7 +12,15 @@ use crate::dialects::openai::custom_tools::custom_function;
 use crate::http::error::{ApiError, Result, require};
 
 /// How the types start of the tools that OpenAI runs itself. Agents send them unasked, so they are left out.
-const HOSTED: [&str; 6] = ["web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"];
+const HOSTED: [&str; 7] = [
+    "web_search",
+    "file_search",
+    "code_interpreter",
+    "image_generation",
+    "mcp",
+    "tool_search",
+    "programmatic_tool_calling",
+];
 /// The function that stands for a search for more tools, which the client runs.
 pub const TOOL_SEARCH: &str = "tool_search";
 
