@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::cli::flags::count;
 
 /// vLLM's names for what has another name here, or is a key of a JSON flag.
-const SYNONYMS: [(&str, &str); 33] = [
+const SYNONYMS: [(&str, &str); 34] = [
     ("-ac", "--attention-config"),
     ("-asc", "--api-server-count"),
     ("-cc", "--compilation-config"),
@@ -43,15 +43,20 @@ const SYNONYMS: [(&str, &str); 33] = [
     ("--spec-method", "--speculative-config.method"),
     ("--spec-model", "--speculative-config.model"),
     ("--spec-tokens", "--speculative-config.num_speculative_tokens"),
+    ("--structured-outputs-config.reasoning_parser", "--reasoning-parser"),
 ];
 
 /// Gives a flag its name here. A name may have underscores, though the keys after a dot keep theirs.
 pub fn respell(argument: OsString) -> OsString {
     let Some(text) = argument.to_str().filter(|text| text.starts_with('-')) else { return argument };
     let (name, rest) = text.split_at(text.find(['=', '.']).unwrap_or(text.len()));
-    let name = if name.starts_with("--") { name.replace('_', "-") } else { name.into() };
-    let synonym = SYNONYMS.iter().find(|(other, _)| *other == name);
-    format!("{}{rest}", synonym.map_or(name.as_str(), |(_, own)| own)).into()
+    let name = if name.starts_with("--") { name.replace('_', "-") } else { name.to_owned() };
+    let respelt = name + rest;
+    let rename = |(other, own): &(&str, &str)| {
+        let rest = respelt.strip_prefix(other).filter(|rest| rest.is_empty() || rest.starts_with(['=', '.']))?;
+        Some(format!("{own}{rest}"))
+    };
+    SYNONYMS.iter().find_map(rename).unwrap_or(respelt).into()
 }
 
 /// Completes a flag whose name is the start of just one of the subcommand's, as Python's argparse does.
@@ -146,6 +151,11 @@ mod tests {
         let wanted = r#"--hf-overrides={"a":1,"b_c":{"d":2000,"e":["x","y"]},"rope_theta":1.5}"#;
         assert_eq!(folded(line).last().unwrap(), wanted);
         assert_eq!(folded("-sc.model org/a.b"), [r#"--speculative-config={"model":"org/a.b"}"#]);
+    }
+
+    #[test]
+    fn a_dotted_key_may_stand_for_a_flag_of_ours() {
+        assert_eq!(folded("--structured_outputs_config.reasoning_parser=qwen3"), ["--reasoning-parser=qwen3"]);
     }
 
     #[test]

@@ -123,6 +123,7 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Value, "one process serves all connections, with fixed limits",
      "api-server-count renderer-num-workers h11-max-incomplete-event-size h11-max-header-count
       endpoint-plugin-stop-timeout sse-keep-alive-interval max-tokenize-tokens"),
+    (Switch, "one process serves all connections", "disable-frontend-multiprocessing"),
     (Switch, "it is always so",
      "enable-auto-tool-choice enable-reasoning enable-prompt-tokens-details enable-server-load-tracking"),
     (Switch, "there is no page of docs, only /openapi.json", "disable-fastapi-docs enable-offline-docs"),
