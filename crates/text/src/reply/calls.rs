@@ -110,6 +110,9 @@ impl CallParser {
 
     /// What is left of a call that was cut short before its name is content, unless other calls came first.
     pub(super) fn finish(mut self, events: &mut Events) {
+        if let State::Tagged(call) = &mut self.state {
+            call.announce(events);
+        }
         let rest = match &mut self.state {
             State::Text(scanner) => scanner.release(),
             State::Json(call) if call.is_named() => return call.finish(&self.tools, events),

@@ -20,6 +20,8 @@ const MAX_SCHEMAS: usize = 64;
 pub struct TaggedCall {
     /// The tag being read.
     tag: String,
+    /// A name that is held until a call's tag follows it. With anything else there, the call would lose its arguments.
+    name: Option<String>,
     is_named: bool,
     /// The index of the tool, if the name is a known one.
     tool: Option<usize>,
@@ -79,11 +81,28 @@ impl TaggedCall {
     /// `marker` is what started the call, which is its first tag if the model left `<tool_call>` out.
     pub fn new(marker: &str) -> Self {
         let tag = if marker.ends_with('>') { String::new() } else { marker.into() };
-        Self { tag, is_named: false, tool: None, parameter: None, any_parameter: false, unread: String::new() }
+        Self {
+            tag,
+            name: None,
+            is_named: false,
+            tool: None,
+            parameter: None,
+            any_parameter: false,
+            unread: String::new(),
+        }
     }
 
     pub fn is_named(&self) -> bool {
         self.is_named
+    }
+
+    /// Announces the call, if its name is still held.
+    pub(super) fn announce(&mut self, events: &mut Events) {
+        if let Some(name) = self.name.take() {
+            self.is_named = true;
+            events.add(ReplyEvent::Call(name));
+            events.add(ReplyEvent::Arguments("{".into()));
+        }
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
@@ -150,12 +169,13 @@ impl TaggedCall {
             return Progress::More;
         }
         let tag = take(&mut self.tag);
+        if tag.starts_with("<parameter=") || ["</function>", "</tool_call>"].contains(&tag.as_str()) {
+            self.announce(events);
+        }
         match tag[1..tag.len() - 1].split_once('=') {
-            Some(("function", name)) if !self.is_named && !name.is_empty() => {
-                self.is_named = true;
+            Some(("function", name)) if !self.is_named && self.name.is_none() && !name.is_empty() => {
                 self.tool = tools.iter().position(|tool| tool.name == name);
-                events.add(ReplyEvent::Call(name.into()));
-                events.add(ReplyEvent::Arguments("{".into()));
+                self.name = Some(name.into());
             }
             _ if !self.is_named => return Progress::Stray,
             Some(("parameter", name)) => {

@@ -51,10 +51,10 @@ impl UnclosedCalls {
 
     /// The reply has ended inside its reasoning.
     pub fn finish(mut self, events: &mut Events) {
+        self.parser.finish(&mut self.found);
         if self.found.calls == 0 {
             return events.add(ReplyEvent::Reasoning(self.held));
         }
-        self.parser.finish(&mut self.found);
         self.found.list.into_iter().for_each(|event| events.add(event));
     }
 }

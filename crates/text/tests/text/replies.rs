@@ -293,6 +293,15 @@ fn arguments_beside_the_name_or_under_another_key_are_not_lost() {
 }
 
 #[test]
+fn a_tagged_call_with_its_arguments_in_another_form_is_content() {
+    for body in [r#"{"s": "a"}"#, "<s>a</s>", r#"<parameter name="s">a</parameter>"#] {
+        let text = format!("<tool_call>\n<function=f>\n{body}\n</function>\n</tool_call>");
+        check_is_content(&parser("qwen3_coder"), &[&text]);
+    }
+    check(&parser("qwen3_coder"), "<tool_call>\n<function=f>\n<para", "", "", &[("f", "{")]);
+}
+
+#[test]
 fn a_tagged_value_may_quote_the_tags() {
     let value = "a</parameter>b\n</parameter>\nc\n<parameter=x>\n</function>\n<tool_call></tool_call>\n</parameter>";
     let text = format!("<tool_call>\n<function=f>\n<parameter=s>\n{value}\n</parameter>\n</function>\n</tool_call>");
