@@ -199,7 +199,7 @@ mod tests {
     use tokmill_engine::{Request, SpeculativeConfig};
     use tokmill_models::testing::Tiny;
     use tokmill_program::{Format, Grid, Op, Storage, Weight};
-    use tokmill_runtime::{Device, Interpreter, Options, Runner, Unavailable};
+    use tokmill_runtime::{Device, Interpreter, Options, Runner, Tensor, Unavailable};
 
     use super::*;
     use crate::execution::SinglePass;
@@ -226,6 +226,14 @@ mod tests {
 
         fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
             Interpreter.compile(program, options)
+        }
+
+        fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
+            Interpreter.compile_encoder(program, largest, fusion)
+        }
+
+        fn encoder_bytes(&self, _: &Program, _: &Extent) -> Result<u64> {
+            Ok(400)
         }
 
         fn runner_bytes(&self, _: &Program, _: &Options, _: usize) -> Result<u64> {
@@ -268,6 +276,31 @@ mod tests {
         assert_eq!(replies(&swapped), replies(&together));
         let asleep = |engines: &[(Engine, Residency)]| engines.iter().filter(|it| it.0.status().is_asleep()).count();
         assert_eq!([asleep(&together), asleep(&swapped)], [0, 1]);
+    }
+
+    #[test]
+    fn a_deferred_encoder_loads_within_its_share_of_the_device() {
+        let folder = tempfile::tempdir().unwrap();
+        Tiny::default().write(folder.path()).unwrap();
+        let mut program = Program::default();
+        let x = program.push(Op::Input { width: 1 });
+        program.push(Op::Add { a: x, b: x });
+        for (share, is_swapped) in [(0.8, false), (0.79, true)] {
+            let platform = &Small { is_host: false };
+            let mut planner = Planner::default();
+            let engine = planner.engine("text", platform, folder.path(), &Config::default()).unwrap();
+            let capacity = Extent::new(&program, [vec![Grid::line(1)]]);
+            let encoder = planner.encoder("encoder", platform, program.clone(), capacity).unwrap();
+            let allocation = planner.divide(share, Arc::default()).unwrap();
+            let (stage, loader) = encoder.defer::<SinglePass>(&allocation).unwrap();
+            let (engine, residency) = engine.start(&allocation).unwrap();
+            drop(pollster::block_on(residency.acquire()).unwrap());
+
+            loader.load(&program).unwrap();
+            assert_eq!(engine.status().is_asleep(), is_swapped);
+            let doubled = pollster::block_on(stage.encode(vec![Tensor::new(Grid::line(1), vec![2.0])]));
+            assert_eq!(doubled.unwrap(), [4.0]);
+        }
     }
 
     #[test]
