@@ -4,17 +4,14 @@ import contextlib
 import json
 import shutil
 import sys
-import urllib.error
 from pathlib import Path
 
-import numpy
 import pytest
 from huggingface_hub import hf_hub_download
 
 import checkpoints
 import gguf_files
 import media_checkpoints
-from media import transcribe, wav
 from test_parking import ask
 
 
@@ -59,24 +56,6 @@ def test_encoders_and_denoisers(serve, tmp_path):
     file.write_text("".join(f'[[stage]]\nmodel = "{name}"\n' for name in names))
     with serve(f"--pipeline={file}", "--max-generated-image-size", 64 * 64) as server:
         assert_files_do_not_matter(server, tmp_path, lambda turn: ask(server.url, 0))
-
-
-def test_the_word_aligner_loads_on_first_use_and_only_from_the_files_of_the_start(serve, tmp_path):
-    folder = media_checkpoints.whisper(tmp_path)
-    clip = wav(numpy.random.default_rng(0).integers(-3000, 3000, 16_000, numpy.int16))
-
-    def answer(server, unit):
-        fields = {"response_format": "verbose_json", "max_completion_tokens": 20, "timestamp_granularities": unit}
-        return transcribe(server.url, clip, **fields)
-
-    with serve(folder) as used, serve(folder) as unused:
-        segments = answer(unused, "segment")
-        assert_files_do_not_matter(used, folder, lambda turn: answer(used, "word"))
-        media_checkpoints.whisper(tmp_path)
-        with pytest.raises(urllib.error.HTTPError) as refusal:
-            answer(unused, "word")
-        assert refusal.value.code == 400 and "restarted" in refusal.value.read().decode()
-        assert answer(unused, "segment") == segments
 
 
 @pytest.mark.hub

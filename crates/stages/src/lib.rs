@@ -56,7 +56,7 @@ impl From<Engine> for Stages {
 
 impl Stages {
     /// Reads every model before any takes memory, so that each device can be divided among its stages.
-    pub fn start(specs: &[ModelSpec<'static>], settings: Settings) -> Result<Self> {
+    pub fn start(specs: &[ModelSpec], settings: Settings) -> Result<Self> {
         if let [spec @ ModelSpec { kind: Kind::Text, .. }] = specs {
             let config = Config { memory_share: settings.memory_share, ..spec.engine.clone() };
             return Engine::start(&spec.path, spec.platform, &config).map(Self::from);

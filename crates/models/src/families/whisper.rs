@@ -8,7 +8,7 @@ use tokmill_program::Activation::Gelu;
 use tokmill_program::{Attention, Op, PAGE_TOKENS, Program, Value, Window};
 
 use super::family::{Family, Multimodal};
-use super::whisper_alignment::WhisperAlignment;
+use super::whisper_alignment::{self, WhisperAlignment};
 use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens};
 use crate::config::{Config, TensorNames, processor};
 use crate::files::Json;
@@ -31,7 +31,7 @@ pub const MULTIMODAL: Multimodal = Multimodal {
 };
 
 /// PyTorch's default.
-pub(super) const EPS: f32 = 1e-5;
+const EPS: f32 = 1e-5;
 
 pub struct Whisper {
     /// From `frames` of `bins`, to the decoder's source. That has a row for every two frames.
@@ -41,8 +41,6 @@ pub struct Whisper {
     pub tokens: WhisperTokens,
     pub generation: WhisperGeneration,
     pub alignment: WhisperAlignment,
-    /// The program that `alignment` describes, for planning its memory.
-    pub aligner: Program,
 }
 
 /// The decoder's sizes, under the names that text models have for them.
@@ -120,6 +118,6 @@ pub fn read(folder: &Path) -> Result<Whisper> {
     let tokens = WhisperTokens::read(&settings, vocab)
         .context("copy generation_config.json from the Whisper model that this one was trained from")?;
     let generation = WhisperGeneration::read(&settings, &json, &tokens, vocab)?;
-    let (alignment, aligner) = WhisperAlignment::read(folder, json, &settings, &tensors)?;
-    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens, generation, alignment, aligner })
+    let alignment = whisper_alignment::read(&json, &settings, Emitter::new(&tensors, EPS))?;
+    Ok(Whisper { encoder: b.program, frames: 2 * rows, bins, tokens, generation, alignment })
 }

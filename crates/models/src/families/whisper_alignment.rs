@@ -2,83 +2,43 @@
 //! would compare. Words are timed from that.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use tokmill_program::Activation::Gelu;
 use tokmill_program::{Attention, Op, Program, Value, Weight};
 
-use super::whisper::EPS;
-use crate::files::{FileStamp, Json, check_unchanged};
+use crate::files::Json;
 use crate::layers::Emitter;
-use crate::tensors::{Tensors, select_channels};
+use crate::tensors::select_channels;
 
-/// All but the weights, which few servers need. It maps no file.
-///
-/// The program's inputs are the tokens' embeddings, and the encoder's output. For each layer with alignment heads in
-/// turn, its result has a row of their queries for each token, and then a row of their keys for each of the source.
 pub struct WhisperAlignment {
+    /// Its inputs are the tokens' rows of `embedding`, and the encoder's output. For each layer with alignment heads in
+    /// turn, its result has a row of their queries for each token, and then a row of their keys for each of the source.
+    pub program: Program,
+    /// It does not borrow from the checkpoint.
+    pub embedding: Weight,
+    /// For each of those layers, how many heads count, from the start of a row.
+    pub head_counts: Vec<usize>,
     pub head_dim: usize,
     pub median_filter_width: usize,
     pub max_tokens: usize,
-    /// By layer.
-    heads: BTreeMap<usize, Vec<usize>>,
-    config: Json,
-    folder: PathBuf,
-    files: Vec<FileStamp>,
 }
 
-impl WhisperAlignment {
-    /// `settings` is `generation_config.json`, and `tensors` are those in the folder.
-    pub(super) fn read(folder: &Path, config: Json, settings: &Json, tensors: &Tensors) -> Result<(Self, Program)> {
-        let head_count = config.size("decoder_attention_heads")?;
-        let median_filter_width = config.optional_size("median_filter_width")?.unwrap_or(7);
-        ensure!(median_filter_width % 2 == 1, "{} must be odd", config.name("median_filter_width"));
-        let heads = alignment_heads(settings, config.size("decoder_layers")?, head_count)?;
-        let program = program(&config, &heads, tensors)?;
-        let alignment = Self {
-            head_dim: config.size("d_model")? / head_count,
-            median_filter_width,
-            max_tokens: config.size("max_target_positions")?,
-            heads,
-            config,
-            folder: folder.canonicalize()?,
-            files: tensors.files.clone(),
-        };
-        Ok((alignment, program))
-    }
-
-    /// For each layer in the result, how many heads count, from the start of a row.
-    pub fn head_counts(&self) -> Vec<usize> {
-        self.heads.values().map(Vec::len).collect()
-    }
-
-    /// The program again, and a copy of the table of embeddings. It refuses other files than those that were first read.
-    pub fn load(&self) -> Result<(Program, Weight)> {
-        let tensors = Tensors::open(&self.folder, None)?;
-        ensure!(tensors.files == self.files, "the weights in {} have been written to", self.folder.display());
-        // Of tied weights, a checkpoint may keep either.
-        let name = "model.decoder.embed_tokens.weight";
-        let name = if tensors.has(name) { name } else { "proj_out.weight" };
-        let stored = tensors.weight(name, &[self.config.size("vocab_size")?, self.config.size("d_model")?])?;
-        let table = stored.detached();
-        stored.evict();
-        let program = program(&self.config, &self.heads, &tensors)?;
-        check_unchanged([&**stored.storage()])?;
-        Ok((program, table))
-    }
-}
-
-fn program(json: &Json, chosen: &BTreeMap<usize, Vec<usize>>, tensors: &Tensors) -> Result<Program> {
+/// `json` is `config.json`, and `settings` is `generation_config.json`.
+pub(super) fn read(json: &Json, settings: &Json, mut b: Emitter) -> Result<WhisperAlignment> {
     let [width, heads] = [json.size("d_model")?, json.size("decoder_attention_heads")?];
-    let most_heads = chosen.values().map(Vec::len).fold(0, usize::max);
+    let max_tokens = json.size("max_target_positions")?;
+    let median_filter_width = json.optional_size("median_filter_width")?.unwrap_or(7);
+    ensure!(median_filter_width % 2 == 1, "{} must be odd", json.name("median_filter_width"));
+    let chosen = alignment_heads(settings, json.size("decoder_layers")?, heads)?;
+    let head_counts: Vec<usize> = chosen.values().map(Vec::len).collect();
+    let most_heads = head_counts.iter().copied().fold(0, usize::max);
     let last_layer = chosen.keys().copied().fold(0, usize::max);
 
-    let mut b = Emitter::new(tensors, EPS);
     let shape = Attention::new(heads, heads, width / heads);
     let across = Attention { causal: false, ..shape };
     let [x, source] = [(); 2].map(|()| b.push(Op::Input { width }));
-    let mut x = b.positions(x, "model.decoder.embed_positions", json.size("max_target_positions")?)?;
+    let mut x = b.positions(x, "model.decoder.embed_positions", max_tokens)?;
     let mut result = None;
     for layer in 0..=last_layer {
         b.scope = format!("model.decoder.layers.{layer}.");
@@ -99,7 +59,14 @@ fn program(json: &Json, chosen: &BTreeMap<usize, Vec<usize>>, tensors: &Tensors)
             x = b.pre_normed(x, "final_layer_norm", |b, x| b.mlp(x, "", json.size("decoder_ffn_dim")?, Gelu))?;
         }
     }
-    Ok(b.program)
+
+    b.scope.clear();
+    // Of tied weights, a checkpoint may keep either.
+    let table = "model.decoder.embed_tokens.weight";
+    let table = if b.has(table) || !b.has("proj_out.weight") { table } else { "proj_out.weight" };
+    let embedding = b.weight(table, &[json.size("vocab_size")?, width])?.detached();
+    let head_dim = shape.head_dim;
+    Ok(WhisperAlignment { program: b.program, embedding, head_counts, head_dim, median_filter_width, max_tokens })
 }
 
 /// By layer. OpenAI's default is every head in the upper half of the layers.

@@ -1,7 +1,6 @@
 //! Starts stages in two phases. First each tells the [`Planner`] what memory it needs. Then the devices are divided, and
 //! each stage loads within its share of the [`Allocation`].
 
-mod deferred;
 mod shares;
 
 use std::collections::BTreeMap;
@@ -11,9 +10,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::{Config, Engine, Prepared};
 use tokmill_program::{Extent, Program};
-use tokmill_runtime::{Encoder, Feature, Fusion, Platform};
+use tokmill_runtime::{Feature, Fusion, Platform};
 
-pub use self::deferred::Loader;
 use self::shares::Need;
 use crate::execution::{Residency, Stage, Supervisor, Work};
 
@@ -157,28 +155,12 @@ fn gib(bytes: u64) -> String {
 impl PlannedEncoder<'_> {
     pub fn start<W: Work>(self, allocation: &Allocation) -> Result<Stage<W>> {
         let Self { index, name, platform, program, capacity } = self;
-        allocation.start_stage(index, name, compile(name, platform, &program, &capacity)?, capacity)
-    }
-}
-
-fn compile(name: &str, platform: &dyn Platform, program: &Program, capacity: &Extent) -> Result<Box<dyn Encoder>> {
-    let encoder = platform.compile_encoder(program, capacity, Fusion::On);
-    tokmill_models::check_unchanged(program)?;
-    encoder.with_context(|| format!("cannot load the {name}"))
-}
-
-impl Allocation {
-    fn start_stage<W: Work>(
-        &self,
-        index: usize,
-        name: &'static str,
-        encoder: Box<dyn Encoder>,
-        capacity: Extent,
-    ) -> Result<Stage<W>> {
-        let encoder = Arc::new(Mutex::new(encoder));
-        let residency = self.shares[&index].residency.clone();
+        let encoder = platform.compile_encoder(&program, &capacity, Fusion::On);
+        tokmill_models::check_unchanged(&program)?;
+        let encoder = Arc::new(Mutex::new(encoder.with_context(|| format!("cannot load the {name}"))?));
+        let residency = allocation.shares[&index].residency.clone();
         residency.register(Box::new(encoder.clone()))?;
-        Stage::start(name, encoder, capacity, residency, &self.supervisor)
+        Stage::start(name, encoder, capacity, residency, &allocation.supervisor)
     }
 }
 
@@ -199,7 +181,7 @@ mod tests {
     use tokmill_engine::{Request, SpeculativeConfig};
     use tokmill_models::testing::Tiny;
     use tokmill_program::{Format, Grid, Op, Storage, Weight};
-    use tokmill_runtime::{Device, Interpreter, Options, Runner, Tensor, Unavailable};
+    use tokmill_runtime::{Device, Interpreter, Options, Runner, Unavailable};
 
     use super::*;
     use crate::execution::SinglePass;
@@ -226,14 +208,6 @@ mod tests {
 
         fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
             Interpreter.compile(program, options)
-        }
-
-        fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
-            Interpreter.compile_encoder(program, largest, fusion)
-        }
-
-        fn encoder_bytes(&self, _: &Program, _: &Extent) -> Result<u64> {
-            Ok(400)
         }
 
         fn runner_bytes(&self, _: &Program, _: &Options, _: usize) -> Result<u64> {
@@ -276,31 +250,6 @@ mod tests {
         assert_eq!(replies(&swapped), replies(&together));
         let asleep = |engines: &[(Engine, Residency)]| engines.iter().filter(|it| it.0.status().is_asleep()).count();
         assert_eq!([asleep(&together), asleep(&swapped)], [0, 1]);
-    }
-
-    #[test]
-    fn a_deferred_encoder_loads_within_its_share_of_the_device() {
-        let folder = tempfile::tempdir().unwrap();
-        Tiny::default().write(folder.path()).unwrap();
-        let mut program = Program::default();
-        let x = program.push(Op::Input { width: 1 });
-        program.push(Op::Add { a: x, b: x });
-        for (share, is_swapped) in [(0.8, false), (0.79, true)] {
-            let platform = &Small { is_host: false };
-            let mut planner = Planner::default();
-            let engine = planner.engine("text", platform, folder.path(), &Config::default()).unwrap();
-            let capacity = Extent::new(&program, [vec![Grid::line(1)]]);
-            let encoder = planner.encoder("encoder", platform, program.clone(), capacity).unwrap();
-            let allocation = planner.divide(share, Arc::default()).unwrap();
-            let (stage, loader) = encoder.defer::<SinglePass>(&allocation).unwrap();
-            let (engine, residency) = engine.start(&allocation).unwrap();
-            drop(pollster::block_on(residency.acquire()).unwrap());
-
-            loader.load(&program).unwrap();
-            assert_eq!(engine.status().is_asleep(), is_swapped);
-            let doubled = pollster::block_on(stage.encode(vec![Tensor::new(Grid::line(1), vec![2.0])]));
-            assert_eq!(doubled.unwrap(), [4.0]);
-        }
     }
 
     #[test]

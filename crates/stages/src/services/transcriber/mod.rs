@@ -46,17 +46,17 @@ pub struct Transcriber {
 }
 
 impl Transcriber {
-    pub(crate) fn plan(
-        spec: &ModelSpec<'static>,
-        planner: &mut Planner<'static>,
-    ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<>> {
-        let Whisper { encoder, frames, bins, tokens, generation, alignment, aligner } =
+    pub(crate) fn plan<'a>(
+        spec: &ModelSpec<'a>,
+        planner: &mut Planner<'a>,
+    ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
+        let Whisper { encoder, frames, bins, tokens, generation, alignment } =
             tokmill_models::parts::whisper(&spec.path)?;
         let batch = if spec.platform.uses_host_memory() { CPU_BATCH } else { GPU_BATCH };
         let capacity = Extent::new(&encoder, vec![vec![Grid::line(frames)]; batch]);
         let encoder = planner.encoder("speech encoder", spec.platform, encoder, capacity)?;
         let engine = planner.engine("speech decoder", spec.platform, &spec.path, &decoder_config(&spec.engine))?;
-        let start_aligner = Aligner::plan(alignment, aligner, frames / 2, spec.platform, planner)?;
+        let start_aligner = Aligner::plan(alignment, frames / 2, spec.platform, planner)?;
         Ok(move |allocation: &Allocation| {
             let context = engine.prepared.context();
             let encoder = encoder.start(allocation)?;
