@@ -37,6 +37,8 @@ def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
         elif name.endswith("A_log"):
             # From heads that remember hundreds of tokens to those that forget within a few.
             values.data.uniform_(-6, 0)
+        elif name.endswith("sinks"):
+            values.data.normal_(4, 2)
         elif name.endswith("bias"):
             values.data.normal_(0, 0.5)
         else:
@@ -75,7 +77,16 @@ def quantize(source, folder, scheme, suffix, block, scale_dtype):
     for name, values in load_file(source / "model.safetensors").items():
         stored[name], exact[name] = values, values.float()
         if name.endswith(
-            ("_proj.weight", "_qkv.weight", "_z.weight", "_qkvz.weight", ".w1.weight", ".w2.weight", ".w3.weight")
+            (
+                "_proj.weight",
+                "_proj",
+                "_qkv.weight",
+                "_z.weight",
+                "_qkvz.weight",
+                ".w1.weight",
+                ".w2.weight",
+                ".w3.weight",
+            )
         ):
             stored[name], scales, exact[name] = to_fp8(values.float(), block, scale_dtype)
             stored[name + suffix] = scales.squeeze() if block == (None, None) else scales

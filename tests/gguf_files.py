@@ -15,6 +15,8 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from safetensors.torch import load_file
 
+from gguf_layouts import LAYOUTS, Layout
+
 TYPES = [Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q5_0, Type.Q4_K, Type.Q5_K, Type.Q6_K]
 TYPES += [Type.Q4_1, Type.Q5_1, Type.Q2_K, Type.Q3_K, Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS, Type.MXFP4]
 # A tensor of each type, and beside it the values that the package reads from it.
@@ -145,7 +147,9 @@ def convert(folder, kind=lambda name: Type.BF16):
     `kind` gives the type of each matrix.
     """
     config = json.loads((folder / "config.json").read_text())
-    architecture = ARCHITECTURES.get(config["model_type"], config["model_type"])
+    family = config["model_type"]
+    layout = LAYOUTS.get(family) or Layout(ARCHITECTURES.get(family, family))
+    architecture = layout.architecture
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     rope, tensors, exact, experts = config["rope_parameters"], {}, {}, {}
     sliding_rope, rope = rope.get("sliding_attention"), rope.get("full_attention", rope)
@@ -159,7 +163,10 @@ def convert(folder, kind=lambda name: Type.BF16):
     if architecture == "phi3":
         keys["phi3.rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
         keys["phi3.attention.sliding_window"] = config["sliding_window"] or 0
-    stored_tensors = load_file(folder / "model.safetensors")
+    keys |= {f"{architecture}.{key}": value for key, value in layout.keys(config).items()}
+    stored_tensors = {}
+    for item in load_file(folder / "model.safetensors").items():
+        stored_tensors |= layout.tensors(config, *item)
     if "linear_num_key_heads" in config:
         keys[f"{architecture}.rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
         keys[f"{architecture}.ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
@@ -174,8 +181,8 @@ def convert(folder, kind=lambda name: Type.BF16):
     [arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names, random = gguf.get_tensor_name_map(arch, config["num_hidden_layers"]), numpy.random.default_rng(0)
     for name, values in sorted(stored_tensors.items()):
-        stored = kind(name) if values.dim() > 1 and "conv1d" not in name else Type.F32
-        raw = encode(values.float().numpy(), stored, random)
+        stored = kind(name) if values.dim() > 1 and not re.search("conv1d|bias", name) else Type.F32
+        raw = encode(values.float().contiguous().numpy(), stored, random)
         exact[name] = torch.tensor(gguf.quants.dequantize(raw, stored))
         if architecture == "gemma3" and name.endswith("norm.weight"):
             raw = encode(values.float().numpy() + 1, stored, random)

@@ -50,6 +50,9 @@ GEMMA_ROPES = {
 }
 GEMMA = {"num_hidden_layers": 7, "sliding_window": 50, "head_dim": 64, "query_pre_attn_scalar": 64}
 GEMMA |= {"rope_parameters": GEMMA_ROPES}
+# Its experts' matrices are square, as the published ones are, and its limit is low enough to clamp many values.
+GPT_OSS = {"intermediate_size": 256, "num_local_experts": 6, "sliding_window": 37, "swiglu_limit": 1.0}
+GPT_OSS |= {"num_attention_heads": 6, "max_position_embeddings": 131072}
 
 
 def rope(fields):
@@ -98,6 +101,13 @@ MODELS = {
         {"hidden_size": 288, "intermediate_size": 352, "num_attention_heads": 3, "num_key_value_heads": 1}
         | {"head_dim": 256, "query_pre_attn_scalar": 168, "final_logit_softcapping": 4.0, "sliding_window": 129}
         | {"layer_types": ["full_attention", "sliding_attention"], "tie_word_embeddings": False},
+    ),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "gpt-oss-odd": (
+        "gpt_oss",
+        GPT_OSS
+        | {"hidden_size": 200, "intermediate_size": 72, "swiglu_alpha": 1.2, "attention_bias": False}
+        | {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 129},
     ),
 }
 # transformers agrees with these only once it is told to.
@@ -165,6 +175,7 @@ def test_a_family_matches_transformers(checkpoint, logprobs, name):
         ("qwen3-next", {"norm_topk_prob": False}),
         ("gemma3", {"rope_parameters": GEMMA_ROPES | {"sliding_attention": {"rope_theta": 1e4}}}),
         ("gemma3-odd", {"final_logit_softcapping": 5.0}),
+        ("gpt-oss", {"swiglu_limit": 1.2}),
     ],
 )
 def test_the_rule_catches_a_small_mistake(checkpoint, logprobs, tmp_path, name, mistake):
@@ -288,7 +299,8 @@ def test_windows_follow_an_older_config_without_layer_types(checkpoint, logprobs
     [("qwen3", layout) for layout in FP8_LAYOUTS]
     + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")]
     + [("phi3", "fp8-tensor"), ("phi3", "compressed-channel"), ("phi4-short", "fp8-block")]
-    + [("qwen3.5-moe", "fp8-block"), ("qwen3-next", "fp8-block"), ("qwen3.5", "compressed-channel")],
+    + [("qwen3.5-moe", "fp8-block"), ("qwen3-next", "fp8-block"), ("qwen3.5", "compressed-channel")]
+    + [("gpt-oss", "fp8-block")],
 )
 def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(
     checkpoint, logprobs, tmp_path, pytestconfig, name, layout

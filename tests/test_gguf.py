@@ -42,6 +42,8 @@ MODELS = (
             "llama",
             test_families.rope(test_families.YARN | {"beta_fast": 8.0, "truncate": False}),
         ),
+        # A file does not hold the limit.
+        "gpt-oss": ("gpt_oss", test_families.GPT_OSS | {"swiglu_limit": 7.0}),
         "wide": ("llama", {"intermediate_size": 512}),
         "wide-moe": ("granitemoe", test_families.GRANITE | WIDE),
     }
@@ -97,7 +99,8 @@ def refusal(model, *flags):
     "name",
     ["llama", "llama-biases", "llama-tied", "llama-rope-linear", "llama-rope-yarn", "llama-rope-yarn-tuned"]
     + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"]
-    + ["granite", "smollm3", "phi3", "phi4-short", "phi4-long", "gemma3", "gemma3-deep"],
+    + ["granite", "smollm3", "phi3", "phi4-short", "phi4-long", "gemma3", "gemma3-deep"]
+    + ["gpt-oss"],
 )
 def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, name):
     assert logprobs(file(name)) == logprobs(checkpoint(name))

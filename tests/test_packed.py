@@ -25,6 +25,7 @@ ALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4}
 MODELS = test_families.MODELS | {
     "qwen3-moe": ("qwen3_moe", test_families.QWEN3_MOE | ALL_EXPERTS),
     "qwen3-next": ("qwen3_next", test_families.HYBRID_MOE | ALL_EXPERTS),
+    "gpt-oss": ("gpt_oss", test_families.GPT_OSS | {"num_local_experts": 4}),
 }
 
 
@@ -110,6 +111,22 @@ def test_modelopt_may_have_its_scheme_in_a_file_of_its_own(quantize, assert_matc
 def test_stacks_of_experts_may_be_in_mxfp4(quantize, assert_matches):
     config, pack = LAYOUTS["mxfp4-blocks"]
     assert_matches(*quantize("qwen3-moe", config, {r"experts\.(gate_up|down)_proj$": pack}, save_original_format=False))
+
+
+def test_gpt_oss_matches_from_its_published_layout(assert_matches, tmp_path):
+    """Packed, its experts have a row for each output. In 16 bits they have one for each input."""
+
+    def transposed(source, name):
+        tensors = load_file(source / "model.safetensors")
+        tensors |= {key: tensors[key].mT.contiguous() for key in tensors if key.endswith("_proj")}
+        return checkpoints.edit(source, tmp_path / name, tensors=tensors)
+
+    config, pack = LAYOUTS["mxfp4-blocks"]
+    source = transposed(checkpoints.write(tmp_path / "source", *MODELS["gpt-oss"]), "by-output")
+    packed, twin = packed_files.quantize(
+        source, tmp_path, config, lambda name: pack if name.endswith("_proj") else None
+    )
+    assert_matches(packed, transposed(twin, "by-input"))
 
 
 def quantize_with_the_library(model, folder, scheme):

@@ -8,6 +8,7 @@ use crate::checks::drafts::Source;
 use crate::checks::sampling::Setting::*;
 use crate::checks::*;
 use crate::programs::encoders::{denoiser, picture, speech, vision_tower};
+use crate::programs::model::Model;
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
 use crate::programs::weights::{AWQ, GPTQ_DESC_ACT, GROUPED, NVFP4, Storage};
@@ -204,6 +205,12 @@ checks! { $
     state_sparse_same_bits: sparse::same_bits(SMALL_DELTA, 250, 3),
     state_checkpoint: checkpoint::after_compile(&[SMALL_DELTA]),
 
+    accuracy_sinks_long: accuracy::long(Model { heads: 2, ..SINKS.layers(1).window(2200) }),
+    accuracy_gpt_oss: accuracy::sweep(GPT_OSS.grouped(), 300, 64),
+    accuracy_gpt_oss_mxfp4: accuracy::brief(GPT_OSS.layers(1).stored(Quantised(Mxfp4))),
+    accuracy_gpt_oss_fp8: accuracy::brief(GPT_OSS.layers(1).fp8_weights().fp8_kv()),
+    same_bits_gpt_oss: same_bits::short(GPT_OSS.grouped(), 64),
+
     random_decoders_0: random_programs::decoders(0),
     random_decoders_1: random_programs::decoders(1),
     random_decoders_2: random_programs::decoders(2),
@@ -216,6 +223,8 @@ checks! { $
     random_decoders_9: random_programs::decoders(9),
     random_decoders_10: random_programs::decoders(10),
     random_decoders_11: random_programs::decoders(11),
+    random_decoders_12: random_programs::decoders(12),
+    random_decoders_13: random_programs::decoders(13),
     random_encoders_0: random_programs::encoders(0),
     random_encoders_1: random_programs::encoders(1),
     random_encoders_2: random_programs::encoders(2),

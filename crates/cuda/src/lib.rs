@@ -51,7 +51,9 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all().into_iter().filter(|&feature| feature != Feature::Int8Weights).collect()
+        use Feature::*;
+        let lacking = [Int8Weights, Sinks, ExpertBiases, ExpertActivations];
+        Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -102,7 +102,7 @@ fn compile(op: Op, pages: usize) -> Result<Kernel> {
         Op::Mul { a, b } => each(move |it| zip(it.of(a), it.of(b)).map(|(a, b)| a * b).collect()),
         Op::ScaleRows { x, by } => each(move |it| it.of(x).iter().map(|x| x * it.of(by)[0]).collect()),
         Op::Scale { x, factor } => each(move |it| it.of(x).iter().map(|x| x * factor).collect()),
-        Op::Attention { q, k, v, shape } => {
+        Op::Attention { q, k, v, shape, .. } => {
             Kernel::Attention([q, k, v], shape, vec![Default::default(); pages * PAGE_TOKENS])
         }
         Op::Select { x } => each(move |it| it.of(x).into()),

@@ -3,6 +3,7 @@
 //! A family emits one, and a platform compiles it. The [`interpreter`] defines what each op computes, in plain f32.
 
 mod caches;
+mod experts;
 mod extent;
 mod fp8;
 mod grid;
@@ -15,10 +16,11 @@ pub mod sparse;
 mod weight;
 
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
+pub use experts::{Expert, ExpertActivation};
 pub use extent::Extent;
 pub use fp8::fp8_to_f32;
 pub use grid::{Grid, Window};
-pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
+pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Op, Value};
 pub use program::Program;
 pub use quant::Quant;
 pub use rope::{Axis, Rope};

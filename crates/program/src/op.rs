@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Rope, Weight, Window};
+use crate::{Expert, ExpertActivation, Rope, Weight, Window};
 
 /// The result of an op: its index in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,6 +44,9 @@ pub enum Op {
         k: Value,
         v: Value,
         shape: Attention,
+        /// One more score for each head, which `shape.scale` does not multiply. It takes its share of the softmax, and
+        /// has no value.
+        sinks: Option<Weight>,
     },
     /// Convolves each channel over a row's newest tokens. `weight` has a row for each channel, oldest token first.
     CausalConv {
@@ -88,11 +91,12 @@ pub enum Op {
         top_k: usize,
         normalize: bool,
     },
-    /// The sum, in rank order, of each routed expert's gated MLP times its share.
+    /// The sum, in rank order, of each routed expert's result times its share.
     Experts {
         x: Value,
         route: Value,
         experts: Vec<Expert>,
+        activation: ExpertActivation,
     },
     /// Keeps the tokens whose logits the step asks for. Later ops see those tokens alone.
     Select {
@@ -246,21 +250,17 @@ impl DeltaShape {
     }
 }
 
-/// `down(silu(gate(x)) * up(x))`.
-#[derive(Clone, Debug)]
-pub struct Expert {
-    pub gate: Weight,
-    pub up: Weight,
-    pub down: Weight,
-}
-
-impl Expert {
-    pub fn new(gate: Weight, up: Weight, down: Weight) -> Self {
-        Self { gate, up, down }
-    }
-}
-
 impl Op {
+    /// Without sinks.
+    pub fn attention([q, k, v]: [Value; 3], shape: Attention) -> Self {
+        Op::Attention { q, k, v, shape, sinks: None }
+    }
+
+    /// With a SiLU gate.
+    pub fn experts(x: Value, route: Value, experts: Vec<Expert>) -> Self {
+        Op::Experts { x, route, experts, activation: ExpertActivation::SWIGLU }
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Op::Embed { .. } => "embed",
@@ -301,7 +301,8 @@ impl Op {
             }
             Op::CausalConv { weight, .. } => vec![weight],
             Op::GatedDelta { rule, .. } => vec![&rule.rate, &rule.decay_bias],
-            Op::Experts { experts, .. } => experts.iter().flat_map(|it| [&it.gate, &it.up, &it.down]).collect(),
+            Op::Experts { experts, .. } => experts.iter().flat_map(|it| it.matrices().chain(&it.biases)).collect(),
+            Op::Attention { sinks, .. } => sinks.iter().collect(),
             _ => Vec::new(),
         }
     }

@@ -3,6 +3,7 @@
 use std::ops::Index;
 
 use crate::caches::PAGE_TOKENS;
+use crate::experts::Expert;
 use crate::op::{Attention, Op, Value};
 
 /// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
@@ -56,10 +57,11 @@ impl Program {
                 let has_axes = rope.axes.is_empty() || rope.axes.len() == pairs;
                 (of(x), of(x).is_multiple_of(rope.head_dim) && 2 * pairs <= rope.head_dim && has_axes)
             }
-            Op::Attention { q, k, v, shape } => {
+            Op::Attention { q, k, v, shape, sinks } => {
                 let Attention { heads, kv_heads, head_dim, value_dim, .. } = *shape;
                 let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim];
-                (heads * value_dim, heads.is_multiple_of(kv_heads) && [of(q), of(k), of(v)] == widths)
+                let has_sinks = sinks.as_ref().is_none_or(|sinks| sinks.cols == heads);
+                (heads * value_dim, has_sinks && heads.is_multiple_of(kv_heads) && [of(q), of(k), of(v)] == widths)
             }
             Op::SwiGlu { gate: a, up: b }
             | Op::Add { a, b }
@@ -78,9 +80,15 @@ impl Program {
             Op::Scale { x, .. } | Op::Select { x } | Op::Activate { x, .. } => (of(x), true),
             Op::Route { logits, top_k, .. } => (2 * top_k, (1..=of(logits)).contains(top_k)),
             Op::Experts { x, experts, .. } => {
-                let inner = experts.first().map_or(0, |first| first.gate.rows);
-                let shapes = experts.iter().map(|it| [&it.gate, &it.up, &it.down].map(|it| (it.rows, it.cols)));
-                (of(x), shapes.into_iter().all(|shapes| shapes == [(inner, of(x)), (inner, of(x)), (of(x), inner)]))
+                let inner = experts.first().map_or(0, |first| first.up.rows);
+                let shapes = [(inner, of(x)), (inner, of(x)), (of(x), inner)];
+                let fits = |expert: &Expert| {
+                    let biases = expert.biases.iter().map(|bias| bias.cols);
+                    let has_biases = experts[0].biases.is_empty() && expert.biases.is_empty()
+                        || biases.eq(expert.matrices().map(|matrix| matrix.rows));
+                    has_biases && expert.matrices().map(|matrix| (matrix.rows, matrix.cols)).eq(shapes)
+                };
+                (of(x), experts.iter().all(fits))
             }
             Op::Input { width } | Op::Source { width, .. } => (*width, true),
             Op::Positions { x, table } => (of(x), of(x) == table.cols),
@@ -111,7 +119,7 @@ impl Program {
             Op::Select { x } => has_tokens(x),
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
             _ if is_encoder => true,
-            Op::Attention { q, k, v, shape } if !shape.causal => has_tokens(q) && has_source(k) && has_source(v),
+            Op::Attention { q, k, v, shape, .. } if !shape.causal => has_tokens(q) && has_source(k) && has_source(v),
             Op::Rope { .. } | Op::Positions { .. } | Op::Attention { .. } | Op::Route { .. } => {
                 inputs.iter().all(has_tokens)
             }

@@ -1,6 +1,6 @@
 //! An estimate of a step's time, for weighing drafts against what they cost.
 
-use tokmill_program::{Op, Program, Weight};
+use tokmill_program::{Expert, Op, Program, Weight};
 
 /// A step reads each weight that it needs once, and multiplies by it for every token. Time is counted in weights read.
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +22,7 @@ impl Cost {
             match op {
                 Op::Linear { weight, .. } => cost.common += size(weight),
                 Op::Experts { route, experts, .. } => {
-                    cost.experts += experts.iter().map(|expert| 3.0 * size(&expert.gate)).sum::<f32>();
+                    cost.experts += experts.iter().flat_map(Expert::matrices).map(size).sum::<f32>();
                     cost.routed = (program.width(*route) / 2) as f32 / experts.len() as f32;
                 }
                 _ => {}

@@ -28,6 +28,12 @@ pub enum Feature {
     CacheGroups,
     /// `Op::CausalConv` and `Op::GatedDelta`, whose state lies in pages of the pool.
     State,
+    /// The `sinks` of `Op::Attention`.
+    Sinks,
+    /// `Expert::biases`.
+    ExpertBiases,
+    /// Any but `ExpertActivation::SWIGLU`.
+    ExpertActivations,
     SparseAttention,
     /// Sleeping, and changing the weights.
     Sleep,
@@ -62,6 +68,9 @@ impl Feature {
             ValueWidth,
             CacheGroups,
             State,
+            Sinks,
+            ExpertBiases,
+            ExpertActivations,
             SparseAttention,
             Sleep,
             RoutedExperts,
@@ -89,6 +98,9 @@ impl fmt::Display for Feature {
             Self::ValueWidth => "attention whose values and keys differ in width",
             Self::CacheGroups => "a page table for each group of layers",
             Self::State => "recurrent layers",
+            Self::Sinks => "attention sinks",
+            Self::ExpertBiases => "experts with biases",
+            Self::ExpertActivations => "experts with another activation than SwiGLU",
             Self::SparseAttention => "sparse attention (--sparse-policy)",
             Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",

@@ -1,6 +1,6 @@
 //! What a program is compiled for.
 
-use tokmill_program::{CacheKind, Caches, Format, Op, Program};
+use tokmill_program::{CacheKind, Caches, ExpertActivation, Format, Op, Program};
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
@@ -155,6 +155,15 @@ impl Options {
             (Feature::Fp8Kv, self.kv == Precision::Fp8),
             (Feature::Lookup, matches!(self.drafter, Some(Drafter::Lookup(_)))),
             (Feature::State, program.is_recurrent()),
+            (Feature::Sinks, has_op(|op| matches!(op, Op::Attention { sinks: Some(_), .. }))),
+            (
+                Feature::ExpertBiases,
+                has_op(|op| matches!(op, Op::Experts { experts, .. } if !experts[0].biases.is_empty())),
+            ),
+            (
+                Feature::ExpertActivations,
+                has_op(|op| matches!(op, Op::Experts { activation, .. } if *activation != ExpertActivation::SWIGLU)),
+            ),
             (Feature::CacheGroups, self.cache_groups),
             (Feature::SparseAttention, !self.sparsity.policies.is_empty()),
             (Feature::Sleep, self.updatable),

@@ -83,7 +83,7 @@ fn attention_groups_neighbouring_heads_and_its_window_counts_the_query() {
             let k = linear(p, x, &[[0.0, 1.0, 0.0]; 2]);
             let v = linear(p, x, &[[0.0, 0.0, 1.0], [0.0, 0.0, -1.0]]);
             let shape = Attention { scale: 2f32.ln(), window, ..Attention::new(4, 2, 1) };
-            p.push(Op::Attention { q, k, v, shape })
+            p.push(Op::attention([q, k, v], shape))
         }
     };
     let inputs = [[1.0, 2.0, 9.0], [1.0, 1.0, 0.0], [1.0, 0.0, 6.0]];
@@ -121,7 +121,7 @@ fn values_may_be_narrower_than_keys() {
     assert_yields(&[[1.0, 0.0], [0.0, 1.0]], &[3.0], |p, x| {
         let q = linear(p, x, &[[0.0; 2]; 2]);
         let v = linear(p, x, &[[2.0, 4.0]]);
-        p.push(Op::Attention { q, k: x, v, shape: Attention { value_dim: 1, ..Attention::new(1, 1, 2) } })
+        p.push(Op::attention([q, x, v], Attention { value_dim: 1, ..Attention::new(1, 1, 2) }))
     });
 }
 
@@ -149,6 +149,6 @@ fn experts_are_weighted_by_their_shares() {
     assert_yields(&[[1.0]], &[0.6 * silu(3.0) + 0.3 * silu(1.0)], |p, x| {
         let logits = linear(p, x, &[3.0, 1.0, 6.0].map(|share: f32| [share.ln()]));
         let route = p.push(Op::Route { logits, top_k: 2, normalize: false });
-        p.push(Op::Experts { x, route, experts: [1.0, 2.0, 3.0].map(expert).into() })
+        p.push(Op::experts(x, route, [1.0, 2.0, 3.0].map(expert).into()))
     });
 }

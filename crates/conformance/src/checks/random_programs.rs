@@ -18,7 +18,7 @@ use crate::programs::random::{self, CONTEXT, DecoderCase};
 
 const SEEDS_VARIABLE: &str = "TOKMILL_SEEDS";
 /// The seeds are split over this many checks, which can run at once. Each takes two, unless more are asked for.
-const DECODER_CHECKS: u64 = 12;
+const DECODER_CHECKS: u64 = 14;
 const ENCODER_CHECKS: u64 = 5;
 /// Small, since a platform may compile each program's kernels for each size of step.
 const BATCHING: Batching = Batching::new(8, 32, 80);

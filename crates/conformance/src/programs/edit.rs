@@ -50,11 +50,13 @@ fn settings(op: &Op) -> String {
     let weights = || op.weights().into_iter().map(describe).collect::<Vec<_>>().join(", ");
     match op {
         Op::Rope { rope, .. } => format!("{} pairs in heads of {}", rope.frequencies.len(), rope.head_dim),
-        Op::Attention { shape, .. } => format!("{shape:?}"),
+        Op::Attention { shape, .. } => format!("{shape:?} {}", weights()),
         Op::GatedDelta { rule, .. } => format!("{:?}", rule.shape),
         Op::Scale { factor, .. } => factor.to_string(),
         Op::Route { top_k, normalize, .. } => format!("top {top_k}, normalize: {normalize}"),
-        Op::Experts { experts, .. } => format!("{} like {}", experts.len(), describe(&experts[0].gate)),
+        Op::Experts { experts, activation, .. } => {
+            format!("{} like {}, {activation:?}", experts.len(), describe(&experts[0].up))
+        }
         Op::Source { len, .. } => format!("{len} rows"),
         Op::GroupNorm { groups, .. } => format!("{groups} groups"),
         Op::Activate { function, .. } => format!("{function:?}"),
@@ -70,9 +72,11 @@ fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
         Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
         Op::CausalConv { weight, .. } => vec![weight],
         Op::GatedDelta { rule, .. } => vec![&mut rule.rate, &mut rule.decay_bias],
-        Op::Experts { experts, .. } => {
-            experts.iter_mut().flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down]).collect()
-        }
+        Op::Experts { experts, .. } => experts
+            .iter_mut()
+            .flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down].into_iter().chain(&mut it.biases))
+            .collect(),
+        Op::Attention { sinks, .. } => sinks.iter_mut().collect(),
         other => {
             assert!(other.weights().is_empty(), "{} has weights", other.name());
             Vec::new()

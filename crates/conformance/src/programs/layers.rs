@@ -71,7 +71,7 @@ impl Layers {
             [q, k] = [q, k].map(|x| self.norm(x, shape.head_dim));
             [q, k] = [q, k].map(|x| self.push(Op::Rotate { x, cos_sin }));
         }
-        let mixed = self.push(Op::Attention { q, k, v, shape });
+        let mixed = self.push(Op::attention([q, k, v], shape));
         self.linear(mixed, self.program.width(x))
     }
 

@@ -63,7 +63,7 @@ impl Lookup {
         let x = p.push(norm(a, "attention_norm"));
         let [q, k, v] = ["q", "k", "v"].map(|name| p.push(zero(x, name)));
         let [q, k] = [q, k].map(|x| p.push(Op::Rope { x, rope: rope.clone() }));
-        let x = p.push(Op::Attention { q, k, v, shape });
+        let x = p.push(Op::attention([q, k, v], shape));
         let b = p.push(zero(x, "o"));
         let a = p.push(Op::Add { a, b });
         let x = p.push(norm(a, "mlp_norm"));

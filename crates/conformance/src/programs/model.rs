@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use tokmill_program::{
-    Activation, Attention, Axis, DeltaRule, DeltaShape, Expert, Op, Program, Rope, TokenId, Value, Weight,
+    Activation, Attention, Axis, DeltaRule, DeltaShape, Expert, ExpertActivation, Op, Program, Rope, TokenId, Value,
+    Weight,
 };
 use tokmill_runtime::{Fusion, Precision};
 
@@ -41,6 +42,7 @@ pub struct Model {
     pub recurrent: [Option<Recurrent>; 4],
     /// A sigmoid gates attention's result.
     pub gated_attention: bool,
+    pub sinks: bool,
     /// The width of an expert that every token goes to, beside the routed ones.
     pub shared_expert: Option<usize>,
     pub rope_scale: f32,
@@ -79,6 +81,8 @@ pub struct Mixture {
     pub normalize: bool,
     /// The router is zero: all experts tie exactly, and every token goes to the first `top_k`.
     pub ties: bool,
+    pub activation: ExpertActivation,
+    pub biases: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -216,7 +220,10 @@ impl Builder {
             value_dim,
             ..Attention::new(heads, kv_heads, head_dim)
         };
-        let mut mixed = self.program.push(Op::Attention { q, k, v, shape });
+        // They range from no share of the softmax to most of it.
+        let sinks = model.sinks.then(|| Vec::from_iter((0..heads).map(|_| self.random.between(0.0, 8.0))));
+        let sinks = sinks.map(|sinks| self.plain(heads, &sinks));
+        let mut mixed = self.program.push(Op::Attention { q, k, v, shape, sinks });
         if model.gated_attention {
             let gate = self.sigmoid_gate(x, heads * value_dim);
             mixed = self.program.push(Op::Mul { a: mixed, b: gate });
@@ -283,10 +290,17 @@ impl Builder {
         let expert = |_| {
             let gate = self.matrix(mlp, hidden, 1.0);
             let up = self.matrix(mlp, hidden, 1.0);
-            Expert::new(gate, up, self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0))
+            let down = self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0);
+            let mut expert = Expert::new(gate, up, down);
+            if mixture.biases {
+                let mut biases = [mlp, mlp, hidden].map(|len| self.values(len, 0.5));
+                self.model.routing_channels().into_iter().for_each(|channel| biases[2][channel] = 0.0);
+                expert.biases = biases.map(|bias| self.plain(bias.len(), &bias)).into();
+            }
+            expert
         };
         let experts = (0..mixture.experts).map(expert).collect();
-        let routed = self.program.push(Op::Experts { x, route, experts });
+        let routed = self.program.push(Op::Experts { x, route, experts, activation: mixture.activation });
         let Some(width) = self.model.shared_expert else { return routed };
         let shared = self.mlp(x, width, gain);
         let by = self.sigmoid_gate(x, 1);

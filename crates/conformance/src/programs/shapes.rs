@@ -1,7 +1,7 @@
 //! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
 
 use tokmill_program::Quant::*;
-use tokmill_program::{DeltaShape, Program};
+use tokmill_program::{DeltaShape, ExpertActivation, Program};
 use tokmill_runtime::{Fusion, Precision};
 
 use crate::programs::model::{Mixture, Model, Recurrent};
@@ -22,6 +22,7 @@ pub const SMALL: Model = Model {
     windows: [None; 4],
     recurrent: [None; 4],
     gated_attention: false,
+    sinks: false,
     shared_expert: None,
     rope_scale: 1.0,
     rope_axes: false,
@@ -97,7 +98,8 @@ pub const QWEN35: Model =
 pub const SMALL_DELTA: Model = Model { layers: 3, recurrent: [DELTA_16_40, None, DELTA_16_40, None], ..SMALL };
 pub const ONLY_DELTA: Model = SMALL_DELTA.layers(1);
 
-const TOP_2: Mixture = Mixture { experts: 8, top_k: 2, normalize: true, ties: false };
+const TOP_2: Mixture =
+    Mixture { experts: 8, top_k: 2, normalize: true, ties: false, activation: ExpertActivation::SWIGLU, biases: false };
 const TOP_8: Mixture = Mixture { experts: 40, top_k: 8, ..TOP_2 };
 
 pub const MOE_8: Model = Model { mlp: 128, mixture: Some(TOP_2), ..SMALL_128 };
@@ -109,6 +111,11 @@ pub const WIDER_SHARED_EXPERT: Model = Model { shared_expert: Some(200), ..MOE_8
 pub const QWEN35_MOE: Model = Model { mlp: 128, mixture: Some(TOP_2), shared_expert: Some(128), ..QWEN35 };
 pub const MOE_40: Model = Model { mlp: 64, mixture: Some(TOP_8), multipliers: true, ..SMALL };
 pub const MOE_40_UNNORMALISED: Model = Model { mixture: Some(Mixture { normalize: false, ..TOP_8 }), ..MOE_40 };
+/// Its limit is low enough to clamp many values.
+const CLAMPED: Mixture =
+    Mixture { activation: ExpertActivation::Clamped { alpha: 1.702, limit: 1.0 }, biases: true, ..TOP_2 };
+pub const SINKS: Model = Model { heads: 6, sinks: true, biases: true, ..SMALL }.window(37);
+pub const GPT_OSS: Model = Model { mlp: 96, mixture: Some(CLAMPED), ..SINKS };
 
 /// Each kind of layer and of weight but FP8, for tests that need no device.
 pub fn decoders() -> Vec<Program> {

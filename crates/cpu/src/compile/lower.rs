@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokmill_program::{Expert, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Expert, ExpertActivation, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::{Fusion, Precision};
 
 use super::plan::{Buffer, Instruction, Kernel, Plan, Recurrent};
@@ -75,7 +75,7 @@ impl Lowering<'_> {
             Op::Select { .. } => Kernel::Select,
             Op::Positions { table, .. } => Kernel::Positions(self.weights.place(table)),
             Op::Linear { x, weight, bias } => {
-                let linear = self.linear(weight, bias);
+                let linear = self.linear(weight, bias.as_ref());
                 if let Some(shared) = self.linear_instruction(*x)
                     && let Kernel::Linear(all) = &mut shared.kernel
                 {
@@ -87,12 +87,15 @@ impl Lowering<'_> {
                 Kernel::Linear(vec![linear])
             }
             Op::Conv { weight, bias, window, .. } => {
-                Kernel::Conv(Conv { linear: self.linear(weight, bias), window: *window })
+                Kernel::Conv(Conv { linear: self.linear(weight, bias.as_ref()), window: *window })
             }
-            Op::Attention { shape, .. } => Kernel::Attention { layer: self.earlier_alike(value), shape: *shape },
+            Op::Attention { shape, sinks, .. } => {
+                let sinks = sinks.as_ref().map(|sinks| sinks.row(0));
+                Kernel::Attention { layer: self.earlier_alike(value), shape: *shape, sinks }
+            }
             Op::Route { normalize, .. } => Kernel::Route { layer: self.earlier_alike(value), normalize: *normalize },
-            Op::Experts { route, experts, .. } => {
-                let experts = self.experts(experts);
+            Op::Experts { route, experts, activation, .. } => {
+                let experts = self.experts(experts, *activation);
                 let top_k = self.program.width(*route) / 2;
                 for width in experts.scratch(self.program.width(value)) {
                     outputs.push(self.add_buffer(Buffer { width, rows_each: top_k, ..self.buffers[value.0] }));
@@ -136,8 +139,8 @@ impl Lowering<'_> {
         self.buffers.len() - 1
     }
 
-    fn linear(&mut self, weight: &Weight, bias: &Option<Weight>) -> Linear {
-        Linear { weight: self.weights.place(weight), bias: bias.as_ref().map(|bias| bias.row(0)) }
+    fn linear(&mut self, weight: &Weight, bias: Option<&Weight>) -> Linear {
+        Linear { weight: self.weights.place(weight), bias: bias.map(|bias| bias.row(0)) }
     }
 
     /// The instruction that a linear op of `x` may join.
@@ -146,9 +149,9 @@ impl Lowering<'_> {
         Some(&mut self.instructions[index])
     }
 
-    fn experts(&mut self, experts: &[Expert]) -> Experts {
-        let place = |expert: &Expert| [&expert.gate, &expert.up, &expert.down].map(|it| self.weights.place(it));
-        Experts { matrices: experts.iter().map(place).collect(), hidden: experts[0].gate.rows }
+    fn experts(&mut self, experts: &[Expert], activation: ExpertActivation) -> Experts {
+        let place = |expert: &Expert| expert.linears().map(|(weight, bias)| self.linear(weight, bias)).collect();
+        Experts { linears: experts.iter().map(place).collect(), hidden: experts[0].up.rows, activation }
     }
 
     /// The buffer that has a rope's cosines and sines for the rows of `origin`.

@@ -33,6 +33,7 @@ pub enum Kernel {
     Attention {
         layer: usize,
         shape: Attention,
+        sinks: Option<Vec<f32>>,
     },
     /// `layer` counts the program's recurrent ops.
     Recurrent {

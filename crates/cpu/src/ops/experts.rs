@@ -1,18 +1,21 @@
 //! Mixture of experts. A step's (token, expert) choices are grouped by expert, so each expert's weights are read once
 //! for all its tokens. Each token's results are then summed in rank order.
 
-use super::linear::{Projection, project};
-use super::rowwise::Rowwise;
+use tokmill_program::ExpertActivation;
+
+use super::linear::{Linear, Projection, project};
+use super::math::{pairwise, sigmoid};
+use super::rowwise::activate;
 use super::workers::Workers;
 use crate::host::disjoint::Disjoint;
 use crate::layout::matrix::{Matrix, stride};
-use crate::layout::packed::Packed;
 
 pub struct Experts {
-    /// The gate, up and down matrices of each expert.
-    pub matrices: Vec<[Packed; 3]>,
+    /// The gate, up and down of each expert.
+    pub linears: Vec<Vec<Linear>>,
     /// The width of an expert's hidden layer.
     pub hidden: usize,
+    pub activation: ExpertActivation,
 }
 
 impl Experts {
@@ -39,8 +42,8 @@ impl Experts {
             let project_group = |&(expert, len): &(usize, usize)| Projection {
                 x,
                 gather: rows.split_off(..len),
-                weight: &self.matrices[expert][matrix],
-                bias: None,
+                weight: &self.linears[expert][matrix].weight,
+                bias: self.linears[expert][matrix].bias.as_deref(),
                 out: Disjoint::new(out.split_off_mut(..len * out_stride).expect("a row for each choice")),
                 out_stride,
             };
@@ -49,7 +52,7 @@ impl Experts {
         apply(workers, 0, x, &tokens, gate);
         apply(workers, 1, x, &tokens, up);
         let hidden = |values| Matrix { values, width: self.hidden };
-        Rowwise::SwiGlu.run(workers, &[hidden(gate), hidden(up)], active, self.hidden);
+        self.activate(workers, hidden(gate), hidden(up), active);
         apply(workers, 2, hidden(active), &own_rows, down);
 
         let mut row_of_choice = own_rows;
@@ -67,6 +70,25 @@ impl Experts {
                         *out += share * result;
                     }
                 }
+            },
+        );
+    }
+
+    fn activate(&self, workers: &mut Workers, gate: Matrix, up: Matrix, out: &mut [f32]) {
+        workers.fill_rows(
+            out,
+            self.hidden,
+            #[inline(always)]
+            |row, out| match self.activation {
+                ExpertActivation::Gated(function) => {
+                    activate(function, gate.row(row), out);
+                    out.iter_mut().zip(up.row(row)).for_each(|(out, up)| *out *= up);
+                }
+                ExpertActivation::Clamped { alpha, limit } => pairwise(gate.row(row), up.row(row), out, |gate, up| {
+                    // Unlike `min` and `max`, these keep a NaN.
+                    let [gate, up] = [gate, up].map(|x| if x > limit { limit } else { x });
+                    gate * sigmoid(alpha * gate) * (if up < -limit { -limit } else { up } + 1.0)
+                }),
             },
         );
     }

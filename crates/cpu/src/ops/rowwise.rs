@@ -61,14 +61,21 @@ impl Rowwise {
                     Rowwise::ScaleRows => pairwise(a, a, out, |a, _| a * b[0]),
                     Rowwise::Route { normalize } => route(a, *normalize, out),
                     Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
-                    Rowwise::Activate(Activation::Gelu) => pairwise(a, a, out, |x, _| gelu(x)),
-                    Rowwise::Activate(Activation::GeluTanh) => pairwise(a, a, out, |x, _| gelu_tanh(x)),
-                    Rowwise::Activate(Activation::Sigmoid) => pairwise(a, a, out, |x, _| sigmoid(x)),
-                    Rowwise::Activate(Activation::Silu) => pairwise(a, a, out, |x, _| swiglu(x, 1.0)),
-                    Rowwise::Activate(Activation::Tanh) => pairwise(a, a, out, |x, _| tanh(x)),
+                    Rowwise::Activate(function) => activate(*function, a, out),
                 }
             },
         );
+    }
+}
+
+#[inline(always)]
+pub fn activate(function: Activation, x: &[f32], out: &mut [f32]) {
+    match function {
+        Activation::Gelu => pairwise(x, x, out, |x, _| gelu(x)),
+        Activation::GeluTanh => pairwise(x, x, out, |x, _| gelu_tanh(x)),
+        Activation::Sigmoid => pairwise(x, x, out, |x, _| sigmoid(x)),
+        Activation::Silu => pairwise(x, x, out, |x, _| swiglu(x, 1.0)),
+        Activation::Tanh => pairwise(x, x, out, |x, _| tanh(x)),
     }
 }
 

@@ -195,7 +195,9 @@ impl State {
             }
             Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
             Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),
-            Kernel::Attention { layer, shape } => self.attend(workers, batch, *layer, shape, operands),
+            Kernel::Attention { layer, shape, sinks } => {
+                self.attend(workers, batch, *layer, shape, sinks.as_deref(), operands)
+            }
             Kernel::Recurrent { layer, op } => {
                 let state = self.cache.layout.states.ops[*layer];
                 let memory = self.cache.state_memory();
@@ -259,6 +261,7 @@ impl State {
         batch: &Batch,
         layer: usize,
         shape: &Attention,
+        sinks: Option<&[f32]>,
         mut operands: Operands,
     ) {
         let [q, k, v] = operands.inputs[..] else { unreachable!("attention has three inputs") };
@@ -284,7 +287,7 @@ impl State {
 
         let out = Disjoint::new(operands.outputs[0]);
         let attend =
-            Attend { shape, layout, pages: &part.kv, selections: &selections, q, out, kernels: workers.kernels };
+            Attend { shape, sinks, layout, pages: &part.kv, selections: &selections, q, out, kernels: workers.kernels };
         attend.run(workers, paging.queries, bytemuck::cast_slice_mut(&mut self.attention_scratch));
     }
 }

@@ -186,7 +186,7 @@ fn experts_take_any_width() {
             let [gate, up, down] = [[70, HIDDEN], [70, HIDDEN], [HIDDEN, 70]].map(|shape| b.weight(shape));
             Expert::new(gate, up, down)
         });
-        b.program.push(Op::Experts { x, route, experts: experts.into() })
+        b.program.push(Op::experts(x, route, experts.into()))
     };
     assert_within(F32_ROUNDING, &Builder::build(|_| Format::F16, mixture));
     assert_bf16_within_rounding(&Builder::build(|_| Format::Bf16, mixture));
@@ -229,7 +229,7 @@ fn attention_takes_any_head_size_group_and_window() {
             let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| b.linear(x, heads * head_dim));
             let [q, k] = [q, k].map(|x| b.program.push(Op::Rope { x, rope: rope.clone() }));
             let shape = Attention { scale: 0.5, window, ..Attention::new(heads, kv_heads, head_dim) };
-            b.program.push(Op::Attention { q, k, v, shape })
+            b.program.push(Op::attention([q, k, v], shape))
         };
         // Keys and values have 11 significant bits, and logprobs spread over a few units.
         assert_within(4.0 / 2048.0, &Builder::build(|_| Format::F32, attention));

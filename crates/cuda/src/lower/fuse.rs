@@ -60,7 +60,7 @@ impl<'p> Rules<'p> {
             }
             Op::CausalConv { x, ref weight } => Node::CausalConv { x, weight, activated: false },
             Op::Experts { .. } => Node::Experts { mixture: Mixture { op: value, shared: None }, addend: None },
-            Op::Attention { q, k, v, shape } => {
+            Op::Attention { q, k, v, shape, .. } => {
                 Node::Attention(Heads { shape, inputs: [q, k, v], norms: None, rotation: None })
             }
             _ => Node::Alone,
@@ -174,7 +174,7 @@ impl<'p> Rules<'p> {
 
     /// `Attention`, and whichever of these it has: one rope on q and k, and a norm of their heads.
     fn attention(&self, value: Value) -> Option<Node<'p>> {
-        let Op::Attention { mut q, mut k, v, shape } = self.program[value] else { return None };
+        let Op::Attention { mut q, mut k, v, shape, .. } = self.program[value] else { return None };
         let mut heads = Heads { shape, inputs: [q, k, v], norms: None, rotation: None };
         if let (Some((inner_q, of_q)), Some((inner_k, of_k))) = (self.rotation(q, &shape), self.rotation(k, &shape))
             && of_q == of_k
@@ -230,7 +230,7 @@ impl<'p> Rules<'p> {
             Op::Add { a, b } => (self.private(a)?, self.private(b)?),
             _ => return None,
         };
-        let Op::Experts { x, route, ref experts } = self.program[op] else { return None };
+        let Op::Experts { x, route, ref experts, .. } = self.program[op] else { return None };
         let Op::Route { logits, top_k, .. } = self.program[self.private(route)?] else { return None };
         let Op::ScaleRows { x: result, by } = self.program[scaled] else { return None };
         let Op::Activate { x: logit, function: Activation::Sigmoid } = self.program[self.private(by)?] else {

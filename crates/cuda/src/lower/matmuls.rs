@@ -103,7 +103,7 @@ impl Matmuls {
         residual: Option<Residual>,
     ) -> Result<()> {
         let program = b.program;
-        let Op::Experts { x, route, experts } = &program[op] else { unreachable!("the node is of experts") };
+        let Op::Experts { x, route, experts, .. } = &program[op] else { unreachable!("the node is of experts") };
         let Op::Route { logits, top_k, normalize } = program[*route] else { unreachable!("experts read a route") };
         ensure!(top_k <= MOST_CHOICES, "a token goes to {top_k} experts; the cuda platform takes up to {MOST_CHOICES}");
         let choices_of = |op: &Op| if let Op::Route { top_k, .. } = op { *top_k } else { 0 };

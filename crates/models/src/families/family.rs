@@ -14,8 +14,20 @@ pub struct Family {
     /// An object of what transformers assumes in this family for the keys that a config leaves out. A key that other
     /// families refuse, such as `logits_scaling`, is allowed by being here.
     pub defaults: fn() -> serde_json::Value,
+    /// Writes under the usual keys what this family's configs say in another way. It sees the defaults too.
+    pub respell: fn(&mut Json) -> Result<()>,
     /// Emits the whole forward pass, and returns the logits.
     pub build: fn(&Config, &mut Builder) -> Result<Value>,
+}
+
+impl Family {
+    pub const fn new(
+        name: &'static str,
+        defaults: fn() -> serde_json::Value,
+        build: fn(&Config, &mut Builder) -> Result<Value>,
+    ) -> Self {
+        Self { name, defaults, respell: |_| Ok(()), build }
+    }
 }
 
 /// A model that holds a family's decoder beside other parts.

@@ -9,10 +9,10 @@ use crate::config::{Config, TensorNames, Windows};
 use crate::files::Json;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family = Family {
-    name: "gemma3_text",
+pub const FAMILY: Family = Family::new(
+    "gemma3_text",
     // The published configs leave most of these out.
-    defaults: || {
+    || {
         json!({
             "vocab_size": 262_208,
             "num_attention_heads": 8,
@@ -32,7 +32,7 @@ pub const FAMILY: Family = Family {
         })
     },
     build,
-};
+);
 
 /// Its text model alone is served, so requests with pictures are refused.
 pub const MULTIMODAL: Multimodal = Multimodal {

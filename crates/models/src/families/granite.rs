@@ -8,11 +8,11 @@ use super::family::Family;
 use crate::config::Config;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family = Family {
-    name: "granite",
-    defaults: || json!({"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1}),
+pub const FAMILY: Family = Family::new(
+    "granite",
+    || json!({"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1}),
     build,
-};
+);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let mlp = GatedMlp::with_optional_bias(config)?;

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::layers::Builder;
 use crate::layers::moe::{Experts, Layout, Moe};
 
-pub const FAMILY: Family = Family { name: "granitemoe", defaults: granite::FAMILY.defaults, build };
+pub const FAMILY: Family = Family::new("granitemoe", granite::FAMILY.defaults, build);
 
 const PUBLISHED: Layout = Layout {
     router: "block_sparse_moe.router.layer",

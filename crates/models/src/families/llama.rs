@@ -8,7 +8,7 @@ use super::family::Family;
 use crate::config::Config;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family = Family { name: "llama", defaults: || json!({}), build };
+pub const FAMILY: Family = Family::new("llama", || json!({}), build);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let attention = SelfAttention::with_optional_bias(config)?;

@@ -9,8 +9,7 @@ use crate::config::Config;
 use crate::layers::moe::{Experts, FUSED, Layout, Moe};
 use crate::layers::{Builder, SelfAttention};
 
-pub const FAMILY: Family =
-    Family { name: "mixtral", defaults: || json!({"sliding_window": null, "rope_theta": 1e6}), build };
+pub const FAMILY: Family = Family::new("mixtral", || json!({"sliding_window": null, "rope_theta": 1e6}), build);
 
 const PUBLISHED: Layout = Layout {
     router: "block_sparse_moe.gate",

@@ -2,6 +2,7 @@
 
 mod family;
 mod gemma3;
+mod gpt_oss;
 mod granite;
 mod granite_moe;
 mod idefics3;
@@ -34,6 +35,7 @@ use crate::files::{Json, folder};
 
 const FAMILIES: &[Family] = &[
     gemma3::FAMILY,
+    gpt_oss::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
     llama::FAMILY,
@@ -94,7 +96,10 @@ impl Architecture {
         };
         let family = find(&json)?;
         check_classes(&json, family)?;
-        let config = Config::new(json, &(family.defaults)(), tensors)?;
+        let defaults = (family.defaults)();
+        let mut json = json.with_defaults(&defaults);
+        (family.respell)(&mut json)?;
+        let config = Config::new(json, &defaults, tensors)?;
         Ok(Self { family, config, overrides: ConfigOverrides::default() })
     }
 }

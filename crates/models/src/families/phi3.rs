@@ -8,11 +8,11 @@ use super::family::Family;
 use crate::config::Config;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family = Family {
-    name: "phi3",
-    defaults: || json!({"sliding_window": null, "partial_rotary_factor": 1, "original_max_position_embeddings": 4096}),
+pub const FAMILY: Family = Family::new(
+    "phi3",
+    || json!({"sliding_window": null, "partial_rotary_factor": 1, "original_max_position_embeddings": 4096}),
     build,
-};
+);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let window = config.json.optional_size("sliding_window")?;

@@ -8,8 +8,7 @@ use super::family::Family;
 use crate::config::{Config, Windows};
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family =
-    Family { name: "qwen2", defaults: || json!({"layer_types": null, "sliding_window": 4096}), build };
+pub const FAMILY: Family = Family::new("qwen2", || json!({"layer_types": null, "sliding_window": 4096}), build);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let attention = SelfAttention { qkv_bias: true, ..SelfAttention::plain(config) };

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::layers::{Builder, SelfAttention};
 
 pub const FAMILY: Family =
-    Family { name: "qwen3", defaults: || json!({"layer_types": null, "head_dim": 128, "sliding_window": 4096}), build };
+    Family::new("qwen3", || json!({"layer_types": null, "head_dim": 128, "sliding_window": 4096}), build);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     qwen2::dense(config, b, attention(config)?)

@@ -10,16 +10,16 @@ use crate::config::Config;
 use crate::files::Json;
 use crate::layers::{Builder, DeltaNet, GatedMlp, Projections, SelfAttention};
 
-pub const FAMILY: Family = Family {
-    name: "qwen3_5_text",
-    defaults: || {
+pub const FAMILY: Family = Family::new(
+    "qwen3_5_text",
+    || {
         json!({
             "layer_types": null, "full_attention_interval": 4,
             "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
         })
     },
-    build: |config, b| hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h)),
-};
+    |config, b| hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h)),
+);
 
 pub const MULTIMODAL: Multimodal =
     Multimodal { name: "qwen3_5", text_config, tensors: qwen_vision::TENSORS, vision: Some(qwen_vision::VISION) };

@@ -10,7 +10,7 @@ use crate::config::Config;
 use crate::layers::moe::{Experts, FUSED, Layout, Moe};
 use crate::layers::{Builder, GatedMlp};
 
-pub const FAMILY: Family = Family { name: "qwen3_moe", defaults: || json!({"sliding_window": 4096}), build };
+pub const FAMILY: Family = Family::new("qwen3_moe", || json!({"sliding_window": 4096}), build);
 
 const PUBLISHED: Layout = Layout {
     router: "mlp.gate",

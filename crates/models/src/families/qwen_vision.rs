@@ -131,7 +131,7 @@ fn attention(b: &mut Emitter, x: Value, cos_sin: Value, shape: Attention) -> Res
     let width = b.program.width(x);
     let [q, k, v] = b.grouped_linears(x, "attn.qkv", true, (1, &[width; 3]), [&[0], &[1], &[2]])?;
     let [q, k] = [q, k].map(|x| b.push(Op::Rotate { x, cos_sin }));
-    let mixed = b.push(Op::Attention { q, k, v, shape });
+    let mixed = b.push(Op::attention([q, k, v], shape));
     b.linear(mixed, "attn.proj", width, true)
 }
 

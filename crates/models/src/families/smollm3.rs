@@ -9,9 +9,9 @@ use super::qwen2;
 use crate::config::{Config, Windows};
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 
-pub const FAMILY: Family = Family {
-    name: "smollm3",
-    defaults: || {
+pub const FAMILY: Family = Family::new(
+    "smollm3",
+    || {
         json!({
             "rope_theta": 2e6,
             "tie_word_embeddings": true,
@@ -22,7 +22,7 @@ pub const FAMILY: Family = Family {
         })
     },
     build,
-};
+);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let interval = config.json.size("no_rope_layer_interval")?;

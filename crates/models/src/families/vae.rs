@@ -78,12 +78,7 @@ fn attention(b: &mut Emitter, x: Value, name: &str, groups: usize) -> Result<Val
     let (width, affine) = (b.program.width(x), b.affine(x, &format!("{name}.group_norm"))?);
     let normed = b.push(Op::GroupNorm { x, groups, affine });
     let [q, k, v] = ["q", "k", "v"].map(|part| b.linear(normed, &format!("{name}.to_{part}"), width, true));
-    let mixed = b.push(Op::Attention {
-        q: q?,
-        k: k?,
-        v: v?,
-        shape: Attention { causal: false, ..Attention::new(1, 1, width) },
-    });
+    let mixed = b.push(Op::attention([q?, k?, v?], Attention { causal: false, ..Attention::new(1, 1, width) }));
     let branch = b.linear(mixed, &format!("{name}.to_out.0"), width, true)?;
     Ok(b.push(Op::Add { a: x, b: branch }))
 }

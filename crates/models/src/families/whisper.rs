@@ -15,8 +15,7 @@ use crate::files::Json;
 use crate::layers::{Builder, Emitter};
 use crate::tensors::Tensors;
 
-pub const FAMILY: Family =
-    Family { name: "whisper", defaults: || json!({"tie_word_embeddings": true}), build: decoder };
+pub const FAMILY: Family = Family::new("whisper", || json!({"tie_word_embeddings": true}), decoder);
 
 pub const MULTIMODAL: Multimodal = Multimodal {
     name: FAMILY.name,

@@ -220,7 +220,7 @@ fn attention(b: &mut Emitter, x: Value, cos_sin: Value, shape: &Shape) -> Result
         anyhow::Ok(b.push(Op::Rotate { x, cos_sin }))
     });
     let v = b.linear(x, "attention.to_v", width, false)?;
-    let mixed = b.push(Op::Attention { q: q?, k: k?, v, shape: shape.attention });
+    let mixed = b.push(Op::attention([q?, k?, v], shape.attention));
     b.linear(mixed, "attention.to_out.0", width, false)
 }
 

@@ -48,6 +48,7 @@ pub const ARCHITECTURES: &[GgufArchitecture] = &[
         fields: gemma3,
         ..USUAL
     },
+    GgufArchitecture { name: "gpt-oss", renamed: POST_ATTENTION_NORM, own_keys: &[WINDOW], fields: gpt_oss, ..USUAL },
     GgufArchitecture { name: "granite", is_interleaved: true, own_keys: GRANITE_KEYS, fields: granite, ..USUAL },
     GgufArchitecture { name: "granitemoe", is_interleaved: true, own_keys: GRANITE_KEYS, fields: granite, ..USUAL },
     GgufArchitecture { name: "llama", is_interleaved: true, own_keys: &[WINDOW], fields: llama, ..USUAL },
@@ -94,6 +95,13 @@ fn llama(keys: &Keys) -> Result<Value> {
 fn qwen3_moe(keys: &Keys) -> Result<Value> {
     let width = keys.size("expert_feed_forward_length")?;
     Ok(json!({"model_type": "qwen3_moe", "moe_intermediate_size": width, "norm_topk_prob": true}))
+}
+
+fn gpt_oss(keys: &Keys) -> Result<Value> {
+    // Its YaRN is not truncated, which most files do not say.
+    let mut rope = keys.rope_scaling()?;
+    rope["truncate"] = keys.flag("rope.scaling.yarn_truncate")?.into();
+    Ok(json!({"model_type": "gpt_oss", "sliding_window": keys.size(WINDOW)?, "rope_scaling": rope}))
 }
 
 fn granite(keys: &Keys) -> Result<Value> {

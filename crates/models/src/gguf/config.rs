@@ -76,7 +76,7 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architectu
         "max_position_embeddings": keys.size("context_length")?,
         "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon")?,
         "rope_theta": keys.optional_positive("rope.freq_base")?,
-        "rope_scaling": rope_scaling(&keys)?,
+        "rope_scaling": keys.rope_scaling()?,
         // So a head is optional, and one that equals the embedding takes no memory.
         "tie_word_embeddings": true,
         "attention_bias": has(".attn_q.bias"),
@@ -120,22 +120,4 @@ fn check_keys(keys: &Keys, own: &[&str]) -> Result<()> {
         ensure!(is_unused, "{} is {window}, but the file does not say which layers slide", keys.name(key));
     }
     Ok(())
-}
-
-fn rope_scaling(keys: &Keys) -> Result<Value> {
-    let factor = keys.nonzero("rope.scaling.factor")?.or(keys.nonzero("rope.scale_linear")?).unwrap_or(1.0);
-    let key = "rope.scaling.type";
-    Ok(match keys.get::<String>(key)?.as_deref().unwrap_or("linear") {
-        "none" => Value::Null,
-        "linear" => json!({"rope_type": "linear", "factor": factor}),
-        "yarn" => json!({
-            "rope_type": "yarn",
-            "factor": factor,
-            "original_max_position_embeddings": keys.nonzero_size("rope.scaling.original_context_length")?,
-            "beta_fast": keys.optional_positive("rope.scaling.yarn_beta_fast")?,
-            "beta_slow": keys.optional_positive("rope.scaling.yarn_beta_slow")?,
-            "truncate": keys.get::<bool>("rope.scaling.yarn_truncate")?,
-        }),
-        kind => bail!("{} is {}, but the supported kinds are none, linear and yarn", keys.name(key), quote(kind)),
-    })
 }

@@ -2,9 +2,9 @@
 
 use std::ops::Deref;
 
-use anyhow::{Result, ensure};
-use serde_json::Value;
-use tokmill_gguf::Header;
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use tokmill_gguf::{Header, quote};
 
 use crate::files::Json;
 
@@ -41,6 +41,25 @@ impl<'a> Keys<'a> {
     pub fn head_dim(&self) -> Result<usize> {
         let usual = self.size("embedding_length")? / self.size("attention.head_count")?;
         Ok(self.optional_size("attention.key_length")?.unwrap_or(usual))
+    }
+
+    /// As a config has it.
+    pub fn rope_scaling(&self) -> Result<Value> {
+        let factor = self.nonzero("rope.scaling.factor")?.or(self.nonzero("rope.scale_linear")?).unwrap_or(1.0);
+        let key = "rope.scaling.type";
+        Ok(match self.get::<String>(key)?.as_deref().unwrap_or("linear") {
+            "none" => Value::Null,
+            "linear" => json!({"rope_type": "linear", "factor": factor}),
+            "yarn" => json!({
+                "rope_type": "yarn",
+                "factor": factor,
+                "original_max_position_embeddings": self.nonzero_size("rope.scaling.original_context_length")?,
+                "beta_fast": self.optional_positive("rope.scaling.yarn_beta_fast")?,
+                "beta_slow": self.optional_positive("rope.scaling.yarn_beta_slow")?,
+                "truncate": self.get::<bool>("rope.scaling.yarn_truncate")?,
+            }),
+            kind => bail!("{} is {}, but the supported kinds are none, linear and yarn", self.name(key), quote(kind)),
+        })
     }
 
     /// Refuses a key that has none of these values. True counts as 1.

@@ -18,6 +18,7 @@ pub struct SelfAttention {
     pub is_fused: bool,
     /// `q_proj` gives each head a query and then a gate, whose sigmoid multiplies the head's result.
     pub is_gated: bool,
+    pub has_sinks: bool,
 }
 
 impl SelfAttention {
@@ -31,6 +32,7 @@ impl SelfAttention {
             has_rope: true,
             is_fused: false,
             is_gated: false,
+            has_sinks: false,
         }
     }
 
@@ -58,7 +60,8 @@ impl SelfAttention {
         }
         // A window that holds the whole context, as Phi-4-mini's does, is full attention, and so may be sparse.
         let shape = Attention { window: window.filter(|&window| window < config.context), ..self.shape };
-        let mut mixed = b.push(Op::Attention { q, k, v, shape });
+        let sinks = self.has_sinks.then(|| b.weight("self_attn.sinks", &[shape.heads])).transpose()?;
+        let mut mixed = b.push(Op::Attention { q, k, v, shape, sinks });
         if let Some(gate) = gate {
             let gate = b.activate(gate, Activation::Sigmoid);
             mixed = b.push(Op::Mul { a: mixed, b: gate });

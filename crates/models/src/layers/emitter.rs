@@ -33,6 +33,10 @@ impl<'a> Emitter<'a> {
         self.tensors.has(&format!("{}{name}", self.scope))
     }
 
+    pub fn is_packed(&self, name: &str) -> bool {
+        self.tensors.is_packed(&format!("{}{name}", self.scope))
+    }
+
     pub fn has_shape(&self, name: &str, shape: &[usize]) -> bool {
         self.tensors.shape(&format!("{}{name}", self.scope)) == Some(shape)
     }
@@ -167,7 +171,7 @@ impl<'a> Emitter<'a> {
         }
         let [q, k, v] = [(x, "q", true), (from, "k", false), (from, "v", true)]
             .map(|(x, part, bias)| self.linear(x, &format!("{name}.{part}_proj"), width, bias));
-        let mixed = self.push(Op::Attention { q: q?, k: k?, v: v?, shape });
+        let mixed = self.push(Op::attention([q?, k?, v?], shape));
         self.linear(mixed, &format!("{name}.out_proj"), width, true)
     }
 

@@ -1,20 +1,24 @@
 //! A mixture of experts, in each layout that checkpoints have.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Activation, Expert, Op, Value, Weight};
+use tokmill_program::{Activation, Expert, ExpertActivation, Op, Value, Weight};
 
 use super::builder::Builder;
 use super::mlp::GatedMlp;
 use crate::config::Config;
-use crate::tensors::transposed;
+use crate::tensors::{select_channels, transposed};
 
 /// A router and its experts.
 pub struct Moe {
-    experts: usize,
-    top_k: usize,
-    width: usize,
-    normalize: bool,
+    pub experts: usize,
+    pub top_k: usize,
+    /// An expert's inner width.
+    pub width: usize,
+    pub normalize: bool,
+    pub activation: ExpertActivation,
+    /// On the router, and on each of the experts' matrices.
+    pub has_biases: bool,
 }
 
 /// The names under which a checkpoint may keep a mixture.
@@ -28,7 +32,9 @@ pub enum Experts {
     Separate { prefix: &'static str, names: [&'static str; 3] },
     /// Two stacks with a matrix for each expert. The rows of the gate come before those of up.
     Fused { gate_up: &'static str, down: &'static str },
-    /// Three such stacks: gate, up and down.
+    /// Two stacks in which the gate and up take turns. Unless they are packed, their matrices are transposed.
+    Interleaved { gate_up: &'static str, down: &'static str },
+    /// Three stacks: gate, up and down.
     Stacked([&'static str; 3]),
 }
 
@@ -54,29 +60,49 @@ impl Moe {
     /// `width` is the config's key for an expert's inner width.
     pub fn new(config: &Config, width: &str, normalize: bool) -> Result<Self> {
         let json = &config.json;
-        ensure!(
-            config.activation == Activation::Silu,
-            "{} must be silu in a model with experts",
-            json.name("hidden_act")
-        );
         let experts = json.optional_size("num_experts")?.map_or_else(|| json.size("num_local_experts"), Ok)?;
         let top_k = json.size("num_experts_per_tok")?;
         ensure!(top_k <= experts, "{} is {top_k}, but there are {experts} experts", json.name("num_experts_per_tok"));
-        Ok(Self { experts, top_k, width: json.size(width)?, normalize })
+        let activation = ExpertActivation::Gated(config.activation);
+        Ok(Self { experts, top_k, width: json.size(width)?, normalize, activation, has_biases: false })
     }
 
     /// Reads the layout that the checkpoint has. If it has none, the error names a tensor of the first.
     pub fn emit(&self, b: &mut Builder, x: Value, layouts: &[Layout]) -> Result<Value> {
         let present = |layout: &&Layout| match layout.experts {
             Experts::Separate { prefix, names: [gate, ..] } => b.has(&format!("{prefix}.0.{gate}.weight")),
-            Experts::Fused { gate_up: first, .. } | Experts::Stacked([first, ..]) => b.has(first),
+            Experts::Fused { gate_up: first, .. }
+            | Experts::Interleaved { gate_up: first, .. }
+            | Experts::Stacked([first, ..]) => b.has(first),
         };
         let layouts = if b.is_gguf() { &GGUF } else { layouts };
         let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
-        let logits = b.linear(x, layout.router, self.experts, false)?;
+        let logits = b.linear(x, layout.router, self.experts, self.has_biases)?;
         let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize });
-        let experts = self.read(b, &layout.experts)?;
-        Ok(b.push(Op::Experts { x, route, experts }))
+        let mut experts = self.read(b, &layout.experts)?;
+        if self.has_biases {
+            for stack in self.biases(b, &layout.experts)? {
+                experts.iter_mut().zip(stack).for_each(|(expert, bias)| expert.biases.push(bias));
+            }
+        }
+        Ok(b.push(Op::Experts { x, route, experts, activation: self.activation }))
+    }
+
+    /// Those of all gates, of all ups, and of all downs.
+    fn biases(&self, b: &Builder, experts: &Experts) -> Result<[Vec<Weight>; 3]> {
+        let (hidden, width) = (b.config.hidden, self.width);
+        let rows = |name: String, len| b.slices(&name, &[self.experts, len], &vec![1; self.experts]);
+        match *experts {
+            Experts::Interleaved { gate_up, down } => {
+                let [gates, ups] = alternate(&rows(format!("{gate_up}_bias"), 2 * width)?, width);
+                Ok([gates, ups, rows(format!("{down}_bias"), hidden)?])
+            }
+            Experts::Stacked(names) => {
+                let [gate, up, down] = names.map(|name| name.replace(".weight", ".bias"));
+                Ok([rows(gate, width)?, rows(up, width)?, rows(down, hidden)?])
+            }
+            _ => bail!("experts with biases are not supported in this checkpoint's layout"),
+        }
     }
 
     fn read(&self, b: &Builder, experts: &Experts) -> Result<Vec<Expert>> {
@@ -96,6 +122,18 @@ impl Moe {
                 let pairs = halves.as_chunks().0.iter().cloned();
                 Ok(pairs.zip(downs).map(|([gate, up], down)| Expert::new(gate, up, down)).collect())
             }
+            Experts::Interleaved { gate_up, down } => {
+                let read = |name, rows, cols| match b.is_packed(name) {
+                    true => b.slices(name, &[self.experts, rows, cols], &[rows]),
+                    false => transposed_stack(b, name, [self.experts, rows, cols], &[rows]),
+                };
+                let [gates, ups] = alternate(&read(gate_up, 2 * width, hidden)?, width);
+                let pairs = gates.into_iter().zip(ups);
+                Ok(pairs
+                    .zip(read(down, hidden, width)?)
+                    .map(|((gate, up), down)| Expert::new(gate, up, down))
+                    .collect())
+            }
             Experts::Stacked([gate, up, down]) => {
                 let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], &[width]));
                 let pairs = gates?.into_iter().zip(ups?);
@@ -111,8 +149,24 @@ fn stack(b: &Builder, name: &str, [count, rows, cols]: [usize; 3], runs: &[usize
     if rows == cols || !b.has_shape(name, &[count, cols, rows]) {
         return b.slices(name, &[count, rows, cols], runs);
     }
+    transposed_stack(b, name, [count, rows, cols], runs)
+}
+
+/// The same for a stack that is known to be stored transposed.
+fn transposed_stack(b: &Builder, name: &str, [count, rows, cols]: [usize; 3], runs: &[usize]) -> Result<Vec<Weight>> {
     let matrices = b.slices(name, &[count, cols, rows], &[cols])?;
     Ok(matrices.par_iter().flat_map_iter(|matrix| transposed(matrix, runs)).collect())
+}
+
+/// The `width` even channels of each matrix or vector, and then the odd ones.
+fn alternate(weights: &[Weight], width: usize) -> [Vec<Weight>; 2] {
+    [0, 1].map(|first| {
+        let channels: Vec<_> = (first..2 * width).step_by(2).collect();
+        weights
+            .par_iter()
+            .map(|whole| select_channels(whole, &format!("{}[{first}::2]", whole.name), &channels))
+            .collect()
+    })
 }
 
 /// Adds to what the routed experts made of `x` an expert that every token goes to, times the sigmoid of its own gate.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Format, Op, Program, Weight};
+use tokmill_program::{ExpertActivation, Format, Op, Program, Weight};
 
 use crate::families::Architecture;
 use crate::files::{self, FileStamp};
@@ -140,6 +140,8 @@ fn outline(op: &Op) -> (String, String) {
     let shapes: Vec<_> = weights.iter().map(|weight| [weight.rows, weight.cols]).collect();
     let settings = match op {
         Op::Norm { eps, .. } => format!(" with eps {eps}"),
+        Op::Attention { shape, .. } => format!(" with {shape:?}"),
+        Op::Experts { activation, .. } if *activation != ExpertActivation::SWIGLU => format!(" with {activation:?}"),
         Op::GatedDelta { rule, .. } => format!(" with {:?}", rule.shape),
         _ => String::new(),
     };

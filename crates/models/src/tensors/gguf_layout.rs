@@ -40,7 +40,8 @@ const NAMES: &[(&str, &str)] = &[
 ];
 
 /// The same for the tensors whose names have no such ending.
-const WHOLE_NAMES: &[(&str, &str)] = &[("linear_attn.A_log", "ssm_a"), ("linear_attn.dt_bias", "ssm_dt.bias")];
+const WHOLE_NAMES: &[(&str, &str)] =
+    &[("linear_attn.A_log", "ssm_a"), ("linear_attn.dt_bias", "ssm_dt.bias"), ("self_attn.sinks", "attn_sinks.weight")];
 
 #[derive(Clone, Copy)]
 pub struct GgufLayout {

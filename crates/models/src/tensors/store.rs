@@ -131,6 +131,10 @@ impl Tensors {
         self.by_name.contains_key(name) || Packed::find(&self.by_name, name).is_some()
     }
 
+    pub fn is_packed(&self, name: &str) -> bool {
+        Packed::find(&self.by_name, &self.stored_name(name)).is_some()
+    }
+
     /// Once a family has taken what it needs: refuses a tensor that is left over, and a value that is not finite.
     /// `is_elsewhere` tells the tensors of the model's other parts, which are read separately or not served.
     pub fn check(&self, is_elsewhere: impl Fn(&str) -> bool) -> Result<()> {

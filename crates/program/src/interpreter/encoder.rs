@@ -1,7 +1,7 @@
 //! A whole encoder, for one item.
 
 use super::math::{Matrix, attend, group_norm, linear, row_by_row};
-use crate::{Attention, Extent, Grid, Op, Program};
+use crate::{Attention, Extent, Grid, Op, Program, Weight};
 
 /// `inputs` has the grid and the values of each [`Op::Input`]. Returns the output, row after row.
 pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
@@ -23,7 +23,9 @@ pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
                 let windows: Matrix = (0..extent.rows(value)).map(covered).collect();
                 linear(&windows, weight, bias.as_ref())
             }
-            Op::Attention { q, k, v, shape } => attention(&values[q.0], &values[k.0], &values[v.0], shape),
+            Op::Attention { q, k, v, shape, sinks } => {
+                attention(&values[q.0], &values[k.0], &values[v.0], shape, sinks.as_ref())
+            }
             op => row_by_row(op, &values, |row| row),
         };
         values.push(result);
@@ -31,12 +33,12 @@ pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
     values.pop().expect("a program has ops").concat()
 }
 
-fn attention(queries: &Matrix, keys: &Matrix, values: &Matrix, shape: &Attention) -> Matrix {
+fn attention(queries: &Matrix, keys: &Matrix, values: &Matrix, shape: &Attention, sinks: Option<&Weight>) -> Matrix {
     let all: Vec<_> = keys.iter().zip(values).map(|(key, value)| [&key[..], value]).collect();
     let of_row = |(row, query): (usize, &Vec<f32>)| {
         let seen = &all[shape.sees(row, all.len())];
         let groups = query.chunks(query.len() / shape.kv_heads).enumerate();
-        groups.flat_map(|(kv_head, group)| attend(group, kv_head, seen, shape)).collect()
+        groups.flat_map(|(kv_head, group)| attend(group, kv_head, seen, shape, sinks)).collect()
     };
     queries.iter().enumerate().map(of_row).collect()
 }

@@ -1,6 +1,6 @@
 //! The arithmetic of the ops that decoders and encoders share.
 
-use crate::{Activation, Affine, Attention, Expert, Op, Value, Weight};
+use crate::{Activation, Affine, Attention, Expert, ExpertActivation, Op, Value, Weight};
 
 /// One vector for each row.
 pub type Matrix = Vec<Vec<f32>>;
@@ -21,7 +21,9 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
         Op::ScaleRows { x, by } => of(x).zip(of(by)).map(|(x, by)| x.iter().map(|x| x * by[0]).collect()).collect(),
         Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
         Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
-        Op::Experts { x, route, experts } => of(x).zip(of(route)).map(|(x, r)| mixture(x, r, experts)).collect(),
+        Op::Experts { x, route, experts, activation } => {
+            of(x).zip(of(route)).map(|(x, route)| mixture(x, route, experts, *activation)).collect()
+        }
         Op::Positions { x, table } => placed(x).map(|(x, at)| pairwise(x, &table.row(at), |a, b| a + b)).collect(),
         Op::LayerNorm { x, affine } => of(x).flat_map(|x| group_norm(std::slice::from_ref(x), 1, affine)).collect(),
         Op::Activate { x, function } => of(x).map(|x| x.iter().map(|x| activate(*x, *function)).collect()).collect(),
@@ -35,18 +37,26 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
 }
 
 /// The query heads of one KV head against the whole keys and values that they see.
-pub fn attend(queries: &[f32], kv_head: usize, seen: &[[&[f32]; 2]], shape: &Attention) -> Vec<f32> {
+pub fn attend(
+    queries: &[f32],
+    kv_head: usize,
+    seen: &[[&[f32]; 2]],
+    shape: &Attention,
+    sinks: Option<&Weight>,
+) -> Vec<f32> {
     let key_channels = kv_head * shape.head_dim..(kv_head + 1) * shape.head_dim;
     let value_channels = kv_head * shape.value_dim..(kv_head + 1) * shape.value_dim;
-    let head = |q: &[f32]| {
-        let scores: Vec<_> = seen.iter().map(|[k, _]| dot(q, &k[key_channels.clone()]) * shape.scale).collect();
+    let sinks = sinks.map(|sinks| sinks.row(0));
+    let head = |(head, q): (usize, &[f32])| {
+        let mut scores: Vec<_> = seen.iter().map(|[k, _]| dot(q, &k[key_channels.clone()]) * shape.scale).collect();
+        scores.extend(sinks.as_ref().map(|sinks| sinks[head]));
         let mut sum = vec![0.0; shape.value_dim];
         for (share, [_, v]) in softmax(&scores).into_iter().zip(seen) {
             sum.iter_mut().zip(&v[value_channels.clone()]).for_each(|(sum, v)| *sum += share * v);
         }
         sum
     };
-    queries.chunks(shape.head_dim).flat_map(head).collect()
+    (kv_head * shape.heads / shape.kv_heads..).zip(queries.chunks(shape.head_dim)).flat_map(head).collect()
 }
 
 pub fn group_norm(x: &[Vec<f32>], groups: usize, Affine { gain, bias, eps }: &Affine) -> Matrix {
@@ -134,11 +144,19 @@ fn route(logits: &[f32], top_k: usize, normalize: bool) -> Vec<f32> {
     ranked.into_iter().flat_map(|expert| [expert as f32, shares[expert] / total]).collect()
 }
 
-fn mixture(x: &[f32], route: &[f32], experts: &[Expert]) -> Vec<f32> {
-    let apply = |x: &[f32], weight: &Weight| linear(&[x.to_vec()], weight, None).remove(0);
+fn mixture(x: &[f32], route: &[f32], experts: &[Expert], activation: ExpertActivation) -> Vec<f32> {
+    let apply = |x: &[f32], (weight, bias)| linear(&[x.to_vec()], weight, bias).remove(0);
     route.as_chunks().0.iter().fold(vec![0.0; x.len()], |sum, &[expert, share]| {
-        let Expert { gate, up, down } = &experts[expert as usize];
-        let out = apply(&pairwise(&apply(x, gate), &apply(x, up), swiglu), down);
-        pairwise(&sum, &out, |sum, out| sum + share * out)
+        let linears: Vec<_> = experts[expert as usize].linears().collect();
+        let (&down, first) = linears.split_last().expect("an expert has matrices");
+        let inner: Matrix = first.iter().map(|&linear| apply(x, linear)).collect();
+        let active = pairwise(&inner[0], &inner[inner.len() - 1], |gate, up| match activation {
+            ExpertActivation::Gated(function) => activate(gate, function) * up,
+            ExpertActivation::Clamped { alpha, limit } => {
+                let gate = gate.clamp(f32::NEG_INFINITY, limit);
+                gate * activate(alpha * gate, Activation::Sigmoid) * (up.clamp(-limit, limit) + 1.0)
+            }
+        });
+        pairwise(&sum, &apply(&active, down), |sum, out| sum + share * out)
     })
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use half::bf16;
 use tokmill_program::interpreter::{Matrix, attend, encode, rotate, row_by_row};
-use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value};
+use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight};
 
 use self::states::{States, state_pages};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
@@ -249,14 +249,14 @@ impl Machine {
                 values[x.0].iter().zip(places).map(rotated).collect()
             }
             Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
-            Op::Attention { q, k, v, shape } => {
+            Op::Attention { q, k, v, shape, sinks } => {
                 let layer = self.program.ops()[..index].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
                 let LayerCache { group, part } = self.caches.layers[layer];
                 let stored = if shape.causal { places } else { source };
                 for ((k, v), &(row, at)) in values[k.0].iter().zip(&values[v.0]).zip(stored) {
                     self.kv.insert((part, rows[row].tables.slot(group, at)), [k.clone(), v.clone()]);
                 }
-                self.attend(layer, *shape, &values[q.0], batch)
+                self.attend(layer, *shape, sinks.clone(), &values[q.0], batch)
             }
             op if op.state_len().is_some() => self.states.evaluate(Value(index), op, values, rows, spans),
             Op::Select { x } => {
@@ -271,6 +271,7 @@ impl Machine {
         &mut self,
         layer: usize,
         shape: Attention,
+        sinks: Option<Weight>,
         q: &Matrix,
         Batch { rows, spans, places, .. }: Batch,
     ) -> Matrix {
@@ -295,7 +296,7 @@ impl Machine {
                     self.kv[&(part, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
                 };
                 let seen: Vec<_> = shape.sees(position - first, len).map(|key| at(first + key)).collect();
-                out[token].extend(attend(queries, kv_head, &seen, &shape));
+                out[token].extend(attend(queries, kv_head, &seen, &shape, sinks.as_ref()));
             }
         }
         out

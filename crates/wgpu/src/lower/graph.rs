@@ -50,7 +50,7 @@ impl<'p> Graph<'p> {
     }
 
     pub fn layer(&self, value: Value) -> Option<Layer> {
-        if let Op::Attention { q, k, v, shape } = self.program[value] {
+        if let Op::Attention { q, k, v, shape, .. } = self.program[value] {
             Some(Layer { value, q, k, v, shape })
         } else {
             None

@@ -90,7 +90,7 @@ pub fn schedule(program: &Program, fusion: Fusion) -> Result<(Vec<Node<'_>>, Hea
     let mut nodes = Vec::new();
     for value in live() {
         match program[value] {
-            Op::Experts { x, route, ref experts } => nodes.push(Node::Experts { value, x, route, experts }),
+            Op::Experts { x, route, ref experts, .. } => nodes.push(Node::Experts { value, x, route, experts }),
             Op::GroupNorm { x, groups, ref affine } => nodes.push(Node::Moments { value, x, groups, eps: affine.eps }),
             _ => {}
         }
@@ -121,7 +121,7 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         Op::Source { .. } => Node::Source(value),
         Op::Linear { .. } => Node::Matmul(value),
         Op::Conv { x, window, .. } => Node::Conv { value, x, window },
-        Op::Attention { q, k, v, shape } => Node::Attention(Layer { value, q, k, v, shape }),
+        Op::Attention { q, k, v, shape, .. } => Node::Attention(Layer { value, q, k, v, shape }),
         Op::Route { logits, top_k, normalize } => Node::Route { value, logits, top_k, normalize },
         Op::Norm { .. }
         | Op::LayerNorm { .. }

@@ -54,7 +54,7 @@ impl Model {
             [shape.heads, shape.kv_heads, shape.kv_heads].map(|heads| self.linear(x, heads * shape.head_dim));
         let [q, k] = [q, k].map(|x| self.norm(x, shape.head_dim));
         let [q, k] = [q, k].map(|x| self.push(Op::Rope { x, rope: rope.clone() }));
-        let attended = self.push(Op::Attention { q, k, v, shape });
+        let attended = self.push(Op::attention([q, k, v], shape));
         self.linear(attended, self.program.width(x))
     }
 
@@ -89,7 +89,7 @@ impl Model {
         let expert =
             |_| Expert::new(self.weight(width, hidden), self.weight(width, hidden), self.weight(hidden, width));
         let experts = (0..count).map(expert).collect();
-        self.push(Op::Experts { x, route, experts })
+        self.push(Op::experts(x, route, experts))
     }
 }
 

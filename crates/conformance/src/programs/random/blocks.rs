@@ -3,7 +3,7 @@
 //! Half of them are *broken* in a place or two: a value has one more op after it or one more user, or an op reads
 //! something else than usual. A rule that fires there all the same gives a wrong result.
 
-use tokmill_program::{Activation, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
+use tokmill_program::{Activation, Attention, DeltaRule, DeltaShape, Expert, ExpertActivation, Op, Value};
 use tokmill_runtime::Feature;
 
 use super::builder::{Builder, Rows};
@@ -209,7 +209,8 @@ fn any_shape(builder: &mut Builder, x: Value, from: Value, (head_dim, value_dim)
 
 fn attend(builder: &mut Builder, [q, k, v]: [Value; 3], shape: Attention) -> Value {
     let scale = shape.scale * SHARPNESS / (builder.size(q) * builder.size(k));
-    builder.push(Op::Attention { q, k, v, shape: Attention { scale, ..shape } })
+    let sinks = builder.varies(Feature::Sinks).then(|| builder.weight([1, shape.heads], 2.0, 1.0));
+    builder.push(Op::Attention { q, k, v, shape: Attention { scale, ..shape }, sinks })
 }
 
 /// The delta rule with no convolution before it, and no norm after it.
@@ -259,6 +260,16 @@ pub fn experts(builder: &mut Builder, x: Value) -> Value {
     let down_gain = 1.7 * (top_k as f32).sqrt();
     let expert =
         |_| Expert::new(matrix(inner, width, gain), matrix(inner, width, gain), matrix(width, inner, down_gain));
-    let experts = (0..count).map(expert).collect();
-    builder.push(Op::Experts { x, route, experts })
+    let mut experts: Vec<Expert> = (0..count).map(expert).collect();
+    let mut activation = ExpertActivation::SWIGLU;
+    if builder.varies(Feature::ExpertActivations) {
+        let clamped = ExpertActivation::Clamped { alpha: 1.7, limit: 1.2 };
+        activation = builder.random.choose(&[ExpertActivation::Gated(Activation::GeluTanh), clamped]);
+    }
+    if builder.varies(Feature::ExpertBiases) {
+        for expert in &mut experts {
+            expert.biases = expert.matrices().map(|matrix| builder.weight([1, matrix.rows], 0.1, 0.3)).collect();
+        }
+    }
+    builder.push(Op::Experts { x, route, experts, activation })
 }

@@ -39,6 +39,8 @@ pub struct Builder<'a> {
     widths: Vec<usize>,
     /// Whether weights come in several formats.
     mixes_formats: bool,
+    /// Whether ops may have their rarer settings, such as sinks.
+    pub is_varied: bool,
     /// Every `Route` of a program keeps as many experts.
     pub top_k: usize,
     rows: Vec<Rows>,
@@ -56,6 +58,7 @@ impl<'a> Builder<'a> {
             given: vec![Vec::new(); items],
             widths: (0..3).map(|_| random.choose(widths)).collect(),
             mixes_formats: random.one_in(3),
+            is_varied: false,
             top_k: random.within(1..4),
             rows: Vec::new(),
             weights: 0,
@@ -65,6 +68,11 @@ impl<'a> Builder<'a> {
 
     pub fn has(&self, feature: Feature) -> bool {
         self.features.contains(&feature)
+    }
+
+    /// Whether the next op is to have the rarer setting that needs this feature.
+    pub fn varies(&mut self, feature: Feature) -> bool {
+        self.is_varied && self.has(feature) && !self.random.one_in(4)
     }
 
     pub fn width(&self, value: Value) -> usize {

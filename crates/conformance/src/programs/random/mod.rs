@@ -139,9 +139,10 @@ fn play(builder: &mut Builder, mut x: Value, moves: Vec<Move>) -> Value {
 }
 
 fn grow_decoder(builder: &mut Builder, seed: usize) -> Value {
-    let is_hybrid = seed % 24 >= 16;
+    let is_hybrid = (16..24).contains(&(seed % 28));
+    builder.is_varied = seed % 28 >= 24;
     let has_source =
-        !is_hybrid && seed % 4 == 2 && builder.has(Feature::CrossAttention) && builder.has(Feature::Embeddings);
+        seed % 28 < 16 && seed % 4 == 2 && builder.has(Feature::CrossAttention) && builder.has(Feature::Embeddings);
     if has_source {
         let len = builder.random.choose(&[5, 32, 38]);
         let source = builder.source(len);
@@ -160,6 +161,9 @@ fn grow_decoder(builder: &mut Builder, seed: usize) -> Value {
     if is_hybrid {
         moves.truncate(1);
         moves.extend(deal(ON_ANY_ROWS, seed, 1).chain(hybrid_moves(seed)));
+    } else if builder.is_varied {
+        moves.truncate(1);
+        moves.push(Move::ExpertsBlock);
     } else {
         moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 2)));
         moves.push(Move::MlpBlock);

@@ -37,7 +37,7 @@ fn traits(program: &Program) -> BTreeSet<String> {
             }
             Op::Experts { .. } => note("experts without an add", !is_used_by("add")),
             Op::Linear { .. } => note("linear with several users", users[value.0].len() > 1),
-            Op::Attention { q, k, v, shape } => {
+            Op::Attention { q, k, v, shape, .. } => {
                 note(&format!("keys {} and values {}", shape.head_dim, shape.value_dim), true);
                 note("window", shape.window.is_some());
                 note("not causal", !shape.causal);

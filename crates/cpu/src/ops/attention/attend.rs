@@ -60,6 +60,8 @@ struct Group<'a> {
 /// One attention op in one step, with its KV already stored.
 pub struct Attend<'a> {
     pub shape: &'a Attention,
+    /// For each head. It joins the sum of weights once, after the last block.
+    pub sinks: Option<&'a [f32]>,
     pub layout: &'a KvLayout,
     pub pages: &'a [u8],
     /// The pages that a token of the step and a KV head keep, if they are sparse.
@@ -256,7 +258,12 @@ impl<'a> Attend<'a> {
         for (query, folded) in group.queries.clone().zip(folded.chunks(self.partial_len())) {
             // SAFETY: the caller's contract.
             let out = unsafe { self.out.part(self.offset(group, query, dim), dim) };
-            let shrink = folded[stride(dim) + 1].recip();
+            let [top, sum] = [folded[stride(dim)], folded[stride(dim) + 1]];
+            let head = group.kv_head * self.heads_per_kv() + query % self.heads_per_kv();
+            let shrink = self.sinks.map_or(sum.recip(), |sinks| {
+                let [of_keys, of_sink] = [top, sinks[head]].map(|score| exp(score - top.max(sinks[head])));
+                of_keys / (sum * of_keys + of_sink)
+            });
             for (out, sum) in out.iter_mut().zip(folded) {
                 *out = sum * shrink;
             }
