@@ -1,6 +1,7 @@
 """Small random checkpoints, written by transformers, and their FP8 versions in each published layout."""
 
 import json
+import re
 import shutil
 
 import torch
@@ -31,18 +32,33 @@ def write_weights(folder, family, config, dtype=torch.bfloat16, **saving):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
     for name, values in model.named_parameters():
-        if name.endswith("norm.weight"):
+        if family == "gemma4_text" and name.endswith("q_norm.weight"):
+            # Nothing else scales its scores.
+            values.data.normal_(1.25, 0.25).mul_(len(values) ** -0.5)
+        elif name.endswith(("router.scale", "per_expert_scale")):
+            values.data.normal_(8 if "router.scale" in name else 1, 0.25)
+        elif re.search(r"norm(_\d|_f)?\.weight", name):
             is_less_one = family.startswith(GAINS_LESS_ONE) and "linear_attn" not in name
             values.data.normal_(0.25 if is_less_one else 1.25, 0.25)
         elif name.endswith("A_log"):
             # From heads that remember hundreds of tokens to those that forget within a few.
             values.data.uniform_(-6, 0)
+        elif name.endswith((".mamba.dt_bias", ".mixer.dt_bias")):
+            # With steps as small as in trained models, what a head recalls is about as large as what skips it.
+            values.data.uniform_(-5, -2)
+        elif name.endswith(".D"):
+            values.data.normal_(1, 0.5)
         elif name.endswith("sinks"):
             values.data.normal_(4, 2)
         elif name.endswith("bias"):
             values.data.normal_(0, 0.5)
         else:
             values.data.normal_(0, values.shape[-1] ** -0.5)
+    for name, values in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            values.normal_(0, 0.1)
+        elif name.endswith("layer_scalar"):
+            values.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, **saving)
 
 

@@ -36,6 +36,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("hub")
 
 
+def refusal(model, *flags):
+    command = [BINARY, "serve", model, "--port", "0", "--platform", "cpu", *flags]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "panicked" not in result.stderr, result.stderr
+    return result.stderr
+
+
 @dataclass
 class Server:
     port: int

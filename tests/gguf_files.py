@@ -28,6 +28,7 @@ K_FACTORS |= {Type.Q2_K: (80, [1, 1.5]), Type.Q3_K: (108, [1])}
 K_FACTORS |= dict.fromkeys([Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_S, Type.IQ3_XXS], (0, [1]))
 ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 ARCHITECTURES |= {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
+NO_ROPE = {"rope_type": "default", "rope_theta": None}
 KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
     "linear_key_head_dim": "ssm.state_size",
@@ -151,7 +152,7 @@ def convert(folder, kind=lambda name: Type.BF16):
     layout = LAYOUTS.get(family) or Layout(ARCHITECTURES.get(family, family))
     architecture = layout.architecture
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    rope, tensors, exact, experts = config["rope_parameters"], {}, {}, {}
+    rope, tensors, exact, experts = config.get("rope_parameters") or NO_ROPE, {}, {}, {}
     sliding_rope, rope = rope.get("sliding_attention"), rope.get("full_attention", rope)
     if rope["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = llama3_factors(rope, head_dim).view(numpy.uint8), Type.F32
@@ -179,14 +180,20 @@ def convert(folder, kind=lambda name: Type.BF16):
             tensors[f"rope_factors_{length}.weight"] = factors.view(numpy.uint8), Type.F32
 
     [arch] = [arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names, random = gguf.get_tensor_name_map(arch, config["num_hidden_layers"]), numpy.random.default_rng(0)
+    names, random = gguf.get_tensor_name_map(arch, keys[f"{architecture}.block_count"]), numpy.random.default_rng(0)
     for name, values in sorted(stored_tensors.items()):
-        stored = kind(name) if values.dim() > 1 and not re.search("conv1d|bias", name) else Type.F32
+        stored = (
+            kind(name)
+            if values.dim() > 1 and not re.search(r"conv1d|conv\.conv|bias|A_log|\.D$|norm", name)
+            else Type.F32
+        )
         raw = encode(values.float().contiguous().numpy(), stored, random)
         exact[name] = torch.tensor(gguf.quants.dequantize(raw, stored))
         if architecture == "gemma3" and name.endswith("norm.weight"):
             raw = encode(values.float().numpy() + 1, stored, random)
-        if architecture in ("llama", "granite", "granitemoe", "smollm3") and re.search(r"\.[qk]_proj\.", name):
+        if architecture in ("llama", "granite", "granitemoe", "granitehybrid", "smollm3") and re.search(
+            r"\.[qk]_proj\.", name
+        ):
             raw = raw.reshape(len(values) // head_dim, 2, head_dim // 2, -1).swapaxes(1, 2).reshape(raw.shape)
         if expert := re.fullmatch(r"model.layers.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight", name):
             part = {"w1": "gate", "w2": "down", "w3": "up"}.get(expert[3], expert[3].removesuffix("_proj"))
@@ -195,7 +202,7 @@ def convert(folder, kind=lambda name: Type.BF16):
             for part, half in zip(["gate", "up"], numpy.split(raw, 2, axis=1), strict=True):
                 tensors[f"blk.{fused[1]}.ffn_{part}_exps.weight"] = half, stored
         else:
-            tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = raw, stored
+            tensors[names.get_name(name, try_suffixes=(".weight", ".bias", ".scale"))] = raw, stored
     for (name, stored), each in experts.items():
         tensors[name] = numpy.stack([each[index] for index in sorted(each)]), stored
     return keys, tensors, exact

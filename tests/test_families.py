@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import urllib.error
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import accuracy
 import checkpoints
+from conftest import refusal
 
 IDS = accuracy.random_ids(checkpoints.VOCAB, 1200)
 
@@ -53,6 +55,24 @@ GEMMA |= {"rope_parameters": GEMMA_ROPES}
 # Its experts' matrices are square, as the published ones are, and its limit is low enough to clamp many values.
 GPT_OSS = {"intermediate_size": 256, "num_local_experts": 6, "sliding_window": 37, "swiglu_limit": 1.0}
 GPT_OSS |= {"num_attention_heads": 6, "max_position_embeddings": 131072}
+SIGMOID = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 128, "num_key_value_heads": 4}
+LATENT = SIGMOID | {"q_lora_rank": 96, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "v_head_dim": 256}
+DEEPSEEK = SIGMOID | {"q_lora_rank": None, "kv_lora_rank": 72, "qk_nope_head_dim": 24, "v_head_dim": 40}
+DEEPSEEK |= {"qk_rope_head_dim": 16, "first_k_dense_replace": 1, "n_shared_experts": 2}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 3, "topk_group": 2}
+DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+GEMMA4 = {"head_dim": 64, "global_head_dim": 128, "sliding_window": 37, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 4.0}
+GEMMA4_MOE = GEMMA4 | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 96}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": checkpoints.VOCAB}
+GEMMA4_SMALL |= {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"layer_types": ["sliding_attention", *GEMMA4["layer_types"] * 2], "intermediate_size": 136}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 40}
+NEMOTRON = {"mamba_num_heads": 6, "mamba_head_dim": 64, "n_groups": 2, "num_hidden_layers": 3}
+NEMOTRON_MOE = NEMOTRON | SIGMOID | {"moe_shared_expert_intermediate_size": 160, "routed_scaling_factor": 2.5}
+GRANITE4 = GRANITE | {"layer_types": ["mamba", "attention"], "intermediate_size": 64, "shared_intermediate_size": 160}
+GRANITE4 |= {"mamba_n_heads": 8, "mamba_d_state": 128, "mamba_chunk_size": 64}
 
 
 def rope(fields):
@@ -108,6 +128,36 @@ MODELS = {
         GPT_OSS
         | {"hidden_size": 200, "intermediate_size": 72, "swiglu_alpha": 1.2, "attention_bias": False}
         | {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 129},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        SIGMOID | {"num_key_value_heads": 2, "head_dim": 128, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", LATENT),
+    "deepseek": ("deepseek_v3", DEEPSEEK | rope(DEEPSEEK_YARN)),
+    "deepseek-odd": (
+        "deepseek_v3",
+        DEEPSEEK
+        | rope(TUNED_YARN)
+        | {"q_lora_rank": 56, "rope_interleave": False, "attention_bias": True, "norm_topk_prob": False}
+        | {"num_attention_heads": 3, "num_key_value_heads": 3, "first_k_dense_replace": 0},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4 | {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 3, "num_key_value_heads": 1},
+    ),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
+    "lfm2": ("lfm2", LFM2),
+    "lfm2-odd": ("lfm2", LFM2 | {"conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.3}),
+    "nemotron": ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M*-", "use_bias": True, "mlp_bias": True}),
+    "nemotron-moe": ("nemotron_h", NEMOTRON_MOE | {"hybrid_override_pattern": "ME*", "moe_latent_size": 96}),
+    "granite4": ("granitemoehybrid", GRANITE4),
+    "granite4-odd": (
+        "granitemoehybrid",
+        GRANITE4
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "hidden_size": 240}
+        | {"mamba_n_heads": 12, "mamba_n_groups": 3, "mamba_d_state": 24, "mamba_d_conv": 3, "mamba_conv_bias": False},
     ),
 }
 # transformers agrees with these only once it is told to.
@@ -176,6 +226,9 @@ def test_a_family_matches_transformers(checkpoint, logprobs, name):
         ("gemma3", {"rope_parameters": GEMMA_ROPES | {"sliding_attention": {"rope_theta": 1e4}}}),
         ("gemma3-odd", {"final_logit_softcapping": 5.0}),
         ("gpt-oss", {"swiglu_limit": 1.2}),
+        ("deepseek", {"topk_group": 3}),
+        ("gemma4-small", {"sliding_window": 38}),
+        ("granite4", {"position_embedding_type": "rope"}),
     ],
 )
 def test_the_rule_catches_a_small_mistake(checkpoint, logprobs, tmp_path, name, mistake):
@@ -252,13 +305,66 @@ def test_shards_give_the_same_bits(checkpoint, logprobs):
     assert logprobs(sharded) == logprobs(checkpoint("llama"))
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "granite-moe", "qwen3.5-moe", "qwen3-next"])
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "granite-moe", "qwen3.5-moe", "qwen3-next", "nemotron-moe"])
 def test_experts_as_transformers_holds_them_give_the_same_bits(checkpoint, logprobs, name):
     folders = checkpoint(name), checkpoint(name, save_original_format=False)
     published, held = (load_file(folder / "model.safetensors").keys() for folder in folders)
     if published == held:
         pytest.skip("this version of transformers holds them as published")
     assert logprobs(folders[1]) == logprobs(folders[0])
+
+
+def test_a_draft_head_that_is_stored_as_one_more_layer_changes_nothing(checkpoint, logprobs, tmp_path):
+    tensors = load_file(checkpoint("deepseek") / "model.safetensors")
+    tensors |= {f"model.layers.2.{name}.weight": torch.ones(256) for name in ["enorm", "input_layernorm"]}
+    folder = checkpoints.edit(checkpoint("deepseek"), tmp_path / "head", tensors=tensors)
+    assert logprobs(folder) == logprobs(checkpoint("deepseek"))
+
+
+@pytest.mark.parametrize("name", ["gemma4-moe", "gemma4-small"])
+def test_gemma_4_as_it_is_published_gives_the_same_bits(checkpoint, logprobs, tmp_path, name):
+    """It has towers, the keys of layers that share others', and two keys for the heads of its full layers."""
+    text = json.loads((checkpoint(name) / "config.json").read_text()) | {"use_bidirectional_attention": "vision"}
+    del text["per_layer_config"]
+    text |= {"global_head_dim": 128, "num_global_key_value_heads": 1}
+    tensors = load_file(checkpoint(name) / "model.safetensors")
+    tensors = {name.replace("model.", "model.language_model.", 1): values for name, values in tensors.items()}
+    unused = ["vision_tower.norm", "embed_audio.embedding_projection"]
+    unused += ["language_model.layers.3.self_attn.k_proj"] * (name == "gemma4-small")
+    tensors |= {f"model.{name}.weight": torch.ones(4) for name in unused}
+    folder = checkpoints.edit(checkpoint(name), tmp_path / "whole", tensors=tensors)
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma4", "text_config": text}))
+    assert logprobs(folder) == logprobs(checkpoint(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [1], "intermediate_size": None, "block_ff_dim": 384}),
+        ("nemotron", {"layers_block_type": None, "hybrid_override_pattern": "M*-", "time_step_limit": [0.0, math.inf]}),
+    ],
+)
+def test_a_hybrids_published_spelling_gives_the_same_bits(checkpoint, logprobs, tmp_path, name, fields):
+    folder = checkpoints.edit(checkpoint(name), tmp_path / "m", fields | {"note": 'To "Infinity\\'})
+    assert logprobs(folder) == logprobs(checkpoint(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("deepseek", {"scoring_func": "softmax"}, 'scoring_func is "softmax"'),
+        ("deepseek", {"n_group": 5}, "n_group is 5 and topk_group is 2"),
+        ("deepseek", {"num_hidden_layers": 1}, "model.layers.1.input_layernorm.weight is no part"),
+        ("gemma4-small", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention is "all"'),
+        ("gemma4-small", {"num_kv_shared_layers": 5}, "leaves layer 0 no layer of its kind"),
+        ("gemma4-small", {"per_layer_config": {"0": {"sliding_window": 9}}}, "per_layer_config.0.sliding_window"),
+        ("nemotron", {"time_step_limit": [0.0, 0.1]}, "time_step_limit limits the step"),
+        ("nemotron", {"mlp_hidden_act": "gelu"}, 'mlp_hidden_act is "gelu"'),
+        ("granite4", {"layer_types": ["mamba", "conv"]}, "layer_types has `conv`"),
+    ],
+)
+def test_what_a_family_cannot_follow_is_refused_by_name(checkpoint, tmp_path, name, fields, message):
+    assert message in refusal(checkpoints.edit(checkpoint(name), tmp_path / "m", fields))
 
 
 def test_a_stored_copy_of_a_tied_head_changes_nothing(checkpoint, logprobs, tmp_path):
@@ -300,7 +406,12 @@ def test_windows_follow_an_older_config_without_layer_types(checkpoint, logprobs
     + [("qwen2", "fp8-block"), ("qwen3-moe", "fp8-block"), ("mixtral", "compressed-channel")]
     + [("phi3", "fp8-tensor"), ("phi3", "compressed-channel"), ("phi4-short", "fp8-block")]
     + [("qwen3.5-moe", "fp8-block"), ("qwen3-next", "fp8-block"), ("qwen3.5", "compressed-channel")]
-    + [("gpt-oss", "fp8-block")],
+    + [
+        ("gpt-oss", "fp8-block"),
+        ("glm4-moe-lite", "fp8-block"),
+        ("gemma4-moe", "compressed-channel"),
+        ("nemotron-moe", "fp8-block"),
+    ],
 )
 def test_an_fp8_checkpoint_matches_the_values_that_it_stands_for(
     checkpoint, logprobs, tmp_path, pytestconfig, name, layout

@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import re
-import subprocess
 import urllib.error
 from pathlib import Path
 
@@ -24,7 +23,7 @@ import fleet
 import gguf_files
 import test_families
 import test_prompts
-from conftest import BINARY, GRANITE, SMOLLM
+from conftest import GRANITE, SMOLLM, refusal
 from run import free_port
 
 IDS = test_families.IDS[:600]
@@ -88,19 +87,12 @@ def file(checkpoint, tmp_path):
     return file
 
 
-def refusal(model, *flags):
-    command = [BINARY, "serve", model, "--port", "0", "--platform", "cpu", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1 and "panicked" not in result.stderr, result.stderr
-    return result.stderr
-
-
 @pytest.mark.parametrize(
     "name",
     ["llama", "llama-biases", "llama-tied", "llama-rope-linear", "llama-rope-yarn", "llama-rope-yarn-tuned"]
     + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"]
     + ["granite", "smollm3", "phi3", "phi4-short", "phi4-long", "gemma3", "gemma3-deep"]
-    + ["gpt-oss"],
+    + ["gpt-oss", "glm4-moe", "glm4-moe-lite", "deepseek", "gemma4-moe", "gemma4-small", "lfm2"],
 )
 def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, name):
     assert logprobs(file(name)) == logprobs(checkpoint(name))
@@ -120,7 +112,10 @@ def test_a_file_can_list_the_layers_that_slide_and_cap_its_logits(checkpoint, fi
     assert logprobs(file("gemma3-patterned", keys)) == logprobs(checkpoint("gemma3-patterned"))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-odd", "qwen3.5-moe", "qwen3-next"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3.5", "qwen3.5-odd", "qwen3.5-moe", "qwen3-next", "nemotron", "nemotron-moe", "granite4", "granite4-odd"],
+)
 def test_a_hybrids_file_matches_transformers_with_or_without_a_draft_head(checkpoint, file, logprobs, name):
     """Not bit for bit: the file has the converter's own exp(A_log), and its value heads in another order."""
     keys, tensors = {}, {}

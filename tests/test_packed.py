@@ -25,7 +25,17 @@ ALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4}
 MODELS = test_families.MODELS | {
     "qwen3-moe": ("qwen3_moe", test_families.QWEN3_MOE | ALL_EXPERTS),
     "qwen3-next": ("qwen3_next", test_families.HYBRID_MOE | ALL_EXPERTS),
+    "gemma4-moe": ("gemma4_text", test_families.GEMMA4_MOE | {"num_experts": 4, "top_k_experts": 4}),
+    "nemotron-moe": (
+        "nemotron_h",
+        test_families.NEMOTRON_MOE
+        | {"hybrid_override_pattern": "ME*", "n_routed_experts": 4, "num_experts_per_tok": 4},
+    ),
     "gpt-oss": ("gpt_oss", test_families.GPT_OSS | {"num_local_experts": 4}),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        test_families.LATENT | {"n_routed_experts": 4, "num_experts_per_tok": 4, "q_lora_rank": 128},
+    ),
 }
 
 
@@ -75,7 +85,8 @@ def test_the_rust_tests_hold_each_layout_to_the_values_that_its_packer_gives():
 
 @pytest.mark.parametrize(
     ("model", "layout"),
-    [("qwen2", "gptq"), ("phi3", "gptq-desc-act"), ("qwen3-next", "awq"), ("qwen3-moe", "gptq-desc-act")],
+    [("qwen2", "gptq"), ("phi3", "gptq-desc-act"), ("qwen3-next", "awq"), ("qwen3-moe", "gptq-desc-act")]
+    + [("glm4-moe-lite", "awq"), ("nemotron-moe", "nvfp4")],
 )
 def test_a_layout_matches_the_values_that_it_stands_for(quantize, assert_matches, model, layout):
     config, pack = LAYOUTS[layout]
@@ -108,9 +119,10 @@ def test_modelopt_may_have_its_scheme_in_a_file_of_its_own(quantize, assert_matc
     assert_matches(packed, twin)
 
 
-def test_stacks_of_experts_may_be_in_mxfp4(quantize, assert_matches):
+@pytest.mark.parametrize("model", ["qwen3-moe", "gemma4-moe"])
+def test_stacks_of_experts_may_be_in_mxfp4(model, quantize, assert_matches):
     config, pack = LAYOUTS["mxfp4-blocks"]
-    assert_matches(*quantize("qwen3-moe", config, {r"experts\.(gate_up|down)_proj$": pack}, save_original_format=False))
+    assert_matches(*quantize(model, config, {r"experts\.(gate_up|down)_proj$": pack}, save_original_format=False))
 
 
 def test_gpt_oss_matches_from_its_published_layout(assert_matches, tmp_path):

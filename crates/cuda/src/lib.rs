@@ -52,7 +52,21 @@ impl Platform for Cuda {
 
     fn features(&self) -> Vec<Feature> {
         use Feature::*;
-        let lacking = [Int8Weights, Sinks, ExpertBiases, ExpertActivations];
+        let lacking = [
+            Int8Weights,
+            Sinks,
+            ExpertBiases,
+            ExpertActivations,
+            Routers,
+            LatentAttention,
+            HeadLinear,
+            Concat,
+            SharedKv,
+            Mamba,
+            ConvBias,
+            GroupGains,
+            SquaredRelu,
+        ];
         Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
     }
 

@@ -6,7 +6,7 @@ use std::iter::zip;
 
 use tokmill::platform::anyhow::{Result, bail};
 use tokmill::platform::{
-    Activation, Attention, Compute, Mask, Op, PAGE_TOKENS, Pick, Program, Role, RowState, Rows, Span, Value, Weight,
+    Activation, Attention, Compute, Kv, Mask, Op, PAGE_TOKENS, Pick, Program, Role, RowState, Rows, Span, Value, Weight,
 };
 
 /// One token of a step, with its result of each op so far.
@@ -102,7 +102,7 @@ fn compile(op: Op, pages: usize) -> Result<Kernel> {
         Op::Mul { a, b } => each(move |it| zip(it.of(a), it.of(b)).map(|(a, b)| a * b).collect()),
         Op::ScaleRows { x, by } => each(move |it| it.of(x).iter().map(|x| x * it.of(by)[0]).collect()),
         Op::Scale { x, factor } => each(move |it| it.of(x).iter().map(|x| x * factor).collect()),
-        Op::Attention { q, k, v, shape, .. } => {
+        Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } => {
             Kernel::Attention([q, k, v], shape, vec![Default::default(); pages * PAGE_TOKENS])
         }
         Op::Select { x } => each(move |it| it.of(x).into()),
@@ -143,6 +143,7 @@ fn activate(function: Activation, x: f32) -> f32 {
         Activation::Gelu | Activation::GeluTanh => x / 2.0 * (1.0 + (0.797_884_6 * (x + 0.044715 * x.powi(3))).tanh()),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::SquaredRelu => x.clamp(0.0, f32::INFINITY).powi(2),
         Activation::Tanh => x.tanh(),
     }
 }

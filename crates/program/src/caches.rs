@@ -44,7 +44,7 @@ pub struct LayerCache {
 pub struct Caches {
     /// At least one. Full groups come first.
     pub groups: Vec<CacheKind>,
-    /// For each attention op.
+    /// For each attention op. Those that share their keys and values have one place.
     pub layers: Vec<LayerCache>,
     /// What a page consists of. Each part has the heads and widths of the layers that use it, one from each group at most.
     pub parts: Vec<Attention>,
@@ -99,7 +99,7 @@ impl Caches {
 
     /// Layers share a part only if they lay it out alike, so that one never takes another's stale keys for values.
     fn part_for(&mut self, layer: &Attention, taken: &[usize]) -> usize {
-        let layout = |shape: &Attention| (shape.kv_heads, shape.head_dim, shape.value_dim);
+        let layout = |shape: &Attention| (shape.kv_heads, shape.head_dim, shape.value_dim, shape.is_latent);
         let fits = |part: &usize| !taken.contains(part) && layout(&self.parts[*part]) == layout(layer);
         (0..self.parts.len()).find(fits).unwrap_or_else(|| {
             self.parts.push(*layer);

@@ -16,11 +16,11 @@ pub mod sparse;
 mod weight;
 
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
-pub use experts::{Expert, ExpertActivation};
+pub use experts::{Expert, ExpertActivation, ExpertGroups, Router, Scoring};
 pub use extent::Extent;
 pub use fp8::fp8_to_f32;
 pub use grid::{Grid, Window};
-pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Op, Value};
+pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Kv, Op, Slice, Value};
 pub use program::Program;
 pub use quant::Quant;
 pub use rope::{Axis, Rope};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Expert, ExpertActivation, Rope, Weight, Window};
+use crate::{Expert, ExpertActivation, Rope, Router, Weight, Window};
 
 /// The result of an op: its index in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,7 +21,8 @@ pub enum Op {
         x: Value,
         part: usize,
     },
-    /// RMS norm of each run of `gain.cols` channels: the whole row, or one head at a time.
+    /// RMS norm of each run of `gain.cols` channels: the whole row, or one head at a time. If `gain` has several rows,
+    /// the runs take them in turn.
     Norm {
         x: Value,
         gain: Weight,
@@ -33,16 +34,25 @@ pub enum Op {
         weight: Weight,
         bias: Option<Weight>,
     },
+    /// A `Linear` for each head: `x` is cut into as many equal parts as there are matrices, which are of one shape.
+    HeadLinear {
+        x: Value,
+        matrices: Vec<Weight>,
+    },
+    /// Each input is cut into `heads` equal parts. A head of the result is a slice of that head of each, end to end.
+    Concat {
+        slices: Vec<Slice>,
+        heads: usize,
+    },
     /// Rotates each head by its token's position.
     Rope {
         x: Value,
         rope: Arc<Rope>,
     },
-    /// A decoder stores `k` and `v` in the row's pages, and attends to those. An encoder attends within each item.
+    /// A decoder stores `kv` in the row's pages, and attends to those. An encoder attends within each item.
     Attention {
         q: Value,
-        k: Value,
-        v: Value,
+        kv: Kv,
         shape: Attention,
         /// One more score for each head, which `shape.scale` does not multiply. It takes its share of the softmax, and
         /// has no value.
@@ -52,6 +62,7 @@ pub enum Op {
     CausalConv {
         x: Value,
         weight: Weight,
+        bias: Option<Weight>,
     },
     /// Linear attention by the gated delta rule. `qkv` has all queries, then all keys, then all values.
     /// `decay` and `strength` have a channel for each value head.
@@ -60,6 +71,20 @@ pub enum Op {
         decay: Value,
         strength: Value,
         rule: DeltaRule,
+    },
+    /// Mamba-2: the state and the decay of [`DeltaRule`], without its delta. `qkv` has C, B and x, which are taken as they
+    /// are. `step` and `skip` have a channel for each value head. In f32:
+    ///
+    /// ```text
+    /// dt = softplus(step + decay_bias)
+    /// S = S * exp(-rate * dt) + k * (dt * v)^T
+    /// result = S^T q + skip * v
+    /// ```
+    Mamba {
+        qkv: Value,
+        step: Value,
+        rule: DeltaRule,
+        skip: Weight,
     },
     /// `silu(gate) * up`.
     SwiGlu {
@@ -84,12 +109,13 @@ pub enum Op {
         x: Value,
         factor: f32,
     },
-    /// The `top_k` largest of a softmax over `logits`, as (expert, share) pairs, best first. Ties go to the lower
-    /// expert. With `normalize`, the chosen shares are scaled to sum to one.
+    /// The `top_k` best experts as (expert, share) pairs, best first. Ties go to the lower expert. A share is the expert's
+    /// score, which is usually a softmax over `logits`. With `normalize`, it is divided by the sum of the chosen scores.
     Route {
         logits: Value,
         top_k: usize,
         normalize: bool,
+        router: Router,
     },
     /// The sum, in rank order, of each routed expert's result times its share.
     Experts {
@@ -156,6 +182,31 @@ pub enum Op {
     },
 }
 
+/// Some channels of each head of a value.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    pub x: Value,
+    pub channels: Range<usize>,
+}
+
+/// An attention's keys and values.
+#[derive(Clone, Copy, Debug)]
+pub enum Kv {
+    Pair {
+        k: Value,
+        v: Value,
+    },
+    /// For a shape that [`is_latent`](Attention::is_latent).
+    Latent {
+        k: Value,
+    },
+    /// Those that an earlier attention of a decoder has cached, in the same shape and with the same window. The op stores
+    /// nothing. That attention counts as an input, since it must run first, but its result is not read.
+    Shared {
+        attention: Value,
+    },
+}
+
 /// `(x - mean) / sqrt(variance + eps) * gain + bias`.
 #[derive(Clone, Debug)]
 pub struct Affine {
@@ -171,6 +222,8 @@ pub enum Activation {
     GeluTanh,
     Sigmoid,
     Silu,
+    /// `max(x, 0)^2`.
+    SquaredRelu,
     Tanh,
 }
 
@@ -188,13 +241,15 @@ pub struct Attention {
     pub window: Option<usize>,
     /// Without this, a query sees all of its item, or all of its row's source.
     pub causal: bool,
+    /// There is one KV head, and its value is the first `value_dim` channels of its key. So only the key is cached.
+    pub is_latent: bool,
 }
 
 impl Attention {
     /// Causal, with the usual scale, and values as wide as keys.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
         let scale = (head_dim as f64).powf(-0.5) as f32;
-        Self { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, causal: true }
+        Self { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, causal: true, is_latent: false }
     }
 
     /// The keys that the query at a position sees. Without `causal`, those are all `len`.
@@ -253,7 +308,12 @@ impl DeltaShape {
 impl Op {
     /// Without sinks.
     pub fn attention([q, k, v]: [Value; 3], shape: Attention) -> Self {
-        Op::Attention { q, k, v, shape, sinks: None }
+        Op::Attention { q, kv: Kv::Pair { k, v }, shape, sinks: None }
+    }
+
+    /// By a softmax alone.
+    pub fn route(logits: Value, top_k: usize, normalize: bool) -> Self {
+        Op::Route { logits, top_k, normalize, router: Router::default() }
     }
 
     /// With a SiLU gate.
@@ -267,10 +327,13 @@ impl Op {
             Op::AddEmbedding { .. } => "add embedding",
             Op::Norm { .. } => "norm",
             Op::Linear { .. } => "linear",
+            Op::HeadLinear { .. } => "head linear",
+            Op::Concat { .. } => "concat",
             Op::Rope { .. } => "rope",
             Op::Attention { .. } => "attention",
             Op::CausalConv { .. } => "causal conv",
             Op::GatedDelta { .. } => "gated delta",
+            Op::Mamba { .. } => "mamba",
             Op::ScaleRows { .. } => "scale rows",
             Op::SwiGlu { .. } => "swiglu",
             Op::Add { .. } => "add",
@@ -296,12 +359,14 @@ impl Op {
         match self {
             Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
             Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&affine.gain, &affine.bias],
-            Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => {
+            Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
                 [weight].into_iter().chain(bias).collect()
             }
-            Op::CausalConv { weight, .. } => vec![weight],
+            Op::Mamba { rule, skip, .. } => vec![&rule.rate, &rule.decay_bias, skip],
             Op::GatedDelta { rule, .. } => vec![&rule.rate, &rule.decay_bias],
             Op::Experts { experts, .. } => experts.iter().flat_map(|it| it.matrices().chain(&it.biases)).collect(),
+            Op::HeadLinear { matrices, .. } => matrices.iter().collect(),
+            Op::Route { router, .. } => router.bias.iter().chain(&router.scales).collect(),
             Op::Attention { sinks, .. } => sinks.iter().collect(),
             _ => Vec::new(),
         }
@@ -317,9 +382,12 @@ impl Op {
                 vec![a, b]
             }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
-            Op::Attention { q, k, v, .. } => vec![q, k, v],
-            Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } => vec![x],
+            Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
+            Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
+            Op::Concat { ref slices, .. } => slices.iter().map(|slice| slice.x).collect(),
+            Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],
             Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
+            Op::Mamba { qkv, step, .. } => vec![qkv, step],
             Op::ScaleRows { x, by } => vec![x, by],
         }
     }
@@ -328,7 +396,7 @@ impl Op {
     pub fn state_len(&self) -> Option<usize> {
         match self {
             Op::CausalConv { weight, .. } => Some((weight.cols - 1) * weight.rows),
-            Op::GatedDelta { rule, .. } => Some(rule.shape.key_dim * rule.shape.value_width()),
+            Op::GatedDelta { rule, .. } | Op::Mamba { rule, .. } => Some(rule.shape.key_dim * rule.shape.value_width()),
             _ => None,
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use crate::caches::PAGE_TOKENS;
 use crate::experts::Expert;
-use crate::op::{Attention, Op, Value};
+use crate::op::{Attention, Kv, Op, Slice, Value};
 
 /// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
 /// [`Op::Input`]s instead, and keeps nothing.
@@ -24,7 +24,7 @@ impl Program {
     /// - A decoder's values have a row for each token, for each selected token, or for each vector of the source.
     ///   An op reads one kind of rows, except that attention that is not causal takes its keys and values from the
     ///   source. `Rope`, `Positions`, `Attention`, `Route` and `Select` need the tokens' rows.
-    /// - `AddEmbedding`, `CausalConv` and `GatedDelta` need the tokens' rows too, in a decoder without a source.
+    /// - `AddEmbedding`, `CausalConv`, `GatedDelta` and `Mamba` need the tokens' rows too, in a decoder without a source.
     /// - Only `Experts` reads a `Route`.
     pub fn push(&mut self, op: Op) -> Value {
         let value = Value(self.ops.len());
@@ -48,7 +48,7 @@ impl Program {
         match op {
             Op::Embed { table } => (table.cols, true),
             Op::AddEmbedding { x, part } => (of(x), *part > 0 && of(x) == self.embedding_width()),
-            Op::Norm { x, gain, .. } => (of(x), of(x).is_multiple_of(gain.cols)),
+            Op::Norm { x, gain, .. } => (of(x), of(x).is_multiple_of(gain.rows * gain.cols)),
             Op::Linear { x, weight, bias } => {
                 (weight.rows, of(x) == weight.cols && bias.as_ref().is_none_or(|bias| bias.cols == weight.rows))
             }
@@ -57,36 +57,62 @@ impl Program {
                 let has_axes = rope.axes.is_empty() || rope.axes.len() == pairs;
                 (of(x), of(x).is_multiple_of(rope.head_dim) && 2 * pairs <= rope.head_dim && has_axes)
             }
-            Op::Attention { q, k, v, shape, sinks } => {
-                let Attention { heads, kv_heads, head_dim, value_dim, .. } = *shape;
-                let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * value_dim];
+            Op::HeadLinear { x, matrices } => {
+                let (rows, cols) = matrices.first().map_or((0, 0), |first| (first.rows, first.cols));
+                let are_alike = matrices.iter().all(|matrix| (matrix.rows, matrix.cols) == (rows, cols));
+                (matrices.len() * rows, are_alike && of(x) == matrices.len() * cols)
+            }
+            Op::Concat { slices, heads } => {
+                let fits =
+                    |Slice { x, channels }: &Slice| of(x).is_multiple_of(*heads) && channels.end <= of(x) / heads;
+                let width = heads * slices.iter().map(|slice| slice.channels.len()).sum::<usize>();
+                (width, width > 0 && slices.iter().all(fits))
+            }
+            Op::Attention { q, kv, shape, sinks } => {
+                let Attention { heads, kv_heads, head_dim, value_dim, is_latent, .. } = *shape;
+                let has_kv = match kv {
+                    Kv::Pair { k, v } => !is_latent && [of(k), of(v)] == [kv_heads * head_dim, kv_heads * value_dim],
+                    Kv::Latent { k } => is_latent && kv_heads == 1 && of(k) == head_dim && value_dim <= head_dim,
+                    Kv::Shared { attention } => match self[*attention] {
+                        Op::Attention { kv: Kv::Pair { .. } | Kv::Latent { .. }, shape: own, .. } => {
+                            own.causal && *shape == Attention { heads, scale: shape.scale, ..own }
+                        }
+                        _ => false,
+                    },
+                };
                 let has_sinks = sinks.as_ref().is_none_or(|sinks| sinks.cols == heads);
-                (heads * value_dim, has_sinks && heads.is_multiple_of(kv_heads) && [of(q), of(k), of(v)] == widths)
+                (heads * value_dim, has_kv && has_sinks && heads.is_multiple_of(kv_heads) && of(q) == heads * head_dim)
             }
             Op::SwiGlu { gate: a, up: b }
             | Op::Add { a, b }
             | Op::Mul { a, b }
             | Op::Modulate { x: a, by: b }
             | Op::Join { a, b } => (of(a), of(a) == of(b)),
-            Op::CausalConv { x, weight } => (of(x), of(x) == weight.rows && weight.cols > 1),
-            Op::GatedDelta { qkv, decay, strength, rule } => {
-                let shape = rule.shape;
-                let has_gates =
-                    [of(decay), of(strength), rule.rate.cols, rule.decay_bias.cols] == [shape.value_heads; 4];
+            Op::CausalConv { x, weight, bias } => {
+                (of(x), of(x) == weight.rows && weight.cols > 1 && bias.as_ref().is_none_or(|bias| bias.cols == of(x)))
+            }
+            Op::GatedDelta { qkv, rule, .. } | Op::Mamba { qkv, rule, .. } => {
+                let (shape, inputs, weights) = (rule.shape, op.inputs(), op.weights());
+                let mut by_head = inputs[1..].iter().map(of).chain(weights.iter().map(|weight| weight.cols));
+                let has_gates = by_head.all(|width| width == shape.value_heads);
                 let has_heads = of(qkv) == 2 * shape.key_width() + shape.value_width();
                 (shape.value_width(), has_gates && has_heads && shape.value_heads.is_multiple_of(shape.key_heads))
             }
             Op::ScaleRows { x, by } => (of(x), of(by) == 1),
             Op::Scale { x, .. } | Op::Select { x } | Op::Activate { x, .. } => (of(x), true),
-            Op::Route { logits, top_k, .. } => (2 * top_k, (1..=of(logits)).contains(top_k)),
-            Op::Experts { x, experts, .. } => {
+            Op::Route { logits, top_k, router, .. } => {
+                let has_weights = op.weights().iter().all(|weight| weight.cols == of(logits));
+                let has_groups = router.groups.is_none_or(|groups| groups.allow(of(logits), *top_k));
+                (2 * top_k, has_weights && has_groups && (1..=of(logits)).contains(top_k))
+            }
+            Op::Experts { x, experts, activation, .. } => {
                 let inner = experts.first().map_or(0, |first| first.up.rows);
-                let shapes = [(inner, of(x)), (inner, of(x)), (of(x), inner)];
+                let shapes = &[(inner, of(x)), (inner, of(x)), (of(x), inner)][usize::from(!activation.is_gated())..];
                 let fits = |expert: &Expert| {
                     let biases = expert.biases.iter().map(|bias| bias.cols);
                     let has_biases = experts[0].biases.is_empty() && expert.biases.is_empty()
                         || biases.eq(expert.matrices().map(|matrix| matrix.rows));
-                    has_biases && expert.matrices().map(|matrix| (matrix.rows, matrix.cols)).eq(shapes)
+                    has_biases && expert.matrices().map(|matrix| (matrix.rows, matrix.cols)).eq(shapes.iter().copied())
                 };
                 (of(x), experts.iter().all(fits))
             }
@@ -113,13 +139,14 @@ impl Program {
             Op::Input { .. } => is_encoder || self.ops.is_empty(),
             Op::Embed { .. } => !is_encoder,
             Op::Source { .. } => !is_encoder && self.source_len() == 0 && !self.is_recurrent(),
-            Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } => {
+            Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } | Op::Mamba { .. } => {
                 inputs.iter().all(has_tokens) && self.source_len() == 0
             }
             Op::Select { x } => has_tokens(x),
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
+            Op::Attention { q, kv: Kv::Shared { .. }, .. } => has_tokens(q),
             _ if is_encoder => true,
-            Op::Attention { q, k, v, shape, .. } if !shape.causal => has_tokens(q) && has_source(k) && has_source(v),
+            Op::Attention { q, shape, .. } if !shape.causal => has_tokens(q) && inputs[1..].iter().all(has_source),
             Op::Rope { .. } | Op::Positions { .. } | Op::Attention { .. } | Op::Route { .. } => {
                 inputs.iter().all(has_tokens)
             }
@@ -193,9 +220,19 @@ impl Program {
         self.ops.iter().any(|op| op.state_len().is_some())
     }
 
-    /// The attention ops in order. In a decoder these are its *layers*, and each has a cache.
+    /// The attention ops in order. In a decoder these are its *layers*.
     pub fn attentions(&self) -> impl Iterator<Item = Attention> {
         self.ops.iter().filter_map(|op| if let Op::Attention { shape, .. } = op { Some(*shape) } else { None })
+    }
+
+    /// For each attention op, the index among them of the one that stores its keys and values: usually its own.
+    pub fn cache_owners(&self) -> Vec<usize> {
+        let layers: Vec<_> = self.values().filter(|&value| matches!(self[value], Op::Attention { .. })).collect();
+        let owner = |&layer: &Value| match self[layer] {
+            Op::Attention { kv: Kv::Shared { attention }, .. } => attention,
+            _ => layer,
+        };
+        layers.iter().map(|layer| layers.partition_point(|&other| other < owner(layer))).collect()
     }
 }
 

@@ -111,6 +111,11 @@ impl Weight {
         Self::new(name, [rows, cols], Format::F32, Arc::new(bytes), 0)
     }
 
+    /// A vector of one value.
+    pub fn filled(len: usize, value: f32) -> Self {
+        Self::from_values(&format!("{len} times {value}"), [1, len], std::iter::repeat_n(value, len))
+    }
+
     /// A copy that no longer reads the checkpoint.
     pub fn detached(&self) -> Self {
         Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)

@@ -21,6 +21,7 @@ impl Cost {
         for op in program.ops() {
             match op {
                 Op::Linear { weight, .. } => cost.common += size(weight),
+                Op::HeadLinear { matrices, .. } => cost.common += matrices.iter().map(size).sum::<f32>(),
                 Op::Experts { route, experts, .. } => {
                     cost.experts += experts.iter().flat_map(Expert::matrices).map(size).sum::<f32>();
                     cost.routed = (program.width(*route) / 2) as f32 / experts.len() as f32;

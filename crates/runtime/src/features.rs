@@ -34,6 +34,24 @@ pub enum Feature {
     ExpertBiases,
     /// Any but `ExpertActivation::SWIGLU`.
     ExpertActivations,
+    /// Any `Router` but the default.
+    Routers,
+    /// `Kv::Latent`.
+    LatentAttention,
+    /// `Op::HeadLinear`.
+    HeadLinear,
+    /// `Op::Concat`.
+    Concat,
+    /// `Kv::Shared`.
+    SharedKv,
+    /// `Op::Mamba`.
+    Mamba,
+    /// The `bias` of `Op::CausalConv`.
+    ConvBias,
+    /// `Op::Norm` with several rows of gains.
+    GroupGains,
+    /// `Op::Activate` with `Activation::SquaredRelu`.
+    SquaredRelu,
     SparseAttention,
     /// Sleeping, and changing the weights.
     Sleep,
@@ -71,6 +89,15 @@ impl Feature {
             Sinks,
             ExpertBiases,
             ExpertActivations,
+            Routers,
+            LatentAttention,
+            HeadLinear,
+            Concat,
+            SharedKv,
+            Mamba,
+            ConvBias,
+            GroupGains,
+            SquaredRelu,
             SparseAttention,
             Sleep,
             RoutedExperts,
@@ -101,6 +128,15 @@ impl fmt::Display for Feature {
             Self::Sinks => "attention sinks",
             Self::ExpertBiases => "experts with biases",
             Self::ExpertActivations => "experts with another activation than SwiGLU",
+            Self::Routers => "routing by sigmoids, in groups or with scales",
+            Self::LatentAttention => "latent attention",
+            Self::HeadLinear => "a matrix for each head (latent attention)",
+            Self::Concat => "slices of channels (latent attention, per-layer inputs)",
+            Self::SharedKv => "layers that share their keys and values",
+            Self::Mamba => "Mamba-2 layers",
+            Self::ConvBias => "a causal convolution with a bias",
+            Self::GroupGains => "a norm with gains for each group of channels",
+            Self::SquaredRelu => "the squared ReLU",
             Self::SparseAttention => "sparse attention (--sparse-policy)",
             Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",

@@ -1,6 +1,6 @@
 //! What a program is compiled for.
 
-use tokmill_program::{CacheKind, Caches, ExpertActivation, Format, Op, Program};
+use tokmill_program::{Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Kv, Op, Program};
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
@@ -106,15 +106,23 @@ impl Options {
     /// A draft model's layers and the record of experts lie in the pages of the first group, which must then be full.
     /// If no layer is, if positions are counted from after a source, or if pages also hold states, no page is given back.
     pub fn caches(&self, program: &Program) -> Caches {
-        let layers: Vec<_> = program.attentions().collect();
+        let owners = program.cache_owners();
+        let storing = program.attentions().enumerate().filter(|&(layer, _)| owners[layer] == layer);
+        let (storing, shapes): (Vec<_>, Vec<_>) = storing.unzip();
+        let caches = self.deal(program, &shapes);
+        let place = |owner: &usize| caches.layers[storing.partition_point(|layer| layer < owner)];
+        Caches { layers: owners.iter().map(place).collect(), ..caches }
+    }
+
+    fn deal(&self, program: &Program, layers: &[Attention]) -> Caches {
         if self.cache_groups && program.source_len() == 0 && !program.is_recurrent() {
-            let caches = Caches::grouped(&layers, self.context);
+            let caches = Caches::grouped(layers, self.context);
             let needs_full = self.draft_model().is_some() || self.routing(program).is_some();
             if caches.groups[0] == CacheKind::Full || !needs_full {
                 return caches;
             }
         }
-        Caches::single(&layers)
+        Caches::single(layers)
     }
 
     fn draft_model(&self) -> Option<&Program> {
@@ -164,6 +172,15 @@ impl Options {
                 Feature::ExpertActivations,
                 has_op(|op| matches!(op, Op::Experts { activation, .. } if *activation != ExpertActivation::SWIGLU)),
             ),
+            (Feature::Routers, has_op(|op| matches!(op, Op::Route { router, .. } if !router.is_plain()))),
+            (Feature::LatentAttention, programs().flat_map(Program::attentions).any(|it| it.is_latent)),
+            (Feature::HeadLinear, has_op(|op| matches!(op, Op::HeadLinear { .. }))),
+            (Feature::Concat, has_op(|op| matches!(op, Op::Concat { .. }))),
+            (Feature::SharedKv, has_op(|op| matches!(op, Op::Attention { kv: Kv::Shared { .. }, .. }))),
+            (Feature::Mamba, has_op(|op| matches!(op, Op::Mamba { .. }))),
+            (Feature::ConvBias, has_op(|op| matches!(op, Op::CausalConv { bias: Some(_), .. }))),
+            (Feature::GroupGains, has_op(|op| matches!(op, Op::Norm { gain, .. } if gain.rows > 1))),
+            (Feature::SquaredRelu, has_op(|op| matches!(op, Op::Activate { function: Activation::SquaredRelu, .. }))),
             (Feature::CacheGroups, self.cache_groups),
             (Feature::SparseAttention, !self.sparsity.policies.is_empty()),
             (Feature::Sleep, self.updatable),

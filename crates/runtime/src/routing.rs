@@ -47,7 +47,7 @@ mod tests {
         for (top_k, experts) in routers {
             let weight = Weight::from_values("router", [experts, 1], vec![0.0; experts]);
             let logits = program.push(Op::Linear { x, weight, bias: None });
-            program.push(Op::Route { logits, top_k, normalize: true });
+            program.push(Op::route(logits, top_k, true));
         }
         Routing::of(&program)
     }

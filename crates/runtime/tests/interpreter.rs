@@ -104,7 +104,7 @@ fn swiglu_gates_with_its_first_input() {
 fn routing_breaks_ties_by_id_and_normalises_on_request() {
     let logits = [vec![[2.0, 5.0, 1.0, 2.0].map(f32::ln).to_vec()]];
     for (normalize, expected) in [(false, [1.0, 0.5, 0.0, 0.2]), (true, [1.0, 5.0 / 7.0, 0.0, 2.0 / 7.0])] {
-        let got = row_by_row(&Op::Route { logits: Value(0), top_k: 2, normalize }, &logits, |row| row).concat();
+        let got = row_by_row(&Op::route(Value(0), 2, normalize), &logits, |row| row).concat();
         assert!(got.iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-5), "got {got:?}, expected {expected:?}");
     }
 }
@@ -127,7 +127,7 @@ fn values_may_be_narrower_than_keys() {
 
 #[test]
 fn a_causal_conv_weighs_the_newest_tokens_last() {
-    let conv = |p: &mut Program, x| p.push(Op::CausalConv { x, weight: matrix(&[[0.5, 0.25, 1.0]]) });
+    let conv = |p: &mut Program, x| p.push(Op::CausalConv { x, weight: matrix(&[[0.5, 0.25, 1.0]]), bias: None });
     assert_yields(&[[2.0]], &[2.0], conv);
     assert_yields(&[[8.0], [2.0], [4.0], [1.0]], &[3.0], conv);
 }
@@ -148,7 +148,7 @@ fn experts_are_weighted_by_their_shares() {
     let expert = |gate| Expert::new(matrix(&[[gate]]), matrix(&[[2.0]]), matrix(&[[0.5]]));
     assert_yields(&[[1.0]], &[0.6 * silu(3.0) + 0.3 * silu(1.0)], |p, x| {
         let logits = linear(p, x, &[3.0, 1.0, 6.0].map(|share: f32| [share.ln()]));
-        let route = p.push(Op::Route { logits, top_k: 2, normalize: false });
+        let route = p.push(Op::route(logits, 2, false));
         p.push(Op::experts(x, route, [1.0, 2.0, 3.0].map(expert).into()))
     });
 }

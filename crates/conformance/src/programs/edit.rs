@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use tokmill_program::{Format, Op, Program, Value, Weight};
+use tokmill_program::{Format, Kv, Op, Program, Value, Weight};
 
 /// The same program with each weight replaced.
 pub fn with_weights(program: &Program, replace: impl Fn(&Weight) -> Weight) -> Program {
@@ -51,9 +51,10 @@ fn settings(op: &Op) -> String {
     match op {
         Op::Rope { rope, .. } => format!("{} pairs in heads of {}", rope.frequencies.len(), rope.head_dim),
         Op::Attention { shape, .. } => format!("{shape:?} {}", weights()),
-        Op::GatedDelta { rule, .. } => format!("{:?}", rule.shape),
+        Op::GatedDelta { rule, .. } | Op::Mamba { rule, .. } => format!("{:?}", rule.shape),
         Op::Scale { factor, .. } => factor.to_string(),
-        Op::Route { top_k, normalize, .. } => format!("top {top_k}, normalize: {normalize}"),
+        Op::Route { top_k, normalize, router, .. } => format!("top {top_k}, normalize: {normalize}, {router:?}"),
+        Op::Concat { slices, heads } => format!("{heads} heads of {slices:?}"),
         Op::Experts { experts, activation, .. } => {
             format!("{} like {}, {activation:?}", experts.len(), describe(&experts[0].up))
         }
@@ -69,13 +70,17 @@ fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
     match op {
         Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
         Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
-        Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } => [weight].into_iter().chain(bias).collect(),
-        Op::CausalConv { weight, .. } => vec![weight],
+        Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
+            [weight].into_iter().chain(bias).collect()
+        }
+        Op::Mamba { rule, skip, .. } => vec![&mut rule.rate, &mut rule.decay_bias, skip],
         Op::GatedDelta { rule, .. } => vec![&mut rule.rate, &mut rule.decay_bias],
         Op::Experts { experts, .. } => experts
             .iter_mut()
-            .flat_map(|it| [&mut it.gate, &mut it.up, &mut it.down].into_iter().chain(&mut it.biases))
+            .flat_map(|it| it.gate.iter_mut().chain([&mut it.up, &mut it.down]).chain(&mut it.biases))
             .collect(),
+        Op::HeadLinear { matrices, .. } => matrices.iter_mut().collect(),
+        Op::Route { router, .. } => router.bias.iter_mut().chain(&mut router.scales).collect(),
         Op::Attention { sinks, .. } => sinks.iter_mut().collect(),
         other => {
             assert!(other.weights().is_empty(), "{} has weights", other.name());
@@ -94,9 +99,12 @@ pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
             vec![a, b]
         }
         Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
-        Op::Attention { q, k, v, .. } => vec![q, k, v],
-        Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } => vec![x],
+        Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
+        Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
+        Op::Concat { slices, .. } => slices.iter_mut().map(|slice| &mut slice.x).collect(),
+        Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],
         Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
+        Op::Mamba { qkv, step, .. } => vec![qkv, step],
         Op::ScaleRows { x, by } => vec![x, by],
     }
 }

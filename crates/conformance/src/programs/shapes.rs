@@ -1,7 +1,7 @@
 //! The models that the checks run. There are few shapes, since a platform may compile kernels for each.
 
 use tokmill_program::Quant::*;
-use tokmill_program::{DeltaShape, ExpertActivation, Program};
+use tokmill_program::{Activation, DeltaShape, ExpertActivation, ExpertGroups, Program, Scoring};
 use tokmill_runtime::{Fusion, Precision};
 
 use crate::programs::model::{Mixture, Model, Recurrent};
@@ -23,6 +23,8 @@ pub const SMALL: Model = Model {
     recurrent: [None; 4],
     gated_attention: false,
     sinks: false,
+    first_sharing: usize::MAX,
+    latent: None,
     shared_expert: None,
     rope_scale: 1.0,
     rope_axes: false,
@@ -86,10 +88,12 @@ pub const FOUR_GROUPS: Model = Model { layers: 4, windows: [None, Some(37), Some
 const DELTA_128: Option<Recurrent> = Some(Recurrent {
     shape: DeltaShape { key_heads: 2, value_heads: 4, key_dim: 128, value_dim: 128, heads_alternate: false },
     taps: 4,
+    is_mamba: false,
 });
 const DELTA_16_40: Option<Recurrent> = Some(Recurrent {
     shape: DeltaShape { key_heads: 2, value_heads: 6, key_dim: 16, value_dim: 40, heads_alternate: true },
     taps: 3,
+    is_mamba: false,
 });
 
 pub const QWEN35: Model =
@@ -98,8 +102,17 @@ pub const QWEN35: Model =
 pub const SMALL_DELTA: Model = Model { layers: 3, recurrent: [DELTA_16_40, None, DELTA_16_40, None], ..SMALL };
 pub const ONLY_DELTA: Model = SMALL_DELTA.layers(1);
 
-const TOP_2: Mixture =
-    Mixture { experts: 8, top_k: 2, normalize: true, ties: false, activation: ExpertActivation::SWIGLU, biases: false };
+const TOP_2: Mixture = Mixture {
+    experts: 8,
+    top_k: 2,
+    normalize: true,
+    ties: false,
+    activation: ExpertActivation::SWIGLU,
+    biases: false,
+    scoring: Scoring::Softmax,
+    groups: None,
+    scales: false,
+};
 const TOP_8: Mixture = Mixture { experts: 40, top_k: 8, ..TOP_2 };
 
 pub const MOE_8: Model = Model { mlp: 128, mixture: Some(TOP_2), ..SMALL_128 };
@@ -116,6 +129,37 @@ const CLAMPED: Mixture =
     Mixture { activation: ExpertActivation::Clamped { alpha: 1.702, limit: 1.0 }, biases: true, ..TOP_2 };
 pub const SINKS: Model = Model { heads: 6, sinks: true, biases: true, ..SMALL }.window(37);
 pub const GPT_OSS: Model = Model { mlp: 96, mixture: Some(CLAMPED), ..SINKS };
+const SIGMOID: Mixture = Mixture { scoring: Scoring::Sigmoid, scales: true, ..TOP_2 };
+const GROUPED_SIGMOID: Mixture =
+    Mixture { experts: 20, top_k: 4, groups: Some(ExpertGroups { count: 4, kept: 2 }), ..SIGMOID };
+pub const GLM: Model =
+    Model { latent: Some([192, 256]), heads: 5, mlp: 64, mixture: Some(SIGMOID), shared_expert: Some(64), ..KEYS_576 };
+pub const SMALL_LATENT: Model =
+    Model { latent: Some([24, 40]), heads: 3, head_dim: 88, value_dim: Some(72), rotary_dim: Some(16), ..KEYS_576 };
+pub const DEEPSEEK: Model = Model { mlp: 64, mixture: Some(GROUPED_SIGMOID), shared_expert: Some(128), ..SMALL_LATENT };
+/// States leave any bytes in the pages that latent vectors come to have.
+pub const LATENT_BESIDE_STATE: Model = Model { recurrent: SMALL_DELTA.recurrent, ..SMALL_LATENT };
+/// Its last two layers store nothing.
+pub const SHARED_KV: Model = Model { layers: 4, first_sharing: 2, head_norms: true, ..SMALL }.window(37);
+const GEGLU_EXPERTS: Mixture =
+    Mixture { activation: ExpertActivation::Gated(Activation::GeluTanh), scales: true, ..TOP_2 };
+pub const GEMMA4_MOE: Model =
+    Model { mlp: 96, head_dim: 512, mixture: Some(GEGLU_EXPERTS), geglu: true, head_norms: true, ..SMALL };
+
+const fn mamba(key_heads: usize, value_heads: usize, key_dim: usize, value_dim: usize) -> Option<Recurrent> {
+    let shape = DeltaShape { key_heads, value_heads, key_dim, value_dim, heads_alternate: false };
+    Some(Recurrent { shape, taps: 4, is_mamba: true })
+}
+
+const UNGATED: Mixture = Mixture { activation: ExpertActivation::Ungated(Activation::SquaredRelu), ..SIGMOID };
+pub const NEMOTRON: Model = Model {
+    recurrent: [mamba(2, 4, 128, 64), None, None, None],
+    mlp: 96,
+    mixture: Some(UNGATED),
+    shared_expert: Some(128),
+    ..SMALL
+};
+pub const SMALL_MAMBA: Model = Model { recurrent: [mamba(1, 3, 24, 40), None, None, None], ..SMALL };
 
 /// Each kind of layer and of weight but FP8, for tests that need no device.
 pub fn decoders() -> Vec<Program> {

@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokmill_program::{Expert, ExpertActivation, Op, Program, Rope, Value, Weight};
+use tokmill_program::{Expert, ExpertActivation, Kv, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::{Fusion, Precision};
 
-use super::plan::{Buffer, Instruction, Kernel, Plan, Recurrent};
+use super::plan::{AttentionLayer, Buffer, Instruction, Kernel, Plan, Recurrent};
 use super::weights::Weights;
 use crate::kernels::paths::Kernels;
 use crate::ops::conv::Conv;
@@ -17,6 +17,7 @@ use crate::ops::experts::Experts;
 use crate::ops::linear::Linear;
 use crate::ops::recurrent::causal_conv::CausalConv;
 use crate::ops::recurrent::gated_delta::GatedDelta;
+use crate::ops::route::Route;
 use crate::ops::rowwise::Rowwise;
 
 /// A program that has no memory yet.
@@ -89,11 +90,24 @@ impl Lowering<'_> {
             Op::Conv { weight, bias, window, .. } => {
                 Kernel::Conv(Conv { linear: self.linear(weight, bias.as_ref()), window: *window })
             }
-            Op::Attention { shape, sinks, .. } => {
+            Op::Attention { kv, shape, sinks, .. } => {
                 let sinks = sinks.as_ref().map(|sinks| sinks.row(0));
-                Kernel::Attention { layer: self.earlier_alike(value), shape: *shape, sinks }
+                let stores = !matches!(kv, Kv::Shared { .. });
+                Kernel::Attention(AttentionLayer { layer: self.earlier_alike(value), shape: *shape, sinks, stores })
             }
-            Op::Route { normalize, .. } => Kernel::Route { layer: self.earlier_alike(value), normalize: *normalize },
+            Op::HeadLinear { matrices, .. } => {
+                for width in [matrices[0].cols, matrices[0].rows] {
+                    outputs.push(self.add_buffer(Buffer { width, rows_each: matrices.len(), ..self.buffers[value.0] }));
+                }
+                Kernel::HeadLinear(matrices.iter().map(|matrix| self.weights.place(matrix)).collect())
+            }
+            Op::Concat { slices, heads } => {
+                Kernel::Concat { channels: slices.iter().map(|slice| slice.channels.clone()).collect(), heads: *heads }
+            }
+            Op::Route { logits, normalize, router, .. } => {
+                let route = Route::new(router, self.program.width(*logits), *normalize);
+                Kernel::Route { layer: self.earlier_alike(value), route }
+            }
             Op::Experts { route, experts, activation, .. } => {
                 let experts = self.experts(experts, *activation);
                 let top_k = self.program.width(*route) / 2;
@@ -107,7 +121,9 @@ impl Lowering<'_> {
                 Kernel::Rowwise(Rowwise::Rope { head_dim: rope.head_dim })
             }
             Op::Rotate { cos_sin, .. } => Kernel::Rowwise(Rowwise::Rope { head_dim: self.program.width(*cos_sin) }),
-            Op::Norm { gain, eps, .. } => Kernel::Rowwise(Rowwise::Norm { gain: gain.row(0), eps: *eps }),
+            Op::Norm { gain, eps, .. } => {
+                Kernel::Rowwise(Rowwise::Norm { gains: gain.values(0..gain.rows), width: gain.cols, eps: *eps })
+            }
             Op::LayerNorm { affine, .. } => Kernel::Rowwise(Rowwise::LayerNorm(affine.into())),
             Op::Activate { function, .. } => Kernel::Rowwise(Rowwise::Activate(*function)),
             Op::SwiGlu { .. } => Kernel::Rowwise(Rowwise::SwiGlu),
@@ -115,8 +131,13 @@ impl Lowering<'_> {
             Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
             Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
             Op::ScaleRows { .. } => Kernel::Rowwise(Rowwise::ScaleRows),
-            Op::CausalConv { weight, .. } => self.recurrent(value, Recurrent::CausalConv(CausalConv::new(weight))),
-            Op::GatedDelta { rule, .. } => self.recurrent(value, Recurrent::GatedDelta(GatedDelta::new(rule))),
+            Op::CausalConv { weight, bias, .. } => {
+                self.recurrent(value, Recurrent::CausalConv(CausalConv::new(weight, bias.as_ref())))
+            }
+            Op::GatedDelta { rule, .. } => self.recurrent(value, Recurrent::GatedDelta(GatedDelta::new(rule, None))),
+            Op::Mamba { rule, skip, .. } => {
+                self.recurrent(value, Recurrent::GatedDelta(GatedDelta::new(rule, Some(skip))))
+            }
             Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm { groups: *groups, affine: affine.into() },
             Op::Modulate { .. } => Kernel::Modulate,
             Op::Join { .. } => Kernel::Join,

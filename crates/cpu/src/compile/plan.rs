@@ -1,5 +1,6 @@
 //! A lowered program: instructions, and the buffers that they read and write.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use tokmill_program::{Attention, Rope, Value};
@@ -13,6 +14,7 @@ use crate::ops::experts::Experts;
 use crate::ops::linear::Linear;
 use crate::ops::recurrent::causal_conv::CausalConv;
 use crate::ops::recurrent::gated_delta::GatedDelta;
+use crate::ops::route::Route;
 use crate::ops::rowwise::{Affine, Rowwise};
 
 pub enum Kernel {
@@ -29,12 +31,13 @@ pub enum Kernel {
     Rowwise(Rowwise),
     /// One for each output.
     Linear(Vec<Linear>),
-    /// `layer` counts the program's attention ops.
-    Attention {
-        layer: usize,
-        shape: Attention,
-        sinks: Option<Vec<f32>>,
+    /// Its outputs are its result, and then its scratch.
+    HeadLinear(Vec<Packed>),
+    Concat {
+        channels: Vec<Range<usize>>,
+        heads: usize,
     },
+    Attention(AttentionLayer),
     /// `layer` counts the program's recurrent ops.
     Recurrent {
         layer: usize,
@@ -43,7 +46,7 @@ pub enum Kernel {
     /// `layer` counts the program's routers.
     Route {
         layer: usize,
-        normalize: bool,
+        route: Route,
     },
     /// Its outputs are its result, and then its scratch.
     Experts(Experts),
@@ -54,6 +57,15 @@ pub enum Kernel {
     Modulate,
     Join,
     Conv(Conv),
+}
+
+pub struct AttentionLayer {
+    /// It counts the program's attention ops.
+    pub layer: usize,
+    pub shape: Attention,
+    pub sinks: Option<Vec<f32>>,
+    /// Otherwise an earlier layer has stored its keys and values.
+    pub stores: bool,
 }
 
 pub enum Recurrent {

@@ -4,9 +4,13 @@
 //! - the keys as one panel, `[dim][token]`;
 //! - the values as one panel for every 16 dims, `[dim / 16][token][dim % 16]`.
 //!
+//! Latent attention has no values there. They are the keys' first dims, with the keys' scales.
+//!
 //! Codes are f16 or FP8, scaled for each token and head. A stored code is always finite, because NaN goes into the
 //! scale. So attention can multiply whole pages, whatever an earlier owner left in them, and mask only the scales.
 //! That owner may have left a recurrent state, so a page's first token makes all its value codes finite.
+
+use std::array::from_fn;
 
 use tokmill_program::{Attention, PAGE_TOKENS, fp8_to_f32};
 use tokmill_runtime::{PageId, Precision};
@@ -21,13 +25,20 @@ pub struct KvLayout {
     pub kv_heads: usize,
     pub key_dim: usize,
     pub value_dim: usize,
+    pub is_latent: bool,
     pub element: Element,
 }
 
 impl KvLayout {
     pub fn new(shape: &Attention, precision: Precision) -> Self {
         let element = if precision == Precision::Fp8 { Element::Fp8 } else { Element::F16 };
-        Self { kv_heads: shape.kv_heads, key_dim: shape.head_dim, value_dim: shape.value_dim, element }
+        Self {
+            kv_heads: shape.kv_heads,
+            key_dim: shape.head_dim,
+            value_dim: shape.value_dim,
+            is_latent: shape.is_latent,
+            element,
+        }
     }
 
     /// Where the keys start in a head's part.
@@ -41,7 +52,7 @@ impl KvLayout {
     }
 
     pub fn head_bytes(&self) -> usize {
-        self.values_at(self.value_dim.div_ceil(LANES))
+        self.values_at(if self.is_latent { 0 } else { self.value_dim.div_ceil(LANES) })
     }
 
     pub fn page_bytes(&self) -> usize {
@@ -68,6 +79,9 @@ impl KvLayout {
     #[inline(always)]
     pub fn values(&self, pages: &[u8], page: PageId, head: usize) -> Vec<f32> {
         let part = &pages[self.head_at(page, head)..][..self.head_bytes()];
+        if self.is_latent {
+            return self.read(part, &part[self.keys_at()..], self.value_dim, |token, dim| dim * PAGE_TOKENS + token);
+        }
         let place = |token, dim| (dim / LANES * PAGE_TOKENS + token) * LANES + dim % LANES;
         self.read(part, &part[self.values_at(0)..], self.value_dim, place)
     }
@@ -88,6 +102,16 @@ impl KvLayout {
         out
     }
 
+    /// Appends a latent head's values in a page, as the panels that other heads have there.
+    #[inline(always)]
+    pub fn append_latent_values(&self, part: &[u8], panels: &mut Vec<u8>) {
+        let codes = &part[self.keys_at()..][..stride(self.value_dim) * PAGE_TOKENS * self.element.size()];
+        match self.element {
+            Element::Fp8 => append_transposed::<1>(codes, panels),
+            _ => append_transposed::<2>(codes, panels),
+        }
+    }
+
     /// Writes one token's key and value into a head's part of a page.
     #[inline(always)]
     pub fn store(&self, part: &mut [u8], place: usize, k: &[f32], v: &[f32]) {
@@ -101,7 +125,7 @@ impl KvLayout {
     fn store_codes<const SIZE: usize>(&self, part: &mut [u8], place: usize, k: &[f32], v: &[f32]) {
         let element = if SIZE == 1 { Element::Fp8 } else { Element::F16 };
         let of_key = Quantizer::new(k, element);
-        let of_value = Quantizer::new(v, element);
+        let of_value = Quantizer::new(if self.is_latent { k } else { v }, element);
         let (scales, codes) = part.split_at_mut(self.keys_at());
         let scales: &mut [f32] = bytemuck::cast_slice_mut(scales);
         scales[place] = of_value.scale;
@@ -110,9 +134,10 @@ impl KvLayout {
         let (keys, values) = vectors.split_at_mut(stride(k.len()));
         // The kernels read every FP8 code as finite.
         if place == 0 && element == Element::F16 {
-            make_finite(bytemuck::cast_slice_mut(values.as_flattened_mut().as_flattened_mut()));
+            let codes = if self.is_latent { &mut *keys } else { &mut *values };
+            make_finite(bytemuck::cast_slice_mut(codes.as_flattened_mut().as_flattened_mut()));
         }
-        for (panel, v) in v.chunks(LANES).enumerate() {
+        for (panel, v) in v.chunks(LANES).take(values.len() / PAGE_TOKENS).enumerate() {
             values[panel * PAGE_TOKENS + place] = encode(&of_value, v);
         }
         for (panel, k) in k.chunks(LANES).enumerate() {
@@ -120,6 +145,15 @@ impl KvLayout {
                 vector[place] = code;
             }
         }
+    }
+}
+
+/// Transposes each square of 16 by 16 codes.
+#[inline(always)]
+fn append_transposed<const SIZE: usize>(codes: &[u8], out: &mut Vec<u8>) {
+    for square in codes.as_chunks::<SIZE>().0.as_chunks::<LANES>().0.as_chunks::<LANES>().0 {
+        let transposed: [[[u8; SIZE]; LANES]; LANES] = from_fn(|token| from_fn(|dim| square[dim][token]));
+        out.extend_from_slice(transposed.as_flattened().as_flattened());
     }
 }
 

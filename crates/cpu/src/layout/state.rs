@@ -66,7 +66,7 @@ impl StateLayout {
 
 fn stored_len(op: &Op) -> usize {
     match op {
-        Op::GatedDelta { rule, .. } => {
+        Op::GatedDelta { rule, .. } | Op::Mamba { rule, .. } => {
             rule.shape.value_heads * rule.shape.key_dim * rule.shape.value_dim.next_multiple_of(COLUMNS)
         }
         _ => op.state_len().unwrap_or(0),

@@ -11,7 +11,7 @@ use crate::host::disjoint::Disjoint;
 use crate::layout::matrix::{Matrix, stride};
 
 pub struct Experts {
-    /// The gate, up and down of each expert.
+    /// Any gate, then up and down, of each expert.
     pub linears: Vec<Vec<Linear>>,
     /// The width of an expert's hidden layer.
     pub hidden: usize,
@@ -36,7 +36,7 @@ impl Experts {
         let groups: Vec<_> =
             choices.chunk_by(|&a, &b| expert(a) == expert(b)).map(|group| (expert(group[0]), group.len())).collect();
 
-        // One of the three matrices of every chosen expert, each applied to its own run of rows.
+        // One of the matrices of every chosen expert, each applied to its own run of rows.
         let apply = |workers: &mut Workers, matrix: usize, x: Matrix, mut rows: &[usize], mut out: &mut [f32]| {
             let out_stride = out.len() / rows.len();
             let project_group = |&(expert, len): &(usize, usize)| Projection {
@@ -49,11 +49,14 @@ impl Experts {
             };
             project(workers, memory, &groups.iter().map(project_group).collect::<Vec<_>>());
         };
-        apply(workers, 0, x, &tokens, gate);
-        apply(workers, 1, x, &tokens, up);
+        let gates = usize::from(self.activation.is_gated());
+        if gates > 0 {
+            apply(workers, 0, x, &tokens, gate);
+        }
+        apply(workers, gates, x, &tokens, up);
         let hidden = |values| Matrix { values, width: self.hidden };
         self.activate(workers, hidden(gate), hidden(up), active);
-        apply(workers, 2, hidden(active), &own_rows, down);
+        apply(workers, gates + 1, hidden(active), &own_rows, down);
 
         let mut row_of_choice = own_rows;
         for (row, &choice) in choices.iter().enumerate() {
@@ -84,6 +87,7 @@ impl Experts {
                     activate(function, gate.row(row), out);
                     out.iter_mut().zip(up.row(row)).for_each(|(out, up)| *out *= up);
                 }
+                ExpertActivation::Ungated(function) => activate(function, up.row(row), out),
                 ExpertActivation::Clamped { alpha, limit } => pairwise(gate.row(row), up.row(row), out, |gate, up| {
                     // Unlike `min` and `max`, these keep a NaN.
                     let [gate, up] = [gate, up].map(|x| if x > limit { limit } else { x });

@@ -2,14 +2,16 @@
 
 use tokmill_program::{Activation, Rope};
 
-use super::math::{exp, gelu, gelu_tanh, pairwise, reduce, sigmoid, swiglu, tanh};
+use super::math::{gelu, gelu_tanh, pairwise, reduce, sigmoid, swiglu, tanh};
 use super::workers::Workers;
 use crate::layout::matrix::Matrix;
 
 /// An op whose output row depends on the same row of its inputs alone.
 pub enum Rowwise {
+    /// Each run of `width` channels takes the next so many gains, which repeat.
     Norm {
-        gain: Vec<f32>,
+        gains: Vec<f32>,
+        width: usize,
         eps: f32,
     },
     /// Its second input holds each row's cosines and sines, as [`cos_sin`] gives them.
@@ -21,9 +23,6 @@ pub enum Rowwise {
     Mul,
     Scale(f32),
     ScaleRows,
-    Route {
-        normalize: bool,
-    },
     LayerNorm(Affine),
     Activate(Activation),
 }
@@ -52,14 +51,13 @@ impl Rowwise {
                 let a = first.row(row);
                 let b = last.row(row);
                 match self {
-                    Rowwise::Norm { gain, eps } => norm(a, gain, *eps, out),
+                    Rowwise::Norm { gains, width, eps } => norm(a, gains, *width, *eps, out),
                     Rowwise::Rope { head_dim } => rotate(a, *head_dim, b, out),
                     Rowwise::SwiGlu => pairwise(a, b, out, swiglu),
                     Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
                     Rowwise::Mul => pairwise(a, b, out, |a, b| a * b),
                     Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
                     Rowwise::ScaleRows => pairwise(a, a, out, |a, _| a * b[0]),
-                    Rowwise::Route { normalize } => route(a, *normalize, out),
                     Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
                     Rowwise::Activate(function) => activate(*function, a, out),
                 }
@@ -75,6 +73,7 @@ pub fn activate(function: Activation, x: &[f32], out: &mut [f32]) {
         Activation::GeluTanh => pairwise(x, x, out, |x, _| gelu_tanh(x)),
         Activation::Sigmoid => pairwise(x, x, out, |x, _| sigmoid(x)),
         Activation::Silu => pairwise(x, x, out, |x, _| swiglu(x, 1.0)),
+        Activation::SquaredRelu => pairwise(x, x, out, |x, _| if x < 0.0 { 0.0 } else { x * x }),
         Activation::Tanh => pairwise(x, x, out, |x, _| tanh(x)),
     }
 }
@@ -89,8 +88,8 @@ fn layer_norm(x: &[f32], Affine { gain, bias, eps }: &Affine, out: &mut [f32]) {
 }
 
 #[inline(always)]
-fn norm(x: &[f32], gain: &[f32], eps: f32, out: &mut [f32]) {
-    for (x, out) in x.chunks(gain.len()).zip(out.chunks_mut(gain.len())) {
+fn norm(x: &[f32], gains: &[f32], width: usize, eps: f32, out: &mut [f32]) {
+    for ((x, out), gain) in x.chunks(width).zip(out.chunks_mut(width)).zip(gains.chunks(width).cycle()) {
         let shrink = (reduce(x, 0.0, |x| x * x, |a, b| a + b) / x.len() as f32 + eps).sqrt().recip();
         pairwise(x, gain, out, |x, gain| x * shrink * gain);
     }
@@ -117,18 +116,5 @@ fn rotate(x: &[f32], head_dim: usize, cos_sin: &[f32], out: &mut [f32]) {
             out_b[pair] = b[pair] * cos[pair] + a[pair] * sin[pair];
         }
         out[2 * pairs..].copy_from_slice(&x[2 * pairs..]);
-    }
-}
-
-fn route(logits: &[f32], normalize: bool, out: &mut [f32]) {
-    let chosen = out.as_chunks_mut::<2>().0;
-    let mut ranked: Vec<usize> = (0..logits.len()).collect();
-    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    let power = |&expert: &usize| exp(logits[expert] - logits[ranked[0]]);
-    let total: f32 = ranked[..if normalize { chosen.len() } else { logits.len() }].iter().map(power).sum();
-    // NaN may sort last, where it would go unnoticed.
-    let total = if logits.iter().any(|logit| logit.is_nan()) { f32::NAN } else { total };
-    for (pair, expert) in chosen.iter_mut().zip(&ranked) {
-        *pair = [*expert as f32, power(expert) / total];
     }
 }

@@ -56,14 +56,14 @@ impl PageLayout {
         let mut layout = Self::default();
         let mut pages = 0;
         for op in program.ops() {
-            let Op::Attention { k, shape, .. } = op else { continue };
+            let Op::Attention { shape, .. } = op else { continue };
             let wanted = PartLayout { kv: KvLayout::new(shape, Precision::Auto), field_bytes: 0 };
             let part = layout.parts.iter().position(|part| *part == wanted).unwrap_or(layout.parts.len());
             if part == layout.parts.len() {
                 layout.parts.push(wanted);
             }
             layout.layers.push(LayerCache { group: 0, part });
-            pages = pages.max(largest.rows(*k) / PAGE_TOKENS + largest.items());
+            pages = pages.max(largest.rows(op.inputs()[1]) / PAGE_TOKENS + largest.items());
         }
         (layout, pages)
     }

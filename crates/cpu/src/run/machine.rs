@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use memmap2::MmapMut;
-use tokmill_program::{Attention, LayerCache, Value};
+use tokmill_program::{LayerCache, Value};
 use tokmill_runtime::sparse::Selector;
 
 use super::batch::Batch;
 use super::cache::Cache;
 use super::profiler::Profiler;
 use crate::compile::lower::Lowered;
-use crate::compile::plan::{Instruction, Kernel, Plan, Recurrent};
+use crate::compile::plan::{AttentionLayer, Instruction, Kernel, Plan, Recurrent};
 use crate::host::disjoint::Disjoint;
 use crate::host::memory::reserve;
 use crate::layout::matrix::{Matrix, stride};
@@ -19,10 +19,11 @@ use crate::ops::attention::attend::{Attend, SPREAD_VALUES};
 use crate::ops::attention::store::store;
 use crate::ops::attention::summaries::Summaries;
 use crate::ops::group_norm::group_norm;
+use crate::ops::heads::{concat, head_linear};
 use crate::ops::linear::linears;
 use crate::ops::math::pairwise;
 use crate::ops::recurrent::sequence::{Sequence, keep_inputs};
-use crate::ops::rowwise::{Rowwise, cos_sin};
+use crate::ops::rowwise::cos_sin;
 use crate::ops::workers::Workers;
 
 const ATTENTION_SCRATCH_BYTES: usize = SPREAD_VALUES * size_of::<f32>();
@@ -96,7 +97,7 @@ impl Machine {
         for instruction in &plan.instructions {
             let operands = Operands::new(plan, instruction, batch, bytemuck::cast_slice_mut(arena));
             // Attention may have keys to store, and no queries.
-            if !operands.outputs[0].is_empty() || matches!(instruction.kernel, Kernel::Attention { .. }) {
+            if !operands.outputs[0].is_empty() || matches!(instruction.kernel, Kernel::Attention(_)) {
                 let execute = || state.execute(workers, batch, &instruction.kernel, operands);
                 profiler.time(label.unwrap_or(instruction.name), execute);
             }
@@ -195,9 +196,12 @@ impl State {
             }
             Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
             Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),
-            Kernel::Attention { layer, shape, sinks } => {
-                self.attend(workers, batch, *layer, shape, sinks.as_deref(), operands)
+            Kernel::HeadLinear(matrices) => {
+                let buffers = operands.outputs.try_into().expect("an output and its scratch");
+                head_linear(workers, weights, matrices, inputs[0], buffers);
             }
+            Kernel::Concat { channels, heads } => concat(workers, inputs, channels, *heads, out),
+            Kernel::Attention(layer) => self.attend(workers, batch, layer, operands),
             Kernel::Recurrent { layer, op } => {
                 let state = self.cache.layout.states.ops[*layer];
                 let memory = self.cache.state_memory();
@@ -208,8 +212,8 @@ impl State {
                 }
                 keep_inputs(workers, &sequences);
             }
-            Kernel::Route { layer, normalize } => {
-                Rowwise::Route { normalize: *normalize }.run(workers, inputs, out, width);
+            Kernel::Route { layer, route } => {
+                route.run(workers, inputs[0], out, width);
                 if let Some(routes) = &mut self.cache.routes {
                     for ((row, position), route) in batch.step().tokens.iter().zip(out.chunks(stride(width))) {
                         routes.record(row.slot(*position), *layer, &route[..width]);
@@ -255,16 +259,10 @@ impl State {
         }
     }
 
-    fn attend(
-        &mut self,
-        workers: &mut Workers,
-        batch: &Batch,
-        layer: usize,
-        shape: &Attention,
-        sinks: Option<&[f32]>,
-        mut operands: Operands,
-    ) {
-        let [q, k, v] = operands.inputs[..] else { unreachable!("attention has three inputs") };
+    fn attend(&mut self, workers: &mut Workers, batch: &Batch, attention: &AttentionLayer, mut operands: Operands) {
+        let AttentionLayer { layer, ref shape, ref sinks, stores } = *attention;
+        // Latent values are read from the keys.
+        let [q, k, v] = [0, 1, operands.inputs.len() - 1].map(|input| operands.inputs[input]);
         let LayerCache { group, part } = self.cache.layout.layers[layer];
         let layout = &self.cache.layout.parts[part].kv;
         let sparsity = &self.cache.layout.sparsity;
@@ -273,7 +271,9 @@ impl State {
             Batch::Step(step) => step.paging(group, shape.causal),
             Batch::Items(items) => items.paging(operands.input_origins[0], operands.input_origins[1]),
         };
-        store(workers, layout, &mut part.kv, &paging.slots, k, v);
+        if stores {
+            store(workers, layout, &mut part.kv, &paging.slots, k, v);
+        }
 
         let mut selections = HashMap::new();
         if sparsity.applies_to(layer, shape) {
@@ -285,7 +285,7 @@ impl State {
             selections = self.selector.finish(layer, step.rows, tasks);
         }
 
-        let out = Disjoint::new(operands.outputs[0]);
+        let (out, sinks) = (Disjoint::new(operands.outputs[0]), sinks.as_deref());
         let attend =
             Attend { shape, sinks, layout, pages: &part.kv, selections: &selections, q, out, kernels: workers.kernels };
         attend.run(workers, paging.queries, bytemuck::cast_slice_mut(&mut self.attention_scratch));

@@ -181,7 +181,7 @@ fn int8_takes_rows_that_are_not_whole_runs() {
 fn experts_take_any_width() {
     let mixture = |b: &mut Builder, x| {
         let logits = b.linear(x, 5);
-        let route = b.program.push(Op::Route { logits, top_k: 3, normalize: false });
+        let route = b.program.push(Op::route(logits, 3, false));
         let experts = [(); 5].map(|()| {
             let [gate, up, down] = [[70, HIDDEN], [70, HIDDEN], [HIDDEN, 70]].map(|shape| b.weight(shape));
             Expert::new(gate, up, down)

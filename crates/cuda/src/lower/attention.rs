@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_program::{Attention, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value};
+use tokmill_program::{Attention, Kv, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value};
 
 use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
@@ -27,7 +27,9 @@ pub struct Attentions {
 
 /// Whether two matmuls do an attention's sums. They are faster for one wide head, such as a VAE's.
 pub fn is_by_matmuls(program: &Program, value: Value, kind: Kind) -> bool {
-    let (Op::Attention { q, k, shape, .. }, Kind::Encoder(1)) = (&program[value], kind) else { return false };
+    let (Op::Attention { q, kv: Kv::Pair { k, .. }, shape, .. }, Kind::Encoder(1)) = (&program[value], kind) else {
+        return false;
+    };
     let sees_all = !shape.causal && shape.window.is_none() && program.origin(*q) == program.origin(*k);
     sees_all && shape.heads == 1 && shape.value_dim == shape.head_dim && shape.head_dim > VALUE_PART as usize
 }

@@ -5,7 +5,7 @@
 
 use std::mem::discriminant;
 
-use tokmill_program::{Activation, Attention, Format, Op, Program, Value, Weight};
+use tokmill_program::{Activation, Attention, Format, Kv, Op, Program, Value, Weight};
 use tokmill_runtime::Fusion;
 
 use super::matrices::Linear;
@@ -58,9 +58,9 @@ impl<'p> Rules<'p> {
                     if self.is_logits(value) { Epilogue::F32(linear, 1.0) } else { Epilogue::Bf16(linear, STORE_BF16) };
                 Node::Matmul { x, epilogue }
             }
-            Op::CausalConv { x, ref weight } => Node::CausalConv { x, weight, activated: false },
+            Op::CausalConv { x, ref weight, .. } => Node::CausalConv { x, weight, activated: false },
             Op::Experts { .. } => Node::Experts { mixture: Mixture { op: value, shared: None }, addend: None },
-            Op::Attention { q, k, v, shape, .. } => {
+            Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } => {
                 Node::Attention(Heads { shape, inputs: [q, k, v], norms: None, rotation: None })
             }
             _ => Node::Alone,
@@ -174,7 +174,7 @@ impl<'p> Rules<'p> {
 
     /// `Attention`, and whichever of these it has: one rope on q and k, and a norm of their heads.
     fn attention(&self, value: Value) -> Option<Node<'p>> {
-        let Op::Attention { mut q, mut k, v, shape, .. } = self.program[value] else { return None };
+        let Op::Attention { mut q, kv: Kv::Pair { mut k, v }, shape, .. } = self.program[value] else { return None };
         let mut heads = Heads { shape, inputs: [q, k, v], norms: None, rotation: None };
         if let (Some((inner_q, of_q)), Some((inner_k, of_k))) = (self.rotation(q, &shape), self.rotation(k, &shape))
             && of_q == of_k
@@ -193,7 +193,7 @@ impl<'p> Rules<'p> {
     /// A `CausalConv` and its SiLU.
     fn activated_conv(&self, value: Value) -> Option<Node<'p>> {
         let Op::Activate { x, function: Activation::Silu } = self.program[value] else { return None };
-        let Op::CausalConv { x, ref weight } = self.program[self.private(x)?] else { return None };
+        let Op::CausalConv { x, ref weight, .. } = self.program[self.private(x)?] else { return None };
         Some(Node::CausalConv { x, weight, activated: true })
     }
 
@@ -240,7 +240,7 @@ impl<'p> Rules<'p> {
         let Op::SwiGlu { gate, up } = self.program[self.private(inner)?] else { return None };
         let of_input = |value| self.linear(value).filter(|(input, _)| *input == x).map(|(_, linear)| linear);
         let mlp = [of_input(gate)?, of_input(up)?, down];
-        let routed = &experts[0].gate;
+        let routed = &experts[0].up;
         let is_alike =
             |it: &Linear| it.bias.is_none() && discriminant(&it.weight.format) == discriminant(&routed.format);
         let fits = mlp.iter().all(is_alike) && mlp[0].weight.rows == routed.rows && top_k < MOST_CHOICES;

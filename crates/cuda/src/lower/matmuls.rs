@@ -104,7 +104,7 @@ impl Matmuls {
     ) -> Result<()> {
         let program = b.program;
         let Op::Experts { x, route, experts, .. } = &program[op] else { unreachable!("the node is of experts") };
-        let Op::Route { logits, top_k, normalize } = program[*route] else { unreachable!("experts read a route") };
+        let Op::Route { logits, top_k, normalize, .. } = program[*route] else { unreachable!("experts read a route") };
         ensure!(top_k <= MOST_CHOICES, "a token goes to {top_k} experts; the cuda platform takes up to {MOST_CHOICES}");
         let choices_of = |op: &Op| if let Op::Route { top_k, .. } = op { *top_k } else { 0 };
         let recorded = program.ops()[..route.0].iter().map(choices_of).sum();
@@ -128,9 +128,12 @@ impl Matmuls {
             planes: b.buffer(Form::Planes, queues, program.width(value)),
             norm: input.norm.map(|norm| FoldedNorm { squares: Squares { buffer: squares, index: 0 }, ..norm }),
         };
-        let gated = b.buffer(Form::Planes, queues, experts[0].gate.rows);
+        let gated = b.buffer(Form::Planes, queues, experts[0].up.rows);
         let results = b.buffer(Form::Planes, queues, program.width(value));
-        let weights = experts.iter().map(|it| [&it.gate, &it.up, &it.down]).chain(shared.map(|shared| shared.mlp));
+        let weights = experts
+            .iter()
+            .map(|it| [it.gate.as_ref().expect("SwiGLU has a gate"), &it.up, &it.down])
+            .chain(shared.map(|shared| shared.mlp));
         let mlps = weights.map(|weights| weights.map(Linear::unbiased));
         let (gate_up, down) = mlps.map(|[gate, up, down]| (interleaved([gate, up]), alone(down))).unzip();
         let (gate_up, down) = (b.matrix(value, gate_up), b.matrix(value, down));

@@ -260,6 +260,9 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
+            Op::HeadLinear { .. } | Op::Concat { .. } | Op::Mamba { .. } => {
+                unreachable!("the platform lacks their features")
+            }
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attention { .. }

@@ -37,6 +37,7 @@ impl Builder<'_> {
             Activation::Sigmoid => "sigmoid",
             Activation::Silu => "silu",
             Activation::Tanh => "tanhf",
+            Activation::SquaredRelu => unreachable!("the platform lacks that feature"),
         };
         self.elementwise(value, |x| format!("{function}({})", x[0]));
     }

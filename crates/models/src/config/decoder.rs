@@ -13,6 +13,10 @@ use crate::files::Json;
 /// Far above any model's. It bounds the rope table, which is built before a tensor can contradict the config.
 const MAX_HEAD_DIM: usize = 4096;
 
+/// The keys for the count of KV heads, and for the size of a head.
+const USUAL_HEADS: [&str; 2] = ["num_key_value_heads", "head_dim"];
+pub const GLOBAL_HEADS: [&str; 2] = ["num_global_key_value_heads", "global_head_dim"];
+
 /// Keys that change the arithmetic in transformers or in some family, with the values at which they change nothing.
 /// A family that reads one of them lists it among its defaults.
 fn neutral_keys() -> Value {
@@ -51,6 +55,9 @@ fn neutral_keys() -> Value {
 pub struct TensorNames {
     /// What the decoder's names may start with. An error names the first.
     pub roots: &'static [&'static str],
+    /// What follows that in the names of the embedding, and of the final norm.
+    pub table: &'static str,
+    pub norm: &'static str,
     /// What the head may be called.
     pub heads: &'static [&'static str],
     /// What the names of its encoder start with, if that is served too.
@@ -60,8 +67,14 @@ pub struct TensorNames {
 }
 
 impl TensorNames {
-    pub const USUAL: Self =
-        Self { roots: &["model.", "model.language_model."], heads: &["lm_head.weight"], encoder: &[], unserved: &[] };
+    pub const USUAL: Self = Self {
+        roots: &["model.", "model.language_model."],
+        table: "embed_tokens",
+        norm: "norm",
+        heads: &["lm_head.weight"],
+        encoder: &[],
+        unserved: &[],
+    };
 
     pub fn is_of_encoder(&self, name: &str) -> bool {
         self.encoder.iter().any(|start| name.starts_with(start))
@@ -87,6 +100,8 @@ pub struct Config {
     pub activation: Activation,
     /// With the usual scale, and no window.
     pub attention: Attention,
+    /// The same, unless the family gives its full layers other heads.
+    pub full_attention: Attention,
     /// Of the layers without a window.
     pub rope: Arc<Rope>,
     pub sliding_rope: Arc<Rope>,
@@ -108,8 +123,9 @@ impl Config {
         let is_own = |key: &str| defaults.get(key).is_some();
 
         let hidden = json.size("hidden_size")?;
-        let attention = attention(&json, hidden)?;
-        let ropes = rope::read(&json, attention.head_dim)?;
+        let usual = attention(&json, hidden, USUAL_HEADS)?;
+        let full = if is_own(GLOBAL_HEADS[1]) { attention(&json, hidden, GLOBAL_HEADS)? } else { usual };
+        let ropes = rope::read(&json, full.head_dim, usual.head_dim)?;
         for rope in [&ropes.full, &ropes.sliding] {
             let (key, share) = ("partial_rotary_factor", (2 * rope.frequencies.len()) as f64 / rope.head_dim as f64);
             ensure!(share == 1.0 || is_own(key), "{} is {share}, but this family rotates whole heads", json.name(key));
@@ -127,7 +143,8 @@ impl Config {
                 &json,
                 if is_own("hidden_activation") { "hidden_activation" } else { "hidden_act" },
             )?,
-            attention,
+            attention: usual,
+            full_attention: full,
             rope: Arc::new(ropes.full),
             sliding_rope: Arc::new(ropes.sliding),
             deepstack_layers: if is_own("deepstack_layers") { json.require("deepstack_layers")? } else { 0 },
@@ -162,19 +179,19 @@ fn activation(json: &Json, key: &str) -> Result<Activation> {
     }
 }
 
-fn attention(json: &Json, hidden: usize) -> Result<Attention> {
+fn attention(json: &Json, hidden: usize, [kv_heads_key, head_dim_key]: [&str; 2]) -> Result<Attention> {
     let heads = json.size("num_attention_heads")?;
-    let kv_heads = json.optional_size("num_key_value_heads")?.unwrap_or(heads);
-    let head_dim = json.optional_size("head_dim")?.unwrap_or(hidden / heads);
+    let kv_heads = json.optional_size(kv_heads_key)?.unwrap_or(heads);
+    let head_dim = json.optional_size(head_dim_key)?.unwrap_or(hidden / heads);
     ensure!(
         heads.is_multiple_of(kv_heads),
         "{} is {kv_heads}, which does not divide the {heads} attention heads",
-        json.name("num_key_value_heads")
+        json.name(kv_heads_key)
     );
     ensure!(
         head_dim.is_multiple_of(2) && (2..=MAX_HEAD_DIM).contains(&head_dim),
         "{} is {head_dim}, but must be an even number from 2 to {MAX_HEAD_DIM}",
-        json.name("head_dim")
+        json.name(head_dim_key)
     );
     Ok(Attention::new(heads, kv_heads, head_dim))
 }

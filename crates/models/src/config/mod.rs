@@ -2,6 +2,7 @@
 
 mod decoder;
 pub mod generation;
+mod layer_kinds;
 mod overrides;
 pub mod processor;
 pub mod quantization;
@@ -10,8 +11,9 @@ mod schedule;
 pub mod whisper_generation;
 mod windows;
 
-pub use decoder::{Config, TensorNames};
+pub use decoder::{Config, GLOBAL_HEADS, TensorNames};
+pub use layer_kinds::layer_kinds;
 pub use overrides::ConfigOverrides;
-pub use rope::divide_frequencies;
+pub use rope::{divide_frequencies, yarn_score_factor};
 pub use schedule::Schedule;
 pub use windows::Windows;

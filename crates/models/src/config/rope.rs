@@ -17,8 +17,8 @@ pub struct Ropes {
 }
 
 /// Older configs have `rope_scaling` beside `rope_theta`. Newer ones have `rope_parameters` around it, or inside that
-/// an object for each kind of layer.
-pub fn read(config: &Json, head_dim: usize) -> Result<Ropes> {
+/// an object for each kind of layer. `head_dim` is that of full layers.
+pub fn read(config: &Json, head_dim: usize, sliding_head_dim: usize) -> Result<Ropes> {
     let scaling = config.object("rope_scaling")?.unwrap_or_default();
     let parameters = config.object("rope_parameters")?.unwrap_or_default();
     let theta = config.optional_positive("rope_theta")?.unwrap_or(10_000.0);
@@ -28,9 +28,10 @@ pub fn read(config: &Json, head_dim: usize) -> Result<Ropes> {
 
     let of_full = if is_by_layer { &of_layers("full_attention")? } else { &parameters };
     let (full, context) = one(config, theta, [of_full, &scaling], head_dim)?;
-    let sliding = if is_by_layer || sliding_theta.is_some() {
+    let sliding = if is_by_layer || sliding_theta.is_some() || sliding_head_dim != head_dim {
         // `rope_scaling` is then for the full layers alone.
-        one(config, sliding_theta.unwrap_or(theta), [&of_layers("sliding_attention")?, &Json::default()], head_dim)?.0
+        let own = [&of_layers("sliding_attention")?, &Json::default()];
+        one(config, sliding_theta.unwrap_or(theta), own, sliding_head_dim)?.0
     } else {
         full.clone()
     };
@@ -49,7 +50,9 @@ fn one(config: &Json, mut theta: f64, [parameters, scaling]: [&Json; 2], head_di
         }
     }
     let json = if scaling.keys().next().is_some() { scaling } else { parameters };
-    let rotated = (head_dim as f64 * share) as usize;
+    let key = if json.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
+    let kind = json.get::<String>(key)?.unwrap_or("default".into());
+    let rotated = if kind == "proportional" { head_dim } else { (head_dim as f64 * share) as usize };
     ensure!(
         rotated.is_multiple_of(2) && (2..=head_dim).contains(&rotated),
         "{} is {share}, which is {rotated} of a head's {head_dim} channels, but must be an even number of them",
@@ -68,10 +71,15 @@ fn one(config: &Json, mut theta: f64, [parameters, scaling]: [&Json; 2], head_di
     let original = "original_max_position_embeddings";
     let trained = config.optional_size(original)?.or(json.optional_size(original)?).unwrap_or(context) as f64;
 
-    let key = if json.get::<String>("rope_type")?.is_some() { "rope_type" } else { "type" };
-    match json.get::<String>(key)?.as_deref().unwrap_or("default") {
+    match kind.as_str() {
         "default" => {}
         "linear" => stretch(&mut rope, json.positive("factor")?, |_, _| 1.0),
+        // It pairs channels across the whole head, and the slowest pairs stand still.
+        "proportional" => {
+            let turning = (share * head_dim as f64 / 2.0) as usize;
+            rope.frequencies.iter_mut().skip(turning).for_each(|frequency| *frequency = 0.0);
+            stretch(&mut rope, json.optional_positive("factor")?.unwrap_or(1.0), |_, _| 1.0);
+        }
         "llama3" => llama3(&mut rope, json, trained)?,
         // Early configs of Phi-3 have the other two names for it.
         "longrope" | "su" => longrope(&mut rope, json, trained, context as f64)?,
@@ -83,7 +91,7 @@ fn one(config: &Json, mut theta: f64, [parameters, scaling]: [&Json; 2], head_di
             context = context.max((trained * factor) as usize);
         }
         kind => bail!(
-            "{} is `{kind}`, but the supported kinds are default, linear, llama3, longrope and yarn",
+            "{} is `{kind}`, but the supported kinds are default, linear, llama3, longrope, proportional and yarn",
             json.name(key)
         ),
     }
@@ -165,4 +173,16 @@ fn yarn(rope: &mut Rope, json: &Json, theta: f64, trained: f64, factor: f64) -> 
     let implied = nonzero("mscale")?.zip(nonzero("mscale_all_dim")?).map_or(gain(1.0), |(a, b)| gain(a) / gain(b));
     rope.scale = json.optional_positive("attention_factor")?.unwrap_or(implied) as f32;
     Ok(())
+}
+
+/// What latent attention multiplies its scores by. It covers the channels that are not rotated too.
+pub fn yarn_score_factor(config: &Json) -> Result<f64> {
+    let json = config.object("rope_scaling")?.or(config.object("rope_parameters")?).unwrap_or_default();
+    let kind = json.get::<String>("rope_type")?.or(json.get("type")?);
+    match json.get::<f64>("mscale_all_dim")? {
+        Some(weight) if weight != 0.0 && kind.is_some_and(|kind| kind != "default") => {
+            Ok((1.0 + 0.1 * weight * json.positive("factor")?.max(1.0).ln()).powi(2))
+        }
+        _ => Ok(1.0),
+    }
 }

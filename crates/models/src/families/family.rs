@@ -16,6 +16,7 @@ pub struct Family {
     pub defaults: fn() -> serde_json::Value,
     /// Writes under the usual keys what this family's configs say in another way. It sees the defaults too.
     pub respell: fn(&mut Json) -> Result<()>,
+    pub tensors: TensorNames,
     /// Emits the whole forward pass, and returns the logits.
     pub build: fn(&Config, &mut Builder) -> Result<Value>,
 }
@@ -26,7 +27,7 @@ impl Family {
         defaults: fn() -> serde_json::Value,
         build: fn(&Config, &mut Builder) -> Result<Value>,
     ) -> Self {
-        Self { name, defaults, respell: |_| Ok(()), build }
+        Self { name, defaults, respell: |_| Ok(()), tensors: TensorNames::USUAL, build }
     }
 }
 

@@ -44,6 +44,7 @@ pub const MULTIMODAL: Multimodal = Multimodal {
         heads: &["language_model.lm_head.weight", "lm_head.weight"],
         encoder: &[],
         unserved: &["vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."],
+        ..TensorNames::USUAL
     },
     vision: None,
 };

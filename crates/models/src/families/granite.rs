@@ -16,11 +16,16 @@ pub const FAMILY: Family = Family::new(
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let mlp = GatedMlp::with_optional_bias(config)?;
-    with_mlp(config, b, |b, h| mlp.emit(b, h))
+    with_branches(config, b, |b, h, _, attention| attention.emit(b, h), |b, h| mlp.emit(b, h))
 }
 
-/// What the dense model and the mixture of experts share: all but the MLP.
-pub fn with_mlp(config: &Config, b: &mut Builder, mlp: impl Fn(&mut Builder, Value) -> Result<Value>) -> Result<Value> {
+/// What all of Granite's families share. `mixer` gets the layer's index, and the attention that it would usually have.
+pub fn with_branches(
+    config: &Config,
+    b: &mut Builder,
+    mixer: impl Fn(&mut Builder, Value, usize, SelfAttention) -> Result<Value>,
+    mlp: impl Fn(&mut Builder, Value) -> Result<Value>,
+) -> Result<Value> {
     let factor = |key| config.json.optional_positive(key).map(|factor| factor.unwrap_or(1.0));
     let mut attention = SelfAttention::with_optional_bias(config)?;
     attention.shape.scale = factor("attention_multiplier")? as f32;
@@ -30,7 +35,7 @@ pub fn with_mlp(config: &Config, b: &mut Builder, mlp: impl Fn(&mut Builder, Val
     let x = b.scale(x, factor("embedding_multiplier")?);
     let x = b.layers(
         x,
-        |b, h, _| attention.emit(b, h).map(|branch| b.scale(branch, damping)),
+        |b, h, layer| mixer(b, h, layer, attention).map(|branch| b.scale(branch, damping)),
         |b, h, _| mlp(b, h).map(|branch| b.scale(branch, damping)),
     )?;
     let logits = b.logits(x)?;

@@ -28,7 +28,9 @@ const RENAMED: Layout = Layout {
     },
 };
 
+pub const LAYOUTS: [Layout; 2] = [PUBLISHED, RENAMED];
+
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let moe = Moe::new(config, "intermediate_size", true)?;
-    granite::with_mlp(config, b, |b, h| moe.emit(b, h, &[PUBLISHED, RENAMED]))
+    granite::with_branches(config, b, |b, h, _, attention| attention.emit(b, h), |b, h| moe.emit(b, h, &LAYOUTS))
 }

@@ -1,14 +1,21 @@
 //! One file for each model family, and the table that finds it.
 
+mod deepseek_v3;
 mod family;
 mod gemma3;
+mod gemma4;
+mod glm4_moe;
+mod glm4_moe_lite;
 mod gpt_oss;
 mod granite;
 mod granite_moe;
+mod granite_moe_hybrid;
 mod idefics3;
+mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod nemotron_h;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -30,17 +37,24 @@ use anyhow::{Context, Result, ensure};
 
 use self::family::Family;
 pub use self::family::{Cropping, Multimodal, PatchPositions, Processing, Tower, VisionFamily};
-use crate::config::{Config, ConfigOverrides, TensorNames, quantization};
+use crate::config::{Config, ConfigOverrides, quantization};
 use crate::files::{Json, folder};
 
 const FAMILIES: &[Family] = &[
+    deepseek_v3::FAMILY,
     gemma3::FAMILY,
+    gemma4::FAMILY,
+    glm4_moe::FAMILY,
+    glm4_moe_lite::FAMILY,
     gpt_oss::FAMILY,
     granite::FAMILY,
     granite_moe::FAMILY,
+    granite_moe_hybrid::FAMILY,
+    lfm2::FAMILY,
     llama::FAMILY,
     mistral::FAMILY,
     mixtral::FAMILY,
+    nemotron_h::FAMILY,
     phi3::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
@@ -56,6 +70,7 @@ const FAMILIES: &[Family] = &[
 
 const MULTIMODAL: &[Multimodal] = &[
     gemma3::MULTIMODAL,
+    gemma4::MULTIMODAL,
     idefics3::MULTIMODAL,
     qwen3_5::MULTIMODAL,
     qwen3_5_moe::MULTIMODAL,
@@ -91,15 +106,15 @@ impl Architecture {
         json.expect("transformers_weights", ())?;
         let name: String = json.require("model_type")?;
         let (json, tensors) = match multimodal(&name) {
-            Some(model) => ((model.text_config)(json)?, model.tensors),
-            None => (json, TensorNames::USUAL),
+            Some(model) => ((model.text_config)(json)?, Some(model.tensors)),
+            None => (json, None),
         };
         let family = find(&json)?;
         check_classes(&json, family)?;
         let defaults = (family.defaults)();
         let mut json = json.with_defaults(&defaults);
         (family.respell)(&mut json)?;
-        let config = Config::new(json, &defaults, tensors)?;
+        let config = Config::new(json, &defaults, tensors.unwrap_or(family.tensors))?;
         Ok(Self { family, config, overrides: ConfigOverrides::default() })
     }
 }

@@ -17,7 +17,7 @@ pub const FAMILY: Family = Family::new(
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let window = config.json.optional_size("sliding_window")?;
     let attention = SelfAttention { is_fused: true, ..SelfAttention::plain(config) }.window(window);
-    let mlp = GatedMlp { is_fused: true, ..GatedMlp::PLAIN };
+    let mlp = GatedMlp { fused: Some("gate_up_proj"), ..GatedMlp::PLAIN };
     let x = b.embed()?;
     let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| mlp.emit(b, h))?;
     b.logits(x)

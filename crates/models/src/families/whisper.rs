@@ -25,6 +25,7 @@ pub const MULTIMODAL: Multimodal = Multimodal {
         heads: &["proj_out.weight"],
         encoder: &["model.encoder."],
         unserved: &[],
+        ..TensorNames::USUAL
     },
     vision: None,
 };

@@ -22,7 +22,7 @@ impl Json {
     pub fn read(path: &Path) -> Result<Self> {
         let file = path.file_name().unwrap_or_default().display();
         let text = fs::read_to_string(path).with_context(|| format!("cannot read {file}"))?;
-        let fields = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        let fields = serde_json::from_str(&tag_infinities(text.trim_start_matches('\u{feff}')))
             .with_context(|| format!("{file} is not a JSON object"))?;
         Ok(Self { place: format!("{file}: "), fields })
     }
@@ -63,6 +63,13 @@ impl Json {
 
     pub fn set(&mut self, key: &str, value: impl Into<Value>) {
         self.fields.insert(key.into(), value.into());
+    }
+
+    /// Lets the field `other`, if there is one, take the place of `key`.
+    pub fn alias(&mut self, other: &str, key: &str) {
+        if let Some(value) = self.fields.remove(other) {
+            self.set(key, value);
+        }
     }
 
     /// Whether a field is absent, or has this value. 1 and 1.0 are the same.
@@ -140,4 +147,20 @@ impl Json {
         let fields = self.get::<Map<_, _>>(key)?.filter(|fields| !fields.is_empty());
         Ok(fields.map(|fields| Json { place: format!("{}.", self.name(key)), fields }))
     }
+}
+
+/// Python writes a bare `Infinity`, which is not JSON. This makes it the object that transformers now writes for it.
+fn tag_infinities(text: &str) -> String {
+    let mut tagged = String::new();
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    for char in text.chars() {
+        tagged.push(char);
+        is_in_string ^= char == '"' && !is_escaped;
+        is_escaped = char == '\\' && !is_escaped;
+        if !is_in_string && let Some(before) = tagged.strip_suffix("Infinity") {
+            tagged.truncate(before.len());
+            tagged.push_str(r#"{"__float__": "Infinity"}"#);
+        }
+    }
+    tagged
 }

@@ -55,9 +55,9 @@ const HEAD_SIZES: [&str; 5] = [
 /// Refuses whatever tokmill cannot run faithfully. `has` tells whether some tensor's name ends so.
 pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architecture, GgufLayout)> {
     let architecture = architecture(header)?;
-    let keys = Keys::new(header, architecture.name);
+    let keys = Keys::new(header, architecture.name, &has);
     check_keys(&keys, architecture.own_keys)?;
-    let vocab = header.texts("tokenizer.ggml.tokens")?.len();
+    let vocab = keys.vocab()?;
     ensure!(vocab > 0, "tokenizer.ggml.tokens is missing, so it has no tokenizer");
     let head_dim = keys.head_dim()?;
     let experts = keys.nonzero_size("expert_count")?;
@@ -80,6 +80,7 @@ pub fn config(header: &Header, has: impl Fn(&str) -> bool) -> Result<(Architectu
         // So a head is optional, and one that equals the embedding takes no memory.
         "tie_word_embeddings": true,
         "attention_bias": has(".attn_q.bias"),
+        "use_qk_norm": has(".attn_q_norm.weight"),
         "mlp_bias": has(".ffn_up.bias"),
     });
     let mut fields: Map<String, Value> = serde_json::from_value(common)?;
@@ -103,8 +104,8 @@ pub fn architecture(header: &Header) -> Result<&'static GgufArchitecture> {
 }
 
 /// Refuses what would change the arithmetic, but for the architecture's `own` keys.
-fn check_keys(keys: &Keys, own: &[&str]) -> Result<()> {
-    let is_foreign = |key: &str| !own.contains(&key);
+fn check_keys(keys: &Keys, own: &[&[&str]]) -> Result<()> {
+    let is_foreign = |key: &str| !own.iter().any(|own| own.contains(&key));
     if let Some(key) = keys.lists().find(|key| is_foreign(key) || !LISTS.contains(key)) {
         bail!("{} is a list, but layers that differ are not supported", keys.name(key));
     }

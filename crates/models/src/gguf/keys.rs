@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 use tokmill_gguf::{Header, quote};
 
@@ -12,11 +12,13 @@ pub struct Keys<'a> {
     header: &'a Header,
     /// Those that have one value.
     settings: Json,
+    /// Tells whether some tensor's name ends so.
+    pub has_tensor: &'a dyn Fn(&str) -> bool,
 }
 
 impl<'a> Keys<'a> {
-    pub fn new(header: &'a Header, architecture: &str) -> Self {
-        Self { header, settings: Json::within(&header.settings, &format!("{architecture}.")) }
+    pub fn new(header: &'a Header, architecture: &str, has_tensor: &'a dyn Fn(&str) -> bool) -> Self {
+        Self { header, settings: Json::within(&header.settings, &format!("{architecture}.")), has_tensor }
     }
 
     /// The keys that have a list of values.
@@ -29,6 +31,12 @@ impl<'a> Keys<'a> {
         self.header.numbers(&self.name(key)).ok().filter(|list| !list.is_empty())
     }
 
+    /// A layer's entry, if the key has a list, or else its one value.
+    pub fn of_layer(&self, key: &str, layer: usize) -> Result<usize> {
+        let Some(list) = self.list(key) else { return self.size(key) };
+        list.get(layer).map(|&size| size as usize).with_context(|| format!("{} lacks layer {layer}", self.name(key)))
+    }
+
     /// A positive number. Writers put 0 for what a model does not have.
     pub fn nonzero(&self, key: &str) -> Result<Option<f64>> {
         self.get::<f64>(key)?.filter(|&number| number != 0.0).map(|_| self.positive(key)).transpose()
@@ -36,6 +44,10 @@ impl<'a> Keys<'a> {
 
     pub fn nonzero_size(&self, key: &str) -> Result<Option<usize>> {
         self.nonzero(key)?.map(|_| self.size(key)).transpose()
+    }
+
+    pub fn vocab(&self) -> Result<usize> {
+        Ok(self.header.texts("tokenizer.ggml.tokens")?.len())
     }
 
     pub fn head_dim(&self) -> Result<usize> {

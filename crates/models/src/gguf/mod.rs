@@ -2,6 +2,7 @@
 
 mod architectures;
 mod config;
+mod hybrids;
 mod keys;
 
 use std::path::Path;
@@ -26,7 +27,8 @@ pub fn open(path: &Path) -> Result<(Architecture, Tensors, Header)> {
     let (mut architecture, layout) = config(&parts[0].header, has)?;
     let tensors = Tensors::of_gguf(path, &parts, layout)?;
     let header = parts.swap_remove(0).header;
-    scale_ropes(&mut architecture.config, &Keys::new(&header, config::architecture(&header)?.name), &tensors)?;
+    let has = |end: &str| tensors.has_any(|name| name.ends_with(end));
+    scale_ropes(&mut architecture.config, &Keys::new(&header, config::architecture(&header)?.name, &has), &tensors)?;
     Ok((architecture, tensors, header))
 }
 
@@ -34,7 +36,9 @@ pub fn open(path: &Path) -> Result<(Architecture, Tensors, Header)> {
 fn scale_ropes(config: &mut Config, keys: &Keys, tensors: &Tensors) -> Result<()> {
     let is_long = keys.nonzero_size("rope.scaling.original_context_length")?.is_some_and(|it| config.context > it);
     let scale = keys.nonzero("rope.scaling.attn_factor")?.unwrap_or(1.0) as f32;
-    for rope in [&mut config.rope, &mut config.sliding_rope].map(Arc::make_mut) {
+    // A rope that sliding layers have of their own is not scaled.
+    let sliding = (config.sliding_rope == config.rope).then_some(&mut config.sliding_rope);
+    for rope in sliding.into_iter().chain([&mut config.rope]).map(Arc::make_mut) {
         rope.scale *= scale;
         for (name, applies) in ROPE_FACTORS.into_iter().zip([true, !is_long, is_long]) {
             let factors = tensors.has(name).then(|| tensors.weight(name, &[rope.frequencies.len()])).transpose()?;

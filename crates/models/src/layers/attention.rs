@@ -1,7 +1,7 @@
 //! A decoder's self-attention.
 
 use anyhow::Result;
-use tokmill_program::{Activation, Attention, Op, Value};
+use tokmill_program::{Activation, Attention, Kv, Op, Value};
 
 use super::builder::Builder;
 use crate::config::Config;
@@ -9,6 +9,10 @@ use crate::config::Config;
 #[derive(Clone, Copy)]
 pub struct SelfAttention {
     pub shape: Attention,
+    /// What its tensors' names start with, what its last projection is called, and how the names of head norms end.
+    pub prefix: &'static str,
+    pub output: &'static str,
+    pub norm: &'static str,
     pub qkv_bias: bool,
     pub output_bias: bool,
     /// Norm each head of q and k before the rope.
@@ -26,6 +30,9 @@ impl SelfAttention {
         let shape = config.attention;
         Self {
             shape,
+            prefix: "self_attn",
+            output: "o_proj",
+            norm: "norm",
             qkv_bias: false,
             output_bias: false,
             qk_norm: false,
@@ -51,8 +58,8 @@ impl SelfAttention {
         let Attention { head_dim, window, .. } = self.shape;
         let ([mut q, mut k, v], gate) = self.project(b, x)?;
         if self.qk_norm {
-            q = b.norm(q, "self_attn.q_norm", head_dim)?;
-            k = b.norm(k, "self_attn.k_norm", head_dim)?;
+            q = b.norm(q, &self.name(&format!("q_{}", self.norm)), head_dim)?;
+            k = b.norm(k, &self.name(&format!("k_{}", self.norm)), head_dim)?;
         }
         if self.has_rope {
             let rope = if window.is_some() { &config.sliding_rope } else { &config.rope };
@@ -60,13 +67,17 @@ impl SelfAttention {
         }
         // A window that holds the whole context, as Phi-4-mini's does, is full attention, and so may be sparse.
         let shape = Attention { window: window.filter(|&window| window < config.context), ..self.shape };
-        let sinks = self.has_sinks.then(|| b.weight("self_attn.sinks", &[shape.heads])).transpose()?;
-        let mut mixed = b.push(Op::Attention { q, k, v, shape, sinks });
+        let sinks = self.has_sinks.then(|| b.weight(&self.name("sinks"), &[shape.heads])).transpose()?;
+        let mut mixed = b.push(Op::Attention { q, kv: Kv::Pair { k, v }, shape, sinks });
         if let Some(gate) = gate {
             let gate = b.activate(gate, Activation::Sigmoid);
             mixed = b.push(Op::Mul { a: mixed, b: gate });
         }
-        b.linear(mixed, "self_attn.o_proj", config.hidden, self.output_bias)
+        b.linear(mixed, &self.name(self.output), config.hidden, self.output_bias)
+    }
+
+    fn name(self, part: &str) -> String {
+        format!("{}.{part}", self.prefix)
     }
 
     /// q, k and v, and any gate.
@@ -74,17 +85,17 @@ impl SelfAttention {
         let Attention { heads, kv_heads, head_dim, .. } = self.shape;
         let [q_width, kv_width] = [heads * head_dim, kv_heads * head_dim];
         if self.is_fused {
-            return Ok((b.fused_linears(x, "self_attn.qkv_proj", [q_width, kv_width, kv_width])?, None));
+            return Ok((b.fused_linears(x, &self.name("qkv_proj"), [q_width, kv_width, kv_width])?, None));
         }
         let (q, gate) = if self.is_gated {
             let [q, gate] =
-                b.grouped_linears(x, "self_attn.q_proj", self.qkv_bias, (heads, &[head_dim; 2]), [&[0], &[1]])?;
+                b.grouped_linears(x, &self.name("q_proj"), self.qkv_bias, (heads, &[head_dim; 2]), [&[0], &[1]])?;
             (q, Some(gate))
         } else {
-            (b.linear(x, "self_attn.q_proj", q_width, self.qkv_bias)?, None)
+            (b.linear(x, &self.name("q_proj"), q_width, self.qkv_bias)?, None)
         };
-        let k = b.linear(x, "self_attn.k_proj", kv_width, self.qkv_bias)?;
-        let v = b.linear(x, "self_attn.v_proj", kv_width, self.qkv_bias)?;
+        let k = b.linear(x, &self.name("k_proj"), kv_width, self.qkv_bias)?;
+        let v = b.linear(x, &self.name("v_proj"), kv_width, self.qkv_bias)?;
         Ok(([q, k, v], gate))
     }
 }

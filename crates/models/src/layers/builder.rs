@@ -29,11 +29,11 @@ pub struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(config: &'a Config, tensors: &'a Tensors) -> Self {
-        let TensorNames { roots, heads, .. } = config.tensors;
+        let TensorNames { roots, heads, norm, .. } = config.tensors;
         Self {
             config,
             emitter: Emitter::new(tensors, config.eps),
-            root: roots.iter().find(|root| tensors.has(&format!("{root}norm.weight"))).unwrap_or(&roots[0]),
+            root: roots.iter().find(|root| tensors.has(&format!("{root}{norm}.weight"))).unwrap_or(&roots[0]),
             head_name: heads.iter().find(|head| tensors.has(head)).unwrap_or(&heads[0]),
             cos_sin: None,
             keeps_head_apart: false,
@@ -52,7 +52,7 @@ impl<'a> Builder<'a> {
     }
 
     fn table_name(&self) -> String {
-        format!("{}embed_tokens.weight", self.root)
+        format!("{}{}.weight", self.root, self.config.tensors.table)
     }
 
     pub fn table(&self) -> Result<Weight> {
@@ -101,11 +101,25 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Those of PyTorch's depthwise `Conv1d`. `taps` is the config's key for their count.
+    pub fn causal_conv_weights(
+        &self,
+        name: &str,
+        channels: usize,
+        taps: &str,
+        bias: bool,
+    ) -> Result<(Weight, Option<Weight>)> {
+        let count = self.config.json.size(taps)?;
+        ensure!(count > 1, "{} must be at least 2", self.config.json.name(taps));
+        let weight = self.flat(&format!("{name}.weight"), &[channels, 1, count])?;
+        Ok((weight, bias.then(|| self.weight(&format!("{name}.bias"), &[channels])).transpose()?))
+    }
+
     /// The stack of layers. `layer` gets the residual stream and the layer's index, and returns the stream.
     pub fn each_layer(
         &mut self,
         mut x: Value,
-        layer: impl Fn(&mut Self, Value, usize) -> Result<Value>,
+        mut layer: impl FnMut(&mut Self, Value, usize) -> Result<Value>,
     ) -> Result<Value> {
         for index in 0..self.config.layers {
             self.scope = format!("{}layers.{index}.", self.root);
@@ -136,7 +150,7 @@ impl<'a> Builder<'a> {
         &mut self,
         x: Value,
         norm: &str,
-        branch: impl Fn(&mut Self, Value) -> Result<Value>,
+        branch: impl FnOnce(&mut Self, Value) -> Result<Value>,
     ) -> Result<Value> {
         let normed = self.emitter.norm(x, norm, self.config.hidden)?;
         let branch = branch(self, normed)?;
@@ -146,7 +160,7 @@ impl<'a> Builder<'a> {
     /// The final norm and the head, for the tokens whose logits a step asks for.
     pub fn logits(&mut self, x: Value) -> Result<Value> {
         let x = self.push(Op::Select { x });
-        let x = self.emitter.norm(x, &format!("{}norm", self.root), self.config.hidden)?;
+        let x = self.emitter.norm(x, &format!("{}{}", self.root, self.config.tensors.norm), self.config.hidden)?;
         self.head(x)
     }
 

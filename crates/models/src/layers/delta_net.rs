@@ -47,7 +47,7 @@ impl DeltaNet {
     pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
         let [qkv, gate, strength, decay] = self.project(b, x)?;
         let weight = b.flat("linear_attn.conv1d.weight", &[b.program.width(qkv), 1, self.taps])?;
-        let qkv = b.push(Op::CausalConv { x: qkv, weight });
+        let qkv = b.push(Op::CausalConv { x: qkv, weight, bias: None });
         let qkv = b.activate(qkv, Activation::Silu);
         let rule = self.rule(b)?;
         let mixed = b.push(Op::GatedDelta { qkv, decay, strength, rule });

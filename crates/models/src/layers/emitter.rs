@@ -45,6 +45,11 @@ impl<'a> Emitter<'a> {
         self.tensors.weight(&format!("{}{name}", self.scope), shape)
     }
 
+    /// Lets the checkpoint have tensors of this module, which no answer depends on.
+    pub fn pass_over(&self, module: &str) {
+        self.tensors.pass_over(&format!("{}{module}", self.scope));
+    }
+
     /// Each matrix of a stack, cut into runs of so many rows.
     pub fn slices(&self, name: &str, shape: &[usize], runs: &[usize]) -> Result<Vec<Weight>> {
         self.tensors.slices(&format!("{}{name}", self.scope), shape, runs)
@@ -90,14 +95,26 @@ impl<'a> Emitter<'a> {
     ) -> Result<[Value; N]> {
         let group_rows: usize = runs.iter().sum();
         let rows = groups.saturating_mul(group_rows);
-        let weight = self.weight(&format!("{name}.weight"), &[rows, self.program.width(x)])?;
-        let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[rows])).transpose()?;
         let channels_of = |&run: &usize| {
             let start: usize = runs[..run].iter().sum();
             (0..groups).flat_map(move |group| group * group_rows + start..group * group_rows + start + runs[run])
         };
+        self.selected_linears(x, name, bias, rows, |part| parts[part].iter().flat_map(channels_of).collect())
+    }
+
+    /// Projections that each have some of one tensor's `rows`. `channels` lists those of a result, by its index.
+    pub fn selected_linears<const N: usize>(
+        &mut self,
+        x: Value,
+        name: &str,
+        bias: bool,
+        rows: usize,
+        channels: impl Fn(usize) -> Vec<usize>,
+    ) -> Result<[Value; N]> {
+        let weight = self.weight(&format!("{name}.weight"), &[rows, self.program.width(x)])?;
+        let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[rows])).transpose()?;
         Ok(std::array::from_fn(|part| {
-            let channels: Vec<_> = parts[part].iter().flat_map(channels_of).collect();
+            let channels = channels(part);
             let select = |whole: &Weight| select_channels(whole, &format!("{}[{part}]", whole.name), &channels);
             self.push(Op::Linear { x, weight: select(&weight), bias: bias.as_ref().map(select) })
         }))

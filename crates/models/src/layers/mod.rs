@@ -4,6 +4,8 @@ mod attention;
 mod builder;
 mod delta_net;
 mod emitter;
+mod latent;
+mod mamba;
 mod mlp;
 pub mod moe;
 
@@ -11,4 +13,6 @@ pub use attention::SelfAttention;
 pub use builder::Builder;
 pub use delta_net::{DeltaNet, Projections};
 pub use emitter::Emitter;
+pub use latent::LatentAttention;
+pub use mamba::Mamba;
 pub use mlp::GatedMlp;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Activation, Expert, ExpertActivation, Op, Value, Weight};
+use tokmill_program::{Activation, Expert, ExpertActivation, ExpertGroups, Op, Router, Scoring, Value, Weight};
 
 use super::builder::Builder;
 use super::mlp::GatedMlp;
@@ -19,6 +19,16 @@ pub struct Moe {
     pub activation: ExpertActivation,
     /// On the router, and on each of the experts' matrices.
     pub has_biases: bool,
+    pub sigmoid: Option<SigmoidRouting>,
+    /// The tensor that multiplies each expert's share.
+    pub scales: Option<&'static str>,
+}
+
+/// DeepSeek's routing, whose choice has a bias.
+#[derive(Clone, Copy)]
+pub struct SigmoidRouting {
+    groups: Option<ExpertGroups>,
+    scale: f32,
 }
 
 /// The names under which a checkpoint may keep a mixture.
@@ -27,6 +37,7 @@ pub struct Layout {
     pub experts: Experts,
 }
 
+/// Where gates have a name of their own, experts without one do not use it.
 pub enum Experts {
     /// `{prefix}.{expert}.{name}.weight`, for the names of gate, up and down.
     Separate { prefix: &'static str, names: [&'static str; 3] },
@@ -60,26 +71,74 @@ impl Moe {
     /// `width` is the config's key for an expert's inner width.
     pub fn new(config: &Config, width: &str, normalize: bool) -> Result<Self> {
         let json = &config.json;
-        let experts = json.optional_size("num_experts")?.map_or_else(|| json.size("num_local_experts"), Ok)?;
+        let experts = json.optional_size("num_experts")?.or(json.optional_size("n_routed_experts")?);
+        let experts = experts.map_or_else(|| json.size("num_local_experts"), Ok)?;
         let top_k = json.size("num_experts_per_tok")?;
         ensure!(top_k <= experts, "{} is {top_k}, but there are {experts} experts", json.name("num_experts_per_tok"));
         let activation = ExpertActivation::Gated(config.activation);
-        Ok(Self { experts, top_k, width: json.size(width)?, normalize, activation, has_biases: false })
+        Ok(Self {
+            experts,
+            top_k,
+            width: json.size(width)?,
+            normalize,
+            activation,
+            has_biases: false,
+            sigmoid: None,
+            scales: None,
+        })
+    }
+
+    /// With DeepSeek's routing, under its keys.
+    pub fn with_sigmoid(config: &Config) -> Result<Self> {
+        let json = &config.json;
+        json.expect("scoring_func", "sigmoid")?;
+        json.expect("topk_method", "noaux_tc")?;
+        let moe = Self::new(config, "moe_intermediate_size", json.flag("norm_topk_prob")?)?;
+        let groups @ ExpertGroups { count, kept } =
+            ExpertGroups { count: json.size("n_group")?, kept: json.size("topk_group")? };
+        let groups = (kept != count).then_some(groups);
+        ensure!(
+            groups.is_none_or(|groups| groups.allow(moe.experts, moe.top_k)),
+            "{} is {count} and topk_group is {kept}, but so a token cannot choose {} of {} experts",
+            json.name("n_group"),
+            moe.top_k,
+            moe.experts
+        );
+        Ok(Self {
+            sigmoid: Some(SigmoidRouting { groups, scale: json.positive("routed_scaling_factor")? as f32 }),
+            ..moe
+        })
+    }
+
+    fn router(&self, b: &Builder, name: &str) -> Result<Router> {
+        let Some(SigmoidRouting { groups, scale }) = self.sigmoid else {
+            let scales = self.scales.map(|name| b.weight(name, &[self.experts])).transpose()?;
+            return Ok(Router { scales, ..Router::default() });
+        };
+        let bias = Some(b.weight(&format!("{name}.e_score_correction_bias"), &[self.experts])?);
+        let scales = (scale != 1.0).then(|| Weight::filled(self.experts, scale));
+        Ok(Router { scoring: Scoring::Sigmoid, bias, groups, scales })
     }
 
     /// Reads the layout that the checkpoint has. If it has none, the error names a tensor of the first.
     pub fn emit(&self, b: &mut Builder, x: Value, layouts: &[Layout]) -> Result<Value> {
+        self.emit_routed_by(b, x, x, layouts)
+    }
+
+    /// The same with an input of its own for the router.
+    pub fn emit_routed_by(&self, b: &mut Builder, x: Value, by: Value, layouts: &[Layout]) -> Result<Value> {
         let present = |layout: &&Layout| match layout.experts {
-            Experts::Separate { prefix, names: [gate, ..] } => b.has(&format!("{prefix}.0.{gate}.weight")),
+            Experts::Separate { prefix, names: [_, up, _] } => b.has(&format!("{prefix}.0.{up}.weight")),
             Experts::Fused { gate_up: first, .. }
             | Experts::Interleaved { gate_up: first, .. }
-            | Experts::Stacked([first, ..]) => b.has(first),
+            | Experts::Stacked([_, first, _]) => b.has(first),
         };
         let layouts = if b.is_gguf() { &GGUF } else { layouts };
         let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
-        let logits = b.linear(x, layout.router, self.experts, self.has_biases)?;
-        let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize });
-        let mut experts = self.read(b, &layout.experts)?;
+        let logits = b.linear(by, layout.router, self.experts, self.has_biases)?;
+        let router = self.router(b, layout.router)?;
+        let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize, router });
+        let mut experts = self.read(b, &layout.experts, b.program.width(x))?;
         if self.has_biases {
             for stack in self.biases(b, &layout.experts)? {
                 experts.iter_mut().zip(stack).for_each(|(expert, bias)| expert.biases.push(bias));
@@ -105,42 +164,48 @@ impl Moe {
         }
     }
 
-    fn read(&self, b: &Builder, experts: &Experts) -> Result<Vec<Expert>> {
-        let (hidden, width) = (b.config.hidden, self.width);
-        match *experts {
-            Experts::Separate { prefix, names: [gate, up, down] } => {
-                let expert = |index| {
-                    let weight = |name, shape: [usize; 2]| b.weight(&format!("{prefix}.{index}.{name}.weight"), &shape);
-                    let (gate, up) = (weight(gate, [width, hidden])?, weight(up, [width, hidden])?);
-                    Ok(Expert::new(gate, up, weight(down, [hidden, width])?))
-                };
-                (0..self.experts).map(expert).collect()
-            }
+    /// `hidden` is the width of their input and their result.
+    fn read(&self, b: &Builder, experts: &Experts, hidden: usize) -> Result<Vec<Expert>> {
+        let Self { experts: count, width, .. } = *self;
+        let shapes = [[width, hidden], [width, hidden], [hidden, width]];
+        let each_part = |read: &dyn Fn(usize) -> Result<Vec<Weight>>| {
+            let gates = if self.activation.is_gated() { read(0)? } else { Vec::new() };
+            anyhow::Ok([gates, read(1)?, read(2)?])
+        };
+        let [gates, ups, downs] = match *experts {
+            Experts::Separate { prefix, names } => each_part(&|part| {
+                (0..count)
+                    .map(|index| b.weight(&format!("{prefix}.{index}.{}.weight", names[part]), &shapes[part]))
+                    .collect()
+            })?,
+            Experts::Stacked(names) => each_part(&|part| {
+                let [rows, cols] = shapes[part];
+                b.slices(names[part], &[count, rows, cols], &[rows])
+            })?,
             Experts::Fused { gate_up, down } => {
-                let halves = stack(b, gate_up, [self.experts, 2 * width, hidden], &[width; 2])?;
-                let downs = stack(b, down, [self.experts, hidden, width], &[hidden])?;
-                let pairs = halves.as_chunks().0.iter().cloned();
-                Ok(pairs.zip(downs).map(|([gate, up], down)| Expert::new(gate, up, down)).collect())
+                ensure!(
+                    self.activation.is_gated(),
+                    "the tensor {gate_up} has gates, but this family's experts have none"
+                );
+                let halves = stack(b, gate_up, [count, 2 * width, hidden], &[width; 2])?;
+                let [gates, ups] = [0, 1].map(|half| halves.iter().skip(half).step_by(2).cloned().collect());
+                [gates, ups, stack(b, down, [count, hidden, width], &[hidden])?]
             }
             Experts::Interleaved { gate_up, down } => {
                 let read = |name, rows, cols| match b.is_packed(name) {
-                    true => b.slices(name, &[self.experts, rows, cols], &[rows]),
-                    false => transposed_stack(b, name, [self.experts, rows, cols], &[rows]),
+                    true => b.slices(name, &[count, rows, cols], &[rows]),
+                    false => transposed_stack(b, name, [count, rows, cols], &[rows]),
                 };
                 let [gates, ups] = alternate(&read(gate_up, 2 * width, hidden)?, width);
-                let pairs = gates.into_iter().zip(ups);
-                Ok(pairs
-                    .zip(read(down, hidden, width)?)
-                    .map(|((gate, up), down)| Expert::new(gate, up, down))
-                    .collect())
+                [gates, ups, read(down, hidden, width)?]
             }
-            Experts::Stacked([gate, up, down]) => {
-                let [gates, ups] = [gate, up].map(|name| b.slices(name, &[self.experts, width, hidden], &[width]));
-                let pairs = gates?.into_iter().zip(ups?);
-                let downs = b.slices(down, &[self.experts, hidden, width], &[hidden])?;
-                Ok(pairs.zip(downs).map(|((gate, up), down)| Expert::new(gate, up, down)).collect())
-            }
-        }
+        };
+        let mut gates = gates.into_iter();
+        Ok(ups
+            .into_iter()
+            .zip(downs)
+            .map(|(up, down)| Expert { gate: gates.next(), up, down, biases: Vec::new() })
+            .collect())
     }
 }
 

@@ -142,7 +142,10 @@ fn outline(op: &Op) -> (String, String) {
         Op::Norm { eps, .. } => format!(" with eps {eps}"),
         Op::Attention { shape, .. } => format!(" with {shape:?}"),
         Op::Experts { activation, .. } if *activation != ExpertActivation::SWIGLU => format!(" with {activation:?}"),
-        Op::GatedDelta { rule, .. } => format!(" with {:?}", rule.shape),
+        Op::Route { top_k, normalize, router, .. } => {
+            format!(" with {:?}", (top_k, normalize, router.scoring, router.groups))
+        }
+        Op::GatedDelta { rule, .. } | Op::Mamba { rule, .. } => format!(" with {:?}", rule.shape),
         _ => String::new(),
     };
     (format!(" ({})", first.name), format!("{} {shapes:?}{settings}", op.name()))

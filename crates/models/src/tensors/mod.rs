@@ -10,5 +10,5 @@ mod store;
 mod tensor;
 
 pub use gguf_layout::GgufLayout;
-pub use reorder::{paired_by_halves, select_channels, transposed};
+pub use reorder::{paired_by_halves, select_channels, transposed, transposed_as_floats};
 pub use store::Tensors;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use half::bf16;
 use rayon::prelude::*;
 use tokmill_program::{BlockScales, Format, Weight};
 
@@ -55,6 +56,17 @@ pub fn transposed(weight: &Weight, runs: &[usize]) -> Vec<Weight> {
         select_channels(&whole, &format!("{}[..{end}]", whole.name), &Vec::from_iter(end - len..end))
     };
     runs.iter().map(run).collect()
+}
+
+/// The same for a whole matrix in any format. Scales run along rows, so one that has them is rounded to bf16.
+pub fn transposed_as_floats(weight: &Weight) -> Weight {
+    let mut floats = weight.clone();
+    if !matches!(weight.format, Format::F32 | Format::F16 | Format::Bf16) {
+        let values = weight.values(0..weight.rows).into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes());
+        floats =
+            Weight::new(&weight.name, [weight.rows, weight.cols], Format::Bf16, Arc::new(Vec::from_iter(values)), 0);
+    }
+    transposed(&floats, &[weight.cols]).remove(0)
 }
 
 /// Of a matrix whose values have `BYTES` bytes.

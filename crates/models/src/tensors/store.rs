@@ -135,6 +135,14 @@ impl Tensors {
         Packed::find(&self.by_name, &self.stored_name(name)).is_some()
     }
 
+    /// Counts the tensors of a module as read.
+    pub fn pass_over(&self, module: &str) {
+        let weight = self.stored_name(&format!("{module}.weight"));
+        let start = weight.strip_suffix("weight").unwrap_or(&weight);
+        let tensors = self.by_name.range(start.to_owned()..).take_while(|(name, _)| name.starts_with(start));
+        tensors.for_each(|(_, tensor)| tensor.is_unpacked.set(true));
+    }
+
     /// Once a family has taken what it needs: refuses a tensor that is left over, and a value that is not finite.
     /// `is_elsewhere` tells the tensors of the model's other parts, which are read separately or not served.
     pub fn check(&self, is_elsewhere: impl Fn(&str) -> bool) -> Result<()> {

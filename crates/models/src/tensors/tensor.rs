@@ -19,7 +19,7 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     /// Set once a family has asked for it.
     pub read_as: OnceCell<Format>,
-    /// Set instead once it is part of a packed weight, whose reader checks its values.
+    /// Set instead once it is part of a packed weight, whose reader checks its values, or is passed over.
     pub is_unpacked: Cell<bool>,
 }
 

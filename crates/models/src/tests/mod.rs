@@ -264,7 +264,7 @@ fn generation_settings_are_read_as_windows_saves_them() {
 #[test]
 fn fused_experts_are_cut_into_slices_with_their_own_names() {
     let model = granite(json!({})).load();
-    let weights: Vec<_> = experts(&model).iter().flat_map(|e| [&e.gate, &e.up, &e.down]).collect();
+    let weights: Vec<_> = experts(&model).iter().flat_map(Expert::matrices).collect();
     let first_rows: Vec<_> = weights.iter().map(|weight| (weight.row(0)[0] as usize - 1) / weight.cols).collect();
     assert_eq!(first_rows, [0, 96, 0, 192, 288, 128]);
     assert_eq!(weights.iter().map(|weight| &weight.name).collect::<HashSet<_>>().len(), 6);
@@ -317,6 +317,6 @@ fn a_cut_through_an_fp8_block_keeps_each_row_its_scale() {
     let scheme = json!({"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}});
     let checkpoint = granite(scheme).with(name, fp8_ones(&[2, 192, 128]));
     let model = checkpoint.with(&format!("{name}_scale_inv"), counting(&[2, 2, 1])).load();
-    let Expert { gate, up, .. } = &experts(&model)[1];
+    let Expert { gate: Some(gate), up, .. } = &experts(&model)[1] else { panic!("it has no gate") };
     assert_eq!([gate.row(95)[0], up.row(31)[0], up.row(32)[0], up.row(95)[0]], [3.0, 3.0, 4.0, 4.0]);
 }

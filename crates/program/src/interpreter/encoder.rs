@@ -1,6 +1,6 @@
 //! A whole encoder, for one item.
 
-use super::math::{Matrix, attend, group_norm, linear, row_by_row};
+use super::math::{Matrix, attend, group_norm, keys_and_values, linear, row_by_row};
 use crate::{Attention, Extent, Grid, Op, Program, Weight};
 
 /// `inputs` has the grid and the values of each [`Op::Input`]. Returns the output, row after row.
@@ -23,8 +23,8 @@ pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
                 let windows: Matrix = (0..extent.rows(value)).map(covered).collect();
                 linear(&windows, weight, bias.as_ref())
             }
-            Op::Attention { q, k, v, shape, sinks } => {
-                attention(&values[q.0], &values[k.0], &values[v.0], shape, sinks.as_ref())
+            Op::Attention { q, kv, shape, sinks } => {
+                attention(&values[q.0], &keys_and_values(*kv, shape, &values), shape, sinks.as_ref())
             }
             op => row_by_row(op, &values, |row| row),
         };
@@ -33,8 +33,7 @@ pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
     values.pop().expect("a program has ops").concat()
 }
 
-fn attention(queries: &Matrix, keys: &Matrix, values: &Matrix, shape: &Attention, sinks: Option<&Weight>) -> Matrix {
-    let all: Vec<_> = keys.iter().zip(values).map(|(key, value)| [&key[..], value]).collect();
+fn attention(queries: &Matrix, all: &[[&[f32]; 2]], shape: &Attention, sinks: Option<&Weight>) -> Matrix {
     let of_row = |(row, query): (usize, &Vec<f32>)| {
         let seen = &all[shape.sees(row, all.len())];
         let groups = query.chunks(query.len() / shape.kv_heads).enumerate();

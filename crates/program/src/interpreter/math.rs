@@ -1,6 +1,9 @@
 //! The arithmetic of the ops that decoders and encoders share.
 
-use crate::{Activation, Affine, Attention, Expert, ExpertActivation, Op, Value, Weight};
+use crate::{
+    Activation, Affine, Attention, Expert, ExpertActivation, ExpertGroups, Kv, Op, Router, Scoring, Slice, Value,
+    Weight,
+};
 
 /// One vector for each row.
 pub type Matrix = Vec<Vec<f32>>;
@@ -10,8 +13,25 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
     let of = |value: &Value| values[value.0].iter();
     let placed = |value| of(value).enumerate().map(|(row, x)| (x, position(row)));
     match op {
-        Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, &gain.row(0), *eps)).collect(),
+        Op::Norm { x, gain, eps } => of(x).map(|x| norm(x, gain, *eps)).collect(),
         Op::Linear { x, weight, bias } => linear(&values[x.0], weight, bias.as_ref()),
+        Op::HeadLinear { x, matrices } => {
+            let mut out = vec![Vec::new(); values[x.0].len()];
+            for (head, matrix) in matrices.iter().enumerate() {
+                let heads: Matrix = of(x).map(|x| x[head * matrix.cols..][..matrix.cols].to_vec()).collect();
+                out.iter_mut().zip(linear(&heads, matrix, None)).for_each(|(out, head)| out.extend(head));
+            }
+            out
+        }
+        Op::Concat { slices, heads } => {
+            let mut out = vec![Vec::new(); values[slices[0].x.0].len()];
+            for (head, Slice { x, channels }) in (0..*heads).flat_map(|head| slices.iter().map(move |it| (head, it))) {
+                out.iter_mut()
+                    .zip(of(x))
+                    .for_each(|(out, x)| out.extend(&x[head * x.len() / heads..][channels.clone()]));
+            }
+            out
+        }
         Op::Rope { x, rope } => {
             placed(x).map(|(x, at)| rotate(x, rope.head_dim, rope.frequencies.len(), |i| rope.turn(at, i))).collect()
         }
@@ -20,7 +40,9 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
         Op::Mul { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a * b)).collect(),
         Op::ScaleRows { x, by } => of(x).zip(of(by)).map(|(x, by)| x.iter().map(|x| x * by[0]).collect()).collect(),
         Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
-        Op::Route { logits, top_k, normalize } => of(logits).map(|x| route(x, *top_k, *normalize)).collect(),
+        Op::Route { logits, top_k, normalize, router } => {
+            of(logits).map(|x| route(x, *top_k, *normalize, router)).collect()
+        }
         Op::Experts { x, route, experts, activation } => {
             of(x).zip(of(route)).map(|(x, route)| mixture(x, route, experts, *activation)).collect()
         }
@@ -33,6 +55,15 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
             .map(|(x, t)| rotate(x, t.len(), t.len() / 2, |i| (t[i], t[t.len() / 2 + i])))
             .collect(),
         _ => unreachable!("{} has no place in this kind of program", op.name()),
+    }
+}
+
+/// The key and the value of each row that an attention op brings.
+pub fn keys_and_values<'a>(kv: Kv, shape: &Attention, values: &'a [Matrix]) -> Vec<[&'a [f32]; 2]> {
+    match kv {
+        Kv::Pair { k, v } => values[k.0].iter().zip(&values[v.0]).map(|(k, v)| [&k[..], v]).collect(),
+        Kv::Latent { k } => values[k.0].iter().map(|k| [&k[..], &k[..shape.value_dim]]).collect(),
+        Kv::Shared { .. } => Vec::new(),
     }
 }
 
@@ -80,6 +111,7 @@ pub fn activate(x: f32, function: Activation) -> f32 {
         Activation::GeluTanh => x / 2.0 * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh()),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::SquaredRelu => x.clamp(0.0, f32::INFINITY).powi(2),
         Activation::Tanh => x.tanh(),
     }
 }
@@ -106,12 +138,13 @@ pub fn softmax(scores: &[f32]) -> Vec<f32> {
     powers.into_iter().map(|power| power / sum).collect()
 }
 
-fn norm(x: &[f32], gain: &[f32], eps: f32) -> Vec<f32> {
-    let normed = |run: &[f32]| {
+fn norm(x: &[f32], gain: &Weight, eps: f32) -> Vec<f32> {
+    let gains = gain.values(0..gain.rows);
+    let normed = |(run, gain): (&[f32], &[f32])| {
         let rms = (dot(run, run) / run.len() as f32 + eps).sqrt();
         pairwise(run, gain, |x, gain| x / rms * gain)
     };
-    x.chunks(gain.len()).flat_map(normed).collect()
+    x.chunks(gain.cols).zip(gains.chunks(gain.cols).cycle()).flat_map(normed).collect()
 }
 
 pub fn linear(x: &[Vec<f32>], weight: &Weight, bias: Option<&Weight>) -> Matrix {
@@ -135,13 +168,34 @@ pub fn rotate(x: &[f32], head_dim: usize, pairs: usize, cos_sin: impl Fn(usize) 
     out
 }
 
-fn route(logits: &[f32], top_k: usize, normalize: bool) -> Vec<f32> {
-    let shares = softmax(logits);
-    let mut ranked: Vec<usize> = (0..logits.len()).collect();
-    ranked.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    ranked.truncate(top_k);
-    let total = if normalize { ranked.iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
-    ranked.into_iter().flat_map(|expert| [expert as f32, shares[expert] / total]).collect()
+fn route(logits: &[f32], top_k: usize, normalize: bool, router: &Router) -> Vec<f32> {
+    let scores = match router.scoring {
+        Scoring::Softmax => softmax(logits),
+        Scoring::Sigmoid => logits.iter().map(|&logit| activate(logit, Activation::Sigmoid)).collect(),
+    };
+    let mut merits = match &router.bias {
+        _ if router.ranks_by_logits() => logits.to_vec(),
+        Some(bias) => pairwise(&scores, &bias.row(0), |score, bias| score + bias),
+        None => scores.clone(),
+    };
+    if let Some(ExpertGroups { count, kept }) = router.groups {
+        let size = merits.len() / count;
+        let best_two = |group: &[f32]| best_first(group)[..2].iter().map(|&expert| group[expert]).sum();
+        let sums: Vec<f32> = merits.chunks(size).map(best_two).collect();
+        best_first(&sums)[kept..].iter().for_each(|group| merits[group * size..][..size].fill(f32::NEG_INFINITY));
+    }
+    let chosen = &best_first(&merits)[..top_k];
+    // The least addend keeps sigmoids that are all zero from making NaN.
+    let total = if normalize { chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + 1e-20 } else { 1.0 };
+    let scales = router.scales.as_ref().map_or(vec![1.0; logits.len()], |scales| scales.row(0));
+    chosen.iter().flat_map(|&expert| [expert as f32, scores[expert] / total * scales[expert]]).collect()
+}
+
+/// The indices of values. Ties go to the lower one.
+pub fn best_first(values: &[f32]) -> Vec<usize> {
+    let mut ranked: Vec<usize> = (0..values.len()).collect();
+    ranked.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    ranked
 }
 
 fn mixture(x: &[f32], route: &[f32], experts: &[Expert], activation: ExpertActivation) -> Vec<f32> {
@@ -152,6 +206,7 @@ fn mixture(x: &[f32], route: &[f32], experts: &[Expert], activation: ExpertActiv
         let inner: Matrix = first.iter().map(|&linear| apply(x, linear)).collect();
         let active = pairwise(&inner[0], &inner[inner.len() - 1], |gate, up| match activation {
             ExpertActivation::Gated(function) => activate(gate, function) * up,
+            ExpertActivation::Ungated(function) => activate(up, function),
             ExpertActivation::Clamped { alpha, limit } => {
                 let gate = gate.clamp(f32::NEG_INFINITY, limit);
                 gate * activate(alpha * gate, Activation::Sigmoid) * (up.clamp(-limit, limit) + 1.0)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use half::bf16;
-use tokmill_program::interpreter::{Matrix, attend, encode, rotate, row_by_row};
+use tokmill_program::interpreter::{Matrix, attend, encode, keys_and_values, rotate, row_by_row};
 use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight};
 
 use self::states::{States, state_pages};
@@ -249,12 +249,12 @@ impl Machine {
                 values[x.0].iter().zip(places).map(rotated).collect()
             }
             Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
-            Op::Attention { q, k, v, shape, sinks } => {
+            Op::Attention { q, kv, shape, sinks } => {
                 let layer = self.program.ops()[..index].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
                 let LayerCache { group, part } = self.caches.layers[layer];
                 let stored = if shape.causal { places } else { source };
-                for ((k, v), &(row, at)) in values[k.0].iter().zip(&values[v.0]).zip(stored) {
-                    self.kv.insert((part, rows[row].tables.slot(group, at)), [k.clone(), v.clone()]);
+                for (both, &(row, at)) in keys_and_values(*kv, shape, values).into_iter().zip(stored) {
+                    self.kv.insert((part, rows[row].tables.slot(group, at)), both.map(Vec::from));
                 }
                 self.attend(layer, *shape, sinks.clone(), &values[q.0], batch)
             }

@@ -48,7 +48,8 @@ impl Builder<'_> {
             });
         }
 
-        let gates_and_ups: Vec<_> = experts.iter().map(|expert| vec![expert.gate.clone(), expert.up.clone()]).collect();
+        let gates_and_ups: Vec<_> =
+            experts.iter().map(|expert| Vec::from_iter(expert.matrices().take(2).cloned())).collect();
         let downs: Vec<_> = experts.iter().map(|expert| vec![expert.down.clone()]).collect();
         let both = self.stack(&gates_and_ups)?;
         let down = self.stack(&downs)?;
@@ -57,7 +58,7 @@ impl Builder<'_> {
             [both, down].map(|stack| Matmul { stack, bias, factor: 1.0, inputs: Inputs::Routed { routes, order } });
 
         let wide = self.matmul("gate and up", &both, self.held[&x], rows);
-        let inner = self.swiglu(wide, both.stack.starts[1], experts[0].gate.rows);
+        let inner = self.swiglu(wide, both.stack.starts[1], experts[0].up.rows);
         let out = self.matmul("down", &down, inner, rows);
         self.choices.insert(value, out);
         Ok(())

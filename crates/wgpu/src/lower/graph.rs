@@ -1,6 +1,6 @@
 //! A program's ops as a graph: which of them its output needs, and who reads each result.
 
-use tokmill_program::{Attention, Op, Program, Value};
+use tokmill_program::{Attention, Kv, Op, Program, Value};
 
 pub struct Graph<'p> {
     pub program: &'p Program,
@@ -50,7 +50,7 @@ impl<'p> Graph<'p> {
     }
 
     pub fn layer(&self, value: Value) -> Option<Layer> {
-        if let Op::Attention { q, k, v, shape, .. } = self.program[value] {
+        if let Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } = self.program[value] {
             Some(Layer { value, q, k, v, shape })
         } else {
             None

@@ -71,6 +71,7 @@ impl Builder<'_> {
                     Activation::Sigmoid => "sigmoid",
                     Activation::Silu => "silu",
                     Activation::Tanh => "safe_tanh",
+                    Activation::SquaredRelu => unreachable!("the platform lacks that feature"),
                 };
                 format!("{function}({})", self.operand(own, x))
             }
@@ -140,6 +141,9 @@ impl Builder<'_> {
             | Op::AddEmbedding { .. }
             | Op::CausalConv { .. }
             | Op::GatedDelta { .. }
+            | Op::HeadLinear { .. }
+            | Op::Concat { .. }
+            | Op::Mamba { .. }
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }

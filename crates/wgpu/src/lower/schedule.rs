@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use anyhow::{Result, bail};
-use tokmill_program::{Expert, Op, Program, Value, Weight, Window};
+use tokmill_program::{Expert, Kv, Op, Program, Value, Weight, Window};
 use tokmill_runtime::Fusion;
 
 use super::graph::{Graph, Layer};
@@ -121,8 +121,8 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         Op::Source { .. } => Node::Source(value),
         Op::Linear { .. } => Node::Matmul(value),
         Op::Conv { x, window, .. } => Node::Conv { value, x, window },
-        Op::Attention { q, k, v, shape, .. } => Node::Attention(Layer { value, q, k, v, shape }),
-        Op::Route { logits, top_k, normalize } => Node::Route { value, logits, top_k, normalize },
+        Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } => Node::Attention(Layer { value, q, k, v, shape }),
+        Op::Route { logits, top_k, normalize, .. } => Node::Route { value, logits, top_k, normalize },
         Op::Norm { .. }
         | Op::LayerNorm { .. }
         | Op::GroupNorm { .. }
@@ -139,7 +139,13 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::Join { .. }
         | Op::Select { .. }
         | Op::Experts { .. } => Node::Run(Run::new(graph, vec![value])),
-        Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } => {
+        Op::Attention { .. }
+        | Op::HeadLinear { .. }
+        | Op::Concat { .. }
+        | Op::Mamba { .. }
+        | Op::AddEmbedding { .. }
+        | Op::CausalConv { .. }
+        | Op::GatedDelta { .. } => {
             bail!("the wgpu platform has no kernel for {}", op.name())
         }
     })

@@ -85,7 +85,7 @@ impl Model {
     fn experts(&mut self, x: Value, count: usize, top_k: usize, width: usize) -> Value {
         let hidden = self.program.width(x);
         let logits = self.linear(x, count);
-        let route = self.push(Op::Route { logits, top_k, normalize: true });
+        let route = self.push(Op::route(logits, top_k, true));
         let expert =
             |_| Expert::new(self.weight(width, hidden), self.weight(width, hidden), self.weight(hidden, width));
         let experts = (0..count).map(expert).collect();

@@ -3,10 +3,13 @@
 //! Half of them are *broken* in a place or two: a value has one more op after it or one more user, or an op reads
 //! something else than usual. A rule that fires there all the same gives a wrong result.
 
-use tokmill_program::{Activation, Attention, DeltaRule, DeltaShape, Expert, ExpertActivation, Op, Value};
+use tokmill_program::{
+    Activation, Attention, DeltaRule, DeltaShape, Expert, ExpertActivation, Kv, Op, Router, Scoring, Slice, Value,
+};
 use tokmill_runtime::Feature;
 
 use super::builder::{Builder, Rows};
+use crate::programs::model::EPS;
 use crate::programs::weights::Storage;
 
 /// The standard deviation of attention scores. A few keys take most of each softmax, so one wrong key shows.
@@ -193,6 +196,55 @@ pub fn loose_attention(builder: &mut Builder, x: Value, dims: HeadDims) -> Value
     attend(builder, [q, k, v], shape)
 }
 
+/// Latent attention over whatever earlier values have the right widths.
+pub fn latent_attention(builder: &mut Builder, x: Value, (head_dim, value_dim): HeadDims) -> Value {
+    let heads = builder.random.choose(&[1, 2, 5]);
+    let [q, k] = [builder.operand(x, heads * head_dim), builder.fitted(x, head_dim)];
+    let usual = Attention::new(heads, 1, head_dim);
+    let scale = usual.scale * SHARPNESS / (builder.size(q) * builder.size(k));
+    let window = builder.random.choose(&[None, Some(21)]);
+    let shape = Attention { value_dim, scale, window, is_latent: true, ..usual };
+    builder.push(Op::Attention { q, kv: Kv::Latent { k }, shape, sinks: None })
+}
+
+/// Other queries to the keys and values of the first attention that has any. Without one, the stream stays as it is.
+pub fn shared_attention(builder: &mut Builder, x: Value) -> Value {
+    let stores = |op: &Op| matches!(op, Op::Attention { kv: Kv::Pair { .. } | Kv::Latent { .. }, .. });
+    let Some(attention) = builder.program.first(stores) else { return x };
+    let Op::Attention { q: earlier, shape, .. } = builder.program[attention] else { unreachable!("it was chosen so") };
+    let heads = shape.kv_heads * builder.random.choose(&[1, 3]);
+    let q = builder.linear_of_size(x, heads * shape.head_dim, builder.size(earlier));
+    let mixed = builder.push(Op::Attention {
+        q,
+        kv: Kv::Shared { attention },
+        shape: Attention { heads, ..shape },
+        sinks: None,
+    });
+    let mixed = builder.linear(mixed, builder.width(x));
+    builder.add(x, mixed)
+}
+
+pub fn head_linear(builder: &mut Builder, x: Value) -> Value {
+    let heads = builder.random.choose(&[1, 2, 3]);
+    let [rows, cols] = [(); 2].map(|()| builder.any_width());
+    let x = builder.fitted(x, heads * cols);
+    let gain = 1.0 / builder.size(x);
+    let matrices = (0..heads).map(|_| builder.matrix(rows, cols, gain)).collect();
+    builder.push(Op::HeadLinear { x, matrices })
+}
+
+/// Of the stream and up to two earlier values, which are cut anywhere.
+pub fn concat(builder: &mut Builder, x: Value) -> Value {
+    let heads = builder.random.choose(&[1, 2, 3]);
+    let slice = |index| {
+        let width = builder.any_width();
+        let x = if index == 0 { builder.fitted(x, heads * width) } else { builder.operand(x, heads * width) };
+        Slice { x, channels: builder.random.choose(&[0, 3, 8])..width - builder.random.choose(&[0, 1, 8]) }
+    };
+    let slices = (0..4 - heads).map(slice).collect();
+    builder.push(Op::Concat { slices, heads })
+}
+
 fn any_shape(builder: &mut Builder, x: Value, from: Value, (head_dim, value_dim): HeadDims) -> Attention {
     let value_dim = if builder.has(Feature::ValueWidth) { value_dim } else { head_dim.min(value_dim) };
     let head_dim = if builder.has(Feature::ValueWidth) { head_dim } else { value_dim };
@@ -210,7 +262,7 @@ fn any_shape(builder: &mut Builder, x: Value, from: Value, (head_dim, value_dim)
 fn attend(builder: &mut Builder, [q, k, v]: [Value; 3], shape: Attention) -> Value {
     let scale = shape.scale * SHARPNESS / (builder.size(q) * builder.size(k));
     let sinks = builder.varies(Feature::Sinks).then(|| builder.weight([1, shape.heads], 2.0, 1.0));
-    builder.push(Op::Attention { q, k, v, shape: Attention { scale, ..shape }, sinks })
+    builder.push(Op::Attention { q, kv: Kv::Pair { k, v }, shape: Attention { scale, ..shape }, sinks })
 }
 
 /// The delta rule with no convolution before it, and no norm after it.
@@ -221,6 +273,22 @@ pub fn loose_gated_delta(builder: &mut Builder, x: Value, dims: HeadDims) -> Val
     let strength = if builder.random.one_in(2) { decay } else { builder.activate(decay) };
     let mixed = delta_rule(builder, qkv, [decay, strength], shape);
     let mixed = builder.linear(mixed, builder.width(x));
+    builder.add(x, mixed)
+}
+
+/// Mamba-2 after a convolution, and before a norm that may have gains for each group.
+pub fn mamba(builder: &mut Builder, x: Value, dims: HeadDims) -> Value {
+    let shape = any_delta_shape(builder, dims);
+    let qkv = builder.fitted(x, 2 * shape.key_width() + shape.value_width());
+    let qkv = builder.causal_conv(qkv);
+    let step = builder.operand(x, shape.value_heads);
+    let [rate, decay_bias, skip] =
+        [(2.0, 1.0), (-3.0, 0.7), (1.0, 0.3)].map(|(middle, rms)| builder.weight([1, shape.value_heads], middle, rms));
+    let mixed = builder.push(Op::Mamba { qkv, step, rule: DeltaRule { shape, rate, decay_bias }, skip });
+    let groups = if builder.varies(Feature::GroupGains) { shape.value_heads } else { 1 };
+    let gain = builder.weight([groups, shape.value_dim], 1.0, 0.25);
+    let normed = builder.push(Op::Norm { x: mixed, gain, eps: EPS });
+    let mixed = builder.linear(normed, builder.width(x));
     builder.add(x, mixed)
 }
 
@@ -248,7 +316,13 @@ pub fn experts(builder: &mut Builder, x: Value) -> Value {
         builder.add(choices, nudge)
     };
     let normalize = builder.random.one_in(2);
-    let route = builder.push(Op::Route { logits, top_k, normalize });
+    let mut router = Router::default();
+    if builder.varies(Feature::Routers) {
+        router.scoring = builder.random.choose(&[Scoring::Softmax, Scoring::Sigmoid]);
+        router.bias = (router.scoring == Scoring::Sigmoid).then(|| builder.weight([1, count], 0.0, 0.03));
+        router.scales = builder.random.one_in(2).then(|| builder.weight([1, count], 1.0, 0.25));
+    }
+    let route = builder.push(Op::Route { logits, top_k, normalize, router });
 
     let width = builder.width(x);
     let inner = builder.any_width();
@@ -264,7 +338,12 @@ pub fn experts(builder: &mut Builder, x: Value) -> Value {
     let mut activation = ExpertActivation::SWIGLU;
     if builder.varies(Feature::ExpertActivations) {
         let clamped = ExpertActivation::Clamped { alpha: 1.7, limit: 1.2 };
-        activation = builder.random.choose(&[ExpertActivation::Gated(Activation::GeluTanh), clamped]);
+        activation = builder.random.choose(&[
+            ExpertActivation::Gated(Activation::GeluTanh),
+            ExpertActivation::Ungated(Activation::SquaredRelu),
+            clamped,
+        ]);
+        experts.iter_mut().filter(|_| !activation.is_gated()).for_each(|expert| expert.gate = None);
     }
     if builder.varies(Feature::ExpertBiases) {
         for expert in &mut experts {

@@ -255,7 +255,8 @@ impl<'a> Builder<'a> {
     pub fn causal_conv(&mut self, x: Value) -> Value {
         let taps = self.random.choose(&[2, 3, 4, 4, 8]);
         let weight = self.matrix(self.width(x), taps, 1.3 / self.size(x));
-        self.push(Op::CausalConv { x, weight })
+        let bias = self.varies(Feature::ConvBias).then(|| self.weight([1, self.width(x)], 0.1, 0.3));
+        self.push(Op::CausalConv { x, weight, bias })
     }
 
     /// To a size near one, perhaps with the other sign.

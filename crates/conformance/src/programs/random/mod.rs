@@ -43,6 +43,10 @@ const HEAD_DIMS: [HeadDims; 15] = [
 
 const DELTA_DIMS: [HeadDims; 7] = [(128, 128), (16, 40), (64, 64), (8, 8), (72, 24), (32, 128), (128, 56)];
 
+/// For the seeds whose ops have their rarer settings.
+const VARIED: &[Move] =
+    &[Move::HeadLinear, Move::LatentAttention((72, 40)), Move::Concat, Move::LatentAttention((64, 64))];
+
 pub struct DecoderCase {
     pub program: Program,
     pub texts: Vec<Text>,
@@ -163,12 +167,16 @@ fn grow_decoder(builder: &mut Builder, seed: usize) -> Value {
         moves.extend(deal(ON_ANY_ROWS, seed, 1).chain(hybrid_moves(seed)));
     } else if builder.is_varied {
         moves.truncate(1);
-        moves.push(Move::ExpertsBlock);
+        moves.extend(deal(VARIED, seed, 2).chain([Move::ExpertsBlock]));
+        moves.extend(deal(&DELTA_DIMS, seed, 1).map(Move::Mamba).filter(|_| seed % 4 >= 2));
     } else {
         moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 2)));
         moves.push(Move::MlpBlock);
     }
-    let x = play(builder, x, moves);
+    let mut x = play(builder, x, moves);
+    if builder.is_varied {
+        x = play(builder, x, vec![Move::SharedAttention]);
+    }
 
     if seed % 16 == 9 {
         let logits = builder.linear(x, PADDED_VOCAB);

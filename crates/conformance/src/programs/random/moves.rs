@@ -3,7 +3,10 @@
 use tokmill_program::{Grid, Op, Value, Window};
 use tokmill_runtime::Feature;
 
-use super::blocks::{Block, HeadDims, experts, loose_attention, loose_gated_delta};
+use super::blocks::{
+    Block, HeadDims, concat, experts, head_linear, latent_attention, loose_attention, loose_gated_delta, mamba,
+    shared_attention,
+};
 use super::builder::{Builder, CONTEXT, Rows};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +42,12 @@ pub enum Move {
     CausalConv,
     GatedDelta(HeadDims),
     GatedDeltaBlock(HeadDims),
+
+    HeadLinear,
+    Concat,
+    LatentAttention(HeadDims),
+    SharedAttention,
+    Mamba(HeadDims),
 
     GroupNorm,
     Modulate,
@@ -145,6 +154,13 @@ impl Move {
             CausalConv => builder.causal_conv(x),
             GatedDelta(dims) => loose_gated_delta(builder, x, dims),
             GatedDeltaBlock(dims) => Block::residual(builder, x, |block, x| block.gated_delta(x, dims)),
+
+            HeadLinear if builder.has(Feature::HeadLinear) => head_linear(builder, x),
+            Concat if builder.has(Feature::Concat) => concat(builder, x),
+            LatentAttention(dims) if builder.has(Feature::LatentAttention) => latent_attention(builder, x, dims),
+            SharedAttention if builder.has(Feature::SharedKv) => shared_attention(builder, x),
+            Mamba(dims) if builder.has(Feature::Mamba) => mamba(builder, x, dims),
+            HeadLinear | Concat | Mamba(_) | SharedAttention | LatentAttention(_) => x,
 
             GroupNorm => {
                 let channels = any_divisor(builder, width, |_| true).unwrap_or(width);

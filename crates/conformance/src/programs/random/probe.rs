@@ -5,7 +5,7 @@
 
 use half::bf16;
 use tokmill_program::interpreter::{Matrix, advance, encode, row_by_row};
-use tokmill_program::{Format, Grid, Op, Program, Value};
+use tokmill_program::{Format, Grid, Kv, Op, Program, Value};
 
 use crate::programs::edit::inputs_mut;
 
@@ -68,6 +68,12 @@ fn evaluate(program: &Program, op: &Op, grids: &[Grid], values: &[Matrix]) -> Ma
 fn across_rows(program: &Program, op: &Op, grids: &[Grid], values: &[Matrix]) -> Matrix {
     let mut alone = Program::default();
     let mut op = op.clone();
+    if let Op::Attention { kv, .. } = &mut op
+        && let Kv::Shared { attention } = *kv
+        && let Op::Attention { kv: stored, .. } = program[attention]
+    {
+        *kv = stored;
+    }
     let mut given = Vec::new();
     for input in inputs_mut(&mut op) {
         given.push((grids[input.0], values[input.0].concat()));

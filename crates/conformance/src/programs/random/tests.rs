@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use tokmill_program::{Op, Program};
+use tokmill_program::{Kv, Op, Program};
 use tokmill_runtime::Feature;
 
 use crate::{random_decoders, random_encoders};
@@ -36,8 +36,10 @@ fn traits(program: &Program) -> BTreeSet<String> {
                 note("norm after a branch", is_used_by("add") && program[*x].name() == "linear");
             }
             Op::Experts { .. } => note("experts without an add", !is_used_by("add")),
+            Op::Attention { kv: Kv::Latent { .. }, .. } => note("latent attention", true),
+            Op::Attention { kv: Kv::Shared { .. }, .. } => note("shared attention", true),
             Op::Linear { .. } => note("linear with several users", users[value.0].len() > 1),
-            Op::Attention { q, k, v, shape, .. } => {
+            Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } => {
                 note(&format!("keys {} and values {}", shape.head_dim, shape.value_dim), true);
                 note("window", shape.window.is_some());
                 note("not causal", !shape.causal);
@@ -66,7 +68,8 @@ fn the_decoders_have_every_op_and_oddity() {
     let programs = random_decoders(&Feature::all()).into_iter().map(|(program, _)| program);
     assert_have(
         programs,
-        "causal conv, gated delta, scale rows, Sigmoid, source, several embeds, several selects, activation after select",
+        "mamba, head linear, concat, latent attention, shared attention, \
+         causal conv, gated delta, scale rows, Sigmoid, source, several embeds, several selects, activation after select",
     );
 }
 

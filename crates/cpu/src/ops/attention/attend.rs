@@ -34,6 +34,8 @@ pub const SPREAD_VALUES: usize = 4 << 20;
 thread_local! {
     /// A group's scores for one block.
     static SCORES: RefCell<Vec<f32>> = RefCell::new(vec![0.0; GROUP * BLOCK]);
+    /// The values of a block of latent attention.
+    static VALUES: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
     /// A group's partials for one block, and its folded ones.
     static PARTIALS: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) };
 }
@@ -227,7 +229,34 @@ impl<'a> Attend<'a> {
                 ..by_keys
             };
             // SAFETY: as above, and `partials` holds a row for each query.
-            unsafe { self.kernels.float_matmul(&by_values) };
+            unsafe { self.add_values(by_values) };
+        });
+    }
+
+    /// # Safety
+    /// See [`FloatMatmul`]. Its pieces are a head's parts of pages.
+    unsafe fn add_values(&self, matmul: FloatMatmul) {
+        let layout = self.layout;
+        if !layout.is_latent {
+            // SAFETY: the caller's contract.
+            return unsafe { self.kernels.float_matmul(&matmul) };
+        }
+        VALUES.with_borrow_mut(|values| {
+            values.clear();
+            let mut pieces = Vec::new();
+            self.kernels.vectorize(
+                #[inline(always)]
+                || {
+                    for &at in matmul.pieces {
+                        pieces.push(values.len());
+                        layout.append_latent_values(&self.pages[at..], values);
+                    }
+                },
+            );
+            let panels: Vec<_> = matmul.panels.iter().map(|at| at - layout.values_at(0)).collect();
+            let matmul = FloatMatmul { weights: values.as_ptr(), panels: &panels, pieces: &pieces, ..matmul };
+            // SAFETY: the caller's contract, and `values` has each piece's panels.
+            unsafe { self.kernels.float_matmul(&matmul) };
         });
     }
 

@@ -17,17 +17,18 @@ const TASK_CHANNELS: usize = 512;
 pub struct CausalConv {
     /// `[tap][channel]`.
     taps: Vec<Vec<f32>>,
+    bias: Vec<f32>,
 }
 
 impl CausalConv {
-    pub fn new(weight: &Weight) -> Self {
+    pub fn new(weight: &Weight, bias: Option<&Weight>) -> Self {
         let mut taps = vec![Vec::new(); weight.cols];
         for channel in 0..weight.rows {
             for (tap, value) in taps.iter_mut().zip(weight.row(channel)) {
                 tap.push(value);
             }
         }
-        Self { taps }
+        Self { taps, bias: bias.map_or(vec![0.0; weight.rows], |bias| bias.row(0)) }
     }
 
     pub fn run(&self, workers: &mut Workers, sequences: &[Sequence], x: Matrix, out: &mut [f32]) {
@@ -47,7 +48,7 @@ impl CausalConv {
                         let row = sequence.first_row + token;
                         // SAFETY: this task alone has these channels of this span.
                         let out = unsafe { out.part(row * stride(x.width) + first, channels.len()) };
-                        out.fill(0.0);
+                        out.copy_from_slice(&self.bias[channels.clone()]);
                         for (index, tap) in self.taps.iter().enumerate() {
                             let input = match (token + index).checked_sub(self.taps.len() - 1) {
                                 Some(token) => &x.row(sequence.first_row + token)[first..],

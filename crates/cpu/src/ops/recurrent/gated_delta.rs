@@ -1,4 +1,4 @@
-//! Linear attention by the gated delta rule. A task has one value head of one span.
+//! Linear attention by the gated delta rule, or by Mamba-2's. A task has one value head of one span.
 //!
 //! The columns of a head's matrix do not depend on each other. So a tile of 32 columns goes through all the span's tokens
 //! while it stays in the first-level cache, and then the next tile does. A lane is a column, and it sums the key channels
@@ -6,7 +6,7 @@
 
 use std::cell::RefCell;
 
-use tokmill_program::{DeltaRule, DeltaShape};
+use tokmill_program::{DeltaRule, DeltaShape, Weight};
 
 use super::sequence::Sequence;
 use crate::host::disjoint::Disjoint;
@@ -48,11 +48,14 @@ pub struct GatedDelta {
     shape: DeltaShape,
     rates: Vec<f32>,
     decay_biases: Vec<f32>,
+    /// Mamba-2 has these. It has no delta and no lengths to set, and its strength is its step.
+    skips: Option<Vec<f32>>,
 }
 
 impl GatedDelta {
-    pub fn new(rule: &DeltaRule) -> Self {
-        Self { shape: rule.shape, rates: rule.rate.row(0), decay_biases: rule.decay_bias.row(0) }
+    pub fn new(rule: &DeltaRule, skip: Option<&Weight>) -> Self {
+        let skips = skip.map(|skip| skip.row(0));
+        Self { shape: rule.shape, rates: rule.rate.row(0), decay_biases: rule.decay_bias.row(0), skips }
     }
 
     pub fn run(&self, workers: &mut Workers, sequences: &[Sequence], out: &mut [f32]) {
@@ -93,30 +96,36 @@ impl GatedDelta {
         scratch.keys.resize(positions.len() * key_dim, 0.0);
         scratch.values.resize(positions.len() * self.tiles(), [0.0; COLUMNS]);
         scratch.gates.clear();
+        let is_delta = self.skips.is_none();
         for (token, position) in positions.enumerate() {
             if position >= sequence.span.start {
                 let query = &mut scratch.queries[token * key_dim..][..key_dim];
                 sequence.read_input(QKV, position, query_at..query_at + key_dim, query);
-                set_length(query, (key_dim as f32).sqrt().recip());
+                if is_delta {
+                    set_length(query, (key_dim as f32).sqrt().recip());
+                }
             }
             let key = &mut scratch.keys[token * key_dim..][..key_dim];
             sequence.read_input(QKV, position, key_at..key_at + key_dim, key);
-            set_length(key, 1.0);
+            if is_delta {
+                set_length(key, 1.0);
+            }
 
             let padded = scratch.values[token * self.tiles()..][..self.tiles()].as_flattened_mut();
             let (value, padding) = padded.split_at_mut(value_dim);
             sequence.read_input(QKV, position, value_at..value_at + value_dim, value);
             padding.fill(0.0);
 
-            let [decay, strength] = [DECAY, STRENGTH].map(|input| {
+            let [decay, strength] = [DECAY, if is_delta { STRENGTH } else { DECAY }].map(|input| {
                 let mut gate = [0.0];
                 sequence.read_input(input, position, head..head + 1, &mut gate);
                 gate[0]
             });
-            let kept = (-self.rates[head] * softplus(decay + self.decay_biases[head])).exp();
+            let step = softplus(decay + self.decay_biases[head]);
+            let kept = (-self.rates[head] * step).exp();
             // Less is as good as nothing, and would fill the state with slow subnormal numbers.
             let kept = if kept < 1e-20 { 0.0 } else { kept };
-            scratch.gates.push(Gates { kept, strength: sigmoid(strength) });
+            scratch.gates.push(Gates { kept, strength: if is_delta { sigmoid(strength) } else { step } });
         }
     }
 
@@ -150,9 +159,13 @@ impl GatedDelta {
                 break;
             }
             let key = &scratch.keys[token * key_dim..][..key_dim];
-            update(state, key, &scratch.values[token * self.tiles() + tile], scratch.gates[token]);
+            let value = &scratch.values[token * self.tiles() + tile];
+            update(state, key, value, scratch.gates[token], self.skips.is_none());
             if position >= span.start {
-                let result = recall(state, &scratch.queries[token * key_dim..][..key_dim]);
+                let mut result = recall(state, &scratch.queries[token * key_dim..][..key_dim]);
+                if let Some(skips) = &self.skips {
+                    result.iter_mut().zip(value).for_each(|(result, value)| *result += skips[head] * value);
+                }
                 let row = sequence.first_row + position - span.start;
                 let at = row * stride(self.shape.value_width()) + head * value_dim + tile * COLUMNS;
                 let columns = COLUMNS.min(value_dim - tile * COLUMNS);
@@ -175,10 +188,10 @@ fn recall(state: &[Columns], x: &[f32]) -> Columns {
     sums
 }
 
-/// Decays the state, and moves what it recalls for `key` towards `value`.
+/// Decays the state, and moves what it recalls for `key` towards `value`. Without a delta, it only adds `value`.
 #[inline(always)]
-fn update(state: &mut [Columns], key: &[f32], value: &Columns, Gates { kept, strength }: Gates) {
-    let mut deltas = recall(state, key);
+fn update(state: &mut [Columns], key: &[f32], value: &Columns, Gates { kept, strength }: Gates, is_delta: bool) {
+    let mut deltas = if is_delta { recall(state, key) } else { [0.0; COLUMNS] };
     for (delta, value) in deltas.iter_mut().zip(value) {
         *delta = strength * (value - kept * *delta);
     }

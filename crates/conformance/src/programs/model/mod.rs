@@ -1,10 +1,13 @@
 //! Small random decoders, in the op order that real families emit, scaled so that every op moves the logprobs.
 
+mod latent;
+mod mamba;
+
 use std::sync::Arc;
 
 use tokmill_program::{
-    Activation, Attention, Axis, DeltaRule, DeltaShape, Expert, ExpertActivation, Op, Program, Rope, TokenId, Value,
-    Weight,
+    Activation, Attention, Axis, DeltaRule, DeltaShape, Expert, ExpertActivation, ExpertGroups, Kv, Op, Program, Rope,
+    Router, Scoring, TokenId, Value, Weight,
 };
 use tokmill_runtime::{Fusion, Precision};
 
@@ -43,6 +46,10 @@ pub struct Model {
     /// A sigmoid gates attention's result.
     pub gated_attention: bool,
     pub sinks: bool,
+    /// From this layer on, attention reads the keys and values of the last earlier one with its window.
+    pub first_sharing: usize,
+    /// For latent attention: the channels of a head's query that are not rotated, and those of its result.
+    pub latent: Option<[usize; 2]>,
     /// The width of an expert that every token goes to, beside the routed ones.
     pub shared_expert: Option<usize>,
     pub rope_scale: f32,
@@ -83,6 +90,11 @@ pub struct Mixture {
     pub ties: bool,
     pub activation: ExpertActivation,
     pub biases: bool,
+    /// With a sigmoid, the choice has a bias, and a shared expert has no gate.
+    pub scoring: Scoring,
+    /// With groups, the logits come straight from a table. Nothing rounds them, so the bias can be large.
+    pub groups: Option<ExpertGroups>,
+    pub scales: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -90,6 +102,7 @@ pub struct Recurrent {
     pub shape: DeltaShape,
     /// Of the convolution before it.
     pub taps: usize,
+    pub is_mamba: bool,
 }
 
 impl Model {
@@ -158,8 +171,12 @@ impl Builder {
             let normed = self.norm(x, model.hidden, 1.0);
             let rope = if window.is_some() { &sliding_rope } else { &full_rope };
             let branch = match recurrent {
+                Some(recurrent) if recurrent.is_mamba => self.mamba(normed, recurrent, 1.5 / branch_scale),
                 Some(recurrent) => self.gated_delta(normed, recurrent, 1.5 / branch_scale),
-                None => self.attention(normed, rope, window, 1.5 / branch_scale),
+                None if let Some(widths) = model.latent => {
+                    self.latent_attention(normed, rope, widths, 1.5 / branch_scale)
+                }
+                None => self.attention(normed, rope, window, layer >= model.first_sharing, 1.5 / branch_scale),
             };
             x = self.add_branch(x, branch, branch_scale);
             let normed = self.norm(x, model.hidden, 1.0);
@@ -197,7 +214,7 @@ impl Builder {
         self.program.push(Op::Add { a: stream, b: branch })
     }
 
-    fn attention(&mut self, x: Value, rope: &Arc<Rope>, window: Option<usize>, gain: f32) -> Value {
+    fn attention(&mut self, x: Value, rope: &Arc<Rope>, window: Option<usize>, shares: bool, gain: f32) -> Value {
         let model @ Model { heads, kv_heads, head_dim, .. } = self.model;
         let score_scale = model.multiplier(0.125);
         let q_gain = model.sharpness() / score_scale / model.rope_scale.powi(2);
@@ -223,7 +240,9 @@ impl Builder {
         // They range from no share of the softmax to most of it.
         let sinks = model.sinks.then(|| Vec::from_iter((0..heads).map(|_| self.random.between(0.0, 8.0))));
         let sinks = sinks.map(|sinks| self.plain(heads, &sinks));
-        let mut mixed = self.program.push(Op::Attention { q, k, v, shape, sinks });
+        let can_share = |&value: &Value| matches!(self.program[value], Op::Attention { kv: Kv::Pair { .. }, shape: own, .. } if shares && own == shape);
+        let kv = self.program.values().rfind(can_share).map_or(Kv::Pair { k, v }, |attention| Kv::Shared { attention });
+        let mut mixed = self.program.push(Op::Attention { q, kv, shape, sinks });
         if model.gated_attention {
             let gate = self.sigmoid_gate(x, heads * value_dim);
             mixed = self.program.push(Op::Mul { a: mixed, b: gate });
@@ -238,14 +257,14 @@ impl Builder {
     }
 
     /// The first head remembers hundreds of tokens, and the last a few.
-    fn gated_delta(&mut self, x: Value, Recurrent { shape, taps }: Recurrent, gain: f32) -> Value {
+    fn gated_delta(&mut self, x: Value, Recurrent { shape, taps, .. }: Recurrent, gain: f32) -> Value {
         let heads = shape.value_heads;
         let channels = 2 * shape.key_width() + shape.value_width();
         let [qkv, gate, decay, strength] =
             [channels, shape.value_width(), heads, heads].map(|width| self.projection(x, width, 1.0, false, |_| 1.0));
         let weight = self.values(channels * taps, 1.5 / (taps as f32).sqrt());
         let weight = self.plain(taps, &weight);
-        let qkv = self.program.push(Op::CausalConv { x: qkv, weight });
+        let qkv = self.program.push(Op::CausalConv { x: qkv, weight, bias: None });
         let qkv = self.program.push(Op::Activate { x: qkv, function: Activation::Silu });
 
         let rates: Vec<f32> = (0..heads).map(|head| 0.005 * 100f32.powf(head as f32 / heads as f32)).collect();
@@ -265,7 +284,9 @@ impl Builder {
 
     fn mlp(&mut self, x: Value, width: usize, gain: f32) -> Value {
         let [gate, up] = [(); 2].map(|()| self.projection(x, width, 1.0, false, |_| 1.0));
-        let x = if self.model.geglu {
+        let x = if let Some(Mixture { activation: ExpertActivation::Ungated(function), .. }) = self.model.mixture {
+            self.program.push(Op::Activate { x: up, function })
+        } else if self.model.geglu {
             let gate = self.program.push(Op::Activate { x: gate, function: Activation::GeluTanh });
             self.program.push(Op::Mul { a: gate, b: up })
         } else {
@@ -285,13 +306,26 @@ impl Builder {
             router.fill(0.0);
         }
         let weight = self.plain(hidden, &router);
-        let logits = self.program.push(Op::Linear { x, weight, bias: None });
-        let route = self.program.push(Op::Route { logits, top_k: mixture.top_k, normalize: mixture.normalize });
+        let Mixture { experts: count, top_k, normalize, scoring, groups, .. } = mixture;
+        let logits = if groups.is_some() {
+            let table = self.values(PADDED_VOCAB * count, 1.0);
+            Op::Embed { table: self.plain(count, &table) }
+        } else {
+            Op::Linear { x, weight, bias: None }
+        };
+        let logits = self.program.push(logits);
+        let bias =
+            (scoring == Scoring::Sigmoid).then(|| self.values(count, if groups.is_some() { 0.15 } else { 0.005 }));
+        let scales = mixture.scales.then(|| Vec::from_iter((0..count).map(|_| self.random.between(0.5, 1.5))));
+        let [bias, scales] = [bias, scales].map(|values| values.map(|values| self.store(Storage::F32, count, &values)));
+        let route =
+            self.program.push(Op::Route { logits, top_k, normalize, router: Router { scoring, bias, groups, scales } });
         let expert = |_| {
             let gate = self.matrix(mlp, hidden, 1.0);
             let up = self.matrix(mlp, hidden, 1.0);
             let down = self.output_matrix(mlp, gain * (mixture.top_k as f32).sqrt(), |_| 1.0);
             let mut expert = Expert::new(gate, up, down);
+            expert.gate.take_if(|_| !mixture.activation.is_gated());
             if mixture.biases {
                 let mut biases = [mlp, mlp, hidden].map(|len| self.values(len, 0.5));
                 self.model.routing_channels().into_iter().for_each(|channel| biases[2][channel] = 0.0);
@@ -302,9 +336,11 @@ impl Builder {
         let experts = (0..mixture.experts).map(expert).collect();
         let routed = self.program.push(Op::Experts { x, route, experts, activation: mixture.activation });
         let Some(width) = self.model.shared_expert else { return routed };
-        let shared = self.mlp(x, width, gain);
-        let by = self.sigmoid_gate(x, 1);
-        let shared = self.program.push(Op::ScaleRows { x: shared, by });
+        let mut shared = self.mlp(x, width, gain);
+        if scoring == Scoring::Softmax {
+            let by = self.sigmoid_gate(x, 1);
+            shared = self.program.push(Op::ScaleRows { x: shared, by });
+        }
         self.program.push(Op::Add { a: routed, b: shared })
     }
 
