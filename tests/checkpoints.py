@@ -96,6 +96,7 @@ def quantize(source, folder, scheme, suffix, block, scale_dtype):
             (
                 "_proj.weight",
                 "_proj",
+                "_mqa.weight",
                 "_qkv.weight",
                 "_z.weight",
                 "_qkvz.weight",

@@ -7,7 +7,7 @@ use anyhow::Result;
 use tokmill_conformance::{
     CHECKS, Check, check_random_decoder, check_random_encoder, random_decoders, random_encoders,
 };
-use tokmill_program::{Activation, Attention, Extent, Format, Op, Program, Rope, TokenId, Weight};
+use tokmill_program::{Activation, Attention, ExpertActivation, Extent, Format, Op, Program, Rope, TokenId, Weight};
 use tokmill_runtime::{
     Device, Encoder, Feature, Fusion, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, StatePages, Step,
     StepOutput, Unavailable,
@@ -244,6 +244,16 @@ fn faults_in_recurrent_layers_are_caught() {
         }
     };
     assert_caught("state_snapshots_odd_heads", "after its snapshot was overwritten:", Fault::Steps(one_page_early));
+}
+
+#[test]
+fn faults_in_sinks_routers_and_mamba_are_caught() {
+    assert_inaccurate!("accuracy_gpt_oss", Op::Attention { sinks: Some(sinks), .. } => rewrite(sinks, |_, sink| sink + 0.7));
+    assert_inaccurate!("accuracy_gpt_oss", Op::Experts { activation: ExpertActivation::Clamped { limit, .. }, .. } => *limit *= 1.2);
+    assert_inaccurate!("accuracy_deepseek", Op::Route { router, .. } => router.groups = None);
+    assert_inaccurate!("accuracy_deepseek", Op::Route { router, .. } => router.bias = None);
+    assert_inaccurate!("state_accuracy_mamba_alone", Op::Mamba { rule, .. } => rewrite(&mut rule.rate, |_, rate| 1.3 * rate));
+    assert_inaccurate!("state_accuracy_mamba_alone", Op::Mamba { skip, .. } => rewrite(skip, |_, skip| 1.2 * skip));
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
 /// Up to the attention op. `shared` is the one whose keys and values it reads, if it has none of its own.
 fn attention(config: &Config, b: &mut Builder, x: Value, slides: bool, shared: Option<Value>) -> Result<Value> {
     let json = &config.json;
-    let window = Some(json.size("sliding_window")?).filter(|&window| slides && window < config.context);
+    let window = slides.then(|| json.size("sliding_window")).transpose()?;
     let (shape, rope) =
         if slides { (config.attention, &config.sliding_rope) } else { (config.full_attention, &config.rope) };
     let shape @ Attention { heads, kv_heads, head_dim, .. } = Attention { scale: 1.0, window, ..shape };

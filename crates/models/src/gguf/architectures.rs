@@ -3,8 +3,9 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+use super::fields::{granite_factors, with_sigmoid};
 use super::hybrids;
-use super::keys::Keys;
+use super::keys::{DRAFT_LAYERS, KV_HEADS, Keys, MLP_WIDTH};
 
 pub struct GgufArchitecture {
     /// `general.architecture`.
@@ -24,13 +25,9 @@ const USUAL: GgufArchitecture =
 
 const WINDOW: &str = "attention.sliding_window";
 const WINDOW_PATTERN: &str = "attention.sliding_window_pattern";
-pub const KV_HEADS: &str = "attention.head_count_kv";
-pub const MLP_WIDTH: &str = "feed_forward_length";
 const RECURRENT_LAYERS: &str = "attention.recurrent_layers";
 /// M-RoPE's split of the channels among its axes, which makes no difference to text.
 const ROPE_SECTIONS: &str = "rope.dimension_sections";
-/// The layers at the end that are a draft head, and no part of the model.
-pub const DRAFT_LAYERS: &str = "nextn_predict_layers";
 /// The keys that may be lists, in an architecture that reads them.
 pub const LISTS: [&str; 5] = [KV_HEADS, MLP_WIDTH, WINDOW_PATTERN, RECURRENT_LAYERS, ROPE_SECTIONS];
 
@@ -164,21 +161,6 @@ fn qwen3_moe(keys: &Keys) -> Result<Value> {
     Ok(json!({"model_type": "qwen3_moe", "moe_intermediate_size": width, "norm_topk_prob": true}))
 }
 
-/// Adds the fields of DeepSeek's routing. A file that routes by a softmax may not say so, but it lacks the bias's tensor.
-pub fn with_sigmoid(keys: &Keys, mut fields: Value) -> Result<Value> {
-    const SIGMOID: f64 = 2.0;
-    keys.only("expert_gating_func", &[SIGMOID])?;
-    let groups = keys.nonzero_size("expert_group_count")?.unwrap_or(1);
-    fields["n_group"] = groups.into();
-    fields["topk_group"] = if groups > 1 { keys.size("expert_group_used_count")? } else { 1 }.into();
-    fields["norm_topk_prob"] = keys.flag("expert_weights_norm")?.into();
-    fields["routed_scaling_factor"] = keys.nonzero("expert_weights_scale")?.unwrap_or(1.0).into();
-    fields["moe_intermediate_size"] = keys.size("expert_feed_forward_length")?.into();
-    fields["n_shared_experts"] = keys.size("expert_shared_count")?.into();
-    fields["first_k_dense_replace"] = keys.nonzero_size("leading_dense_block_count")?.unwrap_or(0).into();
-    Ok(fields)
-}
-
 /// GLM-4.7-Flash is stored as this too.
 fn deepseek2(keys: &Keys) -> Result<Value> {
     // The oldest files have a head's sizes under the usual keys. In others, those are the latent vector's.
@@ -214,16 +196,6 @@ fn granite(keys: &Keys) -> Result<Value> {
     keys.only("rope.scaling.finetuned", &[1.0])?;
     let family = if keys.nonzero_size("expert_count")?.is_some() { "granitemoe" } else { "granite" };
     granite_factors(keys, json!({"model_type": family}))
-}
-
-/// Adds the fields of Granite's multipliers.
-pub fn granite_factors(keys: &Keys, mut fields: Value) -> Result<Value> {
-    let usual_scale = (keys.head_dim()? as f64).powf(-0.5);
-    fields["attention_multiplier"] = keys.nonzero("attention.scale")?.unwrap_or(usual_scale).into();
-    fields["embedding_multiplier"] = keys.nonzero("embedding_scale")?.into();
-    fields["residual_multiplier"] = keys.nonzero("residual_scale")?.into();
-    fields["logits_scaling"] = keys.nonzero("logit_scale")?.into();
-    Ok(fields)
 }
 
 /// LongRoPE's factors are tensors, which are applied once the file is open.

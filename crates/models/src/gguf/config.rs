@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokmill_gguf::{Header, quote};
 
-use super::architectures::{ARCHITECTURES, DRAFT_LAYERS, GgufArchitecture, LISTS};
-use super::keys::Keys;
+use super::architectures::{ARCHITECTURES, GgufArchitecture, LISTS};
+use super::keys::{DRAFT_LAYERS, Keys};
 use crate::families::Architecture;
 use crate::files::Json;
 use crate::tensors::GgufLayout;

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use super::architectures::{DRAFT_LAYERS, KV_HEADS, MLP_WIDTH, granite_factors, with_sigmoid};
-use super::keys::Keys;
+use super::fields::{granite_factors, with_sigmoid};
+use super::keys::{DRAFT_LAYERS, KV_HEADS, Keys, MLP_WIDTH};
 
 pub const LFM2_NAMES: &[(&str, &str)] = &[
     ("model.embedding_norm", "token_embd_norm"),

@@ -8,6 +8,11 @@ use tokmill_gguf::{Header, quote};
 
 use crate::files::Json;
 
+pub const KV_HEADS: &str = "attention.head_count_kv";
+pub const MLP_WIDTH: &str = "feed_forward_length";
+/// The layers at the end that are a draft head, and no part of the model.
+pub const DRAFT_LAYERS: &str = "nextn_predict_layers";
+
 pub struct Keys<'a> {
     header: &'a Header,
     /// Those that have one value.

@@ -2,6 +2,7 @@
 
 mod architectures;
 mod config;
+mod fields;
 mod hybrids;
 mod keys;
 

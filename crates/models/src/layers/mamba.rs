@@ -71,8 +71,8 @@ impl Mamba {
     fn convolve(self, b: &mut Builder, qkv: Value, shape: DeltaShape) -> Result<Value> {
         let (json, name) = (&b.config.json, format!("{}.conv1d", self.prefix));
         let [keys, values] = [shape.key_width(), shape.value_width()];
+        let (weight, bias) = b.causal_conv_weights(&name, 2 * keys + values, self.taps, json.flag(self.conv_bias)?)?;
         let order: Vec<_> = (values + keys..values + 2 * keys).chain(values..values + keys).chain(0..values).collect();
-        let (weight, bias) = b.causal_conv_weights(&name, order.len(), self.taps, json.flag(self.conv_bias)?)?;
         let reorder = |stored: Weight| select_channels(&stored, &stored.name, &order);
         let mixed = b.push(Op::CausalConv { x: qkv, weight: reorder(weight), bias: bias.map(reorder) });
         Ok(b.activate(mixed, Activation::Silu))

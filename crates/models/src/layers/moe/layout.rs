@@ -1,35 +1,11 @@
-//! A mixture of experts, in each layout that checkpoints have.
+//! Reads experts, in each layout that checkpoints have.
 
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Activation, Expert, ExpertActivation, ExpertGroups, Op, Router, Scoring, Value, Weight};
+use tokmill_program::{Expert, Weight};
 
-use super::builder::Builder;
-use super::mlp::GatedMlp;
-use crate::config::Config;
+use crate::layers::builder::Builder;
 use crate::tensors::{select_channels, transposed};
-
-/// A router and its experts.
-pub struct Moe {
-    pub experts: usize,
-    pub top_k: usize,
-    /// An expert's inner width.
-    pub width: usize,
-    pub normalize: bool,
-    pub activation: ExpertActivation,
-    /// On the router, and on each of the experts' matrices.
-    pub has_biases: bool,
-    pub sigmoid: Option<SigmoidRouting>,
-    /// The tensor that multiplies each expert's share.
-    pub scales: Option<&'static str>,
-}
-
-/// DeepSeek's routing, whose choice has a bias.
-#[derive(Clone, Copy)]
-pub struct SigmoidRouting {
-    groups: Option<ExpertGroups>,
-    scale: f32,
-}
 
 /// The names under which a checkpoint may keep a mixture.
 pub struct Layout {
@@ -67,66 +43,9 @@ pub const FUSED: Layout = Layout {
     experts: Experts::Fused { gate_up: "mlp.experts.gate_up_proj", down: "mlp.experts.down_proj" },
 };
 
-impl Moe {
-    /// `width` is the config's key for an expert's inner width.
-    pub fn new(config: &Config, width: &str, normalize: bool) -> Result<Self> {
-        let json = &config.json;
-        let experts = json.optional_size("num_experts")?.or(json.optional_size("n_routed_experts")?);
-        let experts = experts.map_or_else(|| json.size("num_local_experts"), Ok)?;
-        let top_k = json.size("num_experts_per_tok")?;
-        ensure!(top_k <= experts, "{} is {top_k}, but there are {experts} experts", json.name("num_experts_per_tok"));
-        let activation = ExpertActivation::Gated(config.activation);
-        Ok(Self {
-            experts,
-            top_k,
-            width: json.size(width)?,
-            normalize,
-            activation,
-            has_biases: false,
-            sigmoid: None,
-            scales: None,
-        })
-    }
-
-    /// With DeepSeek's routing, under its keys.
-    pub fn with_sigmoid(config: &Config) -> Result<Self> {
-        let json = &config.json;
-        json.expect("scoring_func", "sigmoid")?;
-        json.expect("topk_method", "noaux_tc")?;
-        let moe = Self::new(config, "moe_intermediate_size", json.flag("norm_topk_prob")?)?;
-        let groups @ ExpertGroups { count, kept } =
-            ExpertGroups { count: json.size("n_group")?, kept: json.size("topk_group")? };
-        let groups = (kept != count).then_some(groups);
-        ensure!(
-            groups.is_none_or(|groups| groups.allow(moe.experts, moe.top_k)),
-            "{} is {count} and topk_group is {kept}, but so a token cannot choose {} of {} experts",
-            json.name("n_group"),
-            moe.top_k,
-            moe.experts
-        );
-        Ok(Self {
-            sigmoid: Some(SigmoidRouting { groups, scale: json.positive("routed_scaling_factor")? as f32 }),
-            ..moe
-        })
-    }
-
-    fn router(&self, b: &Builder, name: &str) -> Result<Router> {
-        let Some(SigmoidRouting { groups, scale }) = self.sigmoid else {
-            let scales = self.scales.map(|name| b.weight(name, &[self.experts])).transpose()?;
-            return Ok(Router { scales, ..Router::default() });
-        };
-        let bias = Some(b.weight(&format!("{name}.e_score_correction_bias"), &[self.experts])?);
-        let scales = (scale != 1.0).then(|| Weight::filled(self.experts, scale));
-        Ok(Router { scoring: Scoring::Sigmoid, bias, groups, scales })
-    }
-
-    /// Reads the layout that the checkpoint has. If it has none, the error names a tensor of the first.
-    pub fn emit(&self, b: &mut Builder, x: Value, layouts: &[Layout]) -> Result<Value> {
-        self.emit_routed_by(b, x, x, layouts)
-    }
-
-    /// The same with an input of its own for the router.
-    pub fn emit_routed_by(&self, b: &mut Builder, x: Value, by: Value, layouts: &[Layout]) -> Result<Value> {
+impl Layout {
+    /// The one that the checkpoint has. If it has none, the first, so that the error names a tensor of that.
+    pub(super) fn find<'a>(b: &Builder, layouts: &'a [Self]) -> &'a Self {
         let present = |layout: &&Layout| match layout.experts {
             Experts::Separate { prefix, names: [_, up, _] } => b.has(&format!("{prefix}.0.{up}.weight")),
             Experts::Fused { gate_up: first, .. }
@@ -134,23 +53,36 @@ impl Moe {
             | Experts::Stacked([_, first, _]) => b.has(first),
         };
         let layouts = if b.is_gguf() { &GGUF } else { layouts };
-        let layout = layouts.iter().find(present).unwrap_or(&layouts[0]);
-        let logits = b.linear(by, layout.router, self.experts, self.has_biases)?;
-        let router = self.router(b, layout.router)?;
-        let route = b.push(Op::Route { logits, top_k: self.top_k, normalize: self.normalize, router });
-        let mut experts = self.read(b, &layout.experts, b.program.width(x))?;
+        layouts.iter().find(present).unwrap_or(&layouts[0])
+    }
+}
+
+/// What a config says of a layer's experts.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    pub count: usize,
+    /// The width of their input and their result, and their inner width.
+    pub hidden: usize,
+    pub width: usize,
+    pub is_gated: bool,
+    pub has_biases: bool,
+}
+
+impl Shape {
+    pub fn read(&self, b: &Builder, layout: &Experts) -> Result<Vec<Expert>> {
+        let mut experts = self.matrices(b, layout)?;
         if self.has_biases {
-            for stack in self.biases(b, &layout.experts)? {
+            for stack in self.biases(b, layout)? {
                 experts.iter_mut().zip(stack).for_each(|(expert, bias)| expert.biases.push(bias));
             }
         }
-        Ok(b.push(Op::Experts { x, route, experts, activation: self.activation }))
+        Ok(experts)
     }
 
     /// Those of all gates, of all ups, and of all downs.
     fn biases(&self, b: &Builder, experts: &Experts) -> Result<[Vec<Weight>; 3]> {
-        let (hidden, width) = (b.config.hidden, self.width);
-        let rows = |name: String, len| b.slices(&name, &[self.experts, len], &vec![1; self.experts]);
+        let Self { count, hidden, width, .. } = *self;
+        let rows = |name: String, len| b.slices(&name, &[count, len], &vec![1; count]);
         match *experts {
             Experts::Interleaved { gate_up, down } => {
                 let [gates, ups] = alternate(&rows(format!("{gate_up}_bias"), 2 * width)?, width);
@@ -164,12 +96,11 @@ impl Moe {
         }
     }
 
-    /// `hidden` is the width of their input and their result.
-    fn read(&self, b: &Builder, experts: &Experts, hidden: usize) -> Result<Vec<Expert>> {
-        let Self { experts: count, width, .. } = *self;
+    fn matrices(&self, b: &Builder, experts: &Experts) -> Result<Vec<Expert>> {
+        let Self { count, hidden, width, .. } = *self;
         let shapes = [[width, hidden], [width, hidden], [hidden, width]];
         let each_part = |read: &dyn Fn(usize) -> Result<Vec<Weight>>| {
-            let gates = if self.activation.is_gated() { read(0)? } else { Vec::new() };
+            let gates = if self.is_gated { read(0)? } else { Vec::new() };
             anyhow::Ok([gates, read(1)?, read(2)?])
         };
         let [gates, ups, downs] = match *experts {
@@ -183,10 +114,7 @@ impl Moe {
                 b.slices(names[part], &[count, rows, cols], &[rows])
             })?,
             Experts::Fused { gate_up, down } => {
-                ensure!(
-                    self.activation.is_gated(),
-                    "the tensor {gate_up} has gates, but this family's experts have none"
-                );
+                ensure!(self.is_gated, "the tensor {gate_up} has gates, but this family's experts have none");
                 let halves = stack(b, gate_up, [count, 2 * width, hidden], &[width; 2])?;
                 let [gates, ups] = [0, 1].map(|half| halves.iter().skip(half).step_by(2).cloned().collect());
                 [gates, ups, stack(b, down, [count, hidden, width], &[hidden])?]
@@ -232,14 +160,4 @@ fn alternate(weights: &[Weight], width: usize) -> [Vec<Weight>; 2] {
             .map(|whole| select_channels(whole, &format!("{}[{first}::2]", whole.name), &channels))
             .collect()
     })
-}
-
-/// Adds to what the routed experts made of `x` an expert that every token goes to, times the sigmoid of its own gate.
-pub fn add_shared_expert(b: &mut Builder, x: Value, routed: Value) -> Result<Value> {
-    let mlp = GatedMlp { prefix: "mlp.shared_expert", width: "shared_expert_intermediate_size", ..GatedMlp::PLAIN };
-    let shared = mlp.emit(b, x)?;
-    let gate = b.linear(x, "mlp.shared_expert_gate", 1, false)?;
-    let by = b.activate(gate, Activation::Sigmoid);
-    let shared = b.push(Op::ScaleRows { x: shared, by });
-    Ok(b.push(Op::Add { a: routed, b: shared }))
 }
