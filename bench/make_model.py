@@ -22,8 +22,9 @@ SHAPES = Path(__file__).parent / "shapes"
 
 
 def tensor_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
+    unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
     with torch.device("meta"):
-        model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**config))
+        model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**unquantised))
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.get("tie_word_embeddings"):
         del shapes["lm_head.weight"]
@@ -38,6 +39,19 @@ def mean_and_spread(config: dict[str, Any], name: str, shape: torch.Size) -> tup
     return 0.0, 0.02
 
 
+def random_w4a16(config: dict[str, Any], name: str, shape: torch.Size, rng: torch.Generator) -> dict[str, torch.Tensor]:
+    """A matrix as compressed-tensors stores it, with codes from -7 to 7 and about the spread of the other weights."""
+    (scheme,) = config["quantization_config"]["config_groups"].values()
+    rows, cols = shape
+    low, high = torch.randint(1, 16, (2, rows, cols // 2), generator=rng, device=rng.device, dtype=torch.uint8)
+    noise = torch.randn((rows, cols // scheme["weights"]["group_size"]), generator=rng, device=rng.device)
+    return {
+        f"{name}_packed": (low + 16 * high).view(torch.int32),
+        f"{name}_scale": (0.005 + 0.0005 * noise).bfloat16(),
+        f"{name}_shape": torch.tensor(shape),
+    }
+
+
 def random_shards(config: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rng = torch.Generator(device).manual_seed(0)
@@ -46,6 +60,9 @@ def random_shards(config: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
         if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             yield shard
             shard = {}
+        if "quantization_config" in config and name.endswith("_proj.weight"):
+            shard |= random_w4a16(config, name, shape, rng)
+            continue
         mean, spread = mean_and_spread(config, name, shape)
         shard[name] = (mean + spread * torch.randn(shape, generator=rng, device=device)).bfloat16()
     yield shard

@@ -2,13 +2,35 @@
 // uses it too, for keys of more than 256 channels.
 //
 // Each of eight warps keeps 16 queries in registers. All threads copy blocks of KEYS keys and values, the next while the
-// present one is used. attention.cuh has the order of the sums.
+// present one is used. FP8 pages are then widened into one more stage. attention.cuh has the order of the sums.
 #include "attention.cuh"
 #include "plain.cuh"
 
 // Two stages must fit the smallest card's shared memory.
 constexpr u32 KEYS = KEY_DIM > 256 ? 32 : 64;
-constexpr u32 KEY_TILE = KEYS * KEY_DIM * 2, STAGE_BYTES = KEY_TILE + KEYS * PART_DIM * 2;
+constexpr u32 THREADS = 256, PAGES = KEYS / PAGE_TOKENS, PAGE_WARPS = THREADS / 32 / PAGES;
+// The keys of a stage, as they are multiplied and as they are stored. Its values follow them.
+constexpr u32 KEY_TILE = KEYS * KEY_DIM * 2, STORED_KEYS = PAGES * PAGE_BYTES<KEY_DIM>;
+constexpr u32 STAGE_BYTES = STORED_KEYS + PAGES * PAGE_BYTES<PART_DIM>;
+
+template <u32 DIM> DEVICE void widen(u8* to, const u8* pages) {
+    UNROLL_4 for (u32 i = threadIdx.x; i < KEYS * DIM / 8; i += THREADS) {
+        u32 key = i / (DIM / 8), chunk = i % (DIM / 8), token = key % PAGE_TOKENS;
+        const u8* page = pages + key / PAGE_TOKENS * PAGE_BYTES<DIM>;
+        auto [low, high] = *(const uint2*)(page + token * DIM + 8 * chunk);
+        u32 scale = *(const u32*)(page + scale_offset<DIM>(token));
+        *(uint4*)(to + head_offset<DIM>(key, chunk)) = {fp8_pair_to_bf16(low, scale), fp8_pair_to_bf16(low >> 16, scale),
+                                                        fp8_pair_to_bf16(high, scale), fp8_pair_to_bf16(high >> 16, scale)};
+    }
+}
+
+DEVICE void prefetch_page(const u8* page, u32 part) {
+    auto prefetch_lines = [](const u8* from, u32 bytes) {
+        for (u32 byte = lane_id() * LINE; byte < bytes; byte += 32 * LINE) prefetch_to_l2(from + byte);
+    };
+    prefetch_lines(page, PAGE_BYTES<KEY_DIM>);
+    prefetch_lines(page + values_offset(part), PAGE_BYTES<PART_DIM>);
+}
 
 DEVICE void attend_block(Queries& queries, const u32 (&q)[KEY_DIM / 16][4], u32 keys, u32 first_key) {
     f32 scores[KEYS / 2] = {};
@@ -32,20 +54,26 @@ DEVICE void attend_block(Queries& queries, const u32 (&q)[KEY_DIM / 16][4], u32 
     }
 }
 
-KERNEL __launch_bounds__(256, 1) attention(const __grid_constant__ AttentionArgs a) {
+KERNEL __launch_bounds__(THREADS, 1) attention(const __grid_constant__ AttentionArgs a) {
     extern __shared__ __align__(1024) u8 memory[];
     await_inputs(a.stamp);
-    auto stage = [&](u32 key) { return shared_address(memory) + key / KEYS % 2 * STAGE_BYTES; };
+    auto stage = [&](u32 key) { return memory + key / KEYS % 2 * STAGE_BYTES; };
+    u8* widened = memory + 2 * STAGE_BYTES;
     for (Deal deal(a); deal.next();) {
         u32 first_key = deal.item->first_key, end_key = deal.item->end_key, warp = threadIdx.x / 32;
+        // A warp copies pages of its own, and looks up those of a block while it copies the block before.
+        // The last page stands in for missing ones, whose weights are zero.
+        const u32 place = warp / PAGE_WARPS;
+        auto page_at = [&](u32 key) { return deal.pages()[min(key + place * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS]; };
+        u32 next_page = page_at(first_key);
         auto fetch = [&](u32 key) {
-            // The last page stands in for missing ones, whose weights are zero.
-            for (u32 i = 0; key < end_key && i < KEYS / PAGE_TOKENS; i++) {
-                u32 place = min(key + i * PAGE_TOKENS, end_key - 1) / PAGE_TOKENS;
-                const u8* page = keys_at(a.kv, deal.pages()[place], deal.kv_head);
-                copy_async(stage(key) + i * PAGE_BYTES<KEY_DIM>, page, PAGE_BYTES<KEY_DIM>);
-                u32 values = stage(key) + KEY_TILE + i * PAGE_BYTES<PART_DIM>;
-                copy_async(values, page + values_offset(deal.part), PAGE_BYTES<PART_DIM>);
+            const u8* page = keys_at(a.kv, next_page, deal.kv_head);
+            next_page = page_at(key + KEYS);
+            if (key < end_key) {
+                u32 keys = shared_address(stage(key)) + place * PAGE_BYTES<KEY_DIM>;
+                u32 values = shared_address(stage(key)) + STORED_KEYS + place * PAGE_BYTES<PART_DIM>;
+                copy_async<32 * PAGE_WARPS>(keys, page, PAGE_BYTES<KEY_DIM>);
+                copy_async<32 * PAGE_WARPS>(values, page + values_offset(deal.part), PAGE_BYTES<PART_DIM>);
             }
             commit_copies();
         };
@@ -65,8 +93,15 @@ KERNEL __launch_bounds__(256, 1) attention(const __grid_constant__ AttentionArgs
             await_copies<0>();
             __syncthreads();
             fetch(key + KEYS);
+            if constexpr (KV_FP8) {
+                widen<KEY_DIM>(widened, stage(key));
+                widen<PART_DIM>(widened + KEY_TILE, stage(key) + STORED_KEYS);
+                __syncthreads();
+            }
             if (key > first_key && key % SPAN_KEYS == 0) queries.close_span(), queries.keep_span(kept);
-            if (queries.halves > 0) attend_block(queries, q, stage(key), key);
+            if (queries.halves > 0) attend_block(queries, q, shared_address(KV_FP8 ? widened : stage(key)), key);
+            // One stage in flight cannot hide the wait for memory, so a warp with no queries brings the next to L2.
+            else if (key + 2 * KEYS < end_key) prefetch_page(keys_at(a.kv, next_page, deal.kv_head), deal.part);
         }
         queries.finish(kept);
     }

@@ -66,6 +66,21 @@ DEVICE float4 fresh_four(const f32* row, u32 channel, u32 width) {
 
 // Accesses under a predicate. A branch would keep the compiler from overlapping the work around them.
 #define UNLESS_ZERO(flag) "{ .reg .pred p; setp.ne.b32 p, " flag ", 0; @p "
+DEVICE void add_if(bool wanted, u64* to, u64 v) {
+    asm volatile(UNLESS_ZERO("%0") "red.global.add.u64 [%1], %2; }" ::"r"((u32)wanted), "l"(to), "l"(v));
+}
+DEVICE void add_if(bool wanted, f32* to, float4 v) {
+#if HOPPER
+    asm volatile(UNLESS_ZERO("%0") "red.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }"
+#else
+    asm volatile(UNLESS_ZERO("%0") "red.global.add.f32 [%1], %2; @p red.global.add.f32 [%1+4], %3;"
+                 "@p red.global.add.f32 [%1+8], %4; @p red.global.add.f32 [%1+12], %5; }"
+#endif
+                 ::"r"((u32)wanted), "l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+}
+DEVICE void store_if(bool wanted, void* to, u32 v) {
+    asm volatile(UNLESS_ZERO("%0") "st.global.b32 [%1], %2; }" ::"r"((u32)wanted), "l"(to), "r"(v));
+}
 DEVICE void store_if(bool wanted, void* to, uint2 v) {
     asm volatile(UNLESS_ZERO("%0") "st.global.v2.b32 [%1], {%2, %3}; }"
                  ::"r"((u32)wanted), "l"(to), "r"(v.x), "r"(v.y));
@@ -97,24 +112,20 @@ DEVICE f32 from_f16(u16 half) {
     return value;
 }
 
-#if HOPPER
-constexpr f32 FP8_MAX = 448;
-
-DEVICE u32 pack_fp8(float4 v) {
-    u16 low, high;
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(v.y), "f"(v.x));
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(v.w), "f"(v.z));
-    return low | (u32)high << 16;
+// a * b + c in both halves, rounded once. Subnormals count.
+DEVICE u32 fma_bf16(u32 a, u32 b, u32 c) {
+    u32 result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
 }
+DEVICE u32 mul_bf16(u32 a, u32 b) { return fma_bf16(a, b, 0x80008000); }
 
-// `scale` has the same power of two in both its halves, so nothing is rounded.
-DEVICE u32 fp8_pair_to_bf16(u16 pair, u32 scale) {
-    u32 halves, scaled;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(scaled) : "r"(pack_bf16(from_f16(halves), from_f16(halves >> 16))), "r"(scale));
-    return scaled;
+// Each of the selector's low four nibbles chooses one of the 8 bytes, or with its top bit, 8 copies of that byte's sign.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+    u32 chosen;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(selector));
+    return chosen;
 }
-#endif
 
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 DEVICE float4 operator-(float4 a, float4 b) { return {a.x - b.x, a.y - b.y, a.z - b.z, a.w - b.w}; }
@@ -122,6 +133,14 @@ DEVICE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z 
 DEVICE float4 operator*(float4 a, f32 b) { return {a.x * b, a.y * b, a.z * b, a.w * b}; }
 DEVICE float4 fma4(float4 a, f32 b, float4 c) {
     return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
+// With the rounding of `add_if`, which takes subnormals for zero.
+DEVICE float4 add_as_in_memory(float4 a, float4 b) {
+    auto add = [](f32 a, f32 b) {
+        asm("add.rn.ftz.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+        return a;
+    };
+    return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
 }
 DEVICE f32 sum_of_squares(float4 v) { return fmaf(v.w, v.w, fmaf(v.z, v.z, fmaf(v.y, v.y, v.x * v.x))); }
 DEVICE f32 largest_size(float4 v) { return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w))); }
@@ -215,6 +234,9 @@ DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_s
 
 DEVICE void copy_16_async(u32 to, const void* from) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+DEVICE void copy_16_async_if(bool wanted, u32 to, const void* from) {
+    asm volatile(UNLESS_ZERO("%0") "cp.async.cg.shared.global [%1], [%2], 16; }" ::"r"((u32)wanted), "r"(to), "l"(from) : "memory");
 }
 // Unless it is wanted, `from` is not read.
 DEVICE void copy_16_or_zeros_async(u32 to, const void* from, bool is_wanted) {

@@ -90,6 +90,30 @@ KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
     }
 }
 
+// Where experts differ in their formats, each format has its own matmul. This lists the tiles of one, with one warp.
+KERNEL __launch_bounds__(32) choose_tiles(const __grid_constant__ ChooseTilesArgs a) {
+    await_inputs(a.stamp);
+    u32 all = fresh<u32>(a.from_count), count = 0;
+    for (u32 first = 0; first < all; first += 32) {
+        const ExpertTile* tile = a.from + min(first + lane_id(), all - 1);
+        f32 copy = constant<f32>(a.copies + fresh<u32>(&tile->expert));
+        u32 is_chosen = first + lane_id() < all && copy >= 0, end = count + running_sum(is_chosen);
+        if (is_chosen) a.to[end - 1] = {(u32)copy, fresh<u32>(&tile->row), fresh<u32>(&tile->rows)};
+        count = __shfl_sync(FULL_WARP, end, 31);
+    }
+    if (lane_id() == 0) *a.to_count = count;
+}
+
+// Their gates and ups are then apart too. This replaces a row of gates with its product, a block to a row.
+KERNEL __launch_bounds__(256) apply_gates(const __grid_constant__ ApplyGatesArgs a) {
+    await_inputs(a.stamp);
+    for (u32 channel = threadIdx.x * 4; channel < a.width; channel += blockDim.x * 4) {
+        uint2* to = (uint2*)at(a.gates, blockIdx.x, channel * 2);
+        float4 gate = unpack_bf16(fresh<uint2>(to)), up = unpack_bf16(fresh<uint2>(at(a.ups, blockIdx.x, channel * 2)));
+        *to = pack_bf16(float4{silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w)} * up);
+    }
+}
+
 // Sums a token's experts in rank order, perhaps onto its residual stream, and empties the queues for the next layer.
 KERNEL __launch_bounds__(512) combine(const __grid_constant__ CombineArgs a) {
     start_next_kernel();

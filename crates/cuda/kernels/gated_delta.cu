@@ -26,12 +26,6 @@ extern __shared__ Tile tiles[];
 
 DEVICE f32 softplus(f32 x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
-// Transposes an 8x8 matrix of bf16.
-DEVICE u32 transposed(u32 pair) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-    return pair;
-}
-
 // One block's part of a span.
 struct Unit {
     const GatedDeltaArgs& a;

@@ -1,43 +1,9 @@
-// What both matmul kernels share: the order of tiles, and what becomes of a tile's sums.
+// What becomes of a tile's sums, in the matmuls whose weights are planes.
 //
-// Defined per variant: TILE_M (rows), TILE_N (channels), EPILOGUE, OPERANDS, BIAS.
+// Defined per variant: what tiles.cuh needs, TILE_N (channels), OPERANDS, BIAS.
 #pragma once
-#include "activations.cuh"
 #include "residual.cuh"
-
-constexpr bool IS_GATED = EPILOGUE == SWIGLU || EPILOGUE == GEGLU;
-
-struct Tile {
-    u32 row, rows, channel, expert;
-};
-
-// The tiles of a matmul, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
-struct Tiles {
-    // Row tiles that pass over the weights together. More reads the weights less often, fewer keeps x in L2.
-    static constexpr u32 BAND = 16;
-
-    const GemmArgs& a;
-    u32 live, down, across;
-
-    DEVICE Tiles(const GemmArgs& a) : a(a) {
-        live = fresh<u32>(a.live);
-        down = a.expert_tiles ? live : div_ceil(live, TILE_M * a.cluster_m);
-        across = div_ceil(a.channels, TILE_N * a.cluster_n);
-    }
-
-    DEVICE u32 count() const { return down * across; }
-
-    DEVICE Tile get(u32 index, u32 rank_m, u32 rank_n) const {
-        if (a.expert_tiles) {
-            const ExpertTile* tile = a.expert_tiles + index / across;
-            u32 channel = (index % across * a.cluster_n + rank_n) * TILE_N;
-            return {fresh<u32>(&tile->row), fresh<u32>(&tile->rows), channel, fresh<u32>(&tile->expert)};
-        }
-        u32 first = index / (BAND * across) * BAND, within = index % (BAND * across), height = min(BAND, down - first);
-        u32 row = ((first + within % height) * a.cluster_m + rank_m) * TILE_M;
-        return {row, min(TILE_M, live - min(row, live)), (within / height * a.cluster_n + rank_n) * TILE_N, 0};
-    }
-};
+#include "tiles.cuh"
 
 // Finishes 16 rows of a tile in one warp. It is made before the sums, so that its loads overlap them.
 struct Epilogue {
@@ -111,12 +77,7 @@ struct Epilogue {
     DEVICE void store(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) {
         u32 below = 8 * half, c = channel + 16 * group;
         bool wanted = has(group, half);
-        float4 v = value(sums, group, half);
-        if constexpr (EPILOGUE == GELU) v = {gelu(v.x), gelu(v.y), gelu(v.z), gelu(v.w)};
-        if constexpr (EPILOGUE == GELU_TANH || EPILOGUE == GEGLU) {
-            v = {gelu_tanh(v.x), gelu_tanh(v.y), gelu_tanh(v.z), gelu_tanh(v.w)};
-        }
-        if constexpr (EPILOGUE == SWIGLU) v = {silu(v.x), silu(v.y), silu(v.z), silu(v.w)};
+        float4 v = activate(value(sums, group, half));
         if constexpr (EPILOGUE == STORE_BF16 || EPILOGUE == GELU || EPILOGUE == GELU_TANH) {
             store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(v));
         } else if constexpr (EPILOGUE == STORE_F32) {

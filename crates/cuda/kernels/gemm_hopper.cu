@@ -5,7 +5,7 @@
 // operand that they share, and multicast it. Every sum runs over K from left to right in one accumulator, never split,
 // so the tile shape cannot change a bit.
 #include "gemm.cuh"
-#include "hopper.cuh"
+#include "ring.cuh"
 
 constexpr u32 MULTIPLIERS = TILE_M / 16;  // warps
 // Wide tiles need the registers of a whole loading warpgroup.
@@ -13,22 +13,8 @@ constexpr bool BORROWS_REGISTERS = TILE_M == 128 && TILE_N * (OPERANDS == FP8_BL
 constexpr u32 THREADS = MULTIPLIERS * 32 + (BORROWS_REGISTERS ? 128 : 32);
 constexpr u32 W_BYTES = TILE_N * LINE;
 
-// Shared memory holds the barriers, all stages of x, then all stages of the weight. A warpgroup always reads 64 lines
-// of x; those past `x_rows` are whatever follows, and reach only sums that nobody stores.
-struct Block {
-    const GemmArgs& a;
-    u32 base, cluster, rank_m, rank_n;
-    // Set once the previous kernel has ended.
-    volatile u32* has_inputs;
-
-    DEVICE u32 full(u32 stage) const { return base + 16 * stage; }
-    DEVICE u32 empty(u32 stage) const { return base + 16 * stage + 8; }
-    DEVICE u32 x(u32 stage) const { return base + BARRIER_BYTES + stage * a.depth * a.x_rows * LINE; }
-    DEVICE u32 w(u32 stage) const { return x(a.stages) + stage * a.depth * W_BYTES; }
-    DEVICE u32 depth_at(u32 plane) const { return min(a.depth, a.planes - plane); }
-    DEVICE u32 first_tile() const { return blockIdx.x / cluster; }
-    DEVICE u32 tile_step() const { return gridDim.x / cluster; }
-};
+// A warpgroup always reads 64 lines of x; those past `x_rows` are whatever follows, and reach only sums that nobody stores.
+DEVICE u32 w_stage(const Block& b, u32 stage) { return b.x(b.a.stages) + stage * b.a.depth * W_BYTES; }
 
 // This block's part of one operand of a tile.
 struct Source {
@@ -55,22 +41,9 @@ struct Source {
     }
 };
 
-// Weights do not depend on the previous kernel, so they keep memory busy while it ends: first they fill the ring, then
-// L2. A burst would delay that kernel's own reads, so they are paced. Returns how many planes went to the ring.
-template <class Load> DEVICE u32 fetch_early(const Block& b, const Source& w, Load load_stage) {
-    const GemmArgs& a = b.a;
-    u32 start = clock(), plane = 0;
-    for (u32 stage = 0; plane < a.early_planes && !*b.has_inputs; stage++, plane += a.depth) {
-        if (stage < a.stages) load_stage(stage, plane);
-        else for (u32 i = 0; i < b.depth_at(plane); i++) prefetch_to_l2(w.plane(plane + i), w.bytes);
-        while ((u32)clock() - start < plane * a.plane_cycles && !*b.has_inputs) __nanosleep(40);
-    }
-    return min(plane, a.stages * a.depth);
-}
-
 DEVICE void load(const Block& b) {
     const GemmArgs& a = b.a;
-    Tiles tiles(a);
+    Tiles tiles(a, TILE_N);
     Ring ring;
     // Ranks count down the rows first.
     u16 same_channels = ((1 << a.cluster_m) - 1) << b.rank_n * a.cluster_m, same_rows = 0;
@@ -86,12 +59,15 @@ DEVICE void load(const Block& b) {
         Source x(a.x, tile.row, x_rows, a.cluster_n, b.rank_n, same_rows, x_policy);
         auto load_w = [&](u32 stage, u32 plane) {
             barrier_expect(b.full(stage), b.depth_at(plane) * (W_BYTES + x_rows * LINE));
-            w.copy(b.w(stage), W_BYTES, plane, b.depth_at(plane), b.full(stage));
+            w.copy(w_stage(b, stage), W_BYTES, plane, b.depth_at(plane), b.full(stage));
+        };
+        auto prefetch_w = [&](u32 plane) {
+            for (u32 i = 0; i < b.depth_at(plane); i++) prefetch_to_l2(w.plane(plane + i), w.bytes);
         };
 
         u32 early = 0;
         if (index == b.first_tile()) {
-            early = fetch_early(b, w, load_w);
+            early = fetch_early(b, load_w, prefetch_w);
             await_inputs();
         }
         for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
@@ -109,18 +85,7 @@ DEVICE void load(const Block& b) {
             }
         }
     }
-    // The block must outlive its neighbours' arrivals at its barriers.
-    for (u32 stage = 0; b.cluster > 1 && stage < a.stages; stage++, ring.advance(a.stages)) {
-        barrier_wait(b.empty(ring.stage), ring.parity ^ 1);
-    }
-}
-
-DEVICE void release(const Block& b, u32 stage) {
-    if (b.cluster == 1) {
-        if (lane_id() == 0) barrier_arrive(b.empty(stage));
-    } else if (lane_id() < b.cluster) {
-        barrier_arrive_at(b.empty(stage), lane_id());
-    }
+    close_ring(b, ring);
 }
 
 DEVICE void multiply_plane(f32 (&sums)[TILE_N / 2], u64 x, u64 w, bool accumulate) {
@@ -135,7 +100,7 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE
     u32 previous = 0;
     pin(sums);
     for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
-        u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(b.w(ring.stage), 8 * LINE);
+        u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(w_stage(b, ring.stage), 8 * LINE);
         u32 next = plane, end = plane + b.depth_at(plane);
         barrier_wait(b.full(ring.stage), ring.parity);
         ROLLED do {
@@ -158,7 +123,7 @@ DEVICE void sum_scaled_tile(const Block& b, Ring& ring, u32 first_row, const Til
     const GemmArgs& a = b.a;
     const f32* scales = a.weight_scales + ((u64)tile.expert * a.planes * a.channels + tile.channel) / 16;
     for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
-        u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(b.w(ring.stage), 8 * LINE);
+        u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(w_stage(b, ring.stage), 8 * LINE);
         barrier_wait(b.full(ring.stage), ring.parity);
         ROLLED for (u32 i = 0; i < b.depth_at(plane); i++, x += a.x_rows * LINE / 16, w += W_BYTES / 16) {
             f32 part[TILE_N / 2], scale[TILE_N / 16];
@@ -178,7 +143,7 @@ DEVICE void sum_scaled_tile(const Block& b, Ring& ring, u32 first_row, const Til
 
 DEVICE void multiply(const Block& b, u32 warp) {
     const GemmArgs& a = b.a;
-    Tiles tiles(a);
+    Tiles tiles(a, TILE_N);
     Ring ring;
     u32 first_row = warp / 4 * 64, index = b.first_tile();
     Tile tile = index < tiles.count() ? tiles.get(index, b.rank_m, b.rank_n) : Tile{};
@@ -192,11 +157,7 @@ DEVICE void multiply(const Block& b, u32 warp) {
             else sum_tile(b, ring, first_row, sums);
             epilogue.finish(sums);
         } else {
-            for (u32 plane = 0; plane < a.planes; plane += a.depth, ring.advance(a.stages)) {
-                barrier_wait(b.full(ring.stage), ring.parity);
-                __syncwarp();
-                release(b, ring.stage);
-            }
+            skip_planes(b, ring, a.planes);
         }
         index += b.tile_step();
         if (index < tiles.count()) tile = tiles.get(index, b.rank_m, b.rank_n);
@@ -204,27 +165,11 @@ DEVICE void multiply(const Block& b, u32 warp) {
 }
 
 KERNEL __launch_bounds__(THREADS, 1) gemm(const __grid_constant__ GemmArgs a) {
-    extern __shared__ __align__(1024) u8 memory[];
-    u32 cluster = a.cluster_m * a.cluster_n, rank = blockIdx.x % cluster;
-    u32* has_inputs = (u32*)(memory + BARRIER_BYTES) - 1;
-    Block b = {a, shared_address(memory), cluster, rank % a.cluster_m, rank / a.cluster_m, has_inputs};
-    if (threadIdx.x == 0) *b.has_inputs = false;
-    if (threadIdx.x < a.stages) {
-        barrier_init(b.full(threadIdx.x), 1);
-        barrier_init(b.empty(threadIdx.x), MULTIPLIERS * cluster);
-        publish_shared();
-    }
-    if (cluster > 1) sync_cluster();
-    else __syncthreads();
-    // The experts' tiles come from an earlier kernel of this step. The first matmul waits for them before it lets the
-    // second one start, which can therefore fetch its weights early.
-    if (EPILOGUE == SWIGLU && a.expert_tiles) await_inputs();
-    start_next_kernel();
-
+    Block b = open_ring(a, MULTIPLIERS);
     u32 warp = warp_id();
     if (warp >= MULTIPLIERS) {
         if constexpr (BORROWS_REGISTERS) shrink_registers<56>();
-        if (threadIdx.x == MULTIPLIERS * 32) load(b);
+        if (warp == MULTIPLIERS && is_elected()) load(b);
     } else {
         if constexpr (BORROWS_REGISTERS) grow_registers<224>();
         multiply(b, warp);

@@ -17,6 +17,13 @@ DEVICE void barrier_arrive_at(u32 barrier, u32 block) {
                  "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier), "r"(block) : "memory");
 }
 
+// The same under a predicate, for loops that have no time for a branch.
+DEVICE void barrier_arrive_at_if(bool wanted, u32 barrier, u32 block) {
+    asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;\n"
+                 UNLESS_ZERO("%0") "mbarrier.arrive.shared::cluster.b64 _, [remote]; } }"
+                 ::"r"((u32)wanted), "r"(barrier), "r"(block) : "memory");
+}
+
 // Arrives, and makes the phase also wait for `bytes` of bulk copies.
 DEVICE void barrier_expect(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -31,8 +38,15 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 // Makes this thread's writes to shared memory visible to bulk copies and tensor cores.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-DEVICE void sync_cluster() {
-    asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+// A meeting of the cluster's threads that orders no memory, which would be slow. Those that have ended count as arrived.
+DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// Waits until each block of the cluster can use the barriers that the others have set up.
+DEVICE void share_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    arrive_at_cluster();
+    await_cluster();
 }
 
 // The L2 policy for data that is read once, or that other blocks will want too.
@@ -56,6 +70,13 @@ DEVICE void bulk_multicast(u32 to, const void* from, u32 bytes, u32 barrier, u64
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(blocks), "l"(policy) : "memory");
 }
 
+// Stores to the same place in another block of the cluster, and counts the bytes at that block's barrier.
+DEVICE void send(u32 block, u32 to, const f32* four, u32 barrier) {
+    asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 barrier, %2, %0;\n"
+                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }"
+                 ::"r"(block), "r"(to), "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -67,6 +88,13 @@ template <u32 COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 
 // Through a shuffle, so that the compiler knows that the whole warp agrees.
 DEVICE u32 warp_id() { return __shfl_sync(FULL_WARP, threadIdx.x / 32, 0); }
+
+// True in one lane. Since the compiler knows that, bulk copies under it need no loop over the lanes.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
 
 // Describes an operand made of swizzled atoms of 8 lines. The next 8 lines lie `stride` bytes on; in a transposed
 // operand, the next 64 columns are in the next atom. Adding n to a descriptor moves it by 16 n bytes.

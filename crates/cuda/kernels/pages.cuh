@@ -5,7 +5,7 @@
 //
 // Defined per variant: KEY_DIM and VALUE_DIM (a head's widths, padded), KV_FP8.
 #pragma once
-#include "common.cuh"
+#include "fp8.cuh"
 
 constexpr u32 PART_DIM = VALUE_DIM < VALUE_PART ? VALUE_DIM : VALUE_PART, PARTS = VALUE_DIM / PART_DIM;
 

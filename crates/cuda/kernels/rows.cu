@@ -1,4 +1,5 @@
 // Kernels that move whole rows, one block to a row.
+#include "fp8.cuh"
 #include "given.cuh"
 #include "residual.cuh"
 
@@ -16,7 +17,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
     const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
-    u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
+    u32 row = a.history ? stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position)) : token;
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
         a.squares[(u64)norm * a.residual.normed.rows + token] = 0;
     }
@@ -32,7 +33,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     bool is_given = a.given.width == a.unpadded && has_vectors(a.given, token);
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
-                                : unpack_bf16(constant<uint2>(at(a.table, row, channel * 2)));
+                                : unpack_bf16(fresh<uint2>(at(a.table, row, channel * 2)));
         if (!a.positions) return value * a.factor;
         const f32* learned = a.positions + (u64)(place.position - a.text_start) * a.unpadded;
         return value * a.factor + fresh_four(learned, channel, a.unpadded);
@@ -58,6 +59,32 @@ KERNEL __launch_bounds__(256) read_routes(const __grid_constant__ ReadRoutesArgs
         u32 position = draw.position - query.positions + i / a.width;
         u64 slot = (u64)pages[position / PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS;
         query.to[i] = a.record[slot * a.width + i % a.width];
+    }
+}
+
+// Puts a row's channels in the order in which a packed weight has its inputs.
+KERNEL __launch_bounds__(256) reorder(const __grid_constant__ ReorderArgs a) {
+    extern __shared__ uint4 staged[];
+    __shared__ u32 expert;
+    start_next_kernel();
+    if (threadIdx.x == 0) expert = NONE;
+    __syncthreads();
+    await_inputs(a.stamp);
+    u32 row = blockIdx.x, live = fresh<u32>(a.live);
+    if (!a.expert_tiles && row < live && threadIdx.x == 0) expert = 0;
+    for (u32 i = threadIdx.x; a.expert_tiles && i < live; i += blockDim.x) {
+        const ExpertTile* tile = a.expert_tiles + i;
+        if (row - fresh<u32>(&tile->row) < fresh<u32>(&tile->rows)) expert = fresh<u32>(&tile->expert);
+    }
+    UNROLL_4 for (u32 i = threadIdx.x; i < a.width / 8; i += blockDim.x) {
+        staged[i] = fresh<uint4>(at(a.from, row, 16 * i));
+    }
+    __syncthreads();
+    if (expert == NONE) return;
+    auto one = [](f32 channel) { return (u32)((u16*)staged)[(u32)channel]; };
+    UNROLL_4 for (u32 channel = threadIdx.x * 4; channel < a.width; channel += blockDim.x * 4) {
+        float4 from = constant<float4>(a.orders + (u64)expert * a.width + channel);
+        *(uint2*)at(a.to, row, channel * 2) = {one(from.x) | one(from.y) << 16, one(from.z) | one(from.w) << 16};
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use tokmill_conformance::weights::packed_weights;
 use tokmill_conformance::{
     encoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders, varied_decoders,
 };
@@ -13,10 +14,13 @@ use crate::Cuda;
 use crate::abi::*;
 use crate::driver::{kernels, parallel};
 use crate::launch::{EncoderLayout, Layout, Size};
+use crate::lower::SlabFormat;
 
-const PLAIN: Target = Target { capability: 80, hopper: false, ..Target::H100 };
+/// With as little shared memory as any card has.
+const PLAIN: Target = Target { capability: 80, hopper: false, shared_bytes: 99 << 10, ..Target::H100 };
 /// No address is null.
-const STARTS: [u64; 3] = [1 << 20; 3];
+const START: u64 = 1 << 20;
+const STARTS: [u64; 4] = [START; 4];
 
 fn decoder_launches(program: &Program, options: &Options, target: Target) -> Vec<Launch> {
     let layout = Layout::new(program, options, target, STARTS, 1).unwrap();
@@ -24,7 +28,7 @@ fn decoder_launches(program: &Program, options: &Options, target: Target) -> Vec
 }
 
 fn encoder_launches(program: &Program, largest: &Extent, fusion: Fusion, target: Target) -> Vec<Launch> {
-    EncoderLayout::new(program, largest, fusion, target, STARTS).unwrap().0.every_launch(largest)
+    EncoderLayout::new(program, largest, fusion, target, [START; 3]).unwrap().0.every_launch(largest)
 }
 
 #[test]
@@ -44,6 +48,19 @@ fn random_programs_lower_and_rules_only_save_launches() {
         unfused += encoder_launches(&program, &largest, Fusion::Off, PLAIN).len();
     }
     assert!(0 < fused && fused < unfused, "{fused} launches with fusion, {unfused} without");
+}
+
+#[test]
+fn every_launch_fits_the_shared_memory_of_its_card() {
+    let quantised = [Precision::Auto, Precision::Fp8, Precision::Int8];
+    for (program, weights) in varied_decoders().iter().flat_map(|program| quantised.map(|it| (program, it))) {
+        for (target, kv) in [(Target::H100, Precision::Fp8), (PLAIN, Precision::Auto), (PLAIN, Precision::Fp8)] {
+            let options = Options { weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
+            for launch in decoder_launches(program, &options, target) {
+                assert!(launch.shared_bytes <= target.shared_bytes, "{launch}");
+            }
+        }
+    }
 }
 
 /// Each epilogue and kind of operand, with the narrowest and the widest tiles.
@@ -66,6 +83,25 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
     variants
 }
 
+/// Each format once, while the epilogues and the heights of tiles take turns.
+fn packed_variants(target: Target) -> Vec<Variant> {
+    let epilogues = [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_RESIDUAL, GELU].into_iter().cycle();
+    let heights: &[u32] = if target.hopper { &[8, 256, 16, 64] } else { &[8, 64] };
+    let mut variants = vec![Variant::with("packed_rows.cu", SlabFormat::FP8.constants())];
+    for ((weight, epilogue), &height) in packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle()) {
+        let halves = if epilogue == ADD_TO_RESIDUAL { 2 } else { 1 };
+        let mut constants = SlabFormat::of(weight).unwrap().constants();
+        constants.extend([("TILE_M", height), ("EPILOGUE", epilogue), ("BIAS", u32::from(epilogue == GELU))]);
+        constants.extend([
+            ("HALVES", halves),
+            ("PAIRED", u32::from(halves == 2 && height <= 16)),
+            ("WARP_GROUPS", height.div_ceil(32)),
+        ]);
+        variants.push(Variant::with(if target.hopper { "packed_hopper.cu" } else { "packed_plain.cu" }, constants));
+    }
+    variants
+}
+
 /// All other kernels, as some programs of every kind use them. Those of random programs are alike on both paths.
 fn other_variants(target: Target) -> BTreeSet<Variant> {
     let mut launches = Vec::new();
@@ -75,7 +111,7 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         launches.extend(decoder_launches(&program, &options, target));
         if shape.head_dim == shape.value_dim {
             options.sparsity = Sparsity { policies: policies(&shape).unwrap(), dense_layers: Vec::new() };
-            options.kv = if target.hopper { Precision::Fp8 } else { Precision::Auto };
+            options.kv = Precision::Fp8;
             launches.extend(decoder_launches(&program, &options, target));
         }
     }
@@ -103,7 +139,8 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
 #[ignore = "needs NVRTC, but no GPU"]
 fn every_kernel_compiles_without_warnings() {
     for target in [Target::H100, PLAIN] {
-        let variants: Vec<_> = other_variants(target).into_iter().chain(matmul_variants(target)).collect();
+        let variants: Vec<_> =
+            other_variants(target).into_iter().chain(matmul_variants(target)).chain(packed_variants(target)).collect();
         let compile = |(): &mut (), variant: &Variant| {
             let report = kernels::compile(variant, target).map_or_else(|error| format!("{error:#}"), |it| it.1);
             println!("{} {:?}\n{report}", variant.file, variant.constants);

@@ -34,7 +34,7 @@ pub struct Cuda;
 /// The step has `tokens` tokens in `picks` requests, each of which has a long context and samples one token.
 pub fn launch_list(program: &Program, options: &Options, tokens: usize, picks: usize) -> Result<String> {
     // No address is null.
-    let layout = Layout::new(program, options, Target::H100, [1 << 20; 3], 1)?;
+    let layout = Layout::new(program, options, Target::H100, [1 << 20; 4], 1)?;
     let decoder = &layout.decoders[0];
     let forward = decoder.forward(Size::with_everything(bucket(tokens)));
     let logits = decoder.logits(bucket(tokens), picks);
@@ -51,7 +51,7 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all().into_iter().filter(|&feature| feature != Feature::Int8Weights).collect()
+        Feature::all()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -103,12 +103,12 @@ impl Platform for Cuda {
     }
 
     fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
-        let layout = Layout::new(program, options, target(gpu()?)?, [0; 3], 1)?;
+        let layout = Layout::new(program, options, target(gpu()?)?, [0; 4], 1)?;
         Ok(layout.decoders[0].states.as_ref().map_or(StatePages::default(), |states| states.pages))
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
-        let [weights, scratch, page] = run::sizes(target(gpu()?)?, program, options)?;
+        let run::Sizes { weights, scratch, page, .. } = run::Sizes::of(target(gpu()?)?, program, options)?;
         Ok(weights + scratch + pages as u64 * page)
     }
 

@@ -27,6 +27,8 @@ struct Shape {
     tied: bool,
     /// Its first layer is a Gated DeltaNet of 16 key heads and 32 value heads, and its attention has a gate.
     is_hybrid: bool,
+    /// Its layers' matrices are in 4 bits, with groups of 128.
+    is_w4a16: bool,
 }
 
 const QWEN3_8B: Shape = Shape {
@@ -38,6 +40,7 @@ const QWEN3_8B: Shape = Shape {
     experts: None,
     tied: false,
     is_hybrid: false,
+    is_w4a16: false,
 };
 const QWEN3_0_6B: Shape = Shape { hidden: 1024, heads: 16, inner: 3072, tied: true, ..QWEN3_8B };
 const QWEN3_MOE: Shape = Shape { hidden: 2048, kv_heads: 4, inner: 768, experts: Some(128), ..QWEN3_8B };
@@ -66,6 +69,14 @@ impl Shape {
                 "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
             });
             config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        }
+        if self.is_w4a16 {
+            let weights =
+                json!({"num_bits": 4, "type": "int", "symmetric": true, "strategy": "group", "group_size": 128});
+            config["quantization_config"] = json!({
+                "quant_method": "compressed-tensors", "format": "pack-quantized", "ignore": ["lm_head"],
+                "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+            });
         }
         config
     }
@@ -123,10 +134,18 @@ impl Shape {
     fn program(&self) -> Program {
         let mut header = Map::new();
         let mut end = 0;
-        for (name, shape) in self.tensors() {
+        let mut add = |name: String, (dtype, bytes): (&str, usize), shape: &[usize]| {
             let start = end;
-            end += 2 * shape.iter().product::<usize>();
-            header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));
+            end += bytes * shape.iter().product::<usize>();
+            header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
+        };
+        for (name, shape) in self.tensors() {
+            if self.is_w4a16 && name.ends_with("_proj.weight") {
+                add(format!("{name}_packed"), ("I32", 4), &[shape[0], shape[1] / 8]);
+                add(format!("{name}_scale"), ("BF16", 2), &[shape[0], shape[1] / 128]);
+            } else {
+                add(name, ("BF16", 2), &shape);
+            }
         }
         let header = Value::Object(header).to_string();
         let folder = tempfile::tempdir().unwrap();
@@ -159,6 +178,11 @@ fn qwen3_8b() {
 #[test]
 fn qwen3_8b_fp8() {
     insta::assert_snapshot!(launch_lists(&PROGRAM_8B, &Options { weights: Precision::Fp8, ..options() }));
+}
+
+#[test]
+fn qwen3_8b_w4a16() {
+    insta::assert_snapshot!(launch_lists(&Shape { is_w4a16: true, ..QWEN3_8B }.program(), &options()));
 }
 
 #[test]

@@ -16,7 +16,7 @@ mod weight;
 
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
 pub use extent::Extent;
-pub use fp8::fp8_to_f32;
+pub use fp8::{FP8_MAX, f32_to_fp8, fp8_to_f32};
 pub use grid::{Grid, Window};
 pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Expert, Op, Value};
 pub use program::Program;

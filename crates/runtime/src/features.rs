@@ -13,6 +13,8 @@ pub enum Feature {
     Fp8Weights,
     /// Weights that are to be rounded to 8-bit integers.
     Int8Weights,
+    /// `Options::offloaded_bytes`. A platform that computes in host memory has it by doing nothing.
+    OffloadedWeights,
     /// `Options::kv` is `Precision::Fp8`.
     Fp8Kv,
     /// `Drafter::Lookup`. A platform that has it gets it by default.
@@ -55,6 +57,7 @@ impl Feature {
             Blocks,
             Fp8Weights,
             Int8Weights,
+            OffloadedWeights,
             Fp8Kv,
             Lookup,
             DraftModel,
@@ -82,6 +85,7 @@ impl fmt::Display for Feature {
             Self::Blocks => "low-bit weights (GGUF's blocks, GPTQ, AWQ, compressed-tensors or FP4)",
             Self::Fp8Weights => "FP8 weights (--quantization fp8, or an FP8 checkpoint)",
             Self::Int8Weights => "--quantization int8",
+            Self::OffloadedWeights => "weights in host memory (--cpu-offload-gb)",
             Self::Fp8Kv => "FP8 keys and values (--kv-cache-dtype fp8)",
             Self::Lookup => "drafts from a lookup (num_speculative_tokens above 0)",
             Self::DraftModel => "a draft model (--speculative-config)",

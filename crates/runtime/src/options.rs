@@ -54,6 +54,8 @@ pub struct Options {
     pub pages: Option<usize>,
     /// The share of the device's memory that weights, scratch and KV may take together.
     pub memory_share: f64,
+    /// So many bytes of the weights stay in host memory, experts first. It changes no result.
+    pub offloaded_bytes: u64,
     pub weights: Precision,
     pub kv: Precision,
     pub sparsity: Sparsity,
@@ -82,6 +84,7 @@ impl Options {
             vocab,
             pages: None,
             memory_share: 0.9,
+            offloaded_bytes: 0,
             weights: Precision::Auto,
             kv: Precision::Auto,
             sparsity: Sparsity::default(),
@@ -152,6 +155,7 @@ impl Options {
             (Feature::Blocks, formats().any(|format| format.scheme().is_some())),
             (Feature::Fp8Weights, has_fp8 || self.weights == Precision::Fp8),
             (Feature::Int8Weights, self.weights == Precision::Int8),
+            (Feature::OffloadedWeights, self.offloaded_bytes > 0),
             (Feature::Fp8Kv, self.kv == Precision::Fp8),
             (Feature::Lookup, matches!(self.drafter, Some(Drafter::Lookup(_)))),
             (Feature::State, program.is_recurrent()),

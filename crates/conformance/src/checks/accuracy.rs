@@ -46,7 +46,7 @@ pub fn tolerance(model: &Model) -> f32 {
     let (rounding, count) = match (model.has_fp8_weights(), model.kv) {
         (true, _) => (16.0 * BF16, 4.0),
         (false, Precision::Fp8) => (16.0 * BF16, 2.0),
-        _ if model.storage.is_low_bit() => (4.0 * BF16, 4.0),
+        _ if model.storage.is_low_bit() || model.weights == Precision::Int8 => (4.0 * BF16, 4.0),
         _ => (BF16, 16.0),
     };
     let per_layer = BRANCH_SHARE * rounding * (count / 2.0 * (1.0 + model.sharpness().powi(2))).sqrt();

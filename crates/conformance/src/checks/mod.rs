@@ -6,6 +6,7 @@ pub mod drafts;
 pub mod embeddings;
 pub mod encoders;
 pub mod moves;
+pub mod offload;
 pub mod random_programs;
 pub mod same_bits;
 pub mod sampling;

@@ -8,7 +8,7 @@ use crate::driver::scoring::reporting;
 use crate::programs::model::Model;
 use crate::programs::texts::texts;
 
-fn scores(driver: &mut Driver) -> Result<Vec<Pick>> {
+pub fn scores(driver: &mut Driver) -> Result<Vec<Pick>> {
     driver.score_each(&texts(&[70, 3]))?;
     Ok(driver.finish()?.into_iter().map(|seen| seen.pick).collect())
 }

@@ -62,6 +62,8 @@ pub struct Model {
     pub multipliers: bool,
     pub tied: bool,
     pub storage: Storage,
+    /// A tied embedding is stored like the matrices, as in GGUF files.
+    pub quantised_table: bool,
     pub weights: Precision,
     pub kv: Precision,
     /// It runs with cache groups.
@@ -335,7 +337,8 @@ impl Builder {
         if !model.tied {
             table[POISON as usize * model.hidden..][..model.hidden].fill(f32::NAN);
         }
-        self.plain(model.hidden, &table)
+        let storage = if model.quantised_table { model.storage } else { model.storage.unquantised() };
+        self.store(storage, model.hidden, &table)
     }
 
     fn vocabulary(&mut self, rms: f32) -> Vec<f32> {

@@ -35,6 +35,7 @@ pub const SMALL: Model = Model {
     multipliers: false,
     tied: false,
     storage: Storage::Bf16,
+    quantised_table: false,
     weights: Precision::Auto,
     kv: Precision::Auto,
     grouped: false,
@@ -56,6 +57,8 @@ pub const HEADS_OF_96: Model = Model { heads: 4, head_dim: 96, head_norms: true,
 pub const MULTIPLES_OF_8: Model = Model { hidden: 200, mlp: 328, ..SMALL };
 /// Wide enough that a platform splits its sums.
 pub const WIDE: Model = Model { layers: 1, hidden: 2048, mlp: 2048, ..QWEN3 };
+/// The same for low-bit weights, at less cost.
+pub const WIDE_MLP: Model = Model { layers: 1, mlp: 1344, biases: true, ..SMALL };
 
 /// With cache groups, its sliding layers fill a page, and its full layer half of one.
 pub const GEMMA: Model = Model {
@@ -158,6 +161,14 @@ impl Model {
 
     pub const fn stored(self, storage: Storage) -> Self {
         Self { storage, ..self }
+    }
+
+    pub const fn quantised_table(self) -> Self {
+        Self { tied: true, quantised_table: true, ..self }
+    }
+
+    pub const fn int8_weights(self) -> Self {
+        Self { weights: Precision::Int8, ..self }
     }
 
     pub const fn fp8_weights(self) -> Self {

@@ -114,6 +114,15 @@ impl Storage {
     }
 }
 
+/// A random matrix in each low-bit layout, and in FP8. With 256 columns or a multiple, every GGUF type fits.
+pub fn packed_weights(rows: usize, cols: usize) -> Vec<Weight> {
+    let mut random = Random::new(1);
+    let values: Vec<f32> = (0..rows * cols).map(|_| random.centred(0.02)).collect();
+    let others = GROUPED.into_iter().chain([Storage::Fp8Blocks, Storage::Fp8PerChannel]);
+    let all = Quant::ALL.map(Storage::Quantised).into_iter().chain(others);
+    all.map(|storage| storage.store(&format!("{storage:?}"), cols, &values)).collect()
+}
+
 fn random_bytes(random: &mut Random, count: usize) -> Vec<u8> {
     (0..count).map(|_| random.between(0.0, 256.0) as u8).collect()
 }

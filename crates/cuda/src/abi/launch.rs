@@ -12,12 +12,14 @@ pub struct Target {
     /// 90 for compute capability 9.0.
     pub capability: u32,
     pub multiprocessors: u32,
+    /// The most shared memory that a block can have. All but 1 KiB of its multiprocessor's.
+    pub shared_bytes: u32,
     /// Whether to use Hopper's own instructions. Without them, kernels need only compute capability 8.0.
     pub hopper: bool,
 }
 
 impl Target {
-    pub const H100: Self = Self { capability: 90, multiprocessors: 132, hopper: true };
+    pub const H100: Self = Self { capability: 90, multiprocessors: 132, shared_bytes: 227 << 10, hopper: true };
 }
 
 /// A source file and the constants that it is compiled with.

@@ -13,8 +13,14 @@ shared! {
     const LINE = 128;
     /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
     const BARRIER_BYTES = 1024;
-    /// The ring of the plain matmul kernel. Three of its widest stages fit the smallest card's shared memory.
+    /// The ring of the plain matmul kernels. Three of their widest stages fit the smallest card's shared memory.
     const PLAIN_STAGES = 3;
+    /// The threads of the plain kernel for packed weights that do nothing but load.
+    const PACKED_LOADERS = 128;
+    /// The inputs in a slab of packed weights.
+    const SLAB_INPUTS = 128;
+    /// The channels whose slabs lie together. More take fewer copies to fetch; no tile can be narrower.
+    const STRIPE_CHANNELS = 32;
     /// The most that Hopper's attention kernel has for its stages of keys and values.
     const ATTENTION_RING_BYTES = 128 << 10;
     /// Attention items start at multiples of this.
@@ -62,6 +68,22 @@ shared! {
     const BF16 = 0;
     const FP8 = 1;
     const FP8_BLOCKS = 2;
+
+    // The codes of a packed weight, its zero points, and the types of its scales and factors. See `SlabFormat`.
+    const INT_CODES = 0;
+    const TABLE_CODES = 1;
+    const CODEBOOK_CODES = 2;
+    const FP4_CODES = 3;
+    const FP8_CODES = 4;
+    const SYMMETRIC = 0;
+    const ZERO_POINT = 1;
+    const OFFSET = 2;
+    const F32_NUMBER = 0;
+    const F16_NUMBER = 1;
+    const BF16_NUMBER = 2;
+    const E4M3_NUMBER = 3;
+    const E8M0_NUMBER = 4;
+    const I8_NUMBER = 5;
 
     // What `arrange` reads.
     const FROM_BF16 = 0;
@@ -218,6 +240,7 @@ shared! {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
         tokens: Ptr<Token>,
+        /// If absent, `table` has a row for each token of the step.
         history: Ptr<u32>,
         context: u32,
         table: Planes,
@@ -241,9 +264,33 @@ shared! {
         text_start: u32,
     }
 
+    struct UnpackRowsArgs {
+        stamp: Ptr<u64>,
+        live: Ptr<u32>,
+        tokens: Ptr<Token>,
+        history: Ptr<u32>,
+        context: u32,
+        table: Planes,
+        planes: u32,
+        to: Planes,
+    }
+
     struct QuantizeArgs { stamp: Ptr<u64>, live: Ptr<u32>, from: Planes, to: Planes, scales: Ptr<f32>, width: u32 }
 
     struct ExpertTile { expert: u32, row: u32, rows: u32 }
+
+    struct ReorderArgs {
+        stamp: Ptr<u64>,
+        /// As for the matmul.
+        live: Ptr<u32>,
+        expert_tiles: Ptr<ExpertTile>,
+        from: Planes,
+        to: Planes,
+        /// Padded.
+        width: u32,
+        /// `[expert][channel of to]`: the channel of `from`.
+        orders: Ptr<f32>,
+    }
 
     struct GemmArgs {
         stamp: Ptr<u64>,
@@ -251,7 +298,9 @@ shared! {
         live: Ptr<u32>,
         expert_tiles: Ptr<ExpertTile>,
         x: Planes,
+        /// A packed one is slabs, not planes.
         weight: Planes,
+        /// Of `x`.
         planes: u32,
         channels: u32,
 
@@ -280,6 +329,8 @@ shared! {
         logits: Ptr<f32>,
         logits_stride: u32,
         residual: Residual,
+        /// With packed weights alone, the width of a tile.
+        tile_channels: u32,
     }
 
     /// One part of the pool's pages: `[page][kv head]`, each as `pages.cuh` lays it out.
@@ -550,6 +601,17 @@ shared! {
         tile_count: Ptr<u32>,
         row_count: Ptr<u32>,
     }
+
+    struct ChooseTilesArgs {
+        stamp: Ptr<u64>,
+        from: Ptr<ExpertTile>,
+        from_count: Ptr<u32>,
+        /// For each expert, which copy of the matrix is its own, or -1 if none is.
+        copies: Ptr<f32>,
+        to: Ptr<ExpertTile>,
+        to_count: Ptr<u32>,
+    }
+    struct ApplyGatesArgs { stamp: Ptr<u64>, gates: Planes, ups: Planes, width: u32 }
 
     struct CombineArgs {
         stamp: Ptr<u64>,

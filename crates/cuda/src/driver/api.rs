@@ -105,6 +105,10 @@ impl Gpu {
         self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
     }
 
+    pub fn shared_bytes(&self) -> Result<u32> {
+        self.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+    }
+
     /// The description of ordinary memory on this device.
     fn plain_memory(&self) -> sys::CUmemAllocationProp {
         // SAFETY: zero is a value of every field: the invalid or empty kind, a null pointer, and no flags.

@@ -21,7 +21,7 @@ pub fn target(gpu: &Gpu) -> Result<Target> {
         Ok(other) => bail!("TOKMILL_CUDA_PATH is {other:?}; the only path that can be forced is \"plain\""),
         Err(_) => capability == 90,
     };
-    Ok(Target { capability, multiprocessors: gpu.multiprocessors()?, hopper })
+    Ok(Target { capability, multiprocessors: gpu.multiprocessors()?, shared_bytes: gpu.shared_bytes()?, hopper })
 }
 
 pub fn has_nvidia_card() -> bool {

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 
 use super::api::{Function, Gpu, Module, Stream};
 use super::nvrtc::Nvrtc;
-use super::{parallel, wgmma};
+use super::{parallel, tables, wgmma};
 use crate::abi;
 use crate::abi::{Launch, Target, Variant};
 
@@ -27,6 +27,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "causal_conv.cu",
         "common.cuh",
         "experts.cu",
+        "fp8.cuh",
         "gated_delta.cu",
         "delta_tile.cuh",
         "gemm.cuh",
@@ -37,25 +38,33 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "items.cu",
         "lookup.cu",
         "merge.cu",
+        "packed.cuh",
+        "packed_hopper.cu",
+        "packed_plain.cu",
+        "packed_rows.cu",
         "pages.cuh",
         "plain.cuh",
         "plan.cu",
         "residual.cuh",
         "given.cuh",
+        "ring.cuh",
         "rotate.cu",
         "row.cuh",
         "rows.cu",
         "rowwise.cu",
         "sample.cu",
+        "slab.cuh",
         "spans.cuh",
         "sparse.cu",
         "state.cu",
         "state.cuh",
         "tensor.cuh",
+        "tiles.cuh",
         "wide.cu",
         "windows.cu"
     ];
-    written.into_iter().chain([("abi.cuh", abi::header()), ("wgmma.cuh", wgmma::header())]).collect()
+    let generated = [("abi.cuh", abi::header()), ("tables.cuh", tables::header()), ("wgmma.cuh", wgmma::header())];
+    written.into_iter().chain(generated).collect()
 });
 
 /// A variant's source and options.

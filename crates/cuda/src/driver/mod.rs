@@ -5,6 +5,7 @@ pub mod device;
 pub mod kernels;
 mod nvrtc;
 pub mod parallel;
+mod tables;
 pub mod wgmma;
 
 pub use api::{Allocation, Event, Gpu, Graph, Pinned, Reserved, Stream};

@@ -1,10 +1,11 @@
 //! Generates `wgmma.cuh`. A warpgroup matmul names each of its sums, so every width needs its own wrapper.
 
 /// The tile widths that have wrappers.
-pub const WIDTHS: [u32; 8] = [16, 32, 48, 64, 96, 128, 192, 256];
+pub const WIDTHS: [u32; 9] = [8, 16, 32, 48, 64, 96, 128, 192, 256];
 
 /// `sums (+)= a * b` for 64 rows by `width` columns, as overloads on the number of sums in a thread.
-/// `wgmma_bf16` and `wgmma_fp8` take two descriptors; `wgmma_transposed` takes `a` from registers.
+/// `wgmma_bf16` and `wgmma_fp8` take two descriptors; `wgmma_registers` takes `a` from registers, and so does
+/// `wgmma_transposed`, whose `b` has its columns along the lines.
 pub fn header() -> String {
     let mut header = String::new();
     for width in WIDTHS {
@@ -22,13 +23,15 @@ pub fn header() -> String {
 "#
             );
         }
-        header += &format!(
-            r#"DEVICE void wgmma_transposed(f32 (&sums)[{n}], const u32* a, u64 b) {{
-    asm volatile("{instruction}k16.f32.bf16.bf16 {{{registers}}}, {{%{a}, %{b}, %{c}, %{d}}}, %{e}, 1, 1, 1, 1;"
+        for (name, transposes) in [("registers", 0), ("transposed", 1)] {
+            header += &format!(
+                r#"DEVICE void wgmma_{name}(f32 (&sums)[{n}], const u32* a, u64 b) {{
+    asm volatile("{instruction}k16.f32.bf16.bf16 {{{registers}}}, {{%{a}, %{b}, %{c}, %{d}}}, %{e}, 1, 1, 1, {transposes};"
         : {bindings} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }}
 "#
-        );
+            );
+        }
     }
     header
 }

@@ -6,14 +6,15 @@ use std::mem::offset_of;
 use tokmill_program::{Attention, Caches, Value};
 use tokmill_runtime::drafts::Lookup;
 
-use super::pass::{Batch, Pass, RouteRecord, window};
+use super::experts::RouteRecord;
+use super::pass::{Batch, Pass, window};
 use super::recurrent::States;
 use super::scratch::{Scratch, Worklist, bucket};
 use super::sparse::{SparseLayers, Summarize};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{Attend, Embed, Step};
-use crate::lower::{HeadLayout, PLANE_CHANNELS, Phase, Plan};
+use crate::lower::{HeadLayout, Operands, PLANE_CHANNELS, Phase, Plan};
 
 /// Everything that decides a forward pass's launches.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -273,6 +274,14 @@ impl Pass<'_, StepBatch<'_>> {
             text_start: *text_start as u32,
             ..EmbedArgs::default()
         };
+        if let (Some(rows), Operands::Packed(format)) = (step.unpacked, step.table.operands) {
+            let EmbedArgs { stamp, live, tokens, history, context, table, .. } = args;
+            let (planes, to) = (step.table.planes() as u32, self.planes(rows));
+            let unpack = UnpackRowsArgs { stamp, live, tokens, history, context, table, planes, to };
+            let variant = Variant::with("packed_rows.cu", format.constants());
+            self.push(Launch::new(variant, "unpack_rows", self.batch.size.tokens, 256, unpack));
+            args = EmbedArgs { stamp: self.stamp(), history: Ptr::default(), table: to, ..args };
+        }
         if is_first {
             let prologue = &plan.prologue;
             (args.squares, args.norms) = (plan[prologue.squares].ptr(), prologue.norms as u32);

@@ -9,14 +9,15 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Attention, Extent, Program, Value};
 use tokmill_runtime::{Fusion, Precision};
 
-use super::pass::{Batch, Pass, RouteRecord, window};
-use super::tiling::{MatmulShape, SHARED_BYTES, Tiling};
+use super::experts::RouteRecord;
+use super::pass::{Batch, Pass, window};
+use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::driver::Pinned;
 use crate::lower::steps::{Attend, Conv, GroupStatistics, Step, WideAttention};
 use crate::lower::{
-    Arena, BufferId, HeadLayout, Kind, Matrix, PLANE_CHANNELS, Phase, Plan, QUERY_BAND, Runs, Settings, Transfers,
-    WINDOW_BAND,
+    Arena, BufferId, HeadLayout, Kind, Matrix, Operands, PLANE_CHANNELS, Phase, Plan, QUERY_BAND, Runs, Settings,
+    Transfers, WINDOW_BAND, WeightMemory,
 };
 
 /// Every tiling that a batch may choose is compiled at load, so there are few.
@@ -43,7 +44,8 @@ impl EncoderLayout {
         target: Target,
         starts: [u64; 3],
     ) -> Result<(Self, Transfers)> {
-        let [mut weights, mut scratch, mut pool] = starts.map(Arena::new);
+        let mut weights = WeightMemory::new(starts[0], 0);
+        let [_, mut scratch, mut pool] = starts.map(Arena::new);
         let mut transfers = Transfers::default();
         let settings = Settings {
             target,
@@ -55,7 +57,7 @@ impl EncoderLayout {
             output_stride: program.width(program.output()),
             kind: Kind::Encoder(largest.items()),
         };
-        let plan = Plan::new(program, &settings, [&mut weights, &mut scratch], &mut transfers)?;
+        let plan = Plan::new(program, &settings, &mut weights, &mut scratch, &mut transfers)?;
         // The kernels reach a row of a plane, and a query, by 32 bits.
         let rows = program.values().map(|value| largest.rows(value)).fold(0, usize::max);
         let is_near = |attend: &Attend| u32::try_from(plan[attend.queries].bytes).is_ok();
@@ -73,7 +75,7 @@ impl EncoderLayout {
         // A smaller batch may round up to a few more tiles.
         layout.table_words = 2 * layout.pass(largest).batch.table_words;
         scratch.take::<u32>(layout.table_words);
-        layout.ends = [weights, scratch, pool].map(|arena| arena.end());
+        layout.ends = [weights.device, scratch, pool].map(|arena| arena.end());
         Ok((layout, transfers))
     }
 
@@ -119,13 +121,12 @@ impl EncoderLayout {
         let target = self.plan.target;
         let Pass { batch, mut launches, .. } = self.pass(largest);
         for &(shape, has_bias) in batch.tilings.keys() {
-            // Experts take low tiles for few rows, and high ones for many.
-            for shape in [8, 128].map(|likely_rows| MatmulShape { rows: 128, likely_rows, ..shape }) {
+            // Experts and packed weights take low tiles for few rows, and high ones for many.
+            for shape in [8, 16, 32, 64, 256].map(|rows| MatmulShape { rows, likely_rows: rows, ..shape }) {
                 for tiling in allowed_tilings(&shape, target) {
                     let args = GemmArgs { bias: Ptr::new(has_bias.into()), ..GemmArgs::default() };
                     let launch = tiling.launch("matmul", &shape, target, args);
-                    let shared_bytes = if target.hopper { SHARED_BYTES } else { launch.shared_bytes };
-                    launches.push(Launch { shared_bytes, ..launch });
+                    launches.push(Launch { shared_bytes: target.shared_bytes, ..launch });
                 }
             }
         }
@@ -134,7 +135,9 @@ impl EncoderLayout {
 }
 
 fn allowed_tilings(shape: &MatmulShape, target: Target) -> impl Iterator<Item = Tiling> + use<> {
-    shape.tilings(target).into_iter().filter(|tiling| TILE_WIDTHS.contains(&tiling.tile_n))
+    // The width of a packed tile needs no kernel of its own.
+    let is_packed = matches!(shape.operands, Operands::Packed(_));
+    shape.tilings(target).into_iter().filter(move |tiling| is_packed || TILE_WIDTHS.contains(&tiling.tile_n))
 }
 
 type Table = Box<dyn Fn(&mut Pinned<u32>)>;
@@ -309,10 +312,8 @@ impl Pass<'_, Items<'_>> {
     ) {
         let (plan, rows) = (self.plan, self.rows(out));
         let [padded, width] = [rows, plan[out].width].map(|size| size.next_multiple_of(PLANE_CHANNELS));
-        let matrix = |buffer: BufferId, channels, inputs| {
-            let values = plan[buffer].planes(channels);
-            Matrix { values, inputs, operands: BF16, scales: Ptr::default(), bias: Ptr::default() }
-        };
+        let matrix =
+            |buffer: BufferId, channels, inputs| Matrix::new(plan[buffer].planes(channels), inputs, Operands::Bf16);
         let (keys, values) = (matrix(weights[0], padded, width), matrix(weights[1], width, padded));
         let args = AsWeightsArgs {
             k: self.planes(k),

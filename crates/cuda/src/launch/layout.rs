@@ -2,15 +2,15 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::{PAGE_TOKENS, Program};
-use tokmill_runtime::{Options, Precision};
+use tokmill_runtime::Options;
 
 use super::decoder::Decoder;
-use super::pass::RouteRecord;
+use super::experts::RouteRecord;
 use super::recurrent::States;
 use super::scratch::{Needs, Scratch, bucket};
 use super::sparse::{SparseLayers, sparse_shape};
 use crate::abi::{Kv, Ptr, RUN_LOGITS, RowTables, SCAN_RUNS, Target};
-use crate::lower::{Arena, HeadLayout, Kind, Phase, Plan, Settings, Transfers, centre, phase};
+use crate::lower::{Arena, HeadLayout, Kind, Phase, Plan, Settings, Transfers, WeightMemory, centre, phase};
 
 pub struct Layout {
     /// In the order of their roles.
@@ -20,38 +20,47 @@ pub struct Layout {
     pub pages: usize,
     /// Of the three ranges.
     pub ends: [u64; 3],
+    /// That of the weights in host memory, if there are any.
+    pub offloaded_end: Option<u64>,
 }
 
-fn check(program: &Program, options: &Options, target: Target) -> Result<()> {
+fn check(program: &Program, options: &Options) -> Result<()> {
     ensure!(phase(program, program.output()) == Phase::Picks, "a decoder's logits must be of the selected tokens");
     let (vocab, most) = (options.vocab, 1024 * RUN_LOGITS as usize);
     ensure!(vocab <= most, "the vocabulary has {vocab} tokens; the cuda platform takes up to {most}");
-    for (flag, precision) in [("--quantization", options.weights), ("--kv-cache-dtype", options.kv)] {
-        ensure!(
-            target.hopper || precision != Precision::Fp8,
-            "{flag} fp8 needs a Hopper card (compute capability 9.0)"
-        );
-    }
     Ok(())
 }
 
 impl Layout {
-    pub fn new(program: &Program, options: &Options, target: Target, starts: [u64; 3], pages: usize) -> Result<Self> {
-        let [weights, scratch, pool] = starts.map(Arena::new);
-        let mut ranges = Ranges { weights, scratch, pool, pages, transfers: Transfers::default(), tables: None };
-        let mut decoders = Vec::new();
-        for (program, options) in options.programs(program) {
-            check(program, &options, target)?;
-            decoders.push(ranges.lay_out(&centre(program, &options), &options, target)?);
+    /// `starts` has those of the three ranges, and then that of the weights in host memory.
+    pub fn new(program: &Program, options: &Options, target: Target, starts: [u64; 4], pages: usize) -> Result<Self> {
+        let lay_out = |weights: WeightMemory| {
+            let [_, scratch, pool, _] = starts.map(Arena::new);
+            let mut ranges = Ranges { weights, scratch, pool, pages, transfers: Transfers::default(), tables: None };
+            let mut decoders = Vec::new();
+            for (program, options) in options.programs(program) {
+                check(program, &options)?;
+                decoders.push(ranges.lay_out(&centre(program, &options), &options, target)?);
+            }
+            anyhow::Ok((ranges, decoders))
+        };
+        let mut weights = WeightMemory::new(starts[0], starts[3]);
+        let offloaded = options.offloaded_bytes;
+        if offloaded > 0 {
+            // A token reads few of the experts, so they go first.
+            let expert_bytes = lay_out(WeightMemory::new(starts[0], starts[3]))?.0.weights.expert_bytes;
+            weights.experts_to_offload = offloaded;
+            weights.others_to_offload = offloaded.saturating_sub(expert_bytes);
         }
-        let ends = [ranges.weights, ranges.scratch, ranges.pool].map(|arena| arena.end());
-        Ok(Self { decoders, transfers: ranges.transfers, pages, ends })
+        let (Ranges { weights, scratch, pool, transfers, .. }, decoders) = lay_out(weights)?;
+        let ends = [weights.device, scratch, pool].map(|arena| arena.end());
+        Ok(Self { decoders, transfers, pages, ends, offloaded_end: (offloaded > 0).then(|| weights.host.end()) })
     }
 }
 
 /// What a target and its draft model share.
 struct Ranges {
-    weights: Arena,
+    weights: WeightMemory,
     scratch: Arena,
     pool: Arena,
     pages: usize,
@@ -73,7 +82,7 @@ impl Ranges {
             output_stride: program.width(program.output()).next_multiple_of((SCAN_RUNS * RUN_LOGITS) as usize),
             kind: Kind::Decoder(&caches),
         };
-        let plan = Plan::new(program, &settings, [&mut self.weights, &mut self.scratch], &mut self.transfers)?;
+        let plan = Plan::new(program, &settings, &mut self.weights, &mut self.scratch, &mut self.transfers)?;
 
         let groups = caches.groups.len();
         let sparse_shape = sparse_shape(program, options)?;

@@ -2,7 +2,9 @@
 
 mod decoder;
 mod encoder;
+mod experts;
 mod layout;
+mod matmul;
 mod pass;
 mod recurrent;
 mod scratch;

@@ -4,11 +4,12 @@ use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::{Batching, MAX_BIASES, Options};
 
 use crate::abi::{Given, ItemLists, PARTIAL_EXTRA, Ptr, RUN_LOGITS, RowTables, SPAN_KEYS, SampleArgs, StepPlan, Token};
+use crate::lower::steps::Step;
 use crate::lower::{Arena, HeadLayout, Phase, Plan};
 
 /// Partial results of attention in one step. Once they are used up, tiles run uncut: slower, with the same bits.
 const MOST_SLOTS: usize = 8192;
-/// More than the launches of any one step of a plan.
+/// More than the launches of any one step of a plan, or of one part of a layer of experts.
 const STAMPS_PER_STEP: usize = 8;
 
 /// The sizes that steps are padded to. Kernels skip the padding, so a bucket only chooses tiles and grids.
@@ -113,8 +114,12 @@ impl Scratch {
             let values = arena.take(needs.embedding_parts * tokens * width);
             given = Given { tokens: arena.take(tokens), values, width: width as u32, capacity: tokens as u32 };
         }
-        let head_stamp = STAMPS_PER_STEP * (plan.steps.len() + 1) + worklists.len();
-        let sample_stamp = head_stamp + STAMPS_PER_STEP * plan.steps_of(Phase::Picks).count();
+        let stamps = |phase| -> usize {
+            let parts = |step: &Step| if let Step::Experts(experts) = step { 1 + experts.mlp.len() } else { 1 };
+            STAMPS_PER_STEP * plan.steps_of(phase).map(parts).sum::<usize>()
+        };
+        let head_stamp = STAMPS_PER_STEP + worklists.len() + stamps(Phase::Source) + stamps(Phase::Tokens);
+        let sample_stamp = head_stamp + stamps(Phase::Picks);
         let stamp_count = sample_stamp + STAMPS_PER_STEP;
         Self {
             step: StepPlan { rows: needs.tables, counts: arena.take(1), spans: arena.take(rows) },

@@ -8,8 +8,8 @@ use tokmill_program::{Attention, LayerCache, Op, PAGE_TOKENS, Program, Rope, Val
 use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
 use super::heads::HeadLayout;
-use super::matrices::PLANE_CHANNELS;
 use super::node::{Heads, Rotation};
+use super::parts::PLANE_CHANNELS;
 use super::steps::{Attend, CosSin, Queries, Rotate, Step, WideAttention};
 use crate::abi::{Ptr, VALUE_PART};
 
@@ -44,7 +44,7 @@ impl Attentions {
             return Ok(());
         }
         let shape = heads.shape;
-        HeadLayout::check(&shape, b.settings.kv)?;
+        HeadLayout::check(&shape)?;
         let [q, k, v] = heads.inputs.map(|input| b.in_form(input, Form::Planes));
         let (pairs, cos_sin) = match heads.rotation {
             None => (shape.head_dim / 2, None),

@@ -7,7 +7,8 @@ use tokmill_runtime::{Fusion, Precision};
 
 use super::buffer::{Buffer, BufferId, Form, Rows};
 use super::chain::{Chain, Source};
-use super::matrices::{PLANE_CHANNELS, Placer};
+use super::matrices::Placer;
+use super::parts::PLANE_CHANNELS;
 use super::steps::{MatmulInput, Step};
 use crate::abi::Target;
 

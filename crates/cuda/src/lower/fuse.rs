@@ -8,8 +8,8 @@ use std::mem::discriminant;
 use tokmill_program::{Activation, Attention, Format, Op, Program, Value, Weight};
 use tokmill_runtime::Fusion;
 
-use super::matrices::Linear;
 use super::node::{Addend, Epilogue, Heads, Mixture, Node, Rotation, SharedExpert};
+use super::parts::{Linear, pack_alike};
 use crate::abi::{GEGLU, GELU, GELU_TANH, STORE_BF16, SWIGLU};
 
 /// A lane of a warp holds each of a token's experts.
@@ -77,23 +77,25 @@ impl<'p> Rules<'p> {
         matches!(self.program[self.program.origin(value)], Op::Select { .. }) || self.users[value.0].iter().any(routes)
     }
 
-    /// The last rule, which looks across nodes: the plain `Linear`s of one input are one matmul. Returns those that go
-    /// with the first of `nodes`, itself included, if there are several.
+    /// The last rule, which looks across nodes: the plain `Linear`s of one input and format are one matmul. Returns
+    /// those that go with the first of `nodes`, itself included, if there are several.
     pub fn projections(&self, nodes: &[(Value, Node<'p>)]) -> Option<Vec<(Value, Linear<'p>)>> {
         let plain = |(value, node): &(Value, Node<'p>)| match *node {
-            Node::Matmul { x, epilogue: Epilogue::Bf16(linear, STORE_BF16) } => {
-                Some(((x, matches!(linear.weight.format, Format::Fp8(_))), (*value, linear)))
-            }
+            Node::Matmul { x, epilogue: Epilogue::Bf16(linear, STORE_BF16) } => Some((x, *value, linear)),
             _ => None,
         };
-        let (kind, _) = plain(&nodes[0]).filter(|_| self.fusion == Fusion::On)?;
+        let (input, _, first) = plain(&nodes[0]).filter(|_| self.fusion == Fusion::On)?;
+        let is_fp8 = |weight: &Weight| matches!(weight.format, Format::Fp8(_));
+        let sibling = |(x, value, linear): (Value, Value, Linear<'p>)| {
+            let is_alike = || is_fp8(linear.weight) == is_fp8(first.weight) && pack_alike(linear.weight, first.weight);
+            (x == input && is_alike()).then_some((value, linear))
+        };
         let mut channels = 0;
         let fits = |(_, linear): &(Value, Linear)| {
             channels += linear.weight.rows;
             channels <= MOST_STACKED
         };
-        let siblings: Vec<_> =
-            nodes.iter().filter_map(plain).filter(|it| it.0 == kind).map(|it| it.1).take_while(fits).collect();
+        let siblings: Vec<_> = nodes.iter().filter_map(plain).filter_map(sibling).take_while(fits).collect();
         (siblings.len() > 1).then_some(siblings)
     }
 
@@ -151,7 +153,8 @@ impl<'p> Rules<'p> {
         };
         let (x, gate) = self.linear(gate)?;
         let (other, up) = self.linear(up)?;
-        (x == other).then_some(Node::Matmul { x, epilogue: Epilogue::Gated([gate, up], epilogue) })
+        (x == other && pack_alike(gate.weight, up.weight))
+            .then_some(Node::Matmul { x, epilogue: Epilogue::Gated([gate, up], epilogue) })
     }
 
     /// A `Linear` and its GELU.
@@ -240,10 +243,14 @@ impl<'p> Rules<'p> {
         let Op::SwiGlu { gate, up } = self.program[self.private(inner)?] else { return None };
         let of_input = |value| self.linear(value).filter(|(input, _)| *input == x).map(|(_, linear)| linear);
         let mlp = [of_input(gate)?, of_input(up)?, down];
-        let routed = &experts[0].gate;
-        let is_alike =
-            |it: &Linear| it.bias.is_none() && discriminant(&it.weight.format) == discriminant(&routed.format);
-        let fits = mlp.iter().all(is_alike) && mlp[0].weight.rows == routed.rows && top_k < MOST_CHOICES;
+        let routed = &experts[0];
+        let is_alike = |(own, routed): (&Linear, &Weight)| {
+            let [own_format, format] = [own.weight, routed].map(|it| (discriminant(&it.format), it.format.scheme()));
+            own.bias.is_none() && own_format == format
+        };
+        let fits = mlp.iter().zip([&routed.gate, &routed.up, &routed.down]).all(is_alike)
+            && mlp[0].weight.rows == routed.gate.rows
+            && top_k < MOST_CHOICES;
         let shared = SharedExpert { mlp: mlp.map(|it| it.weight), routers: [of_input(logits)?, of_input(logit)?] };
         fits.then_some(Mixture { op, shared: Some(shared) })
     }

@@ -38,20 +38,15 @@ impl HeadLayout {
     }
 
     /// Refuses what the kernels cannot compute.
-    pub fn check(shape: &Attention, kv: Precision) -> Result<()> {
+    pub fn check(shape: &Attention) -> Result<()> {
         for (what, width, most) in [("keys", shape.head_dim, WIDEST_KEY), ("values", shape.value_dim, WIDEST_VALUE)] {
             ensure!(
                 width <= most && width.is_multiple_of(8),
                 "the model's {what} have {width} channels a head; the cuda platform takes multiples of 8 up to {most}"
             );
         }
-        let Self { group, key_dim, is_fp8, .. } = Self::new(shape, kv);
+        let group = shape.heads / shape.kv_heads;
         ensure!(group <= TILE_QUERIES, "{group} query heads share a KV head; the cuda platform takes {TILE_QUERIES}");
-        ensure!(
-            !is_fp8 || key_dim <= WIDEST_FAST_KEY,
-            "the model's keys have {} channels a head; --kv-cache-dtype fp8 takes up to {WIDEST_FAST_KEY} on cuda",
-            shape.head_dim
-        );
         Ok(())
     }
 
@@ -69,10 +64,14 @@ impl HeadLayout {
         (TILE_QUERIES / self.group) as u32
     }
 
+    /// What some channels of one token's key or value take in a page.
+    pub fn row_bytes(&self, channels: usize) -> usize {
+        if self.is_fp8 { channels + size_of::<u32>() } else { 2 * channels }
+    }
+
     /// The bytes that one layer has in a page.
     pub fn page_bytes(&self) -> usize {
-        let row_bytes = |channels: usize| if self.is_fp8 { channels + size_of::<u32>() } else { 2 * channels };
-        self.kv_heads * PAGE_TOKENS * (row_bytes(self.key_dim) + self.parts() * row_bytes(self.part_dim()))
+        self.kv_heads * PAGE_TOKENS * (self.row_bytes(self.key_dim) + self.parts() * self.row_bytes(self.part_dim()))
     }
 
     /// What every kernel that reads or writes KV is compiled with.

@@ -1,20 +1,17 @@
-//! Lowers the nodes that multiply by weights: linear layers, experts, convolutions, and the embedding that a head may share.
+//! Lowers the nodes that multiply by weights: linear layers, convolutions, and the embedding that a head may share.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
 use tokmill_program::{Op, Value, Weight};
 
-use super::buffer::{BufferId, Form, Routing, Rows};
+use super::buffer::{BufferId, Form};
 use super::builder::Builder;
-use super::fuse::MOST_CHOICES;
-use super::matrices::{Linear, Matrix, Parts, alone, interleaved, stacked};
-use super::node::{Addend, Epilogue, Mixture};
-use super::steps::{
-    Conv, Embed, Experts, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step,
-};
-use crate::abi::{BF16, Choice, ExpertTile, Ptr, STORE_BF16, SWIGLU};
+use super::matrices::{Matrix, Operands};
+use super::node::{Addend, Epilogue};
+use super::parts::{Linear, Parts, alone, interleaved, stacked};
+use super::steps::{Conv, Embed, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step};
+use crate::abi::{Ptr, STORE_BF16};
 
 /// The places of a window that are gathered and multiplied at a time: two tiles for each multiprocessor of an H100.
 pub const WINDOW_BAND: usize = 2 * 132 * 128;
@@ -53,12 +50,16 @@ impl Matmuls {
         positions: Option<&Weight>,
         norm: Option<Value>,
     ) {
-        let place = || b.placer.bf16(vec![alone(Linear::unbiased(table))]);
+        let copies = vec![alone(Linear::unbiased(table))];
+        // Only a matmul can put reordered channels back.
+        let place = || if table.format.order().is_some() { b.placer.bf16(copies) } else { b.placer.as_stored(copies) };
         let table = *self.tables.entry(table.name.clone()).or_insert_with(place);
         let positions = positions.map_or(Ptr::default(), |positions| b.placer.table(positions));
+        let is_packed = matches!(table.operands, Operands::Packed(_));
+        let unpacked = is_packed.then(|| b.buffer(Form::Planes, b.rows_of(value), table.inputs));
         let values = b.result(value, Form::Residual);
         let output = self.residual_output(b, values, norm);
-        b.push(value, Step::Embed(Embed { table, factor, positions, output }));
+        b.push(value, Step::Embed(Embed { table, unpacked, factor, positions, output }));
     }
 
     /// `in_place` is as in [`Residual`], if the epilogue adds to one.
@@ -82,7 +83,7 @@ impl Matmuls {
             Epilogue::F32(linear, factor) => {
                 name = if matches!(b.program[b.program.origin(value)], Op::Select { .. }) { "head" } else { "router" };
                 let tied = self.tables.get(&linear.weight.name).filter(|_| linear.bias.is_none()).copied();
-                let matrix = tied.unwrap_or_else(|| b.placer.bf16(vec![alone(linear)]));
+                let matrix = tied.unwrap_or_else(|| b.placer.as_stored(vec![alone(linear)]));
                 let to = b.padded_result(value, Form::Plain, matrix.channels());
                 (matrix, MatmulOutput::Plain { to, factor })
             }
@@ -95,74 +96,8 @@ impl Matmuls {
         b.push(value, Step::Matmul(matmul));
     }
 
-    pub fn experts(
-        &mut self,
-        b: &mut Builder,
-        value: Value,
-        Mixture { op, shared }: Mixture,
-        residual: Option<Residual>,
-    ) -> Result<()> {
-        let program = b.program;
-        let Op::Experts { x, route, experts } = &program[op] else { unreachable!("the node is of experts") };
-        let Op::Route { logits, top_k, normalize } = program[*route] else { unreachable!("experts read a route") };
-        ensure!(top_k <= MOST_CHOICES, "a token goes to {top_k} experts; the cuda platform takes up to {MOST_CHOICES}");
-        let choices_of = |op: &Op| if let Op::Route { top_k, .. } = op { *top_k } else { 0 };
-        let recorded = program.ops()[..route.0].iter().map(choices_of).sum();
-        let extra = usize::from(shared.is_some());
-        let routing = Routing { experts: experts.len() + extra, top_k: top_k + extra };
-        self.experts = self.experts.max(routing.experts);
-
-        let input = b.matmul_input(*x);
-        let logits = match shared {
-            Some(shared) => b.routers(value, input, shared.routers),
-            None => b.in_form(logits, Form::Plain),
-        };
-        let output = match residual {
-            Some(residual) => self.add_to(b, value, residual),
-            None => ResidualOutput { values: b.result(value, Form::Residual), norm: None },
-        };
-
-        let queues = Rows { routing: Some(routing), ..b.rows_of(value) };
-        let squares = b.table::<u64>(queues);
-        let gathered = MatmulInput {
-            planes: b.buffer(Form::Planes, queues, program.width(value)),
-            norm: input.norm.map(|norm| FoldedNorm { squares: Squares { buffer: squares, index: 0 }, ..norm }),
-        };
-        let gated = b.buffer(Form::Planes, queues, experts[0].gate.rows);
-        let results = b.buffer(Form::Planes, queues, program.width(value));
-        let weights = experts.iter().map(|it| [&it.gate, &it.up, &it.down]).chain(shared.map(|shared| shared.mlp));
-        let mlps = weights.map(|weights| weights.map(Linear::unbiased));
-        let (gate_up, down) = mlps.map(|[gate, up, down]| (interleaved([gate, up]), alone(down))).unzip();
-        let (gate_up, down) = (b.matrix(value, gate_up), b.matrix(value, down));
-        let step = Experts {
-            input,
-            logits,
-            routing,
-            has_shared: shared.is_some(),
-            normalize,
-            recorded,
-            choices: b.table::<Choice>(queues),
-            tiles: b.table::<ExpertTile>(queues),
-            counts: b.buffer_of(Form::Plain, queues, 2, 1),
-            squares,
-            gate_up: b.matmul("gate and up", gathered, gate_up, MatmulOutput::Planes { to: gated, epilogue: SWIGLU }),
-            down: b.matmul(
-                "down",
-                MatmulInput { planes: gated, norm: None },
-                down,
-                MatmulOutput::Planes { to: results, epilogue: STORE_BF16 },
-            ),
-            results,
-            factor: residual.map_or(1.0, |residual| residual.addend.factor),
-            adds: residual.is_some(),
-            output,
-        };
-        b.push(value, Step::Experts(Box::new(step)));
-        Ok(())
-    }
-
     /// The buffer in which a node adds its result to the stream, which then holds `value`.
-    fn add_to(&mut self, b: &mut Builder, value: Value, Residual { addend, in_place }: Residual) -> ResidualOutput {
+    pub fn add_to(&mut self, b: &mut Builder, value: Value, Residual { addend, in_place }: Residual) -> ResidualOutput {
         let values = if in_place { b.in_form(addend.to, Form::Residual) } else { b.copy(addend.to, Form::Residual) };
         b.hold(value, values);
         self.residual_output(b, values, addend.norm)
@@ -183,20 +118,23 @@ impl Matmuls {
 }
 
 impl Builder<'_> {
-    /// The weight of a matmul with the rows of a value. Only those that every token of a step meets may be FP8.
+    /// The weight of a matmul with the rows of a value. Only those that every token of a step meets may be rounded.
     pub fn matrix(&mut self, value: Value, copies: Vec<Parts>) -> Matrix {
         match self.program[self.program.origin(value)] {
             Op::Embed { .. } => self.placer.quantizable(copies),
-            _ => self.placer.bf16(copies),
+            _ => self.placer.as_stored(copies),
         }
     }
 
     pub fn matmul(&mut self, name: &'static str, input: MatmulInput, matrix: Matrix, output: MatmulOutput) -> Matmul {
         let rows = self.buffers[input.planes.0].rows;
         // A plane holds twice as many channels in FP8.
-        let quantized = (matrix.operands != BF16)
+        let quantized = matrix
+            .operands
+            .is_fp8()
             .then(|| [self.buffer(Form::Planes, rows, matrix.inputs.div_ceil(2)), self.table::<f32>(rows)]);
-        Matmul { name, input, quantized, matrix, output }
+        let reordered = (!matrix.order.is_null()).then(|| self.buffer(Form::Planes, rows, matrix.inputs));
+        Matmul { name, input, quantized, reordered, matrix, output }
     }
 
     /// Several `Linear`s of one input as one matmul.
@@ -206,19 +144,10 @@ impl Builder<'_> {
         let matrix = self.matrix(x, vec![parts.clone()]);
         let to = self.buffer(Form::Planes, self.rows_of(x), matrix.channels());
         for ((value, _), (_, placement)) in linears.iter().zip(parts) {
-            self.view(*value, to, placement.first_channel);
+            self.view(*value, to, placement.channel(0, matrix.operands.turn()));
         }
         let matmul = self.matmul("projections", input, matrix, MatmulOutput::Planes { to, epilogue: STORE_BF16 });
         self.push(x, Step::Matmul(matmul));
-    }
-
-    /// The logits of several routers, each from the start of a plane.
-    fn routers(&mut self, value: Value, input: MatmulInput, routers: [Linear; 2]) -> BufferId {
-        let matrix = self.placer.bf16(vec![stacked(routers)]);
-        let to = self.buffer(Form::Plain, self.rows_of(value), matrix.channels());
-        let matmul = self.matmul("router", input, matrix, MatmulOutput::Plain { to, factor: 1.0 });
-        self.push(value, Step::Matmul(matmul));
-        to
     }
 
     /// Narrows a folded norm, which was made for every token, to the selected ones.

@@ -1,75 +1,80 @@
-//! Gives weights their places on the device, and lists the transfers that put them there.
+//! Gives weights their formats and their places in memory, and lists the transfers that put them there.
 
-use tokmill_program::{BlockScales, Format, Weight};
+use tokmill_program::{BlockScales, Format, Quant, Weight};
 use tokmill_runtime::Precision;
 
 use super::arena::Arena;
-use crate::abi::{BF16, FP8, FP8_BLOCKS, LINE, Planes, Ptr, Target};
+use super::parts::{Linear, PLANE_CHANNELS, Parts, Placement};
+use super::slab::{SLAB_CHANNELS, SlabFormat};
+use crate::abi::{LINE, Planes, Ptr, Target};
 
-/// Widths of activations are padded to a whole plane of bf16.
-pub const PLANE_CHANNELS: usize = LINE as usize / 2;
-
-/// The operands of a `Linear` op.
-#[derive(Clone, Copy)]
-pub struct Linear<'p> {
-    pub weight: &'p Weight,
-    pub bias: Option<&'p Weight>,
+/// What a matmul multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operands {
+    Bf16,
+    /// Both in FP8, with a scale for each channel of the weight.
+    Fp8,
+    /// The same with a scale for each plane of 16 channels.
+    Fp8Blocks,
+    /// Inputs in bf16, by a weight that is unpacked to it on the way.
+    Packed(SlabFormat),
 }
 
-impl<'p> Linear<'p> {
-    pub fn unbiased(weight: &'p Weight) -> Self {
-        Self { weight, bias: None }
+impl Operands {
+    pub fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Fp8Blocks)
+    }
+
+    /// See [`Placement::channel`].
+    pub fn turn(self) -> usize {
+        if let Self::Packed(_) = self { 2 } else { 16 }
     }
 }
 
-/// The weight of one matmul. Each expert's copy, and its scales, follow those of the one before.
+/// The weight of one matmul. Each expert's copy, and its scales and order, follow those of the one before.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Matrix {
     /// Its rows are the padded output channels.
     pub values: Planes,
     /// Input channels, unpadded.
     pub inputs: usize,
-    pub operands: u32,
+    pub operands: Operands,
     pub scales: Ptr<f32>,
     pub bias: Ptr<f32>,
+    /// If present, the order in which it has its padded inputs.
+    pub order: Ptr<f32>,
+    /// Its values are in host memory.
+    pub is_offloaded: bool,
 }
 
 impl Matrix {
+    pub fn new(values: Planes, inputs: usize, operands: Operands) -> Self {
+        let none = Ptr::default();
+        Self { values, inputs, operands, scales: none, bias: none, order: none, is_offloaded: false }
+    }
+
     pub fn channels(&self) -> usize {
         self.values.rows as usize
     }
 
+    /// Those of its input.
     pub fn planes(&self) -> usize {
-        self.inputs.div_ceil(if self.operands == BF16 { PLANE_CHANNELS } else { LINE as usize })
+        self.inputs.div_ceil(if self.operands.is_fp8() { LINE as usize } else { PLANE_CHANNELS })
     }
 
+    /// Of one copy.
     pub fn bytes(&self) -> usize {
-        self.channels() * self.planes() * LINE as usize
+        match self.operands {
+            Operands::Packed(format) => self.channels() / SLAB_CHANNELS * format.group_bytes(self.inputs),
+            _ => self.channels() * self.planes() * LINE as usize,
+        }
     }
 }
 
-/// Where a tensor's rows go among a matrix's channels.
-#[derive(Clone, Copy)]
-pub struct Placement {
-    pub first_channel: usize,
-    /// Channels from one group of 16 rows to the next: 32 interleaves gate and up.
-    pub group_stride: usize,
-}
-
-impl Placement {
-    pub const WHOLE: Self = Self { first_channel: 0, group_stride: 16 };
-    const GATE_AND_UP: [Self; 2] =
-        [Self { first_channel: 0, group_stride: 32 }, Self { first_channel: 16, group_stride: 32 }];
-
-    fn channel(self, row: usize) -> usize {
-        self.first_channel + row / 16 * self.group_stride + row % 16
-    }
-}
-
+/// Fills one copy of a matrix.
 pub struct Transfer {
-    pub weight: Weight,
+    pub parts: Vec<(Weight, Placement)>,
     pub to: Planes,
-    pub placement: Placement,
     pub conversion: Conversion,
 }
 
@@ -79,6 +84,7 @@ pub enum Conversion {
     /// With the place for each channel's scale.
     ToFp8(Ptr<f32>),
     KeepFp8,
+    Pack(SlabFormat),
 }
 
 #[derive(Default)]
@@ -87,8 +93,38 @@ pub struct Transfers {
     pub vectors: Vec<(Ptr<f32>, Vec<f32>)>,
 }
 
+/// The memory that weights go to.
+pub struct WeightMemory {
+    pub device: Arena,
+    pub host: Arena,
+    /// The bytes of experts, and of other matrices, that are still to go to the host. A matrix goes whole.
+    pub experts_to_offload: u64,
+    pub others_to_offload: u64,
+    /// Of all experts so far, wherever they went.
+    pub expert_bytes: u64,
+}
+
+impl WeightMemory {
+    /// It offloads nothing.
+    pub fn new(device: u64, host: u64) -> Self {
+        let [device, host] = [device, host].map(Arena::new);
+        Self { device, host, experts_to_offload: 0, others_to_offload: 0, expert_bytes: 0 }
+    }
+
+    /// Also tells whether they are in host memory.
+    fn take(&mut self, bytes: usize, of_experts: bool) -> (Ptr<u8>, bool) {
+        self.expert_bytes += if of_experts { bytes as u64 } else { 0 };
+        let left = if of_experts { &mut self.experts_to_offload } else { &mut self.others_to_offload };
+        if *left == 0 {
+            return (self.device.take(bytes), false);
+        }
+        *left = left.saturating_sub(bytes as u64);
+        (self.host.take(bytes), true)
+    }
+}
+
 pub struct Placer<'a> {
-    pub arena: &'a mut Arena,
+    pub memory: &'a mut WeightMemory,
     pub target: Target,
     pub precision: Precision,
     pub transfers: &'a mut Transfers,
@@ -96,101 +132,108 @@ pub struct Placer<'a> {
     pub matrices: Vec<Matrix>,
 }
 
-/// The tensors of one matrix, or of one expert's copy of it.
-pub type Parts<'p> = Vec<(Linear<'p>, Placement)>;
-
-pub fn alone(linear: Linear<'_>) -> Parts<'_> {
-    vec![(linear, Placement::WHOLE)]
-}
-
-/// One after another, each from the start of a plane.
-pub fn stacked<'p>(linears: impl IntoIterator<Item = Linear<'p>>) -> Parts<'p> {
-    let mut parts = Parts::new();
-    let mut first_channel = 0;
-    for linear in linears {
-        parts.push((linear, Placement { first_channel, ..Placement::WHOLE }));
-        first_channel += linear.weight.rows.next_multiple_of(PLANE_CHANNELS);
-    }
-    parts
-}
-
-/// In turns of 16 channels, so that one thread has a gate and its up.
-pub fn interleaved(gate_and_up: [Linear<'_>; 2]) -> Parts<'_> {
-    gate_and_up.into_iter().zip(Placement::GATE_AND_UP).collect()
+fn weights<'p>(copies: &[Parts<'p>]) -> impl Iterator<Item = &'p Weight> {
+    copies.iter().flatten().map(|(part, _)| part.weight)
 }
 
 impl Placer<'_> {
     pub fn vector(&mut self, values: Vec<f32>) -> Ptr<f32> {
-        let to = self.arena.take(values.len().next_multiple_of(PLANE_CHANNELS));
+        let to = self.memory.device.take(values.len().next_multiple_of(PLANE_CHANNELS));
         self.transfers.vectors.push((to, values));
         to
     }
 
     /// All its rows, in f32.
     pub fn table(&mut self, weight: &Weight) -> Ptr<f32> {
-        self.vector((0..weight.rows).flat_map(|row| weight.row(row)).collect())
+        self.vector(weight.values(0..weight.rows))
     }
 
     pub fn bf16(&mut self, copies: Vec<Parts>) -> Matrix {
-        self.matrix(copies, BF16, false)
+        self.matrix(copies, Operands::Bf16)
     }
 
-    /// Stored FP8 stays as it is if the kernels can apply its scales, and is expanded otherwise.
+    /// Packed if its tensors are stored so, and otherwise in bf16.
+    pub fn as_stored(&mut self, copies: Vec<Parts>) -> Matrix {
+        let operands = packing(&copies).map_or(Operands::Bf16, Operands::Packed);
+        self.matrix(copies, operands)
+    }
+
+    /// The same for a matmul that may run in FP8, and whose floats are rounded to the precision that was asked for.
     pub fn quantizable(&mut self, copies: Vec<Parts>) -> Matrix {
-        let all = |test: fn(&Weight, &BlockScales) -> bool| {
+        let all_fp8 = |test: fn(&Weight, &BlockScales) -> bool| {
             let passes = |weight: &Weight| matches!(&weight.format, Format::Fp8(scales) if test(weight, scales));
-            self.target.hopper && copies.iter().flatten().all(|(part, _)| passes(part.weight))
+            self.target.hopper && weights(&copies).all(passes)
         };
-        if all(|weight, block| block.cols >= weight.cols) {
-            self.matrix(copies, FP8, true)
-        } else if all(|_, block| block.cols.is_multiple_of(LINE as usize) && block.rows.is_multiple_of(16)) {
-            self.matrix(copies, FP8_BLOCKS, true)
+        let operands = if all_fp8(|weight, block| block.cols >= weight.cols) {
+            Operands::Fp8
+        } else if all_fp8(|_, block| block.cols.is_multiple_of(LINE as usize) && block.rows.is_multiple_of(16)) {
+            Operands::Fp8Blocks
         } else {
-            self.matrix(copies, if self.precision == Precision::Fp8 { FP8 } else { BF16 }, false)
-        }
+            match (packing(&copies), self.precision) {
+                (Some(format), _) => Operands::Packed(format),
+                (None, Precision::Fp8) if self.target.hopper => Operands::Fp8,
+                (None, Precision::Fp8) => Operands::Packed(SlabFormat::FP8),
+                (None, Precision::Int8) => Operands::Packed(SlabFormat::low_bit(Quant::Q8_0.scheme())),
+                (None, Precision::Auto) => Operands::Bf16,
+            }
+        };
+        self.matrix(copies, operands)
     }
 
-    fn matrix(&mut self, copies: Vec<Parts>, operands: u32, stored_fp8: bool) -> Matrix {
+    fn matrix(&mut self, copies: Vec<Parts>, operands: Operands) -> Matrix {
         let (last, placement) = *copies[0].last().expect("a matrix has a part");
-        // Whatever the matmul writes is whole planes, so the next matmul never reads stale padding.
-        let unit = PLANE_CHANNELS * placement.group_stride / 16;
-        let channels = (placement.channel(last.weight.rows - 1) + 1).next_multiple_of(unit);
+        let channels = placement.end(last.weight.rows);
         let values = Planes { data: Ptr::default(), rows: channels as u32 };
-        let mut matrix =
-            Matrix { values, inputs: last.weight.cols, operands, scales: Ptr::default(), bias: Ptr::default() };
-        matrix.values.data = self.arena.take(copies.len() * matrix.bytes());
-        if stored_fp8 {
+        let mut matrix = Matrix::new(values, last.weight.cols, operands);
+        (matrix.values.data, matrix.is_offloaded) = self.memory.take(copies.len() * matrix.bytes(), copies.len() > 1);
+
+        let keeps_fp8 = operands.is_fp8() && packing(&copies) == Some(SlabFormat::FP8);
+        if keeps_fp8 {
             matrix.scales = self.vector(copies.iter().flat_map(|parts| stored_scales(parts, &matrix)).collect());
-        } else if operands == FP8 {
-            matrix.scales = self.arena.take(copies.len() * channels);
+        } else if operands == Operands::Fp8 {
+            matrix.scales = self.memory.device.take(copies.len() * channels);
         }
         if copies[0].iter().any(|(part, _)| part.bias.is_some()) {
             let mut bias = vec![0.0; channels];
             for (part, placement) in &copies[0] {
                 let values = part.bias.into_iter().flat_map(|bias| bias.row(0));
-                values.enumerate().for_each(|(row, value)| bias[placement.channel(row)] = value);
+                values.enumerate().for_each(|(row, value)| bias[placement.channel(row, operands.turn())] = value);
             }
             matrix.bias = self.vector(bias);
         }
+        if matches!(operands, Operands::Packed(_)) && weights(&copies).any(|weight| weight.format.order().is_some()) {
+            matrix.order = self.vector(copies.iter().flat_map(|parts| padded_order(parts[0].0.weight)).collect());
+        }
         for (copy, parts) in copies.into_iter().enumerate() {
             let to = Planes { data: matrix.values.data.at(copy * matrix.bytes()), ..values };
-            let conversion = match (stored_fp8, operands) {
-                (true, _) => Conversion::KeepFp8,
-                (false, FP8) => Conversion::ToFp8(matrix.scales.at(copy * channels)),
-                (false, _) => Conversion::ToBf16,
+            let conversion = match operands {
+                Operands::Bf16 => Conversion::ToBf16,
+                Operands::Packed(format) => Conversion::Pack(format),
+                _ if keeps_fp8 => Conversion::KeepFp8,
+                _ => Conversion::ToFp8(matrix.scales.at(copy * channels)),
             };
-            let transfer =
-                |(part, placement): (Linear, _)| Transfer { weight: part.weight.clone(), to, placement, conversion };
-            self.transfers.matrices.extend(parts.into_iter().map(transfer));
+            let parts = parts.into_iter().map(|(part, placement)| (part.weight.clone(), placement)).collect();
+            self.transfers.matrices.push(Transfer { parts, to, conversion });
         }
         self.matrices.push(matrix);
         matrix
     }
 }
 
+/// The format that holds all these tensors as they are stored, if one does.
+fn packing(copies: &[Parts]) -> Option<SlabFormat> {
+    let first = SlabFormat::of(copies[0][0].0.weight);
+    first.filter(|_| weights(copies).all(|weight| SlabFormat::of(weight) == first))
+}
+
+fn padded_order(weight: &Weight) -> impl Iterator<Item = f32> {
+    let order = weight.format.order().unwrap_or_default();
+    (0..weight.cols.next_multiple_of(PLANE_CHANNELS)).map(|at| order.get(at).map_or(at as f32, |&col| col as f32))
+}
+
 /// A checkpoint's scales as the kernels read them: `[channel]`, or for blocks `[plane][channel / 16]`.
 fn stored_scales(parts: &Parts, matrix: &Matrix) -> Vec<f32> {
-    let (planes, run) = if matrix.operands == FP8 { (1, 1) } else { (matrix.planes(), 16) };
+    let (planes, run) = if matrix.operands == Operands::Fp8 { (1, 1) } else { (matrix.planes(), 16) };
     let runs = matrix.channels() / run;
     let mut scales = vec![0.0; planes * runs];
     for (Linear { weight, .. }, placement) in parts {
@@ -198,7 +241,8 @@ fn stored_scales(parts: &Parts, matrix: &Matrix) -> Vec<f32> {
         for row in (0..weight.rows).step_by(run) {
             let of_row = &block.values[row / block.rows * weight.cols.div_ceil(block.cols)..];
             for plane in 0..planes {
-                scales[plane * runs + placement.channel(row) / run] = of_row[plane * LINE as usize / block.cols];
+                scales[plane * runs + placement.channel(row, matrix.operands.turn()) / run] =
+                    of_row[plane * LINE as usize / block.cols];
             }
         }
     }

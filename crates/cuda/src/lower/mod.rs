@@ -1,7 +1,7 @@
 //! From a program to a plan. None of this needs a device.
 //!
-//! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `attention`,
-//! `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
+//! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `experts`,
+//! `attention`, `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
 
 mod arena;
 mod attention;
@@ -9,15 +9,18 @@ mod buffer;
 mod builder;
 mod centre;
 mod chain;
+mod experts;
 mod fuse;
 mod heads;
 mod matmuls;
 mod matrices;
 mod node;
+mod parts;
 mod plan;
 pub mod policies;
 mod recurrent;
 mod rowwise;
+mod slab;
 pub mod steps;
 
 pub use arena::Arena;
@@ -28,6 +31,8 @@ pub use centre::centre;
 pub use chain::{Chain, Runs, Source};
 pub use heads::{HeadLayout, WIDEST_FAST_KEY};
 pub use matmuls::WINDOW_BAND;
-pub use matrices::{Conversion, Matrix, PLANE_CHANNELS, Transfer, Transfers};
+pub use matrices::{Conversion, Matrix, Operands, Transfer, Transfers, WeightMemory};
+pub use parts::{PLANE_CHANNELS, Placement};
 pub use plan::{Phase, Plan, phase};
 pub use recurrent::{column_blocks, padded_key};
+pub use slab::{SLAB_CHANNELS, Sections, SlabFormat};

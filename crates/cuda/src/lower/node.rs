@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokmill_program::{Attention, Rope, Value, Weight};
 
-use super::matrices::Linear;
+use super::parts::Linear;
 
 /// The ops that are computed together to yield a value. The other ops in it yield none.
 pub enum Node<'p> {

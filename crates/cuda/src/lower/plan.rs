@@ -13,7 +13,7 @@ use super::buffer::{Buffer, BufferId, Form};
 use super::builder::{Builder, Kind, Settings};
 use super::fuse::Rules;
 use super::matmuls::{Matmuls, Residual};
-use super::matrices::{Matrix, Placer, Transfers};
+use super::matrices::{Matrix, Placer, Transfers, WeightMemory};
 use super::node::{Addend, Epilogue, Node};
 use super::recurrent::StateBytes;
 use super::steps::{Attend, Step};
@@ -72,11 +72,12 @@ impl Plan {
     pub fn new(
         program: &Program,
         settings: &Settings,
-        [weights, scratch]: [&mut Arena; 2],
+        weights: &mut WeightMemory,
+        scratch: &mut Arena,
         transfers: &mut Transfers,
     ) -> Result<Self> {
         let Settings { target, kv, .. } = *settings;
-        let placer = Placer { arena: weights, target, precision: settings.weights, transfers, matrices: Vec::new() };
+        let placer = Placer { memory: weights, target, precision: settings.weights, transfers, matrices: Vec::new() };
         let mut builder = Builder::new(program, settings, placer);
         let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
         let mut lowering = Lowering { builder, matmuls, attentions, state: StateBytes::default() };

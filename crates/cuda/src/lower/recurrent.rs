@@ -5,7 +5,7 @@ use tokmill_program::{DeltaRule, DeltaShape, PAGE_TOKENS, Value, Weight};
 
 use super::buffer::Form;
 use super::builder::Builder;
-use super::matrices::PLANE_CHANNELS;
+use super::parts::PLANE_CHANNELS;
 use super::steps::{CausalConv, GatedDelta, StateOffsets, Step};
 use crate::abi::{DELTA_COLUMNS, STATE_CHUNK};
 

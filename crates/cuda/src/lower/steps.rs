@@ -80,8 +80,27 @@ pub struct Matmul {
     pub input: MatmulInput,
     /// If the matrix is FP8: the input in FP8, and its rows' scales.
     pub quantized: Option<[BufferId; 2]>,
+    /// If the matrix has its inputs in another order: the input in that order.
+    pub reordered: Option<BufferId>,
     pub matrix: Matrix,
     pub output: MatmulOutput,
+}
+
+/// A part of the experts' MLP.
+#[expect(clippy::large_enum_variant, reason = "nearly all are matmuls")]
+pub enum ExpertStep {
+    /// For all experts, or for those of one format.
+    Matmul(Matmul, Option<SomeExperts>),
+    /// Replaces the gates with their activations times the ups, where no one matmul could compute both.
+    ApplyGates { gates: BufferId, ups: BufferId },
+}
+
+#[derive(Clone, Copy)]
+pub struct SomeExperts {
+    /// See [`crate::abi::ChooseTilesArgs`].
+    pub copies: Ptr<f32>,
+    pub tiles: BufferId,
+    pub tile_count: BufferId,
 }
 
 /// Routes each row, gathers the rows of each expert, runs the experts' MLPs, and sums each row's results.
@@ -100,8 +119,8 @@ pub struct Experts {
     pub counts: BufferId,
     /// Where `gather` puts each row's squares.
     pub squares: BufferId,
-    pub gate_up: Matmul,
-    pub down: Matmul,
+    pub gathered: BufferId,
+    pub mlp: Vec<ExpertStep>,
     pub results: BufferId,
     pub factor: f32,
     /// The sum is added to what the output holds.
@@ -155,6 +174,8 @@ pub struct Attend {
 
 pub struct Embed {
     pub table: Matrix,
+    /// If the table is packed: the tokens' rows of it.
+    pub unpacked: Option<BufferId>,
     pub factor: f32,
     /// A learned row for each position, or null.
     pub positions: Ptr<f32>,
@@ -241,7 +262,18 @@ impl Matmul {
             MatmulOutput::Planes { to, .. } | MatmulOutput::Plain { to, .. } => vec![to],
             MatmulOutput::AddTo { residual, .. } => residual.buffers(),
         };
-        [written, self.input.buffers(), self.quantized.into_iter().flatten().collect()].concat()
+        [written, self.input.buffers(), self.quantized.into_iter().flatten().chain(self.reordered).collect()].concat()
+    }
+}
+
+impl ExpertStep {
+    fn buffers(&self) -> Vec<BufferId> {
+        match self {
+            Self::Matmul(matmul, some) => {
+                matmul.buffers().into_iter().chain(some.iter().flat_map(|it| [it.tiles, it.tile_count])).collect()
+            }
+            Self::ApplyGates { gates, ups } => vec![*gates, *ups],
+        }
     }
 }
 
@@ -256,7 +288,8 @@ impl Step {
             Self::Matmul(matmul) => matmul.buffers(),
             Self::Experts(it) => {
                 let own = vec![it.logits, it.choices, it.tiles, it.counts, it.squares];
-                [it.output.buffers(), it.input.buffers(), own, it.gate_up.buffers(), it.down.buffers()].concat()
+                let mlp = it.mlp.iter().flat_map(ExpertStep::buffers).collect();
+                [it.output.buffers(), it.input.buffers(), own, mlp].concat()
             }
             Self::Rotate(it) => {
                 let read = it.keys_and_values.into_iter().flatten().chain(it.cos_sin.map(|it| it.buffer));
@@ -265,7 +298,7 @@ impl Step {
             Self::Attend(it) => vec![it.out, it.queries],
             Self::CausalConv(it) => vec![it.out, it.x],
             Self::GatedDelta(it) => [&[it.out], &it.inputs[..]].concat(),
-            Self::Embed(it) => it.output.buffers(),
+            Self::Embed(it) => it.output.buffers().into_iter().chain(it.unpacked).collect(),
             Self::Select { from, to } => [to.buffers(), from.buffers()].concat(),
             Self::Conv(it) => vec![it.out, it.x, it.gathered],
             Self::WideAttention(it) => [&[it.out, it.scores, it.shares], &it.qkv[..], &it.weights].concat(),

@@ -1,5 +1,5 @@
-//! Carries weights to the device. Each thread reads a piece of the checkpoint into pinned memory, copies it over, and
-//! has a kernel arrange it; while one thread waits for the bus, the others read.
+//! Carries weights to the device. Each thread reads a piece of the checkpoint into pinned memory, and copies it over.
+//! Planes are then arranged by a kernel, and slabs are packed before. While one thread waits for the bus, the others read.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::Result;
-use tokmill_program::Format;
+use tokmill_program::{Format, Weight};
 
+use super::pack::pack;
 use crate::abi::{ArrangeArgs, FROM_BF16, FROM_F16, FROM_F32, FROM_FP8, Launch, Ptr, Target, Variant};
 use crate::driver::{Allocation, Gpu, Kernels, Pinned, Stream, parallel};
-use crate::lower::{Conversion, Transfer};
+use crate::lower::{Conversion, Operands, PLANE_CHANNELS, Placement, SLAB_CHANNELS, SlabFormat, Transfer};
 
 /// Larger pieces mean fewer waits, but take longer to pin.
 const PIECE_BYTES: usize = 8 << 20;
@@ -36,53 +37,83 @@ pub fn load_with_kernels(
     })
 }
 
+/// What one thread carries at a time.
+enum Piece<'a> {
+    /// Some rows of one of a transfer's parts.
+    Rows(&'a (Weight, Placement), Range<usize>),
+    /// The slabs of some channels.
+    Slabs(SlabFormat, Range<usize>),
+}
+
+/// Each with its bytes.
+fn pieces(transfer: &Transfer) -> Vec<(Piece<'_>, usize)> {
+    let cut = |count: usize, unit: usize, unit_bytes: usize| {
+        let most = (PIECE_BYTES / unit_bytes).max(1) * unit;
+        let ranges = (0..count).step_by(most).map(move |first| first..count.min(first + most));
+        ranges.map(move |range| (range.len() / unit * unit_bytes, range))
+    };
+    if let Conversion::Pack(format) = transfer.conversion {
+        let plane_bytes = PLANE_CHANNELS / SLAB_CHANNELS * format.group_bytes(transfer.parts[0].0.cols);
+        let ranges = cut(transfer.to.rows as usize, PLANE_CHANNELS, plane_bytes);
+        return ranges.map(|(bytes, channels)| (Piece::Slabs(format, channels), bytes)).collect();
+    }
+    let mut pieces = Vec::new();
+    for part @ (weight, _) in &transfer.parts {
+        let row_bytes = if is_expanded(weight, transfer) { 4 * weight.cols } else { weight.format.bytes(weight.cols) };
+        pieces.extend(cut(weight.rows, 1, row_bytes).map(|(bytes, rows)| (Piece::Rows(part, rows), bytes)));
+    }
+    pieces
+}
+
 pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()> {
     let launch = arrange(0, ArrangeArgs::default());
     let kernels = Kernels::load(gpu, target, [arrange(0, ArrangeArgs::default())])?;
     let function = kernels.function(&launch);
 
-    let mut pieces: Vec<(&Transfer, Range<usize>)> = Vec::new();
-    let mut largest = 0;
-    for transfer in transfers {
-        let weight = &transfer.weight;
-        let row_bytes = if is_expanded(transfer) { 4 * weight.cols } else { weight.format.bytes(weight.cols) };
-        let rows = (PIECE_BYTES / row_bytes).clamp(1, weight.rows);
-        largest = largest.max(rows * row_bytes);
-        pieces.extend((0..weight.rows).step_by(rows).map(|row| (transfer, row..weight.rows.min(row + rows))));
-    }
+    let jobs: Vec<_> = transfers.iter().flat_map(|it| pieces(it).into_iter().map(move |piece| (it, piece))).collect();
+    let largest = jobs.iter().map(|(_, (_, bytes))| *bytes).fold(0, usize::max);
     let start = || {
         let stream = Stream::new(gpu)?;
         Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::new(gpu, largest)?, stream))
     };
-    parallel::map(&pieces, THREADS, start, |(pinned, landing, stream), (transfer, rows)| {
-        let (format, bytes) = source(transfer, rows.clone());
-        let args = ArrangeArgs {
-            from: Ptr::new(landing.address()),
-            format,
-            width: transfer.weight.cols as u32,
-            first_row: rows.start as u32,
-            to: transfer.to,
-            first_channel: transfer.placement.first_channel as u32,
-            group_stride: transfer.placement.group_stride as u32,
-            scales: if let Conversion::ToFp8(scales) = transfer.conversion { scales } else { Ptr::default() },
-        };
-        pinned.write(0, &bytes);
-        stream.copy(args.from, pinned.ptr(), bytes.len())?;
-        stream.launch(function, &arrange(rows.len(), args), false)?;
+    parallel::map(&jobs, THREADS, start, |(pinned, landing, stream), (transfer, (piece, bytes))| {
+        match piece {
+            Piece::Slabs(format, channels) => {
+                pinned.write(0, &pack(*format, &transfer.parts, channels.clone()));
+                let offset = channels.start / SLAB_CHANNELS * format.group_bytes(transfer.parts[0].0.cols);
+                stream.copy(transfer.to.data.at(offset), pinned.ptr(), *bytes)?;
+            }
+            Piece::Rows((weight, placement), rows) => {
+                let (format, values) = source(weight, transfer, rows.clone());
+                let channel = |row| placement.channel(row, Operands::Bf16.turn()) as u32;
+                let args = ArrangeArgs {
+                    from: Ptr::new(landing.address()),
+                    format,
+                    width: weight.cols as u32,
+                    first_row: rows.start as u32,
+                    to: transfer.to,
+                    first_channel: channel(0),
+                    group_stride: channel(16) - channel(0),
+                    scales: if let Conversion::ToFp8(scales) = transfer.conversion { scales } else { Ptr::default() },
+                };
+                pinned.write(0, &values);
+                stream.copy(args.from, pinned.ptr(), *bytes)?;
+                stream.launch(function, &arrange(rows.len(), args), false)?;
+            }
+        }
         stream.wait()
     })?;
     Ok(())
 }
 
 /// Whether the host applies a stored weight's scales, because the kernels will not.
-fn is_expanded(transfer: &Transfer) -> bool {
-    matches!(transfer.weight.format, Format::Fp8(_) | Format::Blocks(_) | Format::Groups(_))
+fn is_expanded(weight: &Weight, transfer: &Transfer) -> bool {
+    matches!(weight.format, Format::Fp8(_) | Format::Blocks(_) | Format::Groups(_))
         && !matches!(transfer.conversion, Conversion::KeepFp8)
 }
 
-fn source(transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'_, [u8]>) {
-    let weight = &transfer.weight;
-    if is_expanded(transfer) {
+fn source<'a>(weight: &'a Weight, transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'a, [u8]>) {
+    if is_expanded(weight, transfer) {
         return (FROM_F32, weight.values(rows).into_iter().flat_map(f32::to_le_bytes).collect());
     }
     let format = match weight.format {

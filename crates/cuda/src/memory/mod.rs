@@ -2,8 +2,11 @@
 
 mod load;
 mod mover;
+mod pack;
 mod residence;
+#[cfg(test)]
+mod tests;
 
 pub use load::{load, load_with_kernels};
 pub use mover::Mover;
-pub use residence::Residence;
+pub use residence::{Offloaded, Residence};

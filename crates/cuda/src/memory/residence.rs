@@ -6,6 +6,21 @@ use tokmill_runtime::{Parts, gib};
 use crate::abi::Ptr;
 use crate::driver::{Pinned, Reserved, Stream};
 
+/// The weights that kernels read from host memory. They stay there during a sleep.
+pub struct Offloaded(Pinned<u8>);
+
+impl Offloaded {
+    /// It starts as zeros.
+    pub fn new(stream: &Stream, bytes: u64) -> Result<Self> {
+        let memory = Pinned::new(stream.gpu(), bytes as usize)
+            .with_context(|| format!("the host cannot pin {} of weights; lower --cpu-offload-gb", gib(bytes)))?;
+        stream.zero(memory.ptr(), memory.len())?;
+        stream.wait()?;
+        tracing::info!("host memory: weights {}", gib(bytes));
+        Ok(Self(memory))
+    }
+}
+
 pub struct Residence {
     /// Weights, scratch and the KV pool.
     ranges: [Reserved; 3],
@@ -24,6 +39,12 @@ impl Residence {
 
     pub fn addresses(&self) -> [u64; 3] {
         self.ranges.each_ref().map(Reserved::address)
+    }
+
+    /// As a decoder's layout takes them.
+    pub fn addresses_with(&self, offloaded: Option<&Offloaded>) -> [u64; 4] {
+        let [weights, scratch, pool] = self.addresses();
+        [weights, scratch, pool, offloaded.map_or(0, |memory| memory.0.ptr().0)]
     }
 
     pub fn weights_changed(&mut self) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokmill_program::Program;
-use tokmill_runtime::{Options, PoolBudget, Precision, gib};
+use tokmill_runtime::{Options, PoolBudget, gib};
 
 use super::runner::CudaRunner;
 use super::{patches, routes};
@@ -12,20 +12,33 @@ use crate::abi::{PatchArgs, ReadRoutesArgs, Target};
 use crate::driver::{Gpu, Stream};
 use crate::launch::{Decoder, Layout};
 use crate::lower::Arena;
-use crate::memory::{Residence, load_with_kernels};
+use crate::memory::{Offloaded, Residence, load_with_kernels};
 
 /// Left free for what the driver itself allocates later: kernels and graphs.
 const DRIVER_RESERVE: u64 = 512 << 20;
 
-/// The bytes of the weights, of the scratch, and of a page.
-pub fn sizes(target: Target, program: &Program, options: &Options) -> Result<[u64; 3]> {
-    // This many pages need no padding anywhere.
-    let [weight_bytes, scratch_bytes, sample] = Layout::new(program, options, target, [0; 3], 1024)?.ends;
-    Ok([weight_bytes, scratch_bytes, (sample - Arena::OVERHANG) / 1024])
+/// In bytes.
+pub struct Sizes {
+    /// On the device.
+    pub weights: u64,
+    pub offloaded: Option<u64>,
+    pub scratch: u64,
+    pub page: u64,
+}
+
+impl Sizes {
+    pub fn of(target: Target, program: &Program, options: &Options) -> Result<Self> {
+        // No address is null, and this many pages need no padding anywhere.
+        const START: u64 = Arena::ALIGNMENT as u64;
+        let layout = Layout::new(program, options, target, [START; 4], 1024)?;
+        let [weights, scratch, pool] = layout.ends.map(|end| end - START);
+        let offloaded = layout.offloaded_end.map(|end| end - START);
+        Ok(Self { weights, offloaded, scratch, page: (pool - Arena::OVERHANG) / 1024 })
+    }
 }
 
 pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
-    let [weight_bytes, scratch_bytes, page] = sizes(target, program, options)?;
+    let Sizes { weights: weight_bytes, offloaded, scratch: scratch_bytes, page } = Sizes::of(target, program, options)?;
     let (free, total) = gpu.memory()?;
     let reserve = if options.pages.is_some() { 0 } else { DRIVER_RESERVE };
     let budget = PoolBudget {
@@ -36,7 +49,7 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
         // Slots are 32 bits wide.
         most_pages: 1 << 28,
         groups: options.caches(program).groups.len(),
-        remedy: "free the card, or choose a smaller model",
+        remedy: "free the card, keep some weights in host memory with --cpu-offload-gb, or serve a 4-bit checkpoint",
     };
     let pages = budget.pages(options)?;
     let pool_bytes = pages as u64 * page;
@@ -46,13 +59,11 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
         .with_context(|| format!("the weights take {weights}, scratch {scratch} and KV {kv}; {}", budget.remedy))?;
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
 
-    let layout = Layout::new(program, options, target, memory.addresses(), pages)?;
-    if layout.transfers.matrices.iter().any(|transfer| transfer.weight.format.scheme().is_some()) {
-        let wide = if options.weights == Precision::Fp8 { "FP8 and bf16" } else { "bf16" };
-        tracing::info!("low-bit weights are expanded to {wide}: the cuda platform has no kernels for them");
-    }
+    let offloaded = offloaded.map(|bytes| Offloaded::new(&stream, bytes)).transpose()?;
+
+    let layout = Layout::new(program, options, target, memory.addresses_with(offloaded.as_ref()), pages)?;
     let between_passes = [patches::launch(0, PatchArgs::default()), routes::launch(0, ReadRoutesArgs::default())];
     let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(between_passes);
     let kernels = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
-    CudaRunner::new(stream, kernels, layout, memory, (program, options))
+    CudaRunner::new(stream, kernels, layout, (memory, offloaded), (program, options))
 }

@@ -14,5 +14,5 @@ mod runner;
 mod spans;
 mod states;
 
-pub use compile::{compile, sizes};
+pub use compile::{Sizes, compile};
 pub use encoder::CudaEncoder;

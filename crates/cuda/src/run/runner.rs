@@ -17,7 +17,7 @@ use super::{embeddings, states};
 use crate::abi::Ptr;
 use crate::driver::{Kernels, Stream};
 use crate::launch::{Layout, bucket};
-use crate::memory::{Mover, Residence, load};
+use crate::memory::{Mover, Offloaded, Residence, load};
 
 pub struct CudaRunner {
     stream: Stream,
@@ -36,6 +36,7 @@ pub struct CudaRunner {
     profile: Profile,
     mover: Option<Mover>,
     memory: Residence,
+    offloaded: Option<Offloaded>,
 }
 
 #[derive(Default)]
@@ -51,7 +52,7 @@ impl CudaRunner {
         stream: Stream,
         kernels: Kernels,
         layout: Layout,
-        memory: Residence,
+        (memory, offloaded): (Residence, Option<Offloaded>),
         (program, options): (&Program, &Options),
     ) -> Result<Self> {
         let mut programs = layout.decoders.into_iter().map(Replays::new);
@@ -73,6 +74,7 @@ impl CudaRunner {
             profile: Profile::default(),
             mover: None,
             memory,
+            offloaded,
         };
         runner.write_constants(&layout.transfers.vectors, true).map(|()| runner)
     }
@@ -93,8 +95,9 @@ impl CudaRunner {
     /// The layout of other weights, if the captured graphs fit it.
     fn same_layout(&self, program: &Program) -> Result<Layout> {
         let plan = &self.target.decoder.plan;
-        let layout = Layout::new(program, &self.options, plan.target, self.memory.addresses(), self.pages)?;
-        let remedy = "save them as the served ones were, in FP8 with the same kind of scales or not in FP8";
+        let starts = self.memory.addresses_with(self.offloaded.as_ref());
+        let layout = Layout::new(program, &self.options, plan.target, starts, self.pages)?;
+        let remedy = "save them as the served ones were: quantised in the same way, or not at all";
         ensure!(layout.decoders[0].plan.matrices == plan.matrices, "the weights are stored in another way; {remedy}");
         Ok(layout)
     }

@@ -40,6 +40,8 @@ pub struct Config {
     /// gets pages for one state and one snapshot on top. Unset, it is fitted to `memory_share`.
     pub pages: Option<usize>,
     pub memory_share: f64,
+    /// Of the weights, to be kept in host memory.
+    pub offloaded_weight_bytes: usize,
     pub prefix_caching: bool,
     /// Host memory, in bytes, for pages that leave the prefix cache.
     pub offload_bytes: usize,
@@ -79,6 +81,7 @@ impl Default for Config {
             max_num_batched_tokens: None,
             pages: None,
             memory_share: 0.9,
+            offloaded_weight_bytes: 0,
             prefix_caching: true,
             offload_bytes: 0,
             transfer_bytes: None,
@@ -163,6 +166,7 @@ impl Config {
         let batching = Batching::new(rows, batching.picks.clamp(rows, step_tokens), step_tokens);
         let mut options = Options {
             memory_share,
+            offloaded_bytes: self.offloaded_weight_bytes as u64,
             weights,
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,

@@ -41,24 +41,32 @@ impl Quant {
         const fn plain(codes: Codes, zero: Zero) -> Scheme {
             Scheme { codes, block: RUN, scale: Number::F16, zero, factors: None }
         }
-        const fn grouped(codes: Codes, zero: Zero, group: usize) -> Scheme {
-            Scheme { block: MAX_BLOCK, factors: Some(Factors { group, number: Number::I8 }), ..plain(codes, zero) }
+        const fn grouped(codes: Codes, zero: Zero, group: usize, (bits, least, spacing): (u8, i8, u8)) -> Scheme {
+            let factors = Factors { group, number: Number::I8, bits, least, spacing };
+            Scheme { block: MAX_BLOCK, factors: Some(factors), ..plain(codes, zero) }
         }
+        const fn unsigned(bits: u8) -> (u8, i8, u8) {
+            (bits, 0, 1)
+        }
+        const fn signed(bits: u8) -> (u8, i8, u8) {
+            (bits, -1 << (bits - 1), 1)
+        }
+        const ODD: (u8, i8, u8) = (4, 1, 2);
         match self {
             Self::Q8_0 => plain(Int(8), Symmetric),
             Self::Q4_0 => plain(Int(4), Symmetric),
             Self::Q4_1 => plain(Int(4), Offset),
             Self::Q5_0 => plain(Int(5), Symmetric),
             Self::Q5_1 => plain(Int(5), Offset),
-            Self::Q2K => grouped(Int(2), Offset, 16),
-            Self::Q3K => grouped(Int(3), Symmetric, 16),
-            Self::Q4K => grouped(Int(4), Offset, 32),
-            Self::Q5K => grouped(Int(5), Offset, 32),
-            Self::Q6K => grouped(Int(6), Symmetric, 16),
+            Self::Q2K => grouped(Int(2), Offset, 16, unsigned(4)),
+            Self::Q3K => grouped(Int(3), Symmetric, 16, signed(6)),
+            Self::Q4K => grouped(Int(4), Offset, 32, unsigned(6)),
+            Self::Q5K => grouped(Int(5), Offset, 32, unsigned(6)),
+            Self::Q6K => grouped(Int(6), Symmetric, 16, signed(8)),
             Self::Iq4Nl => plain(Codes::Iq4, Symmetric),
-            Self::Iq4Xs => grouped(Codes::Iq4, Symmetric, 32),
-            Self::Iq3S => grouped(Codes::Iq3S, Symmetric, 32),
-            Self::Iq3Xxs => grouped(Codes::Iq3Xxs, Symmetric, 32),
+            Self::Iq4Xs => grouped(Codes::Iq4, Symmetric, 32, signed(6)),
+            Self::Iq3S => grouped(Codes::Iq3S, Symmetric, 32, ODD),
+            Self::Iq3Xxs => grouped(Codes::Iq3Xxs, Symmetric, 32, ODD),
             Self::Mxfp4 => Scheme::MXFP4,
         }
     }

@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use super::codebooks::{IQ3_S, IQ3_XXS};
 use crate::fp8::fp8_to_f32;
 
 /// Kernels take a row this many values at a time. A block is a whole number of runs.
@@ -13,7 +14,7 @@ pub const MAX_BLOCK: usize = 8 * RUN;
 ///
 /// A row is cut into blocks, each with a scale, and a block may be cut into groups, each with a factor. A level is what
 /// a code stands for, less the [zero point](Zero).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Scheme {
     pub codes: Codes,
     /// The values in a block: a power of two from [`RUN`] to [`MAX_BLOCK`]. A row's last block may be partial.
@@ -23,7 +24,7 @@ pub struct Scheme {
     pub factors: Option<Factors>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Codes {
     /// Unsigned integers of so many bits, from 2 to 8.
     Int(u8),
@@ -34,7 +35,7 @@ pub enum Codes {
     Iq3Xxs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Zero {
     /// The middle code of integers stands for 0. Levels from a table are signed as they are.
     Symmetric,
@@ -44,16 +45,20 @@ pub enum Zero {
     Offset,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Factors {
     /// The values in a group: a run, or half of one.
     pub group: usize,
     /// One of the types of one byte.
     pub number: Number,
+    /// How few bits can hold one: its byte is `least + spacing * n`, for an `n` of so many.
+    pub bits: u8,
+    pub least: i8,
+    pub spacing: u8,
 }
 
 /// The type of a scale or a factor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Number {
     F32,
     F16,
@@ -71,7 +76,7 @@ impl Scheme {
         block: MAX_BLOCK,
         scale: Number::F32,
         zero: Zero::Symmetric,
-        factors: Some(Factors { group: RUN / 2, number: Number::E4M3 }),
+        factors: Some(Factors { group: RUN / 2, number: Number::E4M3, bits: 8, least: 0, spacing: 1 }),
     };
     pub const MXFP4: Self =
         Self { codes: Codes::Fp4, block: RUN, scale: Number::E8M0, zero: Zero::Symmetric, factors: None };
@@ -124,6 +129,16 @@ impl Codes {
             Self::Iq4 => Some([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]),
             Self::Iq3S => Some([1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15]),
             Self::Iq3Xxs => Some([4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62]),
+        }
+    }
+
+    /// The only combinations that the low three bits of four neighbouring codes can have, if not all can occur. An entry
+    /// is four octal digits, the first code's lowest.
+    pub const fn codebook(self) -> Option<&'static [u16]> {
+        match self {
+            Self::Iq3S => Some(&IQ3_S),
+            Self::Iq3Xxs => Some(&IQ3_XXS),
+            Self::Int(_) | Self::Fp4 | Self::Iq4 => None,
         }
     }
 

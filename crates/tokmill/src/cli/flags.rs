@@ -72,6 +72,9 @@ struct EngineFlags {
     /// The share of the device's memory for weights, scratch and KV [default: 0.9]
     #[arg(long, value_name = "SHARE")]
     gpu_memory_utilization: Option<f64>,
+    /// Keep this much of the weights in host memory, experts first, in GiB
+    #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
+    cpu_offload_gb: usize,
     /// The size of the KV pool, in pages of 16 tokens [default: what the memory holds]
     #[arg(long, value_name = "N")]
     num_gpu_blocks_override: Option<usize>,
@@ -215,6 +218,7 @@ impl ModelFlags {
             max_num_batched_tokens: flags.max_num_batched_tokens,
             pages: flags.num_gpu_blocks_override,
             memory_share: flags.gpu_memory_utilization.unwrap_or(defaults.memory_share),
+            offloaded_weight_bytes: flags.cpu_offload_gb,
             prefix_caching: !flags.no_enable_prefix_caching,
             policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
             seed: flags.seed,

@@ -2,9 +2,23 @@
 
 use std::time::Instant;
 
+use tokmill_program::Quant;
+use tokmill_program::quant::{Codes, Number, Scheme, Zero};
+
 use super::*;
-use crate::abi::{BF16, FP8, Planes, Ptr, Residual, STORE_BF16, STORE_F32};
+use crate::abi::{ADD_TO_RESIDUAL, Planes, Ptr, Residual, STORE_BF16, STORE_F32, SWIGLU};
 use crate::driver::{Allocation, Kernels, Pinned, Stream, device};
+use crate::lower::Operands::{Bf16, Fp8, Fp8Blocks, Packed};
+use crate::lower::SlabFormat;
+
+const W4A16: Operands = Packed(SlabFormat::low_bit(Scheme {
+    codes: Codes::Int(4),
+    block: 128,
+    scale: Number::Bf16,
+    zero: Zero::Symmetric,
+    factors: None,
+}));
+const Q4_K: Operands = Packed(SlabFormat::low_bit(Quant::Q4K.scheme()));
 
 const PATTERN: usize = 16 << 20;
 /// Several times L2, so that weights come from memory.
@@ -18,9 +32,9 @@ struct Bench {
     host: Pinned<u8>,
 }
 
-fn dense(epilogue: u32, operands: u32, [rows, channels, inputs]: [u32; 3]) -> MatmulShape {
-    let planes = inputs / if operands == BF16 { 64 } else { 128 };
-    MatmulShape { epilogue, operands, channels, planes, rows, experts: 1, likely_rows: rows, routed: false }
+fn dense(epilogue: u32, operands: Operands, [rows, channels, inputs]: [u32; 3]) -> MatmulShape {
+    let matrix = Matrix::new(Planes { data: Ptr::default(), rows: channels }, inputs as usize, operands);
+    MatmulShape::new(&matrix, epilogue, rows as usize, None)
 }
 
 impl Bench {
@@ -56,7 +70,7 @@ impl Bench {
 
     /// Each `turn` reads other weights.
     fn launch(&self, matmul: &MatmulShape, tiling: &Tiling, turn: usize) -> Launch {
-        let (rows, bytes) = (matmul.rows.next_multiple_of(8), (matmul.channels * matmul.planes * LINE) as usize);
+        let (rows, bytes) = (matmul.rows.next_multiple_of(8), matmul.bytes as usize);
         let weight = self.part::<u8>(0).at(8 * PATTERN + turn % ((WEIGHTS - 9 * PATTERN) / bytes) * bytes);
         let out = Planes { data: self.part(1), rows };
         let args = GemmArgs {
@@ -109,10 +123,13 @@ impl Bench {
 #[ignore = "needs a GPU"]
 fn every_tiling_gives_the_same_bits() {
     let mut bench = Bench::new();
-    let mut kinds = vec![(STORE_BF16, BF16), (STORE_F32, BF16), (SWIGLU, BF16), (ADD_TO_RESIDUAL, BF16)];
-    kinds.extend([(ADD_TO_RESIDUAL, FP8), (SWIGLU, FP8_BLOCKS)].into_iter().filter(|_| bench.target.hopper));
-    let matmuls = kinds.into_iter().flat_map(|(e, o)| [3, 300].map(|rows| dense(e, o, [rows, 2176, 2432])));
-    let cases: Vec<_> = matmuls.map(|matmul| (matmul, matmul.tilings(bench.target))).collect();
+    let mut kinds = vec![(STORE_BF16, Bf16), (STORE_F32, Bf16), (SWIGLU, Bf16), (ADD_TO_RESIDUAL, Bf16)];
+    kinds.extend([(STORE_F32, W4A16), (ADD_TO_RESIDUAL, W4A16), (SWIGLU, Q4_K)]);
+    kinds.extend([(ADD_TO_RESIDUAL, Fp8), (SWIGLU, Fp8Blocks)].into_iter().filter(|_| bench.target.hopper));
+    let matmuls = kinds.into_iter().flat_map(|(e, o)| [3, 40, 300].map(|rows| dense(e, o, [rows, 2176, 2432])));
+    // Its rings come round many times.
+    let long = dense(ADD_TO_RESIDUAL, W4A16, [3, 2176, 19_200]);
+    let cases: Vec<_> = matmuls.chain([long]).map(|matmul| (matmul, matmul.tilings(bench.target))).collect();
     let kernels = bench.kernels(&cases);
     for (matmul, tilings) in &cases {
         bench.set_rows(matmul.rows);
@@ -124,22 +141,17 @@ fn every_tiling_gives_the_same_bits() {
     }
 }
 
-#[test]
-#[ignore = "needs a GPU to itself"]
-fn the_estimate_chooses_tilings_near_the_fastest() {
+/// Times the likeliest tilings of a layer's matmuls, given the widths of its stream, its queries and its MLP.
+fn check_estimate(layers: &[(Operands, [u32; 3])]) {
     let mut bench = Bench::new();
-    let layer = |width: u32, q: u32, mlp: u32| {
-        [
+    let mut cases = Vec::new();
+    for &(operands, [width, q, mlp]) in layers.iter().filter(|layer| bench.target.hopper || !layer.0.is_fp8()) {
+        let layer = [
             (STORE_BF16, q + 2048, width),
             (ADD_TO_RESIDUAL, width, q),
             (SWIGLU, 2 * mlp, width),
             (ADD_TO_RESIDUAL, width, mlp),
-        ]
-    };
-    let mut cases = Vec::new();
-    for (operands, layer) in
-        [(BF16, layer(4096, 4096, 12288)), (BF16, layer(1024, 2048, 3072)), (FP8, layer(4096, 4096, 12288))]
-    {
+        ];
         for (epilogue, channels, inputs) in layer {
             for rows in [1, 16, 32, 64, 128, 256, 512, 1024, 2048] {
                 let matmul = dense(epilogue, operands, [rows, channels, inputs]);
@@ -158,10 +170,23 @@ fn the_estimate_chooses_tilings_near_the_fastest() {
         let times: Vec<f64> =
             tilings.iter().map(|tiling| bench.microseconds(&kernels, matmul, tiling, turns)).collect();
         for (tiling, time) in tilings.iter().zip(&times) {
-            println!("{time:.2} us: {matmul:?} {tiling:?} {:?}", tiling.ring(matmul, bench.target));
+            let MatmulShape { rows, channels, planes, bytes, .. } = matmul;
+            println!("{time:.2} us: {rows} rows, {channels} channels, {planes} planes, {bytes} bytes, {tiling:?}");
         }
         loss += (times[0] / times.iter().copied().fold(f64::MAX, f64::min) - 1.0) / cases.len() as f64;
     }
     println!("the chosen tilings are {:.1}% slower than the fastest", 100.0 * loss);
     assert!(loss < 0.1);
+}
+
+#[test]
+#[ignore = "needs a GPU to itself"]
+fn the_estimate_chooses_tilings_near_the_fastest_for_planes() {
+    check_estimate(&[(Bf16, [4096, 4096, 12288]), (Bf16, [1024, 2048, 3072]), (Fp8, [4096, 4096, 12288])]);
+}
+
+#[test]
+#[ignore = "needs a GPU to itself"]
+fn the_estimate_chooses_tilings_near_the_fastest_for_slabs() {
+    check_estimate(&[(W4A16, [4096, 4096, 12288]), (Q4_K, [4096, 4096, 12288])]);
 }

@@ -17,7 +17,7 @@ use crate::cli::flags::count;
 use crate::load::Found;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 23] = [
+const NEUTRAL: [&str; 24] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
@@ -43,6 +43,7 @@ const NEUTRAL: [&str; 23] = [
     "max_num_batched_tokens",
     "enable_prefix_caching",
     "no_enable_prefix_caching",
+    "cpu_offload_gb",
     "kv_offloading_size",
     "speculative_config",
     "scheduling_policy",

@@ -142,7 +142,7 @@ const GROUPS: &[(Takes, &str, &str)] = &[
      "the format is told from the files", "load-format"),
     (Only(&["auto", "hf", "mistral", "slow"]), "the model's folder is read as transformers reads it",
      "tokenizer-mode config-format"),
-    (Only(&["0"]), "all weights stay on the device; try --quantization fp8", "cpu-offload-gb offload-group-size"),
+    (Only(&["0"]), "use --cpu-offload-gb to keep weights in host memory", "offload-group-size"),
     (Only(&["auto", "guidance", "xgrammar", "outlines", "lm-format-enforcer"]), "structured output always uses llguidance",
      "guided-decoding-backend"),
     (OnlyKeys(&["backend"]), "structured output always uses llguidance, with fixed options",

@@ -1,0 +1,49 @@
+// What all matmul kernels share: the order of tiles, and the activations of their results.
+//
+// Defined per variant: TILE_M (rows), EPILOGUE.
+#pragma once
+#include "activations.cuh"
+
+constexpr bool IS_GATED = EPILOGUE == SWIGLU || EPILOGUE == GEGLU;
+
+struct Tile {
+    u32 row, rows, channel, expert;
+};
+
+// The tiles of a matmul, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
+struct Tiles {
+    // Row tiles that pass over the weights together. More reads the weights less often, fewer keeps x in L2.
+    static constexpr u32 BAND = 16;
+
+    const GemmArgs& a;
+    u32 width, live, down, across;
+
+    DEVICE Tiles(const GemmArgs& a, u32 width) : a(a), width(width) {
+        live = fresh<u32>(a.live);
+        down = a.expert_tiles ? live : div_ceil(live, TILE_M * a.cluster_m);
+        across = div_ceil(a.channels, width * a.cluster_n);
+    }
+
+    DEVICE u32 count() const { return down * across; }
+
+    DEVICE Tile get(u32 index, u32 rank_m, u32 rank_n) const {
+        if (a.expert_tiles) {
+            const ExpertTile* tile = a.expert_tiles + index / across;
+            u32 channel = (index % across * a.cluster_n + rank_n) * width;
+            return {fresh<u32>(&tile->row), fresh<u32>(&tile->rows), channel, fresh<u32>(&tile->expert)};
+        }
+        u32 first = index / (BAND * across) * BAND, within = index % (BAND * across), height = min(BAND, down - first);
+        u32 row = ((first + within % height) * a.cluster_m + rank_m) * TILE_M;
+        return {row, min(TILE_M, live - min(row, live)), (within / height * a.cluster_n + rank_n) * width, 0};
+    }
+};
+
+// The epilogue's activation, if it has one. In a gated matmul, that of the gate.
+DEVICE f32 activate(f32 x) {
+    if constexpr (EPILOGUE == GELU) return gelu(x);
+    else if constexpr (EPILOGUE == GELU_TANH || EPILOGUE == GEGLU) return gelu_tanh(x);
+    else if constexpr (EPILOGUE == SWIGLU) return silu(x);
+    else return x;
+}
+
+DEVICE float4 activate(float4 v) { return {activate(v.x), activate(v.y), activate(v.z), activate(v.w)}; }

@@ -1,0 +1,107 @@
+//! Lists the launches of a mixture of experts.
+
+use super::matmul::Queued;
+use super::pass::{Batch, Pass};
+use super::tiling::MatmulShape;
+use crate::abi::*;
+use crate::lower::PLANE_CHANNELS;
+use crate::lower::steps::{ExpertStep, Experts, Matmul};
+
+/// Where a layer records its tokens' experts.
+#[derive(Clone, Copy, Default)]
+pub struct RouteRecord {
+    pub tokens: Ptr<Token>,
+    /// `[slot][layer][rank]`, or null.
+    pub experts: Ptr<u16>,
+    /// How many a slot has.
+    pub width: usize,
+}
+
+impl<B: Batch> Pass<'_, B> {
+    pub fn experts(&mut self, step: &Experts, record: RouteRecord) {
+        let plan = self.plan;
+        let origin = plan[step.logits].rows.origin;
+        let (tokens, live) = (self.batch.rows(origin), self.batch.live(origin));
+        let shared = u32::from(step.has_shared);
+        let [experts, top_k] = [step.routing.experts, step.routing.top_k].map(|count| count as u32 - shared);
+        let constants = vec![("EXPERTS", experts), ("TOP_K", top_k), ("SHARED", shared)];
+        let variant = Variant::with("experts.cu", constants);
+        let queues = Queues { lengths: plan.queue_lengths, choices: plan[step.choices].ptr() };
+        let counts = plan[step.counts].ptr();
+        let queued = Queued { tiles: plan[step.tiles].ptr(), tile_count: counts, row_count: counts.at(1) };
+        let width = plan[step.results].width.next_multiple_of(PLANE_CHANNELS) as u32;
+
+        let args = RouteArgs {
+            stamp: self.stamp(),
+            live,
+            logits: plan[step.logits].ptr(),
+            logits_stride: plan[step.logits].width as u32,
+            normalize: step.normalize.into(),
+            queues,
+            tokens: record.tokens,
+            record: if record.experts.is_null() { record.experts } else { record.experts.at(step.recorded) },
+            record_width: record.width as u32,
+        };
+        self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, args));
+        let tile_m = |part: &ExpertStep| {
+            let ExpertStep::Matmul(Matmul { matrix, .. }, _) = part else { return None };
+            Some(MatmulShape::new(matrix, SWIGLU, tokens, Some(step.routing)).routed_tile_m(plan.target))
+        };
+        let args = GatherArgs {
+            stamp: self.stamp(),
+            live,
+            queues,
+            from: self.normed(step.input),
+            to: Normed { values: self.planes(step.gathered), squares: plan[step.squares].ptr() },
+            width,
+            tile_rows: step.mlp.iter().filter_map(tile_m).min().expect("experts have matmuls"),
+            tiles: queued.tiles,
+            tile_count: queued.tile_count,
+            row_count: queued.row_count,
+        };
+        self.push(Launch::new(variant.clone(), "gather", tokens, 256, args));
+        step.mlp.iter().for_each(|part| self.expert_step(part, queued, &variant));
+        let args = CombineArgs {
+            stamp: self.stamp(),
+            live,
+            queues,
+            from: self.planes(step.results),
+            width,
+            factor: step.factor,
+            adds: step.adds.into(),
+            residual: self.residual(step.output),
+        };
+        self.push(Launch::new(variant, "combine", tokens, 512, args));
+    }
+
+    fn expert_step(&mut self, step: &ExpertStep, all: Queued, variant: &Variant) {
+        let plan = self.plan;
+        match *step {
+            ExpertStep::Matmul(ref matmul, None) => self.queued_matmul(matmul, Some(all)),
+            ExpertStep::Matmul(ref matmul, Some(some)) => {
+                let own = Queued { tiles: plan[some.tiles].ptr(), tile_count: plan[some.tile_count].ptr(), ..all };
+                let args = ChooseTilesArgs {
+                    stamp: self.stamp(),
+                    from: all.tiles,
+                    from_count: all.tile_count,
+                    copies: some.copies,
+                    to: own.tiles,
+                    to_count: own.tile_count,
+                };
+                self.push(Launch::new(variant.clone(), "choose_tiles", 1, 32, args));
+                let next = self.launches.len();
+                self.queued_matmul(matmul, Some(own));
+                // A matmul reads its tiles before the kernel in front of it has ended.
+                if let Some(launch) = self.launches.get_mut(next) {
+                    launch.waits = true;
+                }
+            }
+            ExpertStep::ApplyGates { gates, ups } => {
+                let width = plan[gates].width.next_multiple_of(PLANE_CHANNELS) as u32;
+                let args =
+                    ApplyGatesArgs { stamp: self.stamp(), gates: self.planes(gates), ups: self.planes(ups), width };
+                self.push(Launch::new(variant.clone(), "apply_gates", self.rows(gates), 256, args));
+            }
+        }
+    }
+}

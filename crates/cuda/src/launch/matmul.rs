@@ -1,0 +1,102 @@
+//! Lists the launches of a matmul, and of what prepares its input.
+
+use super::pass::{Batch, Pass};
+use super::tiling::MatmulShape;
+use crate::abi::*;
+use crate::lower::steps::{Matmul, MatmulOutput};
+use crate::lower::{Matrix, PLANE_CHANNELS};
+
+/// The tiles that `gather` has cut the experts' queues into: the list, its length, and the rows that it spans.
+#[derive(Clone, Copy)]
+pub struct Queued {
+    pub tiles: Ptr<ExpertTile>,
+    pub tile_count: Ptr<u32>,
+    pub row_count: Ptr<u32>,
+}
+
+impl<B: Batch> Pass<'_, B> {
+    pub fn matmul(&mut self, step: &Matmul) {
+        self.queued_matmul(step, None);
+    }
+
+    pub fn queued_matmul(&mut self, step: &Matmul, queued: Option<Queued>) {
+        let (plan, matrix) = (self.plan, &step.matrix);
+        let rows = plan[step.input.planes].rows;
+        let live = self.batch.live(rows.origin);
+        let Normed { values: x, squares } = self.normed(step.input);
+        let mut args = GemmArgs {
+            live: queued.map_or(live, |queued| queued.tile_count),
+            expert_tiles: queued.map_or(Ptr::default(), |queued| queued.tiles),
+            x,
+            squares,
+            inverse_width: 1.0 / matrix.inputs as f32,
+            eps: step.input.norm.map_or(0.0, |norm| norm.eps),
+            ..GemmArgs::default()
+        };
+        if let Some([to, scales]) = step.quantized {
+            (args.x, args.row_scales) = (self.planes(to), plan[scales].ptr());
+            let width = matrix.inputs.next_multiple_of(8) as u32;
+            let live = queued.map_or(live, |queued| queued.row_count);
+            let quantize =
+                QuantizeArgs { stamp: self.stamp(), live, from: x, to: args.x, scales: args.row_scales, width };
+            self.quantize(self.rows(to), quantize);
+        }
+        if let Some(to) = step.reordered {
+            args.x = self.planes(to);
+            let width = matrix.inputs.next_multiple_of(PLANE_CHANNELS) as u32;
+            let GemmArgs { live, expert_tiles, .. } = args;
+            let reorder = ReorderArgs {
+                stamp: self.stamp(),
+                live,
+                expert_tiles,
+                from: x,
+                to: args.x,
+                width,
+                orders: matrix.order,
+            };
+            let launch = Launch::new(Variant::of("rows.cu"), "reorder", self.rows(to), 256, reorder);
+            self.push(Launch { shared_bytes: 2 * width, ..launch });
+        }
+        let epilogue = match step.output {
+            MatmulOutput::Planes { to, epilogue } => {
+                args.out = self.planes(to);
+                epilogue
+            }
+            MatmulOutput::Plain { to, factor } => {
+                (args.logits, args.logits_stride, args.factor) = (plan[to].ptr(), plan[to].width as u32, factor);
+                STORE_F32
+            }
+            MatmulOutput::AddTo { residual, factor } => {
+                (args.residual, args.factor) = (self.residual(residual), factor);
+                ADD_TO_RESIDUAL
+            }
+        };
+        let shape = MatmulShape::new(matrix, epilogue, self.batch.rows(rows.origin), rows.routing);
+        self.gemm(step.name, matrix, shape, args);
+    }
+
+    fn quantize(&mut self, rows: usize, args: QuantizeArgs) {
+        // A few rows want many threads each; many rows want many blocks on a multiprocessor.
+        let threads = (args.width / 8).next_multiple_of(32).min(if rows <= 256 { 768 } else { 256 });
+        let launch = Launch::new(Variant::of("rows.cu"), "quantize", rows, threads, args);
+        self.push(Launch { shared_bytes: 2 * args.width, ..launch });
+    }
+
+    /// `args` says where the input is, and where the result goes.
+    pub fn gemm(&mut self, name: &'static str, matrix: &Matrix, shape: MatmulShape, args: GemmArgs) {
+        if shape.rows == 0 {
+            return;
+        }
+        let args = GemmArgs {
+            stamp: self.stamp(),
+            weight: matrix.values,
+            planes: shape.planes,
+            channels: shape.channels,
+            weight_scales: matrix.scales,
+            bias: matrix.bias,
+            ..args
+        };
+        let tiling = self.batch.tiling(&shape, !matrix.bias.is_null());
+        self.push(tiling.launch(name, &shape, self.plan.target, args));
+    }
+}

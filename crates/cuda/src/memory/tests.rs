@@ -1,0 +1,82 @@
+//! Packed weights, loaded and then unpacked by the kernels, against their own values.
+
+use tokmill_conformance::weights::packed_weights;
+use tokmill_program::Weight;
+use tokmill_program::quant::{Number, Zero, restore_order};
+
+use super::load;
+use crate::abi::{LINE, Launch, Planes, Ptr, Token, UnpackRowsArgs, Variant};
+use crate::driver::{Allocation, Kernels, Stream, device, parallel};
+use crate::lower::{Conversion, Placement, SlabFormat, Transfer};
+
+const ROWS: usize = 128;
+
+/// Its rows, padded to whole planes.
+fn unpacked(weight: &Weight) -> Vec<Vec<f32>> {
+    const ROOM: usize = 1 << 20;
+    let gpu = device::gpu().unwrap();
+    let (target, stream) = (device::target(gpu).unwrap(), Stream::new(gpu).unwrap());
+    let memory = Allocation::new(gpu, 5 * ROOM).unwrap();
+    let part = |index: usize| memory.address() + (index * ROOM) as u64;
+    let [table, to] = [0, 1].map(|index| Planes { data: Ptr::new(part(index)), rows: ROWS as u32 });
+    let format = SlabFormat::of(weight).unwrap();
+    let parts = vec![(weight.clone(), Placement::From(0))];
+    load(gpu, target, &[Transfer { parts, to: table, conversion: Conversion::Pack(format) }]).unwrap();
+
+    // Token n is the id n, and the id after the last is their count.
+    let (tokens, history, planes) = (Ptr::new(part(2)), Ptr::new(part(3)), weight.cols.div_ceil(64));
+    let places = (0..ROWS as u32).map(|position| Token { position, ..Token::default() });
+    stream.upload(tokens, &Vec::from_iter(places)).unwrap();
+    stream.upload(history, &Vec::from_iter(0..=ROWS as u32)).unwrap();
+    let (stamp, live) = (Ptr::new(part(4)), history.at(ROWS));
+    let args = UnpackRowsArgs { stamp, live, tokens, history, context: 0, table, planes: planes as u32, to };
+    let launch = || Launch::new(Variant::with("packed_rows.cu", format.constants()), "unpack_rows", ROWS, 256, args);
+    let kernels = Kernels::load(gpu, target, [launch()]).unwrap();
+    kernels.run(&stream, &[launch()]).unwrap();
+
+    let words = stream.download(Ptr::new(to.data.0), planes * ROWS * LINE as usize / 4).unwrap();
+    let value = |row: usize, col: usize| {
+        let pair = words[(col / 64 * ROWS + row) * 32 + ((col % 64 / 2) ^ (row % 8 * 4))].to_bits();
+        f32::from_bits(pair >> (col % 2 * 16) << 16)
+    };
+    (0..ROWS).map(|row| (0..64 * planes).map(|col| value(row, col)).collect()).collect()
+}
+
+/// What is wrong, if anything. A scale is rounded to bf16 unless it is one, and then the product is.
+fn fault(weight: &Weight) -> Option<String> {
+    const ROUNDING: f32 = 1.0 / 256.0;
+    let scheme = SlabFormat::of(weight).unwrap().scheme;
+    let is_exact = matches!(scheme.scale, Number::Bf16 | Number::E8M0) && scheme.factors.is_none();
+    for (row, mut got) in unpacked(weight).into_iter().enumerate() {
+        if got.split_off(weight.cols).iter().any(|&padding| padding != 0.0) {
+            return Some(format!("{weight:?}: row {row} is not padded with zeros"));
+        }
+        weight.format.order().inspect(|order| restore_order(&mut got, order));
+        let wanted = weight.row(row);
+        for (col, (got, want)) in got.iter().zip(&wanted).enumerate() {
+            // An offset is rounded too, so the error goes with the largest in the group.
+            let group = if scheme.zero == Zero::Offset { &wanted[col / 16 * 16..][..16] } else { &wanted[col..=col] };
+            let size = group.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            let roundings = if scheme.zero == Zero::Offset {
+                3.0
+            } else if is_exact {
+                1.0
+            } else {
+                2.0
+            };
+            if got.is_nan() || (got - want).abs() > roundings * ROUNDING * size {
+                return Some(format!("{weight:?}: row {row}, column {col} is {got}, and should be {want}"));
+            }
+        }
+    }
+    None
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_format_unpacks_to_its_values() {
+    let weights = [packed_weights(ROWS, 512), packed_weights(ROWS, 160)].concat();
+    let faults = parallel::map(&weights, 8, || Ok(()), |(), weight| Ok(fault(weight))).unwrap();
+    let faults: Vec<_> = faults.into_iter().flatten().collect();
+    assert!(faults.is_empty(), "{faults:#?}");
+}
