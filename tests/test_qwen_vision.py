@@ -82,6 +82,15 @@ def test_experts_may_be_stored_transposed_as_they_are_published(checkpoint, serv
         assert stacks and logprobs(ask(one, PARTS)) == logprobs(ask(other, PARTS))
 
 
+def test_rope_scaling_reaches_the_text_model(checkpoint, serve, tmp_path):
+    folder = checkpoint("qwen3_vl")
+    yarn = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 2048, "mrope_interleaved": True}
+    text = json.loads((folder / "config.json").read_text())["text_config"] | {"rope_parameters": ROPE | yarn}
+    edited = checkpoints.edit(folder, tmp_path / "edited", {"text_config": text})
+    with serve(folder) as plain, serve(folder, "--rope-scaling", json.dumps(yarn)) as scaled, serve(edited) as wanted:
+        assert logprobs(ask(plain, PARTS)) != logprobs(ask(scaled, PARTS)) == logprobs(ask(wanted, PARTS))
+
+
 def test_flags_bound_a_pictures_pixels_or_leave_the_tower_out(checkpoint, serve, tmp_path):
     folder = checkpoint("qwen3_vl")
     with serve(folder, "--mm-processor-kwargs", '{"images_kwargs": {"max_pixels": 12288}, "fps": 2}') as server:

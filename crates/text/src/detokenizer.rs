@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use tokmill_program::TokenId;
 
-use crate::formats::Reasoning;
-use crate::reply::{Part, ReasoningSplitter};
+use crate::reply::{ContentStops, ReplyParser};
 use crate::stops::Stops;
 use crate::tokenizer::Tokenizer;
 
@@ -16,13 +15,13 @@ pub struct TextOptions {
     pub keep: Vec<String>,
     pub stop: Vec<String>,
     pub include_stop_str: bool,
-    /// Stop strings apply only to what follows it, unless one of them spells its end.
-    pub reasoning: Option<Reasoning>,
+    /// A stop string applies only to what this reads as content, unless it spells one of `keep`.
+    pub parser: Option<ReplyParser>,
 }
 
 impl Default for TextOptions {
     fn default() -> Self {
-        Self { skip_special_tokens: true, keep: Vec::new(), stop: Vec::new(), include_stop_str: false, reasoning: None }
+        Self { skip_special_tokens: true, keep: Vec::new(), stop: Vec::new(), include_stop_str: false, parser: None }
     }
 }
 
@@ -44,26 +43,23 @@ pub struct Detokenizer {
     drop_space: bool,
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
-    /// Absent once the answer has begun.
-    reasoning: Option<ReasoningSplitter>,
-    /// The start of the reply, while it may yet open the reasoning.
-    undecided: String,
-    stops: Stops,
+    /// Those that spell a marker, and so are meant for the reply as it is written.
+    marker_stops: Stops,
+    content_stops: ContentStops,
 }
 
 impl Detokenizer {
     /// The text continues `prompt`, which is not itself shown.
     pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[TokenId], options: &TextOptions) -> Self {
-        let stops_at = |marker: &str| options.stop.iter().any(|stop| stop.contains(marker));
-        let reasoning = options.reasoning.filter(|it| !options.stop.is_empty() && !stops_at(it.format.closer()));
+        let spells_marker = |stop: &String| options.keep.iter().any(|marker| stop.contains(marker));
+        let (marker_stops, content_stops): (Vec<_>, Vec<_>) = options.stop.iter().cloned().partition(spells_marker);
         let detokenizer = Self {
             skip_special_tokens: options.skip_special_tokens,
             keep: options.keep.iter().filter_map(|marker| tokenizer.token_id(marker)).collect(),
             drop_space: tokenizer.drops_leading_space(),
             partial: Vec::new(),
-            reasoning: reasoning.map(ReasoningSplitter::new),
-            undecided: String::new(),
-            stops: Stops::new(&options.stop, options.include_stop_str),
+            marker_stops: Stops::new(&marker_stops, options.include_stop_str),
+            content_stops: ContentStops::new(&content_stops, options.include_stop_str, options.parser.as_ref()),
             tokenizer,
         };
         detokenizer.after(prompt)
@@ -85,34 +81,22 @@ impl Detokenizer {
         }
         self.partial.extend_from_slice(bytes);
         let whole = self.partial.len() - unfinished_len(&self.partial);
-        let (reasoning, answer) = self.split_at_answer(String::from_utf8_lossy(&self.partial[..whole]).into_owned());
-        let (answer, stop) = self.stops.push(&answer, may_stop);
-        self.partial.drain(..if stop.is_some() { self.partial.len() } else { whole });
-        Piece { text: reasoning + &answer, stop }
+        let (text, marker_stop) = self.marker_stops.push(&String::from_utf8_lossy(&self.partial[..whole]), may_stop);
+        let (mut text, stop) = self.content_stops.push(&text, may_stop);
+        let stop = stop.or(marker_stop);
+        self.partial.drain(..whole);
+        if stop.is_some() {
+            self.partial.clear();
+            self.marker_stops.finish();
+            text += &self.content_stops.finish();
+        }
+        Piece { text, stop }
     }
 
     /// Releases whatever is held back. A character that was cut short becomes U+FFFD.
     pub fn finish(&mut self) -> String {
-        self.stops.finish()
-            + &std::mem::take(&mut self.undecided)
-            + &String::from_utf8_lossy(&std::mem::take(&mut self.partial))
-    }
-
-    /// Splits new text where the answer begins. The reasoning keeps its markers.
-    fn split_at_answer(&mut self, text: String) -> (String, String) {
-        let Some(splitter) = &mut self.reasoning else { return (String::new(), text) };
-        let mut reasoning = String::new();
-        for (offset, c) in text.char_indices() {
-            match splitter.push(c) {
-                Part::Undecided => self.undecided.push(c),
-                Part::Reasoning(_) => reasoning.extend(self.undecided.drain(..).chain([c])),
-                Part::Answer(_) => {
-                    self.reasoning = None;
-                    return (reasoning, std::mem::take(&mut self.undecided) + &text[offset..]);
-                }
-            }
-        }
-        (reasoning, String::new())
+        let held = self.marker_stops.finish() + &String::from_utf8_lossy(&std::mem::take(&mut self.partial));
+        self.content_stops.push(&held, false).0 + &self.content_stops.finish()
     }
 
     fn skips(&self, token: TokenId) -> bool {

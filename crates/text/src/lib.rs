@@ -25,7 +25,7 @@ mod tokenizer;
 pub use config::read_text;
 pub use detokenizer::{Detokenizer, Piece, TextOptions};
 pub use ends::end_tokens;
-pub use formats::{Formats, Reasoning};
+pub use formats::Formats;
 pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher};
 pub use plan::{Plan, ToolChoice, Wanted};
 pub use renderer::ChatRenderer;

@@ -40,8 +40,6 @@ pub struct Plan {
     pub grammar: Option<Grammar>,
     /// For [`crate::TextOptions::keep`].
     pub markers: Vec<String>,
-    /// For [`crate::TextOptions::reasoning`].
-    pub reasoning: Option<Reasoning>,
     pub parser: ReplyParser,
 }
 
@@ -80,7 +78,7 @@ impl Formats {
         let thinking_budget = thinking_token_budget.filter(|_| reasoning.is_some());
         let is_limited = calls.is_some() || answer.is_some() || thinking_budget.is_some();
         let grammar = is_limited.then_some(Grammar { answer, calls, reasoning, thinking_budget });
-        Ok(Plan { grammar, markers, reasoning, parser })
+        Ok(Plan { grammar, markers, parser })
     }
 }
 

@@ -94,12 +94,12 @@ impl Setup {
         let model = &self.served.model;
         let writes_text = matches!(kind, Kind::Text | Kind::Vision);
         ensure!(writes_text || self.tokenizer.is_none(), "--tokenizer needs a text model, and {model} is not one");
-        for key in self.engine.hf_overrides.0.keys() {
-            ensure!(writes_text, "--hf-overrides needs a text model, and {model} is not one");
-            ensure!(
-                kind == Kind::Text || key == "text_config",
-                "--hf-overrides has {key}, but for a model that takes pictures it can change only text_config; \
-                 edit config.json, or add --language-model-only"
+        let overrides = &self.engine.hf_overrides;
+        ensure!(writes_text || overrides.0.is_empty(), "--hf-overrides needs a text model, and {model} is not one");
+        if let Some(key) = overrides.key_beyond_decoder().filter(|_| kind == Kind::Vision) {
+            bail!(
+                "--hf-overrides has {key}, but for a model that takes pictures it can change only the text decoder; \
+                 put the key inside text_config, or edit config.json"
             );
         }
         Ok(())

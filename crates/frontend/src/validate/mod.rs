@@ -56,7 +56,7 @@ impl Frontend {
                     self.formats.plan(&chat, rendered.text(), wanted).map_err(|error| invalid("tools", error))?;
                 request.grammar = plan.grammar;
                 request.text.keep = plan.markers;
-                request.text.reasoning = plan.reasoning;
+                request.text.parser = Some(plan.parser.clone());
                 request.stop_token_ids.extend(self.end_of_turn().filter(|_| !request.ignore_eos));
                 let prompt = self.encode_rendered(&rendered, &fields)?;
                 (vec![prompt], Some(plan.parser), conversation.images)

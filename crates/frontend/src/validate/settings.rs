@@ -57,7 +57,7 @@ impl Frontend {
             text: TextOptions {
                 skip_special_tokens: fields.skip_special_tokens.unwrap_or(true),
                 keep: Vec::new(),
-                reasoning: None,
+                parser: None,
                 stop,
                 include_stop_str: fields.include_stop_str_in_output.unwrap_or(false),
             },

@@ -12,11 +12,20 @@ const WHOLE_MODEL_KEYS: [&str; 5] =
 /// The settings of a rope that newer configs keep inside `rope_parameters`, though they are no part of its scaling.
 const ROPE_BASICS: [&str; 2] = ["rope_theta", "partial_rotary_factor"];
 
+/// Only a text decoder has these, so at the top of a multimodal config they are meant for its `text_config`.
+const POSITION_KEYS: [&str; 5] =
+    ["rope_scaling", "rope_parameters", "rope_theta", "partial_rotary_factor", "max_position_embeddings"];
+
 /// As in vLLM, a value replaces the config's whole, but `text_config` is updated key by key.
 #[derive(Clone, Debug, Default)]
 pub struct ConfigOverrides(pub Map<String, Value>);
 
 impl ConfigOverrides {
+    /// A key that may change more of a multimodal model than its text decoder.
+    pub fn key_beyond_decoder(&self) -> Option<&str> {
+        self.0.keys().map(String::as_str).find(|key| *key != "text_config" && !POSITION_KEYS.contains(key))
+    }
+
     pub(crate) fn apply(&self, mut config: Json) -> Result<Json> {
         update(config.fields_mut(), &self.0)?;
         Ok(config)
@@ -25,10 +34,13 @@ impl ConfigOverrides {
 
 fn update(config: &mut Map<String, Value>, overrides: &Map<String, Value>) -> Result<()> {
     let has_text_config = config.get("text_config").is_some_and(Value::is_object);
-    if !has_text_config {
-        prepare_rope(config, overrides)?;
+    let (for_decoder, overrides): (Map<_, _>, Map<_, _>) =
+        overrides.clone().into_iter().partition(|(key, _)| has_text_config && POSITION_KEYS.contains(&key.as_str()));
+    match config.get_mut("text_config") {
+        Some(Value::Object(inner)) => update(inner, &for_decoder)?,
+        _ => prepare_rope(config, &overrides)?,
     }
-    for (key, value) in overrides {
+    for (key, value) in &overrides {
         if key == "text_config" {
             ensure!(has_text_config, "--hf-overrides has text_config, but the model has none; give its keys directly");
         } else {
@@ -121,11 +133,20 @@ mod tests {
     }
 
     #[test]
+    fn a_rope_at_the_top_of_a_multimodal_config_goes_to_its_decoder() {
+        let config = json!({"text_config": {"rope_scaling": {"rope_type": "default"}, "rope_theta": 5}});
+        let overrides = json!({"rope_scaling": {"rope_type": "yarn", "factor": 3}, "max_position_embeddings": 8});
+        let mut wanted = json!({"text_config": overrides});
+        wanted["text_config"]["rope_theta"] = json!(5);
+        assert_eq!(updated(config, overrides).unwrap(), wanted);
+    }
+
+    #[test]
     fn a_key_that_would_not_reach_the_decoder_is_refused() {
         let by_layer = json!({"full_attention": {"rope_theta": 5}, "sliding_attention": {"rope_theta": 3}});
         let config = json!({"text_config": {"vocab_size": 9, "rope_parameters": by_layer}});
         let error = |overrides| updated(config.clone(), overrides).unwrap_err().to_string();
-        assert!(error(json!({"max_position_embeddings": 8})).contains("inside text_config"));
+        assert!(error(json!({"vocab_size": 8})).contains("inside text_config"));
         assert!(error(json!({"text_config": {"rope_parameters": {"factor": 2}}})).contains("inside full_attention"));
 
         let overrides = json!({"text_config": {"rope_parameters": {"full_attention": {"factor": 2}}}});

@@ -190,7 +190,8 @@ impl Server {
             let paths = DIALECTS.map(|(path, _)| path).join(", ");
             return Err(ApiError::invalid("url", format!("url is {:?}; it must be one of {paths}", shorten(url))));
         };
-        let translated = read::query(self.text()?, body.into(), translate).await?;
+        let upload = Upload::from(body).without_lone_surrogates().await?;
+        let translated = read::query(self.text()?, upload, translate).await?;
         let responder = Responder::start(&self, translated, &HeaderMap::new()).await?;
         require!(!responder.streamed, "stream", "a batch cannot stream; leave stream out");
         responder.whole().await

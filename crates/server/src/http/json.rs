@@ -1,7 +1,9 @@
 //! Parses bodies, with errors that name the field.
 
 use std::collections::HashMap;
+use std::sync::LazyLock;
 
+use regex::bytes::Regex;
 use serde::Deserialize;
 use serde_json::error::Category;
 use serde_json::value::RawValue;
@@ -15,6 +17,25 @@ const TOKEN_LISTS: [&str; 3] = ["prompt", "tokens", "allowed_token_ids"];
 
 /// The members of a body, still as text.
 pub type Members<'a> = HashMap<String, &'a RawValue>;
+
+/// JavaScript cuts strings between the halves of a surrogate pair, and writes the half that is left as an escape. This
+/// makes it U+FFFD, which is as long.
+pub fn replace_lone_surrogates(json: &mut [u8]) {
+    const ESCAPE_LEN: usize = r"\ud800".len();
+    /// An escaped backslash and a whole pair are matched so that their ends are not taken for a lone half.
+    static ESCAPES: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"(?-u)\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:d[89a-f][0-9a-f]{2})")
+            .expect("it is valid")
+    });
+
+    let mut start = 0;
+    while let Some(found) = ESCAPES.find_at(json, start).map(|found| found.range()) {
+        start = found.end;
+        if found.len() == ESCAPE_LEN {
+            json[found].copy_from_slice(br"\ufffd");
+        }
+    }
+}
 
 /// Refuses a body that would take far more memory than its size once it is parsed: a value can be two bytes as text,
 /// and hundreds as a tree.

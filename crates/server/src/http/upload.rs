@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use tokmill_engine::Tenant;
 
 use super::error::{ApiError, Result};
+use super::{blocking, json};
 use crate::limits;
 
 /// A whole body, whatever its `Content-Type`.
@@ -30,6 +31,15 @@ pub struct Reservation {
 impl Upload {
     pub fn body(&self) -> &[u8] {
         &self.body
+    }
+
+    /// For a body that is JSON.
+    pub async fn without_lone_surrogates(mut self) -> Result<Self> {
+        blocking::parse(self.body.len(), move || {
+            json::replace_lone_surrogates(&mut self.body);
+            Ok(self)
+        })
+        .await
     }
 
     /// Whoever takes the bytes keeps the reservation for as long.

@@ -125,6 +125,6 @@ impl FromRequest<Arc<Server>> for Upload {
         let tenant = auth::tenant(request.extensions());
         let mut upload = server.uploads.receive(request.into_body(), limit).await?;
         upload.tenant = tenant;
-        Ok(upload)
+        upload.without_lone_surrogates().await
     }
 }

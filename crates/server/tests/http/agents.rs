@@ -238,7 +238,34 @@ fn a_call_that_cannot_be_read_is_text_in_a_message_and_never_an_empty_input() {
     let (block, reason) = ask(r#"{"s": "a" "b"}"#, "?", 200);
     assert_eq!([&block["text"], &reason], [r#"{"name": "f", "arguments": {"s": "a" "b"}}"#, "end_turn"]);
     let (block, reason) = ask(r#"{"s": "a?"}"#, "?", 200);
+    assert_eq!([&block["input"]["s"], &reason], ["a?", "tool_use"]);
+    let (block, reason) = ask(r#"{"s": "a</tool_call>"}"#, "</tool_call>", 200);
     assert_eq!([&block["type"], &reason], ["text", "stop_sequence"]);
     let (block, reason) = ask(&json!({"s": "a".repeat(200)}).to_string(), "?", 60);
     assert_eq!([&block["type"], &reason], ["tool_use", "max_tokens"]);
+}
+
+#[test]
+fn half_a_surrogate_pair_is_a_replacement_character() {
+    let server = serve();
+    let body = br#"{"prompt": "a\ud83d \uDE00\ud83d\ud83d\ude00 \\ud83d"}"#;
+    let tokens = server.send("POST", "/tokenize", &[], body).json()["tokens"].take();
+    assert_eq!(tokens, server.ok("/tokenize", &json!({"prompt": "a\u{fffd} \u{fffd}\u{fffd}😀 \\ud83d"}))["tokens"]);
+}
+
+#[test]
+fn a_thinking_part_is_its_messages_reasoning() {
+    let template = "{% for m in messages %}({{ m.reasoning_content }}){{ m.content }}{% endfor %}";
+    let server = serve_with(|settings| settings.model.chat_template = Some(template.into()));
+    for thought in [
+        json!({"type": "thinking", "thinking": "Hm", "signature": ""}),
+        json!({"type": "thinking", "thinking": [{"type": "text", "text": "H"}, {"type": "text", "text": "m"}]}),
+        json!({"type": "reasoning", "text": "Hm"}),
+    ] {
+        let parts = json!([thought, {"type": "redacted_thinking", "data": "x"}, {"type": "text", "text": "So"}]);
+        let messages = json!([{"role": "user", "content": [thought]}, {"role": "assistant", "content": parts}]);
+        let chat = json!({"messages": messages, "max_tokens": 1});
+        assert_eq!(server.prompt_of(&chat), "()Hm(Hm)So");
+        server.ok(CHAT, &chat);
+    }
 }

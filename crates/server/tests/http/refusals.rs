@@ -160,7 +160,6 @@ fn a_body_that_is_not_one_json_object_is_refused() {
         (b"{\"prompt\": ", "not valid JSON"),
         (b"{\"prompt\": \"x\"} {}", "not valid JSON"),
         (b"{\"prompt\": \"\xff\"}", "not valid JSON"),
-        (br#"{"prompt": "\ud800"}"#, "not valid JSON"),
         (b"{}", "prompt"),
         (deep.as_bytes(), "nested too deeply"),
     ] {

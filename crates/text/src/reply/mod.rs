@@ -11,6 +11,7 @@ mod python_call;
 mod reasoning;
 mod repair;
 mod scanner;
+mod stopping;
 mod tagged_call;
 mod unclosed;
 
@@ -21,7 +22,8 @@ use answer_tags::AnswerTags;
 pub use calls::CallParser;
 use events::Events;
 pub use events::ReplyEvent;
-pub use reasoning::{Part, ReasoningSplitter};
+use reasoning::{Part, ReasoningSplitter};
+pub use stopping::ContentStops;
 use unclosed::UnclosedCalls;
 
 /// The default parser finds nothing but content.

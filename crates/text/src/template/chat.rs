@@ -67,6 +67,15 @@ fn normalize(message: &mut Value) -> Result<()> {
         fields.insert("content".into(), refusal.clone());
     }
 
+    if fields["role"] == "assistant"
+        && let Some(Value::Array(parts)) = fields.get_mut("content")
+    {
+        let thoughts: Vec<_> = parts.extract_if(.., |part| is_thought(part)).collect();
+        let thought: String = thoughts.iter().map(thought_text).collect();
+        if !thought.is_empty() {
+            fields.entry("reasoning").or_insert(thought.into());
+        }
+    }
     match fields.get_mut("content") {
         None | Some(Value::String(_)) => {}
         Some(Value::Array(parts)) => *parts = parts.iter().map(plain_part).collect::<Result<_>>()?,
@@ -79,6 +88,18 @@ fn normalize(message: &mut Value) -> Result<()> {
         calls.as_array_mut().context("tool_calls must be a list")?.iter_mut().for_each(parse_arguments);
     }
     Ok(())
+}
+
+fn is_thought(part: &Value) -> bool {
+    ["thinking", "reasoning", "redacted_thinking"].iter().any(|&kind| part["type"] == kind)
+}
+
+/// Mistral's clients nest a list of parts in it. One that is redacted has no text.
+fn thought_text(part: &Value) -> String {
+    match ["thinking", "reasoning", "text"].iter().find_map(|&key| part.get(key)) {
+        Some(Value::Array(parts)) => parts.iter().map(thought_text).collect(),
+        text => text.unwrap_or(part).as_str().unwrap_or_default().into(),
+    }
 }
 
 pub fn is_picture(part: &Value) -> bool {
@@ -102,6 +123,9 @@ fn plain_part(part: &Value) -> Result<Value> {
     }
     if let Some(text) = part.as_str() {
         return Ok(text_part(text));
+    }
+    if is_thought(part) {
+        return Ok(text_part(thought_text(part)));
     }
     let kind = part["type"].as_str().unwrap_or("text");
     let is_text = ["text", "input_text", "output_text", "refusal"].contains(&kind);

@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
+use serde_json::json;
 use tokmill_text::testing::{EOS, IM_START, VOCAB_SIZE};
-use tokmill_text::{Detokenizer, Formats, TextOptions, Tokenizer, Wanted};
+use tokmill_text::{Chat, Detokenizer, Formats, TextOptions, Tokenizer, Wanted};
 
 use crate::{hello, random, tokenizer_with};
 
@@ -93,11 +94,17 @@ fn only_the_special_tokens_that_are_kept_survive() {
 }
 
 #[test]
-fn stop_strings_apply_to_the_answer_and_not_to_the_reasoning() {
+fn stop_strings_apply_to_the_content_and_not_to_reasoning_or_calls() {
     let tokenizer = tokenizer_with(&[], false);
-    let plan = Formats::new(None, None, Some("qwen3")).unwrap().plan(&hello(), "", Wanted::default()).unwrap();
+    let chat = Chat { tools: vec![json!({"name": "f"})], ..hello() };
+    let plan = Formats::new(None, Some("hermes"), Some("qwen3")).unwrap().plan(&chat, "", Wanted::default()).unwrap();
     let until = |stop: &str, reply: &str| {
-        let options = TextOptions { stop: vec![stop.into()], reasoning: plan.reasoning, ..TextOptions::default() };
+        let options = TextOptions {
+            stop: vec![stop.into()],
+            keep: plan.markers.clone(),
+            parser: Some(plan.parser.clone()),
+            ..TextOptions::default()
+        };
         let mut detokenizer = Detokenizer::new(tokenizer.clone(), &[], &options);
         let mut text = String::new();
         for byte in reply.bytes() {
@@ -114,4 +121,13 @@ fn stop_strings_apply_to_the_answer_and_not_to_the_reasoning() {
     assert_eq!(until("th", "<thing>"), "<");
     assert_eq!(until("x", "<thi"), "<thi");
     assert_eq!(until("</think>", "<think>a</think>b"), "<think>a");
+
+    let call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"s\": \"Sum: call\"}}\n</tool_call>";
+    for stop in ["Sum:", "\n", "call", "}", "<"] {
+        let before = format!("So\n{call}\n{call} and");
+        assert_eq!(until(stop, &format!("{before}{stop} more")), before, "{stop:?}");
+    }
+    assert_eq!(until("</tool_call>", call), call.replace("</tool_call>", ""));
+    assert_eq!(until("no", "<tool_call> no call"), "<tool_call> ");
+    assert_eq!(until("\n", "a\n"), "a");
 }

@@ -42,9 +42,9 @@ pub struct ModelFlags {
     /// The download cache [default: the Hugging Face cache]
     #[arg(long, value_name = "FOLDER", help_heading = "Download")]
     download_dir: Option<PathBuf>,
-    /// In place of HF_TOKEN
+    /// In place of HF_TOKEN. Without a value it has no effect, as the stored token is used anyway
     #[arg(long, value_name = "TOKEN", help_heading = "Download")]
-    hf_token: Option<String>,
+    hf_token: Option<Option<String>>,
 
     #[command(flatten)]
     engine: EngineFlags,
@@ -162,8 +162,20 @@ struct MediaLimits {
 #[derive(Clone)]
 struct Limit(Option<usize>);
 
-const STORED_SCHEMES: [&str; 8] =
-    ["awq", "awq_marlin", "compressed-tensors", "gptq", "gptq_marlin", "modelopt", "modelopt_fp4", "mxfp4"];
+const STORED_SCHEMES: [&str; 12] = [
+    "auto_awq",
+    "auto_gptq",
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "gpt_oss_mxfp4",
+    "gptq",
+    "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "moe_wna16",
+    "mxfp4",
+];
 
 #[derive(Clone, ValueEnum)]
 enum Quantization {
@@ -257,7 +269,8 @@ impl ModelFlags {
         // As in vLLM, a revision alone is of the model's own repository.
         let tokenizer = self.tokenizer.or_else(|| self.tokenizer_revision.as_ref().map(|_| served.model.clone()));
         let tokenizer = tokenizer.map(|name| Repository { name, revision: self.tokenizer_revision });
-        let hub = HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token };
+        let hub =
+            HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token.flatten() };
         let platform = flags.platform.filter(|name| name != "auto");
         let processor_overrides = chat.mm_processor_kwargs.unwrap_or_default();
         Setup { platform, hub, tokenizer, draft_model, processor_overrides, engine, served }
@@ -345,6 +358,15 @@ mod tests {
         assert_eq!(counts, [4096, 32_000, 32_768, 25_600, 1 << 20]);
         assert!(["", "k", "-1k", "1.5", "32x"].iter().all(|text| count(text).is_err()));
         assert_eq!(setup("--max-model-len -1").engine.max_model_len, None);
+    }
+
+    #[test]
+    fn a_stored_schemes_name_and_a_bare_hf_token_change_nothing() {
+        for scheme in ["auto_awq", "auto_gptq", "moe_wna16"] {
+            let given = setup(&format!("--hf-token --quantization {scheme}"));
+            assert_eq!((given.engine.weights, given.hub.token), (setup("").engine.weights, None));
+        }
+        assert_eq!(setup("--hf-token abc").hub.token.as_deref(), Some("abc"));
     }
 
     #[test]
