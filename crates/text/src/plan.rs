@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::formats::{Formats, Reasoning, ReasoningFormat, Tool, ToolFormat};
 use crate::grammar::{Calls, Constraint, Grammar};
-use crate::reply::{CallParser, ReplyParser};
+use crate::reply::{CallParser, ChannelParser, ReplyParser};
 use crate::template::Chat;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -67,15 +67,23 @@ impl Formats {
         let reasoning = self.reasoning.and_then(|format| reasoning_after(format, chat, prompt));
 
         let mut markers: Vec<_> = format.into_iter().flat_map(ToolFormat::markers).map(String::from).collect();
-        markers.extend(reasoning.iter().flat_map(|reasoning| reasoning.format.markers()).map(String::from));
-        let call_parser = format.map(|format| CallParser::new(format, tools.clone(), constraint.is_none() || is_tag));
-        let parser = ReplyParser::new(reasoning, call_parser, parallel);
+        let read = self.reasoning.filter(|format| reasoning.is_some() || format.in_channels);
+        markers.extend(read.into_iter().flat_map(ReasoningFormat::markers).map(String::from));
+        let has_free_text = constraint.is_none() || is_tag;
+        let parser = if self.in_channels() {
+            ReplyParser::of_channels(ChannelParser::new(reasoning, tools.clone(), has_free_text), parallel)
+        } else {
+            let calls = format.map(|format| CallParser::new(format, tools.clone(), has_free_text));
+            ReplyParser::new(reasoning, calls, parallel)
+        };
 
         let among_text = !forced && constraint.is_none();
         let is_enforced = if among_text { tools.iter().any(|tool| tool.strict) } else { forced || !is_tag };
         let calls = format.filter(|_| is_enforced).map(|format| Calls { format, tools, parallel, among_text });
         let answer = constraint.filter(|_| !forced).map(Arc::new);
-        let thinking_budget = thinking_token_budget.filter(|_| reasoning.is_some());
+        // A template with channels cannot turn thinking off, so the reasoning is closed as soon as it opens.
+        let must_not_think = self.in_channels() && chat.kwargs.get("enable_thinking") == Some(&false.into());
+        let thinking_budget = must_not_think.then_some(0).or(thinking_token_budget).filter(|_| reasoning.is_some());
         let is_limited = calls.is_some() || answer.is_some() || thinking_budget.is_some();
         let grammar = is_limited.then_some(Grammar { answer, calls, reasoning, thinking_budget });
         Ok(Plan { grammar, markers, parser })
@@ -88,7 +96,9 @@ fn reasoning_after(format: &'static ReasoningFormat, chat: &Chat, prompt: &str) 
     let closer = format.closer();
     let continued = chat.messages.last().filter(|_| chat.continue_final_message).map(|message| &message["content"]);
     let text = continued.map(Value::to_string).unwrap_or_default();
-    if prompt.trim_end().ends_with(closer) {
+    if format.in_channels {
+        continued.is_none().then_some(Reasoning { format, is_open: prompt.ends_with(opener) })
+    } else if prompt.trim_end().ends_with(closer) {
         None
     } else if prompt.trim_end().ends_with(opener) || text.rfind(opener) > text.rfind(closer) {
         Some(Reasoning { format, is_open: true })

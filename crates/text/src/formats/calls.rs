@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::channels;
 use crate::python;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -25,6 +26,10 @@ pub struct ToolFormat {
     pub closer: &'static str,
     /// The templates take only call ids of nine letters and digits.
     pub short_ids: bool,
+    /// The token with which the model ends its turn after its calls, if that is not the usual one.
+    pub end_of_turn: Option<&'static str>,
+    /// Each call is one of the messages of a reply in [`channels`].
+    pub in_channels: bool,
 }
 
 /// How one call is written.
@@ -32,8 +37,8 @@ pub struct ToolFormat {
 pub enum Body {
     /// `{"name": "f", KEY: {...}}`
     Json { key: &'static str },
-    /// `f[ARGS]{...}`
-    NameThenJson,
+    /// `BEFORE f BETWEEN {...}`, as in `f[ARGS]{...}`
+    NameThenJson { before: &'static [&'static str], between: &'static [&'static str] },
     /// `<function=f><parameter=a>1</parameter></function>`, on several lines
     Tagged,
     /// `f(a=1)`
@@ -41,9 +46,9 @@ pub enum Body {
 }
 
 pub const MISTRAL_OPENER: &str = "[TOOL_CALLS]";
-/// The markers inside a [`Body::NameThenJson`]. An id may follow the name.
-pub const ARGS: &str = "[ARGS]";
-pub const CALL_ID: &str = "[CALL_ID]";
+/// The markers after a name in Mistral's calls. An id may follow the name.
+const ARGS: &str = "[ARGS]";
+const CALL_ID: &str = "[CALL_ID]";
 /// What ends a value of a [`Body::Tagged`]. The last two stand in where a model leaves the closing tag out.
 pub const VALUE_ENDS: &[&str] = &["\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>"];
 
@@ -59,12 +64,32 @@ pub const HERMES: ToolFormat = ToolFormat {
     opener_is_optional: false,
     closer: "</tool_call>",
     short_ids: false,
+    end_of_turn: None,
+    in_channels: false,
+};
+
+pub const HARMONY: ToolFormat = ToolFormat {
+    names: &["openai"],
+    signs: channels::SIGNS,
+    start: &[channels::CHANNEL],
+    separator: channels::NEXT_CHANNEL,
+    end: &[],
+    body: Body::NameThenJson {
+        before: &["commentary to=functions."],
+        between: &[" ", channels::CONSTRAIN, "json", channels::MESSAGE],
+    },
+    openers: &[],
+    closer: channels::CALL,
+    end_of_turn: Some(channels::CALL),
+    in_channels: true,
+    ..HERMES
 };
 
 const JSON_LIST: ToolFormat = ToolFormat { separator: &[", "], end: &["]"], ..HERMES };
 
 /// Where several rows fit a template, the first wins.
 pub const TOOL_FORMATS: &[ToolFormat] = &[
+    HARMONY,
     ToolFormat {
         names: &["qwen3_coder", "qwen3_xml"],
         signs: &["<tool_call>", "<function=", "<parameter="],
@@ -87,7 +112,7 @@ pub const TOOL_FORMATS: &[ToolFormat] = &[
         start: &[MISTRAL_OPENER],
         separator: &[MISTRAL_OPENER],
         end: &[],
-        body: Body::NameThenJson,
+        body: Body::NameThenJson { before: &[], between: &[ARGS] },
         openers: &[MISTRAL_OPENER],
         short_ids: true,
         ..HERMES
@@ -165,7 +190,7 @@ impl Body {
         };
         match self {
             Self::Json { key } => format!(r#"{{"name": {}, "{key}": {}}}"#, json!(name), bare(arguments)),
-            Self::NameThenJson => format!("{name}{ARGS}{}", bare(arguments)),
+            Self::NameThenJson { before, between } => before.concat() + name + &between.concat() + &bare(arguments),
             Self::Tagged => {
                 let parameters = each(&|key, value| format!("<parameter={key}>\n{}\n</parameter>\n", bare(value)));
                 format!("<function={name}>\n{}</function>", parameters.concat())

@@ -1,14 +1,15 @@
 //! How a model writes its reasoning and its tool calls, and how that is learnt from its chat template.
 
 mod calls;
+pub mod channels;
 mod reasoning;
 mod tool;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::template::ChatTemplate;
 use calls::TOOL_FORMATS;
-pub use calls::{ARGS, Body, HERMES, MISTRAL_OPENER, ToolFormat, VALUE_ENDS};
+pub use calls::{Body, HERMES, MISTRAL_OPENER, ToolFormat, VALUE_ENDS};
 use reasoning::REASONING_FORMATS;
 pub use reasoning::{Reasoning, ReasoningFormat};
 pub use tool::{INPUT, InputGrammar, Tool, is_free_text, other_keyword};
@@ -34,7 +35,23 @@ impl Formats {
             Some("none") => None,
             name => choose(REASONING_FORMATS, |row| (row.names, shows(row.signs)), "--reasoning-parser", name)?,
         };
-        Ok(Self { tools, reasoning })
+        let formats = Self { tools, reasoning };
+        if !tools.is_some_and(|format| format.in_channels) && !formats.in_channels() {
+            return Ok(formats);
+        }
+        // One parser reads both from the channels, so either format brings the other.
+        let agrees = |name: Option<&str>, names: &[&str]| name.is_none_or(|it| it.is_empty() || names.contains(&it));
+        ensure!(
+            agrees(tool_call_parser, calls::HARMONY.names) && agrees(reasoning_parser, reasoning::HARMONY.names),
+            "a model that writes Harmony needs both --tool-call-parser openai and --reasoning-parser openai_gptoss; \
+             leave them out"
+        );
+        Ok(Self { tools: Some(&calls::HARMONY), reasoning: Some(&reasoning::HARMONY) })
+    }
+
+    /// Whether replies are written in [`channels`].
+    pub(crate) fn in_channels(&self) -> bool {
+        self.reasoning.is_some_and(|format| format.in_channels)
     }
 
     /// An id for a tool call, made from a random number.

@@ -1,5 +1,7 @@
 //! The formats in which models set their reasoning apart from their answer.
 
+use super::channels;
+
 #[derive(Debug, PartialEq, Eq)]
 pub struct ReasoningFormat {
     /// vLLM's names for it, as `--reasoning-parser` takes them.
@@ -13,6 +15,10 @@ pub struct ReasoningFormat {
     pub padding: &'static str,
     /// The markers around the answer that follows, if it has any.
     pub answer_tags: Option<[&'static str; 2]>,
+    /// The special tokens that are only a part of a marker.
+    pub tokens: &'static [&'static str],
+    /// The reasoning is one of the messages of a reply in [`channels`].
+    pub in_channels: bool,
 }
 
 const THINK: ReasoningFormat = ReasoningFormat {
@@ -22,10 +28,24 @@ const THINK: ReasoningFormat = ReasoningFormat {
     closers: &["</think>"],
     padding: "\n",
     answer_tags: None,
+    tokens: &[],
+    in_channels: false,
+};
+
+pub const HARMONY: ReasoningFormat = ReasoningFormat {
+    names: &["openai_gptoss"],
+    signs: channels::SIGNS,
+    openers: &["<|channel|>analysis<|message|>"],
+    closers: &[channels::END],
+    padding: "",
+    answer_tags: None,
+    tokens: channels::MARKERS,
+    in_channels: true,
 };
 
 /// Where several rows fit a template, the first wins.
 pub const REASONING_FORMATS: &[ReasoningFormat] = &[
+    HARMONY,
     // Granite 3.3
     ReasoningFormat {
         names: &["granite"],
@@ -40,7 +60,7 @@ pub const REASONING_FORMATS: &[ReasoningFormat] = &[
         openers: &["Here is my thought process:", "Here's my thought process:"],
         closers: &["Here is my response:", "Here's my response:"],
         padding: " \n",
-        answer_tags: None,
+        ..THINK
     },
     THINK,
     // A template may know only the end, in order to drop the reasoning of earlier turns.
@@ -58,7 +78,8 @@ impl ReasoningFormat {
 
     /// Every marker that the parser needs to see.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
-        self.openers.iter().chain(self.closers).copied().chain(self.answer_tags.into_iter().flatten())
+        let markers = self.openers.iter().chain(self.closers).chain(self.tokens);
+        markers.copied().chain(self.answer_tags.into_iter().flatten())
     }
 }
 

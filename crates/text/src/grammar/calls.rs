@@ -7,17 +7,18 @@ use super::lark::{any_literal, check_size, literal, regex};
 use super::lark_pattern;
 use super::schema::{check_properties, json_schema};
 use super::spec::Calls;
-use crate::formats::{ARGS, Body, INPUT, InputGrammar, Tool, VALUE_ENDS, is_free_text, other_keyword};
+use super::spelling::Spelling;
+use crate::formats::{Body, INPUT, InputGrammar, Tool, VALUE_ENDS, is_free_text, other_keyword};
 use crate::tokenizer::Tokenizer;
 
-/// Lark rules, among which are `calls` and, if text may come first, `text_or_calls`.
+/// Lark rules, among which are `calls`, `list` for the calls without what starts them, and, if text may come first,
+/// `text_or_calls`. A reply in channels gets the first and the last from [`super::channels`].
 pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
     let format = calls.format;
     let spelling = Spelling(tokenizer);
     let more = if calls.parallel { format!("({} call)*", spelling.all(format.separator)) } else { String::new() };
     let names: Vec<_> = (0..calls.tools.len()).map(|index| format!("tool{index}")).collect();
-    let mut rules = format!("calls: {} list\n", spelling.all(format.start));
-    rules += &format!("list: call {more} {}\ncall: {}\n", spelling.all(format.end), names.join(" | "));
+    let mut rules = format!("list: call {more} {}\ncall: {}\n", spelling.all(format.end), names.join(" | "));
 
     for (name, tool) in names.iter().zip(calls.tools.iter()) {
         let schema = (tool.strict || !calls.among_text).then_some(&tool.parameters);
@@ -28,8 +29,11 @@ pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
         rules += &format!("{name}: {}\n", call.with_context(|| format!("the tool {:?}", tool.name))?);
         check_size("the list of tools", rules.len())?;
     }
-    if calls.among_text {
-        rules += &text_or_calls(calls, &spelling);
+    if !format.in_channels {
+        rules += &format!("calls: {} list\n", spelling.all(format.start));
+        if calls.among_text {
+            rules += &text_or_calls(calls, &spelling);
+        }
     }
     let ends = any_literal(VALUE_ENDS.iter().copied());
     rules += "ANY: /(?s:.*)/\nVALUE_END: \"\\n</parameter>\\n\"\n";
@@ -39,24 +43,6 @@ pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
 /// The tool that a line of [`rules`] is about.
 pub fn tool_of<'a>(calls: &'a Calls, line: &str) -> Option<&'a Tool> {
     calls.tools.get(line.strip_prefix("tool")?.split([':', '_']).next()?.parse::<usize>().ok()?)
-}
-
-/// Writes the entries of a format as Lark.
-struct Spelling<'a>(&'a Tokenizer);
-
-impl Spelling<'_> {
-    /// No text matches a special token, so it is named by its id.
-    fn special(&self, entry: &str) -> Option<String> {
-        self.0.token_id(entry).filter(|&token| self.0.is_special(token)).map(|token| format!("<[{token}]>"))
-    }
-
-    fn one(&self, entry: &str) -> String {
-        self.special(entry).unwrap_or_else(|| literal(entry) + if entry == " " { "?" } else { "" })
-    }
-
-    fn all(&self, entries: &[&str]) -> String {
-        entries.iter().map(|entry| self.one(entry)).collect::<Vec<_>>().join(" ")
-    }
 }
 
 /// Free text, in which a call can only be opened in a way that leads into the grammar.
@@ -105,7 +91,9 @@ fn call(body: Body, rule: &str, name: &str, schema: Option<&Value>, spelling: &S
             let head = format!(r#"{{"name": {}, "{key}": "#, json!(name));
             format!(r#"{} {} "}}""#, literal(&head), object()?)
         }
-        Body::NameThenJson => format!("{} {} {}", literal(name), spelling.one(ARGS), object()?),
+        Body::NameThenJson { before, between } => {
+            format!("{} {} {} {}", spelling.all(before), literal(name), spelling.all(between), object()?)
+        }
         Body::Tagged => {
             let any = || Ok(r#"("<parameter=" /[^>\n]+>\n/ TEXT)*"#.to_owned());
             let parameters = schema.map_or_else(any, tagged_parameters)?;

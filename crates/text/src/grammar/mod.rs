@@ -1,6 +1,7 @@
 //! Structured output. Every constraint becomes a Lark grammar, which llguidance turns into token masks.
 
 mod calls;
+mod channels;
 mod errors;
 mod gbnf;
 mod keywords;
@@ -14,6 +15,7 @@ mod set_places;
 mod sets;
 mod source;
 mod spec;
+mod spelling;
 mod structural_tag;
 mod thinking;
 
@@ -59,15 +61,10 @@ impl GrammarCompiler {
     pub fn compile(&self, grammar: &Grammar) -> Result<Matcher> {
         let source = source::source(grammar, &self.tokenizer)?;
         let rules = source.map(|source| self.compile_lark(&source, grammar)).transpose()?;
-        // A constraint that spells the reasoning out governs it too.
-        let answer = grammar.answer.as_ref().filter(|_| grammar.calls.is_none());
-        let is_spelled_out = |format: &ReasoningFormat| answer.is_some_and(|answer| answer.spells(format.opener()));
-        let thinking = match grammar.reasoning {
-            Some(reasoning) if !is_spelled_out(reasoning.format) => {
-                Some(self.thinking_tokens(reasoning.format).start(reasoning.is_open, grammar.thinking_budget)?)
-            }
-            _ => None,
-        };
+        let thinking = grammar.reasoning_before().map(|reasoning| {
+            self.thinking_tokens(reasoning.format).start(reasoning.is_open, grammar.thinking_budget, rules.is_none())
+        });
+        let thinking = thinking.transpose()?;
         Ok(Matcher::new(rules, thinking, self.tokenizer.vocab_size()))
     }
 

@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use super::lark::{MAX_VALUES, any_literal, check_size, check_text, regex};
 use super::schema::json_schema;
 use super::spec::{Constraint, Grammar};
-use super::{calls, gbnf, structural_tag};
+use super::spelling::Spelling;
+use super::{calls, channels, gbnf, structural_tag};
 use crate::tokenizer::Tokenizer;
 
 /// A schema with none of these at its top admits nearly any JSON, which is never what its sender meant.
@@ -16,8 +17,14 @@ const ROOT_KEYWORDS: [&str; 10] =
 /// None if the grammar leaves the text free.
 pub fn source(grammar: &Grammar, tokenizer: &Tokenizer) -> Result<Option<String>> {
     let answer = grammar.answer.as_deref().map(|answer| constraint(answer, tokenizer)).transpose()?;
-    let Some(calls) = &grammar.calls else { return Ok(answer) };
-    let rules = calls::rules(calls, tokenizer)?;
+    let rules = grammar.calls.as_ref().map(|calls| calls::rules(calls, tokenizer)).transpose()?;
+    let is_at_header = grammar.reasoning_before().is_some_and(|reasoning| reasoning.format.in_channels);
+    let calls = grammar.calls.as_ref();
+    if calls.is_some_and(|calls| calls.format.in_channels) || is_at_header && answer.is_some() {
+        let start = channels::start(answer.as_deref(), calls, is_at_header, &Spelling(tokenizer));
+        return Ok(Some(start + &rules.unwrap_or_default()));
+    }
+    let Some((calls, rules)) = calls.zip(rules) else { return Ok(answer) };
     Ok(Some(match answer {
         Some(answer) => format!("{answer} | calls\n{rules}"),
         None if calls.among_text => format!("start: text_or_calls\n{rules}"),

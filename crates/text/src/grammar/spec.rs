@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::formats::{Reasoning, Tool, ToolFormat};
+use crate::formats::{Reasoning, Tool, ToolFormat, channels};
 
 /// What a client asks of a reply's text.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +25,7 @@ impl Constraint {
         matches!(self, Self::Json(_) | Self::JsonObject)
     }
 
-    pub(super) fn spells(&self, marker: &str) -> bool {
+    fn spells(&self, marker: &str) -> bool {
         match self {
             Self::Regex(text) | Self::Grammar(text) => text.contains(marker),
             Self::Choice(choices) => choices.iter().any(|choice| choice.contains(marker)),
@@ -53,6 +53,17 @@ pub struct Grammar {
     pub(crate) calls: Option<Calls>,
     pub(crate) reasoning: Option<Reasoning>,
     pub(crate) thinking_budget: Option<usize>,
+}
+
+impl Grammar {
+    /// The reasoning that may come before the rules apply. A constraint that spells it out governs it too.
+    pub(super) fn reasoning_before(&self) -> Option<Reasoning> {
+        let answer = self.answer.as_ref().filter(|_| self.calls.is_none());
+        self.reasoning.filter(|Reasoning { format, .. }| {
+            let marker = if format.in_channels { channels::CHANNEL } else { format.opener() };
+            !answer.is_some_and(|answer| answer.spells(marker))
+        })
+    }
 }
 
 impl From<Constraint> for Grammar {

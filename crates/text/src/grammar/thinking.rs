@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use llguidance::toktrie::SimpleVob;
 use tokmill_program::TokenId;
 
-use crate::formats::ReasoningFormat;
+use crate::formats::{ReasoningFormat, channels};
 use crate::stops::Search;
 use crate::tokenizer::Tokenizer;
 
@@ -15,8 +15,13 @@ use crate::tokenizer::Tokenizer;
 pub struct ThinkingTokens {
     tokenizer: Arc<Tokenizer>,
     format: &'static ReasoningFormat,
-    open: Option<TokenId>,
+    /// Empty if the marker does not start with a token of its own.
+    open: Vec<TokenId>,
+    /// How many of those also stand before an answer without reasoning.
+    shared: usize,
     close: Option<TokenId>,
+    /// What must follow `close`.
+    after_close: Vec<TokenId>,
     /// A model leaves a blank line after its reasoning.
     line_ends: Vec<TokenId>,
     /// What may be thought before a constrained answer, by how many bytes of the end marker stand just before. It
@@ -26,14 +31,22 @@ pub struct ThinkingTokens {
 
 impl ThinkingTokens {
     pub fn new(tokenizer: Arc<Tokenizer>, format: &'static ReasoningFormat, eos: &[TokenId]) -> Self {
-        let open = tokenizer.token_id(format.opener());
+        let encode = |text: &str| tokenizer.encode(text, false).unwrap_or_default();
+        let mut open = tokenizer.token_id(format.opener()).map_or_else(|| encode(format.opener()), |token| vec![token]);
+        if open.len() > 1 && !tokenizer.is_markup(open[0]) && !format.in_channels {
+            open.clear();
+        }
+        let (shared, after_close) = match format.in_channels {
+            true => (encode(channels::CHANNEL).len(), encode(&channels::NEXT_CHANNEL[1..].concat())),
+            false => (0, Vec::new()),
+        };
         let close = tokenizer.token_id(format.closer());
         let closer = format.closer().as_bytes();
         let mut thoughts = vec![SimpleVob::alloc_ones(tokenizer.vocab_size()); closer.len()];
         let mut line_ends = Vec::new();
         for token in (0..tokenizer.vocab_size() as TokenId).filter(|&token| Some(token) != close) {
             let bytes = tokenizer.token_bytes(token);
-            if matches!(bytes, b"\n" | b"\n\n") {
+            if matches!(bytes, b"\n" | b"\n\n") && format.padding.contains('\n') {
                 line_ends.push(token);
             }
             let never = bytes.is_empty() || tokenizer.is_special(token) || eos.contains(&token);
@@ -46,28 +59,28 @@ impl ThinkingTokens {
                 masks.for_each(|(_, mask)| mask.disallow_token(token));
             }
         }
-        Self { tokenizer, format, open, close, line_ends, thoughts }
+        Self { tokenizer, format, open, shared, close, after_close, line_ends, thoughts }
     }
 
-    pub fn start(self: &Arc<Self>, is_open: bool, budget: Option<usize>) -> Result<Thinking> {
+    pub fn start(self: &Arc<Self>, is_open: bool, budget: Option<usize>, is_answer_free: bool) -> Result<Thinking> {
         ensure!(
-            budget.is_none() || self.open.and(self.close).is_some(),
+            budget.is_none() || !self.open.is_empty() && self.close.is_some(),
             "thinking_token_budget needs a model that has tokens for {} and {}",
             self.format.opener(),
             self.format.closer()
         );
-        let phase = if is_open { Phase::Inside } else { Phase::Before };
-        Ok(Thinking { tokens: self.clone(), phase, end: Search::new(self.format.closer()), budget })
+        let phase = if is_open { Phase::Inside } else { Phase::Before(0) };
+        Ok(Thinking { tokens: self.clone(), phase, end: Search::new(self.format.closer()), budget, is_answer_free })
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
-    /// The first token either opens the reasoning or starts the answer.
-    Before,
+    /// This many tokens of the opening marker have come. After the shared ones, the answer may start instead.
+    Before(usize),
     Inside,
-    /// The next token is either a line end or the start of the answer.
-    After,
+    /// This many tokens have followed the closing marker. After those that must, comes a line end or the answer.
+    After(usize),
 }
 
 #[derive(Clone)]
@@ -77,6 +90,7 @@ pub struct Thinking {
     /// A model can also spell the end marker in several tokens, and the reply's parser would honour that.
     end: Search,
     budget: Option<usize>,
+    is_answer_free: bool,
 }
 
 /// What a token turned out to be.
@@ -95,24 +109,43 @@ impl Thinking {
         let size = tokens.tokenizer.vocab_size();
         let (mut mask, also) = match (self.phase, answer) {
             (Phase::Inside, _) if self.budget == Some(0) => (SimpleVob::alloc(size), tokens.close.as_slice()),
-            (_, None) => return Ok(SimpleVob::alloc_ones(size)),
+            (Phase::After(at), _) if at < tokens.after_close.len() => {
+                (SimpleVob::alloc(size), &tokens.after_close[at..=at])
+            }
+            (phase, None) => {
+                let mut all = SimpleVob::alloc_ones(size);
+                // Another message of reasoning would get round the budget.
+                if matches!(phase, Phase::After(_)) && tokens.format.in_channels {
+                    tokens.open.get(tokens.shared).into_iter().for_each(|&token| all.disallow_token(token));
+                }
+                return Ok(all);
+            }
             (Phase::Inside, Some(_)) => return Ok(tokens.thoughts[self.end.matched()].clone()),
-            (Phase::Before, Some(answer)) => (answer()?, tokens.open.as_slice()),
-            (Phase::After, Some(answer)) => (answer()?, tokens.line_ends.as_slice()),
+            (Phase::Before(at), Some(answer)) => {
+                let mask = if at == tokens.shared { answer()? } else { SimpleVob::alloc(size) };
+                (mask, tokens.open.get(at..=at).unwrap_or_default())
+            }
+            (Phase::After(_), Some(answer)) => (answer()?, tokens.line_ends.as_slice()),
         };
         also.iter().for_each(|&token| mask.allow_token(token));
         Ok(mask)
     }
 
     pub fn advance(&mut self, token: TokenId) -> Step {
+        let ThinkingTokens { open, after_close, line_ends, .. } = &*self.tokens;
         match self.phase {
-            Phase::Before if Some(token) == self.tokens.open => self.phase = Phase::Inside,
-            Phase::After if self.tokens.line_ends.contains(&token) => return Step::Gap,
-            Phase::Before | Phase::After => return Step::Answer,
+            Phase::Before(at) if open.get(at) == Some(&token) => {
+                self.phase = if at + 1 == open.len() { Phase::Inside } else { Phase::Before(at + 1) };
+            }
+            // Some models open their reasoning on a new line.
+            Phase::Before(0) if self.is_answer_free && line_ends.contains(&token) => {}
+            Phase::After(at) if at < after_close.len() => self.phase = Phase::After(at + 1),
+            Phase::After(_) if line_ends.contains(&token) => return Step::Gap,
+            Phase::Before(_) | Phase::After(_) => return Step::Answer,
             Phase::Inside => {
                 self.budget = self.budget.map(|budget| budget.saturating_sub(1));
                 if self.tokens.tokenizer.token_bytes(token).iter().any(|&byte| self.end.push(byte)) {
-                    self.phase = Phase::After;
+                    self.phase = Phase::After(0);
                 }
             }
         }

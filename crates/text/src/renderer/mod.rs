@@ -4,15 +4,17 @@
 //!   picks the [`rewrites`] that it needs.
 //! - What a client writes stays text, even if it spells a special token. [`markers`] tells whose each marker is.
 
+mod calls;
 mod fit;
 mod markers;
 mod rewrites;
 
 use anyhow::Result;
+use serde_json::Value;
 use tokmill_program::TokenId;
 
 use crate::ends::end_of_turn;
-use crate::formats::{Formats, ToolFormat};
+use crate::formats::{Formats, ToolFormat, channels};
 use crate::template::{Chat, ChatTemplate, limits};
 use crate::tokenizer::{Prompt, Tokenizer};
 use markers::Markers;
@@ -31,7 +33,7 @@ impl ChatRenderer {
         let reasoning_markers = formats.reasoning.into_iter().flat_map(|format| format.markers());
         let ours: Vec<_> = tool_format.markers().chain(reasoning_markers).chain(rewrites::RESULT_TAGS).collect();
         let markers = Markers::new(&template, tokenizer, &ours)?;
-        Ok(Self { end_of_turn: end_of_turn(&template, tokenizer), template, markers, tool_format })
+        Ok(Self { end_of_turn: end_of_turn(&template, tokenizer, formats), template, markers, tool_format })
     }
 
     /// The token with which this template ends the assistant's turn.
@@ -44,6 +46,12 @@ impl ChatRenderer {
         let mut chat = chat.normalized()?;
         if !self.template.knows_developer_role() {
             Rewrite::DeveloperAsSystem.apply(&mut chat, self.tool_format);
+        }
+        if self.tool_format.in_channels {
+            Rewrite::TextBesideCallsAsReasoning.apply(&mut chat, self.tool_format);
+            if let Some(Value::String(effort)) = chat.kwargs.get_mut("reasoning_effort") {
+                *effort = channels::known_effort(effort).into();
+            }
         }
         let rewrites = fit::rewrites(&self.template, &chat, self.tool_format)?;
         let render = |mut chat: Chat, guard: Option<char>| {

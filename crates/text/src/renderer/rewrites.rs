@@ -1,11 +1,11 @@
 //! Ways to say the same conversation in fewer kinds of message, for a template that lacks a place for something.
 
-use std::collections::HashMap;
 use std::mem::take;
 
 use serde_json::{Value, json};
 
-use crate::formats::{ToolFormat, short_id};
+use super::calls;
+use crate::formats::ToolFormat;
 use crate::python;
 use crate::template::Chat;
 use crate::template::chat::{join_parts, text_part};
@@ -20,6 +20,12 @@ pub enum Rewrite {
     JoinParts,
     /// Call ids become nine letters and digits, as Mistral's templates demand.
     ShortCallIds,
+    /// Each tool gets a description, and the default of a choice becomes a string. gpt-oss's template needs both.
+    ToolsAsStrings,
+    /// Each call gets a message of its own, which its result follows.
+    OneCallPerMessage,
+    /// A template with channels takes the two for the same thing, and refuses a message that has both.
+    TextBesideCallsAsReasoning,
     /// The tools go into the system message's member `tools`, as JSON text. Phi-4-mini reads them there.
     ToolsInSystemMember,
     /// The tools, and how to call them, go into the system message's text.
@@ -36,11 +42,13 @@ pub enum Rewrite {
 }
 
 impl Rewrite {
-    /// In the order in which they apply. One may make messages that a later one must deal with.
-    pub const ALL: [Self; 11] = [
+    /// Those that are tried on a template, in the order in which they apply. One may make messages that a later one must deal with.
+    pub const ALL: [Self; 13] = [
         Self::DeveloperAsSystem,
         Self::JoinParts,
         Self::ShortCallIds,
+        Self::ToolsAsStrings,
+        Self::OneCallPerMessage,
         Self::ToolsInSystemMember,
         Self::ToolsAsText,
         Self::DocumentsAsText,
@@ -67,7 +75,10 @@ impl Rewrite {
                     }
                 }
             }
-            Self::ShortCallIds => shorten_call_ids(messages),
+            Self::ShortCallIds => calls::shorten_ids(messages),
+            Self::ToolsAsStrings => chat.tools.iter_mut().for_each(fill_strings),
+            Self::OneCallPerMessage => calls::one_per_message(messages),
+            Self::TextBesideCallsAsReasoning => messages.iter_mut().for_each(calls::text_as_reasoning),
             Self::ToolsInSystemMember if !chat.tools.is_empty() => {
                 let functions = chat.tools.iter().map(|tool| function_of(tool).clone()).collect();
                 system_message(messages)["tools"] = python::json(&functions).into();
@@ -124,19 +135,17 @@ fn system_message(messages: &mut Vec<Value>) -> &mut Value {
     &mut messages[0]
 }
 
-/// Ids are numbered in order, so a longer conversation keeps its prefix.
-fn shorten_call_ids(messages: &mut [Value]) {
-    let mut short = HashMap::new();
-    let mut shorten = |id: &mut Value| {
-        let next = short.len() as u64;
-        *id = short.entry(id.to_string()).or_insert_with(|| short_id(next)).as_str().into();
-    };
-    for message in messages {
-        if message["role"] == "tool" {
-            shorten(&mut message["tool_call_id"]);
+fn fill_strings(tool: &mut Value) {
+    let Some(function) = tool.get_mut("function").filter(|function| function.is_object()) else { return };
+    if function["description"].is_null() {
+        function["description"] = "".into();
+    }
+    let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
+    for property in properties.into_iter().flat_map(|properties| properties.values_mut()) {
+        let is_choice = property.get("enum").or(property.get("oneOf")).is_some();
+        if let Some(default) = property.get_mut("default").filter(|default| is_choice && !default.is_string()) {
+            *default = python::json(default).into();
         }
-        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-        calls.filter(|call| call.is_object()).for_each(|call| shorten(&mut call["id"]));
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod answer_tags;
 mod calls;
+mod channels;
 mod events;
 mod json_call;
 mod python_call;
@@ -20,6 +21,7 @@ use std::mem::take;
 use crate::formats::Reasoning;
 use answer_tags::AnswerTags;
 pub use calls::CallParser;
+pub use channels::ChannelParser;
 use events::Events;
 pub use events::ReplyEvent;
 use reasoning::{Part, ReasoningSplitter};
@@ -34,6 +36,8 @@ pub struct ReplyParser {
     unclosed_calls: Option<UnclosedCalls>,
     answer_tags: Option<AnswerTags>,
     calls: Option<CallParser>,
+    /// It stands in for all the others.
+    channels: Option<ChannelParser>,
     events: Events,
 }
 
@@ -44,12 +48,21 @@ impl ReplyParser {
             unclosed_calls: reasoning.and(calls.as_ref()).map(UnclosedCalls::new),
             answer_tags: reasoning.and_then(|reasoning| reasoning.format.answer_tags).map(AnswerTags::new),
             calls,
+            channels: None,
             events: Events { first_call_only: !parallel_calls, ..Events::default() },
         }
     }
 
+    pub(crate) fn of_channels(channels: ChannelParser, parallel_calls: bool) -> Self {
+        Self { channels: Some(channels), ..Self::new(None, None, parallel_calls) }
+    }
+
     pub fn push(&mut self, text: &str) -> Vec<ReplyEvent> {
         for c in text.chars() {
+            if let Some(channels) = &mut self.channels {
+                channels.read(c, &mut self.events);
+                continue;
+            }
             let part = self.reasoning.as_mut().map_or_else(|| Part::Answer(c.into()), |splitter| splitter.push(c));
             self.read(part);
         }
@@ -66,6 +79,9 @@ impl ReplyParser {
         }
         if let Some(tags) = self.answer_tags.take() {
             self.read_answer(tags.finish());
+        }
+        if let Some(channels) = self.channels.take() {
+            channels.finish(&mut self.events);
         }
         if let Some(calls) = self.calls.take() {
             calls.finish(&mut self.events);

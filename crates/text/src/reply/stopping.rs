@@ -56,7 +56,10 @@ impl ContentStops {
         let text = take(&mut self.undecided);
         let start = match events.last() {
             Some(ReplyEvent::Content(content)) if text.ends_with(content) => text.len() - content.len(),
-            Some(ReplyEvent::Content(content)) => text.find(content).unwrap_or(0),
+            // The parser still holds the end, or has put a line end between two messages.
+            Some(ReplyEvent::Content(content)) => {
+                text.find(content).or_else(|| text.rfind(content.strip_prefix('\n')?)).unwrap_or(0)
+            }
             _ => text.len(),
         };
         let (other, content) = text.split_at(start);

@@ -8,7 +8,7 @@ use crate::replies::read;
 use crate::{Model, assert_error, hello, random, template, tokenizer_with};
 
 /// A parser's name, and text in the template.
-pub const FORMATS: [(&str, &str); 9] = [
+pub const FORMATS: [(&str, &str); 10] = [
     ("hermes", ""),
     ("qwen3_coder", ""),
     ("llama3_json", ""),
@@ -18,10 +18,14 @@ pub const FORMATS: [(&str, &str); 9] = [
     ("phi4_mini_json", ""),
     ("phi4_mini_json", "functools["),
     ("pythonic", ""),
+    ("openai", ""),
 ];
 
 fn model() -> Model {
-    Model::new(tokenizer_with(&["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"], true))
+    Model::new(tokenizer_with(
+        &[&["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"][..], &crate::channels::TOKENS].concat(),
+        true,
+    ))
 }
 
 fn tools() -> Vec<Value> {
@@ -157,12 +161,19 @@ fn a_strict_tool_is_held_to_its_schema_once_a_call_to_it_opens() {
         r#"<|tool_call|>[{"name": "NAME", "arguments": {"n": VALUE}}]<|/tool_call|>"#,
         r#"With functools: functools[{"name": "NAME", "arguments": {"n": VALUE}}]"#,
         "[NAME(n=VALUE)]",
+        r#"<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{"n": VALUE}"#,
     ];
     for (format, call) in FORMATS.into_iter().zip(calls) {
         let call = |name, value| call.replace("NAME", name).replace("VALUE", value);
         let tools = vec![tool("strict", true), tool("loose", false)];
         let matcher = force(&model, format, tools, Wanted::default()).unwrap().1;
-        let good = ["", "a < b [c] {d}, import functools", &call("strict", "1"), &call("loose", "true")];
+        let header = if format.0 == "openai" { "<|channel|>final<|message|>" } else { "" };
+        let good = [
+            header,
+            &format!("{header}a < b [c] {{d}}, import functools"),
+            &call("strict", "1"),
+            &call("loose", "true"),
+        ];
         model.check(&matcher, &good, &[&call("strict", "true")]);
     }
 }

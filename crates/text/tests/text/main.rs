@@ -1,6 +1,7 @@
 //! The crate's tests, in one binary so that they link once.
 
 mod calls;
+mod channels;
 mod constraints;
 mod detokenizer;
 mod ends;

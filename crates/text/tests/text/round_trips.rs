@@ -8,7 +8,14 @@ use crate::replies::{Reply, read};
 use crate::{chat, hello, random, template, tokenizer_with};
 
 /// What the formats give a meaning to.
-const PIECES: [&str; 40] = [
+const PIECES: &[&str] = &[
+    "<|start|>assistant",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "analysis",
+    "final",
+    " to=functions.f",
     "<tool_call>",
     "</tool_call>",
     "<|tool_call|>",
@@ -105,8 +112,9 @@ fn read_in_chunks(parser: &ReplyParser, text: &str, below: Random) -> Reply {
 fn each_format(mut test: impl FnMut(&str, &ReplyParser, &dyn Fn(&Value) -> String)) {
     let tokenizer = tokenizer_with(&[], false);
     for (name, sign) in FORMATS {
-        let source = format!("{{# {sign} #}}{{{{ messages[0].content }}}}");
-        let formats = Formats::new(Some(&template(&source)), Some(name), Some("qwen3")).unwrap();
+        let source = format!("{{# {sign} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
+        let formats =
+            Formats::new(Some(&template(&source)), Some(name), (name != "openai").then_some("qwen3")).unwrap();
         let parser = formats.plan(&Chat { tools: tools(), ..hello() }, "", Wanted::default()).unwrap().parser;
         let renderer = ChatRenderer::new(template(&source), &tokenizer, &formats).unwrap();
         test(name, &parser, &|calls| {
@@ -127,7 +135,11 @@ fn any_arguments_parse_back_to_themselves_in_any_chunks() {
             }
             let sent =
                 calls.iter().map(|(name, arguments)| json!({"function": {"name": name, "arguments": arguments}}));
-            let text = ["", "<think>\nhm\n</think>\n\n"][below(2)].to_owned() + &write(&sent.collect());
+            let thought = match format {
+                "openai" => "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+                _ => "<think>\nhm\n</think>\n\n",
+            };
+            let text = ["", thought][below(2)].to_owned() + &write(&sent.collect());
             let reply = read_in_chunks(parser, &text, below);
             let parse = |arguments| serde_json::from_str(arguments).unwrap_or_default();
             let parsed: Vec<(_, Value)> = reply.calls.iter().map(|(name, text)| (name.as_str(), parse(text))).collect();
@@ -143,7 +155,9 @@ fn any_text_reads_the_same_in_any_chunks_and_none_is_lost_without_a_call() {
         for _ in 0..300 {
             let text = text(below, 16);
             let reply = read_in_chunks(parser, &text, below);
-            if reply.calls.is_empty() && !text.trim_start().starts_with("<think>") {
+            let has_header = format == "openai"
+                && ["<|start", "<|channel|", "<|message", "<|end", "to="].iter().any(|it| text.contains(it));
+            if reply.calls.is_empty() && !has_header && !text.trim_start().starts_with("<think>") {
                 assert_eq!(reply.content, text, "{format}");
             }
         }
