@@ -8,6 +8,7 @@ mod client;
 mod completions;
 mod faults;
 mod fields;
+mod harmony;
 mod harness;
 mod memory;
 mod operations;

@@ -1,10 +1,10 @@
 //! The formats in which models call tools. One row of [`TOOL_FORMATS`] drives a format's detection, its parser, its
 //! grammar, and the writing of earlier calls for a template that leaves them out.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
+use super::body::{Body, KEY_TAGS, QUOTE, VALUE_TAGS};
 use super::channels;
-use crate::python;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct ToolFormat {
@@ -22,8 +22,8 @@ pub struct ToolFormat {
     pub openers: &'static [&'static str],
     /// Calls at the very start of an answer count without an opener.
     pub opener_is_optional: bool,
-    /// The marker that the parser drops after a call.
-    pub closer: &'static str,
+    /// The markers that the parser drops after a call. Only text or an opener can follow the last.
+    pub closers: &'static [&'static str],
     /// The templates take only call ids of nine letters and digits.
     pub short_ids: bool,
     /// The token with which the model ends its turn after its calls, if that is not the usual one.
@@ -32,25 +32,10 @@ pub struct ToolFormat {
     pub in_channels: bool,
 }
 
-/// How one call is written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Body {
-    /// `{"name": "f", KEY: {...}}`
-    Json { key: &'static str },
-    /// `BEFORE f BETWEEN {...}`, as in `f[ARGS]{...}`
-    NameThenJson { before: &'static [&'static str], between: &'static [&'static str] },
-    /// `<function=f><parameter=a>1</parameter></function>`, on several lines
-    Tagged,
-    /// `f(a=1)`
-    Python,
-}
-
 pub const MISTRAL_OPENER: &str = "[TOOL_CALLS]";
 /// The markers after a name in Mistral's calls. An id may follow the name.
 const ARGS: &str = "[ARGS]";
 const CALL_ID: &str = "[CALL_ID]";
-/// What ends a value of a [`Body::Tagged`]. The last two stand in where a model leaves the closing tag out.
-pub const VALUE_ENDS: &[&str] = &["\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>"];
 
 /// The format for a model that has none of its own.
 pub const HERMES: ToolFormat = ToolFormat {
@@ -62,7 +47,7 @@ pub const HERMES: ToolFormat = ToolFormat {
     body: Body::Json { key: "arguments" },
     openers: &["<tool_call>"],
     opener_is_optional: false,
-    closer: "</tool_call>",
+    closers: &["</tool_call>"],
     short_ids: false,
     end_of_turn: None,
     in_channels: false,
@@ -79,7 +64,7 @@ pub const HARMONY: ToolFormat = ToolFormat {
         between: &[" ", channels::CONSTRAIN, "json", channels::MESSAGE],
     },
     openers: &[],
-    closer: channels::CALL,
+    closers: &[channels::CALL],
     end_of_turn: Some(channels::CALL),
     in_channels: true,
     ..HERMES
@@ -87,11 +72,90 @@ pub const HARMONY: ToolFormat = ToolFormat {
 
 const JSON_LIST: ToolFormat = ToolFormat { separator: &[", "], end: &["]"], ..HERMES };
 
+const GLM: ToolFormat = ToolFormat {
+    names: &["glm45", "glm47"],
+    signs: &["<tool_call>", KEY_TAGS[0], VALUE_TAGS[0]],
+    start: &["<tool_call>"],
+    separator: &["</tool_call>", "<tool_call>"],
+    end: &["</tool_call>"],
+    body: Body::Keyed { gap: "" },
+    ..HERMES
+};
+
+const CALLS_BEGIN: &str = "<｜tool▁calls▁begin｜>";
+const CALL_BEGIN: &str = "<｜tool▁call▁begin｜>";
+const TOOL_SEP: &str = "<｜tool▁sep｜>";
+const CALL_END: &str = "<｜tool▁call▁end｜>";
+const CALLS_END: &str = "<｜tool▁calls▁end｜>";
+
+const DEEPSEEK: ToolFormat = ToolFormat {
+    names: &["deepseek_v31"],
+    signs: &[CALLS_BEGIN, TOOL_SEP],
+    start: &[CALLS_BEGIN, CALL_BEGIN],
+    separator: &[CALL_END, CALL_BEGIN],
+    end: &[CALL_END, CALLS_END],
+    body: Body::NameThenJson { before: &[], between: &[TOOL_SEP] },
+    openers: &[CALLS_BEGIN, CALL_BEGIN],
+    closers: &[CALL_END, CALLS_END],
+    ..HERMES
+};
+
 /// Where several rows fit a template, the first wins.
 pub const TOOL_FORMATS: &[ToolFormat] = &[
     HARMONY,
     ToolFormat {
-        names: &["qwen3_coder", "qwen3_xml"],
+        names: &["gemma4"],
+        signs: &["<|tool_call>", QUOTE],
+        start: &["<|tool_call>"],
+        separator: &["<tool_call|>", "<|tool_call>"],
+        end: &["<tool_call|>"],
+        body: Body::BareKeys,
+        openers: &["<|tool_call>"],
+        closers: &["<tool_call|>"],
+        end_of_turn: Some("<|tool_response>"),
+        ..HERMES
+    },
+    // GLM-4.5 and 4.6
+    ToolFormat {
+        signs: &["<tool_call>", "\n<arg_key>", "</arg_key>\n<arg_value>"],
+        separator: &["</tool_call>", "\n", "<tool_call>"],
+        body: Body::Keyed { gap: "\n" },
+        ..GLM
+    },
+    GLM,
+    ToolFormat {
+        names: &["deepseek_v3"],
+        signs: &[CALLS_BEGIN, TOOL_SEP, "```json"],
+        separator: &["\n```", CALL_END, "\n", CALL_BEGIN],
+        end: &["\n```", CALL_END, CALLS_END],
+        body: Body::NameThenJson { before: &["function", TOOL_SEP], between: &["\n```json\n"] },
+        closers: &["```", CALL_END, CALLS_END],
+        ..DEEPSEEK
+    },
+    DEEPSEEK,
+    // LFM2's first templates print no calls.
+    ToolFormat {
+        names: &["lfm2"],
+        signs: &["List of tools: ", "<|im_start|>"],
+        start: &["<|tool_call_start|>", "["],
+        end: &["]", "<|tool_call_end|>"],
+        body: Body::Python,
+        openers: &["<|tool_call_start|>"],
+        closers: &["<|tool_call_end|>"],
+        ..JSON_LIST
+    },
+    // The name is that of the plugin that comes with Nemotron Nano 2.
+    ToolFormat {
+        names: &["nemotron_json"],
+        signs: &["<TOOLCALL>"],
+        start: &["<TOOLCALL>", "["],
+        end: &["]", "</TOOLCALL>"],
+        openers: &["<TOOLCALL>"],
+        closers: &["</TOOLCALL>"],
+        ..JSON_LIST
+    },
+    ToolFormat {
+        names: &["qwen3_coder", "qwen3_xml", "granite_toolcall_parser"],
         signs: &["<tool_call>", "<function=", "<parameter="],
         body: Body::Tagged,
         openers: &["<tool_call>", "<function="],
@@ -152,7 +216,7 @@ pub const TOOL_FORMATS: &[ToolFormat] = &[
         end: &["]", "<|/tool_call|>"],
         openers: &["<|tool_call|>", "functools"],
         opener_is_optional: true,
-        closer: "<|/tool_call|>",
+        closers: &["<|/tool_call|>"],
         ..JSON_LIST
     },
     ToolFormat {
@@ -169,7 +233,14 @@ pub const TOOL_FORMATS: &[ToolFormat] = &[
 impl ToolFormat {
     /// Every marker that the parser needs to see.
     pub fn markers(&self) -> impl Iterator<Item = &'static str> {
-        self.openers.iter().copied().chain([self.closer, CALL_ID, ARGS])
+        let inside = match self.body {
+            Body::NameThenJson { before, between } => [before, between],
+            Body::Keyed { .. } => [&KEY_TAGS[..], &VALUE_TAGS],
+            Body::BareKeys => [&[QUOTE][..], &[]],
+            Body::Json { .. } | Body::Tagged | Body::Python => [&[][..], &[]],
+        };
+        let tags = inside.into_iter().flatten().chain(self.closers).filter(|entry| entry.starts_with('<'));
+        self.openers.iter().chain(tags).copied().chain([CALL_ID, ARGS])
     }
 
     /// Calls, as (name, arguments), as the model would have written them.
@@ -177,27 +248,5 @@ impl ToolFormat {
         let text = |entries: &[&str]| entries.iter().filter(|&&entry| entry != " ").copied().collect::<String>();
         let calls: Vec<_> = calls.map(|(name, arguments)| self.body.write(name, arguments)).collect();
         text(self.start) + &calls.join(&text(self.separator)) + &text(self.end)
-    }
-}
-
-impl Body {
-    /// Arguments that are a string are the text of a call that was cut short.
-    fn write(self, name: &str, arguments: &Value) -> String {
-        let bare = |value: &Value| value.as_str().map_or_else(|| python::json(value), String::from);
-        let each = |write: &dyn Fn(&str, &Value) -> String| match arguments.as_object() {
-            Some(members) => members.iter().map(|(key, value)| write(key, value)).collect(),
-            None => vec![bare(arguments)],
-        };
-        match self {
-            Self::Json { key } => format!(r#"{{"name": {}, "{key}": {}}}"#, json!(name), bare(arguments)),
-            Self::NameThenJson { before, between } => before.concat() + name + &between.concat() + &bare(arguments),
-            Self::Tagged => {
-                let parameters = each(&|key, value| format!("<parameter={key}>\n{}\n</parameter>\n", bare(value)));
-                format!("<function={name}>\n{}</function>", parameters.concat())
-            }
-            Self::Python => {
-                format!("{name}({})", each(&|key, value| format!("{key}={}", python::json(value))).join(", "))
-            }
-        }
     }
 }

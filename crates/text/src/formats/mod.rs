@@ -1,5 +1,6 @@
 //! How a model writes its reasoning and its tool calls, and how that is learnt from its chat template.
 
+mod body;
 mod calls;
 pub mod channels;
 mod reasoning;
@@ -8,8 +9,9 @@ mod tool;
 use anyhow::{Result, bail, ensure};
 
 use crate::template::ChatTemplate;
+pub use body::{Body, CALL_PREFIX, KEY_TAGS, QUOTE, VALUE_ENDS, VALUE_TAGS, is_bare_key};
 use calls::TOOL_FORMATS;
-pub use calls::{Body, HERMES, MISTRAL_OPENER, ToolFormat, VALUE_ENDS};
+pub use calls::{HERMES, MISTRAL_OPENER, ToolFormat};
 use reasoning::REASONING_FORMATS;
 pub use reasoning::{Reasoning, ReasoningFormat};
 pub use tool::{INPUT, InputGrammar, Tool, is_free_text, other_keyword};

@@ -22,7 +22,7 @@ pub struct ReasoningFormat {
 }
 
 const THINK: ReasoningFormat = ReasoningFormat {
-    names: &["qwen3", "deepseek_r1"],
+    names: &["qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "nemotron_v3", "granite_thinking_parser"],
     signs: &["<think>"],
     openers: &["<think>"],
     closers: &["</think>"],
@@ -46,6 +46,14 @@ pub const HARMONY: ReasoningFormat = ReasoningFormat {
 /// Where several rows fit a template, the first wins.
 pub const REASONING_FORMATS: &[ReasoningFormat] = &[
     HARMONY,
+    ReasoningFormat {
+        names: &["gemma4"],
+        signs: &["<|channel>", "<channel|>"],
+        openers: &["<|channel>thought"],
+        closers: &["<channel|>"],
+        tokens: &["<|channel>"],
+        ..THINK
+    },
     // Granite 3.3
     ReasoningFormat {
         names: &["granite"],

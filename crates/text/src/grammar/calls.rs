@@ -1,14 +1,17 @@
 //! Grammars of tool calls, laid out as each family's template shows them to the model.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use super::lark::{any_literal, check_size, literal, regex};
-use super::lark_pattern;
-use super::schema::{check_properties, json_schema};
+use super::parameters::{Parameter, bare_words, json_value, parameters, separated};
+use super::schema::json_schema;
 use super::spec::Calls;
 use super::spelling::Spelling;
-use crate::formats::{Body, INPUT, InputGrammar, Tool, VALUE_ENDS, is_free_text, other_keyword};
+use super::{bare_keys, lark_pattern};
+use crate::formats::{
+    Body, CALL_PREFIX, INPUT, InputGrammar, KEY_TAGS, QUOTE, Tool, VALUE_ENDS, VALUE_TAGS, is_free_text,
+};
 use crate::tokenizer::Tokenizer;
 
 /// Lark rules, among which are `calls`, `list` for the calls without what starts them, and, if text may come first,
@@ -34,6 +37,11 @@ pub fn rules(calls: &Calls, tokenizer: &Tokenizer) -> Result<String> {
         if calls.among_text {
             rules += &text_or_calls(calls, &spelling);
         }
+    }
+    match format.body {
+        Body::Keyed { .. } => rules += &(spelling.text_until("keyed_text", "ANY", VALUE_TAGS[1]) + "\n"),
+        Body::BareKeys => rules += &bare_keys::shared_rules(&spelling),
+        _ => {}
     }
     let ends = any_literal(VALUE_ENDS.iter().copied());
     rules += "ANY: /(?s:.*)/\nVALUE_END: \"\\n</parameter>\\n\"\n";
@@ -99,6 +107,10 @@ fn call(body: Body, rule: &str, name: &str, schema: Option<&Value>, spelling: &S
             let parameters = schema.map_or_else(any, tagged_parameters)?;
             format!(r#"{} {parameters} "</function>""#, literal(&format!("<function={name}>\n")))
         }
+        Body::Keyed { gap } => format!("{} {}", literal(name), keyed_parameters(schema, gap, spelling)?),
+        Body::BareKeys => {
+            format!("{} {}", literal(&format!("{CALL_PREFIX}{name}")), bare_keys::arguments(rule, schema, spelling)?)
+        }
         Body::Python => format!("{} {}", literal(&format!("{name}(")), keyword_arguments(rule, schema)?),
     })
 }
@@ -110,10 +122,27 @@ fn custom_call(body: Body, rule: &str, name: &str, input: &InputGrammar, spellin
         InputGrammar::Lark(grammar) => lark_pattern::to_pattern(grammar)?,
     };
     let pattern = pattern.strip_suffix('$').filter(|rest| !rest.ends_with('\\')).unwrap_or(&pattern);
-    if body == Body::Tagged {
-        let head = literal(&format!("<function={name}>\n<parameter={INPUT}>\n"));
-        let terminal = rule.to_uppercase();
-        return Ok(format!("{head} {terminal} \"</function>\"\n{terminal}: ({} VALUE_END) & TEXT", regex(pattern)?));
+    let input_rule = format!("{rule}_input");
+    match body {
+        Body::Tagged => {
+            let head = literal(&format!("<function={name}>\n<parameter={INPUT}>\n"));
+            let terminal = rule.to_uppercase();
+            return Ok(format!(
+                "{head} {terminal} \"</function>\"\n{terminal}: ({} VALUE_END) & TEXT",
+                regex(pattern)?
+            ));
+        }
+        Body::Keyed { gap } => {
+            let head = spelling.all(&[name, gap, KEY_TAGS[0], INPUT, KEY_TAGS[1], gap, VALUE_TAGS[0]]);
+            let input = spelling.text_until(&input_rule, &regex(pattern)?, VALUE_TAGS[1]);
+            return Ok(format!("{head} {input_rule} {}\n{input}", spelling.all(&[gap])));
+        }
+        Body::BareKeys => {
+            let head = spelling.all(&[&format!("{CALL_PREFIX}{name}"), "{", &format!("{INPUT}:"), QUOTE]);
+            let input = spelling.text_until(&input_rule, &regex(pattern)?, QUOTE);
+            return Ok(format!("{head} {input_rule} \"}}\"\n{input}"));
+        }
+        Body::Json { .. } | Body::NameThenJson { .. } | Body::Python => {}
     }
     let string = json!({"type": "string", "pattern": format!("^(?:{pattern})$")});
     let schema =
@@ -121,51 +150,45 @@ fn custom_call(body: Body, rule: &str, name: &str, input: &InputGrammar, spellin
     call(body, rule, name, Some(&schema), spelling)
 }
 
-/// A parameter of a format that has no JSON object around its arguments, and so is enforced one parameter at a time.
-struct Parameter<'a> {
-    name: &'a str,
-    schema: &'a Value,
-    is_required: bool,
-}
-
-fn parameters<'a>(schema: &'a Value, format_name: &str) -> Result<Vec<Parameter<'a>>> {
-    let enforced = ["type", "properties", "required", "additionalProperties"];
-    if let Some(keyword) = other_keyword(schema, &enforced) {
-        bail!("{keyword} at the top of the parameters cannot be enforced in the {format_name} format");
-    }
-    check_properties(schema)?;
-    let properties = &schema["properties"];
-    let required: Vec<_> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let described = properties.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
-    let undescribed = required.iter().copied().filter(|name| properties.get(name).is_none());
-    let parameter = |name| Parameter { name, schema: &properties[name], is_required: required.contains(&name) };
-    Ok(described.chain(undescribed).map(parameter).collect())
-}
-
-/// Python's arguments and the closing parenthesis. Rule `RULE_N` is one or more arguments, from the Nth parameter on.
+/// Python's arguments and the closing parenthesis.
 fn keyword_arguments(rule: &str, schema: Option<&Value>) -> Result<String> {
     let Some(schema) = schema else {
         let argument = format!(r"/\w+=/ {}", json_schema(&json!({}))?);
         return Ok(format!("{rule}_0? \")\"\n{rule}_0: {argument} (\", \" {rule}_0)?"));
     };
-    let parameters = parameters(schema, "pythonic")?;
-    let from = |index: usize, prefix: &str| match &parameters[index..] {
-        [] => String::new(),
-        rest if rest.iter().any(|parameter| parameter.is_required) => format!("{prefix} {rule}_{index}"),
-        _ => format!("({prefix} {rule}_{index})?"),
-    };
-    let mut rules = format!("{} \")\"", from(0, ""));
-    for (index, &Parameter { name, schema: property, is_required }) in parameters.iter().enumerate() {
+    let mut arguments = Vec::new();
+    let mut size = 0;
+    for Parameter { name, schema: property, is_required } in parameters(schema, "pythonic")? {
         let is_word = !name.is_empty() && name.chars().all(|c| c.is_alphanumeric() || "_.+-".contains(c));
         ensure!(is_word, "the parameter {name:?} cannot be named in the pythonic format");
         let argument = format!("{} {}", literal(&format!("{name}=")), json_value(property, schema)?);
-        rules += &format!("\n{rule}_{index}: {argument} {}", from(index + 1, r#"", ""#));
-        if !is_required && index + 1 < parameters.len() {
-            rules += &format!(" | {rule}_{}", index + 1);
-        }
-        check_size("the schema", rules.len())?;
+        size += argument.len();
+        check_size("the schema", size)?;
+        arguments.push((argument, is_required));
     }
-    Ok(rules)
+    let (list, rules) = separated(rule, &arguments, r#"", ""#)?;
+    Ok(format!("{list} \")\"{rules}"))
+}
+
+/// `keyed_text` is a bare value with its closing tag.
+fn keyed_parameters(schema: Option<&Value>, gap: &str, spelling: &Spelling) -> Result<String> {
+    let gap = if gap.is_empty() { String::new() } else { literal(gap) };
+    let [key_open, key_close, open, close] =
+        [KEY_TAGS[0], KEY_TAGS[1], VALUE_TAGS[0], VALUE_TAGS[1]].map(|tag| spelling.one(tag));
+    let pair = |key: &str, value: &str| format!("({key_open} {key} {key_close} {gap} {open} {value} {gap})");
+    let Some(schema) = schema else { return Ok(format!("{gap} {}*", pair(r"/[^<\n]+/", "keyed_text"))) };
+    let mut text = gap.clone();
+    for Parameter { name, schema: property, is_required } in parameters(schema, "GLM")? {
+        ensure!(!name.contains('<') && name.trim() == name, "the parameter {name:?} cannot be named in the GLM format");
+        let value = match bare_words(property) {
+            _ if is_free_text(property) => "keyed_text".into(),
+            Some(words) => format!("({}) {close}", any_literal(words.into_iter())),
+            None => format!("{} {close}", json_value(property, schema)?),
+        };
+        text += &format!(" {}{}", pair(&literal(name), &value), if is_required { "" } else { "?" });
+        check_size("the schema", text.len())?;
+    }
+    Ok(text)
 }
 
 fn tagged_parameters(schema: &Value) -> Result<String> {
@@ -186,23 +209,8 @@ fn tagged_value(property: &Value, root: &Value) -> Result<String> {
     if is_free_text(property) {
         return Ok("TEXT".into());
     }
-    let words =
-        property["enum"].as_array().and_then(|words| words.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
-    let is_bare = |word: &&str| !word.contains(['"', '<']);
-    let words = words.filter(|words| !words.is_empty() && words.iter().all(is_bare));
-    if let Some(words) = words.filter(|_| other_keyword(property, &["type", "enum"]).is_none()) {
+    if let Some(words) = bare_words(property) {
         return Ok(format!("({}) {close}", any_literal(words.into_iter())));
     }
     Ok(format!("{} {close}", json_value(property, root)?))
-}
-
-/// One property as JSON, with the definitions in `root` that it may refer to.
-fn json_value(property: &Value, root: &Value) -> Result<String> {
-    let mut alone = json!({"allOf": [if property.is_null() { &Value::Bool(true) } else { property }]});
-    let text = alone.to_string();
-    ensure!(!text.contains(r##""$ref":"#""##), "a $ref to the root cannot be enforced one parameter at a time");
-    for key in ["$defs", "definitions"].into_iter().filter(|key| text.contains("$ref") && root.get(key).is_some()) {
-        alone[key] = root[key].clone();
-    }
-    json_schema(&alone)
 }

@@ -1,5 +1,6 @@
 //! Structured output. Every constraint becomes a Lark grammar, which llguidance turns into token masks.
 
+mod bare_keys;
 mod calls;
 mod channels;
 mod errors;
@@ -8,6 +9,7 @@ mod keywords;
 mod lark;
 mod lark_pattern;
 mod matcher;
+mod parameters;
 mod patterns;
 mod rules;
 mod schema;

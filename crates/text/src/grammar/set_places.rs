@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::keywords::{SetItems, set_items};
 use super::spec::{Constraint, Grammar};
-use crate::formats::Body;
+use crate::formats::{Body, KEY_TAGS, VALUE_TAGS};
 
 pub const MAX_OPENER_BYTES: usize = 256;
 
@@ -41,6 +41,8 @@ pub fn openers(grammar: &Grammar) -> Result<Openers> {
         );
         let parameter = match grammar.calls.as_ref().map(|calls| calls.format.body) {
             Some(Body::Tagged) => Some(format!("<parameter={name}>")),
+            Some(Body::Keyed { .. }) => Some([KEY_TAGS[0], name, KEY_TAGS[1], VALUE_TAGS[0]].concat()),
+            Some(Body::BareKeys) => Some(format!("{name}:")),
             Some(Body::Python) => Some(format!("{name}=")),
             _ => None,
         };

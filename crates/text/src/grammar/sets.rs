@@ -73,7 +73,7 @@ impl Sets {
     /// The set whose opener ends the reply so far, and is not just the end of a longer name.
     fn opened(&self) -> Option<OpenSet> {
         let recent = &self.recent;
-        let is_start = |at: usize| at == 0 || b"\"<".contains(&recent[at]) || b"(,".contains(&recent[at - 1]);
+        let is_start = |at: usize| at == 0 || b"\"<".contains(&recent[at]) || b"({,".contains(&recent[at - 1]);
         let mut starts = (0..recent.len().max(1)).filter(|&at| is_start(at));
         let items = starts.find_map(|at| self.openers.get(&recent[at..]))?.clone();
         Some(OpenSet { items, earlier: HashSet::new(), reader: Reader::default() })

@@ -15,7 +15,18 @@ impl Spelling<'_> {
         self.special(entry).unwrap_or_else(|| literal(entry) + if entry == " " { "?" } else { "" })
     }
 
+    /// Free text that does not spell `end`, and then `end`: a rule named `rule`, and its terminal. The text must also
+    /// match `pattern`.
+    pub fn text_until(&self, rule: &str, pattern: &str, end: &str) -> String {
+        let terminal = rule.to_uppercase();
+        let text = format!("{pattern} & ~(ANY {} ANY)", literal(end));
+        match self.special(end) {
+            Some(token) => format!("{rule}: {terminal} {token}\n{terminal}: {text}"),
+            None => format!("{rule}: {terminal}\n{terminal}: ({text}) {}", literal(end)),
+        }
+    }
+
     pub fn all(&self, entries: &[&str]) -> String {
-        entries.iter().map(|entry| self.one(entry)).collect::<Vec<_>>().join(" ")
+        entries.iter().filter(|entry| !entry.is_empty()).map(|entry| self.one(entry)).collect::<Vec<_>>().join(" ")
     }
 }

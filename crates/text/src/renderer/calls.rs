@@ -68,3 +68,16 @@ pub fn text_as_reasoning(message: &mut Value) {
     message["content"] = "".into();
     REASONING_KEYS.iter().for_each(|&key| message[key] = reasoning.as_str().into());
 }
+
+pub fn last_text_before_calls(messages: &mut Vec<Value>) {
+    let Some(last) = messages.iter().rposition(|message| message["role"] != "tool") else { return };
+    let has_results = last + 1 < messages.len();
+    let message = &mut messages[last];
+    let has_text = !["".into(), json!([]), Value::Null].contains(&message["content"]);
+    if has_results
+        && has_text
+        && let Some(calls) = message.as_object_mut().and_then(|it| it.shift_remove("tool_calls"))
+    {
+        messages.insert(last + 1, json!({"role": "assistant", "tool_calls": calls}));
+    }
+}

@@ -53,6 +53,9 @@ impl ChatRenderer {
                 *effort = channels::known_effort(effort).into();
             }
         }
+        if self.template.prints_text_after_results() {
+            Rewrite::LastTextBeforeCalls.apply(&mut chat, self.tool_format);
+        }
         let rewrites = fit::rewrites(&self.template, &chat, self.tool_format)?;
         let render = |mut chat: Chat, guard: Option<char>| {
             rewrites.iter().for_each(|rewrite| rewrite.apply(&mut chat, self.tool_format));

@@ -26,6 +26,8 @@ pub enum Rewrite {
     OneCallPerMessage,
     /// A template with channels takes the two for the same thing, and refuses a message that has both.
     TextBesideCallsAsReasoning,
+    /// The text beside the calls whose results end the conversation gets a message of its own, before them.
+    LastTextBeforeCalls,
     /// The tools go into the system message's member `tools`, as JSON text. Phi-4-mini reads them there.
     ToolsInSystemMember,
     /// The tools, and how to call them, go into the system message's text.
@@ -77,6 +79,7 @@ impl Rewrite {
             }
             Self::ShortCallIds => calls::shorten_ids(messages),
             Self::ToolsAsStrings => chat.tools.iter_mut().for_each(fill_strings),
+            Self::LastTextBeforeCalls => calls::last_text_before_calls(messages),
             Self::OneCallPerMessage => calls::one_per_message(messages),
             Self::TextBesideCallsAsReasoning => messages.iter_mut().for_each(calls::text_as_reasoning),
             Self::ToolsInSystemMember if !chat.tools.is_empty() => {

@@ -3,15 +3,17 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use super::bare_keys_call::BareKeysCall;
 use super::events::{Events, Progress, ReplyEvent};
 use super::json_call::JsonCall;
+use super::keyed_call::KeyedCall;
 use super::python_call::PythonCall;
 use super::scanner::Scanner;
 use super::tagged_call::TaggedCall;
 use crate::formats::{Body, MISTRAL_OPENER, Tool, ToolFormat};
 
 const SPACE: &str = " \t\r\n";
-/// Mistral's name, call id and markers together.
+/// A name, a call id and their markers together.
 const MAX_HEAD: usize = 256;
 
 #[derive(Clone, Debug)]
@@ -34,12 +36,14 @@ enum State {
     Text(Scanner),
     /// Where a call may start: after a marker, or after another call.
     Between,
-    /// Mistral's `name[ARGS]`.
+    /// What stands before the arguments of a [`Body::NameThenJson`].
     Head(String),
     Json(JsonCall),
     Tagged(TaggedCall),
     Python(PythonCall),
-    /// The start of the format's closer.
+    Keyed(KeyedCall),
+    BareKeys(BareKeysCall),
+    /// The start of one of the format's closers.
     Closer(String),
 }
 
@@ -73,13 +77,27 @@ impl CallParser {
             State::Json(call) => (call.read(c, &self.tools, events), call.is_named()),
             State::Tagged(call) => (call.read(c, &self.tools, events), call.is_named()),
             State::Python(call) => (call.read(c, &self.tools, events), events.calls > calls),
+            State::Keyed(call) => (call.read(c, &self.tools, events), call.is_named()),
+            State::BareKeys(call) => (call.read(c, events), events.calls > calls),
             State::Closer(seen) => {
                 seen.push(c);
-                if seen == self.format.closer {
+                let closers = self.format.closers;
+                if closers.contains(&seen.as_str()) {
                     self.pending.clear();
-                    return self.resume_text(events);
+                    if closers.last() == Some(&seen.as_str()) {
+                        return self.resume_text(events);
+                    }
+                    self.state = State::Between;
+                    return;
                 }
-                (if self.format.closer.starts_with(&*seen) { Progress::More } else { Progress::Stray }, false)
+                (
+                    if closers.iter().any(|closer| closer.starts_with(&*seen)) {
+                        Progress::More
+                    } else {
+                        Progress::Stray
+                    },
+                    false,
+                )
             }
             State::Head(_) => (self.head(c, events), events.calls > calls),
             State::Between if c == ']' && self.in_list && calls > 0 => {
@@ -95,6 +113,8 @@ impl CallParser {
         }
         match progress {
             Progress::More => {}
+            // It has read its closer.
+            Progress::Done if matches!(self.state, State::Keyed(_)) => self.resume_text(events),
             Progress::Done if named => {
                 if let State::Tagged(mut call) = std::mem::replace(&mut self.state, State::Between) {
                     call.take_unread().chars().for_each(|c| self.read(c, events));
@@ -117,8 +137,9 @@ impl CallParser {
             State::Text(scanner) => scanner.release(),
             State::Json(call) if call.is_named() => return call.finish(&self.tools, events),
             State::Tagged(call) if call.is_named() => return call.finish(&self.tools, events),
+            State::Keyed(call) if call.is_named() => return call.finish(&self.tools, events),
             // It was never announced, and may be no call at all.
-            State::Python(_) => take(&mut self.pending),
+            State::Python(_) | State::BareKeys(_) => take(&mut self.pending),
             _ if events.calls > 0 => return,
             _ => take(&mut self.pending),
         };
@@ -135,16 +156,27 @@ impl CallParser {
         self.marked = true;
         self.state = match self.format.body {
             Body::Tagged => State::Tagged(TaggedCall::new(marker)),
-            _ => State::Between,
+            Body::Keyed { .. } => State::Keyed(KeyedCall::default()),
+            Body::BareKeys => State::BareKeys(BareKeysCall::default()),
+            Body::Json { .. } | Body::NameThenJson { .. } | Body::Python => State::Between,
         };
     }
 
     fn between(&mut self, c: char, events: &mut Events) -> Progress {
         let after_call = events.calls > 0;
         let is_python = self.format.body == Body::Python;
+        // Mistral's models write both of their formats, whichever their template shows.
+        let has_heads =
+            matches!(self.format.body, Body::NameThenJson { .. }) || self.format.openers == [MISTRAL_OPENER];
+        let follows_opener = self.format.openers.iter().any(|opener| self.pending.ends_with(opener));
         match c {
             '{' if !is_python => self.state = State::Json(JsonCall::new(self.marked)),
-            '<' if after_call => self.state = State::Closer(c.into()),
+            _ if has_heads && follows_opener && !"[,;".contains(c) && !c.is_whitespace() => {
+                self.state = State::Head(c.into())
+            }
+            _ if after_call && self.format.closers.iter().any(|closer| closer.starts_with(c)) => {
+                self.state = State::Closer(c.into());
+            }
             '[' if !self.in_list => self.in_list = true,
             ',' | ';' if after_call => {}
             _ if c.is_whitespace() => {}
@@ -154,10 +186,6 @@ impl CallParser {
                 self.state = State::Python(call);
                 return progress;
             }
-            // Mistral's models write both of their formats, whichever their template shows.
-            _ if self.format.openers == [MISTRAL_OPENER] && self.pending.ends_with(MISTRAL_OPENER) => {
-                self.state = State::Head(c.into());
-            }
             _ => return Progress::Stray,
         }
         Progress::More
@@ -165,10 +193,19 @@ impl CallParser {
 
     fn head(&mut self, c: char, events: &mut Events) -> Progress {
         let State::Head(head) = &mut self.state else { return Progress::Stray };
-        if c == '{' {
-            let name = head.split('[').next().unwrap_or_default().trim();
+        let (before, between) = match self.format.body {
+            Body::NameThenJson { before, between } => (before, between),
+            _ => (&[][..], &[][..]),
+        };
+        let entries = self.format.start.iter().chain(before);
+        let rest = entries.fold(head.as_str(), |rest, entry| rest.trim_start().strip_prefix(entry).unwrap_or(rest));
+        let rest = rest.trim_start();
+        let (name, tail) =
+            rest.split_at(rest.find(|c: char| "[<".contains(c) || c.is_whitespace()).unwrap_or(rest.len()));
+        let may_be_space = head.ends_with([']', '>']) || between.concat().starts_with(&format!("{tail}{c}"));
+        if c == '{' && !name.is_empty() {
             self.state = State::Json(JsonCall::after_name(name, events));
-        } else if head.len() < MAX_HEAD && (!c.is_whitespace() || head.ends_with(']')) {
+        } else if c != '{' && head.len() < MAX_HEAD && (!c.is_whitespace() || may_be_space) {
             head.push(c);
         } else {
             return Progress::Stray;

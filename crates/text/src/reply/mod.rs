@@ -4,16 +4,19 @@
 //! cannot change the result.
 
 mod answer_tags;
+mod bare_keys_call;
 mod calls;
 mod channels;
 mod events;
 mod json_call;
+mod keyed_call;
 mod python_call;
 mod reasoning;
 mod repair;
 mod scanner;
 mod stopping;
 mod tagged_call;
+mod typing;
 mod unclosed;
 
 use std::mem::take;

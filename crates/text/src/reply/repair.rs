@@ -72,6 +72,10 @@ impl JsonRepair {
         text
     }
 
+    pub fn is_in_string(&self) -> bool {
+        self.quote.is_some()
+    }
+
     /// Releases what is held back, as it was written.
     pub fn finish(&mut self) -> String {
         take(&mut self.held)

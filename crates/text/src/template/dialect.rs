@@ -4,12 +4,18 @@ use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use super::chat::{Chat, join_parts, text_part};
+use crate::python;
 
 #[derive(Default)]
 pub struct Dialect {
     /// Otherwise a developer message becomes a system message.
     pub developer_role: bool,
     pub prints_tools: bool,
+    /// It takes the text beside a call for the answer that follows the result, and ends the turn there, so that the model
+    /// has none to write in. It joins two messages of the assistant, so the text can go first. Gemma 4's does this.
+    pub text_after_results: bool,
+    /// It prints a call only if its arguments are JSON text, as DeepSeek's do.
+    arguments_as_text: bool,
     /// For every other role, content parts are joined into one string.
     roles_with_parts: Vec<&'static str>,
     /// Those of them whose content would be lost if it were a string.
@@ -51,13 +57,37 @@ impl Dialect {
         let tools = vec![json!({"type": "function", "function": function})];
         let messages = vec![json!({"role": "user", "content": "Hello"})];
         dialect.prints_tools = render(Chat { messages, tools, ..Chat::default() }).contains("FIRST");
+
+        let text = json!({"role": "assistant", "content": "FIRST"});
+        let with_call = |before: Option<&Value>, content: &str, arguments: Value| {
+            let call =
+                json!({"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": arguments}});
+            let mut messages = vec![json!({"role": "user", "content": "Hello"})];
+            messages.extend(before.cloned());
+            messages.push(json!({"role": "assistant", "content": content, "tool_calls": [call]}));
+            messages.push(json!({"role": "tool", "tool_call_id": "123456789", "content": "RESULT"}));
+            render(Chat { messages, ..Chat::default() })
+        };
+        let call_alone = with_call(None, "", json!({}));
+        dialect.arguments_as_text = call_alone.is_empty() && with_call(None, "", "{}".into()).contains("CALLED");
+        let is_late = with_call(None, "FIRST", json!({})).split_once("RESULT").is_some_and(|it| it.1.contains("FIRST"));
+        dialect.text_after_results =
+            is_late && with_call(Some(&text), "", json!({})).replace("FIRST", "") == call_alone;
         dialect
     }
 
-    /// Gives a message in normal form the role and the shape of content that the template reads.
+    /// Gives a message in normal form the role, and the shapes of content and arguments, that the template reads.
     pub fn shape(&self, message: &mut Value) -> Result<()> {
         if message["role"] == "developer" && !self.developer_role {
             message["role"] = "system".into();
+        }
+        if self.arguments_as_text {
+            let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+            for arguments in
+                calls.filter_map(|call| call.pointer_mut("/function/arguments")).filter(|it| !it.is_string())
+            {
+                *arguments = python::json(arguments).into();
+            }
         }
         let is_among = |roles: &[&str]| roles.iter().any(|&role| message["role"] == role);
         let reads_parts = is_among(&self.roles_with_parts);

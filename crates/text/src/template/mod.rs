@@ -101,6 +101,10 @@ impl ChatTemplate {
         self.dialect.prints_tools
     }
 
+    pub(crate) fn prints_text_after_results(&self) -> bool {
+        self.dialect.text_after_results
+    }
+
     pub(crate) fn knows_developer_role(&self) -> bool {
         self.dialect.developer_role
     }

@@ -8,7 +8,7 @@ use crate::replies::read;
 use crate::{Model, assert_error, hello, random, template, tokenizer_with};
 
 /// A parser's name, and text in the template.
-pub const FORMATS: [(&str, &str); 10] = [
+pub const FORMATS: [(&str, &str); 17] = [
     ("hermes", ""),
     ("qwen3_coder", ""),
     ("llama3_json", ""),
@@ -19,11 +19,19 @@ pub const FORMATS: [(&str, &str); 10] = [
     ("phi4_mini_json", "functools["),
     ("pythonic", ""),
     ("openai", ""),
+    ("gemma4", ""),
+    ("glm45", "<tool_call>\n<arg_key></arg_key>\n<arg_value>"),
+    ("glm47", ""),
+    ("deepseek_v3", ""),
+    ("deepseek_v31", ""),
+    ("lfm2", ""),
+    ("nemotron_json", ""),
 ];
 
 fn model() -> Model {
     Model::new(tokenizer_with(
-        &[&["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"][..], &crate::channels::TOKENS].concat(),
+        &[&["<|tool_call|>", "[TOOL_CALLS]", "[ARGS]"][..], &crate::channels::TOKENS, &crate::families::TOKENS]
+            .concat(),
         true,
     ))
 }
@@ -42,14 +50,14 @@ fn tools() -> Vec<Value> {
     vec![json!({"function": {"name": "get_weather", "parameters": parameters}}), json!({"function": {"name": "get"}})]
 }
 
-fn force(model: &Model, format: (&str, &str), tools: Vec<Value>, wanted: Wanted) -> Result<(Plan, Matcher)> {
+pub fn force(model: &Model, format: (&str, &str), tools: Vec<Value>, wanted: Wanted) -> Result<(Plan, Matcher)> {
     let template = template(&format!("{{{{ 1 }}}}{}", format.1));
     let plan = Formats::new(Some(&template), Some(format.0), None)?.plan(&Chat { tools, ..hello() }, "", wanted)?;
     let matcher = model.compiler.compile(plan.grammar.as_ref().unwrap())?;
     Ok((plan, matcher))
 }
 
-fn required() -> Wanted {
+pub fn required() -> Wanted {
     Wanted { tool_choice: ToolChoice::Required, ..Wanted::default() }
 }
 
@@ -114,7 +122,7 @@ fn tools_beside_a_response_format_allow_a_call_or_the_answer() {
     model.check(&force(&model, ("hermes", ""), tools(), forced).unwrap().1, &[call], &["{}"]);
 }
 
-fn one_tool(parameters: Value) -> Vec<Value> {
+pub fn one_tool(parameters: Value) -> Vec<Value> {
     vec![json!({"function": {"name": "f", "parameters": parameters}})]
 }
 
@@ -162,6 +170,13 @@ fn a_strict_tool_is_held_to_its_schema_once_a_call_to_it_opens() {
         r#"With functools: functools[{"name": "NAME", "arguments": {"n": VALUE}}]"#,
         "[NAME(n=VALUE)]",
         r#"<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{"n": VALUE}"#,
+        "So <|tool_call>call:NAME{n:VALUE}<tool_call|>",
+        "So\n<tool_call>NAME\n<arg_key>n</arg_key>\n<arg_value>VALUE</arg_value>\n</tool_call>",
+        "<tool_call>NAME<arg_key>n</arg_key><arg_value>VALUE</arg_value></tool_call>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n```json\n{\"n\": VALUE}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        r#"So<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{"n": VALUE}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"#,
+        "<|tool_call_start|>[NAME(n=VALUE)]<|tool_call_end|>",
+        r#"<TOOLCALL>[{"name": "NAME", "arguments": {"n": VALUE}}]</TOOLCALL>"#,
     ];
     for (format, call) in FORMATS.into_iter().zip(calls) {
         let call = |name, value| call.replace("NAME", name).replace("VALUE", value);
@@ -206,7 +221,14 @@ fn a_custom_tools_input_is_held_to_its_grammar() {
         let tagged = |input| {
             format!("<tool_call>\n<function=f>\n<parameter=input>\n{input}\n</parameter>\n</function>\n</tool_call>")
         };
-        for (name, call) in [("hermes", &hermes as &dyn Fn(_) -> String), ("qwen3_coder", &tagged)] {
+        let keyed = |input| format!("<tool_call>f<arg_key>input</arg_key><arg_value>{input}</arg_value></tool_call>");
+        let bare = |input| format!("<|tool_call>call:f{{input:<|\"|>{input}<|\"|>}}<tool_call|>");
+        for (name, call) in [
+            ("hermes", &hermes as &dyn Fn(_) -> String),
+            ("qwen3_coder", &tagged),
+            ("glm47", &keyed),
+            ("gemma4", &bare),
+        ] {
             let matcher = force(&model, (name, ""), tools.clone(), Wanted::default()).unwrap().1;
             model.check(&matcher, &["Text", &call(good)], &bad.map(call).each_ref().map(String::as_str));
         }

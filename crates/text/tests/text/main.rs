@@ -5,6 +5,7 @@ mod channels;
 mod constraints;
 mod detokenizer;
 mod ends;
+mod families;
 mod fitting;
 mod limits;
 mod markers;

@@ -183,6 +183,15 @@ fn the_format_is_detected_from_the_template() {
         ("<|tool|><|/tool|>", r#"<|tool_call|>[{"name": "g"}]<|/tool_call|>"#),
         ("functools[", r#"functools[{"name": "g"}]"#),
         ("a python list of the calls", "[g()]"),
+        ("<|tool_call><|\"|>", "<|tool_call>call:g{}<tool_call|>"),
+        ("<tool_call><arg_key><arg_value>", "<tool_call>g</tool_call>"),
+        ("<｜tool▁calls▁begin｜><｜tool▁sep｜>", "<｜tool▁call▁begin｜>g<｜tool▁sep｜>{}"),
+        (
+            "<｜tool▁calls▁begin｜><｜tool▁sep｜>```json",
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```",
+        ),
+        ("<|im_start|>List of tools: ", "<|tool_call_start|>[g()]<|tool_call_end|>"),
+        ("<TOOLCALL>", r#"<TOOLCALL>[{"name": "g"}]</TOOLCALL>"#),
         ("no place for tools", r#"<tool_call>{"name": "g"}"#),
     ];
     for (source, call) in samples {

@@ -13,6 +13,19 @@ const PIECES: &[&str] = &[
     "<|channel|>",
     "<|message|>",
     "<|end|>",
+    "<|tool_call>call:f{",
+    "<tool_call|>",
+    "<|\"|>",
+    "<arg_key>",
+    "</arg_key><arg_value>",
+    "</arg_value>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+    "```",
+    "<|tool_call_start|>",
+    "<TOOLCALL>",
     "analysis",
     "final",
     " to=functions.f",
@@ -93,8 +106,14 @@ fn arguments(below: Random) -> Value {
 /// Nothing marks the end of a tagged value but a closing tag and then another tag, so no value can hold that.
 fn fits_between_tags(arguments: &Value) -> bool {
     let text = arguments.to_string().replace("\\n", "").replace("\\t", "").replace(' ', "");
-    let ends =
-        ["</parameter><parameter=", "</parameter></function>", "</parameter></tool_call>", "</function></tool_call>"];
+    let ends = [
+        "</parameter><parameter=",
+        "</parameter></function>",
+        "</parameter></tool_call>",
+        "</function></tool_call>",
+        "</arg_value><arg_key>",
+        "</arg_value></tool_call>",
+    ];
     !ends.iter().any(|end| text.contains(end)) && !text.contains("<parameter=text>")
 }
 
@@ -130,7 +149,13 @@ fn any_arguments_parse_back_to_themselves_in_any_chunks() {
     each_format(|format, parser, write| {
         for _ in 0..60 {
             let calls: Vec<_> = (0..1 + below(2)).map(|_| (["f", "f_2"][below(2)], arguments(below))).collect();
-            if format == "qwen3_coder" && !calls.iter().all(|(_, arguments)| fits_between_tags(arguments)) {
+            if ["qwen3_coder", "glm45", "glm47"].contains(&format)
+                && !calls.iter().all(|(_, arguments)| fits_between_tags(arguments))
+            {
+                continue;
+            }
+            // Its strings have no escapes.
+            if format == "gemma4" && calls.iter().any(|(_, arguments)| arguments.to_string().contains(r#"<|\"|>"#)) {
                 continue;
             }
             let sent =
@@ -152,7 +177,7 @@ fn any_arguments_parse_back_to_themselves_in_any_chunks() {
 fn any_text_reads_the_same_in_any_chunks_and_none_is_lost_without_a_call() {
     let below = &mut random(6);
     each_format(|format, parser, _| {
-        for _ in 0..300 {
+        for _ in 0..400 {
             let text = text(below, 16);
             let reply = read_in_chunks(parser, &text, below);
             let has_header = format == "openai"
