@@ -23,6 +23,7 @@ THOUGHT = {"reasoning_content": "Hm", "thinking": "Hm"}
 TEMPLATES = [
     "gptoss",
     "gemma4_v5",
+    "gemma4_v9",
     "gemma4_v10",
     "glm4moe",
     "glm4_7",

@@ -6,6 +6,7 @@ use std::mem::take;
 use serde_json::{Value, json};
 
 use crate::formats::short_id;
+use crate::template::TextPlace;
 use crate::template::chat::{REASONING_KEYS, join_parts};
 
 /// Ids are numbered in order, so a longer conversation keeps its prefix.
@@ -54,6 +55,7 @@ pub fn one_per_message(messages: &mut Vec<Value>) {
     }
 }
 
+/// Moves the text beside a message's calls to the end of its reasoning.
 pub fn text_as_reasoning(message: &mut Value) {
     let text = match &message["content"] {
         _ if message["tool_calls"].is_null() => return,
@@ -69,15 +71,17 @@ pub fn text_as_reasoning(message: &mut Value) {
     REASONING_KEYS.iter().for_each(|&key| message[key] = reasoning.as_str().into());
 }
 
-pub fn last_text_before_calls(messages: &mut Vec<Value>) {
+/// Moves the text beside the calls whose results end the conversation.
+pub fn last_text_before_calls(messages: &mut Vec<Value>, place: TextPlace) {
     let Some(last) = messages.iter().rposition(|message| message["role"] != "tool") else { return };
     let has_results = last + 1 < messages.len();
     let message = &mut messages[last];
-    let has_text = !["".into(), json!([]), Value::Null].contains(&message["content"]);
-    if has_results
-        && has_text
-        && let Some(calls) = message.as_object_mut().and_then(|it| it.shift_remove("tool_calls"))
-    {
+    if !has_results || ["".into(), json!([]), Value::Null].contains(&message["content"]) {
+        return;
+    }
+    if place == TextPlace::Reasoning {
+        text_as_reasoning(message);
+    } else if let Some(calls) = message.as_object_mut().and_then(|members| members.shift_remove("tool_calls")) {
         messages.insert(last + 1, json!({"role": "assistant", "tool_calls": calls}));
     }
 }

@@ -48,13 +48,14 @@ impl ChatRenderer {
             Rewrite::DeveloperAsSystem.apply(&mut chat, self.tool_format);
         }
         if self.tool_format.in_channels {
-            Rewrite::TextBesideCallsAsReasoning.apply(&mut chat, self.tool_format);
+            // Such a template takes the two for the same thing, and refuses a message that has both.
+            chat.messages.iter_mut().for_each(calls::text_as_reasoning);
             if let Some(Value::String(effort)) = chat.kwargs.get_mut("reasoning_effort") {
                 *effort = channels::known_effort(effort).into();
             }
         }
-        if self.template.prints_text_after_results() {
-            Rewrite::LastTextBeforeCalls.apply(&mut chat, self.tool_format);
+        if let Some(place) = self.template.place_for_late_text() {
+            calls::last_text_before_calls(&mut chat.messages, place);
         }
         let rewrites = fit::rewrites(&self.template, &chat, self.tool_format)?;
         let render = |mut chat: Chat, guard: Option<char>| {

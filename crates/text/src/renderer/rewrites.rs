@@ -24,10 +24,6 @@ pub enum Rewrite {
     ToolsAsStrings,
     /// Each call gets a message of its own, which its result follows.
     OneCallPerMessage,
-    /// A template with channels takes the two for the same thing, and refuses a message that has both.
-    TextBesideCallsAsReasoning,
-    /// The text beside the calls whose results end the conversation gets a message of its own, before them.
-    LastTextBeforeCalls,
     /// The tools go into the system message's member `tools`, as JSON text. Phi-4-mini reads them there.
     ToolsInSystemMember,
     /// The tools, and how to call them, go into the system message's text.
@@ -44,7 +40,7 @@ pub enum Rewrite {
 }
 
 impl Rewrite {
-    /// Those that are tried on a template, in the order in which they apply. One may make messages that a later one must deal with.
+    /// In the order in which they apply. One may make messages that a later one must deal with.
     pub const ALL: [Self; 13] = [
         Self::DeveloperAsSystem,
         Self::JoinParts,
@@ -79,9 +75,7 @@ impl Rewrite {
             }
             Self::ShortCallIds => calls::shorten_ids(messages),
             Self::ToolsAsStrings => chat.tools.iter_mut().for_each(fill_strings),
-            Self::LastTextBeforeCalls => calls::last_text_before_calls(messages),
             Self::OneCallPerMessage => calls::one_per_message(messages),
-            Self::TextBesideCallsAsReasoning => messages.iter_mut().for_each(calls::text_as_reasoning),
             Self::ToolsInSystemMember if !chat.tools.is_empty() => {
                 let functions = chat.tools.iter().map(|tool| function_of(tool).clone()).collect();
                 system_message(messages)["tools"] = python::json(&functions).into();

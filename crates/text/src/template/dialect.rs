@@ -11,15 +11,23 @@ pub struct Dialect {
     /// Otherwise a developer message becomes a system message.
     pub developer_role: bool,
     pub prints_tools: bool,
-    /// It takes the text beside a call for the answer that follows the result, and ends the turn there, so that the model
-    /// has none to write in. It joins two messages of the assistant, so the text can go first. Gemma 4's does this.
-    pub text_after_results: bool,
+    /// Some templates, as Gemma 4's, take the text beside a call for the answer that follows the result. They end the
+    /// turn there, and leave the model none to write in.
+    pub place_for_late_text: Option<TextPlace>,
     /// It prints a call only if its arguments are JSON text, as DeepSeek's do.
     arguments_as_text: bool,
     /// For every other role, content parts are joined into one string.
     roles_with_parts: Vec<&'static str>,
     /// Those of them whose content would be lost if it were a string.
     roles_without_strings: Vec<&'static str>,
+}
+
+/// Where a template can print a text before its call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TextPlace {
+    /// It joins two messages of the assistant.
+    OwnMessage,
+    Reasoning,
 }
 
 impl Dialect {
@@ -58,22 +66,34 @@ impl Dialect {
         let messages = vec![json!({"role": "user", "content": "Hello"})];
         dialect.prints_tools = render(Chat { messages, tools, ..Chat::default() }).contains("FIRST");
 
-        let text = json!({"role": "assistant", "content": "FIRST"});
-        let with_call = |before: Option<&Value>, content: &str, arguments: Value| {
-            let call =
-                json!({"id": "123456789", "type": "function", "function": {"name": "CALLED", "arguments": arguments}});
+        dialect.probe_calls(&render);
+        dialect
+    }
+
+    fn probe_calls(&mut self, render: &impl Fn(Chat) -> String) {
+        // `said` is the assistant's messages, of which the last makes a call.
+        let with_call = |said: &[Value], arguments: Value| {
+            let function = json!({"name": "CALLED", "arguments": arguments});
             let mut messages = vec![json!({"role": "user", "content": "Hello"})];
-            messages.extend(before.cloned());
-            messages.push(json!({"role": "assistant", "content": content, "tool_calls": [call]}));
+            messages.extend_from_slice(said);
+            messages[said.len()]["tool_calls"] = json!([{"id": "123456789", "type": "function", "function": function}]);
             messages.push(json!({"role": "tool", "tool_call_id": "123456789", "content": "RESULT"}));
             render(Chat { messages, ..Chat::default() })
         };
-        let call_alone = with_call(None, "", json!({}));
-        dialect.arguments_as_text = call_alone.is_empty() && with_call(None, "", "{}".into()).contains("CALLED");
-        let is_late = with_call(None, "FIRST", json!({})).split_once("RESULT").is_some_and(|it| it.1.contains("FIRST"));
-        dialect.text_after_results =
-            is_late && with_call(Some(&text), "", json!({})).replace("FIRST", "") == call_alone;
-        dialect
+        let text = |text: &str| json!({"role": "assistant", "content": text});
+        let call_alone = with_call(&[text("")], json!({}));
+        self.arguments_as_text = call_alone.is_empty() && with_call(&[text("")], "{}".into()).contains("CALLED");
+
+        let with_text = with_call(&[text("FIRST")], json!({}));
+        if !with_text.split_once("RESULT").is_some_and(|(_, after)| after.contains("FIRST")) {
+            return;
+        }
+        let thought = json!({"role": "assistant", "content": "", "reasoning_content": "FIRST"});
+        if with_call(&[text("FIRST"), text("")], json!({})).replace("FIRST", "") == call_alone {
+            self.place_for_late_text = Some(TextPlace::OwnMessage);
+        } else if with_call(&[thought], json!({})).contains("FIRST") {
+            self.place_for_late_text = Some(TextPlace::Reasoning);
+        }
     }
 
     /// Gives a message in normal form the role, and the shapes of content and arguments, that the template reads.

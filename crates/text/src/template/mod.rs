@@ -17,6 +17,7 @@ use crate::config::{Config, token_text};
 use crate::python;
 pub use chat::Chat;
 use dialect::Dialect;
+pub(crate) use dialect::TextPlace;
 use files::{DEFAULT, TOOL_USE};
 use limits::Output;
 
@@ -101,8 +102,8 @@ impl ChatTemplate {
         self.dialect.prints_tools
     }
 
-    pub(crate) fn prints_text_after_results(&self) -> bool {
-        self.dialect.text_after_results
+    pub(crate) fn place_for_late_text(&self) -> Option<TextPlace> {
+        self.dialect.place_for_late_text
     }
 
     pub(crate) fn knows_developer_role(&self) -> bool {

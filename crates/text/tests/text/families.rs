@@ -62,6 +62,10 @@ fn a_forced_gemma_call_is_in_its_own_notation_whether_or_not_its_markers_are_spe
         let bad = ["{}", "{points:[{}],text:null}", r#"{code:"b",text:null}"#, "{text:~a~b~}", "{set:[1,1],text:null}"];
         let (good, bad) = (good.map(gemma_call), bad.map(gemma_call));
         model.check(&matcher, &good.each_ref().map(String::as_str), &bad.each_ref().map(String::as_str));
+
+        let tools = vec![json!({"name": "f"}), json!({"name": "g", "strict": true})];
+        let among_text = force(&model, ("gemma4", ""), tools, Wanted::default()).unwrap().1;
+        model.check(&among_text, &[&gemma_call("{a:[1.5,{b:~}~}],~c d~:null}")], &[&gemma_call("{a:b}")]);
     }
 }
 
