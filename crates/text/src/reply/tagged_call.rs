@@ -1,6 +1,4 @@
 //! Reads one call in Qwen3-Coder's tags, and writes its arguments as JSON.
-//!
-//! The tags do not say whether `1` is a number or a string, so the tool's schema decides.
 
 use std::mem::take;
 
@@ -8,17 +6,18 @@ use serde_json::Value;
 
 use super::events::{Events, Progress, ReplyEvent};
 use super::scanner::Scanner;
+use super::typing::typed;
 use crate::formats::{Tool, VALUE_ENDS, is_free_text};
 use crate::python;
 
 const MAX_TAG: usize = 256;
-/// How many schemas are looked at to learn a parameter's type, since references can loop.
-const MAX_SCHEMAS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub struct TaggedCall {
     /// The tag being read.
     tag: String,
+    /// A name that is held until a call's tag follows it. With anything else there, the call would lose its arguments.
+    name: Option<String>,
     is_named: bool,
     /// The index of the tool, if the name is a known one.
     tool: Option<usize>,
@@ -78,11 +77,28 @@ impl TaggedCall {
     /// `marker` is what started the call, which is its first tag if the model left `<tool_call>` out.
     pub fn new(marker: &str) -> Self {
         let tag = if marker.ends_with('>') { String::new() } else { marker.into() };
-        Self { tag, is_named: false, tool: None, parameter: None, any_parameter: false, unread: String::new() }
+        Self {
+            tag,
+            name: None,
+            is_named: false,
+            tool: None,
+            parameter: None,
+            any_parameter: false,
+            unread: String::new(),
+        }
     }
 
     pub fn is_named(&self) -> bool {
         self.is_named
+    }
+
+    /// Announces the call, if its name is still held.
+    pub(super) fn announce(&mut self, events: &mut Events) {
+        if let Some(name) = self.name.take() {
+            self.is_named = true;
+            events.add(ReplyEvent::Call(name));
+            events.add(ReplyEvent::Arguments("{".into()));
+        }
     }
 
     pub(super) fn read(&mut self, c: char, tools: &[Tool], events: &mut Events) -> Progress {
@@ -149,12 +165,13 @@ impl TaggedCall {
             return Progress::More;
         }
         let tag = take(&mut self.tag);
+        if tag.starts_with("<parameter=") || ["</function>", "</tool_call>"].contains(&tag.as_str()) {
+            self.announce(events);
+        }
         match tag[1..tag.len() - 1].split_once('=') {
-            Some(("function", name)) if !self.is_named && !name.is_empty() => {
-                self.is_named = true;
+            Some(("function", name)) if !self.is_named && self.name.is_none() && !name.is_empty() => {
                 self.tool = tools.iter().position(|tool| tool.name == name);
-                events.add(ReplyEvent::Call(name.into()));
-                events.add(ReplyEvent::Arguments("{".into()));
+                self.name = Some(name.into());
             }
             _ if !self.is_named => return Progress::Stray,
             Some(("parameter", name)) => {
@@ -178,45 +195,5 @@ impl TaggedCall {
             events.add(ReplyEvent::Arguments("}".into()));
         }
         progress
-    }
-}
-
-/// The text as JSON if it is JSON of a type that the parameter can have, and otherwise as a string.
-fn typed(text: String, parameter: &str, root: &Value) -> Value {
-    // The template prints earlier calls' values as Python does.
-    let json = python::constant_as_json(text.trim());
-    let Ok(value) = serde_json::from_str::<Value>(json) else { return text.into() };
-    let types = types(&root["properties"][parameter], root);
-    if types.contains(&"string") && !types.contains(&type_of(&value)) { text.into() } else { value }
-}
-
-/// The types that a schema names, with `integer` as `number`.
-fn types<'a>(schema: &'a Value, root: &'a Value) -> Vec<&'a str> {
-    let each = |value: Option<&'a Value>| match value {
-        Some(Value::Array(list)) => list.as_slice(),
-        Some(single) => std::slice::from_ref(single),
-        None => &[],
-    };
-    let mut types = Vec::new();
-    let mut schemas = vec![schema];
-    for _ in 0..MAX_SCHEMAS {
-        let Some(schema) = schemas.pop() else { break };
-        let names = each(schema.get("type")).iter().filter_map(Value::as_str);
-        types.extend(names.map(|name| if name == "integer" { "number" } else { name }));
-        types.extend(each(schema.get("enum")).iter().chain(schema.get("const")).map(type_of));
-        schemas.extend(["anyOf", "oneOf", "allOf"].iter().flat_map(|key| each(schema.get(key))));
-        schemas.extend(schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)));
-    }
-    types
-}
-
-fn type_of(value: &Value) -> &str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
     }
 }

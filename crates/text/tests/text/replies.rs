@@ -25,7 +25,7 @@ pub fn read(parser: &ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<st
     reply
 }
 
-fn with_tools() -> Chat {
+pub fn with_tools() -> Chat {
     let properties = json!({
         "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "o": {"type": "object"},
         "maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]},
@@ -45,7 +45,7 @@ fn parser(format: &str) -> ReplyParser {
 
 /// Checks the reply whole, at every split, and a character at a time. A reply cut short must agree with itself too.
 #[track_caller]
-fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
+pub fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
     let calls = calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
     let expected = Reply { reasoning: reasoning.into(), content: content.into(), calls };
     for at in (0..=text.len()).filter(|&at| text.is_char_boundary(at)) {
@@ -56,7 +56,7 @@ fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls
 }
 
 #[track_caller]
-fn check_is_content(parser: &ReplyParser, texts: &[&str]) {
+pub fn check_is_content(parser: &ReplyParser, texts: &[&str]) {
     for text in texts {
         check(parser, text, "", text, &[]);
     }
@@ -183,6 +183,15 @@ fn the_format_is_detected_from_the_template() {
         ("<|tool|><|/tool|>", r#"<|tool_call|>[{"name": "g"}]<|/tool_call|>"#),
         ("functools[", r#"functools[{"name": "g"}]"#),
         ("a python list of the calls", "[g()]"),
+        ("<|tool_call><|\"|>", "<|tool_call>call:g{}<tool_call|>"),
+        ("<tool_call><arg_key><arg_value>", "<tool_call>g</tool_call>"),
+        ("<｜tool▁calls▁begin｜><｜tool▁sep｜>", "<｜tool▁call▁begin｜>g<｜tool▁sep｜>{}"),
+        (
+            "<｜tool▁calls▁begin｜><｜tool▁sep｜>```json",
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```",
+        ),
+        ("<|im_start|>List of tools: ", "<|tool_call_start|>[g()]<|tool_call_end|>"),
+        ("<TOOLCALL>", r#"<TOOLCALL>[{"name": "g"}]</TOOLCALL>"#),
         ("no place for tools", r#"<tool_call>{"name": "g"}"#),
     ];
     for (source, call) in samples {
@@ -195,7 +204,7 @@ fn the_format_is_detected_from_the_template() {
 
 #[test]
 fn impossible_wishes_are_refused() {
-    assert_error(Formats::new(None, Some("homer"), None), "use one of granite, granite4, hermes");
+    assert_error(Formats::new(None, Some("homer"), None), "granite4");
     assert_error(Formats::new(None, None, Some("r2")), "--reasoning-parser \"r2\" is unknown");
     let plan =
         |chat: &Chat, tool_choice| Formats::default().plan(chat, "", Wanted { tool_choice, ..Wanted::default() });
@@ -257,6 +266,48 @@ fn a_call_that_ends_a_reply_counts_though_the_reasoning_was_never_closed() {
 fn raw_line_ends_and_stray_backslashes_in_a_calls_strings_become_json() {
     let text = "<tool_call>{\"name\": \"f\", \"arguments\": {\n\"s\": \"a\n\tb \\d \\\n\\n\"}}</tool_call>";
     check(&parser("hermes"), text, "", "", &[("f", "{\n\"s\": \"a\\n\\tb \\\\d \\\\\\n\\n\"}")]);
+}
+
+#[test]
+fn slips_with_one_meaning_are_mended_and_nothing_is_closed_for_the_model() {
+    for (written, read) in [
+        (r#"{"s": "C:\users\u00e9\u12"}"#, r#"{"s": "C:\\users\u00e9\\u12"}"#),
+        (r#"{"o": {"k": [1, ], }, "s": ",}",}"#, r#"{"o": {"k": [1 ] }, "s": ",}"}"#),
+        (r#"{'s': 'it\'s "}"', "o": [True,None, False]}"#, r#"{"s": "it's \"}\"", "o": [true,null, false]}"#),
+        (r#""{\"s\": \"a\nb\"}""#, r#"{"s": "a\nb"}"#),
+        (r#"{"s": "True 'a'", "n": NaN}"#, r#"{"s": "True 'a'", "n": NaN}"#),
+    ] {
+        let text = format!(r#"<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>"#);
+        check(&parser("hermes"), &text, "", "", &[("f", read)]);
+    }
+    for cut in [r#"{"s": "a\u00"#, r#"{"n": 1, "#, r#"{"b": Tr"#] {
+        check(&parser("mistral"), &format!("[TOOL_CALLS]f[ARGS]{cut}"), "", "", &[("f", cut)]);
+    }
+    let text =
+        "<function=f><parameter=o>{'k': [\"a\nb\", None]}</parameter><parameter=maybe>['a']</parameter></function>";
+    check(&parser("qwen3_coder"), text, "", "", &[("f", r#"{"o": {"k":["a\nb",null]}, "maybe": "['a']"}"#)]);
+}
+
+#[test]
+fn arguments_beside_the_name_or_under_another_key_are_not_lost() {
+    for (members, read) in [
+        (r#""s": "a", "id": "x", "n": 1"#, r#"{"s": "a", "n": 1}"#),
+        (r#""input": {"s": "a"}"#, r#"{"s": "a"}"#),
+        (r#""o": {"s": "a"}"#, r#"{"o": {"s": "a"}}"#),
+        (r#""type": "function""#, "{}"),
+    ] {
+        let text = format!(r#"<tool_call>{{"name": "f", {members}}}</tool_call>"#);
+        check(&parser("hermes"), &text, "", "", &[("f", read)]);
+    }
+}
+
+#[test]
+fn a_tagged_call_with_its_arguments_in_another_form_is_content() {
+    for body in [r#"{"s": "a"}"#, "<s>a</s>", r#"<parameter name="s">a</parameter>"#] {
+        let text = format!("<tool_call>\n<function=f>\n{body}\n</function>\n</tool_call>");
+        check_is_content(&parser("qwen3_coder"), &[&text]);
+    }
+    check(&parser("qwen3_coder"), "<tool_call>\n<function=f>\n<para", "", "", &[("f", "{")]);
 }
 
 #[test]

@@ -8,7 +8,27 @@ use crate::replies::{Reply, read};
 use crate::{chat, hello, random, template, tokenizer_with};
 
 /// What the formats give a meaning to.
-const PIECES: [&str; 40] = [
+const PIECES: &[&str] = &[
+    "<|start|>assistant",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "<|tool_call>call:f{",
+    "<tool_call|>",
+    "<|\"|>",
+    "<arg_key>",
+    "</arg_key><arg_value>",
+    "</arg_value>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+    "```",
+    "<|tool_call_start|>",
+    "<TOOLCALL>",
+    "analysis",
+    "final",
+    " to=functions.f",
     "<tool_call>",
     "</tool_call>",
     "<|tool_call|>",
@@ -86,8 +106,14 @@ fn arguments(below: Random) -> Value {
 /// Nothing marks the end of a tagged value but a closing tag and then another tag, so no value can hold that.
 fn fits_between_tags(arguments: &Value) -> bool {
     let text = arguments.to_string().replace("\\n", "").replace("\\t", "").replace(' ', "");
-    let ends =
-        ["</parameter><parameter=", "</parameter></function>", "</parameter></tool_call>", "</function></tool_call>"];
+    let ends = [
+        "</parameter><parameter=",
+        "</parameter></function>",
+        "</parameter></tool_call>",
+        "</function></tool_call>",
+        "</arg_value><arg_key>",
+        "</arg_value></tool_call>",
+    ];
     !ends.iter().any(|end| text.contains(end)) && !text.contains("<parameter=text>")
 }
 
@@ -105,8 +131,9 @@ fn read_in_chunks(parser: &ReplyParser, text: &str, below: Random) -> Reply {
 fn each_format(mut test: impl FnMut(&str, &ReplyParser, &dyn Fn(&Value) -> String)) {
     let tokenizer = tokenizer_with(&[], false);
     for (name, sign) in FORMATS {
-        let source = format!("{{# {sign} #}}{{{{ messages[0].content }}}}");
-        let formats = Formats::new(Some(&template(&source)), Some(name), Some("qwen3")).unwrap();
+        let source = format!("{{# {sign} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}");
+        let formats =
+            Formats::new(Some(&template(&source)), Some(name), (name != "openai").then_some("qwen3")).unwrap();
         let parser = formats.plan(&Chat { tools: tools(), ..hello() }, "", Wanted::default()).unwrap().parser;
         let renderer = ChatRenderer::new(template(&source), &tokenizer, &formats).unwrap();
         test(name, &parser, &|calls| {
@@ -122,12 +149,22 @@ fn any_arguments_parse_back_to_themselves_in_any_chunks() {
     each_format(|format, parser, write| {
         for _ in 0..60 {
             let calls: Vec<_> = (0..1 + below(2)).map(|_| (["f", "f_2"][below(2)], arguments(below))).collect();
-            if format == "qwen3_coder" && !calls.iter().all(|(_, arguments)| fits_between_tags(arguments)) {
+            if ["qwen3_coder", "glm45", "glm47"].contains(&format)
+                && !calls.iter().all(|(_, arguments)| fits_between_tags(arguments))
+            {
+                continue;
+            }
+            // Its strings have no escapes.
+            if format == "gemma4" && calls.iter().any(|(_, arguments)| arguments.to_string().contains(r#"<|\"|>"#)) {
                 continue;
             }
             let sent =
                 calls.iter().map(|(name, arguments)| json!({"function": {"name": name, "arguments": arguments}}));
-            let text = ["", "<think>\nhm\n</think>\n\n"][below(2)].to_owned() + &write(&sent.collect());
+            let thought = match format {
+                "openai" => "<|channel|>analysis<|message|>hm<|end|><|start|>assistant",
+                _ => "<think>\nhm\n</think>\n\n",
+            };
+            let text = ["", thought][below(2)].to_owned() + &write(&sent.collect());
             let reply = read_in_chunks(parser, &text, below);
             let parse = |arguments| serde_json::from_str(arguments).unwrap_or_default();
             let parsed: Vec<(_, Value)> = reply.calls.iter().map(|(name, text)| (name.as_str(), parse(text))).collect();
@@ -140,10 +177,12 @@ fn any_arguments_parse_back_to_themselves_in_any_chunks() {
 fn any_text_reads_the_same_in_any_chunks_and_none_is_lost_without_a_call() {
     let below = &mut random(6);
     each_format(|format, parser, _| {
-        for _ in 0..300 {
+        for _ in 0..400 {
             let text = text(below, 16);
             let reply = read_in_chunks(parser, &text, below);
-            if reply.calls.is_empty() && !text.trim_start().starts_with("<think>") {
+            let has_header = format == "openai"
+                && ["<|start", "<|channel|", "<|message", "<|end", "to="].iter().any(|it| text.contains(it));
+            if reply.calls.is_empty() && !has_header && !text.trim_start().starts_with("<think>") {
                 assert_eq!(reply.content, text, "{format}");
             }
         }
