@@ -3,90 +3,147 @@
 //! A request has some memory of its own, and holds a [`Reservation`] on a [`Budget`] for the rest. A budget has a pool
 //! for each size of reservation, so a small one never waits for a large one.
 //!
-//! Whoever waits for memory holds nothing that a holder of memory may wait for: no other reservation, no worker
-//! thread, and no place in a stage. So every wait ends.
+//! Whoever waits for memory holds nothing that a holder of that memory may wait for: no other reservation on the budget,
+//! no worker thread, and no place in a stage. So every wait ends.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use futures_util::future::select_all;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokmill_program::PAGE_TOKENS;
 
 use crate::error::{Error, lock};
+use crate::settings::Info;
 
-/// For sizes that are known before the work starts, which can wait: logprobs, pictures, sound and compiled grammars.
-pub static PLANNED: Budget = Budget::new();
-/// For what grows while tokens are drawn, and cannot wait: grammars' automata, and output that is not read. It is apart
-/// so that a queue for the other budget fails no running request.
-pub(crate) static GROWING: Budget = Budget::new();
+const SHARED_BYTES: usize = 208 << 20;
+/// The most that the embeddings of one model's pictures take.
+const EMBEDDING_BYTES: usize = 4 << 30;
 
-/// They share out the machine, so a process has one of each.
-#[derive(Debug)]
-pub struct Budget([Pool; 3]);
+/// For logprobs, pixels, sound, grammars, long words and unread output. It shares out the machine, so a process has one.
+pub static SHARED: LazyLock<Budget> = LazyLock::new(Budget::default);
 
-#[derive(Debug)]
+/// Its clones are the same budget.
+#[derive(Clone, Debug)]
+pub struct Budget {
+    small: Pool,
+    medium: Pool,
+    large: Pool,
+}
+
+#[derive(Clone, Debug)]
 struct Pool {
-    /// The largest reservation that it takes. One that is larger than the whole pool has it alone.
+    /// The largest reservation that it takes.
     largest: usize,
     capacity: usize,
     /// One permit for each byte.
-    free: Semaphore,
+    free: Arc<Semaphore>,
 }
 
 impl Pool {
-    const fn new(largest: usize, capacity: usize) -> Self {
-        Self { largest, capacity, free: Semaphore::const_new(capacity) }
+    fn new(largest: usize, capacity: usize) -> Self {
+        Self { largest, capacity, free: Semaphore::new(capacity).into() }
     }
 
-    fn permits(&self, bytes: usize) -> u32 {
-        bytes.min(self.capacity) as u32
+    /// Takes at most the whole pool, with the permits that the caller has already.
+    fn try_take(&self, bytes: usize, held: usize) -> Option<OwnedSemaphorePermit> {
+        self.free.clone().try_acquire_many_owned(bytes.min(self.capacity).saturating_sub(held) as u32).ok()
+    }
+
+    async fn take(&self, bytes: usize) -> OwnedSemaphorePermit {
+        self.free.clone().acquire_many_owned(bytes.min(self.capacity) as u32).await.expect("it is never closed")
+    }
+
+    fn gave(&self, permit: &OwnedSemaphorePermit) -> bool {
+        Arc::ptr_eq(&self.free, permit.semaphore())
+    }
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self::new(SHARED_BYTES)
     }
 }
 
 impl Budget {
-    pub(crate) const fn new() -> Self {
-        Self([Pool::new(2 << 20, 16 << 20), Pool::new(48 << 20, 48 << 20), Pool::new(usize::MAX, 160 << 20)])
+    /// It has `bytes` for reservations of any size, and a thirteenth more that only small ones get.
+    fn new(bytes: usize) -> Self {
+        let part = bytes / 13;
+        Self {
+            small: Pool::new(part / 8, part),
+            medium: Pool::new(3 * part, 3 * part),
+            large: Pool::new(usize::MAX, bytes - 3 * part),
+        }
+    }
+
+    /// For the embeddings of an engine's open requests, which keep them in case they are preempted. One picture of a
+    /// large model can outgrow [`SHARED`]. So like KV they are sized with the model: for the tokens that the engine holds.
+    pub fn for_embeddings(info: &Info, token_bytes: usize) -> Self {
+        let tokens = (info.pages * PAGE_TOKENS).max(info.max_model_len);
+        Self::new(tokens.saturating_mul(token_bytes).min(EMBEDDING_BYTES))
+    }
+
+    /// The most that one reservation takes of it, however large that is.
+    pub fn most_bytes(&self) -> usize {
+        self.medium.capacity + self.large.capacity
     }
 
     /// An empty reservation, whose first `own_bytes` will not count.
-    pub fn reservation(&'static self, own_bytes: usize) -> Reservation {
-        Reservation { budget: self, own_bytes, held: Arc::default() }
+    pub fn reservation(&self, own_bytes: usize) -> Reservation {
+        Reservation(Arc::new(Inner { budget: self.clone(), own_bytes, held: Mutex::default() }))
     }
 
     /// An empty reservation for a request that came in `sent_bytes`.
-    pub fn for_request(&'static self, sent_bytes: usize) -> Reservation {
+    pub fn for_request(&self, sent_bytes: usize) -> Reservation {
         self.reservation(sent_bytes.saturating_mul(8).saturating_add(256 << 10))
     }
 
     fn pools_for(&self, bytes: usize) -> impl Iterator<Item = &Pool> {
-        self.0.iter().filter(move |pool| bytes <= pool.largest)
+        [&self.small, &self.medium, &self.large].into_iter().filter(move |pool| bytes <= pool.largest)
+    }
+
+    /// What the large pool has no room for. It comes from the medium one.
+    fn overflow(&self, bytes: usize) -> usize {
+        bytes.saturating_sub(self.large.capacity)
     }
 }
 
 /// Its clones are the same reservation, which ends with the last of them.
 #[derive(Clone, Debug)]
-pub struct Reservation {
-    budget: &'static Budget,
+pub struct Reservation(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    budget: Budget,
     own_bytes: usize,
-    held: Arc<Mutex<Option<(&'static Pool, SemaphorePermit<'static>)>>>,
+    held: Mutex<Option<Held>>,
+}
+
+#[derive(Debug)]
+struct Held {
+    main: OwnedSemaphorePermit,
+    overflow: OwnedSemaphorePermit,
 }
 
 impl Reservation {
     /// Makes it at least this large, if that needs no wait.
     pub fn try_grow_to(&self, bytes: usize) -> Result<(), Error> {
-        let shared = bytes.saturating_sub(self.own_bytes);
+        let Inner { budget, own_bytes, held } = &*self.0;
+        let shared = bytes.saturating_sub(*own_bytes);
         if shared == 0 {
             return Ok(());
         }
-        let mut held = lock(&self.held);
-        if let Some((pool, permit)) = held.as_mut().filter(|(pool, _)| shared <= pool.largest) {
-            let missing = pool.permits(shared).saturating_sub(permit.num_permits() as u32);
-            if let Ok(more) = pool.free.try_acquire_many(missing) {
-                permit.merge(more);
-                return Ok(());
-            }
+        let mut held = lock(held);
+        let overflow = |held| budget.medium.try_take(budget.overflow(shared), held).ok_or(Error::Overloaded);
+        if let Some(held) = &mut *held
+            && let Some(pool) = budget.pools_for(shared).find(|pool| pool.gave(&held.main))
+            && let Some(more) = pool.try_take(shared, held.main.num_permits())
+        {
+            held.overflow.merge(overflow(held.overflow.num_permits())?);
+            held.main.merge(more);
+            return Ok(());
         }
-        let take = |pool: &'static Pool| Some((pool, pool.free.try_acquire_many(pool.permits(shared)).ok()?));
-        *held = Some(self.budget.pools_for(shared).find_map(take).ok_or(Error::Overloaded)?);
+        let main = budget.pools_for(shared).find_map(|pool| pool.try_take(shared, 0)).ok_or(Error::Overloaded)?;
+        *held = Some(Held { main, overflow: overflow(0)? });
         Ok(())
     }
 
@@ -96,32 +153,32 @@ impl Reservation {
             return;
         }
         self.shrink_to(0);
-        let shared = bytes - self.own_bytes;
-        let wait = |pool: &'static Pool| {
-            Box::pin(
-                async move { (pool, pool.free.acquire_many(pool.permits(shared)).await.expect("it is never closed")) },
-            )
-        };
-        let waits: Vec<_> = self.budget.pools_for(shared).map(wait).collect();
-        let (first, ..) = select_all(waits).await;
-        *lock(&self.held) = Some(first);
+        let Inner { budget, own_bytes, held } = &*self.0;
+        let shared = bytes - own_bytes;
+        let waits: Vec<_> = budget.pools_for(shared).map(|pool| Box::pin(pool.take(shared))).collect();
+        let (main, ..) = select_all(waits).await;
+        // No holder of the medium pool waits for the large one, so this wait ends too.
+        let overflow = budget.medium.take(budget.overflow(shared)).await;
+        *lock(held) = Some(Held { main, overflow });
     }
 
     pub fn shrink_to(&self, bytes: usize) {
-        if let Some((_, permit)) = &mut *lock(&self.held) {
-            let spare = permit.num_permits().saturating_sub(bytes.saturating_sub(self.own_bytes));
-            drop(permit.split(spare));
+        let Inner { budget, own_bytes, held } = &*self.0;
+        let shared = bytes.saturating_sub(*own_bytes);
+        if let Some(Held { main, overflow }) = &mut *lock(held) {
+            drop(main.split(main.num_permits().saturating_sub(shared)));
+            drop(overflow.split(overflow.num_permits().saturating_sub(budget.overflow(shared))));
         }
     }
 
     /// Whether this much needs nothing of the budget.
     pub fn is_own(&self, bytes: usize) -> bool {
-        bytes <= self.own_bytes
+        bytes <= self.0.own_bytes
     }
 
     /// Whether it has any of the budget.
     pub fn is_shared(&self) -> bool {
-        lock(&self.held).as_ref().is_some_and(|(_, permit)| permit.num_permits() > 0)
+        lock(&self.0.held).as_ref().is_some_and(|held| held.main.num_permits() > 0)
     }
 }
 
@@ -133,40 +190,85 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
-    fn take(budget: &'static Budget, bytes: usize) -> Option<Reservation> {
+    fn take(budget: &Budget, bytes: usize) -> Option<Reservation> {
         let reservation = budget.reservation(0);
         reservation.try_grow_to(bytes).ok().map(|()| reservation)
     }
 
     #[test]
     fn reservations_of_one_size_fill_the_budget_and_leave_room_for_smaller_ones() {
-        static BUDGET: Budget = Budget::new();
-        for (size, count, smaller) in [(500 * MIB, 1, 48 * MIB), (60 * MIB, 2, 48 * MIB), (4 * MIB, 52, 2 * MIB)] {
-            let held: Vec<_> = std::iter::from_fn(|| take(&BUDGET, size)).collect();
+        let budget = Budget::default();
+        for (size, count, smaller) in
+            [(500 * MIB, 1, 2 * MIB), (180 * MIB, 1, 28 * MIB), (60 * MIB, 2, 48 * MIB), (4 * MIB, 52, 2 * MIB)]
+        {
+            let held: Vec<_> = std::iter::from_fn(|| take(&budget, size)).collect();
             assert_eq!(held.len(), count);
-            let late = BUDGET.reservation(0);
+            let late = budget.reservation(0);
             let mut waiting = Box::pin(late.grow_to(size));
             assert!(waiting.as_mut().now_or_never().is_none());
-            assert!(take(&BUDGET, smaller).is_some());
+            assert!(take(&budget, smaller).is_some());
             drop(held);
             assert!(waiting.now_or_never().is_some() && late.is_shared());
         }
     }
 
     #[test]
+    fn a_reservation_that_outgrows_the_large_pool_waits_for_the_medium_one_too() {
+        let budget = Budget::default();
+        let medium = take(&budget, 40 * MIB);
+        let late = budget.reservation(0);
+        let mut waiting = Box::pin(late.grow_to(192 * MIB));
+        assert!(waiting.as_mut().now_or_never().is_none());
+        drop(medium);
+        assert!(waiting.now_or_never().is_some());
+        assert!(take(&budget, 17 * MIB).is_none() && take(&budget, 16 * MIB).is_some());
+    }
+
+    #[test]
+    fn embeddings_get_memory_for_the_tokens_that_the_engine_holds_up_to_a_limit() {
+        let budget = |pages, token_bytes| {
+            let info = Info {
+                device: String::new(),
+                max_model_len: 8192,
+                max_num_seqs: 1,
+                max_num_batched_tokens: 1,
+                pages,
+                vocab: 1,
+                eos: Vec::new(),
+                generation: Default::default(),
+                sparse_layers: Vec::new(),
+                sleep_mode: false,
+                routing: None,
+            };
+            Budget::for_embeddings(&info, token_bytes)
+        };
+        assert_eq!(budget(2048, 2048).most_bytes(), 64 * MIB);
+        assert_eq!(budget(100, 2048).most_bytes(), 16 * MIB);
+
+        // Qwen3-VL-8B on a large card. Its largest picture takes 1 GiB, and one of 1024x1024 takes 64 MiB.
+        let large = budget(25_000, 64 << 10);
+        assert_eq!(large.most_bytes(), 4096 * MIB);
+        let largest: Vec<_> = std::iter::from_fn(|| take(&large, 1024 * MIB)).collect();
+        assert_eq!(largest.len(), 3);
+        assert!(take(&large, 64 * MIB).is_some());
+    }
+
+    #[test]
     fn a_request_needs_no_budget_for_memory_in_proportion_to_its_size() {
-        static BUDGET: Budget = Budget::new();
-        let _all: Vec<_> = std::iter::from_fn(|| take(&BUDGET, MIB)).collect();
-        assert_eq!(BUDGET.for_request(MIB).try_grow_to(8 * MIB), Ok(()));
-        assert_eq!(BUDGET.for_request(MIB).try_grow_to(9 * MIB), Err(Error::Overloaded));
+        let budget = Budget::default();
+        let _all: Vec<_> = std::iter::from_fn(|| take(&budget, MIB)).collect();
+        assert_eq!(budget.for_request(MIB).try_grow_to(8 * MIB), Ok(()));
+        assert_eq!(budget.for_request(MIB).try_grow_to(9 * MIB), Err(Error::Overloaded));
     }
 
     #[test]
     fn a_reservation_grows_from_pool_to_pool_and_gives_back_what_it_no_longer_needs() {
-        static BUDGET: Budget = Budget::new();
-        let free = || BUDGET.0.each_ref().map(|pool| pool.free.available_permits() / MIB);
-        let reservation = BUDGET.reservation(MIB);
-        for (bytes, expected) in [(2, [15, 48, 160]), (3, [14, 48, 160]), (11, [16, 38, 160]), (101, [16, 48, 60])] {
+        let budget = Budget::default();
+        let free = || [&budget.small, &budget.medium, &budget.large].map(|pool| pool.free.available_permits() / MIB);
+        let reservation = budget.reservation(MIB);
+        let steps =
+            [(2, [15, 48, 160]), (3, [14, 48, 160]), (11, [16, 38, 160]), (101, [16, 48, 60]), (171, [16, 38, 0])];
+        for (bytes, expected) in steps {
             reservation.try_grow_to(bytes * MIB).unwrap();
             assert_eq!(free(), expected);
         }

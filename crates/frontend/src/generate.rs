@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokmill_engine::memory::PLANNED;
+use tokmill_engine::memory::SHARED;
 
 use crate::error::{Result, internal};
 use crate::workers::Worker;
@@ -13,7 +13,7 @@ impl Frontend {
     pub async fn generate(self: Arc<Self>, query: Query, worker: Worker) -> Result<Reply> {
         let (query, worker) = self.open_attachments(query, worker).await?;
         let sent_bytes = worker.bytes();
-        let memory = PLANNED.for_request(sent_bytes);
+        let memory = SHARED.for_request(sent_bytes);
         let mut reply = worker.run(move || Reply::start(self, query, sent_bytes, memory)).await?;
         drop(worker);
         reply.accepted().await?;
@@ -27,7 +27,7 @@ impl Frontend {
             return Err(internal("a model that shares its device must wait for its turn, which needs `generate`"));
         }
         // The memory is the calling program's own.
-        Reply::start(self, query, 0, PLANNED.reservation(usize::MAX))
+        Reply::start(self, query, 0, SHARED.reservation(usize::MAX))
     }
 
     /// Decodes the query's images and transcribes its audio. It gives up its worker meanwhile, and returns another.

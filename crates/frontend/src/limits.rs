@@ -22,8 +22,8 @@ pub const FETCHES_AT_ONCE: usize = 8;
 /// The most files that are decoded at once, if there are as many cores.
 pub const DECODERS: usize = 8;
 
-/// A longer text is tokenized only if it may fit the context. Each byte takes up to 150 meanwhile.
-pub const OVERLONG_TEXT_BYTES: usize = 3 << 19;
+/// A stretch of text that the tokenizer cannot take in pieces, such as one word.
+pub const UNBROKEN_TEXT_BYTES: usize = 1 << 20;
 
 /// The memory for the logprobs and printed prompts of the reply to a request of this size.
 pub fn reply_bytes(sent_bytes: usize) -> usize {

@@ -1,6 +1,6 @@
 //! The threads that parse, render and tokenize requests.
 //!
-//! That work takes time in proportion to a request's size, and over a hundred times its size in memory. So requests
+//! That work takes time in proportion to a request's size, and many times its size in memory. So requests
 //! queue by size: a short one never waits for a long one, and only a few long ones are in memory at once.
 
 use std::sync::{Arc, LazyLock};

@@ -26,7 +26,7 @@ pub use config::read_text;
 pub use detokenizer::{Detokenizer, Piece, TextOptions};
 pub use ends::end_tokens;
 pub use formats::{Formats, Reasoning};
-pub use grammar::{Constraint, Grammar, GrammarCompiler, Matcher};
+pub use grammar::{Allowance, Constraint, Grammar, GrammarCompiler, Matcher, host_grammar_trials};
 pub use plan::{Plan, ToolChoice, Wanted};
 pub use renderer::ChatRenderer;
 pub use reply::{ReplyEvent, ReplyParser};

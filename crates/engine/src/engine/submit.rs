@@ -15,7 +15,7 @@ use super::generation::Generation;
 use super::handle::{Engine, Inner};
 use crate::error::Error;
 use crate::guided::Guide;
-use crate::memory::GROWING;
+use crate::memory::SHARED;
 use crate::request::{Prompt, Request};
 use crate::settings::Policy;
 use crate::state::Mailbox;
@@ -45,7 +45,7 @@ impl Engine {
         let mut submissions = Vec::new();
         let mut generations = Vec::new();
         for Prompt { tokens, prefill } in prompts {
-            let mailbox = Arc::new(Mailbox::new(max_unread_bytes, &GROWING));
+            let mailbox = Arc::new(Mailbox::new(max_unread_bytes, &SHARED));
             let ticket = step_loop.shared.open(request.id.clone(), &mailbox, request.n, max_open)?;
             let number = ticket.number;
             let tokens = Arc::<[_]>::from(tokens);

@@ -4,20 +4,27 @@ use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use tokmill_text::{Grammar, GrammarCompiler, Matcher};
+use anyhow::anyhow;
+use tokmill_text::{Allowance, Grammar, GrammarCompiler, Matcher};
 
 use super::threads::{Priority, Task, ThreadPool, cores};
 use crate::error::{Error, catch_panic};
-use crate::memory::{Budget, GROWING, Reservation};
+use crate::memory::{Budget, Reservation};
 
 /// A grammar that prints longer than this is large. A schema of about 200 properties does.
 const LARGE_BYTES: u64 = 16 << 10;
-/// What a grammar may take outside the budgets, once compiled and again for its growth. Ordinary ones take less.
+/// What a grammar may take outside the budget, once compiled and again for its growth. Ordinary ones take less.
 const OWN_BYTES: usize = 2 << 20;
 /// What each mask may add to that. A string with a `maxLength` adds about half as much, for as long as it goes on.
 const OWN_BYTES_PER_MASK: usize = 32 << 10;
+/// A compile is tried within each of these in turn. The first is its thread's own, and is enough for ordinary grammars.
+const ALLOWANCES: [Allowance; 3] = [
+    Allowance { bytes: 8 << 20, seconds: 1 },
+    Allowance { bytes: 32 << 20, seconds: 5 },
+    Allowance { bytes: 128 << 20, seconds: 30 },
+];
 
-/// A grammar, with its parts of the memory budgets.
+/// A grammar, with its parts of the memory budget.
 #[derive(Clone)]
 pub(crate) struct Compiled {
     /// Shared with the other choices until first used, so that waiting ones cost no copy.
@@ -33,7 +40,7 @@ pub(crate) struct Growth {
 }
 
 impl Growth {
-    fn new(budget: &'static Budget) -> Self {
+    fn new(budget: &Budget) -> Self {
         Self { masks: AtomicUsize::new(0), memory: budget.reservation(OWN_BYTES) }
     }
 
@@ -55,60 +62,84 @@ pub(crate) trait Waiter: Send + 'static {
 struct CompileTask<W: Waiter> {
     compiler: Arc<GrammarCompiler>,
     grammar: Grammar,
+    /// The index in [`ALLOWANCES`] of the next trial.
+    allowance: usize,
+    /// What `memory` must have for the next attempt.
+    needed_bytes: usize,
     memory: Reservation,
-    attempt: Attempt<W>,
+    growth: Arc<Growth>,
+    /// The threads that wait for memory: for the last allowance, and for less.
+    retries: Arc<[ThreadPool<Self>; 2]>,
     waiter: W,
 }
 
-/// Only a compile tells a grammar's size. If there is no memory for it, it is dropped, and compiled again once there is.
-enum Attempt<W: Waiter> {
-    First { retries: Arc<ThreadPool<CompileTask<W>>> },
-    Second { bytes: usize },
+impl<W: Waiter> CompileTask<W> {
+    /// `None` if it needs more memory. Only a compile tells a grammar's size, so one that gets none is dropped, and made again.
+    fn attempt(&mut self) -> Result<Option<Matcher>, Error> {
+        if self.waiter.may_wait_for_memory() {
+            pollster::block_on(self.memory.grow_to(self.needed_bytes));
+        }
+        self.memory.try_grow_to(self.needed_bytes)?;
+        let allowance = ALLOWANCES[self.allowance];
+        let fits = catch_panic(|| self.compiler.fits(&self.grammar, allowance));
+        if !fits.map_err(|error| Error::Failed(format!("{error:#}")))? {
+            self.allowance += 1;
+            self.needed_bytes = ALLOWANCES.get(self.allowance).ok_or_else(|| too_costly(allowance))?.bytes;
+            return Ok(None);
+        }
+        let matcher = catch_panic(|| self.compiler.compile(&self.grammar)).map_err(Error::grammar)?;
+        let bytes = matcher.compiled_bytes(self.waiter.choices());
+        self.needed_bytes = self.needed_bytes.max(bytes);
+        self.memory.shrink_to(bytes);
+        Ok(self.memory.try_grow_to(bytes).ok().map(|()| matcher))
+    }
+}
+
+fn too_costly(Allowance { bytes, seconds }: Allowance) -> Error {
+    let limits = format!("{} MiB or {seconds} seconds", bytes >> 20);
+    Error::grammar(anyhow!("the constraint cannot be used: it takes more than {limits} to compile; simplify it"))
 }
 
 impl<W: Waiter> Task for CompileTask<W> {
-    fn run(self) {
-        if let (Attempt::Second { bytes }, false) = (&self.attempt, self.waiter.is_gone()) {
-            pollster::block_on(self.memory.grow_to(*bytes));
-        }
-        if self.waiter.is_gone() {
-            return;
-        }
-        let matcher = match catch_panic(|| self.compiler.compile(&self.grammar)) {
-            Ok(matcher) => Arc::new(matcher),
-            Err(error) => return self.waiter.compiled(Err(Error::grammar(error))),
-        };
-        let bytes = matcher.compiled_bytes(self.waiter.choices());
-        if let Attempt::First { retries } = self.attempt
-            && let Err(error) = self.memory.try_grow_to(bytes)
-        {
-            if self.waiter.may_wait_for_memory() {
-                return retries.push([(bytes as u64, Self { attempt: Attempt::Second { bytes }, ..self })]);
+    fn run(mut self) {
+        while !self.waiter.is_gone() {
+            match self.attempt() {
+                Ok(Some(matcher)) => {
+                    let compiled = Compiled { matcher: Arc::new(matcher), growth: self.growth, _memory: self.memory };
+                    return self.waiter.compiled(Ok(compiled));
+                }
+                Ok(None) if self.waiter.may_wait_for_memory() => {
+                    self.memory.shrink_to(0);
+                    let retries = self.retries.clone();
+                    let pool = &retries[usize::from(self.allowance + 1 < ALLOWANCES.len())];
+                    return pool.push([(self.needed_bytes as u64, self)]);
+                }
+                Ok(None) => {}
+                Err(error) => return self.waiter.compiled(Err(error)),
             }
-            return self.waiter.compiled(Err(error));
         }
-        self.waiter.compiled(Ok(Compiled { matcher, growth: Growth::new(&GROWING).into(), _memory: self.memory }));
     }
 }
 
 /// A compile's time grows with its grammar's size, so large grammars have threads of their own.
 pub(crate) struct Compiles<W: Waiter> {
     compiler: Arc<GrammarCompiler>,
-    budget: &'static Budget,
+    budget: Budget,
     small: ThreadPool<CompileTask<W>>,
     large: ThreadPool<CompileTask<W>>,
-    retries: Arc<ThreadPool<CompileTask<W>>>,
+    retries: Arc<[ThreadPool<CompileTask<W>>; 2]>,
 }
 
 impl<W: Waiter> Compiles<W> {
-    pub fn new(compiler: GrammarCompiler, budget: &'static Budget) -> std::io::Result<Self> {
+    pub fn new(compiler: GrammarCompiler, budget: &Budget) -> std::io::Result<Self> {
         let cores = cores();
+        let retries = || ThreadPool::new("waiting-grammar", 1, Priority::Low);
         Ok(Self {
             compiler: Arc::new(compiler),
-            budget,
+            budget: budget.clone(),
             small: ThreadPool::new("grammar", (cores / 4).clamp(2, 8), Priority::Low)?,
             large: ThreadPool::new("large-grammar", (cores / 4).clamp(1, 8), Priority::Low)?,
-            retries: ThreadPool::new("waiting-grammar", 1, Priority::Low)?.into(),
+            retries: Arc::new([retries()?, retries()?]),
         })
     }
 
@@ -118,8 +149,11 @@ impl<W: Waiter> Compiles<W> {
         let task = CompileTask {
             compiler: self.compiler.clone(),
             grammar,
+            allowance: 0,
+            needed_bytes: 0,
             memory: self.budget.reservation(OWN_BYTES),
-            attempt: Attempt::First { retries: self.retries.clone() },
+            growth: Growth::new(&self.budget).into(),
+            retries: self.retries.clone(),
             waiter,
         };
         pool.push([(size.0.min(LARGE_BYTES), task)]);
@@ -169,7 +203,7 @@ mod tests {
         }
     }
 
-    fn compiles(budget: &'static Budget) -> Compiles<Client> {
+    fn compiles(budget: &Budget) -> Compiles<Client> {
         let folder = tempfile::tempdir().unwrap();
         tokmill_text::testing::write_tokenizer(folder.path()).unwrap();
         let tokenizer = Arc::new(Tokenizer::load(folder.path()).unwrap());
@@ -178,9 +212,9 @@ mod tests {
 
     #[test]
     fn a_large_grammar_waits_for_memory_while_an_ordinary_one_needs_none() {
-        static BUDGET: Budget = Budget::new();
-        let compiles = compiles(&BUDGET);
-        let others: Vec<_> = (0..224).map(|_| BUDGET.reservation(0)).collect();
+        let budget = Budget::default();
+        let compiles = compiles(&budget);
+        let others: Vec<_> = (0..224).map(|_| budget.reservation(0)).collect();
         others.iter().for_each(|other| other.try_grow_to(1 << 20).unwrap());
         let start = |constraint: Constraint, may_wait| {
             let (done, compiled) = channel();
@@ -198,9 +232,9 @@ mod tests {
 
     #[test]
     fn grammars_that_grow_fast_fail_together_at_one_limit_and_those_that_grow_slowly_never_do() {
-        static BUDGET: Budget = Budget::new();
+        let budget = Budget::default();
         let grow = |bytes_per_mask: usize, masks| {
-            let growth = Growth::new(&BUDGET);
+            let growth = Growth::new(&budget);
             (1..=masks).try_for_each(|mask| growth.count_mask(mask * bytes_per_mask)).map(|()| growth)
         };
         let _first = grow(1 << 20, 150).unwrap();
@@ -210,7 +244,7 @@ mod tests {
 
     #[test]
     fn an_ordinary_grammar_does_not_wait_for_large_ones() {
-        let compiles = compiles(&crate::memory::PLANNED);
+        let compiles = compiles(&crate::memory::SHARED);
         let (done, compiled) = channel();
         let large = Grammar::from(Constraint::Choice((0..5000).map(|number| number.to_string()).collect()));
         let mut holds = Vec::new();

@@ -70,7 +70,7 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(max_bytes: usize, budget: &'static Budget) -> Self {
+    pub fn new(max_bytes: usize, budget: &Budget) -> Self {
         Self { contents: Mutex::default(), max_bytes, memory: budget.reservation(max_bytes / OWN_SHARE) }
     }
 
@@ -166,13 +166,13 @@ mod tests {
 
     #[test]
     fn a_mailbox_fills_up_early_while_others_have_the_shared_memory_and_still_goes_on() {
-        static BUDGET: Budget = Budget::new();
+        let budget = Budget::default();
         let limit = 1 << 20;
-        assert!(fill(&Mailbox::new(limit, &BUDGET)) > limit);
+        assert!(fill(&Mailbox::new(limit, &budget)) > limit);
 
-        let others: Vec<_> = (0..224).map(|_| BUDGET.reservation(0)).collect();
+        let others: Vec<_> = (0..224).map(|_| budget.reservation(0)).collect();
         others.iter().for_each(|other| other.try_grow_to(1 << 20).unwrap());
-        let mailbox = Mailbox::new(limit, &BUDGET);
+        let mailbox = Mailbox::new(limit, &budget);
         assert!(fill(&mailbox) <= limit / OWN_SHARE);
         while !mailbox.has_caught_up() {
             assert!(mailbox.poll_message(&Context::from_waker(Waker::noop())).is_ready());

@@ -11,7 +11,7 @@ use super::command::{Command, Submission};
 use super::run::StepLoop;
 use crate::error::{Error, catch_panic};
 use crate::guided::{Compiled, Compiles, Waiter};
-use crate::memory::PLANNED;
+use crate::memory::SHARED;
 use crate::state::Shared;
 
 pub(crate) struct StepLoopHandle {
@@ -30,7 +30,7 @@ impl StepLoopHandle {
         grammars: GrammarCompiler,
         deadline: Duration,
     ) -> std::io::Result<Self> {
-        let compiles = Compiles::new(grammars, &PLANNED)?;
+        let compiles = Compiles::new(grammars, &SHARED)?;
         let shared = step_loop.shared.clone();
         let watched = shared.clone();
         let (alive, ended) = channel();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tokmill_engine::Request;
-use tokmill_engine::memory::{PLANNED, Reservation};
+use tokmill_engine::memory::{Reservation, SHARED};
 use tokmill_media::Picture;
 use tokmill_stages::{Chat, PreparedPicture, VisionEncoder};
 
@@ -24,7 +24,7 @@ pub struct Images {
 impl Images {
     /// The model must have a vision encoder.
     pub(crate) fn new(chat: Arc<Chat>, file_bytes: usize) -> Self {
-        Self { chat, decoded: Vec::new(), pixel_bytes: 0, decoding_bytes: 0, memory: PLANNED.for_request(file_bytes) }
+        Self { chat, decoded: Vec::new(), pixel_bytes: 0, decoding_bytes: 0, memory: SHARED.for_request(file_bytes) }
     }
 
     /// Counts the memory that a file will take, from its header.

@@ -20,6 +20,13 @@ pub struct Query {
     pub logprobs: Option<usize>,
 }
 
+impl Query {
+    /// Whether each choice starts with its prompt. A conversation's `echo` only repeats a message.
+    pub(crate) fn echoes_prompts(&self) -> bool {
+        self.fields.echo == Some(true) && matches!(self.input, Input::Prompts(_))
+    }
+}
+
 pub enum Input {
     Prompts(Vec<Prompt>),
     Conversation(Conversation),

@@ -16,7 +16,7 @@ use tokmill_text::{ReplyEvent, ReplyParser};
 pub use self::output::{Kind, Output, Part};
 use self::size::ReplySize;
 use crate::error::{Result, require};
-use crate::query::{Images, Input, Query};
+use crate::query::{Images, Query};
 use crate::validate::Validated;
 use crate::{Frontend, limits};
 
@@ -72,8 +72,7 @@ impl Reply {
     ) -> Result<Self> {
         let started = Instant::now();
         // The logprobs of an echoed completion cover its prompt too.
-        let echoes_prompts = query.fields.echo == Some(true) && matches!(query.input, Input::Prompts(_));
-        let echoed = query.logprobs.filter(|_| echoes_prompts);
+        let echoed = query.logprobs.filter(|_| query.echoes_prompts());
         let mut size = ReplySize::new(&query, echoed, sent_bytes);
         query.fields.prompt_logprobs = query.fields.prompt_logprobs.max(echoed);
 

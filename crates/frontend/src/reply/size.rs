@@ -40,7 +40,7 @@ impl ReplySize {
         Self {
             limit: limits::reply_bytes(sent_bytes),
             used: 0,
-            echoes_prompts: query.fields.echo == Some(true) && matches!(query.input, Input::Prompts(_)),
+            echoes_prompts: query.echoes_prompts(),
             prints_ids: query.fields.return_token_ids == Some(true),
             held_per_token: scored.max(echoed).map_or(0, held_bytes),
             printed_per_token: objects + members,

@@ -1,13 +1,17 @@
 //! From messages or text to token ids: the chat template, the tokenizer, and truncation.
 
 use tokmill_engine::TokenId;
+use tokmill_engine::memory::SHARED;
 use tokmill_text::{Chat, Prompt as Rendered};
 
 use crate::error::{Result, invalid, require};
 use crate::query::{Conversation, Fields, Input, Prompt, Query, Side};
 use crate::{Frontend, limits};
 
-const PIECE_BYTES: usize = 32 << 10;
+/// Text that a thread may tokenize at once, outside the budget.
+const PIECE_BYTES: usize = 16 << 10;
+/// What the tokenizer takes for each byte of that.
+const MEMORY_PER_BYTE: usize = 200;
 
 impl Frontend {
     /// The whole of the first prompt, whatever the other fields say.
@@ -28,36 +32,29 @@ impl Frontend {
         (!info.eos.contains(&token) && (token as usize) < info.vocab).then_some(token)
     }
 
-    fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        self.check_size(text)?;
-        self.engine.tokenizer().encode(text, add_special_tokens).map_err(|error| invalid("prompt", error))
-    }
-
     pub(super) fn encode_rendered(&self, rendered: &Rendered, fields: &Fields) -> Result<Vec<TokenId>> {
-        self.check_size(rendered.text())?;
-        let tokens = self.engine.tokenizer().encode_prompt(rendered, fields.add_special_tokens.unwrap_or(false));
-        tokens.map_err(|error| invalid("prompt", error))
+        self.encode(rendered, fields.add_special_tokens.unwrap_or(false))
     }
 
-    fn check_size(&self, text: &str) -> Result<()> {
-        let context = self.engine.info().max_model_len;
-        let limit = limits::text_bytes(context);
+    fn encode(&self, prompt: &Rendered, add_special_tokens: bool) -> Result<Vec<TokenId>> {
+        let (tokenizer, context) = (self.engine.tokenizer(), self.engine.info().max_model_len);
+        let (bytes, limit) = (prompt.text().len(), limits::text_bytes(context));
         require!(
-            text.len() <= limit,
+            bytes <= limit,
             "prompt",
-            "This model's maximum context length is {context} tokens. The prompt has {} bytes of text, and at most \
-             {limit} are tokenized; shorten it",
-            text.len()
+            "This model's maximum context length is {context} tokens. The prompt has {bytes} bytes of text, and at most \
+             {limit} are tokenized; shorten it"
         );
-        let limit = limits::OVERLONG_TEXT_BYTES;
+        let (piece, limit) = (tokenizer.longest_piece(prompt), limits::UNBROKEN_TEXT_BYTES);
         require!(
-            text.len() <= limit || self.least_tokens(text, context) <= context,
+            piece <= limit,
             "prompt",
-            "This model's maximum context length is {context} tokens. The prompt has more, in {} bytes of text, and \
-             such a text is tokenized only up to {limit} bytes; shorten it",
-            text.len()
+            "the prompt has about {piece} bytes of text with no break between words; the limit is {limit}, so shorten it"
         );
-        Ok(())
+        // Holders of memory may be waiting for this thread, so it cannot wait for them.
+        let memory = SHARED.reservation(PIECE_BYTES * MEMORY_PER_BYTE);
+        memory.try_grow_to(piece * MEMORY_PER_BYTE)?;
+        tokenizer.encode_prompt(prompt, add_special_tokens).map_err(|error| invalid("prompt", error))
     }
 
     pub(super) fn prompts(&self, prompts: Vec<Prompt>, fields: &Fields, n: usize) -> Result<Vec<Vec<TokenId>>> {
@@ -69,7 +66,7 @@ impl Frontend {
             limits::CHOICES
         );
         let tokens = |prompt| match prompt {
-            Prompt::Text(text) => self.encode(&text, fields.add_special_tokens.unwrap_or(true)),
+            Prompt::Text(text) => self.encode(&text.into(), fields.add_special_tokens.unwrap_or(true)),
             Prompt::Tokens(tokens) => Ok(tokens),
         };
         prompts.into_iter().map(tokens).collect()
@@ -97,8 +94,7 @@ impl Frontend {
         Ok((chat, rendered))
     }
 
-    /// To tokenize a text whole would take over a hundred times its size in memory, so one that looks too long is
-    /// counted first.
+    /// A text that looks too long is counted first, so that it is refused after its first pieces.
     pub(super) fn refuse_if_far_too_long(&self, text: &str, fields: &Fields) -> Result<()> {
         /// Real text has about four.
         const LIKELY_BYTES_PER_TOKEN: usize = 5;
@@ -139,6 +135,7 @@ impl Frontend {
         for prompt in prompts {
             let excess = prompt.len().saturating_sub(kept);
             prompt.drain(if side == Side::Left { 0..excess } else { prompt.len() - excess..prompt.len() });
+            prompt.shrink_to_fit();
         }
         Ok(())
     }

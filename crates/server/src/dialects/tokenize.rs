@@ -1,12 +1,12 @@
 //! The routes that only tokenize: `/tokenize`, `/detokenize`, `count_tokens`, and the render routes for routers.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use axum::response::Response;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
-use tokmill_engine::memory::PLANNED;
+use tokmill_engine::memory::SHARED;
+use tokmill_engine::{Engine, Error};
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query};
 use utoipa::ToSchema;
 
@@ -33,38 +33,56 @@ pub struct DetokenizeRequest {
     tokens: Vec<u32>,
 }
 
-/// Reads a query and opens its attachments as if to generate, and then answers with what `report` makes of it.
-async fn answer<T: Send + 'static>(
+/// A token id in JSON, with its comma.
+const ID_BYTES: usize = 7;
+
+/// Reads a query and opens its attachments as if to generate, and then gives it to `tokenize`.
+async fn tokens_of<T: Send + 'static, R: Send + 'static>(
     server: &Server,
     upload: Upload,
     translate: impl FnOnce(&[u8], Fields) -> Result<(Query, T)> + Send + 'static,
-    report: fn(&Frontend, Query, T) -> Result<Response>,
-) -> Result<Response> {
+    tokenize: fn(&Frontend, Query) -> std::result::Result<R, Error>,
+) -> Result<(R, T)> {
     let frontend = server.text()?.clone();
     let (query, rest, worker) = read::query(&frontend, upload, translate).await?;
     let (query, worker) = frontend.open_attachments(query, worker).await?;
-    worker.run(move || report(&frontend, query, rest)).await
+    worker.run(move || Ok((tokenize(&frontend, query)?, rest))).await
+}
+
+/// Waits for the memory of a reply that takes at most `bytes` to write, and keeps it until the reply has been sent.
+async fn print(sent_bytes: usize, bytes: usize, write: impl FnOnce(&mut Vec<u8>) + Send + 'static) -> Result<Response> {
+    /// A worker is chosen by the size of a request, and writing is far quicker than reading one.
+    const SPEEDUP: usize = 10;
+
+    let memory = SHARED.for_request(sent_bytes);
+    memory.grow_to(bytes).await;
+    let print = move || {
+        let mut body = Vec::new();
+        write(&mut body);
+        Ok(respond::json_text(respond::reserved(body, memory)))
+    };
+    blocking::parse(bytes / SPEEDUP, print).await
 }
 
 pub async fn count_tokens(server: Arc<Server>, upload: Upload) -> Result<Response> {
     let translate = |body: &[u8], fields| Ok((anthropic::query(body, fields)?, ()));
-    let count =
-        |frontend: &Frontend, query, ()| Ok(respond::json(&json!({"input_tokens": frontend.tokenize(query)?.len()})));
-    answer(&server, upload, translate, count).await
+    let (tokens, ()) = tokens_of(&server, upload, translate, Frontend::tokenize).await?;
+    Ok(respond::json(&json!({"input_tokens": tokens.len()})))
 }
 
 pub async fn render_completions(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    answer(&server, upload, openai::completions::translate, |frontend, query, _| {
-        Ok(respond::json(&render(frontend, query)?))
-    })
-    .await
+    let sent_bytes = upload.body().len();
+    let (prompts, _) = tokens_of(&server, upload, openai::completions::translate, Frontend::prompt_tokens).await?;
+    let bytes = prompts.iter().map(Vec::len).sum::<usize>() * ID_BYTES;
+    let rendered: Vec<_> = prompts.into_iter().map(|token_ids| Rendered { token_ids, features: () }).collect();
+    print(sent_bytes, bytes, move |body| respond::write_json(body, &rendered)).await
 }
 
 pub async fn render_chat(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    answer(&server, upload, openai::chat::translate, |frontend, query, _| {
-        Ok(respond::json(&render(frontend, query)?[0]))
-    })
-    .await
+    let sent_bytes = upload.body().len();
+    let (mut prompts, _) = tokens_of(&server, upload, openai::chat::translate, Frontend::prompt_tokens).await?;
+    let rendered = Rendered { token_ids: prompts.remove(0), features: () };
+    print(sent_bytes, rendered.token_ids.len() * ID_BYTES, move |body| respond::write_json(body, &rendered)).await
 }
 
 /// This and the next are not trees of JSON values, which would take 72 bytes for each id.
@@ -78,27 +96,36 @@ struct Rendered {
 struct Tokenized<'a> {
     count: usize,
     max_model_len: usize,
-    token_strs: Option<Vec<Cow<'a, str>>>,
+    token_strs: Option<Texts<'a>>,
     tokens: &'a [u32],
 }
 
-/// One for each prompt.
-fn render(frontend: &Frontend, query: Query) -> Result<Vec<Rendered>> {
-    Ok(frontend.prompt_tokens(query)?.into_iter().map(|token_ids| Rendered { token_ids, features: () }).collect())
+/// The text of each token, made as it is written.
+struct Texts<'a>(&'a Engine, &'a [u32]);
+
+impl Serialize for Texts<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let Self(engine, tokens) = self;
+        serializer.collect_seq(tokens.iter().map(|&id| String::from_utf8_lossy(engine.tokenizer().token_bytes(id))))
+    }
 }
 
 pub async fn tokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    let report = |frontend: &Frontend, query, with_texts: bool| {
-        let (engine, tokens) = (frontend.engine(), frontend.tokenize(query)?);
-        let text = |&id| String::from_utf8_lossy(engine.tokenizer().token_bytes(id));
-        Ok(respond::json(&Tokenized {
+    let (engine, sent_bytes) = (server.text()?.engine().clone(), upload.body().len());
+    let (tokens, with_texts) = tokens_of(&server, upload, translate, Frontend::tokenize).await?;
+    // A text has quotes and a comma, and each of its bytes may be an escape.
+    let text_bytes = |&id| 3 + 6 * engine.tokenizer().token_bytes(id).len();
+    let bytes = tokens.len() * ID_BYTES + if with_texts { tokens.iter().map(text_bytes).sum() } else { 0 };
+    let write = move |body: &mut Vec<u8>| {
+        let tokenized = Tokenized {
             count: tokens.len(),
             max_model_len: engine.info().max_model_len,
-            token_strs: with_texts.then(|| tokens.iter().map(text).collect()),
+            token_strs: with_texts.then_some(Texts(&engine, &tokens)),
             tokens: &tokens,
-        }))
+        };
+        respond::write_json(body, &tokenized);
     };
-    answer(&server, upload, translate, report).await
+    print(sent_bytes, bytes, write).await
 }
 
 /// Also whether each token's text is wanted.
@@ -129,14 +156,10 @@ pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response>
     let (frontend, sent_bytes) = (server.text()?.clone(), upload.body().len());
     let reader = frontend.clone();
     let (tokens, bytes) = blocking::parse(sent_bytes, move || read_tokens(&reader, &upload)).await?;
-    let memory = PLANNED.for_request(sent_bytes);
-    memory.grow_to(bytes * MEMORY_PER_BYTE).await;
-    let print = move || {
-        let mut body = Vec::new();
-        respond::write_json(&mut body, &Detokenized { prompt: frontend.engine().tokenizer().decode(&tokens, false) });
-        Ok(respond::json_text(respond::reserved(body, memory)))
+    let write = move |body: &mut Vec<u8>| {
+        respond::write_json(body, &Detokenized { prompt: frontend.engine().tokenizer().decode(&tokens, false) });
     };
-    blocking::parse(bytes, print).await
+    print(sent_bytes, bytes * MEMORY_PER_BYTE, write).await
 }
 
 /// Also the bytes of their text.

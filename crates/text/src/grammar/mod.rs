@@ -2,6 +2,7 @@
 
 mod calls;
 mod errors;
+mod factory;
 mod gbnf;
 mod keywords;
 mod lark;
@@ -16,15 +17,17 @@ mod source;
 mod spec;
 mod structural_tag;
 mod thinking;
+#[cfg_attr(not(target_os = "linux"), path = "no_trial.rs")]
+mod trial;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
-use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::earley::SlicedBiasComputer;
 use tokmill_program::TokenId;
 
 use crate::formats::ReasoningFormat;
@@ -32,8 +35,10 @@ use crate::tokenizer::Tokenizer;
 pub use matcher::Matcher;
 use rules::Rules;
 use sets::Sets;
-pub use spec::{Calls, Constraint, Grammar};
+pub use spec::{Allowance, Calls, Constraint, Grammar};
 use thinking::ThinkingTokens;
+use trial::Trials;
+pub use trial::host_grammar_trials;
 
 /// llguidance recurses once for each link in a chain of rules or references. This covers the longest chain that the
 /// size limits in [`lark`] admit, and only the pages that are touched cost memory.
@@ -43,16 +48,29 @@ const COMPILER_STACK: usize = 512 << 20;
 pub struct GrammarCompiler {
     tokenizer: Arc<Tokenizer>,
     eos: Vec<TokenId>,
-    factory: OnceLock<Result<ParserFactory>>,
+    tables: OnceLock<Result<Tables>>,
     /// By the marker that ends the reasoning.
     thinking: Mutex<HashMap<&'static str, Arc<ThinkingTokens>>>,
+}
+
+struct Tables {
+    factory: ParserFactory,
+    trials: Trials,
 }
 
 impl GrammarCompiler {
     /// A matcher allows the `eos` tokens wherever the reply may end.
     pub fn new(tokenizer: Arc<Tokenizer>, eos: &[TokenId]) -> Self {
         let eos = eos.iter().copied().filter(|&token| (token as usize) < tokenizer.vocab_size()).collect();
-        Self { tokenizer, eos, factory: OnceLock::new(), thinking: Mutex::default() }
+        Self { tokenizer, eos, tables: OnceLock::new(), thinking: Mutex::default() }
+    }
+
+    /// Whether [`Self::compile`] would end within an allowance, by a trial in a child process. It blocks.
+    pub fn fits(&self, grammar: &Grammar, allowance: Allowance) -> Result<bool> {
+        // The compile reports these errors, before it takes any memory.
+        let Ok(Some(source)) = source::source(grammar, &self.tokenizer) else { return Ok(true) };
+        let Ok(tables) = self.tables() else { return Ok(true) };
+        tables.trials.fits(source, allowance)
     }
 
     /// Blocks while it works, so it belongs off the engine's thread.
@@ -78,7 +96,7 @@ impl GrammarCompiler {
     }
 
     fn compile_lark(&self, source: &str, grammar: &Grammar) -> Result<Rules> {
-        let factory = self.factory.get_or_init(|| self.factory()).as_ref().map_err(|error| anyhow!("{error}"))?;
+        let factory = &self.tables()?.factory;
         let compile = || {
             let parser = factory.create_parser(TopLevelGrammar::from_lark(source.into()));
             let lexer_bytes = parser.as_ref().map_or(0, |parser| parser.parser.lexer_stats().num_bytes);
@@ -93,25 +111,12 @@ impl GrammarCompiler {
         })
     }
 
-    fn factory(&self) -> Result<ParserFactory> {
-        ensure!(!self.eos.is_empty(), "structured output needs a model with an end-of-sequence token");
-        let size = self.tokenizer.vocab_size() as TokenId;
-        let word = |token| match self.tokenizer.token_bytes(token) {
-            // To llguidance this byte, which UTF-8 never uses, starts a token that no text matches.
-            [TokTrie::SPECIAL_TOKEN_MARKER, ..] => Vec::new(),
-            bytes if self.tokenizer.is_special(token) || self.eos.contains(&token) => {
-                [&[TokTrie::SPECIAL_TOKEN_MARKER], bytes].concat()
-            }
-            bytes => bytes.to_vec(),
+    fn tables(&self) -> Result<&Tables> {
+        let build = || {
+            let words = factory::words(&self.tokenizer, &self.eos);
+            let factory = factory::new(&words, &self.eos, &SlicedBiasComputer::general_slices())?;
+            Ok(Tables { factory, trials: Trials::new(&words, &self.eos) })
         };
-        let words: Vec<_> = (0..size).map(word).collect();
-        let trie = TokTrie::from(&TokRxInfo::new(size, self.eos[0]), &words).with_eos_tokens(&self.eos);
-        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
-        let mut factory = ParserFactory::new_simple(&tokens)?;
-        // Logs and errors must not carry the reply's text.
-        factory.quiet().limits_mut().verbose_errors = false;
-        // The default is too few for an object with the most properties that we admit, all of them optional.
-        factory.limits_mut().max_items_in_row = 10_000;
-        Ok(factory)
+        self.tables.get_or_init(build).as_ref().map_err(|error| anyhow!("{error}"))
     }
 }

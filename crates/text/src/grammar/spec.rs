@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::formats::{Reasoning, Tool, ToolFormat};
@@ -59,4 +60,12 @@ impl From<Constraint> for Grammar {
     fn from(constraint: Constraint) -> Self {
         Self { answer: Some(Arc::new(constraint)), calls: None, reasoning: None, thinking_budget: None }
     }
+}
+
+/// What a compile may take.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Allowance {
+    pub bytes: usize,
+    /// Of a core.
+    pub seconds: u64,
 }

@@ -1,5 +1,7 @@
 //! Text to token ids, and back.
 
+mod cuts;
+mod encode;
 mod folder;
 mod gguf;
 mod merges;
@@ -7,14 +9,15 @@ mod pipeline;
 mod prompt;
 mod vocabulary;
 
-use std::cell::RefCell;
 use std::path::Path;
+use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow};
-use tokenizers::{AddedToken, Encoding, Model, OffsetType, PreTokenizer, Token};
+use anyhow::{Context, Result};
+use tokenizers::AddedToken;
 use tokmill_program::TokenId;
 
 use crate::config::{self, Config, VocabularyFile};
+use cuts::Cuts;
 pub use prompt::{Mask, Prompt};
 use vocabulary::Vocabulary;
 pub use vocabulary::byte_alphabet;
@@ -22,6 +25,8 @@ pub use vocabulary::byte_alphabet;
 pub struct Tokenizer {
     encoder: tokenizers::Tokenizer,
     vocabulary: Vocabulary,
+    /// Worked out when the first long text comes.
+    cuts: OnceLock<Cuts>,
     bos: Option<TokenId>,
     eos: Option<TokenId>,
     /// What else a GGUF file ends a sequence with.
@@ -48,65 +53,14 @@ impl Tokenizer {
 
     fn new(mut encoder: tokenizers::Tokenizer, config: &Config, other_ends: Vec<TokenId>) -> Result<Self> {
         encoder.set_encode_special_tokens(config.flag("split_special_tokens") == Some(true));
+        // The model's cache of words would take up to 80 MB for each thread. Only a copy can turn it off.
+        let mut model = encoder.get_model().clone();
+        model.resize_cache(0);
+        encoder.with_model(model);
         let id = |role| encoder.token_to_id(config.token(role)?);
         let bos = id("bos_token");
         let eos = id("eos_token");
-        Ok(Self { vocabulary: Vocabulary::new(&encoder)?, bos, eos, other_ends, encoder })
-    }
-
-    /// Special tokens in the text count as such. `add_special_tokens` adds what the tokenizer puts around a text, but
-    /// no BOS to one that starts with its own.
-    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        self.ids(self.encoder.encode_fast(text, add_special_tokens))
-    }
-
-    /// As [`Self::encode`], but markers that a client spelled become the tokens of plain text.
-    pub fn encode_prompt(&self, prompt: &Prompt, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        match &prompt.mask {
-            Some(mask) => self.ids(self.encode_masked(&prompt.text, mask, add_special_tokens)),
-            None => self.encode(&prompt.text, add_special_tokens),
-        }
-    }
-
-    /// The encoder's own steps, with the mask lifted once the added tokens have been found.
-    fn encode_masked(&self, text: &str, mask: &Mask, add_special_tokens: bool) -> tokenizers::Result<Encoding> {
-        let mut words = self.encoder.get_added_vocabulary().extract_and_normalize(self.encoder.get_normalizer(), text);
-        let characters = RefCell::new(mask.characters.iter().copied());
-        words.normalize(|stretch| {
-            if stretch.get().contains(mask.stand_in) {
-                stretch.map(|c| if c == mask.stand_in { characters.borrow_mut().next().unwrap_or(c) } else { c });
-            }
-            Ok(())
-        })?;
-        if let Some(pre_tokenizer) = self.encoder.get_pre_tokenizer() {
-            pre_tokenizer.pre_tokenize(&mut words)?;
-        }
-        words.tokenize(|word| self.tokenize_without(word.get(), &mask.markers))?;
-        self.encoder.post_process(words.into_encoding(None, 0, OffsetType::None)?, None, add_special_tokens)
-    }
-
-    /// Some vocabularies can merge a marker up from its letters. Then it is spelled out one character at a time.
-    fn tokenize_without(&self, word: &str, markers: &[TokenId]) -> tokenizers::Result<Vec<Token>> {
-        let model = self.encoder.get_model();
-        let mut tokens = Vec::new();
-        for token in model.tokenize(word)? {
-            if markers.binary_search(&token.id).is_err() {
-                tokens.push(token);
-                continue;
-            }
-            for c in token.value.chars() {
-                tokens.extend(model.tokenize(c.encode_utf8(&mut [0; 4]))?);
-            }
-        }
-        Ok(tokens)
-    }
-
-    fn ids(&self, encoding: tokenizers::Result<Encoding>) -> Result<Vec<TokenId>> {
-        let encoding = encoding.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
-        let ids = encoding.get_ids();
-        let first_was_added = encoding.get_special_tokens_mask().first() == Some(&1);
-        let doubled = first_was_added && self.bos.is_some_and(|bos| ids.starts_with(&[bos, bos]));
-        Ok(ids[usize::from(doubled)..].to_vec())
+        Ok(Self { vocabulary: Vocabulary::new(&encoder)?, cuts: OnceLock::new(), bos, eos, other_ends, encoder })
     }
 
     /// Bytes that are not UTF-8 become U+FFFD.

@@ -18,6 +18,9 @@ pub enum Pattern {
 }
 
 impl Pattern {
+    /// [`super::cuts`] relies on where each of these ends a word.
+    pub const ALL: [Self; 5] = [Self::Llama3, Self::Qwen2, Self::Qwen35, Self::Tekken, Self::Gpt4o];
+
     pub fn regex(self) -> String {
         const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
         /// What may lead a word: mostly a space.

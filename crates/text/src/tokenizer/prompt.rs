@@ -20,6 +20,13 @@ pub struct Mask {
     pub markers: Vec<TokenId>,
 }
 
+/// A raw prompt, in which every marker counts.
+impl From<String> for Prompt {
+    fn from(text: String) -> Self {
+        Self { text, mask: None }
+    }
+}
+
 impl Prompt {
     /// Every marker in this text is the template's or the assistant's own.
     pub fn text(&self) -> &str {

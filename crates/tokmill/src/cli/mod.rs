@@ -58,8 +58,12 @@ struct Logs {
 }
 
 /// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
-/// It reads the process's arguments and sets up its logs, so call it once, from `main`.
+/// It reads the process's arguments and sets up its logs, so call it once, from `main`. It also starts copies of the program
+/// to try grammars in, so what `main` does before it should be quick.
 pub fn main() -> ExitCode {
+    if let Some(status) = tokmill_text::host_grammar_trials() {
+        return status;
+    }
     let mut command = vllm::add_flags(Cli::command());
     let arguments = vllm::translate(&command, std::env::args_os().collect())
         .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());

@@ -7,6 +7,8 @@ mod batch;
 mod client;
 mod command_lines;
 mod commands;
+#[cfg(target_os = "linux")]
+mod grammars;
 mod harness;
 mod logs;
 mod pipeline;

@@ -8,9 +8,6 @@ use tokio::sync::OnceCell;
 use super::cropper::Layout;
 use crate::threads::lock;
 
-/// Of host memory. The newest picture is kept even if it is larger.
-const CACHE_BYTES: usize = 512 << 20;
-
 /// The least recently used first.
 #[derive(Default)]
 pub struct PictureCache(Mutex<VecDeque<Arc<Entry>>>);
@@ -31,21 +28,33 @@ pub struct Encoded {
 }
 
 impl PictureCache {
-    /// The picture's entry, which becomes the most recently used. If there is none, `if_missing` is inserted.
-    pub fn get(&self, digest: blake3::Hash, if_missing: Option<Entry>) -> Option<Arc<Entry>> {
+    /// The picture's entry, which becomes the most recently used.
+    pub fn get(&self, digest: blake3::Hash) -> Option<Arc<Entry>> {
         let mut entries = lock(&self.0);
-        let known = entries.iter().rposition(|entry| entry.digest == digest).and_then(|index| entries.remove(index));
-        let entry = known.or_else(|| if_missing.map(Arc::new))?;
+        let entry = remove(&mut entries, digest)?;
         entries.push_back(entry.clone());
-        while entries.len() > 1 && entries.iter().map(|entry| entry.bytes).sum::<usize>() > CACHE_BYTES {
+        Some(entry)
+    }
+
+    /// Then the oldest entries leave until the rest fit in `most_bytes`. This one stays even if it is larger.
+    pub fn get_or_insert(&self, new: Entry, most_bytes: usize) -> Arc<Entry> {
+        let mut entries = lock(&self.0);
+        let entry = remove(&mut entries, new.digest).unwrap_or_else(|| Arc::new(new));
+        entries.push_back(entry.clone());
+        while entries.len() > 1 && entries.iter().map(|entry| entry.bytes).sum::<usize>() > most_bytes {
             entries.pop_front();
         }
-        Some(entry)
+        entry
     }
 
     pub fn clear(&self) {
         lock(&self.0).clear();
     }
+}
+
+fn remove(entries: &mut VecDeque<Arc<Entry>>, digest: blake3::Hash) -> Option<Arc<Entry>> {
+    let index = entries.iter().rposition(|entry| entry.digest == digest)?;
+    entries.remove(index)
 }
 
 #[cfg(test)]
@@ -63,14 +72,14 @@ mod tests {
         let cache = PictureCache::default();
         let add = |name: u8, bytes| {
             let digest = blake3::hash(&[name]);
-            cache.get(digest, Some(Entry { digest, layout, bytes, encoded: OnceCell::new() }));
+            cache.get_or_insert(Entry { digest, layout, bytes, encoded: OnceCell::new() }, 100);
         };
-        let has = |name: u8| cache.get(blake3::hash(&[name]), None).is_some();
+        let has = |name: u8| cache.get(blake3::hash(&[name])).is_some();
         for name in [0, 1, 0, 2] {
-            add(name, CACHE_BYTES / 2);
+            add(name, 50);
         }
         assert_eq!([0, 1, 2].map(has), [true, false, true]);
-        add(3, 2 * CACHE_BYTES);
+        add(3, 200);
         assert_eq!([0, 2, 3].map(has), [false, false, true]);
     }
 }

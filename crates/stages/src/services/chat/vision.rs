@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use tokio::sync::{OnceCell, Semaphore};
+use tokmill_engine::memory::Budget;
 use tokmill_engine::{Engine, Error, Request, TokenId};
 use tokmill_media::Picture;
 use tokmill_runtime::{Embedding, gib};
@@ -16,8 +17,8 @@ use super::tower::Tower;
 
 /// In one request.
 pub const MAX_PICTURES: usize = 32;
-/// Host memory for the embeddings of all open requests. A request keeps its own, since it may be preempted.
-const EMBEDDING_BYTES: u32 = u32::MAX;
+/// Of host memory, for the embeddings of recent pictures.
+const CACHE_BYTES: usize = 512 << 20;
 /// The requests that may have their embeddings, beyond those that the engine runs.
 const REQUESTS_AHEAD: usize = 8;
 
@@ -27,9 +28,9 @@ pub struct VisionEncoder {
     /// How the template and the prompt write that token.
     marker: String,
     context: usize,
-    embedding_bytes: Arc<Semaphore>,
-    /// What a request takes of those at least, which keeps the tower from running far ahead of the engine.
-    least_bytes: u32,
+    embeddings: Budget,
+    /// One for each request that has its embeddings. They keep the tower from running far ahead of the engine.
+    places: Arc<Semaphore>,
 }
 
 /// A picture that has been read, and perhaps encoded before.
@@ -46,12 +47,12 @@ impl VisionEncoder {
         let marker = engine.tokenizer().decode(&[token], false);
         ensure!(!marker.is_empty(), "the tokenizer has no token {token}, the model's image_token_id");
         Ok(Self {
-            tower,
             token,
             marker,
             context: engine.info().max_model_len,
-            embedding_bytes: Semaphore::new(EMBEDDING_BYTES as usize).into(),
-            least_bytes: EMBEDDING_BYTES / (engine.info().max_num_seqs + REQUESTS_AHEAD) as u32,
+            embeddings: Budget::for_embeddings(engine.info(), tower.token_bytes),
+            places: Semaphore::new(engine.info().max_num_seqs + REQUESTS_AHEAD).into(),
+            tower,
         })
     }
 
@@ -65,7 +66,7 @@ impl VisionEncoder {
     pub fn open(&self, file: &[u8], salt: Option<&str>) -> Result<PreparedPicture> {
         let Tower { cache, cropper, token_bytes, .. } = &*self.tower;
         let digest = blake3::keyed_hash(blake3::hash(format!("{salt:?}").as_bytes()).as_bytes(), file);
-        if let Some(entry) = cache.get(digest, None).filter(|entry| entry.encoded.initialized()) {
+        if let Some(entry) = cache.get(digest).filter(|entry| entry.encoded.initialized()) {
             return Ok(PreparedPicture { entry, crops: Vec::new() });
         }
         let picture = Picture::decode(file)?;
@@ -78,7 +79,7 @@ impl VisionEncoder {
             self.context
         );
         let new_entry = Entry { digest, layout, bytes: tokens * token_bytes, encoded: OnceCell::new() };
-        let entry = cache.get(digest, Some(new_entry)).expect("there is an entry to insert");
+        let entry = cache.get_or_insert(new_entry, CACHE_BYTES.min(self.embeddings.most_bytes()));
         Ok(PreparedPicture { entry, crops: cropper.crops(&picture)?.into_iter().map(Arc::new).collect() })
     }
 
@@ -114,8 +115,9 @@ impl VisionEncoder {
                 "truncating the prompt would cut a picture; send fewer",
             ));
         }
-        let bytes = self.bytes(positions.len())?;
-        *hold = Some(Arc::new(self.embedding_bytes.clone().acquire_many_owned(bytes).await));
+        let memory = self.embeddings.reservation(0);
+        memory.grow_to(self.bytes(positions.len())?).await;
+        *hold = Some(Arc::new((memory, self.places.clone().acquire_owned().await)));
         let encoded = try_join_all(pictures.iter().map(|picture| self.encode(picture))).await?;
         let weights_version = self.tower.weights_version().await;
         if encoded.iter().any(|encoded| encoded.weights_version != weights_version) {
@@ -142,16 +144,16 @@ impl VisionEncoder {
         Ok(())
     }
 
-    /// What a request whose pictures have this many tokens takes of [`EMBEDDING_BYTES`].
-    fn bytes(&self, tokens: usize) -> Result<u32, Error> {
-        let most = EMBEDDING_BYTES as usize / self.tower.token_bytes;
+    /// What a request whose pictures have this many tokens takes of the budget.
+    fn bytes(&self, tokens: usize) -> Result<usize, Error> {
+        let most = self.embeddings.most_bytes() / self.tower.token_bytes;
         if tokens > most {
-            let memory = gib(EMBEDDING_BYTES.into());
+            let memory = gib(self.embeddings.most_bytes() as u64);
             let message =
                 format!("the pictures take {tokens} tokens, and {most} fit in {memory}; send fewer or smaller ones");
             return Err(Error::invalid("messages", message));
         }
-        Ok(self.least_bytes.max((tokens * self.tower.token_bytes) as u32))
+        Ok(tokens * self.tower.token_bytes)
     }
 
     /// Of the requests that want one picture at once, one encodes it.

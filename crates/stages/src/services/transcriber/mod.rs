@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use tokio::sync::Semaphore;
-use tokmill_engine::memory::PLANNED;
+use tokmill_engine::memory::SHARED;
 use tokmill_engine::{Config, Engine, Error, SpeculativeConfig};
 use tokmill_media::{Mel, SoundFile, Spectrogram};
 use tokmill_models::parts::Whisper;
@@ -96,7 +96,7 @@ impl Transcriber {
         let permit = self.open_seconds.clone().try_acquire_many_owned(file.seconds.ceil().max(1.0) as u32);
         let permit = permit.map_err(|_| Error::Overloaded)?;
         let model = self.model.clone();
-        let memory = PLANNED.for_request(file.file_bytes());
+        let memory = SHARED.for_request(file.file_bytes());
         memory.grow_to(Spectrogram::memory(&file, &model.mel, model.frames)).await;
         off_thread(move || Transcript::new(model, &file, options, permit, memory)).await
     }

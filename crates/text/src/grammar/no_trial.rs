@@ -1,0 +1,25 @@
+//! Stands in for the trials of a compile on systems other than Linux, where compiles have no limit.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use tokmill_program::TokenId;
+
+use super::factory::Words;
+use super::spec::Allowance;
+
+pub fn host_grammar_trials() -> Option<ExitCode> {
+    None
+}
+
+pub struct Trials;
+
+impl Trials {
+    pub fn new(_: &Words, _: &[TokenId]) -> Self {
+        Self
+    }
+
+    pub fn fits(&self, _: String, _: Allowance) -> Result<bool> {
+        Ok(true)
+    }
+}

@@ -1,0 +1,146 @@
+//! Tries a grammar's compile in a child process, which the system holds to a limit of memory and time.
+//!
+//! llguidance bounds its steps, but not what each one copies: a schema of 3 KB can take all of a machine's memory. Nor can
+//! a thread be stopped halfway. A compile that has ended in the child takes about as much here.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs, io, thread};
+
+use anyhow::{Context, Result, bail};
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::TokTrie;
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal, getrlimit, set_dumpable_behavior, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokmill_program::TokenId;
+
+use super::factory::{self, Words};
+use super::spec::Allowance;
+
+/// The first argument of a child.
+const ARGUMENT: &str = "--try-grammar";
+/// Outcomes are kept, since clients repeat their grammars. Past this many, all are forgotten.
+const KEPT_OUTCOMES: usize = 4096;
+
+/// Whether this program calls [`host_grammar_trials`], so that a copy of it can be the child.
+static IS_HOSTED: AtomicBool = AtomicBool::new(false);
+
+/// Call it at the start of `main`, and exit with the status if it gives one: then this process was started for a trial.
+/// In a program that does not call it, compiles have no limit.
+pub fn host_grammar_trials() -> Option<ExitCode> {
+    if env::args_os().nth(1).is_none_or(|argument| argument != ARGUMENT) {
+        IS_HOSTED.store(true, Relaxed);
+        return None;
+    }
+    Some(if run_child().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// What the child reads from its standard input.
+#[derive(Serialize, Deserialize)]
+struct Trial {
+    source: String,
+    allowance: Allowance,
+    vocab_size: usize,
+    eos: Vec<TokenId>,
+    /// The special tokens and the single bytes. A whole vocabulary would take far longer to set up than most compiles.
+    words: Vec<(usize, Vec<u8>)>,
+}
+
+pub struct Trials {
+    vocab_size: usize,
+    eos: Vec<TokenId>,
+    words: Vec<(usize, Vec<u8>)>,
+    outcomes: Mutex<HashMap<(blake3::Hash, Allowance), bool>>,
+}
+
+impl Trials {
+    pub fn new(words: &Words, eos: &[TokenId]) -> Self {
+        let kept = words
+            .iter()
+            .enumerate()
+            .filter(|(_, word)| word.len() == 1 || word.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]));
+        Self {
+            vocab_size: words.len(),
+            eos: eos.to_vec(),
+            words: kept.map(|(id, word)| (id, word.clone())).collect(),
+            outcomes: Mutex::default(),
+        }
+    }
+
+    /// Whether the compile of this Lark ends within the allowance, be it with an error.
+    pub fn fits(&self, source: String, allowance: Allowance) -> Result<bool> {
+        if !IS_HOSTED.load(Relaxed) {
+            return Ok(true);
+        }
+        let outcomes = || self.outcomes.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = (blake3::hash(source.as_bytes()), allowance);
+        if let Some(&fits) = outcomes().get(&key) {
+            return Ok(fits);
+        }
+        let (eos, words) = (self.eos.clone(), self.words.clone());
+        let fits = start_child(&Trial { source, allowance, vocab_size: self.vocab_size, eos, words })
+            .context("cannot try the constraint in a child process")?;
+        let mut outcomes = outcomes();
+        if outcomes.len() >= KEPT_OUTCOMES {
+            outcomes.clear();
+        }
+        outcomes.insert(key, fits);
+        Ok(fits)
+    }
+}
+
+fn start_child(trial: &Trial) -> Result<bool> {
+    // This path is the running program even after an upgrade has replaced its file.
+    let mut command = Command::new("/proc/self/exe");
+    // Otherwise glibc gives the compile's thread 64 MiB of addresses before the limit is set.
+    command.arg(ARGUMENT).env("MALLOC_ARENA_MAX", "1");
+    // A backtrace for each error would count against the limit.
+    command.env("RUST_BACKTRACE", "0").env("RUST_LIB_BACKTRACE", "0");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    let sent = child.stdin.take().expect("it is piped").write_all(&serde_json::to_vec(trial)?);
+    let status = child.wait()?;
+    sent?;
+    // A failed allocation aborts, and so does an overflow of the stack.
+    let limits = [Signal::ABORT, Signal::SEGV, Signal::XCPU].map(Signal::as_raw);
+    match status.signal() {
+        _ if status.success() => Ok(true),
+        Some(signal) if limits.contains(&signal) => Ok(false),
+        _ => bail!("it ended with {status}"),
+    }
+}
+
+fn run_child() -> Result<()> {
+    let Trial { source, allowance, vocab_size, eos, words } = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    let mut all_words = vec![Vec::new(); vocab_size];
+    for (id, word) in words {
+        all_words[id] = word;
+    }
+    let factory = factory::new(&all_words, &eos, &[])?;
+    let stack_bytes = allowance.bytes / 4;
+    let compile = move || {
+        limit(allowance.bytes - stack_bytes, allowance.seconds)?;
+        let parser = factory.create_parser(TopLevelGrammar::from_lark(source));
+        // The parent meets the same error, and reports it.
+        llguidance::Matcher::new(parser).compute_mask_or_eos().ok();
+        Ok(())
+    };
+    thread::Builder::new().stack_size(stack_bytes).spawn(compile)?.join().unwrap_or(Ok(()))
+}
+
+/// Lets this process map so many more bytes, and run for so many seconds in all.
+fn limit(bytes: usize, seconds: u64) -> Result<()> {
+    let status = fs::read_to_string("/proc/self/status")?;
+    let mapped = status.split_once("VmSize:").and_then(|(_, rest)| rest.split_whitespace().next());
+    let mapped_kib: u64 = mapped.context("the system does not tell the process's size")?.parse()?;
+    // Running into a limit is no crash to report, and a core file would hold the client's grammar.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    for (resource, limit) in [(Resource::As, (mapped_kib << 10) + bytes as u64), (Resource::Cpu, seconds)] {
+        let maximum = getrlimit(resource).maximum;
+        setrlimit(resource, Rlimit { current: Some(limit.min(maximum.unwrap_or(u64::MAX))), maximum })?;
+    }
+    Ok(())
+}
