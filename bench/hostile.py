@@ -3,24 +3,30 @@
 
 Each scenario starts its own server on loopback. A stream runs beside ordinary requests, and then beside as many hostile
 ones. It must keep half its speed, and the server may grow by 256 MB plus ten times the bytes that were sent. Exits with
-status 1 if a scenario fails. Needs Linux and aiohttp.
+status 1 if a scenario fails. `many-pictures` runs only with --only, as it needs a model that takes pictures.
+Needs Linux and aiohttp.
 
     hostile.py target/release/tokmill HuggingFaceTB/SmolLM2-135M-Instruct -- --platform cpu
 """
 
 import argparse
 import asyncio
+import base64
+import itertools
 import json
 import random
 import re
 import string
+import struct
 import subprocess
 import sys
 import threading
 import time
+import zlib
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +34,7 @@ import aiohttp
 
 MB = 1_000_000
 COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 # How long a bystander's request may take beside the hostile clients.
 PATIENCE_SECONDS = 10
 # The commonest first.
@@ -42,15 +49,17 @@ class Request:
     stalls: bool = False  # the body never ends
     unread: bool = False  # the client takes the reply's headers and no more
     may_fail: bool = False  # it is meant to run into a limit on the way
+    refusals: tuple[int, ...] = ()  # the statuses that it is meant to get, beside 200
 
 
 @dataclass(frozen=True)
 class Scenario:
     clients: int
     ordinary: Request
-    hostile: Request
+    hostile: list[Request]  # the clients take these in turn
     bystander: Request | None = None  # it must be answered while the hostile clients run
     blocks_log: bool = False
+    flags: tuple[str, ...] = ()
 
 
 def completion(**fields: Any) -> Request:
@@ -60,6 +69,31 @@ def completion(**fields: Any) -> Request:
 def letter_grammar(count: int) -> str:
     """Each letter is a terminal, so the parser runs at every node of the vocabulary's trie that they spell."""
     return "start: item*\nitem: " + " | ".join(json.dumps(letter) for letter in LETTERS[:count])
+
+
+def doubling_schema(levels: int, leaf: str) -> dict[str, Any]:
+    """Each level holds two copies of the next, once its references are resolved."""
+    definitions: dict[str, Any] = {str(levels): {"type": "object", "properties": {"c": {"const": leaf}}}}
+    for level in range(levels):
+        child = {"type": "object", "$ref": f"#/$defs/{level + 1}"}
+        definitions[str(level)] = {"type": "object", "properties": {"a": child, "b": child}}
+    return {"$ref": "#/$defs/0", "$defs": definitions}
+
+
+def picture_chat(side: int, count: int, salt: str) -> Request:
+    """Flat pictures, each of another shade. Their files are tiny."""
+
+    def chunk(kind: bytes, data: bytes) -> bytes:
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    def part(shade: int) -> dict[str, Any]:
+        header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0))
+        pixels = chunk(b"IDAT", zlib.compress((b"\0" + bytes([shade]) * side) * side))
+        file = base64.b64encode(b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")).decode()
+        return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}"}}
+
+    messages = [{"role": "user", "content": [part(shade) for shade in range(count)]}]
+    return Request(json.dumps({"messages": messages, "max_tokens": 1, "cache_salt": salt}).encode(), path=CHAT)
 
 
 async def slowest_grammar(url: str) -> str:
@@ -81,6 +115,7 @@ async def long_token(url: str) -> int:
         return token
 
 
+@cache
 def scenarios(slow_grammar: str = "", dashes: int = 0) -> dict[str, Scenario]:
     rng = random.Random(0)
     words = " ".join("".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(MB // 7))
@@ -96,34 +131,45 @@ def scenarios(slow_grammar: str = "", dashes: int = 0) -> dict[str, Scenario]:
     logged = Request(b"", path="/" + "x" * 4000, times=100)
     scored = {"prompt": [[rng.randrange(10, 99) for _ in range(1000)] for _ in range(32)], "max_tokens": 0}
     long_text = Request(json.dumps({"tokens": [dashes] * 120_000}).encode(), path="/detokenize", unread=True)
+    slow_masks = completion(**endless, guided_grammar=slow_grammar)
+    # Truncation makes the server tokenize all of a prompt, where it could otherwise refuse it early.
+    huge = completion(prompt=words, truncate_prompt_tokens=4)
+    many_logprobs = replace(completion(**scored, prompt_logprobs=20), unread=True)
+    growing = replace(completion(**endless, guided_regex="[a-z ]*[a-m][a-z ]{200}#"), may_fail=True)
+    # About 100,000 tokens in 4 MB, which fit the longer context.
+    roomy_text = ("a" + "-" * 1024 + " ") * 3900
+    tokenized = [{"prompt": roomy_text}, {"prompt": words * 4, "return_token_strs": True}]
+    long_prompts = [Request(json.dumps(body).encode(), path="/tokenize", unread=True) for body in tokenized]
+    long_context = ("--hf-overrides", '{"max_position_embeddings": 131072}', "--max-model-len", "131072")
+    # About the most text that cannot be tokenized in pieces.
+    unbroken = replace(completion(prompt="!\n" * 250_000, truncate_prompt_tokens=4), refusals=(503,))
+    # The first two would take gigabytes, and the last is about the most that compiles.
+    schemas = [doubling_schema(24, "a"), doubling_schema(16, "a" * 20_000), doubling_schema(9, "a" * 20_000)]
+    compiles = [replace(completion(guided_json=schema), refusals=(400,)) for schema in schemas]
+    mixed = [growing, many_logprobs, long_text, huge, unbroken, *compiles]
+    small_regex = completion(guided_regex="[0-9]+")
     return {
-        "many-prompts": Scenario(1, completion(**many), completion(**many, **large_fields)),
-        "slow-grammar": Scenario(
-            1, completion(**endless), completion(**endless, guided_grammar=slow_grammar), completion()
-        ),
-        # Truncation makes the server tokenize all of each prompt, where it could otherwise refuse it early.
-        "huge-prompts": Scenario(16, completion(), completion(prompt=words, truncate_prompt_tokens=4), completion()),
-        "stalled-uploads": Scenario(8, completion(), Request(padded.body, stalls=True), padded),
+        "many-prompts": Scenario(1, completion(**many), [completion(**many, **large_fields)]),
+        "slow-grammar": Scenario(1, completion(**endless), [slow_masks], completion()),
+        "huge-prompts": Scenario(16, completion(), [huge], completion()),
+        "long-prompts": Scenario(4, completion(), long_prompts, completion(), flags=long_context),
+        "unbroken-text": Scenario(8, completion(), [unbroken], completion()),
+        "stalled-uploads": Scenario(8, completion(), [Request(padded.body, stalls=True)], padded),
         # No further request is timed, as it would queue behind their prompts.
-        "many-logprobs": Scenario(
-            12,
-            completion(**scored, prompt_logprobs=0),
-            replace(completion(**scored, prompt_logprobs=20), unread=True),
-        ),
-        "growing-grammars": Scenario(
-            8,
-            completion(**endless),
-            replace(completion(**endless, guided_regex="[a-z ]*[a-m][a-z ]{200}#"), may_fail=True),
-            completion(guided_regex="[0-9]+"),
-        ),
-        "long-texts": Scenario(64, completion(), long_text, completion(prompt_logprobs=20)),
-        "unread-log": Scenario(4, logged, logged, completion(), blocks_log=True),
+        "many-logprobs": Scenario(12, completion(**scored, prompt_logprobs=0), [many_logprobs]),
+        "growing-grammars": Scenario(8, completion(**endless), [growing], small_regex),
+        "costly-compiles": Scenario(12, completion(), compiles, small_regex),
+        "long-texts": Scenario(64, completion(), [long_text], completion(prompt_logprobs=20)),
+        "unread-log": Scenario(4, logged, [logged], completion(), blocks_log=True),
+        "all-at-once": Scenario(4 * len(mixed), completion(**scored, prompt_logprobs=0), mixed),
+        "many-pictures": Scenario(16, picture_chat(512, 1, "a"), [picture_chat(4096, 6, str(n)) for n in range(16)]),
     }
 
 
 class Server:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
+        self.growth = 0
         self.reads_log = threading.Event()
         self.reads_log.set()
         log = ""
@@ -139,12 +185,36 @@ class Server:
         for _ in self.process.stderr or []:
             self.reads_log.wait()
 
-    def peak_memory(self) -> int:
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+    @contextmanager
+    def watch_memory(self) -> Iterator[None]:
+        """Sets `growth`: the server's own peak, or the most that it and its children were seen to take together."""
+        pid, done = str(self.process.pid), threading.Event()
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+        before = memory(pid, "VmHWM")
+        samples = []
 
-    def reset_peak_memory(self) -> None:
-        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        def sample() -> None:
+            while not done.wait(0.05):
+                # A thread or a child may end meanwhile.
+                with suppress(OSError, IndexError):
+                    lists = Path(f"/proc/{pid}/task").glob("*/children")
+                    children = [child for path in lists for child in path.read_text().split()]
+                    # Until a child has started its program, it shows the server's own memory.
+                    started = [
+                        child for child in children if b"serve" not in Path(f"/proc/{child}/cmdline").read_bytes()
+                    ]
+                    samples.append(sum(memory(child, "RssAnon") for child in started) + memory(pid, "VmRSS"))
+
+        threading.Thread(target=sample, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+        self.growth = max([memory(pid, "VmHWM"), *samples]) - before
+
+
+def memory(pid: str, key: str) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{key}:")[1].split()[0]) * 1024
 
 
 @contextmanager
@@ -168,7 +238,7 @@ async def send(session: aiohttp.ClientSession, request: Request) -> None:
     for _ in range(request.times):
         async with session.post(request.path, data=stalling() if request.stalls else request.body) as reply:
             # A request that is refused would cost nothing, and pass for harmless.
-            if request.path in (COMPLETIONS, "/detokenize") and reply.status != 200:
+            if request.body and reply.status not in (200, *request.refusals):
                 raise RuntimeError(f"{reply.status}: {await reply.text()}")
             if request.unread:
                 await asyncio.Event().wait()
@@ -223,18 +293,17 @@ async def measure(url: str, requests: list[Request], bystander: Request | None, 
 
 
 def run(name: str, command: list[str], seconds: float) -> bool:
-    with serve(command) as server:
+    with serve([*command, *scenarios()[name].flags]) as server:
         slow_grammar = asyncio.run(slowest_grammar(server.url)) if name == "slow-grammar" else ""
         scenario = scenarios(slow_grammar, asyncio.run(long_token(server.url)))[name]
         usual, _ = asyncio.run(measure(server.url, [scenario.ordinary] * scenario.clients, None, seconds))
-        server.reset_peak_memory()
-        before = server.peak_memory()
         if scenario.blocks_log:
             server.reads_log.clear()
-        hostile = scenario.hostile
-        speed, wait = asyncio.run(measure(server.url, [hostile] * scenario.clients, scenario.bystander, seconds))
-        growth = server.peak_memory() - before
-    allowed = 256 * MB + 10 * scenario.clients * hostile.times * (len(hostile.body) + len(hostile.path))
+        hostile = list(itertools.islice(itertools.cycle(scenario.hostile), scenario.clients))
+        with server.watch_memory():
+            speed, wait = asyncio.run(measure(server.url, hostile, scenario.bystander, seconds))
+    growth = server.growth
+    allowed = 256 * MB + 10 * sum(request.times * (len(request.body) + len(request.path)) for request in hostile)
     passed = speed > 0 and speed >= usual / 2 and growth <= allowed and wait <= PATIENCE_SECONDS
     figures = {
         "scenario": name,
@@ -259,7 +328,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="of each measurement")
     args = parser.parse_intermixed_args()
     command = [args.binary, "serve", args.model, *args.flags]
-    results = [run(name, command, args.seconds) for name in args.only or known]
+    names = args.only or [name for name in known if name != "many-pictures"]
+    results = [run(name, command, args.seconds) for name in names]
     sys.exit(0 if all(results) else 1)
 
 

@@ -23,7 +23,7 @@ pub const FETCHES_AT_ONCE: usize = 8;
 pub const DECODERS: usize = 8;
 
 /// A stretch of text that the tokenizer cannot take in pieces, such as one word.
-pub const UNBROKEN_TEXT_BYTES: usize = 1 << 20;
+pub const UNBROKEN_TEXT_BYTES: usize = 512 << 10;
 
 /// The memory for the logprobs and printed prompts of the reply to a request of this size.
 pub fn reply_bytes(sent_bytes: usize) -> usize {

@@ -13,10 +13,12 @@ use crate::memory::{Budget, Reservation};
 
 /// A grammar that prints longer than this is large. A schema of about 200 properties does.
 const LARGE_BYTES: u64 = 16 << 10;
-/// What a grammar may take outside the budget, once compiled and again for its growth. Ordinary ones take less.
-const OWN_BYTES: usize = 2 << 20;
+/// What a grammar's masks may add to it outside the budget. Ordinary ones add less.
+const OWN_GROWTH_BYTES: usize = 2 << 20;
 /// What each mask may add to that. A string with a `maxLength` adds about half as much, for as long as it goes on.
 const OWN_BYTES_PER_MASK: usize = 32 << 10;
+/// A grammar with its copies for a request's choices.
+const MAX_COMPILED_BYTES: usize = 192 << 20;
 /// A compile is tried within each of these in turn. The first is its thread's own, and is enough for ordinary grammars.
 const ALLOWANCES: [Allowance; 3] = [
     Allowance { bytes: 8 << 20, seconds: 1 },
@@ -41,7 +43,7 @@ pub(crate) struct Growth {
 
 impl Growth {
     fn new(budget: &Budget) -> Self {
-        Self { masks: AtomicUsize::new(0), memory: budget.reservation(OWN_BYTES) }
+        Self { masks: AtomicUsize::new(0), memory: budget.reservation(OWN_GROWTH_BYTES) }
     }
 
     /// After each mask, with what all of them have added.
@@ -81,14 +83,22 @@ impl<W: Waiter> CompileTask<W> {
         }
         self.memory.try_grow_to(self.needed_bytes)?;
         let allowance = ALLOWANCES[self.allowance];
-        let fits = catch_panic(|| self.compiler.fits(&self.grammar, allowance));
-        if !fits.map_err(|error| Error::Failed(format!("{error:#}")))? {
+        let trial = catch_panic(|| self.compiler.trial(&self.grammar, allowance));
+        let Some(trial_bytes) = trial.map_err(|error| Error::Failed(format!("{error:#}")))? else {
             self.allowance += 1;
             self.needed_bytes = ALLOWANCES.get(self.allowance).ok_or_else(|| too_costly(allowance))?.bytes;
             return Ok(None);
-        }
+        };
         let matcher = catch_panic(|| self.compiler.compile(&self.grammar)).map_err(Error::grammar)?;
-        let bytes = matcher.compiled_bytes(self.waiter.choices());
+        let choices = self.waiter.choices();
+        let bytes = matcher.compiled_bytes(choices, trial_bytes);
+        if bytes > MAX_COMPILED_BYTES {
+            return Err(Error::grammar(anyhow!(
+                "the constraint takes {} MiB for {choices} choices, and the limit is {}; simplify it, or ask for fewer",
+                bytes >> 20,
+                MAX_COMPILED_BYTES >> 20
+            )));
+        }
         self.needed_bytes = self.needed_bytes.max(bytes);
         self.memory.shrink_to(bytes);
         Ok(self.memory.try_grow_to(bytes).ok().map(|()| matcher))
@@ -151,7 +161,7 @@ impl<W: Waiter> Compiles<W> {
             grammar,
             allowance: 0,
             needed_bytes: 0,
-            memory: self.budget.reservation(OWN_BYTES),
+            memory: self.budget.for_request(0),
             growth: Growth::new(&self.budget).into(),
             retries: self.retries.clone(),
             waiter,

@@ -11,7 +11,7 @@ use crate::{Frontend, limits};
 /// Text that a thread may tokenize at once, outside the budget.
 const PIECE_BYTES: usize = 16 << 10;
 /// What the tokenizer takes for each byte of that.
-const MEMORY_PER_BYTE: usize = 200;
+const MEMORY_PER_BYTE: usize = 300;
 
 impl Frontend {
     /// The whole of the first prompt, whatever the other fields say.

@@ -56,6 +56,6 @@ fn a_long_text_is_tokenized_in_pieces_and_an_endless_word_is_refused() {
     });
     let words = "a".repeat(999) + " ";
     assert_eq!(server.ok("/tokenize", &json!({"prompt": words.repeat(1600)}))["count"], 1_600_001);
-    let answer = server.post("/tokenize", &json!({"prompt": "a".repeat(1_100_000)}));
+    let answer = server.post("/tokenize", &json!({"prompt": "a".repeat(600_000)}));
     assert!(answer.status == 400 && answer.text.contains("no break between words"), "{}", answer.text);
 }

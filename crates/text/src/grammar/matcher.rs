@@ -46,9 +46,10 @@ impl Matcher {
         }
     }
 
-    /// About what it takes with a clone for each of so many choices, before their masks.
-    pub fn compiled_bytes(&self, choices: usize) -> usize {
-        self.rules.as_ref().map_or(0, |rules| rules.compiled_bytes(choices))
+    /// About what it takes with a clone for each of so many choices, before their masks. `trial_bytes` is what it
+    /// kept in its trial.
+    pub fn compiled_bytes(&self, choices: usize, trial_bytes: usize) -> usize {
+        self.rules.as_ref().map_or(0, |rules| rules.compiled_bytes(choices, trial_bytes))
     }
 
     /// About what the masks of all its clones have added to that.

@@ -17,7 +17,7 @@ mod source;
 mod spec;
 mod structural_tag;
 mod thinking;
-#[cfg_attr(not(target_os = "linux"), path = "no_trial.rs")]
+#[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), path = "no_trial.rs")]
 mod trial;
 
 use std::collections::HashMap;
@@ -65,12 +65,13 @@ impl GrammarCompiler {
         Self { tokenizer, eos, tables: OnceLock::new(), thinking: Mutex::default() }
     }
 
-    /// Whether [`Self::compile`] would end within an allowance, by a trial in a child process. It blocks.
-    pub fn fits(&self, grammar: &Grammar, allowance: Allowance) -> Result<bool> {
+    /// Tries [`Self::compile`] in a child process, and blocks. It gives the bytes that the grammar kept there, or `None`
+    /// if the allowance was too small.
+    pub fn trial(&self, grammar: &Grammar, allowance: Allowance) -> Result<Option<usize>> {
         // The compile reports these errors, before it takes any memory.
-        let Ok(Some(source)) = source::source(grammar, &self.tokenizer) else { return Ok(true) };
-        let Ok(tables) = self.tables() else { return Ok(true) };
-        tables.trials.fits(source, allowance)
+        let Ok(Some(source)) = source::source(grammar, &self.tokenizer) else { return Ok(Some(0)) };
+        let Ok(tables) = self.tables() else { return Ok(Some(0)) };
+        tables.trials.run(source, allowance)
     }
 
     /// Blocks while it works, so it belongs off the engine's thread.

@@ -1,4 +1,4 @@
-//! Stands in for the trials of a compile on systems other than Linux, where compiles have no limit.
+//! Stands in for the trials of a compile on systems other than Linux with glibc, where compiles have no limit.
 
 use std::process::ExitCode;
 
@@ -19,7 +19,7 @@ impl Trials {
         Self
     }
 
-    pub fn fits(&self, _: String, _: Allowance) -> Result<bool> {
-        Ok(true)
+    pub fn run(&self, _: String, _: Allowance) -> Result<Option<usize>> {
+        Ok(Some(0))
     }
 }

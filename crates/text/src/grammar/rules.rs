@@ -58,8 +58,10 @@ impl Rules {
         Self { matcher, sets, request: request.into(), is_at_start: true }
     }
 
-    pub fn compiled_bytes(&self, choices: usize) -> usize {
-        self.request.compiled_bytes * (1 + choices.min(LANES))
+    /// A trial sees all that a grammar keeps, but not the part of its automaton that the whole vocabulary adds.
+    pub fn compiled_bytes(&self, choices: usize, trial_bytes: usize) -> usize {
+        let automata = self.request.compiled_bytes * (1 + choices.min(LANES));
+        automata.max(trial_bytes * choices.min(1 + LANES))
     }
 
     pub fn grown_bytes(&self) -> usize {

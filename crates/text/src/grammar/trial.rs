@@ -6,10 +6,10 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode, Output, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::{env, fs, io, thread};
+use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail};
 use llguidance::api::TopLevelGrammar;
@@ -54,7 +54,7 @@ pub struct Trials {
     vocab_size: usize,
     eos: Vec<TokenId>,
     words: Vec<(usize, Vec<u8>)>,
-    outcomes: Mutex<HashMap<(blake3::Hash, Allowance), bool>>,
+    outcomes: Mutex<HashMap<(blake3::Hash, Allowance), Option<usize>>>,
 }
 
 impl Trials {
@@ -71,44 +71,42 @@ impl Trials {
         }
     }
 
-    /// Whether the compile of this Lark ends within the allowance, be it with an error.
-    pub fn fits(&self, source: String, allowance: Allowance) -> Result<bool> {
+    /// The bytes that this Lark keeps once compiled, or `None` if its compile does not end within the allowance.
+    pub fn run(&self, source: String, allowance: Allowance) -> Result<Option<usize>> {
         if !IS_HOSTED.load(Relaxed) {
-            return Ok(true);
+            return Ok(Some(0));
         }
         let outcomes = || self.outcomes.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (blake3::hash(source.as_bytes()), allowance);
-        if let Some(&fits) = outcomes().get(&key) {
-            return Ok(fits);
+        if let Some(&outcome) = outcomes().get(&key) {
+            return Ok(outcome);
         }
         let (eos, words) = (self.eos.clone(), self.words.clone());
-        let fits = start_child(&Trial { source, allowance, vocab_size: self.vocab_size, eos, words })
+        let outcome = start_child(&Trial { source, allowance, vocab_size: self.vocab_size, eos, words })
             .context("cannot try the constraint in a child process")?;
         let mut outcomes = outcomes();
         if outcomes.len() >= KEPT_OUTCOMES {
             outcomes.clear();
         }
-        outcomes.insert(key, fits);
-        Ok(fits)
+        outcomes.insert(key, outcome);
+        Ok(outcome)
     }
 }
 
-fn start_child(trial: &Trial) -> Result<bool> {
+fn start_child(trial: &Trial) -> Result<Option<usize>> {
     // This path is the running program even after an upgrade has replaced its file.
     let mut command = Command::new("/proc/self/exe");
-    // Otherwise glibc gives the compile's thread 64 MiB of addresses before the limit is set.
-    command.arg(ARGUMENT).env("MALLOC_ARENA_MAX", "1");
     // A backtrace for each error would count against the limit.
-    command.env("RUST_BACKTRACE", "0").env("RUST_LIB_BACKTRACE", "0");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    command.arg(ARGUMENT).env("RUST_BACKTRACE", "0").env("RUST_LIB_BACKTRACE", "0");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
     let sent = child.stdin.take().expect("it is piped").write_all(&serde_json::to_vec(trial)?);
-    let status = child.wait()?;
+    let Output { status, stdout, .. } = child.wait_with_output()?;
     sent?;
-    // A failed allocation aborts, and so does an overflow of the stack.
+    // A failed allocation aborts, and a stack that cannot grow faults.
     let limits = [Signal::ABORT, Signal::SEGV, Signal::XCPU].map(Signal::as_raw);
     match status.signal() {
-        _ if status.success() => Ok(true),
-        Some(signal) if limits.contains(&signal) => Ok(false),
+        _ if status.success() => Ok(Some(last_number(&stdout).context("it reported no size")?)),
+        Some(signal) if limits.contains(&signal) => Ok(None),
         _ => bail!("it ended with {status}"),
     }
 }
@@ -120,25 +118,38 @@ fn run_child() -> Result<()> {
         all_words[id] = word;
     }
     let factory = factory::new(&all_words, &eos, &[])?;
-    let stack_bytes = allowance.bytes / 4;
-    let compile = move || {
-        limit(allowance.bytes - stack_bytes, allowance.seconds)?;
-        let parser = factory.create_parser(TopLevelGrammar::from_lark(source));
-        // The parent meets the same error, and reports it.
-        llguidance::Matcher::new(parser).compute_mask_or_eos().ok();
-        Ok(())
-    };
-    thread::Builder::new().stack_size(stack_bytes).spawn(compile)?.join().unwrap_or(Ok(()))
+    limit(allowance)?;
+    let before = allocated_bytes();
+    let mut matcher = llguidance::Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(source.clone())));
+    // The parent meets the same error, and reports it.
+    matcher.compute_mask_or_eos().ok();
+    println!("\n{}", allocated_bytes().saturating_sub(before));
+    Ok(())
 }
 
-/// Lets this process map so many more bytes, and run for so many seconds in all.
-fn limit(bytes: usize, seconds: u64) -> Result<()> {
+/// The program's `main` may have printed something first.
+fn last_number(output: &[u8]) -> Option<usize> {
+    String::from_utf8_lossy(output).lines().next_back()?.parse().ok()
+}
+
+#[allow(unsafe_code)]
+fn allocated_bytes() -> usize {
+    // SAFETY: It takes no arguments, and only reads the allocator's counts.
+    let counts = unsafe { libc::mallinfo() };
+    counts.uordblks as usize + counts.hblkhd as usize
+}
+
+/// Lets this process map so many more bytes, which the main thread's stack may take too.
+fn limit(Allowance { bytes, seconds }: Allowance) -> Result<()> {
     let status = fs::read_to_string("/proc/self/status")?;
     let mapped = status.split_once("VmSize:").and_then(|(_, rest)| rest.split_whitespace().next());
     let mapped_kib: u64 = mapped.context("the system does not tell the process's size")?.parse()?;
     // Running into a limit is no crash to report, and a core file would hold the client's grammar.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    for (resource, limit) in [(Resource::As, (mapped_kib << 10) + bytes as u64), (Resource::Cpu, seconds)] {
+    let bytes = bytes as u64;
+    for (resource, limit) in
+        [(Resource::As, (mapped_kib << 10) + bytes), (Resource::Stack, bytes), (Resource::Cpu, seconds)]
+    {
         let maximum = getrlimit(resource).maximum;
         setrlimit(resource, Rlimit { current: Some(limit.min(maximum.unwrap_or(u64::MAX))), maximum })?;
     }

@@ -1,11 +1,12 @@
 //! Where a text can be cut without changing its ids.
 //!
-//! The encoder takes up to 200 bytes of memory for each byte of text, so it gets a long text in pieces. It works in three
+//! The encoder takes up to 300 bytes of memory for each byte of text, so it gets a long text in pieces. It works in three
 //! steps: it finds the added tokens, splits what is between them into words, and merges each word's characters. A cut is
 //! safe if none of the three looks across it. That is worked out here for the steps that real tokenizers have. One with
 //! any other step is cut only before added tokens.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
+use std::ops::Bound::{Included, Unbounded};
 
 use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
@@ -28,9 +29,8 @@ pub struct Cuts {
     added_pairs: HashSet<[char; 2]>,
     /// The text after an added token starts anew, or loses its spaces.
     added_ends: HashSet<char>,
-    /// The added tokens that match wherever they are spelled, and their first characters.
-    sure_tokens: Vec<String>,
-    sure_starts: HashSet<char>,
+    /// The added tokens that match wherever they are spelled.
+    sure_tokens: BTreeSet<String>,
     /// A normalizer may change other characters to ones that an added token has.
     is_ascii_only: bool,
     words: Words,
@@ -65,12 +65,10 @@ impl Cuts {
         };
         let may_skip = has_single_words || encoder.get_encode_special_tokens();
         let sure = added.values().filter(|token| !may_skip && !token.normalized);
-        let sure_tokens: Vec<_> = sure.map(|token| token.content.clone()).collect();
         Self {
             added_pairs: added.values().flat_map(|token| pairs(&token.content)).collect(),
             added_ends: added.values().filter_map(|token| token.content.chars().next_back()).collect(),
-            sure_starts: sure_tokens.iter().filter_map(|token| token.chars().next()).collect(),
-            sure_tokens,
+            sure_tokens: sure.map(|token| token.content.clone()).collect(),
             is_ascii_only: composes && added.values().any(|token| token.normalized),
             words,
         }
@@ -107,9 +105,9 @@ impl Cuts {
         if is_word_end {
             return Some(Cut::BetweenWords);
         }
-        let is_token = !after.is_whitespace()
-            && self.sure_starts.contains(&after)
-            && self.sure_tokens.iter().any(|token| rest.starts_with(token));
+        // This may miss a token that starts a longer one, which only loses a cut.
+        let nearest = self.sure_tokens.range::<str, _>((Unbounded, Included(rest))).next_back();
+        let is_token = !after.is_whitespace() && nearest.is_some_and(|token| rest.starts_with(token));
         is_token.then_some(Cut::BeforeAddedToken)
     }
 }

@@ -16,9 +16,9 @@ fn doubling(levels: usize) -> Value {
     json!({"$ref": "#/$defs/0", "$defs": definitions})
 }
 
-fn peak_kib(process: &Process) -> usize {
+fn kib(process: &Process, key: &str) -> usize {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.0.id())).unwrap();
-    status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    status.split_once(key).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -29,16 +29,18 @@ fn a_compile_that_outgrows_its_memory_is_refused_and_costs_the_server_none() {
         client.post(COMPLETIONS, &json!({"prompt": "a", "max_tokens": 2, "structured_outputs": constraint}))
     };
     assert_eq!(post(json!({"regex": "a+"})).status, 200);
-    let before = peak_kib(&process);
+    let before = kib(&process, "VmHWM:");
     // The child has to know the special token, or it would stop before the costly part.
     let in_lark = format!("start: <|im_start|> %json {}", doubling(14));
     for constraint in [json!({"json": doubling(14)}), json!({"grammar": in_lark})] {
         let answer = post(constraint);
         assert!(answer.status == 400 && answer.text.contains("more than 128 MiB"), "{answer:?}");
     }
-    assert!(peak_kib(&process) < before + (16 << 10));
+    assert!(kib(&process, "VmHWM:") < before + (16 << 10));
 
-    // Its copies take 10 MB, which needs a second trial.
+    // Its compile takes 30 MB, which needs a later trial. The system gets them back afterwards.
+    let before = kib(&process, "RssAnon:");
     let answer = post(json!({"json": doubling(9)}));
     assert_eq!(answer.status, 200, "{answer:?}");
+    wait_until(|| kib(&process, "RssAnon:") < before + (12 << 10));
 }

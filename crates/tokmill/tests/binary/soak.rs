@@ -17,10 +17,9 @@ fn setting(name: &str, default: u64) -> u64 {
 }
 
 fn good(rng: &mut Rng) -> Value {
-    // Few distinct words, or the tokenizer's cache of them would still be filling when the run ends.
     let mut text = "A prefix that many requests share.".repeat(rng.usize(..4));
-    (0..rng.usize(1..20)).for_each(|_| text.extend([' ', rng.char('a'..='e')]));
-    // Nothing is stored, since the store of responses too would still be filling.
+    (0..rng.usize(1..20)).for_each(|_| text.extend([' ', rng.char('a'..='z')]));
+    // Nothing is stored, since the store of responses would still be filling when the run ends.
     let body = json!({
         "prompt": text, "input": text, "messages": [{"role": "user", "content": text}], "store": false,
         "max_tokens": rng.usize(1..120), "seed": rng.u32(..), "stream": rng.bool(),
@@ -78,7 +77,10 @@ fn a_soak_ends_with_no_5xx_no_page_held_flat_memory_and_a_bit_equal_canary() {
     let scratch = Scratch::new();
     let flags =
         "--num-gpu-blocks-override 24 --max-num-seqs 8 --max-num-batched-tokens 48 --scheduling-policy priority";
-    let (process, client) = scratch.serve(flags);
+    let mut command = scratch.command(&format!("serve tiny --platform cpu --port 0 {flags}"));
+    // glibc's caches and arenas for each thread take thousands of requests to fill, which would look like a leak.
+    command.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1");
+    let (process, client) = scratch.start(command);
     let schemas = client.get("/openapi.json").json()["components"]["schemas"].take();
     let members = schemas.as_object().unwrap().values().filter_map(|schema| schema["properties"].as_object());
     let fields: Vec<String> = members.flat_map(|members| members.keys().cloned()).collect();

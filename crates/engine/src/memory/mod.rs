@@ -6,6 +6,8 @@
 //! Whoever waits for memory holds nothing that a holder of that memory may wait for: no other reservation on the budget,
 //! no worker thread, and no place in a stage. So every wait ends.
 
+mod trim;
+
 use std::sync::{Arc, LazyLock, Mutex};
 
 use futures_util::future::select_all;
@@ -28,6 +30,8 @@ pub struct Budget {
     small: Pool,
     medium: Pool,
     large: Pool,
+    /// Whether what reservations give back has been freed, so that the system can have it.
+    is_freed: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -72,6 +76,7 @@ impl Budget {
             small: Pool::new(part / 8, part),
             medium: Pool::new(3 * part, 3 * part),
             large: Pool::new(usize::MAX, bytes - 3 * part),
+            is_freed: true,
         }
     }
 
@@ -79,7 +84,8 @@ impl Budget {
     /// large model can outgrow [`SHARED`]. So like KV they are sized with the model: for the tokens that the engine holds.
     pub fn for_embeddings(info: &Info, token_bytes: usize) -> Self {
         let tokens = (info.pages * PAGE_TOKENS).max(info.max_model_len);
-        Self::new(tokens.saturating_mul(token_bytes).min(EMBEDDING_BYTES))
+        // Embeddings stay in the cache of pictures.
+        Self { is_freed: false, ..Self::new(tokens.saturating_mul(token_bytes).min(EMBEDDING_BYTES)) }
     }
 
     /// The most that one reservation takes of it, however large that is.
@@ -124,6 +130,27 @@ struct Held {
     overflow: OwnedSemaphorePermit,
 }
 
+impl Inner {
+    fn shrink_to(&self, bytes: usize) {
+        let shared = bytes.saturating_sub(self.own_bytes);
+        if let Some(Held { main, overflow }) = &mut *lock(&self.held) {
+            for (permit, kept) in [(main, shared), (overflow, self.budget.overflow(shared))] {
+                let spare = permit.num_permits().saturating_sub(kept);
+                if self.budget.is_freed {
+                    trim::count_freed(spare);
+                }
+                drop(permit.split(spare));
+            }
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.shrink_to(0);
+    }
+}
+
 impl Reservation {
     /// Makes it at least this large, if that needs no wait.
     pub fn try_grow_to(&self, bytes: usize) -> Result<(), Error> {
@@ -163,12 +190,7 @@ impl Reservation {
     }
 
     pub fn shrink_to(&self, bytes: usize) {
-        let Inner { budget, own_bytes, held } = &*self.0;
-        let shared = bytes.saturating_sub(*own_bytes);
-        if let Some(Held { main, overflow }) = &mut *lock(held) {
-            drop(main.split(main.num_permits().saturating_sub(shared)));
-            drop(overflow.split(overflow.num_permits().saturating_sub(budget.overflow(shared))));
-        }
+        self.0.shrink_to(bytes);
     }
 
     /// Whether this much needs nothing of the budget.
