@@ -296,7 +296,9 @@ def run(name: str, command: list[str], seconds: float) -> bool:
     with serve([*command, *scenarios()[name].flags]) as server:
         slow_grammar = asyncio.run(slowest_grammar(server.url)) if name == "slow-grammar" else ""
         scenario = scenarios(slow_grammar, asyncio.run(long_token(server.url)))[name]
-        usual, _ = asyncio.run(measure(server.url, [scenario.ordinary] * scenario.clients, None, seconds))
+        # Watching takes some time of a core, so both measurements have it.
+        with server.watch_memory():
+            usual, _ = asyncio.run(measure(server.url, [scenario.ordinary] * scenario.clients, None, seconds))
         if scenario.blocks_log:
             server.reads_log.clear()
         hostile = list(itertools.islice(itertools.cycle(scenario.hostile), scenario.clients))

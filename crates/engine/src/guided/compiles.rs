@@ -221,11 +221,11 @@ mod tests {
     }
 
     #[test]
-    fn a_large_grammar_waits_for_memory_while_an_ordinary_one_needs_none() {
+    fn a_large_grammar_waits_for_memory_while_an_ordinary_one_goes_on() {
         let budget = Budget::default();
         let compiles = compiles(&budget);
-        let others: Vec<_> = (0..224).map(|_| budget.reservation(0)).collect();
-        others.iter().for_each(|other| other.try_grow_to(1 << 20).unwrap());
+        let others = budget.reservation(0);
+        others.try_grow_to(budget.most_bytes()).unwrap();
         let start = |constraint: Constraint, may_wait| {
             let (done, compiled) = channel();
             compiles.start(constraint.into(), Client { hold: None, may_wait, done });
