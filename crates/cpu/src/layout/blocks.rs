@@ -7,7 +7,7 @@
 //! - its codes, as vectors in which each output channel has 4 bytes. Unpacked, they are 8 vectors, for 4 input channels
 //!   each. Packed, the first vectors hold the low 2, 4 or 8 bits of all, and further ones hold the higher bits.
 
-use tokmill_program::quant::{Block, RUN, Scheme};
+use tokmill_program::quant::{Block, RUN, Scheme, Zero};
 
 use super::matrix::LANES;
 
@@ -101,8 +101,13 @@ impl BlockLayout {
             let mut block = Block::empty(self.0);
             let first = index * self.0.block_runs();
             let header = &panel[self.places(first).0..];
-            block.scale = get(header, lane, self.0.scale.bytes());
-            block.zero = get(&header[self.zeros_at()..], lane, self.0.zero.bytes()) as u16;
+            block.scale = self.0.scale.read(&header[lane * self.0.scale.bytes()..]);
+            let zeros = &header[self.zeros_at()..];
+            block.zero = match self.0.zero {
+                Zero::Symmetric => 0,
+                Zero::Point => zeros[lane].into(),
+                Zero::Offset => u16::from_le_bytes(zeros.as_chunks().0[lane]),
+            };
             for (run, codes) in block.codes.as_chunks_mut::<RUN>().0[..out.len().div_ceil(RUN)].iter_mut().enumerate() {
                 let stored = &panel[self.places(first + run).1..][..self.run_bytes()];
                 let (factors, vectors) = stored.split_at(self.factors_bytes());
@@ -112,7 +117,7 @@ impl BlockLayout {
                 for (quad, codes) in codes.as_chunks_mut().0.iter_mut().enumerate() {
                     let mut word = 0;
                     for field in self.fields(quad).into_iter().filter(|field| field.bits > 0) {
-                        let stored = get(&vectors[field.vector * VECTOR_BYTES..], lane, 4);
+                        let stored = u32::from_ne_bytes(vectors.as_chunks().0[field.vector * LANES + lane]);
                         word |= (stored >> field.from & field.mask()) << field.to;
                     }
                     *codes = word.to_ne_bytes();
@@ -129,11 +134,6 @@ fn put(vector: &mut [u8], lane: usize, bytes: usize, bits: u32) {
     for at in 0..bytes {
         vector[lane * bytes + at] = (bits >> (8 * at)) as u8;
     }
-}
-
-#[inline(always)]
-fn get(vector: &[u8], lane: usize, bytes: usize) -> u32 {
-    vector[lane * bytes..][..bytes].iter().rfold(0, |bits, &byte| bits << 8 | u32::from(byte))
 }
 
 impl Field {
