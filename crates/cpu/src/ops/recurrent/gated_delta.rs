@@ -1,8 +1,9 @@
 //! Linear attention by the gated delta rule. A task has one value head of one span.
 //!
 //! The columns of a head's matrix do not depend on each other. So a tile of 32 columns goes through all the span's tokens
-//! while it stays in the first-level cache, and then the next tile does. A lane is a column, and it sums the key channels
-//! in order, with no fused multiply-add, so every path gives the same bits.
+//! while it stays in the first-level cache, and then the next tile does. A token takes one pass over the tile, which
+//! updates it, and reads it with that token's query and the next one's key. A lane is a column, and it sums the key
+//! channels in order, with no fused multiply-add, so every path gives the same bits.
 
 use std::cell::RefCell;
 
@@ -141,6 +142,8 @@ impl GatedDelta {
             Some(pages) => unsafe { memory.read(pages, stored_at, state.as_flattened_mut()) },
             None => state.fill([0.0; COLUMNS]),
         }
+        let key = |token: usize| &scratch.keys[token * key_dim..][..key_dim];
+        let mut recalled = recall(state, key(0));
         for (token, position) in (replay.first..span.end() + 1).enumerate() {
             for &(_, pages) in replay.saves.iter().filter(|save| save.0 == position) {
                 // SAFETY: the caller's contract.
@@ -149,16 +152,25 @@ impl GatedDelta {
             if position == span.end() {
                 break;
             }
-            let key = &scratch.keys[token * key_dim..][..key_dim];
-            update(state, key, &scratch.values[token * self.tiles() + tile], scratch.gates[token]);
-            if position >= span.start {
-                let result = recall(state, &scratch.queries[token * key_dim..][..key_dim]);
-                let row = sequence.first_row + position - span.start;
-                let at = row * stride(self.shape.value_width()) + head * value_dim + tile * COLUMNS;
-                let columns = COLUMNS.min(value_dim - tile * COLUMNS);
-                // SAFETY: the caller's contract.
-                unsafe { out.part(at, columns) }.copy_from_slice(&result[..columns]);
+            let Gates { kept, strength } = scratch.gates[token];
+            let mut deltas = scratch.values[token * self.tiles() + tile];
+            for (delta, recalled) in deltas.iter_mut().zip(recalled) {
+                *delta = strength * (*delta - kept * recalled);
             }
+            // After the last token, nothing uses what is recalled.
+            let next_key = key((token + 1).min(scratch.gates.len() - 1));
+            if position < span.start {
+                [recalled] = update(state, kept, key(token), deltas, [next_key]);
+                continue;
+            }
+            let query = &scratch.queries[token * key_dim..][..key_dim];
+            let result;
+            [recalled, result] = update(state, kept, key(token), deltas, [next_key, query]);
+            let row = sequence.first_row + position - span.start;
+            let at = row * stride(self.shape.value_width()) + head * value_dim + tile * COLUMNS;
+            let columns = COLUMNS.min(value_dim - tile * COLUMNS);
+            // SAFETY: the caller's contract.
+            unsafe { out.part(at, columns) }.copy_from_slice(&result[..columns]);
         }
     }
 }
@@ -175,21 +187,32 @@ fn recall(state: &[Columns], x: &[f32]) -> Columns {
     sums
 }
 
-/// Decays the state, and moves what it recalls for `key` towards `value`.
+/// `S = kept * S + key * deltas^T`, and then `S^T x` for each of `probes`.
+///
+/// The order of those sums also keeps the compiler from vectorising across the key channels, with slow gathers.
 #[inline(always)]
-fn update(state: &mut [Columns], key: &[f32], value: &Columns, Gates { kept, strength }: Gates) {
-    let mut deltas = recall(state, key);
-    for (delta, value) in deltas.iter_mut().zip(value) {
-        *delta = strength * (value - kept * *delta);
-    }
-    for (entries, key) in state.iter_mut().zip(key) {
-        // With the row in a local, the compiler vectorises across the columns, and not across the key channels.
+fn update<const N: usize>(
+    state: &mut [Columns],
+    kept: f32,
+    key: &[f32],
+    deltas: Columns,
+    probes: [&[f32]; N],
+) -> [Columns; N] {
+    let mut sums = [[0.0; COLUMNS]; N];
+    for (channel, (entries, key)) in state.iter_mut().zip(key).enumerate() {
         let mut row = *entries;
         for (entry, delta) in row.iter_mut().zip(deltas) {
             *entry = *entry * kept + key * delta;
         }
         *entries = row;
+        for (sums, probe) in sums.iter_mut().zip(probes) {
+            let x = probe[channel];
+            for (sum, entry) in sums.iter_mut().zip(row) {
+                *sum += entry * x;
+            }
+        }
     }
+    sums
 }
 
 #[inline(always)]
