@@ -145,7 +145,7 @@ impl Platform for CpuWith {
             page_bytes: lowered.page_bytes(),
             most_pages: u32::MAX as usize,
             groups,
-            remedy: "add --quantization int8, or serve a smaller model",
+            remedy: "add --quantization int8 if its weights are not quantised, or serve a smaller model",
         };
         let pages = budget.pages(options)?;
         let decoders = lowered.load(pages, self.workers()?)?;
