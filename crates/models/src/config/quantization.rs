@@ -154,6 +154,7 @@ fn compressed_tensors(scheme: &Json) -> Result<Quantization> {
         match (kind.as_str(), bits) {
             ("float", 8) => {
                 one_of(&weights, "strategy", &["tensor", "channel", "block"])?;
+                weights.expect("symmetric", true)?;
                 all.fp8_block = all.fp8_block.or(block(&weights, "block_structure")?);
             }
             ("float", 4) => {

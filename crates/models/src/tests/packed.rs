@@ -117,6 +117,17 @@ fn each_tensor_that_is_missing_or_of_another_shape_or_type_is_named() {
 }
 
 #[test]
+fn missing_zero_points_are_named_though_a_symmetric_scheme_of_the_same_size_would_fit() {
+    let (mut checkpoint, values) = sample("w4a16-zero-points");
+    let groups = &mut checkpoint.config["quantization_config"]["config_groups"];
+    groups["group_1"] = groups["group_0"].clone();
+    groups["group_1"]["targets"] = json!(["other"]);
+    groups["group_1"]["weights"]["symmetric"] = json!(true);
+    assert_eq!(all_values(&read(&checkpoint)), values);
+    assert_mentions(&error(&checkpoint.without("layer.weight_zero_point")), &["layer.weight_zero_point", "missing"]);
+}
+
+#[test]
 fn a_tensor_with_impossible_values_is_named() {
     for (layout, part) in [
         ("awq", "scales"),
@@ -151,7 +162,8 @@ fn tensors_that_the_config_does_not_describe_are_refused() {
 
 #[test]
 fn a_scheme_that_cannot_be_read_is_refused_by_its_config_alone() {
-    let cases: [(&str, &str, Value, &[&str]); 14] = [
+    let asymmetric_fp8 = json!({"type": "float", "num_bits": 8, "symmetric": false});
+    let cases: [(&str, &str, Value, &[&str]); 15] = [
         ("gptq", "/bits", json!(3), &["bits is 3"]),
         ("gptq", "/group_size", json!(16), &["group_size is 16"]),
         ("gptq", "/group_size", json!(0), &["group_size is 0"]),
@@ -162,6 +174,7 @@ fn a_scheme_that_cannot_be_read_is_refused_by_its_config_alone() {
         ("awq", "/bits", json!(8), &["bits is 8"]),
         ("w8a16", "/config_groups/group_0/format", json!("int-quantized"), &["format", "int-quantized"]),
         ("w4a16", "/config_groups/group_0/weights/strategy", json!("tensor"), &["strategy", "`tensor`"]),
+        ("w8a16-zero-points", "/config_groups/group_0/weights", asymmetric_fp8, &["symmetric"]),
         ("nvfp4", "/config_groups/group_0/weights/group_size", json!(64), &["group_size is 64"]),
         ("nvfp4", "/config_groups/group_0/weights/symmetric", json!(false), &["symmetric"]),
         ("modelopt", "/quant_algo", json!("NVFP4_AWQ"), &["quant_algo", "NVFP4_AWQ"]),

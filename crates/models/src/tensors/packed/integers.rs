@@ -60,11 +60,8 @@ pub fn compressed_tensors(parts: &Parts, kinds: &[Integers]) -> Result<Groups> {
         ensure!(is_right, "the tensor {shape} holds {stored:?}, but the config implies {:?}", parts.shape);
     }
     let zeros = name("zero_point");
-    let is_asymmetric = |kind: &Integers| !kind.is_symmetric;
-    let has_zeros = match parts.get(&zeros) {
-        Some(_) => matrix.kinds.iter().any(is_asymmetric),
-        None => matrix.kinds.iter().all(is_asymmetric),
-    };
+    // Where a symmetric kind fits too, a layer that has lost its zero points would look like one of that.
+    let has_zeros = matrix.kinds.iter().any(|kind| !kind.is_symmetric);
     let words = (parts.rows() * bits).div_ceil(32);
     let stored = has_zeros.then(|| parts.take(&zeros, &[Dtype::I32], &[words, groups])).transpose()?;
     let shape = [groups, parts.rows()];
