@@ -1,4 +1,4 @@
-// out = factor * x * weights^T + bias, for one piece of a matrix or of all experts' matrices. This is what
+// out = factor * x * weights^T + bias, for one piece of a matrix or of experts' matrices. This is what
 // matmul_slices.wgsl and matmul_panels.wgsl share. In both, a workgroup computes TILES tiles of 8 channels for a group
 // of ROWS rows. matmul_rows.wgsl or matmul_windows.wgsl says what a row's inputs are.
 //
@@ -28,11 +28,24 @@ fn start_of(group: u32, index: u32) -> u32 {
     return input_start(args.first_row + select(row, row_of(group, 0), row == NONE) / args.rows_per_input);
 }
 
-fn first_tile_of(group: vec3u) -> u32 {
-    if args.top_k > 0 {
-        return routes[row_of(group.x, 0)].index * args.tiles + group.y * TILES;
+// The slot of a group's expert. It is NONE if the group has no rows, or another piece has that expert.
+fn slot_of_group(group: u32) -> u32 {
+    let row = row_of(group, 0);
+    if row == NONE {
+        return NONE;
     }
-    return group.y * TILES;
+    if args.top_k == 0 {
+        return 0;
+    }
+    return slot_of(routes[row].index);
+}
+
+// The inputs that go with a row of weights' values from `4 * index` on.
+fn inputs_for(slot: u32, start: u32, index: u32) -> vec4f {
+    if IS_REORDERED == 1 {
+        return gather(start, columns_of(slot, index));
+    }
+    return input_quad(start, index);
 }
 
 // `index` and `own_channel` count within the workgroup.

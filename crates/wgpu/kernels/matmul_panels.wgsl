@@ -21,13 +21,13 @@ struct Share {
     inputs: array<vec4f, 4>,
 }
 
-fn fetch(id: u32, channel: Channel, starts: array<u32, 4>, run: u32) -> Share {
+fn fetch(id: u32, slot: u32, channel: Channel, starts: array<u32, 4>, run: u32) -> Share {
     var share: Share;
     @unroll for (var i = 0u; i < 2; i++) {
         share.weights[i] = eight(channel, run, id / CHANNELS * 2 + i);
     }
     @unroll for (var i = 0u; i < 4; i++) {
-        share.inputs[i] = input_quad(starts[i], run * RUN_QUADS + id % RUN_QUADS);
+        share.inputs[i] = inputs_for(slot, starts[i], run * RUN_QUADS + id % RUN_QUADS);
     }
     return share;
 }
@@ -46,10 +46,12 @@ fn publish(id: u32, share: Share) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
     let group = in_launch(dispatched);
-    if row_of(group.x, 0) == NONE {
+    let slot = slot_of_group(group.x);
+    if slot == NONE {
         return;
     }
-    let channel = Channel((first_tile_of(group) + id % CHANNELS / LANES) * args.tile_quads, id % LANES);
+    let first_tile = slot * args.tiles + group.y * TILES;
+    let channel = Channel((first_tile + id % CHANNELS / LANES) * args.tile_quads, id % LANES);
     var starts: array<u32, 4>;
     @unroll for (var i = 0u; i < 4; i++) {
         starts[i] = start_of(group.x, (i * THREADS + id) / RUN_QUADS);
@@ -58,7 +60,7 @@ fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_inde
     let across = id % 32 / 4 * 2 + id % 2;
     let down = id / 32 * 2 + id / 2 % 2;
 
-    var share = fetch(id, channel, starts, 0);
+    var share = fetch(id, slot, channel, starts, 0);
     var totals = array<vec4f, 8>();
     for (var slice = 0u; slice < min(SLICES, args.runs); slice++) {
         var sums = array<vec4f, 8>();
@@ -67,7 +69,7 @@ fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_inde
             publish(id, share);
             workgroupBarrier();
             let next = select(min(slice + 1, args.runs - 1), run + SLICES, run + SLICES < args.runs);
-            share = fetch(id, channel, starts, next);
+            share = fetch(id, slot, channel, starts, next);
             @unroll for (var quad = 0u; quad < 8; quad++) {
                 var w: array<vec4f, 4>;
                 @unroll for (var c = 0u; c < 4; c++) {

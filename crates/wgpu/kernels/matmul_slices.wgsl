@@ -10,10 +10,11 @@ var<workgroup> partial: array<f32, ROWS * THREADS>;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_index) id: u32) {
     let group = in_launch(dispatched);
-    if row_of(group.x, 0) == NONE {
+    let slot = slot_of_group(group.x);
+    if slot == NONE {
         return;
     }
-    let first_tile = first_tile_of(group);
+    let first_tile = slot * args.tiles + group.y * TILES;
     var starts: array<u32, ROWS>;
     @unroll for (var r = 0u; r < ROWS; r++) {
         starts[r] = start_of(group.x, r);
@@ -31,7 +32,7 @@ fn main(@builtin(workgroup_id) dispatched: vec3u, @builtin(local_invocation_inde
             @unroll for (var p = 0u; p < AHEAD; p++) {
                 @unroll for (var r = 0u; r < ROWS; r++) {
                     let at = run * (RUN / 4) + 2 * (first_part + p);
-                    let input = Eight(input_quad(starts[r], at), input_quad(starts[r], at + 1));
+                    let input = Eight(inputs_for(slot, starts[r], at), inputs_for(slot, starts[r], at + 1));
                     @unroll for (var t = 0u; t < TILES; t++) {
                         sums[r][t] = add_products(sums[r][t], w[p][t].low, input.low);
                         sums[r][t] = add_products(sums[r][t], w[p][t].high, input.high);

@@ -9,12 +9,16 @@ fn input_start(row: u32) -> u32 {
 }
 
 fn input_quad(start: u32, quad: u32) -> vec4f {
+    return gather(start, 4 * quad + IOTA);
+}
+
+fn gather(start: u32, columns: vec4u) -> vec4f {
     var values = vec4f();
     @unroll for (var i = 0u; i < 4; i++) {
-        let tap = (4 * quad + i) / args.x_width;
+        let tap = columns[i] / args.x_width;
         let row = covered[start + min(tap, args.taps - 1)];
         if tap < args.taps && row != NONE {
-            let at = row * args.x_stride + args.x_column + (4 * quad + i) % args.x_width;
+            let at = row * args.x_stride + args.x_column + columns[i] % args.x_width;
             values[i] = x[at / 4][at % 4];
         }
     }

@@ -1,4 +1,5 @@
-// Reads weights in the layout that plan/weights.rs defines. Every value comes out exactly as the checkpoint means it.
+// Reads weights in the layout that plan/weights.rs and plan/piece.rs define. Every value comes out exactly as the
+// checkpoint means it.
 //
 // BITS, QUADS            Of a float or a code, and the quads of a run.
 // IS_F16                 Whether floats or scales of 16 bits are f16, and not bf16.
@@ -7,6 +8,8 @@
 // ZERO                   The code that stands for 0 in every block, or else 0.
 // PARTS, FACTORS         A run has this many parts, each with this many factors. They are E4M3 if IS_FP8, or else i8.
 // PER_UNIT, LEVELS_N     Unless the first is 0, a code chooses a signed byte of these words, which is divided by it.
+// SLOT_QUADS             Of the piece's slots. It is 0 if the piece has all experts.
+// IS_REORDERED           Whether a row's values are in the order that `columns_of` gives.
 
 @group(0) @binding(0) var<storage, read> weights: array<vec4u>;
 
@@ -19,6 +22,19 @@ struct Eight {
 struct Channel {
     tile: u32,
     lane: u32,
+}
+
+// Which of the piece's experts this one of the layer's is, or NONE.
+fn slot_of(expert: u32) -> u32 {
+    if SLOT_QUADS == 0 {
+        return expert;
+    }
+    return weights[args.tables_at + expert / 4][expert % 4];
+}
+
+// The columns of a row's values from `4 * index` on, if the piece is reordered.
+fn columns_of(slot: u32, index: u32) -> vec4u {
+    return weights[args.tables_at + SLOT_QUADS + slot * args.runs * (RUN / 4) + index];
 }
 
 fn quad(channel: Channel, run: u32, index: u32) -> vec4u {

@@ -1,14 +1,13 @@
 //! A plan while it is being made: its launches so far, and where each value is.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use tokmill_program::{Caches, Op, Program, Rope, Value, Window};
 use tokmill_runtime::Options;
 
 use crate::kernels::abi::{Draw, Entry, Place, Size};
-use crate::plan::{Buffer, Capacity, Content, Index, Launch, Layout, Plan, Rows, padded};
+use crate::plan::{Buffer, Capacity, Content, Index, Launch, Piece, Plan, Rows, padded};
 
 /// What a GPU allows. Tests ask for less.
 #[derive(Clone, Copy)]
@@ -44,8 +43,8 @@ pub struct Held {
 /// Matrices with the same input, one below the other, as they are on the device.
 #[derive(Clone)]
 pub struct Stack {
-    /// Each has some of the output channels.
-    pub pieces: Vec<(Buffer, Layout, Range<usize>)>,
+    /// Each has some of the output channels, of some of the experts.
+    pub pieces: Vec<(Buffer, Piece)>,
     /// Where each matrix starts among the output channels, and then where the last ends.
     pub starts: Vec<usize>,
     pub experts: usize,

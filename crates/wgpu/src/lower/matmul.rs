@@ -83,9 +83,7 @@ impl Builder<'_> {
     pub fn stack(&mut self, experts: &[Vec<Weight>]) -> Result<Stack> {
         let mut pieces = Vec::new();
         for piece in Piece::cut(experts, self.limits.piece_bytes)? {
-            let layout = piece.layout;
-            let channels = piece.channels.clone();
-            pieces.push((self.plan.constant(Content::Weights(piece)), layout, channels));
+            pieces.push((self.plan.constant(Content::Weights(piece.clone())), piece));
         }
         Ok(Stack { pieces, starts: starts(&experts[0]), experts: experts.len() })
     }
@@ -101,15 +99,12 @@ impl Builder<'_> {
     pub fn embed(&mut self, value: Value, table: &Weight) -> Result<()> {
         let stack = self.dense_stack(vec![table.clone()])?;
         let out = self.result(value, Rows::Tokens);
-        for (weights, layout, channels) in &stack.pieces {
+        for (weights, piece) in &stack.pieces {
             self.launches.push(Launch {
                 name: "embed",
                 kernel: EMBED,
-                constants: layout.constants(),
-                args: args![
-                    runs: layout.runs, tile_quads: layout.tile_quads(), tiles: channels.len() / LANES,
-                    first_channel: channels.start, stride: out.stride,
-                ],
+                constants: piece.constants(),
+                args: [piece.args(), args![width: table.cols, stride: out.stride]].concat(),
                 buffers: vec![*weights, Buffer::Places, out.buffer],
                 grid: Grid::Rows(Rows::Tokens, 1),
             });
@@ -184,8 +179,12 @@ impl Builder<'_> {
         let top_k = rows.top_k();
         let rows_per_input = if x.rows.top_k() == 0 { top_k.max(1) } else { 1 };
         let most_rows = self.capacity(rows) / top_k.max(1);
-        for (weights, layout, channels) in &stack.pieces {
-            let tiles = channels.len() / LANES;
+        let args = args![
+            x_stride: x.stride, x_column: x.column, out_stride: out.stride, first_row: rows.first(), most_rows,
+            of_picks: x.rows == Rows::Picks, top_k, factor, rows_per_input,
+        ];
+        for (weights, piece) in &stack.pieces {
+            let layout = &piece.layout;
             for shape in shapes {
                 let shape = shape.clone().adapted_to(layout);
                 let own =
@@ -193,14 +192,10 @@ impl Builder<'_> {
                 let mut launch = Launch {
                     name,
                     kernel: if shape.is_panels() { MATMUL_PANELS } else { MATMUL_SLICES },
-                    constants: [layout.constants(), own.into()].concat(),
-                    args: args![
-                        runs: layout.runs, tile_quads: layout.tile_quads(), tiles, first_channel: channels.start,
-                        x_stride: x.stride, x_column: x.column, out_stride: out.stride, first_row: rows.first(),
-                        most_rows, of_picks: x.rows == Rows::Picks, top_k, factor, rows_per_input,
-                    ],
+                    constants: [piece.constants(), own.into()].concat(),
+                    args: [piece.args(), args.clone()].concat(),
                     buffers: vec![*weights, x.buffer, bias, routes, order, out.buffer],
-                    grid: Grid::Groups(shape.groups(rows, stack.experts), tiles / shape.tiles),
+                    grid: Grid::Groups(shape.groups(rows, stack.experts), piece.tiles() / shape.tiles),
                 };
                 if let Inputs::Windows { covered, taps, width } = inputs {
                     launch.kernel = CONV;

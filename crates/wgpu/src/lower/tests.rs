@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use tokmill_conformance::weights;
 use tokmill_program::{Activation, Attention, Expert, Format, Op, Program, Rope, Storage, Value, Weight};
 use tokmill_runtime::{Batching, Fusion, Options};
 
 use super::{Limits, decoder, encoder};
-use crate::plan::{Buffer, Capacity, Launch, Plan};
+use crate::plan::{Buffer, Capacity, Launch, Piece, Plan};
 
 const VOCAB: usize = 151_936;
 
@@ -233,5 +234,17 @@ fn heads_that_no_kernel_takes_are_refused_with_their_width() {
         model.head(attended);
         let error = try_plan(&model.program, &options()).err().expect("it is refused");
         assert!(error.to_string().contains(&format!("values of {head_dim}")), "{error}");
+    }
+}
+
+#[test]
+fn reordered_matrices_and_unlike_experts_take_about_the_bytes_of_their_files() {
+    let values = vec![1.0; 512 * 512];
+    let stored = |storage: weights::Storage| storage.store("", 512, &values);
+    let mixed = [weights::GPTQ_DESC_ACT, weights::AWQ, weights::NVFP4].map(|storage| vec![stored(storage)]);
+    for experts in [&mixed[..1], &mixed[..]] {
+        let bytes: usize = Piece::cut(experts, usize::MAX).unwrap().iter().map(Piece::bytes).sum();
+        let bits = 8.0 * bytes as f32 / (experts.len() * values.len()) as f32;
+        assert!((4.0..4.6).contains(&bits), "{bits}");
     }
 }

@@ -4,6 +4,7 @@ mod buffer;
 mod capacity;
 mod index;
 mod launch;
+mod piece;
 mod tiling;
 mod weights;
 
@@ -17,8 +18,9 @@ pub use self::buffer::{ALIGN, Buffer, history_stride, mask_words, padded, table_
 pub use self::capacity::Capacity;
 pub use self::index::Index;
 pub use self::launch::{Grid, Groups, Launch, Rows};
+pub use self::piece::{Piece, starts};
 pub use self::tiling::{BLOCK_KEYS, MOST_QUERIES, Pairing, Queries, Tiling};
-pub use self::weights::{LANES, Layout, Piece, starts};
+pub use self::weights::{LANES, Layout};
 
 pub enum Content {
     Floats(Vec<f32>),

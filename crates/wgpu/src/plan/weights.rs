@@ -7,28 +7,24 @@
 //! |---|---|---|
 //! | Quads, of 16 bytes | Run | Its floats, its 8-bit codes, or the low four bits of its codes |
 //! | Side words | Low-bit block | Its scale and its zero point or offset; its factors; the top bits of 5- and 6-bit codes |
-//!
-//! Two kinds of low-bit weight are rounded to bf16 instead: one whose blocks have its inputs in an order of their own,
-//! and an expert whose layout is not that of the others.
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
-use half::bf16;
 use tokmill_program::quant::{Block, Codes, Number, RUN, Scheme, Zero};
 use tokmill_program::{Format, Weight};
 
-use super::buffer::{ALIGN, padded};
 use crate::kernels::Constants;
 
 pub const LANES: usize = 8;
-const QUAD: usize = 16;
+pub const QUAD: usize = 16;
 
 /// How the tiles of some matrix are laid out.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
     pub runs: usize,
     values: Values,
+    /// Whether its runs have the inputs in an order of their own.
+    pub is_reordered: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,21 +36,14 @@ enum Values {
 }
 
 impl Layout {
-    fn of(weight: &Weight) -> Self {
-        let values = match (&weight.format, weight.format.scheme()) {
-            (Format::F32, _) => Values::F32,
-            (Format::F16, _) => Values::F16,
-            (format, Some(scheme)) if format.order().is_none() => Values::Codes(scheme),
-            _ => Values::Bf16,
+    pub fn of(weight: &Weight) -> Self {
+        let values = match &weight.format {
+            Format::F32 => Values::F32,
+            Format::F16 => Values::F16,
+            Format::Bf16 => Values::Bf16,
+            format => Values::Codes(format.scheme().expect("a program with FP8 weights is refused")),
         };
-        Self { runs: weight.cols.div_ceil(RUN), values }
-    }
-
-    /// The one for the matrix at this place in each expert's stack.
-    fn shared(experts: &[Vec<Weight>], place: usize) -> Self {
-        let first = Self::of(&experts[0][place]);
-        let is_shared = experts.iter().all(|stack| Self::of(&stack[place]) == first);
-        if is_shared { first } else { Self { values: Values::Bf16, ..first } }
+        Self { runs: weight.cols.div_ceil(RUN), values, is_reordered: weight.format.order().is_some() }
     }
 
     fn scheme(&self) -> Option<Scheme> {
@@ -131,24 +120,20 @@ impl Layout {
             ("LEVELS_1", levels[1]),
             ("LEVELS_2", levels[2]),
             ("LEVELS_3", levels[3]),
+            ("IS_REORDERED", self.is_reordered.into()),
         ]
     }
 
     /// Puts rows in the lanes of a tile of zeros.
-    fn pack(&self, weight: &Weight, rows: Range<usize>, tile: &mut [u8]) {
+    pub fn pack(&self, weight: &Weight, rows: Range<usize>, tile: &mut [u8]) {
         let (quads, side) = tile.split_at_mut(LANES * self.runs * self.quads() * QUAD);
         let quads = quads.as_chunks_mut::<QUAD>().0;
         if self.is_quantised() {
             let side = side.as_chunks_mut().0;
             weight
                 .unpack(rows.clone(), |row, index, block| self.pack_block(block, index, row - rows.start, quads, side));
-        } else if weight.format.scheme().is_none() && Self::of(weight) == *self {
-            rows.enumerate().for_each(|(lane, row)| pack_floats(weight.row_bytes(row), lane, quads));
         } else {
-            for (lane, values) in weight.values(rows).chunks(weight.cols).enumerate() {
-                let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()).collect();
-                pack_floats(&bytes, lane, quads);
-            }
+            rows.enumerate().for_each(|(lane, row)| pack_floats(weight.row_bytes(row), lane, quads));
         }
     }
 
@@ -197,65 +182,4 @@ fn pack_floats(bytes: &[u8], lane: usize, quads: &mut [[u8; QUAD]]) {
 /// A word of the `bits` bits from `from` up of each code, the first lowest.
 fn fields(codes: &[u8], from: usize, bits: usize) -> [u8; 4] {
     codes.iter().rfold(0, |word, &code| word << bits | u32::from(code >> from) & ((1 << bits) - 1)).to_le_bytes()
-}
-
-/// Some channels of a stack of matrices, for each expert in turn. It fits in one binding.
-pub struct Piece {
-    pub layout: Layout,
-    pub channels: Range<usize>,
-    /// For each expert, the whole stack. A dense layer has one expert.
-    experts: Vec<Vec<Weight>>,
-}
-
-/// Where each matrix of a stack starts among the channels, and then where the stack ends.
-pub fn starts(stack: &[Weight]) -> Vec<usize> {
-    (0..=stack.len()).map(|count| stack[..count].iter().map(|weight| padded(weight.rows)).sum()).collect()
-}
-
-impl Piece {
-    /// The fewest pieces, of which none mixes layouts or has more than `most_bytes`.
-    pub fn cut(experts: &[Vec<Weight>], most_bytes: usize) -> Result<Vec<Self>> {
-        let stack = &experts[0];
-        for (weight, first) in experts.iter().flat_map(|own| own.iter().zip(stack)) {
-            let is_alike = (weight.rows, weight.cols) == (first.rows, first.cols);
-            ensure!(is_alike, "the wgpu platform needs experts of one shape, but has {weight:?} and {first:?}");
-        }
-        let mut pieces = Vec::new();
-        let starts = starts(stack);
-        let layouts: Vec<_> = (0..stack.len()).map(|place| (place, Layout::shared(experts, place))).collect();
-        for alike in layouts.chunk_by(|a, b| a.1 == b.1) {
-            let (place, layout) = alike[0];
-            let start = starts[place];
-            let end = starts[place + alike.len()];
-            let most = most_bytes / (experts.len() * layout.tile_bytes() * ALIGN / LANES) * ALIGN;
-            ensure!(most > 0, "{ALIGN} rows of {:?} do not fit in the {most_bytes} bytes of a binding", stack[place]);
-            let piece = |first| Self { layout, channels: first..end.min(first + most), experts: experts.into() };
-            pieces.extend((start..end).step_by(most).map(piece));
-        }
-        Ok(pieces)
-    }
-
-    /// Of each expert.
-    pub fn tiles(&self) -> usize {
-        self.channels.len() / LANES
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.experts.len() * self.tiles() * self.layout.tile_bytes()
-    }
-
-    /// Fills a tile of zeros.
-    pub fn pack(&self, index: usize, tile: &mut [u8]) {
-        let stack = &self.experts[index / self.tiles()];
-        let channel = self.channels.start + index % self.tiles() * LANES;
-        let (weight, start) =
-            stack.iter().zip(starts(stack)).rfind(|(_, start)| *start <= channel).expect("one is at 0");
-        let first = channel - start;
-        self.layout.pack(weight, first..weight.rows.min(first + LANES), tile);
-    }
-
-    /// Lets go of the checkpoint's pages.
-    pub fn evict(&self) {
-        self.experts.iter().flatten().for_each(Weight::evict);
-    }
 }

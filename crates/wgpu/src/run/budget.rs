@@ -29,7 +29,7 @@ pub fn fit_decoder(program: &Program, options: &Options, adapter: &Adapter, want
         page_bytes: one_page.page_bytes as u64,
         most_pages: one_page.most_pages,
         groups: one_page.cache_groups,
-        remedy: "serve a quantised GGUF file, or use --platform cpu",
+        remedy: "serve a smaller or more quantised model, or use --platform cpu",
     };
     lower::decoder(program, options, limits, budget.pages(options)?)
 }

@@ -82,7 +82,7 @@ pub fn load(gpu: &'static Gpu, plan: Arc<Plan>, constants: &[Content]) -> Result
 
 fn fill(gpu: &Gpu, buffer: &wgpu::Buffer, piece: &Piece, in_flight: &mut Option<SubmissionIndex>) -> Result<()> {
     let tile_bytes = piece.layout.tile_bytes();
-    let tiles = piece.bytes() / tile_bytes;
+    let tiles = piece.tables_at() / tile_bytes;
     let task_tiles = TASK_BYTES.div_ceil(tile_bytes);
     let tasks: Vec<_> = (0..tiles).step_by(task_tiles).collect();
     for batch in tasks.chunks(BATCH_BYTES.div_ceil(task_tiles * tile_bytes)) {
@@ -96,6 +96,7 @@ fn fill(gpu: &Gpu, buffer: &wgpu::Buffer, piece: &Piece, in_flight: &mut Option<
         })?;
         submit_batch(gpu, in_flight)?;
     }
+    gpu.write(buffer, piece.tables_at() / size_of::<u32>(), &piece.tables());
     piece.evict();
     Ok(())
 }

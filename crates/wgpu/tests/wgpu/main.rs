@@ -1,5 +1,7 @@
 //! These run on the device that the platform chooses, which is a software rasteriser if there is no other.
 
+mod packed;
+
 use anyhow::Result;
 use tokmill_conformance::Check;
 use tokmill_program::{Extent, Program};
