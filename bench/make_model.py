@@ -22,30 +22,75 @@ SHAPES = Path(__file__).parent / "shapes"
 
 
 def tensor_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
+    unquantised = {key: value for key, value in config.items() if key != "quantization_config"}
     with torch.device("meta"):
-        model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**config))
+        model = getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**unquantised))
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     if config.get("tie_word_embeddings"):
         del shapes["lm_head.weight"]
+    if config["model_type"] == "glm4_moe_lite":
+        return dict(part for item in shapes.items() for part in unstacked(*item))
     return shapes
 
 
+def unstacked(name: str, shape: torch.Size) -> Iterator[tuple[str, torch.Size]]:
+    """A stack of experts as a tensor for each of their matrices. Any other tensor stays as it is."""
+    module, _, stack = name.rpartition(".")
+    if not stack.endswith("_proj"):
+        yield name, shape
+        return
+    parts = stack.split("_")[:-1]
+    for expert in range(shape[0]):
+        for part in parts:
+            yield f"{module}.{expert}.{part}_proj.weight", torch.Size([shape[1] // len(parts), shape[2]])
+
+
 def mean_and_spread(config: dict[str, Any], name: str, shape: torch.Size) -> tuple[float, float]:
-    if len(shape) == 1 and not name.endswith(("bias", "A_log")):
+    if len(shape) == 1 and not name.endswith(("bias", "A_log", "sinks")):
         return 1.0, 0.1
     if name.endswith("embed_tokens.weight") and not config.get("tie_word_embeddings"):
         return 0.0, 4.0  # the token dominates the residual stream, so routing spreads over the experts
     return 0.0, 0.02
 
 
+def random_w4a16(config: dict[str, Any], name: str, shape: torch.Size, rng: torch.Generator) -> dict[str, torch.Tensor]:
+    """A matrix as compressed-tensors stores it, with codes from -7 to 7 and about the spread of the other weights."""
+    (scheme,) = config["quantization_config"]["config_groups"].values()
+    rows, cols = shape
+    low, high = torch.randint(1, 16, (2, rows, cols // 2), generator=rng, device=rng.device, dtype=torch.uint8)
+    noise = torch.randn((rows, cols // scheme["weights"]["group_size"]), generator=rng, device=rng.device)
+    return {
+        f"{name}_packed": (low + 16 * high).view(torch.int32),
+        f"{name}_scale": (0.005 + 0.0005 * noise).bfloat16(),
+        f"{name}_shape": torch.tensor(shape),
+    }
+
+
+def random_mxfp4(name: str, shape: torch.Size, rng: torch.Generator) -> dict[str, torch.Tensor]:
+    """A stack of experts as gpt-oss has it, with about the spread of the other weights."""
+    experts, inputs, outputs = shape
+    blocks = (experts, outputs, inputs // 32)
+    return {
+        f"{name}_blocks": torch.randint(256, (*blocks, 16), generator=rng, device=rng.device, dtype=torch.uint8),
+        f"{name}_scales": torch.randint(119, 121, blocks, generator=rng, device=rng.device, dtype=torch.uint8),
+    }
+
+
 def random_shards(config: dict[str, Any]) -> Iterator[dict[str, torch.Tensor]]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rng = torch.Generator(device).manual_seed(0)
+    method = config.get("quantization_config", {}).get("quant_method")
     shard: dict[str, torch.Tensor] = {}
     for name, shape in tensor_shapes(config).items():
         if sum(tensor.nbytes for tensor in shard.values()) > SHARD_BYTES:
             yield shard
             shard = {}
+        if method == "mxfp4" and name.endswith("_proj"):
+            shard |= random_mxfp4(name, shape, rng)
+            continue
+        if method == "compressed-tensors" and name.endswith("_proj.weight"):
+            shard |= random_w4a16(config, name, shape, rng)
+            continue
         mean, spread = mean_and_spread(config, name, shape)
         shard[name] = (mean + spread * torch.randn(shape, generator=rng, device=device)).bfloat16()
     yield shard

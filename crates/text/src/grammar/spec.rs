@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::formats::{Reasoning, Tool, ToolFormat};
+use crate::formats::{Reasoning, Tool, ToolFormat, channels};
 
 /// What a client asks of a reply's text.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,7 +26,7 @@ impl Constraint {
         matches!(self, Self::Json(_) | Self::JsonObject)
     }
 
-    pub(super) fn spells(&self, marker: &str) -> bool {
+    fn spells(&self, marker: &str) -> bool {
         match self {
             Self::Regex(text) | Self::Grammar(text) => text.contains(marker),
             Self::Choice(choices) => choices.iter().any(|choice| choice.contains(marker)),
@@ -55,8 +56,27 @@ pub struct Grammar {
     pub(crate) thinking_budget: Option<usize>,
 }
 
+impl Grammar {
+    /// The reasoning that may come before the rules apply. A constraint that spells it out governs it too.
+    pub(super) fn reasoning_before(&self) -> Option<Reasoning> {
+        let answer = self.answer.as_ref().filter(|_| self.calls.is_none());
+        self.reasoning.filter(|Reasoning { format, .. }| {
+            let marker = if format.in_channels { channels::CHANNEL } else { format.opener() };
+            !answer.is_some_and(|answer| answer.spells(marker))
+        })
+    }
+}
+
 impl From<Constraint> for Grammar {
     fn from(constraint: Constraint) -> Self {
         Self { answer: Some(Arc::new(constraint)), calls: None, reasoning: None, thinking_budget: None }
     }
+}
+
+/// What a compile may take.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Allowance {
+    pub bytes: usize,
+    /// Of a core.
+    pub seconds: u64,
 }

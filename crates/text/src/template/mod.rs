@@ -17,6 +17,7 @@ use crate::config::{Config, token_text};
 use crate::python;
 pub use chat::Chat;
 use dialect::Dialect;
+pub(crate) use dialect::TextPlace;
 use files::{DEFAULT, TOOL_USE};
 use limits::Output;
 
@@ -99,6 +100,10 @@ impl ChatTemplate {
 
     pub(crate) fn prints_tools(&self) -> bool {
         self.dialect.prints_tools
+    }
+
+    pub(crate) fn place_for_late_text(&self) -> Option<TextPlace> {
+        self.dialect.place_for_late_text
     }
 
     pub(crate) fn knows_developer_role(&self) -> bool {

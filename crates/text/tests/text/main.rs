@@ -1,9 +1,11 @@
 //! The crate's tests, in one binary so that they link once.
 
 mod calls;
+mod channels;
 mod constraints;
 mod detokenizer;
 mod ends;
+mod families;
 mod fitting;
 mod limits;
 mod markers;

@@ -25,7 +25,7 @@ pub fn read(parser: &ReplyParser, pieces: impl IntoIterator<Item = impl AsRef<st
     reply
 }
 
-fn with_tools() -> Chat {
+pub fn with_tools() -> Chat {
     let properties = json!({
         "s": {"type": "string"}, "n": {"type": "integer"}, "b": {"type": "boolean"}, "o": {"type": "object"},
         "maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]},
@@ -45,7 +45,7 @@ fn parser(format: &str) -> ReplyParser {
 
 /// Checks the reply whole, at every split, and a character at a time. A reply cut short must agree with itself too.
 #[track_caller]
-fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
+pub fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls: &[(&str, &str)]) {
     let calls = calls.iter().map(|&(name, arguments)| (name.into(), arguments.into())).collect();
     let expected = Reply { reasoning: reasoning.into(), content: content.into(), calls };
     for at in (0..=text.len()).filter(|&at| text.is_char_boundary(at)) {
@@ -56,7 +56,7 @@ fn check(parser: &ReplyParser, text: &str, reasoning: &str, content: &str, calls
 }
 
 #[track_caller]
-fn check_is_content(parser: &ReplyParser, texts: &[&str]) {
+pub fn check_is_content(parser: &ReplyParser, texts: &[&str]) {
     for text in texts {
         check(parser, text, "", text, &[]);
     }
@@ -183,6 +183,15 @@ fn the_format_is_detected_from_the_template() {
         ("<|tool|><|/tool|>", r#"<|tool_call|>[{"name": "g"}]<|/tool_call|>"#),
         ("functools[", r#"functools[{"name": "g"}]"#),
         ("a python list of the calls", "[g()]"),
+        ("<|tool_call><|\"|>", "<|tool_call>call:g{}<tool_call|>"),
+        ("<tool_call><arg_key><arg_value>", "<tool_call>g</tool_call>"),
+        ("<｜tool▁calls▁begin｜><｜tool▁sep｜>", "<｜tool▁call▁begin｜>g<｜tool▁sep｜>{}"),
+        (
+            "<｜tool▁calls▁begin｜><｜tool▁sep｜>```json",
+            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>g\n```json\n{}\n```",
+        ),
+        ("<|im_start|>List of tools: ", "<|tool_call_start|>[g()]<|tool_call_end|>"),
+        ("<TOOLCALL>", r#"<TOOLCALL>[{"name": "g"}]</TOOLCALL>"#),
         ("no place for tools", r#"<tool_call>{"name": "g"}"#),
     ];
     for (source, call) in samples {
@@ -195,7 +204,7 @@ fn the_format_is_detected_from_the_template() {
 
 #[test]
 fn impossible_wishes_are_refused() {
-    assert_error(Formats::new(None, Some("homer"), None), "use one of granite, granite4, hermes");
+    assert_error(Formats::new(None, Some("homer"), None), "granite4");
     assert_error(Formats::new(None, None, Some("r2")), "--reasoning-parser \"r2\" is unknown");
     let plan =
         |chat: &Chat, tool_choice| Formats::default().plan(chat, "", Wanted { tool_choice, ..Wanted::default() });

@@ -1,8 +1,9 @@
 //! Linear attention by the gated delta rule, or by Mamba-2's. A task has one value head of one span.
 //!
 //! The columns of a head's matrix do not depend on each other. So a tile of 32 columns goes through all the span's tokens
-//! while it stays in the first-level cache, and then the next tile does. A lane is a column, and it sums the key channels
-//! in order, with no fused multiply-add, so every path gives the same bits.
+//! while it stays in the first-level cache, and then the next tile does. A token takes one pass over the tile, which
+//! updates it, and reads it with that token's query and the next one's key. A lane is a column, and it sums the key
+//! channels in order, with no fused multiply-add, so every path gives the same bits.
 
 use std::cell::RefCell;
 
@@ -150,6 +151,8 @@ impl GatedDelta {
             Some(pages) => unsafe { memory.read(pages, stored_at, state.as_flattened_mut()) },
             None => state.fill([0.0; COLUMNS]),
         }
+        let key = |token: usize| &scratch.keys[token * key_dim..][..key_dim];
+        let mut recalled = recall(state, key(0));
         for (token, position) in (replay.first..span.end() + 1).enumerate() {
             for &(_, pages) in replay.saves.iter().filter(|save| save.0 == position) {
                 // SAFETY: the caller's contract.
@@ -158,20 +161,30 @@ impl GatedDelta {
             if position == span.end() {
                 break;
             }
-            let key = &scratch.keys[token * key_dim..][..key_dim];
-            let value = &scratch.values[token * self.tiles() + tile];
-            update(state, key, value, scratch.gates[token], self.skips.is_none());
-            if position >= span.start {
-                let mut result = recall(state, &scratch.queries[token * key_dim..][..key_dim]);
-                if let Some(skips) = &self.skips {
-                    result.iter_mut().zip(value).for_each(|(result, value)| *result += skips[head] * value);
-                }
-                let row = sequence.first_row + position - span.start;
-                let at = row * stride(self.shape.value_width()) + head * value_dim + tile * COLUMNS;
-                let columns = COLUMNS.min(value_dim - tile * COLUMNS);
-                // SAFETY: the caller's contract.
-                unsafe { out.part(at, columns) }.copy_from_slice(&result[..columns]);
+            let Gates { kept, strength } = scratch.gates[token];
+            let value = scratch.values[token * self.tiles() + tile];
+            let replaced = if self.skips.is_none() { kept } else { 0.0 };
+            let mut deltas = value;
+            for (delta, recalled) in deltas.iter_mut().zip(recalled) {
+                *delta = strength * (*delta - replaced * recalled);
             }
+            // After the last token, nothing uses what is recalled.
+            let next_key = key((token + 1).min(scratch.gates.len() - 1));
+            if position < span.start {
+                [recalled] = update(state, kept, key(token), deltas, [next_key]);
+                continue;
+            }
+            let query = &scratch.queries[token * key_dim..][..key_dim];
+            let mut result;
+            [recalled, result] = update(state, kept, key(token), deltas, [next_key, query]);
+            if let Some(skips) = &self.skips {
+                result.iter_mut().zip(value).for_each(|(result, value)| *result += skips[head] * value);
+            }
+            let row = sequence.first_row + position - span.start;
+            let at = row * stride(self.shape.value_width()) + head * value_dim + tile * COLUMNS;
+            let columns = COLUMNS.min(value_dim - tile * COLUMNS);
+            // SAFETY: the caller's contract.
+            unsafe { out.part(at, columns) }.copy_from_slice(&result[..columns]);
         }
     }
 }
@@ -188,21 +201,32 @@ fn recall(state: &[Columns], x: &[f32]) -> Columns {
     sums
 }
 
-/// Decays the state, and moves what it recalls for `key` towards `value`. Without a delta, it only adds `value`.
+/// `S = kept * S + key * deltas^T`, and then `S^T x` for each of `probes`.
+///
+/// The order of those sums also keeps the compiler from vectorising across the key channels, with slow gathers.
 #[inline(always)]
-fn update(state: &mut [Columns], key: &[f32], value: &Columns, Gates { kept, strength }: Gates, is_delta: bool) {
-    let mut deltas = if is_delta { recall(state, key) } else { [0.0; COLUMNS] };
-    for (delta, value) in deltas.iter_mut().zip(value) {
-        *delta = strength * (value - kept * *delta);
-    }
-    for (entries, key) in state.iter_mut().zip(key) {
-        // With the row in a local, the compiler vectorises across the columns, and not across the key channels.
+fn update<const N: usize>(
+    state: &mut [Columns],
+    kept: f32,
+    key: &[f32],
+    deltas: Columns,
+    probes: [&[f32]; N],
+) -> [Columns; N] {
+    let mut sums = [[0.0; COLUMNS]; N];
+    for (channel, (entries, key)) in state.iter_mut().zip(key).enumerate() {
         let mut row = *entries;
         for (entry, delta) in row.iter_mut().zip(deltas) {
             *entry = *entry * kept + key * delta;
         }
         *entries = row;
+        for (sums, probe) in sums.iter_mut().zip(probes) {
+            let x = probe[channel];
+            for (sum, entry) in sums.iter_mut().zip(row) {
+                *sum += entry * x;
+            }
+        }
     }
+    sums
 }
 
 #[inline(always)]
