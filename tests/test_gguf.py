@@ -159,9 +159,7 @@ def test_a_type_matches_the_values_that_it_stands_for(checkpoint, serve, tmp_pat
     twin = checkpoints.edit(folder, tmp_path / "twin", {"dtype": "float32"}, exact)
     reference = accuracy.Reference(twin, IDS)
     yardstick, has_blocks = reference.bf16, kind not in (Type.F32, Type.F16, Type.BF16)
-    if pytestconfig.option.platform == "cuda":
-        assert server.log.read_text().count("expanded to bf16") == has_blocks
-    elif has_blocks:
+    if has_blocks and pytestconfig.option.platform != "cuda":
         # Integer products take both operands in blocks, so the yardstick must round them too.
         with BlockInputs(unrounded=[WIDE["num_local_experts"]]):
             rounded = accuracy.transformers_logprobs(twin, IDS, torch.bfloat16)

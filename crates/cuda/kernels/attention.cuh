@@ -178,7 +178,13 @@ struct Queries {
 
     // ...and then its values, which `kept(i)` holds from one span to the next.
     template <class Kept> DEVICE void keep_span(Kept kept) {
-        UNROLL for (u32 i = 0; i < PART_DIM / 8; i++) kept(i) = folded(kept, i / 2, i % 2);
+        // Totals that are not in shared memory are slow to read, and a read waits for the writes before it.
+        constexpr u32 AT_ONCE = PART_DIM > SHARED_TOTAL_DIM ? 8 : 1;
+        UNROLL for (u32 first = 0; first < PART_DIM / 8; first += AT_ONCE) {
+            float4 totals[AT_ONCE];
+            UNROLL for (u32 i = 0; i < AT_ONCE; i++) totals[i] = folded(kept, (first + i) / 2, (first + i) % 2);
+            UNROLL for (u32 i = 0; i < AT_ONCE; i++) kept(first + i) = totals[i];
+        }
         UNROLL for (u32 i = 0; i < PART_DIM / 2; i++) out[i] = 0;
         has_total = true;
     }

@@ -157,7 +157,13 @@ DEVICE void attend_item(Queries& queries, Ring& ring, u32 group, u32 key, u32 en
     bool in_turns = queries.deal.queries() > 64;
     f32 scores[STAGE_KEYS / 2];
     u32 weights[STAGE_KEYS / 4];
-    auto kept = [](u32 i) -> float4& { return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x]; };
+    // Shared memory has no room for the totals of the widest values. The compiler does not know that threadIdx.y is 0,
+    // so it keeps them in local memory, and out of the registers.
+    float4 local[PART_DIM / 8];
+    auto kept = [&](u32 i) -> float4& {
+        if constexpr (PART_DIM > SHARED_TOTAL_DIM) return local[threadIdx.y + i];
+        else return ((float4*)(memory + TOTALS))[i * MULTIPLIERS * 32 + threadIdx.x];
+    };
     auto weigh = [&] {
         pin(scores);
         warp_arrive(empty(KEYS, ring.stage));

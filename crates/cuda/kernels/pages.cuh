@@ -1,13 +1,13 @@
 // How a layer's keys and values lie in a page.
 //
-// A KV head has its keys, and then its values in parts of up to 128 channels, which attention computes apart. In bf16,
+// A KV head has its keys, and then its values in parts of PART_DIM channels, which attention computes apart. In bf16,
 // each of those is PAGE_TOKENS rows in the tensor cores' swizzle. In FP8 it is plain rows, followed by a scale for each.
 //
-// Defined per variant: KEY_DIM and VALUE_DIM (a head's widths, padded), KV_FP8.
+// Defined per variant: KEY_DIM and VALUE_DIM (a head's widths, padded), PART_DIM, KV_FP8.
 #pragma once
 #include "fp8.cuh"
 
-constexpr u32 PART_DIM = VALUE_DIM < VALUE_PART ? VALUE_DIM : VALUE_PART, PARTS = VALUE_DIM / PART_DIM;
+constexpr u32 PARTS = VALUE_DIM / PART_DIM;
 
 template <u32 DIM> constexpr u32 PAGE_BYTES = PAGE_TOKENS * (KV_FP8 ? DIM + sizeof(u32) : DIM * 2);
 // From 8 rows to the next 8.

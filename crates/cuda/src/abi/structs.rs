@@ -32,8 +32,8 @@ shared! {
     /// A window that no context reaches.
     const NO_WINDOW = 1 << 31;
     const LOOKUP_REACH = tokmill_runtime::drafts::Lookup::REACH as u32;
-    /// The most channels of a value that attention sums at a time. More would not fit its registers.
-    const VALUE_PART = 128;
+    /// The most channels of a value whose totals Hopper's attention kernel keeps in shared memory.
+    const SHARED_TOTAL_DIM = 128;
     /// Floats after a partial result's values.
     const PARTIAL_EXTRA = 8;
     const RUN_LOGITS = 512;

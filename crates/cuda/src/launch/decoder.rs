@@ -14,7 +14,7 @@ use super::sparse::{SparseLayers, Summarize};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{Attend, Embed, Step};
-use crate::lower::{HeadLayout, Operands, PLANE_CHANNELS, Phase, Plan};
+use crate::lower::{Operands, PLANE_CHANNELS, Phase, Plan};
 
 /// Everything that decides a forward pass's launches.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -164,7 +164,7 @@ impl Decoder {
     pub fn sharing_tile_tokens(&self) -> Option<u32> {
         let shapes = self.scratch.worklists.iter().map(|worklist| worklist.shape);
         let sharing = shapes.filter(|shape| shape.window.is_none() && self.source_len == 0);
-        sharing.map(|shape| HeadLayout::new(&shape, self.plan.kv).tile_tokens()).min()
+        sharing.map(|shape| self.plan.head_layout(&shape).tile_tokens()).min()
     }
 
     /// The positions at the start of a row that an attention leaves out.
@@ -174,7 +174,7 @@ impl Decoder {
 
     /// Whether a pass merges the spans of layers of this shape. A tile within a short window is never cut.
     fn merges(&self, shape: &Attention, size: Size) -> bool {
-        let reach = HeadLayout::new(shape, self.plan.kv).tile_tokens() + BLOCK_KEYS;
+        let reach = self.plan.head_layout(shape).tile_tokens() + BLOCK_KEYS;
         size.merges && window(shape) + reach > NEVER_CUT_KEYS
     }
 }
@@ -202,7 +202,7 @@ impl Pass<'_, StepBatch<'_>> {
         }
         for worklist in scratch.worklists.iter().filter(|worklist| size.selects || !worklist.sparse) {
             let shape = &worklist.shape;
-            let layout = HeadLayout::new(shape, plan.kv);
+            let layout = plan.head_layout(shape);
             let args = CutArgs {
                 stamp: self.stamp(),
                 step: scratch.step,
@@ -322,7 +322,7 @@ impl Pass<'_, StepBatch<'_>> {
             self.attention(step, args);
         }
         if decoder.merges(shape, size) {
-            let layout = HeadLayout::new(shape, plan.kv);
+            let layout = plan.head_layout(shape);
             let args = MergeArgs { stamp: self.stamp(), lists, heads: self.heads(step, scratch.partials) };
             let threads = size.tokens * shape.heads * layout.value_dim / 4;
             let blocks = threads.div_ceil(256).min(2 * plan.target.multiprocessors as usize);

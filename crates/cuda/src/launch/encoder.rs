@@ -16,8 +16,8 @@ use crate::abi::*;
 use crate::driver::Pinned;
 use crate::lower::steps::{Attend, Conv, GroupStatistics, Step, WideAttention};
 use crate::lower::{
-    Arena, BufferId, HeadLayout, Kind, Matrix, Operands, PLANE_CHANNELS, Phase, Plan, QUERY_BAND, Runs, Settings,
-    Transfers, WINDOW_BAND, WeightMemory,
+    Arena, BufferId, Kind, Matrix, Operands, PLANE_CHANNELS, Phase, Plan, QUERY_BAND, Runs, Settings, Transfers,
+    WINDOW_BAND, WeightMemory,
 };
 
 /// Every tiling that a batch may choose is compiled at load, so there are few.
@@ -66,7 +66,7 @@ impl EncoderLayout {
             "a batch of {rows} rows is too large for the cuda platform"
         );
         let part = |(shape, pages): &(Attention, usize)| Kv {
-            data: pool.take(pages * HeadLayout::new(shape, plan.kv).page_bytes()),
+            data: pool.take(pages * plan.head_layout(shape).page_bytes()),
             heads: shape.kv_heads as u32,
         };
         let kv = plan.encoder_parts.iter().map(part).collect();
@@ -226,7 +226,7 @@ impl Items<'_> {
         if let Some((_, known)) = self.worklists.iter().find(|(of, _)| *of == (queries, keys, shape)) {
             return *known;
         }
-        let tile = HeadLayout::new(&shape, Precision::Auto).tile_tokens();
+        let tile = self.layout.plan.head_layout(&shape).tile_tokens();
         let (mut members, mut items, mut pages) = (Vec::new(), Vec::new(), 0);
         for (len, key_count) in self.lengths(queries).into_iter().zip(self.lengths(keys)) {
             // A query that sees all its item's keys takes the place of the last.

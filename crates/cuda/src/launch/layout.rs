@@ -10,7 +10,7 @@ use super::recurrent::States;
 use super::scratch::{Needs, Scratch, bucket};
 use super::sparse::{SparseLayers, sparse_shape};
 use crate::abi::{Kv, Ptr, RUN_LOGITS, RowTables, SCAN_RUNS, Target};
-use crate::lower::{Arena, HeadLayout, Kind, Phase, Plan, Settings, Transfers, WeightMemory, centre, phase};
+use crate::lower::{Arena, Kind, Phase, Plan, Settings, Transfers, WeightMemory, centre, phase};
 
 pub struct Layout {
     /// In the order of their roles.
@@ -99,11 +99,9 @@ impl Ranges {
             arrays.push((first, bytes));
             first
         };
-        let part =
-            |shape| Kv { data: array(HeadLayout::new(shape, options.kv).page_bytes()), heads: shape.kv_heads as u32 };
+        let part = |shape| Kv { data: array(plan.head_layout(shape).page_bytes()), heads: shape.kv_heads as u32 };
         let kv: Vec<Kv> = caches.parts.iter().map(part).collect();
-        let kv_arrays =
-            kv.iter().zip(&caches.parts).map(|(kv, shape)| (kv.data, HeadLayout::new(shape, options.kv).page_bytes()));
+        let kv_arrays = kv.iter().zip(&caches.parts).map(|(kv, shape)| (kv.data, plan.head_layout(shape).page_bytes()));
         let states = States::lay_out((&plan, &scratch), kv_arrays.collect(), &mut array, &mut self.scratch);
         let sparse = SparseLayers::lay_out((&plan, &scratch), options, &kv, &mut array, &mut self.scratch);
         let record = options.routing(program).map_or(RouteRecord::default(), |routing| RouteRecord {

@@ -5,7 +5,7 @@ use tokmill_program::{Attention, Value};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{self, MatmulInput, ResidualOutput, Rotate};
-use crate::lower::{BufferId, Chain, HeadLayout, PLANE_CHANNELS, Plan, Source, WIDEST_FAST_KEY};
+use crate::lower::{BufferId, Chain, PLANE_CHANNELS, Plan, Source, WIDEST_FAST_KEY};
 
 /// What differs between a decoder's step and an encoder's batch. Each method takes the origin of some rows.
 pub trait Batch {
@@ -124,7 +124,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             args.sin = args.cos.at(table.width / 2);
             args.cos_sin_stride = table.width as u32;
         }
-        let layout = HeadLayout::new(shape, plan.kv);
+        let layout = plan.head_layout(shape);
         let width = shape.heads * shape.value_dim;
         let mut constants = layout.constants();
         constants.push(("ROPE", step.cos_sin.is_some().into()));
@@ -144,13 +144,14 @@ impl<'a, B: Batch> Pass<'a, B> {
             window: window(shape),
             ..args
         };
-        let layout = HeadLayout::new(shape, plan.kv);
+        let layout = plan.head_layout(shape);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
-        let (file, threads, shared_bytes) = if plan.target.hopper && layout.key_dim <= WIDEST_FAST_KEY {
+        let (file, threads, shared_bytes) = if layout.is_hopper {
             // The queries, the total over spans in f32, and the stages of keys and values.
             let stage = BLOCK_KEYS / if layout.key_dim > 128 { 2 } else { 1 } * (key_row + value_row);
             let ring = ATTENTION_RING_BYTES / stage * stage;
-            ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + 2 * value_row) + ring)
+            let total_row = if layout.part_dim() <= SHARED_TOTAL_DIM as usize { 2 * value_row } else { 0 };
+            ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + total_row) + ring)
         } else {
             let keys = if layout.key_dim > WIDEST_FAST_KEY { 32 } else { 64 };
             // Two stages as they are stored, and one to widen FP8 into.

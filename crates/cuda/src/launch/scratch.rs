@@ -5,7 +5,7 @@ use tokmill_runtime::{Batching, MAX_BIASES, Options};
 
 use crate::abi::{Given, ItemLists, PARTIAL_EXTRA, Ptr, RUN_LOGITS, RowTables, SPAN_KEYS, SampleArgs, StepPlan, Token};
 use crate::lower::steps::Step;
-use crate::lower::{Arena, HeadLayout, Phase, Plan};
+use crate::lower::{Arena, Phase, Plan};
 
 /// Partial results of attention in one step. Once they are used up, tiles run uncut: slower, with the same bits.
 const MOST_SLOTS: usize = 8192;
@@ -105,7 +105,7 @@ impl Scratch {
             }
         }
         let partial_floats = |Worklist { shape, .. }: &Worklist| {
-            let layout = HeadLayout::new(shape, plan.kv);
+            let layout = plan.head_layout(shape);
             shape.heads * layout.parts() * (layout.part_dim() + PARTIAL_EXTRA as usize)
         };
         let mut given = Given::default();

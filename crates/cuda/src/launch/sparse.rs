@@ -94,7 +94,7 @@ impl SparseLayers {
         };
         Some(Self {
             shape,
-            variant: variant(policies, &shape, HeadLayout::new(&shape, plan.kv)),
+            variant: variant(policies, &shape, plan.head_layout(&shape)),
             placed: layers.iter().map(place).collect(),
             table: arena.take(layers.len()),
             tokens: arena.take(picks),

@@ -11,7 +11,7 @@ use super::heads::HeadLayout;
 use super::node::{Heads, Rotation};
 use super::parts::PLANE_CHANNELS;
 use super::steps::{Attend, CosSin, Queries, Rotate, Step, WideAttention};
-use crate::abi::{Ptr, VALUE_PART};
+use crate::abi::Ptr;
 
 /// The queries of a wide head that are computed at a time. More fills more multiprocessors; fewer needs less memory.
 pub const QUERY_BAND: usize = 4096;
@@ -25,11 +25,13 @@ pub struct Attentions {
     pub encoder_parts: Vec<(Attention, usize)>,
 }
 
+const WIDEST_FUSED_HEAD: usize = 128;
+
 /// Whether two matmuls do an attention's sums. They are faster for one wide head, such as a VAE's.
 pub fn is_by_matmuls(program: &Program, value: Value, kind: Kind) -> bool {
     let (Op::Attention { q, k, shape, .. }, Kind::Encoder(1)) = (&program[value], kind) else { return false };
     let sees_all = !shape.causal && shape.window.is_none() && program.origin(*q) == program.origin(*k);
-    sees_all && shape.heads == 1 && shape.value_dim == shape.head_dim && shape.head_dim > VALUE_PART as usize
+    sees_all && shape.heads == 1 && shape.value_dim == shape.head_dim && shape.head_dim > WIDEST_FUSED_HEAD
 }
 
 impl Attentions {
@@ -65,7 +67,11 @@ impl Attentions {
         };
 
         let rows = b.rows_of(value);
-        let to = b.buffer(Form::Planes, rows, shape.heads * HeadLayout::new(&shape, b.settings.kv).key_dim);
+        let to = b.buffer(
+            Form::Planes,
+            rows,
+            shape.heads * HeadLayout::new(&shape, b.settings.kv, b.settings.target).key_dim,
+        );
         let out = b.result(value, Form::Planes);
         let queries = Some(Queries { from: q, to, attended: out });
         let keys_and_values = Some([k, v]);

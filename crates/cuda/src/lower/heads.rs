@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::Precision;
 
-use crate::abi::VALUE_PART;
+use crate::abi::Target;
 
 /// The queries in a tile of attention.
 const TILE_QUERIES: usize = 128;
@@ -22,10 +22,12 @@ pub struct HeadLayout {
     /// Query heads for each KV head.
     pub group: usize,
     pub is_fp8: bool,
+    /// It is for Hopper's attention kernel, and not for the plain one.
+    pub is_hopper: bool,
 }
 
 impl HeadLayout {
-    pub fn new(shape: &Attention, kv: Precision) -> Self {
+    pub fn new(shape: &Attention, kv: Precision, target: Target) -> Self {
         let padded = |width: usize| width.next_power_of_two().max(64);
         let is_wide = shape.head_dim > WIDEST_FAST_KEY;
         Self {
@@ -34,6 +36,7 @@ impl HeadLayout {
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
             is_fp8: kv == Precision::Fp8,
+            is_hopper: target.hopper && !is_wide,
         }
     }
 
@@ -50,9 +53,10 @@ impl HeadLayout {
         Ok(())
     }
 
-    /// Attention computes a value in parts of this many channels.
+    /// Attention computes a value in parts of this many channels, each with all its scores. More would not fit its registers:
+    /// Hopper's kernel has room for 256 beside wide keys, of which it scores fewer at a time.
     pub fn part_dim(&self) -> usize {
-        self.value_dim.min(VALUE_PART as usize)
+        self.value_dim.min(if self.is_hopper { self.key_dim.max(128) } else { 128 })
     }
 
     pub fn parts(&self) -> usize {
@@ -79,6 +83,7 @@ impl HeadLayout {
         vec![
             ("KEY_DIM", self.key_dim as u32),
             ("VALUE_DIM", self.value_dim as u32),
+            ("PART_DIM", self.part_dim() as u32),
             ("GROUP", self.group as u32),
             ("KV_FP8", self.is_fp8.into()),
         ]

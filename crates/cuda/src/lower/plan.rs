@@ -12,6 +12,7 @@ use super::attention::{Attentions, is_by_matmuls};
 use super::buffer::{Buffer, BufferId, Form};
 use super::builder::{Builder, Kind, Settings};
 use super::fuse::Rules;
+use super::heads::HeadLayout;
 use super::matmuls::{Matmuls, Residual};
 use super::matrices::{Matrix, Placer, Transfers, WeightMemory};
 use super::node::{Addend, Epilogue, Node};
@@ -163,6 +164,10 @@ impl Plan {
 
     pub fn steps_of(&self, phase: Phase) -> impl Iterator<Item = &Step> {
         self.steps.iter().filter(move |(own, _)| *own == phase).map(|(_, step)| step)
+    }
+
+    pub fn head_layout(&self, shape: &Attention) -> HeadLayout {
+        HeadLayout::new(shape, self.kv, self.target)
     }
 
     /// In the order of their layers.

@@ -118,7 +118,10 @@ pub fn cycles(t: &Tiling, shape: &MatmulShape, format: SlabFormat, target: Targe
         let multiply = (warpgroups * (4.1 * rows + 40.0).max(205.0)).max(2.6 * rows + 270.0);
         let from_l2 = sides * blocks as f32 * (weight + x / t.cluster_n as f32) / 3900.0;
         let slab = multiply.max((weight + x) / 43.0).max(from_l2) + 0.1 * from_l2;
-        waves * (slabs * slab + finish) + if t.cluster() > 1 || t.is_paired { 500.0 } else { 0.0 }
+        let meeting = if t.cluster() > 1 || t.is_paired { 500.0 } else { 0.0 };
+        // On the multiprocessors that it leaves free, the next matmul starts to fetch its weights meanwhile.
+        let in_the_way = 6000.0 * sides * blocks as f32 / target.multiprocessors as f32;
+        waves * (slabs * slab + finish) + meeting + in_the_way
     } else {
         // The blocks of a multiprocessor run side by side, and share its four schedulers.
         let alone = (6.0 * rows + 240.0) * warp_groups(t) as f32;
