@@ -187,7 +187,7 @@ fn what_would_take_far_more_memory_than_its_size_is_refused_before_it_is_built()
     assert_eq!(ask(json!({"user": ",[{\"\\".repeat(1 << 17), "allowed_token_ids": vec![1; 1 << 18]})).status, 200);
     // The count stops after the first piece.
     assert_refused(ask(json!({"prompt": "x".repeat(900_000)})), 400, "at least 16320 tokens");
-    assert_eq!(ask(json!({"prompt": "x".repeat(40_000), "truncate_prompt_tokens": 5})).status, 200);
+    assert_eq!(ask(json!({"prompt": "x ".repeat(20_000), "truncate_prompt_tokens": 5})).status, 200);
 }
 
 #[test]
