@@ -1,12 +1,14 @@
 //! The quantisation schemes that a config may name.
 //!
-//! A config may give several, with patterns for the layers that have each or none. Those patterns are not read: a layer's
-//! own tensors show which of the schemes it has.
+//! A config may give several, with patterns for the layers that have each or none. A layer's own tensors show which of
+//! the schemes it has. Only where one of them may be missing are the [`Targets`] asked.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use regex::Regex;
 use serde_json::Value;
 use tokmill_program::quant::RUN;
 
@@ -23,6 +25,7 @@ pub struct Quantization {
     pub fp8_block: Option<[usize; 2]>,
     /// The kinds of integer weights that layers may have.
     pub integers: Vec<Integers>,
+    pub targets: Targets,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +41,7 @@ pub enum Method {
     Mxfp4,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Integers {
     pub bits: u8,
     /// The inputs that share a scale. `None` is all of them.
@@ -46,6 +49,39 @@ pub struct Integers {
     pub is_symmetric: bool,
     /// The inputs of a group are not neighbours.
     pub is_reordered: bool,
+}
+
+/// The layers that compressed-tensors gives each kind of integers.
+#[derive(Clone, Default)]
+pub struct Targets {
+    /// By the name of a layer, or of its class.
+    names: BTreeMap<String, Integers>,
+    /// The library tries them in this order. One in a syntax that only Python has is `None`.
+    patterns: BTreeMap<String, (Option<Regex>, Integers)>,
+}
+
+impl Targets {
+    fn add(&mut self, target: String, kind: Integers) {
+        if let Some(pattern) = target.strip_prefix("re:") {
+            let regex = Regex::new(&format!("^(?:{pattern})")).ok();
+            self.patterns.insert(target, (regex, kind));
+        } else {
+            self.names.insert(target, kind);
+        }
+    }
+
+    /// By its name, or else a pattern, or else its class. `None` if that cannot be told.
+    pub fn kind_of(&self, layer: &str) -> Option<Integers> {
+        if let Some(kind) = self.names.get(layer) {
+            return Some(*kind);
+        }
+        for (regex, kind) in self.patterns.values() {
+            if regex.as_ref()?.is_match(layer) {
+                return Some(*kind);
+            }
+        }
+        self.names.get(if layer.ends_with("embed_tokens") { "Embedding" } else { "Linear" }).copied()
+    }
 }
 
 /// Gives a config that names no scheme the one in ModelOpt's own file, if its folder has that.
@@ -80,7 +116,7 @@ pub fn read(config: &Json) -> Result<Option<Quantization>> {
 
 impl Quantization {
     fn of(method: Method) -> Self {
-        Self { method, fp8_block: None, integers: Vec::new() }
+        Self { method, fp8_block: None, integers: Vec::new(), targets: Targets::default() }
     }
 }
 
@@ -168,12 +204,16 @@ fn compressed_tensors(scheme: &Json) -> Result<Quantization> {
                 one_of(has_format, "format", &["pack-quantized", "mixed-precision"])?;
                 let is_by_channel = one_of(&weights, "strategy", &["group", "channel"])? == Some("channel");
                 let order = weights.get::<Value>("actorder")?.unwrap_or_default();
-                all.integers.push(Integers {
+                let kind = Integers {
                     bits: bits as u8,
                     group: if is_by_channel { None } else { group_size(&weights)? },
                     is_symmetric: weights.get("symmetric")?.unwrap_or(true),
                     is_reordered: order == true || order == "group" || order == "dynamic",
-                });
+                };
+                all.integers.push(kind);
+                for target in group.get::<Vec<String>>("targets")?.unwrap_or_default() {
+                    all.targets.add(target, kind);
+                }
             }
             _ => bail!(
                 "{} has {bits}-bit {kind} weights, but only int and float of 4 or 8 bits are supported",

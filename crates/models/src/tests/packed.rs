@@ -117,14 +117,31 @@ fn each_tensor_that_is_missing_or_of_another_shape_or_type_is_named() {
 }
 
 #[test]
-fn missing_zero_points_are_named_though_a_symmetric_scheme_of_the_same_size_would_fit() {
-    let (mut checkpoint, values) = sample("w4a16-zero-points");
-    let groups = &mut checkpoint.config["quantization_config"]["config_groups"];
-    groups["group_1"] = groups["group_0"].clone();
-    groups["group_1"]["targets"] = json!(["other"]);
-    groups["group_1"]["weights"]["symmetric"] = json!(true);
-    assert_eq!(all_values(&read(&checkpoint)), values);
-    assert_mentions(&error(&checkpoint.without("layer.weight_zero_point")), &["layer.weight_zero_point", "missing"]);
+fn targets_tell_a_layer_that_has_lost_a_tensor_from_one_of_a_plainer_scheme() {
+    for (layout, part, setting, plain) in [
+        ("w4a16-zero-points", "layer.weight_zero_point", "symmetric", json!(true)),
+        ("w4a16-actorder", "layer.weight_g_idx", "actorder", Value::Null),
+    ] {
+        let with_targets = |own: &str, plainer: &str| {
+            let mut checkpoint = sample(layout).0;
+            let groups = &mut checkpoint.config["quantization_config"]["config_groups"];
+            groups["group_0"]["targets"] = json!([own]);
+            groups["group_1"] = groups["group_0"].clone();
+            groups["group_1"]["targets"] = json!([plainer]);
+            groups["group_1"]["weights"][setting] = plain.clone();
+            checkpoint
+        };
+        // The first of each pair comes first for the library.
+        for (first, second) in [("Linear", "other"), ("re:la", "Linear"), ("layer", "re:.*"), ("re:l", "re:ayer")] {
+            assert_eq!(all_values(&read(&with_targets(first, second))), sample(layout).1);
+            assert_mentions(&error(&with_targets(first, second).without(part)), &[part, "missing"]);
+            let format = read(&with_targets(second, first).without(part)).format;
+            assert!(format.order().is_none() && format.scheme().unwrap().zero == Zero::Symmetric);
+        }
+        let unknown = with_targets("re:(?!other)", "Linear");
+        assert_eq!(all_values(&read(&unknown)), sample(layout).1);
+        assert_mentions(&error(&unknown.without(part)), &[part, "missing"]);
+    }
 }
 
 #[test]

@@ -49,9 +49,11 @@ pub fn awq(parts: &Parts, kinds: &[Integers]) -> Result<Groups> {
     matrix.finish(Some(|row, group| Packing::Awq.code(stored, 4, [rows, groups], row, group)), None)
 }
 
-pub fn compressed_tensors(parts: &Parts, kinds: &[Integers]) -> Result<Groups> {
+/// `targeted` is the kind that the config's patterns give this layer, if that is known.
+pub fn compressed_tensors(parts: &Parts, kinds: &[Integers], targeted: Option<Integers>) -> Result<Groups> {
     let name = |part: &str| format!("{}_{part}", parts.name);
-    let matrix = Matrix::new(parts, kinds, Packing::Rows, name("scale"))?;
+    let mut matrix = Matrix::new(parts, kinds, Packing::Rows, name("scale"))?;
+    matrix.kinds = narrow(matrix.kinds, |kind| Some(*kind) == targeted);
     let Matrix { bits, groups, .. } = matrix;
     let shape = name("shape");
     if parts.get(&shape).is_some() {
@@ -60,7 +62,7 @@ pub fn compressed_tensors(parts: &Parts, kinds: &[Integers]) -> Result<Groups> {
         ensure!(is_right, "the tensor {shape} holds {stored:?}, but the config implies {:?}", parts.shape);
     }
     let zeros = name("zero_point");
-    // Where a symmetric kind fits too, a layer that has lost its zero points would look like one of that.
+    // Where a symmetric kind is left too, a layer that has lost its zero points would look like one of that.
     let has_zeros = matrix.kinds.iter().any(|kind| !kind.is_symmetric);
     let words = (parts.rows() * bits).div_ceil(32);
     let stored = has_zeros.then(|| parts.take(&zeros, &[Dtype::I32], &[words, groups])).transpose()?;
@@ -129,7 +131,7 @@ impl<'a> Matrix<'a> {
 
     /// The inputs by their groups, if that is not their own order.
     fn order(&self, name: &str, group: usize) -> Result<Option<Vec<u32>>> {
-        let is_optional = self.kinds.iter().any(|kind| !kind.is_reordered);
+        let is_optional = self.kinds.iter().all(|kind| !kind.is_reordered);
         if is_optional && self.parts.get(name).is_none() {
             return Ok(None);
         }

@@ -79,7 +79,7 @@ impl<'a> Packed<'a> {
             (Method::Awq, None, _) => integers::awq(&parts, integers),
             (Method::CompressedTensors, Some("_packed"), Dtype::U8) => fp4::compressed_tensors(&parts),
             (Method::CompressedTensors, Some("_packed"), _) if !integers.is_empty() => {
-                integers::compressed_tensors(&parts, integers)
+                integers::compressed_tensors(&parts, integers, scheme.targets.kind_of(module(name)))
             }
             (Method::ModelOpt, Some(""), _) => fp4::modelopt(&parts),
             (Method::Mxfp4, Some("_blocks"), _) => fp4::blocks(&parts),
