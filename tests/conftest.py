@@ -111,6 +111,11 @@ def serve(pytestconfig, tmp_path_factory):
         try:
             deadline = time.monotonic() + START_SECONDS
             while not (listening := re.search(r"listening on https?://127.0.0.1:(\d+)\D", log.read_text())):
+                # The CPU lacks nothing, so no test of a default run is skipped.
+                if lacking := re.search(
+                    f"the {pytestconfig.option.platform} platform does not support [^;]*", log.read_text()
+                ):
+                    pytest.skip(lacking[0])
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()
                 time.sleep(0.05)
             server = Server(int(listening[1]), str(model), process, log)

@@ -3,9 +3,9 @@
 //! A slab is 16 channels by [`SLAB_INPUTS`] inputs. A matrix is cut into stripes of [`STRIPE_CHANNELS`], and a stripe has
 //! its slabs for the first inputs, then those for the next.
 //!
-//! A slab is laid out for the lanes of a warp: lane `4g + q` has rows `g` and
-//! `g + 8`, and of each 8 inputs the *pair* `2q`, `2q + 1`. So it has 16 pairs of each row. These sections follow each
-//! other, and in each of them what belongs to row `g` is followed by the same for row `g + 8`:
+//! A slab is laid out for the lanes of a warp: lane `4g + q` has rows `g` and `g + 8`, and of each 8 inputs the *pair*
+//! `2q`, `2q + 1`. So it has 16 pairs of each row. These sections follow each other, and in each of them what belongs to
+//! row `g` is followed by the same for row `g + 8`:
 //!
 //! | Section | Layout |
 //! |---|---|

@@ -34,6 +34,7 @@ use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, INDEX, WeightFiles};
 use crate::gguf;
 use crate::model::parts::is_voice;
+use crate::tensors::refuse_missing_scales;
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
 const SMALL_FILES: [&str; 10] = [
@@ -203,7 +204,11 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     if !listed(&"tokenizer.json") {
         get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;
     }
-    get_all(WeightFiles::choose(&folder, files)?.names.iter().map(String::as_str).collect())?;
+    let weights = WeightFiles::choose(&folder, files)?;
+    if let Some(index) = &weights.index {
+        refuse_missing_scales(&index.places)?;
+    }
+    get_all(weights.names.iter().map(String::as_str).collect())?;
     Ok(folder)
 }
 

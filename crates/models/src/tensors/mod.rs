@@ -10,5 +10,6 @@ mod store;
 mod tensor;
 
 pub use gguf_layout::GgufLayout;
+pub use packed::refuse_missing_scales;
 pub use reorder::{paired_by_halves, select_channels, transposed, transposed_as_floats};
 pub use store::Tensors;

@@ -290,6 +290,19 @@ fn an_unsupported_scheme_in_modelopts_own_file_is_refused_before_the_weights_are
 }
 
 #[test]
+fn a_scale_that_the_index_lacks_is_named_before_the_weights_are_fetched() {
+    for (codes, scales) in
+        [("qweight", "scales"), ("weight_packed", "weight_scale"), ("up_proj_blocks", "up_proj_scales")]
+    {
+        let hub = Hub::start();
+        let index = serde_json::json!({"weight_map": {format!("mlp.{codes}"): WEIGHTS}}).to_string();
+        hub.change(|state| _ = state.files.insert(crate::files::folder::INDEX.into(), index.into()));
+        assert_mentions(&hub.error(&[]), &[&format!("mlp.{scales} is missing")]);
+        assert!(hub.take("").iter().all(|request| !request.ends_with(WEIGHTS)));
+    }
+}
+
+#[test]
 fn the_hub_cannot_name_a_place_outside_the_cache() {
     let hub = Hub::start();
     hub.change(|state| state.commit = "../up");

@@ -18,6 +18,19 @@ use super::reorder::select_channels;
 use super::tensor::Tensor;
 use crate::config::quantization::{Method, Quantization};
 
+/// What an index of tensors can show before any of them is at hand.
+pub fn refuse_missing_scales<T>(tensors: &BTreeMap<String, T>) -> Result<()> {
+    for (codes, scales) in
+        [(".qweight", ".scales"), (".weight_packed", ".weight_scale"), ("_proj_blocks", "_proj_scales")]
+    {
+        for stem in tensors.keys().filter_map(|name| name.strip_suffix(codes)) {
+            let name = format!("{stem}{scales}");
+            ensure!(tensors.contains_key(&name), "the tensor {stem}{codes} is packed, but {name} is missing");
+        }
+    }
+    Ok(())
+}
+
 /// A matrix, or a stack of matrices, that a checkpoint has packed.
 pub struct Packed<'a> {
     tensors: &'a BTreeMap<String, Tensor>,
