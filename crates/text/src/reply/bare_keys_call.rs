@@ -5,9 +5,9 @@
 
 use std::mem::take;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::events::{Events, Progress, ReplyEvent};
+use super::events::{Events, Progress};
 use super::repair::JsonRepair;
 use crate::formats::{CALL_PREFIX, QUOTE};
 use crate::python;
@@ -110,9 +110,6 @@ impl BareKeysCall {
         if self.depth > 0 {
             return Progress::More;
         }
-        let Ok(arguments) = serde_json::from_str::<Map<String, Value>>(&self.json) else { return Progress::Stray };
-        events.add(ReplyEvent::Call(take(&mut self.name)));
-        events.add(ReplyEvent::Arguments(python::json(&arguments.into())));
-        Progress::Done
+        events.add_whole_call(&self.name, &self.json)
     }
 }

@@ -1,5 +1,9 @@
 //! What the parsers find.
 
+use serde_json::{Map, Value};
+
+use crate::python;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplyEvent {
     Reasoning(String),
@@ -31,6 +35,14 @@ impl Events {
             | (Some(Arguments(text)), Arguments(more)) => text.push_str(more),
             _ => self.list.push(event),
         }
+    }
+
+    /// Announces a call with all its arguments, unless they are no JSON object.
+    pub fn add_whole_call(&mut self, name: &str, json: &str) -> Progress {
+        let Ok(arguments) = serde_json::from_str::<Map<String, Value>>(json) else { return Progress::Stray };
+        self.add(ReplyEvent::Call(name.into()));
+        self.add(ReplyEvent::Arguments(python::json(&arguments.into())));
+        Progress::Done
     }
 }
 

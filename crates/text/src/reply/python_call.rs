@@ -4,9 +4,9 @@
 
 use std::mem::take;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::events::{Events, Progress, ReplyEvent};
+use super::events::{Events, Progress};
 use crate::formats::Tool;
 use crate::python;
 
@@ -68,10 +68,7 @@ impl PythonCall {
         if self.depth > 0 {
             return Progress::More;
         }
-        let Ok(arguments) = serde_json::from_str::<Map<String, Value>>(&self.json) else { return Progress::Stray };
-        events.add(ReplyEvent::Call(take(&mut self.name)));
-        events.add(ReplyEvent::Arguments(python::json(&arguments.into())));
-        Progress::Done
+        events.add_whole_call(&self.name, &self.json)
     }
 
     /// Only a known tool's name starts a call.
