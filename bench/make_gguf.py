@@ -18,7 +18,7 @@ import numpy
 from make_checkpoint import COMMON, SHAPES, VOCAB, tensor_shapes
 
 # The f16 scales that a block starts with. They centre its values on zero, with a spread of about 0.02.
-SCALES = {"Q8_0": [2.7e-4], "Q4_K": [7.7e-5, 7.5 * 7.7e-5]}
+SCALES = {"Q8_0": [2.7e-4], "Q4_K": [7.7e-5, 7.5 * 7.7e-5], "IQ3_XXS": [1.5e-4]}
 # Every matrix repeats this many blocks.
 BLOCKS = 1_000_003
 # Each fourth layer attends, and the others are Gated DeltaNets with `delta_heads` heads of 128 channels.

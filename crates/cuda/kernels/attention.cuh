@@ -1,10 +1,10 @@
-// The arithmetic of attention, shared by both attention kernels and by the merge.
+// The arithmetic of attention, shared by the attention kernels and by the merge.
 //
 // A query folds blocks of keys from left to right within a span of SPAN_KEYS positions, starting each span from
 // nothing, and then folds the spans from left to right. A block or span in which it sees no key changes no bit. So the
 // result is the same whichever queries share a tile, and whether one thread block folds the spans or `merge` does.
 //
-// Defined per variant: GROUP (query heads per KV head), and what pages.cuh needs.
+// Defined per variant: GROUP (query heads per KV head), WIDE (for attention_wide.cu), and what pages.cuh needs.
 #pragma once
 #include "pages.cuh"
 
@@ -36,9 +36,22 @@ struct Total {
 
     DEVICE float4 mix(float4 total, float4 span) const { return fma4(span, new_share, total * old_share); }
 
+    // After the last span.
+    DEVICE void add_sink(const Heads& heads, u32 head) {
+        if (heads.sinks) sum += power_of_2(constant<f32>(heads.sinks + head) - top);
+    }
+
+    // `channel` is where the four would start if values were stored in the order of `stored_channel`. Latent ones are not.
     DEVICE void store(const Heads& heads, u32 token, u32 head, u32 channel, float4 total) const {
-        u8* to = at(heads.out, token, (head * heads.width + channel) * 2);
-        store_if(channel < heads.width, to, pack_bf16(total * __fdividef(1, sum)));
+        auto to = [&](u32 channel) { return at(heads.out, token, (head * heads.width + channel) * 2); };
+        const uint2 four = pack_bf16(total * __fdividef(1, sum));
+        if constexpr (LATENT) {
+            const u32 low = stored_channel(channel), high = stored_channel(channel + 2);
+            store_if(low < heads.width, to(low), four.x);
+            store_if(high < heads.width, to(high), four.y);
+        } else {
+            store_if(channel < heads.width, to(channel), four);
+        }
     }
 };
 
@@ -46,12 +59,15 @@ struct Total {
 // and forth. Every other block takes its share from the end, so that some decode, which waits for memory, while others
 // prefill.
 struct Deal {
+    // In the wide kernel, each warpgroup has one part of the values, and sets `part` itself.
+    static constexpr u32 DEALT_PARTS = WIDE ? 1 : PARTS;
+
     const AttentionArgs& a;
     u32 rounds, round = 0, kv_head, part;
     const Item* item;
 
     DEVICE Deal(const AttentionArgs& a) : a(a) {
-        u32 count = constant<u32>(a.item_count) * a.kv.heads * PARTS;
+        u32 count = constant<u32>(a.item_count) * a.kv.heads * DEALT_PARTS;
         rounds = count / gridDim.x + (dealt(count / gridDim.x) < count);
     }
 
@@ -61,16 +77,17 @@ struct Deal {
 
     DEVICE bool next() {
         u32 index = dealt(blockIdx.x % 2 ? rounds - 1 - round : round);
-        item = a.items + index / PARTS / a.kv.heads;
-        kv_head = index / PARTS % a.kv.heads;
-        part = index % PARTS;
+        item = a.items + index / DEALT_PARTS / a.kv.heads;
+        kv_head = index / DEALT_PARTS % a.kv.heads;
+        part = index % DEALT_PARTS;
         return round++ < rounds;
     }
 
-    DEVICE u32 queries() const { return item->members * GROUP; }
-    DEVICE u32 token(u32 query) const { return item->first_member + query / GROUP; }
+    DEVICE u32 first_query() const { return WIDE ? item->first_query : 0; }
+    DEVICE u32 queries() const { return WIDE ? min(item->members * GROUP - first_query(), WIDE_TILE) : item->members * GROUP; }
+    DEVICE u32 token(u32 query) const { return item->first_member + (first_query() + query) / GROUP; }
     DEVICE const Member& member(u32 query) const { return a.members[token(query)]; }
-    DEVICE u32 head(u32 query) const { return kv_head * GROUP + query % GROUP; }
+    DEVICE u32 head(u32 query) const { return kv_head * GROUP + (first_query() + query) % GROUP; }
     // In bytes from `a.q`.
     DEVICE u32 q_offset(u32 query) const { return (token(query) * a.heads.count + head(query)) * KEY_DIM * 2; }
     DEVICE const u32* pages() const {
@@ -140,8 +157,7 @@ struct Queries {
                 largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
             }
             f32 new_top = fmaxf(top[half], across_lanes<4>(fmaxf(largest[0], largest[1]), Max()) * deal.a.scale_log2);
-            shrink[half] = power_of_2(top[half] - new_top);
-            top[half] = new_top;
+            move_top(half, new_top);
             UNROLL for (u32 i = 0; i < N / 2; i++) {
                 f32& score = scores[i / 2 * 4 + 2 * half + i % 2];
                 score = power_of_2(fmaf(score, deal.a.scale_log2, -new_top));
@@ -149,6 +165,11 @@ struct Queries {
             }
             sum[half] = fmaf(sum[half], shrink[half], part[0] + part[1]);
         }
+    }
+
+    DEVICE void move_top(u32 half, f32 new_top) {
+        shrink[half] = power_of_2(top[half] - new_top);
+        top[half] = new_top;
     }
 
     DEVICE void rescale() {
@@ -200,6 +221,7 @@ struct Queries {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             u32 token = deal.token(query(half)), head = deal.head(query(half));
+            total[half].add_sink(deal.a.heads, head);
             UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
                 u32 channel = deal.part * PART_DIM + 16 * group + lane_id() % 4 * 4;
                 total[half].store(deal.a.heads, token, head, channel, folded(kept, group, half));

@@ -31,11 +31,6 @@ DEVICE u32 empty(u32 side, u32 stage) { return full(side, stage) + 8; }
 // FP8 pages have landed before they are full: they are widened in between.
 DEVICE u32 landed(u32 side, u32 stage) { return full(side, stage) + (KV_FP8 ? 16 : 0); }
 
-DEVICE void warp_arrive(u32 barrier) {
-    __syncwarp();
-    if (lane_id() == 0) barrier_arrive(barrier);
-}
-
 DEVICE u32 pages_in_block(u32 key, u32 end_key) { return min(STAGE_PAGES, div_ceil(end_key - key, PAGE_TOKENS)); }
 
 DEVICE void load_pages(const AttentionArgs& a) {

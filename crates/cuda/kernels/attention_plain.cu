@@ -1,5 +1,5 @@
 // Paged causal attention for any card since compute capability 8.0, over the same items as on Hopper. Hopper
-// uses it too, for keys of more than 256 channels.
+// uses it too, for wide or latent keys in FP8.
 //
 // Each of eight warps keeps 16 queries in registers. All threads copy blocks of KEYS keys and values, the next while the
 // present one is used. FP8 pages are then widened into one more stage. attention.cuh has the order of the sums.
@@ -11,7 +11,7 @@ constexpr u32 KEYS = KEY_DIM > 256 ? 32 : 64;
 constexpr u32 THREADS = 256, PAGES = KEYS / PAGE_TOKENS, PAGE_WARPS = THREADS / 32 / PAGES;
 // The keys of a stage, as they are multiplied and as they are stored. Its values follow them.
 constexpr u32 KEY_TILE = KEYS * KEY_DIM * 2, STORED_KEYS = PAGES * PAGE_BYTES<KEY_DIM>;
-constexpr u32 STAGE_BYTES = STORED_KEYS + PAGES * PAGE_BYTES<PART_DIM>;
+constexpr u32 STAGE_BYTES = STORED_KEYS + PAGES * PART_BYTES;
 
 template <u32 DIM> DEVICE void widen(u8* to, const u8* pages) {
     UNROLL_4 for (u32 i = threadIdx.x; i < KEYS * DIM / 8; i += THREADS) {
@@ -29,7 +29,7 @@ DEVICE void prefetch_page(const u8* page, u32 part) {
         for (u32 byte = lane_id() * LINE; byte < bytes; byte += 32 * LINE) prefetch_to_l2(from + byte);
     };
     prefetch_lines(page, PAGE_BYTES<KEY_DIM>);
-    prefetch_lines(page + values_offset(part), PAGE_BYTES<PART_DIM>);
+    prefetch_lines(page + values_offset(part), PART_BYTES);
 }
 
 DEVICE void attend_block(Queries& queries, const u32 (&q)[KEY_DIM / 16][4], u32 keys, u32 first_key) {
@@ -47,8 +47,10 @@ DEVICE void attend_block(Queries& queries, const u32 (&q)[KEY_DIM / 16][4], u32 
     pack_weights(weights, scores);
     UNROLL for (u32 i = 0; i < KEYS / 16; i++) {
         UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
-            u32 offset = head_offset<PART_DIM>(16 * i + rows_first().row, 2 * group + rows_first().chunk);
-            load_matrices_transposed(b, keys + KEY_TILE + offset);
+            u32 row = 16 * i + rows_first().row, chunk = 2 * group + rows_first().chunk;
+            u32 offset = LATENT ? head_offset<KEY_DIM>(row, queries.deal.part * PART_DIM / 8 + chunk)
+                                : KEY_TILE + head_offset<PART_DIM>(row, chunk);
+            load_matrices_transposed(b, keys + offset);
             mma_16x16(queries.out + 8 * group, weights + 4 * i, b);
         }
     }
@@ -71,9 +73,9 @@ KERNEL __launch_bounds__(THREADS, 1) attention(const __grid_constant__ Attention
             next_page = page_at(key + KEYS);
             if (key < end_key) {
                 u32 keys = shared_address(stage(key)) + place * PAGE_BYTES<KEY_DIM>;
-                u32 values = shared_address(stage(key)) + STORED_KEYS + place * PAGE_BYTES<PART_DIM>;
+                u32 values = shared_address(stage(key)) + STORED_KEYS + place * PART_BYTES;
                 copy_async<32 * PAGE_WARPS>(keys, page, PAGE_BYTES<KEY_DIM>);
-                copy_async<32 * PAGE_WARPS>(values, page + values_offset(deal.part), PAGE_BYTES<PART_DIM>);
+                copy_async<32 * PAGE_WARPS>(values, page + values_offset(deal.part), PART_BYTES);
             }
             commit_copies();
         };
@@ -95,7 +97,7 @@ KERNEL __launch_bounds__(THREADS, 1) attention(const __grid_constant__ Attention
             fetch(key + KEYS);
             if constexpr (KV_FP8) {
                 widen<KEY_DIM>(widened, stage(key));
-                widen<PART_DIM>(widened + KEY_TILE, stage(key) + STORED_KEYS);
+                if constexpr (!LATENT) widen<PART_DIM>(widened + KEY_TILE, stage(key) + STORED_KEYS);
                 __syncthreads();
             }
             if (key > first_key && key % SPAN_KEYS == 0) queries.close_span(), queries.keep_span(kept);

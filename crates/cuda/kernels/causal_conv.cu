@@ -1,25 +1,24 @@
-// Convolves each channel over a row's newest TAPS tokens, oldest first, and may apply SiLU.
+// Convolves each channel over a row's newest TAPS tokens, oldest first, and may add a bias and apply an activation.
 //
 // A thread has 8 channels of a few tokens. A span's first token speaks for those that reach back before the span, and
 // keeps the row's state: the inputs before each saved position, and a ring of the latest ones, by position.
-// Defined per variant: what state.cuh needs, TAPS, SILU.
+// Defined per variant: what state.cuh needs, TAPS, BIAS, ACTIVATION.
 #include "activations.cuh"
 #include "state.cuh"
 
 constexpr int BEFORE = TAPS - 1;
 
 struct Taps {
-    float4 low[TAPS], high[TAPS];
+    float4 low[TAPS], high[TAPS], biases[2] = {};
 
     // `input` gives the channels of the token that is this many before the newest.
     template <class Input> DEVICE uint4 apply(Input input) const {
-        float4 a = {}, b = {};
+        float4 a = biases[0], b = biases[1];
         UNROLL for (int tap = 0; tap < TAPS; tap++) {
             uint4 x = input(BEFORE - tap);
             a = a + unpack_bf16({x.x, x.y}) * low[tap], b = b + unpack_bf16({x.z, x.w}) * high[tap];
         }
-        if (SILU) a = {silu(a.x), silu(a.y), silu(a.z), silu(a.w)}, b = {silu(b.x), silu(b.y), silu(b.z), silu(b.w)};
-        uint2 first = pack_bf16(a), second = pack_bf16(b);
+        uint2 first = pack_bf16(activate<ACTIVATION>(a)), second = pack_bf16(activate<ACTIVATION>(b));
         return {first.x, first.y, second.x, second.y};
     }
 };
@@ -75,6 +74,9 @@ KERNEL __launch_bounds__(128) causal_conv(const __grid_constant__ CausalConvArgs
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) {
         taps.low[tap] = constant<float4>(a.weight + tap * a.width + channel);
         taps.high[tap] = constant<float4>(a.weight + tap * a.width + channel + 4);
+    }
+    if constexpr (BIAS) {
+        UNROLL for (u32 i = 0; i < 2; i++) taps.biases[i] = constant<float4>(a.bias + channel + 4 * i);
     }
     if (end == first + CONV_TOKENS && first >= BEFORE && a.span_of[first - BEFORE] == a.span_of[end - 1]) {
         return inside_span(a, taps, first, channel);

@@ -10,7 +10,7 @@ typedef unsigned long long u64;
 typedef float f32;
 template <class T, int N> using Array = T[N];
 
-#include "abi.cuh"  // generated from src/abi/structs.rs
+#include "abi.cuh"  // generated from src/abi/structs
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void

@@ -8,6 +8,8 @@
 //
 // The factors hold the gates, and the norms of q and k. `mixing` and `reading` are lower triangular, so a token's result
 // has the same bits whether or not the tokens after it are known yet. S is summed and stored in f32.
+//
+// MAMBA has no norms and recalls nothing, so w = value_factor v. Its result also has a multiple of v.
 #pragma once
 #include "activations.cuh"
 #include "plain.cuh"
@@ -94,7 +96,8 @@ DEVICE void prepare(Tile& tile, f32 log_kept, f32 strength, f32 query_scale) {
         f32 earlier = __shfl_up_sync(FULL_WARP, log_kept, back, TILE);
         if (token >= back) log_kept += earlier;
     }
-    f32 key_norm = rsqrtf(diagonal(kk) + 1e-6f), query_norm = query_scale * rsqrtf(diagonal(qq) + 1e-6f);
+    f32 key_norm = MAMBA ? 1 : rsqrtf(diagonal(kk) + 1e-6f);
+    f32 query_norm = MAMBA ? 1 : query_scale * rsqrtf(diagonal(qq) + 1e-6f);
     f32 kept = expf(log_kept), value_factor = strength * key_norm, key_factor = value_factor * key_norm;
     auto of = [](f32 value, u32 token) { return __shfl_sync(FULL_WARP, value, token); };
     f32 write_factor = expf(of(log_kept, TILE - 1) - log_kept);
@@ -111,7 +114,7 @@ DEVICE void prepare(Tile& tile, f32 log_kept, f32 strength, f32 query_scale) {
         tile.reading[row][column] = column <= row ? rounded_to_tf32(reading) : 0;
     }
     __syncwarp();
-    invert(tile.mixing);
+    if constexpr (!MAMBA) invert(tile.mixing);
 }
 
 // A warp's 16 value channels of the state, which are the rows of its sums.
@@ -119,7 +122,7 @@ struct State {
     f32 entries[KEY_STEPS][8] = {};
 
     // Gives `w` and the results, with a column for each token.
-    DEVICE void read(const Tile& tile, f32 (&w)[8], f32 (&results)[8]) const {
+    DEVICE void read(const Tile& tile, f32 skip, f32 (&w)[8], f32 (&results)[8]) const {
         f32 recalled[8] = {};
         UNROLL for (u32 step = 0; step < KEY_STEPS; step++) {
             u32 rounded[4], k[4], q[4];
@@ -133,10 +136,11 @@ struct State {
         UNROLL for (u32 i = 0; i < 8; i++) {
             u32 token = column_of(i);
             f32 value = i % 2 ? high_bf16(v[i / 2]) : low_bf16(v[i / 2]);
-            recalled[i] = fmaf(tile.recall_factor[token], recalled[i], tile.value_factor[token] * value);
             results[i] *= tile.read_factor[token];
+            if constexpr (MAMBA) w[i] = tile.value_factor[token] * value, results[i] = fmaf(skip, value, results[i]);
+            else recalled[i] = fmaf(tile.recall_factor[token], recalled[i], tile.value_factor[token] * value);
         }
-        add_triangular(w, recalled, tile.mixing);
+        if constexpr (!MAMBA) add_triangular(w, recalled, tile.mixing);
         add_triangular(results, w, tile.reading);
     }
 

@@ -1,46 +1,29 @@
 // The kernels around the experts' two matmuls: `route` and `gather` before them, `combine` after.
 //
 // A token's place among an expert's rows depends on timing, but no row's result depends on its place.
-// Defined per variant: EXPERTS, TOP_K, and SHARED, which is 1 if every token also goes to one more expert. That one's
-// share is the sigmoid of a logit that starts the plane after the others'.
-#include "activations.cuh"
+// Defined per variant: what routing.cuh needs, ACTIVATION, and SHARED, which is 1 if every token also goes to one more
+// expert. If that one has a gate, its logit starts the plane after the others'.
 #include "residual.cuh"
+#include "routing.cuh"
 
 constexpr u32 QUEUES = EXPERTS + SHARED, CHOICES = TOP_K + SHARED;
 static_assert(CHOICES <= 32);
 // For each lane of a warp.
-constexpr u32 EACH = (EXPERTS + 31) / 32, QUEUES_EACH = (QUEUES + 31) / 32;
+constexpr u32 QUEUES_EACH = (QUEUES + 31) / 32;
 
 // One warp chooses a token's experts, and takes a place in the queue of each.
 KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
     start_next_kernel();
     u32 token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, live = constant<u32>(a.live);
+    Router router(a);
     await_inputs(a.stamp);
     if (token >= live) return;
 
-    f32 logits[EACH];
-    u32 keys[EACH];  // zero once chosen, so that even NaN logits choose distinct experts
-    UNROLL for (u32 i = 0; i < EACH; i++) {
-        bool exists = 32 * i + lane_id() < EXPERTS;
-        logits[i] = exists ? fresh<f32>(a.logits + (u64)token * a.logits_stride + 32 * i + lane_id()) : -INFINITY;
-        keys[i] = exists ? max(sortable(logits[i]), 1) : 0;
-    }
-    f32 shared_logit = SHARED ? fresh<f32>(a.logits + (u64)token * a.logits_stride + round_up(EXPERTS, LINE / 2)) : 0;
-    u32 expert = EXPERTS;
-    f32 logit = -INFINITY;
-    UNROLL for (u32 rank = 0; rank < TOP_K; rank++) {
-        u32 best = 0, lowest = EXPERTS;
-        UNROLL for (u32 i = 0; i < EACH; i++) best = max(best, keys[i]);
-        best = __reduce_max_sync(FULL_WARP, best);
-        UNROLL for (u32 i = 0; i < EACH; i++) lowest = keys[i] == best ? min(lowest, 32 * i + lane_id()) : lowest;
-        lowest = __reduce_min_sync(FULL_WARP, lowest);
-        UNROLL for (u32 i = 0; i < EACH; i++) keys[i] = 32 * i + lane_id() == lowest ? 0 : keys[i];
-        if (lane_id() == rank) expert = lowest, logit = from_sortable(best);
-    }
+    const f32* logits = a.logits + (u64)token * a.logits_stride;
+    f32 shared_logit = SHARED && a.shared_is_gated ? fresh<f32>(logits + round_up(EXPERTS, LINE / 2)) : INFINITY;
+    u32 expert = router.choose(logits);
     u32 place = lane_id() < CHOICES ? atomicAdd(a.queues.lengths + expert, 1) : 0;
-    f32 top = __shfl_sync(FULL_WARP, logit, 0), share = __expf(logit - top), all = 0;
-    UNROLL for (u32 i = 0; i < EACH; i++) all += __expf(logits[i] - top);
-    share /= across_lanes(a.normalize ? share : all, Sum());
+    f32 share = router.share(expert);
     if (SHARED && lane_id() == TOP_K) share = sigmoid(shared_logit);
     if (lane_id() < CHOICES) a.queues.choices[token * CHOICES + lane_id()] = {expert, place, share};
     if (a.record && lane_id() < TOP_K) a.record[(u64)a.tokens[token].slot * a.record_width + lane_id()] = expert;
@@ -110,7 +93,7 @@ KERNEL __launch_bounds__(256) apply_gates(const __grid_constant__ ApplyGatesArgs
     for (u32 channel = threadIdx.x * 4; channel < a.width; channel += blockDim.x * 4) {
         uint2* to = (uint2*)at(a.gates, blockIdx.x, channel * 2);
         float4 gate = unpack_bf16(fresh<uint2>(to)), up = unpack_bf16(fresh<uint2>(at(a.ups, blockIdx.x, channel * 2)));
-        *to = pack_bf16(float4{silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w)} * up);
+        *to = pack_bf16(gated<ACTIVATION>(gate, up, a.clamp));
     }
 }
 

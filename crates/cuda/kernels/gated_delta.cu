@@ -1,5 +1,5 @@
-// The gated delta rule, in tiles of 16 tokens at absolute positions, so that a token has the same arithmetic however it is
-// reached. delta_tile.cuh has that arithmetic.
+// The gated delta rule or Mamba-2, in tiles of 16 tokens at absolute positions, so that a token has the same arithmetic
+// however it is reached. delta_tile.cuh has that arithmetic.
 //
 // A block takes DELTA_COLUMNS value channels of one head of one span, and keeps their state in registers. It fetches up to
 // four tiles at a time. Each warp prepares one of them, and then takes its own channels through all.
@@ -8,7 +8,7 @@
 // A prompt's blocks have a multiprocessor each, so their speed is that of one warp's instructions, and a decode
 // step's blocks are too short to hide theirs. That is why sizes are constants, and addresses serve all the tiles of a fetch.
 // Defined per variant: what state.cuh needs, KEY_HEADS, VALUE_HEADS, HEADS_ALTERNATE, KEY_CHANNELS and VALUE_CHANNELS (of
-// a head), KEY_DIM (the former, padded to 64 or 128), and QUEUE_LEN.
+// a head), KEY_DIM (the former, padded to 64 or 128), QUEUE_LEN, and MAMBA.
 #include "delta_tile.cuh"
 #include "state.cuh"
 
@@ -174,7 +174,7 @@ struct Unit {
     }
 
     // Takes the state through `count` prepared tiles from `first` on.
-    DEVICE void run(State& state, u32 first, u32 count) const {
+    DEVICE void run(State& state, u32 first, u32 count, f32 skip) const {
         const u32 saves = wanted_saves(first);
         auto place = [&](u32 half) { return in_step(a.out, first + row_of(0), head * VALUE_CHANNELS + result_column(half)); };
         u8* to[2] = {place(0), place(1)};
@@ -182,7 +182,7 @@ struct Unit {
             if (saves >> i & 1) save(state, position);
             if (i == count) break;
             f32 w[8] = {}, results[8] = {};
-            state.read(tiles[i], w, results);
+            state.read(tiles[i], skip, w, results);
             write(results, position, to);
             if (position + TILE > end) break;
             state.advance(tiles[i], w);
@@ -197,6 +197,7 @@ KERNEL __launch_bounds__(THREADS, 4) gated_delta(const __grid_constant__ GatedDe
         // Long spans are listed last, and should start first.
         const Unit unit(a, a.spans[spans - 1 - work / each_span], work % each_span);
         const f32 rate = constant<f32>(a.rate + unit.head), decay_bias = constant<f32>(a.decay_bias + unit.head);
+        const f32 skip = MAMBA ? constant<f32>(a.skip + unit.head) : 0;
         State state;
         if (unit.span.from) unit.load(state);
         for (u32 first = unit.span.first; first < unit.end; first += a.tiles * TILE) {
@@ -211,14 +212,15 @@ KERNEL __launch_bounds__(THREADS, 4) gated_delta(const __grid_constant__ GatedDe
             if (unit.is_new(own)) gates = unit.new_gates(own);
             unit.fetch_new(first, count);
             commit_copies();
-            const f32 log_kept = -rate * softplus(low_bf16(gates) + decay_bias), strength = sigmoid(high_bf16(gates));
+            const f32 step = softplus(low_bf16(gates) + decay_bias);
+            const f32 log_kept = -rate * step, strength = MAMBA ? step : sigmoid(high_bf16(gates));
             await_copies<0>();
             __syncthreads();
             if (warp < count) prepare(tiles[warp], log_kept, strength, rsqrtf(KEY_CHANNELS));
             ROLLED for (u32 i = 0; i < count && first + count * TILE > unit.kept_from; i++) unit.enqueue(tiles[i], first + i * TILE);
             if (unit.is_queued(own)) *unit.queued_gates(own) = gates;
             __syncthreads();
-            unit.run(state, first, count);
+            unit.run(state, first, count, skip);
         }
         unit.write_padding();
     }

@@ -1,7 +1,8 @@
 // What becomes of a tile's sums, in the matmuls whose weights are planes.
 //
-// Defined per variant: what tiles.cuh needs, TILE_N (channels), OPERANDS, BIAS.
+// Defined per variant: what tiles.cuh needs, TILE_N (channels), EPILOGUE, ACTIVATION, OPERANDS, BIAS.
 #pragma once
+#include "activations.cuh"
 #include "residual.cuh"
 #include "tiles.cuh"
 
@@ -12,7 +13,7 @@ struct Epilogue {
     static constexpr u32 AHEAD = GROUPS < 4 ? GROUPS : 4;
 
     const GemmArgs& a;
-    const f32* scales;
+    const f32 *scales, *bias;
     u32 row, first_channel, channel;
     bool live[2];
     u64 squares[2];
@@ -22,6 +23,7 @@ struct Epilogue {
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 warp) : a(a) {
         u32 in_tile = warp * 16 + lane_id() / 4;
         scales = a.weight_scales + (u64)tile.expert * a.channels;
+        bias = tile.bias(a);
         row = tile.row + in_tile;
         first_channel = tile.channel;
         // The mask changes nothing, but tells the compiler which bits of later addresses it can work out.
@@ -34,7 +36,7 @@ struct Epilogue {
         if (u32 line = tile.channel + lane_id() * 16; lane_id() < GROUPS && line < a.channels) {
             if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + line);
             if (OPERANDS == FP8) prefetch(scales + line);
-            if (BIAS) prefetch(a.bias + line);
+            if (BIAS) prefetch(bias + line);
         }
         if (EPILOGUE == ADD_TO_RESIDUAL) {
             UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
@@ -55,14 +57,14 @@ struct Epilogue {
     DEVICE float4 value(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) const {
         float4 v = four_channels(sums, group, half) * row_scale[half];
         if (OPERANDS == FP8) v = v * constant<float4>(scales + channel + 16 * group);
-        return BIAS ? v + constant<float4>(a.bias + channel + 16 * group) : v;
+        return BIAS ? v + constant<float4>(bias + channel + 16 * group) : v;
     }
 
     DEVICE void finish(const f32 (&sums)[TILE_N / 2]) {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (is_normed()) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
         }
-        UNROLL for (u32 group = 0; group < GROUPS; group += IS_GATED ? 2 : 1) {
+        UNROLL for (u32 group = 0; group < GROUPS; group += EPILOGUE == GATED ? 2 : 1) {
             UNROLL for (u32 half = 0; half < 2; half++) store(sums, group, half);
             if (EPILOGUE == ADD_TO_RESIDUAL && group + AHEAD < GROUPS) load_residual(group + AHEAD);
         }
@@ -77,15 +79,15 @@ struct Epilogue {
     DEVICE void store(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) {
         u32 below = 8 * half, c = channel + 16 * group;
         bool wanted = has(group, half);
-        float4 v = activate(value(sums, group, half));
-        if constexpr (EPILOGUE == STORE_BF16 || EPILOGUE == GELU || EPILOGUE == GELU_TANH) {
-            store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(v));
+        float4 v = value(sums, group, half);
+        if constexpr (EPILOGUE == STORE_BF16) {
+            store_if(wanted, at(a.out, row, c * 2) + below * LINE, pack_bf16(activate<ACTIVATION>(v)));
         } else if constexpr (EPILOGUE == STORE_F32) {
             store_if(wanted, a.logits + (u64)(row + below) * a.logits_stride + channel + 16 * group, v * a.factor);
-        } else if constexpr (IS_GATED) {
+        } else if constexpr (EPILOGUE == GATED) {
             // The weight has 16 gate rows, then their 16 up rows.
-            float4 gated = v * value(sums, group + 1, half);
-            store_if(wanted, at(a.out, row, (c / 32 * 16 + c % 16) * 2) + below * LINE, pack_bf16(gated));
+            float4 product = gated<ACTIVATION>(v, value(sums, group + 1, half), a.clamp);
+            store_if(wanted, at(a.out, row, (c / 32 * 16 + c % 16) * 2) + below * LINE, pack_bf16(product));
         } else {
             float4 sum = fma4(v, a.factor, addends[group % AHEAD][half]);
             squares[half] += write_residual(wanted, a.residual, row, below, c, sum);

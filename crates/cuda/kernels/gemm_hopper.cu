@@ -56,7 +56,7 @@ DEVICE void load(const Block& b) {
         u32 x_rows = a.x.rows == a.x_rows && !a.expert_tiles ? a.x_rows : max(8, round_up(tile.rows, 8));
         Planes weight = {a.weight.data + (u64)tile.expert * a.planes * a.channels * LINE, a.weight.rows};
         Source w(weight, tile.channel, TILE_N, a.cluster_m, b.rank_m, same_channels, w_policy);
-        Source x(a.x, tile.row, x_rows, a.cluster_n, b.rank_n, same_rows, x_policy);
+        Source x(tile.x(a), tile.row, x_rows, a.cluster_n, b.rank_n, same_rows, x_policy);
         auto load_w = [&](u32 stage, u32 plane) {
             barrier_expect(b.full(stage), b.depth_at(plane) * (W_BYTES + x_rows * LINE));
             w.copy(w_stage(b, stage), W_BYTES, plane, b.depth_at(plane), b.full(stage));

@@ -33,7 +33,7 @@ KERNEL __launch_bounds__(TILE_M * 2) gemm(const __grid_constant__ GemmArgs a) {
                 u32 plane = turn * a.depth + i;
                 u64 w_line = ((u64)tile.expert * a.planes + plane) * a.channels + tile.channel;
                 copy_async<TILE_M * 2>(w_plane(turn, i), a.weight.data + w_line * LINE, TILE_N * LINE);
-                copy_async<TILE_M * 2>(w_plane(turn, i) + TILE_N * LINE, at(a.x, tile.row, plane * LINE), x_rows * LINE);
+                copy_async<TILE_M * 2>(w_plane(turn, i) + TILE_N * LINE, at(tile.x(a), tile.row, plane * LINE), x_rows * LINE);
             }
             commit_copies();
         };

@@ -11,6 +11,12 @@ DEVICE void barrier_arrive(u32 barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Once for the whole warp.
+DEVICE void warp_arrive(u32 barrier) {
+    __syncwarp();
+    if (lane_id() == 0) barrier_arrive(barrier);
+}
+
 // Arrives at the same barrier of another block of the cluster.
 DEVICE void barrier_arrive_at(u32 barrier, u32 block) {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"

@@ -1,7 +1,7 @@
 // Cuts a step's attention into items, sorted by falling cost. Any cut gives the same bits, so this is about speed alone.
 //
-// A tile of queries is normally one item. A tile that would keep one multiprocessor busy while the others idle is cut
-// at span boundaries, and merged afterwards. So is one in a group, whose shared blocks are items of their own. A sparse
+// A tile of tokens is normally one item, or one for each `tile_queries` of its queries. A tile that would keep one
+// multiprocessor busy while the others idle is cut at span boundaries, and merged afterwards. So is one in a group, whose shared blocks are items of their own. A sparse
 // token is a tile by itself, and reads its kept pages as if they were all of a row.
 //
 // One block does it all, a thread to a token. A tile's first token speaks for it.
@@ -13,11 +13,11 @@ constexpr u32 COSTS = 512;
 struct Tile {
     // Its queries against all the keys that are left to it. Without members, the token does not start a tile.
     Item item = {};
-    u32 position, first_span, spans;
+    u32 position, first_span, spans, group, tile_queries;
     bool grouped;
     Located at;
 
-    DEVICE Tile(const CutArgs& a, u32 token) : at(a.step, token) {
+    DEVICE Tile(const CutArgs& a, u32 token) : group(a.group), tile_queries(a.tile_queries), at(a.step, token) {
         u32 selects = a.sparse ? at.span.selects : 0, tiled = at.span.len - selects;
         u32 kept = at.offset >= tiled ? kept_pages(a.step.rows, at.span.row, at.position) : 0;
         position = kept ? (kept - 1) * PAGE_TOKENS + at.position % PAGE_TOKENS : at.position - a.skipped;
@@ -39,9 +39,9 @@ struct Tile {
 
     template <class F> DEVICE void each_item(bool cut, F f) const {
         if (grouped && at.span.group_tokens > 0) {
-            Item group = item;
-            group.members = at.span.group_tokens, group.first_key = 0, group.end_key = group.seen_to = at.span.shared;
-            each_piece(group, true, f);
+            Item shared = item;
+            shared.members = at.span.group_tokens, shared.first_key = 0, shared.end_key = shared.seen_to = at.span.shared;
+            each_piece(shared, true, f);
         }
         each_piece(item, cut, f);
     }
@@ -50,7 +50,7 @@ struct Tile {
         for (u32 end_key = piece.end_key; piece.first_key < end_key; piece.first_key = piece.end_key) {
             piece.end_key = cut ? min(end_key, round_up(piece.first_key + 1, SPAN_KEYS)) : end_key;
             piece.saves = cut, piece.resumes = grouped && piece.first_key % SPAN_KEYS > 0;
-            f(piece);
+            for (piece.first_query = 0; piece.first_query < piece.members * group; piece.first_query += tile_queries) f(piece);
         }
     }
 };

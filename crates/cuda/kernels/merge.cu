@@ -26,6 +26,7 @@ KERNEL __launch_bounds__(256) merge(const __grid_constant__ MergeArgs a) {
                 out = total.mix(out, values[i]);
             }
         }
+        total.add_sink(a.heads, head);
         total.store(a.heads, job.token, head, part * PART_DIM + channel, out);
     }
 }

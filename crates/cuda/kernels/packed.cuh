@@ -8,8 +8,9 @@
 // HALVES, which are summed apart and added to the stream one after the other. If they are PAIRED, different warps sum
 // them at the same time. That changes no bit, and nor does the shape of a tile.
 //
-// Defined per variant: what tiles.cuh and slab.cuh need, BIAS, HALVES (1 or 2), PAIRED.
+// Defined per variant: what tiles.cuh and slab.cuh need, EPILOGUE, ACTIVATION, BIAS, HALVES (1 or 2), PAIRED.
 #pragma once
+#include "activations.cuh"
 #include "plain.cuh"
 #include "residual.cuh"
 #include "slab.cuh"
@@ -49,7 +50,7 @@ DEVICE u32 groups_of(const GemmArgs& a, const Tile& tile) {
 
 // The last slab may reach past x. Its weights are zero there, and meet the last plane again.
 DEVICE const u8* x_plane(const GemmArgs& a, const Tile& tile, u32 plane) {
-    return at(a.x, tile.row, min(plane, a.planes - 1) * LINE);
+    return at(a.x, tile.row, (tile.first_plane + min(plane, a.planes - 1)) * LINE);
 }
 
 // Finishes 16 channels of a tile in one warp. It is made before the sums, so that its loads overlap them.
@@ -62,18 +63,20 @@ struct Epilogue {
 
     const GemmArgs& a;
     u32 row, rows, channel;
+    const f32* biases;
     // A lane has those of every 32nd row.
     u64 squares[(TILE_M + 31) / 32];
     float4 addends[AHEAD];
 
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 group)
-        : a(a), row(tile.row + lane_id() / 4), rows(tile.rows), channel(tile.channel + 16 * group + lane_id() % 4 * 4) {
+        : a(a), row(tile.row + lane_id() / 4), rows(tile.rows), channel(tile.channel + 16 * group + lane_id() % 4 * 4),
+          biases(tile.bias(a)) {
         UNROLL for (u32 first = 0; first < TILE_M; first += 32) {
             bool is_wanted = is_normed() && first + lane_id() < rows;
             squares[first / 32] = is_wanted ? fresh<u64>(a.squares + tile.row + first + lane_id()) : 0;
         }
         if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + channel);
-        if (BIAS) prefetch(a.bias + channel);
+        if (BIAS) prefetch(biases + channel);
         if (LOADS_EARLY) start_loads();
     }
 
@@ -115,7 +118,7 @@ struct Epilogue {
     // `first_half` is for paired halves alone.
     DEVICE void finish(const f32* sums, const f32* first_half = nullptr) {
         if (!LOADS_EARLY) start_loads();
-        const float4 bias = BIAS ? constant<float4>(a.bias + channel) : float4{};
+        const float4 bias = BIAS ? constant<float4>(biases + channel) : float4{};
         f32 scales;
         UNROLL for (u32 octet = 0; octet < OCTETS; octet++) {
             if (octet % 4 == 0) scales = SHRUNK * (is_normed() ? inverse_rms(squares[octet / 4], a.inverse_width, a.eps) : 1);
@@ -130,13 +133,14 @@ struct Epilogue {
 
     DEVICE void store(float4 v, u32 octet) {
         u32 below = 8 * octet;
-        if constexpr (EPILOGUE == STORE_BF16 || EPILOGUE == GELU || EPILOGUE == GELU_TANH) {
-            store_if(has(octet), at(a.out, row, channel * 2) + below * LINE, pack_bf16(activate(v)));
+        if constexpr (EPILOGUE == STORE_BF16) {
+            store_if(has(octet), at(a.out, row, channel * 2) + below * LINE, pack_bf16(activate<ACTIVATION>(v)));
         } else if constexpr (EPILOGUE == STORE_F32) {
             store_if(has(octet), a.logits + (u64)(row + below) * a.logits_stride + channel, v * a.factor);
-        } else if constexpr (IS_GATED) {
+        } else if constexpr (EPILOGUE == GATED) {
             // The weight has two gate rows, then their two up rows.
-            store_if(has(octet), at(a.out, row, channel) + below * LINE, pack_bf16(activate(v.x) * v.z, activate(v.y) * v.w));
+            u32 pair = pack_bf16(gated<ACTIVATION>(v.x, v.z, a.clamp), gated<ACTIVATION>(v.y, v.w, a.clamp));
+            store_if(has(octet), at(a.out, row, channel) + below * LINE, pair);
         } else {
             float4 sum = fma4(v, a.factor, addends[octet % AHEAD]);
             u64 total = across_lanes<4>(write_residual(has(octet), a.residual, row, below, channel, sum), Sum());

@@ -36,7 +36,7 @@ DEVICE Block open_ring(const GemmArgs& a, u32 multipliers) {
     if (cluster > 1) share_barriers();
     // The experts' tiles come from an earlier kernel of this step. The first matmul waits for them before it lets the
     // second one start, which can therefore fetch its weights early.
-    if (EPILOGUE == SWIGLU && a.expert_tiles) await_inputs();
+    if (a.awaits_tiles) await_inputs();
     start_next_kernel();
     return b;
 }

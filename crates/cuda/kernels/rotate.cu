@@ -4,8 +4,10 @@
 // past those, 8 neighbours. Chunks are stored as they are, since queries and keys agree on that order. A norm sums
 // each thread's chunks in order, and then across the threads.
 //
+// A latent head may start with LEAD channels from an input of their own. Those are not rotated, and they alone are normed.
+//
 // Attention to a source runs it twice: once without queries, and once without KV heads.
-// Defined per variant: what pages.cuh needs, ROPE, and PADDING (the channels that attention's result lacks of a plane).
+// Defined per variant: what pages.cuh needs, ROPE, LEAD, and PADDING (the channels that attention's result lacks of a plane).
 #include "pages.cuh"
 
 constexpr u32 LANES = KEY_DIM < 256 ? KEY_DIM / 8 : 32;
@@ -23,9 +25,63 @@ struct Chunk {
 // A thread's `i`-th chunk.
 DEVICE u32 chunk_index(u32 i) { return i * LANES + threadIdx.x % LANES; }
 
-// The first channel of each half of a query's or key's chunk.
-DEVICE u32 low_channel(u32 chunk, u32 pairs) { return 4 * chunk < pairs ? 4 * chunk : 8 * chunk; }
-DEVICE u32 high_channel(u32 chunk, u32 pairs) { return 4 * chunk < pairs ? pairs + 4 * chunk : 8 * chunk + 4; }
+// Where a thread's `i`-th chunk of a query or key comes from: its input's width, and the first channel of each half.
+struct Origin {
+    bool is_lead, is_rotated, exists, is_normed;
+    u32 width, low, high;
+
+    DEVICE Origin(const RotateArgs& a, u32 i) : is_lead((int)chunk_index(i) < LEAD / 8), width(is_lead ? LEAD : a.key_width) {
+        const u32 chunk = chunk_index(i) - (is_lead ? 0 : LEAD / 8);
+        is_rotated = !is_lead && 4 * chunk < a.pairs;
+        exists = 8 * chunk < width, is_normed = LEAD == 0 || is_lead;
+        low = is_rotated ? 4 * chunk : 8 * chunk, high = low + (is_rotated ? a.pairs : 4);
+    }
+};
+
+// The first of two neighbouring channels, which are pair `j` of a value's chunk. That is the order of `stored_channel`.
+DEVICE u32 value_channel(u32 chunk, u32 j) { return chunk / 2 * 16 + 4 * j + chunk % 2 * 2; }
+
+DEVICE bool is_finite(const Chunk& it) { return sum_of_squares(it.low * 0 + it.high * 0) == 0; }
+
+// The whole warp calls it.
+DEVICE void load_values(const RotateArgs& a, bool live, u32 token, u32 head, Chunk (&values)[VALUE_CHUNKS]) {
+    f32 squares = 0;
+    UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
+        u32 pairs[4] = {};
+        UNROLL for (u32 j = 0; j < 4; j++) {
+            u32 channel = value_channel(chunk_index(i), j);
+            if (live && channel < a.value_width) pairs[j] = fresh<u32>(at(a.v, token, (head * a.value_width + channel) * 2));
+        }
+        values[i] = {unpack_bf16({pairs[0], pairs[1]}), unpack_bf16({pairs[2], pairs[3]})};
+        squares += sum_of_squares(values[i].low) + sum_of_squares(values[i].high);
+    }
+    if (!a.v_gain) return;
+    f32 inverse_rms = rsqrtf(across_lanes<LANES>(squares, Sum()) / a.value_width + a.eps);
+    UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
+        float2 gains[4] = {};
+        UNROLL for (u32 j = 0; j < 4; j++) {
+            if (u32 channel = value_channel(chunk_index(i), j); channel < a.value_width) gains[j] = constant<float2>(a.v_gain + channel);
+        }
+        values[i].low = values[i].low * inverse_rms * float4{gains[0].x, gains[0].y, gains[1].x, gains[1].y};
+        values[i].high = values[i].high * inverse_rms * float4{gains[2].x, gains[2].y, gains[3].x, gains[3].y};
+    }
+}
+
+// A masked key still has its value multiplied by zero, so the pool must never hold a value that is not finite. Its key
+// carries the NaN instead, to exactly the queries that see it: a latent one in its last channel, which is no value.
+DEVICE void move_faults_to_key(Chunk (&key)[KEY_CHUNKS], Chunk (&values)[VALUE_CHUNKS]) {
+    const f32 nan = __int_as_float(0x7fffffff);
+    if constexpr (LATENT) {
+        u32 has_fault = 0;
+        UNROLL for (const Chunk& it : key) has_fault |= !is_finite(it);
+        if (!across_lanes<LANES>(has_fault, Max())) return;
+        UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) key[i] = {{}, {0, 0, 0, chunk_index(i) + 1 == KEY_DIM / 8 ? nan : 0}};
+    } else {
+        UNROLL for (Chunk& it : values) {
+            if (!is_finite(it)) it = {}, key[0].low.x = nan;
+        }
+    }
+}
 
 // Stores a token's key or value, which is cut into runs of DIM channels. The whole warp calls it.
 template <u32 DIM, u32 RUNS, u32 COUNT> DEVICE void store(bool live, u8* to, u32 token, const Chunk (&chunks)[COUNT]) {
@@ -60,58 +116,44 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     const f32* gain = is_key ? a.k_gain : a.q_gain;
     Chunk gains[KEY_CHUNKS], x[KEY_CHUNKS], values[VALUE_CHUNKS];
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
-        if (u32 chunk = chunk_index(i); gain && 8 * chunk < a.key_width) {
-            gains[i].low = constant<float4>(gain + low_channel(chunk, a.pairs));
-            gains[i].high = constant<float4>(gain + high_channel(chunk, a.pairs));
+        if (const Origin origin(a, i); gain && origin.exists && origin.is_normed) {
+            gains[i] = {constant<float4>(gain + origin.low), constant<float4>(gain + origin.high)};
         }
     }
+    if (a.v_gain) prefetch(a.v_gain + min(threadIdx.x % LANES * 32, a.value_width - 1));
     u32 slot = live && is_key ? a.tokens[token].slot : 0;
     await_inputs(a.stamp);
 
-    const Planes from = is_key ? a.k : a.q;
     float4 cos[KEY_CHUNKS], sin[KEY_CHUNKS];
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
-        u32 chunk = chunk_index(i), first = head * a.key_width;
+        const Origin origin(a, i);
+        const Planes from = origin.is_lead ? (is_key ? a.k_lead : a.q_lead) : is_key ? a.k : a.q;
+        auto four = [&](u32 channel) { return unpack_bf16(fresh<uint2>(at(from, token, (head * origin.width + channel) * 2))); };
         cos[i] = {1, 1, 1, 1}, sin[i] = {};
-        if (live && 8 * chunk < a.key_width) {
-            x[i].low = unpack_bf16(fresh<uint2>(at(from, token, (first + low_channel(chunk, a.pairs)) * 2)));
-            x[i].high = unpack_bf16(fresh<uint2>(at(from, token, (first + high_channel(chunk, a.pairs)) * 2)));
-        }
-        if (ROPE && live && 4 * chunk < a.pairs) {
+        if (live && origin.exists) x[i] = {four(origin.low), four(origin.high)};
+        if (ROPE && live && origin.is_rotated) {
             // Through L1, which a token's heads share. Nothing in this pass read them before they were written.
-            cos[i] = *(float4*)(a.cos + token * a.cos_sin_stride + 4 * chunk);
-            sin[i] = *(float4*)(a.sin + token * a.cos_sin_stride + 4 * chunk);
+            cos[i] = *(float4*)(a.cos + token * a.cos_sin_stride + origin.low);
+            sin[i] = *(float4*)(a.sin + token * a.cos_sin_stride + origin.low);
         }
     }
-    // Values are stored in the order of `stored_channel`.
-    UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
-        u32 pairs[4] = {}, chunk = chunk_index(i), first = head * a.value_width;
-        UNROLL for (u32 j = 0; j < 4; j++) {
-            u32 channel = chunk / 2 * 16 + 4 * j + chunk % 2 * 2;
-            if (live && is_key && channel < a.value_width) pairs[j] = fresh<u32>(at(a.v, token, (first + channel) * 2));
-        }
-        values[i] = {unpack_bf16({pairs[0], pairs[1]}), unpack_bf16({pairs[2], pairs[3]})};
-    }
+    if constexpr (!LATENT) load_values(a, live && is_key, token, head, values);
 
     f32 squares = 0;
-    UNROLL for (const Chunk& it : x) squares += sum_of_squares(it.low) + sum_of_squares(it.high);
-    f32 inverse_rms = rsqrtf(across_lanes<LANES>(squares, Sum()) / a.key_width + a.eps);
+    UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
+        if (Origin(a, i).is_normed) squares += sum_of_squares(x[i].low) + sum_of_squares(x[i].high);
+    }
+    f32 inverse_rms = rsqrtf(across_lanes<LANES>(squares, Sum()) / (LEAD ? LEAD : a.key_width) + a.eps);
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
         auto [low, high] = x[i];
-        if (gain) low = low * inverse_rms * gains[i].low, high = high * inverse_rms * gains[i].high;
+        if (gain && Origin(a, i).is_normed) low = low * inverse_rms * gains[i].low, high = high * inverse_rms * gains[i].high;
         x[i] = {low * cos[i] - high * sin[i], high * cos[i] + low * sin[i]};
     }
-    // A masked key still has its value multiplied by zero, so the pool must never hold a value that is not finite.
-    // Its key carries the NaN instead, to exactly the queries that see it.
-    UNROLL for (Chunk& it : values) {
-        if (sum_of_squares(it.low * 0 + it.high * 0) == 0) continue;
-        it = {};
-        x[0].low.x = __int_as_float(0x7fffffff);
-    }
+    move_faults_to_key(x, values);
 
     u8* page = keys_at(a.kv, slot / PAGE_TOKENS, head);
     store<KEY_DIM, 1>(live && is_key, page, slot % PAGE_TOKENS, x);
-    store<PART_DIM, PARTS>(live && is_key, page + values_offset(0), slot % PAGE_TOKENS, values);
+    if constexpr (!LATENT) store<PART_DIM, PARTS>(live && is_key, page + values_offset(0), slot % PAGE_TOKENS, values);
     if (!live || is_key) return;
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
         uint4* query = (uint4*)(a.queries + ((u64)token * a.heads + head) * KEY_DIM * 2);

@@ -55,22 +55,35 @@ template <Form FORM> DEVICE u8* address(const Operand& of, u32 index, u32 channe
 // Whether a form can be moved in pieces of 16 bytes.
 template <Form FORM> constexpr bool IN_VECTORS = IS_ALIGNED && (FORM == PLANES || FORM == RESIDUAL || WIDTH % 4 == 0);
 
-template <Form FORM> DEVICE Row load(const Operand& from, u32 index) {
-    auto of = [&](u32 i) { return address<FORM>(from, index, in_row(i)); };
+// `source(i)` is the channel of `from` for this thread's `i`-th. Those that `has(i)` denies are zero.
+template <Form FORM, bool VECTORS, class Has, class Source> DEVICE Row gather(const Operand& from, u32 index, Has has, Source source) {
+    auto of = [&](u32 i) { return address<FORM>(from, index, source(i)); };
     Row row;
-    if constexpr (!IN_VECTORS<FORM>) {
-        row = ROW(FORM == PLANES ? low_bf16(fresh<u16>(of(i))) : fresh<f32>(of(i)));
+    if constexpr (!VECTORS) {
+        row = ROW(!has(i) ? 0 : FORM == PLANES ? low_bf16(fresh<u16>(of(i))) : fresh<f32>(of(i)));
     } else if constexpr (FORM == PLANES) {
         UNROLL for (u32 i = 0; i < EACH; i += 8) {
-            uint4 v = exists(i) ? fresh<uint4>(of(i)) : uint4{};
+            uint4 v = has(i) ? fresh<uint4>(of(i)) : uint4{};
             row.set_four(i, unpack_bf16({v.x, v.y})), row.set_four(i + 4, unpack_bf16({v.z, v.w}));
         }
     } else {
         UNROLL for (u32 i = 0; i < EACH; i += 4) {
-            row.set_four(i, !exists(i) ? float4{} : FORM >= WEIGHT ? constant<float4>(of(i)) : fresh<float4>(of(i)));
+            row.set_four(i, !has(i) ? float4{} : FORM >= WEIGHT ? constant<float4>(of(i)) : fresh<float4>(of(i)));
         }
     }
     return row;
+}
+
+template <Form FORM> DEVICE Row load(const Operand& from, u32 index) {
+    return gather<FORM, IN_VECTORS<FORM>>(from, index, [](u32 i) { return exists(i); }, [](u32 i) { return in_row(i); });
+}
+
+// Each HEAD channels get LEN at AT, from those at FROM in a head of FROM_HEAD channels. The others are zero.
+template <Form FORM, u32 HEAD, u32 AT, u32 LEN, u32 FROM_HEAD, u32 FROM> DEVICE Row load_slice(const Operand& from, u32 index) {
+    constexpr bool VECTORS = IS_ALIGNED && (HEAD | AT | LEN | FROM_HEAD | FROM) % 8 == 0;
+    auto within = [](u32 i) { return in_row(i) % HEAD - AT; };
+    auto has = [&](u32 i) { return exists(i) && within(i) < LEN; };
+    return gather<FORM, VECTORS>(from, index, has, [&](u32 i) { return in_row(i) / HEAD * FROM_HEAD + FROM + within(i); });
 }
 
 template <Form FORM> DEVICE void store_one(const Operand& to, u32 index, u32 channel, f32 value) {

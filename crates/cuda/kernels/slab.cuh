@@ -32,12 +32,12 @@ DEVICE u32 spread(u32 pair, u32 half) {
     return both;
 }
 
-// A number of BYTES for each of a lane's two rows.
-template <u32 BYTES> struct Numbers {
+// A number of BYTES for each of a lane's two rows. Unless they are BY_ROW, all lanes have the same two.
+template <u32 BYTES, bool BY_ROW = true> struct Numbers {
     uint2 raw = {};
 
     DEVICE Numbers(const u8* section) {
-        const u8* from = section + (lane_id() % 4 * SLAB_BLOCKS / SLAB_RUNS * 8 + lane_id() / 4) * 2 * BYTES;
+        const u8* from = section + (BY_ROW ? lane_id() % 4 * SLAB_BLOCKS / SLAB_RUNS * 8 + lane_id() / 4 : 0) * 2 * BYTES;
         if constexpr (BYTES == 4) raw = *(const uint2*)from;
         if constexpr (BYTES == 2) raw.x = *(const u32*)from;
         if constexpr (BYTES == 1) raw.x = *(const u16*)from;
@@ -62,7 +62,7 @@ struct Slab {
     // Of a codebook's indices, which two neighbouring lanes share.
     uint2 index_bytes[4];
     u32 ninth_bits, factor_words[2];
-    Numbers<SCALE_BYTES> scales;
+    Numbers<SCALE_BYTES, !TENSOR_SCALE> scales;
     Numbers<ZERO_BYTES> zeros;
 
     DEVICE Slab(const u8* from) : scales(from + SCALES_AT), zeros(from + ZEROS_AT) {
@@ -72,11 +72,21 @@ struct Slab {
             UNROLL for (u32 i = 0; i < 4; i++) index_bytes[i] = indices[16 * i + lane_id() / 2];
             ninth_bits = INDEX_BITS > 8 ? ((const u32*)(indices + 64))[lane_id() / 2] : 0;
         }
-        if constexpr (FACTOR_BYTES > 0) {
+        if constexpr (FACTOR_BYTES > 0 && !FACTORS_IN_SIGNS) {
             const u32* words = (const u32*)(from + FACTORS_AT) + lane_id() * FACTOR_BYTES / 4;
             factor_words[0] = words[0];
             factor_words[1] = FACTOR_BYTES == 3 ? words[1] : 0;
         }
+    }
+
+    // Takes each bit of the factors from the parity of 8 signs, and makes that even again. The whole warp calls it.
+    DEVICE void take_factors_from_signs() {
+        uint2& signs = fields[0];
+        u32 parities = permute(signs.x, signs.y, 0x5410) ^ permute(signs.x, signs.y, 0x7632);
+        parities = across_lanes<4>(parities, [](u32 a, u32 b) { return a ^ b; });
+        if (lane_id() % 4 == 3) signs.x ^= parities << 16, signs.y ^= parities & 0xffff0000;
+        const u32 own = parities >> lane_id() % 4 * 4;
+        factor_words[0] = factor_words[1] = (own & 0xf | own >> 12 & 0xf0) * 0x01010101;
     }
 
     DEVICE f32 scale(u32 half) const {
@@ -173,7 +183,8 @@ struct Unpacker {
     Slab slab;
     Scaling scalings[SLAB_RUNS][RUN_PARTS];
 
-    DEVICE Unpacker(const Slab& slab) : slab(slab) {
+    DEVICE Unpacker(const Slab& stored) : slab(stored) {
+        if constexpr (FACTORS_IN_SIGNS) slab.take_factors_from_signs();
         UNROLL for (u32 part = 0; part < RUN_PARTS; part++) {
             const Scaling own = slab.scaling(part);
             UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {

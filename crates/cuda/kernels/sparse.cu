@@ -4,7 +4,8 @@
 // that are dealt out to all warps. `choose` gives each token and KV head a block, which finishes the scores and writes
 // the kept pages as a page table for attention. Sums over pages have an order that only the page count decides.
 //
-// Defined per variant: those of attention.cuh, WIDTH (a head's channels before padding), READS_VALUES.
+// Defined per variant: those of attention.cuh and tensor.cuh, WIDTH and VALUE_WIDTH (a head's channels before padding),
+// and READS_VALUES.
 #include "attention.cuh"
 #include "tensor.cuh"
 
@@ -14,9 +15,11 @@ DEVICE f32 half_of(u32 pair, u32 d) { return d % 2 ? high_bf16(pair) : low_bf16(
 
 // Where `rotate` stores a channel of a query or key.
 DEVICE u32 rotated_channel(const SparseLayer& layer, u32 channel) {
-    if (channel >= 2 * layer.pairs) return channel;
-    u32 is_high = channel >= layer.pairs, pair = channel - is_high * layer.pairs;
-    return pair / 4 * 8 + is_high * 4 + pair % 4;
+    // A channel of the lead wraps around.
+    u32 within = channel - layer.lead;
+    if (within >= 2 * layer.pairs) return channel;
+    u32 is_high = within >= layer.pairs, pair = within - is_high * layer.pairs;
+    return layer.lead + pair / 4 * 8 + is_high * 4 + pair % 4;
 }
 
 // The stored values `index` and `index + 1` of a token's key, or of a part of its value.
@@ -29,24 +32,28 @@ template <u32 DIM> DEVICE u32 stored_pair(const u8* page, u32 token, u32 index) 
 }
 
 // The first of the pair that holds this lane's channel `d`. Lanes past the head's end repeat its last.
-DEVICE u32 own_pair(u32 d) { return min(first_channel(), WIDTH - 8) + d / 2 * 2; }
+DEVICE u32 own_pair(u32 d, u32 width = WIDTH) { return min(first_channel() + d / 8 * 8, width - 8) + d % 8 / 2 * 2; }
 
 DEVICE u16* fields_at(const SparseLayer& layer, u32 page, u32 head) {
     return (u16*)layer.fields + ((u64)page * layer.kv.heads + head) * STORED_VALUES;
 }
 
 struct FullPage {
-    u32 keys[PAGE_TOKENS][4], values[PAGE_TOKENS][4];
+    static constexpr u32 PAIRS = LANE_VALUES / 2;
+
+    u32 keys[PAGE_TOKENS][PAIRS], values[PAGE_TOKENS][PAIRS];
     u16* fields;
     bool live;
 
     DEVICE FullPage(const SparseLayer& layer, u32 page, u32 head, bool live) : live(live) {
         const u8* from = keys_at(layer.kv, page, head);
-        UNROLL for (u32 i = 0; i < PAGE_TOKENS * 4; i++) {
-            keys[i / 4][i % 4] = stored_pair<KEY_DIM>(from, i / 4, rotated_channel(layer, own_pair(i % 4 * 2)));
+        UNROLL for (u32 i = 0; i < PAGE_TOKENS * PAIRS; i++) {
+            const u32 token = i / PAIRS, pair = i % PAIRS;
+            keys[token][pair] = stored_pair<KEY_DIM>(from, token, rotated_channel(layer, own_pair(2 * pair)));
             if (!READS_VALUES) continue;
-            u32 index = stored_channel(own_pair(i % 4 * 2));
-            values[i / 4][i % 4] = stored_pair<PART_DIM>(from + values_offset(index / PART_DIM), i / 4, index % PART_DIM);
+            const u32 channel = own_pair(2 * pair, VALUE_WIDTH), index = stored_channel(channel);
+            values[token][pair] = LATENT ? stored_pair<KEY_DIM>(from, token, channel)
+                                         : stored_pair<PART_DIM>(from + values_offset(index / PART_DIM), token, index % PART_DIM);
         }
         fields = fields_at(layer, page, head);
     }
@@ -60,7 +67,9 @@ struct FullPage {
             auto pair = [&](u32 d) { return pack_bf16(x.at(0, t, d), x.at(0, t, d + 1)); };
             u16* row = fields + START + t * round_up(CHANNELS, 8) + first_channel();
             if (CHANNELS == 0) fields[START + t] = pair(0);
-            else *(uint4*)row = {pair(0), pair(2), pair(4), pair(6)};
+            UNROLL for (u32 d = 0; d < LANE_VALUES; d += 8) {
+                if ((int)(first_channel() + d) < (int)CHANNELS) *(uint4*)(row + d) = {pair(d), pair(d + 2), pair(d + 4), pair(d + 6)};
+            }
         }
     }
 };
@@ -116,11 +125,13 @@ struct Page {
         if constexpr (CHANNELS == 0) {
             return EACH(1, TOKENS, 1, low_bf16(fresh<u16>(from + t)));
         } else {
-            uint4 rows[TOKENS];
-            from += min(first_channel(), (CHANNELS - 1) / 8 * 8);
-            UNROLL for (u32 t = 0; t < TOKENS; t++) rows[t] = fresh<uint4>(from + t * round_up(CHANNELS, 8));
+            uint4 rows[LANE_VALUES / 8][TOKENS];
+            UNROLL for (u32 d = 0; d < LANE_VALUES; d += 8) {
+                const u16* first = from + min(first_channel() + d, (CHANNELS - 1) / 8 * 8);
+                UNROLL for (u32 t = 0; t < TOKENS; t++) rows[d / 8][t] = fresh<uint4>(first + t * round_up(CHANNELS, 8));
+            }
             auto pair = [](uint4 row, u32 d) { return d < 2 ? row.x : d < 4 ? row.y : d < 6 ? row.z : row.w; };
-            return EACH(1, TOKENS, 8, half_of(pair(rows[t], d), d));
+            return EACH(1, TOKENS, LANE_VALUES, half_of(pair(rows[d / 8][t], d % 8), d));
         }
     }
 

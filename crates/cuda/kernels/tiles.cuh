@@ -1,13 +1,15 @@
-// What all matmul kernels share: the order of tiles, and the activations of their results.
+// What all matmul kernels share: the order of their tiles.
 //
-// Defined per variant: TILE_M (rows), EPILOGUE.
+// Defined per variant: TILE_M (rows).
 #pragma once
-#include "activations.cuh"
-
-constexpr bool IS_GATED = EPILOGUE == SWIGLU || EPILOGUE == GEGLU;
+#include "common.cuh"
 
 struct Tile {
-    u32 row, rows, channel, expert;
+    u32 row, rows, channel, expert, first_plane;
+
+    // The planes that it multiplies.
+    DEVICE Planes x(const GemmArgs& a) const { return {at(a.x, 0, first_plane * LINE), a.x.rows}; }
+    DEVICE const f32* bias(const GemmArgs& a) const { return a.bias + expert * a.channels; }
 };
 
 // The tiles of a matmul, in groups of `cluster_m` by `cluster_n` that one cluster computes together.
@@ -34,16 +36,8 @@ struct Tiles {
         }
         u32 first = index / (BAND * across) * BAND, within = index % (BAND * across), height = min(BAND, down - first);
         u32 row = ((first + within % height) * a.cluster_m + rank_m) * TILE_M;
-        return {row, min(TILE_M, live - min(row, live)), (within / height * a.cluster_n + rank_n) * width, 0};
+        u32 channel = (within / height * a.cluster_n + rank_n) * width;
+        u32 first_plane = a.head_channels ? channel / a.head_channels * a.planes : 0;
+        return {row, min(TILE_M, live - min(row, live)), channel, 0, first_plane};
     }
 };
-
-// The epilogue's activation, if it has one. In a gated matmul, that of the gate.
-DEVICE f32 activate(f32 x) {
-    if constexpr (EPILOGUE == GELU) return gelu(x);
-    else if constexpr (EPILOGUE == GELU_TANH || EPILOGUE == GEGLU) return gelu_tanh(x);
-    else if constexpr (EPILOGUE == SWIGLU) return silu(x);
-    else return x;
-}
-
-DEVICE float4 activate(float4 v) { return {activate(v.x), activate(v.y), activate(v.z), activate(v.w)}; }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use tokmill_conformance::weights::packed_weights;
 use tokmill_conformance::{
-    encoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders, varied_decoders,
+    encoders, mixed_decoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders,
+    varied_decoders,
 };
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::sparse::Sparsity;
@@ -21,6 +22,10 @@ const PLAIN: Target = Target { capability: 80, hopper: false, shared_bytes: 99 <
 /// No address is null.
 const START: u64 = 1 << 20;
 const STARTS: [u64; 4] = [START; 4];
+
+/// Each with an activation.
+const EPILOGUES: [(u32, u32); 6] =
+    [(STORE_BF16, 0), (STORE_F32, 0), (GATED, SILU), (GATED, CLAMPED_SWIGLU), (ADD_TO_RESIDUAL, 0), (STORE_BF16, GELU)];
 
 fn decoder_launches(program: &Program, options: &Options, target: Target) -> Vec<Launch> {
     let layout = Layout::new(program, options, target, STARTS, 1).unwrap();
@@ -53,8 +58,12 @@ fn random_programs_lower_and_rules_only_save_launches() {
 #[test]
 fn every_launch_fits_the_shared_memory_of_its_card() {
     let quantised = [Precision::Auto, Precision::Fp8, Precision::Int8];
-    for (program, weights) in varied_decoders().iter().flat_map(|program| quantised.map(|it| (program, it))) {
-        for (target, kv) in [(Target::H100, Precision::Fp8), (PLAIN, Precision::Auto), (PLAIN, Precision::Fp8)] {
+    for (program, weights) in
+        [varied_decoders(), mixed_decoders()].concat().iter().flat_map(|program| quantised.map(|it| (program, it)))
+    {
+        for (target, kv) in
+            [Target::H100, PLAIN].into_iter().flat_map(|it| [(it, Precision::Auto), (it, Precision::Fp8)])
+        {
             let options = Options { weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
             for launch in decoder_launches(program, &options, target) {
                 assert!(launch.shared_bytes <= target.shared_bytes, "{launch}");
@@ -68,12 +77,13 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
     let file = if target.hopper { "gemm_hopper.cu" } else { "gemm_plain.cu" };
     let widest: &[_] = if target.hopper { &[(BF16, 256), (FP8, 256), (FP8_BLOCKS, 128)] } else { &[(BF16, 128)] };
     let mut variants = Vec::new();
-    for epilogue in [STORE_BF16, STORE_F32, SWIGLU, GEGLU, ADD_TO_RESIDUAL, GELU] {
+    for (epilogue, activation) in EPILOGUES {
         for (m, (operands, n)) in widest.iter().map(|tile| (128, *tile)).chain([(64, (BF16, 32))]) {
             let constants = vec![
                 ("TILE_M", m),
                 ("TILE_N", n),
                 ("EPILOGUE", epilogue),
+                ("ACTIVATION", activation),
                 ("OPERANDS", operands),
                 ("BIAS", u32::from(m == 64)),
             ];
@@ -85,13 +95,20 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
 
 /// Each format once, while the epilogues and the heights of tiles take turns.
 fn packed_variants(target: Target) -> Vec<Variant> {
-    let epilogues = [STORE_BF16, STORE_F32, SWIGLU, ADD_TO_RESIDUAL, GELU].into_iter().cycle();
+    let epilogues = EPILOGUES.into_iter().cycle();
     let heights: &[u32] = if target.hopper { &[8, 256, 16, 64] } else { &[8, 64] };
     let mut variants = vec![Variant::with("packed_rows.cu", SlabFormat::FP8.constants())];
-    for ((weight, epilogue), &height) in packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle()) {
+    for ((weight, (epilogue, activation)), &height) in
+        packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle())
+    {
         let halves = if epilogue == ADD_TO_RESIDUAL { 2 } else { 1 };
         let mut constants = SlabFormat::of(weight).unwrap().constants();
-        constants.extend([("TILE_M", height), ("EPILOGUE", epilogue), ("BIAS", u32::from(epilogue == GELU))]);
+        constants.extend([
+            ("TILE_M", height),
+            ("EPILOGUE", epilogue),
+            ("ACTIVATION", activation),
+            ("BIAS", u32::from(activation > SILU)),
+        ]);
         constants.extend([
             ("HALVES", halves),
             ("PAIRED", u32::from(halves == 2 && height <= 16)),
@@ -109,13 +126,13 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         let shape = program.attentions().last().unwrap();
         let mut options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
         launches.extend(decoder_launches(&program, &options, target));
-        if shape.head_dim == shape.value_dim {
+        if shape.head_dim >= 192 {
             options.sparsity = Sparsity { policies: policies(&shape).unwrap(), dense_layers: Vec::new() };
             options.kv = Precision::Fp8;
             launches.extend(decoder_launches(&program, &options, target));
         }
     }
-    for program in recurrent_decoders().iter().take(2) {
+    for program in recurrent_decoders().iter().take(2).chain(&mixed_decoders()) {
         let options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
         launches.extend(decoder_launches(program, &options, target));
     }
@@ -130,9 +147,7 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         let rowwise = decoder_launches(program, options, target).into_iter().filter(|launch| launch.entry == "rowwise");
         launches.extend(rowwise);
     }
-    let variants = launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant);
-    let by_hand = [Variant::with("experts.cu", vec![("EXPERTS", 40), ("TOP_K", 8), ("SHARED", 1)])];
-    variants.chain(by_hand).collect()
+    launches.into_iter().filter(|launch| launch.entry != "gemm").map(|launch| launch.variant).collect()
 }
 
 #[test]

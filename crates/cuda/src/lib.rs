@@ -51,22 +51,7 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        use Feature::*;
-        let lacking = [
-            Sinks,
-            ExpertBiases,
-            ExpertActivations,
-            Routers,
-            LatentAttention,
-            HeadLinear,
-            Concat,
-            SharedKv,
-            Mamba,
-            ConvBias,
-            GroupGains,
-            SquaredRelu,
-        ];
-        Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
+        Feature::all()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -183,6 +183,11 @@ pub fn recurrent_decoders() -> Vec<Program> {
     [QWEN35, SMALL_DELTA, ONLY_DELTA, QWEN35_MOE, WIDER_SHARED_EXPERT.layers(1)].map(|model| model.program()).into()
 }
 
+/// Those with other routers, experts and attention than the above, and with Mamba. Each needs several features.
+pub fn mixed_decoders() -> Vec<Program> {
+    [GPT_OSS, GLM, DEEPSEEK, GEMMA4_MOE, NEMOTRON].map(|model| model.layers(1).program()).into()
+}
+
 /// One that needs `Feature::EmbeddingParts`, and with embeddings `Feature::RopeAxes`.
 pub fn picture_decoder() -> Program {
     QWEN3_VL.layers(1).program()

@@ -175,6 +175,10 @@ fn random_groups(random: &mut Random, scheme: Scheme, cols: usize, values: &[f32
             zero_points.push((codes * random.between(0.375, 0.625)) as u8);
         }
     }
+    if scheme == Scheme::NVFP4 {
+        // Its tensor has one scale.
+        scales = scales[..size_of::<f32>()].repeat(scales.len() / size_of::<f32>());
+    }
     let groups = scheme.factors.map_or(0, |factors| values.len() / factors.group);
     let factors = (0..groups).map(|_| random.between(FACTORS[0], FACTORS[1]) as u8).collect();
     Groups { scheme, packing: Packing::Rows, scales, zero_points, factors, order: None }

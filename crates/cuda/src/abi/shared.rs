@@ -57,7 +57,8 @@ macro_rules! shared {
             }
         )*
 
-        pub fn header() -> String {
+        /// Gives the same in C++.
+        pub(super) const HEADER: fn() -> String = || {
             let mut header = String::new();
             $(header += &format!("constexpr u32 {} = {};\n", stringify!($constant), $constant);)*
             $(
@@ -66,7 +67,7 @@ macro_rules! shared {
                 header += &format!(" }};\nstatic_assert(sizeof({}) == {});\n", stringify!($name), size_of::<$name>());
             )*
             header
-        }
+        };
     };
 }
 

@@ -212,8 +212,10 @@ impl Pass<'_, StepBatch<'_>> {
                 skipped: decoder.skipped(shape),
                 source: if shape.causal { 0 } else { decoder.source_len as u32 },
                 tile_tokens: layout.tile_tokens(),
+                group: layout.group as u32,
+                tile_queries: layout.tile_queries() as u32,
                 kv_heads: shape.kv_heads as u32,
-                multiprocessors: plan.target.multiprocessors.div_ceil(layout.parts() as u32),
+                multiprocessors: plan.target.multiprocessors.div_ceil(layout.item_blocks() as u32),
                 may_cut: decoder.merges(shape, size).into(),
                 slots: scratch.slots as u32,
             };

@@ -226,7 +226,8 @@ impl Items<'_> {
         if let Some((_, known)) = self.worklists.iter().find(|(of, _)| *of == (queries, keys, shape)) {
             return *known;
         }
-        let tile = self.layout.plan.head_layout(&shape).tile_tokens();
+        let layout = self.layout.plan.head_layout(&shape);
+        let tile = layout.tile_tokens();
         let (mut members, mut items, mut pages) = (Vec::new(), Vec::new(), 0);
         for (len, key_count) in self.lengths(queries).into_iter().zip(self.lengths(keys)) {
             // A query that sees all its item's keys takes the place of the last.
@@ -234,7 +235,7 @@ impl Items<'_> {
             let start = |position: u32| end(position).saturating_sub(window(&shape));
             for first in (0..len).step_by(tile as usize) {
                 let last = (first + tile).min(len) - 1;
-                items.push(Item {
+                let whole = Item {
                     row: pages,
                     first_member: members.len() as u32 + first,
                     members: last + 1 - first,
@@ -243,7 +244,9 @@ impl Items<'_> {
                     seen_from: start(last),
                     seen_to: end(first),
                     ..Item::default()
-                });
+                };
+                let item = |index| Item { first_query: (index * layout.tile_queries()) as u32, ..whole };
+                items.extend((0..layout.items(whole.members)).map(item));
             }
             members.extend((0..len).map(|position| Member { position: end(position) - 1, ..Member::default() }));
             pages += key_count.div_ceil(PAGE_TOKENS);

@@ -1,5 +1,7 @@
 //! Lists the launches of a mixture of experts.
 
+use tokmill_program::{ExpertGroups, Scoring};
+
 use super::matmul::Queued;
 use super::pass::{Batch, Pass};
 use super::tiling::MatmulShape;
@@ -17,18 +19,36 @@ pub struct RouteRecord {
     pub width: usize,
 }
 
+fn variant(step: &Experts) -> Variant {
+    let shared = usize::from(step.has_shared);
+    let groups = step.router.groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
+    let of_gates = |part: &ExpertStep| match part {
+        ExpertStep::ApplyGates { activation, .. } => Some(activation.function as usize),
+        ExpertStep::Matmul(..) => None,
+    };
+    let constants = [
+        ("EXPERTS", step.routing.experts - shared),
+        ("TOP_K", step.routing.top_k - shared),
+        ("SHARED", shared),
+        ("SIGMOID_SCORES", (step.router.scoring == Scoring::Sigmoid).into()),
+        ("BY_LOGITS", step.router.ranks_by_logits.into()),
+        ("GROUPS", groups.count),
+        ("KEPT_GROUPS", groups.kept),
+        ("ACTIVATION", step.mlp.iter().find_map(of_gates).unwrap_or(0)),
+    ];
+    Variant::with("experts.cu", constants.map(|(name, value)| (name, value as u32)).into())
+}
+
 impl<B: Batch> Pass<'_, B> {
     pub fn experts(&mut self, step: &Experts, record: RouteRecord) {
         let plan = self.plan;
         let origin = plan[step.logits].rows.origin;
         let (tokens, live) = (self.batch.rows(origin), self.batch.live(origin));
-        let shared = u32::from(step.has_shared);
-        let [experts, top_k] = [step.routing.experts, step.routing.top_k].map(|count| count as u32 - shared);
-        let constants = vec![("EXPERTS", experts), ("TOP_K", top_k), ("SHARED", shared)];
-        let variant = Variant::with("experts.cu", constants);
+        let variant = variant(step);
         let queues = Queues { lengths: plan.queue_lengths, choices: plan[step.choices].ptr() };
         let counts = plan[step.counts].ptr();
-        let queued = Queued { tiles: plan[step.tiles].ptr(), tile_count: counts, row_count: counts.at(1) };
+        let queued =
+            Queued { tiles: plan[step.tiles].ptr(), tile_count: counts, row_count: counts.at(1), are_new: true };
         let width = plan[step.results].width.next_multiple_of(PLANE_CHANNELS) as u32;
 
         let args = RouteArgs {
@@ -36,7 +56,10 @@ impl<B: Batch> Pass<'_, B> {
             live,
             logits: plan[step.logits].ptr(),
             logits_stride: plan[step.logits].width as u32,
-            normalize: step.normalize.into(),
+            normalize: step.router.normalize.into(),
+            bias: step.router.bias,
+            scales: step.router.scales,
+            shared_is_gated: step.shared_is_gated.into(),
             queues,
             tokens: record.tokens,
             record: if record.experts.is_null() { record.experts } else { record.experts.at(step.recorded) },
@@ -45,7 +68,7 @@ impl<B: Batch> Pass<'_, B> {
         self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, args));
         let tile_m = |part: &ExpertStep| {
             let ExpertStep::Matmul(Matmul { matrix, .. }, _) = part else { return None };
-            Some(MatmulShape::new(matrix, SWIGLU, tokens, Some(step.routing)).routed_tile_m(plan.target))
+            Some(MatmulShape::new(matrix, STORE_BF16, tokens, Some(step.routing)).routed_tile_m(plan.target))
         };
         let args = GatherArgs {
             stamp: self.stamp(),
@@ -60,7 +83,9 @@ impl<B: Batch> Pass<'_, B> {
             row_count: queued.row_count,
         };
         self.push(Launch::new(variant.clone(), "gather", tokens, 256, args));
-        step.mlp.iter().for_each(|part| self.expert_step(part, queued, &variant));
+        for (index, part) in step.mlp.iter().enumerate() {
+            self.expert_step(part, Queued { are_new: index == 0, ..queued }, &variant);
+        }
         let args = CombineArgs {
             stamp: self.stamp(),
             live,
@@ -96,10 +121,15 @@ impl<B: Batch> Pass<'_, B> {
                     launch.waits = true;
                 }
             }
-            ExpertStep::ApplyGates { gates, ups } => {
+            ExpertStep::ApplyGates { gates, ups, activation } => {
                 let width = plan[gates].width.next_multiple_of(PLANE_CHANNELS) as u32;
-                let args =
-                    ApplyGatesArgs { stamp: self.stamp(), gates: self.planes(gates), ups: self.planes(ups), width };
+                let args = ApplyGatesArgs {
+                    stamp: self.stamp(),
+                    gates: self.planes(gates),
+                    ups: self.planes(ups),
+                    width,
+                    clamp: activation.clamp,
+                };
                 self.push(Launch::new(variant.clone(), "apply_gates", self.rows(gates), 256, args));
             }
         }

@@ -12,6 +12,8 @@ pub struct Queued {
     pub tiles: Ptr<ExpertTile>,
     pub tile_count: Ptr<u32>,
     pub row_count: Ptr<u32>,
+    /// No matmul has waited for them yet.
+    pub are_new: bool,
 }
 
 impl<B: Batch> Pass<'_, B> {
@@ -27,6 +29,7 @@ impl<B: Batch> Pass<'_, B> {
         let mut args = GemmArgs {
             live: queued.map_or(live, |queued| queued.tile_count),
             expert_tiles: queued.map_or(Ptr::default(), |queued| queued.tiles),
+            awaits_tiles: queued.is_some_and(|queued| queued.are_new).into(),
             x,
             squares,
             inverse_width: 1.0 / matrix.inputs as f32,
@@ -57,10 +60,11 @@ impl<B: Batch> Pass<'_, B> {
             let launch = Launch::new(Variant::of("rows.cu"), "reorder", self.rows(to), 256, reorder);
             self.push(Launch { shared_bytes: 2 * width, ..launch });
         }
+        let mut function = 0;
         let epilogue = match step.output {
-            MatmulOutput::Planes { to, epilogue } => {
-                args.out = self.planes(to);
-                epilogue
+            MatmulOutput::Planes { to, activation } => {
+                (args.out, args.clamp, function) = (self.planes(to), activation.clamp, activation.function);
+                if activation.is_gated { GATED } else { STORE_BF16 }
             }
             MatmulOutput::Plain { to, factor } => {
                 (args.logits, args.logits_stride, args.factor) = (plan[to].ptr(), plan[to].width as u32, factor);
@@ -72,7 +76,7 @@ impl<B: Batch> Pass<'_, B> {
             }
         };
         let shape = MatmulShape::new(matrix, epilogue, self.batch.rows(rows.origin), rows.routing);
-        self.gemm(step.name, matrix, shape, args);
+        self.gemm(step.name, matrix, MatmulShape { activation: function, ..shape }, args);
     }
 
     fn quantize(&mut self, rows: usize, args: QuantizeArgs) {
@@ -92,6 +96,7 @@ impl<B: Batch> Pass<'_, B> {
             weight: matrix.values,
             planes: shape.planes,
             channels: shape.channels,
+            head_channels: shape.head_channels,
             weight_scales: matrix.scales,
             bias: matrix.bias,
             ..args

@@ -5,7 +5,7 @@ use tokmill_program::{Attention, Value};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{self, MatmulInput, ResidualOutput, Rotate};
-use crate::lower::{BufferId, Chain, PLANE_CHANNELS, Plan, Source, WIDEST_FAST_KEY};
+use crate::lower::{AttentionKernel, BufferId, Chain, PLANE_CHANNELS, Plan, Source, WIDEST_NARROW_KEY};
 
 /// What differs between a decoder's step and an encoder's batch. Each method takes the origin of some rows.
 pub trait Batch {
@@ -103,12 +103,13 @@ impl<'a, B: Batch> Pass<'a, B> {
             stamp: self.stamp(),
             live,
             tokens,
-            key_width: shape.head_dim as u32,
+            key_width: (shape.head_dim - step.order.lead) as u32,
             value_width: shape.value_dim as u32,
             q_gain: step.gains[0],
             k_gain: step.gains[1],
+            v_gain: step.gains[2],
             eps: step.eps,
-            pairs: step.pairs as u32,
+            pairs: step.order.pairs as u32,
             ..RotateArgs::default()
         };
         if let Some(queries) = step.queries {
@@ -117,6 +118,9 @@ impl<'a, B: Batch> Pass<'a, B> {
         }
         if let Some([k, v]) = step.keys_and_values {
             (args.kv, args.k, args.v) = (kv, self.planes(k), self.planes(v));
+        }
+        if let Some([q, k]) = step.leads {
+            (args.q_lead, args.k_lead) = (self.planes(q), self.planes(k));
         }
         if let Some(from) = step.cos_sin {
             let table = &plan[from.buffer];
@@ -128,6 +132,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         let width = shape.heads * shape.value_dim;
         let mut constants = layout.constants();
         constants.push(("ROPE", step.cos_sin.is_some().into()));
+        constants.push(("LEAD", step.order.lead as u32));
         constants.push(("PADDING", (width.next_multiple_of(PLANE_CHANNELS) - width) as u32));
         let heads = self.batch.rows(step.origin) * (args.heads + args.kv.heads) as usize;
         let blocks = (heads * (layout.key_dim / 8).min(32)).div_ceil(256);
@@ -146,17 +151,25 @@ impl<'a, B: Batch> Pass<'a, B> {
         };
         let layout = plan.head_layout(shape);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
-        let (file, threads, shared_bytes) = if layout.is_hopper {
-            // The queries, the total over spans in f32, and the stages of keys and values.
-            let stage = BLOCK_KEYS / if layout.key_dim > 128 { 2 } else { 1 } * (key_row + value_row);
-            let ring = ATTENTION_RING_BYTES / stage * stage;
-            let total_row = if layout.part_dim() <= SHARED_TOTAL_DIM as usize { 2 * value_row } else { 0 };
-            ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + total_row) + ring)
-        } else {
-            let keys = if layout.key_dim > WIDEST_FAST_KEY { 32 } else { 64 };
-            // Two stages as they are stored, and one to widen FP8 into.
-            let stored = (layout.row_bytes(layout.key_dim) + layout.row_bytes(layout.part_dim())) as u32;
-            ("attention_plain.cu", 256, keys * (2 * stored + if layout.is_fp8 { key_row + value_row } else { 0 }))
+        let (file, threads, shared_bytes) = match layout.kernel {
+            AttentionKernel::Hopper => {
+                // The queries, the total over spans in f32, and the stages of keys and values.
+                let stage = BLOCK_KEYS / if layout.key_dim > 128 { 2 } else { 1 } * (key_row + value_row);
+                let ring = ATTENTION_RING_BYTES / stage * stage;
+                let total_row = if layout.part_dim() <= SHARED_TOTAL_DIM as usize { 2 * value_row } else { 0 };
+                ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + total_row) + ring)
+            }
+            // The queries, and two slots.
+            AttentionKernel::Wide => {
+                ("attention_wide.cu", 384, BARRIER_BYTES + HANDOVER_BYTES + 3 * WIDE_TILE * key_row)
+            }
+            AttentionKernel::Plain => {
+                let keys = if layout.key_dim > WIDEST_NARROW_KEY { 32 } else { 64 };
+                // Two stages as they are stored, and one to widen FP8 into.
+                let stored = (layout.row_bytes(layout.key_dim) + layout.part_bytes()) as u32;
+                let widened = if layout.is_fp8 { key_row + value_row } else { 0 };
+                ("attention_plain.cu", 256, keys * (2 * stored + widened))
+            }
         };
         let variant = Variant::with(file, layout.constants());
         let launch = Launch::new(variant, "attention", plan.target.multiprocessors as usize, threads, args);
@@ -170,6 +183,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             width: step.shape.value_dim as u32,
             out: self.planes(step.out),
             partials,
+            sinks: step.sinks,
         }
     }
 }

@@ -114,11 +114,16 @@ impl<B: Batch> Pass<'_, B> {
             width: width as u32,
             tokens_each,
             weight: step.weight,
+            bias: step.bias,
             x: self.planes(step.x),
             out: self.planes(step.out),
         };
-        let variant =
-            states.variant("causal_conv.cu", vec![("TAPS", step.taps as u32), ("SILU", step.activated.into())]);
+        let constants = vec![
+            ("TAPS", step.taps as u32),
+            ("BIAS", (!step.bias.is_null()).into()),
+            ("ACTIVATION", step.activation.function),
+        ];
+        let variant = states.variant("causal_conv.cu", constants);
         let launch = Launch::new(variant, "causal_conv", 0, 128, args);
         self.push(Launch { grid: [(width / 8).div_ceil(128) as u32, (tokens as u32).div_ceil(tokens_each)], ..launch });
     }
@@ -139,6 +144,7 @@ impl<B: Batch> Pass<'_, B> {
             tiles,
             rate: step.rate,
             decay_bias: step.decay_bias,
+            skip: step.skip,
             qkv,
             decay,
             strength,
@@ -155,6 +161,7 @@ impl<B: Batch> Pass<'_, B> {
             ("VALUE_CHANNELS", shape.value_dim),
             ("KEY_DIM", padded_key(shape)),
             ("QUEUE_LEN", step.state.entries),
+            ("MAMBA", (!step.skip.is_null()).into()),
         ];
         let variant = states.variant("gated_delta.cu", sizes.map(|(name, size)| (name, size as u32)).into());
         let launch = Launch::new(variant, "gated_delta", blocks, 128, args);

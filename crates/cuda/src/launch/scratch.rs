@@ -95,9 +95,13 @@ impl Scratch {
         let dense = plan.attentions().into_iter().map(|attend| (attend.shape, false));
         for (shape, sparse) in dense.chain(needs.sparse_shape.map(|shape| (shape, true))) {
             if worklists.iter().all(|known| (known.shape, known.sparse) != (shape, sparse)) {
+                let layout = plan.head_layout(&shape);
                 let lists = ItemLists {
                     counts: arena.take(1),
-                    items: [arena.take(tokens + slots), arena.take(rows)],
+                    items: [
+                        arena.take((tokens + slots) * layout.items(1)),
+                        arena.take(rows * layout.items(layout.tile_tokens())),
+                    ],
                     members: arena.take(tokens),
                     merges: arena.take(tokens),
                 };

@@ -11,7 +11,7 @@ use crate::abi::{
     Variant,
 };
 use crate::lower::steps::Attend;
-use crate::lower::{Arena, HeadLayout, Plan, WIDEST_FAST_KEY, policies};
+use crate::lower::{Arena, HeadLayout, Plan, policies};
 
 /// `choose` ranks a row's pages in shared memory, of which the smallest card has 99 KiB.
 const MOST_TOKENS: usize = (90 << 10) / 4 * PAGE_TOKENS;
@@ -45,7 +45,16 @@ fn variant(policies: &[Policy], shape: &Attention, layout: HeadLayout) -> Varian
     let reads_values = |policy: &Policy| {
         policy.graph.order(&policy.fields, |_| false).iter().any(|&x| policy.graph.node(x) == Node::Values)
     };
-    let own = vec![("WIDTH", shape.head_dim as u32), ("READS_VALUES", policies.iter().any(reads_values).into())];
+    // A head takes up to a warp, and each lane a multiple of 8 channels.
+    let widest = layout.key_dim.max(layout.value_dim) as u32;
+    let lane_values = widest.div_ceil(32).next_multiple_of(8);
+    let own = vec![
+        ("WIDTH", shape.head_dim as u32),
+        ("VALUE_WIDTH", shape.value_dim as u32),
+        ("READS_VALUES", policies.iter().any(reads_values).into()),
+        ("LANE_VALUES", lane_values),
+        ("WIDEST_DIM", lane_values * widest.div_ceil(lane_values).next_power_of_two()),
+    ];
     let variant = Variant::with("sparse.cu", [layout.constants(), own].concat());
     Variant { generated: policies::source(policies).into(), ..variant }
 }
@@ -56,10 +65,6 @@ pub fn sparse_shape(program: &Program, options: &Options) -> Result<Option<Atten
     let mut sparse = options.sparsity.layers(program).into_iter().map(|layer| shapes[layer]);
     let Some(shape) = sparse.next() else { return Ok(None) };
     ensure!(sparse.all(|other| other == shape), "with a sparse policy, the sparse layers must have one shape");
-    ensure!(
-        shape.head_dim <= WIDEST_FAST_KEY && shape.value_dim == shape.head_dim,
-        "with a sparse policy, the cuda platform takes keys and values of one width, up to {WIDEST_FAST_KEY}"
-    );
     ensure!(
         options.context <= MOST_TOKENS,
         "with a sparse policy, the cuda platform takes up to {MOST_TOKENS} tokens; lower --max-model-len"
@@ -86,11 +91,12 @@ impl SparseLayers {
         let states = policies.iter().map(|policy| policy.states.len()).max()?;
         let field_bytes = 2 * shape.kv_heads * policies::stored_values(policies);
         let mut fields = vec![None; kv.len()];
-        let place = |&Attend { cache, pairs, .. }: &Attend| SparseLayer {
+        let place = |&Attend { cache, order, .. }: &Attend| SparseLayer {
             kv: kv[cache.part],
             fields: *fields[cache.part].get_or_insert_with(|| array(field_bytes)),
             tokens: scratch.places(cache.group),
-            pairs: pairs as u32,
+            lead: order.lead as u32,
+            pairs: order.pairs as u32,
         };
         Some(Self {
             shape,

@@ -1,16 +1,17 @@
 //! Lowers attention: the `rotate` kernel that prepares its heads, and attention itself.
 
+use std::f32::consts::LOG2_E;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tokmill_program::{Attention, Kv, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value};
+use tokmill_program::{Attention, Kv, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value, Weight};
 
 use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
 use super::heads::HeadLayout;
 use super::node::{Heads, Rotation};
 use super::parts::PLANE_CHANNELS;
-use super::steps::{Attend, CosSin, Queries, Rotate, Step, WideAttention};
+use super::steps::{Attend, CosSin, KeyOrder, Queries, Rotate, Step, WideAttention};
 use crate::abi::Ptr;
 
 /// The queries of a wide head that are computed at a time. More fills more multiprocessors; fewer needs less memory.
@@ -29,7 +30,8 @@ const WIDEST_FUSED_HEAD: usize = 128;
 
 /// Whether two matmuls do an attention's sums. They are faster for one wide head, such as a VAE's.
 pub fn is_by_matmuls(program: &Program, value: Value, kind: Kind) -> bool {
-    let (Op::Attention { q, kv: Kv::Pair { k, .. }, shape, .. }, Kind::Encoder(1)) = (&program[value], kind) else {
+    let (Op::Attention { q, kv: Kv::Pair { k, .. }, shape, sinks: None }, Kind::Encoder(1)) = (&program[value], kind)
+    else {
         return false;
     };
     let sees_all = !shape.causal && shape.window.is_none() && program.origin(*q) == program.origin(*k);
@@ -49,20 +51,24 @@ impl Attentions {
         }
         let shape = heads.shape;
         HeadLayout::check(&shape)?;
-        let [q, k, v] = heads.inputs.map(|input| b.in_form(input, Form::Planes));
-        let (pairs, cos_sin) = match heads.rotation {
-            None => (shape.head_dim / 2, None),
-            Some(Rotation::Rope(rope)) => (rope.frequencies.len(), Some(self.cos_sin_of(b, value, rope))),
-            Some(Rotation::Given(input)) => {
-                (shape.head_dim / 2, Some(CosSin { buffer: b.in_form(input, Form::Plain), first_pair: 0 }))
-            }
+        let q = b.in_form(heads.q, Form::Planes);
+        let stored = match heads.kv {
+            Kv::Pair { k, v } => Some([k, v]),
+            Kv::Latent { k } => Some([k, k]),
+            Kv::Shared { .. } => None,
         };
-        let (gains, eps) = match heads.norms {
-            Some((gains, eps)) => (gains.map(|gain| b.placer.table(gain)), eps),
-            None => ([Ptr::default(); 2], 0.0),
-        };
+        let keys_and_values = stored.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
+        let leads = heads.leads.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
+        let order = KeyOrder { lead: heads.leads.map_or(0, |[_, k]| b.program.width(k)), pairs: heads.pairs };
+        let cos_sin = heads.rotation.map(|rotation| match rotation {
+            Rotation::Rope(rope) => self.cos_sin_of(b, value, rope),
+            Rotation::Given(input) => CosSin { buffer: b.in_form(input, Form::Plain), first_pair: 0 },
+        });
+        let gains = heads.gains.map(|gain| gain.map_or(Ptr::default(), |gain| b.placer.table(gain)));
+        let as_powers_of_2 = |sinks: &Weight| sinks.row(0).into_iter().map(|sink| sink * LOG2_E).collect();
+        let sinks = heads.sinks.map_or(Ptr::default(), |sinks| b.placer.vector(as_powers_of_2(sinks)));
         let layer = b.program.ops()[..value.0].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
-        let keys = b.rows_of(heads.inputs[1]);
+        let keys = b.rows_of(stored.map_or(value, |[k, _]| k));
         let cache = match b.settings.kind {
             Kind::Decoder(caches) => caches.layers[layer],
             Kind::Encoder(items) => self.encoder_cache(&shape, b.most_rows(keys) / PAGE_TOKENS + items),
@@ -76,15 +82,24 @@ impl Attentions {
         );
         let out = b.result(value, Form::Planes);
         let queries = Some(Queries { from: q, to, attended: out });
-        let keys_and_values = Some([k, v]);
-        let mut rotate =
-            Rotate { shape, origin: rows.origin, queries, keys_and_values, cache, gains, eps, pairs, cos_sin };
+        let mut rotate = Rotate {
+            shape,
+            origin: rows.origin,
+            queries,
+            keys_and_values,
+            leads,
+            cache,
+            gains,
+            eps: heads.eps,
+            order,
+            cos_sin,
+        };
         if keys.origin != rows.origin {
             b.push(keys.origin, Step::Rotate(Rotate { origin: keys.origin, queries: None, ..rotate }));
             rotate.keys_and_values = None;
         }
         b.push(value, Step::Rotate(rotate));
-        b.push(value, Step::Attend(Attend { shape, layer, cache, keys: keys.origin, pairs, queries: to, out }));
+        b.push(value, Step::Attend(Attend { shape, layer, cache, keys: keys.origin, order, sinks, queries: to, out }));
         Ok(())
     }
 
@@ -113,7 +128,8 @@ impl Attentions {
 }
 
 fn by_matmuls(b: &mut Builder, value: Value, heads: &Heads) {
-    let qkv = heads.inputs.map(|input| b.in_form(input, Form::Planes));
+    let Kv::Pair { k, v } = heads.kv else { unreachable!("`is_by_matmuls` asks for a pair") };
+    let qkv = [heads.q, k, v].map(|input| b.in_form(input, Form::Planes));
     let rows = b.rows_of(value);
     let [keys, width] = [b.most_rows(rows), heads.shape.head_dim].map(|size| size.next_multiple_of(PLANE_CHANNELS));
     let weights = [(); 2].map(|()| b.buffer_of(Form::Planes, rows, width, keys));

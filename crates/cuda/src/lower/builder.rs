@@ -156,7 +156,7 @@ impl<'a> Builder<'a> {
             && self.settings.fusion == Fusion::On
             && !step.buffers().iter().any(|buffer| reads.contains(buffer))
             && let Step::Rowwise(chain) = step
-            && chain.admit(origin, width, run)
+            && chain.admit(origin, width, run, reads.len())
         {
             return;
         }

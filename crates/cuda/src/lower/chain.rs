@@ -1,14 +1,18 @@
 //! The source of one row-wise kernel: a chain of ops whose values stay in registers. `kernels/rowwise.cu` includes it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use tokmill_program::Value;
 
 use super::buffer::{BufferId, Form};
-use crate::abi::{Ptr, Variant};
+use crate::abi::{CHAIN_OPERANDS, Ptr, Variant};
 
-/// An op brings up to 6 operands, and the kernel takes 32.
-const MOST_OPS: usize = 5;
+/// The kernel's operands. An op may come to be stored in each of three forms, and most ops read three at most.
+const OPERANDS: usize = CHAIN_OPERANDS as usize;
+const FORMS: usize = 3;
+const USUAL_READS: usize = 3;
+pub const MOST_READS: usize = OPERANDS - FORMS;
 /// Unless an op needs it whole, a row wider than this is cut into runs, which then fit their threads' registers.
 const WIDEST_ROW: usize = 8192;
 const RUN_OF_WIDE_ROWS: usize = 2048;
@@ -17,6 +21,14 @@ const RUN_OF_WIDE_ROWS: usize = 2048;
 pub enum Source {
     Buffer(BufferId),
     Weight(Ptr<f32>),
+}
+
+/// Each head of a row gets these `channels` of that head of another row, from `at` on, and zeros elsewhere.
+pub struct Cut {
+    pub head: usize,
+    pub at: usize,
+    pub from_head: usize,
+    pub channels: Range<usize>,
 }
 
 /// The channels that some threads of a block share, and how many threads those are. See `kernels/row.cuh`.
@@ -51,18 +63,29 @@ pub struct Chain {
     /// The variable that holds each value. Names count from 0, so that like chains are one kernel.
     variables: HashMap<Value, String>,
     ops: usize,
+    stores: usize,
     lines: Vec<String>,
 }
 
 impl Chain {
     pub fn new(origin: Value, width: usize, run: Option<usize>) -> Self {
-        Self { origin, width, run, operands: Vec::new(), variables: HashMap::new(), ops: 0, lines: Vec::new() }
+        Self {
+            origin,
+            width,
+            run,
+            operands: Vec::new(),
+            variables: HashMap::new(),
+            ops: 0,
+            stores: 0,
+            lines: Vec::new(),
+        }
     }
 
     /// Makes it ready for one more op of this kind, unless that needs a kernel of its own.
-    pub fn admit(&mut self, origin: Value, width: usize, run: Option<usize>) -> bool {
+    pub fn admit(&mut self, origin: Value, width: usize, run: Option<usize>, reads: usize) -> bool {
         let runs_agree = self.run.is_none() || run.is_none() || self.run == run;
-        let fits = (self.origin, self.width) == (origin, width) && runs_agree && self.ops < MOST_OPS;
+        let operands = self.operands.len() - self.stores + reads.max(USUAL_READS) + FORMS * (self.ops + 1);
+        let fits = (self.origin, self.width) == (origin, width) && runs_agree && operands <= OPERANDS;
         if fits {
             self.run = self.run.or(run);
         }
@@ -85,6 +108,17 @@ impl Chain {
         self.assign(format!("load<{form}>({operand}, {index})"))
     }
 
+    /// The same for a part of each head of its own row.
+    pub fn load_slice(&mut self, (buffer, form): (BufferId, Form), cut: Cut) -> String {
+        let Cut { head, at, from_head, channels } = cut;
+        let (form, operand) = (form.name(), self.operand(Source::Buffer(buffer)));
+        self.assign(format!(
+            "load_slice<{form}, {head}, {at}, {}, {from_head}, {}>({operand}, row)",
+            channels.len(),
+            channels.start
+        ))
+    }
+
     pub fn define(&mut self, value: Value, expression: String) {
         let variable = self.assign(expression);
         self.variables.insert(value, variable);
@@ -93,6 +127,7 @@ impl Chain {
 
     pub fn store(&mut self, value: Value, buffer: BufferId, form: Form) {
         let operand = self.operand(Source::Buffer(buffer));
+        self.stores += 1;
         self.lines.push(format!("if (live) store<{}>({operand}, row, {});", form.name(), self.variables[&value]));
     }
 

@@ -4,14 +4,24 @@ use anyhow::{Result, ensure};
 use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::Precision;
 
-use crate::abi::Target;
+use crate::abi::{Target, WIDE_TILE};
 
-/// The queries in a tile of attention.
+/// The queries in a tile of attention, in all but the wide kernel.
 const TILE_QUERIES: usize = 128;
 const WIDEST_KEY: usize = 576;
 const WIDEST_VALUE: usize = 512;
-/// Wider keys do not fit the shared memory of the Hopper kernel, nor a warp of the sparse ones.
-pub const WIDEST_FAST_KEY: usize = 256;
+/// Wider keys leave no room in shared memory for such a tile.
+pub const WIDEST_NARROW_KEY: usize = 256;
+/// The queries of so many tokens fill whole wide tiles, if a KV head has a multiple of four query heads.
+const WIDE_TILE_TOKENS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttentionKernel {
+    Hopper,
+    /// Hopper's other one, for wide or latent keys in bf16.
+    Wide,
+    Plain,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct HeadLayout {
@@ -21,22 +31,34 @@ pub struct HeadLayout {
     pub kv_heads: usize,
     /// Query heads for each KV head.
     pub group: usize,
+    pub is_latent: bool,
     pub is_fp8: bool,
-    /// It is for Hopper's attention kernel, and not for the plain one.
-    pub is_hopper: bool,
+    pub kernel: AttentionKernel,
 }
 
 impl HeadLayout {
     pub fn new(shape: &Attention, kv: Precision, target: Target) -> Self {
-        let padded = |width: usize| width.next_power_of_two().max(64);
-        let is_wide = shape.head_dim > WIDEST_FAST_KEY;
+        let is_fp8 = kv == Precision::Fp8;
+        let is_wide = shape.head_dim > WIDEST_NARROW_KEY || shape.is_latent;
+        let kernel = match (target.hopper, is_wide) {
+            (true, false) => AttentionKernel::Hopper,
+            (true, true) if !is_fp8 => AttentionKernel::Wide,
+            _ => AttentionKernel::Plain,
+        };
+        let value_dim = shape.value_dim.next_power_of_two().max(if is_wide { 128 } else { 64 });
+        // A latent key ends in a channel that is no value; see `rotate.cu`.
+        let channels = shape.head_dim.max(if shape.is_latent { shape.value_dim + 1 } else { 0 });
+        let padded =
+            if channels > WIDEST_NARROW_KEY { channels.next_multiple_of(64) } else { channels.next_power_of_two() };
         Self {
-            key_dim: if is_wide { shape.head_dim.next_multiple_of(64) } else { padded(shape.head_dim) },
-            value_dim: padded(shape.value_dim),
+            // A value must fit where a wide key does.
+            key_dim: padded.max(if is_wide { value_dim } else { 64 }),
+            value_dim,
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
-            is_fp8: kv == Precision::Fp8,
-            is_hopper: target.hopper && !is_wide,
+            is_latent: shape.is_latent,
+            is_fp8,
+            kernel,
         }
     }
 
@@ -53,19 +75,39 @@ impl HeadLayout {
         Ok(())
     }
 
-    /// Attention computes a value in parts of this many channels, each with all its scores. More would not fit its registers:
-    /// Hopper's kernel has room for 256 beside wide keys, of which it scores fewer at a time.
+    /// Attention computes a value in parts of this many channels. More would not fit its registers: Hopper's kernels
+    /// have room for 256 beside wide keys, of which they score fewer at a time.
     pub fn part_dim(&self) -> usize {
-        self.value_dim.min(if self.is_hopper { self.key_dim.max(128) } else { 128 })
+        match self.kernel {
+            AttentionKernel::Hopper => self.value_dim.min(self.key_dim.max(128)),
+            AttentionKernel::Wide => self.value_dim / 2,
+            AttentionKernel::Plain => self.value_dim.min(128),
+        }
     }
 
     pub fn parts(&self) -> usize {
         self.value_dim / self.part_dim()
     }
 
-    /// The most tokens in a tile of queries.
+    /// The blocks that an item takes for each KV head. Each computes all its scores.
+    pub fn item_blocks(&self) -> usize {
+        if self.kernel == AttentionKernel::Wide { 1 } else { self.parts() }
+    }
+
+    /// The most queries in an item.
+    pub fn tile_queries(&self) -> usize {
+        if self.kernel == AttentionKernel::Wide { WIDE_TILE as usize } else { TILE_QUERIES }
+    }
+
+    /// The most tokens in a tile. In the wide kernel, their queries may make several items.
     pub fn tile_tokens(&self) -> u32 {
-        (TILE_QUERIES / self.group) as u32
+        let least = if self.kernel == AttentionKernel::Wide { WIDE_TILE_TOKENS } else { 1 };
+        (self.tile_queries() / self.group).max(least) as u32
+    }
+
+    /// How many items the queries of these tokens make.
+    pub fn items(&self, tokens: u32) -> usize {
+        (tokens as usize * self.group).div_ceil(self.tile_queries())
     }
 
     /// What some channels of one token's key or value take in a page.
@@ -73,9 +115,14 @@ impl HeadLayout {
         if self.is_fp8 { channels + size_of::<u32>() } else { 2 * channels }
     }
 
+    /// The same for one part of a value.
+    pub fn part_bytes(&self) -> usize {
+        if self.is_latent { 0 } else { self.row_bytes(self.part_dim()) }
+    }
+
     /// The bytes that one layer has in a page.
     pub fn page_bytes(&self) -> usize {
-        self.kv_heads * PAGE_TOKENS * (self.row_bytes(self.key_dim) + self.parts() * self.row_bytes(self.part_dim()))
+        self.kv_heads * PAGE_TOKENS * (self.row_bytes(self.key_dim) + self.parts() * self.part_bytes())
     }
 
     /// What every kernel that reads or writes KV is compiled with.
@@ -86,6 +133,8 @@ impl HeadLayout {
             ("PART_DIM", self.part_dim() as u32),
             ("GROUP", self.group as u32),
             ("KV_FP8", self.is_fp8.into()),
+            ("LATENT", self.is_latent.into()),
+            ("WIDE", (self.kernel == AttentionKernel::Wide).into()),
         ]
     }
 }

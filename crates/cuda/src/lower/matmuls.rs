@@ -9,9 +9,9 @@ use super::buffer::{BufferId, Form};
 use super::builder::Builder;
 use super::matrices::{Matrix, Operands};
 use super::node::{Addend, Epilogue};
-use super::parts::{Linear, Parts, alone, interleaved, stacked};
+use super::parts::{Linear, Parts, alone, stacked};
 use super::steps::{Conv, Embed, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step};
-use crate::abi::{Ptr, STORE_BF16};
+use crate::abi::Ptr;
 
 /// The places of a window that are gathered and multiplied at a time: two tiles for each multiprocessor of an H100.
 pub const WINDOW_BAND: usize = 2 * 132 * 128;
@@ -66,19 +66,15 @@ impl Matmuls {
     pub fn linear(&mut self, b: &mut Builder, value: Value, x: Value, epilogue: &Epilogue, in_place: bool) {
         let input = b.matmul_input(x);
         let mut name = match b.program[x] {
-            Op::Attention { .. } => "out",
+            Op::Attention { .. } | Op::HeadLinear { .. } => "out",
             Op::SwiGlu { .. } | Op::Mul { .. } | Op::Activate { .. } => "down",
             _ => "linear",
         };
         let (matrix, output) = match *epilogue {
-            Epilogue::Bf16(linear, epilogue) => {
+            Epilogue::Bf16(first, activation) => {
+                name = if activation.is_gated { "gate and up" } else { name };
                 let to = b.result(value, Form::Planes);
-                (b.matrix(value, vec![alone(linear)]), MatmulOutput::Planes { to, epilogue })
-            }
-            Epilogue::Gated(both, epilogue) => {
-                name = "gate and up";
-                let to = b.result(value, Form::Planes);
-                (b.matrix(value, vec![interleaved(both)]), MatmulOutput::Planes { to, epilogue })
+                (b.matrix(value, vec![first.parts()]), MatmulOutput::Planes { to, activation })
             }
             Epilogue::F32(linear, factor) => {
                 name = if matches!(b.program[b.program.origin(value)], Op::Select { .. }) { "head" } else { "router" };
@@ -146,7 +142,7 @@ impl Builder<'_> {
         for ((value, _), (_, placement)) in linears.iter().zip(parts) {
             self.view(*value, to, placement.channel(0, matrix.operands.turn()));
         }
-        let matmul = self.matmul("projections", input, matrix, MatmulOutput::Planes { to, epilogue: STORE_BF16 });
+        let matmul = self.matmul("projections", input, matrix, MatmulOutput::planes(to));
         self.push(x, Step::Matmul(matmul));
     }
 

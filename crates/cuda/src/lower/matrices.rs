@@ -31,13 +31,15 @@ impl Operands {
     }
 }
 
-/// The weight of one matmul. Each expert's copy, and its scales and order, follow those of the one before.
+/// The weight of one matmul. Each expert's copy, and its scales, bias and order, follow those of the one before.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Matrix {
     /// Its rows are the padded output channels.
     pub values: Planes,
     /// Input channels, unpadded.
     pub inputs: usize,
+    /// Unless it is 0, each run of this many channels is a head, and has such inputs of its own.
+    pub head_channels: usize,
     pub operands: Operands,
     pub scales: Ptr<f32>,
     pub bias: Ptr<f32>,
@@ -50,7 +52,7 @@ pub struct Matrix {
 impl Matrix {
     pub fn new(values: Planes, inputs: usize, operands: Operands) -> Self {
         let none = Ptr::default();
-        Self { values, inputs, operands, scales: none, bias: none, order: none, is_offloaded: false }
+        Self { values, inputs, head_channels: 0, operands, scales: none, bias: none, order: none, is_offloaded: false }
     }
 
     pub fn channels(&self) -> usize {
@@ -158,7 +160,15 @@ impl Placer<'_> {
         self.matrix(copies, operands)
     }
 
-    /// The same for a matmul that may run in FP8, and whose floats are rounded to the precision that was asked for.
+    /// The same with a head for each part. Inputs are reordered only as whole rows, so heads in another order are bf16.
+    pub fn heads(&mut self, parts: Parts) -> Matrix {
+        let heads = parts.len();
+        let is_reordered = parts.iter().any(|(part, _)| part.weight.format.order().is_some());
+        let matrix = if is_reordered { self.bf16(vec![parts]) } else { self.as_stored(vec![parts]) };
+        Matrix { head_channels: matrix.channels() / heads, ..matrix }
+    }
+
+    /// As `as_stored`, for a matmul that may run in FP8, and whose floats are rounded to the precision that was asked for.
     pub fn quantizable(&mut self, copies: Vec<Parts>) -> Matrix {
         let all_fp8 = |test: fn(&Weight, &BlockScales) -> bool| {
             let passes = |weight: &Weight| matches!(&weight.format, Format::Fp8(scales) if test(weight, scales));
@@ -193,13 +203,8 @@ impl Placer<'_> {
         } else if operands == Operands::Fp8 {
             matrix.scales = self.memory.device.take(copies.len() * channels);
         }
-        if copies[0].iter().any(|(part, _)| part.bias.is_some()) {
-            let mut bias = vec![0.0; channels];
-            for (part, placement) in &copies[0] {
-                let values = part.bias.into_iter().flat_map(|bias| bias.row(0));
-                values.enumerate().for_each(|(row, value)| bias[placement.channel(row, operands.turn())] = value);
-            }
-            matrix.bias = self.vector(bias);
+        if copies.iter().flatten().any(|(part, _)| part.bias.is_some()) {
+            matrix.bias = self.vector(copies.iter().flat_map(|parts| biases(parts, &matrix)).collect());
         }
         if matches!(operands, Operands::Packed(_)) && weights(&copies).any(|weight| weight.format.order().is_some()) {
             matrix.order = self.vector(copies.iter().flat_map(|parts| padded_order(parts[0].0.weight)).collect());
@@ -224,6 +229,15 @@ impl Placer<'_> {
 fn packing(copies: &[Parts]) -> Option<SlabFormat> {
     let first = SlabFormat::of(copies[0][0].0.weight);
     first.filter(|_| weights(copies).all(|weight| SlabFormat::of(weight) == first))
+}
+
+fn biases(parts: &Parts, matrix: &Matrix) -> Vec<f32> {
+    let mut all = vec![0.0; matrix.channels()];
+    for (part, placement) in parts {
+        let values = part.bias.into_iter().flat_map(|bias| bias.row(0));
+        values.enumerate().for_each(|(row, value)| all[placement.channel(row, matrix.operands.turn())] = value);
+    }
+    all
 }
 
 fn padded_order(weight: &Weight) -> impl Iterator<Item = f32> {

@@ -1,8 +1,9 @@
 //! From a program to a plan. None of this needs a device.
 //!
 //! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `experts`,
-//! `attention`, `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
+//! `head_linear`, `attention`, `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
 
+mod activation;
 mod arena;
 mod attention;
 mod buffer;
@@ -11,6 +12,7 @@ mod centre;
 mod chain;
 mod experts;
 mod fuse;
+mod head_linear;
 mod heads;
 mod matmuls;
 mod matrices;
@@ -29,7 +31,7 @@ pub use buffer::{BufferId, Routing};
 pub use builder::{Kind, Settings};
 pub use centre::centre;
 pub use chain::{Chain, Runs, Source};
-pub use heads::{HeadLayout, WIDEST_FAST_KEY};
+pub use heads::{AttentionKernel, HeadLayout, WIDEST_NARROW_KEY};
 pub use matmuls::WINDOW_BAND;
 pub use matrices::{Conversion, Matrix, Operands, Transfer, Transfers, WeightMemory};
 pub use parts::{PLANE_CHANNELS, Placement};

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use tokmill_program::{Attention, Rope, Value, Weight};
+use tokmill_program::{Attention, Kv, Rope, Value, Weight};
 
-use super::parts::Linear;
+use super::activation::OutputActivation;
+use super::parts::{GateAndUp, Linear};
 
 /// The ops that are computed together to yield a value. The other ops in it yield none.
 pub enum Node<'p> {
@@ -25,11 +26,10 @@ pub enum Node<'p> {
         addend: Option<Addend>,
     },
     Attention(Heads<'p>),
-    /// Perhaps with a SiLU.
     CausalConv {
         x: Value,
-        weight: &'p Weight,
-        activated: bool,
+        taps: Linear<'p>,
+        activation: OutputActivation,
     },
     /// A norm that the writer of `x` has folded in, perhaps of the selected tokens alone.
     FoldedNorm {
@@ -39,10 +39,7 @@ pub enum Node<'p> {
 }
 
 pub enum Epilogue<'p> {
-    /// With `STORE_BF16` or an activation.
-    Bf16(Linear<'p>, u32),
-    /// A gate and its up, with `SWIGLU` or `GEGLU`.
-    Gated([Linear<'p>; 2], u32),
+    Bf16(GateAndUp<'p>, OutputActivation),
     /// With a factor.
     F32(Linear<'p>, f32),
     Residual(Linear<'p>, Addend),
@@ -58,10 +55,15 @@ pub struct Mixture<'p> {
 /// It runs as one more expert, to which every token goes.
 #[derive(Clone, Copy)]
 pub struct SharedExpert<'p> {
-    /// Its gate, up and down projections.
-    pub mlp: [&'p Weight; 3],
-    /// The router, and the logit whose sigmoid is its share. They are one matmul.
-    pub routers: [Linear<'p>; 2],
+    pub mlp: ExpertMlp<'p>,
+    /// Unless its share is 1: the router, and the logit whose sigmoid is that share. They are one matmul.
+    pub routers: Option<[Linear<'p>; 2]>,
+}
+
+#[derive(Clone, Copy)]
+pub struct ExpertMlp<'p> {
+    pub first: GateAndUp<'p>,
+    pub down: Linear<'p>,
 }
 
 /// A node's result is `to + factor * result`.
@@ -73,14 +75,22 @@ pub struct Addend {
     pub norm: Option<Value>,
 }
 
-/// Attention, with what it does to its queries and keys first.
+/// Attention, with what it does to its queries, keys and values first.
 pub struct Heads<'p> {
     pub shape: Attention,
-    /// Its q, k and v, before any norm and rope.
-    pub inputs: [Value; 3],
-    /// The gains of a norm of each head of q and k, and its epsilon.
-    pub norms: Option<([&'p Weight; 2], f32)>,
+    pub sinks: Option<&'p Weight>,
+    /// Before any norm and rope.
+    pub q: Value,
+    pub kv: Kv,
+    /// If each head of q and of k is joined from two values: those that come first. They alone are normed, and the others
+    /// alone are rotated.
+    pub leads: Option<[Value; 2]>,
+    /// Of a norm of each head of q, k and v. They have one epsilon.
+    pub gains: [Option<&'p Weight>; 3],
+    pub eps: f32,
     pub rotation: Option<Rotation<'p>>,
+    /// Those of the rotation. Even without one, they decide the order in which a key's channels are stored.
+    pub pairs: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -22,6 +22,29 @@ impl<'p> Linear<'p> {
     }
 }
 
+/// What a matmul that stores bf16 multiplies by. Without a gate, it is a plain `Linear`.
+#[derive(Clone, Copy)]
+pub struct GateAndUp<'p> {
+    pub gate: Option<Linear<'p>>,
+    pub up: Linear<'p>,
+}
+
+impl<'p> GateAndUp<'p> {
+    pub fn ungated(up: Linear<'p>) -> Self {
+        Self { gate: None, up }
+    }
+
+    /// Whether they can be one matrix.
+    pub fn pack_alike(&self) -> bool {
+        self.gate.is_none_or(|gate| pack_alike(gate.weight, self.up.weight))
+    }
+
+    pub fn parts(&self) -> Parts<'p> {
+        let in_turns = |gate| vec![(gate, Placement::InTurns(0)), (self.up, Placement::InTurns(1))];
+        self.gate.map_or_else(|| alone(self.up), in_turns)
+    }
+}
+
 /// Where a tensor's rows go among a matrix's channels.
 #[derive(Clone, Copy)]
 pub enum Placement {
@@ -76,10 +99,6 @@ pub fn stacked<'p>(linears: impl IntoIterator<Item = Linear<'p>>) -> Parts<'p> {
         first_channel = placement.end(linear.weight.rows);
     }
     parts
-}
-
-pub fn interleaved(gate_and_up: [Linear<'_>; 2]) -> Parts<'_> {
-    gate_and_up.into_iter().zip([0, 1].map(Placement::InTurns)).collect()
 }
 
 /// Whether two tensors can be parts of one matrix and keep their codes: they need one scheme, and one order of inputs.

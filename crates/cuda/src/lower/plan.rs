@@ -230,7 +230,7 @@ impl Lowering<'_> {
             }
             Node::Experts { mixture, addend } => self.matmuls.experts(b, value, mixture, addend.map(residual))?,
             Node::Attention(ref heads) => self.attentions.lower(b, value, heads)?,
-            Node::CausalConv { x, weight, activated } => self.state.causal_conv(b, value, x, weight, activated)?,
+            Node::CausalConv { x, taps, activation } => self.state.causal_conv(b, value, x, taps, activation)?,
             Node::FoldedNorm { selects: true, .. } => b.select_folded(value),
             Node::FoldedNorm { selects: false, .. } => {}
         }
@@ -256,8 +256,13 @@ impl Lowering<'_> {
             Op::Positions { x, ref table } => b.positions(value, x, table),
             Op::ScaleRows { x, by } => b.scale_rows(value, x, by),
             Op::GatedDelta { qkv, decay, strength, ref rule } => {
-                self.state.gated_delta(b, value, [qkv, decay, strength], rule)?
+                self.state.gated_delta(b, value, [qkv, decay, strength], rule, None)?
             }
+            Op::Mamba { qkv, step, ref rule, ref skip } => {
+                self.state.gated_delta(b, value, [qkv, step, step], rule, Some(skip))?
+            }
+            Op::HeadLinear { x, ref matrices } => b.head_linear(value, x, matrices),
+            Op::Concat { ref slices, heads } => b.concat(value, slices, heads)?,
             Op::Modulate { x, by } => b.modulate(value, x, by),
             Op::Rope { .. } => b.rope(value),
             Op::Rotate { x, cos_sin } => b.rotate(value, x, cos_sin),
@@ -266,9 +271,6 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
-            Op::HeadLinear { .. } | Op::Concat { .. } | Op::Mamba { .. } => {
-                unreachable!("the platform lacks their features")
-            }
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attention { .. }

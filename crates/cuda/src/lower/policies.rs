@@ -5,11 +5,11 @@ use std::fmt::Write;
 use tokmill_program::sparse::{Axis, Binary, Expr, Node, Policy, Shape, Unary};
 
 /// A field's rows are padded to this many values, which a lane loads at once.
-const LANE_VALUES: usize = 8;
+const LOADED_VALUES: usize = 8;
 
 fn field_values(shape: Shape) -> usize {
-    let row = if shape.has(Axis::Dim) { shape.size(Axis::Dim).next_multiple_of(LANE_VALUES) } else { 1 };
-    (shape.size(Axis::Token) * row).next_multiple_of(LANE_VALUES)
+    let row = if shape.has(Axis::Dim) { shape.size(Axis::Dim).next_multiple_of(LOADED_VALUES) } else { 1 };
+    (shape.size(Axis::Token) * row).next_multiple_of(LOADED_VALUES)
 }
 
 /// The bf16 values that these policies keep for one head of a page.
@@ -54,7 +54,7 @@ struct Writer<'a> {
 
 /// The arguments of a `Tensor`: heads, tokens, and a lane's channels.
 fn sizes(shape: Shape) -> String {
-    let channels = if shape.has(Axis::Dim) { LANE_VALUES } else { 1 };
+    let channels = if shape.has(Axis::Dim) { "LANE_VALUES" } else { "1" };
     format!("{}, {}, {channels}", shape.size(Axis::Head), shape.size(Axis::Token))
 }
 

@@ -3,11 +3,12 @@
 use anyhow::{Result, ensure};
 use tokmill_program::{DeltaRule, DeltaShape, PAGE_TOKENS, Value, Weight};
 
+use super::activation::OutputActivation;
 use super::buffer::Form;
 use super::builder::Builder;
-use super::parts::PLANE_CHANNELS;
+use super::parts::{Linear, PLANE_CHANNELS};
 use super::steps::{CausalConv, GatedDelta, StateOffsets, Step};
-use crate::abi::{DELTA_COLUMNS, STATE_CHUNK};
+use crate::abi::{DELTA_COLUMNS, Ptr, STATE_CHUNK};
 
 /// A thread holds a convolution's weights, and a warp 16 columns of the delta rule's state, in registers.
 const MOST_TAPS: usize = 8;
@@ -43,8 +44,8 @@ impl StateBytes {
         b: &mut Builder,
         value: Value,
         x: Value,
-        weight: &Weight,
-        activated: bool,
+        Linear { weight, bias }: Linear,
+        activation: OutputActivation,
     ) -> Result<()> {
         let taps = weight.cols;
         ensure!(taps <= MOST_TAPS, "a causal convolution has {taps} taps; the cuda platform takes up to {MOST_TAPS}");
@@ -62,7 +63,8 @@ impl StateBytes {
             x,
             taps,
             weight: b.placer.vector(by_tap),
-            activated,
+            bias: bias.map_or(Ptr::default(), |bias| b.placer.table(bias)),
+            activation,
             state,
             out: b.result(value, Form::Planes),
         };
@@ -70,7 +72,15 @@ impl StateBytes {
         Ok(())
     }
 
-    pub fn gated_delta(&mut self, b: &mut Builder, value: Value, inputs: [Value; 3], rule: &DeltaRule) -> Result<()> {
+    /// With a `skip`, it is Mamba.
+    pub fn gated_delta(
+        &mut self,
+        b: &mut Builder,
+        value: Value,
+        inputs: [Value; 3],
+        rule: &DeltaRule,
+        skip: Option<&Weight>,
+    ) -> Result<()> {
         let shape @ DeltaShape { key_dim, value_dim, value_heads, .. } = rule.shape;
         ensure!(
             key_dim <= WIDEST_KEY && key_dim.is_multiple_of(8) && value_dim.is_multiple_of(8),
@@ -85,7 +95,8 @@ impl StateBytes {
         let state = self.take(columns * padded_key(&shape) * size_of::<f32>(), replayed + added, entry_bytes);
         let inputs = inputs.map(|input| b.in_form(input, Form::Planes));
         let [rate, decay_bias] = [&rule.rate, &rule.decay_bias].map(|weight| b.placer.table(weight));
-        let step = GatedDelta { shape, inputs, rate, decay_bias, state, out: b.result(value, Form::Planes) };
+        let skip = skip.map_or(Ptr::default(), |skip| b.placer.table(skip));
+        let step = GatedDelta { shape, inputs, rate, decay_bias, skip, state, out: b.result(value, Form::Planes) };
         b.push(value, Step::GatedDelta(step));
         Ok(())
     }

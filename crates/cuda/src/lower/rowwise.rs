@@ -1,17 +1,27 @@
 //! Lowers the ops that take each row by itself to lines of a chain, over the functions of `kernels/rowwise.cu`.
 
-use tokmill_program::{Activation, Affine, Op, Rope, Value, Weight};
+use anyhow::{Result, ensure};
+use tokmill_program::{Activation, Affine, Op, Rope, Slice, Value, Weight};
 
+use super::activation::OutputActivation;
 use super::buffer::{BufferId, Form};
 use super::builder::Builder;
-use super::chain::Source;
+use super::chain::{Cut, MOST_READS, Source};
 use super::steps::{GroupStatistics, Step};
 use crate::abi::{Ptr, SLICES};
 
 impl Builder<'_> {
     pub fn norm(&mut self, value: Value, x: Value, gain: &Weight, eps: f32) {
         self.open_chain(value, Some(gain.cols), &[]);
-        let expression = format!("rms_norm({}, {}, {eps:e}f)", self.read(x), self.weight(gain, "RUN_WEIGHT", "0"));
+        let x = self.read(x);
+        let gain = if gain.rows == 1 {
+            self.weight(gain, "RUN_WEIGHT", "0")
+        } else {
+            let whole_row = gain.values(0..gain.rows).repeat(self.program.width(value) / (gain.rows * gain.cols));
+            let table = self.placer.vector(whole_row);
+            self.chain().load(Source::Weight(table), "WEIGHT", "0")
+        };
+        let expression = format!("rms_norm({x}, {gain}, {eps:e}f)");
         self.define(value, expression);
     }
 
@@ -31,15 +41,23 @@ impl Builder<'_> {
     }
 
     pub fn activate(&mut self, value: Value, function: Activation) {
-        let function = match function {
-            Activation::Gelu => "gelu",
-            Activation::GeluTanh => "gelu_tanh",
-            Activation::Sigmoid => "sigmoid",
-            Activation::Silu => "silu",
-            Activation::Tanh => "tanhf",
-            Activation::SquaredRelu => unreachable!("the platform lacks that feature"),
-        };
-        self.elementwise(value, |x| format!("{function}({})", x[0]));
+        let function = OutputActivation::of(function).function;
+        self.elementwise(value, |x| format!("activate<{function}>({})", x[0]));
+    }
+
+    pub fn concat(&mut self, value: Value, slices: &[Slice], heads: usize) -> Result<()> {
+        let count = slices.len();
+        ensure!(count <= MOST_READS, "a concatenation has {count} slices; the cuda platform takes up to {MOST_READS}");
+        let stored: Vec<_> = slices.iter().map(|slice| self.as_stored(slice.x)).collect();
+        self.open_chain(value, None, &Vec::from_iter(stored.iter().map(|(buffer, _)| *buffer)));
+        let (head, mut at, mut terms) = (self.program.width(value) / heads, 0, Vec::new());
+        for (Slice { x, channels }, from) in slices.iter().zip(stored) {
+            let cut = Cut { head, at, from_head: self.program.width(*x) / heads, channels: channels.clone() };
+            terms.push(format!("{}.at[i]", self.chain().load_slice(from, cut)));
+            at += channels.len();
+        }
+        self.define(value, format!("ROW({})", terms.join(" + ")));
+        Ok(())
     }
 
     pub fn positions(&mut self, value: Value, x: Value, table: &Weight) {

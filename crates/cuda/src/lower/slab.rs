@@ -13,6 +13,9 @@
 //! | A codebook's indices, where the codes are only signs | `[word][lane / 2]`, a byte for each pair. Then `[lane / 2]` of 16 ninth bits |
 //! | Factors | `[lane]`, as bit fields. Lane `4g + q` has those of the slab's run `q` |
 //! | Scales, then zero points or offsets | `[block][g]`. A block longer than a slab has them in each of its slabs |
+//!
+//! Two formats would so take over 5% more than their files. NVFP4's scale is its whole tensor's, so a slab has only that of
+//! `g = 0`. IQ3_XXS has an even count of negative signs in each 8, so the last of them also carries a bit of the run's factor.
 
 use tokmill_program::quant::{Codes, Number, RUN, Scheme, Zero};
 use tokmill_program::{Format, Weight};
@@ -79,6 +82,14 @@ impl SlabFormat {
         self.scheme.factors.map_or(0, |factors| (2 * self.scheme.run_factors() * usize::from(factors.bits)).div_ceil(8))
     }
 
+    pub fn has_factors_in_signs(self) -> bool {
+        self.scheme.codes == Codes::Iq3Xxs
+    }
+
+    pub fn has_tensor_scale(self) -> bool {
+        self.scheme == Scheme::NVFP4
+    }
+
     fn blocks(self) -> usize {
         INPUTS.div_ceil(self.scheme.block)
     }
@@ -87,8 +98,10 @@ impl SlabFormat {
         let [low, high] = self.fields();
         let indices = SLAB_CHANNELS * INPUTS * (low + high) / 8;
         let factors = indices + SLAB_CHANNELS * INPUTS / 4 * self.index_bits() / 8;
-        let scales = factors + 32 * self.factor_bytes();
-        let zeros = scales + SLAB_CHANNELS * self.blocks() * self.scheme.scale.bytes();
+        let scales = factors + if self.has_factors_in_signs() { 0 } else { 32 * self.factor_bytes() };
+        let scale_count = if self.has_tensor_scale() { 2 } else { SLAB_CHANNELS * self.blocks() };
+        // A slab is copied in pieces of 16 bytes.
+        let zeros = scales + (scale_count * self.scheme.scale.bytes()).next_multiple_of(16);
         Sections {
             indices,
             factors,
@@ -134,6 +147,8 @@ impl SlabFormat {
             ("INDEX_BITS", self.index_bits()),
             ("RUN_PARTS", factors.map_or(1, |factors| RUN / factors.group)),
             ("FACTOR_BYTES", self.factor_bytes()),
+            ("FACTORS_IN_SIGNS", self.has_factors_in_signs().into()),
+            ("TENSOR_SCALE", self.has_tensor_scale().into()),
             ("SLAB_BLOCKS", self.blocks()),
             ("SCALE_BYTES", scale.bytes()),
             ("ZERO_BYTES", zero.bytes()),
@@ -173,17 +188,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn slabs_take_little_more_than_a_file_does() {
-        let mut larger = Vec::new();
-        for quant in Quant::ALL {
-            let (values, bytes) = quant.block();
-            let slab = SlabFormat::low_bit(quant.scheme()).bytes();
-            assert!(slab.is_multiple_of(16), "a slab of {quant:?} cannot be copied in bulk");
+    fn slabs_take_at_most_5_percent_more_than_a_file_does() {
+        let of_gguf = Quant::ALL.map(|quant| (quant.scheme(), quant.block()));
+        for (scheme, (values, bytes)) in of_gguf.into_iter().chain([(Scheme::NVFP4, (16, 9))]) {
+            let slab = SlabFormat::low_bit(scheme).bytes();
+            assert!(slab.is_multiple_of(16), "a slab of {scheme:?} cannot be copied in bulk");
             let in_file = SLAB_CHANNELS * INPUTS / values * bytes;
-            if 100 * slab > 105 * in_file {
-                larger.push((quant, slab, in_file));
-            }
+            assert!(100 * slab <= 105 * in_file, "a slab of {scheme:?} takes {slab} bytes for {in_file}");
         }
-        assert_eq!(larger, [(Quant::Iq3Xxs, 832, 784)]);
     }
 }

@@ -1,7 +1,8 @@
 //! What a program is lowered to: steps over buffers. Each becomes a few launches once the size of a batch is known.
 
-use tokmill_program::{Attention, DeltaShape, LayerCache, Value, Window};
+use tokmill_program::{Attention, DeltaShape, ExpertGroups, LayerCache, Scoring, Value, Window};
 
+use super::activation::OutputActivation;
 use super::buffer::{BufferId, Routing};
 use super::chain::{Chain, Source};
 use super::matrices::Matrix;
@@ -59,19 +60,16 @@ pub struct ResidualOutput {
 /// What becomes of a matmul's sums.
 #[derive(Clone, Copy)]
 pub enum MatmulOutput {
-    /// With one of the epilogues that store bf16.
-    Planes {
-        to: BufferId,
-        epilogue: u32,
-    },
-    Plain {
-        to: BufferId,
-        factor: f32,
-    },
-    AddTo {
-        residual: ResidualOutput,
-        factor: f32,
-    },
+    Planes { to: BufferId, activation: OutputActivation },
+    Plain { to: BufferId, factor: f32 },
+    AddTo { residual: ResidualOutput, factor: f32 },
+}
+
+impl MatmulOutput {
+    /// As they are.
+    pub fn planes(to: BufferId) -> Self {
+        Self::Planes { to, activation: OutputActivation::default() }
+    }
 }
 
 pub struct Matmul {
@@ -92,7 +90,7 @@ pub enum ExpertStep {
     /// For all experts, or for those of one format.
     Matmul(Matmul, Option<SomeExperts>),
     /// Replaces the gates with their activations times the ups, where no one matmul could compute both.
-    ApplyGates { gates: BufferId, ups: BufferId },
+    ApplyGates { gates: BufferId, ups: BufferId, activation: OutputActivation },
 }
 
 #[derive(Clone, Copy)]
@@ -103,6 +101,17 @@ pub struct SomeExperts {
     pub tile_count: BufferId,
 }
 
+/// An `Op::Route`, with its weights placed. Those may be null.
+pub struct Router {
+    pub scoring: Scoring,
+    pub normalize: bool,
+    pub bias: Ptr<f32>,
+    pub groups: Option<ExpertGroups>,
+    pub scales: Ptr<f32>,
+    /// Whether the best logits win.
+    pub ranks_by_logits: bool,
+}
+
 /// Routes each row, gathers the rows of each expert, runs the experts' MLPs, and sums each row's results.
 pub struct Experts {
     pub input: MatmulInput,
@@ -110,7 +119,9 @@ pub struct Experts {
     /// It counts a shared expert, which is the last.
     pub routing: Routing,
     pub has_shared: bool,
-    pub normalize: bool,
+    /// The logits have one for that expert too.
+    pub shared_is_gated: bool,
+    pub router: Router,
     /// How many experts a token has had in the layers before.
     pub recorded: usize,
     pub choices: BufferId,
@@ -143,6 +154,13 @@ pub struct Queries {
     pub attended: BufferId,
 }
 
+/// The order in which a key's channels are stored: the `lead` as it is, then `pairs` as a rope has them, then the rest.
+#[derive(Clone, Copy)]
+pub struct KeyOrder {
+    pub lead: usize,
+    pub pairs: usize,
+}
+
 /// Norms and rotates heads, and stores keys and values. Queries and keys with different rows have a step each.
 #[derive(Clone, Copy)]
 pub struct Rotate {
@@ -150,11 +168,13 @@ pub struct Rotate {
     pub origin: Value,
     pub queries: Option<Queries>,
     pub keys_and_values: Option<[BufferId; 2]>,
+    /// Of queries and of keys.
+    pub leads: Option<[BufferId; 2]>,
     pub cache: LayerCache,
-    /// The gains of queries and keys, or null.
-    pub gains: [Ptr<f32>; 2],
+    /// Of queries, keys and values, or null.
+    pub gains: [Ptr<f32>; 3],
     pub eps: f32,
-    pub pairs: usize,
+    pub order: KeyOrder,
     pub cos_sin: Option<CosSin>,
 }
 
@@ -166,8 +186,9 @@ pub struct Attend {
     pub cache: LayerCache,
     /// The origin of its keys.
     pub keys: Value,
-    /// As in its `Rotate`.
-    pub pairs: usize,
+    pub order: KeyOrder,
+    /// As powers of 2, or null.
+    pub sinks: Ptr<f32>,
     pub queries: BufferId,
     pub out: BufferId,
 }
@@ -197,17 +218,21 @@ pub struct CausalConv {
     pub taps: usize,
     /// `[tap][padded channel]`.
     pub weight: Ptr<f32>,
-    pub activated: bool,
+    /// It may be null.
+    pub bias: Ptr<f32>,
+    pub activation: OutputActivation,
     pub state: StateOffsets,
     pub out: BufferId,
 }
 
 pub struct GatedDelta {
     pub shape: DeltaShape,
-    /// The op's `qkv`, `decay` and `strength`.
+    /// The op's `qkv`, `decay` and `strength`. Mamba's `step` stands for the last two.
     pub inputs: [BufferId; 3],
     pub rate: Ptr<f32>,
     pub decay_bias: Ptr<f32>,
+    /// Null, unless the op is Mamba.
+    pub skip: Ptr<f32>,
     pub state: StateOffsets,
     pub out: BufferId,
 }
@@ -272,7 +297,7 @@ impl ExpertStep {
             Self::Matmul(matmul, some) => {
                 matmul.buffers().into_iter().chain(some.iter().flat_map(|it| [it.tiles, it.tile_count])).collect()
             }
-            Self::ApplyGates { gates, ups } => vec![*gates, *ups],
+            Self::ApplyGates { gates, ups, .. } => vec![*gates, *ups],
         }
     }
 }
@@ -292,7 +317,11 @@ impl Step {
                 [it.output.buffers(), it.input.buffers(), own, mlp].concat()
             }
             Self::Rotate(it) => {
-                let read = it.keys_and_values.into_iter().flatten().chain(it.cos_sin.map(|it| it.buffer));
+                let read = [it.keys_and_values, it.leads]
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .chain(it.cos_sin.map(|it| it.buffer));
                 read.chain(it.queries.iter().flat_map(|it| [it.from, it.to, it.attended])).collect()
             }
             Self::Attend(it) => vec![it.out, it.queries],

@@ -115,10 +115,15 @@ impl Packer {
             if (run + 1) * RUN > self.inputs {
                 codes[self.inputs.saturating_sub(run * RUN)..].fill(self.zero_code(block));
             }
+            self.put_factors(
+                &mut place,
+                &block.factors[within * scheme.run_factors()..][..scheme.run_factors()],
+                &mut codes,
+            );
             self.put_codes(&mut place, &codes);
-            self.put_factors(&mut place, &block.factors[within * scheme.run_factors()..][..scheme.run_factors()]);
             if within % SLAB_RUNS == 0 {
-                let at = (place.run / scheme.block_runs() * 8 + place.g) * 2 + place.half;
+                let g = if self.format.has_tensor_scale() { 0 } else { place.g };
+                let at = (place.run / scheme.block_runs() * 8 + g) * 2 + place.half;
                 place.put(8 * (self.sections.scales + at * scheme.scale.bytes()), block.scale);
                 place.put(8 * (self.sections.zeros + at * scheme.zero.bytes()), block.zero.into());
             }
@@ -154,13 +159,20 @@ impl Packer {
         }
     }
 
-    fn put_factors(&self, place: &mut Place, own: &[u8]) {
+    fn put_factors(&self, place: &mut Place, own: &[u8], codes: &mut [u8; RUN]) {
         let Some(factors) = self.format.scheme.factors else { return };
+        let stored = |byte: u8| byte.wrapping_sub(factors.least as u8) / factors.spacing;
+        if self.format.has_factors_in_signs() {
+            for (bit, eight) in codes.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                eight[7] ^= (stored(own[0]) >> bit & 1) << 3;
+            }
+            return;
+        }
         let lane_bit =
             8 * self.sections.factors + (4 * place.g + place.run) * (self.sections.scales - self.sections.factors) / 4;
         for (index, byte) in own.iter().enumerate() {
             let bit = lane_bit + (place.half * own.len() + index) * usize::from(factors.bits);
-            place.put(bit, (byte.wrapping_sub(factors.least as u8) / factors.spacing).into());
+            place.put(bit, stored(*byte).into());
         }
     }
 }

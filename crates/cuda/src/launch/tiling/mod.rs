@@ -18,8 +18,11 @@ const EARLY_L2_BYTES: u32 = 12 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatmulShape {
     pub epilogue: u32,
+    pub activation: u32,
     pub operands: Operands,
     pub channels: u32,
+    /// As in [`Matrix`].
+    pub head_channels: u32,
     pub planes: u32,
     /// Of one expert's weight.
     pub bytes: u64,
@@ -53,8 +56,10 @@ impl MatmulShape {
         });
         Self {
             epilogue,
+            activation: 0,
             operands: matrix.operands,
             channels: matrix.channels() as u32,
+            head_channels: matrix.head_channels as u32,
             planes: matrix.planes() as u32,
             bytes: matrix.bytes() as u64,
             is_offloaded: matrix.is_offloaded,
@@ -78,10 +83,13 @@ impl MatmulShape {
     }
 
     pub fn tilings(&self, target: Target) -> Vec<Tiling> {
-        match self.operands {
+        let mut all = match self.operands {
             Operands::Packed(format) => packed::tilings(self, format, target),
             _ => planes::tilings(self, target),
-        }
+        };
+        // A cluster shares its input, so it stays within a head.
+        all.retain(|tiling| self.head_channels.is_multiple_of(tiling.tile_n * tiling.cluster_n));
+        all
     }
 
     pub fn best_tiling(&self, target: Target) -> Tiling {

@@ -151,6 +151,7 @@ pub fn launch(t: &Tiling, shape: &MatmulShape, format: SlabFormat, target: Targe
     let mut constants = vec![
         ("TILE_M", tile_m),
         ("EPILOGUE", shape.epilogue),
+        ("ACTIVATION", shape.activation),
         ("BIAS", u32::from(args.bias.0 != 0)),
         ("HALVES", halves(shape)),
         ("PAIRED", is_paired.into()),

@@ -25,7 +25,7 @@ pub fn tilings(shape: &MatmulShape, target: Target) -> Vec<Tiling> {
         } else {
             t.tile_m * t.cluster_m < shape.rows + t.tile_m && (t.tile_m == 64 || shape.rows > 64)
         };
-        let width = (![SWIGLU, GEGLU].contains(&shape.epilogue) || t.tile_n.is_multiple_of(32))
+        let width = (shape.epilogue != GATED || t.tile_n.is_multiple_of(32))
             && (shape.operands != Operands::Fp8Blocks || t.tile_n <= 128);
         height && width && t.tile_n >= 16
     });
@@ -91,6 +91,7 @@ pub fn launch(t: &Tiling, shape: &MatmulShape, target: Target, args: GemmArgs) -
         ("TILE_M", tile_m),
         ("TILE_N", tile_n),
         ("EPILOGUE", shape.epilogue),
+        ("ACTIVATION", shape.activation),
         ("OPERANDS", operands),
         ("BIAS", u32::from(args.bias.0 != 0)),
     ];

@@ -6,7 +6,7 @@ use tokmill_program::Quant;
 use tokmill_program::quant::{Codes, Number, Scheme, Zero};
 
 use super::*;
-use crate::abi::{ADD_TO_RESIDUAL, Planes, Ptr, Residual, STORE_BF16, STORE_F32, SWIGLU};
+use crate::abi::{ADD_TO_RESIDUAL, GATED, Planes, Ptr, Residual, SILU, STORE_BF16, STORE_F32};
 use crate::driver::{Allocation, Kernels, Pinned, Stream, device};
 use crate::lower::Operands::{Bf16, Fp8, Fp8Blocks, Packed};
 use crate::lower::SlabFormat;
@@ -34,7 +34,8 @@ struct Bench {
 
 fn dense(epilogue: u32, operands: Operands, [rows, channels, inputs]: [u32; 3]) -> MatmulShape {
     let matrix = Matrix::new(Planes { data: Ptr::default(), rows: channels }, inputs as usize, operands);
-    MatmulShape::new(&matrix, epilogue, rows as usize, None)
+    let activation = if epilogue == GATED { SILU } else { 0 };
+    MatmulShape { activation, ..MatmulShape::new(&matrix, epilogue, rows as usize, None) }
 }
 
 impl Bench {
@@ -123,9 +124,9 @@ impl Bench {
 #[ignore = "needs a GPU"]
 fn every_tiling_gives_the_same_bits() {
     let mut bench = Bench::new();
-    let mut kinds = vec![(STORE_BF16, Bf16), (STORE_F32, Bf16), (SWIGLU, Bf16), (ADD_TO_RESIDUAL, Bf16)];
-    kinds.extend([(STORE_F32, W4A16), (ADD_TO_RESIDUAL, W4A16), (SWIGLU, Q4_K)]);
-    kinds.extend([(ADD_TO_RESIDUAL, Fp8), (SWIGLU, Fp8Blocks)].into_iter().filter(|_| bench.target.hopper));
+    let mut kinds = vec![(STORE_BF16, Bf16), (STORE_F32, Bf16), (GATED, Bf16), (ADD_TO_RESIDUAL, Bf16)];
+    kinds.extend([(STORE_F32, W4A16), (ADD_TO_RESIDUAL, W4A16), (GATED, Q4_K)]);
+    kinds.extend([(ADD_TO_RESIDUAL, Fp8), (GATED, Fp8Blocks)].into_iter().filter(|_| bench.target.hopper));
     let matmuls = kinds.into_iter().flat_map(|(e, o)| [3, 40, 300].map(|rows| dense(e, o, [rows, 2176, 2432])));
     // Its rings come round many times.
     let long = dense(ADD_TO_RESIDUAL, W4A16, [3, 2176, 19_200]);
@@ -149,7 +150,7 @@ fn check_estimate(layers: &[(Operands, [u32; 3])]) {
         let layer = [
             (STORE_BF16, q + 2048, width),
             (ADD_TO_RESIDUAL, width, q),
-            (SWIGLU, 2 * mlp, width),
+            (GATED, 2 * mlp, width),
             (ADD_TO_RESIDUAL, width, mlp),
         ];
         for (epilogue, channels, inputs) in layer {

@@ -1,22 +1,16 @@
-//! The launches of the benchmark's shapes, as snapshots: a lost fusion or another tiling shows here, with no GPU.
-//!
-//! After a change that is meant, `INSTA_UPDATE=always cargo test -p tokmill-cuda --test launch_lists` rewrites them.
+//! The Qwen shapes of the benchmark.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::sync::LazyLock;
-
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tokmill_program::Program;
-use tokmill_runtime::sparse::Sparsity;
-use tokmill_runtime::{Batching, Options, Precision};
 
-const VOCAB: usize = 151_936;
+use crate::checkpoint::Checkpoint;
+
+pub const VOCAB: usize = 151_936;
 /// The second layer shows how one hands over to the next.
 const LAYERS: usize = 2;
 
 /// The sizes of a Qwen3 or Qwen3.5 model.
-struct Shape {
+pub struct Shape {
     hidden: usize,
     heads: usize,
     kv_heads: usize,
@@ -31,7 +25,7 @@ struct Shape {
     is_w4a16: bool,
 }
 
-const QWEN3_8B: Shape = Shape {
+pub const QWEN3_8B: Shape = Shape {
     hidden: 4096,
     heads: 32,
     kv_heads: 8,
@@ -42,12 +36,10 @@ const QWEN3_8B: Shape = Shape {
     is_hybrid: false,
     is_w4a16: false,
 };
-const QWEN3_0_6B: Shape = Shape { hidden: 1024, heads: 16, inner: 3072, tied: true, ..QWEN3_8B };
-const QWEN3_MOE: Shape = Shape { hidden: 2048, kv_heads: 4, inner: 768, experts: Some(128), ..QWEN3_8B };
-const QWEN3_5_9B: Shape = Shape { heads: 16, kv_heads: 4, head: 256, is_hybrid: true, ..QWEN3_8B };
-
-/// Loading reads every weight, so the tests share this one.
-static PROGRAM_8B: LazyLock<Program> = LazyLock::new(|| QWEN3_8B.program());
+pub const QWEN3_0_6B: Shape = Shape { hidden: 1024, heads: 16, inner: 3072, tied: true, ..QWEN3_8B };
+pub const QWEN3_8B_W4A16: Shape = Shape { is_w4a16: true, ..QWEN3_8B };
+pub const QWEN3_MOE: Shape = Shape { hidden: 2048, kv_heads: 4, inner: 768, experts: Some(128), ..QWEN3_8B };
+pub const QWEN3_5_9B: Shape = Shape { heads: 16, kv_heads: 4, head: 256, is_hybrid: true, ..QWEN3_8B };
 
 impl Shape {
     fn config(&self) -> Value {
@@ -130,80 +122,16 @@ impl Shape {
         all
     }
 
-    /// The family's own program, over a checkpoint whose weights are one hole in a file.
-    fn program(&self) -> Program {
-        let mut header = Map::new();
-        let mut end = 0;
-        let mut add = |name: String, (dtype, bytes): (&str, usize), shape: &[usize]| {
-            let start = end;
-            end += bytes * shape.iter().product::<usize>();
-            header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}));
-        };
+    pub fn program(&self) -> Program {
+        let mut checkpoint = Checkpoint::default();
         for (name, shape) in self.tensors() {
             if self.is_w4a16 && name.ends_with("_proj.weight") {
-                add(format!("{name}_packed"), ("I32", 4), &[shape[0], shape[1] / 8]);
-                add(format!("{name}_scale"), ("BF16", 2), &[shape[0], shape[1] / 128]);
+                checkpoint.add_as(&format!("{name}_packed"), ("I32", 4), &[shape[0], shape[1] / 8]);
+                checkpoint.add(&format!("{name}_scale"), &[shape[0], shape[1] / 128]);
             } else {
-                add(name, ("BF16", 2), &shape);
+                checkpoint.add(&name, &shape);
             }
         }
-        let header = Value::Object(header).to_string();
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("config.json"), self.config().to_string()).unwrap();
-        let mut file = File::create(folder.path().join("model.safetensors")).unwrap();
-        file.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
-        file.set_len((8 + header.len() + end) as u64).unwrap();
-        tokmill_models::load(folder.path()).unwrap().program
+        checkpoint.program(&self.config())
     }
-}
-
-fn options() -> Options {
-    Options::new(Batching::new(512, 512, 2048), 40_960, VOCAB)
-}
-
-/// Decode steps of four sizes, and a prefill.
-fn launch_lists(program: &Program, options: &Options) -> String {
-    let step = |(tokens, picks)| {
-        let list = tokmill_cuda::launch_list(program, options, tokens, picks).unwrap();
-        format!("# {tokens} tokens, {picks} picks\n{list}")
-    };
-    [(1, 1), (16, 16), (64, 64), (256, 256), (2048, 1)].map(step).join("\n")
-}
-
-#[test]
-fn qwen3_8b() {
-    insta::assert_snapshot!(launch_lists(&PROGRAM_8B, &options()));
-}
-
-#[test]
-fn qwen3_8b_fp8() {
-    insta::assert_snapshot!(launch_lists(&PROGRAM_8B, &Options { weights: Precision::Fp8, ..options() }));
-}
-
-#[test]
-fn qwen3_8b_w4a16() {
-    insta::assert_snapshot!(launch_lists(&Shape { is_w4a16: true, ..QWEN3_8B }.program(), &options()));
-}
-
-#[test]
-fn qwen3_8b_sparse() {
-    let program = &*PROGRAM_8B;
-    let policies = tokmill_conformance::policies(&program.attentions().next().unwrap()).unwrap();
-    let options = Options { sparsity: Sparsity { policies, dense_layers: vec![0] }, ..options() };
-    insta::assert_snapshot!(tokmill_cuda::launch_list(program, &options, 8, 8).unwrap());
-}
-
-#[test]
-fn qwen3_0_6b() {
-    insta::assert_snapshot!(launch_lists(&QWEN3_0_6B.program(), &options()));
-}
-
-#[test]
-fn qwen3_moe() {
-    insta::assert_snapshot!(launch_lists(&QWEN3_MOE.program(), &options()));
-}
-
-#[test]
-fn qwen3_5_9b() {
-    insta::assert_snapshot!(launch_lists(&QWEN3_5_9B.program(), &options()));
 }

@@ -3,17 +3,17 @@
 //! A rule looks at an op and at what only that op reads. If it does not match, nothing is lost but speed: every op has
 //! a kernel of its own. Rules see the program alone, never a batch, so the same ones fire in every step.
 
-use std::mem::discriminant;
+mod attention;
+mod experts;
 
-use tokmill_program::{Activation, Attention, Format, Kv, Op, Program, Value, Weight};
+use tokmill_program::{Activation, Format, Kv, Op, Program, Value, Weight};
 use tokmill_runtime::Fusion;
 
-use super::node::{Addend, Epilogue, Heads, Mixture, Node, Rotation, SharedExpert};
-use super::parts::{Linear, pack_alike};
-use crate::abi::{GEGLU, GELU, GELU_TANH, STORE_BF16, SWIGLU};
+pub use self::experts::MOST_CHOICES;
+use super::activation::OutputActivation;
+use super::node::{Addend, Epilogue, Heads, Mixture, Node, Rotation};
+use super::parts::{GateAndUp, Linear, pack_alike};
 
-/// A lane of a warp holds each of a token's experts.
-pub const MOST_CHOICES: usize = 32;
 /// More channels in one matmul of projections would keep many results waiting for their readers.
 const MOST_STACKED: usize = 32768;
 
@@ -42,6 +42,8 @@ impl<'p> Rules<'p> {
             Self::activated,
             Self::scaled_logits,
             Self::attention,
+            Self::latent_attention,
+            Self::shared_attention,
             Self::activated_conv,
             Self::folded,
         ];
@@ -54,15 +56,16 @@ impl<'p> Rules<'p> {
             Op::Embed { ref table } => Node::Embed { table, factor: 1.0, positions: None, norm: None },
             Op::Linear { x, ref weight, ref bias } => {
                 let linear = Linear { weight, bias: bias.as_ref() };
-                let epilogue =
-                    if self.is_logits(value) { Epilogue::F32(linear, 1.0) } else { Epilogue::Bf16(linear, STORE_BF16) };
-                Node::Matmul { x, epilogue }
+                let in_bf16 = Epilogue::Bf16(GateAndUp::ungated(linear), OutputActivation::default());
+                Node::Matmul { x, epilogue: if self.is_logits(value) { Epilogue::F32(linear, 1.0) } else { in_bf16 } }
             }
-            Op::CausalConv { x, ref weight, .. } => Node::CausalConv { x, weight, activated: false },
+            Op::CausalConv { x, ref weight, ref bias } => Node::CausalConv {
+                x,
+                taps: Linear { weight, bias: bias.as_ref() },
+                activation: OutputActivation::default(),
+            },
             Op::Experts { .. } => Node::Experts { mixture: Mixture { op: value, shared: None }, addend: None },
-            Op::Attention { q, kv: Kv::Pair { k, v }, shape, .. } => {
-                Node::Attention(Heads { shape, inputs: [q, k, v], norms: None, rotation: None })
-            }
+            Op::Attention { .. } => Node::Attention(self.bare_heads(value)),
             _ => Node::Alone,
         }
     }
@@ -81,7 +84,11 @@ impl<'p> Rules<'p> {
     /// those that go with the first of `nodes`, itself included, if there are several.
     pub fn projections(&self, nodes: &[(Value, Node<'p>)]) -> Option<Vec<(Value, Linear<'p>)>> {
         let plain = |(value, node): &(Value, Node<'p>)| match *node {
-            Node::Matmul { x, epilogue: Epilogue::Bf16(linear, STORE_BF16) } => Some((x, *value, linear)),
+            Node::Matmul { x, epilogue: Epilogue::Bf16(first, activation) }
+                if activation == OutputActivation::default() =>
+            {
+                Some((x, *value, first.up))
+            }
             _ => None,
         };
         let (input, _, first) = plain(&nodes[0]).filter(|_| self.fusion == Fusion::On)?;
@@ -115,11 +122,6 @@ impl<'p> Rules<'p> {
         Some(Node::Embed { table, factor, positions, norm: self.norm_to_fold(value) })
     }
 
-    /// `Experts`, and a shared expert.
-    fn shared_expert(&self, value: Value) -> Option<Node<'p>> {
-        Some(Node::Experts { mixture: self.mixture(value)?, addend: None })
-    }
-
     /// An `Add` of a `Linear` or of `Experts`, and their `Scale`.
     fn residual(&self, value: Value) -> Option<Node<'p>> {
         let Op::Add { a, b } = self.program[value] else { return None };
@@ -142,30 +144,30 @@ impl<'p> Rules<'p> {
 
     /// Two `Linear`s of one input, of which the first is activated and multiplies the second.
     fn gated(&self, value: Value) -> Option<Node<'p>> {
-        let (gate, up, epilogue) = match self.program[value] {
-            Op::SwiGlu { gate, up } => (gate, up, SWIGLU),
+        let (gate, up, function) = match self.program[value] {
+            Op::SwiGlu { gate, up } => (gate, up, Activation::Silu),
             Op::Mul { a, b } => match self.program[self.private(a)?] {
-                Op::Activate { x, function: Activation::Silu } => (x, b, SWIGLU),
-                Op::Activate { x, function: Activation::GeluTanh } => (x, b, GEGLU),
+                Op::Activate { x, function } => (x, b, function),
                 _ => return None,
             },
             _ => return None,
         };
         let (x, gate) = self.linear(gate)?;
         let (other, up) = self.linear(up)?;
-        (x == other && pack_alike(gate.weight, up.weight))
-            .then_some(Node::Matmul { x, epilogue: Epilogue::Gated([gate, up], epilogue) })
+        let both = GateAndUp { gate: Some(gate), up };
+        let epilogue = Epilogue::Bf16(both, OutputActivation::gated(function));
+        (x == other && both.pack_alike()).then_some(Node::Matmul { x, epilogue })
     }
 
-    /// A `Linear` and its GELU.
+    /// A `Linear` and the activation of an MLP without a gate. Other functions make gates, whose `Linear`s gain more
+    /// from joining other projections.
     fn activated(&self, value: Value) -> Option<Node<'p>> {
-        let (inner, epilogue) = match self.program[value] {
-            Op::Activate { x, function: Activation::Gelu } => (x, GELU),
-            Op::Activate { x, function: Activation::GeluTanh } => (x, GELU_TANH),
-            _ => return None,
+        use Activation::{Gelu, GeluTanh, SquaredRelu};
+        let Op::Activate { x, function: function @ (Gelu | GeluTanh | SquaredRelu) } = self.program[value] else {
+            return None;
         };
-        let (x, linear) = self.linear(inner).filter(|_| !self.is_logits(value))?;
-        Some(Node::Matmul { x, epilogue: Epilogue::Bf16(linear, epilogue) })
+        let (x, linear) = self.linear(x).filter(|_| !self.is_logits(value))?;
+        Some(Node::Matmul { x, epilogue: Epilogue::Bf16(GateAndUp::ungated(linear), OutputActivation::of(function)) })
     }
 
     /// A head or a router, and its `Scale`.
@@ -175,29 +177,12 @@ impl<'p> Rules<'p> {
         Some(Node::Matmul { x, epilogue: Epilogue::F32(linear, factor) })
     }
 
-    /// `Attention`, and whichever of these it has: one rope on q and k, and a norm of their heads.
-    fn attention(&self, value: Value) -> Option<Node<'p>> {
-        let Op::Attention { mut q, kv: Kv::Pair { mut k, v }, shape, .. } = self.program[value] else { return None };
-        let mut heads = Heads { shape, inputs: [q, k, v], norms: None, rotation: None };
-        if let (Some((inner_q, of_q)), Some((inner_k, of_k))) = (self.rotation(q, &shape), self.rotation(k, &shape))
-            && of_q == of_k
-        {
-            (q, k, heads.rotation) = (inner_q, inner_k, Some(of_q));
-        }
-        if let (Some(of_q), Some(of_k)) = (self.head_norm(q, &shape), self.head_norm(k, &shape))
-            && of_q.2 == of_k.2
-        {
-            (q, k, heads.norms) = (of_q.0, of_k.0, Some(([of_q.1, of_k.1], of_q.2)));
-        }
-        heads.inputs = [q, k, v];
-        Some(Node::Attention(heads))
-    }
-
     /// A `CausalConv` and its SiLU.
     fn activated_conv(&self, value: Value) -> Option<Node<'p>> {
         let Op::Activate { x, function: Activation::Silu } = self.program[value] else { return None };
-        let Op::CausalConv { x, ref weight, .. } = self.program[self.private(x)?] else { return None };
-        Some(Node::CausalConv { x, weight, activated: true })
+        let Op::CausalConv { x, ref weight, ref bias } = self.program[self.private(x)?] else { return None };
+        let taps = Linear { weight, bias: bias.as_ref() };
+        Some(Node::CausalConv { x, taps, activation: OutputActivation::of(Activation::Silu) })
     }
 
     /// A `Norm` that the node of its input has taken on.
@@ -224,56 +209,6 @@ impl<'p> Rules<'p> {
     fn linear(&self, value: Value) -> Option<(Value, Linear<'p>)> {
         let Op::Linear { x, weight, bias } = &self.program[self.private(value)?] else { return None };
         Some((*x, Linear { weight, bias: bias.as_ref() }))
-    }
-
-    /// `Experts`, or their sum with a gated MLP of the same input and shape that a sigmoid scales.
-    fn mixture(&self, value: Value) -> Option<Mixture<'p>> {
-        let (op, scaled) = match self.program[value] {
-            Op::Experts { .. } => return Some(Mixture { op: value, shared: None }),
-            Op::Add { a, b } => (self.private(a)?, self.private(b)?),
-            _ => return None,
-        };
-        let Op::Experts { x, route, ref experts, .. } = self.program[op] else { return None };
-        let Op::Route { logits, top_k, .. } = self.program[self.private(route)?] else { return None };
-        let Op::ScaleRows { x: result, by } = self.program[scaled] else { return None };
-        let Op::Activate { x: logit, function: Activation::Sigmoid } = self.program[self.private(by)?] else {
-            return None;
-        };
-        let (inner, down) = self.linear(result)?;
-        let Op::SwiGlu { gate, up } = self.program[self.private(inner)?] else { return None };
-        let of_input = |value| self.linear(value).filter(|(input, _)| *input == x).map(|(_, linear)| linear);
-        let mlp = [of_input(gate)?, of_input(up)?, down];
-        let routed = &experts[0];
-        let is_alike = |(own, routed): (&Linear, &Weight)| {
-            let [own_format, format] = [own.weight, routed].map(|it| (discriminant(&it.format), it.format.scheme()));
-            own.bias.is_none() && own_format == format
-        };
-        let fits = mlp.iter().zip(routed.matrices()).all(is_alike)
-            && mlp[0].weight.rows == routed.up.rows
-            && top_k < MOST_CHOICES;
-        let shared = SharedExpert { mlp: mlp.map(|it| it.weight), routers: [of_input(logits)?, of_input(logit)?] };
-        fits.then_some(Mixture { op, shared: Some(shared) })
-    }
-
-    /// A private norm of each head: its input, gain and epsilon.
-    fn head_norm(&self, value: Value, shape: &Attention) -> Option<(Value, &'p Weight, f32)> {
-        let Op::Norm { x, gain, eps } = &self.program[self.private(value)?] else { return None };
-        (gain.cols == shape.head_dim).then_some((*x, gain, *eps))
-    }
-
-    /// A private rope of each head whose cosines and sines are known as a pass starts, with its input.
-    fn rotation(&self, value: Value, shape: &Attention) -> Option<(Value, Rotation<'p>)> {
-        match &self.program[self.private(value)?] {
-            Op::Rope { x, rope } => {
-                let fits = rope.head_dim == shape.head_dim && rope.frequencies.len().is_multiple_of(4);
-                (fits && self.has_tokens(value)).then_some((*x, Rotation::Rope(rope)))
-            }
-            &Op::Rotate { x, cos_sin } => {
-                let fits = matches!(self.program[cos_sin], Op::Input { width } if width == shape.head_dim);
-                fits.then_some((x, Rotation::Given(cos_sin)))
-            }
-            _ => None,
-        }
     }
 
     /// An RMS norm of a value's whole rows that only matmuls read. A `Select` may stand between the two.
@@ -312,13 +247,21 @@ impl<'p> Rules<'p> {
             Node::Matmul { x, .. } | Node::CausalConv { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
             Node::Experts { mixture: Mixture { op, shared }, addend } => {
                 let Op::Experts { x, route, .. } = self.program[op] else { unreachable!("the node is of experts") };
-                let logits = self.program[route].inputs().into_iter().filter(|_| shared.is_none());
+                let logits =
+                    self.program[route].inputs().into_iter().filter(|_| shared.is_none_or(|it| it.routers.is_none()));
                 addend.map(|addend| addend.to).into_iter().chain([x]).chain(logits).collect()
             }
-            Node::Attention(Heads { inputs, rotation: Some(Rotation::Given(cos_sin)), .. }) => {
-                inputs.into_iter().chain([cos_sin]).collect()
+            Node::Attention(Heads { q, kv, leads, rotation, .. }) => {
+                let mut inputs = match kv {
+                    Kv::Pair { k, v } => vec![q, k, v],
+                    Kv::Latent { k } | Kv::Shared { attention: k } => vec![q, k],
+                };
+                inputs.extend(leads.into_iter().flatten());
+                if let Some(Rotation::Given(cos_sin)) = rotation {
+                    inputs.push(cos_sin);
+                }
+                inputs
             }
-            Node::Attention(Heads { inputs, .. }) => inputs.into(),
         }
     }
 }

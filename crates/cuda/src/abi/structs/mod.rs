@@ -1,0 +1,44 @@
+//! The constants and structs that host and kernels share. `abi.cuh` is generated from them, so the two cannot drift.
+
+mod attention;
+mod common;
+mod encoder;
+mod experts;
+mod matmul;
+mod recurrent;
+mod rows;
+mod sampling;
+mod sparse;
+mod step;
+
+use std::marker::PhantomData;
+
+pub use self::attention::*;
+pub use self::common::*;
+pub use self::encoder::*;
+pub use self::experts::*;
+pub use self::matmul::*;
+pub use self::recurrent::*;
+pub use self::rows::*;
+pub use self::sampling::*;
+pub use self::sparse::*;
+pub use self::step::*;
+use super::ptr::Ptr;
+use super::shared::{Shared, declare, shared};
+
+/// In an order in which C++ meets each struct before it is used.
+pub fn header() -> String {
+    let parts = [
+        common::HEADER,
+        step::HEADER,
+        rows::HEADER,
+        matmul::HEADER,
+        attention::HEADER,
+        sparse::HEADER,
+        recurrent::HEADER,
+        experts::HEADER,
+        sampling::HEADER,
+        encoder::HEADER,
+    ];
+    parts.map(|part| part()).concat()
+}
