@@ -7,7 +7,7 @@ use crate::check::Check;
 use crate::checks::drafts::Source;
 use crate::checks::sampling::Setting::*;
 use crate::checks::*;
-use crate::programs::encoders::{denoiser, picture, speech, vision_tower};
+use crate::programs::encoders::{clamped_tower, denoiser, picture, speech, vision_tower};
 use crate::programs::model::Model;
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
@@ -170,12 +170,16 @@ checks! { $
     embeddings_beside_a_draft_model: embeddings::beside_a_draft_model(QWEN2, SMALL),
     embeddings_pictures: embeddings::pictures(QWEN3_VL),
     embeddings_pictures_unfused: embeddings::pictures(QWEN3_VL.unfused()),
+    embeddings_bidirectional: embeddings::pictures(GEMMA_PICTURES.grouped()),
+    embeddings_bidirectional_unfused: embeddings::pictures(GEMMA_PICTURES.unfused()),
+    embeddings_placeholder: embeddings::pictures(TWO_TABLES),
     embeddings_source: embeddings::source(1500),
     embeddings_short_source: embeddings::source(38),
     embeddings_pooled_tokens: sampling::small(&[Temperature, TopP, Masks, Pooled]),
     encoder_speech: encoders::check(&speech(), Fusion::On),
     encoder_denoiser: encoders::check(&denoiser(), Fusion::On),
     encoder_vision_tower: encoders::check(&vision_tower(), Fusion::On),
+    encoder_clamped_tower: encoders::check(&clamped_tower(), Fusion::On),
     encoder_new_weights: encoders::new_weights(&vision_tower()),
     encoder_picture: encoders::check(&picture(), Fusion::On),
 

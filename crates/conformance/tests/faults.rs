@@ -257,6 +257,14 @@ fn faults_in_sinks_routers_and_mamba_are_caught() {
 }
 
 #[test]
+fn faults_in_pictures_are_caught() {
+    assert_inaccurate!("embeddings_bidirectional", Op::Attention { shape, .. } if shape.window.is_none() => {
+        shape.bidirectional_embeddings = true
+    });
+    assert_caught("embeddings_placeholder", "mean error", Fault::Options(|options| options.placeholder = 0));
+}
+
+#[test]
 fn faults_in_experts_are_caught() {
     assert_inaccurate!("brief_moe", Op::Route { normalize, .. } => *normalize = false);
     assert_inaccurate!("brief_moe", Op::Route { top_k, .. } => *top_k -= 1);

@@ -65,6 +65,9 @@ impl Platform for Cuda {
             ConvBias,
             GroupGains,
             SquaredRelu,
+            Clamp,
+            BidirectionalEmbeddings,
+            Placeholder,
         ];
         Feature::all().into_iter().filter(|feature| !lacking.contains(feature)).collect()
     }

@@ -12,7 +12,8 @@ pub struct Value(pub usize);
 /// [`Program::push`](crate::Program::push) says where each may stand.
 #[derive(Clone, Debug)]
 pub enum Op {
-    /// Each token's row of `table`, unless a vector stands in for the token.
+    /// Each token's row of `table`. If a vector stands in for the token, a program's first `Embed` gives that vector, and any
+    /// other the row of the runner's *placeholder* token.
     Embed {
         table: Weight,
     },
@@ -108,6 +109,11 @@ pub enum Op {
     Scale {
         x: Value,
         factor: f32,
+    },
+    /// Limits each value to a range. `bounds` has two values, the lower one first. NaN stays NaN.
+    Clamp {
+        x: Value,
+        bounds: Weight,
     },
     /// The `top_k` best experts as (expert, share) pairs, best first. Ties go to the lower expert. A share is the expert's
     /// score, which is usually a softmax over `logits`. With `normalize`, it is divided by the sum of the chosen scores.
@@ -243,16 +249,29 @@ pub struct Attention {
     pub causal: bool,
     /// There is one KV head, and its value is the first `value_dim` channels of its key. So only the key is cached.
     pub is_latent: bool,
+    /// In a decoder's causal attention, a token that an embedding stands in for also sees that embedding's later tokens.
+    /// The window limits only how far back it sees.
+    pub bidirectional_embeddings: bool,
 }
 
 impl Attention {
     /// Causal, with the usual scale, and values as wide as keys.
     pub fn new(heads: usize, kv_heads: usize, head_dim: usize) -> Self {
         let scale = (head_dim as f64).powf(-0.5) as f32;
-        Self { heads, kv_heads, head_dim, value_dim: head_dim, scale, window: None, causal: true, is_latent: false }
+        Self {
+            heads,
+            kv_heads,
+            head_dim,
+            value_dim: head_dim,
+            scale,
+            window: None,
+            causal: true,
+            is_latent: false,
+            bidirectional_embeddings: false,
+        }
     }
 
-    /// The keys that the query at a position sees. Without `causal`, those are all `len`.
+    /// The keys that the query at a position sees, but for later ones of its embedding. Without `causal`, those are all `len`.
     pub fn sees(&self, position: usize, len: usize) -> Range<usize> {
         let end = if self.causal { position + 1 } else { len };
         self.window.map_or(0, |window| end.saturating_sub(window))..end
@@ -338,6 +357,7 @@ impl Op {
             Op::SwiGlu { .. } => "swiglu",
             Op::Add { .. } => "add",
             Op::Scale { .. } => "scale",
+            Op::Clamp { .. } => "clamp",
             Op::Route { .. } => "route",
             Op::Experts { .. } => "experts",
             Op::Select { .. } => "select",
@@ -366,6 +386,7 @@ impl Op {
             Op::GatedDelta { rule, .. } => vec![&rule.rate, &rule.decay_bias],
             Op::Experts { experts, .. } => experts.iter().flat_map(|it| it.matrices().chain(&it.biases)).collect(),
             Op::HeadLinear { matrices, .. } => matrices.iter().collect(),
+            Op::Clamp { bounds, .. } => vec![bounds],
             Op::Route { router, .. } => router.bias.iter().chain(&router.scales).collect(),
             Op::Attention { sinks, .. } => sinks.iter().collect(),
             _ => Vec::new(),
@@ -377,7 +398,7 @@ impl Op {
             Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
             Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
             Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
-            Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } => vec![x],
+            Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } | Op::Clamp { x, .. } => vec![x],
             Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
                 vec![a, b]
             }

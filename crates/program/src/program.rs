@@ -99,6 +99,7 @@ impl Program {
                 (shape.value_width(), has_gates && has_heads && shape.value_heads.is_multiple_of(shape.key_heads))
             }
             Op::ScaleRows { x, by } => (of(x), of(by) == 1),
+            Op::Clamp { x, bounds } => (of(x), (bounds.rows, bounds.cols) == (1, 2)),
             Op::Scale { x, .. } | Op::Select { x } | Op::Activate { x, .. } => (of(x), true),
             Op::Route { logits, top_k, router, .. } => {
                 let has_weights = op.weights().iter().all(|weight| weight.cols == of(logits));
@@ -213,6 +214,11 @@ impl Program {
     /// The position in a row of its first token of text.
     pub fn text_start(&self) -> usize {
         self.source_len().next_multiple_of(PAGE_TOKENS)
+    }
+
+    /// Whether the tokens of an embedding see each other both ways in any layer.
+    pub fn has_bidirectional_embeddings(&self) -> bool {
+        self.attentions().any(|shape| shape.bidirectional_embeddings)
     }
 
     /// Whether any op has a state.

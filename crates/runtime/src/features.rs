@@ -54,6 +54,8 @@ pub enum Feature {
     GroupGains,
     /// `Op::Activate` with `Activation::SquaredRelu`.
     SquaredRelu,
+    /// `Op::Clamp`.
+    Clamp,
     SparseAttention,
     /// Sleeping, and changing the weights.
     Sleep,
@@ -65,6 +67,10 @@ pub enum Feature {
     Embeddings,
     /// `Op::AddEmbedding`.
     EmbeddingParts,
+    /// `Attention::bidirectional_embeddings`, in a runner that takes embeddings. In others it changes nothing.
+    BidirectionalEmbeddings,
+    /// More than one `Op::Embed` in a runner that takes embeddings: see `Options::placeholder`.
+    Placeholder,
     /// A rope with axes, in rows that have embeddings. In other rows it is a plain rope.
     RopeAxes,
     /// Attention that is not causal.
@@ -101,12 +107,15 @@ impl Feature {
             ConvBias,
             GroupGains,
             SquaredRelu,
+            Clamp,
             SparseAttention,
             Sleep,
             RoutedExperts,
             Moves,
             Embeddings,
             EmbeddingParts,
+            BidirectionalEmbeddings,
+            Placeholder,
             RopeAxes,
             CrossAttention,
             Encoders,
@@ -141,12 +150,15 @@ impl fmt::Display for Feature {
             Self::ConvBias => "a causal convolution with a bias",
             Self::GroupGains => "a norm with gains for each group of channels",
             Self::SquaredRelu => "the squared ReLU",
+            Self::Clamp => "clamped activations",
             Self::SparseAttention => "sparse attention (--sparse-policy)",
             Self::Sleep => "sleep and new weights (--enable-sleep-mode)",
             Self::RoutedExperts => "routed experts (--enable-return-routed-experts)",
             Self::Moves => "moving pages (--kv-offloading-size, --kv-transfer-config)",
             Self::Embeddings => "embeddings in place of tokens (models that take pictures or speech)",
             Self::EmbeddingParts => "embeddings that are added at later layers (DeepStack)",
+            Self::BidirectionalEmbeddings => "attention both ways among a picture's tokens",
+            Self::Placeholder => "pictures in a model with per-layer inputs",
             Self::RopeAxes => "a rope over the rows and columns of pictures (M-RoPE)",
             Self::CrossAttention => "attention that is not causal",
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",

@@ -1,6 +1,6 @@
 //! What a program is compiled for.
 
-use tokmill_program::{Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Kv, Op, Program};
+use tokmill_program::{Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Kv, Op, Program, TokenId};
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
@@ -71,6 +71,8 @@ pub struct Options {
     pub records_experts: bool,
     /// Admissions may bring embeddings, and pool tokens. A draft model sees the embeddings' tokens instead.
     pub embeddings: bool,
+    /// Where a vector stands in for a token, each `Op::Embed` after the program's first reads this token's row.
+    pub placeholder: TokenId,
     /// Sliding layers give their pages back. See [`Self::caches`].
     pub cache_groups: bool,
     pub fusion: Fusion,
@@ -94,9 +96,15 @@ impl Options {
             updatable: false,
             records_experts: false,
             embeddings: false,
+            placeholder: 0,
             cache_groups: false,
             fusion: Fusion::On,
         }
+    }
+
+    /// Whether a span must not end inside an embedding, since its tokens see the later ones.
+    pub fn keeps_embeddings_whole(&self, program: &Program) -> bool {
+        self.embeddings && program.has_bidirectional_embeddings()
     }
 
     /// What pages record of a program's experts.
@@ -151,9 +159,12 @@ impl Options {
         let formats = || programs().flat_map(Program::ops).flat_map(Op::weights).map(|weight| &weight.format);
         let has_fp8 = formats().any(|format| matches!(format, Format::Fp8(_)));
         let has_rope_axes = has_op(|op| matches!(op, Op::Rope { rope, .. } if !rope.axes.is_empty()));
+        let tables = program.ops().iter().filter(|op| matches!(op, Op::Embed { .. })).count();
         let needs = [
             (Feature::Embeddings, self.embeddings),
             (Feature::EmbeddingParts, has_op(|op| matches!(op, Op::AddEmbedding { .. }))),
+            (Feature::BidirectionalEmbeddings, self.keeps_embeddings_whole(program)),
+            (Feature::Placeholder, self.embeddings && tables > 1 && program.source_len() == 0),
             (Feature::RopeAxes, self.embeddings && has_rope_axes),
             (Feature::CrossAttention, program.attentions().any(|shape| !shape.causal)),
             (Feature::DraftModel, self.draft_model().is_some()),
@@ -185,6 +196,7 @@ impl Options {
             (Feature::ConvBias, has_op(|op| matches!(op, Op::CausalConv { bias: Some(_), .. }))),
             (Feature::GroupGains, has_op(|op| matches!(op, Op::Norm { gain, .. } if gain.rows > 1))),
             (Feature::SquaredRelu, has_op(|op| matches!(op, Op::Activate { function: Activation::SquaredRelu, .. }))),
+            (Feature::Clamp, has_op(|op| matches!(op, Op::Clamp { .. }))),
             (Feature::CacheGroups, self.cache_groups),
             (Feature::SparseAttention, !self.sparsity.policies.is_empty()),
             (Feature::Sleep, self.updatable),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tokmill_program::{Extent, Program, TokenId};
+use tokmill_program::{Extent, Op, Program, TokenId};
 
 use crate::{
     Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, StatePages, Step, StepOutput, Unsupported,
@@ -74,6 +74,13 @@ impl Options {
     pub fn require(&self, program: &Program, platform: &dyn Platform) -> Result<(), Unsupported> {
         self.features(program).into_iter().try_for_each(|feature| feature.require(platform))
     }
+}
+
+/// Refuses, by name, an encoder that needs what the platform lacks. It comes before `compile_encoder`.
+pub fn require_encoder(program: &Program, platform: &dyn Platform) -> Result<(), Unsupported> {
+    Feature::Encoders.require(platform)?;
+    let clamps = program.first(|op| matches!(op, Op::Clamp { .. }));
+    clamps.map_or(Ok(()), |_| Feature::Clamp.require(platform))
 }
 
 /// What [`Platform::probe`] found.

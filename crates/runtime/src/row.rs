@@ -111,6 +111,12 @@ impl RowState {
         Some(embedding.part(part, position..position + 1))
     }
 
+    /// Where the keys end that a position sees with [`bidirectional_embeddings`](tokmill_program::Attention::bidirectional_embeddings).
+    pub fn bidirectional_end(&self, position: usize) -> usize {
+        let own = self.embeddings.iter().find(|embedding| embedding.positions.contains(&position));
+        own.map_or(position + 1, |embedding| embedding.positions.end)
+    }
+
     /// The page that holds a position in the first cache group, and the position's place in that page.
     pub fn slot(&self, position: usize) -> (PageId, usize) {
         self.tables.slot(0, position)

@@ -65,6 +65,9 @@ pub struct Snapshot {
 ///
 /// The host plans a span as if all drafts in flight were accepted. One that would start past its row's newest token
 /// moves back to start there, which undoes the drafts that were not.
+///
+/// If [`Options::keeps_embeddings_whole`](crate::Options::keeps_embeddings_whole), no span ends inside an embedding. One may
+/// start inside it, on pages that another row computed.
 #[derive(Clone, Debug, Default)]
 pub struct Span {
     pub row: Row,

@@ -33,11 +33,10 @@ fn embedding(positions: Range<usize>, values: Vec<f32>) -> Embedding {
 fn score(driver: &mut Driver, ids: &[RequestId], chunk: usize, first: usize) -> Result<Vec<Vec<Seen>>> {
     while ids.iter().any(|&id| driver.unscored(id) > 0) {
         let work = |&id: &RequestId| {
-            let len = driver.unscored(id).min(chunk);
-            let start = driver.computed(id);
-            (len > 0).then(|| id.work(len, (start + len).saturating_sub(first).min(len)))
+            let len = driver.legal_len(id, driver.unscored(id).min(chunk));
+            id.work(len, (driver.computed(id) + len).saturating_sub(first).min(len))
         };
-        driver.step(ids.iter().filter_map(work).collect())?;
+        driver.step(ids.iter().filter(|&&id| driver.unscored(id) > 0).map(work).collect())?;
     }
     let seen = driver.finish()?;
     Ok(ids.iter().map(|&id| seen.iter().filter(|seen| seen.request == id).cloned().collect()).collect())
@@ -89,16 +88,18 @@ pub fn in_place(platform: &dyn Platform, model: Model) -> Result<String> {
     Ok("the same bits as the tokens, in chunks of 100, 37 and 1".into())
 }
 
-/// Pictures of several shapes, beside a request that has none, for a model with an M-RoPE or with further parts.
+/// Pictures of several shapes, beside a request that has none, for a model that does more with them than embed them.
 pub fn pictures(platform: &dyn Platform, model: Model) -> Result<String> {
-    let (program, texts) = (model.program(), texts(&[150, 40, 70]));
+    let (program, texts) = (model.program(), texts(&[310, 40, 70]));
     let parts = program.embedding_parts();
     let mut random = Random::new(5);
     let mut picture = |start: usize, height: usize, width: usize| {
         let values = (0..parts * height * width * model.hidden).map(|_| random.centred(1.0)).collect();
         Embedding { grid: Grid { height, width }, parts, ..embedding(start..start + height * width, values) }
     };
-    let pictures = [vec![picture(3, 5, 9), picture(50, 1, 1), picture(60, 11, 4)], vec![], vec![picture(0, 8, 8)]];
+    // Two of them touch, and the last spans several tiles of queries and of keys.
+    let several = vec![picture(3, 5, 9), picture(59, 1, 1), picture(60, 11, 4), picture(150, 10, 14)];
+    let pictures = [several, vec![], vec![picture(0, 8, 8)]];
     let add = |driver: &mut Driver, index: usize| {
         let id = driver.add_text(&texts[index]);
         driver.embed(id, &pictures[index]);
@@ -106,9 +107,13 @@ pub fn pictures(platform: &dyn Platform, model: Model) -> Result<String> {
     };
     let run = |driver: &mut Driver, chunk| {
         let ids = [0, 1, 2].map(|index| add(driver, index));
+        // In small steps, the first is an owner.
+        if chunk < PAGE_TOKENS {
+            driver.keep_pages(ids[0]);
+        }
         score(driver, &ids, chunk, 0).map(|seen| (ids, seen))
     };
-    let options = Options { embeddings: true, ..model.options() };
+    let options = Options { embeddings: true, placeholder: 7, ..model.options() };
     let (_, expected) = run(&mut Driver::new(&Interpreter, &program, &options)?, 80)?;
     let mut driver = Driver::new(platform, &program, &options)?;
     let (_, seen) = run(&mut driver, 80)?;
@@ -116,8 +121,8 @@ pub fn pictures(platform: &dyn Platform, model: Model) -> Result<String> {
 
     let (owners, in_small_steps) = run(&mut driver, 7)?;
     same_bits(&seen.concat(), &in_small_steps.concat())?;
-    // Token by token, on pages that end inside the last picture, and on ones that end after it.
-    for pages in [5, 8] {
+    // In the shortest spans, on pages that end inside a picture, and on ones that end after it.
+    for pages in [5, 8, 17] {
         let id = add(&mut driver, 0);
         driver.share(id, owners[0], pages);
         same_bits(&seen[0][pages * PAGE_TOKENS..], &score(&mut driver, &[id], 1, 0)?[0])?;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tokmill_program::Weight;
-use tokmill_runtime::{Encoder, Feature, Fusion, Interpreter, Platform, Tensor};
+use tokmill_runtime::{Encoder, Feature, Fusion, Interpreter, Platform, Tensor, require_encoder};
 
 use crate::programs::edit::with_weights;
 use crate::programs::encoders::EncoderCase;
@@ -12,7 +12,7 @@ use crate::programs::weights::Storage;
 const WORST_ROW: f32 = 4.0;
 
 pub fn check(platform: &dyn Platform, case: &EncoderCase, fusion: Fusion) -> Result<String> {
-    Feature::Encoders.require(platform)?;
+    require_encoder(&case.program, platform)?;
     let mut encoder = platform.compile_encoder(&case.program, &case.largest(), fusion)?;
     let alone = case.items.chunks(1).map(|item| Ok(encoder.run(item)?.remove(0))).collect::<Result<Vec<_>>>()?;
     let measured = matches_the_interpreter(case, &alone)?;

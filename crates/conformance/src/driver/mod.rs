@@ -147,6 +147,7 @@ pub struct Driver {
     pub random: Random,
     pub batching: Batching,
     groups: Vec<CacheKind>,
+    keeps_embeddings_whole: bool,
     state_pages: StatePages,
     requests: Vec<Request>,
     /// Both are stacks, so whatever was just released is reused first, even by the next step in flight.
@@ -187,6 +188,7 @@ impl Driver {
             runner,
             batching: options.batching,
             groups,
+            keeps_embeddings_whole: options.keeps_embeddings_whole(program),
             state_pages: options.state,
             requests: Vec::new(),
             free_rows: random.shuffled((0..options.batching.rows as u32).map(Row)),
@@ -215,6 +217,13 @@ impl Driver {
     /// Before the request's first step.
     pub fn embed(&mut self, id: RequestId, embeddings: &[Embedding]) {
         self.requests[id.0].embeddings = embeddings.to_vec();
+    }
+
+    /// The shortest legal span of a request that has at least `len` positions.
+    pub fn legal_len(&self, id: RequestId, len: usize) -> usize {
+        let Request { embeddings, computed, .. } = self.request(id);
+        let last = embeddings.iter().find(|embedding| embedding.positions.contains(&(computed + len - 1)));
+        last.filter(|_| self.keeps_embeddings_whole).map_or(len, |embedding| embedding.positions.end - computed)
     }
 
     pub fn request(&self, id: RequestId) -> &Request {

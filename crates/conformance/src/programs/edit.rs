@@ -80,6 +80,7 @@ fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
             .flat_map(|it| it.gate.iter_mut().chain([&mut it.up, &mut it.down]).chain(&mut it.biases))
             .collect(),
         Op::HeadLinear { matrices, .. } => matrices.iter_mut().collect(),
+        Op::Clamp { bounds, .. } => vec![bounds],
         Op::Route { router, .. } => router.bias.iter_mut().chain(&mut router.scales).collect(),
         Op::Attention { sinks, .. } => sinks.iter_mut().collect(),
         other => {
@@ -94,7 +95,7 @@ pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
         Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
         Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
         Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
-        Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } => vec![x],
+        Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } | Op::Clamp { x, .. } => vec![x],
         Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
             vec![a, b]
         }

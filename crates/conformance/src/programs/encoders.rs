@@ -1,7 +1,7 @@
 //! Programs without KV, like those of real families, and the items to run them on.
 
 use tokmill_program::Activation::*;
-use tokmill_program::{Attention, Extent, Grid, Op, Program, Window};
+use tokmill_program::{Attention, Extent, Grid, Op, Program, Weight, Window};
 use tokmill_runtime::Tensor;
 
 use crate::programs::layers::Layers;
@@ -111,6 +111,26 @@ pub fn vision_tower() -> EncoderCase {
     });
     b.push(Op::Join { a: second, b: first });
     let items = [[10, 14], [2, 2], [18, 4]].map(|[height, width]| vec![Grid { height, width }; 3]).into();
+    EncoderCase::new(b, items, true)
+}
+
+/// Like the tower of the small sizes of Gemma 4: clamps around a `Linear`, and tokens of 3 by 3 patches.
+pub fn clamped_tower() -> EncoderCase {
+    const WIDTH: usize = 128;
+    let mut b = Layers::new();
+    let clamp = |b: &mut Layers, x, name, bounds: [f32; 2]| {
+        b.push(Op::Clamp { x, bounds: Weight::from_values(name, [1, 2], bounds) })
+    };
+    let [x, cos_sin] = [48, 64].map(|width| b.push(Op::Input { width }));
+    let x = b.linear(x, WIDTH);
+    let normed = b.norm(x, WIDTH);
+    let normed = clamp(&mut b, normed, "input", [-0.75, 1.25]);
+    let shape = Attention { causal: false, ..Attention::new(2, 2, 64) };
+    let branch = b.attention(normed, normed, shape, Some(cos_sin));
+    let branch = clamp(&mut b, branch, "output", [-0.5, 0.625]);
+    let x = b.push(Op::Add { a: x, b: branch });
+    b.conv(x, WIDTH, Window::blocks(3));
+    let items = [[9, 15], [3, 3], [18, 6]].map(|[height, width]| vec![Grid { height, width }; 2]).into();
     EncoderCase::new(b, items, true)
 }
 

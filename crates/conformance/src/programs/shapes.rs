@@ -29,6 +29,8 @@ pub const SMALL: Model = Model {
     rope_scale: 1.0,
     rope_axes: false,
     deepstack: 0,
+    bidirectional: [false; 4],
+    second_table: false,
     sliding_rope_base: 1e4,
     kv_gains: [1.0; 2],
     branch_norms: false,
@@ -77,6 +79,11 @@ pub const GEMMA: Model = Model {
 };
 /// For long texts, with a window that reaches across attention spans.
 pub const GEMMA_LONG: Model = GEMMA.layers(2).window(1100);
+/// Pictures are two-way in all of Gemma 3's layers, and in Gemma 4's sliding ones.
+pub const GEMMA_PICTURES: Model =
+    Model { windows: [Some(37), None, None, None], bidirectional: [true, true, false, false], ..GEMMA };
+/// Like the small sizes of Gemma 4.
+pub const TWO_TABLES: Model = Model { second_table: true, ..SMALL };
 /// Like Phi-4-mini.
 pub const PARTIAL_ROPE: Model = Model { rotary_dim: Some(96), head_norms: false, ..SMALL_128 };
 /// The two ways to run DeepSeek's attention: over its latent vectors, and over the keys and values made from those.

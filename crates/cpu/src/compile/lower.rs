@@ -69,7 +69,9 @@ impl Lowering<'_> {
         let mut inputs: Vec<usize> = op.inputs().iter().map(|input| input.0).collect();
         let mut outputs = vec![value.0];
         let kernel = match op {
-            Op::Embed { table } => Kernel::Embed(self.weights.place(table)),
+            Op::Embed { table } => {
+                Kernel::Embed { table: self.weights.place(table), is_first: self.earlier_alike(value) == 0 }
+            }
             Op::AddEmbedding { part, .. } => Kernel::AddEmbedding(*part),
             Op::Source { .. } => Kernel::Source,
             Op::Input { .. } => Kernel::Input(self.earlier_alike(value)),
@@ -130,6 +132,9 @@ impl Lowering<'_> {
             Op::Add { .. } => Kernel::Rowwise(Rowwise::Add),
             Op::Mul { .. } => Kernel::Rowwise(Rowwise::Mul),
             Op::Scale { factor, .. } => Kernel::Rowwise(Rowwise::Scale(*factor)),
+            Op::Clamp { bounds, .. } => {
+                Kernel::Rowwise(Rowwise::Clamp { low: bounds.row(0)[0], high: bounds.row(0)[1] })
+            }
             Op::ScaleRows { .. } => Kernel::Rowwise(Rowwise::ScaleRows),
             Op::CausalConv { weight, bias, .. } => {
                 self.recurrent(value, Recurrent::CausalConv(CausalConv::new(weight, bias.as_ref())))

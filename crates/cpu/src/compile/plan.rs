@@ -18,7 +18,11 @@ use crate::ops::route::Route;
 use crate::ops::rowwise::{Affine, Rowwise};
 
 pub enum Kernel {
-    Embed(Packed),
+    /// The program's first one takes the vectors that stand in for tokens.
+    Embed {
+        table: Packed,
+        is_first: bool,
+    },
     /// With the part of the embedding.
     AddEmbedding(usize),
     Source,

@@ -22,6 +22,10 @@ pub enum Rowwise {
     Add,
     Mul,
     Scale(f32),
+    Clamp {
+        low: f32,
+        high: f32,
+    },
     ScaleRows,
     LayerNorm(Affine),
     Activate(Activation),
@@ -57,6 +61,7 @@ impl Rowwise {
                     Rowwise::Add => pairwise(a, b, out, |a, b| a + b),
                     Rowwise::Mul => pairwise(a, b, out, |a, b| a * b),
                     Rowwise::Scale(factor) => pairwise(a, a, out, |a, _| a * factor),
+                    Rowwise::Clamp { low, high } => pairwise(a, a, out, |a, _| a.clamp(*low, *high)),
                     Rowwise::ScaleRows => pairwise(a, a, out, |a, _| a * b[0]),
                     Rowwise::LayerNorm(affine) => layer_norm(a, affine, out),
                     Rowwise::Activate(function) => activate(*function, a, out),

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tokmill_program::{Extent, Op, PAGE_TOKENS, Program, Value};
-use tokmill_runtime::{PageId, RowState, Rows, Span, Tensor};
+use tokmill_program::{Attention, Extent, Op, PAGE_TOKENS, Program, TokenId, Value};
+use tokmill_runtime::{Options, PageId, RowState, Rows, Span, Tensor};
 
 use crate::ops::attention::attend::Queries;
 
@@ -101,10 +101,11 @@ pub struct StepBatch<'a> {
     picks: usize,
     /// Whether vectors may stand in for tokens. A draft model sees the tokens.
     pub takes_embeddings: bool,
+    pub placeholder: TokenId,
 }
 
 impl<'a> StepBatch<'a> {
-    pub fn new(shape: DecoderShape, rows: &'a Rows, spans: &[Span], takes_embeddings: bool) -> Self {
+    pub fn new(shape: DecoderShape, rows: &'a Rows, spans: &[Span], options: &Options) -> Self {
         let places = |span: &Span, positions: Range<usize>| {
             let row = &rows[span.row];
             positions.map(move |position| (row, position))
@@ -113,7 +114,8 @@ impl<'a> StepBatch<'a> {
         let spans: Vec<Span> = spans.iter().filter_map(|span| span.in_text(shape.text_start)).collect();
         let tokens = spans.iter().flat_map(|span| places(span, span.start..span.end())).collect();
         let picks = spans.iter().map(|span| span.picks).sum();
-        Self { shape, rows, spans, tokens, source, picks, takes_embeddings }
+        let Options { embeddings: takes_embeddings, placeholder, .. } = *options;
+        Self { shape, rows, spans, tokens, source, picks, takes_embeddings, placeholder }
     }
 
     /// The tokens that `Select` keeps.
@@ -128,13 +130,15 @@ impl<'a> StepBatch<'a> {
     }
 
     /// Causal attention is over the text, which starts after the source. Any other is over the source.
-    pub fn paging(&self, group: usize, is_causal: bool) -> Paging<'a> {
-        let stored = if is_causal { &self.tokens } else { &self.source };
-        let first = if is_causal { self.shape.text_start } else { 0 };
+    pub fn paging(&self, group: usize, shape: &Attention) -> Paging<'a> {
+        let stored = if shape.causal { &self.tokens } else { &self.source };
+        let first = if shape.causal { self.shape.text_start } else { 0 };
+        let is_bidirectional = self.takes_embeddings && shape.bidirectional_embeddings;
         let queries = |span: &Span| Queries {
             pages: &self.rows[span.row].tables[group][first / PAGE_TOKENS..],
             positions: span.start - first..span.end() - first,
             keys: self.shape.source_len,
+            bidirectional: is_bidirectional.then(|| &self.rows[span.row]),
         };
         Paging {
             slots: stored.iter().map(|(row, position)| row.tables.slot(group, *position)).collect(),
@@ -169,7 +173,7 @@ impl<'a> ItemBatch<'a> {
         for (queries, keys) in self.ranges(queries).into_iter().zip(self.ranges(keys)) {
             let pages = free.split_off(..keys.len().div_ceil(PAGE_TOKENS)).expect("the largest batch fits");
             paging.slots.extend((0..keys.len()).map(|key| (pages[key / PAGE_TOKENS], key % PAGE_TOKENS)));
-            paging.queries.push(Queries { pages, positions: 0..queries.len(), keys: keys.len() });
+            paging.queries.push(Queries { pages, positions: 0..queries.len(), keys: keys.len(), bidirectional: None });
         }
         paging
     }

@@ -105,7 +105,7 @@ impl Decoders {
 impl Compute for Decoders {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         let Decoder { machine, shape, options } = &mut self.by_role[role as usize];
-        let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options.embeddings));
+        let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options));
         machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"));
         Ok(())
     }

@@ -145,12 +145,13 @@ impl State {
         let out = &mut *operands.outputs[0];
         let weights = &self.weights[..];
         match kernel {
-            Kernel::Embed(table) => {
+            Kernel::Embed { table, is_first } => {
                 let step = batch.step();
                 workers.fill_rows(out, width, |token, out| {
                     let (row, position) = step.tokens[token];
                     match row.embedding(position).filter(|_| step.takes_embeddings) {
-                        Some(given) => out.copy_from_slice(given),
+                        Some(given) if *is_first => out.copy_from_slice(given),
+                        Some(_) => table.read_row(weights, step.placeholder as usize, out),
                         None => table.read_row(weights, row.tokens[position] as usize, out),
                     }
                 });
@@ -268,7 +269,7 @@ impl State {
         let sparsity = &self.cache.layout.sparsity;
         let part = &mut self.cache.parts[part];
         let paging = match batch {
-            Batch::Step(step) => step.paging(group, shape.causal),
+            Batch::Step(step) => step.paging(group, shape),
             Batch::Items(items) => items.paging(operands.input_origins[0], operands.input_origins[1]),
         };
         if stores {

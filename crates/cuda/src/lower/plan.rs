@@ -266,7 +266,7 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
-            Op::HeadLinear { .. } | Op::Concat { .. } | Op::Mamba { .. } => {
+            Op::HeadLinear { .. } | Op::Concat { .. } | Op::Mamba { .. } | Op::Clamp { .. } => {
                 unreachable!("the platform lacks their features")
             }
             Op::Embed { .. }

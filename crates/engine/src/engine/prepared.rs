@@ -68,6 +68,7 @@ impl Prepared {
     fn cache_groups(&self) -> CacheGroups {
         CacheGroups::new(&self.options.caches(&self.model.program).groups, self.options.batching.step_tokens)
             .with_state(self.options.state)
+            .with_whole_embeddings(self.config.whole_embeddings(&self.options, &self.model.program))
     }
 
     /// What an engine works with if its pool has this many pages.

@@ -34,7 +34,8 @@ impl Engine {
         let groups = options.caches(&model.program).groups;
         let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
             .with_groups(&groups)
-            .with_state(options.state);
+            .with_state(options.state)
+            .with_whole_embeddings(config.whole_embeddings(&options, &model.program));
         if config.cache_watcher.is_some() {
             scheduler.watch_cache();
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::{Generation as SamplingDefaults, Model};
-use tokmill_program::{Op, TokenId};
+use tokmill_program::{Op, Program, TokenId};
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
 use tokmill_scheduler::{CacheChange, CacheGroups, Scheduler};
 use tokmill_text::Tokenizer;
@@ -28,6 +28,8 @@ pub struct Config {
     pub hf_overrides: tokmill_models::ConfigOverrides,
     /// No request brings embeddings, though the model has a vision tower.
     pub language_model_only: bool,
+    /// The most tokens that one embedding of a request stands in for.
+    pub longest_embedding: usize,
     /// A folder or a GGUF file whose tokenizer replaces the model's.
     pub tokenizer: Option<std::path::PathBuf>,
     /// Unset, it is the model's context, or the longest sequence that the KV pool serves if that is less.
@@ -75,6 +77,7 @@ impl Default for Config {
         Self {
             hf_overrides: Default::default(),
             language_model_only: false,
+            longest_embedding: 0,
             tokenizer: None,
             max_model_len: None,
             max_num_seqs: None,
@@ -176,8 +179,18 @@ impl Config {
             updatable: self.sleep_mode,
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings && !self.language_model_only,
+            placeholder: model.placeholder,
             ..Options::new(batching, wanted, vocab)
         };
+        // A step has room for one whole embedding beside the decodes of the other rows, even if all its tokens are scored.
+        let least = rows - 1 + self.whole_embeddings(&options, &model.program);
+        if self.max_num_batched_tokens.is_some_and(|asked| asked < least) {
+            tracing::warn!(
+                "--max-num-batched-tokens is raised to {least}: a step of this model must hold a whole picture beside \
+                 --max-num-seqs decodes; --language-model-only avoids that"
+            );
+        }
+        options.batching = Batching::new(rows, batching.picks.max(least), step_tokens.max(least));
         if options.drafter.is_some() {
             options.most_drafts = self.speculative.tokens();
         }
@@ -191,6 +204,11 @@ impl Config {
             Feature::Moves.require(platform)?;
         }
         Ok(options)
+    }
+
+    /// The most tokens of an embedding, if no span may end inside one. Otherwise 0.
+    pub(crate) fn whole_embeddings(&self, options: &Options, program: &Program) -> usize {
+        if options.keeps_embeddings_whole(program) { self.longest_embedding.min(options.context) } else { 0 }
     }
 
     fn moves_pages(&self) -> bool {

@@ -17,6 +17,8 @@ pub struct Family {
     /// Writes under the usual keys what this family's configs say in another way. It sees the defaults too.
     pub respell: fn(&mut Json) -> Result<()>,
     pub tensors: TensorNames,
+    /// The token whose row a second table gives where a vector stands in for a token.
+    pub placeholder: fn(&Config) -> Result<TokenId>,
     /// Emits the whole forward pass, and returns the logits.
     pub build: fn(&Config, &mut Builder) -> Result<Value>,
 }
@@ -27,7 +29,7 @@ impl Family {
         defaults: fn() -> serde_json::Value,
         build: fn(&Config, &mut Builder) -> Result<Value>,
     ) -> Self {
-        Self { name, defaults, respell: |_| Ok(()), tensors: TensorNames::USUAL, build }
+        Self { name, defaults, respell: |_| Ok(()), tensors: TensorNames::USUAL, placeholder: |_| Ok(0), build }
     }
 }
 

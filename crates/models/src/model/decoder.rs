@@ -25,6 +25,8 @@ pub struct Model {
     pub eos: Vec<TokenId>,
     pub generation: Generation,
     pub takes_embeddings: bool,
+    /// The token whose row a second table gives where a vector stands in for a token.
+    pub placeholder: TokenId,
 }
 
 /// Reads the settings in a folder or a GGUF file, and checks and maps its weights. The maps last as long as the
@@ -54,6 +56,7 @@ fn read(path: &Path, overrides: &ConfigOverrides) -> Result<Model> {
     eos.dedup();
     let Config { context, vocab, .. } = architecture.config;
     let takes_embeddings = !architecture.config.tensors.encoder.is_empty();
+    let placeholder = (architecture.family.placeholder)(&architecture.config)?;
     let (checkpoint, program) = Checkpoint::new(path, architecture.into(), tensors, None)?;
-    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings })
+    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings, placeholder })
 }

@@ -40,6 +40,10 @@ pub fn row_by_row(op: &Op, values: &[Matrix], position: impl Fn(usize) -> usize)
         Op::Mul { a, b } => of(a).zip(of(b)).map(|(a, b)| pairwise(a, b, |a, b| a * b)).collect(),
         Op::ScaleRows { x, by } => of(x).zip(of(by)).map(|(x, by)| x.iter().map(|x| x * by[0]).collect()).collect(),
         Op::Scale { x, factor } => of(x).map(|x| x.iter().map(|x| x * factor).collect()).collect(),
+        Op::Clamp { x, bounds } => {
+            let bounds = bounds.row(0);
+            of(x).map(|x| x.iter().map(|x| x.clamp(bounds[0], bounds[1])).collect()).collect()
+        }
         Op::Route { logits, top_k, normalize, router } => {
             of(logits).map(|x| route(x, *top_k, *normalize, router)).collect()
         }

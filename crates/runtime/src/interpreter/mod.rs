@@ -47,6 +47,7 @@ impl Platform for Interpreter {
             caches: options.caches(program),
             vocab: options.vocab,
             takes_embeddings: options.embeddings,
+            placeholder: options.placeholder,
             kv: HashMap::new(),
             states: States::default(),
             sparsity: options.sparsity,
@@ -152,6 +153,7 @@ struct Machine {
     caches: Caches,
     vocab: usize,
     takes_embeddings: bool,
+    placeholder: TokenId,
     /// The key and value in each part of the pages, at each slot.
     kv: HashMap<(usize, Place), [Vec<f32>; 2]>,
     states: States,
@@ -229,7 +231,13 @@ impl Machine {
         let given = |place| part(0, place).map(Vec::from);
         match &self.program.ops()[index] {
             Op::Embed { table } => {
-                places.iter().map(|it| given(it).unwrap_or_else(|| table.row(rows[it.0].tokens[it.1] as _))).collect()
+                let is_first = self.program.origin(Value(index)) == Value(index);
+                let embed = |place| match given(place) {
+                    Some(vector) if is_first => vector,
+                    Some(_) => table.row(self.placeholder as usize),
+                    None => table.row(rows[place.0].tokens[place.1] as usize),
+                };
+                places.iter().map(embed).collect()
             }
             Op::AddEmbedding { x, part: index } => {
                 let mut sums = values[x.0].clone();
@@ -286,7 +294,9 @@ impl Machine {
 
         let (len, first) = (self.program.source_len(), if shape.causal { self.program.text_start() } else { 0 });
         let mut out = vec![Vec::new(); q.len()];
+        let is_bidirectional = self.takes_embeddings && shape.bidirectional_embeddings;
         for (token, &(row, position)) in places.iter().enumerate() {
+            let ahead = if is_bidirectional { rows[row].bidirectional_end(position) - position - 1 } else { 0 };
             for (kv_head, queries) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
                 let (pages, position) = match selections.get(&(token, kv_head)) {
                     Some(kept) => (&kept[..], position_among(kept.len(), position)),
@@ -295,7 +305,8 @@ impl Machine {
                 let at = |at: usize| {
                     self.kv[&(part, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
                 };
-                let seen: Vec<_> = shape.sees(position - first, len).map(|key| at(first + key)).collect();
+                let keys = shape.sees(position - first, len);
+                let seen: Vec<_> = (keys.start..keys.end + ahead).map(|key| at(first + key)).collect();
                 out[token].extend(attend(queries, kv_head, &seen, &shape, sinks.as_ref()));
             }
         }

@@ -54,6 +54,8 @@ struct Group {
 pub struct CacheGroups {
     groups: Vec<Group>,
     state: StatePages,
+    /// No span ends inside an embedding.
+    keeps_embeddings_whole: bool,
 }
 
 impl CacheGroups {
@@ -64,7 +66,21 @@ impl CacheGroups {
             let chunk = RESERVED_CHUNK.min(window).min(step_tokens).div_ceil(PAGE_TOKENS);
             Group { reach: Some(reach), most_held: reach + 1 + chunk }
         };
-        Self { groups: kinds.iter().map(group).collect(), state: StatePages::default() }
+        Self { groups: kinds.iter().map(group).collect(), state: StatePages::default(), keeps_embeddings_whole: false }
+    }
+
+    /// For a model whose spans must not end inside an embedding, of which the longest has `tokens`. With 0, they may.
+    pub fn with_whole_embeddings(mut self, tokens: usize) -> Self {
+        self.keeps_embeddings_whole = tokens > 0;
+        for group in &mut self.groups {
+            let with_embedding = group.reach.map_or(0, |reach| reach + 1 + tokens.div_ceil(PAGE_TOKENS));
+            group.most_held = group.most_held.max(with_embedding);
+        }
+        self
+    }
+
+    pub(crate) fn keeps_embeddings_whole(&self) -> bool {
+        self.keeps_embeddings_whole
     }
 
     /// For a recurrent model, whose groups are all full.

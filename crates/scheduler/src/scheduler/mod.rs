@@ -96,6 +96,13 @@ impl Scheduler {
         Self { groups: self.groups.with_state(state), ..self }
     }
 
+    /// Ends no span inside an embedding, of which the longest has `tokens`. It comes after [`Self::with_groups`].
+    pub fn with_whole_embeddings(self, tokens: usize) -> Self {
+        let Batching { rows, picks, step_tokens, .. } = self.batching;
+        assert!(rows - 1 + tokens <= picks.min(step_tokens), "an embedding must fit beside the other rows' decodes");
+        Self { groups: self.groups.with_whole_embeddings(tokens), ..self }
+    }
+
     pub fn running(&self) -> usize {
         self.running.values().filter(|run| !run.is_parked()).count()
     }

@@ -95,8 +95,9 @@ impl Scheduler {
         plan.owners.reserve(self.running.len());
         plan.step.spans.reserve(self.running.len());
         let mut add = |id: SequenceId, run: &mut Running| {
-            if !budget.is_spent() {
-                let span = run.advance(budget, &self.groups, &mut self.pool);
+            if !budget.is_spent()
+                && let Some(span) = run.advance(budget, &self.groups, &mut self.pool)
+            {
                 plan.add(id, run, span, &mut self.events);
             }
         };
@@ -128,7 +129,7 @@ impl Scheduler {
             if run.is_parked() {
                 continue;
             }
-            let span = run.advance(budget, &self.groups, &mut self.pool);
+            let Some(span) = run.advance(budget, &self.groups, &mut self.pool) else { break };
             plan.add(id, run, span, &mut self.events);
             if self.groups.is_recurrent() {
                 self.add_snapshots(id, plan.step.spans.last_mut().expect("it was just added"));

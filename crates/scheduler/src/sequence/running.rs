@@ -1,6 +1,7 @@
 //! A sequence that holds a row and pages: how much of it is computed, and what its next span is.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::{Admission, Draft, PageId, Row, Span};
@@ -35,6 +36,7 @@ pub(crate) struct Running {
     tables: PageTables,
     pub resume_points: ResumePoints,
     recurrence: Option<Box<Recurrence>>,
+    keeps_embeddings_whole: bool,
     /// Positions whose KV is there for any step planned from now on, if the drafts in flight are all accepted.
     computed: usize,
     /// The same for a draft model.
@@ -91,6 +93,7 @@ impl Running {
             tables: PageTables::new(groups, hit.resume, pages, end, pool),
             resume_points: ResumePoints::new(groups, sequence.job.prompt_len(), hit),
             recurrence: groups.is_recurrent().then(|| Box::new(Recurrence::new(working, restore, hit.resume))),
+            keeps_embeddings_whole: groups.keeps_embeddings_whole(),
             sequence,
             computed: hit.resume * PAGE_TOKENS,
             draft_computed: 0,
@@ -207,9 +210,21 @@ impl Running {
         end.min(self.sequence.draw_limit.unwrap_or(usize::MAX)).saturating_sub(self.computed)
     }
 
-    /// Whether its next position lies past its pages.
+    /// The positions of the embedding that a span would split by ending at `end`, unless it may.
+    fn split_embedding(&self, end: usize) -> Option<Range<usize>> {
+        let embeddings = if self.keeps_embeddings_whole { &self.sequence.job.prompt.embeddings[..] } else { &[] };
+        embeddings.iter().map(|it| it.positions.clone()).find(|it| it.start < end && end < it.end)
+    }
+
+    /// The pages up to the end of its shortest next span.
+    fn next_pages(&self) -> usize {
+        let end = self.computed + 1;
+        self.split_embedding(end).map_or(end, |embedding| embedding.end).div_ceil(PAGE_TOKENS)
+    }
+
+    /// Whether that span reaches past its pages.
     pub fn needs_page(&self) -> bool {
-        self.computed == self.tables.covered() * PAGE_TOKENS
+        self.next_pages() > self.tables.covered()
     }
 
     /// Whether a later position may.
@@ -217,9 +232,9 @@ impl Running {
         self.sequence.may_outgrow(self.tables.covered())
     }
 
-    /// Takes the next page of each group that lacks it, if the pool has them all.
+    /// Takes the pages that its shortest next span lacks. Returns whether the pool had them all.
     pub fn grow(&mut self, pool: &mut Pool) -> bool {
-        self.tables.cover(self.tables.covered() + 1, pool)
+        self.tables.cover(self.next_pages(), pool)
     }
 
     /// Gives back the pages that its windows have passed. Steps run in order, so those in flight can still read them,
@@ -233,13 +248,22 @@ impl Running {
     }
 
     /// Spends as much of the budget as it can use and the pool has pages for. It must be able to get its next page.
-    pub fn advance(&mut self, budget: &mut Budget, groups: &CacheGroups, pool: &mut Pool) -> Span {
+    /// It gets no span if it is at an embedding that must stay whole, and does not fit.
+    pub fn advance(&mut self, budget: &mut Budget, groups: &CacheGroups, pool: &mut Pool) -> Option<Span> {
         let start = self.computed;
         let picks_from = start.max(self.sequence.next_pick - 1);
         let costly_from = picks_from.min(start.max(self.sequence.sparse_from));
         let wanted_end = (start + self.pending().min(budget.tokens)).min(costly_from + budget.picks);
-        let end = self.cover(wanted_end, pool);
+        let mut end = self.cover(wanted_end, pool);
         budget.tokens -= end - start;
+        if let Some(embedding) = self.split_embedding(end) {
+            end = embedding.start.max(start);
+            // What is left goes to no later prompt, as after any span that stops short.
+            budget.tokens = 0;
+        }
+        if end == start {
+            return None;
+        }
         budget.picks -= end.saturating_sub(costly_from);
         self.computed = end;
         if let Some(recurrence) = &mut self.recurrence {
@@ -247,7 +271,7 @@ impl Running {
         }
         self.publish(groups, pool);
         let picks = end.saturating_sub(picks_from);
-        Span { row: self.row, start, len: end - start, new_pages: self.map(), picks, ..Span::default() }
+        Some(Span { row: self.row, start, len: end - start, new_pages: self.map(), picks, ..Span::default() })
     }
 
     /// Takes pages for the positions before `end`, without preempting anyone. Returns how far they reach.

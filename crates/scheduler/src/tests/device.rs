@@ -27,15 +27,17 @@ pub const STATE: StatePages = StatePages { snapshot: 2, working: 3 };
 pub struct Shape {
     pub groups: Vec<CacheKind>,
     pub is_recurrent: bool,
+    /// The most tokens of an embedding, if a span must not end inside one. Otherwise 0.
+    pub whole_embeddings: usize,
 }
 
 impl Shape {
     pub fn attending(groups: &[CacheKind]) -> Self {
-        Self { groups: groups.to_vec(), is_recurrent: false }
+        Self { groups: groups.to_vec(), is_recurrent: false, whole_embeddings: 0 }
     }
 
     pub fn recurrent() -> Self {
-        Self { groups: vec![CacheKind::Full], is_recurrent: true }
+        Self { groups: vec![CacheKind::Full], is_recurrent: true, whole_embeddings: 0 }
     }
 
     pub fn state(&self) -> StatePages {
@@ -332,6 +334,8 @@ fn attend(layer: &[Number], row: &RowState, (group, kind): (usize, CacheKind), p
 impl Compute for Models {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         self.check(spans);
+        let splits_embedding = |span: &Span| rows[span.row].bidirectional_end(span.end() - 1) > span.end();
+        assert!(role == Role::Draft || !spans.iter().any(splits_embedding));
         let sparse = |span: &Span| (span.start..span.end()).filter(|&at| rows[span.row].kept(at).is_some()).count();
         assert!(role == Role::Draft || spans.iter().map(sparse).sum::<usize>() <= self.batching.picks);
         if self.shape.is_recurrent && role == Role::Target {

@@ -26,7 +26,8 @@ fn start(
         model: drafter.model().map(|_| cost(0.01)),
     });
     let device = device::Device::new(batching, shape, pages, drafter.as_ref().map(|(drafter, _)| drafter));
-    (Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state()), device)
+    let scheduler = Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state());
+    (scheduler.with_whole_embeddings(shape.whole_embeddings), device)
 }
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.

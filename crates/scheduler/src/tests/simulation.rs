@@ -8,7 +8,7 @@ use tokmill_program::{PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::{Budget, Sparse};
-use tokmill_runtime::{Batching, Pick, Span, StepOutput};
+use tokmill_runtime::{Batching, Embedding, Pick, Span, StepOutput};
 
 use super::device::{Device, Shape, VOCAB, solo};
 use super::transfers::Transfers;
@@ -79,6 +79,20 @@ fn shape(bug: Option<Bug>, below: impl Fn(usize, usize) -> usize) -> Shape {
     }
 }
 
+/// Runs of up to `most` tokens, which end before the last. The tokens decide them, so prompts that start alike share some.
+fn embeddings_of(prompt: &[TokenId], most: usize) -> Vec<Embedding> {
+    let mut embeddings = Vec::new();
+    let mut start = 0;
+    while start < prompt.len() {
+        let end = start + 1 + noise_key(prompt[start].into(), start) as usize % most;
+        if !prompt[start].is_multiple_of(3) && end < prompt.len() {
+            embeddings.push(Embedding::new(start..end, Arc::default(), [0; 32]));
+        }
+        start = end;
+    }
+    embeddings
+}
+
 pub struct Client {
     pub job: Arc<Job>,
     picks: Vec<Pick>,
@@ -118,7 +132,11 @@ impl Simulation {
         let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
         let rows = 1 + below(0, 6);
         let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
-        let shape = shape(bug, below);
+        let mut shape = shape(bug, below);
+        if bug.is_none() && !shape.is_recurrent && below(23, 3) == 0 {
+            shape.whole_embeddings = 2 + below(24, 50);
+        }
+        let [picks, step_tokens] = [picks, step_tokens].map(|it| it.max(rows - 1 + shape.whole_embeddings));
         let kinds = &shape.groups;
         // A state takes as much as the KV of a short sequence.
         let scale = kinds.len() + usize::from(shape.is_recurrent);
@@ -143,7 +161,9 @@ impl Simulation {
             draws: 0,
             bug,
             pages,
-            groups: CacheGroups::new(kinds, step_tokens).with_state(shape.state()),
+            groups: CacheGroups::new(kinds, step_tokens)
+                .with_state(shape.state())
+                .with_whole_embeddings(shape.whole_embeddings),
             shape,
             scheduler,
             device,
@@ -189,6 +209,11 @@ impl Simulation {
         prompt.extend((0..fresh).map(|_| self.below(VOCAB as usize) as TokenId));
         let max_tokens = if self.one_in(8) { self.below(2) } else { self.below(50) };
         let mut job = job(&prompt, max_tokens, self.one_in(5).into());
+        if self.shape.whole_embeddings > 0 {
+            let salt = [job.sampling.top_k as u8];
+            let embeddings = embeddings_of(&prompt, self.shape.whole_embeddings);
+            job.prompt = Prompt::with_embeddings(prompt[..].into(), &salt[..job.sampling.top_k], embeddings);
+        }
         if self.bug == Some(Bug::IgnoredSalt) {
             job.prompt = Prompt::new(prompt[..].into(), &[]);
         }
@@ -304,6 +329,10 @@ impl Simulation {
         let is_hit = |span: &Span| admitted.contains(&span.row) && span.start >= 2 * PAGE_TOKENS;
         for (id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
             self.clients.get_mut(id).unwrap().drafting = span.drafts() > 0;
+            let embeddings = &self.clients[id].job.prompt.embeddings;
+            if embeddings.iter().any(|it| it.positions.start < span.start && span.start < it.positions.end) {
+                self.see("hit inside an embedding");
+            }
             match self.bug {
                 Some(Bug::SwappedPages) => span.new_pages.reverse(),
                 Some(Bug::SkippedToken) if span.start > 0 && span.len > span.picks.max(1) => {
@@ -487,6 +516,9 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
     let moves =
         ["sleep", "save", "load", "lent page", "transfer", "late transfer", "lost transfer", "doubled transfer"];
+    for kind in ["plain", "sliding"] {
+        assert!(seen.get(&("hit inside an embedding", kind)) > Some(&20), "{seen:?}");
+    }
     for what in plain.into_iter().chain(drafts).chain(moves) {
         for kind in ["plain", "sliding", "recurrent"] {
             assert!(seen.get(&(what, kind)) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::{Config, Engine, Prepared};
 use tokmill_program::{Extent, Program};
-use tokmill_runtime::{Feature, Fusion, Platform};
+use tokmill_runtime::{Fusion, Platform, require_encoder};
 
 use self::shares::Need;
 use crate::execution::{Residency, Stage, Supervisor, Work};
@@ -66,7 +66,7 @@ impl<'a> Planner<'a> {
         program: Program,
         capacity: Extent,
     ) -> Result<PlannedEncoder<'a>> {
-        Feature::Encoders.require(platform)?;
+        require_encoder(&program, platform)?;
         let bytes = platform.encoder_bytes(&program, &capacity).with_context(|| format!("cannot run the {name}"))?;
         let index = self.add(name, platform, Need { bytes, grows: false });
         Ok(PlannedEncoder { index, name, platform, program, capacity })
@@ -181,7 +181,7 @@ mod tests {
     use tokmill_engine::{Request, SpeculativeConfig};
     use tokmill_models::testing::Tiny;
     use tokmill_program::{Format, Grid, Op, Storage, Weight};
-    use tokmill_runtime::{Device, Interpreter, Options, Runner, Unavailable};
+    use tokmill_runtime::{Device, Feature, Interpreter, Options, Runner, Unavailable};
 
     use super::*;
     use crate::execution::SinglePass;

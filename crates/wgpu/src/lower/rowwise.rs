@@ -144,6 +144,7 @@ impl Builder<'_> {
             | Op::HeadLinear { .. }
             | Op::Concat { .. }
             | Op::Mamba { .. }
+            | Op::Clamp { .. }
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }

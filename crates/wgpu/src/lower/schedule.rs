@@ -143,6 +143,7 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::HeadLinear { .. }
         | Op::Concat { .. }
         | Op::Mamba { .. }
+        | Op::Clamp { .. }
         | Op::AddEmbedding { .. }
         | Op::CausalConv { .. }
         | Op::GatedDelta { .. } => {

@@ -57,6 +57,10 @@ pub struct Model {
     pub rope_axes: bool,
     /// How many of the first layers are followed by a part of the embeddings.
     pub deepstack: usize,
+    /// The layers in which the tokens of an embedding see each other both ways.
+    pub bidirectional: [bool; 4],
+    /// A projection of the token's row in a second table is added to its embedding.
+    pub second_table: bool,
     /// The base of the rope's frequencies in the layers that slide. In the others it is 10,000.
     pub sliding_rope_base: f32,
     /// Multiply the keys and values of the even KV heads, and of the odd ones. The logits stay as they are.
@@ -167,6 +171,9 @@ impl Builder {
         let sliding_rope = model.rope(model.sliding_rope_base);
         let mut x = self.program.push(Op::Embed { table: table.clone() });
         x = self.scale(x, embedding_scale);
+        if model.second_table {
+            x = self.add_second_table(x);
+        }
         for (layer, (window, recurrent)) in
             model.windows.into_iter().zip(model.recurrent).take(model.layers).enumerate()
         {
@@ -178,7 +185,7 @@ impl Builder {
                 None if let Some(widths) = model.latent => {
                     self.latent_attention(normed, rope, widths, 1.5 / branch_scale)
                 }
-                None => self.attention(normed, rope, window, layer >= model.first_sharing, 1.5 / branch_scale),
+                None => self.attention(normed, rope, layer, 1.5 / branch_scale),
             };
             x = self.add_branch(x, branch, branch_scale);
             let normed = self.norm(x, model.hidden, 1.0);
@@ -208,6 +215,16 @@ impl Builder {
         self.scale(x, logit_scale);
     }
 
+    fn add_second_table(&mut self, stream: Value) -> Value {
+        const WIDTH: usize = 40;
+        let table = self.values(PADDED_VOCAB * WIDTH, 1.0);
+        let table = self.plain(WIDTH, &table);
+        let row = self.program.push(Op::Embed { table });
+        let weight = self.matrix(self.model.hidden, WIDTH, 1.0);
+        let branch = self.program.push(Op::Linear { x: row, weight, bias: None });
+        self.program.push(Op::Add { a: stream, b: branch })
+    }
+
     fn add_branch(&mut self, stream: Value, mut branch: Value, factor: f32) -> Value {
         if self.model.branch_norms {
             branch = self.norm(branch, self.model.hidden, 0.8);
@@ -216,8 +233,9 @@ impl Builder {
         self.program.push(Op::Add { a: stream, b: branch })
     }
 
-    fn attention(&mut self, x: Value, rope: &Arc<Rope>, window: Option<usize>, shares: bool, gain: f32) -> Value {
+    fn attention(&mut self, x: Value, rope: &Arc<Rope>, layer: usize, gain: f32) -> Value {
         let model @ Model { heads, kv_heads, head_dim, .. } = self.model;
+        let shares = layer >= model.first_sharing;
         let score_scale = model.multiplier(0.125);
         let q_gain = model.sharpness() / score_scale / model.rope_scale.powi(2);
         let gains = if model.head_norms { [3.0, 0.5] } else { [q_gain, 1.0] };
@@ -235,8 +253,9 @@ impl Builder {
         let [q, k] = [q, k].map(|x| self.program.push(Op::Rope { x, rope: rope.clone() }));
         let shape = Attention {
             scale: score_scale / (head_dim as f32).sqrt(),
-            window,
+            window: model.windows[layer],
             value_dim,
+            bidirectional_embeddings: model.bidirectional[layer],
             ..Attention::new(heads, kv_heads, head_dim)
         };
         // They range from no share of the softmax to most of it.

@@ -214,7 +214,10 @@ fn grow_encoder(builder: &mut Builder, seed: usize, grids: Vec<Grid>) -> Value {
     let mut moves = attention_moves(builder, seed, seed % 4 == 2);
     moves.extend(deal(ON_ANY_ROWS, seed, 3).chain(deal(WITH_POSITIONS, seed, 1)).chain(deal(FOR_ENCODERS, seed, 2)));
     moves.push(if seed % 10 >= 8 { Move::ScaleRows } else { Move::MlpBlock });
-    let x = play(builder, x, moves);
+    let mut x = play(builder, x, moves);
+    if seed % 4 == 1 {
+        x = Move::Clamp.apply(builder, x);
+    }
     // The last move may have been a dead end, and a program's result is its last op's.
     if x == builder.program.output() { x } else { builder.activate(x) }
 }

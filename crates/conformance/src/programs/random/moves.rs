@@ -1,6 +1,6 @@
 //! A random program grows by *moves*. Each takes the newest value, the stream, and gives the next one.
 
-use tokmill_program::{Grid, Op, Value, Window};
+use tokmill_program::{Grid, Op, Value, Weight, Window};
 use tokmill_runtime::Feature;
 
 use super::blocks::{
@@ -48,6 +48,7 @@ pub enum Move {
     LatentAttention(HeadDims),
     SharedAttention,
     Mamba(HeadDims),
+    Clamp,
 
     GroupNorm,
     Modulate,
@@ -160,7 +161,12 @@ impl Move {
             LatentAttention(dims) if builder.has(Feature::LatentAttention) => latent_attention(builder, x, dims),
             SharedAttention if builder.has(Feature::SharedKv) => shared_attention(builder, x),
             Mamba(dims) if builder.has(Feature::Mamba) => mamba(builder, x, dims),
-            HeadLinear | Concat | Mamba(_) | SharedAttention | LatentAttention(_) => x,
+            Clamp if builder.has(Feature::Clamp) => {
+                let bounds =
+                    Weight::from_values(&builder.next_name(), [1, 2], [-1.0, 1.5].map(|it| it * builder.size(x)));
+                builder.push(Op::Clamp { x, bounds })
+            }
+            HeadLinear | Concat | Clamp | Mamba(_) | SharedAttention | LatentAttention(_) => x,
 
             GroupNorm => {
                 let channels = any_divisor(builder, width, |_| true).unwrap_or(width);

@@ -76,7 +76,7 @@ fn the_decoders_have_every_op_and_oddity() {
 #[test]
 fn the_encoders_have_every_op_and_oddity() {
     let programs = random_encoders(&Feature::all()).into_iter().map(|(program, _)| program);
-    assert_have(programs, "scale rows, group norm, modulate, join, conv");
+    assert_have(programs, "scale rows, group norm, modulate, join, conv, clamp");
 }
 
 #[test]

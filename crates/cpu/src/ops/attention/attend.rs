@@ -10,8 +10,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use tokmill_program::{Attention, PAGE_TOKENS};
-use tokmill_runtime::PageId;
 use tokmill_runtime::sparse::position_among;
+use tokmill_runtime::{PageId, RowState};
 
 use crate::host::disjoint::Disjoint;
 use crate::kernels::float_matmul::{FloatMatmul, TILE_ROWS};
@@ -46,6 +46,8 @@ pub struct Queries<'a> {
     pub positions: Range<usize>,
     /// How many they see, unless they are causal.
     pub keys: usize,
+    /// Their row, if the tokens of its embeddings see each other both ways.
+    pub bidirectional: Option<&'a RowState>,
 }
 
 /// Queries of one KV head, from one sparse token or a run of dense ones. They are numbered by token, then by head.
@@ -57,6 +59,7 @@ struct Group<'a> {
     first_row: usize,
     first_position: usize,
     keys: usize,
+    bidirectional: Option<&'a RowState>,
 }
 
 /// One attention op in one step, with its KV already stored.
@@ -131,13 +134,21 @@ impl<'a> Attend<'a> {
                 let (first_row, position) = run[0];
                 let queries = run.len() * self.heads_per_kv();
                 for kv_head in 0..self.shape.kv_heads {
-                    let (pages, first_position) = match self.selections.get(&(first_row, kv_head)) {
-                        Some(kept) => (&kept[..], position_among(kept.len(), position)),
-                        None => (span.pages, position),
+                    let (pages, first_position, bidirectional) = match self.selections.get(&(first_row, kv_head)) {
+                        Some(kept) => (&kept[..], position_among(kept.len(), position), None),
+                        None => (span.pages, position, span.bidirectional),
                     };
                     for start in (0..queries).step_by(GROUP) {
                         let queries = start..queries.min(start + GROUP);
-                        groups.push(Group { pages, kv_head, queries, first_row, first_position, keys: span.keys });
+                        groups.push(Group {
+                            pages,
+                            kv_head,
+                            queries,
+                            first_row,
+                            first_position,
+                            keys: span.keys,
+                            bidirectional,
+                        });
                     }
                 }
             }
@@ -156,7 +167,9 @@ impl<'a> Attend<'a> {
 
     /// The positions that a query sees.
     fn seen(&self, group: &Group, query: usize) -> Range<usize> {
-        self.shape.sees(group.first_position + query / self.heads_per_kv(), group.keys)
+        let position = group.first_position + query / self.heads_per_kv();
+        let seen = self.shape.sees(position, group.keys);
+        seen.start..group.bidirectional.map_or(seen.end, |row| row.bidirectional_end(position))
     }
 
     /// The pages, as places in the row's table, that any of a group's queries see.
