@@ -33,6 +33,18 @@ PARTS = (
     "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
     "{% endif %}<end_of_utterance>{% endfor %}assistant:"
 )
+GEMMA_TEXT: dict[str, Any] = {
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    # Less than a picture.
+    "sliding_window": 37,
+    "tie_word_embeddings": False,
+}
 
 
 def randomise(model: Any) -> Any:
@@ -136,6 +148,76 @@ def qwen_vision(folder: Path, kind: str, text: dict[str, Any], vision: dict[str,
     config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, **ids)
     model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
     model.model.visual.pos_embed.weight.data.normal_()
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def gemma_tokenizer(marks: dict[str, str]) -> Any:
+    """Bytes, some words, and special tokens by their roles."""
+    tokenizer = transformers.GPT2Tokenizer(**vocabulary(400), pad_token="<pad>", extra_special_tokens=marks)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<end_of_utterance>"]})
+    return tokenizer
+
+
+def gemma3_vision(folder: Path, text: dict[str, Any], seed: int = 0) -> Path:
+    """A picture has 112 pixels and 7 tokens to a side.  `text` changes that config."""
+    torch.manual_seed(seed)
+    marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
+    tokenizer = gemma_tokenizer(marks)
+    pictures = transformers.Gemma3ImageProcessor(size={"height": 112, "width": 112})
+    template = PARTS.replace("<image>", marks["boi_token"])
+    transformers.Gemma3Processor(pictures, tokenizer, template, image_seq_length=49).save_pretrained(folder)
+
+    tower = {"hidden_size": 144, "intermediate_size": 200, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {f"{role}_index": tokenizer.convert_tokens_to_ids(mark) for role, mark in marks.items()}
+    config = transformers.Gemma3Config(
+        text_config=GEMMA_TEXT | {"vocab_size": len(tokenizer), "query_pre_attn_scalar": 64} | text,
+        vision_config=tower | {"image_size": 112, "patch_size": 8},
+        mm_tokens_per_image=49,
+        tie_word_embeddings=False,
+        **ids,
+    )
+    model = randomise(transformers.Gemma3ForConditionalGeneration(config))
+    for name, values in model.named_parameters():
+        # These norms add one to their gains.
+        if name.endswith("norm.weight") and "vision_tower" not in name:
+            values.data -= 1
+    model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def gemma4_vision(folder: Path, text: dict[str, Any], vision: dict[str, Any], seed: int = 0) -> Path:
+    """A token has 12 pixels to a side, and a picture up to 70 tokens.  `text` and `vision` change those configs."""
+    torch.manual_seed(seed)
+    marks = {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    tokenizer = gemma_tokenizer(marks | {"boa_token": "<|audio>", "eoa_token": "<audio|>", "audio_token": "<|audio|>"})
+    pictures = transformers.Gemma4ImageProcessor(patch_size=4, max_soft_tokens=70)
+    sounds, videos = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor()
+    template = PARTS.replace("<image>", marks["image_token"])
+    transformers.Gemma4Processor(sounds, pictures, tokenizer, videos, template).save_pretrained(folder)
+
+    sizes = dict.fromkeys(["vocab_size", "vocab_size_per_layer_input"], len(tokenizer))
+    sizes |= {"global_head_dim": 128, "hidden_size_per_layer_input": 0, "pad_token_id": tokenizer.pad_token_id}
+    tower = {"hidden_size": 144, "intermediate_size": 200, "num_hidden_layers": 2, "position_embedding_size": 420}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 72, "patch_size": 4}
+    ids = {f"{role}_id": tokenizer.convert_tokens_to_ids(mark) for role, mark in marks.items()}
+    config = transformers.Gemma4Config(
+        text_config=GEMMA_TEXT | sizes | text, vision_config=tower | vision, tie_word_embeddings=False, **ids
+    )
+    model = randomise(transformers.Gemma4ForConditionalGeneration(config))
+    for name, values in [*model.named_parameters(), *model.named_buffers()]:
+        if name.endswith("q_norm.weight"):
+            # Nothing else scales the scores.
+            values.data *= 2 * len(values) ** -0.5
+        elif name.endswith(("position_embedding_table", "std_bias")):
+            values.data.normal_(0, 6 if name.endswith("std_bias") else 0.5)
+        elif name.endswith("std_scale"):
+            values.data.uniform_(0.5, 1.5)
+        elif name.endswith(("_min", "_max")) and "layers.0.mlp" not in name:
+            # The others stay infinite.
+            values.data.uniform_(1, 2).mul_(-1 if name.endswith("_min") else 1)
+        elif ".experts." in name:
+            values.data.normal_(0, values.shape[-1] ** -0.5)
     model.bfloat16().save_pretrained(folder)
     return folder
 

@@ -5,19 +5,15 @@ import functools
 import json
 import shutil
 import subprocess
-import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
 
 import checkpoints
 import media_checkpoints
-from accuracy import LARGEST_RATIO, MEAN_RATIO
 from conftest import BINARY
-from pictures import ask, logprobs, png, reference
+from pictures import ask, assert_matches_transformers, logprobs, png, refusal
 
 HYBRID = {"num_hidden_layers": 4, "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 96}
@@ -44,22 +40,11 @@ def checkpoint(tmp_path_factory):
     return checkpoint
 
 
-def refusal(request):
-    with pytest.raises(urllib.error.HTTPError) as error:
-        request()
-    return error.value.code, error.value.read().decode()
-
-
 @pytest.mark.parametrize("kind", MODELS)
 def test_logprobs_match_transformers(checkpoint, serve, kind):
     with serve(checkpoint(kind)) as server:
         reply = ask(server, PARTS, **SAMPLED)
-    exact, bf16 = (reference(server.model, PARTS, reply, dtype)[1] for dtype in [torch.float32, torch.bfloat16])
-    ours, theirs = (abs(scores - exact) for scores in [numpy.array(logprobs(reply)), bf16])
-    print(
-        f"off by {ours.mean():.4f} and {ours.max():.4f}; transformers' bf16 by {theirs.mean():.4f}, {theirs.max():.4f}"
-    )
-    assert ours.mean() <= MEAN_RATIO * theirs.mean() and ours.max() <= LARGEST_RATIO * theirs.max()
+    assert_matches_transformers(server.model, PARTS, reply)
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])

@@ -18,5 +18,5 @@ pub use images::patcher::Patcher;
 pub use images::picture::{
     MAX_PICTURE_BYTES, MAX_PICTURE_PIXELS, MAX_PICTURE_SIDE, Picture, PictureFormat, PictureSize,
 };
-pub use images::scaler::Scaler;
+pub use images::scaler::{Scaler, Scaling};
 pub use images::tiler::Tiler;

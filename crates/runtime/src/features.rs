@@ -157,8 +157,10 @@ impl fmt::Display for Feature {
             Self::Moves => "moving pages (--kv-offloading-size, --kv-transfer-config)",
             Self::Embeddings => "embeddings in place of tokens (models that take pictures or speech)",
             Self::EmbeddingParts => "embeddings that are added at later layers (DeepStack)",
-            Self::BidirectionalEmbeddings => "attention both ways among a picture's tokens",
-            Self::Placeholder => "pictures in a model with per-layer inputs",
+            Self::BidirectionalEmbeddings => {
+                "attention both ways among a picture's tokens (--language-model-only serves text alone)"
+            }
+            Self::Placeholder => "pictures in a model with per-layer inputs (--language-model-only serves text alone)",
             Self::RopeAxes => "a rope over the rows and columns of pictures (M-RoPE)",
             Self::CrossAttention => "attention that is not causal",
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",

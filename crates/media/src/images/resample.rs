@@ -13,6 +13,8 @@ pub enum Filter {
     Lanczos,
     /// As PyTorch computes it for bytes, with antialiasing.
     Bicubic,
+    /// The same.
+    Bilinear,
 }
 
 /// For each pixel of the result along one axis, the run of source pixels that makes it.
@@ -74,6 +76,7 @@ impl Filter {
         match self {
             Self::Lanczos => 3.0,
             Self::Bicubic => 2.0,
+            Self::Bilinear => 1.0,
         }
     }
 
@@ -86,6 +89,7 @@ impl Filter {
             // Keys' cubic, with a = -0.5.
             Self::Bicubic if x < 1.0 => (1.5 * x - 2.5) * x * x + 1.0,
             Self::Bicubic => ((-0.5 * x + 2.5) * x - 4.0) * x + 2.0,
+            Self::Bilinear => 1.0 - x,
         }
     }
 
@@ -94,7 +98,9 @@ impl Filter {
         let fits = |bits: &u32| (largest * f64::from(1 << bits)).round() <= f64::from(i16::MAX);
         match self {
             Self::Lanczos => MOST_BITS,
-            Self::Bicubic => (1..=MOST_BITS).take_while(fits).last().expect("a weight is at most about 1"),
+            Self::Bicubic | Self::Bilinear => {
+                (1..=MOST_BITS).take_while(fits).last().expect("a weight is at most about 1")
+            }
         }
     }
 }

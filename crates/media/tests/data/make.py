@@ -6,7 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
-from transformers import Idefics3ImageProcessorPil, Qwen2VLImageProcessor, WhisperFeatureExtractor
+from transformers import (
+    Gemma3ImageProcessor,
+    Gemma4ImageProcessor,
+    Idefics3ImageProcessorPil,
+    Qwen2VLImageProcessor,
+    WhisperFeatureExtractor,
+)
 
 HERE = Path(__file__).parent
 TONE = "aevalsrc=0.6*sin(2*PI*440*t)|0.2*sin(2*PI*440*t):s=22050:d=0.2"
@@ -74,6 +80,25 @@ def scalings() -> list[dict[str, object]]:
     return cases
 
 
+def gemma_scalings() -> list[dict[str, object]]:
+    cases: list[dict[str, object]] = []
+    for width, height in [(1, 1), (37, 23), (96, 96), (96, 131), (120, 84), (400, 2), (5, 700), (641, 480)]:
+        picture = noise(width, height)
+        for side in [96, 896]:
+            stretcher = Gemma3ImageProcessor(size={"height": side, "width": side})
+            out = stretcher([picture], do_rescale=False, do_normalize=False, return_tensors="np")
+            total = checksum(out["pixel_values"][0].transpose(1, 2, 0))
+            cases.append({"size": [width, height], "scaled": [side, side], "sum": total})
+        for tokens in [70, 280]:
+            fitter = Gemma4ImageProcessor(patch_size=4, max_soft_tokens=tokens)
+            out = fitter([picture], do_rescale=False, return_tensors="np")
+            columns, rows = (out["image_position_ids"][0].max(0) + 1).tolist()
+            patches = out["pixel_values"][0, : rows * columns].reshape(rows, columns, 4, 4, 3)
+            total = checksum(patches.transpose(0, 2, 1, 3, 4))
+            cases.append({"size": [width, height], "tokens": tokens, "scaled": [4 * columns, 4 * rows], "sum": total})
+    return cases
+
+
 def tilings() -> list[dict[str, object]]:
     cases: list[dict[str, object]] = []
     sizes = [(1, 1), (37, 23), (23, 37), (200, 150), (64, 64), (900, 2), (3, 700), (16, 9), (64, 128), (60, 128)]
@@ -105,4 +130,5 @@ pictures()
 sounds()
 (HERE / "tilings.json").write_text(json.dumps(tilings()) + "\n")
 (HERE / "scalings.json").write_text(json.dumps(scalings()) + "\n")
+(HERE / "gemma_scalings.json").write_text(json.dumps(gemma_scalings()) + "\n")
 (HERE / "mels.json").write_text(json.dumps(mels()) + "\n")

@@ -1,7 +1,7 @@
 //! Against the results that transformers' processors gave for the same input.
 
 use serde_json::{Value, from_slice, from_value};
-use tokmill_media::{Mel, Patcher, Picture, Scaler, Tiler};
+use tokmill_media::{Mel, Patcher, Picture, Scaler, Scaling, Tiler};
 
 use crate::file;
 
@@ -25,27 +25,50 @@ fn tiles_equal_those_of_the_idefics3_processor() {
     }
 }
 
+fn assert_scales(scaler: &Scaler, case: &Value) {
+    let [width, height] = from_value(case["size"].clone()).unwrap();
+    let scaled = scaler.scale(&Picture { width, height, rgb: noise(3 * width * height).collect() }).unwrap();
+    assert_eq!(Value::from([scaled.width, scaled.height]), case["scaled"], "{case}");
+    assert_eq!(checksum(&scaled.rgb), case["sum"], "{case}");
+}
+
 #[test]
 fn scaled_pictures_equal_those_of_the_qwen_processor() {
     for case in from_slice::<Vec<Value>>(&file("scalings.json")).unwrap() {
-        let [width, height] = from_value(case["size"].clone()).unwrap();
         let [min_pixels, max_pixels] = from_value(case["pixels"].clone()).unwrap();
-        let scaler = Scaler { step: 32, min_pixels, max_pixels };
-        let scaled = scaler.scale(&Picture { width, height, rgb: noise(3 * width * height).collect() }).unwrap();
-        assert_eq!(Value::from([scaled.width, scaled.height]), case["scaled"], "{case}");
-        assert_eq!(checksum(&scaled.rgb), case["sum"], "{case}");
+        assert_scales(&Scaler { step: 32, scaling: Scaling::Nearest { min_pixels, max_pixels } }, &case);
+    }
+}
+
+#[test]
+fn scaled_pictures_equal_those_of_the_gemma_processors() {
+    for case in from_slice::<Vec<Value>>(&file("gemma_scalings.json")).unwrap() {
+        let scaling = match from_value(case["tokens"].clone()).unwrap() {
+            Some(squares) => Scaling::Fitted { squares },
+            None => Scaling::Stretched { side: from_value(case["scaled"][0].clone()).unwrap() },
+        };
+        assert_scales(&Scaler { step: 12, scaling }, &case);
     }
 }
 
 #[test]
 fn no_scaled_picture_has_more_than_the_most_squares() {
     for (min_pixels, max_pixels) in [(1, 1), (64, 4096), (4000, 4096), (90_000, 16)] {
-        let scaler = Scaler { step: 4, min_pixels, max_pixels };
+        let scaler = Scaler { step: 4, scaling: Scaling::Nearest { min_pixels, max_pixels } };
         for (width, height) in (1..40).flat_map(|width| (1..=200 * width).map(move |height| (width, height))) {
             let [across, down] = scaler.size(width, height).unwrap().map(|side| side / 4);
             assert!((1..=scaler.most_squares()).contains(&(across * down)), "{width}x{height} by {scaler:?}");
         }
         assert!(scaler.size(1, 201).unwrap_err().to_string().contains("200 times"));
+    }
+}
+
+#[test]
+fn a_fitted_picture_of_any_shape_has_from_one_square_to_the_most() {
+    let scaler = Scaler { step: 48, scaling: Scaling::Fitted { squares: 70 } };
+    for (short, long) in (1..60).flat_map(|short| (short..5000).map(move |long| (short, long))) {
+        let [across, down] = scaler.size(short, long).unwrap().map(|side| side / 48);
+        assert!((1..=scaler.most_squares()).contains(&(across * down)), "{short}x{long}");
     }
 }
 

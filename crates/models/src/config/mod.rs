@@ -14,6 +14,6 @@ mod windows;
 pub use decoder::{Config, GLOBAL_HEADS, TensorNames};
 pub use layer_kinds::layer_kinds;
 pub use overrides::ConfigOverrides;
-pub use rope::{divide_frequencies, yarn_score_factor};
+pub use rope::{axial_rope, divide_frequencies, yarn_score_factor};
 pub use schedule::Schedule;
 pub use windows::Windows;

@@ -37,8 +37,15 @@ pub fn apply(settings: &mut Json, overrides: &Map<String, Value>) {
 
 /// The mean and the standard deviation of each channel. `defaults` are those of the processor's class.
 pub fn normalization(processor: &Json, defaults: [[f32; 3]; 2]) -> Result<[[f32; 3]; 2]> {
-    ["do_rescale", "do_normalize"].into_iter().try_for_each(|key| processor.expect(key, true))?;
+    processor.expect("do_normalize", true)?;
+    check_rescaling(processor)?;
+    Ok([processor.get("image_mean")?.unwrap_or(defaults[0]), processor.get("image_std")?.unwrap_or(defaults[1])])
+}
+
+/// Levels must be scaled to the range from 0 to 1.
+pub fn check_rescaling(processor: &Json) -> Result<()> {
+    processor.expect("do_rescale", true)?;
     let factor = processor.optional_positive("rescale_factor")?.unwrap_or(1.0 / 255.0);
     ensure!((255.0 * factor - 1.0).abs() < 1e-6, "{} is {factor}, but must be 1/255", processor.name("rescale_factor"));
-    Ok([processor.get("image_mean")?.unwrap_or(defaults[0]), processor.get("image_std")?.unwrap_or(defaults[1])])
+    Ok(())
 }

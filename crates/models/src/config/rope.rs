@@ -186,3 +186,15 @@ pub fn yarn_score_factor(config: &Json) -> Result<f64> {
         _ => Ok(1.0),
     }
 }
+
+/// A vision tower's. The first half of a head's pairs and the second have the same frequencies, for one axis each.
+pub fn axial_rope(config: &Json, head_dim: usize, default_theta: f64) -> Result<Rope> {
+    let parameters = config.object("rope_parameters")?.unwrap_or_default();
+    // transformers reads `default` as `axial` here.
+    parameters.expect("rope_type", "default").or_else(|_| parameters.expect("rope_type", "axial"))?;
+    let theta = parameters.optional_positive("rope_theta")?.or(config.optional_positive("rope_theta")?);
+    let theta = theta.unwrap_or(default_theta) as f32;
+    let pairs = head_dim / 4;
+    let of_one_axis = (0..pairs).map(|pair| 1.0 / theta.powf(pair as f32 / pairs as f32));
+    Ok(Rope::new(of_one_axis.clone().chain(of_one_axis).collect(), 1.0))
+}

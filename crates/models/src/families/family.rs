@@ -63,6 +63,19 @@ pub struct Processing {
     pub std: [f32; 3],
     /// What a crop's vectors stand in for.
     pub token: TokenId,
+    /// Without one, the chat template prints `token`, and whatever goes around it.
+    pub frame: Option<Frame>,
+}
+
+/// What a processor writes around a crop's tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    /// What the chat template prints for a picture. The frame and the crop's tokens replace it.
+    pub marker: TokenId,
+    pub open: TokenId,
+    pub close: TokenId,
+    /// The text before `open`, and after `close`.
+    pub margin: &'static str,
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +84,10 @@ pub enum Cropping {
     Tiles { tile: usize, longest_edge: Option<usize>, splits: bool },
     /// One crop, as near to the picture's own size as these allow.
     Whole { min_pixels: usize, max_pixels: usize },
+    /// One square of `side` pixels, whatever the picture's shape.
+    Stretched { side: usize },
+    /// One crop of about the picture's shape, as large as `max_tokens` allow.
+    Fitted { max_tokens: usize },
 }
 
 pub struct Tower {
@@ -83,10 +100,17 @@ pub struct Tower {
 
 #[derive(Clone)]
 pub struct PatchPositions {
-    /// A square of learned embeddings, row after row, which is stretched over a crop.
-    pub table: Weight,
+    pub learned: LearnedPositions,
     /// The first half of a head's pairs turn by a patch's row, and the second by its column.
     pub rope: Rope,
+}
+
+#[derive(Clone)]
+pub enum LearnedPositions {
+    /// A square of embeddings, row after row, which is stretched over a crop.
+    Stretched(Weight),
+    /// A patch gets the sum of its row's embedding and its column's.
+    Summed { rows: Weight, columns: Weight },
 }
 
 /// A `text_config`, with the keys that the whole model's config decides for it.

@@ -5,6 +5,7 @@ use serde_json::json;
 use tokmill_program::Value;
 
 use super::family::{Family, Multimodal, nested_text_config};
+use super::gemma3_vision;
 use crate::config::{Config, TensorNames, Windows};
 use crate::files::Json;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
@@ -34,7 +35,6 @@ pub const FAMILY: Family = Family::new(
     build,
 );
 
-/// Its text model alone is served, so requests with pictures are refused.
 pub const MULTIMODAL: Multimodal = Multimodal {
     name: "gemma3",
     text_config,
@@ -42,11 +42,10 @@ pub const MULTIMODAL: Multimodal = Multimodal {
     tensors: TensorNames {
         roots: &["language_model.model.", "model.language_model.", "model.language_model.model."],
         heads: &["language_model.lm_head.weight", "lm_head.weight"],
-        encoder: &[],
-        unserved: &["vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."],
+        encoder: &["vision_tower.", "multi_modal_projector.", "model.vision_tower.", "model.multi_modal_projector."],
         ..TensorNames::USUAL
     },
-    vision: None,
+    vision: Some(gemma3_vision::VISION),
 };
 
 fn text_config(whole: Json) -> Result<Json> {
@@ -63,6 +62,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let windows = Windows::new(config, json.optional_size("sliding_window")?, |layer| (layer + 1) % period != 0)?;
     let mut attention = SelfAttention { qk_norm: true, ..SelfAttention::with_optional_bias(config)? };
     attention.shape.scale = json.positive("query_pre_attn_scalar")?.powf(-0.5) as f32;
+    attention.shape.bidirectional_embeddings = true;
     b.adds_one_to_gains = true;
 
     let x = b.embed()?;

@@ -5,26 +5,27 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use tokmill_program::{Attention, Kv, Op, Slice, Value, Weight};
+use tokmill_program::{Attention, Kv, Op, Slice, TokenId, Value, Weight};
 
 use super::family::{Family, Multimodal, nested_text_config};
+use super::gemma4_vision;
 use crate::config::{Config, GLOBAL_HEADS, TensorNames, layer_kinds};
 use crate::files::Json;
 use crate::layers::moe::{Experts, Layout, Moe};
 use crate::layers::{Builder, GatedMlp};
 
-pub const FAMILY: Family = Family { respell, ..Family::new("gemma4_text", defaults, build) };
+pub const FAMILY: Family = Family { respell, placeholder, ..Family::new("gemma4_text", defaults, build) };
 
-/// Its text model alone is served, so requests with pictures are refused.
 pub const MULTIMODAL: Multimodal = Multimodal {
     name: "gemma4",
     text_config,
     tensors: TensorNames {
         roots: &["model.language_model."],
-        unserved: &["model.vision_tower.", "model.embed_vision.", "model.audio_tower.", "model.embed_audio."],
+        encoder: &["model.vision_tower.", "model.embed_vision."],
+        unserved: &["model.audio_tower.", "model.embed_audio."],
         ..TensorNames::USUAL
     },
-    vision: None,
+    vision: Some(gemma4_vision::VISION),
 };
 
 /// As published, and as quantisers save them.
@@ -87,6 +88,14 @@ fn respell(json: &mut Json) -> Result<()> {
     Ok(())
 }
 
+/// A picture's tokens have the per-layer inputs of the padding token.
+fn placeholder(config: &Config) -> Result<TokenId> {
+    let (key, vocab) = ("pad_token_id", config.vocab);
+    let token = config.json.get(key)?.unwrap_or(0);
+    ensure!((token as usize) < vocab, "{} is {token}, but there are {vocab} tokens", config.json.name(key));
+    Ok(token)
+}
+
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let json = &config.json;
     json.expect("use_bidirectional_attention", "vision")?;
@@ -144,7 +153,9 @@ fn attention(config: &Config, b: &mut Builder, x: Value, slides: bool, shared: O
     let window = slides.then(|| json.size("sliding_window")).transpose()?;
     let (shape, rope) =
         if slides { (config.attention, &config.sliding_rope) } else { (config.full_attention, &config.rope) };
-    let shape @ Attention { heads, kv_heads, head_dim, .. } = Attention { scale: 1.0, window, ..shape };
+    let bidirectional_embeddings = slides && json.get::<String>("use_bidirectional_attention")?.is_some();
+    let shape = Attention { scale: 1.0, window, bidirectional_embeddings, ..shape };
+    let Attention { heads, kv_heads, head_dim, .. } = shape;
     let bias = json.flag("attention_bias")?;
     let q = b.linear(x, "self_attn.q_proj", heads * head_dim, bias)?;
     let q = b.norm(q, "self_attn.q_norm", head_dim)?;

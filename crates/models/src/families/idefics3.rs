@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use tokmill_program::{Activation, Attention, Op, Window};
+use tokmill_program::{Op, Window};
 
 use super::family::{Cropping, Multimodal, Processing, Tower, VisionFamily, nested_text_config};
 use crate::config::{TensorNames, processor};
 use crate::files::Json;
-use crate::layers::Emitter;
+use crate::layers::{Emitter, siglip};
 use crate::tensors::Tensors;
 
 pub const MULTIMODAL: Multimodal = Multimodal {
@@ -30,7 +30,7 @@ fn text_config(whole: Json) -> Result<Json> {
 fn vision_config(whole: &Json) -> Result<Json> {
     let defaults = json!({
         "hidden_size": 1152, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 16,
-        "image_size": 224, "patch_size": 32,
+        "image_size": 224, "patch_size": 32, "layer_norm_eps": 1e-6,
     });
     Ok(whole.object("vision_config")?.unwrap_or_default().with_defaults(&defaults))
 }
@@ -56,41 +56,25 @@ fn processing(whole: &Json, processor: &Json) -> Result<Processing> {
     let cropping = Cropping::Tiles { tile, longest_edge, splits: is_on("do_image_splitting")? };
     let [mean, std] = processor::normalization(processor, [[0.5; 3]; 2])?;
     let token = whole.require("image_token_id")?;
-    Ok(Processing { cropping, patch: config.size("patch_size")?, merge: merge(whole)?, mean, std, token })
+    Ok(Processing { cropping, patch: config.size("patch_size")?, merge: merge(whole)?, mean, std, token, frame: None })
 }
 
 fn tower(whole: &Json, tensors: &Tensors) -> Result<Tower> {
     let config = vision_config(whole)?;
-    config.expect("hidden_act", "gelu_pytorch_tanh")?;
-    let (width, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
-    let (patch, shuffle) = (config.size("patch_size")?, merge(whole)?);
-    let side = config.size("image_size")? / patch;
-    ensure!(width.is_multiple_of(heads), "{} does not divide hidden_size", config.name("num_attention_heads"));
+    let shuffle = merge(whole)?;
+    let side = config.size("image_size")? / config.size("patch_size")?;
     ensure!(
         side > 0 && side.is_multiple_of(shuffle),
         "{} does not divide a tile's {side} patches",
         whole.name("scale_factor")
     );
 
-    let mut b = Emitter::new(tensors, config.optional_positive("layer_norm_eps")?.unwrap_or(1e-6) as f32);
-    b.scope = "model.vision_model.embeddings.".into();
-    let (weight, bias) =
-        (b.flat("patch_embedding.weight", &[width, 3, patch, patch])?, b.weight("patch_embedding.bias", &[width])?);
-    let x = b.push(Op::Input { width: weight.cols });
-    let x = b.push(Op::Linear { x, weight, bias: Some(bias) });
-    let mut x = b.positions(x, "position_embedding", side * side)?;
-    let (shape, hidden) =
-        (Attention { causal: false, ..Attention::new(heads, heads, width / heads) }, config.size("intermediate_size")?);
-    for layer in 0..config.size("num_hidden_layers")? {
-        b.scope = format!("model.vision_model.encoder.layers.{layer}.");
-        x = b.pre_normed(x, "layer_norm1", |b, x| b.attention(x, x, "self_attn", shape))?;
-        x = b.pre_normed(x, "layer_norm2", |b, x| b.mlp(x, "mlp.", hidden, Activation::GeluTanh))?;
-    }
+    let mut b = Emitter::new(tensors, config.positive("layer_norm_eps")? as f32);
+    let x = siglip(&mut b, &config, "model.vision_model.")?;
     b.scope = "model.".into();
-    let x = b.layer_norm(x, "vision_model.post_layernorm")?;
     // The pixel shuffle and the projection after it are one convolution.
     let window = Window::blocks(shuffle);
-    let size = [whole.require_object("text_config")?.size("hidden_size")?, width * window.taps()];
+    let size = [whole.require_object("text_config")?.size("hidden_size")?, b.program.width(x) * window.taps()];
     let weight = b.weight("connector.modality_projection.proj.weight", &size)?;
     b.push(Op::Conv { x, weight, bias: None, window });
     Ok(Tower { program: b.program, parts: 1, positions: None })

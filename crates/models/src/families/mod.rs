@@ -3,7 +3,9 @@
 mod deepseek_v3;
 mod family;
 mod gemma3;
+mod gemma3_vision;
 mod gemma4;
+mod gemma4_vision;
 mod glm4_moe;
 mod glm4_moe_lite;
 mod gpt_oss;
@@ -36,7 +38,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use self::family::Family;
-pub use self::family::{Cropping, Multimodal, PatchPositions, Processing, Tower, VisionFamily};
+pub use self::family::{
+    Cropping, Frame, LearnedPositions, Multimodal, PatchPositions, Processing, Tower, VisionFamily,
+};
 use crate::config::{Config, ConfigOverrides, quantization};
 use crate::files::{Json, folder};
 

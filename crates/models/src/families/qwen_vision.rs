@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use half::bf16;
 use serde_json::json;
-use tokmill_program::{Activation, Attention, Format, Op, Rope, Value, Weight, Window};
+use tokmill_program::{Activation, Attention, Format, Op, Value, Weight, Window};
 
-use super::family::{Cropping, PatchPositions, Processing, Tower, VisionFamily};
-use crate::config::{TensorNames, processor};
+use super::family::{Cropping, LearnedPositions, PatchPositions, Processing, Tower, VisionFamily};
+use crate::config::{TensorNames, axial_rope, processor};
 use crate::files::Json;
 use crate::layers::Emitter;
 use crate::tensors::Tensors;
@@ -50,7 +50,7 @@ fn processing(whole: &Json, processor: &Json) -> Result<Processing> {
         max_pixels: pixels("max_pixels", "longest_edge", 28 * 28 * 1280)?,
     };
     let [mean, std] = processor::normalization(processor, NORMALIZATION)?;
-    Ok(Processing { cropping, patch, merge, mean, std, token: whole.require("image_token_id")? })
+    Ok(Processing { cropping, patch, merge, mean, std, token: whole.require("image_token_id")?, frame: None })
 }
 
 /// `deepstack` lists the layers whose results go to the decoder too, each as a further part.
@@ -118,13 +118,7 @@ fn patch_positions(b: &Emitter, config: &Json, head_dim: usize) -> Result<PatchP
     ensure!(count.isqrt().pow(2) == count, "{} is {count}, but must be a square", config.name(key));
     let table = b.weight("pos_embed.weight", &[count, config.size("hidden_size")?])?.detached();
 
-    let parameters = config.object("rope_parameters")?.unwrap_or_default();
-    // transformers reads `default` as `axial` here.
-    parameters.expect("rope_type", "default").or_else(|_| parameters.expect("rope_type", "axial"))?;
-    let theta = parameters.optional_positive("rope_theta")?.unwrap_or(10_000.0) as f32;
-    let pairs = head_dim / 4;
-    let of_one_axis = (0..pairs).map(|pair| 1.0 / theta.powf(pair as f32 / pairs as f32));
-    Ok(PatchPositions { table, rope: Rope::new(of_one_axis.clone().chain(of_one_axis).collect(), 1.0) })
+    Ok(PatchPositions { learned: LearnedPositions::Stretched(table), rope: axial_rope(config, head_dim, 10_000.0)? })
 }
 
 fn attention(b: &mut Emitter, x: Value, cos_sin: Value, shape: Attention) -> Result<Value> {

@@ -1,6 +1,6 @@
 //! Emits a program's ops, and checks the shape of each tensor that they name.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokmill_program::{Activation, Affine, Attention, Op, Program, Value, Weight, Window};
 
 use crate::tensors::{Tensors, select_channels};
@@ -164,6 +164,24 @@ impl<'a> Emitter<'a> {
         );
         let bias = Some(self.weight(&format!("{name}.bias"), &[width])?);
         Ok(self.push(if taps == 1 { Op::Linear { x, weight, bias } } else { Op::Conv { x, weight, bias, window } }))
+    }
+
+    /// The sum of each square of `side` by `side` rows, times a gain for each channel. It is a convolution by diagonal
+    /// matrices, which costs under 1% of a vision tower's work.
+    pub fn sum_pool(&mut self, x: Value, side: usize, gains: &[f32], bias: Option<Weight>) -> Value {
+        let (window, width) = (Window::blocks(side), gains.len());
+        let row =
+            |row: usize| (0..window.taps() * width).map(move |at| if at % width == row { gains[row] } else { 0.0 });
+        let weight = Weight::from_values("pooling", [width, window.taps() * width], (0..width).flat_map(row));
+        self.push(Op::Conv { x, weight, bias, window })
+    }
+
+    /// Limits `x` to the range that the tensors `{name}_min` and `{name}_max` give.
+    pub fn clamp(&mut self, x: Value, name: &str) -> Result<Value> {
+        let name = format!("{}{name}", self.scope);
+        let [low, high] = [self.tensors.bound(&format!("{name}_min"))?, self.tensors.bound(&format!("{name}_max"))?];
+        ensure!(low <= high, "the tensor {name}_min is {low}, but must be at most {name}_max, which is {high}");
+        Ok(self.push(Op::Clamp { x, bounds: Weight::from_values(&name, [1, 2], [low, high]) }))
     }
 
     /// `x + branch(layer_norm(x))`.

@@ -8,6 +8,7 @@ mod latent;
 mod mamba;
 mod mlp;
 pub mod moe;
+mod siglip;
 
 pub use attention::SelfAttention;
 pub use builder::Builder;
@@ -16,3 +17,4 @@ pub use emitter::Emitter;
 pub use latent::LatentAttention;
 pub use mamba::Mamba;
 pub use mlp::GatedMlp;
+pub use siglip::siglip;

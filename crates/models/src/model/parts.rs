@@ -11,7 +11,7 @@ pub use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens, la
 pub use crate::families::whisper::Whisper;
 pub use crate::families::whisper_alignment::WhisperAlignment;
 pub use crate::families::z_image::{Vae, ZImage};
-pub use crate::families::{Cropping, PatchPositions, Processing, Tower};
+pub use crate::families::{Cropping, Frame, LearnedPositions, PatchPositions, Processing, Tower};
 use crate::families::{whisper, z_image};
 use crate::files::{Json, folder};
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use half::bf16;
 use safetensors::{Dtype, SafeTensors};
 use tokmill_gguf::Part;
 use tokmill_program::{Format, Weight};
@@ -222,6 +223,14 @@ impl Tensors {
         let name = &self.stored_name(name);
         let (tensor, size) = (self.take(name, shape)?, [shape[0], shape[1..].iter().product()]);
         Ok(tensor.read(name, size, tensor.format(name)?, 0))
+    }
+
+    /// A single number that limits others. It alone may be infinite, and is then the furthest that bf16 has.
+    pub fn bound(&self, name: &str) -> Result<f32> {
+        let tensor = self.take(name, &[])?;
+        tensor.is_unpacked.set(true);
+        let value = Weight::new(name, [1, 1], tensor.format(name)?, tensor.map.clone(), tensor.bytes.start).row(0)[0];
+        Ok(value.clamp(bf16::MIN.into(), bf16::MAX.into()))
     }
 
     fn take(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {

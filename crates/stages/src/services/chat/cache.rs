@@ -67,7 +67,8 @@ mod tests {
     #[test]
     fn the_least_recently_used_picture_leaves_first_and_the_newest_never() {
         let cropping = Cropping::Whole { min_pixels: 1, max_pixels: 1 };
-        let processing = Processing { cropping, patch: 1, merge: 1, mean: [0.0; 3], std: [1.0; 3], token: 0 };
+        let processing =
+            Processing { cropping, patch: 1, merge: 1, mean: [0.0; 3], std: [1.0; 3], token: 0, frame: None };
         let layout = Cropper::new(&processing).layout([1, 1]).unwrap();
         let cache = PictureCache::default();
         let add = |name: u8, bytes| {

@@ -1,7 +1,7 @@
 //! How a picture becomes the crops that a vision tower sees, and how a prompt writes those.
 
 use anyhow::{Context, Result};
-use tokmill_media::{Picture, Scaler, Tiler};
+use tokmill_media::{Picture, Scaler, Scaling, Tiler};
 use tokmill_models::parts::{Cropping, Processing};
 use tokmill_program::Grid;
 use tokmill_text::Tokenizer;
@@ -37,13 +37,22 @@ impl Layout {
 impl Cropper {
     pub fn new(processing: &Processing) -> Self {
         let token_side = processing.patch * processing.merge;
+        let whole = |scaling| Method::Whole(Scaler { step: token_side, scaling });
         let method = match processing.cropping {
             Cropping::Tiles { tile, longest_edge, splits } => Method::Tiles(Tiler { longest_edge, tile, splits }),
-            Cropping::Whole { min_pixels, max_pixels } => {
-                Method::Whole(Scaler { step: token_side, min_pixels, max_pixels })
-            }
+            Cropping::Whole { min_pixels, max_pixels } => whole(Scaling::Nearest { min_pixels, max_pixels }),
+            Cropping::Stretched { side } => whole(Scaling::Stretched { side }),
+            Cropping::Fitted { max_tokens } => whole(Scaling::Fitted { squares: max_tokens }),
         };
         Self { method, token_side }
+    }
+
+    /// Of one crop.
+    pub fn most_tokens(&self) -> usize {
+        match &self.method {
+            Method::Tiles(tiler) => self.tokens_of([tiler.tile; 2]).rows(),
+            Method::Whole(scaler) => scaler.most_squares(),
+        }
     }
 
     /// The tokens of each crop in the largest batch. Tiles come `tiles` at a time. Whole pictures share the rows of the
@@ -87,9 +96,9 @@ impl Cropper {
         Ok(())
     }
 
-    /// What replaces a picture's one marker in the prompt.
-    pub fn write(&self, layout: &Layout, marker: &str) -> String {
-        let crop = marker.repeat(layout.crop.rows());
+    /// A picture's crops in a prompt. `token` is the one that a vector stands in for.
+    pub fn write(&self, layout: &Layout, token: &str) -> String {
+        let crop = token.repeat(layout.crop.rows());
         if let Method::Whole(_) = self.method {
             return crop;
         }

@@ -9,9 +9,10 @@ mod vision;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use tokmill_engine::{Engine, Error, Generation, Prompt, Request};
-use tokmill_models::parts::Kind;
+use tokmill_engine::{Config, Engine, Error, Generation, Prompt, Request};
+use tokmill_models::parts::{self, Kind};
 
+use self::cropper::Cropper;
 use self::tower::Tower;
 pub use self::vision::{MAX_PICTURES, PreparedPicture, VisionEncoder};
 use crate::execution::Residency;
@@ -34,9 +35,13 @@ impl Chat {
         spec: &ModelSpec<'a>,
         planner: &mut Planner<'a>,
     ) -> Result<impl FnOnce(&Allocation) -> Result<Self> + use<'a>> {
-        let mut engine = planner.engine("text model", spec.platform, &spec.path, &spec.engine)?;
+        let vision = (spec.kind == Kind::Vision).then(|| parts::vision(&spec.path, &spec.processor_overrides));
+        let vision = vision.transpose()?;
+        let longest_embedding = vision.as_ref().map_or(0, |(vision, _)| Cropper::new(&vision.processing).most_tokens());
+        let config = Config { longest_embedding, ..spec.engine.clone() };
+        let mut engine = planner.engine("text model", spec.platform, &spec.path, &config)?;
         let context = engine.prepared.context();
-        let tower = (spec.kind == Kind::Vision).then(|| Tower::plan(spec, context, planner)).transpose()?;
+        let tower = vision.map(|vision| Tower::plan(spec, vision, context, planner)).transpose()?;
         let sleep_mode = spec.engine.sleep_mode;
         Ok(move |allocation: &Allocation| {
             let tower = tower.map(|start| start(allocation)).transpose()?;

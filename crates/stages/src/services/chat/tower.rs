@@ -9,13 +9,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::RwLock;
 use tokmill_engine::{Companion, Error, LoadWeights};
 use tokmill_media::{Patcher, Picture};
-use tokmill_models::parts::{self, Processing, Vision};
+use tokmill_models::parts::{self, PatchPositions, Processing, Vision};
 use tokmill_program::{Extent, Grid, Op};
 use tokmill_runtime::Tensor;
 
 use super::cache::{Encoded, PictureCache};
 use super::cropper::Cropper;
-use super::positions::Positions;
+use super::positions;
 use crate::execution::{SinglePass, Stage};
 use crate::memory_plan::{Allocation, Planner};
 use crate::spec::ModelSpec;
@@ -41,18 +41,17 @@ pub struct Tower {
 
 struct State {
     weights_version: usize,
-    positions: Option<Positions>,
+    positions: Option<PatchPositions>,
 }
 
 impl Tower {
     /// No picture has more tokens than `context`.
     pub fn plan<'a>(
         spec: &ModelSpec<'a>,
+        (vision, parts::Tower { program, parts, positions }): (Vision, parts::Tower),
         context: usize,
         planner: &mut Planner<'a>,
     ) -> Result<impl FnOnce(&Allocation) -> Result<Arc<Self>> + use<'a>> {
-        let (vision, parts::Tower { program, parts, positions }) =
-            parts::vision(&spec.path, &spec.processor_overrides)?;
         let cropper = Cropper::new(&vision.processing);
         let batch = if spec.platform.uses_host_memory() { CPU_BATCH } else { GPU_BATCH };
         let merge = vision.processing.merge;
@@ -63,7 +62,7 @@ impl Tower {
         let encoder = planner.encoder("picture encoder", spec.platform, program, capacity)?;
         Ok(move |allocation: &Allocation| {
             let stage = encoder.start(allocation)?;
-            let state = Arc::new(RwLock::new(State { weights_version: 0, positions: positions.map(Positions::new) }));
+            let state = Arc::new(RwLock::new(State { weights_version: 0, positions }));
             Ok(Arc::new(Self {
                 vision,
                 cropper,
@@ -89,7 +88,7 @@ impl Tower {
             let inputs = move || {
                 let grid = Grid { height: crop.height / patch, width: crop.width / patch };
                 let mut inputs = vec![Tensor::new(grid, Patcher { side: patch, mean, std }.patches(&crop))];
-                inputs.extend(state.positions.iter().flat_map(|positions| positions.inputs(grid)));
+                inputs.extend(state.positions.iter().flat_map(|patches| positions::inputs(patches, grid)));
                 inputs
             };
             self.stage.encode_with(inputs).await.map(Arc::new)
@@ -105,7 +104,7 @@ impl Tower {
 
     fn load(&self, new: parts::Tower, state: &mut State) -> Result<()> {
         state.weights_version += 1;
-        state.positions = new.positions.map(Positions::new);
+        state.positions = new.positions;
         self.cache.clear();
         lock(&self.stage.encoder).load_weights(&new.program)?;
         tokmill_models::check_unchanged(&new.program)

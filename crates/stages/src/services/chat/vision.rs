@@ -10,7 +10,9 @@ use tokio::sync::{OnceCell, Semaphore};
 use tokmill_engine::memory::Budget;
 use tokmill_engine::{Engine, Error, Request, TokenId};
 use tokmill_media::Picture;
+use tokmill_models::parts::{Frame, Processing};
 use tokmill_runtime::{Embedding, gib};
+use tokmill_text::Tokenizer;
 
 use super::cache::{Encoded, Entry};
 use super::tower::Tower;
@@ -25,12 +27,42 @@ const REQUESTS_AHEAD: usize = 8;
 pub struct VisionEncoder {
     tower: Arc<Tower>,
     token: TokenId,
-    /// How the template and the prompt write that token.
-    marker: String,
+    spelling: Spelling,
     context: usize,
     embeddings: Budget,
     /// One for each request that has its embeddings. They keep the tower from running far ahead of the engine.
     places: Arc<Semaphore>,
+}
+
+/// How a prompt writes a picture.
+struct Spelling {
+    /// What the template prints for it.
+    marker: String,
+    /// The token that a vector stands in for.
+    token: String,
+    /// What goes around its crops.
+    before: String,
+    after: String,
+}
+
+impl Spelling {
+    fn new(processing: &Processing, tokenizer: &Tokenizer) -> Result<Self> {
+        let spell = |id: TokenId| {
+            let text = tokenizer.decode(&[id], false);
+            ensure!(!text.is_empty(), "the tokenizer has no token {id}, which config.json names for pictures");
+            Ok(text)
+        };
+        let token = spell(processing.token)?;
+        let Some(Frame { marker, open, close, margin }) = processing.frame else {
+            return Ok(Self { marker: token.clone(), token, before: String::new(), after: String::new() });
+        };
+        Ok(Self {
+            marker: spell(marker)?,
+            token,
+            before: margin.to_owned() + &spell(open)?,
+            after: spell(close)? + margin,
+        })
+    }
 }
 
 /// A picture that has been read, and perhaps encoded before.
@@ -42,13 +74,11 @@ pub struct PreparedPicture {
 
 impl VisionEncoder {
     pub(super) fn new(tower: Arc<Tower>, engine: &Engine) -> Result<Self> {
-        let token = tower.vision.processing.token;
+        let processing = &tower.vision.processing;
         tower.cropper.check(engine.tokenizer())?;
-        let marker = engine.tokenizer().decode(&[token], false);
-        ensure!(!marker.is_empty(), "the tokenizer has no token {token}, the model's image_token_id");
         Ok(Self {
-            token,
-            marker,
+            token: processing.token,
+            spelling: Spelling::new(processing, engine.tokenizer())?,
             context: engine.info().max_model_len,
             embeddings: Budget::for_embeddings(engine.info(), tower.token_bytes),
             places: Semaphore::new(engine.info().max_num_seqs + REQUESTS_AHEAD).into(),
@@ -90,17 +120,19 @@ impl VisionEncoder {
 
     /// Replaces each marker that the chat template wrote with the tokens of that picture's crops.
     pub fn expand(&self, prompt: &str, pictures: &[PreparedPicture]) -> Result<String, Error> {
-        let marker = &self.marker;
+        let Spelling { marker, token, before, after } = &self.spelling;
         let count = prompt.matches(marker).count();
         if count != pictures.len() {
             let message = format!("the chat template printed {marker} {count} times for {} pictures", pictures.len());
             return Err(Error::invalid("messages", message));
         }
+        if token != marker && prompt.contains(token) {
+            return Err(Error::invalid("messages", format!("the prompt has {token} outside a picture; remove it")));
+        }
         let mut pieces = prompt.split(marker);
         let mut expanded = String::from(pieces.next().unwrap_or_default());
-        for (picture, after) in pictures.iter().zip(pieces) {
-            expanded += &self.tower.cropper.write(&picture.entry.layout, marker);
-            expanded += after;
+        for (picture, text) in pictures.iter().zip(pieces) {
+            expanded.extend([before, &self.tower.cropper.write(&picture.entry.layout, token), after, text]);
         }
         Ok(expanded)
     }
@@ -109,7 +141,8 @@ impl VisionEncoder {
     pub async fn embed(&self, request: &mut Request, pictures: &[PreparedPicture]) -> Result<(), Error> {
         let Request { prompt, embeddings, hold, .. } = request;
         let positions: Vec<_> = (0..prompt.len()).filter(|&at| prompt[at] == self.token).collect();
-        if positions.len() != pictures.iter().map(|picture| self.tokens(picture)).sum::<usize>() {
+        let lacks_its_end = !self.spelling.after.is_empty() && prompt.last() == Some(&self.token);
+        if lacks_its_end || positions.len() != pictures.iter().map(|picture| self.tokens(picture)).sum::<usize>() {
             return Err(Error::invalid(
                 "truncate_prompt_tokens",
                 "truncating the prompt would cut a picture; send fewer",
