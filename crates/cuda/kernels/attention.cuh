@@ -4,7 +4,7 @@
 // nothing, and then folds the spans from left to right. A block or span in which it sees no key changes no bit. So the
 // result is the same whichever queries share a tile, and whether one thread block folds the spans or `merge` does.
 //
-// Defined per variant: GROUP (query heads per KV head), WIDE (for attention_wide.cu), and what pages.cuh needs.
+// Defined per variant: GROUP (query heads per KV head), BIDIRECTIONAL (if members may see ahead), and what pages.cuh needs.
 #pragma once
 #include "pages.cuh"
 
@@ -41,16 +41,20 @@ struct Total {
         if (heads.sinks) sum += power_of_2(constant<f32>(heads.sinks + head) - top);
     }
 
-    // `channel` is where the four would start if values were stored in the order of `stored_channel`. Latent ones are not.
-    DEVICE void store(const Heads& heads, u32 token, u32 head, u32 channel, float4 total) const {
+    // `channel` is where the four would start if values were stored in the order of `stored_channel`. Latent ones
+    // are in that of the keys.
+    DEVICE void store(const Heads& heads, u32 token, u32 head, u32 channel, float4 total, bool live = true) const {
         auto to = [&](u32 channel) { return at(heads.out, token, (head * heads.width + channel) * 2); };
         const uint2 four = pack_bf16(total * __fdividef(1, sum));
-        if constexpr (LATENT) {
+        if constexpr (LATENT && WIDE) {
+            const u32 first = key_index(stored_channel(channel));
+            store_if(live && first < heads.width, to(first), four);
+        } else if constexpr (LATENT) {
             const u32 low = stored_channel(channel), high = stored_channel(channel + 2);
-            store_if(low < heads.width, to(low), four.x);
-            store_if(high < heads.width, to(high), four.y);
+            store_if(live && low < heads.width, to(low), four.x);
+            store_if(live && high < heads.width, to(high), four.y);
         } else {
-            store_if(channel < heads.width, to(channel), four);
+            store_if(live && channel < heads.width, to(channel), four);
         }
     }
 };
@@ -145,10 +149,12 @@ struct Queries {
 
     template <u32 HALVES, u32 N> DEVICE void weigh_halves(f32 (&scores)[N], u32 first_key, u32 seen_from, u32 seen_to) {
         if (first_key < seen_from || first_key + 2 * N > seen_to) {
+            auto window = [&](u32 half) { return deal.a.window + (BIDIRECTIONAL && live(half) ? deal.member(query(half)).ahead : 0); };
+            const u32 windows[2] = {window(0), window(1)};
             UNROLL for (u32 i = 0; i < N; i++) {
                 // A key after the query wraps around to a distance beyond any window.
                 u32 distance = position[i / 2 % 2] - (first_key + lane_id() % 4 * 2) - (i / 4 * 8 + i % 2);
-                if (i / 2 % 2 < HALVES) scores[i] = distance < deal.a.window ? scores[i] : -INFINITY;
+                if (i / 2 % 2 < HALVES) scores[i] = distance < windows[i / 2 % 2] ? scores[i] : -INFINITY;
             }
         }
         UNROLL for (u32 half = 0; half < HALVES; half++) {
@@ -199,15 +205,20 @@ struct Queries {
 
     // ...and then its values, which `kept(i)` holds from one span to the next.
     template <class Kept> DEVICE void keep_span(Kept kept) {
-        // Totals that are not in shared memory are slow to read, and a read waits for the writes before it.
-        constexpr u32 AT_ONCE = PART_DIM > SHARED_TOTAL_DIM ? 8 : 1;
-        UNROLL for (u32 first = 0; first < PART_DIM / 8; first += AT_ONCE) {
-            float4 totals[AT_ONCE];
-            UNROLL for (u32 i = 0; i < AT_ONCE; i++) totals[i] = folded(kept, (first + i) / 2, (first + i) % 2);
-            UNROLL for (u32 i = 0; i < AT_ONCE; i++) kept(first + i) = totals[i];
-        }
+        each_folded(kept, [&](u32 group, u32 half, float4 total) { kept(2 * group + half) = total; });
         UNROLL for (u32 i = 0; i < PART_DIM / 2; i++) out[i] = 0;
         has_total = true;
+    }
+
+    template <u32 FIRST = 0, class Kept, class Use> DEVICE void each_folded(Kept kept, Use use) const {
+        // Totals that are not in shared memory are slow to read, and a read waits for the writes before it. The wide kernel
+        // has few registers to read into, beside those of the sums that it is done with.
+        constexpr u32 AT_ONCE = WIDE ? (FIRST < 2 ? 2 : FIRST) : PART_DIM > SHARED_TOTAL_DIM ? 8 : 1;
+        float4 totals[AT_ONCE];
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) totals[i] = folded(kept, (FIRST + i) / 2, (FIRST + i) % 2);
+        UNROLL for (u32 i = 0; i < AT_ONCE; i++) use((FIRST + i) / 2, (FIRST + i) % 2, totals[i]);
+        if constexpr (WIDE) asm volatile("" ::: "memory");
+        if constexpr (FIRST + AT_ONCE < PART_DIM / 8) each_folded<FIRST + AT_ONCE>(kept, use);
     }
 
     template <class Kept> DEVICE float4 folded(Kept kept, u32 group, u32 half) const {
@@ -218,6 +229,11 @@ struct Queries {
     template <class Kept> DEVICE void finish(Kept kept) {
         if (deal.item->saves) return save_span();
         close_span();
+        if constexpr (WIDE) store_by_groups(kept);
+        else store_by_halves(kept);
+    }
+
+    template <class Kept> DEVICE void store_by_halves(Kept kept) {
         UNROLL for (u32 half = 0; half < 2; half++) {
             if (!live(half)) continue;
             u32 token = deal.token(query(half)), head = deal.head(query(half));
@@ -227,6 +243,17 @@ struct Queries {
                 total[half].store(deal.a.heads, token, head, channel, folded(kept, group, half));
             }
         }
+    }
+
+    // The same in the order that frees registers soonest.
+    template <class Kept> DEVICE void store_by_groups(Kept kept) {
+        const u32 tokens[2] = {deal.token(query(0)), deal.token(query(1))}, heads[2] = {deal.head(query(0)), deal.head(query(1))};
+        UNROLL for (u32 half = 0; half < 2; half++) total[half].add_sink(deal.a.heads, heads[half]);
+        const bool is_live[2] = {live(0), live(1)};
+        each_folded(kept, [&](u32 group, u32 half, float4 sums) {
+            const u32 channel = deal.part * PART_DIM + 16 * group + lane_id() % 4 * 4;
+            total[half].store(deal.a.heads, tokens[half], heads[half], channel, sums, is_live[half]);
+        });
     }
 };
 

@@ -1,4 +1,4 @@
-// The kernels around the experts' two matmuls: `route` and `gather` before them, `combine` after.
+// The kernels around the experts' two matmuls: `route` and `gather` or else `dispatch` before them, `combine` after.
 //
 // A token's place among an expert's rows depends on timing, but no row's result depends on its place.
 // Defined per variant: what routing.cuh needs, ACTIVATION, and SHARED, which is 1 if every token also goes to one more
@@ -11,43 +11,53 @@ static_assert(CHOICES <= 32);
 // For each lane of a warp.
 constexpr u32 QUEUES_EACH = (QUEUES + 31) / 32;
 
-// One warp chooses a token's experts, and takes a place in the queue of each.
+// One warp routes a token. Lane r gets its choice of rank r, with the place in that expert's queue that `take_place` gives.
+template <class TakePlace> DEVICE Choice route_token(Router& router, u32 token, TakePlace take_place) {
+    const RouteArgs& a = router.a;
+    const f32* logits = a.logits + (u64)token * a.logits_stride;
+    f32 shared_logit = SHARED && a.shared_is_gated ? fresh<f32>(logits + round_up(EXPERTS, LINE / 2)) : INFINITY;
+    u32 expert = router.choose(logits);
+    u32 place = lane_id() < CHOICES ? take_place(expert) : 0;
+    f32 share = router.share(expert);
+    return {expert, place, SHARED && lane_id() == TOP_K ? sigmoid(shared_logit) : share};
+}
+
+DEVICE void record(const RouteArgs& a, u32 token, u32 expert) {
+    if (a.record && lane_id() < TOP_K) a.record[(u64)a.tokens[token].slot * a.record_width + lane_id()] = expert;
+}
+
 KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
     start_next_kernel();
     u32 token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, live = constant<u32>(a.live);
     Router router(a);
     await_inputs(a.stamp);
     if (token >= live) return;
-
-    const f32* logits = a.logits + (u64)token * a.logits_stride;
-    f32 shared_logit = SHARED && a.shared_is_gated ? fresh<f32>(logits + round_up(EXPERTS, LINE / 2)) : INFINITY;
-    u32 expert = router.choose(logits);
-    u32 place = lane_id() < CHOICES ? atomicAdd(a.queues.lengths + expert, 1) : 0;
-    f32 share = router.share(expert);
-    if (SHARED && lane_id() == TOP_K) share = sigmoid(shared_logit);
-    if (lane_id() < CHOICES) a.queues.choices[token * CHOICES + lane_id()] = {expert, place, share};
-    if (a.record && lane_id() < TOP_K) a.record[(u64)a.tokens[token].slot * a.record_width + lane_id()] = expert;
+    Choice choice = route_token(router, token, [&](u32 expert) { return atomicAdd(a.queues.lengths + expert, 1); });
+    if (lane_id() < CHOICES) a.queues.choices[token * CHOICES + lane_id()] = choice;
+    record(a, token, choice.expert);
 }
 
-// Lays the queues end to end, each from a multiple of 8 rows, and copies a token's row into its places.
-// Block 0 also cuts the queues into tiles.
-KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
-    __shared__ u32 starts[QUEUES_EACH * 32], rows[CHOICES];
-    start_next_kernel();
-    u32 token = blockIdx.x, live = constant<u32>(a.live);
-    await_inputs(a.stamp);
-    if (token >= live) return;
+// A token's row on its way to its experts. Its block makes this early, so that the first reads overlap what follows.
+struct Gathering {
+    const GatherArgs& a;
+    u32 token, byte;
+    uint4 values;
+    u64 squares;
 
-    u32 byte = threadIdx.x * 16;
-    uint4 values = byte < a.width * 2 ? fresh<uint4>(at(a.from.values, token, byte)) : uint4{};
-    if (threadIdx.x < 32) {
-        Choice* choice = a.queues.choices + token * CHOICES + min(lane_id(), CHOICES - 1);
-        u32 expert = fresh<u32>(&choice->expert), place = fresh<u32>(&choice->row);
+    DEVICE Gathering(const GatherArgs& a, u32 token) : a(a), token(token), byte(threadIdx.x * 16), values(read()) {
+        squares = a.from.squares ? fresh<u64>(a.from.squares + token) : 0;
+    }
+
+    DEVICE uint4 read() const { return byte < a.width * 2 ? fresh<uint4>(at(a.from.values, token, byte)) : uint4{}; }
+
+    // One warp lays the queues end to end, each from a multiple of 8 rows, and turns its choices' places into `rows`.
+    // That of token 0 also cuts the queues into tiles.
+    template <class Length> DEVICE void find_rows(Choice choice, Length length_of, u32* rows) const {
+        __shared__ u32 starts[QUEUES_EACH * 32];
         u32 lengths[QUEUES_EACH], row = 0, tile = 0;
-        u64 squares = a.from.squares ? fresh<u64>(a.from.squares + token) : 0;
         UNROLL for (u32 i = 0; i < QUEUES_EACH; i++) {
             u32 queue = QUEUES_EACH * lane_id() + i;
-            lengths[i] = queue < QUEUES ? fresh<u32>(a.queues.lengths + queue) : 0;
+            lengths[i] = queue < QUEUES ? length_of(queue) : 0;
             row += round_up(lengths[i], 8), tile += div_ceil(lengths[i], a.tile_rows);
         }
         row = running_sum(row) - row, tile = running_sum(tile) - tile;
@@ -60,17 +70,58 @@ KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
         }
         if (token == 0 && lane_id() == 31) *a.tile_count = tile, *a.row_count = row;
         __syncwarp();
-        if (lane_id() < CHOICES) {
-            choice->row = rows[lane_id()] = starts[expert] + place;
-            a.to.squares[starts[expert] + place] = squares;
+        if (lane_id() >= CHOICES) return;
+        rows[lane_id()] = choice.row += starts[choice.expert];
+        a.queues.choices[token * CHOICES + lane_id()] = choice;
+        a.to.squares[choice.row] = squares;
+    }
+
+    DEVICE void copy_to(const u32* rows) {
+        for (; byte < a.width * 2; byte += blockDim.x * 16, values = read()) {
+            UNROLL for (u32 rank = 0; rank < CHOICES; rank++) *(uint4*)at(a.to.values, rows[rank], byte) = values;
         }
     }
-    __syncthreads();
-    while (byte < a.width * 2) {
-        UNROLL for (u32 rank = 0; rank < CHOICES; rank++) *(uint4*)at(a.to.values, rows[rank], byte) = values;
-        byte += blockDim.x * 16;
-        if (byte < a.width * 2) values = fresh<uint4>(at(a.from.values, token, byte));
+};
+
+// Copies a token's row into its places, a block to a token.
+KERNEL __launch_bounds__(256) gather(const __grid_constant__ GatherArgs a) {
+    __shared__ u32 rows[CHOICES];
+    start_next_kernel();
+    u32 token = blockIdx.x, live = constant<u32>(a.live);
+    await_inputs(a.stamp);
+    if (token >= live) return;
+    Gathering gathering(a, token);
+    if (threadIdx.x < 32) {
+        const Choice* own = a.queues.choices + token * CHOICES + min(lane_id(), CHOICES - 1);
+        const Choice choice = {fresh<u32>(&own->expert), fresh<u32>(&own->row), fresh<f32>(&own->share)};
+        gathering.find_rows(choice, [&](u32 queue) { return fresh<u32>(a.queues.lengths + queue); }, rows);
     }
+    __syncthreads();
+    gathering.copy_to(rows);
+}
+
+// Both of those in one, for up to FEW_TOKENS. A token's block routes all the tokens, a warp to each.
+KERNEL __launch_bounds__(32 * FEW_TOKENS) dispatch(const __grid_constant__ DispatchArgs a) {
+    // A queue is a bit for each of its tokens.
+    __shared__ u32 queues[QUEUES], rows[CHOICES];
+    start_next_kernel();
+    const u32 token = blockIdx.x, warp = threadIdx.x / 32, live = constant<u32>(a.route.live);
+    Router router(a.route);
+    for (u32 queue = threadIdx.x; queue < QUEUES; queue += blockDim.x) queues[queue] = 0;
+    __syncthreads();
+    await_inputs(a.route.stamp);
+    if (token >= live) return;
+    Gathering gathering(a.gather, token);
+    Choice choice = {};
+    if (warp < live) choice = route_token(router, warp, [&](u32 expert) { return atomicOr(queues + expert, 1 << warp), 0; });
+    __syncthreads();
+    if (warp == token) {
+        if (lane_id() < CHOICES) choice.row = __popc(queues[choice.expert] & (1 << token) - 1);
+        gathering.find_rows(choice, [&](u32 queue) { return __popc(queues[queue]); }, rows);
+        record(a.route, token, choice.expert);
+    }
+    __syncthreads();
+    gathering.copy_to(rows);
 }
 
 // Where experts differ in their formats, each format has its own matmul. This lists the tiles of one, with one warp.
@@ -98,25 +149,29 @@ KERNEL __launch_bounds__(256) apply_gates(const __grid_constant__ ApplyGatesArgs
 }
 
 // Sums a token's experts in rank order, perhaps onto its residual stream, and empties the queues for the next layer.
-KERNEL __launch_bounds__(512) combine(const __grid_constant__ CombineArgs a) {
+// A warp has 128 channels of a token, and a block those of 8 neighbouring tokens, which lie together in the stream.
+KERNEL __launch_bounds__(256) combine(const __grid_constant__ CombineArgs a) {
     start_next_kernel();
-    u32 token = blockIdx.x;
+    const u32 token = (blockIdx.x * blockDim.x + threadIdx.x) / 32, channel = (blockIdx.y * 32 + lane_id()) * 4;
+    const bool live = token < constant<u32>(a.live), exists = channel < a.width;
     // The choices are older than the experts' first matmul, which started this kernel only after it saw them.
-    bool live = token < constant<u32>(a.live);
-    u32 rows[CHOICES];
-    f32 shares[CHOICES];
-    UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
-        const Choice* choice = a.queues.choices + token * CHOICES + rank;
-        rows[rank] = fresh<u32>(&choice->row), shares[rank] = fresh<f32>(&choice->share);
-    }
+    const Choice* choice = a.queues.choices + (live ? token : 0) * CHOICES + min(lane_id(), CHOICES - 1);
+    const u32 own_row = fresh<u32>(&choice->row);
+    const f32 own_share = fresh<f32>(&choice->share);
+    const float4 gain = a.residual.gain && exists ? constant<float4>(a.residual.gain + channel) : float4{};
     await_inputs(a.stamp);
     if (!live) return;
-    for (u32 expert = threadIdx.x; token == 0 && expert < QUEUES; expert += blockDim.x) a.queues.lengths[expert] = 0;
-    write_residual_row(a.residual, token, a.width, [&](u32 channel) {
-        float4 sum = {};
-        UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
-            sum = fma4(unpack_bf16(fresh<uint2>(at(a.from, rows[rank], channel * 2))), shares[rank], sum);
-        }
-        return fma4(sum, a.factor, a.adds ? fresh<float4>(residual_at(a.residual, token, channel)) : float4{});
-    });
+    for (u32 expert = lane_id(); token + blockIdx.y == 0 && expert < QUEUES; expert += 32) a.queues.lengths[expert] = 0;
+    const float4 before = fresh_if(a.adds && exists, residual_at(a.residual, token, channel));
+    uint2 results[CHOICES];
+    UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
+        const u32 row = __shfl_sync(FULL_WARP, own_row, rank);
+        results[rank] = exists ? fresh<uint2>(at(a.from, row, channel * 2)) : uint2{};
+    }
+    float4 sum = {};
+    UNROLL for (u32 rank = 0; rank < CHOICES; rank++) sum = fma4(unpack_bf16(results[rank]), __shfl_sync(FULL_WARP, own_share, rank), sum);
+    sum = fma4(sum, a.factor, before);
+    if (!a.residual.gain) return store_if(exists, residual_at(a.residual, token, channel), sum);
+    const u64 squares = across_lanes(write_residual(exists, a.residual, token, 0, channel, sum, gain), Sum());
+    add_if(lane_id() == 0, a.residual.squares + token, squares);
 }

@@ -11,3 +11,9 @@ DEVICE u32 rope_position(const Given& given, u32 token, u32 position, const f32*
     u32 axis = given.tokens && axes ? (u32)constant<f32>(axes + pair) : 3;
     return axis < 3 ? position - fresh<u32>(&given.tokens[token].lags[axis]) : position;
 }
+
+// The row of an embedding table for a token of the pass.
+DEVICE u32 table_row(const Given& given, const u32* history, u32 context, const Token& place, u32 token) {
+    u32 id = fresh<u32>(history + (u64)place.row * context + place.position);
+    return stored_channel(has_vectors(given, token) ? given.placeholder : id);
+}

@@ -44,6 +44,12 @@ DEVICE void barrier_wait(u32 barrier, u32 parity) {
 // Makes this thread's writes to shared memory visible to bulk copies and tensor cores.
 DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Stores four 8x8 matrices. Lanes 8i to 8i + 7 give the addresses of matrix i's rows.
+DEVICE void store_matrices(u32 address, const u32* from) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(address), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
 // A meeting of the cluster's threads that orders no memory, which would be slow. Those that have ended count as arrived.
 DEVICE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

@@ -10,6 +10,8 @@
 // Costs that the sort tells apart, in blocks of keys. Each of the two lists has this many bins, and each bin a thread.
 constexpr u32 COSTS = 512;
 
+DEVICE u32 ahead(const CutArgs& a, u32 token) { return a.given ? a.given[token].ahead : 0; }
+
 struct Tile {
     // Its queries against all the keys that are left to it. Without members, the token does not start a tile.
     Item item = {};
@@ -28,10 +30,11 @@ struct Tile {
         item.chosen = kept > 0;
         item.first_member = token;
         item.members = at.offset >= tiled ? 1 : at.offset % a.tile_tokens ? 0 : min(a.tile_tokens, tiled - at.offset);
-        item.end_key = a.source ? a.source : position + item.members;
-        item.seen_from = item.end_key - min(item.end_key, a.window);
-        item.seen_to = position + 1;
-        u32 first_seen = item.seen_to - min(item.seen_to, a.window);
+        u32 end = a.source ? a.source : position + item.members;
+        item.end_key = end + ahead(a, token + max(item.members, 1) - 1);
+        item.seen_from = end - min(end, a.window);
+        item.seen_to = position + 1 + ahead(a, token);
+        u32 first_seen = position + 1 - min(position + 1, a.window);
         item.first_key = grouped ? at.span.shared : first_seen / BLOCK_KEYS * BLOCK_KEYS;
         item.settled = at.span.settled && !kept ? at.start - a.skipped : 0;
         first_span = first_seen / SPAN_KEYS, spans = div_ceil(item.end_key, SPAN_KEYS) - first_span;
@@ -85,7 +88,7 @@ KERNEL __launch_bounds__(2 * COSTS) cut(const __grid_constant__ CutArgs a) {
         if (!cut && blocks(tile.item) > too_long) cut = (slot = atomicAdd(&used_slots, wanted)) + wanted <= a.slots;
         u32 merge = cut ? atomicAdd(&merges, members) : 0;
         for (u32 i = 0, token = tile.item.first_member; i < members; i++, token++, slot += tile.spans) {
-            a.lists.members[token] = {tile.position + (a.source ? 0 : i), slot - tile.first_span, cut};
+            a.lists.members[token] = {tile.position + (a.source ? 0 : i) + ahead(a, token), ahead(a, token), slot - tile.first_span, cut};
             if (cut) a.lists.merges[merge + i] = {token, slot, tile.spans};
         }
         tile.each_item(cut, [&](const Item& item) { atomicAdd(bins + bin(item), 1); });

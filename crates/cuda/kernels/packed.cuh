@@ -53,25 +53,25 @@ DEVICE const u8* x_plane(const GemmArgs& a, const Tile& tile, u32 plane) {
     return at(a.x, tile.row, (tile.first_plane + min(plane, a.planes - 1)) * LINE);
 }
 
-// Finishes 16 channels of a tile in one warp. It is made before the sums, so that its loads overlap them.
-struct Epilogue {
-    static constexpr u32 OCTETS = TILE_M / 8;
+// Finishes 16 channels of up to ROWS of a tile in one warp. It is made before the sums, so that its loads overlap them.
+template <u32 ROWS> struct Epilogue {
+    static constexpr u32 OCTETS = ROWS / 8;
     // Runs of 8 rows of the residual stream in flight: more hides more latency, and takes 4 registers each.
     static constexpr u32 AHEAD = OCTETS < 8 ? OCTETS : 8;
     // High tiles have no registers for them until the sums are done, and a first pass changes them.
-    static constexpr bool LOADS_EARLY = TILE_M <= 32 && PASSES == 1;
+    static constexpr bool LOADS_EARLY = ROWS <= 32 && PASSES == 1;
 
     const GemmArgs& a;
     u32 row, rows, channel;
     const f32* biases;
     // A lane has those of every 32nd row.
-    u64 squares[(TILE_M + 31) / 32];
+    u64 squares[(ROWS + 31) / 32];
     float4 addends[AHEAD];
 
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 group)
         : a(a), row(tile.row + lane_id() / 4), rows(tile.rows), channel(tile.channel + 16 * group + lane_id() % 4 * 4),
           biases(tile.bias(a)) {
-        UNROLL for (u32 first = 0; first < TILE_M; first += 32) {
+        UNROLL for (u32 first = 0; first < ROWS; first += 32) {
             bool is_wanted = is_normed() && first + lane_id() < rows;
             squares[first / 32] = is_wanted ? fresh<u64>(a.squares + tile.row + first + lane_id()) : 0;
         }
@@ -108,7 +108,7 @@ struct Epilogue {
     }
 
     // Between two passes. The second starts from zero.
-    DEVICE void add_first_half(f32 (&sums)[TILE_M / 2]) {
+    DEVICE void add_first_half(f32 (&sums)[ROWS / 2]) {
         UNROLL for (u32 octet = 0; octet < OCTETS; octet++) {
             add_if(has(octet), residual_at(a.residual, row, channel) + 8 * octet * 16, four(sums, octet) * SHRUNK * a.factor);
         }

@@ -6,6 +6,8 @@
 //
 // The two blocks of a cluster either share their rows, and each multicasts half of x, or are PAIRED: they then have one
 // tile, and the first sends its half's sums to the second.
+//
+// Defined per variant: what packed.cuh needs, and ROUTED for experts.
 #include "packed.cuh"
 #include "ring.cuh"
 
@@ -104,7 +106,7 @@ struct Stages {
     DEVICE const u8* slabs(u32 stage) const { return memory + (w_first + stage * w_stride); }
 };
 
-DEVICE void sum_half(const Block& b, Ring& ring, const Stages& stages, const Half& half, f32 (&sums)[TILE_M / 2]) {
+template <u32 N> DEVICE void sum_half(const Block& b, Ring& ring, const Stages& stages, const Half& half, f32 (&sums)[N]) {
     const GemmArgs& a = b.a;
     // A lane answers to each block that fills this one's stages. A pair shares none.
     const u32 loader = PAIRED ? blockIdx.x % 2 : lane_id() % 2;
@@ -146,7 +148,7 @@ DEVICE void sum_half(const Block& b, Ring& ring, const Stages& stages, const Hal
 }
 
 // The second block of a pair has room for the first one's sums after its ring.
-DEVICE void finish_pair(const Block& b, Epilogue& epilogue, u32 groups, const f32 (&sums)[TILE_M / 2]) {
+DEVICE void finish_pair(const Block& b, Epilogue<TILE_M>& epilogue, u32 groups, const f32 (&sums)[TILE_M / 2]) {
     const u32 room = w_offset(b, b.a.stages, 0) + (threadIdx.x / 32 * TILE_M / 8 * 32 + lane_id()) * sizeof(float4);
     constexpr u32 APART = 32 * sizeof(float4);
     if (blockIdx.x % 2 == 0) {
@@ -163,6 +165,18 @@ DEVICE void finish_pair(const Block& b, Epilogue& epilogue, u32 groups, const f3
     epilogue.finish(sums, (const f32*)first_half);
 }
 
+// For a tile of up to ROWS.
+template <u32 ROWS> DEVICE void multiply_tile(const Block& b, Ring& ring, const Stages& stages, const Tile& tile, u32 warp, u32 groups) {
+    Epilogue<ROWS> epilogue(b.a, tile, warp);
+    f32 sums[ROWS / 2] = {};
+    ROLLED for (u32 pass = 0; pass < PASSES; pass++) {
+        if (pass > 0) epilogue.add_first_half(sums);
+        sum_half(b, ring, stages, half_at(b.a, pass), sums);
+    }
+    if constexpr (PAIRED) finish_pair(b, epilogue, groups, sums);
+    else epilogue.finish(sums);
+}
+
 DEVICE void multiply(const Block& b, u32 warp) {
     const GemmArgs& a = b.a;
     Tiles tiles(a, a.tile_channels);
@@ -175,14 +189,15 @@ DEVICE void multiply(const Block& b, u32 warp) {
     while (index < tiles.count()) {
         const u32 groups = __shfl_sync(FULL_WARP, groups_of(a, tile), 0);
         if (warp < groups) {
-            Epilogue epilogue(a, tile, warp);
-            f32 sums[TILE_M / 2] = {};
-            ROLLED for (u32 pass = 0; pass < PASSES; pass++) {
-                if (pass > 0) epilogue.add_first_half(sums);
-                sum_half(b, ring, stages, half_at(a, pass), sums);
+            if constexpr (ROUTED && TILE_M == 128) {
+                // An expert's last tile is seldom full.
+                const u32 rows = __shfl_sync(FULL_WARP, tile.rows, 0);
+                if (rows <= 64) multiply_tile<64>(b, ring, stages, tile, warp, groups);
+                else if (rows <= 96) multiply_tile<96>(b, ring, stages, tile, warp, groups);
+                else multiply_tile<128>(b, ring, stages, tile, warp, groups);
+            } else {
+                multiply_tile<TILE_M>(b, ring, stages, tile, warp, groups);
             }
-            if constexpr (PAIRED) finish_pair(b, epilogue, groups, sums);
-            else epilogue.finish(sums);
         } else {
             for (u32 pass = 0; pass < PASSES; pass++) skip_planes(b, ring, half_at(a, pass).end - half_at(a, pass).first);
         }

@@ -113,7 +113,7 @@ DEVICE void multiply_tile(const Team& team, const Tile& tile, u32 first_group) {
     const GemmArgs& a = team.a;
     const bool has_channels = first_group < groups_of(a, tile);
     const u32 own = has_channels ? first_group : 0;
-    Epilogue epilogues[2] = {{a, tile, own}, {a, tile, own + WARP_GROUPS - 1}};
+    Epilogue<TILE_M> epilogues[2] = {{a, tile, own}, {a, tile, own + WARP_GROUPS - 1}};
     f32 sums[WARP_GROUPS][TILE_M / 2] = {};
     ROLLED for (u32 pass = 0; pass < PASSES; pass++) {
         if (pass > 0 && has_channels) {

@@ -1,5 +1,6 @@
 // Looks up each token's row in a packed embedding, for `embed` to read. A block has one token, and its warps take
 // the slabs in turn.
+#include "given.cuh"
 #include "slab.cuh"
 
 KERNEL __launch_bounds__(256) unpack_rows(const __grid_constant__ UnpackRowsArgs a) {
@@ -8,7 +9,7 @@ KERNEL __launch_bounds__(256) unpack_rows(const __grid_constant__ UnpackRowsArgs
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
     const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
-    u32 row = stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position));
+    u32 row = table_row(a.given, a.history, a.context, place, token);
     for (u32 plane = threadIdx.x / 32 * SLAB_PLANES; plane < a.planes; plane += blockDim.x / 32 * SLAB_PLANES) {
         const Unpacker slab(slab_at(a.table, a.planes, 0, row, plane));
         UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {

@@ -4,7 +4,8 @@
 // each of those is PAGE_TOKENS rows in the tensor cores' swizzle. In FP8 it is plain rows, followed by a scale for each.
 // With LATENT it has keys alone, whose first channels are its values.
 //
-// Defined per variant: KEY_DIM and VALUE_DIM (a head's widths, padded), PART_DIM, LATENT, KV_FP8.
+// Defined per variant: KEY_DIM and VALUE_DIM (a head's widths, padded), PART_DIM, LATENT, KV_FP8, and WIDE for
+// attention_wide.cu.
 #pragma once
 #include "fp8.cuh"
 
@@ -19,6 +20,10 @@ template <u32 DIM> constexpr u32 ATOM_STRIDE = 8 * DIM * 2;
 template <u32 DIM> DEVICE u32 head_offset(u32 row, u32 chunk) {
     return row / 8 * ATOM_STRIDE<DIM> + chunk / 8 * 8 * LINE + row % 8 * LINE + (chunk % 8 ^ row % 8) * 16;
 }
+
+// Where a key has what a query has at `index`, and the reverse. The wide kernel gives a thread 8 neighbouring channels
+// of a query, and the tensor cores take those for every fourth pair of 32.
+DEVICE u32 key_index(u32 index) { return WIDE ? index & ~30 | (index & 6) << 2 | (index & 24) >> 2 : index; }
 
 // Where a token's scale lies in an FP8 page.
 template <u32 DIM> DEVICE u32 scale_offset(u32 token) { return PAGE_TOKENS * DIM + token * sizeof(u32); }

@@ -11,11 +11,14 @@ DEVICE f32* residual_at(const Residual& residual, u32 token, u32 channel) {
 }
 
 // Writes four channels of the token `below` rows (a multiple of 8) under `token`, and returns their sum of squares.
-DEVICE u64 write_residual(bool live, const Residual& residual, u32 token, u32 below, u32 channel, float4 value) {
+DEVICE u64 write_residual(bool live, const Residual& residual, u32 token, u32 below, u32 channel, float4 value, float4 gain) {
     store_if(live, residual_at(residual, token, channel) + below * 16, value);
-    store_if(live, at(residual.normed, token, channel * 2) + below * LINE,
-             pack_bf16(value * constant<float4>(residual.gain + channel)));
+    store_if(live, at(residual.normed, token, channel * 2) + below * LINE, pack_bf16(value * gain));
     return __float2ull_rn(live ? sum_of_squares(value) * SQUARE_SCALE : 0);
+}
+
+DEVICE u64 write_residual(bool live, const Residual& residual, u32 token, u32 below, u32 channel, float4 value) {
+    return write_residual(live, residual, token, below, channel, value, constant<float4>(residual.gain + channel));
 }
 
 // Writes a token's whole row with the block. `value` gives four channels. Without a gain, no norm is folded in.

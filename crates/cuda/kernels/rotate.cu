@@ -7,7 +7,7 @@
 // A latent head may start with LEAD channels from an input of their own. Those are not rotated, and they alone are normed.
 //
 // Attention to a source runs it twice: once without queries, and once without KV heads.
-// Defined per variant: what pages.cuh needs, ROPE, LEAD, and PADDING (the channels that attention's result lacks of a plane).
+// Defined per variant: what pages.cuh needs, ROPE, LEAD, VALUE_NORM, and PADDING (the channels that attention's result lacks of a plane).
 #include "pages.cuh"
 
 constexpr u32 LANES = KEY_DIM < 256 ? KEY_DIM / 8 : 32;
@@ -46,24 +46,25 @@ DEVICE bool is_finite(const Chunk& it) { return sum_of_squares(it.low * 0 + it.h
 // The whole warp calls it.
 DEVICE void load_values(const RotateArgs& a, bool live, u32 token, u32 head, Chunk (&values)[VALUE_CHUNKS]) {
     f32 squares = 0;
+    Chunk gains[VALUE_CHUNKS];
     UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
         u32 pairs[4] = {};
+        float2 gain[4] = {};
         UNROLL for (u32 j = 0; j < 4; j++) {
             u32 channel = value_channel(chunk_index(i), j);
-            if (live && channel < a.value_width) pairs[j] = fresh<u32>(at(a.v, token, (head * a.value_width + channel) * 2));
+            if (!live || channel >= a.value_width) continue;
+            pairs[j] = fresh<u32>(at(a.v, token, (head * a.value_width + channel) * 2));
+            if (VALUE_NORM) gain[j] = constant<float2>(a.v_gain + channel);
         }
         values[i] = {unpack_bf16({pairs[0], pairs[1]}), unpack_bf16({pairs[2], pairs[3]})};
+        gains[i] = {{gain[0].x, gain[0].y, gain[1].x, gain[1].y}, {gain[2].x, gain[2].y, gain[3].x, gain[3].y}};
         squares += sum_of_squares(values[i].low) + sum_of_squares(values[i].high);
     }
-    if (!a.v_gain) return;
-    f32 inverse_rms = rsqrtf(across_lanes<LANES>(squares, Sum()) / a.value_width + a.eps);
-    UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
-        float2 gains[4] = {};
-        UNROLL for (u32 j = 0; j < 4; j++) {
-            if (u32 channel = value_channel(chunk_index(i), j); channel < a.value_width) gains[j] = constant<float2>(a.v_gain + channel);
+    if constexpr (VALUE_NORM) {
+        f32 inverse_rms = rsqrtf(across_lanes<LANES>(squares, Sum()) / a.value_width + a.eps);
+        UNROLL for (u32 i = 0; i < VALUE_CHUNKS; i++) {
+            values[i] = {values[i].low * inverse_rms * gains[i].low, values[i].high * inverse_rms * gains[i].high};
         }
-        values[i].low = values[i].low * inverse_rms * float4{gains[0].x, gains[0].y, gains[1].x, gains[1].y};
-        values[i].high = values[i].high * inverse_rms * float4{gains[2].x, gains[2].y, gains[3].x, gains[3].y};
     }
 }
 
@@ -83,8 +84,9 @@ DEVICE void move_faults_to_key(Chunk (&key)[KEY_CHUNKS], Chunk (&values)[VALUE_C
     }
 }
 
-// Stores a token's key or value, which is cut into runs of DIM channels. The whole warp calls it.
-template <u32 DIM, u32 RUNS, u32 COUNT> DEVICE void store(bool live, u8* to, u32 token, const Chunk (&chunks)[COUNT]) {
+// Stores a token's key, or its value in parts. The whole warp calls it.
+template <bool IS_KEY, u32 COUNT> DEVICE void store(bool live, u8* to, u32 token, const Chunk (&chunks)[COUNT]) {
+    constexpr u32 DIM = IS_KEY ? KEY_DIM : PART_DIM, RUNS = IS_KEY ? 1 : PARTS;
 #if KV_FP8
     f32 largest = 0;
     UNROLL for (const Chunk& it : chunks) largest = fmaxf(largest, fmaxf(largest_size(it.low), largest_size(it.high)));
@@ -102,7 +104,16 @@ template <u32 DIM, u32 RUNS, u32 COUNT> DEVICE void store(bool live, u8* to, u32
         *(uint2*)(page + token * DIM + chunk * 8) = {pack_fp8(chunks[i].low * inverse), pack_fp8(chunks[i].high * inverse)};
         if (chunk == 0) *(u32*)(page + scale_offset<DIM>(token)) = exponent << 23 | exponent << 7;
 #else
-        *(uint4*)(page + head_offset<DIM>(token, chunk)) = chunks[i].as_bf16();
+        const uint4 four = chunks[i].as_bf16();
+        if constexpr (WIDE && IS_KEY) {
+            const u32 pairs[4] = {four.x, four.y, four.z, four.w};
+            UNROLL for (u32 j = 0; j < 4; j++) {
+                const u32 index = key_index(8 * chunk + 2 * j);
+                *(u32*)(page + head_offset<DIM>(token, index / 8) + index % 8 * 2) = pairs[j];
+            }
+        } else {
+            *(uint4*)(page + head_offset<DIM>(token, chunk)) = four;
+        }
 #endif
     }
 }
@@ -120,7 +131,6 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
             gains[i] = {constant<float4>(gain + origin.low), constant<float4>(gain + origin.high)};
         }
     }
-    if (a.v_gain) prefetch(a.v_gain + min(threadIdx.x % LANES * 32, a.value_width - 1));
     u32 slot = live && is_key ? a.tokens[token].slot : 0;
     await_inputs(a.stamp);
 
@@ -152,8 +162,8 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     move_faults_to_key(x, values);
 
     u8* page = keys_at(a.kv, slot / PAGE_TOKENS, head);
-    store<KEY_DIM, 1>(live && is_key, page, slot % PAGE_TOKENS, x);
-    if constexpr (!LATENT) store<PART_DIM, PARTS>(live && is_key, page + values_offset(0), slot % PAGE_TOKENS, values);
+    store<true>(live && is_key, page, slot % PAGE_TOKENS, x);
+    if constexpr (!LATENT) store<false>(live && is_key, page + values_offset(0), slot % PAGE_TOKENS, values);
     if (!live || is_key) return;
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
         uint4* query = (uint4*)(a.queries + ((u64)token * a.heads + head) * KEY_DIM * 2);

@@ -17,7 +17,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
     const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
-    u32 row = a.history ? stored_channel(fresh<u32>(a.history + (u64)place.row * a.context + place.position)) : token;
+    u32 row = a.history ? table_row(a.given, a.history, a.context, place, token) : token;
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
         a.squares[(u64)norm * a.residual.normed.rows + token] = 0;
     }
@@ -30,7 +30,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
         a.cos_sin[token * 2 * a.pairs + a.pairs + pair] = sin * scale;
     }
     __syncthreads();
-    bool is_given = a.given.width == a.unpadded && has_vectors(a.given, token);
+    bool is_given = a.takes_vectors && has_vectors(a.given, token);
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
                                 : unpack_bf16(fresh<uint2>(at(a.table, row, channel * 2)));

@@ -20,6 +20,11 @@ template <Form A, Form B> DEVICE Row join(const Operand& a, const Operand& b, u3
     return row < end ? load<A>(a, row) : load<B>(b, b.starts[item] + row - end);
 }
 
+// Unlike fminf and fmaxf, it keeps a NaN.
+DEVICE Row clamp(const Row& x, float2 bounds) {
+    return ROW(x.at[i] < bounds.x ? bounds.x : x.at[i] > bounds.y ? bounds.y : x.at[i]);
+}
+
 DEVICE Row scaled(const Row& x, f32 factor) { return ROW(x.at[i] * factor); }
 
 // The one value of a row.

@@ -145,9 +145,10 @@ struct Slab {
             u32 lower = permute(IQ4_LEVELS_0, IQ4_LEVELS_1, within), upper = permute(IQ4_LEVELS_2, IQ4_LEVELS_3, within);
             return permute(permute(lower, upper, between), 0, pair % 2 ? 0x4341 : 0x4240);
         } else if constexpr (CODES == FP4_CODES) {
-            // One multiplication makes two copies of a code: one gives the sign, and the other the rest.
-            u32 at = pair % 2 * 4;
-            return field<4>(0, half, pair, at) * (0x1040 >> at) & 0x81c081c0;
+            // A sign belongs in bit 15, and the other three in bits 6 to 8. Three of a word's pairs are one move from there.
+            u32 word = of_row(fields[pair / 4], half);
+            if (pair % 4 == 3) return word << 2 & 0x80c080c0 | word >> 6 & 0x01000100;
+            return (pair % 4 == 0 ? word : pair % 4 == 1 ? __funnelshift_r(word, word, 4) : word << 6) & 0x81c081c0;
         } else if constexpr (CODES == FP8_CODES) {
             return tiny_fp8_pair(of_row(fields[pair / 2], half), pair % 2, pair % 2 + 2);
         } else if constexpr (LOW_BITS == 8) {

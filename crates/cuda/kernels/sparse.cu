@@ -49,10 +49,10 @@ struct FullPage {
         const u8* from = keys_at(layer.kv, page, head);
         UNROLL for (u32 i = 0; i < PAGE_TOKENS * PAIRS; i++) {
             const u32 token = i / PAIRS, pair = i % PAIRS;
-            keys[token][pair] = stored_pair<KEY_DIM>(from, token, rotated_channel(layer, own_pair(2 * pair)));
+            keys[token][pair] = stored_pair<KEY_DIM>(from, token, key_index(rotated_channel(layer, own_pair(2 * pair))));
             if (!READS_VALUES) continue;
             const u32 channel = own_pair(2 * pair, VALUE_WIDTH), index = stored_channel(channel);
-            values[token][pair] = LATENT ? stored_pair<KEY_DIM>(from, token, channel)
+            values[token][pair] = LATENT ? stored_pair<KEY_DIM>(from, token, key_index(channel))
                                          : stored_pair<PART_DIM>(from + values_offset(index / PART_DIM), token, index % PART_DIM);
         }
         fields = fields_at(layer, page, head);
@@ -301,7 +301,7 @@ DEVICE f32 kept_mass(const Query& query) {
             const u8* page = keys_at(query.a.layer.kv, query.pages()[key / PAGE_TOKENS], query.head);
             f32 score = 0;
             UNROLL_4 for (u32 i = 0; i < WIDTH; i += 2) {
-                u32 q = fresh<u32>(query.q(h) + 2 * i), k = stored_pair<KEY_DIM>(page, key % PAGE_TOKENS, i);
+                u32 q = fresh<u32>(query.q(h) + 2 * i), k = stored_pair<KEY_DIM>(page, key % PAGE_TOKENS, key_index(i));
                 score += low_bf16(q) * low_bf16(k) + high_bf16(q) * high_bf16(k);
             }
             f32 new_top = fmaxf(top, score * query.a.scale_log2), shrink = power_of_2(top - new_top);

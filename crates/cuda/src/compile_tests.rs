@@ -96,7 +96,7 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
 /// Each format once, while the epilogues and the heights of tiles take turns.
 fn packed_variants(target: Target) -> Vec<Variant> {
     let epilogues = EPILOGUES.into_iter().cycle();
-    let heights: &[u32] = if target.hopper { &[8, 256, 16, 64] } else { &[8, 64] };
+    let heights: &[u32] = if target.hopper { &[8, 256, 16, 64, 128] } else { &[8, 64] };
     let mut variants = vec![Variant::with("packed_rows.cu", SlabFormat::FP8.constants())];
     for ((weight, (epilogue, activation)), &height) in
         packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle())
@@ -111,6 +111,7 @@ fn packed_variants(target: Target) -> Vec<Variant> {
         ]);
         constants.extend([
             ("HALVES", halves),
+            ("ROUTED", u32::from(halves == 1)),
             ("PAIRED", u32::from(halves == 2 && height <= 16)),
             ("WARP_GROUPS", height.div_ceil(32)),
         ]);
@@ -126,11 +127,12 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
         let shape = program.attentions().last().unwrap();
         let mut options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
         launches.extend(decoder_launches(&program, &options, target));
-        if shape.head_dim >= 192 {
-            options.sparsity = Sparsity { policies: policies(&shape).unwrap(), dense_layers: Vec::new() };
-            options.kv = Precision::Fp8;
-            launches.extend(decoder_launches(&program, &options, target));
-        }
+        // All policies take minutes to compile for the widest heads.
+        let count = if shape.head_dim == shape.value_dim { usize::MAX } else { 2 };
+        let policies = policies(&shape).unwrap().into_iter().take(count).collect();
+        options.sparsity = Sparsity { policies, dense_layers: Vec::new() };
+        options.kv = Precision::Fp8;
+        launches.extend(decoder_launches(&program, &options, target));
     }
     for program in recurrent_decoders().iter().take(2).chain(&mixed_decoders()) {
         let options = Options::new(Batching::new(1, 1, 1), 4096, 1000);

@@ -211,6 +211,7 @@ impl Pass<'_, StepBatch<'_>> {
                 window: window(shape),
                 skipped: decoder.skipped(shape),
                 source: if shape.causal { 0 } else { decoder.source_len as u32 },
+                given: if shape.bidirectional_embeddings { scratch.given.tokens } else { Ptr::default() },
                 tile_tokens: layout.tile_tokens(),
                 group: layout.group as u32,
                 tile_queries: layout.tile_queries() as u32,
@@ -271,15 +272,16 @@ impl Pass<'_, StepBatch<'_>> {
             factor: step.factor,
             residual: self.residual(step.output),
             given: scratch.given,
+            takes_vectors: step.takes_vectors.into(),
             positions: step.positions,
             unpadded: width as u32,
             text_start: *text_start as u32,
             ..EmbedArgs::default()
         };
         if let (Some(rows), Operands::Packed(format)) = (step.unpacked, step.table.operands) {
-            let EmbedArgs { stamp, live, tokens, history, context, table, .. } = args;
+            let EmbedArgs { stamp, live, tokens, history, context, given, table, .. } = args;
             let (planes, to) = (step.table.planes() as u32, self.planes(rows));
-            let unpack = UnpackRowsArgs { stamp, live, tokens, history, context, table, planes, to };
+            let unpack = UnpackRowsArgs { stamp, live, tokens, history, context, given, table, planes, to };
             let variant = Variant::with("packed_rows.cu", format.constants());
             self.push(Launch::new(variant, "unpack_rows", self.batch.size.tokens, 256, unpack));
             args = EmbedArgs { stamp: self.stamp(), history: Ptr::default(), table: to, ..args };

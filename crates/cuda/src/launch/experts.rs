@@ -51,7 +51,7 @@ impl<B: Batch> Pass<'_, B> {
             Queued { tiles: plan[step.tiles].ptr(), tile_count: counts, row_count: counts.at(1), are_new: true };
         let width = plan[step.results].width.next_multiple_of(PLANE_CHANNELS) as u32;
 
-        let args = RouteArgs {
+        let route = RouteArgs {
             stamp: self.stamp(),
             live,
             logits: plan[step.logits].ptr(),
@@ -65,12 +65,11 @@ impl<B: Batch> Pass<'_, B> {
             record: if record.experts.is_null() { record.experts } else { record.experts.at(step.recorded) },
             record_width: record.width as u32,
         };
-        self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, args));
         let tile_m = |part: &ExpertStep| {
             let ExpertStep::Matmul(Matmul { matrix, .. }, _) = part else { return None };
             Some(MatmulShape::new(matrix, STORE_BF16, tokens, Some(step.routing)).routed_tile_m(plan.target))
         };
-        let args = GatherArgs {
+        let gather = GatherArgs {
             stamp: self.stamp(),
             live,
             queues,
@@ -82,7 +81,24 @@ impl<B: Batch> Pass<'_, B> {
             tile_count: queued.tile_count,
             row_count: queued.row_count,
         };
-        self.push(Launch::new(variant.clone(), "gather", tokens, 256, args));
+        if tokens <= FEW_TOKENS as usize {
+            self.push(Launch::new(
+                variant.clone(),
+                "dispatch",
+                tokens,
+                32 * FEW_TOKENS,
+                DispatchArgs { route, gather },
+            ));
+        } else {
+            self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, route));
+            self.push(Launch::new(
+                variant.clone(),
+                "gather",
+                tokens,
+                256,
+                GatherArgs { stamp: self.stamp(), ..gather },
+            ));
+        }
         for (index, part) in step.mlp.iter().enumerate() {
             self.expert_step(part, Queued { are_new: index == 0, ..queued }, &variant);
         }
@@ -96,7 +112,8 @@ impl<B: Batch> Pass<'_, B> {
             adds: step.adds.into(),
             residual: self.residual(step.output),
         };
-        self.push(Launch::new(variant, "combine", tokens, 512, args));
+        let launch = Launch::new(variant, "combine", 0, 32 * tokens.min(8) as u32, args);
+        self.push(Launch { grid: [tokens.div_ceil(8) as u32, width.div_ceil(128)], ..launch });
     }
 
     fn expert_step(&mut self, step: &ExpertStep, all: Queued, variant: &Variant) {

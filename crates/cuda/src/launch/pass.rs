@@ -132,6 +132,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         let width = shape.heads * shape.value_dim;
         let mut constants = layout.constants();
         constants.push(("ROPE", step.cos_sin.is_some().into()));
+        constants.push(("VALUE_NORM", (!step.gains[2].is_null()).into()));
         constants.push(("LEAD", step.order.lead as u32));
         constants.push(("PADDING", (width.next_multiple_of(PLANE_CHANNELS) - width) as u32));
         let heads = self.batch.rows(step.origin) * (args.heads + args.kv.heads) as usize;
@@ -151,6 +152,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         };
         let layout = plan.head_layout(shape);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
+        let mut constants = layout.constants();
         let (file, threads, shared_bytes) = match layout.kernel {
             AttentionKernel::Hopper => {
                 // The queries, the total over spans in f32, and the stages of keys and values.
@@ -159,9 +161,12 @@ impl<'a, B: Batch> Pass<'a, B> {
                 let total_row = if layout.part_dim() <= SHARED_TOTAL_DIM as usize { 2 * value_row } else { 0 };
                 ("attention_hopper.cu", 384, BARRIER_BYTES + BLOCK_KEYS * (key_row + total_row) + ring)
             }
-            // The queries, and two slots.
             AttentionKernel::Wide => {
-                ("attention_wide.cu", 384, BARRIER_BYTES + HANDOVER_BYTES + 3 * WIDE_TILE * key_row)
+                let unheld_row = key_row.saturating_sub(2 * HELD_QUERY_DIM);
+                let (others, slot) = (BARRIER_BYTES + HANDOVER_BYTES + WIDE_TILE * unheld_row, WIDE_TILE * key_row);
+                let slots = ((plan.target.shared_bytes - others) / slot).min(3);
+                constants.push(("SLOTS", slots));
+                ("attention_wide.cu", 512, others + slots * slot)
             }
             AttentionKernel::Plain => {
                 let keys = if layout.key_dim > WIDEST_NARROW_KEY { 32 } else { 64 };
@@ -171,7 +176,7 @@ impl<'a, B: Batch> Pass<'a, B> {
                 ("attention_plain.cu", 256, keys * (2 * stored + widened))
             }
         };
-        let variant = Variant::with(file, layout.constants());
+        let variant = Variant::with(file, constants);
         let launch = Launch::new(variant, "attention", plan.target.multiprocessors as usize, threads, args);
         self.push(Launch { shared_bytes, ..launch });
     }

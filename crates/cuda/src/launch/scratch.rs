@@ -116,7 +116,13 @@ impl Scratch {
         if options.embeddings {
             let width = needs.embedding_width;
             let values = arena.take(needs.embedding_parts * tokens * width);
-            given = Given { tokens: arena.take(tokens), values, width: width as u32, capacity: tokens as u32 };
+            given = Given {
+                tokens: arena.take(tokens),
+                values,
+                width: width as u32,
+                capacity: tokens as u32,
+                placeholder: options.placeholder,
+            };
         }
         let stamps = |phase| -> usize {
             let parts = |step: &Step| if let Step::Experts(experts) = step { 1 + experts.mlp.len() } else { 1 };

@@ -32,6 +32,7 @@ pub struct HeadLayout {
     /// Query heads for each KV head.
     pub group: usize,
     pub is_latent: bool,
+    pub is_bidirectional: bool,
     pub is_fp8: bool,
     pub kernel: AttentionKernel,
 }
@@ -57,6 +58,7 @@ impl HeadLayout {
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
             is_latent: shape.is_latent,
+            is_bidirectional: shape.bidirectional_embeddings,
             is_fp8,
             kernel,
         }
@@ -134,6 +136,7 @@ impl HeadLayout {
             ("GROUP", self.group as u32),
             ("KV_FP8", self.is_fp8.into()),
             ("LATENT", self.is_latent.into()),
+            ("BIDIRECTIONAL", self.is_bidirectional.into()),
             ("WIDE", (self.kernel == AttentionKernel::Wide).into()),
         ]
     }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokmill_program::{Op, Value, Weight};
+use tokmill_program::{Op, Value};
 
 use super::buffer::{BufferId, Form};
 use super::builder::Builder;
 use super::matrices::{Matrix, Operands};
-use super::node::{Addend, Epilogue};
+use super::node::{Addend, Epilogue, Lookup};
 use super::parts::{Linear, Parts, alone, stacked};
 use super::steps::{Conv, Embed, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step};
 use crate::abi::Ptr;
@@ -41,15 +41,8 @@ impl Matmuls {
         Self { tables: HashMap::new(), squares, norms: 0, experts: 0 }
     }
 
-    pub fn embed(
-        &mut self,
-        b: &mut Builder,
-        value: Value,
-        table: &Weight,
-        factor: f32,
-        positions: Option<&Weight>,
-        norm: Option<Value>,
-    ) {
+    pub fn embed(&mut self, b: &mut Builder, value: Value, Lookup { op, factor, positions, norm }: Lookup) {
+        let Op::Embed { table } = &b.program[op] else { unreachable!("the node is of an embedding") };
         let copies = vec![alone(Linear::unbiased(table))];
         // Only a matmul can put reordered channels back.
         let place = || if table.format.order().is_some() { b.placer.bf16(copies) } else { b.placer.as_stored(copies) };
@@ -59,7 +52,8 @@ impl Matmuls {
         let unpacked = is_packed.then(|| b.buffer(Form::Planes, b.rows_of(value), table.inputs));
         let values = b.result(value, Form::Residual);
         let output = self.residual_output(b, values, norm);
-        b.push(value, Step::Embed(Embed { table, unpacked, factor, positions, output }));
+        let takes_vectors = b.program.origin(op) == op;
+        b.push(value, Step::Embed(Embed { table, takes_vectors, unpacked, factor, positions, output }));
     }
 
     /// `in_place` is as in [`Residual`], if the epilogue adds to one.

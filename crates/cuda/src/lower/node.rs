@@ -11,12 +11,7 @@ use super::parts::{GateAndUp, Linear};
 pub enum Node<'p> {
     /// The op by itself. Row-wise ops then join chains.
     Alone,
-    Embed {
-        table: &'p Weight,
-        factor: f32,
-        positions: Option<&'p Weight>,
-        norm: Option<Value>,
-    },
+    Embed(Lookup<'p>),
     Matmul {
         x: Value,
         epilogue: Epilogue<'p>,
@@ -36,6 +31,16 @@ pub enum Node<'p> {
         x: Value,
         selects: bool,
     },
+}
+
+/// An `Embed` op, times a factor, plus any learned positions.
+#[derive(Clone, Copy)]
+pub struct Lookup<'p> {
+    pub op: Value,
+    pub factor: f32,
+    pub positions: Option<&'p Weight>,
+    /// The norm of that which the node folds in.
+    pub norm: Option<Value>,
 }
 
 pub enum Epilogue<'p> {

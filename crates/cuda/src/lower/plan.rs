@@ -221,9 +221,7 @@ impl Lowering<'_> {
         let residual = |addend: Addend| Residual { addend, in_place: is_last_read(addend.to) };
         match *node {
             Node::Alone => return self.lower_op(value),
-            Node::Embed { table, factor, positions, norm } => {
-                self.matmuls.embed(b, value, table, factor, positions, norm)
-            }
+            Node::Embed(lookup) => self.matmuls.embed(b, value, lookup),
             Node::Matmul { x, ref epilogue } => {
                 let in_place = matches!(*epilogue, Epilogue::Residual(_, addend) if is_last_read(addend.to));
                 self.matmuls.linear(b, value, x, epilogue, in_place);
@@ -253,6 +251,7 @@ impl Lowering<'_> {
             Op::Add { .. } => b.elementwise(value, |x| x.join(" + ")),
             Op::Mul { .. } => b.elementwise(value, |x| x.join(" * ")),
             Op::Scale { factor, .. } => b.elementwise(value, |x| format!("{} * {factor:e}f", x[0])),
+            Op::Clamp { x, ref bounds } => b.clamp(value, x, bounds),
             Op::Positions { x, ref table } => b.positions(value, x, table),
             Op::ScaleRows { x, by } => b.scale_rows(value, x, by),
             Op::GatedDelta { qkv, decay, strength, ref rule } => {

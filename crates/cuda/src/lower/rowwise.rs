@@ -60,6 +60,14 @@ impl Builder<'_> {
         Ok(())
     }
 
+    pub fn clamp(&mut self, value: Value, x: Value, bounds: &Weight) {
+        self.open_chain(value, None, &[]);
+        let bounds = self.placer.table(bounds);
+        let bounds = self.chain().operand(Source::Weight(bounds));
+        let expression = format!("clamp({}, constant<float2>({bounds}.plain))", self.read(x));
+        self.define(value, expression);
+    }
+
     pub fn positions(&mut self, value: Value, x: Value, table: &Weight) {
         self.open_chain(value, None, &[]);
         let expression = format!("ROW({}.at[i] + {}.at[i])", self.read(x), self.weight(table, "WEIGHT", "position"));

@@ -9,7 +9,7 @@
 //!
 //! | Section | Layout |
 //! |---|---|
-//! | The codes' low bits, then their high bits | `[word][lane]`. A word has the first codes of some pairs in its lower half, and their second codes in its upper half |
+//! | The codes' low bits, then their high bits | `[word][lane]`. A word has the first codes of some pairs in its lower half, and their second codes in its upper half. FP4's bits lie where the fewest instructions get them out |
 //! | A codebook's indices, where the codes are only signs | `[word][lane / 2]`, a byte for each pair. Then `[lane / 2]` of 16 ninth bits |
 //! | Factors | `[lane]`, as bit fields. Lane `4g + q` has those of the slab's run `q` |
 //! | Scales, then zero points or offsets | `[block][g]`. A block longer than a slab has them in each of its slabs |

@@ -195,6 +195,8 @@ pub struct Attend {
 
 pub struct Embed {
     pub table: Matrix,
+    /// It gives the vectors that stand in for tokens. Other tables have a placeholder's row there.
+    pub takes_vectors: bool,
     /// If the table is packed: the tokens' rows of it.
     pub unpacked: Option<BufferId>,
     pub factor: f32,

@@ -141,6 +141,9 @@ impl Packer {
 
     fn put_codes(&self, place: &mut Place, codes: &[u8; RUN]) {
         let pairs = std::array::from_fn(|at| u32::from(codes[2 * at]) | u32::from(codes[2 * at + 1]) << 16);
+        if self.format.scheme.codes == Codes::Fp4 {
+            return place.put_fp4(&pairs);
+        }
         if self.indices.is_empty() {
             let [low, high] = self.fields;
             place.put_field(low, 0, &pairs, 0);
@@ -186,6 +189,16 @@ impl Place<'_> {
         }
         if wide >> 32 != 0 {
             self.slab[bit / 32 + 1] |= (wide >> 32) as u32;
+        }
+    }
+
+    /// The inverse of `codes` in `slab.cuh`.
+    fn put_fp4(&mut self, pairs: &[u32; RUN / 2]) {
+        for q in 0..4 {
+            let in_bf16 = |pair: u32| (pair & 0x0008_0008) << 12 | (pair & 0x0007_0007) << 6;
+            let [a, b, c, d] = [0, 1, 2, 3].map(|at| in_bf16(pairs[4 * at + q]));
+            let word = a | b.rotate_left(4) | c >> 6 | (d & 0x80c0_80c0) >> 2 | (d & 0x0100_0100) << 6;
+            self.slab[(self.run * 32 + 4 * self.g + q) * 2 + self.half] = word;
         }
     }
 

@@ -29,7 +29,7 @@ fn unpacked(weight: &Weight) -> Vec<Vec<f32>> {
     stream.upload(tokens, &Vec::from_iter(places)).unwrap();
     stream.upload(history, &Vec::from_iter(0..=ROWS as u32)).unwrap();
     let (stamp, live) = (Ptr::new(part(4)), history.at(ROWS));
-    let args = UnpackRowsArgs { stamp, live, tokens, history, context: 0, table, planes: planes as u32, to };
+    let args = UnpackRowsArgs { stamp, live, tokens, history, table, planes: planes as u32, to, ..Default::default() };
     let launch = || Launch::new(Variant::with("packed_rows.cu", format.constants()), "unpack_rows", ROWS, 256, args);
     let kernels = Kernels::load(gpu, target, [launch()]).unwrap();
     kernels.run(&stream, &[launch()]).unwrap();

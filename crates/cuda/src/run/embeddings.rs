@@ -41,9 +41,13 @@ pub fn write(spans: &[RowSpan], rows: &[HostRow], scratch: &Scratch, writer: &mu
             let to = values.at((part * capacity + tokens.len()) * width);
             write_vectors(row, part, positions.clone(), (to, width), writer)?;
         }
-        tokens.extend(positions.map(|position| GivenToken {
-            has_vectors: row.embeddings.iter().any(|embedding| embedding.positions.contains(&position)).into(),
-            lags: row.coordinates.of(position).map(|coordinate| (position - coordinate) as u32),
+        tokens.extend(positions.map(|position| {
+            let own = row.embeddings.iter().find(|embedding| embedding.positions.contains(&position));
+            GivenToken {
+                has_vectors: own.is_some().into(),
+                ahead: own.map_or(0, |embedding| embedding.positions.end - position - 1) as u32,
+                lags: row.coordinates.of(position).map(|coordinate| (position - coordinate) as u32),
+            }
         }));
     }
     writer.write(scratch.given.tokens, &tokens)

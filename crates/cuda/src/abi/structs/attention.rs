@@ -7,8 +7,10 @@ shared! {
     const ATTENTION_RING_BYTES = 128 << 10;
     /// The queries, and the keys, in a tile of Hopper's kernel for wide heads. Changes the bits.
     const WIDE_TILE = 64;
-    /// What its first warpgroup hands to the second: a tile of weights, and four floats from each thread.
+    /// What its first warpgroup hands to the next two: a tile of weights, and four floats from each thread.
     const HANDOVER_BYTES = WIDE_TILE * WIDE_TILE * 2 + 128 * 16;
+    /// The most channels of its queries that fit that warpgroup's registers.
+    const HELD_QUERY_DIM = 384;
     /// Attention items start at multiples of this.
     const BLOCK_KEYS = 128;
     /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
@@ -82,7 +84,9 @@ shared! {
 
     /// A token of the step, as attention sees it.
     struct Member {
+        /// That of the last key that it sees, which is `ahead` of its own.
         position: u32,
+        ahead: u32,
         /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
         first_slot: u32,
         cut: u32,
@@ -103,6 +107,8 @@ shared! {
         skipped: u32,
         /// Unless it is 0, every query sees this many keys.
         source: u32,
+        /// If present, tokens see the later ones of their embeddings.
+        given: Ptr<GivenToken>,
         tile_tokens: u32,
         /// The queries that a token has for each KV head, and the most in an item.
         group: u32,

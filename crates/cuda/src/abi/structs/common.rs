@@ -34,7 +34,9 @@ shared! {
     }
 
     /// Whether vectors stand in for a token, and how far each of its coordinates in an M-RoPE is behind its position.
-    struct GivenToken { has_vectors: u32, lags: [u32; 3] }
+    /// `ahead` counts the later tokens of its embedding.
+    struct GivenToken { has_vectors: u32, ahead: u32, lags: [u32; 3] }
     /// For each token of a pass, that and its vectors: `[part][token][channel]`, with room for `capacity` tokens.
-    struct Given { tokens: Ptr<GivenToken>, values: Ptr<f32>, width: u32, capacity: u32 }
+    /// Where a table does not take the vectors, it has the row of the `placeholder` token.
+    struct Given { tokens: Ptr<GivenToken>, values: Ptr<f32>, width: u32, capacity: u32, placeholder: u32 }
 }

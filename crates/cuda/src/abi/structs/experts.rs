@@ -3,6 +3,8 @@
 use super::*;
 
 shared! {
+    /// The most that `dispatch` takes. Each one more is routed once more for every other.
+    const FEW_TOKENS = 16;
     ---
     struct Choice {
         expert: u32,
@@ -46,6 +48,8 @@ shared! {
         tile_count: Ptr<u32>,
         row_count: Ptr<u32>,
     }
+
+    struct DispatchArgs { route: RouteArgs, gather: GatherArgs }
 
     struct ChooseTilesArgs {
         stamp: Ptr<u64>,

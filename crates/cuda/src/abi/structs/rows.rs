@@ -47,6 +47,7 @@ shared! {
         /// For each token, its cosines and then its sines.
         cos_sin: Ptr<f32>,
         given: Given,
+        takes_vectors: u32,
         /// If present, a row of `unpadded` to add for each position from `text_start` on.
         positions: Ptr<f32>,
         unpadded: u32,
@@ -59,6 +60,7 @@ shared! {
         tokens: Ptr<Token>,
         history: Ptr<u32>,
         context: u32,
+        given: Given,
         table: Planes,
         planes: u32,
         to: Planes,

@@ -158,6 +158,7 @@ pub fn launch(t: &Tiling, shape: &MatmulShape, format: SlabFormat, target: Targe
     ];
     constants.extend(format.constants());
     let launch = if target.hopper {
+        constants.push(("ROUTED", shape.routed.into()));
         let threads = 2 * tile_n + if tile_m > 128 { 128 } else { 32 };
         let launch = Launch::new(Variant::with("packed_hopper.cu", constants), "gemm", blocks as usize, threads, args);
         Launch { cluster: sides * t.cluster(), ..launch }

@@ -11,7 +11,7 @@ use tokmill_runtime::Fusion;
 
 pub use self::experts::MOST_CHOICES;
 use super::activation::OutputActivation;
-use super::node::{Addend, Epilogue, Heads, Mixture, Node, Rotation};
+use super::node::{Addend, Epilogue, Heads, Lookup, Mixture, Node, Rotation};
 use super::parts::{GateAndUp, Linear, pack_alike};
 
 /// More channels in one matmul of projections would keep many results waiting for their readers.
@@ -53,7 +53,7 @@ impl<'p> Rules<'p> {
 
     pub fn unfused(&self, value: Value) -> Node<'p> {
         match self.program[value] {
-            Op::Embed { ref table } => Node::Embed { table, factor: 1.0, positions: None, norm: None },
+            Op::Embed { .. } => Node::Embed(Lookup { op: value, factor: 1.0, positions: None, norm: None }),
             Op::Linear { x, ref weight, ref bias } => {
                 let linear = Linear { weight, bias: bias.as_ref() };
                 let in_bf16 = Epilogue::Bf16(GateAndUp::ungated(linear), OutputActivation::default());
@@ -118,8 +118,8 @@ impl<'p> Rules<'p> {
         if let Op::Scale { x, factor: own } = self.program[inner] {
             (inner, factor) = (self.private(x)?, own);
         }
-        let Op::Embed { table } = &self.program[inner] else { return None };
-        Some(Node::Embed { table, factor, positions, norm: self.norm_to_fold(value) })
+        let Op::Embed { .. } = self.program[inner] else { return None };
+        Some(Node::Embed(Lookup { op: inner, factor, positions, norm: self.norm_to_fold(value) }))
     }
 
     /// An `Add` of a `Linear` or of `Experts`, and their `Scale`.
@@ -190,7 +190,7 @@ impl<'p> Rules<'p> {
         let Op::Norm { x, .. } = self.program[value] else { return None };
         let (x, selects) = if let Op::Select { x } = self.program[x] { (x, true) } else { (x, false) };
         let norm = match self.node(x) {
-            Node::Embed { norm, .. } => norm,
+            Node::Embed(lookup) => lookup.norm,
             Node::Experts { addend: Some(addend), .. } => addend.norm,
             Node::Matmul { epilogue: Epilogue::Residual(_, addend), .. } => addend.norm,
             _ => None,
@@ -242,7 +242,7 @@ impl<'p> Rules<'p> {
                 self.program[value].inputs().into_iter().rev().collect()
             }
             Node::Alone => self.program[value].inputs(),
-            Node::Embed { .. } => Vec::new(),
+            Node::Embed(_) => Vec::new(),
             Node::Matmul { x, epilogue: Epilogue::Residual(_, addend) } => vec![addend.to, x],
             Node::Matmul { x, .. } | Node::CausalConv { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
             Node::Experts { mixture: Mixture { op, shared }, addend } => {
