@@ -1,24 +1,20 @@
 // Paged causal attention on Hopper, for latent keys and those of more than 256 channels.
 //
 // An item is up to WIDE_TILE queries, and takes as many keys at a time. One warp copies blocks of keys, and of values unless
-// they are latent, into a ring of SLOTS. The first warpgroup turns scores into weights. It keeps as much of the queries as
-// fits in its registers, where the tensor cores read them fastest. It hands the weights to two more warpgroups, each of which
-// sums half of the values' channels. attention.cuh has the order of the sums.
+// they are latent, into a ring of SLOTS, each of which holds PIECE_DIM channels of a block. The first warpgroup turns scores
+// into weights. It keeps as much of the queries as fits in its registers, where the tensor cores read them fastest. It hands
+// the weights to two more warpgroups, each of which sums half of the values' channels. attention.cuh has the order of the sums.
 //
-// Defined per variant: what attention.cuh needs, and SLOTS.
+// Defined per variant: what attention.cuh needs, PIECE_DIM, SLOTS, and Q_LEAD, the channels of a query that `q_lead` has.
 #include "attention.cuh"
 #include "hopper.cuh"
 
 static_assert(PARTS == 2 && !KV_FP8);
-constexpr u32 PAGES = WIDE_TILE / PAGE_TOKENS, SLOT_BYTES = PAGES * PAGE_BYTES<KEY_DIM>;
-// From 8 values to the next 8, and from the first part of a value to the second.
-constexpr u32 VALUE_STRIDE = ATOM_STRIDE<LATENT ? KEY_DIM : PART_DIM>;
-constexpr u32 PART_STRIDE = LATENT ? ATOM_STRIDE<PART_DIM> : PAGES * PART_BYTES;
+constexpr u32 KEY_PIECES = KEY_DIM / PIECE_DIM, VALUE_PIECES = LATENT ? 0 : VALUE_DIM / PIECE_DIM;
+constexpr u32 PIECE_STRIDE = ATOM_STRIDE<PIECE_DIM>, SLOT_BYTES = WIDE_TILE / 8 * PIECE_STRIDE;
+static_assert(SLOTS >= KEY_PIECES + (LATENT ? KEY_PIECES : VALUE_PIECES));
 // A query's channels in registers, and those after them in shared memory.
 constexpr u32 HELD_DIM = KEY_DIM < HELD_QUERY_DIM ? KEY_DIM : HELD_QUERY_DIM, REST_DIM = KEY_DIM - HELD_DIM;
-// Two slots cannot hide a whole load, so latent keys then arrive in pieces of channels, and each is scored as it lands.
-constexpr u32 PIECES = LATENT && SLOTS == 2 ? 3 : 1, PIECE_DIM = KEY_DIM / PIECES;
-static_assert(PIECE_DIM % 64 == 0);
 
 extern __shared__ __align__(1024) u8 memory[];
 
@@ -31,43 +27,48 @@ DEVICE u32 slot(u32 index) { return shared(FIRST_SLOT + index * SLOT_BYTES); }
 // A thread's largest scores and sums so far.
 DEVICE float4& statistics() { return ((float4*)(memory + STATISTICS))[threadIdx.x % 128]; }
 
-// A block's weights are written, and then used.
+// A block's weights are written, and then used. With latent keys, they wait in between until the next block is scored, so
+// that they have the tensor cores during its softmax. Other keys are bound by their loads, and free their slots sooner.
 DEVICE u32 written() { return shared(0); }
-DEVICE u32 used() { return shared(8); }
-DEVICE u32 empty(u32 index) { return shared(16 + 32 * index); }
-DEVICE u32 full(u32 index, u32 piece = 0) { return empty(index) + 8 + 8 * piece; }
+DEVICE u32 released() { return shared(8); }
+DEVICE u32 used() { return shared(16); }
+DEVICE u32 full(u32 index) { return shared(24 + 16 * index); }
+DEVICE u32 empty(u32 index) { return full(index) + 8; }
+
+DEVICE Ring later(Ring ring, u32 slots) {
+    const bool wraps = ring.stage + slots >= SLOTS;
+    return {ring.stage + slots - (wraps ? SLOTS : 0), ring.parity ^ wraps};
+}
 
 DEVICE void load_pages(const AttentionArgs& a) {
+    // A piece is contiguous only within 8 keys, so a lane copies those.
+    const u32 first_own = lane_id() * 8 % WIDE_TILE, is_lower = lane_id() % 2;
     Ring ring;
-    // Lane i brings the i-th `bytes` of the slot, or each piece of them.
-    auto fill = [&](const u8* from, u32 copies, u32 bytes, u64 policy) {
-        barrier_wait(empty(ring.stage), ring.parity ^ 1);
-        ROLLED for (u32 piece = 0; piece < PIECES; piece++) {
-            const u32 barrier = full(ring.stage, piece), offset = piece * (bytes / PIECES);
-            if (lane_id() == 0) barrier_expect(barrier, copies * bytes / PIECES);
+    auto fill = [&](const u8* from, u32 pieces, u64 policy) {
+        ROLLED for (; pieces > 0; pieces--, from += PIECE_STRIDE, ring.advance(SLOTS)) {
+            barrier_wait(empty(ring.stage), ring.parity ^ 1);
+            if (lane_id() == 0) barrier_expect(full(ring.stage), SLOT_BYTES);
             __syncwarp();
-            if (lane_id() < copies) bulk_copy(slot(ring.stage) + lane_id() * bytes + offset, from + offset, bytes / PIECES, barrier, policy);
+            if (lane_id() < WIDE_TILE / 8) bulk_copy(slot(ring.stage) + lane_id() * PIECE_STRIDE, from, PIECE_STRIDE, full(ring.stage), policy);
             __syncwarp();
         }
-        ring.advance(SLOTS);
     };
-    // A piece is contiguous only within 8 keys.
-    constexpr u32 PAGE_COPIES = PIECES > 1 ? PAGE_TOKENS / 8 : 1, COPY_BYTES = PAGE_BYTES<KEY_DIM> / PAGE_COPIES;
-    const u32 place = lane_id() / PAGE_COPIES % PAGES;
     for (Deal deal(a); deal.next();) {
         const u32 end_key = deal.item->end_key, settled = deal.item->settled;
         const u64 policy = cache_policy(deal.item->members == 1 && GROUP <= WIDE_TILE);
         const u32* pages = deal.pages();
         // The last page stands in for missing ones, whose weights are zero.
-        auto page_at = [&](u32 key) { return fresh<u32>(pages + min(key / PAGE_TOKENS + place, (end_key - 1) / PAGE_TOKENS)); };
+        auto page_at = [&](u32 key) { return fresh<u32>(pages + min(key + first_own, end_key - 1) / PAGE_TOKENS); };
         if (deal.item->chosen) await_inputs();
         u32 page = page_at(deal.item->first_key);
         for (u32 key = deal.item->first_key; key < end_key; key += WIDE_TILE) {
             const u8* from = keys_at(a.kv, page, deal.kv_head);
             page = page_at(key + WIDE_TILE);
             if (key + WIDE_TILE > settled) await_inputs();
-            fill(from + lane_id() % PAGE_COPIES * COPY_BYTES, PAGES * PAGE_COPIES, COPY_BYTES, policy);
-            if constexpr (!LATENT) fill(from + values_offset(lane_id() / PAGES), PARTS * PAGES, PART_BYTES, policy);
+            fill(from + is_lower * ATOM_STRIDE<KEY_DIM>, KEY_PIECES, policy);
+            UNROLL for (int part = 0; part < (LATENT ? 0 : (int)PARTS); part++) {
+                fill(from + values_offset(part) + is_lower * ATOM_STRIDE<PART_DIM>, VALUE_PIECES / PARTS, policy);
+            }
         }
     }
 }
@@ -80,11 +81,15 @@ template <u32 DIM> DEVICE u32 fragment_offset(u32 step) {
 // See `key_index` for their order.
 DEVICE void load_queries(const Queries& queries, u32 (&q)[HELD_DIM / 4]) {
     const Deal& deal = queries.deal;
-    auto row = [&](u32 half) { return (const uint4*)(deal.a.q + deal.q_offset(min(queries.query(half), deal.queries() - 1))); };
-    const uint4* rows[2] = {row(0) + lane_id() % 4, row(1) + lane_id() % 4};
+    const u32 own[2] = {min(queries.query(0), deal.queries() - 1), min(queries.query(1), deal.queries() - 1)};
+    auto place = [&](u32 query, u32 channel) {
+        const u32 byte = 2 * channel + 16 * (lane_id() % 4);
+        if ((int)channel >= Q_LEAD) return deal.a.q + deal.q_offset(query) + byte;
+        return at(deal.a.q_lead, deal.token(query), byte % LINE) + (u64)(deal.head(query) * (Q_LEAD / 64) + channel / 64) * (deal.a.q_lead.rows * LINE);
+    };
     auto load = [&](u32* to, u32 first_channel, u32 channels) {
         UNROLL for (u32 i = 0; i < channels / 16; i++) {
-            const uint4 four = fresh<uint4>(rows[i % 2] + first_channel / 8 + i / 2 * 4);
+            const uint4 four = fresh<uint4>(place(own[i % 2], first_channel + i / 2 * 32));
             u32* first = to + i / 2 * 8 + i % 2;
             first[0] = four.x, first[2] = four.y, first[4] = four.z, first[6] = four.w;
         }
@@ -100,21 +105,22 @@ DEVICE void load_queries(const Queries& queries, u32 (&q)[HELD_DIM / 4]) {
     pin(q);
 }
 
-DEVICE void score(f32 (&scores)[WIDE_TILE / 2], const u32 (&q)[HELD_DIM / 4], Ring keys) {
-    const u64 k = operand(slot(keys.stage), ATOM_STRIDE<KEY_DIM>), rest = operand(shared(Q_REST), ATOM_STRIDE<REST_DIM>);
+DEVICE void start_scores(f32 (&scores)[WIDE_TILE / 2], const u32 (&q)[HELD_DIM / 4], Ring first) {
+    auto from = [](u32 channel) { return head_offset<KEY_DIM>(0, channel / 8) / 16; };
+    const u64 rest = operand(shared(Q_REST), ATOM_STRIDE<REST_DIM>);
     pin(scores);
-    UNROLL for (u32 piece = 0; piece < PIECES; piece++) {
-        barrier_wait(full(keys.stage, piece), keys.parity);
+    UNROLL for (u32 piece = 0; piece < KEY_PIECES; piece++) {
+        const Ring keys = later(first, piece);
+        const u64 k = operand(slot(keys.stage), PIECE_STRIDE);
+        barrier_wait(full(keys.stage), keys.parity);
         wgmma_fence();
-        UNROLL for (u32 channel = piece * PIECE_DIM; channel < (piece + 1) * PIECE_DIM; channel += 16) {
-            auto from = [](u32 channel) { return head_offset<KEY_DIM>(0, channel / 8) / 16; };
-            if (channel < HELD_DIM) wgmma_registers(scores, q + channel / 4, k + from(channel), channel > 0);
-            else wgmma_bf16(scores, rest + from(channel - HELD_DIM), k + from(channel), true);
+        UNROLL for (u32 within = 0; within < PIECE_DIM; within += 16) {
+            const u32 channel = piece * PIECE_DIM + within;
+            if (channel < HELD_DIM) wgmma_registers(scores, q + channel / 4, k + from(within), channel > 0);
+            else wgmma_bf16(scores, rest + from(channel - HELD_DIM), k + from(within), true);
         }
         wgmma_commit();
     }
-    wgmma_wait<0>();
-    pin(scores);
 }
 
 DEVICE void hand_over(const Queries& queries, const f32 (&scores)[WIDE_TILE / 2], u32 parity) {
@@ -143,42 +149,54 @@ DEVICE void weigh_keys(const AttentionArgs& a, u32 warp) {
         load_queries(queries, q);
         for (u32 key = first_key; key < end_key; key += WIDE_TILE, parity ^= 1) {
             f32 scores[WIDE_TILE / 2];
-            score(scores, q, ring);
-            // For the eight warps that free other slots.
-            if (!LATENT && lane_id() < 2) barrier_arrive(empty(ring.stage));
-            UNROLL for (u32 slots = LATENT ? 1 : 2; slots > 0; slots--) ring.advance(SLOTS);
+            start_scores(scores, q, ring);
+            if (LATENT && key > first_key) warp_arrive(released());
+            wgmma_wait<0>();
+            pin(scores);
+            // Each warp stands for two of those that free other slots.
+            if (!LATENT && lane_id() < 2 * KEY_PIECES) barrier_arrive(empty(later(ring, lane_id() / 2).stage));
+            ring = later(ring, KEY_PIECES + VALUE_PIECES);
             if (key > first_key && key % SPAN_KEYS == 0) queries.close_span();
             queries.weigh(scores, key, seen_from, seen_to);
             hand_over(queries, scores, parity);
         }
+        if constexpr (LATENT) warp_arrive(released());
     }
 }
 
-DEVICE void add_values(f32 (&out)[PART_DIM / 2], Ring values, u32 part) {
+// Starts the sums of a part's channels from FIRST on. An instruction stays within a piece, and a wider one than 192 needs
+// more registers than a thread of this kernel starts with.
+template <u32 PART, u32 FIRST = 0> DEVICE void start_values(f32 (&out)[PART_DIM / 2], Ring first) {
+    constexpr u32 CHANNEL = PART * PART_DIM + FIRST, WITHIN = CHANNEL % PIECE_DIM;
+    constexpr u32 LEFT = PIECE_DIM - WITHIN < PART_DIM - FIRST ? PIECE_DIM - WITHIN : PART_DIM - FIRST;
+    constexpr u32 WIDTH = LEFT > 192 ? 128 : LEFT;
     const u64 weights = operand(shared(WEIGHTS), ATOM_STRIDE<WIDE_TILE>);
-    const u64 v = operand(slot(values.stage) + part * PART_STRIDE, VALUE_STRIDE);
-    if constexpr (!LATENT) barrier_wait(full(values.stage), values.parity);
-    wgmma_fence();
-    // A wider instruction needs more registers than a thread of this kernel starts with.
-    constexpr u32 WIDTH = PART_DIM < 128 ? PART_DIM : 128;
+    const u64 v = operand(slot(later(first, CHANNEL / PIECE_DIM).stage) + ATOM_STRIDE<WITHIN>, PIECE_STRIDE);
     UNROLL for (u32 i = 0; i < WIDE_TILE / 16; i++) {
-        UNROLL for (u32 first = 0; first < PART_DIM; first += WIDTH) {
-            const u32 offset = i * 2 * VALUE_STRIDE + first / 64 * 8 * LINE;
-            wgmma_transposed((f32(&)[WIDTH / 2])out[first / 2], weights + 2 * i, v + offset / 16, true);
-        }
+        wgmma_transposed((f32(&)[WIDTH / 2])out[FIRST / 2], weights + 2 * i, v + i * 2 * PIECE_STRIDE / 16, true);
     }
+    if constexpr (FIRST + WIDTH < PART_DIM) start_values<PART, FIRST + WIDTH>(out, first);
+}
+
+// `block` is the place of its first piece of keys.
+template <u32 PART> DEVICE void add_values(f32 (&out)[PART_DIM / 2], Ring block) {
+    constexpr u32 PIECES = LATENT ? KEY_PIECES : VALUE_PIECES;
+    const Ring first = later(block, LATENT ? 0 : KEY_PIECES);
+    UNROLL for (int piece = 0; piece < (int)VALUE_PIECES; piece++) barrier_wait(full(later(first, piece).stage), later(first, piece).parity);
+    wgmma_fence();
+    start_values<PART>(out, first);
     wgmma_commit();
     wgmma_wait<0>();
     pin(out);
     warp_arrive(used());
-    warp_arrive(empty(values.stage));
+    if (lane_id() < PIECES) barrier_arrive(empty(later(first, lane_id()).stage));
 }
 
-DEVICE void sum_values(const AttentionArgs& a, u32 warp, u32 part) {
+template <u32 PART> DEVICE void sum_values(const AttentionArgs& a, u32 warp) {
     Ring ring;
     u32 parity = 0;
     for (Deal deal(a); deal.next();) {
-        deal.part = part;
+        deal.part = PART;
         const u32 first_key = uniform(deal.item->first_key), end_key = uniform(deal.item->end_key);
         Queries queries(deal, warp);
         // The compiler does not know that threadIdx.y is 0, so it keeps the totals in local memory, and out of the registers.
@@ -186,7 +204,7 @@ DEVICE void sum_values(const AttentionArgs& a, u32 warp, u32 part) {
         auto kept = [&](u32 i) -> float4& { return totals[threadIdx.y + i]; };
         if (deal.round == 1) await_inputs();
         if (deal.item->resumes) queries.resume();
-        for (u32 key = first_key; key < end_key; key += WIDE_TILE, parity ^= 1, ring.advance(SLOTS)) {
+        for (u32 key = first_key; key < end_key; key += WIDE_TILE, parity ^= 1, ring = later(ring, KEY_PIECES + VALUE_PIECES)) {
             if (key > first_key && key % SPAN_KEYS == 0) queries.close_span(), queries.keep_span(kept);
             barrier_wait(written(), parity);
             const float4 latest = statistics();
@@ -194,8 +212,8 @@ DEVICE void sum_values(const AttentionArgs& a, u32 warp, u32 part) {
             queries.sum[0] = latest.z, queries.sum[1] = latest.w;
             queries.rescale();
             pin(queries.out);
-            if constexpr (!LATENT) ring.advance(SLOTS);
-            add_values(queries.out, ring, part);
+            if constexpr (LATENT) barrier_wait(released(), parity);
+            add_values<PART>(queries.out, ring);
         }
         queries.finish(kept);
     }
@@ -210,10 +228,11 @@ KERNEL __launch_bounds__(512, 1) attention(const __grid_constant__ AttentionArgs
     }
     // Barriers count warps.
     if (threadIdx.x < SLOTS) {
-        UNROLL for (u32 piece = 0; piece < PIECES; piece++) barrier_init(full(threadIdx.x, piece), 1);
+        barrier_init(full(threadIdx.x), 1);
         barrier_init(empty(threadIdx.x), 8);
     } else if (threadIdx.x == 32) {
         barrier_init(written(), 4);
+        barrier_init(released(), 4);
         barrier_init(used(), 8);
     }
     publish_shared();
@@ -225,7 +244,8 @@ KERNEL __launch_bounds__(512, 1) attention(const __grid_constant__ AttentionArgs
         weigh_keys(a, warp);
     } else if (warp < 12) {
         grow_registers<160>();
-        sum_values(a, warp % 4, warp / 4 - 1);
+        if (warp < 8) sum_values<0>(a, warp % 4);
+        else sum_values<1>(a, warp % 4);
     } else {
         shrink_registers<32>();
         if (warp == 12) load_pages(a);

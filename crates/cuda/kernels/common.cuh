@@ -57,6 +57,15 @@ template <class T> DEVICE T fresh(const void* address) { return __ldcg((const T*
 template <class T> DEVICE T constant(const void* address) { return __ldg((const T*)address); }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
+DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
+#if HOPPER
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+#endif
+}
+
+// Which of the PREFETCH_PIECEs this thread asks for, in one of a grid's last PREFETCH_BLOCKS. Most are past the last.
+DEVICE u32 own_prefetch() { return threadIdx.x * PREFETCH_BLOCKS + (gridDim.x - 1 - blockIdx.x); }
+
 // Four channels of a plain row, which has zeros past its width.
 DEVICE float4 fresh_four(const f32* row, u32 channel, u32 width) {
     if (width % 4 == 0) return channel < width ? fresh<float4>(row + channel) : float4{};

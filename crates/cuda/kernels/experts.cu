@@ -105,6 +105,12 @@ KERNEL __launch_bounds__(32 * FEW_TOKENS) dispatch(const __grid_constant__ Dispa
     // A queue is a bit for each of its tokens.
     __shared__ u32 queues[QUEUES], rows[CHOICES];
     start_next_kernel();
+    // Memory is idle while tokens are routed, and one expert is known already.
+    if (SHARED && a.shared_bytes > 0 && blockIdx.x + PREFETCH_BLOCKS >= gridDim.x) {
+        const u32 offset = own_prefetch() * PREFETCH_PIECE;
+        if (offset < a.shared_bytes) prefetch_to_l2(a.shared + offset, min(PREFETCH_PIECE, a.shared_bytes - offset));
+        return;
+    }
     const u32 token = blockIdx.x, warp = threadIdx.x / 32, live = constant<u32>(a.route.live);
     Router router(a.route);
     for (u32 queue = threadIdx.x; queue < QUEUES; queue += blockDim.x) queues[queue] = 0;

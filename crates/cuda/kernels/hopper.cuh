@@ -89,10 +89,6 @@ DEVICE void send(u32 block, u32 to, const f32* four, u32 barrier) {
                  ::"r"(block), "r"(to), "r"(barrier), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
 }
 
-DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
-
 template <u32 COUNT> DEVICE void shrink_registers() {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }

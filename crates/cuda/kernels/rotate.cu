@@ -118,8 +118,22 @@ template <bool IS_KEY, u32 COUNT> DEVICE void store(bool live, u8* to, u32 token
     }
 }
 
+// With few tokens, attention has few multiprocessors, and each waits long for what comes from memory.
+DEVICE void prefetch_pages(const RotateArgs& a) {
+    const KvPrefetch& p = a.prefetch;
+    const u32 piece = own_prefetch(), tokens = constant<u32>(a.live), page_pieces = div_ceil(p.page_bytes, PREFETCH_PIECE);
+    if (piece >= PREFETCH_BYTES / PREFETCH_PIECE) return;
+    const Token token = a.tokens[piece % tokens];
+    const u32 first_key = token.position + 1 - min(token.position + 1, p.window);
+    const u32 place = first_key / PAGE_TOKENS + piece / tokens / page_pieces, offset = piece / tokens % page_pieces * PREFETCH_PIECE;
+    if (place * PAGE_TOKENS >= token.position) return;
+    const u64 page = p.page_tables[(u64)token.row * p.table_stride + place];
+    prefetch_to_l2(p.data + page * p.page_bytes + offset, min(PREFETCH_PIECE, p.page_bytes - offset));
+}
+
 KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     start_next_kernel();
+    if (blockIdx.x + a.prefetch.blocks >= gridDim.x) return prefetch_pages(a);
     u32 unit = (blockIdx.x * blockDim.x + threadIdx.x) / LANES;
     u32 head = unit % (a.heads + a.kv.heads), token = unit / (a.heads + a.kv.heads);
     bool live = token < constant<u32>(a.live), is_key = head >= a.heads;
@@ -140,7 +154,7 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
         const Planes from = origin.is_lead ? (is_key ? a.k_lead : a.q_lead) : is_key ? a.k : a.q;
         auto four = [&](u32 channel) { return unpack_bf16(fresh<uint2>(at(from, token, (head * origin.width + channel) * 2))); };
         cos[i] = {1, 1, 1, 1}, sin[i] = {};
-        if (live && origin.exists) x[i] = {four(origin.low), four(origin.high)};
+        if (live && origin.exists && (!origin.is_lead || from.data)) x[i] = {four(origin.low), four(origin.high)};
         if (ROPE && live && origin.is_rotated) {
             // Through L1, which a token's heads share. Nothing in this pass read them before they were written.
             cos[i] = *(float4*)(a.cos + token * a.cos_sin_stride + origin.low);
@@ -167,7 +181,7 @@ KERNEL __launch_bounds__(256) rotate(const __grid_constant__ RotateArgs a) {
     if (!live || is_key) return;
     UNROLL for (u32 i = 0; i < KEY_CHUNKS; i++) {
         uint4* query = (uint4*)(a.queries + ((u64)token * a.heads + head) * KEY_DIM * 2);
-        if (chunk_index(i) < KEY_DIM / 8) query[chunk_index(i)] = x[i].as_bf16();
+        if (chunk_index(i) < KEY_DIM / 8 && (!Origin(a, i).is_lead || a.q_lead.data)) query[chunk_index(i)] = x[i].as_bf16();
     }
 #if PADDING
     u32 channel = a.heads * a.value_width + 8 * chunk_index(0);

@@ -49,7 +49,7 @@ pub fn trace(script: &Script, shape: &Attention, context: usize) -> Result<Polic
     let run = Run { script, engine, ast, tracer };
 
     run.check_functions()?;
-    let (fields, page) = run.summarize(shape.head_dim)?;
+    let (fields, page) = run.summarize(shape)?;
     let queries = Shape::default().with(Axis::Head, shape.heads / shape.kv_heads).with(Axis::Dim, shape.head_dim);
     let queries = run.input(Node::Queries, queries)?;
     let (score, states) = if run.defines("state") {
@@ -131,9 +131,10 @@ impl Run<'_> {
     }
 
     /// The fields, and the map of them that `score` gets.
-    fn summarize(&self, head_dim: usize) -> Result<(Vec<Expr>, Map)> {
-        let [keys, values] = [Node::Keys, Node::Values].map(|node| self.input(node, Graph::page_shape(head_dim)));
-        let result = self.call("summarize", "keys, values", (keys?, values?))?;
+    fn summarize(&self, shape: &Attention) -> Result<(Vec<Expr>, Map)> {
+        let keys = self.input(Node::Keys, Graph::page_shape(shape.head_dim))?;
+        let values = self.input(Node::Values, Graph::page_shape(shape.value_dim))?;
+        let result = self.call("summarize", "keys, values", (keys, values))?;
         let (mut fields, mut page) = (Vec::new(), Map::new());
         for (name, field) in self.map("summarize", result, r#"#{ centroid: keys.mean("token") }"#)? {
             let wrong = || self.script.error_in("summarize", format!("the field {name} must come from keys or values"));

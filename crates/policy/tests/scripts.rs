@@ -29,6 +29,16 @@ fn scores(policy: &Policy, pages: usize, states: &mut [Vec<f32>]) -> Vec<f32> {
 }
 
 #[test]
+fn values_may_be_narrower_than_keys() {
+    let text = r#"fn summarize(keys, values) { #{ v: values.sum("dim").max("token") } } fn score(q, page) { page.v }"#;
+    let script = Script { name: "test".into(), file: "test.rhai".into(), text: text.into() };
+    let policy = script.trace(&Attention { head_dim: 4, value_dim: 2, ..shape() }, 160).unwrap();
+    let mut fields = [bf16::ZERO];
+    policy.summarize(&[0.0; 64], &[3.0, 4.0].repeat(16), &mut fields);
+    assert_eq!(fields[0].to_f32(), 7.0);
+}
+
+#[test]
 fn each_function_gives_its_value() {
     let (e, sum) = (1f32.exp(), 1.0 + 1f32.exp() + 2f32.exp());
     for (body, expected) in [

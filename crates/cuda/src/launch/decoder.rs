@@ -13,7 +13,7 @@ use super::scratch::{Scratch, Worklist, bucket};
 use super::sparse::{SparseLayers, Summarize};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
-use crate::lower::steps::{Attend, Embed, Step};
+use crate::lower::steps::{Attend, Embed, Rotate, Step};
 use crate::lower::{Operands, PLANE_CHANNELS, Phase, Plan};
 
 /// Everything that decides a forward pass's launches.
@@ -172,6 +172,23 @@ impl Decoder {
         if shape.causal { self.text_start as u32 } else { 0 }
     }
 
+    /// It pays only while attention leaves most multiprocessors idle, and reads a row's pages in order.
+    fn kv_prefetch(&self, step: &Rotate, size: Size) -> KvPrefetch {
+        let (target, tables) = (self.plan.target, self.scratch.step.rows);
+        let is_few = 2 * size.tokens * step.shape.kv_heads <= target.multiprocessors as usize;
+        if !(target.hopper && is_few && !size.selects && self.source_len == 0) || std::env::var("K_NO_KV").is_ok() {
+            return KvPrefetch::default();
+        }
+        KvPrefetch {
+            blocks: PREFETCH_BLOCKS,
+            window: window(&step.shape),
+            page_tables: tables.group(step.cache.group),
+            table_stride: tables.table_stride,
+            page_bytes: self.plan.head_layout(&step.shape).page_bytes() as u32,
+            data: self.kv[step.cache.part].data,
+        }
+    }
+
     /// Whether a pass merges the spans of layers of this shape. A tile within a short window is never cut.
     fn merges(&self, shape: &Attention, size: Size) -> bool {
         let reach = self.plan.head_layout(shape).tile_tokens() + BLOCK_KEYS;
@@ -233,7 +250,10 @@ impl Pass<'_, StepBatch<'_>> {
                 Step::Rowwise(chain) => self.rowwise(chain),
                 Step::Matmul(matmul) => self.matmul(matmul),
                 Step::Experts(experts) => self.experts(experts, decoder.record),
-                Step::Rotate(it) => self.rotate(it, decoder.kv[it.cache.part], scratch.places(it.cache.group)),
+                Step::Rotate(it) => {
+                    let prefetch = decoder.kv_prefetch(it, self.batch.size);
+                    self.rotate(it, decoder.kv[it.cache.part], scratch.places(it.cache.group), prefetch);
+                }
                 Step::Attend(attend) => self.attend(attend),
                 Step::CausalConv(conv) => self.causal_conv(conv, states()),
                 Step::GatedDelta(delta) => self.gated_delta(delta, states()),

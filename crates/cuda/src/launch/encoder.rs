@@ -52,6 +52,7 @@ impl EncoderLayout {
             fusion,
             weights: Precision::Auto,
             kv: Precision::Auto,
+            is_sparse: false,
             drafts: 0,
             rows: &|origin| largest.rows(origin),
             output_stride: program.width(program.output()),
@@ -98,7 +99,7 @@ impl EncoderLayout {
                 Step::Experts(experts) => pass.experts(experts, RouteRecord::default()),
                 Step::Rotate(rotate) => {
                     let slots = pass.batch.slots(rotate.origin);
-                    pass.rotate(rotate, self.kv[rotate.cache.part], slots);
+                    pass.rotate(rotate, self.kv[rotate.cache.part], slots, KvPrefetch::default());
                 }
                 Step::Attend(attend) => {
                     let work = pass.batch.worklist(self.plan[attend.out].rows.origin, attend.keys, attend.shape);

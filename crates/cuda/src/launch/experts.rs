@@ -39,6 +39,13 @@ fn variant(step: &Experts) -> Variant {
     Variant::with("experts.cu", constants.map(|(name, value)| (name, value as u32)).into())
 }
 
+/// The start of a shared expert's first matrix, if that is on the device.
+fn shared_weights(step: &Experts) -> Option<(Ptr<u8>, u32)> {
+    let ExpertStep::Matmul(Matmul { matrix, .. }, None) = &step.mlp[0] else { return None };
+    let start = matrix.values.data.at((step.routing.experts - 1) * matrix.bytes());
+    (step.has_shared && !matrix.is_offloaded).then_some((start, matrix.bytes().min(PREFETCH_BYTES as usize) as u32))
+}
+
 impl<B: Batch> Pass<'_, B> {
     pub fn experts(&mut self, step: &Experts, record: RouteRecord) {
         let plan = self.plan;
@@ -82,13 +89,12 @@ impl<B: Batch> Pass<'_, B> {
             row_count: queued.row_count,
         };
         if tokens <= FEW_TOKENS as usize {
-            self.push(Launch::new(
-                variant.clone(),
-                "dispatch",
-                tokens,
-                32 * FEW_TOKENS,
-                DispatchArgs { route, gather },
-            ));
+            let (shared, shared_bytes) = shared_weights(step)
+                .filter(|_| plan.target.hopper && std::env::var("K_NO_SH").is_err())
+                .unwrap_or_default();
+            let blocks = tokens + if shared_bytes > 0 { PREFETCH_BLOCKS as usize } else { 0 };
+            let args = DispatchArgs { route, gather, shared, shared_bytes };
+            self.push(Launch::new(variant.clone(), "dispatch", blocks, 32 * FEW_TOKENS, args));
         } else {
             self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, route));
             self.push(Launch::new(

@@ -77,6 +77,7 @@ impl Ranges {
             fusion: options.fusion,
             weights: options.weights,
             kv: options.kv,
+            is_sparse: !options.sparsity.policies.is_empty(),
             drafts: options.most_drafts,
             rows: &|origin| bucket(if phase(program, origin) == Phase::Picks { most.picks } else { most.step_tokens }),
             output_stride: program.width(program.output()).next_multiple_of((SCAN_RUNS * RUN_LOGITS) as usize),

@@ -96,7 +96,7 @@ impl<'a, B: Batch> Pass<'a, B> {
     }
 
     /// `tokens` has the slots in `kv` of the step's keys.
-    pub fn rotate(&mut self, step: &Rotate, kv: Kv, tokens: Ptr<Token>) {
+    pub fn rotate(&mut self, step: &Rotate, kv: Kv, tokens: Ptr<Token>, prefetch: KvPrefetch) {
         let (plan, shape) = (self.plan, &step.shape);
         let live = self.batch.live(step.origin);
         let mut args = RotateArgs {
@@ -110,6 +110,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             v_gain: step.gains[2],
             eps: step.eps,
             pairs: step.order.pairs as u32,
+            prefetch,
             ..RotateArgs::default()
         };
         if let Some(queries) = step.queries {
@@ -119,9 +120,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         if let Some([k, v]) = step.keys_and_values {
             (args.kv, args.k, args.v) = (kv, self.planes(k), self.planes(v));
         }
-        if let Some([q, k]) = step.leads {
-            (args.q_lead, args.k_lead) = (self.planes(q), self.planes(k));
-        }
+        [args.q_lead, args.k_lead] = step.leads.map(|lead| lead.map_or(Planes::default(), |lead| self.planes(lead)));
         if let Some(from) = step.cos_sin {
             let table = &plan[from.buffer];
             args.cos = table.ptr().at(from.first_pair);
@@ -136,7 +135,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         constants.push(("LEAD", step.order.lead as u32));
         constants.push(("PADDING", (width.next_multiple_of(PLANE_CHANNELS) - width) as u32));
         let heads = self.batch.rows(step.origin) * (args.heads + args.kv.heads) as usize;
-        let blocks = (heads * (layout.key_dim / 8).min(32)).div_ceil(256);
+        let blocks = (heads * (layout.key_dim / 8).min(32)).div_ceil(256) + prefetch.blocks as usize;
         self.push(Launch::new(Variant::with("rotate.cu", constants), "rotate", blocks, 256, args));
     }
 
@@ -146,6 +145,7 @@ impl<'a, B: Batch> Pass<'a, B> {
         let args = AttentionArgs {
             stamp: self.stamp(),
             q: plan[step.queries].ptr(),
+            q_lead: step.q_lead.map_or(Planes::default(), |lead| self.planes(lead)),
             scale_log2: shape.scale * std::f32::consts::LOG2_E,
             window: window(shape),
             ..args
@@ -163,9 +163,12 @@ impl<'a, B: Batch> Pass<'a, B> {
             }
             AttentionKernel::Wide => {
                 let unheld_row = key_row.saturating_sub(2 * HELD_QUERY_DIM);
-                let (others, slot) = (BARRIER_BYTES + HANDOVER_BYTES + WIDE_TILE * unheld_row, WIDE_TILE * key_row);
-                let slots = ((plan.target.shared_bytes - others) / slot).min(3);
-                constants.push(("SLOTS", slots));
+                let piece_dim = layout.piece_dim() as u32;
+                let (others, slot) =
+                    (BARRIER_BYTES + HANDOVER_BYTES + WIDE_TILE * unheld_row, 2 * WIDE_TILE * piece_dim);
+                let slots = (plan.target.shared_bytes - others) / slot;
+                let lead = step.q_lead.map_or(0, |_| step.order.lead as u32);
+                constants.extend([("PIECE_DIM", piece_dim), ("SLOTS", slots), ("Q_LEAD", lead)]);
                 ("attention_wide.cu", 512, others + slots * slot)
             }
             AttentionKernel::Plain => {

@@ -8,7 +8,7 @@ use tokmill_program::{Attention, Kv, LayerCache, Op, PAGE_TOKENS, Program, Rope,
 
 use super::buffer::{BufferId, Form};
 use super::builder::{Builder, Kind};
-use super::heads::HeadLayout;
+use super::heads::{AttentionKernel, HeadLayout};
 use super::node::{Heads, Rotation};
 use super::parts::PLANE_CHANNELS;
 use super::steps::{Attend, CosSin, KeyOrder, Queries, Rotate, Step, WideAttention};
@@ -58,8 +58,12 @@ impl Attentions {
             Kv::Shared { .. } => None,
         };
         let keys_and_values = stored.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
-        let leads = heads.leads.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
+        let mut leads = [0, 1].map(|input| heads.leads.map(|both| b.in_form(both[input], Form::Planes)));
         let order = KeyOrder { lead: heads.leads.map_or(0, |[_, k]| b.program.width(k)), pairs: heads.pairs };
+        let layout = HeadLayout::new(&shape, b.settings.kv, b.settings.target);
+        // The wide kernel reads whole planes where they are. Sparse attention needs its queries in one place.
+        let may_stay = layout.kernel == AttentionKernel::Wide && order.lead.is_multiple_of(PLANE_CHANNELS);
+        let q_lead = leads[0].take_if(|_| may_stay && heads.gains[0].is_none() && !b.settings.is_sparse);
         let cos_sin = heads.rotation.map(|rotation| match rotation {
             Rotation::Rope(rope) => self.cos_sin_of(b, value, rope),
             Rotation::Given(input) => CosSin { buffer: b.in_form(input, Form::Plain), first_pair: 0 },
@@ -75,11 +79,7 @@ impl Attentions {
         };
 
         let rows = b.rows_of(value);
-        let to = b.buffer(
-            Form::Planes,
-            rows,
-            shape.heads * HeadLayout::new(&shape, b.settings.kv, b.settings.target).key_dim,
-        );
+        let to = b.buffer(Form::Planes, rows, shape.heads * layout.key_dim);
         let out = b.result(value, Form::Planes);
         let queries = Some(Queries { from: q, to, attended: out });
         let mut rotate = Rotate {
@@ -99,7 +99,10 @@ impl Attentions {
             rotate.keys_and_values = None;
         }
         b.push(value, Step::Rotate(rotate));
-        b.push(value, Step::Attend(Attend { shape, layer, cache, keys: keys.origin, order, sinks, queries: to, out }));
+        b.push(
+            value,
+            Step::Attend(Attend { shape, layer, cache, keys: keys.origin, order, sinks, queries: to, q_lead, out }),
+        );
         Ok(())
     }
 

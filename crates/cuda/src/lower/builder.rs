@@ -18,6 +18,7 @@ pub struct Settings<'a> {
     pub fusion: Fusion,
     pub weights: Precision,
     pub kv: Precision,
+    pub is_sparse: bool,
     /// The most draft tokens in a span.
     pub drafts: usize,
     /// The most rows that the values of an origin have.

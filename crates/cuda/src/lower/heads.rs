@@ -52,8 +52,7 @@ impl HeadLayout {
         let padded =
             if channels > WIDEST_NARROW_KEY { channels.next_multiple_of(64) } else { channels.next_power_of_two() };
         Self {
-            // A value must fit where a wide key does.
-            key_dim: padded.max(if is_wide { value_dim } else { 64 }),
+            key_dim: padded.max(if shape.is_latent { value_dim } else { 64 }),
             value_dim,
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
@@ -89,6 +88,14 @@ impl HeadLayout {
 
     pub fn parts(&self) -> usize {
         self.value_dim / self.part_dim()
+    }
+
+    /// The wide kernel loads so many channels at a time. More take fewer copies; fewer use its shared memory better.
+    pub fn piece_dim(&self) -> usize {
+        let divides = |piece: &usize| {
+            self.key_dim.is_multiple_of(*piece) && (self.is_latent || self.part_dim().is_multiple_of(*piece))
+        };
+        [256, 192, 128].into_iter().find(divides).unwrap_or(64)
     }
 
     /// The blocks that an item takes for each KV head. Each computes all its scores.

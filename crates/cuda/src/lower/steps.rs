@@ -169,7 +169,7 @@ pub struct Rotate {
     pub queries: Option<Queries>,
     pub keys_and_values: Option<[BufferId; 2]>,
     /// Of queries and of keys.
-    pub leads: Option<[BufferId; 2]>,
+    pub leads: [Option<BufferId>; 2],
     pub cache: LayerCache,
     /// Of queries, keys and values, or null.
     pub gains: [Ptr<f32>; 3],
@@ -190,6 +190,8 @@ pub struct Attend {
     /// As powers of 2, or null.
     pub sinks: Ptr<f32>,
     pub queries: BufferId,
+    /// The lead of the queries, if its `Rotate` has left that where it is.
+    pub q_lead: Option<BufferId>,
     pub out: BufferId,
 }
 
@@ -319,14 +321,11 @@ impl Step {
                 [it.output.buffers(), it.input.buffers(), own, mlp].concat()
             }
             Self::Rotate(it) => {
-                let read = [it.keys_and_values, it.leads]
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .chain(it.cos_sin.map(|it| it.buffer));
+                let optional = it.leads.into_iter().chain([it.cos_sin.map(|it| it.buffer)]).flatten();
+                let read = it.keys_and_values.into_iter().flatten().chain(optional);
                 read.chain(it.queries.iter().flat_map(|it| [it.from, it.to, it.attended])).collect()
             }
-            Self::Attend(it) => vec![it.out, it.queries],
+            Self::Attend(it) => [it.out, it.queries].into_iter().chain(it.q_lead).collect(),
             Self::CausalConv(it) => vec![it.out, it.x],
             Self::GatedDelta(it) => [&[it.out], &it.inputs[..]].concat(),
             Self::Embed(it) => it.output.buffers().into_iter().chain(it.unpacked).collect(),

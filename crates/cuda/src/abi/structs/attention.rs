@@ -30,6 +30,9 @@ shared! {
     /// Where attention's results go. `sinks` is absent, or has one more score for each head, as a power of 2.
     struct Heads { count: u32, width: u32, out: Planes, partials: Ptr<f32>, sinks: Ptr<f32> }
 
+    /// The last `blocks` of `rotate` bring to L2 the first pages that attention will read.
+    struct KvPrefetch { blocks: u32, window: u32, page_tables: Ptr<u32>, table_stride: u32, page_bytes: u32, data: Ptr<u8> }
+
     struct RotateArgs {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
@@ -37,7 +40,7 @@ shared! {
         q: Planes,
         k: Planes,
         v: Planes,
-        /// The LEAD channels with which each head starts, if it has any.
+        /// The LEAD channels with which each head starts, if it has any. Attention may read those of queries for itself.
         q_lead: Planes,
         k_lead: Planes,
         heads: u32,
@@ -57,6 +60,7 @@ shared! {
         kv: Kv,
         /// Attention's result, whose padding is cleared.
         attended: Planes,
+        prefetch: KvPrefetch,
     }
 
     /// Some tokens' queries against keys `first_key..end_key` of a row.
@@ -128,6 +132,8 @@ shared! {
         page_tables: Ptr<u32>,
         table_stride: u32,
         q: Ptr<u8>,
+        /// If present, the first channels of each query, which `q` then lacks.
+        q_lead: Planes,
         kv: Kv,
         heads: Heads,
         scale_log2: f32,

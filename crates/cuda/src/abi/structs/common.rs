@@ -9,6 +9,11 @@ shared! {
     const LINE = 128;
     /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
     const BARRIER_BYTES = 1024;
+    /// The blocks that a small kernel gains to prefetch for a later one, the bytes of one request, and those of all.
+    /// One multiprocessor would take too long over them, and more bytes would push each other out of L2.
+    const PREFETCH_BLOCKS = 64;
+    const PREFETCH_PIECE = 8 << 10;
+    const PREFETCH_BYTES = 12 << 20;
     ---
     /// The layout of every matmul's operands: `[plane][row][LINE bytes]`, where 16-byte chunk `c` of a line lies at
     /// `c ^ row % 8`. That is how tensor cores want shared memory, so any run of rows is one plain copy.

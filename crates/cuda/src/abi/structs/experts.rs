@@ -49,7 +49,8 @@ shared! {
         row_count: Ptr<u32>,
     }
 
-    struct DispatchArgs { route: RouteArgs, gather: GatherArgs }
+    /// If there are `shared_bytes`, its last PREFETCH_BLOCKS bring that much of a shared expert to L2.
+    struct DispatchArgs { route: RouteArgs, gather: GatherArgs, shared: Ptr<u8>, shared_bytes: u32 }
 
     struct ChooseTilesArgs {
         stamp: Ptr<u64>,
