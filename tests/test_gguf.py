@@ -15,7 +15,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GemmaTokenizer
 
 import accuracy
 import checkpoints
@@ -57,8 +57,11 @@ HARD = [
     "I'M sure they'RE OK; we'd've HTTPServer camelCase a/b/\n//\r\n!!! ?\n",
     "1 12  123 1234\n\n12345 3.14 ½ ٣٤٥ ²",
     "e\u0301 é Å \u212b 한국어 ไทย हिन्दी 👩\u200d👩\u200d👧 \x00\x7f\ufeff",
+    "abc漢字def ひらがなとカタカナ、12345個。 x.y_z(a)[b]{c}\\d`e~f@g $h €i",
     "<think>a</think> <|end|> b<|end|><|en <s> c</s>d",
 ]
+# To train on, so that no marker becomes a plain token.
+UNMARKED = HARD[:-1]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +95,7 @@ def file(checkpoint, tmp_path):
     ["llama", "llama-biases", "llama-tied", "llama-rope-linear", "llama-rope-yarn", "llama-rope-yarn-tuned"]
     + ["mistral", "mistral-window", "mixtral", "qwen2", "qwen3", "qwen3-moe", "granite-moe"]
     + ["granite", "smollm3", "phi3", "phi4-short", "phi4-long", "gemma3", "gemma3-deep"]
-    + ["gpt-oss", "glm4-moe", "glm4-moe-lite", "deepseek", "gemma4-moe", "gemma4-small", "lfm2"],
+    + ["gpt-oss", "glm4-moe", "glm4-moe-lite", "deepseek", "gemma4", "gemma4-moe", "gemma4-small", "lfm2"],
 )
 def test_a_file_gives_the_bits_of_its_checkpoint(checkpoint, file, logprobs, name):
     assert logprobs(file(name)) == logprobs(checkpoint(name))
@@ -105,6 +108,13 @@ def test_a_file_of_qwen3_vl_serves_its_text_model(checkpoint, logprobs, tmp_path
     keys |= {f"{architecture}.rope.dimension_sections": [24, 20, 20, 0], f"{architecture}.n_deepstack_layers": 3}
     file = gguf_files.write(tmp_path / "model.gguf", keys | {"general.architecture": architecture}, tensors)
     assert logprobs(file) == logprobs(checkpoint(name))
+
+
+def test_granite_4_without_mamba_layers_is_stored_as_a_granite_with_the_hybrids_keys(checkpoint, file, logprobs):
+    keys = {"attention.head_count_kv": [2, 2], "rope.scaling.finetuned": True, "ssm.state_size": 256}
+    keys |= {"expert_count": 0, "expert_used_count": 0, "expert_shared_feed_forward_length": 384}
+    keys = {f"granite.{key}": value for key, value in keys.items()} | {"tokenizer.ggml.pre": "dbrx"}
+    assert logprobs(file("granite", keys)) == logprobs(checkpoint("granite"))
 
 
 def test_a_file_can_list_the_layers_that_slide_and_cap_its_logits(checkpoint, file, logprobs):
@@ -229,6 +239,7 @@ def floats(*shape):
         ({}, {"blk.1.attn_sinks.weight": floats(4)}, "blk.1.attn_sinks.weight is no part"),
         ({}, {"output.weight": (numpy.zeros((512, 54), numpy.uint8), Type.TQ1_0)}, "output.weight has the type TQ1_0"),
         ({"tokenizer.ggml.model": "bert"}, {}, 'tokenizer.ggml.model is "bert"'),
+        ({"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": None}, {}, "tokenizer.ggml.merges is missing"),
         ({"tokenizer.ggml.pre": "falcon"}, {}, 'tokenizer.ggml.pre is "falcon"'),
         ({"tokenizer.ggml.pre": None}, {}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.merges": ["Ġw510 Ġw510"]}, {}, 'tokenizer.ggml.merges has "Ġw510 Ġw510"'),
@@ -330,21 +341,27 @@ LLAMA_WORDS = (
 )
 WORDS = {
     "llama-bpe": LLAMA_WORDS,
+    "lfm2": LLAMA_WORDS,
+    "glm4": LLAMA_WORDS,
     "qwen2": LLAMA_WORDS.replace("{1,3}", ""),
     "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    "deepseek-v3": r"[!\"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 }
+EARLIER_PASSES = {"deepseek-v3": [r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+"]}
 
 
 @pytest.mark.parametrize("pre", WORDS)
 def test_a_pre_tokenizer_cuts_words_as_its_original_does(speaker, pre):
-    original = Tokenizer(models.BPE(ignore_merges=pre != "qwen2"))
+    original = Tokenizer(models.BPE(ignore_merges=pre not in ("qwen2", "deepseek-v3")))
     original.pre_tokenizer = spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     # Trained on text that is not cut, so that there are merges across every cut.
     trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=spell.alphabet(), max_token_length=12)
-    original.train_from_iterator(HARD, trainer)
-    original.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(WORDS[pre]), "isolated"), spell])
+    original.train_from_iterator(UNMARKED, trainer)
+    splits = [pre_tokenizers.Split(Regex(words), "isolated") for words in [*EARLIER_PASSES.get(pre, []), WORDS[pre]]]
+    original.pre_tokenizer = pre_tokenizers.Sequence([*splits, spell])
     original.normalizer, original.decoder = normalizers.NFC() if pre == "qwen2" else None, decoders.ByteLevel()
     original.add_special_tokens(["<|start|>", "<|end|>"])
     original.add_tokens(["<think>", "</think>"])
@@ -352,12 +369,30 @@ def test_a_pre_tokenizer_cuts_words_as_its_original_does(speaker, pre):
     plain = original.token_to_id("!")
     roles = {"bos_token_id": bos, "eos_token_id": bos + 1, "padding_token_id": plain}
     with speaker(gguf_files.tokenizer_keys(original, pre, size + 50, **roles)) as server:
-        assert_same_ids(server, original, [] if pre == "qwen2" else [bos])
+        assert_same_ids(server, original, [] if pre in ("qwen2", "glm4", "deepseek-v3") else [bos])
         for id, text in [(bos, ""), (plain, "!"), (original.token_to_id("<think>"), "<think>")]:
             reply = server.post("/v1/completions", prompt="a", max_tokens=1, logit_bias={id: 100})
             assert reply["choices"][0]["text"] == text
         with pytest.raises(urllib.error.HTTPError, match="400"):
             server.post("/v1/completions", prompt=[size], max_tokens=1)
+
+
+def test_gemma_4s_tokenizer_merges_as_its_original_does(speaker):
+    trained = Tokenizer(models.BPE())
+    trained.normalizer = normalizers.Replace(" ", "▁")
+    # The rarer letters are left to their bytes.
+    trained.train_from_iterator(UNMARKED, trainers.BpeTrainer(vocab_size=900, limit_alphabet=70, max_token_length=12))
+    model = json.loads(trained.to_str())["model"]
+    marks = dict.fromkeys(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"], TokenType.CONTROL)
+    kinds = marks | {f"<0x{byte:02X}>": TokenType.BYTE for byte in range(256)}
+    kinds |= dict.fromkeys(model["vocab"], TokenType.NORMAL)
+    vocab = {token: id for id, token in enumerate(kinds)}
+    original = GemmaTokenizer(vocab, list(map(tuple, model["merges"]))).backend_tokenizer
+    keys = {"model": "gemma4", "tokens": list(kinds), "token_type": [int(kind) for kind in kinds.values()]}
+    keys |= {"merges": [" ".join(pair) for pair in model["merges"]], "scores": [-1000.0] * len(kinds)}
+    keys |= {"eos_token_id": 1, "bos_token_id": 2, "unknown_token_id": 3, "add_space_prefix": False}
+    with speaker({f"tokenizer.ggml.{key}": value for key, value in keys.items()}) as server:
+        assert_same_ids(server, original, [2])
 
 
 def sentencepiece(text, ids, scores):

@@ -15,7 +15,7 @@ pub const DRAFT_LAYERS: &str = "nextn_predict_layers";
 
 pub struct Keys<'a> {
     header: &'a Header,
-    /// Those that have one value.
+    /// Those that have one value, or the same for every layer.
     settings: Json,
     /// Tells whether some tensor's name ends so.
     pub has_tensor: &'a dyn Fn(&str) -> bool,
@@ -23,13 +23,28 @@ pub struct Keys<'a> {
 
 impl<'a> Keys<'a> {
     pub fn new(header: &'a Header, architecture: &str, has_tensor: &'a dyn Fn(&str) -> bool) -> Self {
-        Self { header, settings: Json::within(&header.settings, &format!("{architecture}.")), has_tensor }
+        let mut keys =
+            Self { header, settings: Json::within(&header.settings, &format!("{architecture}.")), has_tensor };
+        // Granite 4 without Mamba layers is stored as a plain Granite, but keeps the hybrid's list.
+        if let Some(heads) = keys.shared_by_all_layers(KV_HEADS) {
+            keys.settings.set(KV_HEADS, heads);
+        }
+        keys
     }
 
-    /// The keys that have a list of values.
+    fn shared_by_all_layers(&self, key: &str) -> Option<f64> {
+        let (first, others) = self.list(key)?.split_first()?;
+        others.iter().all(|other| other == first).then_some(*first).filter(|&value| value > 0.0)
+    }
+
+    /// The keys that have a list of values, and no one value that stands for it.
     pub fn lists(&self) -> impl Iterator<Item = &str> {
         let prefix = self.name("");
-        self.header.lists.keys().filter_map(move |key| key.strip_prefix(&prefix))
+        self.header
+            .lists
+            .keys()
+            .filter_map(move |key| key.strip_prefix(&prefix))
+            .filter(|&key| !self.settings.keys().any(|single| single == key))
     }
 
     pub fn list(&self, key: &str) -> Option<&[f64]> {

@@ -6,7 +6,7 @@ use tokenizers::models::bpe::BPE;
 use tokmill_gguf::{Header, quote};
 
 use super::keys::{MERGES, Recipe, architecture};
-use crate::tokenizer::pipeline::{Pattern, Pipeline};
+use crate::tokenizer::pipeline::{Pattern, Pipeline, split};
 
 pub const PRE: &str = "tokenizer.ggml.pre";
 
@@ -16,31 +16,50 @@ struct PreTokenizer {
     pattern: Option<Pattern>,
     /// Each digit is split off first.
     single_digits: bool,
+    /// Expressions in place of those two. Each splits the words that the one before it made.
+    passes: &'static [&'static str],
     /// As in tiktoken, a word that is a token is never merged up from its bytes.
     ignore_merges: bool,
     adds_bos: bool,
 }
 
-const GPT2: PreTokenizer =
-    PreTokenizer { names: &["gpt-2"], pattern: None, single_digits: false, ignore_merges: false, adds_bos: false };
-const LLAMA3: PreTokenizer = PreTokenizer {
-    names: &["llama-bpe", "llama3", "llama-v3"],
-    pattern: Some(Pattern::Llama3),
+const GPT2: PreTokenizer = PreTokenizer {
+    names: &["gpt-2"],
+    pattern: None,
     single_digits: false,
+    passes: &[],
+    ignore_merges: false,
+    adds_bos: false,
+};
+const LLAMA3: PreTokenizer = PreTokenizer {
+    names: &["llama-bpe", "llama3", "llama-v3", "lfm2"],
+    pattern: Some(Pattern::Llama3),
     ignore_merges: true,
     adds_bos: true,
+    ..GPT2
 };
 
-const PRE_TOKENIZERS: [PreTokenizer; 9] = [
+/// Digits by threes, then runs of Chinese and Japanese, then words. An ASCII sign may lead an ASCII word.
+const DEEPSEEK_V3: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+",
+    concat!(
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*",
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+];
+
+const PRE_TOKENIZERS: [PreTokenizer; 10] = [
     GPT2,
     PreTokenizer { names: &["smollm", "starcoder", "refact"], single_digits: true, ..GPT2 },
     LLAMA3,
-    PreTokenizer { names: &["smaug-bpe"], adds_bos: false, ..LLAMA3 },
+    PreTokenizer { names: &["smaug-bpe", "glm4"], adds_bos: false, ..LLAMA3 },
     PreTokenizer { names: &["dbrx"], pattern: Some(Pattern::Llama3), ..GPT2 },
     PreTokenizer { names: &["qwen2", "deepseek-r1-qwen"], pattern: Some(Pattern::Qwen2), ..GPT2 },
     PreTokenizer { names: &["qwen35"], pattern: Some(Pattern::Qwen35), ..GPT2 },
     PreTokenizer { names: &["tekken", "pixtral"], pattern: Some(Pattern::Tekken), ..LLAMA3 },
     PreTokenizer { names: &["gpt-4o"], pattern: Some(Pattern::Gpt4o), ..GPT2 },
+    PreTokenizer { names: &["deepseek-v3"], passes: &DEEPSEEK_V3, ..GPT2 },
 ];
 
 pub fn recipe(header: &Header) -> Result<Recipe> {
@@ -56,7 +75,10 @@ pub fn recipe(header: &Header) -> Result<Recipe> {
     let key = "tokenizer.ggml.normalizer.lowercase";
     ensure!(header.get(key)? != Some(true), "{key} is on, which is not supported");
 
-    let mut pipeline = Pipeline::byte_level(known.pattern.map(Pattern::regex).as_deref(), false);
+    let pattern = known.pattern.map(Pattern::regex);
+    let mut passes = known.passes.to_vec();
+    let mut pipeline = Pipeline::byte_level(passes.pop().or(pattern.as_deref()), false);
+    pipeline.pre_tokenizers.splice(..0, passes.into_iter().map(split));
     if known.single_digits {
         pipeline.pre_tokenizers.insert(0, json!({"type": "Digits", "individual_digits": true}));
     }

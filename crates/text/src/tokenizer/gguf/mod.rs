@@ -49,7 +49,8 @@ pub fn encoder(header: &Header) -> Result<(tokenizers::Tokenizer, Vec<TokenId>)>
         match header.get(MODEL)?.with_context(|| format!("{MODEL} is missing"))? {
             "gpt2" => byte_level::recipe(header)?,
             "llama" => sentencepiece::recipe(header, &vocab, &kinds)?,
-            other => bail!("{MODEL} is {}, but the supported ones are gpt2 and llama", quote(other)),
+            "gemma4" => sentencepiece::recipe_of_gemma4(header)?,
+            other => bail!("{MODEL} is {}, but the supported ones are gpt2, llama and gemma4", quote(other)),
         };
     let model = model.vocab_and_merges(vocab, if listed.is_empty() { merges } else { listed });
     let mut encoder = pipeline.build(model.build().map_err(|error| anyhow!(error))?)?;

@@ -2,12 +2,12 @@
 
 use std::cmp::Reverse;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
-use tokenizers::models::bpe::{BPE, Merges, Vocab};
+use tokenizers::models::bpe::{BPE, BpeBuilder, Merges, Vocab};
 use tokmill_gguf::Header;
 
-use super::keys::{Recipe, is_phi, per_token};
+use super::keys::{MERGES, Recipe, is_phi, per_token};
 use crate::config::gguf::{TOKENS, token};
 use crate::config::sentencepiece::NORMAL;
 use crate::tokenizer::merges::{self, Merge};
@@ -25,11 +25,23 @@ pub fn recipe(header: &Header, vocab: &Vocab, kinds: &[i32]) -> Result<Recipe> {
         },
         None => Pipeline::sentencepiece("first"),
     };
+    Ok(Recipe { pipeline, model: model(header)?, merges: merges(header, vocab, kinds)?, adds_bos: true })
+}
+
+/// Gemma 4's files list their merges, and their scores mean nothing.
+pub fn recipe_of_gemma4(header: &Header) -> Result<Recipe> {
+    ensure!(header.lists.contains_key(MERGES), "{MERGES} is missing");
+    let key = "tokenizer.ggml.add_space_prefix";
+    ensure!(header.get(key)? != Some(true), "{key} is on, which is not supported for gemma4");
+    Ok(Recipe { pipeline: Pipeline::sentencepiece("never"), model: model(header)?, merges: Vec::new(), adds_bos: true })
+}
+
+fn model(header: &Header) -> Result<BpeBuilder> {
     let mut model = BPE::builder().byte_fallback(true).fuse_unk(true);
     if let Some((_, text)) = token(header, "unknown")? {
         model = model.unk_token(text.into());
     }
-    Ok(Recipe { pipeline, model, merges: merges(header, vocab, kinds)?, adds_bos: true })
+    Ok(model)
 }
 
 /// Every way to make a piece from two others, best first.
