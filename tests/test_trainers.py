@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import checkpoints
+import test_families
 from conftest import SMOLLM
 
 MOE = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "num_hidden_layers": 3}
@@ -34,11 +35,9 @@ def roll(server, **changes):
 
 def trained(source, folder, dtype):
     tensors = load_file(source / "model.safetensors")
-    return checkpoints.edit(
-        source,
-        folder,
-        tensors={name: (old * (1 + torch.randn(old.shape) / 5)).to(dtype) for name, old in tensors.items()},
-    )
+    # Gemma 4's `layer_scalar` is no parameter.
+    learned = {name: old * (1 + torch.randn(old.shape) / 5) for name, old in tensors.items() if "scalar" not in name}
+    return checkpoints.edit(source, folder, tensors={name: it.to(dtype) for name, it in (tensors | learned).items()})
 
 
 @pytest.mark.parametrize(("dtype", "flags"), [(torch.bfloat16, []), (torch.float32, ["--quantization", "fp8"])])
@@ -57,6 +56,38 @@ def test_after_an_update_replies_are_a_fresh_servers(serve, moe, tmp_path, dtype
         # Trainers write the next weights over the last.
         (new / "model.safetensors").write_bytes(b"")
         assert roll(server, cache_salt="uncached")["logprobs"] == expected
+
+
+FAMILIES = ["gpt-oss", "deepseek", "glm4-moe", "glm4-moe-lite", "gemma4-moe", "gemma4-small", "lfm2", "nemotron-moe"]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "granite4"])
+def test_a_family_sleeps_and_takes_new_values_for_every_parameter(serve, tmp_path, name):
+    old = checkpoints.write(tmp_path / "old", *test_families.MODELS[name])
+    new = trained(old, tmp_path / "new", torch.bfloat16)
+    # Long enough to pass the windows, and to leave a snapshot in the cache.
+    prompt = list(range(5, 105))
+    with serve(new) as fresh:
+        expected = roll(fresh, prompt=prompt)["logprobs"]
+        warm = fresh.post("/v1/completions", **ROLLOUT | {"prompt": prompt})
+        assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] and warm["choices"][0]["logprobs"] == expected
+    with serve(old, "--enable-sleep-mode") as server:
+        original = roll(server, prompt=prompt)["logprobs"]
+        for level in (1, 2):
+            server.post(f"/sleep?level={level}")
+            server.post("/wake_up")
+            assert roll(server, prompt=prompt)["logprobs"] == original != expected
+        server.post("/update_weights_from_disk", model_path=str(new))
+        assert roll(server, prompt=prompt)["logprobs"] == expected
+
+
+def test_another_layer_scalar_is_refused_by_name(serve, tmp_path):
+    old = checkpoints.write(tmp_path / "old", *test_families.MODELS["gemma4-small"])
+    name = "model.layers.1.layer_scalar"
+    new = checkpoints.edit(old, tmp_path / "new", tensors=load_file(old / "model.safetensors") | {name: torch.ones(1)})
+    with serve(old, "--enable-sleep-mode") as server, pytest.raises(urllib.error.HTTPError) as refusal:
+        server.post("/update_weights_from_disk", model_path=str(new))
+    assert f"their {name} is 1," in json.load(refusal.value)["message"]
 
 
 def test_weights_with_a_wrong_name_shape_or_value_leave_the_old_ones_serving(serve, moe, tmp_path):

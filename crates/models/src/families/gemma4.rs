@@ -140,7 +140,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
         if let Some(inputs) = inputs {
             x = add_layer_input(b, x, inputs, layer)?;
         }
-        let factor = b.weight("layer_scalar", &[1])?.row(0)[0];
+        let factor = b.constant("layer_scalar")?;
         Ok(b.scale(x, factor.into()))
     })?;
     let logits = b.logits(x)?;

@@ -22,6 +22,8 @@ pub struct Builder<'a> {
     pub cos_sin: Option<Value>,
     /// Gives the head a weight of its own even if it equals the embedding, to replace a model whose head did not.
     pub keeps_head_apart: bool,
+    /// The tensors whose one value is a setting of an op and no weight, so that new weights cannot change it.
+    pub constants: Vec<(String, f32)>,
     /// Found with the embedding, which it may be.
     head: Option<Weight>,
     is_tied: bool,
@@ -37,6 +39,7 @@ impl<'a> Builder<'a> {
             head_name: heads.iter().find(|head| tensors.has(head)).unwrap_or(&heads[0]),
             cos_sin: None,
             keeps_head_apart: false,
+            constants: Vec::new(),
             head: None,
             is_tied: false,
         }
@@ -92,6 +95,14 @@ impl<'a> Builder<'a> {
         self.is_tied = table.name == head.name;
         self.head = Some(head);
         Ok(self.push(Op::Embed { table }))
+    }
+
+    /// The value of a tensor that training leaves as it is.
+    pub fn constant(&mut self, name: &str) -> Result<f32> {
+        let stored = self.weight(name, &[1])?;
+        let value = stored.row(0)[0];
+        self.constants.push((stored.name.to_string(), value));
+        Ok(value)
     }
 
     pub fn rope(&mut self, x: Value, rope: &Arc<Rope>) -> Value {

@@ -24,6 +24,7 @@ pub struct Checkpoint {
     architecture: Arc<Architecture>,
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
+    constants: Vec<(String, f32)>,
     /// The head and the embedding are one weight.
     is_tied: bool,
     files: Vec<FileStamp>,
@@ -44,12 +45,13 @@ impl Checkpoint {
         builder.keeps_head_apart = served.is_some_and(|served| !served.is_tied);
         (family.build)(config, &mut builder)?;
         let is_tied = builder.is_tied();
+        let constants = std::mem::take(&mut builder.constants);
         let program = builder.finish();
         tensors.check(|name| config.tensors.is_outside_decoder(name))?;
         let outline = program.ops().iter().map(outline).collect();
         let files = tensors.files;
         let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
-        Ok((Self { path: path.into(), architecture, outline, is_tied, files, earlier_files }, program))
+        Ok((Self { path: path.into(), architecture, outline, constants, is_tied, files, earlier_files }, program))
     }
 
     fn known_files(&self) -> impl Iterator<Item = &FileStamp> {
@@ -106,6 +108,11 @@ impl Checkpoint {
         let names = new.architecture.config.tensors;
         let layers = [new, self].map(|checkpoint| checkpoint.architecture.config.layers);
         ensure!(layers[0] == layers[1], "they have {} layers, and the served model has {}", layers[0], layers[1]);
+        if let Some(((name, got), (_, wanted))) = new.constants.iter().zip(&self.constants).find(|(a, b)| a.1 != b.1) {
+            bail!(
+                "their {name} is {got}, but the served model's is {wanted} and cannot change; start a new server on them"
+            );
+        }
         if let Some(((name, got), (_, wanted))) = new.outline.iter().zip(&self.outline).find(|(a, b)| a.1 != b.1) {
             bail!("they are another model's: where the served one has {wanted:.200}, they have {got:.200}{name}");
         }
