@@ -40,14 +40,19 @@ def logprobs(reply):
     return [entry["logprob"] for entry in reply["choices"][0]["logprobs"]["content"]]
 
 
-@torch.no_grad()
-def reference(model, parts, reply, dtype):
-    """Transformers' logprobs of every token, at each position of the reply. Its prompt must be the reply's."""
-    processor, tokens = AutoProcessor.from_pretrained(model), reply["choices"][0]["token_ids"]
+def processed(model, parts):
+    """What transformers' processor makes of the message."""
+    processor = AutoProcessor.from_pretrained(model)
     content = [{"type": "image"} if isinstance(it, bytes) else {"type": "text", "text": it} for it in parts]
     text = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     pictures = [Image.open(io.BytesIO(it)) for it in parts if isinstance(it, bytes)]
-    inputs = processor(text=text, images=pictures, return_tensors="pt")
+    return processor(text=text, images=pictures, return_tensors="pt")
+
+
+@torch.no_grad()
+def reference(model, parts, reply, dtype):
+    """Transformers' logprobs of every token, at each position of the reply. Its prompt must be the reply's."""
+    inputs, tokens = processed(model, parts), reply["choices"][0]["token_ids"]
     assert inputs.input_ids[0].tolist() == reply["prompt_token_ids"]
     ids = torch.tensor([reply["prompt_token_ids"] + tokens[:-1]])
     model = AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)

@@ -3,6 +3,7 @@
 import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distribution
 
 import pytest
 from safetensors.torch import load_file
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 import checkpoints
 import conftest
 import media_checkpoints
-from pictures import ask, assert_matches_transformers, logprobs, png, refusal
+from pictures import ask, assert_matches_transformers, logprobs, png, processed, refusal
 
 BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 4, "moe_intermediate_size": 96}
@@ -47,6 +48,15 @@ def test_logprobs_match_transformers(checkpoint, serve, name):
     with serve(checkpoint(name)) as server:
         reply = ask(server, PARTS, temperature=1, seed=1, max_tokens=100, ignore_eos=True, bad_words=MARKS)
     assert_matches_transformers(server.model, PARTS, reply)
+
+
+@pytest.mark.parametrize(("name", "template"), [("gemma3", "gemma3"), ("gemma4", "gemma4_v10")])
+def test_a_real_template_gives_the_processors_ids(checkpoint, serve, tmp_path, name, template):
+    folder = checkpoints.edit(checkpoint(name), tmp_path / "real")
+    source = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
+    (folder / "chat_template.jinja").write_text(source.read_text())
+    with serve(folder) as server:
+        assert ask(server, PARTS)["prompt_token_ids"] == processed(folder, PARTS).input_ids[0].tolist()
 
 
 def test_the_rule_catches_pictures_that_are_causal(checkpoint, serve):
