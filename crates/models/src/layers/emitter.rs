@@ -1,7 +1,9 @@
 //! Emits a program's ops, and checks the shape of each tensor that they name.
 
+use std::sync::Arc;
+
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Affine, Attention, Op, Program, Value, Weight, Window};
+use tokmill_program::{Activation, Affine, Attention, Format, Op, Program, Value, Weight, Window};
 
 use crate::tensors::{Tensors, select_channels};
 
@@ -170,9 +172,12 @@ impl<'a> Emitter<'a> {
     /// matrices, which costs under 1% of a vision tower's work.
     pub fn sum_pool(&mut self, x: Value, side: usize, gains: &[f32], bias: Option<Weight>) -> Value {
         let (window, width) = (Window::blocks(side), gains.len());
-        let row =
-            |row: usize| (0..window.taps() * width).map(move |at| if at % width == row { gains[row] } else { 0.0 });
-        let weight = Weight::from_values("pooling", [width, window.taps() * width], (0..width).flat_map(row));
+        let cols = window.taps() * width;
+        let mut bytes = vec![0; Format::F32.bytes(width * cols)];
+        for (channel, row) in bytes.as_chunks_mut().0.chunks_mut(cols).enumerate() {
+            row[channel..].iter_mut().step_by(width).for_each(|value| *value = gains[channel].to_le_bytes());
+        }
+        let weight = Weight::new("pooling", [width, cols], Format::F32, Arc::new(bytes), 0);
         self.push(Op::Conv { x, weight, bias, window })
     }
 
