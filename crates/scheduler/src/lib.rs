@@ -13,7 +13,7 @@ mod speculation;
 #[cfg(test)]
 mod tests;
 
-pub use cache::{CacheChange, CacheGroups, Traffic, TransferTask};
+pub use cache::{CacheChange, CacheGroups, PageScores, Traffic, TransferTask};
 pub use scheduler::{End, Event, Plan, Scheduler};
 pub use sequence::{Job, Prompt, SequenceId};
 pub use speculation::Speculation;

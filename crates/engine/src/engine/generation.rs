@@ -200,7 +200,10 @@ impl Generation {
                 Ok(Message::Cached(tokens)) => self.usage.cached_tokens = tokens,
                 Ok(Message::Scores(scores)) => {
                     let count = self.awaited_scores.take();
-                    self.scores = scores.into_iter().filter_map(|logprobs| keep(logprobs, count)).collect();
+                    self.scores.reserve_exact(self.prompt.len() - 1);
+                    for page in scores {
+                        self.scores.extend(page.iter().filter_map(|logprobs| keep(logprobs.clone(), count)));
+                    }
                 }
                 Ok(Message::Weights(version)) => self.weight_version = version,
                 Ok(Message::Token(token)) => self.tokens.push_back((token, self.weight_version.clone())),

@@ -18,6 +18,9 @@ use crate::state::{Shared, Status};
 use crate::step_loop::{Command, Controller, RequestTracker, StepLoop, StepLoopHandle};
 use crate::transfer::{Link, Transfers};
 
+/// It holds the scores of about 300,000 prompt tokens with one alternative each, or 130,000 with twenty.
+const SCORE_CACHE_BYTES: usize = 32 << 20;
+
 impl Engine {
     /// Loads the checkpoint in a folder or a GGUF file, compiles it, and starts the step loop.
     pub fn start(path: &Path, platform: &dyn Platform, config: &Config) -> Result<Self> {
@@ -34,7 +37,8 @@ impl Engine {
         let groups = options.caches(&model.program).groups;
         let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
             .with_groups(&groups)
-            .with_state(options.state);
+            .with_state(options.state)
+            .with_score_cache(if config.prefix_caching { SCORE_CACHE_BYTES } else { 0 });
         if config.cache_watcher.is_some() {
             scheduler.watch_cache();
         }

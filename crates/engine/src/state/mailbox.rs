@@ -10,6 +10,7 @@ use std::time::Instant;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::Logprobs;
+use tokmill_scheduler::PageScores;
 
 use crate::error::{Error, lock};
 use crate::memory::{Budget, Reservation};
@@ -23,7 +24,7 @@ pub(crate) enum Message {
     /// How much of the prompt was found in the cache.
     Cached(usize),
     /// The logprobs of the whole prompt.
-    Scores(Vec<Logprobs>),
+    Scores(Vec<PageScores>),
     /// The version of the weights that draw the tokens from here on.
     Weights(Arc<str>),
     Token(Token),

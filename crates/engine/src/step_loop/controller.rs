@@ -63,7 +63,7 @@ impl Controller {
                 runner.sleep(park).context("the engine could not sleep").map_err(conflict)?;
                 self.status.weights = if park { Weights::Parked } else { Weights::Dropped };
                 self.status.has_kv = false;
-                tracker.start_over();
+                tracker.scheduler.start_over();
                 self.companion.iter().try_for_each(|companion| companion.sleep()).map_err(conflict)?;
             }
             Control::Wake(parts) => {
@@ -124,7 +124,7 @@ impl Controller {
 
     fn load(&mut self, weights: NewWeights, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
         let NewWeights { checkpoint, program, load_companion } = weights;
-        tracker.start_over();
+        tracker.scheduler.start_over();
         tracker.scheduler.clear_cache();
         self.status.weights = Weights::Blank;
         if let Some(digest) = &mut self.status.digest {

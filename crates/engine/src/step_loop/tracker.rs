@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use tokmill_program::TokenId;
-use tokmill_runtime::{Logprobs, Mask, Pick};
+use tokmill_runtime::{Mask, Pick};
 use tokmill_scheduler::{CacheChange, End, Event, Plan, Scheduler, SequenceId};
 
 use super::command::Submission;
@@ -25,7 +25,6 @@ enum Phase {
 struct Entry {
     request: Submission,
     choices: Vec<Phase>,
-    scores: Vec<Logprobs>,
     /// What its reader was last told.
     weight_version: Option<Arc<str>>,
 }
@@ -75,10 +74,7 @@ impl RequestTracker {
                 self.masks.add(id, guide);
             }
         }
-        self.entries.insert(
-            number,
-            Entry { choices: vec![Phase::Queued; request.n], scores: Vec::new(), weight_version: None, request },
-        );
+        self.entries.insert(number, Entry { choices: vec![Phase::Queued; request.n], weight_version: None, request });
     }
 
     /// Ends one choice, and with the last of them the request.
@@ -109,12 +105,6 @@ impl RequestTracker {
         for number in self.shared.abort(|_| true) {
             self.cancel(number);
         }
-    }
-
-    /// See [`Scheduler::start_over`].
-    pub fn start_over(&mut self) {
-        self.scheduler.start_over();
-        self.entries.values_mut().for_each(|entry| entry.scores.clear());
     }
 
     fn fail(&mut self, number: u64, error: Error) {
@@ -216,7 +206,7 @@ impl RequestTracker {
     }
 
     fn record(&mut self, id: SequenceId, event: Event, now: Instant, stats: &mut Stats) {
-        let Some(Entry { request, choices, scores, .. }) = self.entries.get_mut(&id.request) else { return };
+        let Some(Entry { request, choices, .. }) = self.entries.get_mut(&id.request) else { return };
         match event {
             Event::Scheduled { cached_tokens } => {
                 choices[id.choice] = Phase::Prefilling { since: now };
@@ -237,13 +227,7 @@ impl RequestTracker {
                 stats.draft_tokens += drafted as u64;
                 stats.accepted_tokens += accepted as u64;
             }
-            Event::Scored(pick) => {
-                scores.extend(pick.logprobs);
-                if scores.len() + 1 == request.prompt_len {
-                    let scores = std::mem::take(scores);
-                    self.send(id.request, Ok(Message::Scores(scores)));
-                }
-            }
+            Event::Scored(scores) => self.send(id.request, Ok(Message::Scores(scores))),
             Event::Drawn(pick, end) => {
                 match std::mem::replace(&mut choices[id.choice], Phase::Decoding { latest: now }) {
                     Phase::Prefilling { since } => {

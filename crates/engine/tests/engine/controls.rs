@@ -117,6 +117,18 @@ fn a_prompt_that_is_being_scored_at_an_update_is_scored_by_the_new_weights_alone
 }
 
 #[test]
+fn cached_scores_do_not_outlive_their_weights() {
+    let (new, (engine, _)) = (weights(1), serve(weights(0).path()));
+    let scores =
+        |engine| run(engine, Request { prompt_logprobs: Some(1), ..ask(&"scored ".repeat(9), 1) }).prompt_logprobs;
+    let old = scores(&engine);
+    engine.control(update(new.path())).unwrap();
+    let fresh = serve(new.path()).0;
+    assert_ne!(scores(&fresh), old);
+    assert_eq!(scores(&engine), scores(&fresh));
+}
+
+#[test]
 fn dropped_weights_are_never_served_as_garbage_or_under_a_stale_version() {
     let (folder, new) = (weights(0), weights(1));
     let ((engine, _), expected) = (serve(folder.path()), first(&serve(new.path()).0, long()));

@@ -18,6 +18,35 @@ fn prompt_logprobs_are_complete_on_a_warm_cache_and_take_few_picks_a_step() {
     assert!(rig.steps().iter().all(|&(_, picks)| picks <= 16));
 }
 
+fn scoring(ending: &str, alternatives: usize) -> Request {
+    Request { prompt_logprobs: Some(alternatives), ..ask(&format!("{LONG} {ending}"), 1) }
+}
+
+#[test]
+fn endings_share_their_context_and_get_the_scores_of_a_cold_engine() {
+    let requests = [("yes", 5), ("no", 5), ("perhaps", 1), ("not at all", 0)].map(|(text, top)| scoring(text, top));
+    let (cold, _) = start(Config { prefix_caching: false, ..Config::default() });
+    let expected = requests.clone().map(|request| run(&cold, request));
+    assert!(expected.iter().all(|reply| reply.usage.cached_tokens == 0));
+
+    let [first, second] = [engine(), engine()];
+    let one_by_one = requests.clone().map(|request| run(&first, request));
+    let together = requests.map(|request| second.submit(request).unwrap()).map(|open| read(open).unwrap());
+    for replies in [one_by_one, together] {
+        assert_eq!(replies.each_ref().map(|reply| reply.usage.cached_tokens), [0, 48, 48, 48]);
+        for (reply, expected) in replies.iter().zip(&expected) {
+            assert_eq!(reply.prompt_logprobs, expected.prompt_logprobs);
+        }
+    }
+}
+
+#[test]
+fn scores_stay_within_their_cache_salt() {
+    let engine = engine();
+    let salted = |salt: &str| run(&engine, Request { cache_salt: Some(salt.into()), ..scoring("yes", 1) });
+    assert_eq!(["a", "b", "a"].map(|salt| salted(salt).usage.cached_tokens), [0, 0, 48]);
+}
+
 #[test]
 fn a_token_has_one_logprob_whether_generated_or_prefilled() {
     let engine = engine();

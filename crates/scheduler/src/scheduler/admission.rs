@@ -5,6 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::PageId;
 
+use super::leaders::Leaders;
 use super::{Blocked, Scheduler};
 use crate::cache::{Hit, Place};
 use crate::sequence::{Running, Sequence, SequenceId};
@@ -47,20 +48,13 @@ impl Scheduler {
         Some((id, Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool)))
     }
 
-    /// The first waiting sequence, but for those that are held, or can soon share a snapshot or what a parked one
-    /// awaits.
-    fn next_in_line(&self, latest: Option<SequenceId>) -> Option<SequenceId> {
-        let parkings = self.running.values().filter_map(|run| run.parking.as_ref());
-        let awaited: Vec<_> = parkings.filter_map(|parking| parking.missing.front()).collect();
-        let follows_parked = |sequence: &Sequence| {
-            awaited
-                .iter()
-                .any(|page| page.place.index < sequence.resume_limit() && sequence.key(page.place) == page.key)
-        };
-        let must_wait =
-            |sequence: &Sequence| sequence.is_held() || follows_parked(sequence) || self.awaits_snapshot(sequence);
-        let mut line = self.waiting.range((latest.map_or(Unbounded, Excluded), Unbounded));
-        line.find(|(_, sequence)| !must_wait(sequence)).map(|(&id, _)| id)
+    /// The first waiting sequence, but for those that are held or have a leader.
+    fn next_in_line(&mut self, latest: Option<SequenceId>) -> Option<SequenceId> {
+        let leaders = Leaders::new(&self.running, &self.unwritten_snapshots, &self.pool);
+        self.waiting.range_mut((latest.map_or(Unbounded, Excluded), Unbounded)).find_map(|(&id, sequence)| {
+            sequence.take_cached_scores(&mut self.scores);
+            (!sequence.is_held() && leaders.of(sequence).is_none()).then_some(id)
+        })
     }
 
     /// Where a sequence is to resume, and the pages that this takes. Those that the device has come with their ids. The

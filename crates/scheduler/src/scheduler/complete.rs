@@ -72,13 +72,15 @@ impl Scheduler {
         // The step in flight takes a recurrent state past the last token, so its snapshot needs that token's key.
         let keeps_last_token = self.groups.is_recurrent();
         // Picks are dropped if they were planned before the sequence ended.
-        let Some(sequence) = self.sequence_mut(id) else { return };
+        let running = self.running.get_mut(&id).map(|run| &mut run.sequence);
+        let Some(sequence) = running.or_else(|| self.waiting.get_mut(&id)) else { return };
         let position = sequence.next_pick;
         let prompt_len = sequence.job.prompt_len();
         sequence.next_pick += 1;
         let capped = (sequence.next_pick == sequence.job.max_len()).then_some(End::LengthCapped);
         if position < prompt_len {
-            self.events.push((id, Event::Scored(pick)));
+            let scores = sequence.push_score(pick.logprobs.unwrap_or_default(), &mut self.scores);
+            self.events.extend(scores.map(|scores| (id, Event::Scored(scores))));
             if let Some(end) = capped {
                 self.end(id, Event::Ended(end));
             }

@@ -2,14 +2,16 @@
 
 use tokmill_runtime::Pick;
 
+use crate::cache::PageScores;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// It has its first span, and need not compute this many prompt tokens.
     Scheduled { cached_tokens: usize },
     /// It gave up its row and pages, and waits to compute them again.
     Preempted,
-    /// The next prompt token was scored.
-    Scored(Pick),
+    /// Its prompt is scored, from the second token on. Scores from the cache may have more alternatives than it asked for.
+    Scored(Vec<PageScores>),
     /// Drafts were checked. The tokens of that step follow.
     Verified { drafted: usize, accepted: usize },
     /// The next token was drawn. With an `End`, it is the last.

@@ -1,11 +1,12 @@
 //! The scheduler's state, and how sequences move between its queues.
 //!
-//! The other files add its rules: `admission`, `plan` and `snapshots` fill a step, `complete` takes a step's results, and `transfers`
-//! moves pages beside the steps.
+//! The other files add its rules: `admission`, `leaders`, `plan` and `snapshots` fill a step, `complete` takes a step's
+//! results, and `transfers` moves pages beside the steps.
 
 mod admission;
 mod complete;
 mod events;
+mod leaders;
 mod plan;
 mod snapshots;
 mod transfers;
@@ -16,11 +17,12 @@ use std::sync::Arc;
 use tokmill_program::CacheKind;
 use tokmill_runtime::{Batching, PageId, Row, StatePages};
 
-use crate::cache::{CacheChange, CacheGroups, HostTier, PageKey, Pool};
+use crate::cache::{CacheChange, CacheGroups, HostTier, Pool, ScoreCache};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
 use crate::speculation::Speculation;
 pub use events::{End, Event};
 pub use plan::Plan;
+use snapshots::UnwrittenSnapshot;
 
 struct SpanInFlight {
     /// `None` once its picks are to be dropped.
@@ -43,6 +45,7 @@ pub struct Scheduler {
     speculation: Option<Speculation>,
     pool: Pool,
     host_tier: HostTier,
+    scores: ScoreCache,
     free_rows: Vec<Row>,
     /// New and preempted sequences.
     waiting: BTreeMap<SequenceId, Sequence>,
@@ -52,8 +55,8 @@ pub struct Scheduler {
     blocked: Option<Blocked>,
     /// A parked sequence has gone back to waiting since the latest plan.
     has_unparked: bool,
-    /// The snapshots that the latest step writes: the page of each, and the key of the KV page before it.
-    unwritten_snapshots: Vec<(usize, PageKey)>,
+    /// The snapshots that the latest step writes.
+    unwritten_snapshots: Vec<UnwrittenSnapshot>,
     /// The pieces of those, and of the snapshots that it reads.
     held_for_step: Vec<PageId>,
     in_flight: VecDeque<Vec<SpanInFlight>>,
@@ -71,6 +74,7 @@ impl Scheduler {
             speculation,
             pool: Pool::new(pages),
             host_tier: HostTier::new(0),
+            scores: ScoreCache::new(0),
             free_rows: (0..rows as u32).rev().map(Row).collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -94,6 +98,11 @@ impl Scheduler {
     /// Gives each row pages for a recurrent state, as the platform asks.
     pub fn with_state(self, state: StatePages) -> Self {
         Self { groups: self.groups.with_state(state), ..self }
+    }
+
+    /// Keeps the scores of recent prompts, in this much host memory.
+    pub fn with_score_cache(self, bytes: usize) -> Self {
+        Self { scores: ScoreCache::new(bytes), ..self }
     }
 
     pub fn running(&self) -> usize {
@@ -183,6 +192,7 @@ impl Scheduler {
     pub fn clear_cache(&mut self) {
         self.pool.forget_all();
         self.host_tier.forget_all();
+        self.scores.forget_all();
     }
 
     /// Takes it that every row and page on the device is lost. Sequences keep their replies, and compute their KV again. One
@@ -197,9 +207,7 @@ impl Scheduler {
             self.requeue(id);
         }
         for sequence in self.waiting.values_mut().chain(self.suspended.values_mut()) {
-            if sequence.next_pick < sequence.job.prompt_len() {
-                sequence.next_pick = 1;
-            }
+            sequence.restart_scoring();
             // A transfer that has begun was agreed on for the weights of that time.
             sequence.is_remote = false;
         }

@@ -9,11 +9,25 @@ use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::{MAX_SNAPSHOTS, Snapshot, Span};
 
 use super::Scheduler;
-use crate::cache::Place;
+use crate::cache::{PageKey, Place};
 use crate::sequence::{Running, Sequence, SequenceId};
 
 /// How many waiting sequences a prefill looks at, to see where they branch off from it.
 const LOOKAHEAD: usize = 64;
+
+/// A snapshot that the step being planned writes. A sequence that could resume from it must wait for the next step.
+pub(super) struct UnwrittenSnapshot {
+    pub owner: SequenceId,
+    page: usize,
+    /// That of the KV page before it.
+    key: PageKey,
+}
+
+impl UnwrittenSnapshot {
+    pub fn serves(&self, sequence: &Sequence) -> bool {
+        self.page <= sequence.resume_limit() && sequence.key(Place { group: 0, index: self.page - 1 }) == self.key
+    }
+}
 
 impl Scheduler {
     /// Adds the snapshots that are worth taking to a span that has just been planned.
@@ -36,7 +50,8 @@ impl Scheduler {
                     self.pool.publish(piece, key);
                 }
                 self.held_for_step.extend(&pages);
-                self.unwritten_snapshots.push((page, run.sequence.key(Place { group: 0, index: page - 1 })));
+                let key = run.sequence.key(Place { group: 0, index: page - 1 });
+                self.unwritten_snapshots.push(UnwrittenSnapshot { owner: id, page, key });
                 span.snapshots.push(Snapshot { position: page * PAGE_TOKENS, pages });
             }
             for key in &keys {
@@ -57,7 +72,7 @@ impl Scheduler {
         wanted.push(run.resume_points.before_generation_prompt());
         wanted.push(run.resume_points.matched());
         let waiting = self.waiting.range(id..).take(LOOKAHEAD);
-        wanted.extend(waiting.map(|(_, other)| run.sequence.shared_pages(other).min(other.resume_limit())));
+        wanted.extend(waiting.map(|(_, other)| other.branch_page(&run.sequence)));
         wanted.extend(reached.clone().rev().filter(|&page| run.resume_points.is_regular(page)));
 
         let mut pages = Vec::new();
@@ -67,13 +82,6 @@ impl Scheduler {
             }
         }
         pages
-    }
-
-    /// Whether a sequence could resume from a snapshot that the step being planned writes. It must wait for the next.
-    pub(super) fn awaits_snapshot(&self, sequence: &Sequence) -> bool {
-        self.unwritten_snapshots.iter().any(|&(page, key)| {
-            page <= sequence.resume_limit() && sequence.key(Place { group: 0, index: page - 1 }) == key
-        })
     }
 
     /// Lets go of the snapshots that the latest step reads or writes. Whatever overwrites them runs after it.

@@ -4,6 +4,7 @@ mod job;
 mod page_tables;
 mod recurrence;
 mod running;
+mod scoring;
 mod state;
 
 pub use job::{Job, Prompt};

@@ -165,6 +165,20 @@ impl Running {
         self.parking.is_some()
     }
 
+    /// Whether it is yet to fetch or compute a page that a waiting sequence could use, and that the cache lacks.
+    pub fn brings_pages_for(&self, other: &Sequence, pool: &Pool) -> bool {
+        let limit = other.resume_limit();
+        if let Some(parking) = &self.parking {
+            return parking.missing.front().is_some_and(|it| it.place.index < limit && other.key(it.place) == it.key);
+        }
+        let page = |index| Place { group: 0, index };
+        let next = page(self.published);
+        self.pending() > 1
+            && next.index < limit.min(self.sequence.whole_pages())
+            && other.key(next) == self.sequence.key(next)
+            && pool.find(&other.key(page(other.shared_pages(&self.sequence).min(limit) - 1))).is_none()
+    }
+
     /// Its ticket is answered, and this many of its missing pages hold their KV.
     pub fn receive_pages(&mut self, count: usize, pool: &mut Pool) {
         let Some(parking) = &mut self.parking else { return };

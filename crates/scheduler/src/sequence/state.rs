@@ -6,6 +6,7 @@ use tokmill_program::{PAGE_TOKENS, TokenId};
 use tokmill_runtime::{Admission, Row, Sampling};
 
 use super::job::Job;
+use super::scoring::Scores;
 use crate::cache::{CacheChange, PageKey, Place};
 
 /// Names a sequence and ranks it: the lowest is admitted first and preempted last.
@@ -26,6 +27,7 @@ pub(crate) struct Sequence {
     keys: Vec<PageKey>,
     /// The position of the next token to score or draw.
     pub next_pick: usize,
+    pub(super) scores: Scores,
     pub sparse_from: usize,
     /// How often its drafts have been accepted of late.
     pub acceptance_rate: f32,
@@ -47,12 +49,14 @@ impl Sequence {
             generated: Vec::new(),
             keys: Vec::new(),
             next_pick: if job.score_prompt && choice == 0 { 1 } else { job.prompt_len() },
+            scores: Scores::default(),
             sparse_from: job.sparse_from(),
             acceptance_rate,
             was_admitted: false,
             may_use_cache: true,
             used_cache: false,
-            is_remote: job.is_remote && choice == 0,
+            // A transfer has what it takes to resume at the end of the prompt, and no scores.
+            is_remote: job.is_remote && choice == 0 && !job.score_prompt,
             draw_limit: None,
         };
         for &token in &job.forced {

@@ -96,9 +96,14 @@ fn sparse_mark(row: &RowState, position: usize, state: &mut u64) -> u64 {
 }
 
 /// The pick at `position`, with the digest as its rank. `given` is the token there, if it is known.
-fn pick(digest: Number, given: Option<TokenId>, seed: u64) -> Pick {
+fn pick(digest: Number, given: Option<TokenId>, seed: u64, alternatives: Option<usize>) -> Pick {
     let drawn = fold(digest, Some(seed)).map_or(0, |noise| (noise % VOCAB) as TokenId);
-    let logprobs = digest.map(|digest| Logprobs { logprob: 0.0, rank: digest as u32, ..Logprobs::default() });
+    let logprobs = digest.map(|digest| Logprobs {
+        logprob: given.unwrap_or(drawn) as f32,
+        rank: digest as u32,
+        top: vec![(digest as TokenId, 0.0); alternatives.unwrap_or(0)],
+        kept: None,
+    });
     Pick { token: given.unwrap_or(drawn), logprobs, corrupted: digest.is_none(), ..Pick::default() }
 }
 
@@ -149,7 +154,7 @@ pub fn solo(job: &Job, choice: usize, shape: &Shape) -> Vec<Pick> {
         let digest = model.push(tokens[position - 1], sparse_mark(&row, position - 1, &mut state));
         let given = tokens.get(position).copied();
         let forced = || job.forced.get(position - row.prompt_len).copied();
-        let pick = pick(digest, given.or_else(forced), job.sampling.seed + choice as u64);
+        let pick = pick(digest, given.or_else(forced), job.sampling.seed + choice as u64, job.sampling.logprobs);
         let token = pick.token;
         if given.is_none() || job.score_prompt && choice == 0 {
             picks.push(pick);
@@ -385,7 +390,7 @@ impl Compute for Models {
             };
             let given = row.tokens.get(position).filter(|_| position < row.known() || self.gullible);
             let errs = role == Role::Draft && digest.is_some_and(|digest| digest.is_multiple_of(5));
-            pick(digest, given.copied(), row.sampling.seed + u64::from(errs))
+            pick(digest, given.copied(), row.sampling.seed + u64::from(errs), row.sampling.logprobs)
         };
         Ok(Rows::picks(spans).map(pick).collect())
     }

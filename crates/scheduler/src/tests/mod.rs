@@ -2,15 +2,16 @@ mod bench;
 mod device;
 mod recurrent;
 mod rules;
+mod scoring;
 mod simulation;
 mod transfers;
 mod windows;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::drafts::Drafter;
-use tokmill_runtime::{Batching, Cost, Sampling};
+use tokmill_runtime::{Batching, Cost, Pick, Sampling};
 
-use crate::{Job, Prompt, Scheduler, Speculation};
+use crate::{Job, PageScores, Prompt, Scheduler, Speculation};
 
 /// On this device, drafts cost next to nothing.
 fn start(
@@ -26,7 +27,8 @@ fn start(
         model: drafter.model().map(|_| cost(0.01)),
     });
     let device = device::Device::new(batching, shape, pages, drafter.as_ref().map(|(drafter, _)| drafter));
-    (Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state()), device)
+    let scheduler = Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state());
+    (scheduler.with_score_cache(1 << 20), device)
 }
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.
@@ -36,4 +38,16 @@ fn job(prompt: &[TokenId], max_tokens: usize, tenant: u8) -> Job {
         max_tokens,
         Sampling { top_k: tenant.into(), ..Sampling::default() },
     )
+}
+
+/// A prompt's scores, in the form that [`device::solo`] gives.
+fn scored_picks(job: &Job, scores: &[PageScores]) -> Vec<Pick> {
+    let scores: Vec<_> = scores.iter().flat_map(|page| page.iter().cloned()).collect();
+    assert_eq!(scores.len() + 1, job.prompt_len());
+    let mut picks = Vec::new();
+    for (&token, mut logprobs) in job.prompt.tokens[1..].iter().zip(scores) {
+        logprobs.top.truncate(job.sampling.logprobs.unwrap_or(0));
+        picks.push(Pick { token, logprobs: Some(logprobs), ..Pick::default() });
+    }
+    picks
 }

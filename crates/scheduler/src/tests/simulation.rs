@@ -12,7 +12,7 @@ use tokmill_runtime::{Batching, Pick, Span, StepOutput};
 
 use super::device::{Device, Shape, VOCAB, solo};
 use super::transfers::Transfers;
-use super::{job, start};
+use super::{job, scored_picks, start};
 use crate::{CacheChange, CacheGroups, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
 
 const REQUESTS: u64 = 24;
@@ -135,6 +135,8 @@ impl Simulation {
         if slots > 0 {
             scheduler.add_slots(slots, below(11, 4) > 0);
         }
+        // The scores of a page take about 1,600 bytes.
+        scheduler = scheduler.with_score_cache([5000, 20_000, 1 << 20][below(12, 3)]);
         scheduler.watch_cache();
         Self {
             transfers: Transfers::new(slots),
@@ -193,6 +195,7 @@ impl Simulation {
             job.prompt = Prompt::new(prompt[..].into(), &[]);
         }
         job.sampling.seed = self.below(2) as u64;
+        job.sampling.logprobs = Some(self.below(2));
         if self.one_in(2) {
             let (policy, first, budget) = (self.below(2), 1 + self.below(2), Budget::Formula { top_k: 0, ratio: 0.0 });
             job.sampling.sparse = Some(Sparse { policy, stateful: policy == 1, first, last: 1, budget, report: false });
@@ -203,7 +206,7 @@ impl Simulation {
         }
         prompt.extend(solo(&job, 0, &self.shape).iter().map(|pick| pick.token));
         self.history.push(prompt);
-        job.score_prompt = self.one_in(5);
+        job.score_prompt = self.one_in(if self.seed.is_multiple_of(5) { 1 } else { 5 });
         [job.lends, job.is_remote] = [4, 3].map(|odds| self.transfers.has_slots() && self.one_in(odds));
 
         let (job, priority) = (Arc::new(job), if self.seed % 2 == 1 { self.below(3) as i64 } else { 0 });
@@ -340,7 +343,7 @@ impl Simulation {
             let client = self.clients.get_mut(&id).unwrap();
             assert_eq!(client.end, None, "seed {}: {id:?} has an event after its end", self.seed);
             match &event {
-                Event::Scored(pick) => client.picks.push(pick.clone()),
+                Event::Scored(scores) => client.picks.extend(scored_picks(&client.job, scores)),
                 Event::Drawn(pick, end) => {
                     client.picks.push(pick.clone());
                     client.end = *end;
@@ -353,14 +356,16 @@ impl Simulation {
                 Event::Ended(end) => client.end = Some(*end),
                 Event::Scheduled { .. } | Event::Preempted | Event::Verified { .. } => {}
             }
+            let is_scored = client.job.score_prompt && id.choice == 0;
             self.see(match event {
+                Event::Scheduled { cached_tokens: 1.. } if is_scored => "cached scores",
                 Event::Scheduled { cached_tokens: 1.. } => "cache hit",
                 Event::Preempted if self.clients[&id].drafting => "preempted draft",
                 Event::Preempted => "preemption",
                 Event::Verified { accepted: 0, .. } => "rejected draft",
                 Event::Verified { drafted, accepted } if accepted < drafted => "partly accepted draft",
                 Event::Verified { .. } => "accepted draft",
-                Event::Scored(_) => "scored token",
+                Event::Scored(_) => "scored prompt",
                 Event::Drawn(_, Some(End::Stopped)) => "stop",
                 Event::Ended(End::Ignored) => "ignored",
                 Event::Ended(End::Corrupted) => "corrupted",
@@ -394,9 +399,6 @@ impl Simulation {
         if self.in_flight.is_empty() && !self.scheduler.is_moving() && self.one_in(40) {
             self.device.sleep();
             self.scheduler.start_over();
-            let open =
-                self.clients.iter_mut().filter(|(id, it)| id.choice == 0 && it.job.score_prompt && it.end.is_none());
-            open.filter(|(_, it)| it.picks.len() + 1 < it.job.prompt.tokens.len()).for_each(|(_, it)| it.picks.clear());
             self.see("sleep");
         }
     }
@@ -477,7 +479,8 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         "cancel",
         "cache hit",
         "preemption",
-        "scored token",
+        "scored prompt",
+        "cached scores",
         "stop",
         "ignored",
         "corrupted",
