@@ -1,4 +1,4 @@
-//! An estimate of a step's time, for weighing drafts against what they cost.
+//! An estimate of a step's time, for weighing drafts and short steps against what they cost.
 
 use tokmill_program::{Expert, Op, Program, Weight};
 

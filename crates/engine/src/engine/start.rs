@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use tokmill_runtime::Platform;
+use tokmill_runtime::{Cost, Platform};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::GrammarCompiler;
 
@@ -38,6 +38,7 @@ impl Engine {
         let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
             .with_groups(&groups)
             .with_state(options.state)
+            .with_cost(Cost::new(&model.program, device.break_even))
             .with_score_cache(if config.prefix_caching { SCORE_CACHE_BYTES } else { 0 });
         if config.cache_watcher.is_some() {
             scheduler.watch_cache();

@@ -105,9 +105,14 @@ impl CacheGroups {
 
     /// How many pages a sequence must be able to hold, to resume at page `resume` and compute up to page `end`.
     pub(crate) fn pages_between(&self, resume: usize, end: usize) -> usize {
-        let kv = |group| (end - self.first_read(group, resume)).min(self.groups[group].most_held);
+        let kv = |group| self.kv_pages_between(group, resume, end);
         let restored = if resume > 0 { self.state.snapshot } else { 0 };
         (0..self.count()).map(kv).sum::<usize>() + self.state.working + restored
+    }
+
+    /// The part of those that is one group's.
+    pub(crate) fn kv_pages_between(&self, group: usize, resume: usize, end: usize) -> usize {
+        (end - self.first_read(group, resume)).min(self.groups[group].most_held)
     }
 
     pub fn count(&self) -> usize {

@@ -1,12 +1,9 @@
-//! Which waiting sequence runs next, where it resumes, and whether the pool has room for it.
-
-use std::ops::Bound::{Excluded, Unbounded};
+//! Where a waiting sequence resumes, and whether there is a row and room for it.
 
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::PageId;
 
-use super::leaders::Leaders;
-use super::{Blocked, Scheduler};
+use super::Scheduler;
 use crate::cache::{Hit, Place};
 use crate::sequence::{Running, Sequence, SequenceId};
 
@@ -16,19 +13,19 @@ fn next_end(sequence: &Sequence, end: usize) -> usize {
 }
 
 impl Scheduler {
-    /// Gives the first waiting sequence a row and pages, if there is room to compute all its known tokens. Those that
-    /// rank before `latest`, which this step has admitted, were passed over already.
-    pub(super) fn admit(&mut self, latest: Option<SequenceId>) -> Option<(SequenceId, Running)> {
-        if self.waiting.is_empty() {
-            return None;
-        }
-        // A sequence that waits for its mask gives up its row, if there is no other.
-        let mut displaced = None;
+    /// A sequence that waits for its mask gives up its row, if there is no other.
+    fn displaceable(&self) -> Option<SequenceId> {
+        self.running.iter().rfind(|(_, run)| run.sequence.is_held()).map(|(&id, _)| id)
+    }
+
+    pub(super) fn has_row(&self) -> bool {
+        !self.free_rows.is_empty() || self.displaceable().is_some()
+    }
+
+    /// Gives a waiting sequence a row and pages, if there is room to compute all its known tokens. Returns whether it runs.
+    pub(super) fn admit(&mut self, id: SequenceId) -> bool {
         if self.free_rows.is_empty() {
-            displaced = Some(*self.running.iter().rfind(|(_, run)| run.sequence.is_held())?.0);
-        }
-        let id = self.next_in_line(latest).filter(|&id| self.blocked.is_none_or(|blocked| blocked.id != id))?;
-        if let Some(held) = displaced {
+            let Some(held) = self.displaceable() else { return false };
             self.requeue(held);
         }
         let sequence = &self.waiting[&id];
@@ -40,21 +37,17 @@ impl Scheduler {
             needed.clear();
         }
         if !self.has_room(sequence, hit.resume, &needed, end) {
-            self.blocked = Some(Blocked { id, free_pages: self.pool.free() });
-            return None;
+            return false;
         }
-        let sequence = self.waiting.remove(&id)?;
-        let row = self.free_rows.pop()?;
-        Some((id, Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool)))
-    }
-
-    /// The first waiting sequence, but for those that are held or have a leader.
-    fn next_in_line(&mut self, latest: Option<SequenceId>) -> Option<SequenceId> {
-        let leaders = Leaders::new(&self.running, &self.unwritten_snapshots, &self.pool);
-        self.waiting.range_mut((latest.map_or(Unbounded, Excluded), Unbounded)).find_map(|(&id, sequence)| {
-            sequence.take_cached_scores(&mut self.scores);
-            (!sequence.is_held() && leaders.of(sequence).is_none()).then_some(id)
-        })
+        let sequence = self.waiting.remove(&id).expect("it was just looked up");
+        let row = self.free_rows.pop().expect("a row was freed");
+        let mut run = Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool);
+        // Other spans may be planned before its first, and take all the free pages.
+        if run.needs_page() && !run.is_parked() {
+            assert!(run.grow(&mut self.pool), "the pages were counted");
+        }
+        self.running.insert(id, run);
+        true
     }
 
     /// Where a sequence is to resume, and the pages that this takes. Those that the device has come with their ids. The
@@ -94,7 +87,8 @@ impl Scheduler {
         };
         let taken =
             self.groups.pages_between(resume, next_end(sequence, end)) - needed.iter().filter(is_shared).count();
-        let Some(spare) = self.pool.free().checked_sub(taken) else { return false };
+        let promised: usize = self.running.values().map(|run| run.promised_pages(&self.groups)).sum();
+        let Some(spare) = self.pool.free().checked_sub(taken + promised) else { return false };
         let next_pages = spare / self.groups.count();
         next_pages >= self.running.len() || next_pages >= self.running.values().filter(|run| run.may_grow()).count()
     }

@@ -1,12 +1,15 @@
 //! The scheduler's state, and how sequences move between its queues.
 //!
-//! The other files add its rules: `admission`, `leaders`, `plan` and `snapshots` fill a step, `complete` takes a step's
-//! results, and `transfers` moves pages beside the steps.
+//! The other files add its rules. `plan` fills a step, with the prompts that `line`, `overtaking` and `leaders` choose,
+//! the room that `admission` finds, and `snapshots`. `complete` takes a step's results, and `transfers` moves pages
+//! beside the steps.
 
 mod admission;
 mod complete;
 mod events;
 mod leaders;
+mod line;
+mod overtaking;
 mod plan;
 mod snapshots;
 mod transfers;
@@ -15,12 +18,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokmill_program::CacheKind;
-use tokmill_runtime::{Batching, PageId, Row, StatePages};
+use tokmill_runtime::{Batching, Cost, PageId, Row, StatePages};
 
 use crate::cache::{CacheChange, CacheGroups, HostTier, Pool, ScoreCache};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
 use crate::speculation::Speculation;
 pub use events::{End, Event};
+use overtaking::Credit;
 pub use plan::Plan;
 use snapshots::UnwrittenSnapshot;
 
@@ -43,6 +47,8 @@ pub struct Scheduler {
     batching: Batching,
     groups: CacheGroups,
     speculation: Option<Speculation>,
+    cost: Option<Cost>,
+    credit: Credit,
     pool: Pool,
     host_tier: HostTier,
     scores: ScoreCache,
@@ -72,6 +78,8 @@ impl Scheduler {
             batching,
             groups: CacheGroups::new(&[CacheKind::Full], step_tokens),
             speculation,
+            cost: None,
+            credit: Credit::new(step_tokens),
             pool: Pool::new(pages),
             host_tier: HostTier::new(0),
             scores: ScoreCache::new(0),
@@ -98,6 +106,11 @@ impl Scheduler {
     /// Gives each row pages for a recurrent state, as the platform asks.
     pub fn with_state(self, state: StatePages) -> Self {
         Self { groups: self.groups.with_state(state), ..self }
+    }
+
+    /// Tells it what steps cost, so that it can end one early for the sake of a short prompt.
+    pub fn with_cost(self, cost: Cost) -> Self {
+        Self { cost: Some(cost), ..self }
     }
 
     /// Keeps the scores of recent prompts, in this much host memory.

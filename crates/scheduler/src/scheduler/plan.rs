@@ -1,8 +1,11 @@
-//! Fills a step: first decodes, then prompts that have begun, then newcomers, then drafts.
+//! Fills a step: first decodes, then short prompts that overtake, then prompts by rank, then drafts.
+
+use std::collections::BTreeSet;
 
 use tokmill_runtime::{Batching, Span, Step};
 
 use super::events::Event;
+use super::line::Line;
 use super::{Scheduler, SpanInFlight};
 use crate::sequence::{Budget, Running, SequenceId};
 use crate::speculation::Candidate;
@@ -42,11 +45,9 @@ impl Scheduler {
         let Batching { picks, step_tokens, .. } = self.batching;
         let mut budget = Budget { tokens: step_tokens, picks, catch_up: step_tokens };
         let mut plan = Plan::default();
-        self.add_running(&mut plan, &mut budget);
+        let begun = self.add_decodes(&mut plan, &mut budget);
         // After a preemption there is no room to spare, and the victim's last pick may still be in flight.
-        if !has_preempted {
-            self.add_waiting(&mut plan, &mut budget);
-        }
+        self.add_prompts(Line::new(begun, !has_preempted), &mut plan, &mut budget);
         if plan.owners.is_empty() {
             return None;
         }
@@ -90,50 +91,55 @@ impl Scheduler {
         has_preempted
     }
 
-    /// Decodes go first, so that a long prompt never holds up a stream.
-    fn add_running(&mut self, plan: &mut Plan, budget: &mut Budget) {
+    /// Decodes go first, so that a long prompt never holds up a stream. Returns the sequences that have more to compute.
+    fn add_decodes(&mut self, plan: &mut Plan, budget: &mut Budget) -> BTreeSet<SequenceId> {
         plan.owners.reserve(self.running.len());
         plan.step.spans.reserve(self.running.len());
-        let mut add = |id: SequenceId, run: &mut Running| {
-            if !budget.is_spent() {
-                let span = run.advance(budget, &self.groups, &mut self.pool);
-                plan.add(id, run, span, &mut self.events);
-            }
-        };
-        let mut prefills = Vec::new();
+        let mut begun = BTreeSet::new();
         for (&id, run) in &mut self.running {
             match run.pending() {
                 0 => {}
-                1 => add(id, run),
-                _ => prefills.push((id, run)),
+                1 => {
+                    let span = run.advance(budget, &self.groups, &mut self.pool);
+                    plan.add(id, run, span, &mut self.events);
+                }
+                _ => _ = begun.insert(id),
             }
-        }
-        for (id, run) in prefills {
-            add(id, run);
         }
         if self.groups.is_recurrent() {
             for (&id, span) in plan.owners.iter().zip(&mut plan.step.spans) {
                 self.add_snapshots(id, span);
             }
         }
+        begun
     }
 
-    /// Budget and pages are left only when every running prompt is wholly planned, so a newcomer finds all their pages.
-    fn add_waiting(&mut self, plan: &mut Plan, budget: &mut Budget) {
-        let mut latest = None;
+    /// Serves the line of prompts, after any that overtake the first of it.
+    fn add_prompts(&mut self, mut line: Line, plan: &mut Plan, budget: &mut Budget) {
+        let mut is_first = true;
         while !budget.is_spent() {
-            let Some((id, run)) = self.admit(latest) else { break };
-            latest = Some(id);
-            let run = self.running.entry(id).or_insert(run);
-            if run.is_parked() {
-                continue;
+            let Some(id) = self.next_in_line(&mut line) else {
+                // No prompt is left that overtaking could have delayed.
+                return self.credit.refill();
+            };
+            if std::mem::take(&mut is_first) && self.overtake(id, &mut line, plan, budget) || budget.is_spent() {
+                return;
             }
-            let span = run.advance(budget, &self.groups, &mut self.pool);
-            plan.add(id, run, span, &mut self.events);
-            if self.groups.is_recurrent() {
-                self.add_snapshots(id, plan.step.spans.last_mut().expect("it was just added"));
-            }
+            let tokens = self.add_span(id, plan, budget);
+            self.credit.earn(tokens);
         }
+    }
+
+    /// Gives a running sequence as much of the budget as it can use. Returns the tokens that it took.
+    pub(super) fn add_span(&mut self, id: SequenceId, plan: &mut Plan, budget: &mut Budget) -> usize {
+        let run = self.running.get_mut(&id).expect("a span's owner runs");
+        let tokens_before = budget.tokens;
+        let span = run.advance(budget, &self.groups, &mut self.pool);
+        plan.add(id, run, span, &mut self.events);
+        if self.groups.is_recurrent() {
+            self.add_snapshots(id, plan.step.spans.last_mut().expect("it was just added"));
+        }
+        tokens_before - budget.tokens
     }
 
     /// Spends what is left of a step's budget on drafts.

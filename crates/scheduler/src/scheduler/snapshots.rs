@@ -12,7 +12,7 @@ use super::Scheduler;
 use crate::cache::{PageKey, Place};
 use crate::sequence::{Running, Sequence, SequenceId};
 
-/// How many waiting sequences a prefill looks at, to see where they branch off from it.
+/// How many waiting sequences a prefill looks at on each side of its rank, to see where they branch off from it.
 const LOOKAHEAD: usize = 64;
 
 /// A snapshot that the step being planned writes. A sequence that could resume from it must wait for the next step.
@@ -71,7 +71,8 @@ impl Scheduler {
         }
         wanted.push(run.resume_points.before_generation_prompt());
         wanted.push(run.resume_points.matched());
-        let waiting = self.waiting.range(id..).take(LOOKAHEAD);
+        let overtaken = self.waiting.range(..id).take(LOOKAHEAD);
+        let waiting = overtaken.chain(self.waiting.range(id..).take(LOOKAHEAD));
         wanted.extend(waiting.map(|(_, other)| other.branch_page(&run.sequence)));
         wanted.extend(reached.clone().rev().filter(|&page| run.resume_points.is_regular(page)));
 

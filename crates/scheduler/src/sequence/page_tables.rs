@@ -62,6 +62,11 @@ impl PageTables {
         self.tables.iter().map(Table::end).fold(0, usize::max)
     }
 
+    /// How many pages a group holds.
+    pub fn held(&self, group: usize) -> usize {
+        self.tables[group].pages.len()
+    }
+
     /// `None` if it is not held.
     pub fn get(&self, Place { group, index }: Place) -> Option<PageId> {
         let table = &self.tables[group];

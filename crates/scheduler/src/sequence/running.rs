@@ -39,6 +39,8 @@ pub(crate) struct Running {
     computed: usize,
     /// The same for a draft model.
     draft_computed: usize,
+    /// The position that it resumed at.
+    first_computed: usize,
     drafts_in_flight: usize,
     /// Entries that the row's page tables have on the device.
     mapped: usize,
@@ -94,6 +96,7 @@ impl Running {
             sequence,
             computed: hit.resume * PAGE_TOKENS,
             draft_computed: 0,
+            first_computed: hit.resume * PAGE_TOKENS,
             drafts_in_flight: 0,
             mapped: 0,
             published: hit.resume,
@@ -165,6 +168,22 @@ impl Running {
         self.parking.is_some()
     }
 
+    /// The length of its prefill: its known tokens, less those that it found cached.
+    pub fn prefill_len(&self) -> usize {
+        self.sequence.known() - self.first_computed
+    }
+
+    /// The pages that admission counted for the rest of its prompt, and that its sliding groups are yet to take.
+    pub fn promised_pages(&self, groups: &CacheGroups) -> usize {
+        if groups.is_plain() || self.pending() <= 1 {
+            return 0;
+        }
+        let page = self.computed / PAGE_TOKENS;
+        let end = (self.computed + self.pending()).div_ceil(PAGE_TOKENS);
+        let lacking = |group| groups.kv_pages_between(group, page, end).saturating_sub(self.tables.held(group));
+        (0..groups.count()).map(lacking).sum()
+    }
+
     /// Whether it is yet to fetch or compute a page that a waiting sequence could use, and that the cache lacks.
     pub fn brings_pages_for(&self, other: &Sequence, pool: &Pool) -> bool {
         let limit = other.resume_limit();
@@ -198,6 +217,7 @@ impl Running {
         if let Some(first) = self.parking.take().and_then(|mut parking| parking.missing.pop_front()) {
             self.published = first.place.index;
             self.computed = self.published * PAGE_TOKENS;
+            self.first_computed = self.computed;
         }
     }
 

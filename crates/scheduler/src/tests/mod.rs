@@ -1,11 +1,13 @@
 mod bench;
 mod device;
+mod fairness;
 mod recurrent;
 mod rules;
 mod scoring;
 mod simulation;
 mod transfers;
 mod windows;
+mod workloads;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::drafts::Drafter;
@@ -28,7 +30,7 @@ fn start(
     });
     let device = device::Device::new(batching, shape, pages, drafter.as_ref().map(|(drafter, _)| drafter));
     let scheduler = Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state());
-    (scheduler.with_score_cache(1 << 20), device)
+    (scheduler.with_cost(Cost { break_even: 8.0, ..cost(1.0) }).with_score_cache(1 << 20), device)
 }
 
 /// A job for [`device::Device`], which tells tenants apart by `top_k`.

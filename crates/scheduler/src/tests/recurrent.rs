@@ -74,7 +74,7 @@ fn choices_compute_their_prompt_once_and_hold_up_no_other_request() {
     (0..4).for_each(|choice| bench.scheduler.submit(SequenceId { choice, ..id(0) }, job.clone()));
     bench.submit(1, &[7], 1);
     bench.finish();
-    assert_eq!(bench.steps, [vec![(0, 100), (1, 1)], vec![(0, 4); 3]]);
+    assert_eq!(bench.steps, [vec![(1, 1), (0, 100)], vec![(0, 4); 3]]);
 }
 
 #[test]

@@ -206,7 +206,8 @@ impl Simulation {
         }
         prompt.extend(solo(&job, 0, &self.shape).iter().map(|pick| pick.token));
         self.history.push(prompt);
-        job.score_prompt = self.one_in(if self.seed.is_multiple_of(5) { 1 } else { 5 });
+        let scores_all = !self.transfers.has_slots() && self.seed.is_multiple_of(5);
+        job.score_prompt = self.one_in(5) || scores_all;
         [job.lends, job.is_remote] = [4, 3].map(|odds| self.transfers.has_slots() && self.one_in(odds));
 
         let (job, priority) = (Arc::new(job), if self.seed % 2 == 1 { self.below(3) as i64 } else { 0 });
@@ -328,6 +329,10 @@ impl Simulation {
                 }
                 _ => {}
             }
+        }
+        let chunks = plan.owners.iter().zip(&plan.step.spans).filter(|(_, span)| span.len > 1 + span.drafts());
+        if !chunks.map(|(id, _)| id).is_sorted() {
+            self.see("overtaking");
         }
         let span = self.below(plan.owners.len());
         let odds = if plan.step.spans[span].len > 1 { 20 } else { 300 };
@@ -481,6 +486,7 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         "preemption",
         "scored prompt",
         "cached scores",
+        "overtaking",
         "stop",
         "ignored",
         "corrupted",
