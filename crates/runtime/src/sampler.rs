@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 
 use tokmill_program::TokenId;
 
-use crate::{Logprobs, Pick, RowState, Sampling};
+use crate::logprobs::logprobs;
+use crate::{Pick, RowState, Sampling};
 
 /// Temperatures below this are greedy; dividing by them could overflow.
 pub const GREEDY_BELOW: f32 = 1e-5;
@@ -133,22 +134,6 @@ fn mass(scores: &[f32], max: f32) -> f64 {
 /// The index of the largest value; the lowest such index on a tie.
 fn argmax(values: impl Iterator<Item = f32>) -> TokenId {
     (0..).zip(values).fold((0, RULED_OUT), |best, next| if next.1 > best.1 { next } else { best }).0
-}
-
-fn logprobs(scores: &[f32], token: TokenId, count: usize) -> Logprobs {
-    let max = scores.iter().copied().fold(RULED_OUT, f32::max);
-    let log_sum = mass(scores, max).ln() as f32;
-    let mut top: Vec<(TokenId, f32)> = Vec::new();
-    for (id, &score) in (0..).zip(scores).filter(|(_, score)| **score > RULED_OUT) {
-        if top.len() < count || top.last().is_some_and(|last| score > last.1) {
-            top.insert(top.partition_point(|entry| entry.1 >= score), (id, score));
-            top.truncate(count);
-        }
-    }
-    top.iter_mut().for_each(|entry| entry.1 = entry.1 - max - log_sum);
-    let score = scores[token as usize];
-    let likelier = scores.iter().filter(|&&other| other > score).count();
-    Logprobs { logprob: score - max - log_sum, rank: likelier as u32 + 1, top, kept: None }
 }
 
 /// The largest score after adding noise; the lowest id on a tie. Noise is below `-ln(uniform)`, which the leading zeros
