@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use tokmill_runtime::Platform;
+use tokmill_runtime::{Cost, Platform};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::GrammarCompiler;
 
@@ -17,6 +17,9 @@ use crate::settings::Config;
 use crate::state::{Shared, Status};
 use crate::step_loop::{Command, Controller, RequestTracker, StepLoop, StepLoopHandle};
 use crate::transfer::{Link, Transfers};
+
+/// It holds the scores of about 300,000 prompt tokens with one alternative each, or 130,000 with twenty.
+const SCORE_CACHE_BYTES: usize = 32 << 20;
 
 impl Engine {
     /// Loads the checkpoint in a folder or a GGUF file, compiles it, and starts the step loop.
@@ -35,7 +38,9 @@ impl Engine {
         let mut scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
             .with_groups(&groups)
             .with_state(options.state)
-            .with_whole_embeddings(config.whole_embeddings(&options, &model.program));
+            .with_whole_embeddings(config.whole_embeddings(&options, &model.program))
+            .with_cost(Cost::new(&model.program, device.break_even))
+            .with_score_cache(if config.prefix_caching { SCORE_CACHE_BYTES } else { 0 });
         if config.cache_watcher.is_some() {
             scheduler.watch_cache();
         }
