@@ -156,7 +156,7 @@ MODELS = {
     "granite4-odd": (
         "granitemoehybrid",
         GRANITE4
-        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "hidden_size": 240}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "hidden_size": 288}
         | {"mamba_n_heads": 12, "mamba_n_groups": 3, "mamba_d_state": 24, "mamba_d_conv": 3, "mamba_conv_bias": False},
     ),
 }
