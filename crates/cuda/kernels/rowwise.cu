@@ -33,6 +33,36 @@ template <Form FORM> DEVICE f32 scalar(const Operand& from, u32 row) {
     return FORM == PLANES ? low_bf16(fresh<u16>(first)) : fresh<f32>(first);
 }
 
+// A channel of an input that holds whole numbers. A NaN or a negative one counts as 0.
+DEVICE u32 whole_number(const Operand& input, u32 row, u32 channel) {
+    return __float2uint_rz(fresh<f32>(address<PLAIN>(input, row, channel)));
+}
+
+// A table is stored as a matmul's weight is, so its rows are in the order of output channels.
+DEVICE Row table_entry(const Operand& table, u32 index) { return load<PLANES>(table, stored_channel(index)); }
+
+enum class Reduction { First, Last, Max, Mean, RootMean, WeightedMean };
+
+// Folds a range of an item's rows, from its first to its last.
+template <Form FORM, Reduction HOW> DEVICE Row pool(const Operand& x, const Operand& ranges, u32 item, u32 row) {
+    const u32 first = constant<u32>(x.starts + item);
+    u32 end = min(whole_number(ranges, row, 1), constant<u32>(x.starts + item + 1) - first);
+    u32 start = min(whole_number(ranges, row, 0), end);
+    if (HOW == Reduction::First) end = min(end, start + 1);
+    if (HOW == Reduction::Last && start < end) start = end - 1;
+    Row folded = Row::of([](u32) { return HOW == Reduction::Max ? -INFINITY : 0.0f; });
+    f32 total = 0;
+    UNROLL_4 for (u32 position = start; position < end; position++) {
+        const Row next = load<FORM>(x, first + position);
+        const f32 weight = HOW == Reduction::WeightedMean ? position + 1 : 1;
+        total += weight;
+        // Unlike fmaxf, this keeps a NaN.
+        if constexpr (HOW == Reduction::Max) folded = ROW(next.at[i] > folded.at[i] || next.at[i] != next.at[i] ? next.at[i] : folded.at[i]);
+        else folded = ROW(fmaf(next.at[i], weight, folded.at[i]));
+    }
+    return scaled(folded, HOW == Reduction::Max ? 1 : 1 / (HOW == Reduction::RootMean ? sqrtf(total) : total));
+}
+
 // Puts a run where all its threads can read it. The whole block calls this.
 template <u32 CHANNELS> DEVICE const f32* share(const Row& x) {
     __shared__ f32 runs[BLOCK_RUNS][CHANNELS];

@@ -42,6 +42,12 @@ pub fn launch_list(program: &Program, options: &Options, tokens: usize, picks: u
     Ok(launches.map(|launch| format!("{launch}\n")).collect())
 }
 
+/// The same for an encoder's batch.
+pub fn encoder_launch_list(program: &Program, batch: &Extent) -> Result<String> {
+    let (layout, _) = EncoderLayout::new(program, batch, Fusion::On, Target::H100, [1 << 20; 3])?;
+    Ok(layout.pass(batch).launches.iter().map(|launch| format!("{launch}\n")).collect())
+}
+
 /// The multiplications in a step of about 50 ms on an H100.
 const STEP_MULTIPLICATIONS: f32 = 1.8e13;
 

@@ -22,6 +22,13 @@ pub const FETCHES_AT_ONCE: usize = 8;
 /// The most files that are decoded at once, if there are as many cores.
 pub const DECODERS: usize = 8;
 
+/// The texts of one request to a pooling model. It is OpenAI's limit too.
+pub const POOLED_INPUTS: usize = 2048;
+/// The text of all its pairs, in which a query counts again for each document.
+pub const PAIRED_BYTES: usize = 16 << 20;
+/// The numbers in its reply.
+pub const POOLED_VALUES: usize = 1 << 23;
+
 /// A stretch of text that the tokenizer cannot take in pieces, such as one word.
 pub const UNBROKEN_TEXT_BYTES: usize = 512 << 10;
 

@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use thread_priority::{ThreadPriority, set_current_thread_priority};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -22,6 +23,7 @@ const PRIORITY: u8 = 22;
 /// They share out the machine, so a process has one of each.
 static MEDIUM: LazyLock<Pool> = LazyLock::new(|| Pool::new("medium", (cores() / 4).clamp(1, 4)));
 static LONG: LazyLock<Pool> = LazyLock::new(|| Pool::new("long", (cores() / 16).clamp(1, 2)));
+static ALL_CORES: LazyLock<Pool> = LazyLock::new(|| Pool::new("tokenizer", cores()));
 static DECODERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(cores().min(limits::DECODERS)));
 
 fn cores() -> usize {
@@ -80,6 +82,23 @@ impl Worker {
         });
         outcome.await.map_err(internal)?.map_err(internal)?
     }
+}
+
+/// Blocks while the items of one request, which have this many bytes of text together, are tokenized on all cores.
+pub(crate) fn map_texts<I: Send, T: Send>(
+    items: Vec<I>,
+    bytes: usize,
+    work: impl Fn(usize, I) -> Result<T, Error> + Sync,
+) -> Result<Vec<T>, Error> {
+    /// Less is tokenized sooner than other threads wake.
+    const SPREAD_BYTES: usize = 2 << 10;
+
+    let work = |(index, item)| work(index, item);
+    if bytes < SPREAD_BYTES || items.len() < 2 {
+        return items.into_iter().enumerate().map(work).collect();
+    }
+    // Each result is kept, so that the first of several faults is the one that is reported.
+    ALL_CORES.threads.install(|| items.into_par_iter().enumerate().map(work).collect::<Vec<_>>()).into_iter().collect()
 }
 
 /// Runs work that expands a client's file, a few files at a time. A hang-up does not free its place early.

@@ -10,6 +10,8 @@ pub struct Extent {
     rules: Arc<[Rule]>,
     /// `[item][value]`.
     grids: Vec<Vec<Grid>>,
+    /// Of each value, over all items.
+    rows: Vec<usize>,
 }
 
 /// How an op's rows follow from those of its inputs.
@@ -29,13 +31,21 @@ impl Extent {
             Op::Conv { x, window, .. } => Rule::Conv(x, window),
             _ => op.inputs().first().copied().map_or(Rule::Input, Rule::Same),
         };
-        Self { rules: program.ops().iter().map(rule).collect(), grids: Vec::new() }.with(items)
+        Self { rules: program.ops().iter().map(rule).collect(), grids: Vec::new(), rows: Vec::new() }.with(items)
     }
 
     /// That of another batch of the same program.
     pub fn with(&self, items: impl IntoIterator<Item = Vec<Grid>>) -> Self {
-        let grids = |inputs: Vec<Grid>| {
-            let (mut inputs, mut grids) = (inputs.into_iter(), Vec::<Grid>::new());
+        let mut extent = Self { rules: self.rules.clone(), grids: Vec::new(), rows: vec![0; self.rules.len()] };
+        extent.add(items);
+        extent
+    }
+
+    /// Appends more items to the batch.
+    pub fn add(&mut self, items: impl IntoIterator<Item = Vec<Grid>>) {
+        for inputs in items {
+            let mut inputs = inputs.into_iter();
+            let mut grids = Vec::<Grid>::with_capacity(self.rules.len());
             for rule in self.rules.iter() {
                 grids.push(match *rule {
                     Rule::Input => inputs.next().expect("an item has every input"),
@@ -44,9 +54,9 @@ impl Extent {
                     Rule::Conv(x, window) => window.over(grids[x.0]),
                 });
             }
-            grids
-        };
-        Self { rules: self.rules.clone(), grids: items.into_iter().map(grids).collect() }
+            self.rows.iter_mut().zip(&grids).for_each(|(rows, grid)| *rows += grid.rows());
+            self.grids.push(grids);
+        }
     }
 
     pub fn items(&self) -> usize {
@@ -58,7 +68,7 @@ impl Extent {
     }
 
     pub fn rows(&self, value: Value) -> usize {
-        self.grids.iter().map(|grids| grids[value.0].rows()).sum()
+        self.rows[value.0]
     }
 
     /// Each item's first row, and then the end of the last.
@@ -70,7 +80,6 @@ impl Extent {
 
     /// Whether the other has no more items, and no more rows in any value.
     pub fn holds(&self, other: &Self) -> bool {
-        let mut values = (0..self.rules.len()).map(Value);
-        other.items() <= self.items() && values.all(|value| other.rows(value) <= self.rows(value))
+        other.items() <= self.items() && other.rows.iter().zip(&self.rows).all(|(other, own)| other <= own)
     }
 }

@@ -1,7 +1,7 @@
 //! Rows that lie on a grid, and the windows that convolutions slide over it.
 
 /// Rows in row-major order. A sequence has a height of 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grid {
     pub height: usize,
     pub width: usize,

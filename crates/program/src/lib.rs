@@ -11,6 +11,7 @@ pub mod interpreter;
 mod op;
 mod program;
 pub mod quant;
+mod reduction;
 mod rope;
 pub mod sparse;
 mod weight;
@@ -23,6 +24,7 @@ pub use grid::{Grid, Window};
 pub use op::{Activation, Affine, Attention, DeltaRule, DeltaShape, Kv, Op, Slice, Value};
 pub use program::Program;
 pub use quant::Quant;
+pub use reduction::Reduction;
 pub use rope::{Axis, Rope};
 pub use weight::{BlockScales, Format, Storage, Weight};
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Expert, ExpertActivation, Rope, Router, Weight, Window};
+use crate::{Expert, ExpertActivation, Reduction, Rope, Router, Weight, Window};
 
 /// The result of an op: its index in the program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -186,6 +186,18 @@ pub enum Op {
         bias: Option<Weight>,
         window: Window,
     },
+    /// For each row of the input `ids`, the row of `table` that one of its channels names. Past the last, that is the last.
+    Gather {
+        ids: Value,
+        channel: usize,
+        table: Weight,
+    },
+    /// Each row of the input `ranges` is a start and an end among its item's rows of `x`. Those are reduced to one.
+    Pool {
+        ranges: Value,
+        x: Value,
+        reduction: Reduction,
+    },
 }
 
 /// Some channels of each head of a value.
@@ -243,9 +255,10 @@ pub struct Attention {
     pub value_dim: usize,
     /// Multiplies `q . k` before the softmax.
     pub scale: f32,
-    /// How many tokens a query sees, itself included. `None` is all before it.
+    /// How many tokens a query sees up to its own, which is included. `None` is all. Without `causal`, it also sees as
+    /// far ahead.
     pub window: Option<usize>,
-    /// Without this, a query sees all of its item, or all of its row's source.
+    /// Without this, a query sees its item both ways, or all of its row's source.
     pub causal: bool,
     /// There is one KV head, and its value is the first `value_dim` channels of its key. So only the key is cached.
     pub is_latent: bool,
@@ -271,10 +284,16 @@ impl Attention {
         }
     }
 
-    /// The keys that the query at a position sees, but for later ones of its embedding. Without `causal`, those are all `len`.
+    /// The keys that the query at a position sees, but for later ones of its embedding. Without `causal`, there are `len`.
     pub fn sees(&self, position: usize, len: usize) -> Range<usize> {
-        let end = if self.causal { position + 1 } else { len };
-        self.window.map_or(0, |window| end.saturating_sub(window))..end
+        let window = self.window.unwrap_or(usize::MAX);
+        let end = if self.causal { position + 1 } else { position.saturating_add(window).min(len) };
+        (position + 1).saturating_sub(window)..end
+    }
+
+    /// Whether its window reaches both ways.
+    pub fn has_two_way_window(&self) -> bool {
+        !self.causal && self.window.is_some()
     }
 }
 
@@ -372,12 +391,15 @@ impl Op {
             Op::Rotate { .. } => "rotate",
             Op::Join { .. } => "join",
             Op::Conv { .. } => "conv",
+            Op::Gather { .. } => "gather",
+            Op::Pool { .. } => "pool",
         }
     }
 
     pub fn weights(&self) -> Vec<&Weight> {
         match self {
             Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
+            Op::Gather { table, .. } => vec![table],
             Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&affine.gain, &affine.bias],
             Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
                 [weight].into_iter().chain(bias).collect()
@@ -410,6 +432,31 @@ impl Op {
             Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
             Op::Mamba { qkv, step, .. } => vec![qkv, step],
             Op::ScaleRows { x, by } => vec![x, by],
+            Op::Gather { ids, .. } => vec![ids],
+            Op::Pool { ranges, x, .. } => vec![ranges, x],
+        }
+    }
+
+    /// The same, to point them at other values.
+    pub fn inputs_mut(&mut self) -> Vec<&mut Value> {
+        match self {
+            Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
+            Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
+            Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
+            Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } | Op::Clamp { x, .. } => vec![x],
+            Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
+                vec![a, b]
+            }
+            Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
+            Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
+            Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
+            Op::Concat { slices, .. } => slices.iter_mut().map(|slice| &mut slice.x).collect(),
+            Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],
+            Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
+            Op::Mamba { qkv, step, .. } => vec![qkv, step],
+            Op::ScaleRows { x, by } => vec![x, by],
+            Op::Gather { ids, .. } => vec![ids],
+            Op::Pool { ranges, x, .. } => vec![ranges, x],
         }
     }
 

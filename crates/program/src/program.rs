@@ -21,6 +21,7 @@ impl Program {
     /// Any op may read any earlier value whose width fits, with these exceptions:
     ///
     /// - `Select` and `Source` are for decoders. `GroupNorm`, `Modulate`, `Join` and `Conv` are for encoders.
+    /// - So are `Gather` and `Pool`, whose ids and ranges are an `Input` itself, and a window that reaches both ways.
     /// - A decoder's values have a row for each token, for each selected token, or for each vector of the source.
     ///   An op reads one kind of rows, except that attention that is not causal takes its keys and values from the
     ///   source. `Rope`, `Positions`, `Attention`, `Route` and `Select` need the tokens' rows.
@@ -123,6 +124,8 @@ impl Program {
             Op::GroupNorm { x, groups, affine } => (of(x), of(x) == affine.gain.cols && of(x).is_multiple_of(*groups)),
             Op::Rotate { x, cos_sin } => (of(x), of(x).is_multiple_of(of(cos_sin)) && of(cos_sin).is_multiple_of(2)),
             Op::Conv { x, weight, window, .. } => (weight.rows, of(x) * window.taps() == weight.cols),
+            Op::Gather { ids, channel, table } => (table.cols, *channel < of(ids)),
+            Op::Pool { ranges, x, .. } => (of(x), of(ranges) == 2),
         }
     }
 
@@ -145,6 +148,8 @@ impl Program {
             }
             Op::Select { x } => has_tokens(x),
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
+            Op::Gather { ids: given, .. } | Op::Pool { ranges: given, .. } => matches!(self[*given], Op::Input { .. }),
+            Op::Attention { shape, .. } if shape.has_two_way_window() && !is_encoder => false,
             Op::Attention { q, kv: Kv::Shared { .. }, .. } => has_tokens(q),
             _ if is_encoder => true,
             Op::Attention { q, shape, .. } if !shape.causal => has_tokens(q) && inputs[1..].iter().all(has_source),
@@ -154,6 +159,13 @@ impl Program {
             _ => inputs.iter().all(|input| self.origin(*input) == self.origin(inputs[0])),
         };
         reads_routes_rightly && has_its_rows
+    }
+
+    /// Drops the ops after a value, which becomes the output.
+    pub fn end_at(&mut self, value: Value) {
+        self.ops.truncate(value.0 + 1);
+        self.widths.truncate(value.0 + 1);
+        self.origins.truncate(value.0 + 1);
     }
 
     pub fn ops(&self) -> &[Op] {
@@ -177,6 +189,11 @@ impl Program {
     /// The op that decides which rows a value has. In a decoder, that is the first `Embed`, the first `Select`, or `Source`.
     pub fn origin(&self, value: Value) -> Value {
         self.origins[value.0]
+    }
+
+    /// Whether a value has the rows that a [`Op::Pool`] makes.
+    pub fn is_pooled(&self, value: Value) -> bool {
+        self.first(|op| matches!(op, Op::Pool { ranges, .. } if *ranges == self.origin(value))).is_some()
     }
 
     /// The last op's result: a decoder's logits, which have the selected tokens' rows, or an encoder's result.

@@ -21,7 +21,12 @@ impl Tensor {
 
     /// The extent of a batch, given that of any other batch of the same program.
     pub fn extent<'a>(items: impl IntoIterator<Item = &'a Vec<Self>>, like: &Extent) -> Extent {
-        like.with(items.into_iter().map(|inputs| inputs.iter().map(|input| input.grid).collect()))
+        like.with(items.into_iter().map(|inputs| Self::grids(inputs)))
+    }
+
+    /// Those of one item's inputs.
+    pub fn grids(inputs: &[Self]) -> Vec<Grid> {
+        inputs.iter().map(|input| input.grid).collect()
     }
 }
 

@@ -77,6 +77,8 @@ pub enum Feature {
     CrossAttention,
     /// Programs without KV.
     Encoders,
+    /// `Op::Gather`, `Op::Pool`, windows that reach both ways, and `Sampling::logits`.
+    Pooling,
 }
 
 impl Feature {
@@ -119,6 +121,7 @@ impl Feature {
             RopeAxes,
             CrossAttention,
             Encoders,
+            Pooling,
         ]
     }
 }
@@ -164,6 +167,7 @@ impl fmt::Display for Feature {
             Self::RopeAxes => "a rope over the rows and columns of pictures (M-RoPE)",
             Self::CrossAttention => "attention that is not causal",
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
+            Self::Pooling => "pooling models (embedders, rerankers and classifiers)",
         })
     }
 }

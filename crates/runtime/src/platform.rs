@@ -79,6 +79,10 @@ impl Options {
 /// Refuses, by name, an encoder that needs what the platform lacks. It comes before `compile_encoder`.
 pub fn require_encoder(program: &Program, platform: &dyn Platform) -> Result<(), Unsupported> {
     Feature::Encoders.require(platform)?;
+    let pools = program.first(|op| matches!(op, Op::Gather { .. } | Op::Pool { .. })).is_some();
+    if pools || program.attentions().any(|shape| shape.has_two_way_window()) {
+        Feature::Pooling.require(platform)?;
+    }
     let clamps = program.first(|op| matches!(op, Op::Clamp { .. }));
     clamps.map_or(Ok(()), |_| Feature::Clamp.require(platform))
 }

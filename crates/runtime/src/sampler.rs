@@ -36,6 +36,7 @@ pub fn pick(logits: &[f32], row: &RowState, position: usize, allowed: Option<&[u
     let report = |token: TokenId, scores: &[f32]| Pick {
         token,
         logprobs: sampling.logprobs.map(|count| logprobs(scores, token, count)),
+        logits: if sampling.logits { logits.to_vec() } else { Vec::new() },
         ..Pick::default()
     };
     if !logits.iter().all(|logit| logit.is_finite()) {

@@ -167,6 +167,8 @@ pub struct Sampling {
     pub sparse: Option<Sparse>,
     /// Fill in [`Pick::experts`]. The runner must have [`crate::Options::records_experts`].
     pub experts: bool,
+    /// Fill in [`Pick::logits`]. It needs [`crate::Feature::Pooling`].
+    pub logits: bool,
 }
 
 impl Default for Sampling {
@@ -188,6 +190,7 @@ impl Default for Sampling {
             processed_logprobs: false,
             sparse: None,
             experts: false,
+            logits: false,
         }
     }
 }
@@ -228,6 +231,8 @@ pub struct Pick {
     pub corrupted: bool,
     /// If the row asks for them: `[position][layer][rank]`, for the positions of [`crate::Routing::reported`].
     pub experts: Vec<u16>,
+    /// If the row asks for them, and the pick is not corrupted: the program's output, as it is.
+    pub logits: Vec<f32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -5,17 +5,21 @@
 //! | Module | Task |
 //! |---|---|
 //! | `routes` | Every route and layer, in one list. Start reading here |
+//! | `batch` | The routes that a line of a batch file may name |
 //! | `operations` | Health, metrics, profiles, the list of models, and a trainer's controls |
+//! | `pooling` | The routes of embedders, rerankers and classifiers |
 //! | `dialects` | OpenAI's and Anthropic's text routes: a body to a query, and a reply to JSON or events |
 //! | `media` | The routes for transcription, speech and image generation |
 //! | `state` | The [`Server`]: its settings and its models |
 //! | `http`, `limits` | Sockets, keys, origins, bodies, errors and responses |
 
+mod batch;
 mod dialects;
 mod http;
 mod limits;
 mod media;
 mod operations;
+mod pooling;
 mod routes;
 mod serve;
 mod state;

@@ -19,6 +19,7 @@ use crate::http::respond;
 use crate::http::upload::{Upload, refuse};
 use crate::media::{images, speech, transcriptions};
 use crate::operations::{control, openapi, profile, status};
+use crate::pooling;
 use crate::state::Server;
 
 type Shared = State<Arc<Server>>;
@@ -51,6 +52,7 @@ pub fn router(server: Arc<Server>) -> Router {
         )
         .route("/v1/audio/speech", answered_by(speech::answer))
         .route("/v1/images/generations", answered_by(images::answer))
+        .merge(pooling::routes())
         .route("/v1/models", get(status::models))
         .route("/v1/models/{*name}", get(status::model))
         .route("/health", get(status::health))

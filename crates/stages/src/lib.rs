@@ -10,6 +10,7 @@
 //! | [`Transcriber`] | An encoder, then an engine, then an aligner if words are to be timed |
 //! | [`Synthesizer`] | A voice |
 //! | [`ImageGenerator`] | A text encoder, a denoiser, a VAE |
+//! | [`Pooler`] | An encoder, or an engine if the model is read at its last token |
 //!
 //! Imports run one way: `services` has each model's chain, `memory_plan` divides a device among the stages, and
 //! `execution` runs them.
@@ -26,13 +27,14 @@ use anyhow::{Result, ensure};
 use futures_util::FutureExt;
 use futures_util::future::select_all;
 use tokmill_engine::{Config, Engine, Error};
-pub use tokmill_models::parts::{Kind, language_code};
+pub use tokmill_models::parts::{Conversion, Kind, language_code};
 
 pub use self::execution::StageStats;
 use self::execution::Supervisor;
 use self::memory_plan::Planner;
 pub use self::services::chat::{Chat, MAX_PICTURES, PreparedPicture, VisionEncoder};
 pub use self::services::image_generator::{ImageGenerator, ImageOptions};
+pub use self::services::pooler::{PoolOptions, Pooled, Pooler, Sequence};
 pub use self::services::synthesizer::Synthesizer;
 pub use self::services::transcriber::{Segment, Transcriber, Transcript, TranscriptionOptions, Word};
 pub use self::spec::{ModelSpec, Settings};
@@ -44,6 +46,8 @@ pub struct Stages {
     pub transcriber: Option<Arc<Transcriber>>,
     pub synthesizer: Option<Arc<Synthesizer>>,
     pub image_generator: Option<Arc<ImageGenerator>>,
+    /// In the order of their specs.
+    pub poolers: Vec<Arc<Pooler>>,
     supervisor: Arc<Supervisor>,
 }
 
@@ -68,6 +72,7 @@ impl Stages {
         let mut chat = None;
         let mut transcriber = None;
         let mut image_generator = None;
+        let mut poolers = Vec::new();
         for spec in specs {
             ensure!(
                 !spec.engine.sleep_mode || matches!(specs, [ModelSpec { kind: Kind::Vision, .. }]),
@@ -84,6 +89,10 @@ impl Stages {
                     let start = ImageGenerator::plan(spec, settings.max_image_pixels, &mut planner)?;
                     image_generator.replace(start).is_some()
                 }
+                Kind::Pooling => {
+                    poolers.push(Pooler::plan(spec, poolers.len(), &mut planner)?);
+                    false
+                }
             };
             ensure!(
                 !is_second,
@@ -96,12 +105,17 @@ impl Stages {
         stages.chat = chat.map(|start| start(&allocation)).transpose()?.map(Arc::new);
         stages.transcriber = transcriber.map(|start| start(&allocation)).transpose()?.map(Arc::new);
         stages.image_generator = image_generator.map(|start| start(&allocation)).transpose()?.map(Arc::new);
+        for start in poolers {
+            stages.poolers.push(start(&allocation)?.into());
+        }
         Ok(stages)
     }
 
-    /// The chat's first.
+    /// The chat's, the transcriber's, and then those of the poolers that have one.
     pub fn engines(&self) -> impl Iterator<Item = &Engine> {
-        self.chat.iter().map(|chat| &chat.engine).chain(self.transcriber.iter().map(|it| it.engine()))
+        let chat = self.chat.iter().map(|chat| &chat.engine);
+        let poolers = self.poolers.iter().filter_map(|pooler| pooler.engine());
+        chat.chain(self.transcriber.iter().map(|it| it.engine())).chain(poolers)
     }
 
     /// Of the stages that are not engines.

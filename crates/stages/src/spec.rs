@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 use tokmill_engine::Config;
-use tokmill_models::parts::Kind;
+use tokmill_models::parts::{Conversion, Kind};
 use tokmill_runtime::Platform;
 
 /// One model to serve.
@@ -13,6 +13,8 @@ pub struct ModelSpec<'a> {
     pub path: PathBuf,
     /// A model that takes pictures is served without its vision tower if this is [`Kind::Text`].
     pub kind: Kind,
+    /// What a pooling model is to be served as.
+    pub conversion: Conversion,
     /// Changes to the settings of its image processor.
     pub processor_overrides: Map<String, Value>,
     /// A voice runs on the CPU, whatever this is.

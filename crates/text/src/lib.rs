@@ -31,4 +31,4 @@ pub use plan::{Plan, ToolChoice, Wanted};
 pub use renderer::ChatRenderer;
 pub use reply::{ReplyEvent, ReplyParser};
 pub use template::{Chat, ChatTemplate};
-pub use tokenizer::{Prompt, Tokenizer};
+pub use tokenizer::{Frame, Prompt, Slot, Tokenizer};

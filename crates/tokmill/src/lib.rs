@@ -11,7 +11,8 @@
 //! ```
 //!
 //! Calls block, and need no async runtime. Replies that are open together run in one batch, whether they were started
-//! by one thread or by many. To run on hardware of your own, see [`platform`].
+//! by one thread or by many. [`PoolingModel`] has embedders, rerankers and classifiers. To run on hardware of your own,
+//! see [`platform`].
 
 #![deny(missing_docs)]
 
@@ -21,6 +22,7 @@ mod error;
 mod load;
 mod model;
 pub mod platform;
+mod pooling;
 mod registry;
 mod reply;
 
@@ -28,4 +30,5 @@ pub use cli::main as cli_main;
 pub use control::{InFlight, Sleep, State};
 pub use error::{Error, ErrorKind};
 pub use model::{Message, Model, Options, Params};
+pub use pooling::{PoolingModel, PoolingParams};
 pub use reply::{Finish, Piece, Reply};

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 use tokmill_engine::Engine;
+use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::HubOptions;
 use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, Served, Server};
-use tokmill_stages::{Kind, ModelSpec, Settings, Stages};
+use tokmill_stages::{Conversion, Kind, ModelSpec, Settings, Stages};
 
 use crate::platform::{self, PLATFORMS};
 
@@ -21,6 +22,7 @@ pub struct Setup {
     pub hub: HubOptions,
     pub tokenizer: Option<Repository>,
     pub draft_model: Option<Repository>,
+    pub conversion: Conversion,
     pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
@@ -37,6 +39,7 @@ pub struct Found {
     pub path: PathBuf,
     pub platform: &'static dyn Platform,
     pub kind: Kind,
+    pub conversion: Conversion,
     pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
@@ -54,7 +57,7 @@ impl Setup {
         // A mistake should not wait for a download.
         platform::choose(PLATFORMS, named, None, drop)?;
         let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
-        let kind = match Kind::of(&path)? {
+        let kind = match Kind::of(&path, &self.engine.hf_overrides, self.conversion)? {
             Kind::Vision if self.served.max_images == Some(0) => Kind::Text,
             kind => kind,
         };
@@ -66,7 +69,11 @@ impl Setup {
             let folder = tokmill_models::resolve_tokenizer(&name, &HubOptions { revision, ..self.hub.clone() });
             self.engine.tokenizer = Some(folder.context("cannot use --tokenizer")?);
         }
-        let needs = matches!(kind, Kind::Vision | Kind::Whisper | Kind::ZImage).then_some(Feature::Encoders);
+        let needs = match kind {
+            Kind::Vision | Kind::Whisper | Kind::ZImage => Some(Feature::Encoders),
+            Kind::Pooling => Some(Feature::Pooling),
+            Kind::Text | Kind::Voice => None,
+        };
         let platform = platform::choose(PLATFORMS, named, needs, |warning| {
             // A program that embeds the engine may collect no logs, and this must not go unseen.
             if tracing::enabled!(tracing::Level::WARN) {
@@ -81,6 +88,7 @@ impl Setup {
         }
         Ok(Found {
             kind,
+            conversion: self.conversion,
             path,
             platform,
             processor_overrides: self.processor_overrides,
@@ -89,13 +97,17 @@ impl Setup {
         })
     }
 
-    /// `--tokenizer` and `--hf-overrides` reach only the decoder of a text model.
+    /// `--tokenizer` and `--hf-overrides` reach only a pooling model, and the decoder of a text model.
     fn check_replacements(&self, kind: Kind) -> Result<()> {
         let model = &self.served.model;
-        let writes_text = matches!(kind, Kind::Text | Kind::Vision);
-        ensure!(writes_text || self.tokenizer.is_none(), "--tokenizer needs a text model, and {model} is not one");
+        let is_of_text = matches!(kind, Kind::Text | Kind::Vision | Kind::Pooling);
+        ensure!(
+            is_of_text || matches!(self.conversion, Conversion::Auto | Conversion::Generate),
+            "--runner, --convert and --task can make only a model of text pool, and {model} is not one"
+        );
+        ensure!(is_of_text || self.tokenizer.is_none(), "--tokenizer needs a text model, and {model} is not one");
         let overrides = &self.engine.hf_overrides;
-        ensure!(writes_text || overrides.0.is_empty(), "--hf-overrides needs a text model, and {model} is not one");
+        ensure!(is_of_text || overrides.0.is_empty(), "--hf-overrides needs a text model, and {model} is not one");
         if let Some(key) = overrides.key_beyond_decoder().filter(|_| kind == Kind::Vision) {
             bail!(
                 "--hf-overrides has {key}, but for a model that takes pictures it can change only the text decoder; \
@@ -112,9 +124,28 @@ impl Setup {
         let finish = Frontend::load(engine.tokenizer.as_ref().unwrap_or(&path), served, &[])?;
         finish(&Engine::start(&path, platform, &engine)?.into())
     }
+
+    /// An embedder, a reranker or a classifier, alone on its device.
+    pub fn load_pooling(self) -> Result<PoolingFrontend> {
+        let found = self.find()?;
+        let model = &found.served.model;
+        ensure!(found.kind == Kind::Pooling, "{model} is not an embedder, a reranker or a classifier");
+        let settings = Settings { memory_share: found.engine.memory_share, ..Settings::default() };
+        let (Served { path, config, .. }, spec) = found.split();
+        PoolingFrontend::new(&path, config, Stages::start(&[spec], settings)?.poolers.remove(0))
+    }
 }
 
 impl Found {
+    fn split(self) -> (Served, ModelSpec<'static>) {
+        let Self { path, platform, kind, conversion, processor_overrides, engine, served } = self;
+        let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
+        (
+            Served { path: template_path, kind, config: served },
+            ModelSpec { path, kind, conversion, processor_overrides, platform, engine },
+        )
+    }
+
     /// What it is, unless it is a text model.
     pub fn other_kind(&self) -> Option<&'static str> {
         match self.kind {
@@ -122,6 +153,7 @@ impl Found {
             Kind::Whisper => Some("a model that transcribes speech"),
             Kind::Voice => Some("a voice"),
             Kind::ZImage => Some("a model that makes pictures"),
+            Kind::Pooling => Some("an embedder, a reranker or a classifier"),
         }
     }
 
@@ -136,13 +168,6 @@ impl Found {
 /// Loads the models with all their stages. They all have the same share of memory, which is for all of them together.
 pub fn start(models: Vec<Found>, config: Config, max_image_pixels: Option<usize>) -> Result<Arc<Server>> {
     let settings = Settings { memory_share: models[0].engine.memory_share, max_image_pixels };
-    let split = |Found { path, platform, kind, processor_overrides, engine, served }: Found| {
-        let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
-        (
-            Served { path: template_path, kind, config: served },
-            ModelSpec { path, kind, processor_overrides, platform, engine },
-        )
-    };
-    let (served, specs): (_, Vec<_>) = models.into_iter().map(split).unzip();
+    let (served, specs): (_, Vec<_>) = models.into_iter().map(Found::split).unzip();
     Server::new(served, config, || Stages::start(&specs, settings))
 }

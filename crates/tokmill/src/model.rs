@@ -74,6 +74,35 @@ pub struct Message {
     content: String,
 }
 
+impl Options {
+    pub(crate) fn setup(&self, model: &str) -> Setup {
+        let defaults = tokmill_engine::Config::default();
+        let engine = tokmill_engine::Config {
+            max_model_len: self.max_model_len,
+            max_num_seqs: self.max_num_seqs,
+            memory_share: self.gpu_memory_utilization.unwrap_or(defaults.memory_share),
+            sparse: SparseConfig {
+                policies: Vec::from_iter(self.sparse_policy.clone()),
+                settings: SparseSettings { top_k: self.sparse_top_k, ..SparseSettings::default() },
+                dense_layers: None,
+            },
+            speculative: SpeculativeConfig {
+                num_speculative_tokens: self.num_speculative_tokens,
+                ..Default::default()
+            },
+            sleep_mode: self.enable_sleep_mode,
+            processed_logprobs: self.processed_logprobs,
+            ..defaults
+        };
+        let hub = HubOptions { revision: self.revision.clone(), ..HubOptions::default() };
+        let served = tokmill_frontend::ModelConfig::new(model);
+        let draft_model = self.draft_model.clone().map(|name| Repository { name, revision: None });
+        let (platform, processor_overrides) = (self.platform.clone(), Default::default());
+        let conversion = Default::default();
+        Setup { platform, hub, tokenizer: None, draft_model, conversion, processor_overrides, engine, served }
+    }
+}
+
 impl Message {
     /// Instructions for the model.
     pub fn system(content: impl Into<String>) -> Self {
@@ -95,29 +124,7 @@ impl Model {
     /// Loads a folder, a GGUF file, or a model from the Hugging Face hub, which is downloaded unless it is in the
     /// cache. `REPO:QUANT` chooses among a repository's GGUF files.
     pub fn load(model: &str, options: &Options) -> Result<Self, Error> {
-        let defaults = tokmill_engine::Config::default();
-        let engine = tokmill_engine::Config {
-            max_model_len: options.max_model_len,
-            max_num_seqs: options.max_num_seqs,
-            memory_share: options.gpu_memory_utilization.unwrap_or(defaults.memory_share),
-            sparse: SparseConfig {
-                policies: Vec::from_iter(options.sparse_policy.clone()),
-                settings: SparseSettings { top_k: options.sparse_top_k, ..SparseSettings::default() },
-                dense_layers: None,
-            },
-            speculative: SpeculativeConfig {
-                num_speculative_tokens: options.num_speculative_tokens,
-                ..Default::default()
-            },
-            sleep_mode: options.enable_sleep_mode,
-            processed_logprobs: options.processed_logprobs,
-            ..defaults
-        };
-        let hub = HubOptions { revision: options.revision.clone(), ..HubOptions::default() };
-        let served = tokmill_frontend::ModelConfig::new(model);
-        let draft_model = options.draft_model.clone().map(|name| Repository { name, revision: None });
-        let (platform, processor_overrides) = (options.platform.clone(), Default::default());
-        Self::start(Setup { platform, hub, tokenizer: None, draft_model, processor_overrides, engine, served })
+        Self::start(options.setup(model))
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {

@@ -12,8 +12,8 @@
 pub use anyhow;
 pub use tokmill_program::{
     Activation, Affine, Attention, Axis, BlockScales, CacheKind, Caches, DeltaRule, DeltaShape, Expert,
-    ExpertActivation, ExpertGroups, Format, Kv, LayerCache, Op, PAGE_TOKENS, Program, Quant, Rope, Router, Scoring,
-    Slice, TokenId, Value, Weight,
+    ExpertActivation, ExpertGroups, Format, Kv, LayerCache, Op, PAGE_TOKENS, Program, Quant, Reduction, Rope, Router,
+    Scoring, Slice, TokenId, Value, Weight,
 };
 pub use tokmill_runtime::drafts::{Drafter, Lookup};
 pub use tokmill_runtime::{

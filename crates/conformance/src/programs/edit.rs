@@ -21,7 +21,7 @@ pub fn reordered(program: &Program, order: &[Value]) -> Program {
     let mut changed = Program::default();
     for &value in order {
         let mut op = program[value].clone();
-        for input in inputs_mut(&mut op) {
+        for input in op.inputs_mut() {
             *input = Value(order.iter().position(|old| old == input).expect("every op has a place"));
         }
         changed.push(op);
@@ -69,6 +69,7 @@ fn settings(op: &Op) -> String {
 fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
     match op {
         Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
+        Op::Gather { table, .. } => vec![table],
         Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
         Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
             [weight].into_iter().chain(bias).collect()
@@ -87,25 +88,5 @@ fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
             assert!(other.weights().is_empty(), "{} has weights", other.name());
             Vec::new()
         }
-    }
-}
-
-pub fn inputs_mut(op: &mut Op) -> Vec<&mut Value> {
-    match op {
-        Op::Embed { .. } | Op::Input { .. } | Op::Source { .. } => vec![],
-        Op::Norm { x, .. } | Op::Linear { x, .. } | Op::Rope { x, .. } | Op::Scale { x, .. } => vec![x],
-        Op::Select { x } | Op::Route { logits: x, .. } | Op::Positions { x, .. } | Op::Conv { x, .. } => vec![x],
-        Op::LayerNorm { x, .. } | Op::GroupNorm { x, .. } | Op::Activate { x, .. } | Op::Clamp { x, .. } => vec![x],
-        Op::Mul { a, b } | Op::Modulate { x: a, by: b } | Op::Rotate { x: a, cos_sin: b } | Op::Join { a, b } => {
-            vec![a, b]
-        }
-        Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
-        Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
-        Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
-        Op::Concat { slices, .. } => slices.iter_mut().map(|slice| &mut slice.x).collect(),
-        Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],
-        Op::GatedDelta { qkv, decay, strength, .. } => vec![qkv, decay, strength],
-        Op::Mamba { qkv, step, .. } => vec![qkv, step],
-        Op::ScaleRows { x, by } => vec![x, by],
     }
 }

@@ -146,6 +146,8 @@ impl Lowering<'_> {
             Op::GroupNorm { groups, affine, .. } => Kernel::GroupNorm { groups: *groups, affine: affine.into() },
             Op::Modulate { .. } => Kernel::Modulate,
             Op::Join { .. } => Kernel::Join,
+            Op::Gather { channel, table, .. } => Kernel::Gather { table: self.weights.place(table), channel: *channel },
+            Op::Pool { reduction, .. } => Kernel::Pool(*reduction),
         };
         self.instructions.push(Instruction { name: op.name(), kernel, inputs, outputs });
     }

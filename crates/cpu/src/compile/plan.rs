@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tokmill_program::{Attention, Rope, Value};
+use tokmill_program::{Attention, Reduction, Rope, Value};
 use tokmill_runtime::buffers::{Need, place};
 
 use crate::kernels::vector::CACHE_LINE;
@@ -61,6 +61,11 @@ pub enum Kernel {
     Modulate,
     Join,
     Conv(Conv),
+    Gather {
+        table: Packed,
+        channel: usize,
+    },
+    Pool(Reduction),
 }
 
 pub struct AttentionLayer {

@@ -248,6 +248,17 @@ impl State {
                 }
                 workers.fill_rows(out, width, |row, out| out.copy_from_slice(rows[row]));
             }
+            Kernel::Gather { table, channel } => workers.fill_rows(out, width, |row, out| {
+                table.read_row(weights, (inputs[0].row(row)[*channel] as usize).min(table.outputs - 1), out);
+            }),
+            Kernel::Pool(reduction) => {
+                let places = batch.items().places(origin);
+                let items = batch.items().ranges(input_origins[1]);
+                workers.fill_rows(out, width, |row, out| {
+                    let x = inputs[1].slice(items[places[row].0].clone());
+                    reduction.fold(reduction.rows(inputs[0].row(row), x.rows()), |position| x.row(position), out);
+                });
+            }
             Kernel::Conv(conv) => {
                 let items = batch.items();
                 let from = items.ranges(input_origins[0]);

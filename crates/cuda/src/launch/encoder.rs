@@ -1,6 +1,6 @@
 //! The launches of an encoder for one batch, and the tables that they read.
 //!
-//! Batches differ in size and their kernels are long, so there are no graphs, and the host lists attention's work.
+//! Batches differ in size, so the host lists attention's work for each.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ use tokmill_program::{Attention, Extent, Program, Value};
 use tokmill_runtime::{Fusion, Precision};
 
 use super::experts::RouteRecord;
-use super::pass::{Batch, Pass, window};
+use super::pass::{Batch, Pass};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::driver::Pinned;
@@ -21,7 +21,7 @@ use crate::lower::{
 };
 
 /// Every tiling that a batch may choose is compiled at load, so there are few.
-const TILE_WIDTHS: [u32; 3] = [64, 128, 256];
+const TILE_WIDTHS: [u32; 4] = [32, 64, 128, 256];
 
 /// An encoder at its addresses.
 pub struct EncoderLayout {
@@ -47,6 +47,8 @@ impl EncoderLayout {
         let mut weights = WeightMemory::new(starts[0], 0);
         let [_, mut scratch, mut pool] = starts.map(Arena::new);
         let mut transfers = Transfers::default();
+        // A head's matmul writes whole planes of channels.
+        let output_multiple = if program.is_pooled(program.output()) { PLANE_CHANNELS } else { 1 };
         let settings = Settings {
             target,
             fusion,
@@ -55,7 +57,7 @@ impl EncoderLayout {
             is_sparse: false,
             drafts: 0,
             rows: &|origin| largest.rows(origin),
-            output_stride: program.width(program.output()),
+            output_stride: program.width(program.output()).next_multiple_of(output_multiple),
             kind: Kind::Encoder(largest.items()),
         };
         let plan = Plan::new(program, &settings, &mut weights, &mut scratch, &mut transfers)?;
@@ -231,9 +233,8 @@ impl Items<'_> {
         let tile = layout.tile_tokens();
         let (mut members, mut items, mut pages) = (Vec::new(), Vec::new(), 0);
         for (len, key_count) in self.lengths(queries).into_iter().zip(self.lengths(keys)) {
-            // A query that sees all its item's keys takes the place of the last.
             let end = |position: u32| shape.sees(position as usize, key_count as usize).end as u32;
-            let start = |position: u32| end(position).saturating_sub(window(&shape));
+            let start = |position: u32| shape.sees(position as usize, key_count as usize).start as u32;
             for first in (0..len).step_by(tile as usize) {
                 let last = (first + tile).min(len) - 1;
                 let whole = Item {
@@ -249,7 +250,13 @@ impl Items<'_> {
                 let item = |index| Item { first_query: (index * layout.tile_queries()) as u32, ..whole };
                 items.extend((0..layout.items(whole.members)).map(item));
             }
-            members.extend((0..len).map(|position| Member { position: end(position) - 1, ..Member::default() }));
+            // A query takes the place of the last key that it sees.
+            let member = |position: u32| {
+                let last = end(position) - 1;
+                let ahead = if shape.has_two_way_window() { last - position } else { 0 };
+                Member { position: last, ahead, ..Member::default() }
+            };
+            members.extend((0..len).map(member));
             pages += key_count.div_ceil(PAGE_TOKENS);
         }
         items.sort_by_key(|item| Reverse((item.end_key - item.first_key, item.members)));

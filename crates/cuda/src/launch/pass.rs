@@ -90,6 +90,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             args.operands[index] = match *source {
                 Source::Buffer(buffer) => self.operand(buffer),
                 Source::Weight(plain) => Operand { plain, stride: runs.width as u32, ..Operand::default() },
+                Source::Table(planes) => Operand { planes, ..Operand::default() },
             };
         }
         self.push(Launch::new(chain.variant(), "rowwise", runs.blocks(self.batch.rows(chain.origin)), 256, args));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use tokmill_program::Value;
 
 use super::buffer::{BufferId, Form};
-use crate::abi::{CHAIN_OPERANDS, Ptr, Variant};
+use crate::abi::{CHAIN_OPERANDS, Planes, Ptr, Variant};
 
 /// The kernel's operands. An op may come to be stored in each of three forms, and most ops read three at most.
 const OPERANDS: usize = CHAIN_OPERANDS as usize;
@@ -21,6 +21,8 @@ const RUN_OF_WIDE_ROWS: usize = 2048;
 pub enum Source {
     Buffer(BufferId),
     Weight(Ptr<f32>),
+    /// A matrix in bf16.
+    Table(Planes),
 }
 
 /// Each head of a row gets these `channels` of that head of another row, from `at` on, and zeros elsewhere.

@@ -57,7 +57,7 @@ impl HeadLayout {
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
             is_latent: shape.is_latent,
-            is_bidirectional: shape.bidirectional_embeddings,
+            is_bidirectional: shape.bidirectional_embeddings || shape.has_two_way_window(),
             is_fp8,
             kernel,
         }

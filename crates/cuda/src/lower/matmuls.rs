@@ -71,7 +71,8 @@ impl Matmuls {
                 (b.matrix(value, vec![first.parts()]), MatmulOutput::Planes { to, activation })
             }
             Epilogue::F32(linear, factor) => {
-                name = if matches!(b.program[b.program.origin(value)], Op::Select { .. }) { "head" } else { "router" };
+                let is_selected = matches!(b.program[b.program.origin(value)], Op::Select { .. });
+                name = if is_selected || b.program.is_pooled(value) { "head" } else { "router" };
                 let tied = self.tables.get(&linear.weight.name).filter(|_| linear.bias.is_none()).copied();
                 let matrix = tied.unwrap_or_else(|| b.placer.as_stored(vec![alone(linear)]));
                 let to = b.padded_result(value, Form::Plain, matrix.channels());

@@ -268,6 +268,8 @@ impl Lowering<'_> {
             Op::Select { x } => b.select(value, x),
             Op::Join { a, b: second } => b.join(value, [a, second]),
             Op::Conv { .. } => b.conv(value),
+            Op::Gather { ids, channel, ref table } => b.gather(value, ids, channel, table),
+            Op::Pool { ranges, x, reduction } => b.pool(value, ranges, x, reduction),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
             Op::Embed { .. }

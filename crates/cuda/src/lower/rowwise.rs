@@ -1,12 +1,13 @@
 //! Lowers the ops that take each row by itself to lines of a chain, over the functions of `kernels/rowwise.cu`.
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Affine, Op, Rope, Slice, Value, Weight};
+use tokmill_program::{Activation, Affine, Op, Reduction, Rope, Slice, Value, Weight};
 
 use super::activation::OutputActivation;
 use super::buffer::{BufferId, Form};
 use super::builder::Builder;
 use super::chain::{Cut, MOST_READS, Source};
+use super::parts::{Linear, alone};
 use super::steps::{GroupStatistics, Step};
 use crate::abi::{Ptr, SLICES};
 
@@ -142,6 +143,23 @@ impl Builder<'_> {
         self.open_chain(value, None, &[]);
         let [a, b] = parts.map(|(buffer, _)| self.chain().operand(Source::Buffer(buffer)));
         self.define(value, format!("join<{}, {}>({a}, {b}, item, position)", parts[0].1.name(), parts[1].1.name()));
+    }
+
+    pub fn gather(&mut self, value: Value, ids: Value, channel: usize, table: &Weight) {
+        let ids = self.in_form(ids, Form::Plain);
+        let matrix = self.placer.bf16(vec![alone(Linear::unbiased(table))]);
+        self.open_chain(value, None, &[]);
+        let [ids, entries] = [Source::Buffer(ids), Source::Table(matrix.values)].map(|it| self.chain().operand(it));
+        let last = table.rows - 1;
+        self.define(value, format!("table_entry({entries}, min(whole_number({ids}, row, {channel}), {last}u))"));
+    }
+
+    pub fn pool(&mut self, value: Value, ranges: Value, x: Value, reduction: Reduction) {
+        let ranges = self.in_form(ranges, Form::Plain);
+        let (x, form) = self.as_stored(x);
+        self.open_chain(value, None, &[x]);
+        let [x, ranges] = [x, ranges].map(|buffer| self.chain().operand(Source::Buffer(buffer)));
+        self.define(value, format!("pool<{}, Reduction::{reduction:?}>({x}, {ranges}, item, row)", form.name()));
     }
 
     pub fn group_norm(&mut self, value: Value, x: Value, groups: usize, affine: &Affine, items: usize) {

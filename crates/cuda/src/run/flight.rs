@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use tokmill_program::TokenId;
 use tokmill_runtime::{Draft, Logprobs, Mask, Pick, Row, Span, StepOutput};
 
+use super::logits::LogitReports;
 use super::patches::Writer;
 use super::reports::Reports;
 use super::routes::RouteReports;
@@ -34,6 +35,7 @@ pub struct Flight {
     pub guesses: Pinned<u32>,
     pub reports: Reports,
     pub routes: RouteReports,
+    pub logits: LogitReports,
     /// While profiling, each kernel's name and the index of its stamp.
     pub timed: Vec<(&'static str, usize)>,
     pub stamps: Pinned<u64>,
@@ -50,6 +52,7 @@ impl Flight {
             guesses: Pinned::new(gpu, scratch.picks)?,
             reports: Reports::default(),
             routes: RouteReports::default(),
+            logits: LogitReports::default(),
             timed: Vec::new(),
             stamps: Pinned::new(gpu, scratch.stamp_count)?,
             drafted: Event::new(gpu)?,
@@ -109,6 +112,7 @@ impl Flight {
         let mut picks: Vec<_> = self.picked.read(0..self.picks).iter().zip(wants_logprobs).map(pick).collect();
         self.reports.read(&mut picks);
         self.routes.read(&mut picks);
+        self.logits.read(&mut picks);
         let mut output = StepOutput::default();
         for span in &self.spans {
             let own = picks[span.draws.clone()].iter_mut().map(std::mem::take).collect();

@@ -4,6 +4,7 @@ mod compile;
 mod embeddings;
 mod encoder;
 mod flight;
+mod logits;
 mod patches;
 mod prefixes;
 mod replay;

@@ -19,6 +19,7 @@ pub struct HostRow {
     pub coordinates: Coordinates,
     pub wants_logprobs: bool,
     pub wants_experts: bool,
+    pub wants_logits: bool,
     /// The drafts of its latest span, or `None` before its first. A later span moves back by at most this much.
     pub unsure: Option<usize>,
 }
@@ -69,6 +70,7 @@ impl HostRow {
             embeddings: new.embeddings,
             wants_logprobs,
             wants_experts: sampling.experts,
+            wants_logits: sampling.logits,
             unsure: None,
         })
     }

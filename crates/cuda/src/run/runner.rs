@@ -172,6 +172,7 @@ impl Runner for CudaRunner {
         spans.iter().for_each(|span| rows[span.row.0 as usize].unsure = Some(span.drafts()));
         flight.reports = written.reports;
         target.forward(written.size, written.picks, on, self.profile.on.then_some(&mut flight.timed))?;
+        flight.logits.copy(&spans, rows, &target.decoder.scratch.sampler, stream)?;
         kernels.run(stream, flight.routes.plan(&spans, rows, &target.decoder, gpu)?.as_slice())
     }
 

@@ -48,6 +48,8 @@ pub struct Record {
     pub versions: Vec<(Arc<str>, Range<usize>)>,
     /// If asked for: `[position][layer][rank]`, for the prompt and all the reply but its last token.
     pub experts: Vec<u16>,
+    /// If asked for: those that its latest token was drawn from. In a pooling model, they are the result.
+    pub logits: Vec<f32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -243,6 +245,7 @@ impl Generation {
                 None => record.versions.push((version, choice.tokens..choice.tokens + 1)),
             }
             record.experts.append(&mut token.experts);
+            record.logits = std::mem::take(&mut token.logits);
             choice.tokens += 1;
             choice.first_token.get_or_insert(token.at);
             self.usage.completion_tokens += 1;

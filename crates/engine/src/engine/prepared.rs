@@ -7,12 +7,12 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
 use tokmill_program::TokenId;
-use tokmill_runtime::{Device, Options, Platform};
+use tokmill_runtime::{Device, Options, Platform, Unavailable};
 use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
 
 use crate::error::catch_panic;
-use crate::settings::{Config, Info};
+use crate::settings::{Config, Info, usable_vocab};
 use crate::step_loop::Companion;
 
 /// The shortest context that is worth serving, if none is asked for and the model's own is longer.
@@ -43,6 +43,21 @@ impl Prepared {
         model.eos.extend(ends);
         model.eos.sort_unstable();
         model.eos.dedup();
+        Self::on_device(model, tokenizer, platform, device, config)
+    }
+
+    /// The same for a model that has been loaded already.
+    pub fn of(model: Model, tokenizer: Arc<Tokenizer>, platform: &dyn Platform, config: &Config) -> Result<Self> {
+        Self::on_device(model, tokenizer, platform, platform.probe(), config)
+    }
+
+    fn on_device(
+        model: Model,
+        tokenizer: Arc<Tokenizer>,
+        platform: &dyn Platform,
+        device: Result<Device, Unavailable>,
+        config: &Config,
+    ) -> Result<Self> {
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let mut options = config.options(&model, &tokenizer, platform, &device)?;
         let state = platform.state_pages(&model.program, &options)?;
@@ -77,14 +92,15 @@ impl Prepared {
         let groups = self.cache_groups();
         let mut eos = model.eos.clone();
         eos.extend(tokenizer.eos().filter(|id| !eos.contains(id)));
-        eos.retain(|&id| (id as usize) < options.vocab);
+        let vocab = usable_vocab(model, tokenizer);
+        eos.retain(|&id| (id as usize) < vocab);
         Ok(Info {
             device: device.description.clone(),
             max_model_len: config.fit_context(options.context, &groups, pages)?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,
             pages: pages.saturating_sub(options.state.working + options.state.snapshot) / groups.count(),
-            vocab: options.vocab,
+            vocab,
             eos,
             generation: model.generation.clone(),
             sparse_layers: options.sparsity.layers(&model.program),

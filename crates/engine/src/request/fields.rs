@@ -88,6 +88,8 @@ pub struct Request {
     pub attend: Attend,
     /// Fill in [`crate::Record::experts`].
     pub experts: bool,
+    /// Fill in [`crate::Record::logits`].
+    pub logits: bool,
     /// What [`crate::Engine::abort`] knows it by.
     pub id: String,
     /// It counts only with [`crate::Config::transfer_bytes`].
@@ -130,6 +132,7 @@ impl Default for Request {
             tenant: Tenant::default(),
             attend: Attend::AsUsual,
             experts: false,
+            logits: false,
             id: String::new(),
             prefill: Prefill::Here,
             embeddings: Vec::new(),
@@ -174,6 +177,7 @@ impl Request {
             logprobs: self.logprobs.max(self.prompt_logprobs),
             processed_logprobs,
             experts: self.experts,
+            logits: self.logits,
             ..Sampling::default()
         }
     }

@@ -125,6 +125,13 @@ pub struct Info {
     pub routing: Option<Routing>,
 }
 
+/// How many token ids a prompt may use.
+pub(crate) fn usable_vocab(model: &Model, tokenizer: &Tokenizer) -> usize {
+    // Whisper's timestamps are tokens that older tokenizers lack.
+    let has_source = model.program.source_len() > 0;
+    if has_source { model.vocab } else { tokenizer.vocab_size().min(model.vocab) }
+}
+
 impl Config {
     /// Checks the settings, and fills the unset ones from the model and the device.
     pub(crate) fn options(
@@ -135,9 +142,8 @@ impl Config {
         device: &Device,
     ) -> Result<Options> {
         let batching = platform.batching(device, &model.program);
-        // Whisper's timestamps are tokens that older tokenizers lack.
-        let has_source = model.program.source_len() > 0;
-        let vocab = if has_source { model.vocab } else { tokenizer.vocab_size().min(model.vocab) };
+        let vocab = usable_vocab(model, tokenizer);
+        let logits = if model.is_pooled { model.program.width(model.program.output()) } else { vocab };
         // Far above any real setting, and low enough that no platform's sizes overflow.
         for (flag, value, most) in [
             ("--max-model-len", self.max_model_len, usize::MAX),
@@ -180,7 +186,7 @@ impl Config {
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings && !self.language_model_only,
             placeholder: model.placeholder,
-            ..Options::new(batching, wanted, vocab)
+            ..Options::new(batching, wanted, logits)
         };
         // A step has room for one whole embedding beside the decodes of the other rows, even if all its tokens are scored.
         let least = rows - 1 + self.whole_embeddings(&options, &model.program);

@@ -4,6 +4,7 @@ mod config;
 mod sparse;
 mod speculative;
 
+pub(crate) use config::usable_vocab;
 pub use config::{Config, Info, Policy};
 pub use sparse::{Attend, SparseConfig, SparseSettings};
 pub use speculative::SpeculativeConfig;

@@ -38,6 +38,7 @@ pub(crate) struct Token {
     pub id: Option<TokenId>,
     pub logprobs: Option<Logprobs>,
     pub experts: Vec<u16>,
+    pub logits: Vec<f32>,
     /// The choice ends here.
     pub last: bool,
     /// It ends because this is a stop token.

@@ -262,10 +262,10 @@ impl RequestTracker {
             self.send(id.request, Ok(Message::Weights(version)));
         }
         let token = pick.as_ref().map(|pick| pick.token);
-        let Pick { logprobs, experts, .. } = pick.unwrap_or_default();
+        let Pick { logprobs, experts, logits, .. } = pick.unwrap_or_default();
         let last = end.is_some();
         let stopped = end == Some(End::Stopped);
-        let token = Token { choice: id.choice, id: token, logprobs, experts, last, stopped, at };
+        let token = Token { choice: id.choice, id: token, logprobs, experts, logits, last, stopped, at };
         self.send(id.request, Ok(Message::Token(token)));
         if last {
             self.finish(id.request, id.choice);

@@ -160,7 +160,7 @@ pub struct StreamOptions {
     pub continuous_usage_stats: Option<bool>,
 }
 
-/// The end of a prompt that is cut off. `left` is the default.
+/// The end of a prompt that is cut off. For a model that writes text, `left` is the default.
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {

@@ -1,17 +1,12 @@
 //! From messages or text to token ids: the chat template, the tokenizer, and truncation.
 
 use tokmill_engine::TokenId;
-use tokmill_engine::memory::SHARED;
 use tokmill_text::{Chat, Prompt as Rendered};
 
+use crate::encode::{PIECE_BYTES, encode};
 use crate::error::{Result, invalid, require};
 use crate::query::{Conversation, Fields, Input, Prompt, Query, Side};
 use crate::{Frontend, limits};
-
-/// Text that a thread may tokenize at once, outside the budget.
-const PIECE_BYTES: usize = 16 << 10;
-/// What the tokenizer takes for each byte of that.
-const MEMORY_PER_BYTE: usize = 300;
 
 impl Frontend {
     /// The whole of the first prompt, whatever the other fields say.
@@ -37,24 +32,7 @@ impl Frontend {
     }
 
     fn encode(&self, prompt: &Rendered, add_special_tokens: bool) -> Result<Vec<TokenId>> {
-        let (tokenizer, context) = (self.engine.tokenizer(), self.engine.info().max_model_len);
-        let (bytes, limit) = (prompt.text().len(), limits::text_bytes(context));
-        require!(
-            bytes <= limit,
-            "prompt",
-            "This model's maximum context length is {context} tokens. The prompt has {bytes} bytes of text, and at most \
-             {limit} are tokenized; shorten it"
-        );
-        let (piece, limit) = (tokenizer.longest_piece(prompt), limits::UNBROKEN_TEXT_BYTES);
-        require!(
-            piece <= limit,
-            "prompt",
-            "the prompt has about {piece} bytes of text with no break between words; the limit is {limit}, so shorten it"
-        );
-        // Holders of memory may be waiting for this thread, so it cannot wait for them.
-        let memory = SHARED.reservation(PIECE_BYTES * MEMORY_PER_BYTE);
-        memory.try_grow_to(piece * MEMORY_PER_BYTE)?;
-        tokenizer.encode_prompt(prompt, add_special_tokens).map_err(|error| invalid("prompt", error))
+        encode(self.engine.tokenizer(), self.engine.info().max_model_len, "prompt", prompt, add_special_tokens)
     }
 
     pub(super) fn prompts(&self, prompts: Vec<Prompt>, fields: &Fields, n: usize) -> Result<Vec<Vec<TokenId>>> {

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::decoder::Config;
+use crate::files::Json;
 
 pub struct Windows<F> {
     size: Option<usize>,
@@ -13,7 +14,12 @@ pub struct Windows<F> {
 impl<F: Fn(usize) -> bool> Windows<F> {
     /// The layers that `layer_types` marks have a window of `size`. Without that list, those that `slides` picks do.
     pub fn new(config: &Config, size: Option<usize>, slides: F) -> Result<Self> {
-        let name = config.json.name("layer_types");
+        Self::of_layers(&config.json, config.layers, size, slides)
+    }
+
+    /// The same for a model that is no decoder.
+    pub fn of_layers(json: &Json, layers: usize, size: Option<usize>, slides: F) -> Result<Self> {
+        let name = json.name("layer_types");
         let window = |kind: &String| match kind.as_str() {
             "full_attention" => Ok(None),
             "sliding_attention" => {
@@ -21,9 +27,9 @@ impl<F: Fn(usize) -> bool> Windows<F> {
             }
             _ => bail!("{name} has `{kind}`, but the supported kinds are full_attention and sliding_attention"),
         };
-        let kinds: Option<Vec<String>> = config.json.get("layer_types")?;
-        let count = kinds.as_ref().map_or(config.layers, Vec::len);
-        ensure!(count >= config.layers, "{name} has {count} entries for {} layers", config.layers);
+        let kinds: Option<Vec<String>> = json.get("layer_types")?;
+        let count = kinds.as_ref().map_or(layers, Vec::len);
+        ensure!(count >= layers, "{name} has {count} entries for {layers} layers");
         Ok(Self { size, slides, listed: kinds.map(|kinds| kinds.iter().map(window).collect()).transpose()? })
     }
 

@@ -5,7 +5,7 @@ use tokmill_program::{Program, Rope, TokenId, Value, Weight};
 
 use crate::config::{Config, TensorNames};
 use crate::files::Json;
-use crate::layers::Builder;
+use crate::layers::{Builder, Emitter};
 use crate::tensors::Tensors;
 
 pub struct Family {
@@ -31,6 +31,24 @@ impl Family {
     ) -> Self {
         Self { name, defaults, respell: |_| Ok(()), tensors: TensorNames::USUAL, placeholder: |_| Ok(0), build }
     }
+}
+
+/// A family that only encodes text. Its functions get the config, and what the names of its body's tensors start with.
+pub struct EncoderFamily {
+    /// The `model_type` in `config.json`.
+    pub name: &'static str,
+    /// An object of what transformers assumes for the keys that a config leaves out.
+    pub defaults: fn() -> serde_json::Value,
+    /// What the body's names start with in a checkpoint that has a head too.
+    pub root: &'static str,
+    /// What the names of its heads start with, after any root. Those that are not asked for are left unread.
+    pub heads: &'static [&'static str],
+    /// Positions count on from this token's id, and do not count that token.
+    pub padding: fn(&Json) -> Result<Option<TokenId>>,
+    /// From the input of tokens to a vector for each.
+    pub body: fn(&Json, &mut Emitter, &str, Value) -> Result<Value>,
+    /// From those vectors to the logits of `...ForSequenceClassification`.
+    pub classifier: fn(&Json, &mut Emitter, &str, Value) -> Result<Value>,
 }
 
 /// A model that holds a family's decoder beside other parts.

@@ -1,6 +1,6 @@
 //! Gemma 3's text model: five sliding layers to each full one, and a norm both before and after each branch.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::json;
 use tokmill_program::Value;
 
@@ -8,7 +8,7 @@ use super::family::{Family, Multimodal, nested_text_config};
 use super::gemma3_vision;
 use crate::config::{Config, TensorNames, Windows};
 use crate::files::Json;
-use crate::layers::{Builder, GatedMlp, SelfAttention};
+use crate::layers::{Builder, GatedMlp, Logits, SelfAttention};
 
 pub const FAMILY: Family = Family::new(
     "gemma3_text",
@@ -30,6 +30,7 @@ pub const FAMILY: Family = Family::new(
             "sliding_window_pattern": 6,
             "final_logit_softcapping": null,
             "tie_word_embeddings": true,
+            "use_bidirectional_attention": false,
         })
     },
     build,
@@ -59,7 +60,16 @@ fn text_config(whole: Json) -> Result<Json> {
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let json = &config.json;
     let period = json.size("sliding_window_pattern")?;
-    let windows = Windows::new(config, json.optional_size("sliding_window")?, |layer| (layer + 1) % period != 0)?;
+    b.attends_both_ways = json.flag("use_bidirectional_attention")?;
+    ensure!(
+        !(b.attends_both_ways && b.wanted_logits == Logits::All),
+        "{} is true, so it cannot generate text",
+        json.name("use_bidirectional_attention")
+    );
+    // In EmbeddingGemma, half of the window lies on each side.
+    let window =
+        json.optional_size("sliding_window")?.map(|size| if b.attends_both_ways { size / 2 + 1 } else { size });
+    let windows = Windows::new(config, window, |layer| (layer + 1) % period != 0)?;
     let mut attention = SelfAttention { qk_norm: true, ..SelfAttention::with_optional_bias(config)? };
     attention.shape.scale = json.positive("query_pre_attn_scalar")?.powf(-0.5) as f32;
     attention.shape.bidirectional_embeddings = true;

@@ -1,5 +1,6 @@
 //! One file for each model family, and the table that finds it.
 
+mod bert;
 mod deepseek_v3;
 mod family;
 mod gemma3;
@@ -17,6 +18,7 @@ mod lfm2;
 mod llama;
 mod mistral;
 mod mixtral;
+mod modernbert;
 mod nemotron_h;
 mod phi3;
 mod qwen2;
@@ -27,6 +29,7 @@ mod qwen3_moe;
 mod qwen3_next;
 mod qwen3_vl;
 mod qwen_vision;
+mod roberta;
 mod smollm3;
 mod vae;
 pub mod whisper;
@@ -39,7 +42,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::family::Family;
 pub use self::family::{
-    Cropping, Frame, LearnedPositions, Multimodal, PatchPositions, Processing, Tower, VisionFamily,
+    Cropping, EncoderFamily, Frame, LearnedPositions, Multimodal, PatchPositions, Processing, Tower, VisionFamily,
 };
 use crate::config::{Config, ConfigOverrides, quantization};
 use crate::files::{Json, folder};
@@ -83,6 +86,13 @@ const MULTIMODAL: &[Multimodal] = &[
     whisper::MULTIMODAL,
 ];
 
+const ENCODERS: &[EncoderFamily] = &[bert::FAMILY, modernbert::FAMILY, roberta::FAMILY, roberta::XLM_FAMILY];
+
+/// By its `model_type`.
+pub fn encoder(name: &str) -> Option<&'static EncoderFamily> {
+    ENCODERS.iter().find(|family| family.name == name)
+}
+
 /// By its `model_type`.
 pub fn multimodal(name: &str) -> Option<&'static Multimodal> {
     MULTIMODAL.iter().find(|model| model.name == name)
@@ -100,9 +110,13 @@ impl Architecture {
     /// Refuses whatever tokmill cannot run faithfully. It needs no weights, so it can precede their download.
     pub fn read(folder: &Path, overrides: &ConfigOverrides) -> Result<Self> {
         folder::refuse_adapters(&folder::list(folder)?)?;
+        Ok(Self { overrides: overrides.clone(), ..Self::new(Self::config_in(folder, overrides)?)? })
+    }
+
+    pub fn config_in(folder: &Path, overrides: &ConfigOverrides) -> Result<Json> {
         let mut json = overrides.apply(Json::read(&folder.join("config.json"))?)?;
         quantization::add_modelopt_file(&mut json, folder)?;
-        Ok(Self { overrides: overrides.clone(), ..Self::new(json)? })
+        Ok(json)
     }
 
     pub fn new(json: Json) -> Result<Self> {
@@ -125,9 +139,10 @@ impl Architecture {
 
 fn find(config: &Json) -> Result<&'static Family> {
     let name: String = config.require("model_type")?;
+    ensure!(encoder(&name).is_none(), "{} is `{name}`, which encodes text and writes none", config.name("model_type"));
     FAMILIES.iter().find(|family| family.name == name).with_context(|| {
-        let multimodal = MULTIMODAL.iter().map(|model| model.name);
-        let mut names: Vec<_> = FAMILIES.iter().map(|family| family.name).chain(multimodal).collect();
+        let others = MULTIMODAL.iter().map(|model| model.name).chain(ENCODERS.iter().map(|family| family.name));
+        let mut names: Vec<_> = FAMILIES.iter().map(|family| family.name).chain(others).collect();
         names.sort_unstable();
         names.dedup();
         format!("{} is `{name}`, but the supported families are {}", config.name("model_type"), names.join(", "))
@@ -139,7 +154,7 @@ fn check_classes(config: &Json, family: &Family) -> Result<()> {
     let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
     ensure!(
         classes.is_empty() || classes.iter().any(|class| class.ends_with("ForCausalLM")),
-        "{} is `{}`, but only models that generate text (`...ForCausalLM`) are supported",
+        "{} is `{}`, but a model that generates text is a `...ForCausalLM`",
         config.name("architectures"),
         classes.join(", ")
     );

@@ -21,10 +21,7 @@ pub struct Json {
 impl Json {
     pub fn read(path: &Path) -> Result<Self> {
         let file = path.file_name().unwrap_or_default().display();
-        let text = fs::read_to_string(path).with_context(|| format!("cannot read {file}"))?;
-        let fields = serde_json::from_str(&tag_infinities(text.trim_start_matches('\u{feff}')))
-            .with_context(|| format!("{file} is not a JSON object"))?;
-        Ok(Self { place: format!("{file}: "), fields })
+        Ok(Self { place: format!("{file}: "), fields: read(path, "a JSON object")? })
     }
 
     pub fn new(fields: Map<String, Value>) -> Self {
@@ -147,6 +144,18 @@ impl Json {
         let fields = self.get::<Map<_, _>>(key)?.filter(|fields| !fields.is_empty());
         Ok(fields.map(|fields| Json { place: format!("{}.", self.name(key)), fields }))
     }
+}
+
+/// A file that holds a list of objects.
+pub fn json_list<T: DeserializeOwned>(path: &Path) -> Result<Vec<T>> {
+    read(path, "a JSON list of the objects that it should hold")
+}
+
+fn read<T: DeserializeOwned>(path: &Path, kind: &str) -> Result<T> {
+    let file = path.file_name().unwrap_or_default().display();
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {file}"))?;
+    serde_json::from_str(&tag_infinities(text.trim_start_matches('\u{feff}')))
+        .with_context(|| format!("{file} is not {kind}"))
 }
 
 /// Python writes a bare `Infinity`, which is not JSON. This makes it the object that transformers now writes for it.

@@ -6,5 +6,5 @@ pub mod folder;
 mod json;
 mod mapped;
 
-pub use json::Json;
+pub use json::{Json, json_list};
 pub use mapped::{FileStamp, Mapped, check_unchanged};

@@ -29,11 +29,12 @@ use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
 pub use self::tokenizer::resolve_tokenizer;
+use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module_folders};
 use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, INDEX, WeightFiles};
 use crate::gguf;
-use crate::model::parts::is_voice;
+use crate::model::parts::{Conversion, Kind, Pooling, is_voice};
 use crate::tensors::refuse_missing_scales;
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
@@ -51,8 +52,8 @@ const SMALL_FILES: [&str; 10] = [
 ];
 
 /// What a tokenizer is built from, in a repository that has no `tokenizer.json`.
-const TOKENIZER_SOURCES: [&str; 5] =
-    ["tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "added_tokens.json"];
+const TOKENIZER_SOURCES: [&str; 6] =
+    ["tokenizer.model", "tekken.json", "vocab.json", "merges.txt", "vocab.txt", "added_tokens.json"];
 
 /// One connection seldom fills a fast link.
 const PARALLEL_DOWNLOADS: usize = 4;
@@ -197,9 +198,21 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     }
 
     ensure!(listed(&"config.json"), "it has no config.json; use a repository in transformers' format or GGUF");
-    get_all(["config.json", MODELOPT_FILE].into_iter().filter(listed).collect())?;
+    let settings = ["config.json", MODELOPT_FILE, MODULES_FILE, MODEL_FILE].into_iter().chain(TRANSFORMER_FILES);
+    get_all(settings.filter(listed).collect())?;
+    let modules = module_folders(&folder)?;
+    let in_modules = |name: &str| {
+        let is_wanted =
+            |file: &&str| modules.iter().any(|module| is_plain(module) && *file == format!("{module}/{name}"));
+        files.iter().map(String::as_str).filter(is_wanted).collect()
+    };
+    get_all(in_modules("config.json"))?;
     // A model that cannot be served is refused before its weights are fetched.
-    Architecture::read(&folder, &Default::default())?;
+    match Kind::of(&folder, &Default::default(), Conversion::Auto) {
+        Ok(Kind::Pooling) => drop(Pooling::new(&folder, &Default::default(), Conversion::Auto)?),
+        _ => drop(Architecture::read(&folder, &Default::default())?),
+    }
+    get_all(in_modules("model.safetensors"))?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;
     if !listed(&"tokenizer.json") {
         get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;

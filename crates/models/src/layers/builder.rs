@@ -5,11 +5,21 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Op, Program, Rope, Value, Weight};
+use tokmill_program::{Op, Program, Rope, TokenId, Value, Weight};
 
 use super::emitter::Emitter;
 use crate::config::{Config, TensorNames};
 use crate::tensors::Tensors;
+
+/// Whose logits a program yields.
+#[derive(Clone, PartialEq)]
+pub enum Logits {
+    All,
+    /// These tokens' alone, as a reranker's "yes" and "no".
+    Of(Vec<TokenId>),
+    /// The checkpoint need not have a head: only [`Builder::hidden_states`] is wanted.
+    None,
+}
 
 /// Tensor names are relative to the current layer, while there is one.
 pub struct Builder<'a> {
@@ -24,6 +34,11 @@ pub struct Builder<'a> {
     pub keeps_head_apart: bool,
     /// The tensors whose one value is a setting of an op and no weight, so that new weights cannot change it.
     pub constants: Vec<(String, f32)>,
+    pub wanted_logits: Logits,
+    /// The result of the final norm, once that has been emitted.
+    pub hidden_states: Option<Value>,
+    /// Set by a family whose config makes attention see both ways. Its ops stay causal until they become an encoder's.
+    pub attends_both_ways: bool,
     /// Found with the embedding, which it may be.
     head: Option<Weight>,
     is_tied: bool,
@@ -40,6 +55,9 @@ impl<'a> Builder<'a> {
             cos_sin: None,
             keeps_head_apart: false,
             constants: Vec::new(),
+            wanted_logits: Logits::All,
+            hidden_states: None,
+            attends_both_ways: false,
             head: None,
             is_tied: false,
         }
@@ -91,8 +109,18 @@ impl<'a> Builder<'a> {
     }
 
     pub fn embed(&mut self) -> Result<Value> {
-        let [table, head] = self.table_and_head()?;
+        if self.wanted_logits == Logits::None {
+            let table = self.table()?;
+            return Ok(self.push(Op::Embed { table }));
+        }
+        let [table, mut head] = self.table_and_head()?;
         self.is_tied = table.name == head.name;
+        if let Logits::Of(tokens) = &self.wanted_logits {
+            let past = tokens.iter().find(|&&token| token as usize >= head.rows);
+            ensure!(past.is_none(), "the tokens that give the score, {tokens:?}, must be below {}", head.rows);
+            let rows = tokens.iter().flat_map(|&token| head.row(token as usize));
+            head = Weight::from_values(&format!("{}{tokens:?}", head.name), [tokens.len(), head.cols], rows);
+        }
         self.head = Some(head);
         Ok(self.push(Op::Embed { table }))
     }
@@ -172,7 +200,8 @@ impl<'a> Builder<'a> {
     pub fn logits(&mut self, x: Value) -> Result<Value> {
         let x = self.push(Op::Select { x });
         let x = self.emitter.norm(x, &format!("{}{}", self.root, self.config.tensors.norm), self.config.hidden)?;
-        self.head(x)
+        self.hidden_states = Some(x);
+        if self.wanted_logits == Logits::None { Ok(x) } else { self.head(x) }
     }
 
     pub fn head(&mut self, x: Value) -> Result<Value> {

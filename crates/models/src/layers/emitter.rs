@@ -23,6 +23,11 @@ impl<'a> Emitter<'a> {
         Self { tensors, program: Program::default(), scope: String::new(), eps, adds_one_to_gains: false }
     }
 
+    /// One that goes on with a program.
+    pub fn after(program: Program, tensors: &'a Tensors, eps: f32) -> Self {
+        Self { program, ..Self::new(tensors, eps) }
+    }
+
     pub fn push(&mut self, op: Op) -> Value {
         self.program.push(op)
     }

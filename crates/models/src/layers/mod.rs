@@ -8,10 +8,11 @@ mod latent;
 mod mamba;
 mod mlp;
 pub mod moe;
+pub mod pooling;
 mod siglip;
 
 pub use attention::SelfAttention;
-pub use builder::Builder;
+pub use builder::{Builder, Logits};
 pub use delta_net::{DeltaNet, Projections};
 pub use emitter::Emitter;
 pub use latent::LatentAttention;

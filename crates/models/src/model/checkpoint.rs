@@ -48,10 +48,28 @@ impl Checkpoint {
         let constants = std::mem::take(&mut builder.constants);
         let program = builder.finish();
         tensors.check(|name| config.tensors.is_outside_decoder(name))?;
-        let outline = program.ops().iter().map(outline).collect();
-        let files = tensors.files;
         let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
-        Ok((Self { path: path.into(), architecture, outline, constants, is_tied, files, earlier_files }, program))
+        let first = Self::of_program(path, architecture, &program, tensors.files);
+        Ok((Self { constants, is_tied, earlier_files, ..first }, program))
+    }
+
+    /// Of a program that has been built from `files`.
+    pub(crate) fn of_program(
+        path: &Path,
+        architecture: Arc<Architecture>,
+        program: &Program,
+        files: Vec<FileStamp>,
+    ) -> Self {
+        let outline = program.ops().iter().map(outline).collect();
+        Self {
+            path: path.into(),
+            architecture,
+            outline,
+            constants: Vec::new(),
+            is_tied: false,
+            files,
+            earlier_files: Vec::new(),
+        }
     }
 
     fn known_files(&self) -> impl Iterator<Item = &FileStamp> {

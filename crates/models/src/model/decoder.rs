@@ -27,6 +27,8 @@ pub struct Model {
     pub takes_embeddings: bool,
     /// The token whose row a second table gives where a vector stands in for a token.
     pub placeholder: TokenId,
+    /// The program yields a [pooling model](super::parts::Pooling)'s vector in place of logits.
+    pub is_pooled: bool,
 }
 
 /// Reads the settings in a folder or a GGUF file, and checks and maps its weights. The maps last as long as the
@@ -58,5 +60,5 @@ fn read(path: &Path, overrides: &ConfigOverrides) -> Result<Model> {
     let takes_embeddings = !architecture.config.tensors.encoder.is_empty();
     let placeholder = (architecture.family.placeholder)(&architecture.config)?;
     let (checkpoint, program) = Checkpoint::new(path, architecture.into(), tensors, None)?;
-    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings, placeholder })
+    Ok(Model { program, context, vocab, checkpoint, eos, generation, takes_embeddings, placeholder, is_pooled: false })
 }

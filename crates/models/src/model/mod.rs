@@ -3,6 +3,7 @@
 mod checkpoint;
 mod decoder;
 pub mod parts;
+mod pooling;
 mod vision;
 
 pub use checkpoint::{Checkpoint, check_unchanged};

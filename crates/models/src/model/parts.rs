@@ -5,8 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
+pub use super::pooling::{Conversion, Inputs, Network, Output, Pooling, TokenRows};
 pub use super::vision::Vision;
+use crate::config::ConfigOverrides;
 pub use crate::config::Schedule;
+pub use crate::config::classes::{Classes, Squash};
+pub use crate::config::modules::module_folders;
 pub use crate::config::whisper_generation::{WhisperGeneration, WhisperTokens, language_code};
 pub use crate::families::whisper::Whisper;
 pub use crate::families::whisper_alignment::WhisperAlignment;
@@ -24,22 +28,31 @@ pub enum Kind {
     /// A Piper voice.
     Voice,
     ZImage,
+    /// An embedder, a reranker or a classifier.
+    Pooling,
 }
 
 impl Kind {
     /// Of what [`crate::resolve`] gave. It reads no weights.
-    pub fn of(path: &Path) -> Result<Self> {
+    pub fn of(path: &Path, overrides: &ConfigOverrides, conversion: Conversion) -> Result<Self> {
         if path.is_file() {
-            return Ok(if is_voice(path) { Self::Voice } else { Self::Text });
+            return Ok(match conversion {
+                _ if is_voice(path) => Self::Voice,
+                Conversion::Auto | Conversion::Generate => Self::Text,
+                _ => Self::Pooling,
+            });
         }
         loading(path, folder::list(path).and_then(|files| folder::refuse_adapters(&files)))?;
         if path.join(z_image::INDEX).exists() {
             return Ok(Self::ZImage);
         }
         let config = loading(path, Json::read(&path.join("config.json")))?;
+        // Whoever loads the model reports overrides that do not fit it.
+        let overridden = overrides.apply(config.clone()).unwrap_or_else(|_| config.clone());
         Ok(match config.get::<String>("model_type").ok().flatten() {
-            Some(name) if loading(path, Vision::is_in(path, &name))? => Self::Vision,
             Some(name) if name == whisper::MULTIMODAL.name => Self::Whisper,
+            _ if Pooling::is_in(path, &overridden, conversion) => Self::Pooling,
+            Some(name) if loading(path, Vision::is_in(path, &name))? => Self::Vision,
             _ => Self::Text,
         })
     }

@@ -131,7 +131,10 @@ fn an_adapter_beside_the_weights_is_refused_by_name() {
         fs::write(folder.path().join(name), "{}").unwrap();
         assert_mentions(&error(&folder), &[name, "merge"]);
         fs::remove_file(folder.path().join("config.json")).unwrap();
-        for refusal in [Kind::of(folder.path()).err(), served.successor(folder.path()).err()] {
+        for refusal in [
+            Kind::of(folder.path(), &Default::default(), Default::default()).err(),
+            served.successor(folder.path()).err(),
+        ] {
             assert_mentions(&format!("{:#}", refusal.unwrap()), &[name, "merge"]);
         }
     }

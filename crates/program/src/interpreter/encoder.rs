@@ -26,6 +26,17 @@ pub fn encode(program: &Program, inputs: &[(Grid, &[f32])]) -> Vec<f32> {
             Op::Attention { q, kv, shape, sinks } => {
                 attention(&values[q.0], &keys_and_values(*kv, shape, &values), shape, sinks.as_ref())
             }
+            Op::Gather { ids, channel, table } => {
+                values[ids.0].iter().map(|ids| table.row((ids[*channel] as usize).min(table.rows - 1))).collect()
+            }
+            Op::Pool { ranges, x, reduction } => {
+                let pooled = |range: &Vec<f32>| {
+                    let mut out = vec![0.0; program.width(*x)];
+                    reduction.fold(reduction.rows(range, values[x.0].len()), |row| &values[x.0][row], &mut out);
+                    out
+                };
+                values[ranges.0].iter().map(pooled).collect()
+            }
             op => row_by_row(op, &values, |row| row),
         };
         values.push(result);

@@ -11,7 +11,7 @@ use futures_util::stream;
 use tokmill_frontend::limits::REPLY_ENTRIES;
 use tokmill_frontend::speech::{ReplySpeech, SpeechOptions, SpeechStream};
 use tokmill_frontend::workers::Worker;
-use tokmill_frontend::{Fields, Output, Query, Reply, shorten};
+use tokmill_frontend::{Fields, Output, Query, Reply};
 
 use super::responses::history::History;
 use super::writer::{Translate, Writer};
@@ -28,7 +28,7 @@ use crate::state::Server;
 const WRITE_BYTES: usize = 16 << 10;
 
 /// The routes that a batch may name. Its lines run in any order, so their responses are not stored.
-const DIALECTS: [(&str, Translate); 4] = [
+pub const DIALECTS: [(&str, Translate); 4] = [
     ("/v1/completions", openai::completions::translate),
     ("/v1/chat/completions", openai::chat::translate),
     ("/v1/responses", |body, fields| responses::translate(body, fields, History::default())),
@@ -183,17 +183,10 @@ impl Responder {
     }
 }
 
-impl Server {
-    /// The JSON reply to one line of a batch file.
-    pub async fn answer(self: Arc<Self>, url: &str, body: Vec<u8>) -> Result<Vec<u8>> {
-        let Some(&(_, translate)) = DIALECTS.iter().find(|(path, _)| *path == url) else {
-            let paths = DIALECTS.map(|(path, _)| path).join(", ");
-            return Err(ApiError::invalid("url", format!("url is {:?}; it must be one of {paths}", shorten(url))));
-        };
-        let upload = Upload::from(body).without_lone_surrogates().await?;
-        let translated = read::query(self.text()?, upload, translate).await?;
-        let responder = Responder::start(&self, translated, &HeaderMap::new()).await?;
-        require!(!responder.streamed, "stream", "a batch cannot stream; leave stream out");
-        responder.whole().await
-    }
+/// The JSON reply to one line of a batch file.
+pub async fn batch_line(server: &Server, translate: Translate, upload: Upload) -> Result<Vec<u8>> {
+    let translated = read::query(server.text()?, upload, translate).await?;
+    let responder = Responder::start(server, translated, &HeaderMap::new()).await?;
+    require!(!responder.streamed, "stream", "a batch cannot stream; leave stream out");
+    responder.whole().await
 }

@@ -4,6 +4,7 @@ pub mod anthropic;
 mod files;
 pub mod generate;
 pub mod openai;
+pub mod prompts;
 mod read;
 pub mod responses;
 pub mod tokenize;

@@ -40,12 +40,17 @@ pub fn replace_lone_surrogates(json: &mut [u8]) {
 /// Refuses a body that would take far more memory than its size once it is parsed: a value can be two bytes as text,
 /// and hundreds as a tree.
 pub fn members(body: &[u8]) -> Result<Members<'_>> {
+    members_with(body, &TOKEN_LISTS)
+}
+
+/// The same for a body whose lists of token ids have other names.
+pub fn members_with<'a>(body: &'a [u8], token_lists: &[&str]) -> Result<Members<'a>> {
     let members: Members = parse(body)?;
     let count_in = |name: &str| members.get(name).map_or(0, |member| count_values(member.get().as_bytes()));
     // The whole body is counted, since a member whose name comes again is parsed too.
-    let count = count_values(body) - TOKEN_LISTS.map(count_in).iter().sum::<usize>();
+    let count = count_values(body) - token_lists.iter().map(|name| count_in(name)).sum::<usize>();
     if count > limits::JSON_VALUES {
-        let counted = members.keys().filter(|name| !TOKEN_LISTS.contains(&name.as_str()));
+        let counted = members.keys().filter(|name| !token_lists.contains(&name.as_str()));
         let largest = shorten(counted.max_by_key(|name| count_in(name)).map_or("prompt", String::as_str));
         let message = format!("with {largest}, the body has {count} JSON values; the limit is {}", limits::JSON_VALUES);
         return Err(ApiError::invalid(largest, message));

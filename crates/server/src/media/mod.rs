@@ -5,7 +5,7 @@ pub mod images;
 pub mod speech;
 mod subtitles;
 pub mod transcriptions;
-mod unsupported;
+pub mod unsupported;
 
 use std::time::Instant;
 
@@ -23,18 +23,18 @@ fn kept_prompt_tokens(asked: Option<i64>) -> Result<Option<usize>> {
 }
 
 /// Writes a request's line in the log when it is dropped.
-struct RequestLog {
+pub struct RequestLog {
     job: &'static str,
     started: Instant,
     finished: bool,
 }
 
 impl RequestLog {
-    fn new(job: &'static str) -> Self {
+    pub fn new(job: &'static str) -> Self {
         Self { job, started: Instant::now(), finished: false }
     }
 
-    fn finish(&mut self) {
+    pub fn finish(&mut self) {
         self.finished = true;
     }
 }

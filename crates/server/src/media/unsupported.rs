@@ -14,7 +14,10 @@ const NEUTRAL_BYTES: usize = 64;
 
 /// `body` is a JSON object. A field that is null or empty is unset.
 pub fn check(body: &[u8], unsupported: &[Unsupported]) -> Result<()> {
-    let members = json::members(body)?;
+    check_members(&json::members(body)?, unsupported)
+}
+
+pub fn check_members(members: &json::Members, unsupported: &[Unsupported]) -> Result<()> {
     for &(name, neutral, remedy) in unsupported {
         let mut spellings = members.iter().filter(|(key, _)| key.split(['[', '.']).next() == Some(name));
         let asks_for_nothing = spellings.all(|(_, value)| is_neutral(value.get(), neutral));

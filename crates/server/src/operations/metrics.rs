@@ -10,7 +10,8 @@ use crate::state::{Server, Task};
 pub fn render(server: &Server) -> String {
     let mut page = Page::default();
     let configs = [Task::Text, Task::Transcribe].into_iter().filter_map(|task| server.config_of(task));
-    for (config, engine) in configs.zip(server.stages.engines()) {
+    let pooling = server.pooling.iter().filter(|model| model.pooler().engine().is_some()).map(|model| model.config());
+    for (config, engine) in configs.chain(pooling).zip(server.stages.engines()) {
         page.labels = format!(r#"model_name="{}""#, escape(config.name()));
         add_engine(&mut page, engine, config);
     }

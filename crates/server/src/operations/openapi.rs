@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use tokmill_frontend::Fields;
+use tokmill_frontend::pooling::PoolingFields;
 use utoipa::ToSchema;
 
 use crate::dialects::anthropic::MessagesRequest;
@@ -12,6 +13,9 @@ use crate::dialects::tokenize::{DetokenizeRequest, TokenizeRequest};
 use crate::media::images::ImagesRequest;
 use crate::media::speech::SpeechRequest;
 use crate::media::transcriptions::TranscriptionRequest;
+use crate::pooling::cohere::EmbedRequest;
+use crate::pooling::embeddings::PoolingRequest;
+use crate::pooling::scores::{RerankRequest, ScoreRequest};
 use crate::state::{Server, Task};
 
 pub fn document(server: &Server) -> Value {
@@ -52,6 +56,26 @@ pub fn document(server: &Server) -> Value {
     let speak = json!({"/v1/audio/speech": with_schema("Speech from text", register::<SpeechRequest>(&mut schemas))});
     let generate =
         json!({"/v1/images/generations": with_schema("Pictures from text", register::<ImagesRequest>(&mut schemas))});
+    let shared = register::<PoolingFields>(&mut schemas);
+    let pooled = |summary, own: &Value| with_schema(summary, json!({"allOf": [own, shared]}));
+    let [texts, cohere, rerank, score] = [
+        register::<PoolingRequest>(&mut schemas),
+        register::<EmbedRequest>(&mut schemas),
+        register::<RerankRequest>(&mut schemas),
+        register::<ScoreRequest>(&mut schemas),
+    ];
+    let pool = json!({
+        "/v1/embeddings": pooled("OpenAI's embeddings", &texts),
+        "/v1/embed": pooled("Cohere's embeddings", &cohere),
+        "/v2/embed": pooled("Cohere's embeddings", &cohere),
+        "/rerank": pooled("Documents, best first", &rerank),
+        "/v1/rerank": pooled("Documents, best first", &rerank),
+        "/v2/rerank": pooled("Documents, best first", &rerank),
+        "/score": pooled("A score for each pair of texts", &score),
+        "/v1/score": pooled("A score for each pair of texts", &score),
+        "/classify": pooled("Each text's classes", &texts),
+        "/pooling": pooled("The model's vectors, for each text or each token", &texts),
+    });
     let mut paths = json!({
         "/v1/models": get("The served names, with max_model_len"),
         "/v1/models/{name}": get("One served name"),
@@ -64,9 +88,13 @@ pub fn document(server: &Server) -> Value {
         "/start_profile": post("Start a trace; needs --profile-dir"),
         "/stop_profile": post("Write the trace, and return its path"),
     });
-    for (task, own) in
-        [(Task::Text, text), (Task::Transcribe, transcribe), (Task::Speak, speak), (Task::GenerateImages, generate)]
-    {
+    for (task, own) in [
+        (Task::Text, text),
+        (Task::Transcribe, transcribe),
+        (Task::Speak, speak),
+        (Task::GenerateImages, generate),
+        (Task::Pool, pool),
+    ] {
         let served = own.as_object().into_iter().flatten().filter(|_| server.config_of(task).is_some());
         served.for_each(|(path, item)| paths[path] = item.clone());
     }

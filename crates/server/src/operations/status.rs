@@ -15,13 +15,14 @@ use crate::state::{Served, Server, Task};
 fn cards(server: &Server) -> impl Iterator<Item = Value> {
     let card = |model: &Served, name| {
         let text = server.text.as_ref().filter(|_| model.task() == Task::Text);
+        let pooled = server.pooling_named(model.config.name()).map(|model| model.pooler().max_tokens);
         json!({
             "id": name,
             "object": "model",
             "created": server.created,
             "owned_by": "tokmill",
             "root": model.config.model,
-            "max_model_len": text.map(|text| text.engine().info().max_model_len),
+            "max_model_len": text.map(|text| text.engine().info().max_model_len).or(pooled),
         })
     };
     // Clients that take the first model expect it to chat.

@@ -9,10 +9,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use axum::extract::{FromRequest, Request};
+use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, unix_time};
 use tokmill_stages::Stages;
 
-pub use self::models::{Served, Task, check_name};
+pub use self::models::{Purpose, Served, Task, check_name};
 pub use self::store::{Store, Stored, Stores};
 use crate::http::auth::{self, Keys};
 use crate::http::error::{ApiError, Result};
@@ -64,6 +65,8 @@ pub struct Server {
     pub(crate) stages: Stages,
     pub(crate) served: Vec<Served>,
     pub(crate) text: Option<Arc<Frontend>>,
+    /// In the order of `served`.
+    pub(crate) pooling: Vec<Arc<PoolingFrontend>>,
     pub(crate) config: Config,
     /// Unix time.
     pub(crate) created: u64,
@@ -81,8 +84,8 @@ impl Server {
         start: impl FnOnce() -> anyhow::Result<Stages>,
     ) -> anyhow::Result<Arc<Self>> {
         for (index, model) in served.iter().enumerate() {
-            // No name would mend two models for one task, which `start` refuses.
-            let others = || served[..index].iter().filter(|other| other.task() != model.task());
+            // No name would mend two models for one task but pooling, which `start` refuses.
+            let others = || served[..index].iter().filter(|it| it.task() != model.task() || it.task() == Task::Pool);
             let is_taken = |name: &&String| others().any(|other| other.config.names().contains(name));
             if let Some(name) = model.config.names().iter().find(is_taken) {
                 anyhow::bail!("two models are named {name:?}; give each its own served-model-name");
@@ -98,7 +101,12 @@ impl Server {
         }
         let stages = start()?;
         let text = text.map(|finish| finish(&stages)).transpose()?;
+        let mut pooling = Vec::new();
+        for (model, pooler) in served.iter().filter(|model| model.task() == Task::Pool).zip(&stages.poolers) {
+            pooling.push(PoolingFrontend::new(&model.path, model.config.clone(), pooler.clone())?.into());
+        }
         Ok(Arc::new(Self {
+            pooling,
             stages,
             served,
             text,

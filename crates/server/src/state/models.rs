@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig, shorten};
 use tokmill_stages::{ImageGenerator, Kind, Synthesizer, Transcriber};
 
@@ -30,13 +31,43 @@ pub struct Served {
     pub config: ModelConfig,
 }
 
-/// A server has at most one model for each.
+/// A server has at most one model for each, but any number that pool.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Task {
     Text,
     Transcribe,
     Speak,
     GenerateImages,
+    Pool,
+}
+
+/// What a route wants of a pooling model.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Embed,
+    Score,
+    Classify,
+    Any,
+}
+
+impl Purpose {
+    /// How well a model suits it, the best being 0. An embedder scores by cosines, if there is no reranker.
+    fn rank(self, model: &PoolingFrontend) -> Option<u8> {
+        match (self, model.labels().map(<[_]>::len)) {
+            (Self::Any, _) | (Self::Embed, None) | (Self::Score, Some(1)) | (Self::Classify, Some(2..)) => Some(0),
+            (Self::Score, None) | (Self::Classify, Some(_)) => Some(1),
+            _ => None,
+        }
+    }
+
+    fn description(self) -> &'static str {
+        match self {
+            Self::Embed => "makes embeddings",
+            Self::Score => "scores pairs of texts",
+            Self::Classify => "classifies",
+            Self::Any => Task::Pool.description()[0],
+        }
+    }
 }
 
 impl Task {
@@ -47,6 +78,7 @@ impl Task {
             Self::Transcribe => ["transcribes speech", "/v1/audio/transcriptions"],
             Self::Speak => ["speaks", "/v1/audio/speech"],
             Self::GenerateImages => ["makes pictures", "/v1/images/generations"],
+            Self::Pool => ["is an embedder, a reranker or a classifier", "/pooling"],
         }
     }
 }
@@ -58,6 +90,7 @@ impl Served {
             Kind::Whisper => Task::Transcribe,
             Kind::Voice => Task::Speak,
             Kind::ZImage => Task::GenerateImages,
+            Kind::Pooling => Task::Pool,
         }
     }
 }
@@ -78,6 +111,21 @@ impl Server {
 
     pub(crate) fn image_generator(&self, asked: Option<&str>) -> Result<&Arc<ImageGenerator>> {
         self.service(Task::GenerateImages, &self.stages.image_generator, asked)
+    }
+
+    /// The pooling model with this name, or without one the first that suits the purpose best.
+    pub(crate) fn pooling_model(&self, purpose: Purpose, asked: Option<&str>) -> Result<&Arc<PoolingFrontend>> {
+        let ranked = self.pooling.iter().filter_map(|model| Some((purpose.rank(model)?, model)));
+        let Some((_, best)) = ranked.min_by_key(|(rank, _)| *rank) else {
+            let message = format!("No model here {}. {}", purpose.description(), self.offer());
+            return Err(ApiError::new(StatusCode::NOT_FOUND, message));
+        };
+        let named = asked.and_then(|name| self.pooling_named(name));
+        named.map_or_else(|| check_name(best.config(), asked).map(|()| best), Ok)
+    }
+
+    pub(crate) fn pooling_named(&self, name: &str) -> Option<&Arc<PoolingFrontend>> {
+        self.pooling.iter().find(|model| model.config().names().iter().any(|own| own == name))
     }
 
     fn service<'a, S>(&self, task: Task, service: &'a Option<S>, asked: Option<&str>) -> Result<&'a S> {
@@ -101,8 +149,13 @@ impl Server {
     }
 
     fn offer(&self) -> String {
-        let each =
-            self.served.iter().map(|model| format!("`{}` at {}", model.config.name(), model.task().description()[1]));
+        let route = |model: &Served| match self.pooling_named(model.config.name()).map(|it| it.labels()) {
+            None => model.task().description()[1],
+            Some(None) => "/v1/embeddings",
+            Some(Some([_])) => "/v1/rerank",
+            Some(Some(_)) => "/classify",
+        };
+        let each = self.served.iter().map(|model| format!("`{}` at {}", model.config.name(), route(model)));
         format!("This server has {}.", each.collect::<Vec<_>>().join(", "))
     }
 }

@@ -5,5 +5,5 @@ mod stage;
 mod supervisor;
 
 pub use self::residency::Residency;
-pub use self::stage::{SinglePass, Stage, Work};
+pub use self::stage::{SinglePass, Stage, Work, is_finite};
 pub use self::supervisor::{StageStats, Supervisor};

@@ -109,10 +109,13 @@ impl Stage<SinglePass> {
     /// The inputs are made on the stage's thread when their turn comes, so that waiting work takes little memory.
     pub async fn encode_with(&self, inputs: impl Fn() -> Vec<Tensor> + Send + 'static) -> Result<Vec<f32>, Error> {
         let result = self.run(SinglePass { inputs: Box::new(inputs), result: Vec::new() }).await?.result;
-        // Unlike `all`, a fold has no early exit, and so compiles to vector code.
-        let is_finite = result.iter().fold(true, |all, value| all & value.is_finite());
-        if is_finite { Ok(result) } else { Err(Error::Corrupted) }
+        if is_finite(&result) { Ok(result) } else { Err(Error::Corrupted) }
     }
+}
+
+pub fn is_finite(values: &[f32]) -> bool {
+    // Unlike `all`, a fold has no early exit, and so compiles to vector code.
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
 struct Worker<W> {
@@ -156,12 +159,13 @@ impl<W: Work> Worker<W> {
     fn pass(&mut self, batch: &mut Vec<Job<W>>, may_join: bool) -> Result<bool> {
         batch.retain(|job| !job.done.is_closed());
         let mut items_by_job: Vec<_> = batch.iter_mut().map(Job::take_items).collect();
+        let mut extent = Tensor::extent(items_by_job.iter().flatten(), &self.capacity);
         while may_join && let Some(mut job) = self.held_back.take().or_else(|| self.jobs.try_recv().ok()) {
             if job.done.is_closed() {
                 continue;
             }
             let new_items = job.take_items();
-            let extent = Tensor::extent(items_by_job.iter().flatten().chain(&new_items), &self.capacity);
+            extent.add(new_items.iter().map(|inputs| Tensor::grids(inputs)));
             if !batch.is_empty() && !self.capacity.holds(&extent) {
                 self.held_back = Some(Job { items: Some(new_items), ..job });
                 break;

@@ -79,8 +79,18 @@ impl<'a> Planner<'a> {
         path: &Path,
         config: &Config,
     ) -> Result<PlannedEngine<'a>> {
+        self.prepared_engine(name, platform, Prepared::new(path, platform, config), config)
+    }
+
+    pub fn prepared_engine(
+        &mut self,
+        name: &'static str,
+        platform: &'a dyn Platform,
+        prepared: Result<Prepared>,
+        config: &Config,
+    ) -> Result<PlannedEngine<'a>> {
         let cannot_run = || format!("cannot run the {name}");
-        let prepared = Prepared::new(path, platform, config).with_context(cannot_run)?;
+        let prepared = prepared.with_context(cannot_run)?;
         let bytes = prepared.least_bytes(platform).with_context(cannot_run)?;
         let index = self.add(name, platform, Need { bytes, grows: config.pages.is_none() });
         Ok(PlannedEngine { index, platform, prepared })

@@ -2,5 +2,6 @@
 
 pub mod chat;
 pub mod image_generator;
+pub mod pooler;
 pub mod synthesizer;
 pub mod transcriber;

@@ -20,6 +20,8 @@ pub enum Class {
     Qwen2,
     Qwen35,
     Gpt2,
+    Bert,
+    XlmRoberta,
 }
 
 /// Model types that get this class whatever their settings name.
@@ -40,13 +42,15 @@ const FORCED: [(&str, Class); 13] = [
 ];
 
 /// Model types that get this class if their settings name none.
-const USUAL: [(&str, Class); 6] = [
+const USUAL: [(&str, Class); 8] = [
+    ("bert", Class::Bert),
     ("gemma3", Class::Gemma),
     ("gemma3_text", Class::Gemma),
     ("qwen3", Class::Qwen2),
     ("qwen3_moe", Class::Qwen2),
     ("qwen3_next", Class::Qwen2),
     ("qwen3_5_text", Class::Qwen35),
+    ("xlm-roberta", Class::XlmRoberta),
 ];
 
 impl Class {
@@ -68,6 +72,8 @@ impl Class {
             "Qwen2Tokenizer" => Self::Qwen2,
             "Qwen3_5Tokenizer" => Self::Qwen35,
             "GPT2Tokenizer" => Self::Gpt2,
+            "BertTokenizer" => Self::Bert,
+            "XLMRobertaTokenizer" => Self::XlmRoberta,
             _ => Self::Generic,
         }
     }
@@ -86,12 +92,20 @@ impl Class {
             ],
             Self::Qwen2 | Self::Qwen35 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
+            // A vocabulary of another kind has other tokens, whatever class is named for it.
+            Self::Bert if VocabularyFile::find(folder) == Some(VocabularyFile::VocabTxt) => &[
+                ("unk_token", "[UNK]"),
+                ("sep_token", "[SEP]"),
+                ("pad_token", "[PAD]"),
+                ("cls_token", "[CLS]"),
+                ("mask_token", "[MASK]"),
+            ],
             Self::Generic if VocabularyFile::find(folder) == Some(VocabularyFile::TokenizerModel) => {
                 // Whoever loads the vocabulary reports a bad file.
                 let model = sentencepiece::Model::read(&folder.join(VocabularyFile::TokenizerModel.name()));
                 return model.map(|model| model.named_tokens()).unwrap_or_default();
             }
-            Self::Generic => &[],
+            Self::Generic | Self::Bert | Self::XlmRoberta => &[],
         };
         tokens.iter().map(|&(role, text)| (role, text.to_owned())).collect()
     }

@@ -15,12 +15,14 @@ pub enum VocabularyFile {
     TokenizerModel,
     /// With `merges.txt` beside it.
     VocabJson,
+    /// BERT's, with a token on each line.
+    VocabTxt,
 }
 
 impl VocabularyFile {
     /// The first that the folder has.
     pub fn find(folder: &Path) -> Option<Self> {
-        let files = [Self::TokenizerJson, Self::Tekken, Self::TokenizerModel, Self::VocabJson];
+        let files = [Self::TokenizerJson, Self::Tekken, Self::TokenizerModel, Self::VocabJson, Self::VocabTxt];
         files.into_iter().find(|file| folder.join(file.name()).exists())
     }
 
@@ -30,6 +32,7 @@ impl VocabularyFile {
             Self::Tekken => "tekken.json",
             Self::TokenizerModel => "tokenizer.model",
             Self::VocabJson => "vocab.json",
+            Self::VocabTxt => "vocab.txt",
         }
     }
 }

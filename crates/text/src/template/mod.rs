@@ -98,6 +98,13 @@ impl ChatTemplate {
         self.jinja.templates().map(|(_, template)| template.source().to_owned()).collect()
     }
 
+    /// Whether it is a reranker's, which looks for the roles `query` and `document`.
+    pub fn takes_pairs(&self) -> bool {
+        ["query", "document"]
+            .iter()
+            .all(|role| self.mentions(&format!("'{role}'")) || self.mentions(&format!("\"{role}\"")))
+    }
+
     pub(crate) fn prints_tools(&self) -> bool {
         self.dialect.prints_tools
     }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokenizers::models::bpe::BPE;
 use tokenizers::{ModelWrapper, Tokenizer};
 
-use super::pipeline::{self, Pattern};
+use super::pipeline::{self, Pattern, steps};
 
 /// How SentencePiece writes a space.
 const META_SPACE: char = '▁';
@@ -39,6 +39,8 @@ pub struct Cuts {
 enum Words {
     /// One of the regular expressions in [`Pattern`], or GPT-2's, splits them.
     Split,
+    /// Every space ends one, as in BERT and XLM-RoBERTa.
+    Spaced,
     /// BPE runs over whole stretches. No merge joins two characters that are neighbours in no token.
     Merged {
         alphabet: HashSet<char>,
@@ -55,9 +57,13 @@ impl Cuts {
         let composes = normalizers == [json!({"type": "NFC"})];
         // Such a token depends on the characters around it.
         let has_single_words = added.values().any(|token| token.single_word);
+        let has_spaced_tokens = added.values().any(|token| token.content.contains(char::is_whitespace));
         let words = match encoder.get_model() {
             _ if has_single_words => Words::Unknown,
             _ if (composes || normalizers.is_empty()) && splits_words(&pre_tokenizers) => Words::Split,
+            _ if !has_spaced_tokens && normalizers.iter().all(keeps_spaces) && splits_at_spaces(&pre_tokenizers) => {
+                Words::Spaced
+            }
             ModelWrapper::BPE(model) if normalizers.iter().chain(&pre_tokenizers).all(only_marks_spaces) => {
                 merged(model)
             }
@@ -96,6 +102,7 @@ impl Cuts {
             _ if self.added_ends.contains(&before) => false,
             Words::Split if self.is_ascii_only && !before.is_ascii() => false,
             Words::Split => ends_word(before, after),
+            Words::Spaced => after == ' ' && rest[1..].starts_with(char::is_alphanumeric) && before.is_alphanumeric(),
             Words::Merged { alphabet, pairs } => {
                 let pair = pair(before, after);
                 pair.iter().all(|c| alphabet.contains(c)) && !pairs.contains(&pair)
@@ -142,6 +149,19 @@ fn splits_words(steps: &[Value]) -> bool {
     is_known && steps.all(|step| step["type"] == "ByteLevel")
 }
 
+/// Whether a normalizer changes each word by itself.
+fn keeps_spaces(step: &Value) -> bool {
+    ["BertNormalizer", "Lowercase", "Precompiled"].iter().any(|&kind| step["type"] == kind)
+}
+
+fn splits_at_spaces(steps: &[Value]) -> bool {
+    match steps {
+        [only] => only["type"] == "BertPreTokenizer",
+        [first, second] => first["type"] == "WhitespaceSplit" && second["prepend_scheme"] == "always",
+        _ => false,
+    }
+}
+
 fn only_marks_spaces(step: &Value) -> bool {
     let space = META_SPACE.to_string();
     *step == pipeline::replace(" ", &space)
@@ -161,15 +181,6 @@ fn merged(model: &BPE) -> Words {
         alphabet.extend(token.parse::<char>());
     }
     Words::Merged { alphabet, pairs: joined }
-}
-
-/// The steps of a normalizer or a pre-tokenizer, as `tokenizer.json` writes them.
-fn steps(mut step: Value, key: &str) -> Vec<Value> {
-    match step.get_mut(key).map(Value::take) {
-        Some(Value::Array(sequence)) => sequence,
-        _ if step.is_null() => Vec::new(),
-        _ => vec![step],
-    }
 }
 
 fn pairs(token: &str) -> impl Iterator<Item = [char; 2]> {

@@ -3,6 +3,7 @@
 mod cuts;
 mod encode;
 mod folder;
+mod frame;
 mod gguf;
 mod merges;
 mod pipeline;
@@ -12,12 +13,14 @@ mod vocabulary;
 use std::path::Path;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use tokenizers::AddedToken;
+use tokenizers::normalizers::{Lowercase, Sequence};
 use tokmill_program::TokenId;
 
 use crate::config::{self, Config, VocabularyFile};
 use cuts::Cuts;
+pub use frame::{Frame, Slot};
 pub use prompt::{Mask, Prompt};
 use vocabulary::Vocabulary;
 pub use vocabulary::byte_alphabet;
@@ -31,6 +34,8 @@ pub struct Tokenizer {
     eos: Option<TokenId>,
     /// What else a GGUF file ends a sequence with.
     other_ends: Vec<TokenId>,
+    max_length: Option<usize>,
+    truncates_left: bool,
 }
 
 impl Tokenizer {
@@ -45,7 +50,9 @@ impl Tokenizer {
         let config = Config::load(model)?;
         let file = VocabularyFile::find(model).with_context(|| {
             let folder = model.display();
-            format!("{folder} has no tokenizer.json, tekken.json, tokenizer.model, or vocab.json with merges.txt")
+            format!(
+                "{folder} has no tokenizer.json, tekken.json, tokenizer.model, vocab.txt, or vocab.json with merges.txt"
+            )
         })?;
         let tokenizer = folder::encoder(model, file, &config).and_then(|encoder| Self::new(encoder, &config, vec![]));
         tokenizer.with_context(|| format!("cannot use {}", model.join(file.name()).display()))
@@ -60,7 +67,29 @@ impl Tokenizer {
         let id = |role| encoder.token_to_id(config.token(role)?);
         let bos = id("bos_token");
         let eos = id("eos_token");
-        Ok(Self { vocabulary: Vocabulary::new(&encoder)?, cuts: OnceLock::new(), bos, eos, other_ends, encoder })
+        // Without a limit, transformers writes 10^30.
+        let max_length = config.get("model_max_length").and_then(|length| length.as_f64());
+        let max_length = max_length.filter(|&length| length >= 1.0).map(|length| length as usize);
+        let truncates_left = config.get("truncation_side").is_some_and(|side| side == "left");
+        let vocabulary = Vocabulary::new(&encoder)?;
+        Ok(Self { vocabulary, cuts: OnceLock::new(), bos, eos, other_ends, max_length, truncates_left, encoder })
+    }
+
+    /// Makes it put every text in lower case, but for the special tokens in it.
+    pub fn lowercasing(mut self) -> Result<Self> {
+        let steps = [Lowercase.into()].into_iter().chain(self.encoder.get_normalizer().cloned()).collect();
+        self.encoder.with_normalizer(Some(Sequence::new(steps))).map_err(|error| anyhow!(error))?;
+        Ok(Self { cuts: OnceLock::new(), ..self })
+    }
+
+    /// `model_max_length`, in tokens.
+    pub fn max_length(&self) -> Option<usize> {
+        self.max_length
+    }
+
+    /// Whether its settings say that a text which is too long loses its start.
+    pub fn truncates_left(&self) -> bool {
+        self.truncates_left
     }
 
     /// Bytes that are not UTF-8 become U+FFFD.

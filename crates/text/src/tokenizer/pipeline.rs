@@ -117,11 +117,25 @@ pub fn frame(
         tokens.insert(role.into(), json!({"id": role, "ids": [id], "tokens": [text]}));
         Some(json!({"SpecialToken": {"id": role, "type_id": 0}}))
     };
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let pieces: Vec<_> = [piece("bos", bos), Some(text), piece("eos", eos)].into_iter().flatten().collect();
-    let step = json!({"type": "TemplateProcessing", "single": pieces, "pair": pieces, "special_tokens": tokens});
+    let [bos, eos] = [piece("bos", bos), piece("eos", eos)];
+    let framed = |id| {
+        Vec::from_iter(
+            [bos.clone(), Some(json!({"Sequence": {"id": id, "type_id": 0}})), eos.clone()].into_iter().flatten(),
+        )
+    };
+    let pair = [framed("A"), framed("B")].concat();
+    let step = json!({"type": "TemplateProcessing", "single": framed("A"), "pair": pair, "special_tokens": tokens});
     encoder.with_post_processor(Some(parse::<PostProcessorWrapper>(&step)?));
     Ok(())
+}
+
+/// The steps of a normalizer or a pre-tokenizer, as `tokenizer.json` writes them.
+pub fn steps(mut step: Value, key: &str) -> Vec<Value> {
+    match step.get_mut(key).map(Value::take) {
+        Some(Value::Array(sequence)) => sequence,
+        _ if step.is_null() => Vec::new(),
+        _ => vec![step],
+    }
 }
 
 fn sequence<T: DeserializeOwned>(key: &str, steps: Vec<Value>) -> Result<Option<T>> {

@@ -27,8 +27,8 @@ impl Vocabulary {
         if let Some(decoder) = tokenizer.get_decoder() {
             spelling.learn(decoder)?;
         }
-        if spelling.alphabet.is_none() && !spelling.sentencepiece {
-            bail!("its decoder is neither byte-level nor SentencePiece");
+        if spelling.alphabet.is_none() && !spelling.sentencepiece && spelling.continuation.is_none() {
+            bail!("its decoder is neither byte-level, SentencePiece nor WordPiece");
         }
 
         let mut tokens = Vec::new();
@@ -61,6 +61,8 @@ struct Spelling {
     sentencepiece: bool,
     /// `<0x0A>` is one byte.
     byte_fallback: bool,
+    /// In WordPiece, a token that starts with this goes on with a word, and any other starts one.
+    continuation: Option<String>,
     drops_leading_space: bool,
 }
 
@@ -76,6 +78,10 @@ impl Spelling {
             DecoderWrapper::Replace(replace) if replace.content == " " => self.sentencepiece = true,
             DecoderWrapper::ByteFallback(_) => self.byte_fallback = true,
             DecoderWrapper::Strip(strip) if strip.content == ' ' => self.drops_leading_space = strip.start > 0,
+            DecoderWrapper::WordPiece(pieces) => {
+                self.continuation = Some(pieces.prefix.clone());
+                self.drops_leading_space = true;
+            }
             DecoderWrapper::Fuse(_) => {}
             other => bail!("its decoder {} is not supported", serde_json::to_value(other)?["type"]),
         }
@@ -86,6 +92,9 @@ impl Spelling {
         if let Some(alphabet) = &self.alphabet {
             let bytes: Option<Vec<u8>> = word.chars().map(|c| alphabet.get(&c).copied()).collect();
             return bytes.unwrap_or_else(|| word.into());
+        }
+        if let Some(prefix) = &self.continuation {
+            return word.strip_prefix(prefix).map_or_else(|| format!(" {word}"), String::from).into();
         }
         let hex = word.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
         match hex.and_then(|hex| u8::from_str_radix(hex, 16).ok()) {

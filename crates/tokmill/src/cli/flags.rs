@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use tokmill_engine::{Policy, Precision};
 use tokmill_frontend::SamplingOverrides;
 use tokmill_models::{ConfigOverrides, HubOptions};
-use tokmill_stages::Kind;
+use tokmill_stages::{Conversion, Kind};
 
 use super::sparse::SparseFlags;
 use super::speculative::Speculative;
@@ -32,6 +32,12 @@ pub struct ModelFlags {
     /// Keys that replace those of config.json, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4}}
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text))]
     hf_overrides: Option<Map<String, Value>>,
+    /// Whether the model generates, or pools as embedders and rerankers do [default: what its files say]
+    #[arg(long, value_name = "RUNNER", default_value = "auto", hide_default_value = true)]
+    runner: RunnerFlag,
+    /// Make a text model embed, or score pairs by its logits for "yes" and "no"
+    #[arg(long, alias = "task", value_name = "TASK", default_value = "auto", hide_default_value = true)]
+    convert: ConvertFlag,
 
     /// A branch, tag or commit [default: main]
     #[arg(long, help_heading = "Download")]
@@ -190,6 +196,27 @@ enum Quantization {
     Stored,
 }
 
+#[derive(Clone, ValueEnum)]
+enum RunnerFlag {
+    Auto,
+    Generate,
+    Pooling,
+}
+
+/// It also takes the values of vLLM's earlier `--task`.
+#[derive(Clone, ValueEnum)]
+enum ConvertFlag {
+    #[value(alias = "none")]
+    Auto,
+    #[value(alias = "embedding")]
+    Embed,
+    Classify,
+    #[value(hide = true)]
+    Generate,
+    #[value(hide = true, alias = "reward")]
+    Score,
+}
+
 #[derive(Clone, PartialEq, ValueEnum)]
 enum KvType {
     #[value(aliases = ["bfloat16", "float16"])]
@@ -277,7 +304,14 @@ impl ModelFlags {
             HubOptions { revision: self.revision, download_dir: self.download_dir, token: self.hf_token.flatten() };
         let platform = flags.platform.filter(|name| name != "auto");
         let processor_overrides = chat.mm_processor_kwargs.unwrap_or_default();
-        Setup { platform, hub, tokenizer, draft_model, processor_overrides, engine, served }
+        let conversion = match (self.convert, self.runner) {
+            (ConvertFlag::Embed, _) => Conversion::Embed,
+            (ConvertFlag::Classify, _) => Conversion::Classify,
+            (ConvertFlag::Score, _) | (_, RunnerFlag::Pooling) => Conversion::Pool,
+            (ConvertFlag::Generate, _) | (_, RunnerFlag::Generate) => Conversion::Generate,
+            (ConvertFlag::Auto, RunnerFlag::Auto) => Conversion::Auto,
+        };
+        Setup { platform, hub, tokenizer, draft_model, conversion, processor_overrides, engine, served }
     }
 }
 
@@ -285,6 +319,18 @@ impl ModelFlags {
 pub fn applies(flag: &str, kind: Kind) -> bool {
     match flag {
         "model" | "served-model-name" | "revision" | "download-dir" | "hf-token" => true,
+        "runner" | "convert" => true,
+        "tokenizer"
+        | "tokenizer-revision"
+        | "hf-overrides"
+        | "max-model-len"
+        | "chat-template"
+        | "default-chat-template-kwargs"
+        | "enable-prefix-caching"
+        | "no-enable-prefix-caching"
+        | "cpu-offload-gb"
+        | "kv-offloading-size"
+        | "scheduling-policy" => matches!(kind, Kind::Text | Kind::Vision | Kind::Pooling),
         "platform" | "gpu-memory-utilization" => kind != Kind::Voice,
         "max-num-seqs"
         | "max-num-batched-tokens"

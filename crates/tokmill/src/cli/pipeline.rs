@@ -13,8 +13,8 @@ use super::flags::ModelFlags;
 use crate::load::Setup;
 
 /// Flags that name one model, and so cannot be for all stages.
-const OF_ONE_STAGE: [&str; 6] =
-    ["model", "served-model-name", "revision", "tokenizer", "tokenizer-revision", "hf-overrides"];
+const OF_ONE_STAGE: [&str; 8] =
+    ["model", "served-model-name", "revision", "tokenizer", "tokenizer-revision", "hf-overrides", "runner", "convert"];
 const OF_ALL_STAGES: &str = "gpu-memory-utilization";
 /// Their values may be paths.
 const PATHS: [&str; 5] = ["model", "tokenizer", "chat-template", "sparse-policy", "download-dir"];

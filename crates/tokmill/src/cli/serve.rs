@@ -107,9 +107,10 @@ impl Serve {
             let stop = super::signals::stop()?;
             let listener = tokmill_server::listen(socket).with_context(no_address)?;
             let info = server.stages().engines().next().map(|engine| engine.info());
+            let pooled = server.stages().poolers.first().filter(|_| server.stages().chat.is_none());
             tracing::info!(
                 device = info.map(|info| &info.device),
-                max_model_len = info.map(|info| info.max_model_len),
+                max_model_len = pooled.map(|pooler| pooler.max_tokens).or(info.map(|info| info.max_model_len)),
                 max_num_seqs = info.map(|info| info.max_num_seqs),
                 max_num_batched_tokens = info.map(|info| info.max_num_batched_tokens),
                 kv_pages = info.map(|info| info.pages),

@@ -144,6 +144,8 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::Concat { .. }
         | Op::Mamba { .. }
         | Op::Clamp { .. }
+        | Op::Gather { .. }
+        | Op::Pool { .. }
         | Op::AddEmbedding { .. }
         | Op::CausalConv { .. }
         | Op::GatedDelta { .. } => {

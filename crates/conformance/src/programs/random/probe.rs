@@ -7,8 +7,6 @@ use half::bf16;
 use tokmill_program::interpreter::{Matrix, advance, encode, row_by_row};
 use tokmill_program::{Format, Grid, Kv, Op, Program, Value};
 
-use crate::programs::edit::inputs_mut;
-
 /// One text of a decoder, all of whose tokens are selected, or one item of an encoder. All fields are by value.
 #[derive(Default)]
 pub struct Probe {
@@ -75,7 +73,7 @@ fn across_rows(program: &Program, op: &Op, grids: &[Grid], values: &[Matrix]) ->
         *kv = stored;
     }
     let mut given = Vec::new();
-    for input in inputs_mut(&mut op) {
+    for input in op.inputs_mut() {
         given.push((grids[input.0], values[input.0].concat()));
         *input = alone.push(Op::Input { width: program.width(*input) });
     }

@@ -70,14 +70,15 @@ impl<'p> Rules<'p> {
         }
     }
 
-    /// Whether a value decides a token or an expert, so that it is kept in f32 and its weights are not quantised.
+    /// Whether a value decides a token, an expert or a score, so that it is kept in f32 and its weights are not quantised.
     pub fn is_logits(&self, value: Value) -> bool {
         let routes = |user: &Value| match self.program[*user] {
             Op::Route { .. } => true,
             Op::Scale { .. } => self.is_logits(*user),
             _ => false,
         };
-        matches!(self.program[self.program.origin(value)], Op::Select { .. }) || self.users[value.0].iter().any(routes)
+        let is_selected = matches!(self.program[self.program.origin(value)], Op::Select { .. });
+        is_selected || self.program.is_pooled(value) || self.users[value.0].iter().any(routes)
     }
 
     /// The last rule, which looks across nodes: the plain `Linear`s of one input and format are one matmul. Returns

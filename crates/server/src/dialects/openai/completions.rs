@@ -1,10 +1,8 @@
 //! `/v1/completions`.
 
 use std::collections::HashMap;
-use std::fmt;
 
-use serde::de::{self, SeqAccess, Visitor, value::SeqAccessDeserializer};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokmill_engine::TokenId;
 use tokmill_frontend::{Fields, Input, Kind, Output, Prompt, Query, Reply, number};
@@ -13,6 +11,7 @@ use utoipa::ToSchema;
 use super::logprobs::{CompletionLogprobs, scored_prompt};
 use super::rollout::Rollout;
 use super::{Extras, Names, reasons};
+use crate::dialects::prompts::Prompts;
 use crate::dialects::writer::Writer;
 use crate::http::error::{ApiError, Result};
 use crate::http::json;
@@ -25,7 +24,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 pub struct CompletionRequest {
     /// A string, a list of token ids, or a list of either.
     #[schema(value_type = Value)]
-    prompt: Prompts,
+    prompt: Prompts<{ limits::PROMPTS }>,
     /// Report logprobs, with this many alternatives.
     #[serde(default, deserialize_with = "number")]
     logprobs: Option<usize>,
@@ -121,76 +120,5 @@ impl Writer for Completion {
     fn whole(&mut self, reply: &Reply, choices: Vec<Output>, out: &mut Vec<u8>) {
         let choices: Vec<_> = choices.iter().map(|output| self.choice(reply, output)).collect();
         NAMES.whole(reply, Choices { choices }, out);
-    }
-}
-
-/// The field `prompt`. Its limit is checked as it is read.
-struct Prompts(Vec<Prompt>);
-
-impl<'de> Deserialize<'de> for Prompts {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Shapes;
-        impl<'de> Visitor<'de> for Shapes {
-            type Value = Vec<Prompt>;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a string or a list")
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Vec<Prompt>, E> {
-                Ok(vec![Prompt::Text(text.into())])
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, mut members: A) -> Result<Vec<Prompt>, A::Error> {
-                let (mut tokens, mut prompts) = (Vec::new(), Vec::new());
-                while let Some(member) = members.next_element()? {
-                    match member {
-                        Member::Token(id) => tokens.push(id),
-                        Member::Prompt(prompt) => prompts.push(prompt),
-                    }
-                    if !tokens.is_empty() && !prompts.is_empty() {
-                        return Err(de::Error::custom("it mixes token ids with prompts; give a list of one kind"));
-                    }
-                    if prompts.len() > limits::PROMPTS {
-                        let limit = limits::PROMPTS;
-                        return Err(de::Error::custom(format!("there are too many prompts; the limit is {limit}")));
-                    }
-                }
-                Ok(if prompts.is_empty() { vec![Prompt::Tokens(tokens)] } else { prompts })
-            }
-        }
-        deserializer.deserialize_any(Shapes).map(Self)
-    }
-}
-
-/// A member of the list in `prompt`. An untagged enum would try each shape on each of a long prompt's ids.
-enum Member {
-    Token(TokenId),
-    Prompt(Prompt),
-}
-
-impl<'de> Deserialize<'de> for Member {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Shapes;
-        impl<'de> Visitor<'de> for Shapes {
-            type Value = Member;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a token id, a string or a list of token ids")
-            }
-
-            fn visit_u64<E: de::Error>(self, id: u64) -> Result<Member, E> {
-                id.try_into().map(Member::Token).map_err(|_| E::custom(format!("{id} is outside the vocabulary")))
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Member, E> {
-                Ok(Member::Prompt(Prompt::Text(text.into())))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, ids: A) -> Result<Member, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(ids)).map(|ids| Member::Prompt(Prompt::Tokens(ids)))
-            }
-        }
-        deserializer.deserialize_any(Shapes)
     }
 }

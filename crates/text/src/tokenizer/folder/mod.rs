@@ -1,6 +1,7 @@
 //! The tokenizer in a folder, built as transformers' `AutoTokenizer` builds it.
 
 mod added;
+mod encoders;
 mod ranks;
 mod sentencepiece;
 
@@ -26,10 +27,11 @@ pub fn encoder(folder: &Path, file: VocabularyFile, config: &Config) -> Result<t
             with_class(sentencepiece::encoder(&model, config, &mut listed)?, config)?
         }
         VocabularyFile::VocabJson => from_vocab_and_merges(&path, config)?,
+        VocabularyFile::VocabTxt => encoders::from_vocab_txt(&path, config)?,
     };
     added::add(&mut encoder, listed, config)?;
-    // A `tokenizer.json` says for itself what goes around a text.
-    if file != VocabularyFile::TokenizerJson {
+    // Those two say for themselves what goes around a text.
+    if !matches!(file, VocabularyFile::TokenizerJson | VocabularyFile::VocabTxt) {
         let token = |role: &str| {
             let text = config.token(role).filter(|_| config.flag(&format!("add_{role}")) == Some(true))?;
             Some((encoder.token_to_id(text)?, text))
@@ -71,6 +73,9 @@ fn from_vocab_and_merges(path: &Path, config: &Config) -> Result<tokenizers::Tok
 
 /// Replaces all but the vocabulary and the merges with what the class prescribes.
 fn with_class(mut encoder: tokenizers::Tokenizer, config: &Config) -> Result<tokenizers::Tokenizer> {
+    if let Some(pipeline) = encoders::pipeline(&encoder, config) {
+        return pipeline.install(&mut encoder).map(|()| encoder);
+    }
     let (Some(pipeline), ModelWrapper::BPE(model)) = (class_pipeline(config.class, config), encoder.get_model()) else {
         return Ok(encoder);
     };
@@ -90,7 +95,7 @@ fn with_class(mut encoder: tokenizers::Tokenizer, config: &Config) -> Result<tok
 fn class_pipeline(class: Class, config: &Config) -> Option<Pipeline> {
     let add_prefix_space = config.flag("add_prefix_space");
     Some(match class {
-        Class::Generic => return None,
+        Class::Generic | Class::Bert | Class::XlmRoberta => return None,
         Class::Llama if add_prefix_space == Some(false) => Pipeline::sentencepiece("never"),
         Class::Llama if config.flag("legacy") == Some(true) => Pipeline::sentencepiece("always"),
         Class::Llama => Pipeline::sentencepiece("first"),

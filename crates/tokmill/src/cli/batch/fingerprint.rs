@@ -7,12 +7,13 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_gguf::PartName;
+use tokmill_models::parts::module_folders;
 
 /// Every file of these kinds in a model's folder counts, whether or not today's loader reads it.
 const SETTINGS_ENDINGS: [&str; 6] = [".json", ".jinja", ".model", ".tiktoken", "merges.txt", "vocab.txt"];
 /// But for these, which trainers write beside the weights.
 const TRAINING_LOG_ENDINGS: [&str; 2] = ["trainer_state.json", "results.json"];
-/// The model's folder, and the one folder in it that is read.
+/// The model's folder, and the one folder in it that is read beside those of sentence-transformers' modules.
 const FOLDERS: [&str; 2] = ["", "additional_chat_templates"];
 
 /// Large enough for all cores to share the hashing.
@@ -76,7 +77,11 @@ impl FileHasher {
     /// The files of a model's folder, relative to it and sorted. Hidden ones are left out.
     fn names_in(&self, model: &Path) -> io::Result<Vec<String>> {
         let mut names = Vec::new();
-        for folder in FOLDERS.into_iter().filter(|folder| model.join(folder).is_dir()) {
+        // Whoever loads the model reports a bad list of modules.
+        let modules = module_folders(model).unwrap_or_default();
+        for folder in
+            FOLDERS.into_iter().chain(modules.iter().map(String::as_str)).filter(|folder| model.join(folder).is_dir())
+        {
             for entry in fs::read_dir(model.join(folder))? {
                 let entry = entry?;
                 let Ok(name) = entry.file_name().into_string() else { continue };

@@ -22,6 +22,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::Semaphore;
 use tokmill_frontend::limits::ATTACHED_BYTES;
 use tokmill_server::{ApiError, Server};
+use tokmill_stages::Kind;
 
 use self::fingerprint::FileHasher;
 use self::input::Line;
@@ -54,7 +55,8 @@ impl RunBatch {
         let lines = input::parse(&input).with_context(|| self.input_file.display().to_string())?;
         let mut output = Output::open(&self.output_file, &self.input_file, &lines)?;
 
-        let model = setup.find()?.for_text()?;
+        let model = setup.find()?;
+        let model = if model.kind == Kind::Pooling { model } else { model.for_text()? };
         let model_argument = model.served.model.clone();
         let names = model.served.names().to_vec();
         let mut hasher = FileHasher::new(&[&self.input_file, &self.output_file]);
@@ -63,7 +65,12 @@ impl RunBatch {
         let flags = flags::digest(&definition, matches, &model, &mut hasher)?;
         let server = load::start(vec![model], Default::default(), None)?;
         hasher.check_unchanged()?;
-        let context = server.text()?.engine().info().max_model_len;
+        let (context, rows) = match server.stages().poolers.first() {
+            Some(pooler) => (pooler.max_tokens, pooler.max_sequences()),
+            None => {
+                server.text().map(|text| text.engine().info()).map(|info| (info.max_model_len, info.max_num_seqs))?
+            }
+        };
         let fingerprint = Fingerprint { weights: files.weights, settings: files.settings, flags, context };
 
         // Nothing has been written so far, so a model that does not load leaves the output as it was.
@@ -77,7 +84,7 @@ impl RunBatch {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} requests, {eta} left")?;
         let bar = ProgressBar::new(total as u64).with_style(style).with_position(kept as u64);
         // Twice the rows, so that a row never waits for a line to be tokenized.
-        let in_flight = 2 * server.text()?.engine().info().max_num_seqs;
+        let in_flight = 2 * rows;
         let body_bytes = Semaphore::new(ATTACHED_BYTES);
         let mut answers = stream::iter(pending)
             .map(async |line| (line, answer(&server, &body_bytes, line, seed).await))

@@ -29,7 +29,6 @@ const KERNELS: &str = "the platform chooses its own kernels and graphs";
 const LOGS: &str = "--log-level decides what is logged, and never with a request's text";
 const ADAPTERS: &str = "merge the adapter into the checkpoint";
 const NO_PYTHON: &str = "no Python code is run";
-const GENERATE_ONLY: &str = "only models that generate are served";
 const SCHEDULER: &str = "the scheduler has its own rules; see --max-num-seqs and --max-num-batched-tokens";
 const KV_CACHE: &str =
     "the KV cache has pages of 16 tokens; --gpu-memory-utilization and --kv-offloading-size set its size";
@@ -152,8 +151,6 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Only(&["auto"]), "the chat template decides that",
      "chat-template-content-format anthropic-disabled-thinking-effort"),
     (Only(&["auto"]), "set `strict` on each tool of a request", "tool-strict-level"),
-    (Only(&["auto", "generate"]), GENERATE_ONLY, "runner task"),
-    (Only(&["auto", "none"]), GENERATE_ONLY, "convert"),
     (Only(&["assistant"]), "a reply's role is always assistant", "response-role"),
     (Only(&["auto"]), NO_PYTHON, "worker-cls"),
     (Only(&["[\"*\"]"]), "an allowed origin may use any method and header", "allowed-methods allowed-headers"),
@@ -166,8 +163,10 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Refused, NO_PYTHON,
      "logits-processors io-processor-plugin reasoning-parser-plugin tool-parser-plugin middleware scheduler-cls
       worker-extension-cls model-class-overrides"),
+    (Refused, "pooling is read from the sentence-transformers files in the model's folder; edit those",
+     "pooler-config override-pooler-config"),
     (Refused, NOT_SERVED,
-     "pooler-config override-pooler-config diffusion-config ec-events-config ec-transfer-config ec-manager-config
+     "diffusion-config ec-events-config ec-transfer-config ec-manager-config
       mm-tensor-refs-config aux-output-config"),
     (RefusedSwitch, NOT_SERVED, "mm-encoder-only tokens-only enable-scale-out enable-tokenizer-info-endpoint"),
     (Refused, "use --hf-overrides", "hf-config-path"),
