@@ -253,6 +253,7 @@ checks! { $
     state_accuracy_nemotron_fp8: accuracy::brief(NEMOTRON.fp8_weights()),
     state_accuracy_nemotron_nvfp4: accuracy::brief(NEMOTRON.layers(1).stored(NVFP4)),
     state_accuracy_mamba_alone: accuracy::sweep(SMALL_MAMBA.layers(1), 600, 64),
+    state_accuracy_mamba_256: accuracy::sweep(WIDE_MAMBA, 100, 64),
     state_same_bits_nemotron: same_bits::short(NEMOTRON, 64),
     state_snapshots_mamba: snapshots::same_bits(SMALL_MAMBA),
     state_drafts_mamba: drafts::same_bits(SMALL_MAMBA, Source::DenseLookup, 120),

@@ -22,7 +22,7 @@ struct alignas(16) Tile {
     f32 mixing[TILE][TILE], reading[TILE][TILE];
     f32 value_factor[TILE], recall_factor[TILE], read_factor[TILE], write_factor[TILE], kept;
 };
-static_assert(sizeof(Tile) <= DELTA_TILE_BYTES);
+static_assert(sizeof(Tile) == DELTA_TILE_BYTES + 2 * TILE * KEY_DIM * 2);
 
 // A warp's 16x16 sums: a thread's entry `i` is at this row and column.
 DEVICE u32 row_of(u32 i) { return lane_id() / 4 + i / 2 % 2 * 8; }

@@ -8,7 +8,7 @@
 // A prompt's blocks have a multiprocessor each, so their speed is that of one warp's instructions, and a decode
 // step's blocks are too short to hide theirs. That is why sizes are constants, and addresses serve all the tiles of a fetch.
 // Defined per variant: what state.cuh needs, KEY_HEADS, VALUE_HEADS, HEADS_ALTERNATE, KEY_CHANNELS and VALUE_CHANNELS (of
-// a head), KEY_DIM (the former, padded to 64 or 128), QUEUE_LEN, and MAMBA.
+// a head), KEY_DIM (the former, padded to a multiple of 64), QUEUE_LEN, and MAMBA.
 #include "delta_tile.cuh"
 #include "state.cuh"
 
@@ -190,7 +190,7 @@ struct Unit {
     }
 };
 
-KERNEL __launch_bounds__(THREADS, 4) gated_delta(const __grid_constant__ GatedDeltaArgs a) {
+KERNEL __launch_bounds__(THREADS, KEY_DIM > 128 ? 2 : 4) gated_delta(const __grid_constant__ GatedDeltaArgs a) {
     start_next_kernel();
     const u32 warp = threadIdx.x / 32, each_span = VALUE_HEADS * COLUMN_BLOCKS, spans = constant<u32>(a.span_count);
     for (u32 work = blockIdx.x; work < spans * each_span; work += gridDim.x) {

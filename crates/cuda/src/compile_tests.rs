@@ -72,6 +72,13 @@ fn every_launch_fits_the_shared_memory_of_its_card() {
     }
 }
 
+#[test]
+fn a_step_whose_queries_pass_4_gib_is_refused() {
+    let options = Options::new(Batching::new(1, 1, 1 << 20), 4096, 1000);
+    let refusal = Layout::new(&mixed_decoders()[1], &options, Target::H100, STARTS, 1).err().unwrap();
+    assert!(refusal.to_string().contains("lower --max-num-batched-tokens"), "{refusal}");
+}
+
 /// Each epilogue and kind of operand, with the narrowest and the widest tiles.
 fn matmul_variants(target: Target) -> Vec<Variant> {
     let file = if target.hopper { "gemm_hopper.cu" } else { "gemm_plain.cu" };

@@ -169,6 +169,8 @@ pub const NEMOTRON: Model = Model {
     shared_expert: Some(128),
     ..SMALL
 };
+/// With the state size of Nemotron-H's largest models.
+pub const WIDE_MAMBA: Model = Model { layers: 1, recurrent: [mamba(1, 2, 256, 64), None, None, None], ..SMALL };
 pub const SMALL_MAMBA: Model = Model { recurrent: [mamba(1, 3, 24, 40), None, None, None], ..SMALL };
 
 /// Each kind of layer and of weight but FP8, for tests that need no device.

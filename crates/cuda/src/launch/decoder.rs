@@ -14,7 +14,7 @@ use super::sparse::{SparseLayers, Summarize};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{Attend, Embed, Rotate, Step};
-use crate::lower::{Operands, PLANE_CHANNELS, Phase, Plan};
+use crate::lower::{AttentionKernel, Operands, PLANE_CHANNELS, Phase, Plan};
 
 /// Everything that decides a forward pass's launches.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -176,7 +176,8 @@ impl Decoder {
     fn kv_prefetch(&self, step: &Rotate, size: Size) -> KvPrefetch {
         let (target, tables) = (self.plan.target, self.scratch.step.rows);
         let is_few = 2 * size.tokens * step.shape.kv_heads <= target.multiprocessors as usize;
-        if !(target.hopper && is_few && !size.selects && self.source_len == 0) || std::env::var("K_NO_KV").is_ok() {
+        let is_wide = self.plan.head_layout(&step.shape).kernel == AttentionKernel::Wide;
+        if !(is_wide && is_few && !size.selects && self.source_len == 0) {
             return KvPrefetch::default();
         }
         KvPrefetch {

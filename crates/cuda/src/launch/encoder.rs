@@ -14,7 +14,7 @@ use super::pass::{Batch, Pass, window};
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::driver::Pinned;
-use crate::lower::steps::{Attend, Conv, GroupStatistics, Step, WideAttention};
+use crate::lower::steps::{Conv, GroupStatistics, Step, WideAttention};
 use crate::lower::{
     Arena, BufferId, Kind, Matrix, Operands, PLANE_CHANNELS, Phase, Plan, QUERY_BAND, Runs, Settings, Transfers,
     WINDOW_BAND, WeightMemory,
@@ -59,13 +59,9 @@ impl EncoderLayout {
             kind: Kind::Encoder(largest.items()),
         };
         let plan = Plan::new(program, &settings, &mut weights, &mut scratch, &mut transfers)?;
-        // The kernels reach a row of a plane, and a query, by 32 bits.
+        // The kernels reach a row of a plane by 32 bits.
         let rows = program.values().map(|value| largest.rows(value)).fold(0, usize::max);
-        let is_near = |attend: &Attend| u32::try_from(plan[attend.queries].bytes).is_ok();
-        ensure!(
-            rows < 1 << 25 && plan.attentions().iter().all(is_near),
-            "a batch of {rows} rows is too large for the cuda platform"
-        );
+        ensure!(rows < 1 << 25, "a batch of {rows} rows is too large for the cuda platform");
         let part = |(shape, pages): &(Attention, usize)| Kv {
             data: pool.take(pages * plan.head_layout(shape).page_bytes()),
             heads: shape.kv_heads as u32,

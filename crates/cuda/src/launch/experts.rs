@@ -89,9 +89,7 @@ impl<B: Batch> Pass<'_, B> {
             row_count: queued.row_count,
         };
         if tokens <= FEW_TOKENS as usize {
-            let (shared, shared_bytes) = shared_weights(step)
-                .filter(|_| plan.target.hopper && std::env::var("K_NO_SH").is_err())
-                .unwrap_or_default();
+            let (shared, shared_bytes) = shared_weights(step).filter(|_| plan.target.hopper).unwrap_or_default();
             let blocks = tokens + if shared_bytes > 0 { PREFETCH_BLOCKS as usize } else { 0 };
             let args = DispatchArgs { route, gather, shared, shared_bytes };
             self.push(Launch::new(variant.clone(), "dispatch", blocks, 32 * FEW_TOKENS, args));

@@ -165,6 +165,7 @@ impl<B: Batch> Pass<'_, B> {
         ];
         let variant = states.variant("gated_delta.cu", sizes.map(|(name, size)| (name, size as u32)).into());
         let launch = Launch::new(variant, "gated_delta", blocks, 128, args);
-        self.push(Launch { shared_bytes: tiles * DELTA_TILE_BYTES, ..launch });
+        let queries_and_keys = 2 * PAGE_TOKENS * 2 * padded_key(shape) as u32;
+        self.push(Launch { shared_bytes: tiles * (DELTA_TILE_BYTES + queries_and_keys), ..launch });
     }
 }

@@ -3,7 +3,7 @@
 use std::f32::consts::LOG2_E;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokmill_program::{Attention, Kv, LayerCache, Op, PAGE_TOKENS, Program, Rope, Value, Weight};
 
 use super::buffer::{BufferId, Form};
@@ -80,6 +80,13 @@ impl Attentions {
 
         let rows = b.rows_of(value);
         let to = b.buffer(Form::Planes, rows, shape.heads * layout.key_dim);
+        // The kernels reach a query by 32 bits.
+        let (count, most) = (b.most_rows(rows), u32::MAX as usize / (2 * shape.heads * layout.key_dim));
+        ensure!(
+            count <= most,
+            "a step or a batch has up to {count} tokens, and the cuda platform takes {most} for this model; lower \
+             --max-num-batched-tokens, or the size of pictures"
+        );
         let out = b.result(value, Form::Planes);
         let queries = Some(Queries { from: q, to, attended: out });
         let mut rotate = Rotate {

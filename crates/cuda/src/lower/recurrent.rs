@@ -12,7 +12,7 @@ use crate::abi::{DELTA_COLUMNS, Ptr, STATE_CHUNK};
 
 /// A thread holds a convolution's weights, and a warp 16 columns of the delta rule's state, in registers.
 const MOST_TAPS: usize = 8;
-const WIDEST_KEY: usize = 128;
+const WIDEST_KEY: usize = 256;
 
 /// The bytes of a row's state: its snapshot, and the inputs that are kept for replay.
 #[derive(Clone, Copy, Default)]

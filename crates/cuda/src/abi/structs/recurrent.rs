@@ -7,8 +7,8 @@ shared! {
     const STATE_CHUNK = 4096;
     /// The value channels that a block of `gated_delta` has.
     const DELTA_COLUMNS = 64;
-    /// Its shared memory for each tile of 16 tokens.
-    const DELTA_TILE_BYTES = 13328;
+    /// Its shared memory for each tile of 16 tokens, beside their queries and keys.
+    const DELTA_TILE_BYTES = 5136;
     /// The tokens that a thread convolves in a large step. More read their inputs and weights less often, and take more registers.
     const CONV_TOKENS = 8;
     ---
