@@ -44,6 +44,10 @@ class Workload:
     ragged: bool = False  # each length is between a quarter of the stated one and four times it
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def headline(self) -> str:
+        return "output_tok_s" if self.output > 1 else "ttft_p50_ms"
+
 
 WORKLOADS = {
     "single": Workload(clients=1, rounds=3, prompt=128, output=512),

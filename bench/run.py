@@ -26,7 +26,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from load import WORKLOADS
+import embed_load
+import load
 
 BENCH = Path(__file__).parent
 TARGETS = list(csv.DictReader((BENCH / "targets.tsv").read_text().splitlines(), delimiter="\t"))
@@ -43,10 +44,28 @@ MODES = {
 NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
 COLUMNS = "{:<18} {:<12} {:<13} {:>9} {:>8} {:>14}  {}"
 POLL_SECONDS = 0.01
+WORKLOADS = load.WORKLOADS | embed_load.WORKLOADS
 
 
 class Failure(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Client:
+    """What asks one kind of model: the script that runs its workloads, and a request of one token."""
+
+    script: str
+    route: str
+    fields: dict[str, Any]
+
+
+COMPLETIONS = Client("load.py", "/v1/completions", {"prompt": [1], "max_tokens": 1})
+EMBEDDINGS = Client("embed_load.py", "/v1/embeddings", {"input": [1]})
+
+
+def client_of(workload: str) -> Client:
+    return EMBEDDINGS if workload in embed_load.WORKLOADS else COMPLETIONS
 
 
 @dataclass(frozen=True)
@@ -109,14 +128,14 @@ def alternating(runs: int) -> list[int]:
     return [run % 2 ^ turn for run in range(runs) for turn in (0, 1)]
 
 
-def answers(port: int, timeout: float) -> bool:
+def answers(port: int, timeout: float, client: Client = COMPLETIONS) -> bool:
     """Whether the server is up. If it is, this returns once it has answered a one-token request."""
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
         try:
             connection.request("GET", "/v1/models")
             model = json.load(connection.getresponse())["data"][0]["id"]
-            body = json.dumps({"model": model, "prompt": [1], "max_tokens": 1})
-            connection.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
+            body = json.dumps({"model": model} | client.fields)
+            connection.request("POST", client.route, body, {"Content-Type": "application/json"})
             reply = connection.getresponse()
         except ConnectionRefusedError:
             return False
@@ -137,18 +156,18 @@ def pause(server: subprocess.Popen[bytes], start: float, timeout: float) -> None
 
 
 @contextmanager
-def serving(command: list[str]) -> Iterator[str]:
+def serving(command: list[str], client: Client = COMPLETIONS) -> Iterator[str]:
     """The URL of a server that answers until the block ends."""
     port = free_port()
     with started([*command, "--port", str(port), "--log-level", "warn"], sys.stderr) as server:
         start = time.monotonic()
-        while not answers(port, 600):
+        while not answers(port, 600, client):
             pause(server, start, 600)
         yield f"http://127.0.0.1:{port}"
 
 
 def measure(server: subprocess.Popen[bytes], port: int, workload: str, timeout: float) -> dict[str, Any]:
-    command = [sys.executable, str(BENCH / "load.py"), "--port", str(port), workload]
+    command = [sys.executable, str(BENCH / client_of(workload).script), "--port", str(port), workload]
     with tempfile.TemporaryFile("a+") as output, started(command, output) as client:
         start = time.monotonic()
         while client.poll() is None:
@@ -168,8 +187,7 @@ def against(value: float, figure: str, target: str) -> str:
 
 def report(run: Run, figures: dict[str, Any]) -> None:
     workload = figures.pop("workload")
-    headline = "output_tok_s" if WORKLOADS[workload].output > 1 else "ttft_p50_ms"
-    untargeted = {"figure": headline, "vllm": "-", "target": "-"}
+    untargeted = {"figure": WORKLOADS[workload].headline, "vllm": "-", "target": "-"}
     rows = [row for row in run.targets if row["workload"] == workload] or [untargeted]
     values = [figures.pop(row["figure"]) for row in rows]
     others = " ".join(f"{figure}={value}" for figure, value in figures.items())
@@ -187,7 +205,7 @@ def serve(run: Run, pending: list[str], args: argparse.Namespace) -> bool:
     with open(args.log, "a+") if args.log else tempfile.TemporaryFile("a+") as log:
         try:
             with started(command, log) as server:
-                while not answers(port, args.timeout):
+                while not answers(port, args.timeout, client_of(pending[0])):
                     pause(server, start, args.timeout)
                 print(f"{run.name:<18} first answer {time.monotonic() - start:.2f} s after launch", flush=True)
                 while pending:

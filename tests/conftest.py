@@ -129,6 +129,17 @@ def serve(pytestconfig, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def serve_pooling(serve):
+    """The same for a model that keeps to the length limit of its own files."""
+    return lambda model, *flags: serve(model, "--max-model-len", "auto", *flags)
+
+
+@pytest.fixture(scope="session")
+def platform(pytestconfig):
+    return pytestconfig.option.platform
+
+
+@pytest.fixture(scope="session")
 def smollm(serve):
     with serve(SMOLLM) as server:
         yield server

@@ -7,7 +7,7 @@ use crate::check::Check;
 use crate::checks::drafts::Source;
 use crate::checks::sampling::Setting::*;
 use crate::checks::*;
-use crate::programs::encoders::{clamped_tower, denoiser, picture, speech, vision_tower};
+use crate::programs::encoders::{clamped_tower, denoiser, embedder, picture, speech, vision_tower};
 use crate::programs::model::Model;
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
@@ -136,6 +136,7 @@ checks! { $
     sampler_min_tokens: sampling::small(&[Temperature, MinTokens]),
     sampler_masks: sampling::small(&[Temperature, Masks]),
     sampler_scoring: sampling::small(&[Temperature, Scoring]),
+    sampler_logits: sampling::small(&[Temperature, Bias, Logits]),
     sampler_everything: sampling::small(sampling::EVERYTHING),
     sampler_large_vocabulary: sampling::large(),
 
@@ -181,6 +182,8 @@ checks! { $
     encoder_vision_tower: encoders::check(&vision_tower(), Fusion::On),
     encoder_clamped_tower: encoders::check(&clamped_tower(), Fusion::On),
     encoder_new_weights: encoders::new_weights(&vision_tower()),
+    encoder_embedder: encoders::check(&embedder(), Fusion::On),
+    encoder_embedder_unfused: encoders::check(&embedder(), Fusion::Off),
     encoder_picture: encoders::check(&picture(), Fusion::On),
 
     groups_accuracy_gemma: accuracy::sweep(GEMMA.grouped(), 300, 64),

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use tokmill_conformance::weights::packed_weights;
 use tokmill_conformance::{
-    encoders, mixed_decoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders,
-    varied_decoders,
+    encoders, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
+    recurrent_decoders, varied_decoders,
 };
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::sparse::Sparsity;
@@ -149,7 +149,7 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
     for fusion in [Fusion::On, Fusion::Off] {
         launches.extend(decoder_launches(&picture_decoder(), &Options { fusion, ..with_embeddings.clone() }, target));
     }
-    for (program, largest) in encoders() {
+    for (program, largest) in encoders().into_iter().chain([pooling_encoder()]) {
         launches.extend(encoder_launches(&program, &largest, Fusion::On, target));
     }
     for (program, options) in random_decoders(&Cuda.features()).iter().take(if target.hopper { 3 } else { 0 }) {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail, ensure};
 use tokmill_program::TokenId;
 use tokmill_runtime::sampler::{self, GREEDY_BELOW, gumbel, noise_key};
-use tokmill_runtime::{MAX_BIASES, MAX_TOP_LOGPROBS, Pick, Platform, Precision, RowState, Sampling};
+use tokmill_runtime::{Feature, MAX_BIASES, MAX_TOP_LOGPROBS, Pick, Platform, Precision, RowState, Sampling};
 
 use crate::driver::{Driver, RequestId, Seen, Work, options};
 use crate::programs::lookup::Lookup;
@@ -28,6 +28,8 @@ pub enum Setting {
     Scoring,
     /// Only decoders with a source use it.
     Pooled,
+    /// Picks carry the program's output.
+    Logits,
 }
 
 use Setting::*;
@@ -48,6 +50,9 @@ pub fn large(platform: &dyn Platform) -> Result<String> {
 }
 
 fn check(platform: &dyn Platform, model: &Lookup, settings: &[Setting], rows: usize, decodes: usize) -> Result<String> {
+    if settings.contains(&Logits) {
+        Feature::Pooling.require(platform)?;
+    }
     let mut options = options(model.vocab, Precision::Auto, Precision::Auto);
     options.embeddings = settings.contains(&Pooled);
     let mut driver = Driver::new(platform, &model.program(), &options)?;
@@ -163,6 +168,7 @@ impl Cases<'_> {
         if self.varies(Pooled) {
             sampling.pooled_from = Some(self.random.choose(&[1, 300, 512, 700, 900, 990]));
         }
+        sampling.logits = self.varies(Logits);
         sampling
     }
 
@@ -245,5 +251,5 @@ fn agree(got: &Pick, expected: &Pick) -> bool {
         }
         (a, b) => a == b,
     };
-    (got.token, got.corrupted) == (expected.token, expected.corrupted) && logprobs_agree
+    (got.token, got.corrupted, &got.logits) == (expected.token, expected.corrupted, &expected.logits) && logprobs_agree
 }

@@ -1,7 +1,9 @@
 //! Programs without KV, like those of real families, and the items to run them on.
 
+use std::sync::Arc;
+
 use tokmill_program::Activation::*;
-use tokmill_program::{Attention, Extent, Grid, Op, Program, Weight, Window};
+use tokmill_program::{Attention, Extent, Grid, Op, Program, Reduction, Rope, Slice, Weight, Window};
 use tokmill_runtime::Tensor;
 
 use crate::programs::layers::Layers;
@@ -42,6 +44,12 @@ impl EncoderCase {
 /// Each with its largest batch, for tests that need no device.
 pub fn encoders() -> Vec<(Program, Extent)> {
     [speech(), denoiser(), picture(), vision_tower()].map(|case| (case.program.clone(), case.largest())).into()
+}
+
+/// The same, for a platform that has [`tokmill_runtime::Feature::Pooling`].
+pub fn pooling_encoder() -> (Program, Extent) {
+    let case = embedder();
+    (case.program.clone(), case.largest())
 }
 
 /// Like the encoders of Whisper and SmolVLM. The first item's keys take two spans.
@@ -153,4 +161,56 @@ pub fn picture() -> EncoderCase {
     }
     let items = [[14, 18], [3, 5]].map(|[height, width]| vec![Grid { height, width }]).into();
     EncoderCase::new(b, items, false)
+}
+
+/// A layer like BERT's, one like ModernBERT's, every reduction, and a classifier's head.
+pub fn embedder() -> EncoderCase {
+    use Reduction::*;
+    const WIDTH: usize = 96;
+    const TABLES: [usize; 2] = [70_000, 2];
+
+    let mut b = Layers::new();
+    let ids = b.push(Op::Input { width: TABLES.len() });
+    let [a, types] = [0, 1].map(|channel| {
+        let table = b.weight([TABLES[channel], WIDTH], 0.0, 0.7);
+        b.push(Op::Gather { ids, channel, table })
+    });
+    let x = b.push(Op::Add { a, b: types });
+    let mut x = b.layer_norm(x);
+
+    let add_and_norm = |b: &mut Layers, a, branch| {
+        let sum = b.push(Op::Add { a, b: branch });
+        b.layer_norm(sum)
+    };
+    let branch = b.attention(x, x, Attention { causal: false, ..Attention::new(3, 3, 32) }, None);
+    x = add_and_norm(&mut b, x, branch);
+    let branch = b.mlp(x, Gelu);
+    x = add_and_norm(&mut b, x, branch);
+
+    let rope = Arc::new(Rope::new((0..32).map(|pair| 0.75f32.powi(pair)).collect(), 1.0));
+    x = b.residual(x, |b, x| {
+        let [q, k, v] = [128, 64, 64].map(|width| b.linear(x, width));
+        let [q, k] = [q, k].map(|x| b.push(Op::Rope { x, rope: rope.clone() }));
+        let shape = Attention { causal: false, window: Some(17), ..Attention::new(2, 1, 64) };
+        let mixed = b.push(Op::attention([q, k, v], shape));
+        b.linear(mixed, WIDTH)
+    });
+
+    let ranges = b.push(Op::Input { width: 2 });
+    let pool = |reduction| Slice { x: b.push(Op::Pool { ranges, x, reduction }), channels: 0..WIDTH };
+    let slices = [First, Last, Max, Mean, RootMean, WeightedMean].map(pool).into();
+    let x = b.push(Op::Concat { slices, heads: 1 });
+    let x = b.linear(x, WIDTH);
+    let x = b.activate(x, Tanh);
+    let x = b.layer_norm(x);
+    b.linear(x, 21);
+
+    // Some ids are past their table, and the last range is past its item.
+    let Layers { program, mut random } = b;
+    let mut item = |len: usize| {
+        let ids = (0..len).flat_map(|_| TABLES).map(|rows| random.within(0..rows + 1) as f32).collect();
+        let ranges = [0, len, len / 2, len / 2 + 1, len / 3, len + 5].map(|end| end as f32);
+        vec![Tensor::new(Grid::line(len), ids), Tensor::new(Grid::line(3), ranges.into())]
+    };
+    EncoderCase { program, items: [300, 1, 24, 129].map(&mut item).into(), together: true, tolerance: TOLERANCE }
 }

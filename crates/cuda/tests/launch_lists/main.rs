@@ -4,11 +4,12 @@
 
 mod checkpoint;
 mod others;
+mod pooling;
 mod qwen;
 
 use std::sync::LazyLock;
 
-use tokmill_program::Program;
+use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Batching, Options, Precision};
 
@@ -88,4 +89,32 @@ fn glm4_7_flash() {
 #[test]
 fn gemma4_moe() {
     insta::assert_snapshot!(short_launch_lists(&others::gemma4()));
+}
+
+/// A pass over so many texts of one length.
+fn pass(program: &Program, (texts, tokens): (usize, usize)) -> String {
+    let batch = Extent::new(program, vec![vec![Grid::line(tokens), Grid::line(1)]; texts]);
+    format!("# {texts} texts of {tokens} tokens\n{}", tokmill_cuda::encoder_launch_list(program, &batch).unwrap())
+}
+
+#[test]
+fn bert_large() {
+    let program = pooling::bert_large();
+    insta::assert_snapshot!([(1, 24), (56, 282)].map(|size| pass(&program, size)).join("\n"));
+}
+
+#[test]
+fn modernbert() {
+    insta::assert_snapshot!(pass(&pooling::modernbert(), (56, 282)));
+}
+
+#[test]
+fn embedding_gemma() {
+    insta::assert_snapshot!(pass(&pooling::embedding_gemma(), (56, 282)));
+}
+
+#[test]
+fn qwen3_embedding() {
+    let options = Options::new(Batching::new(512, 512, 2048), 32_768, 1024);
+    insta::assert_snapshot!(step(&pooling::qwen3_embedding(), &options, (2048, 8)));
 }

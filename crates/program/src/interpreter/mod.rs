@@ -5,5 +5,5 @@ mod math;
 mod recurrent;
 
 pub use encoder::encode;
-pub use math::{Matrix, attend, best_first, dot, keys_and_values, rotate, row_by_row, softmax};
+pub use math::{Matrix, activate, attend, best_first, dot, keys_and_values, rotate, row_by_row, softmax};
 pub use recurrent::advance;

@@ -145,6 +145,8 @@ impl Builder<'_> {
             | Op::Concat { .. }
             | Op::Mamba { .. }
             | Op::Clamp { .. }
+            | Op::Gather { .. }
+            | Op::Pool { .. }
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }
