@@ -156,12 +156,12 @@ def pause(server: subprocess.Popen[bytes], start: float, timeout: float) -> None
 
 
 @contextmanager
-def serving(command: list[str], client: Client = COMPLETIONS) -> Iterator[str]:
+def serving(command: list[str]) -> Iterator[str]:
     """The URL of a server that answers until the block ends."""
     port = free_port()
     with started([*command, "--port", str(port), "--log-level", "warn"], sys.stderr) as server:
         start = time.monotonic()
-        while not answers(port, 600, client):
+        while not answers(port, 600):
             pause(server, start, 600)
         yield f"http://127.0.0.1:{port}"
 

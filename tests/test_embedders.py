@@ -188,20 +188,18 @@ def test_a_bad_request_is_told_why(bert, body, said):
 
 def test_another_kind_of_request_is_told_what_is_served(bert):
     assert "nobody" in refused(bert, "/v1/embeddings", 404, input="a", model="nobody")
-    assert "classif" in refused(bert, "/classify", input="a")
-    assert "embed" in refused(bert, "/v1/completions", prompt="a")
+    assert "at /v1/embeddings" in refused(bert, "/classify", 404, input="a")
+    assert "at /v1/embeddings" in refused(bert, "/v1/completions", 404, prompt="a")
 
 
 @pytest.mark.parametrize("name", ["bert", "qwen3"])
 def test_a_vector_that_is_not_finite_is_an_error(serve_pooling, folder, tmp_path, name):
     tensors = load_file(folder(name) / "model.safetensors")
-    [table] = (values for key, values in tensors.items() if "word_embeddings" in key or "embed_tokens" in key)
-    # It is finite, and its square is not.
-    table[9] = 3e38
-    table[9, ::2] *= -1
-    for key, values in tensors.items():
-        if "position_embeddings" in key:
-            values[1] = table[9]
+    # Every weight is finite, but token 9 overflows: with its position, or under the last norm's gain.
+    if name == "bert":
+        tensors["embeddings.word_embeddings.weight"][9] = tensors["embeddings.position_embeddings.weight"][1] = 3e38
+    else:
+        tensors["embed_tokens.weight"][9, 0], tensors["norm.weight"][0] = 1e4, 5e37
     with serve_pooling(checkpoints.edit(folder(name), tmp_path / "copy", tensors=tensors)) as server:
         assert "not finite" in refused(server, "/v1/embeddings", 500, input=[[8], [8, 9]])
         assert np.isfinite(embed(server, [8])).all()

@@ -49,7 +49,7 @@ def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, 
             platform,
         )
         assert "documents[1]" in refused(server, "/rerank", query=QUERY, documents=["short", LICENSE])
-        assert "cannot embed" in refused(server, "/v1/embeddings", input=QUERY)
+        assert "at /v1/rerank" in refused(server, "/v1/embeddings", 404, input=QUERY)
 
         best = np.argsort(-scores)[:3]
         ranked = [{"index": at, "document": {"text": TEXTS[at]}, "relevance_score": scores[at]} for at in best]
@@ -69,7 +69,7 @@ def test_classes_are_those_of_transformers(serve_pooling, tmp_path, platform, fa
         for item, own in zip(server.post("/classify", input=TEXTS)["data"], logits, strict=True):
             assert item["probs"] == pytest.approx(torch.tensor(own).softmax(0).tolist(), abs=1e-6)
             assert (item["label"], item["num_classes"]) == (labels[np.argmax(own)], 3)
-        assert "has 3 labels" in refused(server, "/score", queries=QUERY, documents=TEXTS)
+        assert "at /classify" in refused(server, "/score", 404, queries=QUERY, documents=TEXTS)
 
 
 def test_a_reward_model_reads_a_conversation_through_its_template(serve_pooling, tmp_path, platform):

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use tokmill_program::{Format, Kv, Op, Program, Value, Weight};
+use tokmill_program::{Format, Op, Program, Value, Weight};
 
 /// The same program with each weight replaced.
 pub fn with_weights(program: &Program, replace: impl Fn(&Weight) -> Weight) -> Program {

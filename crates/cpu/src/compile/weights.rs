@@ -26,6 +26,8 @@ const COPIED_BYTES: usize = 16 << 20;
 pub struct Weights {
     kernels: Kernels,
     precision: Precision,
+    /// Whether f32 and f16 are multiplied as integers. That is twice as fast, and too fine to turn a pooled vector.
+    takes_integers: bool,
     /// Those that keep their stored format, whatever the precision.
     exempt: Vec<Weight>,
     /// By the address of their stored bytes.
@@ -37,7 +39,8 @@ pub struct Weights {
 impl Weights {
     pub fn new(program: &Program, precision: Precision, kernels: Kernels) -> Self {
         let exempt = exempt_from(precision, program);
-        Self { kernels, precision, exempt, placed: HashMap::new(), matrices: Vec::new(), bytes: 0 }
+        let takes_integers = kernels.has_integer_pairs() && program.is_pooled(program.output());
+        Self { kernels, precision, takes_integers, exempt, placed: HashMap::new(), matrices: Vec::new(), bytes: 0 }
     }
 
     pub fn place(&mut self, weight: &Weight) -> Packed {
@@ -65,6 +68,9 @@ impl Weights {
             (Format::Groups(groups), _) => Panel::Blocks(BlockLayout(groups.scheme)),
             (Format::Fp8(_), _) | (_, Precision::Fp8) => floats(Element::Fp8),
             (_, Precision::Int8) => Panel::Blocks(BlockLayout(Quant::Q8_0.scheme())),
+            (Format::F32 | Format::F16, _) if self.takes_integers && !is_exempt && weight.cols.is_multiple_of(2) => {
+                floats(Element::IntegerPair)
+            }
             (Format::F32, _) => floats(Element::F32),
             (Format::F16, _) => floats(Element::F16),
             (Format::Bf16, _) if self.kernels.has_pairs() && weight.cols.is_multiple_of(paired) => {
@@ -117,7 +123,9 @@ fn exempt_from(precision: Precision, program: &Program) -> Vec<Weight> {
     for op in program.ops() {
         match op {
             Op::Route { logits, .. } => exempt.extend(matrix_behind(program, *logits)),
-            Op::Embed { table } | Op::Positions { table, .. } if !is_multiplied(table) => exempt.push(table.clone()),
+            Op::Embed { table } | Op::Positions { table, .. } | Op::Gather { table, .. } if !is_multiplied(table) => {
+                exempt.push(table.clone())
+            }
             _ => {}
         }
     }

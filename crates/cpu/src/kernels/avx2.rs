@@ -51,7 +51,7 @@ impl Vector for Avx2 {
         // SAFETY: the contract of `Vector`.
         unsafe {
             match element {
-                Element::F32 | Element::Bf16Pair => {
+                Element::F32 | Element::Bf16Pair | Element::IntegerPair => {
                     Self(_mm256_loadu_ps(from.cast()), _mm256_loadu_ps(from.add(32).cast()))
                 }
                 Element::F16 => Self(

@@ -17,13 +17,19 @@ pub fn vectorize(body: impl FnOnce()) {
 #[target_feature(enable = "avx512f,avx512bw")]
 pub unsafe fn float_matmul(matmul: &FloatMatmul) {
     // SAFETY: the caller vouches for the matmul.
-    unsafe { matmul.compute::<Avx512<false>>() }
+    unsafe { matmul.compute::<Avx512<FLOATS>>() }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
 pub unsafe fn pair_matmul(matmul: &FloatMatmul) {
     // SAFETY: the caller vouches for the matmul.
-    unsafe { matmul.cover::<Avx512<true>>(Element::Bf16Pair) }
+    unsafe { matmul.cover::<Avx512<BF16_PAIRS>>(Element::Bf16Pair) }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+pub unsafe fn integer_matmul(matmul: &FloatMatmul) {
+    // SAFETY: the caller vouches for the matmul.
+    unsafe { matmul.cover::<Avx512<INTEGER_PAIRS>>(Element::IntegerPair) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw")]
@@ -51,10 +57,15 @@ const WIDEN_BF16: [u32; 16] = {
     control
 };
 
-#[derive(Clone, Copy)]
-struct Avx512<const PAIRS: bool>(__m512);
+// What the lanes of an input and of a weight hold.
+const FLOATS: u8 = 0;
+const BF16_PAIRS: u8 = 1;
+const INTEGER_PAIRS: u8 = 2;
 
-impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
+#[derive(Clone, Copy)]
+struct Avx512<const FACTORS: u8>(__m512);
+
+impl<const FACTORS: u8> Vector for Avx512<FACTORS> {
     const MANY_REGISTERS: bool = true;
 
     #[inline(always)]
@@ -68,7 +79,7 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
         // SAFETY: the contract of `Vector`.
         Self(unsafe {
             match element {
-                Element::F32 | Element::Bf16Pair => _mm512_loadu_ps(from.cast()),
+                Element::F32 | Element::Bf16Pair | Element::IntegerPair => _mm512_loadu_ps(from.cast()),
                 Element::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
                 Element::Bf16 => {
                     let pairs = _mm512_broadcast_i64x4(_mm256_loadu_si256(from.cast()));
@@ -93,14 +104,26 @@ impl<const PAIRS: bool> Vector for Avx512<PAIRS> {
 
     #[inline(always)]
     unsafe fn add_product(self, weight: Self, sum: Self) -> Self {
-        // SAFETY: the contract of `Vector`. Both types are 512 bits, of any pattern.
+        // SAFETY: the contract of `Vector`. All these types are 512 bits, of any pattern.
         unsafe {
-            if !PAIRS {
-                return self.mul_add(weight, sum);
+            match FACTORS {
+                BF16_PAIRS => {
+                    let [x, weight] = transmute::<[__m512; 2], [__m512bh; 2]>([self.0, weight.0]);
+                    Self(_mm512_dpbf16_ps(sum.0, x, weight))
+                }
+                INTEGER_PAIRS => {
+                    let [x, weight, sum] = transmute::<[__m512; 3], [__m512i; 3]>([self.0, weight.0, sum.0]);
+                    Self(_mm512_castsi512_ps(_mm512_dpwssd_epi32(sum, x, weight)))
+                }
+                _ => self.mul_add(weight, sum),
             }
-            let [x, weight] = transmute::<[__m512; 2], [__m512bh; 2]>([self.0, weight.0]);
-            Self(_mm512_dpbf16_ps(sum.0, x, weight))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn total(self) -> Self {
+        // SAFETY: the contract of `Vector`.
+        if FACTORS == INTEGER_PAIRS { Self(unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(self.0)) }) } else { self }
     }
 }
 

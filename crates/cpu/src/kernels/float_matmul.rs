@@ -66,7 +66,7 @@ impl FloatMatmul<'_> {
                 Element::F16 => self.cover::<V>(Element::F16),
                 Element::Bf16 => self.cover::<V>(Element::Bf16),
                 Element::Fp8 => self.cover::<V>(Element::Fp8),
-                Element::Bf16Pair => unreachable!("the path that has pairs covers them itself"),
+                Element::Bf16Pair | Element::IntegerPair => unreachable!("a path that has pairs covers them itself"),
             }
         }
     }
@@ -156,7 +156,7 @@ impl FloatMatmul<'_> {
                 for r in 0..R {
                     let out = self.out.add((band.row + r) * self.out_stride + (panel + p) * LANES);
                     let before = if self.accumulate { V::load(out.cast(), Element::F32) } else { zero };
-                    sums[r][p].mul_add(scale, before).store(out);
+                    sums[r][p].total().mul_add(scale, before).store(out);
                 }
             }
         }

@@ -77,6 +77,11 @@ impl Kernels {
         self.name() == "avx512bf16" || self.has_tiles()
     }
 
+    /// Whether one instruction does two multiplications of 16-bit integers, and adds them to a sum.
+    pub(crate) fn has_integer_pairs(self) -> bool {
+        self.name() == "avx512vnni" || self.has_pairs()
+    }
+
     /// Whether there is a matrix unit. It takes pairs in whole runs.
     pub(crate) fn has_tiles(self) -> bool {
         self.name() == "amx"
@@ -110,6 +115,10 @@ impl Kernels {
             match self.0 {
                 #[cfg(target_arch = "x86_64")]
                 Set::Avx512Bf16 if matmul.element == Element::Bf16Pair => avx512::pair_matmul(matmul),
+                #[cfg(target_arch = "x86_64")]
+                Set::Amx | Set::Avx512Bf16 | Set::Avx512Vnni if matmul.element == Element::IntegerPair => {
+                    avx512::integer_matmul(matmul)
+                }
                 #[cfg(target_arch = "x86_64")]
                 Set::Amx | Set::Avx512Bf16 | Set::Avx512Vnni | Set::Avx512 => avx512::float_matmul(matmul),
                 #[cfg(target_arch = "x86_64")]

@@ -22,7 +22,7 @@ impl Vector for Portable {
         // SAFETY: the contract of `Vector`.
         Self(unsafe {
             match element {
-                Element::F32 | Element::Bf16Pair => from.cast::<[f32; LANES]>().read_unaligned(),
+                Element::F32 | Element::Bf16Pair | Element::IntegerPair => from.cast::<[f32; LANES]>().read_unaligned(),
                 Element::F16 => from.cast::<[u16; LANES]>().read_unaligned().map(f16_to_f32),
                 Element::Bf16 => {
                     let pairs = from.cast::<[u32; 8]>().read_unaligned();

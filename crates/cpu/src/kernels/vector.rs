@@ -37,6 +37,11 @@ pub trait Vector: Copy {
         // SAFETY: the caller's contract.
         unsafe { self.mul_add(weight, sum) }
     }
+    /// What those products add up to, in f32.
+    #[inline(always)]
+    unsafe fn total(self) -> Self {
+        self
+    }
 }
 
 /// One of the processor's own vector registers, for the quantised matmul. Its lanes are 32 bits, which an operation

@@ -13,6 +13,8 @@ pub enum Element {
     /// Two neighbouring input channels in bf16, which count as one. The rows that multiply them are
     /// [in pairs](super::rounded::in_pairs) too.
     Bf16Pair,
+    /// The same as [integers](super::rounded::in_integers), with a scale for each output channel.
+    IntegerPair,
     /// E4M3. Kernels widen it through f16, which leaves it too small by [`FP8_GAIN`], and they know no NaN in it:
     /// the scale makes up for both.
     Fp8,
@@ -23,7 +25,7 @@ pub const FP8_GAIN: f32 = 256.0;
 impl Element {
     pub const fn size(self) -> usize {
         match self {
-            Element::F32 | Element::Bf16Pair => 4,
+            Element::F32 | Element::Bf16Pair | Element::IntegerPair => 4,
             Element::F16 | Element::Bf16 => 2,
             Element::Fp8 => 1,
         }

@@ -1,13 +1,17 @@
-//! Activations rounded for the weights that they multiply: to 8 bits for [quantised ones](super::blocks), and to bf16 for
-//! [pairs](super::element::Element::Bf16Pair). No row's codes depend on another's.
+//! Activations rounded for the weights that they multiply: to 8 bits for [quantised ones](super::blocks), and to bf16 or
+//! 16-bit integers for [pairs](super::element::Element::Bf16Pair). No row's codes depend on another's.
 
+use std::array::from_fn;
 use std::hint::black_box;
 
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 use tokmill_program::quant::RUN;
 
-use super::matrix::{Matrix, stride};
+use super::matrix::{LANES, Matrix, stride};
+
+/// Adding this rounds to an integer, and leaves it in the low bits.
+const ROUND: f32 = 12_582_912.0;
 
 /// 32 values of a row, with a scale of their own. The codes come first, for a tile to load.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,6 +33,8 @@ pub struct PairRun(pub [f32; RUN / 2]);
 pub struct RoundedRows {
     /// A whole matrix in bf16.
     pub pairs: Vec<f32>,
+    /// A whole matrix in integers. Each row ends with its scale.
+    pub integers: Vec<f32>,
     pub pair_runs: Vec<PairRun>,
     pub runs: Vec<Run>,
 }
@@ -37,6 +43,12 @@ impl RoundedRows {
     /// The place of `x` in pairs.
     pub fn paired(&self, x: Matrix) -> Matrix<'_> {
         Matrix { values: &self.pairs[..x.rows() * stride(x.width / 2)], width: x.width / 2 }
+    }
+
+    /// The place of `x` in integers.
+    pub fn integral(&self, x: Matrix) -> Matrix<'_> {
+        let width = x.width / 2 + 1;
+        Matrix { values: &self.integers[..x.rows() * stride(width)], width }
     }
 }
 
@@ -49,8 +61,6 @@ impl Rounded for Run {
     /// If a value is not finite, the run stands for NaN.
     #[inline(always)]
     fn fill(&mut self, values: &[f32; RUN]) {
-        // Adding this rounds to an integer, and leaves it in the low bits.
-        const ROUND: f32 = 12_582_912.0;
         // Without VNNI, two neighbouring products are added in 16 bits. The scale keeps the sum of those two codes within
         // 128 too, so that no weight can overflow that. As integers, magnitudes keep their order and NaN is the largest.
         let mut largest = 1e-30f32.to_bits();
@@ -112,9 +122,51 @@ pub fn in_pairs(values: &[f32], out: &mut [f32]) {
     }
 }
 
+/// Returns the scale of the codes, which is not finite if the square of a value is not.
+///
+/// The codes make a vector no longer than the root of 2^31, so no dot product of two such rows overflows 32 bits.
+#[inline(always)]
+pub fn in_integers(values: &[f32], codes: &mut [i16]) -> f32 {
+    /// It leaves room for the rounding of 400,000 values.
+    const LONGEST: f32 = 46_000.0;
+
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut squares = [0.0; LANES];
+    for vector in vectors {
+        squares = from_fn(|lane| squares[lane] + vector[lane] * vector[lane]);
+    }
+    let length = (squares.iter().sum::<f32>() + rest.iter().map(|x| x * x).sum::<f32>()).sqrt();
+    // As integers, magnitudes keep their order. Below the first, squares would vanish.
+    let largest = f32::from_bits(values.iter().fold(1e-18f32.to_bits(), |max, x| max.max(x.abs().to_bits())));
+    let least = largest / f32::from(i16::MAX);
+    let scale = if length / LONGEST < least { least } else { length / LONGEST };
+    let gain = scale.recip();
+    for (code, value) in codes.iter_mut().zip(values) {
+        *code = (value * gain + ROUND).to_bits() as i16;
+    }
+    scale
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn integers_are_the_nearest_and_no_dot_product_overflows() {
+        let rows: [fn(usize) -> f32; 4] =
+            [|_| -3.0, |at| (at as f32).cos() * 1e9, |at| if at == 5 { 7.0 } else { 1e-3 }, |_| 1e-25];
+        for (row, len) in rows.into_iter().flat_map(|row| [6, 384, 16_390].map(|len| (row, len))) {
+            let values: Vec<f32> = (0..len).map(row).collect();
+            let mut codes = vec![0; len];
+            let scale = in_integers(&values, &mut codes);
+            assert!(codes.iter().zip(&values).all(|(&code, x)| (f32::from(code) - x / scale).abs() <= 0.505));
+            let square = codes.iter().map(|&code| i64::from(code).pow(2)).sum::<i64>();
+            assert!(square < 1 << 31 && (square > 1 << 29 || values[0] == 1e-25), "{square}");
+        }
+        for bad in [f32::NAN, f32::NEG_INFINITY, 1e20] {
+            assert!(!in_integers(&[1.0, bad], &mut [0; 2]).is_finite());
+        }
+    }
 
     #[test]
     fn codes_are_the_nearest_and_two_neighbours_never_overflow() {

@@ -1,5 +1,5 @@
-//! A panel of float weights, as the float matmul reads it. It is cut into *segments* of input channels, and an FP8
-//! segment starts with its 16 scales.
+//! A panel of float weights, as the float matmul reads it. It is cut into *segments* of input channels, and one in
+//! FP8 or in integers starts with its 16 scales.
 
 use std::ops::Range;
 
@@ -9,6 +9,7 @@ use tokmill_program::{Format, Weight, fp8_to_f32};
 
 use super::element::{Element, FP8_GAIN, Quantizer, SCALES_BYTES, f16_to_f32};
 use super::matrix::LANES;
+use super::rounded::in_integers;
 
 /// The most input channels in a segment. Longer writes sums back less often; shorter keeps a tile's rows in the
 /// nearest cache.
@@ -22,9 +23,9 @@ pub struct Segments {
 }
 
 impl Segments {
-    /// A wider format becomes FP8 with one scale for each output channel.
+    /// A wider format becomes FP8 or integers with one scale for each output channel.
     pub fn new(weight: &Weight, element: Element) -> Self {
-        let inputs = if element == Element::Bf16Pair { weight.cols / 2 } else { weight.cols };
+        let inputs = weight.cols / if matches!(element, Element::Bf16Pair | Element::IntegerPair) { 2 } else { 1 };
         let len = match &weight.format {
             Format::Fp8(blocks) if blocks.cols < weight.cols => blocks.cols,
             // Even lengths, since each segment prefetches as much as it reads.
@@ -39,7 +40,7 @@ impl Segments {
     }
 
     pub fn is_scaled(&self) -> bool {
-        self.element == Element::Fp8
+        matches!(self.element, Element::Fp8 | Element::IntegerPair)
     }
 
     /// Where in a panel a segment's values start.
@@ -59,6 +60,7 @@ impl Segments {
     pub fn pack(&self, weight: &Weight, channel: usize, panel: &mut [u8]) {
         let mut codes = weight.row_bytes(channel);
         let mut quantized = Vec::new();
+        let mut integers = Vec::new();
         let mut scales = Vec::new();
         if let Format::Fp8(blocks) = &weight.format {
             let of_channel = &blocks.values[channel / blocks.rows * weight.cols.div_ceil(blocks.cols)..];
@@ -71,6 +73,11 @@ impl Segments {
             quantized.extend(values.iter().map(|&value| quantizer.code(value) as u8));
             codes = &quantized;
             scales.extend(self.iter().map(|_| quantizer.scale));
+        } else if self.element == Element::IntegerPair {
+            integers.resize(weight.cols, 0);
+            let scale = in_integers(&weight.row(channel), &mut integers);
+            codes = bytemuck::cast_slice(&integers);
+            scales.extend(self.iter().map(|_| scale));
         }
         let size = self.element.size();
         let lane = channel % LANES;
@@ -106,6 +113,10 @@ impl Segments {
                     Element::Bf16 => out[input] = pod_read_unaligned::<bf16>(code).to_f32(),
                     Element::Bf16Pair => {
                         let pair = pod_read_unaligned::<[bf16; 2]>(code).map(bf16::to_f32);
+                        out[2 * input..][..2].copy_from_slice(&pair);
+                    }
+                    Element::IntegerPair => {
+                        let pair = pod_read_unaligned::<[i16; 2]>(code).map(|code| f32::from(code) * scale);
                         out[2 * input..][..2].copy_from_slice(&pair);
                     }
                     Element::Fp8 => out[input] = fp8_to_f32(code[0]) / FP8_GAIN * scale,

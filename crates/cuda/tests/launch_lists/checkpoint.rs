@@ -34,7 +34,7 @@ impl Checkpoint {
     pub fn pooling_program(self, config: &Value) -> Program {
         let folder = self.write(config);
         let pooling = Pooling::read(folder.path(), &ConfigOverrides::default(), Conversion::Pool).unwrap();
-        pooling.load(&|_| None).unwrap().program
+        pooling.load(|_| None).unwrap().program
     }
 
     fn write(self, config: &Value) -> TempDir {

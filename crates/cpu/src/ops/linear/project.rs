@@ -92,7 +92,11 @@ impl RowBlock<'_> {
         let out_row = |row: usize| unsafe { out.part(row * out_stride + channel, channels) };
         match weight.panel {
             Panel::Floats(segments) if self.form != Form::PairRuns => {
-                let x = if self.form == Form::Pairs { rounded.paired(*x) } else { *x };
+                let x = match self.form {
+                    Form::Pairs => rounded.paired(*x),
+                    Form::Integers => rounded.integral(*x),
+                    _ => *x,
+                };
                 let out = out.address(self.rows.start * out_stride, self.rows.len() * out_stride).wrapping_add(channel);
                 // SAFETY: the caller's contract, and the panels are the matrix's.
                 unsafe { self.add_segments(kernels, x, segments, matrix, &panels[..channels / LANES], out) };
@@ -122,13 +126,22 @@ impl RowBlock<'_> {
                 }
             }),
         }
-        if let Some(bias) = bias {
-            for row in self.rows.clone() {
-                for (out, bias) in out_row(row).iter_mut().zip(&bias[channel..]) {
-                    *out += bias;
+        let integers = (self.form == Form::Integers).then(|| rounded.integral(*x));
+        kernels.vectorize(
+            #[inline(always)]
+            || {
+                for row in self.rows.clone() {
+                    let out = out_row(row);
+                    if let Some(integers) = integers {
+                        let scale = integers.row(self.projection.source(row))[x.width / 2];
+                        out.iter_mut().for_each(|out| *out *= scale);
+                    }
+                    if let Some(bias) = bias {
+                        out.iter_mut().zip(&bias[channel..]).for_each(|(out, bias)| *out += bias);
+                    }
                 }
-            }
-        }
+            },
+        );
     }
 
     /// Adds up the segments in order.

@@ -11,8 +11,8 @@ use crate::host::disjoint::Disjoint;
 use crate::host::threads::ThreadPool;
 use crate::kernels::paths::Kernels;
 use crate::kernels::vector::prefetch;
-use crate::layout::matrix::{LANES, Matrix, stride};
-use crate::layout::rounded::{Rounded, in_ordered_runs, in_pairs, in_runs};
+use crate::layout::matrix::{LANES, stride};
+use crate::layout::rounded::{Rounded, in_integers, in_ordered_runs, in_pairs, in_runs};
 use crate::ops::workers::{TASK_VALUES, Workers};
 
 /// A task reads too little of a row for the processor to see what comes next, so it prefetches this many rows ahead.
@@ -21,7 +21,24 @@ const AHEAD: usize = 8;
 /// Fills [`Workers::rounded`] for blocks of one `x`, and tells each where its runs are.
 pub fn round(workers: &mut Workers, memory: &[u8], blocks: &mut [RowBlock]) {
     if let Some(block) = blocks.iter().find(|block| block.form == Form::Pairs) {
-        pair(workers, block.projection.x);
+        let (x, scratch) = (block.projection.x, take(&mut workers.rounded.pairs));
+        workers.rounded.pairs = whole_matrix(
+            workers,
+            scratch,
+            [x.rows(), x.width / 2],
+            #[inline(always)]
+            |row, out| in_pairs(x.row(row), out),
+        );
+    }
+    if let Some(block) = blocks.iter().find(|block| block.form == Form::Integers) {
+        let (x, scratch) = (block.projection.x, take(&mut workers.rounded.integers));
+        workers.rounded.integers = whole_matrix(
+            workers,
+            scratch,
+            [x.rows(), x.width / 2 + 1],
+            #[inline(always)]
+            |row, out| out[x.width / 2] = in_integers(x.row(row), bytemuck::cast_slice_mut(out)),
+        );
     }
     let Workers { threads, kernels, rounded } = workers;
     cut_runs(
@@ -34,18 +51,16 @@ pub fn round(workers: &mut Workers, memory: &[u8], blocks: &mut [RowBlock]) {
     cut_runs(threads, *kernels, memory, &mut rounded.runs, blocks.iter_mut().filter(|it| it.form == Form::Runs));
 }
 
-fn pair(workers: &mut Workers, x: Matrix) {
-    let mut pairs = take(&mut workers.rounded.pairs);
-    let width = x.width / 2;
-    let len = x.rows() * stride(width);
-    pairs.resize(len.max(pairs.len()), 0.0);
-    workers.fill_rows(
-        &mut pairs[..len],
-        width,
-        #[inline(always)]
-        |row, out| in_pairs(x.row(row), out),
-    );
-    workers.rounded.pairs = pairs;
+fn whole_matrix(
+    workers: &mut Workers,
+    mut scratch: Vec<f32>,
+    [rows, width]: [usize; 2],
+    fill: impl Fn(usize, &mut [f32]) + Sync,
+) -> Vec<f32> {
+    let len = rows * stride(width);
+    scratch.resize(len.max(scratch.len()), 0.0);
+    workers.fill_rows(&mut scratch[..len], width, fill);
+    scratch
 }
 
 /// Rounds once for all the blocks that have the same rows, and the same order of inputs.

@@ -45,6 +45,8 @@ pub enum Form {
     Floats,
     /// The whole matrix in bf16.
     Pairs,
+    /// The whole matrix in 16-bit integers, with a scale for each row.
+    Integers,
     /// A block's rows in bf16, by run and then by row.
     PairRuns,
     /// The same in 8 bits, with a scale for each run.
@@ -55,6 +57,7 @@ impl Form {
     pub fn of(panel: Panel, kernels: Kernels) -> Self {
         match panel {
             Panel::Blocks(_) => Self::Runs,
+            Panel::Floats(segments) if segments.element == Element::IntegerPair => Self::Integers,
             Panel::Floats(segments) if segments.element != Element::Bf16Pair => Self::Floats,
             Panel::Floats(_) if kernels.has_tiles() => Self::PairRuns,
             Panel::Floats(_) => Self::Pairs,
