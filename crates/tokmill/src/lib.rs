@@ -30,5 +30,5 @@ pub use cli::main as cli_main;
 pub use control::{InFlight, Sleep, State};
 pub use error::{Error, ErrorKind};
 pub use model::{Message, Model, Options, Params};
-pub use pooling::{PoolingModel, PoolingParams};
+pub use pooling::{Convert, PoolingModel, PoolingParams};
 pub use reply::{Finish, Piece, Reply};

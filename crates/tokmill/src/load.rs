@@ -129,7 +129,10 @@ impl Setup {
     pub fn load_pooling(self) -> Result<PoolingFrontend> {
         let found = self.find()?;
         let model = &found.served.model;
-        ensure!(found.kind == Kind::Pooling, "{model} is not an embedder, a reranker or a classifier");
+        ensure!(
+            found.kind == Kind::Pooling,
+            "{model} is not an embedder, a reranker or a classifier; a text model needs `Options::convert`"
+        );
         let settings = Settings { memory_share: found.engine.memory_share, ..Settings::default() };
         let (Served { path, config, .. }, spec) = found.split();
         PoolingFrontend::new(&path, config, Stages::start(&[spec], settings)?.poolers.remove(0))

@@ -7,9 +7,10 @@ use serde_json::json;
 use tokmill_engine::{SparseConfig, SparseSettings, SpeculativeConfig};
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query, TextOr};
 use tokmill_models::HubOptions;
+use tokmill_stages::Conversion;
 
 use crate::load::{Repository, Setup};
-use crate::{Error, ErrorKind, Reply};
+use crate::{Convert, Error, ErrorKind, Reply};
 
 /// A loaded model. Clones share it, and it is unloaded when the last clone and the last [`Reply`] are dropped.
 #[derive(Clone)]
@@ -43,6 +44,8 @@ pub struct Options {
     pub enable_sleep_mode: bool,
     /// `--logprobs-mode processed_logprobs`: logprobs are those after temperature, penalties and truncation.
     pub processed_logprobs: bool,
+    /// For a [`PoolingModel`](crate::PoolingModel) whose files say that it is a text model.
+    pub convert: Option<Convert>,
 }
 
 /// How to generate one reply. Sampling fields that are unset come from the model's `generation_config.json`.
@@ -98,7 +101,11 @@ impl Options {
         let served = tokmill_frontend::ModelConfig::new(model);
         let draft_model = self.draft_model.clone().map(|name| Repository { name, revision: None });
         let (platform, processor_overrides) = (self.platform.clone(), Default::default());
-        let conversion = Default::default();
+        let conversion = match self.convert {
+            None => Conversion::Auto,
+            Some(Convert::Embed) => Conversion::Embed,
+            Some(Convert::Classify) => Conversion::Classify,
+        };
         Setup { platform, hub, tokenizer: None, draft_model, conversion, processor_overrides, engine, served }
     }
 }
@@ -124,7 +131,7 @@ impl Model {
     /// Loads a folder, a GGUF file, or a model from the Hugging Face hub, which is downloaded unless it is in the
     /// cache. `REPO:QUANT` chooses among a repository's GGUF files.
     pub fn load(model: &str, options: &Options) -> Result<Self, Error> {
-        Self::start(options.setup(model))
+        Self::start(Setup { conversion: Conversion::Generate, ..options.setup(model) })
     }
 
     pub(crate) fn start(setup: Setup) -> Result<Self, Error> {

@@ -25,6 +25,15 @@ pub struct PoolingModel {
     frontend: Arc<PoolingFrontend>,
 }
 
+/// What a text model is to be used as, in [`Options::convert`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Convert {
+    /// An embedder that is read at its last token.
+    Embed,
+    /// A reranker that scores by its logits for "yes" and "no", as Qwen3-Reranker does.
+    Classify,
+}
+
 /// How a [`PoolingModel`] reads texts. A field that is unset has the model's own default.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

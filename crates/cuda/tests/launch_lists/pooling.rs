@@ -94,6 +94,6 @@ pub fn qwen3_embedding() -> Program {
     bare_decoder([1024, 2048, 1024, 128, 3072], &["input", "post_attention"]).pooling_program(&json!({
         "model_type": "qwen3", "vocab_size": VOCAB, "hidden_size": 1024, "intermediate_size": 3072,
         "num_hidden_layers": 2, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128,
-        "max_position_embeddings": 32_768,
+        "max_position_embeddings": 32_768, "rms_norm_eps": 1e-6,
     }))
 }

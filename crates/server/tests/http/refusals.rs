@@ -205,7 +205,8 @@ fn an_unknown_model_route_or_method_is_named() {
     let server = serve();
     assert_refused(server.post(CHAT, &with(&ramble(1), json!({"model": "other"}))), 404, "`other` does not exist");
     assert_refused(server.get("/v1/models/other"), 404, "`other` does not exist");
-    assert_refused(server.post("/v1/embeddings", &json!({})), 404, "POST /v1/embeddings");
+    assert_refused(server.post("/v1/moderations", &json!({})), 404, "POST /v1/moderations");
+    assert_refused(server.post("/v1/embeddings", &json!({})), 404, "No model here makes embeddings");
     assert_refused(server.get(CHAT), 405, "GET /v1/chat/completions");
     assert_refused(server.post("/start_profile", &json!({})), 404, "--profile-dir");
 }

@@ -164,6 +164,9 @@ mod tests {
         "가", "\u{11a8}", "🦀", "<s>", "<s>", "<l>", "<r>", "<n>", "<a b>", "a.b", "K,", "<s",
     ];
 
+    /// The pre-tokenizers of BERT and XLM-RoBERTa.
+    const SPACED: [&str; 2] = ["BertPreTokenizer", "WhitespaceSplit"];
+
     fn text(rng: &mut Rng, parts: usize) -> String {
         (0..parts).map(|_| rng.choice(PARTS).unwrap()).collect()
     }
@@ -191,6 +194,7 @@ mod tests {
         let ranked = (0..).zip(tokens.iter().map(String::as_str));
         let merges = merges::derive(ranked, |half| vocab.contains_key(half), |a, b| a.id.cmp(&b.id));
         let model = BPE::builder().vocab_and_merges(vocab, merges).unk_token("<unk>".into()).fuse_unk(true);
+        let may_add_spaces = !pipeline.pre_tokenizers.iter().any(|step| SPACED.iter().any(|&it| step["type"] == it));
         let mut encoder = pipeline.build(model.build().unwrap()).unwrap();
         let mut added = vec![
             AddedToken::from("<s>", true),
@@ -200,6 +204,7 @@ mod tests {
         ];
         let words = ["<n>", "a.b", "K,", "  ", "s><"].map(|word| AddedToken::from(word, false).normalized(rng.bool()));
         added.extend(words.into_iter().filter(|_| rng.bool()));
+        added.retain(|token| may_add_spaces || !token.content.contains(' '));
         encoder.add_tokens(added).unwrap();
         let bos = encoder.token_to_id("<s>").map(|id| (id, "<s>"));
         pipeline::frame(&mut encoder, bos, bos).unwrap();
@@ -255,6 +260,22 @@ mod tests {
                 assert_eq!(masked(1), masked(text.len()), "{index}: {text:?}");
             }
             assert!(words > 20, "pipeline {index} was cut between words only {words} times");
+        }
+    }
+
+    #[test]
+    fn a_text_whose_words_all_end_at_spaces_is_cut_there() {
+        let mut rng = Rng::with_seed(3);
+        let [mut bert, mut roberta] = ["always"; 2].map(Pipeline::sentencepiece);
+        bert.normalizers = vec![json!({"type": "Lowercase"})];
+        bert.pre_tokenizers = vec![json!({"type": SPACED[0]})];
+        roberta.pre_tokenizers.insert(0, json!({"type": SPACED[1]}));
+        for pipeline in [bert, roberta] {
+            let tokenizer = tokenizer(pipeline, false, &mut rng);
+            let text = text(&mut rng, 10_000);
+            assert!(tokenizer.pieces(&text, None, 1).filter(|piece| piece.from < piece.bytes.start).count() > 20);
+            let whole = tokenizer.encoder.encode_fast(&*text, true).unwrap();
+            assert_eq!(tokenizer.encode_in_pieces(&text, None, true, 1).unwrap(), whole.get_ids());
         }
     }
 

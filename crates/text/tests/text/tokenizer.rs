@@ -66,12 +66,15 @@ fn a_bad_file_is_named() {
     let path = folder.path().join("tokenizer.json");
     edit(&path, |file| file["model"]["vocab"]["far"] = 4_000_000_000_u32.into());
     assert_error(Tokenizer::load(folder.path()), "has the id 4000000000");
-    edit(&path, |file| file["decoder"] = json!({"type": "WordPiece", "prefix": "##", "cleanup": true}));
-    assert_error(Tokenizer::load(folder.path()), "tokenizer.json: its decoder \"WordPiece\" is not supported");
+    edit(&path, |file| file["decoder"] = json!({"type": "BPEDecoder", "suffix": "</w>"}));
+    assert_error(Tokenizer::load(folder.path()), "tokenizer.json: its decoder \"BPEDecoder\" is not supported");
     fs::write(&path, "{\"version\":").unwrap();
     assert_error(Tokenizer::load(folder.path()), "tokenizer.json: EOF");
     fs::remove_file(&path).unwrap();
-    assert_error(Tokenizer::load(folder.path()), "has no tokenizer.json, tekken.json, tokenizer.model, or vocab.json");
+    assert_error(
+        Tokenizer::load(folder.path()),
+        "has no tokenizer.json, tekken.json, tokenizer.model, vocab.txt, or vocab.json",
+    );
     fs::write(folder.path().join("tokenizer_config.json"), "[]").unwrap();
     assert_error(Tokenizer::load(folder.path()), "tokenizer_config.json is not a JSON object");
 }

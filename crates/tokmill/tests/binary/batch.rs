@@ -91,7 +91,7 @@ fn a_bad_line_fails_alone_with_its_number_and_the_exit_status_says_so() {
     let input = [
         line("chat", CHAT, json!({"guided_choice": ["yes"]})).into_bytes(),
         b"\n{not json\n\xff\n".into(),
-        line("url", "/v1/embeddings", json!({})).into(),
+        line("url", "/v1/moderations", json!({})).into(),
         line("field", CHAT, json!({"top_p": 2})).into(),
         line("chat", CHAT, json!({})).into(),
         line("stream", CHAT, json!({"stream": true})).into(),

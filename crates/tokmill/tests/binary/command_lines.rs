@@ -117,7 +117,7 @@ fn flags_that_tune_vllm_get_one_notice_each_and_those_that_matter_are_refused() 
     let _server = scratch.serve(flags);
     assert_eq!(scratch.read("stderr").matches("has no effect").count(), 6);
     for (flags, cause) in [
-        ("--runner pooling", "--runner pooling"),
+        ("--runner draft", "--runner"),
         ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace"),
         ("--middleware auth.Check", "--middleware"),
         ("--ssl-cert-reqs 2", "--ssl-ca-certs"),

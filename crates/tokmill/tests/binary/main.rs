@@ -12,5 +12,6 @@ mod grammars;
 mod harness;
 mod logs;
 mod pipeline;
+mod pooling;
 mod soak;
 mod sparse;

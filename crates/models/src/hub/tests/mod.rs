@@ -275,9 +275,27 @@ fn a_repository_with_an_adapter_is_refused_before_anything_is_fetched() {
 #[test]
 fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let hub = Hub::start();
-    hub.change(|state| *state.files.get_mut("config.json").unwrap() = br#"{"model_type": "bert"}"#.into());
-    assert_mentions(&hub.error(&[]), &[REPO, "bert"]);
+    hub.change(|state| *state.files.get_mut("config.json").unwrap() = br#"{"model_type": "mpnet"}"#.into());
+    assert_mentions(&hub.error(&[]), &[REPO, "mpnet"]);
     assert!(hub.take("").iter().all(|request| !request.contains(WEIGHTS)));
+}
+
+#[test]
+fn the_modules_that_a_repository_lists_are_fetched_and_no_others() {
+    let module = |path, class| serde_json::json!({"path": path, "type": format!("sentence_transformers.{class}")});
+    let modules = [module("", "Transformer"), module("1_Pooling", "Pooling"), module("2_Dense", "Dense")];
+    let files = [
+        ("modules.json", &*serde_json::to_string(&modules).unwrap()),
+        ("1_Pooling/config.json", "{}"),
+        ("2_Dense/config.json", r#"{"out_features": 8}"#),
+        ("2_Dense/model.safetensors", "dense"),
+        ("onnx/config.json", "unused"),
+    ]
+    .map(|(name, text)| (name.to_owned(), text.into()));
+    let hub = Hub::start();
+    hub.change(|state| state.files.extend(files.clone()));
+    let folder = hub.get("main", &[]).unwrap();
+    assert_eq!(files.map(|(name, _)| folder.join(name).exists()), [true, true, true, true, false]);
 }
 
 #[test]
