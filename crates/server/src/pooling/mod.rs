@@ -43,11 +43,13 @@ const UNSUPPORTED: [Unsupported; 8] = [
 /// Appends a reply's JSON.
 type Print = Box<dyn FnOnce(&Answer, &mut Vec<u8>) + Send>;
 
+type Translate = fn(&[u8], PoolingFields) -> Result<(PoolingQuery, Print)>;
+
 #[derive(Clone, Copy)]
 pub struct Route {
     pub path: &'static str,
     purpose: Purpose,
-    translate: fn(&[u8], PoolingFields) -> Result<(PoolingQuery, Print)>,
+    translate: Translate,
 }
 
 pub const ROUTES: [Route; 10] = [
