@@ -115,6 +115,13 @@ def test_ids_base64_and_dimensions(bert, platform):
     assert_same_vectors(embed(bert, TEXTS, dimensions=24), short, platform)
 
 
+def test_a_client_can_count_the_tokens_of_a_text_that_is_too_long(bert):
+    tokenizer = reference(bert).tokenizer
+    reply = bert.post("/tokenize", prompt=LICENSE, prompt_name="query")
+    assert (reply["tokens"], reply["max_model_len"]) == (tokenizer.encode(PROMPTS["query"] + LICENSE), LIMIT)
+    assert bert.post("/detokenize", tokens=tokenizer.encode("two words")[1:-1])["prompt"] == "two words"
+
+
 def test_an_embedder_scores_a_pair_by_its_cosine(bert):
     query, documents = embed(bert, QUERY, input_type="query"), embed(bert, TEXTS, input_type="document")
     assert score(bert, QUERY, TEXTS) == pytest.approx(cosines(query, documents)[0], abs=1e-6)

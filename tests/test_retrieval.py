@@ -63,6 +63,7 @@ def test_scores_and_their_ranking_are_those_of_the_cross_encoder(rag, platform):
 def test_one_process_retrieves_reranks_and_answers_through_unchanged_clients(rag):
     client = rag.client(strict=False)
     assert {model.id for model in client.models.list()} == {MINILM, MARCO, SMOLLM}
+    assert [rag.post("/tokenize", model=name, prompt="")["count"] for name in [MINILM, SMOLLM]] == [2, 0]
     vectors = np.array([it.embedding for it in client.embeddings.create(model=MINILM, input=ALL).data])
     found = [ALL[1 + index] for index in np.argsort(-vectors[1:] @ vectors[0])[:3]]
     ranking = cohere.ClientV2("unused", base_url=rag.url).rerank(model=MARCO, query=QUESTION, documents=found, top_n=1)

@@ -17,6 +17,7 @@ mod vectors;
 use std::path::Path;
 use std::sync::Arc;
 
+use tokmill_engine::TokenId;
 use tokmill_engine::memory::Reservation;
 use tokmill_models::parts::Output;
 use tokmill_stages::{PoolOptions, Pooled, Pooler, Sequence};
@@ -98,6 +99,11 @@ impl PoolingFrontend {
         let PoolingFields { tenant, cache_salt, priority, .. } = fields;
         let options = PoolOptions { per_token, tenant, cache_salt, priority: priority.unwrap_or(0) };
         Ok(Prepared { sequences, options, finish, tokens, values })
+    }
+
+    /// The ids that one text would have, with its prompt and special tokens, however many they are. It blocks.
+    pub fn tokenize(&self, text: String, fields: &PoolingFields) -> Result<Vec<TokenId>> {
+        self.formatter.whole(&self.pooler, text, fields)
     }
 
     fn check_task(&self, task: Option<PoolingTask>, per_token: bool) -> Result<()> {

@@ -72,6 +72,15 @@ impl Formatter {
         })
     }
 
+    /// One text's ids, which are neither cut nor refused for their number.
+    pub fn whole(&self, pooler: &Pooler, text: String, fields: &PoolingFields) -> Result<Vec<TokenId>> {
+        // No text that may be tokenized has more tokens.
+        let truncation = Truncation::none(limits::text_bytes(pooler.max_tokens));
+        let reader = Reader { formatter: self, pooler, fields, truncation };
+        let prompt = prompts::choose(&pooler.inputs, fields, &[])?;
+        Ok(reader.singles("prompt", vec![Prompt::Text(text)], prompt, None)?.remove(0).ids)
+    }
+
     /// An embedder gets the queries of pairs, and then their documents.
     pub fn sequences(&self, pooler: &Pooler, input: PoolingInput, fields: &PoolingFields) -> Result<Vec<Sequence>> {
         let usual_side = if pooler.tokenizer.truncates_left() { Side::Left } else { Side::Right };
@@ -251,11 +260,11 @@ impl Reader<'_> {
         let chat = Chat { messages, add_generation_prompt, continue_final_message, kwargs, ..Chat::default() };
         let rendered = renderer.render(&chat).map_err(|error| invalid(place.field, error))?;
         let add_special_tokens = fields.add_special_tokens.unwrap_or(add_special_tokens);
-        encode(&self.pooler.tokenizer, self.truncation.context, place.field, &rendered, add_special_tokens)
+        encode(&self.pooler.tokenizer, self.pooler.max_tokens, place.field, &rendered, add_special_tokens)
     }
 
     fn encode(&self, text: String, place: Place) -> Result<Vec<TokenId>> {
-        encode(&self.pooler.tokenizer, self.truncation.context, place.field, &text.into(), false)
+        encode(&self.pooler.tokenizer, self.pooler.max_tokens, place.field, &text.into(), false)
     }
 
     /// The part of a long text that is enough to fill the context, from the end that would be kept.

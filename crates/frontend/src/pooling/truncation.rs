@@ -47,6 +47,11 @@ impl Truncation {
         Ok(Self { context, kept, side: fields.truncation_side.unwrap_or(usual_side) })
     }
 
+    /// It cuts nothing, and refuses only what is longer than `context`.
+    pub fn none(context: usize) -> Self {
+        Self { context, kept: None, side: Side::Right }
+    }
+
     /// Whether a sequence of this length is to be cut.
     pub fn cuts(&self, len: usize) -> bool {
         self.kept.is_some_and(|kept| len > kept)

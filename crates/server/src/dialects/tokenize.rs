@@ -5,9 +5,11 @@ use std::sync::Arc;
 use axum::response::Response;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Value, json};
+use tokmill_engine::Error;
 use tokmill_engine::memory::SHARED;
-use tokmill_engine::{Engine, Error};
+use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Prompt, Query};
+use tokmill_text::Tokenizer;
 use utoipa::ToSchema;
 
 use super::{anthropic, openai, read};
@@ -15,7 +17,7 @@ use crate::http::error::{ApiError, Result, require};
 use crate::http::upload::Upload;
 use crate::http::{blocking, json, respond};
 use crate::limits;
-use crate::state::Server;
+use crate::state::{Purpose, Server};
 
 /// It has either `prompt` or `messages`.
 #[derive(Deserialize, ToSchema)]
@@ -101,31 +103,65 @@ struct Tokenized<'a> {
 }
 
 /// The text of each token, made as it is written.
-struct Texts<'a>(&'a Engine, &'a [u32]);
+struct Texts<'a>(&'a Tokenizer, &'a [u32]);
 
 impl Serialize for Texts<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        let Self(engine, tokens) = self;
-        serializer.collect_seq(tokens.iter().map(|&id| String::from_utf8_lossy(engine.tokenizer().token_bytes(id))))
+        let Self(tokenizer, tokens) = self;
+        serializer.collect_seq(tokens.iter().map(|&id| String::from_utf8_lossy(tokenizer.token_bytes(id))))
     }
 }
 
+/// The pooling model that a request names. Without a text model, one that names none gets the first.
+async fn pooling_model(server: &Arc<Server>, upload: Upload) -> Result<(Option<Arc<PoolingFrontend>>, Upload)> {
+    #[derive(Deserialize)]
+    struct Named {
+        model: Option<String>,
+    }
+
+    if server.pooling.is_empty() {
+        return Ok((None, upload));
+    }
+    let server = server.clone();
+    blocking::parse(upload.body().len(), move || {
+        let Named { model } = json::parse(upload.body())?;
+        let found = match server.text {
+            Some(_) => model.and_then(|name| server.pooling_named(&name)),
+            None => Some(server.pooling_model(Purpose::Any, model.as_deref())?),
+        };
+        Ok((found.cloned(), upload))
+    })
+    .await
+}
+
 pub async fn tokenize(server: Arc<Server>, upload: Upload) -> Result<Response> {
-    let (engine, sent_bytes) = (server.text()?.engine().clone(), upload.body().len());
-    let (tokens, with_texts) = tokens_of(&server, upload, translate, Frontend::tokenize).await?;
+    let sent_bytes = upload.body().len();
+    let (tokenizer, max_model_len, (tokens, with_texts)) = match pooling_model(&server, upload).await? {
+        (Some(model), upload) => {
+            let (tokenizer, limit) = (model.pooler().tokenizer.clone(), model.pooler().max_tokens);
+            (tokenizer, limit, blocking::parse(sent_bytes, move || pooled_tokens(&model, upload.body())).await?)
+        }
+        (None, upload) => {
+            let engine = server.text()?.engine();
+            let tokens = tokens_of(&server, upload, translate, Frontend::tokenize).await?;
+            (engine.tokenizer().clone(), engine.info().max_model_len, tokens)
+        }
+    };
     // A text has quotes and a comma, and each of its bytes may be an escape.
-    let text_bytes = |&id| 3 + 6 * engine.tokenizer().token_bytes(id).len();
+    let text_bytes = |&id| 3 + 6 * tokenizer.token_bytes(id).len();
     let bytes = tokens.len() * ID_BYTES + if with_texts { tokens.iter().map(text_bytes).sum() } else { 0 };
     let write = move |body: &mut Vec<u8>| {
-        let tokenized = Tokenized {
-            count: tokens.len(),
-            max_model_len: engine.info().max_model_len,
-            token_strs: with_texts.then_some(Texts(&engine, &tokens)),
-            tokens: &tokens,
-        };
-        respond::write_json(body, &tokenized);
+        let token_strs = with_texts.then_some(Texts(&tokenizer, &tokens));
+        respond::write_json(body, &Tokenized { count: tokens.len(), max_model_len, token_strs, tokens: &tokens });
     };
     print(sent_bytes, bytes, write).await
+}
+
+fn pooled_tokens(model: &PoolingFrontend, body: &[u8]) -> Result<(Vec<u32>, bool)> {
+    let TokenizeRequest { prompt, messages, return_token_strs, .. } = json::parse(body)?;
+    let lacking = || ApiError::invalid("prompt", "give prompt, and no messages, for a pooling model");
+    let text = prompt.filter(|_| messages.is_none()).ok_or_else(lacking)?;
+    Ok((model.tokenize(text, &json::parse(body)?)?, return_token_strs == Some(true)))
 }
 
 /// Also whether each token's text is wanted.
@@ -153,20 +189,29 @@ pub async fn detokenize(server: Arc<Server>, upload: Upload) -> Result<Response>
     /// At worst a byte is held as it is, as U+FFFD, and as a JSON escape.
     const MEMORY_PER_BYTE: usize = 1 + 3 + 6;
 
-    let (frontend, sent_bytes) = (server.text()?.clone(), upload.body().len());
-    let reader = frontend.clone();
-    let (tokens, bytes) = blocking::parse(sent_bytes, move || read_tokens(&reader, &upload)).await?;
+    let sent_bytes = upload.body().len();
+    let (pooling, upload) = pooling_model(&server, upload).await?;
+    let read = move || {
+        let tokenizer = match pooling {
+            Some(model) => model.pooler().tokenizer.clone(),
+            None => {
+                let frontend = server.text()?;
+                read::fields(frontend, &upload)?;
+                frontend.engine().tokenizer().clone()
+            }
+        };
+        Ok((read_tokens(&tokenizer, &upload)?, tokenizer))
+    };
+    let ((tokens, bytes), tokenizer) = blocking::parse(sent_bytes, read).await?;
     let write = move |body: &mut Vec<u8>| {
-        respond::write_json(body, &Detokenized { prompt: frontend.engine().tokenizer().decode(&tokens, false) });
+        respond::write_json(body, &Detokenized { prompt: tokenizer.decode(&tokens, false) });
     };
     print(sent_bytes, bytes * MEMORY_PER_BYTE, write).await
 }
 
 /// Also the bytes of their text.
-fn read_tokens(frontend: &Frontend, upload: &Upload) -> Result<(Vec<u32>, usize)> {
-    read::fields(frontend, upload)?;
+fn read_tokens(tokenizer: &Tokenizer, upload: &Upload) -> Result<(Vec<u32>, usize)> {
     let DetokenizeRequest { tokens } = json::parse(upload.body())?;
-    let tokenizer = frontend.engine().tokenizer();
     let bytes: usize = tokens.iter().map(|&id| tokenizer.token_bytes(id).len()).sum();
     let (limit, size) = (limits::BODY_BYTES, tokenizer.vocab_size());
     require!(bytes <= limit, "tokens", "their text has {bytes} bytes; the limit is {limit}, so send fewer");

@@ -57,8 +57,9 @@ fn the_openapi_document_has_real_routes_and_no_dangling_reference() {
 }
 
 #[test]
-fn the_api_page_names_every_route_and_field() {
-    let (page, document) = (include_str!("../../../../docs/api.md"), serve().get("/openapi.json").json());
+fn the_api_pages_name_every_route_and_field() {
+    let page = [include_str!("../../../../docs/api.md"), include_str!("../../../../docs/retrieval.md")].concat();
+    let document = serve().get("/openapi.json").json();
     let schemas = document["components"]["schemas"].as_object().unwrap().values();
     let fields = schemas.filter_map(|schema| schema["properties"].as_object()).flat_map(|fields| fields.keys());
     let names = document["paths"].as_object().unwrap().keys().chain(fields);

@@ -283,12 +283,12 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 #[test]
 fn the_modules_that_a_repository_lists_are_fetched_and_no_others() {
     let module = |path, class| serde_json::json!({"path": path, "type": format!("sentence_transformers.{class}")});
-    let modules = [module("", "Transformer"), module("1_Pooling", "Pooling"), module("2_Dense", "Dense")];
+    let modules = [module("", "Transformer"), module("pooling", "Pooling"), module("dense", "Dense")];
     let files = [
         ("modules.json", &*serde_json::to_string(&modules).unwrap()),
-        ("1_Pooling/config.json", "{}"),
-        ("2_Dense/config.json", r#"{"out_features": 8}"#),
-        ("2_Dense/model.safetensors", "dense"),
+        ("pooling/config.json", "{}"),
+        ("dense/config.json", r#"{"out_features": 8}"#),
+        ("dense/model.safetensors", "dense"),
         ("onnx/config.json", "unused"),
     ]
     .map(|(name, text)| (name.to_owned(), text.into()));
