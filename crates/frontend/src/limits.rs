@@ -24,8 +24,8 @@ pub const DECODERS: usize = 8;
 
 /// The texts of one request to a pooling model. It is OpenAI's limit too.
 pub const POOLED_INPUTS: usize = 2048;
-/// The text of all its pairs, in which a query counts again for each document.
-pub const PAIRED_BYTES: usize = 16 << 20;
+/// Their bytes, in which a query, an instruction and a template's variables count again for each.
+pub const POOLED_BYTES: usize = 16 << 20;
 /// The numbers in its reply.
 pub const POOLED_VALUES: usize = 1 << 23;
 

@@ -3,6 +3,8 @@
 //! That work takes time in proportion to a request's size, and many times its size in memory. So requests
 //! queue by size: a short one never waits for a long one, and only a few long ones are in memory at once.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use rayon::prelude::*;
@@ -97,8 +99,14 @@ pub(crate) fn map_texts<I: Send, T: Send>(
     if bytes < SPREAD_BYTES || items.len() < 2 {
         return items.into_iter().enumerate().map(work).collect();
     }
-    // Each result is kept, so that the first of several faults is the one that is reported.
-    ALL_CORES.threads.install(|| items.into_par_iter().enumerate().map(work).collect::<Vec<_>>()).into_iter().collect()
+    // Only the items after a fault are skipped, so the first of several faults is the one that is reported.
+    let first_fault = AtomicUsize::new(usize::MAX);
+    let unless_skipped = |(index, item)| {
+        let is_needed = index < first_fault.load(Relaxed);
+        is_needed.then(|| work((index, item)).inspect_err(|_| _ = first_fault.fetch_min(index, Relaxed)))
+    };
+    let all = || items.into_par_iter().enumerate().filter_map(unless_skipped).collect::<Vec<_>>();
+    ALL_CORES.threads.install(all).into_iter().collect()
 }
 
 /// Runs work that expands a client's file, a few files at a time. A hang-up does not free its place early.
@@ -131,6 +139,17 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn the_first_fault_is_reported_and_ends_the_work() {
+        let done = AtomicUsize::new(0);
+        let work = |index: usize, ()| {
+            done.fetch_add(1, Relaxed);
+            if index < 3 { Ok(()) } else { Err(crate::error::invalid("input", format!("text {index} is bad"))) }
+        };
+        let error = map_texts(vec![(); 100_000], usize::MAX, work).unwrap_err();
+        assert!(error.to_string().contains("text 3 is bad") && done.into_inner() < 10_000, "{error}");
+    }
 
     #[tokio::test]
     async fn long_requests_take_turns_even_after_a_hang_up_while_shorter_ones_go_on() {

@@ -76,16 +76,15 @@ impl PoolingFrontend {
     }
 
     /// Checks a query and tokenizes it, which blocks. `memory` is the request's own.
-    pub fn prepare(
-        &self,
-        PoolingQuery { input, task, fields }: PoolingQuery,
-        memory: &Reservation,
-    ) -> Result<Prepared> {
+    pub fn prepare(&self, query: PoolingQuery, memory: &Reservation) -> Result<Prepared> {
+        let bytes = query.text_bytes();
+        let PoolingQuery { input, task, fields } = query;
         let per_token = matches!(task, Some(PoolingTask::TokenEmbed | PoolingTask::TokenClassify));
         self.check_task(task, per_token)?;
         let queries = if let PoolingInput::Pairs { queries, .. } = &input { Some(queries.len()) } else { None };
         let finish = Finish::new(&self.pooler, self.config.name(), &fields, queries)?;
-        memory.try_grow_to(BYTES_PER_TOKEN * check_size(&input)?)?;
+        let texts = check_size(&input, bytes)?;
+        memory.try_grow_to(BYTES_PER_TOKEN * bytes.min(texts * self.pooler.max_tokens))?;
         let sequences = self.formatter.sequences(&self.pooler, input, &fields)?;
 
         let tokens = sequences.iter().map(|sequence| sequence.ids.len()).sum();
@@ -146,8 +145,8 @@ impl Outcome {
     }
 }
 
-/// Returns the bytes of text in all pairs, which may be far more than were sent.
-fn check_size(input: &PoolingInput) -> Result<usize> {
+/// Returns the most sequences that the input makes.
+fn check_size(input: &PoolingInput, bytes: usize) -> Result<usize> {
     let (field, count) = match input {
         PoolingInput::Prompts(prompts) => ("input", prompts.len()),
         PoolingInput::Messages(messages) => ("messages", messages.len().min(1)),
@@ -156,19 +155,19 @@ fn check_size(input: &PoolingInput) -> Result<usize> {
     let limit = limits::POOLED_INPUTS;
     require!(count > 0, field, "{field} is empty; give at least one");
     require!(count <= limit, field, "{field} has {count} texts; the limit is {limit}");
-    let PoolingInput::Pairs { queries, documents } = input else { return Ok(0) };
+    let limit = limits::POOLED_BYTES;
+    require!(
+        bytes <= limit,
+        field,
+        "{field} has {bytes} bytes of text, with any query and instruction counted for each; the limit is {limit}, so \
+         send fewer"
+    );
+    let PoolingInput::Pairs { queries, .. } = input else { return Ok(count) };
     require!(
         [1, count].contains(&queries.len()),
         "queries",
         "there are {} queries for {count} documents; give one query, or one for each document",
         queries.len()
     );
-    let bytes = queries.iter().cycle().zip(documents).map(|(query, document)| query.len() + document.len()).sum();
-    let limit = limits::PAIRED_BYTES;
-    require!(
-        bytes <= limit,
-        field,
-        "the pairs have {bytes} bytes of text together; the limit is {limit}, so send fewer"
-    );
-    Ok(bytes)
+    Ok(queries.len() + count)
 }

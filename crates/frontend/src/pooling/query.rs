@@ -25,6 +25,25 @@ pub enum PoolingInput {
     },
 }
 
+impl PoolingQuery {
+    /// The client's text in all of its sequences, which may be far more than was sent.
+    pub fn text_bytes(&self) -> usize {
+        let PoolingFields { instruction, chat_template_kwargs, .. } = &self.fields;
+        let variables = chat_template_kwargs.iter().flatten().map(|(name, value)| name.len() + value.to_string().len());
+        let repeated = instruction.as_ref().map_or(0, String::len) + variables.sum::<usize>();
+        match &self.input {
+            PoolingInput::Prompts(all) => {
+                all.iter().map(|it| repeated + if let Prompt::Text(text) = it { text.len() } else { 0 }).sum()
+            }
+            // It is one sequence, so nothing is repeated.
+            PoolingInput::Messages(_) => 0,
+            PoolingInput::Pairs { queries, documents } => {
+                queries.iter().cycle().zip(documents).map(|(a, b)| repeated + a.len() + b.len()).sum()
+            }
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PoolingTask {

@@ -103,7 +103,7 @@ impl Formatter {
             PoolingInput::Pairs { queries, documents } => {
                 let prompt = prompts::choose(inputs, fields, &[])?;
                 let pairs: Vec<[&str; 2]> = queries.iter().cycle().zip(&documents).map(|(a, b)| [&a[..], b]).collect();
-                let bytes = pairs.iter().flatten().map(|text| text.len()).sum();
+                let bytes = pairs.iter().map(|[query, document]| prompt.len() + query.len() + document.len()).sum();
                 map_texts(pairs, bytes, |index, pair| reader.pair(index, prompt, pair, [query_cap, document_cap]))
             }
         }
@@ -129,7 +129,7 @@ impl Reader<'_> {
         prompt: &str,
         most: Option<usize>,
     ) -> Result<Vec<Sequence>> {
-        let bytes = all.iter().map(|it| if let Prompt::Text(text) = it { text.len() } else { 0 }).sum();
+        let bytes = all.iter().map(|it| if let Prompt::Text(text) = it { prompt.len() + text.len() } else { 0 }).sum();
         map_texts(all, bytes, |index, input| {
             let mut place = Place { field, index, is_clipped: false };
             let text = match input {
@@ -285,7 +285,7 @@ impl Reader<'_> {
                 place.is_clipped = true;
                 return Ok(part);
             }
-            bytes *= 2;
+            bytes *= 4;
         }
         Ok(text)
     }

@@ -5,6 +5,7 @@ pub mod cohere;
 pub mod embeddings;
 pub mod scores;
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::sync::Arc;
 
 use axum::Router;
@@ -88,9 +89,17 @@ pub async fn answer(server: Arc<Server>, route: &'static Route, upload: Upload) 
         let fields = PoolingFields { tenant: upload.tenant, ..json::parse(body)? };
         let model = server.pooling_model(route.purpose, fields.model.as_deref())?.clone();
         let (query, print) = (route.translate)(body, fields)?;
-        Result::<_>::Ok((model.prepare(query, &own_memory)?, model, print))
+        let (bytes, own_model) = (query.text_bytes(), model.clone());
+        let prepare = move || own_model.prepare(query, &own_memory);
+        // A text that is repeated for each input is tokenized where a body of that size would be.
+        let next = if bytes <= sent_bytes { Break(prepare()?) } else { Continue((bytes, prepare)) };
+        Result::<_>::Ok((next, model, print))
     };
-    let (prepared, model, print) = Worker::acquire(sent_bytes).await.run(read).await?;
+    let (next, model, print) = Worker::acquire(sent_bytes).await.run(read).await?;
+    let prepared = match next {
+        Break(prepared) => prepared,
+        Continue((bytes, prepare)) => Worker::acquire(bytes).await.run(prepare).await?,
+    };
 
     let mut log = RequestLog::new("pooling");
     let values = prepared.values;
