@@ -8,6 +8,7 @@
 //! | `sparse_*` | Policies keep the interpreter's pages, with the same bits however a token is reached |
 //! | `drafts_*` | Drafters propose what they should, and change no bit |
 //! | `trainer_*` | Sleep and new weights leave no trace, and pages record their experts |
+//! | `lossless_*` | Weights that are packed without loss change no bit |
 //! | `offload_*` | Weights that stay in host memory change no bit |
 //! | `moves_*` | A page that has been to the host and back is whole |
 //! | `embeddings_*` | Vectors stand in for tokens, and a decoder attends across to a source |

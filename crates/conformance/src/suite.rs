@@ -159,6 +159,9 @@ checks! { $
     trainer_sleep_fp8_blocks: trainers::sleep_and_update(SMALL_128.stored(Fp8Blocks)),
     trainer_experts: trainers::experts(MOE_40),
 
+    lossless_dense: lossless::same_bits(WIDE_STREAM.stored(Outliers)),
+    lossless_experts: lossless::same_bits(Model { mlp: 256, ..SHARED_EXPERT }.stored(Outliers)),
+    lossless_f32: lossless::same_bits(MOE_8.stored(F32)),
     offload_experts: offload::same_bits(MOE_8),
     offload_low_bit: offload::same_bits(SMALL.stored(Mixed(&GROUPED))),
 

@@ -123,7 +123,7 @@ template <u32 N> DEVICE void sum_half(const Block& b, Ring& ring, const Stages& 
             const Unpacker slab(next);
             UNROLL for (u32 batch = 0; batch < SLAB_RUNS / BATCH_RUNS; batch++) {
                 u32 w[8 * BATCH_RUNS];
-                UNROLL for (u32 run = 0; run < BATCH_RUNS; run++) slab.run(batch * BATCH_RUNS + run, w + 8 * run);
+                slab.runs<BATCH_RUNS>(batch * BATCH_RUNS, w);
                 pin(w);
                 // After the stage's last slab, this reads whatever follows.
                 if (batch + 1 == SLAB_RUNS / BATCH_RUNS) next = Slab(from += STRIPE_BYTES);

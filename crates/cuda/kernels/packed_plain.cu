@@ -82,7 +82,7 @@ struct WarpOperands {
     DEVICE void multiply(f32 (&sums)[WARP_GROUPS][TILE_M / 2]) const {
         UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {
             u32 w[WARP_GROUPS][8], loaded[4];
-            UNROLL for (u32 group = 0; group < WARP_GROUPS; group++) weights[group].run(run, w[group]);
+            UNROLL for (u32 group = 0; group < WARP_GROUPS; group++) weights[group].runs<1>(run, w[group]);
             UNROLL for (u32 octet = 0; octet < TILE_M / 8; octet++) {
                 if constexpr (!HOLDS_X) load_x(loaded, run, octet);
                 const u32* rows = HOLDS_X ? x[octet * SLAB_RUNS + run] : loaded;

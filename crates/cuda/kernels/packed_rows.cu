@@ -14,7 +14,7 @@ KERNEL __launch_bounds__(256) unpack_rows(const __grid_constant__ UnpackRowsArgs
         const Unpacker slab(slab_at(a.table, a.planes, 0, row, plane));
         UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {
             u32 w[8];
-            slab.run(run, w);
+            slab.runs<1>(run, w);
             UNROLL for (u32 i = 0; i < 8; i++) {
                 u32 byte = plane * LINE + 2 * (32 * run + i / 2 * 8 + lane_id() % 4 * 2);
                 bool is_wanted = i % 2 * 8 + lane_id() / 4 == row % 16 && byte < a.planes * LINE;

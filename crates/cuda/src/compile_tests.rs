@@ -64,7 +64,9 @@ fn every_launch_fits_the_shared_memory_of_its_card() {
         for (target, kv) in
             [Target::H100, PLAIN].into_iter().flat_map(|it| [(it, Precision::Auto), (it, Precision::Fp8)])
         {
-            let options = Options { weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
+            let lossless_weights = kv == Precision::Fp8;
+            let options =
+                Options { weights, lossless_weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
             for launch in decoder_launches(program, &options, target) {
                 assert!(launch.shared_bytes <= target.shared_bytes, "{launch}");
             }
@@ -105,11 +107,12 @@ fn packed_variants(target: Target) -> Vec<Variant> {
     let epilogues = EPILOGUES.into_iter().cycle();
     let heights: &[u32] = if target.hopper { &[8, 256, 16, 64, 128] } else { &[8, 64] };
     let mut variants = vec![Variant::with("packed_rows.cu", SlabFormat::FP8.constants())];
-    for ((weight, (epilogue, activation)), &height) in
-        packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle())
+    let low_bit = packed_weights(16, 256).into_iter().map(|weight| SlabFormat::of(&weight).unwrap());
+    for ((format, (epilogue, activation)), &height) in
+        low_bit.chain([SlabFormat::Lossless; 3]).zip(epilogues).zip(heights.iter().cycle())
     {
         let halves = if epilogue == ADD_TO_RESIDUAL { 2 } else { 1 };
-        let mut constants = SlabFormat::of(weight).unwrap().constants();
+        let mut constants = format.constants();
         constants.extend([
             ("TILE_M", height),
             ("EPILOGUE", epilogue),

@@ -57,6 +57,8 @@ pub struct Options {
     /// So many bytes of the weights stay in host memory, experts first. It changes no result.
     pub offloaded_bytes: u64,
     pub weights: Precision,
+    /// A hint to pack bf16 weights into fewer bits. It changes no result.
+    pub lossless_weights: bool,
     pub kv: Precision,
     pub sparsity: Sparsity,
     /// A draft model is not recurrent.
@@ -88,6 +90,7 @@ impl Options {
             memory_share: 0.9,
             offloaded_bytes: 0,
             weights: Precision::Auto,
+            lossless_weights: false,
             kv: Precision::Auto,
             sparsity: Sparsity::default(),
             drafter: None,

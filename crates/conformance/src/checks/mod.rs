@@ -5,6 +5,7 @@ pub mod checkpoint;
 pub mod drafts;
 pub mod embeddings;
 pub mod encoders;
+pub mod lossless;
 pub mod moves;
 pub mod offload;
 pub mod random_programs;

@@ -62,7 +62,9 @@ pub const HEADS_OF_96: Model = Model { heads: 4, head_dim: 96, head_norms: true,
 pub const MULTIPLES_OF_8: Model = Model { hidden: 200, mlp: 328, ..SMALL };
 /// Wide enough that a platform splits its sums.
 pub const WIDE: Model = Model { layers: 1, hidden: 2048, mlp: 2048, ..QWEN3 };
-/// The same for low-bit weights, at less cost.
+/// With enough channels in `out` and `down` that a platform packs them without loss.
+pub const WIDE_STREAM: Model = Model { layers: 1, hidden: 3520, mlp: 256, biases: true, ..SMALL };
+/// Wide enough to split for low-bit weights, at less cost.
 pub const WIDE_MLP: Model = Model { layers: 1, mlp: 1344, biases: true, ..SMALL };
 
 /// With cache groups, its sliding layers fill a page, and its full layer half of one.

@@ -12,6 +12,8 @@ use crate::random::Random;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Storage {
     Bf16,
+    /// bf16, of which some values are far smaller than their neighbours: a few anywhere, and many in the first rows.
+    Outliers,
     F16,
     F32,
     Fp8PerTensor,
@@ -85,6 +87,12 @@ impl Storage {
             Self::Bf16 => {
                 bytes.extend(values.iter().flat_map(|&value| bf16::from_f32(value).to_le_bytes()));
                 Format::Bf16
+            }
+            Self::Outliers => {
+                let is_tiny = |at: usize| at.is_multiple_of(if at < 20 * cols { 37 } else { 1021 });
+                let shrunk =
+                    values.iter().enumerate().map(|(at, value)| if is_tiny(at) { value * 1e-6 } else { *value });
+                return Self::Bf16.store(name, cols, &Vec::from_iter(shrunk));
             }
             Self::F16 => {
                 bytes.extend(values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()));

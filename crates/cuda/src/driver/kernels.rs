@@ -38,6 +38,8 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "hopper.cuh",
         "items.cu",
         "lookup.cu",
+        "lossless.cuh",
+        "low_bit.cuh",
         "merge.cu",
         "packed.cuh",
         "packed_hopper.cu",

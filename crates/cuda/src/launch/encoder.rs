@@ -51,6 +51,7 @@ impl EncoderLayout {
             target,
             fusion,
             weights: Precision::Auto,
+            lossless_weights: false,
             kv: Precision::Auto,
             is_sparse: false,
             drafts: 0,

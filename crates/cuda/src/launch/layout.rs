@@ -76,6 +76,7 @@ impl Ranges {
             target,
             fusion: options.fusion,
             weights: options.weights,
+            lossless_weights: options.lossless_weights,
             kv: options.kv,
             is_sparse: !options.sparsity.policies.is_empty(),
             drafts: options.most_drafts,

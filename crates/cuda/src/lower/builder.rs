@@ -17,6 +17,7 @@ pub struct Settings<'a> {
     pub target: Target,
     pub fusion: Fusion,
     pub weights: Precision,
+    pub lossless_weights: bool,
     pub kv: Precision,
     pub is_sparse: bool,
     /// The most draft tokens in a span.

@@ -129,6 +129,7 @@ pub struct Placer<'a> {
     pub memory: &'a mut WeightMemory,
     pub target: Target,
     pub precision: Precision,
+    pub lossless_weights: bool,
     pub transfers: &'a mut Transfers,
     /// All that it has placed.
     pub matrices: Vec<Matrix>,
@@ -156,7 +157,7 @@ impl Placer<'_> {
 
     /// Packed if its tensors are stored so, and otherwise in bf16.
     pub fn as_stored(&mut self, copies: Vec<Parts>) -> Matrix {
-        let operands = packing(&copies).map_or(Operands::Bf16, Operands::Packed);
+        let operands = packing(&copies).map_or_else(|| self.floats(&copies), Operands::Packed);
         self.matrix(copies, operands)
     }
 
@@ -184,17 +185,27 @@ impl Placer<'_> {
                 (None, Precision::Fp8) if self.target.hopper => Operands::Fp8,
                 (None, Precision::Fp8) => Operands::Packed(SlabFormat::FP8),
                 (None, Precision::Int8) => Operands::Packed(SlabFormat::low_bit(Quant::Q8_0.scheme())),
-                (None, Precision::Auto) => Operands::Bf16,
+                (None, Precision::Auto) => self.floats(&copies),
             }
         };
         self.matrix(copies, operands)
     }
 
+    /// How to keep weights as bf16. Either way gives the same bits.
+    fn floats(&self, copies: &[Parts]) -> Operands {
+        let (channels, inputs) = size(copies);
+        let is_smaller = SlabFormat::Lossless.group_bytes(inputs) < SLAB_CHANNELS * 2 * inputs;
+        // A multiprocessor unpacks at least a plane of channels, and with too few at work memory is no longer the limit.
+        let is_wide = copies.len() > 1 || 5 * channels / PLANE_CHANNELS >= 2 * self.target.multiprocessors as usize;
+        let are_in_order = weights(copies).all(|weight| weight.format.order().is_none());
+        let packs = self.lossless_weights && is_smaller && is_wide && are_in_order;
+        if packs { Operands::Packed(SlabFormat::Lossless) } else { Operands::Bf16 }
+    }
+
     fn matrix(&mut self, copies: Vec<Parts>, operands: Operands) -> Matrix {
-        let (last, placement) = *copies[0].last().expect("a matrix has a part");
-        let channels = placement.end(last.weight.rows);
+        let (channels, inputs) = size(&copies);
         let values = Planes { data: Ptr::default(), rows: channels as u32 };
-        let mut matrix = Matrix::new(values, last.weight.cols, operands);
+        let mut matrix = Matrix::new(values, inputs, operands);
         (matrix.values.data, matrix.is_offloaded) = self.memory.take(copies.len() * matrix.bytes(), copies.len() > 1);
 
         let keeps_fp8 = operands.is_fp8() && packing(&copies) == Some(SlabFormat::FP8);
@@ -223,6 +234,12 @@ impl Placer<'_> {
         self.matrices.push(matrix);
         matrix
     }
+}
+
+/// The padded channels of one copy, and its inputs.
+fn size(copies: &[Parts]) -> (usize, usize) {
+    let (last, placement) = copies[0].last().expect("a matrix has a part");
+    (placement.end(last.weight.rows), last.weight.cols)
 }
 
 /// The format that holds all these tensors as they are stored, if one does.

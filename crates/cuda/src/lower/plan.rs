@@ -77,8 +77,15 @@ impl Plan {
         scratch: &mut Arena,
         transfers: &mut Transfers,
     ) -> Result<Self> {
-        let Settings { target, kv, .. } = *settings;
-        let placer = Placer { memory: weights, target, precision: settings.weights, transfers, matrices: Vec::new() };
+        let Settings { target, kv, lossless_weights, .. } = *settings;
+        let placer = Placer {
+            memory: weights,
+            target,
+            precision: settings.weights,
+            lossless_weights,
+            transfers,
+            matrices: Vec::new(),
+        };
         let mut builder = Builder::new(program, settings, placer);
         let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
         let mut lowering = Lowering { builder, matmuls, attentions, state: StateBytes::default() };

@@ -6,10 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokmill_program::{Format, Weight};
 
-use super::pack::pack;
+use super::{lossless, low_bit};
 use crate::abi::{ArrangeArgs, FROM_BF16, FROM_F16, FROM_F32, FROM_FP8, Launch, Ptr, Target, Variant};
 use crate::driver::{Allocation, Gpu, Kernels, Pinned, Stream, parallel};
 use crate::lower::{Conversion, Operands, PLANE_CHANNELS, Placement, SLAB_CHANNELS, SlabFormat, Transfer};
@@ -18,6 +18,13 @@ use crate::lower::{Conversion, Operands, PLANE_CHANNELS, Placement, SLAB_CHANNEL
 const PIECE_BYTES: usize = 8 << 20;
 /// Enough to fill the bus from the page cache.
 const THREADS: usize = 12;
+
+/// What lossless weights need beside their places in the plan. It depends on their values, and stays during a sleep.
+#[derive(Default)]
+#[must_use = "the weights point into it"]
+pub struct WideBits {
+    _allocations: Vec<Allocation>,
+}
 
 fn arrange(rows: usize, args: ArrangeArgs) -> Launch {
     Launch::new(Variant::of("rows.cu"), "arrange", rows, 256, args)
@@ -29,11 +36,10 @@ pub fn load_with_kernels(
     target: Target,
     transfers: &[Transfer],
     launches: impl IntoIterator<Item = Launch> + Send,
-) -> Result<Kernels> {
+) -> Result<(WideBits, Kernels)> {
     thread::scope(|scope| {
         let kernels = scope.spawn(move || Kernels::load(gpu, target, launches));
-        load(gpu, target, transfers)?;
-        kernels.join().expect("a start-up thread panicked")
+        Ok((load(gpu, target, transfers)?, kernels.join().expect("a start-up thread panicked")?))
     })
 }
 
@@ -65,7 +71,7 @@ fn pieces(transfer: &Transfer) -> Vec<(Piece<'_>, usize)> {
     pieces
 }
 
-pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()> {
+pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<WideBits> {
     let launch = arrange(0, ArrangeArgs::default());
     let kernels = Kernels::load(gpu, target, [arrange(0, ArrangeArgs::default())])?;
     let function = kernels.function(&launch);
@@ -74,36 +80,69 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<()
     let largest = jobs.iter().map(|(_, (_, bytes))| *bytes).fold(0, usize::max);
     let start = || {
         let stream = Stream::new(gpu)?;
-        Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::new(gpu, largest)?, stream))
+        Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::new(gpu, largest)?, stream, Vec::new()))
     };
-    parallel::map(&jobs, THREADS, start, |(pinned, landing, stream), (transfer, (piece, bytes))| {
-        match piece {
-            Piece::Slabs(format, channels) => {
-                pinned.write(0, &pack(*format, &transfer.parts, channels.clone()));
-                let offset = channels.start / SLAB_CHANNELS * format.group_bytes(transfer.parts[0].0.cols);
-                stream.copy(transfer.to.data.at(offset), pinned.ptr(), *bytes)?;
+    let wide_bits =
+        parallel::map(&jobs, THREADS, start, |(pinned, landing, stream, words), (transfer, (piece, bytes))| {
+            let mut wide_bits = None;
+            match piece {
+                Piece::Slabs(format, channels) => {
+                    words.clear();
+                    words.resize(bytes / 4, 0);
+                    match format {
+                        SlabFormat::LowBit(format) => low_bit::pack(*format, &transfer.parts, channels.clone(), words),
+                        SlabFormat::Lossless => wide_bits = pack_lossless(transfer, channels.clone(), words, stream)?,
+                    }
+                    pinned.write(0, words);
+                    let offset = channels.start / SLAB_CHANNELS * format.group_bytes(transfer.parts[0].0.cols);
+                    stream.copy(transfer.to.data.at(offset), pinned.ptr(), *bytes)?;
+                }
+                Piece::Rows((weight, placement), rows) => {
+                    let (format, values) = source(weight, transfer, rows.clone());
+                    let channel = |row| placement.channel(row, Operands::Bf16.turn()) as u32;
+                    let args = ArrangeArgs {
+                        from: Ptr::new(landing.address()),
+                        format,
+                        width: weight.cols as u32,
+                        first_row: rows.start as u32,
+                        to: transfer.to,
+                        first_channel: channel(0),
+                        group_stride: channel(16) - channel(0),
+                        scales: if let Conversion::ToFp8(scales) = transfer.conversion {
+                            scales
+                        } else {
+                            Ptr::default()
+                        },
+                    };
+                    pinned.write(0, &values);
+                    stream.copy(args.from, pinned.ptr(), *bytes)?;
+                    stream.launch(function, &arrange(rows.len(), args), false)?;
+                }
             }
-            Piece::Rows((weight, placement), rows) => {
-                let (format, values) = source(weight, transfer, rows.clone());
-                let channel = |row| placement.channel(row, Operands::Bf16.turn()) as u32;
-                let args = ArrangeArgs {
-                    from: Ptr::new(landing.address()),
-                    format,
-                    width: weight.cols as u32,
-                    first_row: rows.start as u32,
-                    to: transfer.to,
-                    first_channel: channel(0),
-                    group_stride: channel(16) - channel(0),
-                    scales: if let Conversion::ToFp8(scales) = transfer.conversion { scales } else { Ptr::default() },
-                };
-                pinned.write(0, &values);
-                stream.copy(args.from, pinned.ptr(), *bytes)?;
-                stream.launch(function, &arrange(rows.len(), args), false)?;
-            }
-        }
-        stream.wait()
+            stream.wait().map(|()| wide_bits)
+        })?;
+    Ok(WideBits { _allocations: wide_bits.into_iter().flatten().collect() })
+}
+
+/// Returns the memory of its wide slabs, if it has any.
+fn pack_lossless(
+    transfer: &Transfer,
+    channels: Range<usize>,
+    words: &mut [u32],
+    stream: &Stream,
+) -> Result<Option<Allocation>> {
+    let wide = lossless::pack(&transfer.parts, channels, words);
+    if wide.bits.is_empty() {
+        return Ok(None);
+    }
+    let memory = Allocation::new(stream.gpu(), 4 * wide.bits.len()).with_context(|| {
+        let name = &transfer.parts[0].0.name;
+        format!("{name} packs badly, and the device is full; lower --gpu-memory-utilization, or leave out --lossless-weights")
     })?;
-    Ok(())
+    let bits = Ptr::new(memory.address());
+    stream.upload(bits, &wide.bits)?;
+    wide.link(words, bits);
+    Ok(Some(memory))
 }
 
 /// Whether the host applies a stored weight's scales, because the kernels will not.

@@ -1,12 +1,13 @@
 //! Takes the device's memory, fills it with weights, and moves pages to and from the host.
 
 mod load;
+mod lossless;
+mod low_bit;
 mod mover;
-mod pack;
 mod residence;
 #[cfg(test)]
 mod tests;
 
-pub use load::{load, load_with_kernels};
+pub use load::{WideBits, load, load_with_kernels};
 pub use mover::Mover;
 pub use residence::{Offloaded, Residence};

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use tokmill_runtime::{Parts, gib};
 
+use super::WideBits;
 use crate::abi::Ptr;
 use crate::driver::{Pinned, Reserved, Stream};
 
@@ -28,12 +29,18 @@ pub struct Residence {
     parking: Option<Pinned<u8>>,
     /// It holds the present weights.
     is_parked: bool,
+    wide_bits: WideBits,
 }
 
 impl Residence {
     pub fn new(stream: &Stream, bytes: [u64; 3]) -> Result<Self> {
         let [weights, scratch, pool] = bytes.map(|bytes| Reserved::new(stream.gpu(), bytes));
-        let mut residence = Self { ranges: [weights?, scratch?, pool?], parking: None, is_parked: false };
+        let mut residence = Self {
+            ranges: [weights?, scratch?, pool?],
+            parking: None,
+            is_parked: false,
+            wide_bits: WideBits::default(),
+        };
         residence.wake(Parts { weights: true, kv: true }, stream).map(|()| residence)
     }
 
@@ -49,6 +56,11 @@ impl Residence {
 
     pub fn weights_changed(&mut self) {
         self.is_parked = false;
+    }
+
+    /// Those of the present weights, in place of any earlier ones.
+    pub fn keep(&mut self, wide_bits: WideBits) {
+        self.wide_bits = wide_bits;
     }
 
     pub fn sleep(&mut self, park: bool, stream: &Stream) -> Result<()> {

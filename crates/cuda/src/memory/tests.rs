@@ -1,27 +1,26 @@
 //! Packed weights, loaded and then unpacked by the kernels, against their own values.
 
-use tokmill_conformance::weights::packed_weights;
+use tokmill_conformance::weights::{Storage, packed_weights};
 use tokmill_program::Weight;
 use tokmill_program::quant::{Number, Zero, restore_order};
 
 use super::load;
 use crate::abi::{LINE, Launch, Planes, Ptr, Token, UnpackRowsArgs, Variant};
 use crate::driver::{Allocation, Kernels, Stream, device, parallel};
-use crate::lower::{Conversion, Placement, SlabFormat, Transfer};
+use crate::lower::{Conversion, LowBitFormat, Placement, SlabFormat, Transfer};
 
 const ROWS: usize = 128;
 
 /// Its rows, padded to whole planes.
-fn unpacked(weight: &Weight) -> Vec<Vec<f32>> {
+fn unpacked(weight: &Weight, format: SlabFormat) -> Vec<Vec<f32>> {
     const ROOM: usize = 1 << 20;
     let gpu = device::gpu().unwrap();
     let (target, stream) = (device::target(gpu).unwrap(), Stream::new(gpu).unwrap());
     let memory = Allocation::new(gpu, 5 * ROOM).unwrap();
     let part = |index: usize| memory.address() + (index * ROOM) as u64;
     let [table, to] = [0, 1].map(|index| Planes { data: Ptr::new(part(index)), rows: ROWS as u32 });
-    let format = SlabFormat::of(weight).unwrap();
     let parts = vec![(weight.clone(), Placement::From(0))];
-    load(gpu, target, &[Transfer { parts, to: table, conversion: Conversion::Pack(format) }]).unwrap();
+    let _wide_bits = load(gpu, target, &[Transfer { parts, to: table, conversion: Conversion::Pack(format) }]).unwrap();
 
     // Token n is the id n, and the id after the last is their count.
     let (tokens, history, planes) = (Ptr::new(part(2)), Ptr::new(part(3)), weight.cols.div_ceil(64));
@@ -45,9 +44,10 @@ fn unpacked(weight: &Weight) -> Vec<Vec<f32>> {
 /// What is wrong, if anything. A scale is rounded to bf16 unless it is one, and then the product is.
 fn fault(weight: &Weight) -> Option<String> {
     const ROUNDING: f32 = 1.0 / 256.0;
-    let scheme = SlabFormat::of(weight).unwrap().scheme;
+    let format = LowBitFormat::of(weight).unwrap();
+    let scheme = format.scheme;
     let is_exact = matches!(scheme.scale, Number::Bf16 | Number::E8M0) && scheme.factors.is_none();
-    for (row, mut got) in unpacked(weight).into_iter().enumerate() {
+    for (row, mut got) in unpacked(weight, SlabFormat::LowBit(format)).into_iter().enumerate() {
         if got.split_off(weight.cols).iter().any(|&padding| padding != 0.0) {
             return Some(format!("{weight:?}: row {row} is not padded with zeros"));
         }
@@ -79,4 +79,21 @@ fn every_format_unpacks_to_its_values() {
     let faults = parallel::map(&weights, 8, || Ok(()), |(), weight| Ok(fault(weight))).unwrap();
     let faults: Vec<_> = faults.into_iter().flatten().collect();
     assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lossless_slabs_unpack_to_every_bit() {
+    let every_number = (0..=u16::MAX).map(|bits| f32::from_bits(u32::from(bits) << 16));
+    let in_order: Vec<f32> = every_number.map(|value| if value.is_nan() { 0.0 } else { value }).collect();
+    let shuffled = (0..in_order.len()).map(|at| in_order[at * 40_503 % in_order.len()]).collect();
+    let ordinary = (0..ROWS * 200).map(|at| (at as f32).sin() / 50.0).collect();
+    for (storage, values) in [(Storage::Bf16, in_order), (Storage::Bf16, shuffled), (Storage::Outliers, ordinary)] {
+        let weight = storage.store("weight", values.len() / ROWS, &values);
+        for (row, got) in unpacked(&weight, SlabFormat::Lossless).into_iter().enumerate() {
+            let mut wanted = weight.row(row);
+            wanted.resize(got.len(), 0.0);
+            assert!(got.iter().zip(&wanted).all(|(a, b)| a.to_bits() == b.to_bits()), "{got:?} should be {wanted:?}");
+        }
+    }
 }

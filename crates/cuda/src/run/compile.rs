@@ -55,7 +55,7 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let pool_bytes = pages as u64 * page;
     let stream = Stream::new(gpu)?;
     let [weights, scratch, kv] = [weight_bytes, scratch_bytes, pool_bytes].map(gib);
-    let memory = Residence::new(&stream, [weight_bytes, scratch_bytes, pool_bytes + Arena::OVERHANG])
+    let mut memory = Residence::new(&stream, [weight_bytes, scratch_bytes, pool_bytes + Arena::OVERHANG])
         .with_context(|| format!("the weights take {weights}, scratch {scratch} and KV {kv}; {}", budget.remedy))?;
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
 
@@ -64,6 +64,7 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let layout = Layout::new(program, options, target, memory.addresses_with(offloaded.as_ref()), pages)?;
     let between_passes = [patches::launch(0, PatchArgs::default()), routes::launch(0, ReadRoutesArgs::default())];
     let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(between_passes);
-    let kernels = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
+    let (wide_bits, kernels) = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
+    memory.keep(wide_bits);
     CudaRunner::new(stream, kernels, layout, (memory, offloaded), (program, options))
 }

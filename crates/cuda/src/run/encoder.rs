@@ -26,9 +26,10 @@ impl CudaEncoder {
     pub fn new(gpu: &Arc<Gpu>, target: Target, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Self> {
         let lay_out = |starts| EncoderLayout::new(program, largest, fusion, target, starts);
         let stream = Stream::new(gpu)?;
-        let memory = Residence::new(&stream, lay_out([0; 3])?.0.ends)?;
+        let mut memory = Residence::new(&stream, lay_out([0; 3])?.0.ends)?;
         let (layout, transfers) = lay_out(memory.addresses())?;
-        let kernels = load_with_kernels(gpu, target, &transfers.matrices, layout.every_launch(largest))?;
+        let (wide_bits, kernels) = load_with_kernels(gpu, target, &transfers.matrices, layout.every_launch(largest))?;
+        memory.keep(wide_bits);
         transfers.vectors.iter().try_for_each(|(to, values)| stream.upload(*to, values))?;
         stream.wait()?;
         let tables = Pinned::new(gpu, layout.table_words)?;
@@ -91,7 +92,7 @@ impl Encoder for CudaEncoder {
         let transfers = self.transfers(program)?;
         self.stream.gpu().bind()?;
         self.memory.weights_changed();
-        load(self.stream.gpu(), self.layout.plan.target, &transfers.matrices)?;
+        self.memory.keep(load(self.stream.gpu(), self.layout.plan.target, &transfers.matrices)?);
         transfers.vectors.iter().try_for_each(|(to, values)| self.stream.upload(*to, values))?;
         self.stream.wait()
     }

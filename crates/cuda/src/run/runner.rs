@@ -256,7 +256,7 @@ impl Runner for CudaRunner {
         let Layout { transfers, .. } = self.same_layout(program)?;
         self.stream.gpu().bind()?;
         self.memory.weights_changed();
-        load(self.stream.gpu(), self.target.decoder.plan.target, &transfers.matrices)?;
+        self.memory.keep(load(self.stream.gpu(), self.target.decoder.plan.target, &transfers.matrices)?);
         self.write_constants(&transfers.vectors, false)
     }
 

@@ -44,6 +44,8 @@ pub struct Config {
     pub memory_share: f64,
     /// Of the weights, to be kept in host memory.
     pub offloaded_weight_bytes: usize,
+    /// Pack bf16 weights into fewer bits, where the platform can.
+    pub lossless_weights: bool,
     pub prefix_caching: bool,
     /// Host memory, in bytes, for pages that leave the prefix cache.
     pub offload_bytes: usize,
@@ -85,6 +87,7 @@ impl Default for Config {
             pages: None,
             memory_share: 0.9,
             offloaded_weight_bytes: 0,
+            lossless_weights: false,
             prefix_caching: true,
             offload_bytes: 0,
             transfer_bytes: None,
@@ -171,6 +174,7 @@ impl Config {
             memory_share,
             offloaded_bytes: self.offloaded_weight_bytes as u64,
             weights,
+            lossless_weights: self.lossless_weights,
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
             drafter: self.speculative.drafter(tokenizer, vocab, platform)?,

@@ -75,6 +75,9 @@ struct EngineFlags {
     /// Keep this much of the weights in host memory, experts first, in GiB
     #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
     cpu_offload_gb: usize,
+    /// Keep bf16 weights in about 12 bits on CUDA. No reply changes
+    #[arg(long)]
+    lossless_weights: bool,
     /// The size of the KV pool, in pages of 16 tokens [default: what the memory holds]
     #[arg(long, value_name = "N")]
     num_gpu_blocks_override: Option<usize>,
@@ -231,6 +234,7 @@ impl ModelFlags {
             pages: flags.num_gpu_blocks_override,
             memory_share: flags.gpu_memory_utilization.unwrap_or(defaults.memory_share),
             offloaded_weight_bytes: flags.cpu_offload_gb,
+            lossless_weights: flags.lossless_weights,
             prefix_caching: !flags.no_enable_prefix_caching,
             policy: if flags.scheduling_policy == Order::Priority { Policy::Priority } else { Policy::Fcfs },
             seed: flags.seed,

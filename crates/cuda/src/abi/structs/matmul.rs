@@ -12,6 +12,13 @@ shared! {
     /// The channels whose slabs lie together. More take fewer copies to fetch; no tile can be narrower.
     const STRIPE_CHANNELS = 32;
 
+    // A lossless slab; see `lossless.cuh`.
+    const LOSSLESS_STEPS_AT = 3072;
+    const LOSSLESS_NOTES_AT = 3088;
+    const LOSSLESS_SLAB_BYTES = 3104;
+    const LISTED_ESCAPES = 3;
+    const WIDE_SLAB = 16;
+
     // What a matmul does with its sums.
     const STORE_BF16 = 0;
     const STORE_F32 = 1;
@@ -33,7 +40,7 @@ shared! {
     const FP8 = 1;
     const FP8_BLOCKS = 2;
 
-    // The codes of a packed weight, its zero points, and the types of its scales and factors. See `SlabFormat`.
+    // The codes of a low-bit weight, its zero points, and the types of its scales and factors. See `LowBitFormat`.
     const INT_CODES = 0;
     const TABLE_CODES = 1;
     const CODEBOOK_CODES = 2;

@@ -2,7 +2,7 @@
 
 use super::{MEMORY_RATE, MatmulShape, Tiling};
 use crate::abi::*;
-use crate::lower::{SLAB_CHANNELS, SlabFormat};
+use crate::lower::{Operands, SLAB_CHANNELS, SlabFormat};
 
 const SLAB_PLANES: u32 = 2 * SLAB_INPUTS / LINE;
 /// Each height of a tile is a kernel to compile.
@@ -13,9 +13,10 @@ const LEAST_HALVED_SLABS: u32 = 8;
 /// Deeper stages mean fewer barriers; shallower ones are refilled sooner.
 const MOST_STAGE_SLABS: u32 = 8;
 
-/// The parts of each sum. It may not depend on the rows.
+/// The parts of each sum. It may not depend on the rows. Lossless weights sum as unpacked ones do.
 fn halves(shape: &MatmulShape) -> u32 {
-    if shape.epilogue == ADD_TO_RESIDUAL && slabs(shape) >= LEAST_HALVED_SLABS { 2 } else { 1 }
+    let is_low_bit = shape.operands != Operands::Packed(SlabFormat::Lossless);
+    if is_low_bit && shape.epilogue == ADD_TO_RESIDUAL && slabs(shape) >= LEAST_HALVED_SLABS { 2 } else { 1 }
 }
 
 fn slabs(shape: &MatmulShape) -> u32 {

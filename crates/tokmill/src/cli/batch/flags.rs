@@ -17,7 +17,7 @@ use crate::cli::flags::count;
 use crate::load::Found;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 24] = [
+const NEUTRAL: [&str; 25] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
@@ -44,6 +44,7 @@ const NEUTRAL: [&str; 24] = [
     "enable_prefix_caching",
     "no_enable_prefix_caching",
     "cpu_offload_gb",
+    "lossless_weights",
     "kv_offloading_size",
     "speculative_config",
     "scheduling_policy",

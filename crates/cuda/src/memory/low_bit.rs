@@ -1,4 +1,4 @@
-//! Writes weights as slabs, in the layout that `lower/slab.rs` gives.
+//! Writes low-bit weights as slabs, in the layout that `lower/low_bit.rs` gives.
 
 use std::ops::Range;
 
@@ -6,17 +6,16 @@ use tokmill_program::quant::{Block, Codes, RUN, Zero};
 use tokmill_program::{FP8_MAX, Format, Quant, Weight, f32_to_fp8};
 
 use crate::abi::{SLAB_INPUTS, STRIPE_CHANNELS};
-use crate::lower::{Operands, PLANE_CHANNELS, Placement, SLAB_CHANNELS, Sections, SlabFormat};
+use crate::lower::{LowBitFormat, Operands, PLANE_CHANNELS, Placement, SLAB_CHANNELS, Sections, SlabFormat, slab_row};
 
 const INPUTS: usize = SLAB_INPUTS as usize;
 const SLAB_RUNS: usize = INPUTS / RUN;
 const STRIPE: usize = STRIPE_CHANNELS as usize;
 
-/// The slabs of some whole planes of channels, of the matrix that has these parts.
-pub fn pack(format: SlabFormat, parts: &[(Weight, Placement)], channels: Range<usize>) -> Vec<u32> {
-    let inputs = parts[0].0.cols;
-    let stripe_words = STRIPE / SLAB_CHANNELS * format.group_bytes(inputs) / 4;
-    let mut words = vec![0; channels.len() / STRIPE * stripe_words];
+/// Writes over zeros the slabs of some whole planes of channels, of the matrix that has these parts.
+pub fn pack(format: LowBitFormat, parts: &[(Weight, Placement)], channels: Range<usize>, words: &mut [u32]) {
+    let (inputs, slabs) = (parts[0].0.cols, SlabFormat::LowBit(format));
+    let stripe_words = slabs.first_word(STRIPE, 0, inputs);
     let packer = Packer::new(format, inputs);
     // A plane at a time, so that what is read and written stays in the processor's cache.
     for first in channels.clone().step_by(PLANE_CHANNELS) {
@@ -26,19 +25,18 @@ pub fn pack(format: SlabFormat, parts: &[(Weight, Placement)], channels: Range<u
                 weight,
                 placement.rows(first..first + PLANE_CHANNELS, weight.rows),
                 |row, index, block| {
-                    let channel = placement.channel(row, Operands::Packed(format).turn()) - channels.start;
+                    let channel = placement.channel(row, Operands::Packed(slabs).turn()) - channels.start;
                     let stripe = &mut words[channel / STRIPE * stripe_words..][..stripe_words];
                     packer.put_block(stripe, channel % STRIPE, index, block);
                 },
             );
         }
     }
-    words
 }
 
 /// As [`Weight::unpack`], in this format: a weight that is not stored in it is rounded to it.
-fn each_block(format: SlabFormat, weight: &Weight, rows: Range<usize>, mut visit: impl FnMut(usize, usize, &Block)) {
-    let is_stored = SlabFormat::of(weight) == Some(format);
+fn each_block(format: LowBitFormat, weight: &Weight, rows: Range<usize>, mut visit: impl FnMut(usize, usize, &Block)) {
+    let is_stored = LowBitFormat::of(weight) == Some(format);
     if is_stored && !format.is_fp8 {
         return weight.unpack(rows, visit);
     }
@@ -73,7 +71,7 @@ fn each_block(format: SlabFormat, weight: &Weight, rows: Range<usize>, mut visit
 }
 
 struct Packer {
-    format: SlabFormat,
+    format: LowBitFormat,
     sections: Sections,
     fields: [usize; 2],
     inputs: usize,
@@ -91,7 +89,7 @@ struct Place<'a> {
 }
 
 impl Packer {
-    fn new(format: SlabFormat, inputs: usize) -> Self {
+    fn new(format: LowBitFormat, inputs: usize) -> Self {
         let mut indices = Vec::new();
         if let Some(entries) = format.scheme.codes.codebook() {
             indices.resize(1 << 12, 0);
@@ -104,8 +102,7 @@ impl Packer {
     fn put_block(&self, stripe: &mut [u32], channel: usize, index: usize, block: &Block) {
         let scheme = self.format.scheme;
         let slab_words = self.sections.end / 4;
-        // As `stored_channel` in `common.cuh`.
-        let row = channel & 1 | (channel & 2) << 2 | (channel & 12) >> 1;
+        let row = slab_row(channel);
         for (within, codes) in block.codes[..scheme.block].as_chunks::<RUN>().0.iter().enumerate() {
             let run = index * scheme.block_runs() + within;
             let first = (run / SLAB_RUNS * (STRIPE / SLAB_CHANNELS) + channel / SLAB_CHANNELS) * slab_words;
@@ -192,7 +189,7 @@ impl Place<'_> {
         }
     }
 
-    /// The inverse of `codes` in `slab.cuh`.
+    /// The inverse of `codes` in `low_bit.cuh`.
     fn put_fp4(&mut self, pairs: &[u32; RUN / 2]) {
         for q in 0..4 {
             let in_bf16 = |pair: u32| (pair & 0x0008_0008) << 12 | (pair & 0x0007_0007) << 6;
