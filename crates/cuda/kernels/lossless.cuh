@@ -19,12 +19,15 @@ constexpr u32 SHRUNK_BITS = 0;
 
 struct Slab {
     uint4 words[6], notes;
-    u32 steps;
+    u32 steps[2];
+    // Those of the first two runs. A slab is read while the tensor cores have the one before, which hides this work too.
+    u32 early_codes[16];
 
     DEVICE Slab(const u8* from) {
         UNROLL for (u32 i = 0; i < 6; i++) words[i] = ((const uint4*)from)[32 * i + lane_id()];
-        steps = ((const u16*)(from + LOSSLESS_STEPS_AT))[lane_id() / 4];
         notes = *(const uint4*)(from + LOSSLESS_NOTES_AT);
+        UNROLL for (u32 half = 0; half < 2; half++) steps[half] = from[LOSSLESS_STEPS_AT + lane_id() / 4 * 2 + half] * (BOTH << 7);
+        UNROLL for (u32 i = 0; i < 16; i++) early_codes[i] = codes(i);
     }
 
     DEVICE u32 word(u32 index, u32 run) const {
@@ -32,7 +35,9 @@ struct Slab {
         return run == 0 ? four.x : run == 1 ? four.y : run == 2 ? four.z : four.w;
     }
 
-    DEVICE u32 codes(u32 half, u32 run, u32 pair) const {
+    // Those of one of the lane's 32 registers.
+    DEVICE u32 codes(u32 index) const {
+        const u32 half = index % 2, pair = index / 2 % 4, run = index / 8;
         const u32 low = word(2 * half + pair / 2, run), high = word(4 + half, run);
         const u32 own = (pair < 2 ? high : __funnelshift_l(high, high, 4)) & 0x87878787;
         return permute(low, own, pair % 2 ? 0x7351 : 0x6240);
@@ -41,16 +46,16 @@ struct Slab {
 
 struct Unpacker {
     Slab slab;
-    u32 steps[2];
 
-    DEVICE Unpacker(const Slab& stored) : slab(stored) {
-        UNROLL for (u32 half = 0; half < 2; half++) steps[half] = (slab.steps >> 8 * half & 0xff) * (BOTH << 7);
-    }
+    DEVICE Unpacker(const Slab& stored) : slab(stored) {}
 
     template <u32 RUNS> DEVICE void runs(u32 first, u32* to) const {
         // A vote tells the compiler that the warp branches as one.
         const bool has_escapes = __any_sync(FULL_WARP, slab.notes.x & ((1 << RUNS) - 1) << first);
-        UNROLL for (u32 i = 0; i < 8 * RUNS; i++) to[i] = mul_bf16(slab.codes(i % 2, first + i / 8, i / 2 % 4), steps[i % 2]);
+        UNROLL for (u32 i = 0; i < 8 * RUNS; i++) {
+            const u32 index = 8 * first + i;
+            to[i] = mul_bf16(index < 16 ? slab.early_codes[index] : slab.codes(index), slab.steps[i % 2]);
+        }
         if (__builtin_expect(!has_escapes, true)) return;
         if (__any_sync(FULL_WARP, slab.notes.x & WIDE_SLAB)) widen<RUNS>(first, to);
         else add_escapes<RUNS>(first, to);

@@ -7,7 +7,7 @@ use tokmill_conformance::{
     encoders, mixed_decoders, picture_decoder, policies, random_decoders, random_encoders, recurrent_decoders,
     varied_decoders,
 };
-use tokmill_program::{Extent, Program};
+use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Batching, Fusion, Options, Platform, Precision};
 
@@ -53,6 +53,22 @@ fn random_programs_lower_and_rules_only_save_launches() {
         unfused += encoder_launches(&program, &largest, Fusion::Off, PLAIN).len();
     }
     assert!(0 < fused && fused < unfused, "{fused} launches with fusion, {unfused} without");
+}
+
+#[test]
+fn an_encoder_loads_the_kernels_of_smaller_batches_too() {
+    for (program, largest) in random_encoders(&Cuda.features()).into_iter().chain(encoders()) {
+        let (layout, _) = EncoderLayout::new(&program, &largest, Fusion::On, Target::H100, [START; 3]).unwrap();
+        let loaded: BTreeSet<_> = layout.every_launch(&largest).into_iter().map(|it| (it.variant, it.entry)).collect();
+        let inputs = || program.values().filter(|value| program[*value].inputs().is_empty());
+        for side in [3, 6, 12] {
+            let grids = inputs().map(|input| largest.grid(0, input));
+            let small = grids.map(|grid| Grid { height: grid.height.min(side), width: grid.width.min(side) });
+            for launch in layout.pass(&largest.with([small.collect()])).launches {
+                assert!(loaded.contains(&(launch.variant.clone(), launch.entry)), "{launch}");
+            }
+        }
+    }
 }
 
 #[test]

@@ -118,6 +118,10 @@ impl EncoderLayout {
     pub fn every_launch(&self, largest: &Extent) -> Vec<Launch> {
         let target = self.plan.target;
         let Pass { batch, mut launches, .. } = self.pass(largest);
+        // For few rows, `dispatch` takes the place of `route` and `gather`.
+        let routes = launches.iter().filter(|launch| launch.entry == "route");
+        let dispatch = |route: &Launch| Launch::new(route.variant.clone(), "dispatch", 0, 0, DispatchArgs::default());
+        launches.extend(Vec::from_iter(routes.map(dispatch)));
         for &(shape, has_bias) in batch.tilings.keys() {
             // Experts and packed weights take low tiles for few rows, and high ones for many.
             for shape in [8, 16, 32, 64, 256].map(|rows| MatmulShape { rows, likely_rows: rows, ..shape }) {
