@@ -1,4 +1,4 @@
-//! Generates `tables.cuh`: what the codes of low-bit weights stand for, as `slab.cuh` looks it up.
+//! Generates `tables.cuh`: what the codes of low-bit weights stand for, as `low_bit.cuh` looks it up.
 
 use tokmill_program::quant::Codes;
 
