@@ -5,6 +5,7 @@
 //! | Module | Task |
 //! |---|---|
 //! | `routes` | Every route and layer, in one list. Start reading here |
+//! | `web` | The files of the web page |
 //! | `operations` | Health, metrics, profiles, the list of models, and a trainer's controls |
 //! | `dialects` | OpenAI's and Anthropic's text routes: a body to a query, and a reply to JSON or events |
 //! | `media` | The routes for transcription, speech and image generation |
@@ -19,6 +20,7 @@ mod operations;
 mod routes;
 mod serve;
 mod state;
+mod web;
 
 pub use http::error::ApiError;
 pub use http::listen::{bind, listen};

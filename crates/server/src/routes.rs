@@ -18,8 +18,9 @@ use crate::http::origins::refuse_foreign;
 use crate::http::respond;
 use crate::http::upload::{Upload, refuse};
 use crate::media::{images, speech, transcriptions};
-use crate::operations::{control, openapi, profile, status};
+use crate::operations::{control, info, openapi, profile, status};
 use crate::state::Server;
+use crate::web;
 
 type Shared = State<Arc<Server>>;
 
@@ -55,6 +56,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/v1/models/{*name}", get(status::model))
         .route("/health", get(status::health))
         .route("/ping", get(status::health).post(status::health))
+        .route("/info", get(info::info))
         .route("/load", get(status::load))
         .route("/metrics", get(status::scrape))
         .route("/version", get(async || respond::json(&json!({"version": env!("CARGO_PKG_VERSION")}))))
@@ -66,6 +68,7 @@ pub fn router(server: Arc<Server>) -> Router {
         .layer(server.origins.cors())
         .layer(middleware::from_fn_with_state(server.origins.clone(), refuse_foreign))
         .with_state(server)
+        .merge(web::routes())
 }
 
 fn no_route(request: Request, status: StatusCode) -> ApiError {

@@ -1,6 +1,7 @@
 //! The routes for those who run the server, and for routers and trainers.
 
 pub mod control;
+pub mod info;
 pub mod metrics;
 pub mod openapi;
 mod parameters;

@@ -57,6 +57,7 @@ pub fn document(server: &Server) -> Value {
         "/v1/models/{name}": get("One served name"),
         "/health": get("200 while every stage makes progress"),
         "/ping": get("The same, for SageMaker"),
+        "/info": get("The models, and the text model's device, state and limits"),
         "/load": get("The number of open requests"),
         "/metrics": get("Prometheus metrics"),
         "/version": get("The release"),

@@ -41,7 +41,7 @@ pub enum Task {
 
 impl Task {
     /// What it is, and its main route.
-    fn description(self) -> [&'static str; 2] {
+    pub(crate) fn description(self) -> [&'static str; 2] {
         match self {
             Self::Text => ["writes text", "/v1/chat/completions"],
             Self::Transcribe => ["transcribes speech", "/v1/audio/transcriptions"],

@@ -20,3 +20,4 @@ mod responses;
 mod rig;
 mod stored;
 mod trainers;
+mod web;

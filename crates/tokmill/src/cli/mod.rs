@@ -82,7 +82,7 @@ pub fn main() -> ExitCode {
     let reviewed = matches.subcommand().map_or(Ok(()), |(_, flags)| vllm::review(flags));
     let result = reviewed.and_then(|()| match command {
         Command::Serve(serve) => serve.run(matches.subcommand_matches("serve").expect("it is the command")),
-        Command::Chat(chat) => chat.run(),
+        Command::Chat(chat) => chat.run(matches.subcommand_matches("chat").expect("it is the command")),
         Command::RunBatch(batch) => batch.run(matches.subcommand_matches("run-batch").expect("it is the command")),
         Command::Sparse(sparse) => sparse.run(),
         Command::Doctor => doctor::run(),

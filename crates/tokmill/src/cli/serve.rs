@@ -33,7 +33,7 @@ pub struct Serve {
     /// 0 picks a free port, which the log shows
     #[arg(long, default_value_t = 8000)]
     port: u16,
-    /// Require one of these keys on all routes but /health and /metrics [default: TOKMILL_API_KEY or VLLM_API_KEY]
+    /// Require one of these keys on all routes but /health, /metrics and the web page [default: TOKMILL_API_KEY or VLLM_API_KEY]
     #[arg(long, value_name = "KEY", num_args = 1.., action = ArgAction::Set)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Vec<String>,
@@ -145,7 +145,7 @@ impl Serve {
 }
 
 /// An empty variable most likely stands for a secret that failed to load, so it must not open the server.
-fn key_from_environment() -> Result<Option<String>> {
+pub fn key_from_environment() -> Result<Option<String>> {
     let Some((name, key)) = KEY_VARIABLES.iter().find_map(|name| Some((name, std::env::var_os(name)?))) else {
         return Ok(None);
     };

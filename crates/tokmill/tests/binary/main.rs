@@ -2,6 +2,7 @@
 
 mod api;
 mod batch;
+mod chat;
 #[expect(dead_code, reason = "the server's tests use the rest")]
 #[path = "../../../server/tests/http/client.rs"]
 mod client;
