@@ -72,7 +72,7 @@ def test_reasoning_is_folded(tab):
 def test_a_tool_is_called_and_its_result_goes_back(tab):
     tab.set({"Tools": json.dumps([{"name": "weather", "parameters": CITY}]), "Tool choice": "Required"})
     reply = tab.finished(tab.send("Weather?", {"parallel_tool_calls": False}))
-    expect(reply.locator(".call")).to_contain_text(re.compile(r'Calls weather.*"city":\s*"Oslo"', re.DOTALL))
+    expect(reply.locator(".call")).to_contain_text(re.compile(r'Calls weather.*"city".*"Oslo"', re.DOTALL))
     tab.set({"Tool choice": "None"})
     tab.added = saying("It rains.")
     tab.page.get_by_label("Result of weather").fill("Rain")

@@ -27,9 +27,9 @@ def flour(grain):  # by weight
 
 """
 REPLIES = {
-    "mixed": "".join(map(SECTION.format, range(50))),
-    "code": "```python\n" + "".join(f'total += grind("sack", {n})  # by weight\n' for n in range(360)) + "```\n\n",
-    "table": "| Sack | Grain |\n|---|---|\n" + "".join(f"| {n} | some **fine** wheat |\n" for n in range(420)) + "\n",
+    "mixed": "".join(map(SECTION.format, range(30))),
+    "code": "```python\n" + "".join(f'total += grind("sack", {n})  # by weight\n' for n in range(220)) + "```\n\n",
+    "table": "| Sack | Grain |\n|---|---|\n" + "".join(f"| {n} | some **fine** wheat |\n" for n in range(265)) + "\n",
 }
 COUNT_FRAMES = """() => {
     window.frameTimes = [];

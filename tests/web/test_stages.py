@@ -45,6 +45,7 @@ def test_a_picture_is_sent_and_kept_and_a_bad_one_is_refused(visit, pipeline):
     expect(text_of(tab.ask("What is it?", "Noise"))).to_have_text("Noise")
     [part, _] = tab.sent[0]["messages"][0]["content"]
     assert part["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(picture).decode()}"
+    assert part["image_url"]["url"] in tab.code("Python", tab.button("Request as code"))
     tab.page.reload()
     expect(tab.questions.get_by_role("img")).to_have_js_property("naturalWidth", 40)
 

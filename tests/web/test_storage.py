@@ -121,10 +121,11 @@ def test_version_1_is_read_as_editors_save_it_and_never_replaces_a_message(tab):
     import_file(tab, VERSION_1.replace("\n", "\r\n").encode("utf-8-sig"))
     expect(tab.titles).to_have_text(["Weather in Tromsø"])
     assert json.loads(tab.export())["conversations"] == json.loads(VERSION_1)["conversations"]
-    import_file(tab, VERSION_1.replace("It rains", "It snows").encode())
+    import_file(tab, VERSION_1.replace("It rains", "It snows").replace("Tromsø?", "Oslo?").encode())
     expect(tab.titles).to_have_count(2)
-    for title, text in [("Weather in Tromsø", "It rains."), ("Weather in Tromsø (imported)", "It snows.")]:
-        tab.page.get_by_role("link", name=title, exact=True).click()
+    for suffix, city, text in [("", "Tromsø", "It rains."), (" (imported)", "Oslo", "It snows.")]:
+        tab.page.get_by_role("link", name=f"Weather in Tromsø{suffix}", exact=True).click()
+        expect(tab.questions).to_have_text(f"Weather in {city}?")
         expect(text_of(tab.replies.last)).to_have_text(text)
 
 

@@ -5,6 +5,7 @@ import { iconButton, submitButton } from "../ui/icons.js";
 import { MessageView } from "./message.js";
 import { wholeCalls } from "./requests.js";
 
+/** @typedef {import("./conversation.js").Conversation} Conversation */
 /** @typedef {import("./conversation.js").Message} Message */
 
 /** This near to the end counts as being there. */
@@ -15,8 +16,13 @@ export class Transcript {
   #views = [];
   #list = h("div", { class: "messages" });
   #results = h("div", {});
-  /** The reply whose calls `#results` asks about. */
-  #asked = "";
+  /** @type {Conversation | undefined} */
+  #shown;
+  /**
+   * The reply whose calls `#results` asks about.
+   * @type {Message | undefined}
+   */
+  #asked;
   #follows = true;
   #toEnd = iconButton("down", "Go to the end", () => this.follow(), { class: "tool to-end", hidden: true });
 
@@ -53,13 +59,16 @@ export class Transcript {
     this.scroller.scrollTop = this.scroller.scrollHeight;
   }
 
-  /** @param {import("./conversation.js").Conversation} conversation */
+  /** @param {Conversation} conversation */
   draw(conversation) {
     const path = conversation.path();
     const children = Map.groupBy(conversation.all(), (message) => message.parent);
     const { running } = conversation;
     const focused = document.activeElement;
-    const changed = this.#views.findIndex((view, index) => view.message.id !== path[index]?.id);
+    // An imported copy has the same ids as its original.
+    const isOther = conversation !== this.#shown;
+    this.#shown = conversation;
+    const changed = this.#views.findIndex((view, index) => isOther || view.message.id !== path[index]?.id);
     const removed = changed >= 0 ? this.#views.splice(changed) : [];
     for (const view of removed) view.element.remove();
     path.forEach((message, index) => {
@@ -88,7 +97,7 @@ export class Transcript {
   /** @param {Message | undefined} last */
   #drawResults(last) {
     const calls = last ? wholeCalls(last) : [];
-    const asked = last && calls.length > 0 ? last.id : "";
+    const asked = last && calls.length > 0 ? last : undefined;
     if (asked === this.#asked) return;
     this.#asked = asked;
     if (!last || !asked) return fill(this.#results);

@@ -22,7 +22,7 @@ export function welcome(write) {
       element,
       icon("logo"),
       h("h1", {}, name.split("/").findLast(Boolean)),
-      h("p", {}, text ? `${text.device} · ${count(text.max_model_len)} tokens of context` : withoutText()),
+      h("p", {}, text ? `${count(text.max_model_len)} tokens of context, on ${text.device}` : withoutText()),
       h("div", { class: "openers" }, ...openers),
     );
   });

@@ -14,7 +14,9 @@ import { branch, patch } from "./tree.js";
 const HEADINGS = /** @type {const} */ (["h3", "h4", "h5", "h6", "h6", "h6"]);
 
 export class Markdown {
-  element = h("div", { class: "markdown", onclick: copyCode });
+  element = h("div", { class: "markdown", onclick: (event) => this.#copyCode(event) });
+  /** All of the code that `showCode` has shortened. */
+  #whole = "";
   /** @type {Tree[]} */
   #shown = [];
   /**
@@ -27,15 +29,24 @@ export class Markdown {
 
   /** @param {string} text */
   show(text) {
+    this.#whole = "";
     this.#draw(parseBlocks(text));
   }
 
   /**
    * @param {string} text
    * @param {string} language
+   * @param {string} [whole] What is copied, if `text` leaves some of it out.
    */
-  showCode(text, language) {
+  showCode(text, language, whole = text) {
+    this.#whole = whole;
     this.#draw([{ kind: "code", language, text }]);
+  }
+
+  /** @param {MouseEvent} event */
+  #copyCode({ target }) {
+    if (!(target instanceof HTMLButtonElement)) return;
+    copy(this.#whole || (target.closest("figure")?.querySelector("pre")?.textContent ?? ""));
   }
 
   /** @param {Block[]} blocks */
@@ -116,9 +127,4 @@ function withCheckbox(item) {
   const [first, ...rest] = item;
   if (first?.kind !== "paragraph") return item;
   return [{ ...first, text: first.text.replace(/^\[ \] /, "☐ ").replace(/^\[x\] /i, "☑ ") }, ...rest];
-}
-
-/** @param {MouseEvent} event */
-function copyCode({ target }) {
-  if (target instanceof HTMLButtonElement) copy(target.closest("figure")?.querySelector("pre")?.textContent ?? "");
 }

@@ -28,6 +28,17 @@ const EXAMPLES = {
 };
 
 /**
+ * The routes that need more than the document calls required, such as one of two fields.
+ * @type {Record<string, string[]>}
+ */
+const NEEDED = {
+  "/tokenize": ["prompt"],
+  "/invocations": ["messages"],
+  "/v1/responses": ["input"],
+  "/v1/messages": ["messages", "max_tokens"],
+};
+
+/**
  * @param {any} document
  * @returns {Route[]}
  */
@@ -85,9 +96,7 @@ export function exampleOf({ method, path, fields, mediaType }) {
   const name = server.info?.models[0].names[0] ?? "NAME";
   const filled = path.replace("{name}", encodeURI(name)).replace("{id}", "RESPONSE_ID");
   const required = fields.filter((field) => field.isRequired).map((field) => field.name);
-  // These routes take one of several fields, so the document calls none of them required.
-  const usual = { "/tokenize": "prompt", "/invocations": "messages", "/v1/responses": "input" }[path];
-  const names = usual ? [usual] : required;
+  const names = NEEDED[path] ?? required;
   const values = Object.fromEntries(names.map((each) => [each, EXAMPLES[each] ?? each.toUpperCase()]));
   if (mediaType.startsWith("multipart")) return { method, path, form: { file: String(EXAMPLES.file) } };
   return { method, path: filled, body: mediaType ? { model: namesAt(path)[0], ...values } : undefined };

@@ -21,7 +21,10 @@ export function snippets(call) {
     buttons.forEach((each, index) => {
       each.ariaPressed = String(index === chosen);
     });
-    code.showCode(languages[chosen].write(call), languages[chosen].language);
+    const whole = languages[chosen].write(call);
+    // A picture's megabytes would take the browser seconds to lay out.
+    const shown = whole.replace(/("data:image\/\w+;base64,[\w+/]{24})[\w+/=]+"/g, '$1…"');
+    code.showCode(shown, languages[chosen].language, whole);
   };
   choose(0);
   const hint = hasKey() && h("small", {}, "Set TOKMILL_API_KEY to your key before you run it.");

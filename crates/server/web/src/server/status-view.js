@@ -49,14 +49,15 @@ export function statusBanner() {
 }
 
 function askForKey() {
-  if (document.querySelector("input[type=password]:is(dialog[open] *)")) return;
+  if (document.querySelector("dialog[open] input[type=password]")) return;
   // A header can hold no control character.
   const key = h("input", { type: "password", autocomplete: "off", pattern: "\\P{Cc}*" });
   const isKept = h("input", { type: "checkbox" });
   const hint = hasKey() ? "Leave it empty to forget the key." : "The server's --api-key, or its TOKMILL_API_KEY.";
   const content = [
     server.state === "locked" && hasKey() && h("p", { class: "problem", role: "alert" }, WRONG_KEY),
-    h("label", { class: "field" }, h("span", {}, "Key"), key, h("small", {}, hint)),
+    h("label", { class: "field" }, h("span", {}, "Key"), key),
+    h("small", {}, hint),
     h("label", { class: "check" }, isKept, "Keep it in this browser after the tab closes"),
   ];
   ask("API key", content, "Connect", async () => {

@@ -48,7 +48,7 @@ export const FIELDS = {
       if (policies.length === 0) return [["", "Dense"]];
       /** @type {[string, string][]} */
       const sparse = policies.map((name) => [`sparse:${name}`, `Sparse: ${name}`]);
-      return [["", `Default (${policies[0]})`], ["dense", "Dense"], ...sparse];
+      return [["", "Default"], ["dense", "Dense"], ...sparse];
     },
     read: (text) => ({ sparse: text === "dense" ? false : { policy: text.slice("sparse:".length) } }),
   },

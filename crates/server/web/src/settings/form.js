@@ -44,13 +44,21 @@ export class SettingsForm {
     const note = h("small", { id: `${id}-note` });
     const control = this.control(name, { id, "aria-describedby": note.id });
     const isWide = kind === "text" || kind === "json" || name === "model";
-    const field = h("div", { class: isWide ? "field wide" : "field" }, h("label", { for: id }, label), control, note);
+    const field = h(
+      "div",
+      { class: isWide ? "field wide" : `field for-${name}` },
+      h("label", { for: id }, label),
+      control,
+      note,
+    );
     this.#redraws.push(() => {
       const fault = faultOf(name, this.values[name] ?? "");
       control.ariaInvalid = String(fault !== "");
       note.textContent = fault || (hint ?? "");
       note.className = fault ? "fault" : "";
-      field.hidden = FOR_SPARSE.includes(name) && !this.values[name] && !server.info?.text?.sparse_policies.length;
+      const isUnused = name === "pages" && this.values.attention === "dense";
+      const isAbsent = FOR_SPARSE.includes(name) && !this.values[name] && !server.info?.text?.sparse_policies.length;
+      field.hidden = isUnused || isAbsent;
     });
     return field;
   }

@@ -6,12 +6,12 @@ import { iconButton } from "./icons.js";
 
 const SHOWN_MS = 3000;
 
-export const notices = h("div", { class: "notices", "aria-live": "polite" });
+export const notices = h("div", { class: "notices", popover: "manual", "aria-live": "polite" });
 
 /** @param {string} text */
 export function notify(text) {
   const notice = h("div", { class: "notice" }, text);
-  notices.replaceChildren(notice);
+  show(notice);
   setTimeout(() => notice.remove(), SHOWN_MS);
 }
 
@@ -21,7 +21,7 @@ export function notify(text) {
  */
 export function notifyError(error) {
   const dismiss = iconButton("close", "Dismiss", () => notices.replaceChildren());
-  notices.replaceChildren(h("div", { class: "notice failure", role: "alert" }, messageOf(error), dismiss));
+  show(h("div", { class: "notice failure", role: "alert" }, messageOf(error), dismiss));
 }
 
 /**
@@ -30,6 +30,15 @@ export function notifyError(error) {
  */
 export function announce(text) {
   const notice = h("div", { class: "unseen" }, text);
+  notices.togglePopover(true);
   notices.append(notice);
   setTimeout(() => notice.remove(), SHOWN_MS);
+}
+
+/** @param {HTMLElement} notice */
+function show(notice) {
+  // What opened last is on top, also of a dialog.
+  notices.togglePopover(false);
+  notices.togglePopover(true);
+  notices.replaceChildren(notice);
 }
