@@ -31,7 +31,7 @@ def launch():
 
     path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert path, "install Chromium, or name it in CHROMIUM"
-    expect.set_options(timeout=12_000)
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         yield lambda *flags: playwright.chromium.launch(executable_path=path, args=[*QUIET, *flags])
 

@@ -102,5 +102,5 @@ def test_the_reference_has_every_route_and_examples_that_run(tab, server):
         assert expected in subprocess.check_output(["sh", "-c", example(path, "curl")])
     assert b'"choices"' in subprocess.check_output([sys.executable, "-c", example("/v1/completions", "Python")])
     expect(view.locator("dt", has_text="required")).to_contain_text(["prompt", "messages"])
-    view.get_by_role("searchbox").fill("weight_version")
+    view.get_by_role("searchbox").fill("model_path")
     expect(routes.filter(visible=True)).to_have_text(["/update_weights_from_disk"])

@@ -55,7 +55,7 @@ export class Sidebar {
       iconButton("download", "Export", () => this.#export([conversation])),
       iconButton("trash", "Delete", () => this.#delete(conversation)),
     ];
-    return h("li", {}, h("a", link, title), h("span", { class: "tools" }, ...tools));
+    return h("li", {}, h("a", link, title.trim() || "Untitled"), h("span", { class: "tools" }, ...tools));
   }
 
   /** On a narrow screen, the list covers the conversation. */

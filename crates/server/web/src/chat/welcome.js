@@ -1,6 +1,6 @@
 // What an empty conversation shows.
 
-import { CHAT, onServerChange, PAINT, SPEAK, server, serves, TRANSCRIBE } from "../server/status.js";
+import { CHAT, namesAt, onServerChange, PAINT, SPEAK, server, serves, TRANSCRIBE } from "../server/status.js";
 import { fill, h } from "../ui/dom.js";
 import { count } from "../ui/format.js";
 import { button, icon } from "../ui/icons.js";
@@ -16,7 +16,7 @@ export function welcome(write) {
   const element = h("div", { class: "welcome" });
   onServerChange(() => {
     const { text, models = [] } = server.info ?? {};
-    const name = text?.model ?? models[0]?.names[0] ?? "tokmill";
+    const name = namesAt(CHAT)[0] ?? models[0]?.names[0] ?? "tokmill";
     const openers = serves(CHAT) ? OPENERS.map((opener) => button(opener, () => write(opener))) : [];
     fill(
       element,

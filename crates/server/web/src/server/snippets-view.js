@@ -27,7 +27,7 @@ export function snippets(call) {
     code.showCode(shown, languages[chosen].language, whole);
   };
   choose(0);
-  const hint = hasKey() && h("small", {}, "Set TOKMILL_API_KEY to your key before you run it.");
+  const hint = hasKey() && h("small", {}, "It reads your key from TOKMILL_API_KEY.");
   return h("div", { class: "stack snippets" }, h("div", { class: "segments" }, ...buttons), code.element, hint);
 }
 

@@ -58,7 +58,7 @@ function askForKey() {
     server.state === "locked" && hasKey() && h("p", { class: "problem", role: "alert" }, WRONG_KEY),
     h("label", { class: "field" }, h("span", {}, "Key"), key),
     h("small", {}, hint),
-    h("label", { class: "check" }, isKept, "Keep it in this browser after the tab closes"),
+    h("label", { class: "check" }, isKept, "Keep it in this browser"),
   ];
   ask("API key", content, "Connect", async () => {
     setKey(key.value, isKept.checked);
