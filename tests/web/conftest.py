@@ -3,7 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
+from transformers import AutoTokenizer
 
+import checkpoints
 from conftest import SMOLLM
 
 from .tab import Tab
@@ -27,8 +30,6 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def launch():
     """Playwright runs an event loop on this thread, so it ends before the other tests start."""
-    from playwright.sync_api import expect, sync_playwright
-
     path = shutil.which(os.environ.get("CHROMIUM", "chromium"))
     assert path, "install Chromium, or name it in CHROMIUM"
     expect.set_options(timeout=30_000)
@@ -45,10 +46,6 @@ def browser(launch):
 @pytest.fixture(scope="package")
 def model(tmp_path_factory):
     """Random weights, which are fast, with a real tokenizer. A test says what it replies by a constraint."""
-    from transformers import AutoTokenizer
-
-    import checkpoints
-
     folder, tokenizer = tmp_path_factory.mktemp("tiny"), AutoTokenizer.from_pretrained(SMOLLM)
     shape = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
     shape |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 16384}
