@@ -26,6 +26,7 @@ CASES = {
     "$a_1 *b* c_2$ \\(_x_\\) $5 *or* $6": "<p>$a_1 *b* c_2$ \\(_x_\\) $5 <em>or</em> $6</p>",
     "\\[\n- a_1 \\\\\n\\]": "<p>\\[\n- a_1 \\\\\n\\]</p>",
     "# A #\nb\r\nc\n\nD\n===\n***": "<h3>A</h3><p>b\nc</p><h3>D</h3><hr>",
+    " if a:\n    b": "<p>if a:\n    b</p>",
     "#hash C#": "<p>#hash C#</p>",
     "> a\n> > b\n\nc": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote><p>c</p>",
     "3. a\n  - b\nc\n\n4. d\n\ne": (

@@ -191,7 +191,8 @@ function paragraph(lines, at) {
   const isOver = (/** @type {string} */ line, /** @type {number} */ index) =>
     isBlank(line) || UNDERLINE.test(line) || interrupts(lines, index);
   const end = findFrom(lines, at + 1, isOver);
-  const own = lines.slice(at, end).map((line) => line.trim());
+  // Later lines keep their indent, since small models write code with no fence.
+  const own = lines.slice(at, end).map((line, index) => (index === 0 ? line.trim() : line.trimEnd()));
   const underline = UNDERLINE.exec(lines[end] ?? "")?.[1];
   if (underline) return [{ kind: "heading", level: underline[0] === "=" ? 1 : 2, text: own.join("\n") }, end + 1];
   return [{ kind: "paragraph", text: own.join("\n") }, end];
