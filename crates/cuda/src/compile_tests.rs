@@ -7,7 +7,7 @@ use tokmill_conformance::{
     encoders, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
     recurrent_decoders, varied_decoders,
 };
-use tokmill_program::{Extent, Program};
+use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Batching, Fusion, Options, Platform, Precision};
 
@@ -56,6 +56,22 @@ fn random_programs_lower_and_rules_only_save_launches() {
 }
 
 #[test]
+fn an_encoder_loads_the_kernels_of_smaller_batches_too() {
+    for (program, largest) in random_encoders(&Cuda.features()).into_iter().chain(encoders()) {
+        let (layout, _) = EncoderLayout::new(&program, &largest, Fusion::On, Target::H100, [START; 3]).unwrap();
+        let loaded: BTreeSet<_> = layout.every_launch(&largest).into_iter().map(|it| (it.variant, it.entry)).collect();
+        let inputs = || program.values().filter(|value| program[*value].inputs().is_empty());
+        for side in [3, 6, 12] {
+            let grids = inputs().map(|input| largest.grid(0, input));
+            let small = grids.map(|grid| Grid { height: grid.height.min(side), width: grid.width.min(side) });
+            for launch in layout.pass(&largest.with([small.collect()])).launches {
+                assert!(loaded.contains(&(launch.variant.clone(), launch.entry)), "{launch}");
+            }
+        }
+    }
+}
+
+#[test]
 fn every_launch_fits_the_shared_memory_of_its_card() {
     let quantised = [Precision::Auto, Precision::Fp8, Precision::Int8];
     for (program, weights) in
@@ -64,7 +80,9 @@ fn every_launch_fits_the_shared_memory_of_its_card() {
         for (target, kv) in
             [Target::H100, PLAIN].into_iter().flat_map(|it| [(it, Precision::Auto), (it, Precision::Fp8)])
         {
-            let options = Options { weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
+            let lossless_weights = kv == Precision::Fp8;
+            let options =
+                Options { weights, lossless_weights, kv, ..Options::new(Batching::new(64, 64, 512), 4096, 1000) };
             for launch in decoder_launches(program, &options, target) {
                 assert!(launch.shared_bytes <= target.shared_bytes, "{launch}");
             }
@@ -105,11 +123,12 @@ fn packed_variants(target: Target) -> Vec<Variant> {
     let epilogues = EPILOGUES.into_iter().cycle();
     let heights: &[u32] = if target.hopper { &[8, 256, 16, 64, 128] } else { &[8, 64] };
     let mut variants = vec![Variant::with("packed_rows.cu", SlabFormat::FP8.constants())];
-    for ((weight, (epilogue, activation)), &height) in
-        packed_weights(16, 256).iter().zip(epilogues).zip(heights.iter().cycle())
+    let low_bit = packed_weights(16, 256).into_iter().map(|weight| SlabFormat::of(&weight).unwrap());
+    for ((format, (epilogue, activation)), &height) in
+        low_bit.chain([SlabFormat::Lossless; 3]).zip(epilogues).zip(heights.iter().cycle())
     {
         let halves = if epilogue == ADD_TO_RESIDUAL { 2 } else { 1 };
-        let mut constants = SlabFormat::of(weight).unwrap().constants();
+        let mut constants = format.constants();
         constants.extend([
             ("TILE_M", height),
             ("EPILOGUE", epilogue),

@@ -5,6 +5,7 @@
 //! | Module | Task |
 //! |---|---|
 //! | `routes` | Every route and layer, in one list. Start reading here |
+//! | `web` | The files of the web page |
 //! | `batch` | The routes that a line of a batch file may name |
 //! | `operations` | Health, metrics, profiles, the list of models, and a trainer's controls |
 //! | `pooling` | The routes of embedders, rerankers and classifiers |
@@ -23,6 +24,7 @@ mod pooling;
 mod routes;
 mod serve;
 mod state;
+mod web;
 
 pub use http::error::ApiError;
 pub use http::listen::{bind, listen};
