@@ -11,8 +11,9 @@ from conftest import SMOLLM
 
 from .tab import Tab
 
+CONTEXT = 65536
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-FLAGS = ["--served-model-name", "tiny", "other", "--max-model-len", 16384, "--num-gpu-blocks-override", 2048]
+FLAGS = ["--served-model-name", "tiny", "other", "--max-model-len", CONTEXT, "--num-gpu-blocks-override", 8192]
 FLAGS += ["--reasoning-parser", "qwen3", "--tool-call-parser", "hermes", "--enable-sleep-mode"]
 FLAGS += ["--sparse-policy", "quest", "--sparse-dense-layers", "none", "--sparse-top-k", 1024]
 TEMPLATE = (
@@ -48,7 +49,7 @@ def model(tmp_path_factory):
     """Random weights, which are fast, with a real tokenizer. A test says what it replies by a constraint."""
     folder, tokenizer = tmp_path_factory.mktemp("tiny"), AutoTokenizer.from_pretrained(SMOLLM)
     shape = {"hidden_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    shape |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": 16384}
+    shape |= {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "max_position_embeddings": CONTEXT}
     checkpoints.write_weights(folder, "llama", shape)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)

@@ -6,12 +6,18 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
-# A reply that goes on until it is stopped.
-ENDLESS = {"structured_outputs": {"regex": "(mill )+"}, "min_tokens": 15_000}
+
+
+def repeating(text):
+    """A reply that goes on for minutes, unless it is stopped."""
+    return {"structured_outputs": {"regex": f"({text})+"}, "min_tokens": 60_000}
 
 
 def saying(text):
     return {"structured_outputs": {"choice": [text]}}
+
+
+ENDLESS = repeating("mill ")
 
 
 class Tab:
@@ -51,6 +57,25 @@ class Tab:
     def another(self):
         """A second tab of the same browser, at the same address."""
         return Tab(self.context, self.page.url, self.faults)
+
+    def wait_until_stored(self):
+        """Transactions run in order, so an empty one waits for those that have begun."""
+        self.page.evaluate("import('./web/chat/database.js').then(database => database.write([]))")
+
+    def reload(self):
+        self.wait_until_stored()
+        self.page.reload()
+
+    def wait_for(self, expression):
+        """Its value, once that is true. Playwright's own wait needs `eval`, which the page forbids."""
+        return self.page.evaluate(f"""async () => {{
+            for (let tries = 0; tries < 2000; tries++) {{
+                const value = await ({expression});
+                if (value) return value;
+                await new Promise(resolve => setTimeout(resolve, 30));
+            }}
+            throw new Error("timed out");
+        }}""")
 
     def button(self, name, within=None):
         return (within or self.page).get_by_role("button", name=name, exact=True).last
@@ -94,8 +119,7 @@ class Tab:
     def copy(self, within):
         self.page.evaluate("navigator.clipboard.writeText('')")
         self.button("Copy", within).click()
-        expect(self.notice).to_have_text("Copied")
-        return self.page.evaluate("navigator.clipboard.readText()")
+        return self.wait_for("navigator.clipboard.readText()")
 
     def code(self, language, opener):
         opener.click()

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import http.server
+import itertools
 import re
 import threading
 
@@ -62,7 +63,6 @@ def test_a_name_that_the_server_does_not_trust_is_told_what_allows_it(visit, lau
         expect(reply).to_contain_text(f"""--allowed-origins '["http://llm.test:{server.port}"]'""")
         # Plain HTTP has no `navigator.clipboard`.
         tab.button("Copy text", tab.questions).click()
-        expect(tab.notice).to_have_text("Copied")
         tab.box.press("Control+v")
         expect(tab.box).to_have_value("Hi")
 
@@ -115,8 +115,11 @@ def test_a_server_that_sleeps_dies_and_returns(visit, serve_tiny):
         expect(tab.replies).to_contain_text([re.compile("Back.*2/2")])
 
 
-def test_a_refusal_is_shown_with_its_cause(tab):
-    expect(tab.ask("mill " * 17_000)).to_contain_text(re.compile("maximum context length.*start a new conversation"))
+def test_a_refusal_is_shown_with_its_cause_and_roles_still_alternate(tab):
+    reply = tab.finished(tab.send("One", {"messages": [{"role": "user", "content": "mill " * 70_000}]}))
+    expect(reply).to_contain_text(re.compile("maximum context length.*start a new conversation"))
+    tab.ask("Two", "Yes")
+    assert tab.sent[1]["messages"] == [{"role": "user", "content": "One\n\nTwo"}]
 
 
 def test_everything_is_reached_by_keyboard(tab):
@@ -134,6 +137,12 @@ def test_everything_is_reached_by_keyboard(tab):
     for key in ["a", "Shift+Enter", "b", "Enter"]:
         keyboard.press(key)
     expect(tab.replies).to_contain_text(["mill"])
+    # These keys belong to an input method.
+    tab.box.fill("にほ")
+    for key, mark in itertools.product(["Enter", "Escape"], [{"isComposing": True}, {"keyCode": 229}]):
+        event = "(box, fields) => box.dispatchEvent(new KeyboardEvent('keydown', fields))"
+        assert tab.box.evaluate(event, {"key": key, "bubbles": True, "cancelable": True} | mark)
+    expect(tab.replies).to_contain_text([text_of(tab.replies).inner_text() + " mill" * 20])
     keyboard.press("Escape")
     expect(tab.replies).to_contain_text(["Stopped"])
     assert tab.sent[0]["messages"] == [{"role": "user", "content": "a\nb"}]

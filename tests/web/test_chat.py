@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-import pytest
 from playwright.sync_api import expect
 
 from .tab import ENDLESS, saying, text_of
@@ -20,38 +19,72 @@ def contents(request):
     return [message["content"] for message in request["messages"]]
 
 
-def test_a_real_model_answers_with_its_speed_and_cached_tokens(visit, smollm):
+def test_a_real_model_answers_with_its_counts_of_tokens(visit, smollm):
     tab = visit(smollm.url)
     tab.set({"Temperature": "0", "Max tokens": "12"})
     expect(text_of(tab.ask("What is the capital of France?"))).to_contain_text("Paris")
     reply = tab.ask("And of Italy?")
     usage = smollm.post("/v1/chat/completions", messages=tab.sent[1]["messages"], temperature=0, max_tokens=12)["usage"]
-    speed, tokens, _, cached = reply.locator(".stats span").all_inner_texts()
-    assert re.fullmatch(r"[\d.,]+ tokens/s", speed) and tokens == f"{usage['completion_tokens']} tokens"
+    *_, tokens, _, cached = reply.locator(".stats span").all_inner_texts()
+    assert tokens == f"{usage['completion_tokens']} tokens"
     assert int(re.fullmatch(rf"(\d+) of {usage['prompt_tokens']} cached", cached)[1]) >= 32
     for name in ["Attach pictures", "Dictate", "Speak replies", "Make a picture", "Read aloud"]:
         expect(tab.button(name)).to_be_hidden()
 
 
+def test_the_speed_leaves_out_the_tokens_that_came_first(tab):
+    figures = tab.page.evaluate(
+        """async () => {
+            const { describeStats, streamCompletion } = await import("./web/server/completion.js");
+            const event = completion_tokens => {
+                const usage = { completion_tokens, prompt_tokens: 9, prompt_tokens_details: { cached_tokens: 0 } };
+                return `data: ${JSON.stringify({ choices: [{}], usage })}\\n\\n`;
+            };
+            const arrivals = [[500, event(1) + event(10)], [2500, `${event(30)}data: [DONE]\\n\\n`]];
+            let now = 0, stats;
+            const pull = controller => {
+                const [time, text] = arrivals.shift();
+                now = time;
+                controller.enqueue(new TextEncoder().encode(text));
+            };
+            const real = fetch;
+            performance.now = () => now;
+            fetch = async () => new Response(new ReadableStream({ pull }, { highWaterMark: 0 }));
+            const done = streamCompletion({ path: "/" }, undefined, (_, latest) => stats = latest);
+            fetch = real;
+            await done;
+            return describeStats(stats);
+        }"""
+    )
+    assert figures == ["10 tokens/s", "30 tokens", "first in 500 ms", "0 of 9 cached"]
+
+
+def test_every_listed_model_is_offered_and_an_example_adds_to_the_draft(tab):
+    tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "tiny"}, {"id": "adapter"}]}))
+    tab.box.fill("Briefly:")
+    tab.page.reload()
+    expect(tab.page.get_by_role("combobox", name="Model").locator("option")).to_have_text(["tiny", "other", "adapter"])
+    tab.button("Explain how a windmill works").click()
+    expect(tab.box).to_have_value("Briefly: Explain how a windmill works")
+
+
 def test_settings_and_the_model_reach_the_request(tab):
     tab.page.get_by_role("combobox", name="Model").select_option("other")
-    tab.set({"System prompt": "Be brief.", "Temperature": "0,5", "Max tokens": "3", "Seed": "7", "Top p": ".9"})
-    tab.set({"Stop strings": "a b\nc d", "Attention": "Sparse: quest", "Top pages": "4", "Presence penalty": "-1"})
+    tab.set({"System prompt": "Be brief.", "Temperature": "0,5", "Max tokens": "3", "Seed": "\uff17", "Top p": ".9"})
+    tab.set({"Stop strings": "a b\nc d", "Attention": "Sparse: quest", "Top pages": "4", "Presence penalty": "\u22121"})
     expect(tab.ask("Hi")).to_contain_text("Cut off at the token limit")
     expected = {"model": "other", "temperature": 0.5, "max_tokens": 3, "seed": 7, "top_p": 0.9, "presence_penalty": -1}
     expected |= {"stop": ["a b", "c d"], "sparse": {"policy": "quest", "top_k": 4}}
     assert tab.sent[0] | expected == tab.sent[0] and contents(tab.sent[0]) == ["Be brief.", "Hi"]
 
 
-@pytest.mark.parametrize(
-    ("label", "value", "cause"),
-    [("Top p", "2", "from 0 to 1"), ("JSON Schema", "{", "not JSON"), ("Tools", "[1]", "Tool 1")],
-)
-def test_a_bad_setting_is_named_and_the_message_stays(tab, label, value, cause):
-    tab.set({label: value})
+def test_a_bad_setting_is_named_and_the_message_stays(tab):
     tab.box.fill("Hi")
-    tab.box.press("Enter")
-    expect(tab.notice).to_contain_text(re.compile(f"{label}.*{cause}"))
+    # Only the first bad one is named, and each of these comes before the last.
+    for label, value, cause in [("Tools", "[1]", "Tool 1"), ("JSON Schema", "{", "not JSON"), ("Top p", "2", "0 to 1")]:
+        tab.set({label: value})
+        tab.box.press("Enter")
+        expect(tab.notice).to_contain_text(re.compile(f"{label}.*{cause}"))
     expect(tab.box).to_have_value("Hi")
     assert tab.sent == []
 
@@ -76,6 +109,7 @@ def test_a_tool_is_called_and_its_result_goes_back(tab):
     tab.set({"Tool choice": "None"})
     tab.added = saying("It rains.")
     tab.page.get_by_label("Result of weather").fill("Rain")
+    tab.reload()
     tab.button("Send results").click()
     expect(text_of(tab.replies.nth(1))).to_have_text("It rains.")
     _, called, result = tab.sent[1]["messages"]
@@ -83,9 +117,10 @@ def test_a_tool_is_called_and_its_result_goes_back(tab):
 
 
 def test_stop_ends_the_request_and_keeps_the_text(tab, server):
+    server.wait_until_idle()
     aborted = server.metric("request_success_total", "abort")
     reply = tab.send("Go on", ENDLESS)
-    expect(reply).to_contain_text("mill mill")
+    expect(reply).to_contain_text("tokens/s")
     tab.button("Stop").click()
     expect(reply).to_contain_text(re.compile("mill mill.*Stopped.*tokens/s", re.DOTALL))
     server.wait_until_idle()

@@ -48,6 +48,26 @@ CASES = {
         '(<a href="https://f.test/g_h_i">https://f.test/g_h_i</a>). a[0](x)</p>'
     ),
     "![a](https://b.test/c.png)": '<p><a href="https://b.test/c.png">Picture: a</a></p>',
+    "[a][B] [1][b] c[0][2]\n\n[b]: https://d.test\n[1]: <https://e.test>\n[2]: /f": (
+        '<p><a href="https://d.test/">a</a> <a href="https://e.test/">[1]</a><a href="https://d.test/">[b]</a> '
+        'c[0][2]</p><p>[b]: <a href="https://d.test/">https://d.test</a>\n'
+        '[1]: <a href="https://e.test/">https://e.test</a>\n[2]: /f</p>'
+    ),
+    "__init__.py 见https://a.test/b。然后": '<p>__init__.py 见<a href="https://a.test/b">https://a.test/b</a>。然后</p>',
+    r"\[ \{a\} *b* \] $2\,*c*$ $ d_1 *e* $": r"<p>\[ \{a\} *b* \] $2\,*c*$ $ d_1 *e* $</p>",
+    "$$ \\sum a \\\\\n- b $$\n*c*": "<p>$$ \\sum a \\\\\n- b $$</p><p><em>c</em></p>",
+    "\\begin{cases}\na \\\\\n- b\n\\end{cases}\nc": "<p>\\begin{cases}\na \\\\\n- b\n\\end{cases}</p><p>c</p>",
+    "1. a\n  - b\n    - c": '<ol start="1"><li><p>a</p><ul><li><p>b</p><ul><li><p>c</p></li></ul></li></ul></li></ol>',
+    "- a\n      - b": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li></ul>",
+    "- a\n\n      b": "<ul><li><p>a</p><pre>b</pre></li></ul>",
+    "- ```\n  a\n  ```\n- b": "<ul><li><pre>a</pre></li><li><p>b</p></li></ul>",
+    "- a\n    ```\nif b:\n    c\n    ```\n- d": "<ul><li><p>a</p><pre>if b:\n    c</pre></li><li><p>d</p></li></ul>",
+    "a:\n    ```\n    b\n    ```\nc": "<p>a:</p><pre>b</pre><p>c</p>",
+    "```markdown\n```sh\na\n```\n# b\n```\nc": "<pre>```sh\na\n```\n# b</pre><p>c</p>",
+    "| a | b |\n|-|-|\n| `c|d` | $|e|$ |\n| f |": (
+        "<div><table><thead><tr><th>a</th><th>b</th></tr></thead><tbody>"
+        "<tr><td><code>c|d</code></td><td>$|e|$</td></tr><tr><td>f</td><td></td></tr></tbody></table></div>"
+    ),
 }
 
 # BAIT is a route of the test's own server, which the page's policy alone would not keep a reply from calling.
@@ -115,7 +135,7 @@ def test_hostile_markdown_runs_nothing_and_fetches_nothing(tab, server):
         assert attributes <= {"class", "dir", "type", "href", "title", "target", "rel"}
         assert all(href.startswith(f"{server.url}/bait") for tag, _, href in elements if tag == "a")
         assert tab.page.title() == "Chat · tokmill"
-        tab.page.reload()
+        tab.reload()
     assert not [url for url in tab.requests if "bait" in url] and "bait" not in server.log.read_text()
 
 
@@ -130,7 +150,9 @@ def test_the_policy_stops_markup_and_fetches_that_the_renderer_might_let_through
                 try { document.body.innerHTML = "<b>"; } catch {}
                 await Object.assign(new Image(), { src: "version" }).decode().catch(() => {});
                 await fetch(url).catch(() => {});
-                await new Promise(resolve => setTimeout(resolve, 200));
+                for (let tries = 0; new Set(stopped).size < 3 && tries < 600; tries++) {
+                    await new Promise(resolve => setTimeout(resolve, 50));
+                }
                 return stopped;
             }""",
             f"http://localhost:{server.port}/version",
@@ -141,19 +163,19 @@ def test_the_policy_stops_markup_and_fetches_that_the_renderer_might_let_through
 def test_no_text_takes_long_or_exhausts_the_stack(tab):
     units = ["[", "![](", "[a](b", "*a ", "*", "> ", "- ", "`a``", "|", "$a ", "\\(", "<http:", "http://.", " ", "-"]
     units += ["\t", "#", "1. a\n", "|a|b|\n|-|-|\n", "[a](b(", '"', "\\", "\n"]
+    units += ["\\[", "$1", "[a][", "[a]: b\n", "- ```\n", "\\begin{"]
     texts = [f"{start}{unit * (50_000 // len(unit))}x" for unit in units for start in ["", "```js\n"]]
     texts += ["*a " * 8000 + "a* " * 8000, "[" * 8000 + "](http://a.test)" * 2000]
-    slowest = tab.page.evaluate(
-        """async texts => {
-            const { Markdown } = await import("./web/markdown/view.js");
-            const times = texts.map(text => {
-                const start = performance.now();
-                new Markdown().show(text);
-                return [performance.now() - start, text.slice(0, 16)];
-            });
-            return times.sort((one, other) => other[0] - one[0]).slice(0, 3);
-        }""",
-        texts,
-    )
-    print(slowest)
-    assert slowest[0][0] < 2000, slowest
+    texts += ["|a|b|\n|-|-|\n" + unit * 15_000 for unit in ["`|", "$a|", "\\(|"]]
+    devtools = tab.context.new_cdp_session(tab.page)
+    devtools.send("Performance.enable")
+
+    def cpu_seconds():
+        return next(
+            it["value"] for it in devtools.send("Performance.getMetrics")["metrics"] if it["name"] == "ThreadTime"
+        )
+
+    for text in texts:
+        start = cpu_seconds()
+        tab.page.evaluate("async text => new (await import('./web/markdown/view.js')).Markdown().show(text)", text)
+        assert cpu_seconds() - start < 2, text[:16]

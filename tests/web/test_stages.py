@@ -15,12 +15,14 @@ from .tab import text_of
 
 WHISPER = "openai/whisper-tiny"
 VOICE = "rhasspy/piper-voices:en_US-ljspeech-medium"
-# Notes how long each piece of sound that the page plays is, and how loud.
+# Notes how long each piece of sound that the page plays is, how loud, and whether it has ended.
 LISTEN = """() => {
     window.played = [];
     const start = AudioBufferSourceNode.prototype.start;
     AudioBufferSourceNode.prototype.start = function (when) {
-        played.push([this.buffer.duration, this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b))]);
+        const piece = [this.buffer.duration, this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b)), false];
+        played.push(piece);
+        this.addEventListener("ended", () => piece[2] = true);
         start.call(this, when);
     };
 }"""
@@ -42,12 +44,15 @@ def test_a_picture_is_sent_and_kept_and_a_bad_one_is_refused(visit, pipeline):
         expect(tab.notice).to_contain_text(cause)
     tab.choose_file("Attach pictures", "a.png", picture, "image/png")
     expect(tab.button("Remove picture 1")).to_be_visible()
+    tab.reload()
+    expect(tab.button("Remove picture 1")).to_be_visible()
     expect(text_of(tab.ask("What is it?", "Noise"))).to_have_text("Noise")
     [part, _] = tab.sent[0]["messages"][0]["content"]
     assert part["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(picture).decode()}"
     assert part["image_url"]["url"] in tab.code("Python", tab.button("Request as code"))
-    tab.page.reload()
+    tab.reload()
     expect(tab.questions.get_by_role("img")).to_have_js_property("naturalWidth", 40)
+    expect(tab.button("Remove picture 1")).to_be_hidden()
 
 
 def test_a_picture_is_made_and_the_text_model_does_not_see_it(visit, pipeline):
@@ -69,10 +74,10 @@ def test_a_reply_is_spoken_as_it_comes_and_on_request(visit, pipeline):
     tab.button("Speak replies").click()
     read = tab.button("Read aloud", tab.ask("Hi", "The weather is very nice today."))
     for is_last in [False, True]:
-        expect(read).to_have_attribute("aria-pressed", "true")
+        tab.wait_for("played.reduce((sum, [seconds]) => sum + seconds, 0) > 1 && played.every(it => it[2])")
         expect(read).to_have_attribute("aria-pressed", "false")
-        seconds, peaks = zip(*tab.page.evaluate("played.splice(0)"), strict=True)
-        assert 1 < sum(seconds) < 4 and 0.1 < max(peaks) <= 1
+        seconds, peaks, _ = zip(*tab.page.evaluate("played.splice(0)"), strict=True)
+        assert sum(seconds) < 4 and 0.1 < max(peaks) <= 1
         if not is_last:
             read.click()
 

@@ -16,18 +16,20 @@ def import_file(tab, contents):
     tab.choose_file("Import", "saved.json", contents)
 
 
-def stored(tab):
-    """Waits for the writes that have begun."""
-    tab.page.evaluate("import('./web/chat/database.js').then(database => database.write([]))")
-
-
-def test_messages_settings_and_the_draft_survive_a_reload(tab):
+def test_messages_settings_and_drafts_survive_a_reload(tab):
     tab.set({"System prompt": "Be brief."})
     tab.ask("Hi", "Hello")
     tab.box.fill("Half a thou")
-    tab.page.reload()
+    tab.button("Edit", tab.questions).click()
+    editor = tab.page.get_by_label("Edited message")
+    editor.fill("Good mor")
+    tab.reload()
     expect(text_of(tab.replies)).to_have_text("Hello")
     expect(tab.box).to_have_value("Half a thou")
+    expect(editor).to_have_value("Good mor")
+    tab.button("Cancel").click()
+    tab.reload()
+    expect(tab.questions).to_have_text("Hi")
     tab.ask("More", "Yes")
     assert [message["content"] for message in tab.sent[1]["messages"]] == ["Be brief.", "Hi", "Hello", "More"]
 
@@ -36,7 +38,7 @@ def test_a_reload_in_a_reply_keeps_what_had_come(tab):
     reply = tab.send("Go on", ENDLESS)
     expect(reply).to_contain_text("mill " * 20)
     seen = text_of(reply).inner_text()
-    tab.page.reload()
+    tab.reload()
     expect(text_of(tab.replies)).to_contain_text(seen)
     expect(tab.replies.locator(".ending, .problem")).to_be_visible()
 
@@ -60,7 +62,7 @@ def test_two_tabs_that_write_to_one_conversation_lose_nothing(tab):
     other.ask("From two", "Both")
     tab.button("Stop").click()
     tab.finished(tab.replies.nth(1))
-    stored(tab)
+    tab.wait_until_stored()
     other.page.reload()
     expect(other.questions).to_have_text(["Hi", "From one", "From two"])
     expect(other.replies).to_contain_text(["Hello", "Stopped", "Both"])
@@ -84,8 +86,7 @@ def test_rename_search_and_delete(tab):
     expect(tab.titles).to_have_count(1)
     tab.button("Delete").click()
     tab.button("Delete").click()
-    stored(tab)
-    tab.page.reload()
+    tab.reload()
     expect(tab.titles).to_have_text(["Apples"])
 
 
@@ -100,8 +101,7 @@ def test_a_full_storage_is_reported_and_caught_up_with(tab, server):
     devtools.send("Storage.overrideQuotaForOrigin", {"origin": server.url})
     tab.ask("Again", "Yes")
     expect(warning).to_be_hidden()
-    stored(tab)
-    tab.page.reload()
+    tab.reload()
     expect(text_of(tab.replies)).to_have_text(["Hello", "Yes"])
 
 
@@ -142,5 +142,5 @@ def test_a_bad_file_is_refused_whole_with_its_cause(tab):
     ]:
         import_file(tab, contents)
         expect(tab.notice).to_contain_text(cause)
-    tab.page.reload()
+    tab.reload()
     expect(tab.button("Export all")).to_be_disabled()

@@ -81,7 +81,7 @@ def test_the_charts_follow_the_engine(tab, server):
         totals = " of ".join(f"{server.metric(name):,.0f}" for name in names)
         expect(region(view, title).locator("small")).to_have_text(f"{totals} tokens in all")
     expect(region(view, "Time to first token").locator("b")).to_contain_text("s")
-    expect(region(view, "Limits")).to_contain_text(re.compile("Context16,384 tokensKV pool32,768 tokens"))
+    expect(region(view, "Limits")).to_contain_text(re.compile("Context65,536 tokensKV pool131,072 tokens"))
     expect(region(view, "Model")).to_contain_text(json.loads(server.get("/info"))["text"]["device"])
 
 
@@ -101,6 +101,6 @@ def test_the_reference_has_every_route_and_examples_that_run(tab, server):
     for path, expected in [("/tokenize", b'"tokens"'), ("/v1/models/{name}", b'"root"'), ("/v1/messages", b'"usage"')]:
         assert expected in subprocess.check_output(["sh", "-c", example(path, "curl")])
     assert b'"choices"' in subprocess.check_output([sys.executable, "-c", example("/v1/completions", "Python")])
-    expect(view.locator("dt", has_text="required")).to_contain_text(["prompt", "messages"])
+    expect(view.locator("dt", has_text="required")).to_contain_text(["prompt", "messages", "max_tokens"])
     view.get_by_role("searchbox").fill("model_path")
     expect(routes.filter(visible=True)).to_have_text(["/update_weights_from_disk"])

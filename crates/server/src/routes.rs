@@ -30,6 +30,7 @@ pub fn router(server: Arc<Server>) -> Router {
     if server.has_sleep_mode() {
         controls = controls.merge(control::routes());
     }
+    let wrong_method = async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED);
     Router::new()
         .route("/v1/chat/completions", post(generate::chat))
         .route("/v1/completions", post(generate::completion))
@@ -63,12 +64,12 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/openapi.json", get(async |State(server): Shared| respond::json(&openapi::document(&server))))
         .merge(controls.route_layer(middleware::from_fn_with_state(server.keys.clone(), require_key_or_this_machine)))
         .fallback(async |request| no_route(request, StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED))
+        .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn_with_state(server.keys.clone(), require_key))
         .layer(server.origins.cors())
         .layer(middleware::from_fn_with_state(server.origins.clone(), refuse_foreign))
         .with_state(server)
-        .merge(web::routes())
+        .merge(web::routes().method_not_allowed_fallback(wrong_method))
 }
 
 fn no_route(request: Request, status: StatusCode) -> ApiError {

@@ -27,6 +27,7 @@ pub fn document(server: &Server) -> Value {
     let get = |summary| json!({"get": operation(summary)});
     let post = |summary| json!({"post": operation(summary)});
     let messages = register::<MessagesRequest>(&mut schemas);
+    let with_max_tokens = json!({"allOf": [messages, {"required": ["max_tokens"]}]});
     let text = json!({
         "/v1/chat/completions": with_body("OpenAI's chat completions", register::<ChatRequest>(&mut schemas)),
         "/v1/completions": with_body("OpenAI's completions", register::<CompletionRequest>(&mut schemas)),
@@ -37,7 +38,7 @@ pub fn document(server: &Server) -> Value {
             "delete": operation("Forget a stored response"),
         },
         "/invocations": with_schema("A chat completion or a completion, for SageMaker", json!({"type": "object"})),
-        "/v1/messages": with_body("Anthropic's messages", messages.clone()),
+        "/v1/messages": with_body("Anthropic's messages", with_max_tokens),
         "/v1/messages/count_tokens": with_body("The length of a messages request's prompt", messages),
         "/v1/completions/render": with_body("The ids of each prompt", register::<CompletionRequest>(&mut schemas)),
         "/v1/chat/completions/render": with_body("The ids of the prompt", register::<ChatRequest>(&mut schemas)),

@@ -29,6 +29,12 @@ fn only_the_files_of_the_page_are_served() {
 }
 
 #[test]
+fn a_post_to_the_page_is_told_where_the_routes_are() {
+    let answer = serve().post("/", &json!({}));
+    assert!(answer.status == 405 && answer.text.contains("/openapi.json lists the routes"), "{}", answer.text);
+}
+
+#[test]
 fn a_file_is_sent_again_only_if_the_browser_has_another() {
     let server = serve();
     let tag = server.get("/web/main.js").headers["etag"].to_str().unwrap().to_owned();

@@ -150,7 +150,7 @@ pub fn key_from_environment() -> Result<Option<String>> {
         return Ok(None);
     };
     let key = key.to_string_lossy().into_owned();
-    ensure!(!key.trim().is_empty(), "{name} is empty; give it a key, or unset it to serve without one");
+    ensure!(!key.trim().is_empty(), "{name} is empty; give it a key, or unset it to go without one");
     Ok(Some(key))
 }
 

@@ -131,7 +131,7 @@ const TEXT = matching("a string", /^/);
 const NUMBER = kind("a number", Number.isFinite);
 const ID = matching("an id of letters and digits", /^[\w-]{1,64}$/);
 const SETTINGS = record(Object.fromEntries(Object.keys(FIELDS).map((name) => [name, optional(TEXT)])));
-const STATS = { promptTokens: NUMBER, cachedTokens: NUMBER, tokens: NUMBER, firstToken: NUMBER, decoding: NUMBER };
+const STATS = { promptTokens: NUMBER, cachedTokens: NUMBER, tokens: NUMBER, firstToken: NUMBER, speed: NUMBER };
 const MESSAGE = record({
   id: ID,
   parent: (value, place) => (value === null ? null : ID(value, place)),

@@ -1,22 +1,26 @@
 // Where the next message is written.
 
 import { CHAT, onServerChange, PAINT, SPEAK, server, serves, TRANSCRIBE } from "../server/status.js";
-import { fill, h } from "../ui/dom.js";
+import { h } from "../ui/dom.js";
 import { chooseFiles } from "../ui/files.js";
 import { iconButton } from "../ui/icons.js";
 import { notifyError } from "../ui/notices.js";
-import { recall, remember } from "../ui/preferences.js";
-import { growingTextarea } from "../ui/textarea.js";
+import { growingTextarea, keepDraft } from "../ui/textarea.js";
+import { Attachments } from "./attachments.js";
 import { microphoneButton } from "./microphone.js";
-import { PICTURE_TYPES, readPicture, thumbnail } from "./pictures.js";
+import { PICTURE_TYPES } from "./pictures.js";
 
 export class Composer {
-  /** @type {string[]} */
-  #pictures = [];
-  #tray = h("div", { class: "tray" });
+  #attachments = new Attachments(() => {
+    this.#redraw();
+    // The button that removed the last picture is gone.
+    if (document.activeElement === document.body) this.focus();
+  });
   #text = growingTextarea({ "aria-label": "Message", oninput: () => this.#redraw() }, () => this.#submit());
-  #attach = iconButton("picture", "Attach pictures", () => chooseFiles(PICTURE_TYPES.join(), (it) => this.#add(it)));
-  #microphone = microphoneButton((text) => this.write(`${this.#text.value} ${text}`.trimStart()));
+  #attach = iconButton("picture", "Attach pictures", () =>
+    chooseFiles(PICTURE_TYPES.join(), (files) => this.#attachments.add(files)),
+  );
+  #microphone = microphoneButton((text) => this.append(text));
   #speak = this.#toggle("speaker", "Speak replies");
   #paint = this.#toggle("paint", "Make a picture");
   #send = iconButton("send", "Send", () => this.#submit(), { class: "tool go" });
@@ -27,8 +31,8 @@ export class Composer {
     this.actions = actions;
     const tools = [this.#attach, this.#microphone, this.#speak, this.#paint];
     const bar = h("div", { class: "row" }, ...tools, h("span", { class: "spacer" }), this.#send, this.#stop);
-    this.element = h("div", { class: "composer" }, this.#tray, this.#text, bar);
-    this.#text.value = recall("draft", "sessionStorage");
+    this.element = h("div", { class: "composer" }, this.#attachments.element, this.#text, bar);
+    keepDraft(this.#text, "message");
     this.#text.addEventListener("paste", (event) => {
       // A spreadsheet copies both its text and a picture of it.
       if (!event.clipboardData?.getData("text/plain")) this.takeFiles(event, event.clipboardData);
@@ -42,6 +46,11 @@ export class Composer {
 
   get #isForPicture() {
     return serves(PAINT) && (this.#paint.ariaPressed === "true" || !serves(CHAT));
+  }
+
+  /** A request for a picture takes none. */
+  get #hasPictures() {
+    return this.#attachments.pictures.length > 0 && !this.#isForPicture;
   }
 
   /** @param {boolean} isBusy */
@@ -58,8 +67,13 @@ export class Composer {
     if (!matchMedia("(pointer: coarse)").matches) this.#text.focus();
   }
 
+  /** @param {string} text It goes after what the user has typed. */
+  append(text) {
+    this.#write(this.#text.value ? `${this.#text.value} ${text}` : text);
+  }
+
   /** @param {string} text */
-  write(text) {
+  #write(text) {
     this.#text.value = text;
     this.#text.dispatchEvent(new Event("input"));
     this.focus();
@@ -73,27 +87,21 @@ export class Composer {
     if (!transfer?.files.length) return;
     event.preventDefault();
     if (this.#attach.hidden) notifyError("Pictures can be sent only to a model that reads them, such as SmolVLM.");
-    else this.#add([...transfer.files]);
-  }
-
-  /** @param {File[]} files */
-  async #add(files) {
-    for (const file of files) await readPicture(file).then((url) => this.#pictures.push(url), notifyError);
-    this.#drawTray();
+    else this.#attachments.add([...transfer.files]);
   }
 
   #submit() {
     if (this.#send.hidden || this.#send.disabled) return;
-    const [content, isForPicture] = [this.#text.value, this.#isForPicture || undefined];
-    const pictures = this.#pictures.length > 0 && !isForPicture ? this.#pictures : undefined;
+    const content = this.#text.value;
+    const isForPicture = this.#isForPicture || undefined;
+    const pictures = this.#hasPictures ? this.#attachments.pictures : undefined;
     try {
       this.actions.send({ role: "user", content, pictures, isForPicture });
     } catch (error) {
       return notifyError(error);
     }
-    if (pictures) this.#pictures = [];
-    this.write("");
-    this.#drawTray();
+    if (pictures) this.#attachments.set([]);
+    this.#write("");
   }
 
   /**
@@ -109,28 +117,14 @@ export class Composer {
     return button;
   }
 
-  #drawTray() {
-    const item = (/** @type {string} */ url, /** @type {number} */ index) => {
-      const remove = iconButton("close", `Remove picture ${index + 1}`, () => {
-        this.#pictures.splice(index, 1);
-        this.#drawTray();
-        this.focus();
-      });
-      return h("div", {}, thumbnail(url, `Picture ${index + 1}`), remove);
-    };
-    fill(this.#tray, ...this.#pictures.map(item));
-    this.#redraw();
-  }
-
   #redraw() {
     const isForPicture = this.#isForPicture;
     this.#attach.hidden = !server.info?.text?.takes_pictures || isForPicture;
-    this.#tray.hidden = this.#pictures.length === 0 || isForPicture;
+    this.#attachments.element.hidden = !this.#hasPictures;
     this.#microphone.hidden = !serves(TRANSCRIBE);
     this.#speak.hidden = !serves(SPEAK) || !serves(CHAT);
     this.#paint.hidden = !serves(PAINT) || !serves(CHAT);
     this.#text.placeholder = isForPicture ? "Describe a picture" : "Write a message";
-    this.#send.disabled = !this.#text.value.trim() && Boolean(this.#tray.hidden);
-    remember("draft", this.#text.value, "sessionStorage");
+    this.#send.disabled = !this.#text.value.trim() && !this.#hasPictures;
   }
 }

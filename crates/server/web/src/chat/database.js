@@ -1,4 +1,4 @@
-// Conversations in IndexedDB: a record for each header, and one for each message.
+// Conversations in IndexedDB: a record for each header, one for each message, and one for each tab's unsent pictures.
 
 import { scoped } from "../ui/preferences.js";
 
@@ -13,6 +13,9 @@ import { scoped } from "../ui/preferences.js";
 /** Of the records' format. A later one converts them in `onupgradeneeded`. */
 const VERSION = 1;
 
+/** A tab that is closed cannot delete its unsent pictures, so they expire. */
+const UNSENT_LIFETIME_MS = 7 * 24 * 60 * 60 * 1000;
+
 /** @type {Promise<IDBDatabase> | undefined} */
 let opened;
 
@@ -22,6 +25,7 @@ function open() {
     request.result.createObjectStore("headers", { keyPath: "id" });
     // Its keys are [conversation, message].
     request.result.createObjectStore("messages");
+    request.result.createObjectStore("unsent").createIndex("saved", "saved");
   };
   return resultOf(request).then((database) => {
     // A tab with a later release must not wait for this one.
@@ -45,8 +49,10 @@ function resultOf(request) {
 /** @param {IDBTransactionMode} mode */
 async function begin(mode) {
   opened ??= open();
-  const transaction = (await opened).transaction(["headers", "messages"], mode);
-  return { transaction, headers: transaction.objectStore("headers"), messages: transaction.objectStore("messages") };
+  const names = ["headers", "messages", "unsent"];
+  const transaction = (await opened).transaction(names, mode);
+  const [headers, messages, unsent] = names.map((name) => transaction.objectStore(name));
+  return { transaction, headers, messages, unsent };
 }
 
 /** @param {IDBTransaction} transaction */
@@ -99,5 +105,32 @@ export async function erase(id) {
   const { transaction, headers, messages } = await begin("readwrite");
   headers.delete(id);
   messages.delete(keysOf(id));
+  await completion(transaction);
+}
+
+/**
+ * Also deletes those of other drafts that have expired.
+ * @param {string} draft Its id.
+ * @returns {Promise<string[]>}
+ */
+export async function readUnsentPictures(draft) {
+  const { unsent } = await begin("readwrite");
+  const own = await resultOf(unsent.get(draft));
+  const expired = await resultOf(
+    unsent.index("saved").getAllKeys(IDBKeyRange.upperBound(Date.now() - UNSENT_LIFETIME_MS)),
+  );
+  for (const key of expired) if (key !== draft) unsent.delete(key);
+  return own?.pictures ?? [];
+}
+
+/**
+ * @param {string} draft Its id.
+ * @param {string[]} pictures
+ */
+export async function writeUnsentPictures(draft, pictures) {
+  const { transaction, unsent } = await begin("readwrite");
+  if (pictures.length > 0) unsent.put({ pictures, saved: Date.now() }, draft);
+  else unsent.delete(draft);
+  transaction.commit();
   await completion(transaction);
 }

@@ -7,7 +7,7 @@ import { copy } from "../ui/clipboard.js";
 import { fill, h } from "../ui/dom.js";
 import { duration } from "../ui/format.js";
 import { button, iconButton } from "../ui/icons.js";
-import { growingTextarea } from "../ui/textarea.js";
+import { draftOf, forgetDraft, growingTextarea, isForInputMethod, keepDraft } from "../ui/textarea.js";
 import { thumbnail } from "./pictures.js";
 import { speaker } from "./speaker.js";
 
@@ -34,10 +34,13 @@ const AUTHORS = { user: "You", assistant: "Reply", tool: "Tool result" };
 
 /** @type {Map<string | undefined, string>} */
 const ENDINGS = new Map([
-  [undefined, "This reply is unfinished."],
+  [undefined, "This reply is unfinished. Unless another tab is receiving it, regenerate it."],
   ["stopped", "Stopped."],
-  ["length", "Cut off at the token limit."],
-  ["abort", "The server ended this reply early, to pause or to sleep."],
+  [
+    "length",
+    "Cut off at the token limit. Raise Max tokens in Settings, or start a new conversation if the context is full.",
+  ],
+  ["abort", "The server ended this reply early, to pause or to sleep. Regenerate it once the server is ready."],
 ]);
 
 export class MessageView {
@@ -74,6 +77,7 @@ export class MessageView {
       ...parts,
     );
     this.#reasoning.addEventListener("toggle", () => this.#drawThoughts());
+    if (draftOf(message.id)) this.#edit();
   }
 
   /**
@@ -190,6 +194,7 @@ export class MessageView {
 
   #edit() {
     const close = () => {
+      forgetDraft(this.message.id);
       editor.replaceWith(this.#body);
       this.#footer.hidden = false;
       /** @type {HTMLElement | null} */ (this.#tools.querySelector("[aria-label=Edit]"))?.focus();
@@ -198,10 +203,12 @@ export class MessageView {
     const field = growingTextarea({ "aria-label": "Edited message" }, accept);
     const save = button(this.message.role === "user" ? "Save and send" : "Save", accept);
     save.classList.add("primary");
-    const onkeydown = (/** @type {KeyboardEvent} */ event) => event.key === "Escape" && close();
+    const onkeydown = (/** @type {KeyboardEvent} */ event) =>
+      event.key === "Escape" && !isForInputMethod(event) && close();
     const buttons = h("div", { class: "row end" }, button("Cancel", close), save);
     const editor = h("div", { class: "composer editor", onkeydown }, field, buttons);
     field.value = this.message.content;
+    keepDraft(field, this.message.id);
     this.#body.replaceWith(editor);
     this.#footer.hidden = true;
     field.focus();

@@ -102,6 +102,6 @@ async function paint(call, reply, signal) {
   const { data } = await (await send(call, signal)).json();
   const firstToken = (performance.now() - asked) / 1000;
   reply.pictures = [`data:image/png;base64,${data[0].b64_json}`];
-  reply.stats = { promptTokens: 0, cachedTokens: 0, tokens: 0, firstToken, decoding: 0 };
+  reply.stats = { promptTokens: 0, cachedTokens: 0, tokens: 0, firstToken, speed: 0 };
   reply.finish = "stop";
 }

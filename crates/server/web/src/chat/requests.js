@@ -20,7 +20,7 @@ export function requestFor(turns, settings) {
     return { method: "POST", path: PAINT, body: { prompt: last.content, ...pictureFields(settings) } };
   }
   const system = settings.system?.trim() ? [{ role: "system", content: settings.system }] : [];
-  const messages = [...system, ...turns.filter(isForModel).map(asSent)];
+  const messages = [...system, ...joinUserTurns(turns.filter(isForModel)).map(asSent)];
   const { model, ...fields } = chatFields(settings);
   return { method: "POST", path: CHAT, body: { model, messages, ...fields, ...STREAMED } };
 }
@@ -28,6 +28,26 @@ export function requestFor(turns, settings) {
 /** @param {Turn} turn */
 function isForModel(turn) {
   return !turn.isForPicture && (turn.role !== "assistant" || turn.content !== "" || wholeCalls(turn).length > 0);
+}
+
+/**
+ * A reply that failed or was stopped before its text leaves two user messages in a row, which some chat templates
+ * refuse.
+ * @param {Turn[]} turns
+ */
+function joinUserTurns(turns) {
+  /** @type {Turn[]} */
+  const joined = [];
+  for (const turn of turns) {
+    const last = joined.at(-1);
+    if (last?.role === "user" && turn.role === "user") {
+      const pictures = [...(last.pictures ?? []), ...(turn.pictures ?? [])];
+      joined[joined.length - 1] = { role: "user", content: `${last.content}\n\n${turn.content}`, pictures };
+    } else {
+      joined.push(turn);
+    }
+  }
+  return joined;
 }
 
 /**

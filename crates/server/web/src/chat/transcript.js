@@ -2,6 +2,7 @@
 
 import { fill, h } from "../ui/dom.js";
 import { iconButton, submitButton } from "../ui/icons.js";
+import { keepDraft } from "../ui/textarea.js";
 import { MessageView } from "./message.js";
 import { wholeCalls } from "./requests.js";
 
@@ -101,7 +102,7 @@ export class Transcript {
     if (asked === this.#asked) return;
     this.#asked = asked;
     if (!last || !asked) return fill(this.#results);
-    const fields = calls.map(() => h("textarea", { class: "json", rows: 2 }));
+    const fields = calls.map((call) => keepDraft(h("textarea", { class: "json", rows: 2 }), call.id));
     const onsubmit = (/** @type {Event} */ event) => {
       event.preventDefault();
       const results = fields.map((field) => field.value);

@@ -7,6 +7,7 @@ import { h, oncePerFrame } from "../ui/dom.js";
 import { button, iconButton } from "../ui/icons.js";
 import { notifyError } from "../ui/notices.js";
 import { recall, remember } from "../ui/preferences.js";
+import { isForInputMethod } from "../ui/textarea.js";
 import { exportConversations } from "./archive.js";
 import { Composer } from "./composer.js";
 import { Conversation, newId } from "./conversation.js";
@@ -46,7 +47,7 @@ export function chatView(inspect) {
       showRequest: (reply) => showRequest(() => requestFor(current.path(reply.parent), reply.settings ?? {})),
       answerCalls,
     },
-    welcome((text) => composer.write(text)),
+    welcome((text) => composer.append(text)),
   );
 
   const model = form.control("model", { class: "model", "aria-label": "Model" });
@@ -69,7 +70,8 @@ export function chatView(inspect) {
   middle.addEventListener("dragover", (event) => event.preventDefault());
   middle.addEventListener("drop", (event) => composer.takeFiles(event, event.dataTransfer));
   addEventListener("keydown", (event) => {
-    if (event.key === "Escape" && !element.hidden && !document.querySelector("dialog:modal")) stop();
+    const isInFront = !element.hidden && !document.querySelector("dialog:modal");
+    if (event.key === "Escape" && isInFront && !isForInputMethod(event)) stop();
   });
   speaker.onChange = redraw;
   onServerChange(redraw);

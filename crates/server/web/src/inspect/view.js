@@ -7,7 +7,7 @@ import { fill, h, oncePerFrame } from "../ui/dom.js";
 import { count, counted } from "../ui/format.js";
 import { button, iconButton } from "../ui/icons.js";
 import { notifyError } from "../ui/notices.js";
-import { growingTextarea } from "../ui/textarea.js";
+import { growingTextarea, keepDraft } from "../ui/textarea.js";
 import { firstDifference, Run, scoredRequest } from "./run.js";
 import { Side } from "./side.js";
 import { legend } from "./tokens.js";
@@ -42,6 +42,7 @@ export function inspectView() {
   const [a, b] = [new Side("A", actions), new Side("B", actions)];
   const prompt = growingTextarea({ "aria-label": "Prompt", placeholder: "Write a prompt" }, start);
   prompt.value = "Explain in two sentences how a windmill works.";
+  keepDraft(prompt, "inspect");
   const compares = h("input", { type: "checkbox", checked: true, onchange: redraw });
   const go = button("Run", () => (isRunning() ? abort.abort() : start()));
   go.classList.add("primary");
@@ -54,7 +55,7 @@ export function inspectView() {
     "section",
     { class: "page inspect", "aria-label": "Inspect" },
     h("h1", {}, "Inspect"),
-    h("p", { class: "lead" }, "How sure the model is of each token, and where two settings part ways."),
+    h("p", { class: "lead" }, "The probability of each token, and the first token where two settings differ."),
     h("div", { class: "composer" }, carried, prompt, h("div", { class: "row apart" }, switchRow, go)),
     h("div", { class: "sides" }, a.settings, b.settings),
     tip,

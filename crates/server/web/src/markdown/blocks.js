@@ -15,16 +15,20 @@
 /** Deeper quotes and lists stay text, so that no reply can exhaust the stack. */
 const MAX_DEPTH = 12;
 
-const FENCE = /^( {0,3})(`{3,}(?=[^`]*$)|~{3,})[ \t]*(\S*)/;
+// Models indent a fence as they like.
+const FENCE = /^([ \t]*)(`{3,}(?=[^`]*$)|~{3,})[ \t]*(\S*)/;
 const HEADING = /^ {0,3}(#{1,6})(?:[ \t]+|$)/;
 const UNDERLINE = /^ {0,3}(=+|-{2,})[ \t]*$/;
 const RULE = /^ {0,3}([-*_])(?:[ \t]*\1){2,}[ \t]*$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( {0,3})(?:[-*+]|(\d{1,9})[.)])(?: {1,4}(?! )|[ \t]|$)/;
-const MATH = /^ {0,3}(\$\$|\\\[)[ \t]*$/;
+/** It opens TeX, and does not close it. */
+const MATH = /^[ \t]*(?:\$\$(?=\s*$|\s*\\)(?!.*\$\$)|\\\[(?!.*\\\])|\\begin\{)/;
+/** Code, TeX and other characters, up to a bar. */
+const CELL = /((?:`[^`]{1,200}`|\$(?![\s\d])[^$]{1,200}(?<!\s)\$|\\\(.{1,200}?\\\)|\\\||[^|])*)\|/g;
 
 /** @type {Reader[]} */
-const READERS = [indentedCode, fencedCode, math, heading, rule, quote, list, table];
+const READERS = [fencedCode, math, indentedCode, heading, rule, quote, list, table];
 
 /** @param {string} text */
 export function parseBlocks(text) {
@@ -67,25 +71,48 @@ function indentedCode(lines, at) {
 function fencedCode(lines, at) {
   const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
   if (!fence) return;
-  const end = findFrom(lines, at + 1, (line) => closes(line, fence));
-  const code = lines.slice(at + 1, end).map((line) => outdent(line, indent.length));
+  const end = closingFence(lines[at], lines, at + 1);
+  const code = outdentCode(lines.slice(at + 1, end), indentOf(indent));
   return [{ kind: "code", language, text: code.join("\n") }, end + 1];
 }
 
 /**
- * @param {string} line
- * @param {string} fence
+ * The first line from `at` on that closes a fence, or else the count of lines. When models show Markdown as code, they
+ * nest fences of one length.
+ * @param {string} opening
+ * @param {string[]} lines
+ * @param {number} at
  */
-function closes(line, fence) {
-  const [, , marks, rest] = FENCE.exec(line) ?? [];
-  return marks?.startsWith(fence) === true && rest === "";
+function closingFence(opening, lines, at) {
+  const [, indent = "", fence = "", language = ""] = FENCE.exec(opening) ?? [];
+  const mayNest = /^(md|markdown)$/i.test(language);
+  let open = 1;
+  return findFrom(lines, at, (line) => {
+    const [, , marks, inner] = FENCE.exec(line) ?? [];
+    if (!marks?.startsWith(fence) || indentOf(line) > indentOf(indent) + 3) return false;
+    if (!inner) open--;
+    else if (mayNest) open++;
+    return open === 0;
+  });
 }
 
 /** @type {Reader} */
 function math(lines, at) {
   if (!MATH.test(lines[at])) return;
-  const last = findFrom(lines, at + 1, (line) => isBlank(line) || /\$\$|\\\]/.test(line));
-  return [{ kind: "math", text: lines.slice(at, last + 1).join("\n") }, last + 1];
+  const environment = /^\s*\\begin(\{[^}]*\})/.exec(lines[at])?.[1];
+  const closes = (/** @type {string} */ line) =>
+    environment ? line.includes(`\\end${environment}`) : /\$\$|\\\]/.test(line);
+  const last = findFrom(lines, at, (line, index) => isBlank(line) || (closes(line) && (index > at || !!environment)));
+  return [
+    {
+      kind: "math",
+      text: lines
+        .slice(at, last + 1)
+        .join("\n")
+        .trimEnd(),
+    },
+    last + 1,
+  ];
 }
 
 /** @type {Reader} */
@@ -133,22 +160,31 @@ function list(lines, at, depth) {
  * @param {RegExpExecArray} marker
  */
 function itemLines(lines, at, marker) {
-  const inside = [lines[at].slice(marker[0].length)];
-  let fence = FENCE.exec(inside[0])?.[2];
-  let width = marker[0].length;
-  for (let index = at + 1; index < lines.length; index++) {
-    const line = lines[index];
-    const isIndented = isBlank(line) || indentOf(line) >= marker[1].length + 2;
-    const runsOn = !isBlank(lines[index - 1]) && !ITEM.test(line) && !interrupts(lines, index);
-    if (!fence && !isIndented && !runsOn) break;
-    // All lines of code lose the same indent as their fence.
-    if (!fence) width = Math.min(indentOf(line), marker[0].length);
-    const own = outdent(line, width);
-    inside.push(own);
-    if (!fence) fence = FENCE.exec(own)?.[2];
-    else if (closes(own, fence)) fence = undefined;
+  const markerWidth = marker[0].length;
+  const inside = [lines[at].slice(markerWidth)];
+  // The least indent so far. All lines lose that much, so that they keep their depth among each other.
+  let width = FENCE.test(inside[0]) ? markerWidth : Infinity;
+  let source = " ".repeat(markerWidth) + inside[0];
+  for (;;) {
+    if (FENCE.test(source)) {
+      const start = at + inside.length;
+      const end = closingFence(source, lines, start);
+      for (const line of outdentCode(lines.slice(start, end), width)) inside.push(line);
+      if (end < lines.length) inside.push(outdent(lines[end], width));
+    }
+    const index = at + inside.length;
+    if (index === lines.length) return inside;
+    source = lines[index];
+    if (!isBlank(source)) {
+      const isIndented = indentOf(source) >= marker[1].length + 2;
+      const followsBlank = isBlank(lines[index - 1]);
+      const startsBlock = interrupts(lines, index) || ITEM.test(source.trimStart());
+      if (!isIndented && (startsBlock || followsBlank)) return inside;
+      const isIndentedCode = followsBlank && !startsBlock && indentOf(source) >= markerWidth + 4;
+      if (isIndented) width = Math.min(width, isIndentedCode ? markerWidth : indentOf(source));
+    }
+    inside.push(outdent(source, width));
   }
-  return inside;
 }
 
 /** @type {Reader} */
@@ -157,9 +193,11 @@ function table(lines, at) {
   if (!aligns) return;
   const end = findFrom(lines, at + 2, (line) => !line.includes("|"));
   const rows = [lines[at], ...lines.slice(at + 2, end)].map((line) => {
-    const cells = cellsOf(line);
+    const cells = cellsOf(line, aligns.length);
     // Text beyond the last column joins it, where GitHub would drop it.
-    return [...cells.splice(0, aligns.length - 1), cells.join(" | ")];
+    return aligns.map((_, column) =>
+      column < aligns.length - 1 ? (cells[column] ?? "") : cells.slice(column).join(" | "),
+    );
   });
   return [{ kind: "table", aligns, rows }, end];
 }
@@ -171,15 +209,21 @@ function table(lines, at) {
  */
 function alignsAt(lines, at) {
   if (!lines[at].includes("|") || !/^[ |:-]+$/.test(lines[at + 1] ?? "")) return;
-  const cells = cellsOf(lines[at + 1]);
-  if (cells.length !== cellsOf(lines[at]).length || !cells.every((cell) => /^:?-+:?$/.test(cell))) return;
+  const cells = cellsOf(lines[at + 1], Infinity);
+  if (cells.length !== cellsOf(lines[at], cells.length).length || !cells.every((cell) => /^:?-+:?$/.test(cell))) return;
   return cells.map((cell) => (!cell.endsWith(":") ? "start" : cell.startsWith(":") ? "center" : "end"));
 }
 
-/** @param {string} line */
-function cellsOf(line) {
+/**
+ * Models do not escape a bar in code or TeX, so those stay whole in a row that would have too many cells.
+ * @param {string} line
+ * @param {number} columns
+ */
+function cellsOf(line, columns) {
   const inside = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inside.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+  const cells = inside.split(/(?<!\\)\|/);
+  const fitting = cells.length > columns ? Array.from(`${inside}|`.matchAll(CELL), (match) => match[1]) : cells;
+  return fitting.map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
 /**
@@ -238,4 +282,14 @@ function outdent(line, columns) {
   let at = 0;
   for (let removed = 0; removed < columns && /[ \t]/.test(line[at] ?? ""); at++) removed += line[at] === "\t" ? 4 : 1;
   return line.slice(at);
+}
+
+/**
+ * All lines lose the same indent, also if a model has indented them less than their fence.
+ * @param {string[]} lines
+ * @param {number} most
+ */
+function outdentCode(lines, most) {
+  const columns = lines.reduce((least, line) => (isBlank(line) ? least : Math.min(least, indentOf(line))), most);
+  return lines.map((line) => outdent(line, columns));
 }

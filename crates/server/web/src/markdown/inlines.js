@@ -3,22 +3,34 @@
 import { branch } from "./tree.js";
 
 /** @typedef {import("./tree.js").Tree} Tree */
-/** @typedef {{mark: string, length: number, index: number}} Opener `index` is that of its text among the trees. */
+/**
+ * @typedef {object} Opener
+ * @property {string} mark
+ * @property {number} length
+ * @property {number} index That of its text among the trees.
+ * @property {number} end Where the source goes on after it.
+ */
 
 /** The oldest of more unclosed marks stay text. It bounds both the depth of the result and the search for an opener. */
 const MAX_OPENERS = 24;
+/** The longest name of a reference link. */
+const MAX_NAME = 100;
 
 const SPECIAL = new RegExp(
   [
     // TeX is shown as it was written, so its marks are not emphasis.
-    /(?<tex>\\\([^\n]{1,300}?\\\)|\$\$[^$]{1,500}\$\$|\$(?![\s\d])[^$`\n]{1,300}(?<!\s)\$(?!\w))/,
+    /\\\([^\n]{1,300}?\\\)|\\\[[^\n]{1,500}?\\\]|\$\$[^$]{1,500}\$\$/,
+    // Between single dollars it is TeX if it hugs them, or has a command or a script. Two prices have neither.
+    /\$(?:(?![\s\d])[^$`\n]{1,300}(?<!\s)|(?=[^$\n]{0,300}[\\^_])[^$`\n]{1,300})\$(?!\w)/,
+    // Python's special names are not bold.
+    /\b__[a-z]{1,20}__\b/,
     /\\(?<escaped>[!-/:-@[-`{-~\n])/,
     /(?<ticks>`+)/,
     /(?<run>\*+|_+|~+)/,
     /(?<bracket>!?\[)/,
     /(?<close>\])(?:\( ?<?(?<target>(?:[^\s()<>]|\([^\s()]{0,200}\)){0,2000})>?(?: "[^"\n]{0,300}")? ?\))?/,
     /<(?<angled>(?:https?|mailto):[^\s<>]{1,2000})>/,
-    /\b(?<bare>https?:\/\/(?:[^\s<>()[\]`*"]|\([^\s()]{0,200}\)){1,2000}(?<![.,;:!?'_~]))/,
+    /\b(?<bare>https?:\/\/(?:[^\s<>()[\]`*"\u3000-\u303f\uff01-\uff1f]|\([^\s()]{0,200}\)){1,2000}(?<![.,;:!?'_~]))/,
     /(?<lineBreak><br ?\/?>)/,
     /&(?<entity>amp|lt|gt|quot|apos|nbsp);/,
   ]
@@ -30,9 +42,25 @@ const SPECIAL = new RegExp(
 /** @type {Record<string, string>} */
 const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00a0" };
 
-/** @param {string} text */
-export function parseInlines(text) {
-  return new Parser(text).parse();
+/** @typedef {Map<string, string>} Definitions The targets of reference links, by their names in lower case. */
+
+const DEFINITION = /^ {0,3}\[([^[\]\n]{1,100})\]:[ \t]*<?([^\s<>]+)/gm;
+
+/**
+ * Finds lines such as `[1]: https://example.com`. They are also shown, as a list of sources.
+ * @param {string} text All of the Markdown.
+ * @returns {Definitions}
+ */
+export function definitionsIn(text) {
+  return new Map(Array.from(text.matchAll(DEFINITION), ([, name, target]) => [name.toLowerCase(), target]));
+}
+
+/**
+ * @param {string} text
+ * @param {Definitions} definitions
+ */
+export function parseInlines(text, definitions) {
+  return new Parser(text, definitions).parse();
 }
 
 class Parser {
@@ -42,9 +70,13 @@ class Parser {
   openers = [];
   at = 0;
 
-  /** @param {string} text */
-  constructor(text) {
+  /**
+   * @param {string} text
+   * @param {Definitions} definitions
+   */
+  constructor(text, definitions) {
     this.text = text;
+    this.definitions = definitions;
   }
 
   parse() {
@@ -106,18 +138,36 @@ class Parser {
 
   /**
    * @param {string} source
-   * @param {string | undefined} target
+   * @param {string | undefined} written The target in parentheses.
    */
-  closeBracket(source, target) {
+  closeBracket(source, written) {
     const opener = this.openers.findLast((each) => each.mark.endsWith("["));
+    const reference = opener && written === undefined ? this.reference(opener) : undefined;
+    const target = written ?? reference?.target;
     if (!opener || target === undefined || !link(target, [])) {
       this.openers = this.openers.filter((each) => each !== opener);
       this.trees.push(source);
       return;
     }
+    this.at += reference?.length ?? 0;
     const label = this.takeAfter(opener).flatMap(withoutLinks);
-    const shown = opener.mark === "![" ? ["Picture: ", ...label] : label;
-    this.trees[opener.index] = link(target, label.length > 0 ? shown : [...shown, target]) ?? source;
+    // A citation keeps its brackets, or [1][2] would read as 12.
+    const own = reference?.length === 0 ? ["[", ...label, "]"] : label.length > 0 ? label : [target];
+    this.trees[opener.index] = link(target, opener.mark === "![" ? ["Picture: ", ...own] : own) ?? source;
+  }
+
+  /**
+   * The target of `[name]`, `[name][]` or `[text][name]`, whose first `]` has just been read, and the length of the rest.
+   * @param {Opener} opener
+   */
+  reference(opener) {
+    const rest = this.text.slice(this.at, this.at + MAX_NAME + 2);
+    if (rest.startsWith(":")) return;
+    const [suffix = "", name] = /^\[([^[\]]*)\]/.exec(rest) ?? [];
+    const label = this.text.slice(opener.end, this.at - 1);
+    const own = label.length <= MAX_NAME ? this.definitions.get(label.toLowerCase()) : undefined;
+    if (own) return { target: own, length: name === "" ? suffix.length : 0 };
+    return { target: name && this.definitions.get(name.toLowerCase()), length: suffix.length };
   }
 
   /**
@@ -125,7 +175,7 @@ class Parser {
    * @param {number} length
    */
   open(mark, length) {
-    this.openers.push({ mark, length, index: this.trees.length });
+    this.openers.push({ mark, length, index: this.trees.length, end: this.at });
     this.trees.push(mark.repeat(length));
     if (this.openers.length > MAX_OPENERS) this.openers.shift();
   }

@@ -4,7 +4,7 @@ import { copy } from "../ui/clipboard.js";
 import { h } from "../ui/dom.js";
 import { parseBlocks } from "./blocks.js";
 import { highlight } from "./highlight.js";
-import { parseInlines } from "./inlines.js";
+import { definitionsIn, parseInlines } from "./inlines.js";
 import { branch, patch } from "./tree.js";
 
 /** @typedef {import("./blocks.js").Block} Block */
@@ -26,10 +26,16 @@ export class Markdown {
   #parsed = new Map();
   /** @type {Map<string, Tree[]>} */
   #parsedBefore = new Map();
+  /** @type {import("./inlines.js").Definitions} */
+  #definitions = new Map();
 
   /** @param {string} text */
   show(text) {
     this.#whole = "";
+    const definitions = definitionsIn(text);
+    // A definition changes the blocks that refer to it.
+    if (String([...definitions]) !== String([...this.#definitions])) this.#parsed.clear();
+    this.#definitions = definitions;
     this.#draw(parseBlocks(text));
   }
 
@@ -103,7 +109,7 @@ export class Markdown {
 
   /** @param {string} text */
   #inlines(text) {
-    return this.#once(text, "text", () => parseInlines(text));
+    return this.#once(text, "text", () => parseInlines(text, this.#definitions));
   }
 
   /**

@@ -35,7 +35,6 @@ const NEEDED = {
   "/tokenize": ["prompt"],
   "/invocations": ["messages"],
   "/v1/responses": ["input"],
-  "/v1/messages": ["messages", "max_tokens"],
 };
 
 /**
@@ -46,13 +45,18 @@ export function routesOf(document) {
   /** @type {(schema: any) => any} */
   const resolve = (schema) => (schema?.$ref ? document.components.schemas[schema.$ref.split("/").at(-1)] : schema);
 
-  /** @type {(schema: any, prefix?: string) => Field[]} */
+  /** @type {(schema: any) => string[]} */
+  const requiredBy = (reference) => {
+    const { required = [], allOf = [] } = resolve(reference) ?? {};
+    return [...required, ...allOf.flatMap(requiredBy)];
+  };
+
+  /** @type {(schema: any, prefix?: string) => Omit<Field, "isRequired">[]} */
   const fieldsOf = (reference, prefix = "") => {
     const schema = resolve(reference) ?? {};
     const parts = [...(schema.allOf ?? []), ...(schema.oneOf ?? [])].flatMap((part) => fieldsOf(part, prefix));
     const own = Object.entries(schema.properties ?? {}).flatMap(([name, member]) => {
-      const isRequired = !prefix && (schema.required ?? []).includes(name);
-      const field = { name: prefix + name, type: typeOf(member), description: descriptionOf(member), isRequired };
+      const field = { name: prefix + name, type: typeOf(member), description: descriptionOf(member) };
       return [field, ...(prefix ? [] : fieldsOf(member, `${name}.`))];
     });
     return [...parts, ...own].filter((field, index, all) => all.findIndex((it) => it.name === field.name) === index);
@@ -77,9 +81,12 @@ export function routesOf(document) {
       .filter(([method]) => method !== "parameters")
       .map(([method, { summary, requestBody, responses }]) => {
         const [mediaType = "", content] = Object.entries(requestBody?.content ?? {})[0] ?? [];
-        const fields = fieldsOf(content?.schema).sort(
-          (one, other) => Number(other.isRequired) - Number(one.isRequired),
-        );
+        const required = requiredBy(content?.schema);
+        const fields = fieldsOf(content?.schema).map((field) => ({
+          ...field,
+          isRequired: required.includes(field.name),
+        }));
+        fields.sort((one, other) => Number(other.isRequired) - Number(one.isRequired));
         /** @type {Route["responses"]} */
         const meanings = Object.entries(responses).map(([status, response]) => [status, response.description]);
         return { method: method.toUpperCase(), path, summary, fields, mediaType, responses: meanings };

@@ -81,7 +81,9 @@ async function refusalOf(response) {
     return isGone ? new ServerError(GONE, 0) : new ServerError(message, status);
   }
   if (status === 503) return new ServerError(said.includes("asleep") ? ASLEEP : `Try again shortly: ${said}`, status);
-  const advice = said.includes("maximum context length") ? " Shorten it, or start a new conversation." : "";
+  const advice = said.includes("maximum context length")
+    ? " Edit the message to shorten it, or start a new conversation."
+    : "";
   return new ServerError(`The server refused the request: ${said.replace(/\.$/, "")}.${advice}`, status);
 }
 

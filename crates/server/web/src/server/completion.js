@@ -10,7 +10,7 @@ import { eventsOf, send } from "./client.js";
  * @property {number} cachedTokens
  * @property {number} tokens
  * @property {number} firstToken From the request to the first token.
- * @property {number} decoding From the first token to the last.
+ * @property {number} speed In tokens a second, from the first arrival to the last. 0 if all came at once.
  */
 
 /** With these, a reply that is stopped still has its counts. */
@@ -23,15 +23,18 @@ export const STREAMED = { stream: true, stream_options: { include_usage: true, c
  */
 export async function streamCompletion(call, signal, take) {
   const asked = performance.now();
-  const stats = { promptTokens: 0, cachedTokens: 0, tokens: 0, firstToken: 0, decoding: 0 };
+  const stats = { promptTokens: 0, cachedTokens: 0, tokens: 0, firstToken: 0, speed: 0 };
+  // Several tokens may be in the first arrival, and they took none of the time since.
+  let firstCount = 0;
   for await (const events of eventsOf(await send(call, signal))) {
     const seconds = (performance.now() - asked) / 1000;
     for (const { error, choices, usage } of events) {
       if (error) throw new Error(`The server ended the reply: ${error.message}`);
       if (usage?.completion_tokens > stats.tokens) {
         stats.firstToken ||= seconds;
-        stats.decoding = seconds - stats.firstToken;
         stats.tokens = usage.completion_tokens;
+        if (seconds === stats.firstToken) firstCount = stats.tokens;
+        else stats.speed = (stats.tokens - firstCount) / (seconds - stats.firstToken);
         stats.promptTokens = usage.prompt_tokens;
         stats.cachedTokens = usage.prompt_tokens_details.cached_tokens;
       }
@@ -43,7 +46,7 @@ export async function streamCompletion(call, signal, take) {
 /** @param {Stats | undefined} stats */
 export function describeStats(stats) {
   if (!stats?.tokens) return [];
-  const speed = stats.decoding > 0 ? [`${rate((stats.tokens - 1) / stats.decoding)} tokens/s`] : [];
+  const speed = stats.speed > 0 ? [`${rate(stats.speed)} tokens/s`] : [];
   return [
     ...speed,
     counted(stats.tokens, "token"),

@@ -25,7 +25,7 @@ export const SPEAK = "/v1/audio/speech";
 export const PAINT = "/v1/images/generations";
 
 const CHECK_MS = 2000;
-const DEADLINE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 
 /** @type {{state: State, info: Info | null, refusal: string}} */
 export const server = { state: "connecting", info: null, refusal: "" };
@@ -62,11 +62,26 @@ export async function checkServer() {
   for (const listener of listeners) listener();
 }
 
+/**
+ * `/info`, with each name in `/v1/models` that no other route takes, such as an adapter's, as a name for chat.
+ * @returns {Promise<Info>}
+ */
+async function readInfo() {
+  const read = async (/** @type {string} */ path) => (await get(path, AbortSignal.timeout(TIMEOUT_MS))).json();
+  /** @type {Info} */
+  const info = await read("/info");
+  /** @type {{data: {id: string}[]}} */
+  const { data } = await read("/v1/models");
+  const known = info.models.flatMap((model) => model.names);
+  const others = data.map((card) => card.id).filter((name) => !known.includes(name));
+  info.models.find((model) => model.route === CHAT)?.names.push(...others);
+  return info;
+}
+
 /** @returns {Promise<typeof server>} */
 async function look() {
   try {
-    /** @type {Info} */
-    const info = await (await get("/info", AbortSignal.timeout(DEADLINE_MS))).json();
+    const info = await readInfo();
     return { state: info.text?.state ?? "running", info, refusal: "" };
   } catch (error) {
     const status = error instanceof ServerError ? error.status : 0;

@@ -70,7 +70,12 @@ export const FIELDS = {
     read: (text) => ({ tools: tools(text) }),
   },
   tool_choice: choice("Tool choice", "tool_choice", ["required", "none"]),
-  size: { label: "Size", control: "line", placeholder: "1024x1024", read: (size) => ({ size: size.trim() }) },
+  size: {
+    label: "Size",
+    control: "line",
+    placeholder: "1024x1024",
+    read: (size) => ({ size: asAscii(size).replaceAll(" ", "") }),
+  },
   steps: whole("Steps", "num_inference_steps", 1),
   guidance: decimal("Guidance", "guidance_scale", 0, 100),
   negative_prompt: { label: "Negative prompt", control: "text", read: (text) => ({ negative_prompt: text }) },
@@ -150,7 +155,7 @@ function decimal(label, name, least, most) {
   const range = most === Infinity ? `of ${least} or more` : `from ${least} to ${most}`;
   const read = (/** @type {string} */ text) => {
     // A phone's keypad may have a comma in place of the point.
-    const value = Number(text.replace(",", "."));
+    const value = Number(asAscii(text).replace(",", "."));
     if (!Number.isFinite(value) || value < least || value > most) throw new Error(`It must be a number ${range}.`);
     return { [name]: value };
   };
@@ -165,10 +170,11 @@ function decimal(label, name, least, most) {
  */
 function whole(label, name, least) {
   const read = (/** @type {string} */ text) => {
-    if (!/^\d{1,15}$/.test(text.trim()) || Number(text) < least) {
+    const digits = asAscii(text);
+    if (!/^\d{1,15}$/.test(digits) || Number(digits) < least) {
       throw new Error(`It must be a whole number of ${least} or more, in at most 15 digits.`);
     }
-    return { [name]: Number(text) };
+    return { [name]: Number(digits) };
   };
   return { label, control: "number", placeholder: "Default", read };
 }
@@ -183,6 +189,14 @@ function choice(label, name, values) {
   /** @type {[string, string][]} */
   const choices = values.map((value) => [value, value[0].toUpperCase() + value.slice(1)]);
   return { label, control: "choice", choices: () => [["", "Default"], ...choices], read: (text) => ({ [name]: text }) };
+}
+
+/**
+ * An input method writes full-width digits and its own signs.
+ * @param {string} text
+ */
+function asAscii(text) {
+  return text.normalize("NFKC").trim().replace("。", ".").replace("−", "-").replace("×", "x");
 }
 
 /** @param {string} text */

@@ -20,7 +20,9 @@ export function duration(seconds) {
 
 /** @param {number} share From 0 to 1. */
 export function percent(share) {
-  return share > 0 && share < 0.001 ? "<0.1%" : `${rate(share * 100)}%`;
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share > 0.999 && share < 1) return ">99.9%";
+  return `${rate(share * 100)}%`;
 }
 
 /**

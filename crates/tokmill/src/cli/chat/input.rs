@@ -1,5 +1,6 @@
 //! What the user types: commands, and messages of one line or several.
 
+use anyhow::{Context, Result};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
@@ -10,6 +11,8 @@ Ctrl-C   Stop a reply, or drop a message of several lines
 For several lines, paste them, end each but the last with \, or put a line of """ before and after them."#;
 
 const QUOTES: &str = r#"""""#;
+
+const UNREADABLE: &str = "cannot read standard input as UTF-8 text";
 
 pub enum Entry {
     Message(String),
@@ -25,11 +28,11 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn new(interactive: bool) -> rustyline::Result<Self> {
+    pub fn new(interactive: bool) -> Result<Self> {
         Ok(Self { editor: DefaultEditor::new()?, interactive })
     }
 
-    pub fn read(&mut self) -> rustyline::Result<Entry> {
+    pub fn read(&mut self) -> Result<Entry> {
         loop {
             let Some(line) = self.line(if self.interactive { "> " } else { "" })? else { return Ok(Entry::Exit) };
             let message = match line.trim() {
@@ -47,7 +50,7 @@ impl Input {
     }
 
     /// Reads the rest of the message that starts with this line. `None` if the user gives it up.
-    fn complete(&mut self, first: String) -> rustyline::Result<Option<String>> {
+    fn complete(&mut self, first: String) -> Result<Option<String>> {
         let is_quoted = first.trim() == QUOTES;
         let mut lines = if is_quoted { Vec::new() } else { vec![first] };
         while is_quoted || lines.last_mut().is_some_and(remove_backslash) {
@@ -61,10 +64,11 @@ impl Input {
     }
 
     /// `None` at Ctrl-C or Ctrl-D.
-    fn line(&mut self, prompt: &str) -> rustyline::Result<Option<String>> {
+    fn line(&mut self, prompt: &str) -> Result<Option<String>> {
         match self.editor.readline(prompt) {
             Err(ReadlineError::Eof | ReadlineError::Interrupted) => Ok(None),
-            line => line.map(Some),
+            // A file in a pipe may start with a byte order mark.
+            line => Ok(Some(line.context(UNREADABLE)?.trim_start_matches('\u{feff}').to_owned())),
         }
     }
 }

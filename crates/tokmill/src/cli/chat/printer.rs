@@ -8,10 +8,17 @@ use console::style;
 
 use super::source::{Piece, Usage, printable};
 
+/// When a reply had this many tokens.
+#[derive(Clone, Copy)]
+struct Arrival {
+    time: Instant,
+    tokens: u64,
+}
+
 pub struct Printer {
     asked: Instant,
-    /// When the first and the latest tokens came.
-    arrivals: Option<[Instant; 2]>,
+    /// The first and the latest. Several tokens may come at once.
+    arrivals: Option<(Arrival, Arrival)>,
     usage: Usage,
     text: String,
     is_reasoning: bool,
@@ -20,8 +27,14 @@ pub struct Printer {
 
 impl Printer {
     pub fn new() -> Self {
-        let (asked, usage) = (Instant::now(), Usage::default());
-        Self { asked, arrivals: None, usage, text: String::new(), is_reasoning: false, is_cut_off: false }
+        Self {
+            asked: Instant::now(),
+            arrivals: None,
+            usage: Usage::default(),
+            text: String::new(),
+            is_reasoning: false,
+            is_cut_off: false,
+        }
     }
 
     /// Returns the reply's text.
@@ -44,8 +57,9 @@ impl Printer {
     fn add(&mut self, piece: Piece) -> Result<()> {
         if let Some(usage) = piece.usage {
             if usage.completion_tokens > self.usage.completion_tokens {
-                let now = Instant::now();
-                self.arrivals.get_or_insert([now; 2])[1] = now;
+                let latest = Arrival { time: Instant::now(), tokens: usage.completion_tokens };
+                let first = self.arrivals.map_or(latest, |(first, _)| first);
+                self.arrivals = Some((first, latest));
             }
             self.usage = usage;
         }
@@ -71,13 +85,14 @@ impl Printer {
     }
 
     fn speed(&self) -> Option<String> {
-        let ([first, latest], usage) = (self.arrivals?, self.usage);
+        let (first, latest) = self.arrivals?;
+        let usage = self.usage;
         let mut figures = vec![format!("{} tokens", usage.completion_tokens)];
-        if latest > first {
-            let rate = (usage.completion_tokens - 1) as f64 / (latest - first).as_secs_f64();
+        if latest.time > first.time {
+            let rate = (latest.tokens - first.tokens) as f64 / (latest.time - first.time).as_secs_f64();
             figures.push(format!("{rate:.1} tokens/s"));
         }
-        figures.push(format!("first after {} ms", (first - self.asked).as_millis()));
+        figures.push(format!("first after {} ms", (first.time - self.asked).as_millis()));
         figures.push(format!("{} of {} prompt tokens cached", usage.cached_tokens, usage.prompt_tokens));
         Some(figures.join(", "))
     }

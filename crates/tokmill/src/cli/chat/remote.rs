@@ -13,8 +13,8 @@ use ureq::{Agent, Body, RequestBuilder};
 use super::source::{Piece, Pieces, Sampling, Source, Usage, printable};
 
 /// The longest that Ctrl-C waits for a silent server.
-const PATIENCE: Duration = Duration::from_millis(50);
-const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Remote {
@@ -29,12 +29,8 @@ pub struct Remote {
 impl Remote {
     /// Asks for the served names, so that a wrong address, key or name shows before the first message is typed.
     pub fn connect(url: &str, key: Option<String>, model: Option<String>, sampling: Sampling) -> Result<Self> {
-        ensure!(
-            url.starts_with("http://") || url.starts_with("https://"),
-            "--url is {url:?}; it must start with http:// or https://, as in http://127.0.0.1:8000"
-        );
-        let base = format!("{}/v1", url.trim_end_matches('/').trim_end_matches("/v1"));
-        let config = tokmill_models::https_config().max_redirects(0).timeout_connect(Some(CONNECT_DEADLINE));
+        let base = base_url(url)?;
+        let config = tokmill_models::https_config().max_redirects(0).timeout_connect(Some(CONNECT_TIMEOUT));
         let mut remote = Self { agent: config.build().new_agent(), base, key, model: String::new(), sampling };
 
         let request = remote.with_key(remote.agent.get(format!("{}/models", remote.base)));
@@ -49,7 +45,8 @@ impl Remote {
 
     fn with_key<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
         match &self.key {
-            Some(key) => request.header("authorization", format!("Bearer {}", key.trim())),
+            // As bytes, since a key need not be ASCII.
+            Some(key) => request.header("authorization", format!("Bearer {}", key.trim()).as_bytes()),
             None => request,
         }
     }
@@ -70,7 +67,7 @@ impl Remote {
 
     /// Passes the reply's pieces on, until it ends or nobody listens.
     fn stream(&self, body: &Value, pieces: &Sender<Result<Piece>>) -> Result<()> {
-        const BROKEN: &str = "the connection broke before the reply ended";
+        const BROKEN: &str = "the connection broke before the reply ended; check that the server is running";
         let request = self.with_key(self.agent.post(format!("{}/chat/completions", self.base)));
         let events = self.accepted(request.content_type("application/json").send(body.to_string()))?;
         for line in BufReader::new(events.into_reader()).lines() {
@@ -82,7 +79,10 @@ impl Remote {
             if let Some(message) = error_in(&event) {
                 bail!(message);
             }
-            ensure!(event["choices"][0]["finish_reason"] != "abort", "the server ended the reply early");
+            ensure!(
+                event["choices"][0]["finish_reason"] != "abort",
+                "the server ended the reply early, to pause or to sleep"
+            );
             if pieces.send(Ok(piece_of(&event))).is_err() {
                 return Ok(());
             }
@@ -107,12 +107,23 @@ impl Source for Remote {
                 sender.send(Err(error)).ok();
             }
         });
-        Box::new(iter::from_fn(move || match pieces.recv_timeout(PATIENCE) {
+        Box::new(iter::from_fn(move || match pieces.recv_timeout(POLL_INTERVAL) {
             Ok(piece) => Some(piece),
             Err(RecvTimeoutError::Timeout) => Some(Ok(Piece::default())),
             Err(RecvTimeoutError::Disconnected) => None,
         }))
     }
+}
+
+/// `url` may be the server's address, a client's base URL, the route's own, or the web page's from an address bar.
+fn base_url(url: &str) -> Result<String> {
+    ensure!(
+        url.starts_with("http://") || url.starts_with("https://"),
+        "--url is {url:?}; it must start with http:// or https://, as in http://127.0.0.1:8000"
+    );
+    let address = url.split_once('#').map_or(url, |(address, _)| address);
+    let root = address.trim_end_matches('/').trim_end_matches("/chat/completions").trim_end_matches("/v1");
+    Ok(format!("{root}/v1"))
 }
 
 fn error_in(reply: &Value) -> Option<String> {
