@@ -104,6 +104,19 @@ def test_a_request_chooses_its_prompt(bert):
     assert "prompts are document, query" in refused(bert, "/v1/embeddings", input=QUERY, prompt_name="title")
 
 
+def test_the_default_prompt_reaches_a_conversation_but_no_document(serve_pooling, folder, tmp_path, platform):
+    copy = shutil.copytree(folder("qwen3"), tmp_path / "copy")
+    settings = {"prompts": {"query": PROMPTS["query"]}, "default_prompt_name": "query"}
+    (copy / "config_sentence_transformers.json").write_text(json.dumps(settings))
+    with serve_pooling(copy, "--chat-template", "{% for m in messages %}{{ m.content }}{% endfor %}</s>") as server:
+        documents = embed(server, TEXTS, input_type="document")
+        assert_same_vectors(documents, reference(server).encode_document(TEXTS), platform)
+        assert np.array_equal(documents, embed(server, TEXTS, instruction=""))
+        messages = [{"role": "user", "content": QUERY}]
+        for fields in [{}, {"input_type": "document"}]:
+            assert np.array_equal(embed(server, None, messages=messages, **fields), embed(server, QUERY, **fields))
+
+
 def test_ids_base64_and_dimensions(bert, platform):
     model = reference(bert)
     vectors, ids = embed(bert, TEXTS), model.tokenizer(TEXTS)["input_ids"]
@@ -186,6 +199,8 @@ def test_a_decoder_uses_the_prefix_cache(qwen3):
         ({"input": "a", "dimensions": 0}, "from 1 to 48"),
         ({"input": "a", "encoding_format": "bytes"}, "encoding_format"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ({"input": "a", "padding": "max_length"}, "padding"),
+        ({"input": "a", "tools": [{}]}, "tools"),
         ({"input": "a", "truncate_prompt_tokens": 2}, "no room"),
         ({"input": "a", "input_type": "image"}, "input_type"),
         ({"input": [7], "prompt_name": "query"}, "cannot go before token ids"),

@@ -29,9 +29,20 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-logits))
 
 
-@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert"])
-def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, family):
-    write(tmp_path, family, CLASSIFIER, num_labels=1, classifier_pooling="mean")
+@pytest.mark.parametrize(
+    ("family", "tokenizer_settings"),
+    [
+        ("bert", {}),
+        # These two give the model no token types.
+        ("bert", {"tokenizer_class": "PreTrainedTokenizerFast"}),
+        ("bert", {"model_input_names": ["input_ids", "attention_mask"]}),
+        ("xlm-roberta", {}),
+        ("modernbert", {}),
+    ],
+)
+def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, family, tokenizer_settings):
+    file = write(tmp_path, family, CLASSIFIER, num_labels=1, classifier_pooling="mean") / "tokenizer_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | tokenizer_settings))
     model = CrossEncoder(str(tmp_path), device="cpu")
     with serve_pooling(tmp_path) as server:
         logits = score(server, QUERY, TEXTS, use_activation=False)
@@ -49,6 +60,8 @@ def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, 
             platform,
         )
         assert "documents[1]" in refused(server, "/rerank", query=QUERY, documents=["short", LICENSE])
+        assert score(server, QUERY, LICENSE, max_tokens_per_doc=4096, use_activation=False) == cut[0]
+        assert "image" in refused(server, "/rerank", query=QUERY, documents=[{"text": "a", "image": "data:,"}])
         assert "at /v1/rerank" in refused(server, "/v1/embeddings", 404, input=QUERY)
 
         best = np.argsort(-scores)[:3]

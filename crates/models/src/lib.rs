@@ -30,5 +30,5 @@ mod tests;
 
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
-pub use hub::{HubOptions, https_config, resolve, resolve_tokenizer};
+pub use hub::{HubOptions, Usage, https_config, resolve, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use tokmill_engine::Engine;
 use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig};
-use tokmill_models::HubOptions;
+use tokmill_models::{HubOptions, Usage};
 use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, Served, Server};
 use tokmill_stages::{Conversion, Kind, ModelSpec, Settings, Stages};
@@ -56,7 +56,8 @@ impl Setup {
         let named = self.platform.as_deref();
         // A mistake should not wait for a download.
         platform::choose(PLATFORMS, named, None, drop)?;
-        let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
+        let usage = Usage { overrides: self.engine.hf_overrides.clone(), conversion: self.conversion };
+        let path = tokmill_models::resolve(&self.served.model, &self.hub, &usage)?;
         let kind = match Kind::of(&path, &self.engine.hf_overrides, self.conversion)? {
             Kind::Vision if self.served.max_images == Some(0) => Kind::Text,
             kind => kind,
@@ -83,7 +84,8 @@ impl Setup {
             }
         })?;
         if let Some(Repository { name, revision }) = self.draft_model {
-            let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub });
+            let usage = Usage { conversion: Conversion::Generate, ..Usage::default() };
+            let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub }, &usage);
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }
         Ok(Found {
@@ -162,7 +164,11 @@ impl Found {
 
     pub fn for_text(self) -> Result<Self> {
         match self.other_kind() {
-            Some(kind) => bail!("{} is {kind}, and this needs a text model; use `tokmill serve`", self.served.model),
+            Some(kind) => {
+                let otherwise =
+                    if self.kind == Kind::Pooling { ", or --runner generate if it can also chat" } else { "" };
+                bail!("{} is {kind}, and this needs a text model; use `tokmill serve`{otherwise}", self.served.model)
+            }
             None => Ok(self),
         }
     }

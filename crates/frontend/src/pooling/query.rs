@@ -62,7 +62,7 @@ pub struct PoolingFields {
     pub truncate_prompt_tokens: Option<i64>,
     /// The end of a text that is cut off. Unset, it is the tokenizer's, which is usually `right`.
     pub truncation_side: Option<Side>,
-    /// These two cut one text of each pair. 0 cuts nothing.
+    /// These two cut one text of each pair, and then the pair to the model's limit. 0 cuts nothing.
     #[serde(default, deserialize_with = "number")]
     pub max_tokens_per_query: Option<usize>,
     #[serde(default, deserialize_with = "number")]
@@ -87,7 +87,7 @@ pub struct PoolingFields {
     /// Keep this many of an embedding's first values, before it is normalised.
     #[serde(default, deserialize_with = "number")]
     pub dimensions: Option<usize>,
-    /// Whether an embedding is normalised, or logits go through their sigmoid or softmax.
+    /// Whether an embedding is normalised, or logits go through the model's sigmoid or softmax, if it has one.
     #[serde(default, alias = "normalize", alias = "activation", alias = "softmax", deserialize_with = "switch")]
     pub use_activation: Option<bool>,
 

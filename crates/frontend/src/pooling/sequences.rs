@@ -77,7 +77,7 @@ impl Formatter {
         // No text that may be tokenized has more tokens.
         let truncation = Truncation::none(limits::text_bytes(pooler.max_tokens));
         let reader = Reader { formatter: self, pooler, fields, truncation };
-        let prompt = prompts::choose(&pooler.inputs, fields, &[])?;
+        let prompt = prompts::choose(&pooler.inputs, fields, None)?;
         Ok(reader.singles("prompt", vec![Prompt::Text(text)], prompt, None)?.remove(0).ids)
     }
 
@@ -91,17 +91,17 @@ impl Formatter {
             [fields.max_tokens_per_query, fields.max_tokens_per_doc].map(|cap| cap.filter(|&cap| cap > 0));
         let texts = |texts: Vec<String>| texts.into_iter().map(Prompt::Text).collect();
         match input {
-            PoolingInput::Prompts(all) => reader.singles("input", all, prompts::choose(inputs, fields, &[])?, None),
+            PoolingInput::Prompts(all) => reader.singles("input", all, prompts::choose(inputs, fields, None)?, None),
             PoolingInput::Messages(messages) => Ok(vec![reader.conversation(messages)?]),
             PoolingInput::Pairs { queries, documents } if matches!(pooler.output, Output::Embedding { .. }) => {
-                let prompt = prompts::choose(inputs, fields, prompts::QUERY)?;
+                let prompt = prompts::choose(inputs, fields, Some(prompts::QUERY))?;
                 let mut sequences = reader.singles("queries", texts(queries), prompt, query_cap)?;
                 let prompt = prompts::for_role(inputs, prompts::DOCUMENT);
                 sequences.extend(reader.singles("documents", texts(documents), prompt, document_cap)?);
                 Ok(sequences)
             }
             PoolingInput::Pairs { queries, documents } => {
-                let prompt = prompts::choose(inputs, fields, &[])?;
+                let prompt = prompts::choose(inputs, fields, None)?;
                 let pairs: Vec<[&str; 2]> = queries.iter().cycle().zip(&documents).map(|(a, b)| [&a[..], b]).collect();
                 let bytes = pairs.iter().map(|[query, document]| prompt.len() + query.len() + document.len()).sum();
                 map_texts(pairs, bytes, |index, pair| reader.pair(index, prompt, pair, [query_cap, document_cap]))
@@ -233,8 +233,8 @@ impl Reader<'_> {
         let place = Place { field: "messages", index: messages.len() - 1, is_clipped: false };
         let mut parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
         require!(parts.all(|part| part["type"] == "text"), "messages", "a pooling model takes only parts of type text");
-        if self.fields.instruction.is_some() || self.fields.prompt_name.is_some() {
-            let prompt = prompts::choose(&self.pooler.inputs, self.fields, &[])?;
+        let prompt = prompts::choose(&self.pooler.inputs, self.fields, None)?;
+        if !prompt.is_empty() {
             messages.insert(0, json!({"role": "system", "content": prompt}));
         }
         let render = |messages| self.render(messages, false, place);

@@ -35,7 +35,9 @@ pub struct Place {
 
 impl Truncation {
     pub fn new(fields: &PoolingFields, context: usize, usual_side: Side) -> Result<Self> {
-        let asked = fields.truncate_prompt_tokens;
+        // Cohere's clients have no other way to ask for a cut, and their usual cap is longer than many contexts.
+        let is_capped = fields.max_tokens_per_query.max(fields.max_tokens_per_doc) > Some(0);
+        let asked = fields.truncate_prompt_tokens.or(is_capped.then_some(-1));
         if let Some(count) = asked {
             require!(
                 count == -1 || count > 0,

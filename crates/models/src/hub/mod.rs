@@ -33,9 +33,9 @@ use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module
 use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, INDEX, WeightFiles};
-use crate::gguf;
 use crate::model::parts::{Conversion, Kind, Pooling, is_voice};
 use crate::tensors::refuse_missing_scales;
+use crate::{ConfigOverrides, gguf};
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
 const SMALL_FILES: [&str; 10] = [
@@ -58,9 +58,16 @@ const TOKENIZER_SOURCES: [&str; 6] =
 /// One connection seldom fills a fast link.
 const PARALLEL_DOWNLOADS: usize = 4;
 
+/// How a model will be read, which decides whether it is worth downloading.
+#[derive(Default)]
+pub struct Usage {
+    pub overrides: ConfigOverrides,
+    pub conversion: Conversion,
+}
+
 /// The folder, GGUF file or voice of a model: `model` itself if it is one, or else its place in the cache, downloaded as
 /// needed. `:TAG` after a folder or a hub name chooses among its GGUF files or its voices.
-pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
+pub fn resolve(model: &str, options: &HubOptions, usage: &Usage) -> Result<PathBuf> {
     let path = Path::new(model);
     let is_gguf = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
     if path.is_file() {
@@ -87,7 +94,7 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
         "there is no folder `{name}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
     );
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
-    from_hub(name, tag, options.revision.as_deref().unwrap_or("main"), &settings)
+    from_hub(name, tag, options.revision.as_deref().unwrap_or("main"), &settings, usage)
 }
 
 /// The model in a folder: that folder, or one of its GGUF files or voices.
@@ -102,7 +109,7 @@ fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
     Ok(if is_gguf { folder.join(&gguf_choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
 
-fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) -> Result<PathBuf> {
+fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings, usage: &Usage) -> Result<PathBuf> {
     ensure!(revision.split('/').all(is_plain), "the revision `{revision}` is not a branch, a tag or a commit");
     let cache = Cache::new(&settings.cache, repo);
     let name = tag.map_or(repo.into(), |tag| format!("{repo}:{tag}"));
@@ -126,7 +133,7 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
     let patience = if cached.is_some() { Patience::None } else { Patience::Wait };
     let error = match client.list(revision, patience) {
         Err(error) => error.context(format!("`{name}` at {revision} is not a folder or in the cache")),
-        Ok(listing) => match download(&client, &cache, &listing, tag) {
+        Ok(listing) => match download(&client, &cache, &listing, tag, usage) {
             Ok(path) => {
                 // Last of all, so that an update that breaks off leaves the older snapshot in use.
                 if let Err(error) = cache.point(revision, &listing.commit) {
@@ -150,7 +157,7 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
     Ok(path)
 }
 
-fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>) -> Result<PathBuf> {
+fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>, usage: &Usage) -> Result<PathBuf> {
     let Listing { commit, files } = listing;
     let folder = cache.snapshot(commit);
     let get = |file: &str| {
@@ -208,9 +215,9 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     };
     get_all(in_modules("config.json"))?;
     // A model that cannot be served is refused before its weights are fetched.
-    match Kind::of(&folder, &Default::default(), Conversion::Auto) {
-        Ok(Kind::Pooling) => drop(Pooling::new(&folder, &Default::default(), Conversion::Auto)?),
-        _ => drop(Architecture::read(&folder, &Default::default())?),
+    match Kind::of(&folder, &usage.overrides, usage.conversion) {
+        Ok(Kind::Pooling) => drop(Pooling::new(&folder, &usage.overrides, usage.conversion)?),
+        _ => drop(Architecture::read(&folder, &usage.overrides)?),
     }
     get_all(in_modules("model.safetensors"))?;
     get_all(SMALL_FILES.into_iter().filter(listed).collect())?;

@@ -19,6 +19,7 @@ pub fn render(server: &Server) -> String {
         page.labels = format!(r#"stage="{}""#, stage.name);
         let figures = [
             ("stage_running", "gauge", "Pieces of work in the pass that is running.", stage.running as u64),
+            ("stage_open", "gauge", "Pieces of work that are running or waiting.", stage.open as u64),
             ("stage_passes_total", "counter", "Passes over a batch.", stage.passes),
             ("stage_items_total", "counter", "Items in all passes.", stage.items),
         ];

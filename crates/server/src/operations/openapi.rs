@@ -46,6 +46,8 @@ pub fn document(server: &Server) -> Value {
         "/v1/messages/count_tokens": with_body("The length of a messages request's prompt", messages),
         "/v1/completions/render": with_body("The ids of each prompt", register::<CompletionRequest>(&mut schemas)),
         "/v1/chat/completions/render": with_body("The ids of the prompt", register::<ChatRequest>(&mut schemas)),
+    });
+    let tokenize = json!({
         "/tokenize": with_body("The ids of a prompt or of messages", register::<TokenizeRequest>(&mut schemas)),
         "/detokenize": with_body("The text of token ids", register::<DetokenizeRequest>(&mut schemas)),
     });
@@ -92,10 +94,12 @@ pub fn document(server: &Server) -> Value {
     });
     for (task, own) in [
         (Task::Text, text),
+        (Task::Text, tokenize.clone()),
         (Task::Transcribe, transcribe),
         (Task::Speak, speak),
         (Task::GenerateImages, generate),
         (Task::Pool, pool),
+        (Task::Pool, tokenize),
     ] {
         let served = own.as_object().into_iter().flatten().filter(|_| server.config_of(task).is_some());
         served.for_each(|(path, item)| paths[path] = item.clone());

@@ -43,9 +43,10 @@ pub async fn health(State(server): State<Arc<Server>>) -> Result<()> {
     server.stages.health().map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))
 }
 
-/// vLLM's figure for load balancers. Each choice counts as a request.
+/// vLLM's figure for load balancers. Each choice counts as a request, and so does each piece of work in another stage.
 pub async fn load(State(server): State<Arc<Server>>) -> Response {
-    let open: usize = server.stages.engines().map(|engine| engine.stats()).map(|it| it.running + it.waiting).sum();
+    let choices = server.stages.engines().map(|engine| engine.stats()).map(|it| it.running + it.waiting);
+    let open: usize = choices.chain(server.stages.stats().iter().map(|stage| stage.open)).sum();
     respond::json(&json!({"server_load": open}))
 }
 

@@ -41,6 +41,7 @@ enum Truncate {
 #[derive(Serialize)]
 struct Reply<'a> {
     id: String,
+    model: &'a str,
     response_type: &'static str,
     embeddings: Embeddings<'a>,
     texts: Vec<String>,
@@ -99,7 +100,8 @@ fn translate(request: EmbedRequest, mut fields: PoolingFields) -> Result<(Poolin
             }
         };
         let meta = json!({"billed_units": {"input_tokens": answer.vectors.tokens}});
-        respond::write_json(out, &Reply { id: id("embd"), response_type, embeddings, texts, meta });
+        let model = answer.model.config().name();
+        respond::write_json(out, &Reply { id: id("embd"), model, response_type, embeddings, texts, meta });
     };
     Ok((PoolingQuery { input, task: Some(PoolingTask::Embed), fields }, Box::new(print)))
 }

@@ -30,10 +30,13 @@ const PRINTED_BYTES: usize = 16;
 /// So few numbers are printed sooner than another thread wakes.
 const FEW_VALUES: usize = 4096;
 
-const UNSUPPORTED: [Unsupported; 8] = [
+const UNSUPPORTED: [Unsupported; 11] = [
     ("embed_dtype", &["float32"], "convert the numbers yourself"),
     ("endianness", &["native", "little"], "convert the numbers yourself"),
     ("chat_template", &[], "start the server with --chat-template"),
+    ("tools", &[], "put them in a message, or in chat_template_kwargs"),
+    ("padding", &["do_not_pad", "false"], "texts are never padded"),
+    ("max_chunks_per_doc", &["1"], "split long documents yourself, or cut them with max_tokens_per_doc"),
     ("mm_processor_kwargs", &[], "a pooling model takes only text"),
     ("images", &[], "a pooling model takes only text"),
     ("inputs", &[], "send `texts`, or `input`"),

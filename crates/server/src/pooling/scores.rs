@@ -8,7 +8,7 @@ use tokmill_program::interpreter::best_first;
 use utoipa::ToSchema;
 
 use super::{Answer, Print, id};
-use crate::http::error::Result;
+use crate::http::error::{ApiError, Result};
 use crate::http::{json, respond};
 
 #[derive(Deserialize, ToSchema)]
@@ -29,7 +29,7 @@ pub struct RerankRequest {
 #[serde(untagged, expecting = "a document must be a string, or an object with a `text`")]
 enum Document {
     Text(String),
-    Object { text: String },
+    Object { text: String, image: Option<Value> },
 }
 
 /// Each field is a string or a list of them. There is one query, or one for each document.
@@ -43,10 +43,16 @@ pub struct ScoreRequest {
     documents: TextOr<Document>,
 }
 
-fn texts(given: TextOr<Document>) -> Vec<String> {
+fn texts(field: &'static str, given: TextOr<Document>) -> Result<Vec<String>> {
+    let text = |document| match document {
+        Document::Text(text) | Document::Object { text, image: None } => Ok(text),
+        Document::Object { .. } => {
+            Err(ApiError::invalid(field, "image is not supported; a pooling model takes only text"))
+        }
+    };
     match given {
-        TextOr::Text(text) => vec![text],
-        TextOr::List(all) => all.into_iter().map(|(Document::Text(text) | Document::Object { text })| text).collect(),
+        TextOr::Text(text) => Ok(vec![text]),
+        TextOr::List(all) => all.into_iter().map(text).collect(),
     }
 }
 
@@ -59,7 +65,7 @@ pub fn translate_score(body: &[u8], fields: PoolingFields) -> Result<(PoolingQue
     }
 
     let ScoreRequest { queries, documents } = json::parse(body)?;
-    let input = PoolingInput::Pairs { queries: texts(queries), documents: texts(documents) };
+    let input = PoolingInput::Pairs { queries: texts("queries", queries)?, documents: texts("documents", documents)? };
     let print = |answer: &Answer, out: &mut Vec<u8>| {
         answer.print_list("score", |index, score| Item { index, object: "score", score: score[0] }, out);
     };
@@ -68,7 +74,7 @@ pub fn translate_score(body: &[u8], fields: PoolingFields) -> Result<(PoolingQue
 
 pub fn translate_rerank(body: &[u8], fields: PoolingFields) -> Result<(PoolingQuery, Print)> {
     let RerankRequest { query, documents, top_n, return_documents } = json::parse(body)?;
-    let documents = texts(documents);
+    let documents = texts("documents", documents)?;
     let shown = (return_documents != Some(false)).then(|| documents.clone());
     let count = top_n.filter(|&count| count > 0).unwrap_or(usize::MAX);
     let print = move |answer: &Answer, out: &mut Vec<u8>| print_ranking(answer, count, shown.as_deref(), out);

@@ -57,11 +57,28 @@ impl<W: Work> Job<W> {
     }
 }
 
+/// Counts a piece of work as open, for as long as it lives.
+struct Open<'a>(&'a Mutex<StageStats>);
+
+impl<'a> Open<'a> {
+    fn new(stats: &'a Mutex<StageStats>) -> Self {
+        lock(stats).open += 1;
+        Self(stats)
+    }
+}
+
+impl Drop for Open<'_> {
+    fn drop(&mut self) {
+        lock(self.0).open -= 1;
+    }
+}
+
 pub struct Stage<W> {
     /// Whoever parks or changes it must keep work away meanwhile.
     pub encoder: Arc<Mutex<Box<dyn Encoder>>>,
     queue: mpsc::Sender<Job<W>>,
     supervisor: Arc<Supervisor>,
+    stats: Arc<Mutex<StageStats>>,
 }
 
 impl<W: Work> Stage<W> {
@@ -75,7 +92,8 @@ impl<W: Work> Stage<W> {
     ) -> Result<Self> {
         let (queue, jobs) = mpsc::channel(QUEUE);
         let stats = supervisor.register(name);
-        let mut worker = Worker { encoder: encoder.clone(), capacity, residency, jobs, held_back: None, stats };
+        let mut worker =
+            Worker { encoder: encoder.clone(), capacity, residency, jobs, held_back: None, stats: stats.clone() };
         let workers_supervisor = supervisor.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             if let Err(error) = catch_panic(|| worker.run()) {
@@ -83,11 +101,12 @@ impl<W: Work> Stage<W> {
                 workers_supervisor.stop(Error::Dead(format!("its {name} failed: {error:#}")));
             }
         })?;
-        Ok(Self { encoder, queue, supervisor: supervisor.clone() })
+        Ok(Self { encoder, queue, supervisor: supervisor.clone(), stats })
     }
 
     /// Dropping the future takes the work out of the queue, or out of the next pass.
     pub async fn run(&self, work: W) -> Result<W, Error> {
+        let _open = Open::new(&self.stats);
         let (done, result) = oneshot::channel();
         let run = async {
             self.queue.send(Job { work, items: None, done }).await.ok();
@@ -264,6 +283,7 @@ mod tests {
         let [second, gone, large, small] =
             [(2.0, 2), (3.0, 1), (4.0, 3), (5.0, 1)].map(|it| submit(&stage, it.0, it.1, 2));
         drop(gone);
+        assert_eq!(stage.supervisor.stats()[0].open, 4);
         // The large one does not fit, and the small one may not overtake it.
         assert_eq!([next_pass(), next_pass(), next_pass()], [&[1.0, 2.0][..], &[1.0, 2.0], &[1.0, 4.0, 5.0]]);
         drop(first);
@@ -272,8 +292,8 @@ mod tests {
         let done = [second.await, large.await, small.await].map(Result::unwrap);
         assert_eq!(done.map(|work| (work.name, work.items_made.get())), [(2.0, 2), (4.0, 2), (5.0, 2)]);
         assert_eq!(
-            stage.supervisor.stats().iter().map(|stats| (stats.passes, stats.items)).collect::<Vec<_>>(),
-            [(5, 10)]
+            stage.supervisor.stats().iter().map(|stats| (stats.passes, stats.items, stats.open)).collect::<Vec<_>>(),
+            [(5, 10, 0)]
         );
     }
 

@@ -15,6 +15,8 @@ pub struct StageStats {
     pub items: u64,
     /// The pieces of work in the pass that is running.
     pub running: usize,
+    /// Those, and the ones that wait.
+    pub open: usize,
 }
 
 #[derive(Default)]

@@ -39,7 +39,8 @@ impl Tokenizer {
             text @ (0 | 1) => Slot::Text(text as usize),
             _ => Slot::Token(id),
         };
-        let slots: Vec<_> = framed.get_ids().iter().map(|&id| slot(id)).zip(framed.get_type_ids().to_vec()).collect();
+        let types = framed.get_type_ids().iter().map(|&kind| if self.gives_types { kind } else { 0 });
+        let slots: Vec<_> = framed.get_ids().iter().map(|&id| slot(id)).zip(types).collect();
         let found = slots.iter().map(|(slot, _)| *slot).filter(|slot| matches!(slot, Slot::Text(_)));
         ensure!(found.eq((0..texts).map(Slot::Text)), "the tokenizer's post-processor does not frame {texts} texts");
         Ok(Frame(slots))

@@ -18,7 +18,7 @@ use tokenizers::AddedToken;
 use tokenizers::normalizers::{Lowercase, Sequence};
 use tokmill_program::TokenId;
 
-use crate::config::{self, Config, VocabularyFile};
+use crate::config::{self, Class, Config, VocabularyFile};
 use cuts::Cuts;
 pub use frame::{Frame, Slot};
 pub use prompt::{Mask, Prompt};
@@ -36,6 +36,8 @@ pub struct Tokenizer {
     other_ends: Vec<TokenId>,
     max_length: Option<usize>,
     truncates_left: bool,
+    /// Whether a model is told its tokens' types. Otherwise they are all 0.
+    gives_types: bool,
 }
 
 impl Tokenizer {
@@ -71,8 +73,10 @@ impl Tokenizer {
         let max_length = config.get("model_max_length").and_then(|length| length.as_f64());
         let max_length = max_length.filter(|&length| length >= 1.0).map(|length| length as usize);
         let truncates_left = config.get("truncation_side").is_some_and(|side| side == "left");
-        let vocabulary = Vocabulary::new(&encoder)?;
-        Ok(Self { vocabulary, cuts: OnceLock::new(), bos, eos, other_ends, max_length, truncates_left, encoder })
+        let inputs = config.get("model_input_names").and_then(|names| names.as_array());
+        let gives_types = inputs.map_or(config.class == Class::Bert, |names| names.contains(&"token_type_ids".into()));
+        let (vocabulary, cuts) = (Vocabulary::new(&encoder)?, OnceLock::new());
+        Ok(Self { vocabulary, cuts, bos, eos, other_ends, max_length, truncates_left, gives_types, encoder })
     }
 
     /// Makes it put every text in lower case, but for the special tokens in it.

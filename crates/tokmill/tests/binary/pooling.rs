@@ -28,10 +28,15 @@ fn the_api_the_server_and_a_batch_give_the_same_vectors() {
         line("embed", "/v1/embeddings", json!({"input": TEXTS})),
         line("rerank", "/v2/rerank", json!({"query": TEXTS[1], "documents": TEXTS})),
         line("chat", "/v1/chat/completions", json!({"messages": []})),
+        line("cohere", "/v2/embed", json!({"texts": TEXTS})),
     ];
     scratch.write("in", lines.join("\n"));
-    assert_eq!(scratch.run("run-batch -i in -o out --model tiny --platform cpu --runner pooling").code, Some(1));
-    let results: Vec<Value> = scratch.read("out").lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let run = || -> Vec<Value> {
+        assert_eq!(scratch.run("run-batch -i in -o out --model tiny --platform cpu --runner pooling").code, Some(1));
+        scratch.read("out").lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    };
+    let (results, again) = (run(), run());
+    assert!([0, 1, 3].iter().all(|&line| results[line] == again[line]), "an answer was not kept");
     assert_eq!(results[1]["response"]["body"]["results"][0]["index"], 1);
     assert!(results[2]["error"]["message"].as_str().unwrap().contains("/v1/embeddings"), "{}", results[2]);
 

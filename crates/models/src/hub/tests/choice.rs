@@ -76,7 +76,8 @@ fn an_unsupported_gguf_file_is_refused_by_its_header() {
 fn a_gguf_file_is_known_by_its_name_or_its_start() {
     let folder = TempDir::new().unwrap();
     let path = |name: &str| folder.path().join(name);
-    let resolve = |name: &str| resolve(&format!("{}{name}", folder.path().display()), &HubOptions::default());
+    let resolve =
+        |name: &str| resolve(&format!("{}{name}", folder.path().display()), &HubOptions::default(), &Usage::default());
     for name in ["sha256-0a", "a:b-Q8_0.GGUF", "a-F16.gguf"] {
         fs::write(path(name), "GGUF").unwrap();
         assert_eq!(resolve(&format!("/{name}")).unwrap(), path(name));

@@ -17,7 +17,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{HubOptions, Settings, from_hub, resolve};
+use super::{Conversion, HubOptions, Settings, Usage, from_hub, resolve};
 use crate::testing::Tiny;
 use crate::tests::assert_mentions;
 
@@ -89,8 +89,12 @@ impl Hub {
     }
 
     fn get_tagged(&self, tag: Option<&str>, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
+        self.get_for(&Usage::default(), tag, revision, variables)
+    }
+
+    fn get_for(&self, usage: &Usage, tag: Option<&str>, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
         let place = [("HF_ENDPOINT", &*self.url), ("HF_HOME", self.home.path().to_str().unwrap())];
-        from_hub(REPO, tag, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
+        from_hub(REPO, tag, revision, &settings(&HubOptions::default(), &[variables, &place].concat()), usage)
     }
 
     fn error(&self, variables: &[(&str, &str)]) -> String {
@@ -281,6 +285,18 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn a_model_is_judged_as_it_will_be_read() {
+    let hub = Hub::start();
+    let unknown_module = br#"[{"path": "", "type": "sentence_transformers.models.CNN"}]"#;
+    hub.change(|state| drop(state.files.insert("modules.json".into(), unknown_module.into())));
+    assert_mentions(&hub.error(&[]), &["CNN"]);
+    let mut usage = Usage { conversion: Conversion::Generate, ..Usage::default() };
+    hub.get_for(&usage, None, "main", &[]).unwrap();
+    usage.overrides.0.insert("hidden_act".into(), "unheard_of".into());
+    assert_mentions(&format!("{:#}", hub.get_for(&usage, None, "main", &[]).unwrap_err()), &["unheard_of"]);
+}
+
+#[test]
 fn the_modules_that_a_repository_lists_are_fetched_and_no_others() {
     let module = |path, class| serde_json::json!({"path": path, "type": format!("sentence_transformers.{class}")});
     let modules = [module("", "Transformer"), module("pooling", "Pooling"), module("dense", "Dense")];
@@ -342,7 +358,7 @@ fn the_most_specific_setting_chooses_the_cache() {
 #[test]
 fn a_path_is_never_taken_for_a_hub_name() {
     let folder = TempDir::new().unwrap();
-    let resolve = |path: &Path| resolve(path.to_str().unwrap(), &HubOptions::default());
+    let resolve = |path: &Path| resolve(path.to_str().unwrap(), &HubOptions::default(), &Usage::default());
     assert_eq!(resolve(folder.path()).unwrap(), folder.path());
     for missing in [&folder.path().join("gone"), Path::new("./gone"), Path::new("a/b/c"), Path::new("")] {
         assert_mentions(&resolve(missing).unwrap_err().to_string(), &["there is no folder"]);
