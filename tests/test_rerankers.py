@@ -29,20 +29,9 @@ def sigmoid(logits):
     return 1 / (1 + np.exp(-logits))
 
 
-@pytest.mark.parametrize(
-    ("family", "tokenizer_settings"),
-    [
-        ("bert", {}),
-        # These two give the model no token types.
-        ("bert", {"tokenizer_class": "PreTrainedTokenizerFast"}),
-        ("bert", {"model_input_names": ["input_ids", "attention_mask"]}),
-        ("xlm-roberta", {}),
-        ("modernbert", {}),
-    ],
-)
-def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, family, tokenizer_settings):
-    file = write(tmp_path, family, CLASSIFIER, num_labels=1, classifier_pooling="mean") / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | tokenizer_settings))
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert"])
+def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, family):
+    write(tmp_path, family, CLASSIFIER, num_labels=1, classifier_pooling="mean")
     model = CrossEncoder(str(tmp_path), device="cpu")
     with serve_pooling(tmp_path) as server:
         logits = score(server, QUERY, TEXTS, use_activation=False)
@@ -68,6 +57,18 @@ def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, 
         ranked = [{"index": at, "document": {"text": TEXTS[at]}, "relevance_score": scores[at]} for at in best]
         for route in ["/rerank", "/v1/rerank", "/v2/rerank"]:
             assert server.post(route, query=QUERY, documents=TEXTS, top_n=3)["results"] == ranked
+
+
+def test_a_pair_has_token_types_only_if_its_tokenizer_gives_them(serve_pooling, tmp_path, platform):
+    file = write(tmp_path, "bert", CLASSIFIER, num_labels=1) / "tokenizer_config.json"
+    saved, ours, theirs = json.loads(file.read_text()), [], []
+    for settings in [{}, {"tokenizer_class": "PreTrainedTokenizerFast"}, {"model_input_names": ["input_ids"]}]:
+        file.write_text(json.dumps(saved | settings))
+        model = CrossEncoder(str(tmp_path), device="cpu", activation_fn=torch.nn.Identity())
+        theirs.append(model.predict([(QUERY, text) for text in TEXTS], batch_size=1))
+        with serve_pooling(tmp_path) as server:
+            ours.append(score(server, QUERY, TEXTS, use_activation=False))
+    assert_same_logits(ours, theirs, platform)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])
