@@ -45,8 +45,9 @@ impl Remote {
 
     fn with_key<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
         match &self.key {
-            // As bytes, since a key need not be ASCII.
-            Some(key) => request.header("authorization", format!("Bearer {}", key.trim()).as_bytes()),
+            Some(key) if key.is_ascii() => request.header("authorization", format!("Bearer {}", key.trim())),
+            // ureq sends only ASCII in that header.
+            Some(key) => request.header("x-api-key", key.trim().as_bytes()),
             None => request,
         }
     }
