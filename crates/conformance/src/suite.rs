@@ -265,6 +265,17 @@ checks! { $
     state_drafts_mamba: drafts::same_bits(SMALL_MAMBA, Source::DenseLookup, 120),
     state_moves_mamba: moves::round_trip(SMALL_MAMBA),
 
+    accuracy_adapters: adapters::accuracy(GRANITE),
+    accuracy_adapters_odd_shapes: adapters::accuracy(Model { biases: true, ..MULTIPLES_OF_8.layers(1).unfused() }),
+    accuracy_adapters_fp8: adapters::accuracy(SMALL_128.layers(1).stored(Fp8Blocks)),
+    accuracy_adapters_4_bits: adapters::accuracy(SMALL_256.layers(1).stored(GPTQ_DESC_ACT)),
+    accuracy_adapters_gpt_oss: adapters::accuracy(GPT_OSS.layers(1)),
+    accuracy_adapters_deepseek: adapters::accuracy(DEEPSEEK.layers(1)),
+    state_accuracy_adapters_nemotron: adapters::accuracy(NEMOTRON.layers(1)),
+    same_bits_adapters: adapters::same_bits(SMALL),
+    same_bits_adapters_deepseek: adapters::same_bits(DEEPSEEK.layers(1)),
+    state_same_bits_adapters: adapters::same_bits(SMALL_DELTA.layers(2)),
+
     random_decoders_0: random_programs::decoders(0),
     random_decoders_1: random_programs::decoders(1),
     random_decoders_2: random_programs::decoders(2),

@@ -57,7 +57,7 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all()
+        Feature::all().into_iter().filter(|&feature| feature != Feature::Adapters).collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

@@ -24,9 +24,9 @@ enum Event {
         parent_block_hash: Option<u64>,
         token_ids: Vec<TokenId>,
         block_size: usize,
-        lora_id: (),
+        lora_id: Option<u64>,
         medium: &'static str,
-        lora_name: (),
+        lora_name: Option<String>,
     },
     BlockRemoved {
         block_hashes: Vec<u64>,
@@ -41,20 +41,20 @@ fn merge(changes: Vec<CacheChange>) -> Vec<Event> {
     for change in changes {
         match (change, events.last_mut()) {
             (
-                CacheChange::Stored { hash, parent, tokens },
-                Some(Event::BlockStored { block_hashes, token_ids, .. }),
-            ) if parent == block_hashes.last().copied() => {
+                CacheChange::Stored { hash, parent, tokens, adapter },
+                Some(Event::BlockStored { block_hashes, token_ids, lora_id, .. }),
+            ) if parent == block_hashes.last().copied() && adapter.as_ref().map(|(id, _)| *id) == *lora_id => {
                 block_hashes.push(hash);
                 token_ids.extend(tokens);
             }
-            (CacheChange::Stored { hash, parent, tokens }, _) => events.push(Event::BlockStored {
+            (CacheChange::Stored { hash, parent, tokens, adapter }, _) => events.push(Event::BlockStored {
                 block_hashes: vec![hash],
                 parent_block_hash: parent,
                 token_ids: tokens.into(),
                 block_size: PAGE_TOKENS,
-                lora_id: (),
+                lora_id: adapter.as_ref().map(|(id, _)| *id),
                 medium: MEDIUM,
-                lora_name: (),
+                lora_name: adapter.map(|(_, name)| name.to_string()),
             }),
             (CacheChange::Removed(hash), Some(Event::BlockRemoved { block_hashes, .. })) => block_hashes.push(hash),
             (CacheChange::Removed(hash), _) => {

@@ -44,6 +44,11 @@ impl ModelConfig {
         if self.names.is_empty() { std::slice::from_ref(&self.model) } else { &self.names }
     }
 
+    /// Whether a request may call the model this. An empty name is none.
+    pub fn is_called(&self, name: &str) -> bool {
+        name.is_empty() || self.names().iter().any(|own| own == name)
+    }
+
     pub fn name(&self) -> &str {
         &self.names()[0]
     }

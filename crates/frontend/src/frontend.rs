@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokmill_engine::Engine;
+use tokmill_engine::{Engine, Error, NamedAdapter};
 use tokmill_stages::{Chat, Stages};
 use tokmill_text::{ChatRenderer, ChatTemplate, Formats};
 
 use crate::ModelConfig;
 use crate::attachments::{Attachments, Fetcher};
+use crate::error::{invalid, shorten};
 
 pub struct Frontend {
     pub(crate) chat: Arc<Chat>,
@@ -52,6 +53,16 @@ impl Frontend {
 
     pub fn config(&self) -> &ModelConfig {
         &self.config
+    }
+
+    /// The adapter that a request's `model` stands for. One that has been unloaded is an error, and never the base model.
+    pub(crate) fn adapter(&self, model: Option<&str>) -> Result<Option<NamedAdapter>, Error> {
+        let Some(adapters) = self.engine.adapters() else { return Ok(None) };
+        let Some(name) = model.filter(|name| !self.config.is_called(name)) else {
+            return Ok(adapters.default().cloned());
+        };
+        let gone = || invalid("model", format!("the adapter {:?} is not loaded", shorten(name)));
+        adapters.get(name)?.ok_or_else(gone).map(Some)
     }
 
     pub fn has_chat_template(&self) -> bool {

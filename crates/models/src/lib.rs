@@ -9,12 +9,14 @@
 //! |---|---|
 //! | `hub` | Turns a name into local files |
 //! | `model` | Loads those, and checks new weights against the served ones |
+//! | `adapter` | Reads a LoRA adapter, and fits it to a program |
 //! | `gguf` | Turns a GGUF file's keys into a config |
 //! | `families` | One file for each family: its forward pass, as a program |
 //! | `layers` | Attention, MLPs and the like, which families compose |
 //! | `config`, `tensors` | What a checkpoint's settings mean, and its tensors as weights |
 //! | `files` | JSON, maps, and the files of one save |
 
+mod adapter;
 mod config;
 mod families;
 mod files;
@@ -28,7 +30,8 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use adapter::{AdapterConfig, BaseModel, is_adapter};
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
-pub use hub::{HubOptions, https_config, resolve, resolve_tokenizer};
+pub use hub::{HubOptions, https_config, resolve, resolve_adapter, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

@@ -10,6 +10,8 @@ use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 use tokmill_runtime::sampler::noise_key;
 
+use crate::files::folder::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+
 /// The tokens from id 256 on. Below that, an id is a byte's value. The last one ends a sequence.
 const SPECIALS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 
@@ -142,6 +144,19 @@ impl Tiny {
             }
         }
     }
+}
+
+/// Writes a random adapter for the MLP of a [`Tiny`]'s first layer.
+pub fn write_adapter(folder: &Path, seed: u64) -> Result<()> {
+    const RANK: usize = 2;
+    fs::create_dir_all(folder)?;
+    fs::write(folder.join(ADAPTER_CONFIG), json!({"peft_type": "LORA", "r": RANK, "lora_alpha": 8}).to_string())?;
+    let factors = [("A", [RANK, HIDDEN]), ("B", [INNER, RANK])].into_iter().enumerate();
+    let tensors = factors.map(|(index, (factor, shape))| {
+        let name = format!("base_model.model.model.layers.0.mlp.up_proj.lora_{factor}.weight");
+        (name, random(noise_key(seed, index), &shape))
+    });
+    save(&tensors.collect(), &folder.join(ADAPTER_WEIGHTS))
 }
 
 /// Bf16 gains near one, or a matrix that keeps its input's variance.

@@ -2,6 +2,7 @@
 //!
 //! A family emits one, and a platform compiles it. The [`interpreter`] defines what each op computes, in plain f32.
 
+mod adapter;
 mod caches;
 mod experts;
 mod extent;
@@ -16,6 +17,7 @@ mod rope;
 pub mod sparse;
 mod weight;
 
+pub use adapter::{Adapter, Factor, LowRank, Site};
 pub use caches::{CacheKind, Caches, LayerCache, PAGE_TOKENS};
 pub use experts::{Expert, ExpertActivation, ExpertGroups, Router, Scoring};
 pub use extent::Extent;

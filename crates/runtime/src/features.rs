@@ -79,6 +79,8 @@ pub enum Feature {
     Encoders,
     /// `Op::Gather`, `Op::Pool`, windows that reach both ways, and `Sampling::logits`.
     Pooling,
+    /// `Options::adapters`.
+    Adapters,
 }
 
 impl Feature {
@@ -122,6 +124,7 @@ impl Feature {
             CrossAttention,
             Encoders,
             Pooling,
+            Adapters,
         ]
     }
 }
@@ -168,6 +171,7 @@ impl fmt::Display for Feature {
             Self::CrossAttention => "attention that is not causal",
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
             Self::Pooling => "pooling models (embedders, rerankers and classifiers)",
+            Self::Adapters => "LoRA adapters (--enable-lora)",
         })
     }
 }

@@ -3,6 +3,7 @@
 //! A [`Platform`] compiles a program into a [`Runner`], which executes [`Step`]s, or if it has no KV into an [`Encoder`].
 //! The [`Interpreter`] is the platform that every other one is tested against.
 
+mod adapters;
 pub mod buffers;
 mod cost;
 pub mod drafts;
@@ -26,6 +27,7 @@ pub mod sparse;
 mod state;
 mod step;
 
+pub use adapters::{AdapterLimits, AdapterSlot};
 pub use cost::Cost;
 pub use embedding::{Coordinates, Embedding};
 pub use encoder::{Encoder, Tensor};

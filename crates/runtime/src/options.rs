@@ -4,7 +4,7 @@ use tokmill_program::{Activation, Attention, CacheKind, Caches, ExpertActivation
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
-use crate::{Feature, Routing, StatePages};
+use crate::{AdapterLimits, Feature, Routing, StatePages};
 
 /// The limits of one step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +77,9 @@ pub struct Options {
     pub placeholder: TokenId,
     /// Sliding layers give their pages back. See [`Self::caches`].
     pub cache_groups: bool,
+    /// Admissions may name an adapter's slot. A row that names none has the same bits as without this. A draft model
+    /// has no adapters.
+    pub adapters: Option<AdapterLimits>,
     pub fusion: Fusion,
 }
 
@@ -101,6 +104,7 @@ impl Options {
             embeddings: false,
             placeholder: 0,
             cache_groups: false,
+            adapters: None,
             fusion: Fusion::On,
         }
     }
@@ -164,6 +168,7 @@ impl Options {
         let has_rope_axes = has_op(|op| matches!(op, Op::Rope { rope, .. } if !rope.axes.is_empty()));
         let tables = program.ops().iter().filter(|op| matches!(op, Op::Embed { .. })).count();
         let needs = [
+            (Feature::Adapters, self.adapters.is_some()),
             (Feature::Embeddings, self.embeddings),
             (Feature::EmbeddingParts, has_op(|op| matches!(op, Op::AddEmbedding { .. }))),
             (Feature::BidirectionalEmbeddings, self.keeps_embeddings_whole(program)),

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tokmill_program::{Extent, Op, Program, TokenId};
+use tokmill_program::{Adapter, Extent, Op, Program, TokenId};
 
 use crate::{
-    Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, StatePages, Step, StepOutput, Unsupported,
+    AdapterSlot, Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, StatePages, Step, StepOutput,
+    Unsupported,
 };
 
 /// A kind of device that runs programs.
@@ -170,9 +171,20 @@ pub trait Runner: Send {
         Ok(true)
     }
 
-    // The rest is called only while no step or batch is in flight. After an error, the runner is as it was.
+    /// Starts to put an adapter in a slot, without waiting for the device. The copy follows the steps that have been
+    /// submitted, which may read the slot's earlier adapter, and runs beside later ones, which do not name the slot.
+    fn start_adapter_load(&mut self, _slot: AdapterSlot, _adapter: Arc<Adapter>) -> Result<()> {
+        bail!("this platform has no slots for adapters")
+    }
 
-    /// Gives its memory back, and loses every row and page. With `park`, the weights are kept on the host.
+    /// Whether the oldest such load has ended, after which it is in flight no longer.
+    fn has_loaded_adapter(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    // The rest is called only while no step, batch or load is in flight. After an error, the runner is as it was.
+
+    /// Gives its memory back, and loses every row, page and adapter. With `park`, the weights are kept on the host.
     fn sleep(&mut self, _park: bool) -> Result<()> {
         bail!("this platform cannot sleep")
     }
@@ -187,7 +199,8 @@ pub trait Runner: Send {
         Ok(())
     }
 
-    /// Replaces the weights with ones that it has checked. If this fails, it may have written some of them.
+    /// Replaces the weights with ones that it has checked. If this fails, it may have written some of them. It may lose
+    /// its adapters.
     fn load_weights(&mut self, _program: &Program) -> Result<()> {
         bail!("this platform cannot change its weights")
     }

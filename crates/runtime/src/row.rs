@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
 use crate::{
-    Admission, Coordinates, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, RowRecurrence, Sampling, Span,
+    AdapterSlot, Admission, Coordinates, Embedding, MAX_BIASES, MAX_TOP_LOGPROBS, Options, PageId, RowRecurrence,
+    Sampling, Span,
 };
 
 /// A row's page table for each cache group. They are equally long.
@@ -72,6 +73,8 @@ impl Admission {
         ensure!((1..=options.context).contains(&self.tokens.len()), "row {row} is empty, or longer than the context");
         ensure!(bias.len().max(suppress.len()) <= MAX_BIASES, "row {row} has too many biases");
         ensure!(logprobs.unwrap_or(0) <= MAX_TOP_LOGPROBS, "row {row} asks for too many alternatives");
+        let slots = options.adapters.map_or(0, |limits| limits.slots);
+        ensure!(self.adapter.is_none_or(|slot| (slot.0 as usize) < slots), "row {row} names no slot for adapters");
         Ok(())
     }
 
@@ -93,6 +96,7 @@ pub struct RowState {
     pub embeddings: Vec<Embedding>,
     pub coordinates: Coordinates,
     pub recurrence: RowRecurrence,
+    pub adapter: Option<AdapterSlot>,
 }
 
 impl RowState {

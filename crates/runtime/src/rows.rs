@@ -16,12 +16,21 @@ impl Rows {
 
     /// Applies a step's admissions and new pages, and returns its spans at their true positions.
     pub(crate) fn begin(&mut self, mut step: Step, groups: usize) -> Vec<Span> {
-        for Admission { row, tokens, prompt_len, sampling, embeddings, state, restore } in step.admissions {
+        for Admission { row, tokens, prompt_len, sampling, embeddings, state, restore, adapter } in step.admissions {
             let tables = PageTables::new(groups);
             let recurrence = RowRecurrence::new(state, restore);
             let coordinates = Coordinates::new(&embeddings);
-            self.0[row.0 as usize] =
-                RowState { tokens, drafts: 0, prompt_len, tables, sampling, embeddings, coordinates, recurrence };
+            self.0[row.0 as usize] = RowState {
+                tokens,
+                drafts: 0,
+                prompt_len,
+                tables,
+                sampling,
+                embeddings,
+                coordinates,
+                recurrence,
+                adapter,
+            };
         }
         for span in &mut step.spans {
             let row = &mut self.0[span.row.0 as usize];

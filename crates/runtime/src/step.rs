@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
+use crate::adapters::AdapterSlot;
 use crate::embedding::Embedding;
 use crate::sparse::{Kept, Sparse};
 
@@ -51,6 +52,8 @@ pub struct Admission {
     /// Unless its first span starts at 0: a snapshot at that span's start, from an earlier step. Only that span reads it,
     /// and its pages may be the first of `state`.
     pub restore: Vec<PageId>,
+    /// Any needs [`crate::Options::adapters`]. The slot's load has ended, and no other starts while the row has spans to come.
+    pub adapter: Option<AdapterSlot>,
 }
 
 /// The state of all recurrent ops once they have taken the tokens before `position`, which is a multiple of 16.

@@ -14,6 +14,6 @@ mod speculation;
 mod tests;
 
 pub use cache::{CacheChange, CacheGroups, PageScores, Traffic, TransferTask};
-pub use scheduler::{End, Event, Plan, Scheduler};
-pub use sequence::{Job, Prompt, SequenceId};
+pub use scheduler::{AdapterNames, End, Event, Plan, Scheduler};
+pub use sequence::{Job, NamedAdapter, Prompt, SequenceId};
 pub use speculation::Speculation;

@@ -18,7 +18,7 @@ use crate::http::origins::refuse_foreign;
 use crate::http::respond;
 use crate::http::upload::{Upload, refuse};
 use crate::media::{images, speech, transcriptions};
-use crate::operations::{control, info, openapi, profile, status};
+use crate::operations::{adapters, control, info, openapi, profile, status};
 use crate::pooling;
 use crate::state::Server;
 use crate::web;
@@ -30,6 +30,9 @@ pub fn router(server: Arc<Server>) -> Router {
         Router::new().route("/start_profile", post(profile::start)).route("/stop_profile", post(profile::stop));
     if server.has_sleep_mode() {
         controls = controls.merge(control::routes());
+    }
+    if let Some(hub) = server.adapter_updates() {
+        controls = controls.merge(adapters::routes(hub.clone()));
     }
     let wrong_method = async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED);
     Router::new()

@@ -16,6 +16,7 @@
 
 #![deny(missing_docs)]
 
+mod adapters;
 mod cli;
 mod control;
 mod error;

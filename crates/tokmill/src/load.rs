@@ -14,6 +14,7 @@ use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, Served, Server};
 use tokmill_stages::{Conversion, Kind, ModelSpec, Settings, Stages};
 
+use crate::adapters::{LoraSetup, find_base};
 use crate::platform::{self, PLATFORMS};
 
 /// Of one model.
@@ -22,6 +23,7 @@ pub struct Setup {
     pub hub: HubOptions,
     pub tokenizer: Option<Repository>,
     pub draft_model: Option<Repository>,
+    pub lora: LoraSetup,
     pub conversion: Conversion,
     pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
@@ -56,13 +58,26 @@ impl Setup {
         let named = self.platform.as_deref();
         // A mistake should not wait for a download.
         platform::choose(PLATFORMS, named, None, drop)?;
-        let path = tokmill_models::resolve(&self.served.model, &self.hub)?;
+        let mut path = tokmill_models::resolve(&self.served.model, &self.hub)?;
+        let own_adapter = tokmill_models::is_adapter(&path).then(|| path.clone());
+        if let Some(adapter) = &own_adapter {
+            path = find_base(adapter, &self.hub)?;
+        }
         let kind = match Kind::of(&path, &self.engine.hf_overrides, self.conversion)? {
             Kind::Vision if self.served.max_images == Some(0) => Kind::Text,
             kind => kind,
         };
         self.engine.language_model_only = kind == Kind::Text;
         self.check_replacements(kind)?;
+        ensure!(
+            matches!(kind, Kind::Text | Kind::Vision) || !self.lora.is_enabled && own_adapter.is_none(),
+            "LoRA adapters (--enable-lora) need a model that writes text; merge the adapter into {}",
+            path.display()
+        );
+        // Trainers save the tokenizer and the chat template that they used.
+        let trained_with = own_adapter.clone().filter(|folder| folder.join("tokenizer.json").exists());
+        self.engine.tokenizer = self.engine.tokenizer.or(trained_with);
+        self.engine.lora = self.lora.find(&self.served, own_adapter, &self.hub)?;
         if let Some(Repository { name, revision }) = self.tokenizer {
             // The model's own repository is read at the model's revision, unless another is named.
             let revision = revision.or_else(|| self.hub.revision.clone().filter(|_| name == self.served.model));

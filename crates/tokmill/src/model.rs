@@ -106,7 +106,17 @@ impl Options {
             Some(Convert::Embed) => Conversion::Embed,
             Some(Convert::Classify) => Conversion::Classify,
         };
-        Setup { platform, hub, tokenizer: None, draft_model, conversion, processor_overrides, engine, served }
+        Setup {
+            platform,
+            hub,
+            tokenizer: None,
+            draft_model,
+            lora: Default::default(),
+            conversion,
+            processor_overrides,
+            engine,
+            served,
+        }
     }
 }
 
@@ -129,7 +139,7 @@ impl Message {
 
 impl Model {
     /// Loads a folder, a GGUF file, or a model from the Hugging Face hub, which is downloaded unless it is in the
-    /// cache. `REPO:QUANT` chooses among a repository's GGUF files.
+    /// cache. `REPO:QUANT` chooses among a repository's GGUF files. A LoRA adapter is loaded with its base model.
     pub fn load(model: &str, options: &Options) -> Result<Self, Error> {
         Self::start(Setup { conversion: Conversion::Generate, ..options.setup(model) })
     }

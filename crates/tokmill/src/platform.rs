@@ -11,15 +11,15 @@
 
 pub use anyhow;
 pub use tokmill_program::{
-    Activation, Affine, Attention, Axis, BlockScales, CacheKind, Caches, DeltaRule, DeltaShape, Expert,
-    ExpertActivation, ExpertGroups, Format, Kv, LayerCache, Op, PAGE_TOKENS, Program, Quant, Reduction, Rope, Router,
-    Scoring, Slice, TokenId, Value, Weight,
+    Activation, Adapter, Affine, Attention, Axis, BlockScales, CacheKind, Caches, DeltaRule, DeltaShape, Expert,
+    ExpertActivation, ExpertGroups, Factor, Format, Kv, LayerCache, LowRank, Op, PAGE_TOKENS, Program, Quant,
+    Reduction, Rope, Router, Scoring, Site, Slice, TokenId, Value, Weight,
 };
 pub use tokmill_runtime::drafts::{Drafter, Lookup};
 pub use tokmill_runtime::{
-    Admission, Batching, Compute, Device, Draft, Feature, Fusion, Host, Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Mask,
-    Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState, Rows, Runner, Sampling, Snapshot,
-    Span, StatePages, Step, StepOutput, Unavailable, Verdict,
+    AdapterLimits, AdapterSlot, Admission, Batching, Compute, Device, Draft, Feature, Fusion, Host, Logprobs,
+    MAX_BIASES, MAX_TOP_LOGPROBS, Mask, Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState,
+    Rows, Runner, Sampling, Snapshot, Span, StatePages, Step, StepOutput, Unavailable, Verdict,
 };
 
 pub(crate) use crate::registry::{PLATFORMS, choose};

@@ -1,6 +1,7 @@
 //! What the checks do. `suite.rs` says with which models.
 
 pub mod accuracy;
+pub mod adapters;
 pub mod checkpoint;
 pub mod drafts;
 pub mod embeddings;

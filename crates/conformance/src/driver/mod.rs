@@ -7,12 +7,13 @@ mod states;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{CacheKind, PAGE_TOKENS, Program, TokenId};
+use tokmill_program::{Adapter, CacheKind, PAGE_TOKENS, Program, TokenId};
 use tokmill_runtime::{
-    Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner, Sampling, Span,
-    StatePages, Step,
+    AdapterSlot, Admission, Batching, Embedding, Mask, Options, PageId, Pick, Platform, Precision, Row, Runner,
+    Sampling, Span, StatePages, Step,
 };
 
 use crate::random::Random;
@@ -38,6 +39,7 @@ pub struct Request {
     pub prompt_len: usize,
     pub sampling: Sampling,
     embeddings: Vec<Embedding>,
+    adapter: Option<AdapterSlot>,
     /// The length of `tokens` once the steps in flight are back.
     known: usize,
     computed: usize,
@@ -219,6 +221,20 @@ impl Driver {
         self.requests[id.0].embeddings = embeddings.to_vec();
     }
 
+    /// Before the request's first step.
+    pub fn adapt(&mut self, id: RequestId, slot: Option<AdapterSlot>) {
+        self.requests[id.0].adapter = slot;
+    }
+
+    /// Waits for the load, but not for the steps in flight.
+    pub fn load_adapter(&mut self, slot: AdapterSlot, adapter: &Arc<Adapter>) -> Result<()> {
+        self.runner.start_adapter_load(slot, adapter.clone())?;
+        while !self.runner.has_loaded_adapter()? {
+            std::thread::yield_now();
+        }
+        Ok(())
+    }
+
     /// The shortest legal span of a request that has at least `len` positions.
     pub fn legal_len(&self, id: RequestId, len: usize) -> usize {
         let Request { embeddings, computed, .. } = self.request(id);
@@ -350,6 +366,7 @@ impl Driver {
             embeddings: request.embeddings.clone(),
             state,
             restore,
+            adapter: request.adapter,
         }
     }
 

@@ -1,5 +1,6 @@
 //! The programs that the checks run, with seeded weights.
 
+pub mod adapters;
 pub mod edit;
 pub mod encoders;
 pub mod layers;

@@ -39,7 +39,7 @@ impl Conv {
                     }
                 }
             });
-            linears(workers, memory, Matrix { values: gathered, width }, slice::from_ref(&self.linear), vec![out]);
+            linears(workers, memory, Matrix { values: gathered, width }, slice::from_ref(&self.linear), &mut [out]);
         }
     }
 }

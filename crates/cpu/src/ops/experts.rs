@@ -3,6 +3,7 @@
 
 use tokmill_program::ExpertActivation;
 
+use super::adapters::Updates;
 use super::linear::{Linear, Projection, project};
 use super::math::{pairwise, sigmoid};
 use super::rowwise::activate;
@@ -25,7 +26,15 @@ impl Experts {
     }
 
     /// `buffers` are the output and then the scratch.
-    pub fn run(&self, workers: &mut Workers, memory: &[u8], x: Matrix, route: Matrix, buffers: [&mut [f32]; 5]) {
+    pub fn run(
+        &self,
+        workers: &mut Workers,
+        memory: &[u8],
+        x: Matrix,
+        route: Matrix,
+        updates: Updates,
+        buffers: [&mut [f32]; 5],
+    ) {
         let [out, gate, up, active, down] = buffers;
         let top_k = route.width / 2;
         let expert = |choice: usize| route.row(choice / top_k)[choice % top_k * 2] as usize;
@@ -37,8 +46,9 @@ impl Experts {
             choices.chunk_by(|&a, &b| expert(a) == expert(b)).map(|group| (expert(group[0]), group.len())).collect();
 
         // One of the matrices of every chosen expert, each applied to its own run of rows.
-        let apply = |workers: &mut Workers, matrix: usize, x: Matrix, mut rows: &[usize], mut out: &mut [f32]| {
-            let out_stride = out.len() / rows.len();
+        let apply = |workers: &mut Workers, matrix: usize, x: Matrix, sources: &[usize], results: &mut [f32]| {
+            let out_stride = results.len() / sources.len();
+            let (mut rows, mut out) = (sources, &mut *results);
             let project_group = |&(expert, len): &(usize, usize)| Projection {
                 x,
                 gather: rows.split_off(..len),
@@ -48,6 +58,9 @@ impl Experts {
                 out_stride,
             };
             project(workers, memory, &groups.iter().map(project_group).collect::<Vec<_>>());
+            let first = &self.linears[0];
+            let place = |row: usize| [tokens[row], expert(choices[row]) * first.len() + matrix, sources[row]];
+            updates.add(workers, x, (results, first[matrix].weight.outputs), place);
         };
         let gates = usize::from(self.activation.is_gated());
         if gates > 0 {

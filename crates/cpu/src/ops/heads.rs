@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::adapters::Updates;
 use super::linear::{Projection, project};
 use super::workers::Workers;
 use crate::host::disjoint::Disjoint;
@@ -11,7 +12,14 @@ use crate::layout::packed::Packed;
 /// Each head's inputs are copied to rows of their own, so that all heads are one job of ordinary projections.
 ///
 /// `buffers` are the output, and then scratch for the heads' inputs and results, as `[head][token]`.
-pub fn head_linear(workers: &mut Workers, memory: &[u8], matrices: &[Packed], x: Matrix, buffers: [&mut [f32]; 3]) {
+pub fn head_linear(
+    workers: &mut Workers,
+    memory: &[u8],
+    matrices: &[Packed],
+    x: Matrix,
+    updates: Updates,
+    buffers: [&mut [f32]; 3],
+) {
     let [out, inputs, results] = buffers;
     let (tokens, width, outputs) = (x.rows(), x.width / matrices.len(), matrices[0].outputs);
     workers
@@ -28,6 +36,7 @@ pub fn head_linear(workers: &mut Workers, memory: &[u8], matrices: &[Packed], x:
         out_stride: stride(outputs),
     });
     project(workers, memory, &projections.collect::<Vec<_>>());
+    updates.add(workers, Matrix { values: inputs, width }, (results, outputs), |row| [row % tokens, row / tokens, row]);
 
     let results = Matrix { values: results, width: outputs };
     workers.fill_rows(out, matrices.len() * outputs, |token, out| {

@@ -1,5 +1,6 @@
 //! Each op, cut into tasks for the threads. None of them knows whether it serves a decoder or an encoder.
 
+pub mod adapters;
 pub mod attention;
 pub mod conv;
 pub mod experts;

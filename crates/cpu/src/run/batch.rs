@@ -1,8 +1,9 @@
 //! What one pass computes: the spans of a decoder's step, or an encoder's items.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use tokmill_program::{Attention, Extent, Op, PAGE_TOKENS, Program, TokenId, Value};
+use tokmill_program::{Adapter, Attention, Extent, Op, PAGE_TOKENS, Program, TokenId, Value};
 use tokmill_runtime::{Options, PageId, RowState, Rows, Span, Tensor};
 
 use crate::ops::attention::attend::Queries;
@@ -47,6 +48,12 @@ impl<'a> Batch<'a> {
         }
     }
 
+    /// Their adapters. It is empty if no row of the pass has one.
+    pub fn adapters(&self, origin: Value) -> &[Option<&'a Adapter>] {
+        let Self::Step(StepBatch { shape, adapters: [tokens, picks, source], .. }) = self else { return &[] };
+        shape.rows(origin, tokens, picks, source)
+    }
+
     /// For an op that a program may have only if it is a decoder.
     pub fn step(&self) -> &StepBatch<'a> {
         let Self::Step(step) = self else { unreachable!("only decoders have this op") };
@@ -79,8 +86,8 @@ impl DecoderShape {
         }
     }
 
-    /// The one of three counts that applies to an origin.
-    pub fn rows(&self, origin: Value, tokens: usize, picks: usize, source_rows: usize) -> usize {
+    /// The one of three counts or lists that applies to an origin.
+    pub fn rows<T>(&self, origin: Value, tokens: T, picks: T, source_rows: T) -> T {
         match Some(origin) {
             origin if origin == self.select => picks,
             origin if origin == self.source => source_rows,
@@ -99,6 +106,8 @@ pub struct StepBatch<'a> {
     /// The same for each vector of a source.
     pub source: Vec<(&'a RowState, usize)>,
     picks: usize,
+    /// The adapter of each token, of each pick, and of each vector of a source. All are empty if no row has one.
+    adapters: [Vec<Option<&'a Adapter>>; 3],
     /// Whether vectors may stand in for tokens. A draft model sees the tokens.
     pub takes_embeddings: bool,
     pub placeholder: TokenId,
@@ -115,7 +124,20 @@ impl<'a> StepBatch<'a> {
         let tokens = spans.iter().flat_map(|span| places(span, span.start..span.end())).collect();
         let picks = spans.iter().map(|span| span.picks).sum();
         let Options { embeddings: takes_embeddings, placeholder, .. } = *options;
-        Self { shape, rows, spans, tokens, source, picks, takes_embeddings, placeholder }
+        Self { shape, rows, spans, tokens, source, picks, adapters: Default::default(), takes_embeddings, placeholder }
+    }
+
+    /// Gives each row the adapter in its slot. A draft model has no slots.
+    pub fn with_adapters(self, slots: &'a [Option<Arc<Adapter>>]) -> Self {
+        if slots.is_empty() || self.tokens.iter().chain(&self.source).all(|(row, _)| row.adapter.is_none()) {
+            return self;
+        }
+        let adapter = |&(row, _): &(&RowState, usize)| {
+            row.adapter.map(|slot| slots[slot.0 as usize].as_deref().expect("a row's slot holds an adapter"))
+        };
+        let tokens: Vec<_> = self.tokens.iter().map(adapter).collect();
+        let picks = self.picked().into_iter().map(|token| tokens[token]).collect();
+        Self { adapters: [tokens, picks, self.source.iter().map(adapter).collect()], ..self }
     }
 
     /// The tokens that `Select` keeps.

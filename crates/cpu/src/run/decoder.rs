@@ -1,8 +1,10 @@
 //! A runner's decoders, the target and any draft model, as the [`Compute`] behind a [`Host`](tokmill_runtime::Host).
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use tokmill_program::Program;
-use tokmill_runtime::{Batching, Compute, Mask, Options, PageId, Pick, Role, Rows, Span, Step};
+use tokmill_program::{Adapter, Program};
+use tokmill_runtime::{AdapterSlot, Batching, Compute, Mask, Options, PageId, Pick, Role, Rows, Span, Step};
 
 use super::batch::{Batch, DecoderShape, StepBatch};
 use super::cache::{Cache, PageLayout};
@@ -46,7 +48,8 @@ impl LoweredDecoders {
         let mut by_role = Vec::new();
         for LoweredDecoder { lowered, page, shape, options } in self.0 {
             let machine = Machine::load(lowered, Cache::new(page, pages)?, &mut workers)?;
-            by_role.push(Decoder { machine, shape, options });
+            let adapters = vec![None; options.adapters.map_or(0, |limits| limits.slots)];
+            by_role.push(Decoder { machine, shape, options, adapters });
         }
         Ok(Decoders { by_role, workers, profiler: Profiler::default() })
     }
@@ -70,6 +73,8 @@ struct Decoder {
     shape: DecoderShape,
     /// Its own, which hold no weights.
     options: Options,
+    /// By slot.
+    adapters: Vec<Option<Arc<Adapter>>>,
 }
 
 impl Decoders {
@@ -87,10 +92,15 @@ impl Decoders {
         self.target().state.cache.visit_page(page, visit);
     }
 
+    pub fn load_adapter(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) {
+        self.by_role[Role::Target as usize].adapters[slot.0 as usize] = Some(adapter);
+    }
+
     /// The weights are on the host already, so parking keeps them. A draft model's are always kept.
     pub fn sleep(&mut self, park: bool) -> Result<()> {
         for (decoder, keep_weights) in self.by_role.iter_mut().zip([park, true]) {
             decoder.machine.release(keep_weights)?;
+            decoder.adapters.fill(None);
         }
         Ok(())
     }
@@ -104,8 +114,8 @@ impl Decoders {
 
 impl Compute for Decoders {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
-        let Decoder { machine, shape, options } = &mut self.by_role[role as usize];
-        let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options));
+        let Decoder { machine, shape, options, adapters } = &mut self.by_role[role as usize];
+        let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options).with_adapters(adapters));
         machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"));
         Ok(())
     }

@@ -15,6 +15,7 @@ use crate::compile::plan::{AttentionLayer, Instruction, Kernel, Plan, Recurrent}
 use crate::host::disjoint::Disjoint;
 use crate::host::memory::reserve;
 use crate::layout::matrix::{Matrix, stride};
+use crate::ops::adapters::{Updates, add_to_table_row};
 use crate::ops::attention::attend::{Attend, SPREAD_VALUES};
 use crate::ops::attention::store::store;
 use crate::ops::attention::summaries::Summaries;
@@ -98,7 +99,7 @@ impl Machine {
             let operands = Operands::new(plan, instruction, batch, bytemuck::cast_slice_mut(arena));
             // Attention may have keys to store, and no queries.
             if !operands.outputs[0].is_empty() || matches!(instruction.kernel, Kernel::Attention(_)) {
-                let execute = || state.execute(workers, batch, &instruction.kernel, operands);
+                let execute = || state.execute(workers, batch, instruction, operands);
                 profiler.time(label.unwrap_or(instruction.name), execute);
             }
         }
@@ -140,19 +141,26 @@ impl<'a> Operands<'a> {
 }
 
 impl State {
-    fn execute(&mut self, workers: &mut Workers, batch: &Batch, kernel: &Kernel, mut operands: Operands) {
+    fn execute(&mut self, workers: &mut Workers, batch: &Batch, instruction: &Instruction, mut operands: Operands) {
         let Operands { ref inputs, ref input_origins, width, origin, .. } = operands;
         let out = &mut *operands.outputs[0];
         let weights = &self.weights[..];
-        match kernel {
+        // An op's result has the index of its value among the buffers.
+        let updates =
+            |output: usize| Updates { adapters: batch.adapters(origin), op: Value(instruction.outputs[output]) };
+        match &instruction.kernel {
             Kernel::Embed { table, is_first } => {
-                let step = batch.step();
+                let (step, updates) = (batch.step(), updates(0));
                 workers.fill_rows(out, width, |token, out| {
                     let (row, position) = step.tokens[token];
-                    match row.embedding(position).filter(|_| step.takes_embeddings) {
-                        Some(given) if *is_first => out.copy_from_slice(given),
-                        Some(_) => table.read_row(weights, step.placeholder as usize, out),
-                        None => table.read_row(weights, row.tokens[position] as usize, out),
+                    let id = match row.embedding(position).filter(|_| step.takes_embeddings) {
+                        Some(given) if *is_first => return out.copy_from_slice(given),
+                        Some(_) => step.placeholder as usize,
+                        None => row.tokens[position] as usize,
+                    };
+                    table.read_row(weights, id, out);
+                    if let Some(update) = updates.of(token, 0) {
+                        add_to_table_row(update, id, out);
                     }
                 });
             }
@@ -196,10 +204,15 @@ impl State {
                 workers.fill_rows(out, width, |row, out| cos_sin(rope, positions[row], coordinates[row], out));
             }
             Kernel::Rowwise(op) => op.run(workers, inputs, out, width),
-            Kernel::Linear(all) => linears(workers, weights, inputs[0], all, operands.outputs),
+            Kernel::Linear(all) => {
+                linears(workers, weights, inputs[0], all, &mut operands.outputs);
+                for (output, (linear, out)) in all.iter().zip(operands.outputs).enumerate() {
+                    updates(output).add(workers, inputs[0], (out, linear.weight.outputs), |row| [row, 0, row]);
+                }
+            }
             Kernel::HeadLinear(matrices) => {
                 let buffers = operands.outputs.try_into().expect("an output and its scratch");
-                head_linear(workers, weights, matrices, inputs[0], buffers);
+                head_linear(workers, weights, matrices, inputs[0], updates(0), buffers);
             }
             Kernel::Concat { channels, heads } => concat(workers, inputs, channels, *heads, out),
             Kernel::Attention(layer) => self.attend(workers, batch, layer, operands),
@@ -223,7 +236,7 @@ impl State {
             }
             Kernel::Experts(experts) => {
                 let buffers = operands.outputs.try_into().expect("an output and its scratch");
-                experts.run(workers, weights, inputs[0], inputs[1], buffers);
+                experts.run(workers, weights, inputs[0], inputs[1], updates(0), buffers);
             }
             Kernel::GroupNorm { groups, affine } => {
                 for rows in batch.items().ranges(origin) {

@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Program, TokenId};
-use tokmill_runtime::{Host, Mask, Moves, PlainSlots, Runner, Slots, Step, StepOutput};
+use tokmill_program::{Adapter, Program, TokenId};
+use tokmill_runtime::{AdapterSlot, Host, Mask, Moves, PlainSlots, Runner, Slots, Step, StepOutput};
 
 use super::decoder::Decoders;
 use crate::host::memory::total_and_free;
@@ -151,6 +151,11 @@ impl Runner for CpuRunner {
     fn has_moved(&mut self) -> Result<bool> {
         ensure!(self.thread.as_ref().is_some_and(|thread| !thread.is_finished()), DIED);
         Ok(self.moved.fetch_update(AcqRel, Acquire, |count| count.checked_sub(1)).is_ok())
+    }
+
+    /// It takes its place among the steps, so it counts as ended at once.
+    fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
+        self.send(Command::Change(Box::new(move |decoders| decoders.load_adapter(slot, adapter))))
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use tokmill_cpu::CpuWith;
-use tokmill_program::{Extent, Program, TokenId};
+use tokmill_program::{Adapter, Extent, Program, TokenId};
 use tokmill_runtime::{
-    Device, Encoder, Feature, Fusion, Mask, Moves, Options, Platform, Runner, Slots, StatePages, Step, StepOutput,
-    Tensor, Unavailable,
+    AdapterSlot, Device, Encoder, Feature, Fusion, Mask, Moves, Options, Platform, Runner, Slots, StatePages, Step,
+    StepOutput, Tensor, Unavailable,
 };
 
 pub struct Lockstep(pub Vec<CpuWith>);
@@ -98,6 +98,10 @@ impl Runner for Runners {
 
     fn has_moved(&mut self) -> Result<bool> {
         self.0[0].1.has_moved()
+    }
+
+    fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
+        self.0.iter_mut().try_for_each(|(_, runner)| runner.start_adapter_load(slot, adapter.clone()))
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -10,6 +10,7 @@ use tokmill_runtime::sparse::Sparsity;
 use tokmill_text::Tokenizer;
 
 use super::identity::Identity;
+use crate::adapters::Adapters;
 use crate::error::{Error, lock};
 use crate::settings::{Config, Info};
 use crate::state::{Control, InFlight, Stats, Status};
@@ -28,6 +29,7 @@ pub(super) struct Inner {
     pub sparsity: Sparsity,
     /// Decides the seeds of requests that bring none.
     pub seed: u64,
+    pub adapters: Option<Arc<Adapters>>,
     /// Present if pages can go to and come from other workers.
     pub peering: Option<(Link, Identity)>,
 }
@@ -44,6 +46,11 @@ impl Engine {
     /// `None` unless pages can go to and come from other workers.
     pub fn identity(&self) -> Option<&Identity> {
         self.0.peering.as_ref().map(|(_, identity)| identity)
+    }
+
+    /// `None` unless it was started with [`Config::lora`].
+    pub fn adapters(&self) -> Option<&Adapters> {
+        self.0.adapters.as_deref()
     }
 
     /// The default first.

@@ -11,6 +11,7 @@ use tokmill_runtime::{Device, Options, Platform, Unavailable};
 use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
 
+use crate::adapters::Adapters;
 use crate::error::catch_panic;
 use crate::settings::{Config, Info, usable_vocab};
 use crate::step_loop::Companion;
@@ -24,6 +25,7 @@ pub struct Prepared {
     pub(crate) device: Device,
     pub(crate) options: Options,
     pub(crate) config: Config,
+    pub(crate) adapters: Option<Arc<Adapters>>,
     /// What sleeps and takes new weights along with the engine.
     pub companion: Option<Arc<dyn Companion>>,
 }
@@ -60,11 +62,14 @@ impl Prepared {
     ) -> Result<Self> {
         let device = device.map_err(|why| anyhow!("cannot use {}: {}; {}", platform.name(), why.reason, why.remedy))?;
         let mut options = config.options(&model, &tokenizer, platform, &device)?;
+        let read_adapters = |lora| Adapters::new(lora, model.checkpoint.base_model(&model.program)).map(Arc::new);
+        let adapters = config.lora.as_ref().map(read_adapters).transpose()?;
+        options.adapters = adapters.as_ref().map(|adapters| adapters.limits());
         let state = platform.state_pages(&model.program, &options)?;
         options.state = state;
         let groups = options.caches(&model.program).groups.len();
         options.pages = config.pages.map(|blocks| blocks * groups + state.working + state.snapshot);
-        Ok(Self { model, tokenizer, device, options, config: config.clone(), companion: None })
+        Ok(Self { model, tokenizer, device, options, config: config.clone(), adapters, companion: None })
     }
 
     /// The longest sequence, if the pool allows it.

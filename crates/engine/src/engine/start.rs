@@ -30,7 +30,7 @@ impl Engine {
     pub fn compile(prepared: Prepared, platform: &dyn Platform) -> Result<Self> {
         let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
         let info = prepared.info(runner.pages())?;
-        let Prepared { model, tokenizer, device, options, config, companion } = prepared;
+        let Prepared { model, tokenizer, device, options, config, adapters, companion } = prepared;
 
         let drafter = options.drafter.as_ref();
         let speculation = drafter.map(|drafter| config.speculative.speculation(drafter, &model.program, &device));
@@ -39,6 +39,7 @@ impl Engine {
             .with_groups(&groups)
             .with_state(options.state)
             .with_whole_embeddings(config.whole_embeddings(&options, &model.program))
+            .with_adapter_slots(options.adapters.map_or(0, |limits| limits.slots))
             .with_cost(Cost::new(&model.program, device.break_even))
             .with_score_cache(if config.prefix_caching { SCORE_CACHE_BYTES } else { 0 });
         if config.cache_watcher.is_some() {
@@ -67,7 +68,7 @@ impl Engine {
         let mut tracker = RequestTracker::new(scheduler, Masks::new(info.vocab)?, shared.clone());
         tracker.transfers = link.map(Transfers::new);
         tracker.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
-        let controller = Controller { status, checkpoint: model.checkpoint, companion };
+        let controller = Controller { status, checkpoint: model.checkpoint, adapters: adapters.clone(), companion };
         let step_loop = StepLoop::new(runner, tracker, shared, controller);
         let grammars = GrammarCompiler::new(tokenizer.clone(), &info.eos);
         Ok(Self(Arc::new(Inner {
@@ -77,6 +78,7 @@ impl Engine {
             tokenizer,
             config,
             info,
+            adapters,
             peering,
         })))
     }

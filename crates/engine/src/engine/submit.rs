@@ -85,8 +85,11 @@ impl Engine {
         let Inner { config, info, seed, .. } = &*self.0;
         // A salt of its own keeps a request from others' pages, and still lets its choices share the prompt.
         let salt = if config.prefix_caching { salt } else { &format!("request {number}") };
+        let adapter = request.adapter.as_ref().or_else(|| self.adapters()?.default()).cloned();
+        let digest = adapter.as_ref().map_or(&[][..], |adapter| &adapter.weights.digest);
+        let salt = [salt.as_bytes(), digest].concat();
         let embeddings = request.embeddings.clone();
-        let mut prompt = tokmill_scheduler::Prompt::with_embeddings(tokens.clone(), salt.as_bytes(), embeddings);
+        let mut prompt = tokmill_scheduler::Prompt::with_embeddings(tokens.clone(), &salt, embeddings);
         if config.prefix_caching && request.cache_salt.is_none() {
             prompt = prompt.announced();
         }
@@ -96,6 +99,7 @@ impl Engine {
             forced: request.forced.iter().copied().take(max_tokens).collect(),
             stop_tokens: request.stops_and(if request.ignore_eos { &[] } else { &info.eos }),
             score_prompt: request.prompt_logprobs.is_some(),
+            adapter,
             ..Job::new(prompt, max_tokens, Sampling { sparse, ..sampling })
         }
     }

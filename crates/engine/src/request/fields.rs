@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use tokmill_program::TokenId;
 use tokmill_runtime::{Embedding, Sampling};
+use tokmill_scheduler::NamedAdapter;
 use tokmill_text::{Grammar, TextOptions};
 
 use crate::settings::{Attend, Info};
@@ -85,6 +86,8 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// It divides the cache as a salt does, but its pages are still announced to routers.
     pub tenant: Tenant,
+    /// One of the engine's own [`Adapters`](crate::Adapters). Unset, it is their default, if they have one.
+    pub adapter: Option<NamedAdapter>,
     pub attend: Attend,
     /// Fill in [`crate::Record::experts`].
     pub experts: bool,
@@ -130,6 +133,7 @@ impl Default for Request {
             priority: 0,
             cache_salt: None,
             tenant: Tenant::default(),
+            adapter: None,
             attend: Attend::AsUsual,
             experts: false,
             logits: false,

@@ -10,6 +10,7 @@ use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, R
 use tokmill_scheduler::{CacheChange, CacheGroups, Scheduler};
 use tokmill_text::Tokenizer;
 
+use super::lora::LoraConfig;
 use super::sparse::SparseConfig;
 use super::speculative::SpeculativeConfig;
 
@@ -60,6 +61,8 @@ pub struct Config {
     pub kv: Precision,
     pub sparse: SparseConfig,
     pub speculative: SpeculativeConfig,
+    /// With it, requests may have adapters.
+    pub lora: Option<LoraConfig>,
     /// Allows [`crate::Engine::control`].
     pub sleep_mode: bool,
     /// Requests may ask which experts their tokens went to. `sleep_mode` allows that too.
@@ -98,6 +101,7 @@ impl Default for Config {
             kv: Precision::Auto,
             sparse: SparseConfig::default(),
             speculative: SpeculativeConfig::default(),
+            lora: None,
             sleep_mode: false,
             routed_experts: false,
             processed_logprobs: false,
@@ -190,6 +194,7 @@ impl Config {
             records_experts: self.sleep_mode || self.routed_experts,
             embeddings: model.takes_embeddings && !self.language_model_only,
             placeholder: model.placeholder,
+            adapters: self.lora.as_ref().map(|lora| lora.limits(0)).transpose()?,
             ..Options::new(batching, wanted, logits)
         };
         // A step has room for one whole embedding beside the decodes of the other rows, even if all its tokens are scored.

@@ -1,6 +1,6 @@
 //! The figures behind the metrics. A choice counts as one request, except in `prompt_tokens`.
 
-use tokmill_scheduler::Traffic;
+use tokmill_scheduler::{AdapterNames, Traffic};
 
 const SECONDS: &[f64] = &[
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 7.5,
@@ -22,6 +22,7 @@ pub struct Stats {
     pub prefix_hits: u64,
     pub preemptions: u64,
     pub traffic: Traffic,
+    pub adapters: AdapterNames,
     /// Prompts whose pages are held for another worker.
     pub leases: usize,
     /// Spans that had drafts, their draft tokens, and those of them that were accepted.
@@ -57,6 +58,7 @@ impl Default for Stats {
             prefix_hits: 0,
             preemptions: 0,
             traffic: Traffic::default(),
+            adapters: AdapterNames::default(),
             leases: 0,
             drafts: 0,
             draft_tokens: 0,

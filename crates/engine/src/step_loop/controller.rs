@@ -11,6 +11,7 @@ use tokmill_runtime::{Parts, Runner};
 
 use super::companion::{Companion, LoadWeights};
 use super::tracker::RequestTracker;
+use crate::adapters::Adapters;
 use crate::error::Error;
 use crate::state::{Control, InFlight, Status, Weights};
 
@@ -18,6 +19,7 @@ pub(crate) struct Controller {
     pub status: Status,
     /// What is being served, and where it came from.
     pub checkpoint: Checkpoint,
+    pub adapters: Option<Arc<Adapters>>,
     pub companion: Option<Arc<dyn Companion>>,
 }
 
@@ -129,6 +131,9 @@ impl Controller {
         self.status.weights = Weights::Blank;
         if let Some(digest) = &mut self.status.digest {
             *digest = checkpoint.digest(&program);
+        }
+        if let Some(adapters) = &self.adapters {
+            adapters.set_base(checkpoint.base_model(&program));
         }
         runner
             .load_weights(&program)

@@ -18,7 +18,7 @@ use crate::guided::Guided;
 use crate::state::{Control, InFlight, Shared};
 use crate::transfer::Transfer;
 
-/// How often a loop with no step to wait for asks whether its pages have moved, or its slow masks are ready.
+/// How often a loop with no step to wait for asks whether its copies have ended, or its slow masks are ready.
 const POLL: Duration = Duration::from_micros(200);
 
 /// A step whose forward pass has started, and whose sampling waits for masks.
@@ -58,7 +58,7 @@ impl StepLoop {
                 self.handle(command)?;
             }
             self.collect_background_work()?;
-            let may_step = self.apply_controls(is_step_in_flight || self.tracker.scheduler.is_moving());
+            let may_step = self.apply_controls(is_step_in_flight || self.is_copying());
             let plan = self.plan(may_step)?;
 
             let has_earlier_step = std::mem::replace(&mut is_step_in_flight, plan.is_some());
@@ -76,8 +76,13 @@ impl StepLoop {
         }
     }
 
+    /// Whether pages or adapters are on their way to or from the device.
+    fn is_copying(&self) -> bool {
+        self.tracker.scheduler.is_moving() || self.tracker.scheduler.is_loading_adapter()
+    }
+
     fn wait_for_command(&mut self, commands: &Receiver<Command>) -> Option<Command> {
-        if self.tracker.scheduler.is_moving() || self.tracker.masks.is_busy() {
+        if self.is_copying() || self.tracker.masks.is_busy() {
             return commands.recv_timeout(POLL).ok();
         }
         *lock(&self.shared.progress) = None;
@@ -125,6 +130,9 @@ impl StepLoop {
         while self.tracker.scheduler.is_moving() && self.runner.has_moved()? {
             self.tracker.scheduler.moved();
         }
+        while self.tracker.scheduler.is_loading_adapter() && self.runner.has_loaded_adapter()? {
+            self.tracker.scheduler.adapter_loaded();
+        }
         self.tracker.collect_masks();
         Ok(())
     }
@@ -168,6 +176,9 @@ impl StepLoop {
         let may_move = may_step || self.controls.is_empty() && !self.controller.status.is_asleep();
         if may_move && let Some(moves) = self.tracker.scheduler.moves() {
             self.runner.start_moves(moves)?;
+        }
+        for (slot, adapter) in self.tracker.scheduler.adapter_loads() {
+            self.runner.start_adapter_load(slot, adapter)?;
         }
         self.lap("plan", None);
         Ok(plan)

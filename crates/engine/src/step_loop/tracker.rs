@@ -157,6 +157,9 @@ impl RequestTracker {
         stats.running = self.scheduler.running();
         stats.kv_usage = self.scheduler.usage();
         stats.traffic = self.scheduler.traffic();
+        if let Some(names) = self.scheduler.changed_adapter_names() {
+            stats.adapters = names;
+        }
         stats.leases = self.scheduler.leases();
         drop(stats);
         self.notify_workers_and_routers();

@@ -1,5 +1,6 @@
 //! The engine on a tiny random model, through the interpreter.
 
+mod adapters;
 mod controls;
 mod drafts;
 mod faults;

@@ -5,10 +5,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use tokmill_program::{Program, TokenId};
+use tokmill_program::{Adapter, Program, TokenId};
 use tokmill_runtime::{
-    Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Runner, Slots, Span, StatePages,
-    Step, StepOutput, Unavailable,
+    AdapterSlot, Device, Feature, Interpreter, KernelTime, Mask, Moves, Options, Parts, Platform, Runner, Slots, Span,
+    StatePages, Step, StepOutput, Unavailable,
 };
 
 /// The runner reports NaN for a prompt that starts with this token.
@@ -143,6 +143,10 @@ impl Runner for Rigged {
 
     fn start_moves(&mut self, moves: Moves) -> Result<()> {
         self.inner.start_moves(moves)
+    }
+
+    fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
+        self.inner.start_adapter_load(slot, adapter)
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {

@@ -24,7 +24,7 @@ pub struct KvTransferParams {
     remote_leases: Option<Vec<String>>,
 }
 
-/// Of a prompt's tokens and salt. A lease is only good for the same prompt.
+/// Of a prompt's tokens, salt and adapter. A lease is only good for the same prompt.
 pub struct PromptHash(String);
 
 /// Names a lease that has been granted.
@@ -38,9 +38,11 @@ pub struct Peers {
     listener: Mutex<Option<TcpListener>>,
 }
 
-/// Pages are the same only for the same tokens and tenant.
+/// Pages are the same only for the same tokens, tenant and adapter.
 fn digest(request: &Request) -> String {
-    blake3::hash(&serde_json::to_vec(&(&request.prompt, &request.cache_salt)).expect("plain data")).to_string()
+    let prompt = serde_json::to_vec(&(&request.prompt, &request.cache_salt)).expect("plain data");
+    let adapter = request.adapter.as_ref().map_or(&[][..], |adapter| &adapter.weights.digest);
+    blake3::Hasher::new().update(&prompt).update(adapter).finalize().to_string()
 }
 
 impl Peers {

@@ -14,7 +14,7 @@ use super::shapes::{TextOr, limit, number, numbers, switch};
 /// `generation_config.json`. Unknown fields are ignored.
 #[derive(Clone, Default, Deserialize, ToSchema)]
 pub struct Fields {
-    /// A served name. It may be left out.
+    /// A served name, or that of an adapter. It may be left out.
     pub model: Option<String>,
     /// Becomes part of the reply's id. It need not be unique.
     pub request_id: Option<String>,

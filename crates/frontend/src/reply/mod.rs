@@ -25,6 +25,8 @@ pub struct Reply {
     pub frontend: Arc<Frontend>,
     /// Each dialect puts its own prefix before it.
     pub id: String,
+    /// The name of the model, or of the adapter that answers.
+    pub model: Arc<str>,
     /// Unix time.
     pub created: u64,
     /// Tokens that were generated while reasoning.
@@ -83,6 +85,7 @@ impl Reply {
         let include_reasoning = fields.include_reasoning.unwrap_or(true);
         let prints_prompt = [fields.echo, fields.return_token_ids].contains(&Some(true));
         let params = fields.kv_transfer_params.clone();
+        let asked = fields.model.clone();
 
         let Validated { mut request, prompts, parser, images } = frontend.validate(query)?;
         if prints_prompt || request.prompt_logprobs.is_some() {
@@ -91,6 +94,8 @@ impl Reply {
         size.count_prompts(&prompts, request.n, |id| frontend.engine.tokenizer().token_bytes(id).len())?;
         request.id = id.clone();
         request.check_all(prompts.iter().map(Vec::as_slice), frontend.engine.info())?;
+        request.adapter = frontend.adapter(asked.as_deref())?;
+        let model = request.adapter.as_ref().map_or_else(|| frontend.config.name().into(), |it| it.name.clone());
         let mut prompts: Vec<_> = prompts.into_iter().map(|tokens| Prompt { tokens, ..Prompt::default() }).collect();
         let mut prompt_hashes = Vec::new();
         if let (Some(peers), Some(params)) = (&frontend.config.peers, params) {
@@ -114,6 +119,7 @@ impl Reply {
         Ok(Self {
             frontend,
             id,
+            model,
             created,
             reasoning_tokens: 0,
             include_reasoning,

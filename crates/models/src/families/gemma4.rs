@@ -12,7 +12,7 @@ use super::gemma4_vision;
 use crate::config::{Config, GLOBAL_HEADS, TensorNames, layer_kinds};
 use crate::files::Json;
 use crate::layers::moe::{Experts, Layout, Moe};
-use crate::layers::{Builder, GatedMlp};
+use crate::layers::{Builder, GatedMlp, Role};
 
 pub const FAMILY: Family = Family { respell, placeholder, ..Family::new("gemma4_text", defaults, build) };
 
@@ -197,8 +197,9 @@ fn per_layer_inputs(config: &Config, b: &mut Builder, embedding: Value) -> Resul
     let (key, root) = ("vocab_size_per_layer_input", b.root);
     let rows = json.size(key)?;
     ensure!(rows >= config.vocab, "{} is {rows}, but there are {} tokens", json.name(key), config.vocab);
-    let table = b.weight(&format!("{root}embed_tokens_per_layer.weight"), &[rows, config.layers * width])?;
-    let stored = b.push(Op::Embed { table });
+    let name = format!("{root}embed_tokens_per_layer.weight");
+    let table = b.weight(&name, &[rows, config.layers * width])?;
+    let stored = b.push_target(Op::Embed { table }, &name, Role::Table);
     let stored = b.scale(stored, (width as f64).sqrt());
     let projected = b.linear(embedding, &format!("{root}per_layer_model_projection"), config.layers * width, false)?;
     let projected = b.scale(projected, (config.hidden as f64).powf(-0.5));

@@ -13,10 +13,13 @@ const EXTENSION: &str = ".safetensors";
 const STEMS: [&str; 2] = ["model", "diffusion_pytorch_model"];
 pub const INDEX: &str = "model.safetensors.index.json";
 
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+
 /// What PEFT, MLX and diffusers call an adapter's files.
 const ADAPTER_FILES: [&str; 6] = [
-    "adapter_config.json",
-    "adapter_model.safetensors",
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     "adapter_model.bin",
     "adapters.safetensors",
     "pytorch_lora_weights.safetensors",
@@ -49,9 +52,25 @@ pub fn refuse_adapters(files: &[String]) -> Result<()> {
     let found: Vec<_> = ADAPTER_FILES.into_iter().filter(|name| files.iter().any(|file| file == name)).collect();
     ensure!(
         found.is_empty(),
-        "it has an adapter ({}), and adapters are not supported; merge it into the weights, as PEFT's \
-         `merge_and_unload` does, or serve a copy without those files if it is merged already",
+        "it has an adapter ({}) where a model's own weights are expected; serve the adapter from a folder of its own, \
+         merge it into the weights, or serve a copy without those files if it is merged already",
         found.join(", ")
+    );
+    Ok(())
+}
+
+/// Whether these are the files of an adapter, and not those of a model with an adapter beside it.
+pub fn has_only_adapter(files: &[String]) -> bool {
+    let is_of_model = |file: &String| STEMS.iter().any(|stem| file.starts_with(stem)) && file.ends_with(EXTENSION);
+    files.iter().any(|file| file == ADAPTER_CONFIG) && !files.iter().any(is_of_model)
+}
+
+pub fn require_adapter(files: &[String]) -> Result<()> {
+    let has = |name: &str| files.iter().any(|file| file == name);
+    ensure!(has(ADAPTER_CONFIG), "it has no {ADAPTER_CONFIG}; name what PEFT's `save_pretrained` wrote");
+    ensure!(
+        has(ADAPTER_WEIGHTS),
+        "it has no {ADAPTER_WEIGHTS}; load and save it again with PEFT if it has adapter_model.bin, which is not read"
     );
     Ok(())
 }

@@ -29,10 +29,11 @@ use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
 pub use self::tokenizer::resolve_tokenizer;
+use crate::adapter::AdapterConfig;
 use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module_folders};
 use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
-use crate::files::folder::{self, INDEX, WeightFiles};
+use crate::files::folder::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WeightFiles};
 use crate::gguf;
 use crate::model::parts::{Conversion, Kind, Pooling, is_voice};
 use crate::tensors::refuse_missing_scales;
@@ -87,7 +88,33 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
         "there is no folder `{name}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
     );
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
-    from_hub(name, tag, options.revision.as_deref().unwrap_or("main"), &settings)
+    from_hub(name, Wanted::Model(tag), options.revision.as_deref().unwrap_or("main"), &settings)
+}
+
+/// The folder of an adapter: `name` itself if it is one, or else its place in the cache, downloaded as needed.
+pub fn resolve_adapter(name: &str, options: &HubOptions) -> Result<PathBuf> {
+    let path = Path::new(name);
+    ensure!(!path.is_file(), "`{name}` is a file; name the folder that holds {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}");
+    if path.is_dir() {
+        return Ok(path.into());
+    }
+    let is_repo = name.split('/').count() <= 2 && name.split('/').all(is_plain);
+    ensure!(is_repo, "there is no folder `{name}`, and it is not a hub name");
+    let settings = Settings::new(options, |name| std::env::var(name).ok())?;
+    from_hub(name, Wanted::Adapter, options.revision.as_deref().unwrap_or("main"), &settings)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted<'a> {
+    /// With any tag. An adapter will do too.
+    Model(Option<&'a str>),
+    Adapter,
+}
+
+impl<'a> Wanted<'a> {
+    fn tag(self) -> Option<&'a str> {
+        if let Self::Model(tag) = self { tag } else { None }
+    }
 }
 
 /// The model in a folder: that folder, or one of its GGUF files or voices.
@@ -102,15 +129,15 @@ fn locate(folder: &Path, tag: Option<&str>) -> Result<PathBuf> {
     Ok(if is_gguf { folder.join(&gguf_choice::choose(&files, tag)?[0]) } else { folder.into() })
 }
 
-fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) -> Result<PathBuf> {
+fn from_hub(repo: &str, wanted: Wanted, revision: &str, settings: &Settings) -> Result<PathBuf> {
+    let tag = wanted.tag();
     ensure!(revision.split('/').all(is_plain), "the revision `{revision}` is not a branch, a tag or a commit");
     let cache = Cache::new(&settings.cache, repo);
     let name = tag.map_or(repo.into(), |tag| format!("{repo}:{tag}"));
     let cached = || {
         let path = locate(&cache.find(revision)?, tag).ok();
-        path.filter(|path| {
-            path.is_file() || ["config.json", z_image::INDEX].iter().any(|file| path.join(file).exists())
-        })
+        let markers = ["config.json", z_image::INDEX, ADAPTER_CONFIG];
+        path.filter(|path| path.is_file() || markers.iter().any(|file| path.join(file).exists()))
     };
     if settings.offline {
         return cached().with_context(|| {
@@ -126,7 +153,7 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
     let patience = if cached.is_some() { Patience::None } else { Patience::Wait };
     let error = match client.list(revision, patience) {
         Err(error) => error.context(format!("`{name}` at {revision} is not a folder or in the cache")),
-        Ok(listing) => match download(&client, &cache, &listing, tag) {
+        Ok(listing) => match download(&client, &cache, &listing, wanted) {
             Ok(path) => {
                 // Last of all, so that an update that breaks off leaves the older snapshot in use.
                 if let Err(error) = cache.point(revision, &listing.commit) {
@@ -150,7 +177,8 @@ fn from_hub(repo: &str, tag: Option<&str>, revision: &str, settings: &Settings) 
     Ok(path)
 }
 
-fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>) -> Result<PathBuf> {
+fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -> Result<PathBuf> {
+    let tag = wanted.tag();
     let Listing { commit, files } = listing;
     let folder = cache.snapshot(commit);
     let get = |file: &str| {
@@ -162,6 +190,22 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
     };
     let get_all =
         |files: Vec<&str>| in_parallel(files, |file| get(file).with_context(|| format!("cannot download {file}")));
+    let listed = |name: &&str| files.iter().any(|file| file == name);
+    let get_small_files = || {
+        let sources = if listed(&"tokenizer.json") { &[] } else { &TOKENIZER_SOURCES[..] };
+        get_all(SMALL_FILES.iter().chain(sources).copied().filter(listed).collect())
+    };
+    let is_adapter = tag.is_none() && folder::has_only_adapter(files) && !gguf_choice::has_only_gguf(files);
+    if wanted == Wanted::Adapter || is_adapter {
+        folder::require_adapter(files)?;
+        get_all(vec![ADAPTER_CONFIG])?;
+        // One that cannot be applied is refused before its weights are fetched.
+        AdapterConfig::read(&folder)?;
+        if wanted != Wanted::Adapter {
+            get_small_files()?;
+        }
+        return get_all(vec![ADAPTER_WEIGHTS]).map(|()| folder.clone());
+    }
     if let Some(voice) = voices::choose(files, tag)? {
         ensure!(voice.split('/').all(is_plain), "{voice:?} is not a plain name; download that file, and name it");
         return get_all(vec![voice, &format!("{voice}.json")]).map(|()| folder.join(voice));
@@ -181,7 +225,6 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
         return Ok(folder.join(first));
     }
     folder::refuse_adapters(files)?;
-    let listed = |name: &&str| files.iter().any(|file| file == name);
     if listed(&z_image::INDEX) {
         get_all(vec![z_image::INDEX])?;
         z_image::check_index(&folder)?;
@@ -213,10 +256,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, tag: Option<&str>
         _ => drop(Architecture::read(&folder, &Default::default())?),
     }
     get_all(in_modules("model.safetensors"))?;
-    get_all(SMALL_FILES.into_iter().filter(listed).collect())?;
-    if !listed(&"tokenizer.json") {
-        get_all(TOKENIZER_SOURCES.into_iter().filter(listed).collect())?;
-    }
+    get_small_files()?;
     let weights = WeightFiles::choose(&folder, files)?;
     if let Some(index) = &weights.index {
         refuse_missing_scales(&index.places)?;

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use tokmill_program::{Op, Program, Rope, TokenId, Value, Weight};
 
 use super::emitter::Emitter;
+use super::targets::Role;
 use crate::config::{Config, TensorNames};
 use crate::tensors::Tensors;
 
@@ -122,7 +123,8 @@ impl<'a> Builder<'a> {
             head = Weight::from_values(&format!("{}{tokens:?}", head.name), [tokens.len(), head.cols], rows);
         }
         self.head = Some(head);
-        Ok(self.push(Op::Embed { table }))
+        let name = self.table_name();
+        Ok(self.push_target(Op::Embed { table }, &name, Role::Table))
     }
 
     /// The value of a tensor that training leaves as it is.
@@ -206,7 +208,8 @@ impl<'a> Builder<'a> {
 
     pub fn head(&mut self, x: Value) -> Result<Value> {
         let weight = self.head.take().context("a family must embed its tokens before it asks for their logits")?;
-        Ok(self.push(Op::Linear { x, weight, bias: None }))
+        let name = self.head_name;
+        Ok(self.push_target(Op::Linear { x, weight, bias: None }, name, Role::Head))
     }
 }
 

@@ -45,18 +45,25 @@ impl DeltaNet {
     }
 
     pub fn emit(self, b: &mut Builder, x: Value) -> Result<Value> {
+        let earlier_targets = b.targets.len();
         let [qkv, gate, strength, decay] = self.project(b, x)?;
         let weight = b.flat("linear_attn.conv1d.weight", &[b.program.width(qkv), 1, self.taps])?;
         let qkv = b.push(Op::CausalConv { x: qkv, weight, bias: None });
         let qkv = b.activate(qkv, Activation::Silu);
         let rule = self.rule(b)?;
+        let is_reordered = rule.shape.heads_alternate;
         let mixed = b.push(Op::GatedDelta { qkv, decay, strength, rule });
         // Alone among the model's norms, this one stores its gain as it is.
         let (gain, eps) = (b.weight("linear_attn.norm.weight", &[self.shape.value_dim])?, b.eps);
         let normed = b.push(Op::Norm { x: mixed, gain, eps });
         let gated = b.push(Op::SwiGlu { gate, up: normed });
         let hidden = b.config.hidden;
-        b.linear(gated, "linear_attn.out_proj", hidden, false)
+        let result = b.linear(gated, "linear_attn.out_proj", hidden, false)?;
+        // An adapter has its heads in transformers' order, so it does not fit these.
+        if is_reordered {
+            b.targets.truncate(earlier_targets);
+        }
+        Ok(result)
     }
 
     /// What transformers calls qkv, z, b and a.

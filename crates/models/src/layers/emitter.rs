@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use tokmill_program::{Activation, Affine, Attention, Format, Op, Program, Value, Weight, Window};
 
+use super::targets::{Part, Role, Target};
 use crate::tensors::{Tensors, select_channels};
 
 pub struct Emitter<'a> {
@@ -16,11 +17,14 @@ pub struct Emitter<'a> {
     pub eps: f32,
     /// The checkpoint stores each RMS norm's gain less one.
     pub adds_one_to_gains: bool,
+    /// What an adapter may update, so far.
+    pub targets: Vec<Target>,
 }
 
 impl<'a> Emitter<'a> {
     pub fn new(tensors: &'a Tensors, eps: f32) -> Self {
-        Self { tensors, program: Program::default(), scope: String::new(), eps, adds_one_to_gains: false }
+        let (program, targets) = (Program::default(), Vec::new());
+        Self { tensors, program, scope: String::new(), eps, adds_one_to_gains: false, targets }
     }
 
     /// One that goes on with a program.
@@ -30,6 +34,19 @@ impl<'a> Emitter<'a> {
 
     pub fn push(&mut self, op: Op) -> Value {
         self.program.push(op)
+    }
+
+    /// Pushes an op whose one matrix is all of the parameter with this name.
+    pub fn push_target(&mut self, op: Op, name: &str, role: Role) -> Value {
+        let value = self.push(op);
+        let weight = self.program[value].matrices()[0];
+        self.targets.push(Target::whole(format!("{}{name}", self.scope), role, weight, value));
+        value
+    }
+
+    /// Notes which matrices have been made of a parameter.
+    pub fn add_target(&mut self, name: &str, shape: [usize; 2], role: Role, parts: Vec<Part>) {
+        self.targets.push(Target { name: format!("{}{name}", self.scope), shape, role, parts });
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -80,14 +97,19 @@ impl<'a> Emitter<'a> {
     pub fn linear(&mut self, x: Value, name: &str, width: usize, bias: bool) -> Result<Value> {
         let weight = self.weight(&format!("{name}.weight"), &[width, self.program.width(x)])?;
         let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[width])).transpose()?;
-        Ok(self.push(Op::Linear { x, weight, bias }))
+        Ok(self.push_target(Op::Linear { x, weight, bias }, &format!("{name}.weight"), Role::Linear))
     }
 
     /// Projections without biases, whose rows are stored one after another in one tensor.
     pub fn fused_linears<const N: usize>(&mut self, x: Value, name: &str, widths: [usize; N]) -> Result<[Value; N]> {
         let shape = [widths.iter().sum(), self.program.width(x)];
         let weights = self.slices(&format!("{name}.weight"), &shape, &widths)?;
-        Ok(std::array::from_fn(|part| self.push(Op::Linear { x, weight: weights[part].clone(), bias: None })))
+        let results =
+            std::array::from_fn(|part| self.push(Op::Linear { x, weight: weights[part].clone(), bias: None }));
+        let start = |part| widths[..part].iter().sum::<usize>();
+        let parts = (0..N).map(|part| Part::new(results[part], 0, start(part)..start(part + 1))).collect();
+        self.add_target(&format!("{name}.weight"), shape, Role::Linear, parts);
+        Ok(results)
     }
 
     /// Projections whose rows are mixed in one tensor. It has `groups` equal groups of rows, and each of those has runs of
@@ -120,11 +142,16 @@ impl<'a> Emitter<'a> {
     ) -> Result<[Value; N]> {
         let weight = self.weight(&format!("{name}.weight"), &[rows, self.program.width(x)])?;
         let bias = bias.then(|| self.weight(&format!("{name}.bias"), &[rows])).transpose()?;
-        Ok(std::array::from_fn(|part| {
+        let mut parts = Vec::new();
+        let results = std::array::from_fn(|part| {
             let channels = channels(part);
             let select = |whole: &Weight| select_channels(whole, &format!("{}[{part}]", whole.name), &channels);
-            self.push(Op::Linear { x, weight: select(&weight), bias: bias.as_ref().map(select) })
-        }))
+            let result = self.push(Op::Linear { x, weight: select(&weight), bias: bias.as_ref().map(select) });
+            parts.push(Part::new(result, 0, channels));
+            result
+        });
+        self.add_target(&format!("{name}.weight"), [rows, weight.cols], Role::Linear, parts);
+        Ok(results)
     }
 
     /// `cap * tanh(x / cap)`.

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 use tokmill_program::{Attention, Kv, Op, Slice, Value, Weight};
 
 use super::builder::Builder;
+use super::targets::{Part, Role};
 use crate::config::{Config, yarn_score_factor};
 use crate::tensors::transposed_as_floats;
 
@@ -59,14 +60,15 @@ impl LatentAttention {
         let [latent, k_rotated] = self.project(b, x, "self_attn.kv_a_proj_with_mqa", self.bias, 1, rank)?;
         let latent = inner_norm(b, latent, "self_attn.kv_a_layernorm")?;
         let [of_keys, of_values] = self.up_projections(b)?;
-        let q = b.push(Op::HeadLinear { x: q, matrices: of_keys });
-        let [q, k] = [(q, q_rotated, heads), (latent, k_rotated, 1)].map(|(x, rotated, heads)| {
+        let absorbed = b.push(Op::HeadLinear { x: q, matrices: of_keys });
+        let [q, k] = [(absorbed, q_rotated, heads), (latent, k_rotated, 1)].map(|(x, rotated, heads)| {
             let rotated = b.rope(rotated, &b.config.rope.clone());
             let slices = vec![Slice { x, channels: 0..rank }, Slice { x: rotated, channels: 0..self.rotated }];
             b.push(Op::Concat { slices, heads })
         });
         let mixed = b.push(Op::Attention { q, kv: Kv::Latent { k }, shape: self.shape, sinks: None });
         let mixed = b.push(Op::HeadLinear { x: mixed, matrices: of_values });
+        self.add_target(b, absorbed, mixed);
         let hidden = b.config.hidden;
         b.linear(mixed, "self_attn.o_proj", hidden, self.bias)
     }
@@ -88,6 +90,18 @@ impl LatentAttention {
                 if part == 0 { (0..plain).collect() } else { (0..self.rotated).map(|it| plain + stored(it)).collect() };
             (0..heads).flat_map(|head| own.iter().map(move |channel| head * head_rows + channel)).collect()
         })
+    }
+
+    /// `kv_b_proj` has gone into these two ops.
+    fn add_target(self, b: &mut Builder, of_keys: Value, of_values: Value) {
+        let Attention { heads, value_dim: rank, .. } = self.shape;
+        let head_rows = self.plain + self.value;
+        let parts = (0..heads).flat_map(|head| {
+            let [start, middle, end] = [0, self.plain, head_rows].map(|row| head * head_rows + row);
+            let keys = Part { is_transposed: true, ..Part::new(of_keys, head, start..middle) };
+            [keys, Part::new(of_values, head, middle..end)]
+        });
+        b.add_target("self_attn.kv_b_proj.weight", [heads * head_rows, rank], Role::Linear, parts.collect());
     }
 
     /// Each head's matrix from its query to the latent vector's channels, and the one from those to its result.

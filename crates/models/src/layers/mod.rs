@@ -10,6 +10,7 @@ mod mlp;
 pub mod moe;
 pub mod pooling;
 mod siglip;
+mod targets;
 
 pub use attention::SelfAttention;
 pub use builder::{Builder, Logits};
@@ -19,3 +20,4 @@ pub use latent::LatentAttention;
 pub use mamba::Mamba;
 pub use mlp::GatedMlp;
 pub use siglip::siglip;
+pub use targets::{Part, Role, Target};

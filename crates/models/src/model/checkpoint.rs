@@ -7,10 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
 use tokmill_program::{ExpertActivation, Format, Op, Program, Weight};
 
+use crate::adapter::BaseModel;
 use crate::families::Architecture;
 use crate::files::{self, FileStamp};
 use crate::gguf;
-use crate::layers::Builder;
+use crate::layers::{Builder, Target};
 use crate::tensors::Tensors;
 
 /// Enough for several saves of the largest models.
@@ -25,6 +26,7 @@ pub struct Checkpoint {
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
     constants: Vec<(String, f32)>,
+    targets: Arc<[Target]>,
     /// The head and the embedding are one weight.
     is_tied: bool,
     files: Vec<FileStamp>,
@@ -46,11 +48,12 @@ impl Checkpoint {
         (family.build)(config, &mut builder)?;
         let is_tied = builder.is_tied();
         let constants = std::mem::take(&mut builder.constants);
+        let targets = std::mem::take(&mut builder.targets).into();
         let program = builder.finish();
         tensors.check(|name| config.tensors.is_outside_decoder(name))?;
         let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
         let first = Self::of_program(path, architecture, &program, tensors.files);
-        Ok((Self { constants, is_tied, earlier_files, ..first }, program))
+        Ok((Self { constants, targets, is_tied, earlier_files, ..first }, program))
     }
 
     /// Of a program that has been built from `files`.
@@ -66,6 +69,7 @@ impl Checkpoint {
             architecture,
             outline,
             constants: Vec::new(),
+            targets: Arc::default(),
             is_tied: false,
             files,
             earlier_files: Vec::new(),
@@ -99,6 +103,11 @@ impl Checkpoint {
         let mut all = blake3::Hasher::new();
         self.outline.iter().for_each(|(_, op)| _ = all.update(op.as_bytes()));
         all.update(weights.par_iter().map(hash).collect::<Vec<_>>().as_flattened()).finalize().to_hex()[..32].into()
+    }
+
+    /// What reads adapters for `program`, which came with this.
+    pub fn base_model(&self, program: &Program) -> BaseModel {
+        BaseModel::new(&self.architecture.config.tensors, &self.targets, program)
     }
 
     /// Other weights for the same model. A folder of them needs no `config.json`.

@@ -55,6 +55,13 @@ impl Tensors {
         Ok(tensors)
     }
 
+    /// Those of one safetensors file.
+    pub fn of_file(folder: &Path, file: &str) -> Result<Self> {
+        let mut tensors = Self::new(folder, None, None);
+        tensors.add(file.into()).with_context(|| format!("cannot read {file}"))?;
+        Ok(tensors)
+    }
+
     /// `path` is that of one of the parts.
     pub fn of_gguf(path: &Path, parts: &[Part], layout: GgufLayout) -> Result<Self> {
         let mut tensors = Self::new(&path.with_file_name(""), None, Some(layout));
@@ -178,6 +185,11 @@ impl Tensors {
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         self.by_name.get(&self.stored_name(name)).map(|tensor| &tensor.shape[..])
+    }
+
+    /// As they are stored.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().map(String::as_str)
     }
 
     pub fn has_any(&self, is_wanted: impl Fn(&str) -> bool) -> bool {

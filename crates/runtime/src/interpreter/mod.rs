@@ -1,5 +1,6 @@
 //! The f32 interpreter as a platform, with rows and a KV pool: the oracle that every other one is tested against.
 
+mod adapters;
 mod states;
 
 use std::borrow::Cow;
@@ -9,13 +10,17 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use half::bf16;
 use tokmill_program::interpreter::{Matrix, attend, encode, keys_and_values, rotate, row_by_row};
-use tokmill_program::{Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight};
+use tokmill_program::{
+    Adapter, Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight,
+};
 
+use self::adapters::Adapters;
 use self::states::{States, state_pages};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
-    Batching, Compute, Device, Encoder, Feature, Fusion, Host, Mask, Moves, Options, PageId, Pick, PlainSlots,
-    Platform, Role, Routes, Row, Rows, Runner, Slots, Span, StatePages, Step, StepOutput, Tensor, Unavailable,
+    AdapterSlot, Batching, Compute, Device, Encoder, Feature, Fusion, Host, Mask, Moves, Options, PageId, Pick,
+    PlainSlots, Platform, Role, Routes, Row, Rows, Runner, Slots, Span, StatePages, Step, StepOutput, Tensor,
+    Unavailable,
 };
 
 /// A page and a place in it.
@@ -52,6 +57,7 @@ impl Platform for Interpreter {
             states: States::default(),
             sparsity: options.sparsity,
             selector: Selector::default(),
+            adapters: options.adapters.map(|_| Adapters::default()),
             logits: Vec::new(),
         };
         Ok(Box::new(Interpreting {
@@ -134,10 +140,17 @@ impl Runner for Interpreting {
         Ok(())
     }
 
+    fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
+        let Machine { adapters, program, .. } = &mut self.machines[Role::Target as usize];
+        adapters.as_mut().context("no slots for adapters")?.load(slot, &adapter, program);
+        Ok(())
+    }
+
     fn sleep(&mut self, park: bool) -> Result<()> {
         for machine in &mut self.machines {
             machine.kv.clear();
             machine.states = States::default();
+            machine.adapters.iter_mut().for_each(|adapters| *adapters = Adapters::default());
         }
         if park { Ok(()) } else { self.load_weights(&Program::default()) }
     }
@@ -160,6 +173,7 @@ struct Machine {
     sparsity: Sparsity,
     selector: Selector,
     routes: Option<Routes>,
+    adapters: Option<Adapters>,
     logits: Matrix,
 }
 
@@ -232,10 +246,14 @@ impl Machine {
         match &self.program.ops()[index] {
             Op::Embed { table } => {
                 let is_first = self.program.origin(Value(index)) == Value(index);
+                let table_of = |row: Row| {
+                    let adapted = self.adapters.as_ref().and_then(|it| it.op(rows[row].adapter, Value(index)));
+                    adapted.map_or(table, |op| op.matrices()[0])
+                };
                 let embed = |place| match given(place) {
                     Some(vector) if is_first => vector,
-                    Some(_) => table.row(self.placeholder as usize),
-                    None => table.row(rows[place.0].tokens[place.1] as usize),
+                    Some(_) => table_of(place.0).row(self.placeholder as usize),
+                    None => table_of(place.0).row(rows[place.0].tokens[place.1] as usize),
                 };
                 places.iter().map(embed).collect()
             }
@@ -271,7 +289,19 @@ impl Machine {
                 let picked = spans.iter().flat_map(|span| (0..span.len).map(|i| span.len - i <= span.picks));
                 values[x.0].iter().zip(picked).filter(|(_, picked)| *picked).map(|(x, _)| x.clone()).collect()
             }
-            op => row_by_row(op, values, |token| places[token].1 - self.program.text_start()),
+            op => {
+                let mut result = row_by_row(op, values, |token| places[token].1 - self.program.text_start());
+                if let Some(adapters) = &self.adapters {
+                    let owners: Vec<Row> = match self.program[self.program.origin(Value(index))] {
+                        Op::Select { .. } => Rows::picks(spans).map(|(row, _)| row).collect(),
+                        Op::Source { .. } => source.iter().map(|&(row, _)| row).collect(),
+                        _ => places.iter().map(|&(row, _)| row).collect(),
+                    };
+                    let slots: Vec<_> = owners.into_iter().map(|row| rows[row].adapter).collect();
+                    adapters.apply(Value(index), values, &slots, &mut result);
+                }
+                result
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use tokmill_program::{PAGE_TOKENS, TokenId};
 use tokmill_runtime::PageId;
@@ -11,7 +12,13 @@ use super::key::PageKey;
 /// What routers are told of the cache.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CacheChange {
-    Stored { hash: u64, parent: Option<u64>, tokens: [TokenId; PAGE_TOKENS] },
+    /// With the id and the name of any adapter that computed it.
+    Stored {
+        hash: u64,
+        parent: Option<u64>,
+        tokens: [TokenId; PAGE_TOKENS],
+        adapter: Option<(u64, Arc<str>)>,
+    },
     Removed(u64),
     Cleared,
 }

@@ -42,6 +42,7 @@ impl Scheduler {
         let sequence = self.waiting.remove(&id).expect("it was just looked up");
         let row = self.free_rows.pop().expect("a row was freed");
         let mut run = Running::new(sequence, row, (hit, needed), end, &self.groups, &mut self.pool);
+        run.adapter = self.adapters.take(&run.sequence);
         // Other spans may be planned before its first, and take all the free pages.
         if run.needs_page() && !run.is_parked() {
             assert!(run.grow(&mut self.pool), "the pages were counted");

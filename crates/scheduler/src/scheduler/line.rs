@@ -45,17 +45,20 @@ impl Scheduler {
         line.begun.pop_first()
     }
 
-    /// The first waiting sequence that ranks before all that have begun, if there is a row for it. One that is held or
-    /// has a leader is passed over. But if that leader has begun and ranks later, the leader takes its turn.
+    /// The first waiting sequence that ranks before all that have begun, if there is a row for it. One that is held, lacks
+    /// its adapter or has a leader is passed over. But if that leader has begun and ranks later, the leader takes its turn.
     fn first_waiting(&mut self, line: &Line) -> Option<SequenceId> {
         if self.waiting.is_empty() || !self.has_row() {
             return None;
         }
         let leaders = Leaders::new(&self.running, &self.unwritten_snapshots, &self.pool);
         let ranks = (line.latest.map_or(Unbounded, Excluded), line.begun.first().copied().map_or(Unbounded, Excluded));
-        self.waiting.range_mut(ranks).filter(|(_, sequence)| !sequence.is_held()).find_map(|(&id, sequence)| {
-            sequence.take_cached_scores(&mut self.scores);
-            leaders.of(sequence).map_or(Some(id), |leader| line.begun.get(&leader).copied())
-        })
+        let waiting = self.waiting.range_mut(ranks);
+        waiting.filter(|(id, sequence)| !sequence.is_held() && self.adapters.admit(**id, sequence)).find_map(
+            |(&id, sequence)| {
+                sequence.take_cached_scores(&mut self.scores);
+                leaders.of(sequence).map_or(Some(id), |leader| line.begun.get(&leader).copied())
+            },
+        )
     }
 }

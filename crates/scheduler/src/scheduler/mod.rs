@@ -2,8 +2,9 @@
 //!
 //! The other files add its rules. `plan` fills a step, with the prompts that `line`, `overtaking` and `leaders` choose,
 //! the room that `admission` finds, and `snapshots`. `complete` takes a step's results, and `transfers` moves pages
-//! beside the steps.
+//! beside the steps. `adapters` decides which adapters the device holds.
 
+mod adapters;
 mod admission;
 mod complete;
 mod events;
@@ -23,6 +24,8 @@ use tokmill_runtime::{Batching, Cost, PageId, Row, StatePages};
 use crate::cache::{CacheChange, CacheGroups, HostTier, Pool, ScoreCache};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
 use crate::speculation::Speculation;
+pub use adapters::AdapterNames;
+use adapters::AdapterSlots;
 pub use events::{End, Event};
 use overtaking::Credit;
 pub use plan::Plan;
@@ -52,6 +55,7 @@ pub struct Scheduler {
     pool: Pool,
     host_tier: HostTier,
     scores: ScoreCache,
+    adapters: AdapterSlots,
     free_rows: Vec<Row>,
     /// New and preempted sequences.
     waiting: BTreeMap<SequenceId, Sequence>,
@@ -83,6 +87,7 @@ impl Scheduler {
             pool: Pool::new(pages),
             host_tier: HostTier::new(0),
             scores: ScoreCache::new(0),
+            adapters: AdapterSlots::default(),
             free_rows: (0..rows as u32).rev().map(Row).collect(),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
@@ -156,6 +161,7 @@ impl Scheduler {
     pub fn submit(&mut self, id: SequenceId, job: Arc<Job>) {
         let acceptance_rate = self.speculation.map_or(0.0, |speculation| speculation.initial_rate());
         let sequence = Sequence::new(job, id.choice, acceptance_rate);
+        self.adapters.note(id, &sequence);
         if sequence.next_pick == sequence.job.max_len() {
             self.events.push((id, Event::Ended(End::LengthCapped)));
         } else if self.groups.pages_for(sequence.max_computed()) > self.pool.size() {
@@ -168,8 +174,9 @@ impl Scheduler {
     /// Forgets a sequence, in whatever state. Steps run in order, so its row and pages can be reused at once.
     pub fn cancel(&mut self, id: SequenceId) {
         self.requeue(id);
-        self.waiting.remove(&id);
-        self.suspended.remove(&id);
+        if let Some(sequence) = self.waiting.remove(&id).or_else(|| self.suspended.remove(&id)) {
+            self.adapters.note(id, &sequence);
+        }
     }
 
     /// Sets a sequence aside, in whatever state. Like a preempted one, it gives back its row and pages. Its picks in
@@ -215,10 +222,10 @@ impl Scheduler {
         self.scores.forget_all();
     }
 
-    /// Takes it that every row and page on the device is lost. Sequences keep their replies, and compute their KV again. One
-    /// that was scoring its prompt begins that again too. No step or batch of moves may be in flight.
+    /// Takes it that every row, page and adapter on the device is lost. Sequences keep their replies, and compute their KV
+    /// again. One that was scoring its prompt begins that again too. No step, batch of moves or load may be in flight.
     pub fn start_over(&mut self) {
-        assert!(self.in_flight.is_empty() && !self.host_tier.is_moving(), "the device is busy");
+        assert!(self.in_flight.is_empty() && !self.is_moving() && !self.is_loading_adapter(), "the device is busy");
         let leases: Vec<u64> = self.host_tier.leases().collect();
         for request in leases {
             self.host_tier.end_lease(request, &mut self.pool);
@@ -232,6 +239,7 @@ impl Scheduler {
             sequence.is_remote = false;
         }
         self.pool.forget_all();
+        self.adapters.forget_all();
         self.blocked = None;
     }
 
@@ -250,6 +258,7 @@ impl Scheduler {
     fn requeue(&mut self, id: SequenceId) -> bool {
         let Some(run) = self.running.remove(&id) else { return false };
         self.free_rows.push(run.row);
+        self.adapters.release(run.adapter);
         self.waiting.insert(id, run.release(&self.groups, &mut self.pool));
         self.blocked = None;
         true

@@ -113,6 +113,9 @@ impl Scheduler {
         }
         let leaders = Leaders::new(&self.running, &self.unwritten_snapshots, &self.pool);
         for (&id, sequence) in self.waiting.range_mut(first..).take(LOOKAHEAD).take_while(|(id, _)| is_peer(id)) {
+            if !self.adapters.admit(id, sequence) {
+                continue;
+            }
             sequence.take_cached_scores(&mut self.scores);
             let Some(length) = short_length(sequence, most, &leaders, &self.groups, &self.pool) else { continue };
             found.insert((length, id));

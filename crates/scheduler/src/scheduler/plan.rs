@@ -42,6 +42,7 @@ impl Scheduler {
         self.has_unparked = false;
         self.release_snapshots();
         let has_preempted = self.slide_and_grow();
+        self.assign_adapter_slots();
         let Batching { picks, step_tokens, .. } = self.batching;
         let mut budget = Budget { tokens: step_tokens, picks, catch_up: step_tokens };
         let mut plan = Plan::default();

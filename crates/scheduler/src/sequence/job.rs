@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokmill_program::{PAGE_TOKENS, TokenId};
 use tokmill_runtime::{Embedding, Sampling};
 
+use super::adapter::NamedAdapter;
 use crate::cache::PageKey;
 
 #[derive(Clone, Debug)]
@@ -23,6 +24,8 @@ pub struct Job {
     pub lends: bool,
     /// Another worker has the prompt's pages.
     pub is_remote: bool,
+    /// Its digest must be part of the prompt's salt.
+    pub adapter: Option<NamedAdapter>,
 }
 
 impl Job {
@@ -36,6 +39,7 @@ impl Job {
             score_prompt: false,
             lends: false,
             is_remote: false,
+            adapter: None,
         }
     }
 

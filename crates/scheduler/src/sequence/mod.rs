@@ -1,5 +1,6 @@
 //! One choice of a request: its tokens, and while it runs, its row and pages.
 
+mod adapter;
 mod job;
 mod page_tables;
 mod recurrence;
@@ -7,6 +8,7 @@ mod running;
 mod scoring;
 mod state;
 
+pub use adapter::NamedAdapter;
 pub use job::{Job, Prompt};
 pub(crate) use running::{Budget, Running};
 pub(crate) use state::Sequence;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use tokmill_program::PAGE_TOKENS;
-use tokmill_runtime::{Admission, Draft, PageId, Row, Span};
+use tokmill_runtime::{AdapterSlot, Admission, Draft, PageId, Row, Span};
 
 use super::page_tables::PageTables;
 use super::recurrence::Recurrence;
@@ -29,6 +29,7 @@ impl Budget {
 pub(crate) struct Running {
     pub sequence: Sequence,
     pub row: Row,
+    pub adapter: Option<AdapterSlot>,
     /// It has had no span yet.
     pub is_new: bool,
     /// Present while it waits for pages from the host or from another worker.
@@ -90,6 +91,7 @@ impl Running {
         let working = pool.take_many(groups.state().working);
         Self {
             row,
+            adapter: None,
             is_new: true,
             parking: (!missing.is_empty()).then_some(Parking { missing, ticket: None }),
             tables: PageTables::new(groups, hit.resume, pages, end, pool),
@@ -159,7 +161,7 @@ impl Running {
 
     /// What gives it its row. The caller must release the pages of [`Admission::restore`].
     pub fn admission(&mut self, choice: usize) -> Admission {
-        let mut admission = self.sequence.admission(self.row, choice);
+        let mut admission = Admission { adapter: self.adapter, ..self.sequence.admission(self.row, choice) };
         if let Some(recurrence) = &mut self.recurrence {
             admission.state = recurrence.working.clone();
             admission.restore = std::mem::take(&mut recurrence.restore);

@@ -144,6 +144,7 @@ impl Sequence {
             hash: hash(index),
             parent: index.checked_sub(1).map(hash),
             tokens: self.page_tokens(index),
+            adapter: self.job.adapter.as_ref().map(|adapter| (adapter.id, adapter.name.clone())),
         })
     }
 

@@ -1,3 +1,4 @@
+mod adapters;
 mod bench;
 mod device;
 mod fairness;

@@ -10,6 +10,7 @@ use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::{Budget, Sparse};
 use tokmill_runtime::{Batching, Embedding, Pick, Span, StepOutput};
 
+use super::adapters::{DeviceSlots, adapter};
 use super::device::{Device, Shape, VOCAB, solo};
 use super::transfers::Transfers;
 use super::{job, scored_picks, start};
@@ -58,6 +59,8 @@ pub enum Bug {
     MisplacedSnapshot,
     /// A snapshot is cached and never written.
     UnwrittenSnapshot,
+    /// A row has another slot than its adapter's.
+    WrongAdapter,
 }
 
 /// A third of the runs each have one full group, windows, and a recurrent state.
@@ -117,6 +120,9 @@ pub struct Simulation {
     pub scheduler: Scheduler,
     pub device: Device,
     pub transfers: Transfers,
+    /// How many adapters its requests choose among.
+    adapters: usize,
+    adapter_slots: DeviceSlots,
     /// The hashes that a router would think are cached.
     routed: BTreeSet<u64>,
     in_flight: VecDeque<StepOutput>,
@@ -156,7 +162,11 @@ impl Simulation {
         // The scores of a page take about 1,600 bytes.
         scheduler = scheduler.with_score_cache([5000, 20_000, 1 << 20][below(12, 3)]);
         scheduler.watch_cache();
+        let has_adapters = bug.map_or(below(25, 3) == 0, |bug| bug == Bug::WrongAdapter);
+        scheduler = scheduler.with_adapter_slots(usize::from(has_adapters) * (1 + below(26, 3)));
         Self {
+            adapters: usize::from(has_adapters) * (1 + below(27, 8)),
+            adapter_slots: DeviceSlots::default(),
             transfers: Transfers::new(slots),
             routed: BTreeSet::new(),
             seed,
@@ -218,6 +228,9 @@ impl Simulation {
         }
         if self.bug == Some(Bug::IgnoredSalt) {
             job.prompt = Prompt::new(prompt[..].into(), &[]);
+        }
+        if self.adapters > 0 && !self.one_in(4) {
+            job.adapter = Some(adapter(self.below(self.adapters) as u8));
         }
         job.sampling.seed = self.below(2) as u64;
         job.sampling.logprobs = Some(self.below(2));
@@ -372,6 +385,17 @@ impl Simulation {
         self.in_flight.push_back(self.device.run(plan.step, faulty));
     }
 
+    /// Loads take a while. Each row of a step must find its adapter in its slot.
+    fn load_adapters(&mut self, plan: Option<&mut Plan>) -> Result<(), String> {
+        self.adapter_slots.start_loads(&mut self.scheduler);
+        let Some(plan) = plan else { return Ok(()) };
+        if self.bug == Some(Bug::WrongAdapter) {
+            plan.step.admissions.iter_mut().filter_map(|new| new.adapter.as_mut()).for_each(|slot| slot.0 = 0);
+        }
+        let wanted = |id: &SequenceId| Some(self.clients[id].job.adapter.as_ref()?.weights.digest);
+        self.adapter_slots.serve(plan, wanted).then_some(()).ok_or("adapter: a row's slot holds another".into())
+    }
+
     fn read_events(&mut self) {
         for (id, event) in self.scheduler.events() {
             let client = self.clients.get_mut(&id).unwrap();
@@ -430,8 +454,10 @@ impl Simulation {
         if self.one_in(300) {
             self.scheduler.clear_cache();
         }
-        if self.in_flight.is_empty() && !self.scheduler.is_moving() && self.one_in(40) {
+        let is_copying = self.scheduler.is_moving() || self.scheduler.is_loading_adapter();
+        if self.in_flight.is_empty() && !is_copying && self.one_in(40) {
             self.device.sleep();
+            self.adapter_slots.sleep();
             self.scheduler.start_over();
             self.see("sleep");
         }
@@ -447,13 +473,21 @@ impl Simulation {
             self.maybe_cancel();
             self.maybe_lose_pages();
             self.transfer()?;
-            let plan = self.scheduler.plan();
+            while self.scheduler.is_loading_adapter() && self.one_in(3) {
+                self.adapter_slots.end_a_load(&mut self.scheduler);
+                self.see("adapter load");
+            }
+            let mut plan = self.scheduler.plan();
             self.start_moves();
+            self.load_adapters(plan.as_mut())?;
             self.transfers.take_tasks(&mut self.scheduler);
             self.read_events();
             self.read_cache_changes()?;
             let is_held = self.open().any(|id| self.clients[&id].allowed == Some(0) || self.clients[&id].is_suspended);
-            let is_waiting = is_held || !self.transfers.is_quiet() || self.scheduler.has_arrivals();
+            let is_waiting = is_held
+                || !self.transfers.is_quiet()
+                || self.scheduler.has_arrivals()
+                || self.scheduler.is_loading_adapter();
             if plan.is_none() && self.in_flight.is_empty() && !is_waiting && self.open().next().is_some() {
                 return Err("stall: work is open and nothing runs".into());
             }
@@ -521,6 +555,7 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         "corrupted",
         "late mask",
         "suspension",
+        "adapter load",
     ];
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
     let moves =
@@ -553,6 +588,7 @@ fn planted_bugs_are_caught() {
         (Bug::StaleState, "output"),
         (Bug::MisplacedSnapshot, "output"),
         (Bug::UnwrittenSnapshot, "output"),
+        (Bug::WrongAdapter, "adapter"),
         (Bug::KeptLoan, "leak"),
         (Bug::LostCancel, "leak"),
         (Bug::LostRequest, "stall"),

@@ -27,7 +27,8 @@ pub async fn query<T: Send + 'static>(
 pub fn fields(frontend: &Frontend, upload: &Upload) -> Result<Fields> {
     let members = json::members(upload.body())?;
     let fields: Fields = json::parse(upload.body())?;
-    check_name(frontend.config(), fields.model.as_deref())?;
+    let is_adapter = |name: &&str| frontend.engine().adapters().is_some_and(|adapters| adapters.has(name));
+    check_name(frontend.config(), fields.model.as_deref().filter(|name| !is_adapter(name)))?;
     unsupported::check(&members)?;
     Ok(Fields { tenant: upload.tenant, ..fields })
 }

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 
 use tokmill_engine::{Engine, Histogram, PAGE_TOKENS, Weights};
-use tokmill_frontend::ModelConfig;
+use tokmill_frontend::{ModelConfig, unix_time};
 
 use crate::state::{Server, Task};
 
@@ -63,6 +63,17 @@ fn add_engine(page: &mut Page, engine: &Engine, config: &ModelConfig) {
     }
     page.family("weight_version_info", "gauge", "The version of the weights.");
     page.sample("weight_version_info", &format!(r#",version="{}""#, escape(&status.weight_version)), 1);
+
+    if let Some(adapters) = engine.adapters() {
+        // Routers take the sample with the highest value for the newest.
+        page.family("lora_requests_info", "gauge", "The adapters of running and waiting choices, at this Unix time.");
+        let [running, waiting] = [&stats.adapters.running, &stats.adapters.waiting]
+            .map(|names| escape(&names.iter().map(|name| &**name).collect::<Vec<_>>().join(",")));
+        let slots = adapters.limits().slots;
+        let labels =
+            format!(r#",max_lora="{slots}",running_lora_adapters="{running}",waiting_lora_adapters="{waiting}""#);
+        page.sample("lora_requests_info", &labels, unix_time());
+    }
 
     let failures = config.peers.as_ref().map_or(0, |peers| peers.failures());
     let counters = [

@@ -1,5 +1,6 @@
 //! The routes for those who run the server, and for routers and trainers.
 
+pub mod adapters;
 pub mod control;
 pub mod info;
 pub mod metrics;

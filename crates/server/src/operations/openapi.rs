@@ -119,6 +119,17 @@ pub fn document(server: &Server) -> Value {
         ("/update_weights_from_disk", with_schema("Load new weights", update)),
     ];
     for_trainers.into_iter().filter(|_| server.has_sleep_mode()).for_each(|(path, item)| paths[path] = item);
+    if server.adapter_updates().is_some() {
+        let load = json!({"type": "object", "required": ["lora_name", "lora_path"], "properties": {
+            "lora_name": {"type": "string"},
+            "lora_path": {"type": "string"},
+            "load_inplace": {"type": "boolean"},
+        }});
+        let unload =
+            json!({"type": "object", "required": ["lora_name"], "properties": {"lora_name": {"type": "string"}}});
+        paths["/v1/load_lora_adapter"] = with_schema("Load an adapter from a folder or the hub", load);
+        paths["/v1/unload_lora_adapter"] = with_schema("Unload an adapter", unload);
+    }
     let name = json!({"name": "name", "in": "path", "required": true, "schema": {"type": "string"}});
     paths["/v1/models/{name}"]["parameters"] = json!([name]);
     json!({

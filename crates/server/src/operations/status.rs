@@ -13,7 +13,7 @@ use crate::http::respond;
 use crate::state::{Served, Server, Task};
 
 fn cards(server: &Server) -> impl Iterator<Item = Value> {
-    let card = |model: &Served, name| {
+    let card = move |model: &Served, name: &str| {
         let text = server.text.as_ref().filter(|_| model.task() == Task::Text);
         let pooled = server.pooling_named(model.config.name()).map(|model| model.pooler().max_tokens);
         json!({
@@ -27,7 +27,16 @@ fn cards(server: &Server) -> impl Iterator<Item = Value> {
     };
     // Clients that take the first model expect it to chat.
     let (text, others): (Vec<_>, Vec<_>) = server.served.iter().partition(|model| model.task() == Task::Text);
-    text.into_iter().chain(others).flat_map(move |model| model.config.names().iter().map(move |name| card(model, name)))
+    let adapters = text.first().copied().zip(server.adapters()).into_iter().flat_map(move |(model, adapters)| {
+        adapters.list().into_iter().map(move |adapter| {
+            let mut card = card(model, &adapter.name);
+            card["root"] = adapter.root.into();
+            card["parent"] = model.config.name().into();
+            card
+        })
+    });
+    let models = text.into_iter().chain(others);
+    models.flat_map(move |model| model.config.names().iter().map(move |name| card(model, name))).chain(adapters)
 }
 
 pub async fn models(State(server): State<Arc<Server>>) -> Response {

@@ -11,6 +11,7 @@ use anyhow::Context;
 use axum::extract::{FromRequest, Request};
 use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, unix_time};
+use tokmill_models::HubOptions;
 use tokmill_stages::Stages;
 
 pub use self::models::{Purpose, Served, Task, check_name};
@@ -34,6 +35,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Where traces go. Without it, profiling is off.
     pub profile_dir: Option<PathBuf>,
+    /// Turns on the routes that load and unload adapters, and says how they reach the hub.
+    pub adapter_updates: Option<HubOptions>,
     /// The memory for stored responses, which the keys share equally.
     pub stored_bytes: usize,
     /// A body of which no bytes arrive for this long is refused.
@@ -53,6 +56,7 @@ impl Default for Config {
             media_domains: Vec::new(),
             tls: None,
             profile_dir: None,
+            adapter_updates: None,
             stored_bytes: 256 << 20,
             read_deadline: Duration::from_secs(60),
             write_deadline: Duration::from_secs(300),
@@ -105,7 +109,7 @@ impl Server {
         for (model, pooler) in served.iter().filter(|model| model.task() == Task::Pool).zip(&stages.poolers) {
             pooling.push(PoolingFrontend::new(&model.path, model.config.clone(), pooler.clone())?.into());
         }
-        Ok(Arc::new(Self {
+        let server = Self {
             pooling,
             stages,
             served,
@@ -116,7 +120,17 @@ impl Server {
             responses: Stores::new(config.stored_bytes, config.api_keys.len()),
             config,
             created: unix_time(),
-        }))
+        };
+        let adapters = server.adapters().map(|adapters| adapters.list()).unwrap_or_default();
+        if let Some(taken) = adapters.iter().find(|adapter| server.has_model(&adapter.name)) {
+            anyhow::bail!("{:?} names both a model and an adapter; rename one", taken.name);
+        }
+        Ok(Arc::new(server))
+    }
+
+    /// Present if it has the routes that load and unload adapters.
+    pub(crate) fn adapter_updates(&self) -> Option<&HubOptions> {
+        self.adapters().and(self.config.adapter_updates.as_ref())
     }
 
     pub fn stages(&self) -> &Stages {

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::http::StatusCode;
+use tokmill_engine::Adapters;
 use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig, shorten};
 use tokmill_stages::{ImageGenerator, Kind, Synthesizer, Transcriber};
@@ -13,7 +14,7 @@ use crate::http::error::{ApiError, Result};
 
 /// A request need not name its model.
 pub fn check_name(config: &ModelConfig, asked: Option<&str>) -> Result<()> {
-    match asked.filter(|asked| !asked.is_empty() && !config.names().iter().any(|name| name == asked)) {
+    match asked.filter(|asked| !config.is_called(asked)) {
         Some(asked) => Err(unknown(asked, &format!("This server has `{}` for this route.", config.name()))),
         None => Ok(()),
     }
@@ -146,6 +147,15 @@ impl Server {
 
     pub(crate) fn has_sleep_mode(&self) -> bool {
         self.text.as_ref().is_some_and(|text| text.engine().info().sleep_mode)
+    }
+
+    /// Adapters do not count.
+    pub(crate) fn has_model(&self, name: &str) -> bool {
+        self.served.iter().any(|model| model.config.names().iter().any(|own| own == name))
+    }
+
+    pub(crate) fn adapters(&self) -> Option<&Adapters> {
+        self.text.as_ref()?.engine().adapters()
     }
 
     fn offer(&self) -> String {

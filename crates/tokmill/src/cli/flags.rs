@@ -11,13 +11,14 @@ use tokmill_frontend::SamplingOverrides;
 use tokmill_models::{ConfigOverrides, HubOptions};
 use tokmill_stages::{Conversion, Kind};
 
+use super::lora::LoraFlags;
 use super::sparse::SparseFlags;
 use super::speculative::Speculative;
 use crate::load::{Repository, Setup};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// A Hugging Face hub name, a folder, a GGUF file, or REPO:QUANT
+    /// A Hugging Face hub name, a folder, a GGUF file, or REPO:QUANT. A LoRA adapter brings its base model
     #[arg(value_name = "MODEL", required_unless_present = "model")]
     name: Option<String>,
     /// The same as MODEL
@@ -56,6 +57,8 @@ pub struct ModelFlags {
     engine: EngineFlags,
     #[command(flatten)]
     sparse: SparseFlags,
+    #[command(flatten)]
+    lora: LoraFlags,
     #[command(flatten)]
     chat: ChatFlags,
 }
@@ -315,7 +318,8 @@ impl ModelFlags {
             (ConvertFlag::Generate, _) | (_, RunnerFlag::Generate) => Conversion::Generate,
             (ConvertFlag::Auto, RunnerFlag::Auto) => Conversion::Auto,
         };
-        Setup { platform, hub, tokenizer, draft_model, conversion, processor_overrides, engine, served }
+        let lora = self.lora.setup();
+        Setup { platform, hub, tokenizer, draft_model, lora, conversion, processor_overrides, engine, served }
     }
 }
 

@@ -5,6 +5,7 @@ mod chat;
 mod doctor;
 mod flags;
 mod log;
+mod lora;
 mod pipeline;
 mod serve;
 mod signals;

@@ -13,11 +13,23 @@ use super::flags::ModelFlags;
 use crate::load::Setup;
 
 /// Flags that name one model, and so cannot be for all stages.
-const OF_ONE_STAGE: [&str; 8] =
-    ["model", "served-model-name", "revision", "tokenizer", "tokenizer-revision", "hf-overrides", "runner", "convert"];
+const OF_ONE_STAGE: [&str; 10] = [
+    "model",
+    "served-model-name",
+    "revision",
+    "tokenizer",
+    "tokenizer-revision",
+    "hf-overrides",
+    "runner",
+    "convert",
+    "enable-lora",
+    "lora-modules",
+];
 const OF_ALL_STAGES: &str = "gpu-memory-utilization";
 /// Their values may be paths.
 const PATHS: [&str; 5] = ["model", "tokenizer", "chat-template", "sparse-policy", "download-dir"];
+/// So may these keys of their objects.
+const PATHS_IN_TABLES: [(&str, &str); 2] = [("speculative-config", "model"), ("lora-modules", "path")];
 
 pub struct Stage {
     pub setup: Setup,
@@ -96,10 +108,14 @@ fn flag_of_key(key: &str, value: Value, folder: &Path) -> Result<GivenFlag> {
     }
     let text = |value| match value {
         Value::String(text) if PATHS.contains(&name) => Ok(resolve_path(&text, folder, name == "download-dir").into()),
-        Value::String(text) => Ok(text.into()),
+        Value::String(text) => match text.split_once('=').filter(|_| name == "lora-modules" && !text.contains('{')) {
+            Some((adapter, path)) => Ok(format!("{adapter}={}", resolve_path(path, folder, false)).into()),
+            None => Ok(text.into()),
+        },
         Value::Table(mut table) => {
-            if let (Some(Value::String(draft)), "speculative-config") = (table.get_mut("model"), name) {
-                *draft = resolve_path(draft, folder, false);
+            let key = PATHS_IN_TABLES.iter().find(|(flag, _)| *flag == name).map(|(_, key)| *key);
+            if let Some(Value::String(path)) = key.and_then(|key| table.get_mut(key)) {
+                *path = resolve_path(path, folder, false);
             }
             serde_json::to_string(&table).map(OsString::from)
         }

@@ -8,6 +8,7 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Args};
 use tokmill_fleet::{EventsConfig, Peers, Publisher, TransferConfig};
+use tokmill_models::HubOptions;
 use tokmill_stages::Kind;
 
 use super::flags::{self, ModelFlags};
@@ -17,6 +18,9 @@ use crate::load::{self, Found};
 
 /// The variables that hold a key when the flag is absent, in order.
 const KEY_VARIABLES: [&str; 2] = ["TOKMILL_API_KEY", "VLLM_API_KEY"];
+
+/// vLLM's way to say `--allow-runtime-lora-updating`.
+const LORA_UPDATES_VARIABLE: &str = "VLLM_ALLOW_RUNTIME_LORA_UPDATING";
 
 /// Batches of KV events that may wait to be sent. There is one for each step that changes the cache.
 const EVENT_BATCHES: usize = 1024;
@@ -55,6 +59,9 @@ pub struct Serve {
     /// Turns on the routes with which a trainer pauses the server, frees its GPU and updates its weights
     #[arg(long)]
     enable_sleep_mode: bool,
+    /// Turns on the routes that load and unload adapters; needs --enable-lora [default: VLLM_ALLOW_RUNTIME_LORA_UPDATING]
+    #[arg(long)]
+    allow_runtime_lora_updating: bool,
     /// Tell routers what the prefix cache holds: {"enable_kv_cache_events": true}
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<EventsConfig>(text))]
     kv_events_config: Option<EventsConfig>,
@@ -69,11 +76,20 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self, line: &ArgMatches) -> Result<()> {
-        let (started, config) = (Instant::now(), self.config()?);
+        let (started, mut config) = (Instant::now(), self.config()?);
         let stages = match &self.pipeline {
             Some(file) => pipeline::read(file, line)?,
             None => vec![Stage::alone(self.model, line)],
         };
+        let with_lora = stages.iter().map(|stage| &stage.setup).find(|setup| setup.lora.is_enabled);
+        ensure!(
+            with_lora.is_some() || !self.allow_runtime_lora_updating,
+            "--allow-runtime-lora-updating needs --enable-lora"
+        );
+        let is_true = |value: String| ["1", "true"].contains(&value.trim().to_lowercase().as_str());
+        if self.allow_runtime_lora_updating || std::env::var(LORA_UPDATES_VARIABLE).is_ok_and(is_true) {
+            config.adapter_updates = with_lora.map(|setup| HubOptions { revision: None, ..setup.hub.clone() });
+        }
         let events = self.kv_events_config.map(EventsConfig::check).transpose()?.flatten();
         let peers = self.kv_transfer_config.as_ref().map(Peers::bind).transpose()?;
         // Each connection is a file, and the usual soft limit is 1,024.

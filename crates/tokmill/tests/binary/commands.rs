@@ -60,7 +60,12 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     for (flags, cause) in [
         ("--tensor-parallel-size 2", "--tensor-parallel-size 2"),
         ("--dtype float32", "--dtype float32"),
-        ("--enable-lora", "--enable-lora"),
+        ("--default-mm-loras {}", "--default-mm-loras"),
+        ("--enable-lora --max-loras 0", "--max-loras is 0"),
+        ("--lora-modules tiny", "NAME=PATH"),
+        ("--lora-modules own=tiny", "no adapter_config.json"),
+        ("--lora-modules tiny=tiny", "both the model and an adapter"),
+        ("--allow-runtime-lora-updating", "needs --enable-lora"),
         ("--quantization bitsandbytes", "--quantization"),
         ("--no-such-flag", "--no-such-flag"),
         ("--api-key=", "--api-key"),

@@ -146,7 +146,7 @@ impl Model {
         if self.multipliers { factor } else { 1.0 }
     }
 
-    fn routing_channels(&self) -> Vec<usize> {
+    pub fn routing_channels(&self) -> Vec<usize> {
         let experts = self.mixture.map_or(0, |mixture| mixture.experts);
         (0..experts).map(|expert| expert * self.hidden / experts).collect()
     }

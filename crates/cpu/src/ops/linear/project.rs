@@ -36,7 +36,7 @@ pub struct Linear {
 }
 
 /// All of `x` times each weight, plus its bias.
-pub fn linears(workers: &mut Workers, memory: &[u8], x: Matrix, all: &[Linear], outputs: Vec<&mut [f32]>) {
+pub fn linears(workers: &mut Workers, memory: &[u8], x: Matrix, all: &[Linear], outputs: &mut [&mut [f32]]) {
     let projections = all.iter().zip(outputs).map(|(Linear { weight, bias }, out)| Projection {
         x,
         gather: None,

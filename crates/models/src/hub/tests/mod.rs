@@ -17,7 +17,8 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256, digest};
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{HubOptions, Settings, from_hub, resolve};
+use super::{HubOptions, Settings, Wanted, from_hub, resolve};
+use crate::files::folder::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 use crate::testing::Tiny;
 use crate::tests::assert_mentions;
 
@@ -90,7 +91,7 @@ impl Hub {
 
     fn get_tagged(&self, tag: Option<&str>, revision: &str, variables: &[(&str, &str)]) -> Result<PathBuf> {
         let place = [("HF_ENDPOINT", &*self.url), ("HF_HOME", self.home.path().to_str().unwrap())];
-        from_hub(REPO, tag, revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
+        from_hub(REPO, Wanted::Model(tag), revision, &settings(&HubOptions::default(), &[variables, &place].concat()))
     }
 
     fn error(&self, variables: &[(&str, &str)]) -> String {
@@ -263,13 +264,36 @@ fn the_sources_of_a_tokenizer_are_fetched_only_in_place_of_its_json() {
 }
 
 #[test]
-fn a_repository_with_an_adapter_is_refused_before_anything_is_fetched() {
-    let merged = Hub::start();
-    merged.change(|state| _ = state.files.insert("adapter_config.json".into(), "{}".into()));
-    for hub in [merged, hub_of(&["adapter_config.json", "adapter_model.safetensors"])] {
-        assert_mentions(&hub.error(&[]), &["adapter_config.json", "merge"]);
-        assert_eq!(hub.take("").len(), 1);
-    }
+fn a_repository_with_an_adapter_beside_its_weights_is_refused_before_anything_is_fetched() {
+    let hub = Hub::start();
+    hub.change(|state| _ = state.files.insert(ADAPTER_CONFIG.into(), "{}".into()));
+    assert_mentions(&hub.error(&[]), &[ADAPTER_CONFIG, "merge"]);
+    assert_eq!(hub.take("").len(), 1);
+}
+
+#[test]
+fn an_adapter_is_fetched_unless_it_cannot_be_applied_and_a_model_is_not_taken_for_one() {
+    let as_adapter = |hub: &Hub| {
+        let place = [("HF_ENDPOINT", &*hub.url), ("HF_HOME", hub.home.path().to_str().unwrap())];
+        from_hub(REPO, Wanted::Adapter, "main", &settings(&HubOptions::default(), &place))
+    };
+    let with_config = |config: &str| {
+        let hub = hub_of(&[ADAPTER_WEIGHTS, "tokenizer.json", "optimizer.pt"]);
+        hub.change(|state| _ = state.files.insert(ADAPTER_CONFIG.into(), config.into()));
+        hub
+    };
+    let hub = with_config(r#"{"peft_type": "LORA"}"#);
+    assert_eq!(folder::list(&as_adapter(&hub).unwrap()).unwrap(), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]);
+    hub.assert_gives("tokenizer.json");
+    assert!(hub.get("main", &[("HF_HUB_OFFLINE", "1")]).unwrap().join(ADAPTER_WEIGHTS).exists());
+
+    let dora = with_config(r#"{"peft_type": "LORA", "use_dora": true}"#);
+    assert_mentions(&dora.error(&[]), &["use_dora"]);
+    assert!(dora.take("").iter().all(|request| !request.contains(ADAPTER_WEIGHTS)));
+
+    let model = Hub::start();
+    assert_mentions(&format!("{:#}", as_adapter(&model).unwrap_err()), &["no adapter_config.json"]);
+    assert_eq!(model.take("").len(), 1);
 }
 
 #[test]

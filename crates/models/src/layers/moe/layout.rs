@@ -2,9 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{Expert, Weight};
+use tokmill_program::{Expert, Value, Weight};
 
 use crate::layers::builder::Builder;
+use crate::layers::targets::{Part, Role};
 use crate::tensors::{select_channels, transposed};
 
 /// The names under which a checkpoint may keep a mixture.
@@ -77,6 +78,35 @@ impl Shape {
             }
         }
         Ok(experts)
+    }
+
+    /// Notes the parameters that the experts of `op` have in a layout.
+    pub fn add_targets(&self, b: &mut Builder, layout: &Experts, op: Value) {
+        let Self { count, hidden, width, .. } = *self;
+        let gates = usize::from(self.is_gated);
+        let role = Role::Experts { count, matrices: gates + 2 };
+        let mut add = |name: &str, shape, parts| b.add_target(name, shape, role, parts);
+        let (names, gate_up) = match *layout {
+            Experts::Separate { prefix, names } => (names.map(|name| format!("{prefix}.*.{name}.weight")), None),
+            Experts::Stacked(names) => (names.map(String::from), None),
+            Experts::Fused { gate_up, down } => {
+                let halves = [0, 1].map(|half| Part::new(op, half, half * width..(half + 1) * width));
+                (["", gate_up, down].map(String::from), Some(halves))
+            }
+            Experts::Interleaved { gate_up, down } => {
+                let halves = [0, 1].map(|half| Part::new(op, half, (half..2 * width).step_by(2)));
+                (["", gate_up, down].map(String::from), Some(halves))
+            }
+        };
+        match gate_up {
+            Some(halves) => add(&names[1], [2 * width, hidden], halves.into()),
+            None => {
+                for (matrix, name) in names[1 - gates..2].iter().enumerate() {
+                    add(name, [width, hidden], vec![Part::new(op, matrix, 0..width)]);
+                }
+            }
+        }
+        add(&names[2], [hidden, width], vec![Part::new(op, gates + 1, 0..hidden)]);
     }
 
     /// Those of all gates, of all ups, and of all downs.

@@ -9,6 +9,7 @@ use self::layout::Shape;
 pub use self::layout::{Experts, FUSED, Layout};
 use super::builder::Builder;
 use super::mlp::GatedMlp;
+use super::targets::{Part, Role};
 use crate::config::Config;
 
 /// A router and its experts.
@@ -101,7 +102,19 @@ impl Moe {
         let shape =
             Shape { count, hidden: b.program.width(x), width, is_gated: self.activation.is_gated(), has_biases };
         let experts = shape.read(b, &layout.experts)?;
-        Ok(b.push(Op::Experts { x, route, experts, activation: self.activation }))
+        let mixed = b.push(Op::Experts { x, route, experts, activation: self.activation });
+        // An adapter's names depend on the version of transformers that trained it, and not on the checkpoint.
+        for Layout { router, experts } in layouts {
+            let shape_of_router = [count, b.program.width(by)];
+            b.add_target(
+                &format!("{router}.weight"),
+                shape_of_router,
+                Role::Linear,
+                vec![Part::new(logits, 0, 0..count)],
+            );
+            shape.add_targets(b, experts, mixed);
+        }
+        Ok(mixed)
     }
 }
 

@@ -42,7 +42,7 @@ impl Message {
             "id": format!("msg_{}", reply.id),
             "type": "message",
             "role": "assistant",
-            "model": reply.frontend.config().name(),
+            "model": &*reply.model,
             "content": content,
             "stop_reason": stop_reason,
             "stop_sequence": stop_sequence,

@@ -95,7 +95,7 @@ impl Names {
     }
 
     fn write(&self, reply: &Reply, object: &str, body: impl Serialize, with_usage: bool, out: &mut Vec<u8>) {
-        let (created, model, usage) = (reply.created, reply.frontend.config().name(), with_usage.then(|| usage(reply)));
+        let (created, model, usage) = (reply.created, &*reply.model, with_usage.then(|| usage(reply)));
         respond::write_json(
             out,
             &Envelope {

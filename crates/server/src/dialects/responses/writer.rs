@@ -60,7 +60,7 @@ impl Response {
             "id": format!("resp_{}", reply.id),
             "object": "response",
             "created_at": reply.created,
-            "model": reply.frontend.config().name(),
+            "model": &*reply.model,
             "status": self.status(),
             "error": null,
             "incomplete_details": (self.finish == Some(Finish::Length)).then(|| json!({"reason": "max_output_tokens"})),

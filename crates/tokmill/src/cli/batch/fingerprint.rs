@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use tokmill_engine::LoraConfig;
 use tokmill_gguf::PartName;
 use tokmill_models::parts::module_folders;
 
@@ -54,6 +55,20 @@ impl FileHasher {
             self.add_folder(&mut settings, tokenizer, holds_settings)?;
         }
         Ok(ModelDigests { weights: short(&weights), settings: short(&settings) })
+    }
+
+    /// Makes the weights' digest depend on each adapter's name and files.
+    pub fn add_adapters(&mut self, digests: &mut ModelDigests, lora: &LoraConfig) -> Result<()> {
+        let mut named: Vec<_> = lora.modules.iter().map(|source| (source.name.as_str(), &source.path)).collect();
+        named.extend(lora.default.iter().map(|source| ("", &source.path)));
+        named.sort_unstable();
+        for (name, folder) in named {
+            let mut hasher = blake3::Hasher::new();
+            hasher.update(digests.weights.as_bytes()).update(blake3::hash(name.as_bytes()).as_bytes());
+            self.add_folder(&mut hasher, folder, |file| file.starts_with("adapter_"))?;
+            digests.weights = short(&hasher);
+        }
+        Ok(())
     }
 
     /// Adds nothing if `path` is a folder.

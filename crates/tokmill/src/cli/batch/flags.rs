@@ -17,7 +17,7 @@ use crate::cli::flags::count;
 use crate::load::Found;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 25] = [
+const NEUTRAL: [&str; 30] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
@@ -28,6 +28,7 @@ const NEUTRAL: [&str; 25] = [
     "tokenizer_revision",
     "download_dir",
     "hf_token",
+    "lora_modules",
     // The platform that it chooses counts instead.
     "platform",
     // Each answer is compared with the name, and with the context that the KV pool allows.
@@ -38,6 +39,8 @@ const NEUTRAL: [&str; 25] = [
     "max_logprobs",
     "limit_mm_per_prompt",
     "language_model_only",
+    "enable_lora",
+    "max_lora_rank",
     // These change speed alone.
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -48,6 +51,8 @@ const NEUTRAL: [&str; 25] = [
     "kv_offloading_size",
     "speculative_config",
     "scheduling_policy",
+    "max_loras",
+    "max_cpu_loras",
 ];
 
 /// Of the flags that `definition` has and `matches` sets, and of the arithmetic that the platform uses.

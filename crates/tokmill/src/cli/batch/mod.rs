@@ -60,7 +60,10 @@ impl RunBatch {
         let model_argument = model.served.model.clone();
         let names = model.served.names().to_vec();
         let mut hasher = FileHasher::new(&[&self.input_file, &self.output_file]);
-        let files = hasher.model(&model.path, model.engine.tokenizer.as_deref())?;
+        let mut files = hasher.model(&model.path, model.engine.tokenizer.as_deref())?;
+        let lora = model.engine.lora.clone().unwrap_or_default();
+        hasher.add_adapters(&mut files, &lora)?;
+        let adapters = lora.modules.into_iter().map(|source| source.name).collect();
         let definition = Self::augment_args(Command::new("run-batch"));
         let flags = flags::digest(&definition, matches, &model, &mut hasher)?;
         let server = load::start(vec![model], Default::default(), None)?;
@@ -74,7 +77,7 @@ impl RunBatch {
         let fingerprint = Fingerprint { weights: files.weights, settings: files.settings, flags, context };
 
         // Nothing has been written so far, so a model that does not load leaves the output as it was.
-        for notice in output.resume(&lines, &Run { fingerprint: &fingerprint, model_argument, names })? {
+        for notice in output.resume(&lines, &Run { fingerprint: &fingerprint, model_argument, names, adapters })? {
             log::print(&notice);
         }
         let pending: Vec<&Line> = lines.iter().filter(|line| !output.has_result(line)).collect();

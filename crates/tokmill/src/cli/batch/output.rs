@@ -23,6 +23,8 @@ pub struct Run<'a> {
     pub model_argument: String,
     /// What a request may call the model. Answers bear the first.
     pub names: Vec<String>,
+    /// A request may also name one of these, which its answer then bears.
+    pub adapters: Vec<String>,
 }
 
 pub struct Output {
@@ -192,7 +194,11 @@ fn check_is_of_this_batch(entries: &[Entry], lines: &[Line]) -> Result<()> {
 fn check(record: &Record, line: &Line, run: &Run) -> Result<(), &'static str> {
     check_digests(record, line, run)?;
     let asked = line.request.as_ref().ok().and_then(|request| request.model());
-    if record.model.as_ref() != run.names.first() || asked.is_some_and(|name| !run.names.contains(&name)) {
+    let answering = match &asked {
+        Some(name) if !run.names.contains(name) => run.adapters.iter().find(|adapter| *adapter == name),
+        _ => run.names.first(),
+    };
+    if answering.is_none() || record.model.as_ref() != answering {
         return Err("the model's name, which is --served-model-name or else MODEL, has changed");
     }
     Ok(())

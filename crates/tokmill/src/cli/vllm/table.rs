@@ -27,14 +27,14 @@ pub fn flags() -> impl Iterator<Item = (&'static str, Takes, &'static str)> {
 const ONE_DEVICE: &str = "a server uses one device; run one for each GPU behind a router";
 const KERNELS: &str = "the platform chooses its own kernels and graphs";
 const LOGS: &str = "--log-level decides what is logged, and never with a request's text";
-const ADAPTERS: &str = "merge the adapter into the checkpoint";
+const ADAPTERS: &str = "give the adapter in --lora-modules, and name it in requests";
 const NO_PYTHON: &str = "no Python code is run";
 const SCHEDULER: &str = "the scheduler has its own rules; see --max-num-seqs and --max-num-batched-tokens";
 const KV_CACHE: &str =
     "the KV cache has pages of 16 tokens; --gpu-memory-utilization and --kv-offloading-size set its size";
 const WEIGHTS: &str = "weights are loaded, kept and put to sleep in one way";
 const MEDIA: &str = "pictures and sounds are prepared and cached in one way";
-const ADAPTER_TUNING: &str = "it tunes adapters, which are not served";
+const ADAPTER_TUNING: &str = "all of an adapter's tensors are applied, in bf16 and on one device";
 const METRICS: &str = "a server's statistics go to /metrics, which has a fixed list";
 const NOT_SERVED: &str = "it is for models or routes that are not served";
 const PROXY: &str = "put a reverse proxy in front";
@@ -102,8 +102,7 @@ const GROUPS: &[(Takes, &str, &str)] = &[
      "enable-tower-connector-lora fully-sharded-loras enable-lora-embedding-modules specialize-active-lora
       enable-mixed-moe-lora-format enable-moe-shared-loras"),
     (Value, ADAPTER_TUNING,
-     "max-loras max-lora-rank max-expert-lora-rank lora-split-k-reduction lora-dtype max-cpu-loras
-      max-lora-cls-labels"),
+     "max-expert-lora-rank lora-split-k-reduction lora-dtype max-lora-cls-labels"),
     (List, ADAPTER_TUNING, "lora-target-modules"),
     (Switch, LOGS,
      "disable-log-requests enable-log-requests disable-uvicorn-access-log enable-log-outputs enable-log-deltas
@@ -154,8 +153,7 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Only(&["assistant"]), "a reply's role is always assistant", "response-role"),
     (Only(&["auto"]), NO_PYTHON, "worker-cls"),
     (Only(&["[\"*\"]"]), "an allowed origin may use any method and header", "allowed-methods allowed-headers"),
-    (RefusedSwitch, ADAPTERS, "enable-lora"),
-    (Refused, ADAPTERS, "lora-modules default-mm-loras"),
+    (Refused, ADAPTERS, "default-mm-loras"),
     (RefusedSwitch, ONE_DEVICE,
      "headless data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb"),
     (Refused, ONE_DEVICE, "headless-client-handshake-address"),
