@@ -73,10 +73,10 @@ class Comparison:
 class Reference:
     """transformers' logprobs for one prompt, computed once for any number of servers."""
 
-    def __init__(self, model: str | Path, ids: list[int]) -> None:
+    def __init__(self, model: str | Path, ids: list[int], adapter: str | Path | None = None) -> None:
         self.ids = ids
-        self.exact = transformers_logprobs(model, ids, torch.float32)
-        self.bf16 = Errors.between(transformers_logprobs(model, ids, torch.bfloat16), self.exact)
+        self.exact = transformers_logprobs(model, ids, torch.float32, adapter)
+        self.bf16 = Errors.between(transformers_logprobs(model, ids, torch.bfloat16, adapter), self.exact)
 
     def compare(self, port: int) -> Comparison:
         return Comparison(Errors.between(served_logprobs(port, self.ids), self.exact), self.bf16)
@@ -91,11 +91,17 @@ def random_ids(vocab: int, tokens: int, seed: int = 0) -> list[int]:
     return random.Random(seed).choices(range(vocab), k=tokens)
 
 
-def transformers_logprobs(model: str | Path, ids: list[int], dtype: Any) -> list[float]:
-    """The logprob of each token but the first."""
+def transformers_logprobs(
+    model: str | Path, ids: list[int], dtype: Any, adapter: str | Path | None = None
+) -> list[float]:
+    """The logprob of each token but the first. An adapter needs PEFT."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_float32_matmul_precision("highest")  # no TF32
     network = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
+    if adapter:
+        import peft
+
+        network = peft.PeftModel.from_pretrained(network, adapter).get_base_model()
     tokens = torch.tensor([ids], device=device)
     logprobs: list[float] = []
     cache = DynamicCache(config=network.config)
@@ -107,8 +113,11 @@ def transformers_logprobs(model: str | Path, ids: list[int], dtype: Any) -> list
     return logprobs
 
 
-def served_logprobs(port: int, ids: list[int]) -> list[float]:
-    """The logprob of each token but the first, from the server on this port of this machine."""
+def served_logprobs(port: int, ids: list[int], model: str | None = None) -> list[float]:
+    """The logprob of each token but the first, from the server on this port of this machine.
+
+    Unless a model or an adapter is named, it is the server's first model's.
+    """
 
     def call(method: str, path: str, body: str | None = None) -> Any:
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
@@ -118,7 +127,7 @@ def served_logprobs(port: int, ids: list[int]) -> list[float]:
                 raise RuntimeError(f"{path} gave HTTP {reply.status}: {reply.read().decode()}")
             return json.load(reply)
 
-    model = call("GET", "/v1/models")["data"][0]["id"]
+    model = model or call("GET", "/v1/models")["data"][0]["id"]
     request = {"model": model, "prompt": ids, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
     choice = call("POST", "/v1/completions", json.dumps(request))["choices"][0]
     logprobs: list[float] = choice["logprobs"]["token_logprobs"][1:-1]
