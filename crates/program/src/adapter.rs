@@ -27,24 +27,27 @@ pub struct Factor {
 
 impl Factor {
     /// From a matrix with a row for each vector.
-    pub fn of_rows(values: &[f32], len: usize) -> Self {
-        Self { len, values: Arc::new(values.iter().map(|&value| bf16::from_f32(value)).collect()) }
+    pub fn of_rows(values: Vec<bf16>, len: usize) -> Self {
+        Self { len, values: Arc::new(values) }
     }
 
     /// From a matrix of `width` columns. Every `step`th of them, from `first` on, is a vector.
-    pub fn of_columns(values: &[f32], width: usize, first: usize, step: usize) -> Self {
+    pub fn of_columns(values: &[bf16], width: usize, first: usize, step: usize) -> Self {
         let len = values.len() / width;
         let mut vectors = Vec::with_capacity(values.len() / step);
         for column in (first..width).step_by(step) {
-            vectors.extend(values.chunks_exact(width).map(|row| bf16::from_f32(row[column])));
+            vectors.extend(values.chunks_exact(width).map(|row| row[column]));
         }
         Self { len, values: Arc::new(vectors) }
     }
 
     /// These channels of each vector.
     pub fn select(&self, channels: &[usize]) -> Self {
-        let values = self.vectors().flat_map(|vector| channels.iter().map(|&channel| vector[channel]));
-        Self { len: channels.len(), values: Arc::new(values.collect()) }
+        let mut values = Vec::with_capacity(self.vectors().len() * channels.len());
+        for vector in self.vectors() {
+            values.extend(channels.iter().map(|&channel| vector[channel]));
+        }
+        Self { len: channels.len(), values: Arc::new(values) }
     }
 
     pub fn values(&self) -> &[bf16] {

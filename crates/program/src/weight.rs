@@ -179,6 +179,17 @@ impl Weight {
         values
     }
 
+    /// The same, rounded to bf16.
+    pub fn bf16_values(&self, rows: Range<usize>) -> Vec<bf16> {
+        let stride = self.format.bytes(self.cols);
+        let bytes = || &self.bytes()[rows.start * stride..rows.end * stride];
+        match self.format {
+            Format::Bf16 => bytes().as_chunks().0.iter().map(|b| bf16::from_le_bytes(*b)).collect(),
+            Format::F32 => bytes().as_chunks().0.iter().map(|b| round_to_bf16(f32::from_le_bytes(*b))).collect(),
+            _ => self.values(rows).into_iter().map(round_to_bf16).collect(),
+        }
+    }
+
     /// Shows each block of these rows of a low-bit weight, with its row and its index in that row. They come in the
     /// order that is fastest to read.
     pub fn unpack(&self, rows: Range<usize>, mut visit: impl FnMut(usize, usize, &Block)) {
@@ -203,6 +214,13 @@ impl Weight {
     }
 }
 
+/// `bf16::from_f32` without its branch, which random values mispredict.
+fn round_to_bf16(value: f32) -> bf16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1) >> 16;
+    if value.is_nan() { bf16::NAN } else { bf16::from_bits(rounded as u16) }
+}
+
 impl fmt::Debug for Weight {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} [{}, {}]", self.name, self.rows, self.cols)
@@ -212,6 +230,15 @@ impl fmt::Debug for Weight {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn values_round_to_the_nearest_bf16_and_ties_to_an_even_one() {
+        let all = (0..=0xffff).flat_map(|high| [0, 0x7fff, 0x8000, 0x8001].map(|low| f32::from_bits(high << 16 | low)));
+        for value in all {
+            let [got, expected] = [round_to_bf16(value), bf16::from_f32(value)];
+            assert!(got.to_bits() == expected.to_bits() || got.is_nan() && value.is_nan(), "{value}");
+        }
+    }
 
     #[test]
     fn partial_blocks_take_their_own_scale() {

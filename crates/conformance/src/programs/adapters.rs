@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use half::bf16;
 use tokmill_program::{Adapter, Factor, LowRank, Op, Program, Site};
 
 use crate::programs::model::Model;
@@ -24,7 +25,7 @@ pub fn random_adapter(model: &Model, program: &Program, ranks: &[usize], seed: u
                 for vector in values.chunks_mut(len).filter(|_| is_of_outputs && len == model.hidden) {
                     model.routing_channels().into_iter().for_each(|channel| vector[channel] = 0.0);
                 }
-                Factor::of_rows(&values, len)
+                Factor::of_rows(values.into_iter().map(bf16::from_f32).collect(), len)
             };
             let is_table = matches!(program[op], Op::Embed { .. });
             let (a, b) = (factor(weight.cols, is_table), factor(weight.rows, !is_table));

@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use half::bf16;
 use rayon::prelude::*;
-use tokmill_program::{Factor, Format, Program, Weight};
+use tokmill_program::{Program, Weight};
 
 use crate::config::TensorNames;
 use crate::layers::{Role, Target};
@@ -70,12 +69,7 @@ impl BaseModel {
 fn hash(weight: &Weight) -> blake3::Hash {
     let of_rows = |first: usize| {
         let rows = first..weight.rows.min(first + HASHED_ROWS);
-        let hash = if weight.format == Format::Bf16 {
-            let row_bytes = weight.cols * size_of::<bf16>();
-            blake3::hash(&weight.bytes()[rows.start * row_bytes..rows.end * row_bytes])
-        } else {
-            blake3::hash(bytemuck::cast_slice(Factor::of_rows(&weight.values(rows.clone()), weight.cols).values()))
-        };
+        let hash = blake3::hash(bytemuck::cast_slice(&weight.bf16_values(rows.clone())));
         weight.evict_rows(rows);
         *hash.as_bytes()
     };

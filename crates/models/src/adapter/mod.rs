@@ -72,12 +72,12 @@ impl Stored<'_> {
         let Self { name, target, experts, a, b, scale } = self;
         let is_finite = [a, b].iter().all(|factor| factor.format.all_finite(factor.bytes()));
         ensure!(is_finite, "{name} or its B holds NaN or infinity");
-        let (rank, values_of_b) = (self.rank(), b.values(0..b.rows));
+        let (rank, values_of_b) = (self.rank(), b.bf16_values(0..b.rows));
         let matrices = if let Role::Experts { matrices, .. } = target.role { matrices } else { 0 };
         let mut updates = Vec::new();
         for (index, expert) in experts.clone().enumerate() {
             let stored = LowRank {
-                a: Factor::of_rows(&a.values(index * rank..(index + 1) * rank), a.cols),
+                a: Factor::of_rows(a.bf16_values(index * rank..(index + 1) * rank), a.cols),
                 b: Factor::of_columns(&values_of_b, b.cols, index, experts.len()),
                 scale: *scale,
             };

@@ -37,13 +37,16 @@ pub struct Part {
 impl Target {
     /// One that is all of an op's only matrix.
     pub fn whole(name: String, role: Role, weight: &Weight, op: Value) -> Self {
-        let part = Part { site: Site { op, matrix: 0 }, rows: None, is_transposed: false };
-        Self { name, shape: [weight.rows, weight.cols], role, parts: vec![part] }
+        Self { name, shape: [weight.rows, weight.cols], role, parts: vec![Part::whole(op, 0)] }
     }
 }
 
 impl Part {
     pub fn new(op: Value, matrix: usize, rows: impl IntoIterator<Item = usize>) -> Self {
-        Self { site: Site { op, matrix }, rows: Some(rows.into_iter().collect()), is_transposed: false }
+        Self { rows: Some(rows.into_iter().collect()), ..Self::whole(op, matrix) }
+    }
+
+    pub fn whole(op: Value, matrix: usize) -> Self {
+        Self { site: Site { op, matrix }, rows: None, is_transposed: false }
     }
 }

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use serde::Deserialize;
 use tokmill_engine::{AdapterSource, Adapters};
-use tokmill_frontend::shorten;
+use tokmill_frontend::{shorten, switch};
 use tokmill_models::{HubOptions, resolve_adapter};
 
 use crate::http::blocking::off_thread;
@@ -24,6 +24,7 @@ const PATH_BYTES: usize = 4096;
 struct Load {
     lora_name: String,
     lora_path: String,
+    #[serde(default, deserialize_with = "switch")]
     load_inplace: Option<bool>,
 }
 

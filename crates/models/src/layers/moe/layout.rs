@@ -102,11 +102,11 @@ impl Shape {
             Some(halves) => add(&names[1], [2 * width, hidden], halves.into()),
             None => {
                 for (matrix, name) in names[1 - gates..2].iter().enumerate() {
-                    add(name, [width, hidden], vec![Part::new(op, matrix, 0..width)]);
+                    add(name, [width, hidden], vec![Part::whole(op, matrix)]);
                 }
             }
         }
-        add(&names[2], [hidden, width], vec![Part::new(op, gates + 1, 0..hidden)]);
+        add(&names[2], [hidden, width], vec![Part::whole(op, gates + 1)]);
     }
 
     /// Those of all gates, of all ups, and of all downs.

@@ -106,12 +106,7 @@ impl Moe {
         // An adapter's names depend on the version of transformers that trained it, and not on the checkpoint.
         for Layout { router, experts } in layouts {
             let shape_of_router = [count, b.program.width(by)];
-            b.add_target(
-                &format!("{router}.weight"),
-                shape_of_router,
-                Role::Linear,
-                vec![Part::new(logits, 0, 0..count)],
-            );
+            b.add_target(&format!("{router}.weight"), shape_of_router, Role::Linear, vec![Part::whole(logits, 0)]);
             shape.add_targets(b, experts, mixed);
         }
         Ok(mixed)
