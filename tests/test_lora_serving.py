@@ -80,6 +80,7 @@ def test_an_adapter_is_a_model_in_the_list_and_in_every_dialect(server, adapters
         assert [reply["model"] for reply in replies] == ["tiny", "a", "b"]
         assert len({re.sub(r'"id": "\w+"', "", json.dumps(reply[text])) for reply in replies}) == 3
     assert call(server, "/v1/completions", model="c", prompt="Hello")[0] == 404
+    assert call(server, "/v1/completions", lora_path="a", prompt="Hello")[0] == 400
 
 
 def test_a_server_without_the_flags_has_the_same_bits_and_no_routes(serve, server, model, adapters):

@@ -89,7 +89,7 @@ fn update<'a>(
         ensure!(parameters.is_empty(), "target_parameters does not say which parameter of {module} it updates");
         bail!(
             "{} is no layer of the served text model that an adapter can update; check that this is the adapter's \
-             base model, or merge the adapter into the checkpoint",
+             base model, in safetensors, or merge the adapter into the checkpoint",
             module.escape_debug()
         );
     };

@@ -18,6 +18,7 @@ const STATELESS: &str = "send the whole conversation, or use `previous_response_
 const OWN_TOOLS: &str = "the server runs no tools itself, so declare a function in `tools`";
 const WHITESPACE: &str = "white space in JSON is bounded already; for an exact layout, use a regex or a grammar";
 const OWN_PICTURES: &str = "the model's own processor settings apply, so scale a picture before sending it";
+const NAME_ADAPTER: &str = "give the adapter's name in `model`";
 const SHORTEN: &str = "shorten the conversation in the client";
 
 /// Each field's path, in which `*` is every item of a list; its neutral values; and what to do instead.
@@ -42,6 +43,9 @@ const FIELDS: &[(&str, IsNeutral, &str)] = &[
     ("structured_outputs.whitespace_pattern", NEVER, WHITESPACE),
     ("structured_outputs.disable_any_whitespace", OFF, WHITESPACE),
     ("structured_outputs.disable_additional_properties", OFF, "set `additionalProperties` to false in the schema"),
+    // SGLang's and llama.cpp's
+    ("lora_path", EMPTY, NAME_ADAPTER),
+    ("lora", EMPTY, NAME_ADAPTER),
     // OpenAI's
     ("suffix", EMPTY, "put the model's infill markers in `prompt`"),
     ("functions", EMPTY, "use `tools`"),
