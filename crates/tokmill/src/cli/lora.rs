@@ -19,7 +19,7 @@ pub struct LoraFlags {
     /// The most adapters in one step [default: 4]
     #[arg(long, value_name = "N")]
     max_loras: Option<usize>,
-    /// The largest rank of an adapter [default: 16, or the largest in --lora-modules]
+    /// The largest rank of an adapter [default: 16, or the largest of those to start with]
     #[arg(long, value_name = "N")]
     max_lora_rank: Option<usize>,
     /// The most idle adapters in host memory; others are read again when they are asked for [default: all]
