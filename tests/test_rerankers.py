@@ -49,12 +49,26 @@ def test_scores_are_those_of_a_cross_encoder(serve_pooling, tmp_path, platform, 
             platform,
         )
         assert "documents[1]" in refused(server, "/rerank", query=QUERY, documents=["short", LICENSE])
+        assert score(server, QUERY, LICENSE, max_tokens_per_doc=4096, use_activation=False) == cut[0]
+        assert "image" in refused(server, "/rerank", query=QUERY, documents=[{"text": "a", "image": "data:,"}])
         assert "at /v1/rerank" in refused(server, "/v1/embeddings", 404, input=QUERY)
 
         best = np.argsort(-scores)[:3]
         ranked = [{"index": at, "document": {"text": TEXTS[at]}, "relevance_score": scores[at]} for at in best]
         for route in ["/rerank", "/v1/rerank", "/v2/rerank"]:
             assert server.post(route, query=QUERY, documents=TEXTS, top_n=3)["results"] == ranked
+
+
+def test_a_pair_has_token_types_only_if_its_tokenizer_gives_them(serve_pooling, tmp_path, platform):
+    file = write(tmp_path, "bert", CLASSIFIER, num_labels=1) / "tokenizer_config.json"
+    saved, ours, theirs = json.loads(file.read_text()), [], []
+    for settings in [{}, {"tokenizer_class": "PreTrainedTokenizerFast"}, {"model_input_names": ["input_ids"]}]:
+        file.write_text(json.dumps(saved | settings))
+        model = CrossEncoder(str(tmp_path), device="cpu", activation_fn=torch.nn.Identity())
+        theirs.append(model.predict([(QUERY, text) for text in TEXTS], batch_size=1))
+        with serve_pooling(tmp_path) as server:
+            ours.append(score(server, QUERY, TEXTS, use_activation=False))
+    assert_same_logits(ours, theirs, platform)
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

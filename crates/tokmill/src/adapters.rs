@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tokmill_engine::{AdapterSource, LoraConfig};
 use tokmill_frontend::ModelConfig;
-use tokmill_models::{AdapterConfig, HubOptions};
+use tokmill_models::{AdapterConfig, HubOptions, Usage};
 
 #[derive(Default)]
 pub struct LoraSetup {
@@ -40,12 +40,12 @@ impl LoraSetup {
 }
 
 /// The files of the model that an adapter was trained on.
-pub fn find_base(adapter: &Path, hub: &HubOptions) -> Result<PathBuf> {
+pub fn find_base(adapter: &Path, hub: &HubOptions, usage: &Usage) -> Result<PathBuf> {
     const REMEDY: &str = "serve the base model, with --lora-modules NAME=ADAPTER";
     let config = AdapterConfig::read(adapter);
     let config = config.with_context(|| format!("cannot use the adapter in {}", adapter.display()))?;
     let name = config.base_model.with_context(|| format!("the adapter has no base_model_name_or_path; {REMEDY}"))?;
     tracing::info!("the adapter's base model is {name:?}");
-    let path = tokmill_models::resolve(&name, &HubOptions { revision: config.base_revision, ..hub.clone() });
+    let path = tokmill_models::resolve(&name, &HubOptions { revision: config.base_revision, ..hub.clone() }, usage);
     path.with_context(|| format!("cannot use the adapter's base_model_name_or_path; {REMEDY}"))
 }

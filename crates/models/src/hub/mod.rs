@@ -34,9 +34,9 @@ use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module
 use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WeightFiles};
-use crate::gguf;
 use crate::model::parts::{Conversion, Kind, Pooling, is_voice};
 use crate::tensors::refuse_missing_scales;
+use crate::{ConfigOverrides, gguf};
 
 /// The files besides the config and the weights that serving reads, where a repository has them.
 const SMALL_FILES: [&str; 10] = [
@@ -59,9 +59,16 @@ const TOKENIZER_SOURCES: [&str; 6] =
 /// One connection seldom fills a fast link.
 const PARALLEL_DOWNLOADS: usize = 4;
 
+/// How a model will be read, which decides whether it is worth downloading.
+#[derive(Default)]
+pub struct Usage {
+    pub overrides: ConfigOverrides,
+    pub conversion: Conversion,
+}
+
 /// The folder, GGUF file or voice of a model: `model` itself if it is one, or else its place in the cache, downloaded as
 /// needed. `:TAG` after a folder or a hub name chooses among its GGUF files or its voices.
-pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
+pub fn resolve(model: &str, options: &HubOptions, usage: &Usage) -> Result<PathBuf> {
     let path = Path::new(model);
     let is_gguf = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"));
     if path.is_file() {
@@ -88,7 +95,7 @@ pub fn resolve(model: &str, options: &HubOptions) -> Result<PathBuf> {
         "there is no folder `{name}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
     );
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
-    from_hub(name, Wanted::Model(tag), options.revision.as_deref().unwrap_or("main"), &settings)
+    from_hub(name, Wanted::Model(tag, usage), options.revision.as_deref().unwrap_or("main"), &settings)
 }
 
 /// The folder of an adapter: `name` itself if it is one, or else its place in the cache, downloaded as needed.
@@ -104,16 +111,16 @@ pub fn resolve_adapter(name: &str, options: &HubOptions) -> Result<PathBuf> {
     from_hub(name, Wanted::Adapter, options.revision.as_deref().unwrap_or("main"), &settings)
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Wanted<'a> {
     /// With any tag. An adapter will do too.
-    Model(Option<&'a str>),
+    Model(Option<&'a str>, &'a Usage),
     Adapter,
 }
 
 impl<'a> Wanted<'a> {
     fn tag(self) -> Option<&'a str> {
-        if let Self::Model(tag) = self { tag } else { None }
+        if let Self::Model(tag, _) = self { tag } else { None }
     }
 }
 
@@ -178,7 +185,6 @@ fn from_hub(repo: &str, wanted: Wanted, revision: &str, settings: &Settings) -> 
 }
 
 fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -> Result<PathBuf> {
-    let tag = wanted.tag();
     let Listing { commit, files } = listing;
     let folder = cache.snapshot(commit);
     let get = |file: &str| {
@@ -195,16 +201,16 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -
         let sources = if listed(&"tokenizer.json") { &[] } else { &TOKENIZER_SOURCES[..] };
         get_all(SMALL_FILES.iter().chain(sources).copied().filter(listed).collect())
     };
-    let is_adapter = tag.is_none() && folder::has_only_adapter(files) && !gguf_choice::has_only_gguf(files);
-    if wanted == Wanted::Adapter || is_adapter {
+    let get_adapter = || {
         folder::require_adapter(files)?;
         get_all(vec![ADAPTER_CONFIG])?;
         // One that cannot be applied is refused before its weights are fetched.
         AdapterConfig::read(&folder)?;
-        if wanted != Wanted::Adapter {
-            get_small_files()?;
-        }
-        return get_all(vec![ADAPTER_WEIGHTS]).map(|()| folder.clone());
+        get_all(vec![ADAPTER_WEIGHTS]).map(|()| folder.clone())
+    };
+    let Wanted::Model(tag, usage) = wanted else { return get_adapter() };
+    if tag.is_none() && folder::has_only_adapter(files) && !gguf_choice::has_only_gguf(files) {
+        return get_adapter().and_then(|folder| get_small_files().map(|()| folder));
     }
     if let Some(voice) = voices::choose(files, tag)? {
         ensure!(voice.split('/').all(is_plain), "{voice:?} is not a plain name; download that file, and name it");
@@ -251,9 +257,9 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -
     };
     get_all(in_modules("config.json"))?;
     // A model that cannot be served is refused before its weights are fetched.
-    match Kind::of(&folder, &Default::default(), Conversion::Auto) {
-        Ok(Kind::Pooling) => drop(Pooling::new(&folder, &Default::default(), Conversion::Auto)?),
-        _ => drop(Architecture::read(&folder, &Default::default())?),
+    match Kind::of(&folder, &usage.overrides, usage.conversion) {
+        Ok(Kind::Pooling) => drop(Pooling::new(&folder, &usage.overrides, usage.conversion)?),
+        _ => drop(Architecture::read(&folder, &usage.overrides)?),
     }
     get_all(in_modules("model.safetensors"))?;
     get_small_files()?;
