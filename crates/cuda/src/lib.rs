@@ -57,7 +57,10 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all().into_iter().filter(|&feature| feature != Feature::Adapters).collect()
+        Feature::all()
+            .into_iter()
+            .filter(|feature| ![Feature::Adapters, Feature::DraftHead].contains(feature))
+            .collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {

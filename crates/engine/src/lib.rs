@@ -33,7 +33,7 @@ pub use engine::{Delta, Engine, Finish, Generation, Identity, Prepared, Record, 
 pub use error::{Error, catch_panic};
 pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Rule, Tenant};
 pub use settings::{
-    AdapterSource, Attend, Config, Info, LoraConfig, Policy, SamplingDefaults, SparseConfig, SparseSettings,
+    AdapterSource, Attend, Config, Info, LoraConfig, Method, Policy, SamplingDefaults, SparseConfig, SparseSettings,
     SpeculativeConfig,
 };
 pub use state::{Control, Histogram, InFlight, Stats, Status, Weights};

@@ -11,6 +11,7 @@
 //! | `model` | Loads those, and checks new weights against the served ones |
 //! | `adapter` | Reads a LoRA adapter, and fits it to a program |
 //! | `gguf` | Turns a GGUF file's keys into a config |
+//! | `heads` | Draft heads, as programs that fit a model |
 //! | `families` | One file for each family: its forward pass, as a program |
 //! | `layers` | Attention, MLPs and the like, which families compose |
 //! | `config`, `tensors` | What a checkpoint's settings mean, and its tensors as weights |
@@ -21,6 +22,7 @@ mod config;
 mod families;
 mod files;
 mod gguf;
+mod heads;
 mod hub;
 mod layers;
 mod model;
@@ -33,5 +35,6 @@ mod tests;
 pub use adapter::{AdapterConfig, BaseModel, is_adapter};
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
+pub use heads::{HeadMethod, is_head};
 pub use hub::{HubOptions, Usage, https_config, resolve, resolve_adapter, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

@@ -135,7 +135,7 @@ pub enum Op {
         x: Value,
     },
 
-    /// An encoder's next input.
+    /// An encoder's next input. In a [draft head](crate::Head), it has a row for each token.
     Input {
         width: usize,
     },
@@ -222,6 +222,10 @@ pub enum Kv {
     /// nothing. That attention counts as an input, since it must run first, but its result is not read.
     Shared {
         attention: Value,
+    },
+    /// In a [draft head](crate::Head): those of one of its target's attention ops, by its index among them.
+    Target {
+        layer: usize,
     },
 }
 
@@ -426,6 +430,7 @@ impl Op {
             }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
+            Op::Attention { q, kv: Kv::Target { .. }, .. } => vec![q],
             Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
             Op::Concat { ref slices, .. } => slices.iter().map(|slice| slice.x).collect(),
             Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],
@@ -449,6 +454,7 @@ impl Op {
             }
             Op::SwiGlu { gate: a, up: b } | Op::Add { a, b } | Op::Experts { x: a, route: b, .. } => vec![a, b],
             Op::Attention { q, kv: Kv::Pair { k, v }, .. } => vec![q, k, v],
+            Op::Attention { q, kv: Kv::Target { .. }, .. } => vec![q],
             Op::Attention { q, kv: Kv::Latent { k } | Kv::Shared { attention: k }, .. } => vec![q, k],
             Op::Concat { slices, .. } => slices.iter_mut().map(|slice| &mut slice.x).collect(),
             Op::CausalConv { x, .. } | Op::AddEmbedding { x, .. } | Op::HeadLinear { x, .. } => vec![x],

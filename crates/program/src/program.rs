@@ -7,7 +7,7 @@ use crate::experts::Expert;
 use crate::op::{Attention, Kv, Op, Slice, Value};
 
 /// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
-/// [`Op::Input`]s instead, and keeps nothing.
+/// [`Op::Input`]s instead, and keeps nothing. Only a [draft head](crate::Head)'s decoder has both.
 #[derive(Clone, Debug, Default)]
 pub struct Program {
     ops: Vec<Op>,
@@ -34,6 +34,7 @@ impl Program {
         assert!(self.may_follow(&op), "op {} ({}) is not legal in this place", value.0, op.name());
         let origin = match op {
             Op::Embed { .. } | Op::Select { .. } => self.first(|other| other.name() == op.name()).unwrap_or(value),
+            Op::Input { .. } => self.first(|op| matches!(op, Op::Embed { .. })).unwrap_or(value),
             Op::Join { .. } | Op::Conv { .. } => value,
             _ => op.inputs().first().map_or(value, |x| self.origin(*x)),
         };
@@ -80,6 +81,7 @@ impl Program {
                         }
                         _ => false,
                     },
+                    Kv::Target { .. } => shape.causal,
                 };
                 let has_sinks = sinks.as_ref().is_none_or(|sinks| sinks.cols == heads);
                 (heads * value_dim, has_kv && has_sinks && heads.is_multiple_of(kv_heads) && of(q) == heads * head_dim)
@@ -140,7 +142,7 @@ impl Program {
         let has_tokens = |value: &Value| matches!(self[self.origin(*value)], Op::Embed { .. });
         let has_source = |value: &Value| matches!(self[self.origin(*value)], Op::Source { .. });
         let has_its_rows = match op {
-            Op::Input { .. } => is_encoder || self.ops.is_empty(),
+            Op::Input { .. } => self.source_len() == 0,
             Op::Embed { .. } => !is_encoder,
             Op::Source { .. } => !is_encoder && self.source_len() == 0 && !self.is_recurrent(),
             Op::AddEmbedding { .. } | Op::CausalConv { .. } | Op::GatedDelta { .. } | Op::Mamba { .. } => {
@@ -150,7 +152,7 @@ impl Program {
             Op::GroupNorm { .. } | Op::Modulate { .. } | Op::Join { .. } | Op::Conv { .. } => is_encoder,
             Op::Gather { ids: given, .. } | Op::Pool { ranges: given, .. } => matches!(self[*given], Op::Input { .. }),
             Op::Attention { shape, .. } if shape.has_two_way_window() && !is_encoder => false,
-            Op::Attention { q, kv: Kv::Shared { .. }, .. } => has_tokens(q),
+            Op::Attention { q, kv: Kv::Shared { .. } | Kv::Target { .. }, .. } => has_tokens(q),
             _ if is_encoder => true,
             Op::Attention { q, shape, .. } if !shape.causal => has_tokens(q) && inputs[1..].iter().all(has_source),
             Op::Rope { .. } | Op::Positions { .. } | Op::Attention { .. } | Op::Route { .. } => {
@@ -166,6 +168,13 @@ impl Program {
         self.ops.truncate(value.0 + 1);
         self.widths.truncate(value.0 + 1);
         self.origins.truncate(value.0 + 1);
+    }
+
+    /// The ops that every token of a decoder's pass goes through.
+    pub fn before_select(&self) -> Self {
+        let mut program = self.clone();
+        self.first(|op| matches!(op, Op::Select { .. })).into_iter().for_each(|select| program.end_at(select));
+        program
     }
 
     pub fn ops(&self) -> &[Op] {
@@ -236,6 +245,11 @@ impl Program {
     /// Whether the tokens of an embedding see each other both ways in any layer.
     pub fn has_bidirectional_embeddings(&self) -> bool {
         self.attentions().any(|shape| shape.bidirectional_embeddings)
+    }
+
+    /// Whether it is a draft head's decoder whose attention is all of [`Kv::Target`], so that it has no cache.
+    pub fn reads_target_cache(&self) -> bool {
+        self.first(|op| matches!(op, Op::Attention { kv: Kv::Target { .. }, .. })).is_some()
     }
 
     /// Whether any op has a state.

@@ -2,7 +2,7 @@
 //!
 //! A draft token is accepted exactly when it is the token drawn at its position, so no drafter can change a reply.
 
-use tokmill_program::{Program, TokenId};
+use tokmill_program::{Head, Program, TokenId};
 
 use crate::{Draft, Pick, Span, StepOutput, Verdict};
 
@@ -17,11 +17,22 @@ pub enum Drafter {
     /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page of
     /// the first cache group.
     Model(Program),
+    /// A head, and the lookup for the spans that are not [the head's](Draft::by_head). The head draws as a model does. Each
+    /// page of the first cache group has its layers, and its [states](crate::head::HeadStates).
+    Head(Box<Head>, Lookup),
 }
 
 impl Drafter {
     pub fn model(&self) -> Option<&Program> {
         if let Self::Model(program) = self { Some(program) } else { None }
+    }
+
+    pub fn head(&self) -> Option<&Head> {
+        if let Self::Head(head, _) = self { Some(head) } else { None }
+    }
+
+    pub fn lookup(&self) -> Option<Lookup> {
+        if let Self::Lookup(lookup) | Self::Head(_, lookup) = self { Some(*lookup) } else { None }
     }
 }
 
@@ -82,7 +93,7 @@ impl StepOutput {
 /// and moves back with that one.
 pub fn passes(spans: &[Span]) -> impl Iterator<Item = Vec<(usize, Span)>> {
     let part = |pass: usize, (index, span): (usize, &Span)| {
-        let Draft { tokens, behind, catch_up } = span.draft?;
+        let Draft { tokens, behind, catch_up, .. } = span.draft?;
         let picks = usize::from(pass < tokens);
         let (start, len) = if pass == 0 { (span.start - behind, catch_up + picks) } else { (span.start + pass, picks) };
         (len > 0).then(|| (index, Span { row: span.row, start, len, picks, ..Span::default() }))

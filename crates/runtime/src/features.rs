@@ -21,6 +21,8 @@ pub enum Feature {
     Lookup,
     /// `Drafter::Model`.
     DraftModel,
+    /// `Drafter::Head`. A platform that has it gets a checkpoint's own by default.
+    DraftHead,
     /// A rope that leaves some of each head's channels as they are.
     PartialRope,
     /// Attention whose values are not as wide as its keys.
@@ -95,6 +97,7 @@ impl Feature {
             Fp8Kv,
             Lookup,
             DraftModel,
+            DraftHead,
             PartialRope,
             ValueWidth,
             CacheGroups,
@@ -140,6 +143,7 @@ impl fmt::Display for Feature {
             Self::Fp8Kv => "FP8 keys and values (--kv-cache-dtype fp8)",
             Self::Lookup => "drafts from a lookup (num_speculative_tokens above 0)",
             Self::DraftModel => "a draft model (--speculative-config)",
+            Self::DraftHead => "draft heads (mtp, eagle3, dflash and dspark in --speculative-config)",
             Self::PartialRope => "a rope over part of each head",
             Self::ValueWidth => "attention whose values and keys differ in width",
             Self::CacheGroups => "a page table for each group of layers",

@@ -1,10 +1,11 @@
 //! The course of a step on a platform that computes on the host: draft, compute, verify.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokmill_program::TokenId;
 
 use crate::drafts::{self, Drafter, Lookup};
-use crate::{Mask, Pick, Rows, Span, Step, StepOutput};
+use crate::head::{HeadCompute, HeadDrafter};
+use crate::{Mask, Options, PageId, Pick, Rows, Span, Step, StepOutput};
 
 /// Which of a runner's programs is meant. It also indexes a list of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,6 +21,11 @@ pub trait Compute {
 
     /// Every pick of that program's latest forward pass.
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>>;
+
+    /// For a platform with [`Feature::DraftHead`](crate::Feature::DraftHead).
+    fn head(&mut self) -> Option<&mut dyn HeadCompute> {
+        None
+    }
 }
 
 /// Keeps the rows, drafts and samples for a runner that has only logits. Each step is `draft`, `forward`, then `sample`.
@@ -27,15 +33,34 @@ pub struct Host {
     rows: Rows,
     groups: usize,
     lookup: Option<Lookup>,
+    head: Option<HeadDrafter>,
     /// The step's spans, as they turned out.
     spans: Vec<Span>,
+    /// For each, those of the lookup, or else of the draft model.
     guesses: Vec<Vec<TokenId>>,
 }
 
+const NO_HEAD: &str = "the platform lists draft heads, but computes none";
+
 impl Host {
     pub fn new(rows: usize, drafter: Option<&Drafter>) -> Self {
-        let lookup = if let Some(Drafter::Lookup(lookup)) = drafter { Some(*lookup) } else { None };
-        Self { rows: Rows::new(rows), groups: 1, lookup, spans: Vec::new(), guesses: Vec::new() }
+        let lookup = drafter.and_then(Drafter::lookup);
+        Self { rows: Rows::new(rows), groups: 1, lookup, head: None, spans: Vec::new(), guesses: Vec::new() }
+    }
+
+    /// For a platform with [`Feature::DraftHead`](crate::Feature::DraftHead): keeps the states of any head, for a pool of `pages`.
+    pub fn with_head(self, options: &Options, pages: usize) -> Self {
+        Self { head: options.head().map(|head| HeadDrafter::new(head, options.vocab, pages)), ..self }
+    }
+
+    /// Visits those states of a page, which move with it.
+    pub fn visit_page(&mut self, page: PageId, mut visit: impl FnMut(&mut [u8])) {
+        self.head.iter_mut().for_each(|head| visit(head.states.page(page)));
+    }
+
+    /// Gives their memory back.
+    pub fn sleep(&mut self) {
+        self.head.iter_mut().for_each(|head| head.states.clear());
     }
 
     /// For a platform with [`Feature::CacheGroups`](crate::Feature::CacheGroups): rows have this many page tables.
@@ -45,13 +70,18 @@ impl Host {
 
     /// Begins a step, and returns each span's draft tokens.
     pub fn draft(&mut self, step: Step, compute: &mut impl Compute) -> Result<Vec<Vec<TokenId>>> {
-        let Self { rows, spans, guesses, .. } = self;
+        let Self { rows, spans, guesses, head, .. } = self;
         *spans = rows.begin(step, self.groups);
         *guesses = vec![Vec::new(); spans.len()];
         if let Some(lookup) = self.lookup {
             for (span, guesses) in spans.iter().zip(&mut *guesses).filter(|(span, _)| span.draft.is_some()) {
-                *guesses = lookup.guess(&rows[span.row].tokens, span.drafts().max(1));
-                guesses.iter().take(span.drafts()).for_each(|&token| rows.push_draft(span.row, token));
+                let drafts = if is_of_head(span) { 0 } else { span.drafts() };
+                *guesses = lookup.guess(&rows[span.row].tokens, drafts.max(1));
+                guesses.iter().take(drafts).for_each(|&token| rows.push_draft(span.row, token));
+            }
+            if let Some(head) = head {
+                let own: Vec<&Span> = spans.iter().filter(|span| is_of_head(span)).collect();
+                head.draft(rows, &own, compute.head().context(NO_HEAD)?)?;
             }
         } else {
             for pass in drafts::passes(spans) {
@@ -72,8 +102,10 @@ impl Host {
         Ok(spans.iter_mut().map(drafted).collect())
     }
 
-    pub fn forward(&self, compute: &mut impl Compute) -> Result<()> {
-        compute.forward(Role::Target, &self.rows, &self.spans)
+    pub fn forward(&mut self, compute: &mut impl Compute) -> Result<()> {
+        compute.forward(Role::Target, &self.rows, &self.spans)?;
+        let Some(head) = &mut self.head else { return Ok(()) };
+        head.keep_states(&self.rows, &self.spans, compute.head().context(NO_HEAD)?)
     }
 
     pub fn sample(&mut self, masks: &[Mask], compute: &mut impl Compute) -> Result<StepOutput> {
@@ -82,9 +114,18 @@ impl Host {
         for (span, guesses) in self.spans.iter().zip(&self.guesses) {
             let masks = masks.iter().find(|mask| mask.row == span.row).map(|mask| mask.allowed.len());
             let first = output.picks.len();
-            output.add_span(all.by_ref().take(span.picks).collect(), span.draft, guesses, masks);
+            let row = &self.rows[span.row];
+            let drafts = if is_of_head(span) { &row.tokens[row.known()..] } else { guesses };
+            output.add_span(all.by_ref().take(span.picks).collect(), span.draft, drafts, masks);
+            if let Some(verdict) = output.verdicts.last_mut().filter(|_| is_of_head(span)) {
+                verdict.foreseen = guesses.first() == Some(&output.picks[first].token);
+            }
             self.rows.finish(span, &output.picks[first..]);
         }
         Ok(output)
     }
+}
+
+fn is_of_head(span: &Span) -> bool {
+    span.draft.is_some_and(|draft| draft.by_head)
 }

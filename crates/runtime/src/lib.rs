@@ -11,6 +11,7 @@ mod embedding;
 mod encoder;
 mod exp;
 mod features;
+pub mod head;
 mod host;
 mod interpreter;
 mod logprobs;

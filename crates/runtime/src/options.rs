@@ -1,6 +1,8 @@
 //! What a program is compiled for.
 
-use tokmill_program::{Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Kv, Op, Program, TokenId};
+use tokmill_program::{
+    Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Head, Kv, Op, Program, TokenId,
+};
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
 use crate::sparse::Sparsity;
@@ -121,7 +123,7 @@ impl Options {
 
     /// How a program's layers share the pool. The scheduler and the platform both follow it.
     ///
-    /// A draft model's layers and the record of experts lie in the pages of the first group, which must then be full.
+    /// A drafter's layers and states, and the record of experts lie in the pages of the first group, which must then be full.
     /// If no layer is, if positions are counted from after a source, or if pages also hold states, no page is given back.
     pub fn caches(&self, program: &Program) -> Caches {
         let owners = program.cache_owners();
@@ -135,7 +137,7 @@ impl Options {
     fn deal(&self, program: &Program, layers: &[Attention]) -> Caches {
         if self.cache_groups && program.source_len() == 0 && !program.is_recurrent() {
             let caches = Caches::grouped(layers, self.context);
-            let needs_full = self.draft_model().is_some() || self.routing(program).is_some();
+            let needs_full = self.draft_model().is_some() || self.head().is_some() || self.routing(program).is_some();
             if caches.groups[0] == CacheKind::Full || !needs_full {
                 return caches;
             }
@@ -147,27 +149,38 @@ impl Options {
         self.drafter.as_ref().and_then(Drafter::model)
     }
 
+    pub fn head(&self) -> Option<&Head> {
+        self.drafter.as_ref().and_then(Drafter::head)
+    }
+
+    /// Those of a draft model, or of a head's programs.
+    pub fn of_drafter(&self) -> Self {
+        let Self { batching, context, vocab, kv, fusion, .. } = *self;
+        Self { kv, fusion, ..Self::new(batching, context, vocab) }
+    }
+
     /// The target and any draft model, in the order of [`crate::Role`], each with its own options. Those
     /// hold no weights, so a runner may keep them.
     pub fn programs<'a>(&'a self, target: &'a Program) -> Vec<(&'a Program, Options)> {
-        let Self { batching, context, vocab, kv, fusion, .. } = *self;
         let cache_groups = self.caches(target).groups != [CacheKind::Full];
         let mut programs = vec![(target, Self { drafter: None, cache_groups, ..self.clone() })];
         if let Some(draft) = self.draft_model() {
-            programs.push((draft, Self { kv, fusion, ..Self::new(batching, context, vocab) }));
+            programs.push((draft, self.of_drafter()));
         }
         programs
     }
 
     /// What a platform must have to compile `program` with these options.
     pub fn features(&self, program: &Program) -> Vec<Feature> {
-        let programs = || [program].into_iter().chain(self.draft_model());
+        let programs =
+            || [program].into_iter().chain(self.draft_model()).chain(self.head().into_iter().flat_map(Head::programs));
         let has_op = |test: fn(&Op) -> bool| programs().flat_map(Program::ops).any(test);
         let formats = || programs().flat_map(Program::ops).flat_map(Op::weights).map(|weight| &weight.format);
         let has_fp8 = formats().any(|format| matches!(format, Format::Fp8(_)));
         let has_rope_axes = has_op(|op| matches!(op, Op::Rope { rope, .. } if !rope.axes.is_empty()));
         let tables = program.ops().iter().filter(|op| matches!(op, Op::Embed { .. })).count();
         let needs = [
+            (Feature::DraftHead, self.head().is_some()),
             (Feature::Adapters, self.adapters.is_some()),
             (Feature::Embeddings, self.embeddings),
             (Feature::EmbeddingParts, has_op(|op| matches!(op, Op::AddEmbedding { .. }))),
@@ -184,7 +197,7 @@ impl Options {
             (Feature::Int8Weights, self.weights == Precision::Int8),
             (Feature::OffloadedWeights, self.offloaded_bytes > 0),
             (Feature::Fp8Kv, self.kv == Precision::Fp8),
-            (Feature::Lookup, matches!(self.drafter, Some(Drafter::Lookup(_)))),
+            (Feature::Lookup, self.drafter.as_ref().and_then(Drafter::lookup).is_some()),
             (Feature::State, program.is_recurrent()),
             (Feature::Sinks, has_op(|op| matches!(op, Op::Attention { sinks: Some(_), .. }))),
             (

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use tokmill_program::{Adapter, Extent, Op, Program, TokenId};
+use tokmill_program::{Adapter, Extent, Head, Op, Program, TokenId};
 
 use crate::{
     AdapterSlot, Batching, Encoder, Feature, Fusion, Mask, Moves, Options, Slots, StatePages, Step, StepOutput,
@@ -203,6 +203,12 @@ pub trait Runner: Send {
     /// its adapters.
     fn load_weights(&mut self, _program: &Program) -> Result<()> {
         bail!("this platform cannot change its weights")
+    }
+
+    /// Replaces the weights of its head with those of one of the same shapes, after its `target`'s. Without this, a head
+    /// keeps its weights through sleep and through new ones for the target.
+    fn load_head(&mut self, _head: &Head, _target: &Program) -> Result<()> {
+        bail!("this platform has no draft heads")
     }
 
     /// The bytes in use on the device, by any process.

@@ -48,6 +48,19 @@ impl Rows {
         row.drafts += 1;
     }
 
+    pub(crate) fn drop_drafts(&mut self, row: Row) {
+        let row = &mut self.0[row.0 as usize];
+        row.tokens.truncate(row.known());
+        row.drafts = 0;
+    }
+
+    /// Exchanges a row's token at a position with its last.
+    pub(crate) fn swap_with_last(&mut self, row: Row, position: usize) {
+        let tokens = &mut self.0[row.0 as usize].tokens;
+        let last = tokens.len() - 1;
+        tokens.swap(position, last);
+    }
+
     /// The row of each pick of a step, and the position of the token that it picks.
     pub fn picks(spans: &[Span]) -> impl Iterator<Item = (Row, usize)> {
         spans.iter().flat_map(|span| (span.end() - span.picks..span.end()).map(|position| (span.row, position + 1)))
@@ -62,10 +75,9 @@ impl Rows {
 
     /// Replaces a row's drafts with the tokens that its span drew.
     pub(crate) fn finish(&mut self, span: &Span, picks: &[Pick]) {
+        self.drop_drafts(span.row);
         let row = &mut self.0[span.row.0 as usize];
         let given = row.known().saturating_sub(span.end() + 1 - span.picks);
-        row.tokens.truncate(row.known());
-        row.drafts = 0;
         row.recurrence.finish(span);
         row.tokens.extend(picks.iter().skip(given).map(|pick| pick.token));
     }

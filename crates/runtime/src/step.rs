@@ -126,10 +126,12 @@ impl Span {
 pub struct Draft {
     /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
     pub tokens: usize,
-    /// The positions just before the span whose KV a draft model lacks.
+    /// The positions just before the span whose KV a draft model or a head lacks.
     pub behind: usize,
     /// How many of those it computes in this step, oldest first. It drafts only once that is all of them.
     pub catch_up: usize,
+    /// The head drafts, and not the lookup beside it. An earlier step has then computed the position before the span.
+    pub by_head: bool,
 }
 
 /// What became of a span's [`Draft`].
@@ -138,7 +140,8 @@ pub struct Verdict {
     pub drafted: usize,
     /// The span has one pick more than this.
     pub accepted: usize,
-    /// The drafter guessed the first pick. A lookup costs so little that it guesses even when it may not draft.
+    /// The drafter guessed the first pick. A lookup costs so little that it guesses even when it may not draft, and beside
+    /// a head this is always its guess.
     pub foreseen: bool,
 }
 

@@ -16,4 +16,4 @@ mod tests;
 pub use cache::{CacheChange, CacheGroups, PageScores, Traffic, TransferTask};
 pub use scheduler::{AdapterNames, End, Event, Plan, Scheduler};
 pub use sequence::{Job, NamedAdapter, Prompt, SequenceId};
-pub use speculation::Speculation;
+pub use speculation::{HeadPlan, Speculation};

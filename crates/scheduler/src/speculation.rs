@@ -1,14 +1,16 @@
-//! How many drafts each decode gets: as many as raise the step's expected tokens for its time.
+//! Who drafts for each decode, and how many: whatever raises the step's expected tokens for its time the most.
 
-use tokmill_runtime::{Cost, Verdict};
+use tokmill_program::{BlockShape, Drafting, Program};
+use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::{Cost, Draft, Verdict};
 
 /// Drafts must promise this much more, since the costs are estimates.
 const MARGIN: f32 = 1.03;
 /// The weight of each guess in an acceptance rate. More follows a change of text sooner; less allows longer drafts.
 const SMOOTHING: f32 = 1.0 / 8.0;
-/// The rate that a sequence starts with, for a lookup and for a model.
-const INITIAL_RATES: [f32; 2] = [0.3, 0.7];
-/// An idle draft model shows nothing, so each step brings its rate this much closer to the start, until it is tried.
+/// Those that a sequence starts with.
+const INITIAL_RATES: Rates = Rates { lookup: 0.3, model: 0.7 };
+/// An idle draft model or head shows nothing, so each step brings its rate this much closer to the start, until it is tried.
 const FORGETTING: f32 = 1.0 / 128.0;
 
 #[derive(Clone, Copy, Debug)]
@@ -16,35 +18,127 @@ pub struct Speculation {
     /// The most drafts in a span.
     pub most: usize,
     pub target: Cost,
-    /// `None` for a lookup, which is free.
+    /// A pass of a draft model, or of a head's decoder. `None` for a lookup alone, which is free.
     pub model: Option<Cost>,
+    /// Present if that is a head's. There is then a lookup too.
+    pub head: Option<HeadPlan>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct HeadPlan {
+    pub block: Option<BlockShape>,
+    /// Of the positions that it catches up on. `None` if it has no cache.
+    pub catch_up: Option<Cost>,
+}
+
+/// The chance that a draft is accepted, if those before it were.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rates {
+    lookup: f32,
+    /// Of a draft model or a head.
+    model: f32,
+}
+
+impl Default for Rates {
+    fn default() -> Self {
+        INITIAL_RATES
+    }
+}
+
+/// Who drafts for a span.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Lookup,
+    Model,
+    Head { has_cache: bool },
 }
 
 /// A decode that could take drafts.
 pub(crate) struct Candidate {
-    /// The chance that a draft is accepted, if those before it were.
+    pub source: Source,
     pub rate: f32,
     pub most: usize,
 }
 
 impl Speculation {
-    pub(crate) fn initial_rate(&self) -> f32 {
-        INITIAL_RATES[usize::from(self.model.is_some())]
-    }
-
-    pub(crate) fn next_rate(&self, rate: f32, Verdict { drafted, accepted, foreseen, .. }: Verdict) -> f32 {
-        let (hits, missed) = match drafted {
-            0 if self.model.is_some() => return rate + (self.initial_rate() - rate) * FORGETTING,
-            0 => (usize::from(foreseen), !foreseen),
-            _ => (accepted, accepted < drafted),
+    /// `cost` gives that of each of the drafter's programs.
+    pub fn new(most: usize, target: Cost, drafter: &Drafter, cost: impl Fn(&Program) -> Cost) -> Self {
+        let Some(head) = drafter.head() else {
+            return Self { most, target, model: drafter.model().map(cost), head: None };
         };
-        let after_hits = 1.0 - (1.0 - rate) * (1.0 - SMOOTHING).powi(hits as i32);
-        if missed { after_hits * (1.0 - SMOOTHING) } else { after_hits }
+        let catch_up = match &head.drafting {
+            _ if head.reads_target_cache() => None,
+            Drafting::Chain { .. } => Some(cost(&head.decoder.before_select())),
+            Drafting::Block { context, .. } => Some(cost(context)),
+        };
+        Self { most, target, model: Some(cost(&head.decoder)), head: Some(HeadPlan { block: head.block(), catch_up }) }
     }
 
-    /// Whether a draft model can earn back computing `behind` positions within the `left` that a sequence may draw.
+    /// The source that is not the lookup, if there is one.
+    pub(crate) fn learned_source(&self) -> Option<Source> {
+        let head = self.head.map(|head| Source::Head { has_cache: head.catch_up.is_some() });
+        head.or(self.model.map(|_| Source::Model))
+    }
+
+    pub(crate) fn next_rates(&self, rates: Rates, draft: Draft, verdict: Verdict) -> Rates {
+        let Verdict { drafted, accepted, foreseen } = verdict;
+        let next = |rate: f32, hits: usize, missed: bool| {
+            let after_hits = 1.0 - (1.0 - rate) * (1.0 - SMOOTHING).powi(hits as i32);
+            if missed { after_hits * (1.0 - SMOOTHING) } else { after_hits }
+        };
+        let idle = Rates {
+            lookup: next(rates.lookup, usize::from(foreseen), !foreseen),
+            model: rates.model + (INITIAL_RATES.model - rates.model) * FORGETTING,
+        };
+        if drafted == 0 {
+            idle
+        } else if draft.by_head || self.learned_source() == Some(Source::Model) {
+            Rates { model: next(rates.model, accepted, accepted < drafted), ..idle }
+        } else {
+            Rates { lookup: next(rates.lookup, accepted, accepted < drafted), ..idle }
+        }
+    }
+
+    /// Whether a draft model or a head can earn back computing `behind` positions within the `left` that a sequence may draw.
     pub(crate) fn repays(&self, behind: usize, left: usize) -> bool {
-        self.model.is_some_and(|model| model.of(behind) < self.target.of(1) * left as f32 / 4.0)
+        let catch_up = self.head.map_or(self.model, |head| head.catch_up);
+        catch_up.is_none_or(|cost| cost.of(behind) < self.target.of(1) * left as f32 / 4.0)
+    }
+
+    /// A decode with room for `most` drafts, as one of `decodes` in a step of `tokens`. Beside a head, its source is the
+    /// one that would make the step faster if all decodes were like it. `is_ready` is whether a model or a head may draft.
+    pub(crate) fn candidate(
+        &self,
+        rates: Rates,
+        most: usize,
+        is_ready: bool,
+        [decodes, tokens]: [usize; 2],
+    ) -> Candidate {
+        let lookup = Candidate { source: Source::Lookup, rate: rates.lookup, most };
+        let Some(source) = self.learned_source() else { return lookup };
+        let in_block = self.head.and_then(|head| head.block).map_or(most, |block| block.most_drafts());
+        let learned = Candidate { source, rate: rates.model, most: if is_ready { most.min(in_block) } else { 0 } };
+        let speed = |candidate: &Candidate| {
+            let mut passes = Passes::default();
+            let mut expected = tokens as f32;
+            let with_drafts = |drafts: usize| {
+                expected += decodes as f32 * candidate.rate.powi(drafts as i32);
+                passes = self.with_round(passes, if candidate.source == Source::Lookup { 0 } else { decodes });
+                expected / (self.target.of(tokens + decodes * drafts) + passes.time)
+            };
+            (1..=candidate.most.min(self.most)).map(with_drafts).fold(0.0, f32::max)
+        };
+        if source == Source::Model || speed(&learned) > speed(&lookup) { learned } else { lookup }
+    }
+
+    /// The passes once a model or a head has made one more draft for each of `count` decodes.
+    fn with_round(&self, passes: Passes, count: usize) -> Passes {
+        let Some(model) = self.model.filter(|_| count > 0) else { return passes };
+        let Some(block) = self.head.and_then(|head| head.block) else {
+            return Passes { time: passes.time + model.of(count), ..passes };
+        };
+        let positions = if passes.positions == 0 { count * block.positions(1) } else { passes.positions + count };
+        Passes { time: model.of(positions), positions }
     }
 
     /// Each candidate's drafts, in a step that has `tokens` already and room for `room` more.
@@ -54,24 +148,26 @@ impl Speculation {
         open.sort_by(|&a, &b| candidates[b].rate.total_cmp(&candidates[a].rate));
         let mut drafts = 0;
         let mut expected = tokens as f32;
-        let mut drafting_time = 0.0;
+        let mut passes = Passes::default();
         let plain = expected / self.target.of(tokens);
         let mut best = plain;
-        // Each round gives one more draft to the likeliest candidates of the round before, and is one pass of a model.
+        // Each round gives one more draft to the likeliest candidates of the round before.
         for round in 1..=self.most {
             open.retain(|&index| candidates[index].most >= round);
             let mut granted = 0;
             let mut with_more = expected;
-            let earlier_passes = drafting_time;
+            let mut learned = 0;
+            let earlier_passes = passes;
             for (count, &index) in (1..=room - drafts).zip(&open) {
                 with_more += candidates[index].rate.powi(round as i32);
-                let passes = earlier_passes + self.model.map_or(0.0, |model| model.of(count));
-                let speed = with_more / (self.target.of(tokens + drafts + count) + passes);
+                learned += usize::from(candidates[index].source != Source::Lookup);
+                let with_round = self.with_round(earlier_passes, learned);
+                let speed = with_more / (self.target.of(tokens + drafts + count) + with_round.time);
                 if speed > best {
                     granted = count;
                     best = speed;
                     expected = with_more;
-                    drafting_time = passes;
+                    passes = with_round;
                 }
             }
             open.truncate(granted);
@@ -87,6 +183,14 @@ impl Speculation {
     }
 }
 
+/// What a step's drafts take of a model or a head.
+#[derive(Clone, Copy, Default)]
+struct Passes {
+    time: f32,
+    /// In the one pass of all blocks.
+    positions: usize,
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -97,8 +201,53 @@ mod tests {
 
     /// The drafts of each of `rows` equal decodes.
     fn granted(target: Cost, model: Option<Cost>, rows: usize, rate: f32) -> usize {
-        let candidates: Vec<_> = (0..rows).map(|_| Candidate { rate, most: 99 }).collect();
-        Speculation { most: 8, target, model }.lengths(&candidates, rows, 9999)[0]
+        let speculation = Speculation { most: 8, target, model, head: None };
+        chosen(speculation, rows, Rates { lookup: rate, model: rate }).1
+    }
+
+    fn chosen(speculation: Speculation, rows: usize, rates: Rates) -> (Source, usize) {
+        let candidates: Vec<_> = (0..rows).map(|_| speculation.candidate(rates, 99, true, [rows; 2])).collect();
+        (candidates[0].source, speculation.lengths(&candidates, rows, 9999)[0])
+    }
+
+    const HEAD: Source = Source::Head { has_cache: true };
+
+    /// Its decoder is a fifth of the target.
+    fn with_head(block: Option<BlockShape>) -> Speculation {
+        let head = HeadPlan { block, catch_up: Some(dense(0.03, 250.0)) };
+        Speculation { most: 16, target: dense(1.0, 250.0), model: Some(dense(0.2, 250.0)), head: Some(head) }
+    }
+
+    #[test]
+    fn a_decode_gets_the_head_the_lookup_or_nothing_by_their_rates() {
+        let choose = |lookup, model| chosen(with_head(None), 1, Rates { lookup, model });
+        assert_eq!(choose(0.1, 0.7), (HEAD, 3));
+        assert_eq!(choose(0.6, 0.7).0, Source::Lookup, "the lookup is free");
+        assert_eq!(choose(0.01, 0.1).1, 0);
+        let unready = with_head(None).candidate(Rates { lookup: 0.1, model: 0.9 }, 99, false, [1, 1]);
+        assert_eq!(unready.source, Source::Lookup);
+    }
+
+    #[test]
+    fn a_block_takes_one_pass_so_it_is_longer_than_a_chain_up_to_its_size() {
+        let block = |size| Some(BlockShape { mask: 0, size, predicts_next: false });
+        let drafts = |block| chosen(with_head(block), 1, Rates { lookup: 0.0, model: 0.7 }).1;
+        assert_eq!([None, block(16), block(6)].map(drafts), [3, 11, 5]);
+    }
+
+    #[test]
+    fn a_useless_head_takes_under_three_percent_of_the_estimated_time() {
+        let speculation = with_head(None);
+        let mut rates = Rates::default();
+        let mut time = 0.0;
+        for _ in 0..4000 {
+            let (source, tokens) = chosen(speculation, 1, rates);
+            let draft = Draft { tokens, by_head: source == HEAD, ..Draft::default() };
+            time += speculation.target.of(1 + tokens) + if draft.by_head { 0.2 * tokens as f32 } else { 0.0 };
+            rates = speculation.next_rates(rates, draft, Verdict { drafted: tokens, ..Verdict::default() });
+        }
+        let share = time / (4000.0 * speculation.target.of(1)) - 1.0;
+        assert!(share > 0.0 && share < 0.03, "{share}");
     }
 
     #[test]
@@ -116,18 +265,23 @@ mod tests {
 
     #[test]
     fn the_likeliest_candidates_get_the_room_that_there_is() {
-        let candidates = [(0.5, 9), (0.9, 2), (0.01, 9), (0.8, 9)].map(|(rate, most)| Candidate { rate, most });
-        let speculation = Speculation { most: 8, target: dense(1.0, 250.0), model: None };
+        let candidates = [(0.5, 9), (0.9, 2), (0.01, 9), (0.8, 9)].map(|(rate, most)| Candidate {
+            source: Source::Lookup,
+            rate,
+            most,
+        });
+        let speculation = Speculation { most: 8, target: dense(1.0, 250.0), model: None, head: None };
         assert_eq!(speculation.lengths(&candidates, 4, 7), [2, 2, 0, 3]);
     }
 
     #[test]
     fn an_idle_model_is_tried_again_and_an_idle_lookup_keeps_learning() {
-        let (target, idle) = (dense(1.0, 8.0), Verdict::default());
-        let after = |model, verdict| {
-            (0..200).fold(0.1, |rate, _| Speculation { most: 8, target, model }.next_rate(rate, verdict))
+        let after = |foreseen| {
+            let verdict = Verdict { foreseen, ..Verdict::default() };
+            let next = |rates, _| with_head(None).next_rates(rates, Draft::default(), verdict);
+            (0..200).fold(Rates { lookup: 0.1, model: 0.1 }, next)
         };
-        assert!(after(Some(target), idle) > 0.5 && after(None, idle) < 0.01);
-        assert!(after(None, Verdict { foreseen: true, ..idle }) > 0.99);
+        assert!(after(false).model > 0.5 && after(false).lookup < 0.01);
+        assert!(after(true).lookup > 0.99);
     }
 }

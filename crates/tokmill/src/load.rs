@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
-use tokmill_engine::Engine;
+use tokmill_engine::{Engine, Method};
 use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::{HubOptions, Usage};
@@ -58,7 +58,7 @@ impl Setup {
         let named = self.platform.as_deref();
         // A mistake should not wait for a download.
         platform::choose(PLATFORMS, named, None, drop)?;
-        let usage = Usage { overrides: self.engine.hf_overrides.clone(), conversion: self.conversion };
+        let usage = Usage { overrides: self.engine.hf_overrides.clone(), conversion: self.conversion, drafts: false };
         let mut path = tokmill_models::resolve(&self.served.model, &self.hub, &usage)?;
         let own_adapter = tokmill_models::is_adapter(&path).then(|| path.clone());
         if let Some(adapter) = &own_adapter {
@@ -98,8 +98,11 @@ impl Setup {
                 writeln!(std::io::stderr(), "tokmill: {warning}").ok();
             }
         })?;
+        if matches!(self.engine.speculative.method, Some(Method::Head(_))) {
+            Feature::DraftHead.require(platform)?;
+        }
         if let Some(Repository { name, revision }) = self.draft_model {
-            let usage = Usage { conversion: Conversion::Generate, ..Usage::default() };
+            let usage = Usage { conversion: Conversion::Generate, drafts: true, ..Usage::default() };
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub }, &usage);
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);
         }

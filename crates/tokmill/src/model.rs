@@ -36,7 +36,7 @@ pub struct Options {
     pub sparse_policy: Option<String>,
     /// The best-scoring pages that it keeps.
     pub sparse_top_k: Option<usize>,
-    /// The `model` of `--speculative-config`: a smaller one with the same tokenizer, which drafts tokens.
+    /// The `model` of `--speculative-config`: a draft head, or a smaller model with the same tokenizer.
     pub draft_model: Option<String>,
     /// The same field of `--speculative-config`: the most drafts in a step, or 0 for none. Replies are the same.
     pub num_speculative_tokens: Option<usize>,

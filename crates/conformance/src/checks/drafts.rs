@@ -101,9 +101,7 @@ impl Run {
         let options = with_states(platform, &program, &options, 2 * REQUESTS)?;
         // Drafts are all but free, so there are as many as can be.
         let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1e5 };
-        let model = |drafter: &Drafter| drafter.model().map(|_| cost(1e-4));
-        let speculation =
-            options.drafter.as_ref().map(|it| Speculation { most: 6, target: cost(1.0), model: model(it) });
+        let speculation = options.drafter.as_ref().map(|it| Speculation::new(6, cost(1.0), it, |_| cost(1e-4)));
         let runner = compile(platform, &program, &options)?;
         let groups = options.caches(&program).groups;
         let scheduler = Scheduler::new(options.batching, runner.pages(), speculation)

@@ -148,7 +148,7 @@ pub fn beside_a_draft_model(platform: &dyn Platform, model: Model, draft: Model)
             ..Admission::default()
         }];
         let prompt = Span { row, start: 0, len: 9, new_pages: vec![PageId(0)], picks: 1, ..Span::default() };
-        let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9 });
+        let draft = (drafts > 0).then_some(Draft { tokens: drafts, behind: 9, catch_up: 9, by_head: false });
         let next =
             Span { start: 9, len: 1 + drafts, new_pages: Vec::new(), picks: 1 + drafts, draft, ..prompt.clone() };
         let mut picks = Vec::new();

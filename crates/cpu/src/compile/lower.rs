@@ -7,11 +7,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tokmill_program::{Expert, ExpertActivation, Kv, Op, Program, Rope, Value, Weight};
-use tokmill_runtime::{Fusion, Precision};
+use tokmill_runtime::Fusion;
 
 use super::plan::{AttentionLayer, Buffer, Instruction, Kernel, Plan, Recurrent};
 use super::weights::Weights;
-use crate::kernels::paths::Kernels;
 use crate::ops::conv::Conv;
 use crate::ops::experts::Experts;
 use crate::ops::linear::Linear;
@@ -26,12 +25,12 @@ pub struct Lowered {
     pub weights: Weights,
 }
 
-/// `most_rows` gives the most that an origin has in any pass.
+/// `kept` are the values that are read after a pass, beside the program's output. `most_rows` gives the most that an origin has in any pass.
 pub fn lower(
     program: &Program,
-    precision: Precision,
+    weights: Weights,
     fusion: Fusion,
-    kernels: Kernels,
+    kept: &[Value],
     most_rows: impl Fn(Value) -> usize,
 ) -> Lowered {
     let buffer = |value| Buffer { width: program.width(value), origin: program.origin(value), rows_each: 1 };
@@ -40,14 +39,14 @@ pub fn lower(
         fusion,
         instructions: Vec::new(),
         buffers: program.values().map(buffer).collect(),
-        weights: Weights::new(program, precision, kernels),
+        weights,
         linears: HashMap::new(),
         cos_sins: Vec::new(),
     };
     for value in program.values() {
         lowering.lower_op(value);
     }
-    let plan = Plan::new(lowering.instructions, lowering.buffers, program.output().0, most_rows);
+    let plan = Plan::new(lowering.instructions, lowering.buffers, program.output().0, kept, most_rows);
     Lowered { plan, weights: lowering.weights }
 }
 
@@ -69,6 +68,7 @@ impl Lowering<'_> {
         let mut inputs: Vec<usize> = op.inputs().iter().map(|input| input.0).collect();
         let mut outputs = vec![value.0];
         let kernel = match op {
+            Op::Embed { table } if self.weights.is_borrowed(table) => Kernel::TargetEmbed,
             Op::Embed { table } => {
                 Kernel::Embed { table: self.weights.place(table), is_first: self.earlier_alike(value) == 0 }
             }
@@ -94,8 +94,10 @@ impl Lowering<'_> {
             }
             Op::Attention { kv, shape, sinks, .. } => {
                 let sinks = sinks.as_ref().map(|sinks| sinks.row(0));
-                let stores = !matches!(kv, Kv::Shared { .. });
-                Kernel::Attention(AttentionLayer { layer: self.earlier_alike(value), shape: *shape, sinks, stores })
+                let stores = matches!(kv, Kv::Pair { .. } | Kv::Latent { .. });
+                let target_layer = if let Kv::Target { layer } = kv { Some(*layer) } else { None };
+                let layer = self.earlier_alike(value);
+                Kernel::Attention(AttentionLayer { layer, shape: *shape, sinks, stores, target_layer })
             }
             Op::HeadLinear { matrices, .. } => {
                 for width in [matrices[0].cols, matrices[0].rows] {

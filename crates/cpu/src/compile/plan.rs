@@ -23,6 +23,8 @@ pub enum Kernel {
         table: Packed,
         is_first: bool,
     },
+    /// A draft head's, from its target's table.
+    TargetEmbed,
     /// With the part of the embedding.
     AddEmbedding(usize),
     Source,
@@ -75,6 +77,8 @@ pub struct AttentionLayer {
     pub sinks: Option<Vec<f32>>,
     /// Otherwise an earlier layer has stored its keys and values.
     pub stores: bool,
+    /// In a draft head: the target's layer that has.
+    pub target_layer: Option<usize>,
 }
 
 pub enum Recurrent {
@@ -125,6 +129,7 @@ impl Plan {
         instructions: Vec<Instruction>,
         buffers: Vec<Buffer>,
         output: usize,
+        kept: &[Value],
         most_rows: impl Fn(Value) -> usize,
     ) -> Self {
         let capacities: Vec<usize> = buffers.iter().map(|buffer| buffer.len(most_rows(buffer.origin))).collect();
@@ -136,7 +141,9 @@ impl Plan {
                 last_use[buffer] = index;
             }
         }
-        last_use[output] = instructions.len();
+        for buffer in kept.iter().map(|value| value.0).chain([output]) {
+            last_use[buffer] = instructions.len();
+        }
 
         let need = |buffer: usize| Need {
             bytes: capacities[buffer] * size_of::<f32>(),

@@ -30,6 +30,10 @@ pub struct Weights {
     takes_integers: bool,
     /// Those that keep their stored format, whatever the precision.
     exempt: Vec<Weight>,
+    /// The output head of a drafter, which is rounded to 8-bit integers whatever the precision.
+    coarse: Option<Weight>,
+    /// A table that the target holds.
+    borrowed: Option<Weight>,
     /// By the address of their stored bytes.
     placed: HashMap<usize, usize>,
     matrices: Vec<(Weight, Packed)>,
@@ -40,7 +44,19 @@ impl Weights {
     pub fn new(program: &Program, precision: Precision, kernels: Kernels) -> Self {
         let exempt = exempt_from(precision, program);
         let takes_integers = kernels.has_integer_pairs() && program.is_pooled(program.output());
-        Self { kernels, precision, takes_integers, exempt, placed: HashMap::new(), matrices: Vec::new(), bytes: 0 }
+        let (placed, matrices) = (HashMap::new(), Vec::new());
+        Self { kernels, precision, takes_integers, exempt, coarse: None, borrowed: None, placed, matrices, bytes: 0 }
+    }
+
+    /// For the decoder of a draft head. Its output head is most of what a draft reads, and no reply depends on its rounding.
+    pub fn serve_drafts(&mut self, decoder: &Program, target: &Program) {
+        self.coarse = matrix_behind(decoder, decoder.output());
+        self.borrowed =
+            target.ops().iter().find_map(|op| if let Op::Embed { table } = op { Some(table.clone()) } else { None });
+    }
+
+    pub fn is_borrowed(&self, table: &Weight) -> bool {
+        self.borrowed.as_ref().is_some_and(|borrowed| is_same(borrowed, table))
     }
 
     pub fn place(&mut self, weight: &Weight) -> Packed {
@@ -60,7 +76,11 @@ impl Weights {
     /// A weight that is stored quantised stays as it is.
     fn panel(&self, weight: &Weight) -> Panel {
         let is_exempt = self.exempt.iter().any(|exempt| is_same(exempt, weight));
-        let precision = if is_exempt { Precision::Auto } else { self.precision };
+        let precision = match &self.coarse {
+            Some(coarse) if is_same(coarse, weight) => Precision::Int8,
+            _ if is_exempt => Precision::Auto,
+            _ => self.precision,
+        };
         let floats = |element| Panel::Floats(Segments::new(weight, element));
         let paired = if self.kernels.has_tiles() { RUN } else { 2 };
         match (&weight.format, precision) {

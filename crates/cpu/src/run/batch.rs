@@ -3,9 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tokmill_program::interpreter::Matrix;
 use tokmill_program::{Adapter, Attention, Extent, Op, PAGE_TOKENS, Program, TokenId, Value};
+use tokmill_runtime::head::Keys;
 use tokmill_runtime::{Options, PageId, RowState, Rows, Span, Tensor};
 
+use super::cache::Cache;
+use crate::layout::packed::Packed;
 use crate::ops::attention::attend::Queries;
 
 pub enum Batch<'a> {
@@ -54,6 +58,16 @@ impl<'a> Batch<'a> {
         shape.rows(origin, tokens, picks, source)
     }
 
+    /// It is `None` unless the pass is a draft head's.
+    pub fn given(&self) -> Option<Given<'a>> {
+        if let Self::Step(step) = self { step.given } else { None }
+    }
+
+    /// For an op that only a head may have.
+    pub fn target(&self) -> Lent<'a> {
+        self.given().expect("only heads have this op").target
+    }
+
     /// For an op that a program may have only if it is a decoder.
     pub fn step(&self) -> &StepBatch<'a> {
         let Self::Step(step) = self else { unreachable!("only decoders have this op") };
@@ -96,6 +110,22 @@ impl DecoderShape {
     }
 }
 
+/// What a pass of a draft head has beyond others.
+#[derive(Clone, Copy)]
+pub struct Given<'a> {
+    pub inputs: &'a [Matrix],
+    pub keys: Keys,
+    pub target: Lent<'a>,
+}
+
+/// What a head reads of its target's memory.
+#[derive(Clone, Copy)]
+pub struct Lent<'a> {
+    pub table: &'a Packed,
+    pub weights: &'a [u8],
+    pub cache: &'a Cache,
+}
+
 pub struct StepBatch<'a> {
     shape: DecoderShape,
     pub rows: &'a Rows,
@@ -111,6 +141,7 @@ pub struct StepBatch<'a> {
     /// Whether vectors may stand in for tokens. A draft model sees the tokens.
     pub takes_embeddings: bool,
     pub placeholder: TokenId,
+    given: Option<Given<'a>>,
 }
 
 impl<'a> StepBatch<'a> {
@@ -124,7 +155,22 @@ impl<'a> StepBatch<'a> {
         let tokens = spans.iter().flat_map(|span| places(span, span.start..span.end())).collect();
         let picks = spans.iter().map(|span| span.picks).sum();
         let Options { embeddings: takes_embeddings, placeholder, .. } = *options;
-        Self { shape, rows, spans, tokens, source, picks, adapters: Default::default(), takes_embeddings, placeholder }
+        Self {
+            shape,
+            rows,
+            spans,
+            tokens,
+            source,
+            picks,
+            adapters: Default::default(),
+            takes_embeddings,
+            placeholder,
+            given: None,
+        }
+    }
+
+    pub fn with_given(self, given: Given<'a>) -> Self {
+        Self { given: Some(given), ..self }
     }
 
     /// Gives each row the adapter in its slot. A draft model has no slots.

@@ -38,6 +38,9 @@ pub struct PartLayout {
 impl PageLayout {
     pub fn of_decoder(program: &Program, options: &Options) -> Self {
         let Caches { layers, mut parts, .. } = options.caches(program);
+        if program.reads_target_cache() {
+            parts.clear();
+        }
         if parts.is_empty() && program.is_recurrent() {
             parts.push(Attention::new(1, 1, STAND_IN_HEAD_DIM));
         }

@@ -1,21 +1,29 @@
-//! A runner's decoders, the target and any draft model, as the [`Compute`] behind a [`Host`](tokmill_runtime::Host).
+//! A runner's decoders, the target and any draft model or head, as the [`Compute`] behind a [`Host`](tokmill_runtime::Host).
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use tokmill_program::{Adapter, Program};
+use anyhow::{Context, Result};
+use tokmill_program::interpreter::Matrix;
+use tokmill_program::{Adapter, Head, Program, Value};
+use tokmill_runtime::head::{HeadCompute, HeadPass};
 use tokmill_runtime::{AdapterSlot, Batching, Compute, Mask, Options, PageId, Pick, Role, Rows, Span, Step};
 
 use super::batch::{Batch, DecoderShape, StepBatch};
 use super::cache::{Cache, PageLayout};
+use super::head::{LoadedHead, LoweredHead};
 use super::machine::Machine;
 use super::profiler::Profiler;
 use crate::compile::lower::{Lowered, lower};
+use crate::compile::weights::Weights;
 use crate::kernels::paths::Kernels;
 use crate::ops::workers::Workers;
 
-/// Decoders that have no memory yet, by role.
-pub struct LoweredDecoders(Vec<LoweredDecoder>);
+/// Decoders that have no memory yet.
+pub struct LoweredDecoders {
+    by_role: Vec<LoweredDecoder>,
+    head: Option<LoweredHead>,
+    taps: Vec<Value>,
+}
 
 struct LoweredDecoder {
     lowered: Lowered,
@@ -26,44 +34,55 @@ struct LoweredDecoder {
 
 impl LoweredDecoders {
     pub fn new(program: &Program, options: &Options, kernels: Kernels) -> Self {
+        // An engine that has a head has no draft model.
+        let taps = options.head().map_or(Vec::new(), |head| head.taps.clone());
         let lower = |(program, options): (&Program, Options)| LoweredDecoder {
-            lowered: lower_decoder(program, &options, kernels),
+            lowered: lower_decoder(program, &options, &taps, kernels),
             page: PageLayout::of_decoder(program, &options),
             shape: DecoderShape::new(program),
             options,
         };
-        Self(options.programs(program).into_iter().map(lower).collect())
+        let by_role = options.programs(program).into_iter().map(lower).collect();
+        Self { by_role, head: options.head().map(|head| LoweredHead::new(head, program, options, kernels)), taps }
     }
 
     /// What they take beside the pool.
     pub fn fixed_bytes(&self) -> u64 {
-        self.0.iter().map(|decoder| Machine::bytes(&decoder.lowered) as u64).sum()
+        let of_decoders = self.by_role.iter().map(|decoder| Machine::bytes(&decoder.lowered));
+        of_decoders.chain(self.head.as_ref().map(LoweredHead::fixed_bytes)).sum::<usize>() as u64
     }
 
     pub fn page_bytes(&self) -> u64 {
-        self.0.iter().map(|decoder| decoder.page.bytes() as u64).sum()
+        let of_decoders = self.by_role.iter().map(|decoder| decoder.page.bytes());
+        of_decoders.chain(self.head.as_ref().map(LoweredHead::page_bytes)).sum::<usize>() as u64
     }
 
     pub fn load(self, pages: usize, mut workers: Workers) -> Result<Decoders> {
         let mut by_role = Vec::new();
-        for LoweredDecoder { lowered, page, shape, options } in self.0 {
+        for LoweredDecoder { lowered, page, shape, options } in self.by_role {
             let machine = Machine::load(lowered, Cache::new(page, pages)?, &mut workers)?;
             let adapters = vec![None; options.adapters.map_or(0, |limits| limits.slots)];
             by_role.push(Decoder { machine, shape, options, adapters });
         }
-        Ok(Decoders { by_role, workers, profiler: Profiler::default() })
+        let head = self.head.map(|head| head.load(pages, &mut workers)).transpose()?;
+        Ok(Decoders { by_role, head, taps: self.taps, tokens: 0, pages, workers, profiler: Profiler::default() })
     }
 }
 
-fn lower_decoder(program: &Program, options: &Options, kernels: Kernels) -> Lowered {
+fn lower_decoder(program: &Program, options: &Options, taps: &[Value], kernels: Kernels) -> Lowered {
     let shape = DecoderShape::new(program);
     let Batching { step_tokens, picks, .. } = options.batching;
     let most_rows = |origin| shape.rows(origin, step_tokens, picks, step_tokens);
-    lower(program, options.weights, options.fusion, kernels, most_rows)
+    lower(program, Weights::new(program, options.weights, kernels), options.fusion, taps, most_rows)
 }
 
 pub struct Decoders {
     by_role: Vec<Decoder>,
+    head: Option<LoadedHead>,
+    /// The target's values that the head reads, and their rows in its latest pass.
+    taps: Vec<Value>,
+    tokens: usize,
+    pages: usize,
     workers: Workers,
     pub profiler: Profiler,
 }
@@ -96,19 +115,37 @@ impl Decoders {
         self.by_role[Role::Target as usize].adapters[slot.0 as usize] = Some(adapter);
     }
 
-    /// The weights are on the host already, so parking keeps them. A draft model's are always kept.
+    /// The weights are on the host already, so parking keeps them. A drafter's are always kept.
     pub fn sleep(&mut self, park: bool) -> Result<()> {
         for (decoder, keep_weights) in self.by_role.iter_mut().zip([park, true]) {
             decoder.machine.release(keep_weights)?;
             decoder.adapters.fill(None);
         }
-        Ok(())
+        self.head.iter_mut().try_for_each(LoadedHead::sleep)
     }
 
     pub fn load_weights(&mut self, program: &Program) -> Result<()> {
         let target = &mut self.by_role[Role::Target as usize];
-        let lowered = lower_decoder(program, &target.options, self.workers.kernels);
+        let lowered = lower_decoder(program, &target.options, &self.taps, self.workers.kernels);
         target.machine.replace_weights(lowered, &mut self.workers)
+    }
+
+    pub fn load_head(&mut self, head: &Head, target: &Program) -> Result<()> {
+        let lowered =
+            LoweredHead::new(head, target, &self.by_role[Role::Target as usize].options, self.workers.kernels);
+        self.head = Some(lowered.load(self.pages, &mut self.workers)?);
+        Ok(())
+    }
+}
+
+impl HeadCompute for Decoders {
+    fn taps(&self) -> Vec<Matrix> {
+        self.taps.iter().map(|&tap| self.by_role[Role::Target as usize].machine.copy(tap, |_| self.tokens)).collect()
+    }
+
+    fn run(&mut self, pass: HeadPass) -> Result<Vec<Matrix>> {
+        let (head, target) = (self.head.as_mut().context("there is no head")?, &self.by_role[Role::Target as usize]);
+        Ok(head.run(pass, &target.machine, &mut self.workers, &mut self.profiler))
     }
 }
 
@@ -117,7 +154,12 @@ impl Compute for Decoders {
         let Decoder { machine, shape, options, adapters } = &mut self.by_role[role as usize];
         let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options).with_adapters(adapters));
         machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"));
+        self.tokens = batch.step().tokens.len();
         Ok(())
+    }
+
+    fn head(&mut self) -> Option<&mut dyn HeadCompute> {
+        Some(self)
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {

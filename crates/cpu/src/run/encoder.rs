@@ -9,6 +9,7 @@ use super::cache::{Cache, PageLayout};
 use super::machine::Machine;
 use super::profiler::Profiler;
 use crate::compile::lower::{Lowered, lower};
+use crate::compile::weights::Weights;
 use crate::kernels::paths::Kernels;
 use crate::ops::workers::Workers;
 
@@ -24,7 +25,8 @@ pub struct LoweredEncoder {
 
 impl LoweredEncoder {
     pub fn new(program: &Program, largest: &Extent, fusion: Fusion, kernels: Kernels) -> Self {
-        let lowered = lower(program, Precision::Auto, fusion, kernels, |origin| largest.rows(origin));
+        let lowered =
+            lower(program, Weights::new(program, Precision::Auto, kernels), fusion, &[], |origin| largest.rows(origin));
         let (page, pages) = PageLayout::of_encoder(program, largest);
         Self { lowered, page, pages, largest: largest.clone(), output: program.output(), fusion }
     }

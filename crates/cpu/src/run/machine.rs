@@ -4,10 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use memmap2::MmapMut;
+use tokmill_program::interpreter::Matrix as Rows;
 use tokmill_program::{LayerCache, Value};
+use tokmill_runtime::head::Keys;
 use tokmill_runtime::sparse::Selector;
 
-use super::batch::Batch;
+use super::batch::{Batch, Lent, StepBatch};
 use super::cache::Cache;
 use super::profiler::Profiler;
 use crate::compile::lower::Lowered;
@@ -107,9 +109,42 @@ impl Machine {
 
     /// The program's result, followed by rows that the latest pass did not have.
     pub fn output(&self) -> Matrix<'_> {
-        let Plan { output, buffers, offsets, capacities, .. } = &self.plan;
+        self.buffer(self.plan.output)
+    }
+
+    fn buffer(&self, buffer: usize) -> Matrix<'_> {
+        let Plan { buffers, offsets, capacities, .. } = &self.plan;
         let arena: &[f32] = bytemuck::cast_slice(&self.arena);
-        Matrix { values: &arena[offsets[*output]..][..capacities[*output]], width: buffers[*output].width }
+        Matrix { values: &arena[offsets[buffer]..][..capacities[buffer]], width: buffers[buffer].width }
+    }
+
+    /// A value that the plan keeps, after a pass in which its origin had `rows(origin)` rows.
+    pub fn copy(&self, value: Value, rows: impl Fn(Value) -> usize) -> Rows {
+        let matrix = self.buffer(value.0);
+        (0..rows(self.plan.buffers[value.0].origin)).map(|row| matrix.row(row).to_vec()).collect()
+    }
+
+    /// To a draft head.
+    pub fn lend(&self) -> Lent<'_> {
+        let mut kernels = self.plan.instructions.iter().map(|instruction| &instruction.kernel);
+        let table =
+            kernels.find_map(|kernel| if let Kernel::Embed { table, .. } = kernel { Some(table) } else { None });
+        Lent { table: table.expect("a decoder has a table"), weights: &self.state.weights, cache: &self.state.cache }
+    }
+
+    /// Stores a layer's keys and values for a step's tokens, which another program has computed.
+    pub fn store(&mut self, workers: &mut Workers, layer: usize, step: &StepBatch, keys: &Rows, values: &Rows) {
+        let Cache { layout, parts, .. } = &mut self.state.cache;
+        let LayerCache { group, part } = layout.layers[layer];
+        let slots: Vec<_> = step.tokens.iter().map(|(row, position)| row.tables.slot(group, *position)).collect();
+        let padded = [keys, values].map(|rows| {
+            let width = rows[0].len();
+            let mut values = vec![0.0; rows.len() * stride(width)];
+            values.chunks_mut(stride(width)).zip(rows).for_each(|(own, row)| own[..width].copy_from_slice(row));
+            (values, width)
+        });
+        let [k, v] = padded.each_ref().map(|(values, width)| Matrix { values, width: *width });
+        store(workers, &layout.parts[part].kv, &mut parts[part].kv, &slots, k, v);
     }
 }
 
@@ -164,6 +199,10 @@ impl State {
                     }
                 });
             }
+            Kernel::TargetEmbed => workers.fill_rows(out, width, |token, out| {
+                let ((row, position), target) = (batch.step().tokens[token], batch.target());
+                target.table.read_row(target.weights, row.tokens[position] as usize, out);
+            }),
             Kernel::AddEmbedding(part) => {
                 let step = batch.step();
                 workers.fill_rows(out, width, |token, out| {
@@ -179,6 +218,9 @@ impl State {
                 out.copy_from_slice(row.embedding(position).expect("a row has its source"));
             }),
             Kernel::Input(input) => {
+                if let Some(given) = batch.given() {
+                    return workers.fill_rows(out, width, |row, out| out.copy_from_slice(&given.inputs[*input][row]));
+                }
                 let places = batch.items().places(origin);
                 workers.fill_rows(out, width, |row, out| {
                     let (item, position) = places[row];
@@ -285,34 +327,46 @@ impl State {
     }
 
     fn attend(&mut self, workers: &mut Workers, batch: &Batch, attention: &AttentionLayer, mut operands: Operands) {
-        let AttentionLayer { layer, ref shape, ref sinks, stores } = *attention;
-        // Latent values are read from the keys.
-        let [q, k, v] = [0, 1, operands.inputs.len() - 1].map(|input| operands.inputs[input]);
-        let LayerCache { group, part } = self.cache.layout.layers[layer];
-        let layout = &self.cache.layout.parts[part].kv;
-        let sparsity = &self.cache.layout.sparsity;
-        let part = &mut self.cache.parts[part];
+        let AttentionLayer { layer, ref shape, ref sinks, stores, target_layer } = *attention;
+        let q = operands.inputs[0];
+        let lent = target_layer.map(|layer| (batch.target().cache, layer));
+        let LayerCache { group, part } = {
+            let (cache, layer) = lent.unwrap_or((&self.cache, layer));
+            cache.layout.layers[layer]
+        };
         let paging = match batch {
             Batch::Step(step) => step.paging(group, shape),
             Batch::Items(items) => items.paging(operands.input_origins[0], operands.input_origins[1]),
         };
+        let Cache { layout, parts, .. } = &mut self.cache;
         if stores {
-            store(workers, layout, &mut part.kv, &paging.slots, k, v);
+            // Latent values are read from the keys.
+            let [k, v] = [1, operands.inputs.len() - 1].map(|input| operands.inputs[input]);
+            store(workers, &layout.parts[part].kv, &mut parts[part].kv, &paging.slots, k, v);
         }
 
         let mut selections = HashMap::new();
-        if sparsity.applies_to(layer, shape) {
-            let step = batch.step();
-            let mut summaries = Summaries::new(sparsity, layout, &part.kv, &mut part.fields);
+        if layout.sparsity.applies_to(layer, shape) {
+            let (step, own) = (batch.step(), &mut parts[part]);
+            let mut summaries = Summaries::new(&layout.sparsity, &layout.parts[part].kv, &own.kv, &mut own.fields);
             summaries.fill(workers, group, step.rows, &step.spans);
             let mut tasks = self.selector.tasks(layer, group, shape.kv_heads, step.rows, &step.spans);
             summaries.select(workers, shape, step.rows, q, &mut tasks);
             selections = self.selector.finish(layer, step.rows, tasks);
         }
 
-        let (out, sinks) = (Disjoint::new(operands.outputs[0]), sinks.as_deref());
-        let attend =
-            Attend { shape, sinks, layout, pages: &part.kv, selections: &selections, q, out, kernels: workers.kernels };
+        let cache = lent.map_or(&self.cache, |(cache, _)| cache);
+        let attend = Attend {
+            shape,
+            sinks: sinks.as_deref(),
+            visible: batch.given().map_or(Keys::Usual, |given| given.keys),
+            layout: &cache.layout.parts[part].kv,
+            pages: &cache.parts[part].kv,
+            selections: &selections,
+            q,
+            out: Disjoint::new(operands.outputs[0]),
+            kernels: workers.kernels,
+        };
         attend.run(workers, paging.queries, bytemuck::cast_slice_mut(&mut self.attention_scratch));
     }
 }

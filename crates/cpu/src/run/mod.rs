@@ -5,6 +5,7 @@ pub mod batch;
 pub mod cache;
 pub mod decoder;
 pub mod encoder;
-pub mod machine;
+pub mod head;
+mod machine;
 pub mod profiler;
 pub mod runner;

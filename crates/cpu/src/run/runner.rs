@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Adapter, Program, TokenId};
-use tokmill_runtime::{AdapterSlot, Host, Mask, Moves, PlainSlots, Runner, Slots, Step, StepOutput};
+use tokmill_program::{Adapter, Head, Program, TokenId};
+use tokmill_runtime::{AdapterSlot, Host, Mask, Moves, PageId, PlainSlots, Runner, Slots, Step, StepOutput};
 
 use super::decoder::Decoders;
 use crate::host::memory::total_and_free;
@@ -22,10 +22,23 @@ const QUEUE: usize = 16;
 const DIED: &str = "the CPU platform's thread panicked; its message is on standard error";
 const SURE: &str = "a pass on the CPU has no way to fail";
 
+/// All that the runner's thread owns.
+struct Owned {
+    host: Host,
+    decoders: Decoders,
+}
+
+impl Owned {
+    fn visit_page(&mut self, page: PageId, mut visit: impl FnMut(&mut [u8])) {
+        self.decoders.visit_page(page, &mut visit);
+        self.host.visit_page(page, visit);
+    }
+}
+
 enum Command {
     Forward(Step),
     Sample(Vec<Mask>),
-    Change(Box<dyn FnOnce(&mut Decoders) + Send>),
+    Change(Box<dyn FnOnce(&mut Owned) + Send>),
     Stop,
 }
 
@@ -46,7 +59,7 @@ impl CpuRunner {
         let (commands, inbox) = sync_channel(QUEUE);
         let (send_output, outputs) = sync_channel(QUEUE);
         let (send_drafts, drafts) = sync_channel(QUEUE);
-        let work = move || serve(host, decoders, inbox, send_output, send_drafts);
+        let work = move || serve(Owned { host, decoders }, inbox, send_output, send_drafts);
         let thread = thread::Builder::new().name("tokmill-cpu-0".into()).spawn(work)?;
         Ok(Self {
             commands,
@@ -65,38 +78,38 @@ impl CpuRunner {
     }
 
     /// Runs on the decoders' thread, and waits for that.
-    fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Decoders) -> Result<T> + Send + 'static) -> Result<T> {
+    fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Owned) -> Result<T> + Send + 'static) -> Result<T> {
         let (reply, outcome) = sync_channel(1);
-        self.send(Command::Change(Box::new(move |decoders| drop(reply.send(change(decoders))))))?;
+        self.send(Command::Change(Box::new(move |owned| drop(reply.send(change(owned))))))?;
         outcome.recv().context(DIED)?
     }
 }
 
 /// The runner's thread. `in_flight` keeps the queues from filling, and their receivers outlive this thread.
 fn serve(
-    mut host: Host,
-    mut decoders: Decoders,
+    mut owned: Owned,
     commands: Receiver<Command>,
     outputs: SyncSender<StepOutput>,
     shown_drafts: SyncSender<Vec<Vec<TokenId>>>,
 ) {
     for command in commands {
+        let Owned { host, decoders } = &mut owned;
         match command {
             Command::Forward(step) => {
                 decoders.begin(&step);
                 let shows_drafts = step.shows_drafts;
-                let drafts = host.draft(step, &mut decoders).expect(SURE);
+                let drafts = host.draft(step, decoders).expect(SURE);
                 if shows_drafts {
                     shown_drafts.send(drafts).expect("the runner is alive");
                 }
-                host.forward(&mut decoders).expect(SURE);
+                host.forward(decoders).expect(SURE);
             }
             Command::Sample(masks) => {
-                let output = host.sample(&masks, &mut decoders).expect(SURE);
+                let output = host.sample(&masks, decoders).expect(SURE);
                 let kernels = std::mem::take(&mut decoders.profiler.times);
                 outputs.send(StepOutput { kernels, ..output }).expect("the runner is alive");
             }
-            Command::Change(change) => change(&mut decoders),
+            Command::Change(change) => change(&mut owned),
             Command::Stop => break,
         }
     }
@@ -128,7 +141,7 @@ impl Runner for CpuRunner {
 
     fn profile(&mut self, on: bool) -> Result<()> {
         let since = on.then(Instant::now);
-        self.send(Command::Change(Box::new(move |decoders| decoders.profiler.since = since)))
+        self.send(Command::Change(Box::new(move |it| it.decoders.profiler.since = since)))
     }
 
     fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
@@ -142,8 +155,8 @@ impl Runner for CpuRunner {
     fn start_moves(&mut self, moves: Moves) -> Result<()> {
         let slots = self.slots.clone().context("there are no slots")?;
         let moved = self.moved.clone();
-        self.send(Command::Change(Box::new(move |decoders| {
-            slots.run(&moves, |page, visit| decoders.visit_page(page, visit));
+        self.send(Command::Change(Box::new(move |it| {
+            slots.run(&moves, |page, visit| it.visit_page(page, visit));
             moved.fetch_add(1, AcqRel);
         })))
     }
@@ -155,16 +168,21 @@ impl Runner for CpuRunner {
 
     /// It takes its place among the steps, so it counts as ended at once.
     fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
-        self.send(Command::Change(Box::new(move |decoders| decoders.load_adapter(slot, adapter))))
+        self.send(Command::Change(Box::new(move |it| it.decoders.load_adapter(slot, adapter))))
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {
-        self.change(move |decoders| decoders.sleep(park))
+        self.change(move |it| it.decoders.sleep(park).map(|()| it.host.sleep()))
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<()> {
         let program = program.clone();
-        self.change(move |decoders| decoders.load_weights(&program))
+        self.change(move |it| it.decoders.load_weights(&program))
+    }
+
+    fn load_head(&mut self, head: &Head, target: &Program) -> Result<()> {
+        let (head, target) = (head.clone(), target.clone());
+        self.change(move |it| it.decoders.load_head(&head, &target))
     }
 
     fn memory_in_use(&mut self) -> u64 {

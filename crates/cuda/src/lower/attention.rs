@@ -55,7 +55,7 @@ impl Attentions {
         let stored = match heads.kv {
             Kv::Pair { k, v } => Some([k, v]),
             Kv::Latent { k } => Some([k, k]),
-            Kv::Shared { .. } => None,
+            Kv::Shared { .. } | Kv::Target { .. } => None,
         };
         let keys_and_values = stored.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
         let mut leads = [0, 1].map(|input| heads.leads.map(|both| b.in_form(both[input], Form::Planes)));

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use tokmill_program::Head;
 use tokmill_runtime::{Cost, Platform};
 use tokmill_scheduler::Scheduler;
 use tokmill_text::GrammarCompiler;
@@ -57,6 +58,8 @@ impl Engine {
         for (program, _) in options.programs(&model.program) {
             tokmill_models::check_unchanged(program)?;
         }
+        options.head().into_iter().flat_map(Head::programs).try_for_each(tokmill_models::check_unchanged)?;
+        let has_own_head = options.head().is_some() && config.speculative.is_own_head(&model);
         let status = Status { digest, ..Status::default() };
         let shared = Arc::new(Shared::new(status.clone()));
         let peering = link.clone().map(|link| {
@@ -68,7 +71,8 @@ impl Engine {
         let mut tracker = RequestTracker::new(scheduler, Masks::new(info.vocab)?, shared.clone());
         tracker.transfers = link.map(Transfers::new);
         tracker.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
-        let controller = Controller { status, checkpoint: model.checkpoint, adapters: adapters.clone(), companion };
+        let controller =
+            Controller { status, checkpoint: model.checkpoint, has_own_head, adapters: adapters.clone(), companion };
         let step_loop = StepLoop::new(runner, tracker, shared, controller);
         let grammars = GrammarCompiler::new(tokenizer.clone(), &info.eos);
         Ok(Self(Arc::new(Inner {

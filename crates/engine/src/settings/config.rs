@@ -187,7 +187,7 @@ impl Config {
             lossless_weights: self.lossless_weights,
             kv,
             sparsity: self.sparse.load(&model.program, wanted)?,
-            drafter: self.speculative.drafter(tokenizer, vocab, platform)?,
+            drafter: self.speculative.drafter(model, tokenizer, vocab, platform)?,
             cache_groups: platform.features().contains(&Feature::CacheGroups),
             most_drafts: 0,
             updatable: self.sleep_mode,
@@ -206,8 +206,8 @@ impl Config {
             );
         }
         options.batching = Batching::new(rows, batching.picks.max(least), step_tokens.max(least));
-        if options.drafter.is_some() {
-            options.most_drafts = self.speculative.tokens();
+        if let Some(drafter) = &options.drafter {
+            options.most_drafts = self.speculative.tokens(drafter);
         }
         let has_experts = model.program.ops().iter().any(|op| matches!(op, Op::Route { .. }));
         ensure!(

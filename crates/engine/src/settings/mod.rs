@@ -9,5 +9,5 @@ pub(crate) use config::usable_vocab;
 pub use config::{Config, Info, Policy};
 pub use lora::{AdapterSource, LoraConfig};
 pub use sparse::{Attend, SparseConfig, SparseSettings};
-pub use speculative::SpeculativeConfig;
+pub use speculative::{Method, SpeculativeConfig};
 pub use tokmill_models::Generation as SamplingDefaults;

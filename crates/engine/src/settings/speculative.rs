@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::Program;
+use tokmill_models::{HeadMethod, Model};
+use tokmill_program::{Head, Program};
 use tokmill_runtime::drafts::{Drafter, Lookup, MAX_DRAFTS, MAX_LOOKUP};
 use tokmill_runtime::{Cost, Device, Feature, Platform};
 use tokmill_scheduler::Speculation;
@@ -12,37 +13,80 @@ use tokmill_text::Tokenizer;
 const TOKENS: usize = 8;
 const LOOKUP: Lookup = Lookup::new(2, 16);
 
-/// The fields of vLLM's `--speculative-config`. Without a model, drafts come from a lookup, if the platform has one.
+/// The `method` of vLLM's `--speculative-config`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    /// The lookup alone.
+    Lookup,
+    Head(HeadMethod),
+}
+
+/// The fields of vLLM's `--speculative-config`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SpeculativeConfig {
+    /// Unset, it follows from `model`. Without that either, drafts come from the checkpoint's own head and from a lookup,
+    /// as far as there are those and the platform has them.
+    pub method: Option<Method>,
     /// The most drafts for a request in one step. 0 turns drafting off.
     pub num_speculative_tokens: Option<usize>,
     pub prompt_lookup_min: Option<usize>,
     pub prompt_lookup_max: Option<usize>,
-    /// The draft model's folder or GGUF file.
+    /// The folder of a head, or that or the GGUF file of a draft model.
     pub model: Option<PathBuf>,
 }
 
 impl SpeculativeConfig {
-    pub(crate) fn tokens(&self) -> usize {
-        self.num_speculative_tokens.unwrap_or(TOKENS)
+    /// The most drafts in a span.
+    pub(crate) fn tokens(&self, drafter: &Drafter) -> usize {
+        let in_block = drafter.head().and_then(Head::block).map_or(0, |block| block.most_drafts());
+        self.num_speculative_tokens.unwrap_or(in_block.clamp(TOKENS, MAX_DRAFTS))
     }
 
     /// `vocab` is how many of the target's tokens can be drawn.
     pub(crate) fn drafter(
         &self,
+        target: &Model,
         tokenizer: &Tokenizer,
         vocab: usize,
         platform: &dyn Platform,
     ) -> Result<Option<Drafter>> {
-        let tokens = self.tokens();
+        let tokens = self.num_speculative_tokens.unwrap_or(TOKENS);
         ensure!(tokens <= MAX_DRAFTS, "num_speculative_tokens is {tokens}; it must be at most {MAX_DRAFTS}");
-        if tokens == 0 || *self == Self::default() && Feature::Lookup.require(platform).is_err() {
+        let is_unasked = *self == Self { method: self.method.filter(|&it| it == Method::Lookup), ..Self::default() };
+        if tokens == 0 || is_unasked && Feature::Lookup.require(platform).is_err() {
             return Ok(None);
         }
-        if let Some(path) = &self.model {
-            return load(path, tokenizer, vocab).map(Some).context("the draft model cannot be used");
+        let head = match (self.method, &self.model) {
+            (Some(Method::Lookup), _) => None,
+            (None, None) => own_head(target, platform),
+            (None, Some(path)) if !tokmill_models::is_head(path) => {
+                return load(path, tokenizer, vocab).map(Some).context("the draft model cannot be used");
+            }
+            _ => {
+                Feature::DraftHead.require(platform)?;
+                Some(self.asked_head(target).context("the draft head cannot be used")?)
+            }
+        };
+        let lookup = self.lookup()?;
+        Ok(Some(head.map_or(Drafter::Lookup(lookup), |head| Drafter::Head(Box::new(head), lookup))))
+    }
+
+    fn asked_head(&self, Model { checkpoint, program, .. }: &Model) -> Result<Head> {
+        let method = if let Some(Method::Head(method)) = self.method { Some(method) } else { None };
+        match (&self.model, method) {
+            // vLLM lets `model` name the checkpoint itself.
+            (Some(folder), _) if folder != checkpoint.path() => checkpoint.head(program, folder, method),
+            (_, Some(HeadMethod::Mtp)) => checkpoint.mtp(program),
+            _ => anyhow::bail!("its method needs a model other than the served one"),
         }
+    }
+
+    /// Whether a head of this config is the checkpoint's own, which new weights may replace.
+    pub(crate) fn is_own_head(&self, target: &Model) -> bool {
+        self.model.as_deref().is_none_or(|folder| folder == target.checkpoint.path())
+    }
+
+    fn lookup(&self) -> Result<Lookup> {
         let shortest =
             self.prompt_lookup_min.unwrap_or(self.prompt_lookup_max.unwrap_or(usize::MAX).min(LOOKUP.shortest));
         let longest = self.prompt_lookup_max.unwrap_or(LOOKUP.longest.max(shortest));
@@ -50,13 +94,22 @@ impl SpeculativeConfig {
             1 <= shortest && shortest <= longest && longest <= MAX_LOOKUP,
             "prompt_lookup_min is {shortest} and prompt_lookup_max is {longest}; they must be in that order, from 1 to {MAX_LOOKUP}"
         );
-        Ok(Some(Drafter::Lookup(Lookup::new(shortest, longest))))
+        Ok(Lookup::new(shortest, longest))
     }
 
     pub(crate) fn speculation(&self, drafter: &Drafter, target: &Program, device: &Device) -> Speculation {
-        let cost = |program| Cost::new(program, device.break_even);
-        Speculation { most: self.tokens(), target: cost(target), model: drafter.model().map(cost) }
+        let cost = |program: &Program| Cost::new(program, device.break_even);
+        Speculation::new(self.tokens(drafter), cost(target), drafter, cost)
     }
+}
+
+/// No one has asked for it, so one that cannot be used stops nothing.
+fn own_head(Model { checkpoint, program, .. }: &Model, platform: &dyn Platform) -> Option<Head> {
+    if !checkpoint.has_mtp() || Feature::DraftHead.require(platform).is_err() {
+        return None;
+    }
+    let head = checkpoint.mtp(program);
+    head.inspect_err(|error| tracing::warn!("the checkpoint's MTP layer is left unused: {error:#}")).ok()
 }
 
 fn load(path: &Path, tokenizer: &Tokenizer, vocab: usize) -> Result<Drafter> {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use tokmill_models::Checkpoint;
-use tokmill_program::Program;
+use tokmill_program::{Head, Program};
 use tokmill_runtime::{Parts, Runner};
 
 use super::companion::{Companion, LoadWeights};
@@ -20,6 +20,8 @@ pub(crate) struct Controller {
     /// What is being served, and where it came from.
     pub checkpoint: Checkpoint,
     pub adapters: Option<Arc<Adapters>>,
+    /// The runner drafts with the checkpoint's MTP layer.
+    pub has_own_head: bool,
     pub companion: Option<Arc<dyn Companion>>,
 }
 
@@ -27,6 +29,8 @@ pub(crate) struct Controller {
 struct NewWeights {
     checkpoint: Checkpoint,
     program: Program,
+    /// transformers saves no MTP layer, and then the served one stays.
+    head: Option<Head>,
     load_companion: Option<LoadWeights>,
 }
 
@@ -121,11 +125,12 @@ impl Controller {
         let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
         let (checkpoint, program) = self.checkpoint.successor(folder)?;
         runner.check_weights(&program)?;
-        Ok(NewWeights { checkpoint, program, load_companion })
+        let head = (self.has_own_head && checkpoint.has_mtp()).then(|| checkpoint.mtp(&program)).transpose()?;
+        Ok(NewWeights { checkpoint, program, head, load_companion })
     }
 
     fn load(&mut self, weights: NewWeights, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
-        let NewWeights { checkpoint, program, load_companion } = weights;
+        let NewWeights { checkpoint, program, head, load_companion } = weights;
         tracker.scheduler.start_over();
         tracker.scheduler.clear_cache();
         self.status.weights = Weights::Blank;
@@ -137,6 +142,7 @@ impl Controller {
         }
         runner
             .load_weights(&program)
+            .and_then(|()| head.iter().try_for_each(|head| runner.load_head(head, &program)))
             .and_then(|()| tokmill_models::check_unchanged(&program))
             .and_then(|()| load_companion.map_or(Ok(()), |load| load()))
             .context("the weights are half written, so the engine sleeps; update them again")?;

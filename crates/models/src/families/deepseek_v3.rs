@@ -9,9 +9,18 @@ use super::qwen3_moe;
 use crate::config::Config;
 use crate::files::Json;
 use crate::layers::moe::Moe;
-use crate::layers::{Builder, GatedMlp, LatentAttention};
+use crate::layers::{Builder, GatedMlp, LatentAttention, MtpNames};
 
-pub const FAMILY: Family = Family { respell, ..Family::new("deepseek_v3", defaults, build) };
+pub const FAMILY: Family = Family { respell, mtp: Some(MTP), ..Family::new("deepseek_v3", defaults, build) };
+
+const MTP: MtpNames = MtpNames {
+    scope: |root, layers| format!("{root}layers.{layers}."),
+    embedding_norm: "enorm",
+    state_norm: "hnorm",
+    join: "eh_proj",
+    layer: "",
+    norm: "shared_head.norm",
+};
 
 fn defaults() -> serde_json::Value {
     json!({
@@ -50,6 +59,9 @@ pub fn with_attention(
             GatedMlp { prefix: "mlp.shared_experts", ..GatedMlp::PLAIN }.emit_with_width(b, h, shared_width)?;
         Ok(b.push(Op::Add { a: routed, b: shared }))
     };
+    if let Some(shares) = b.mtp_shares.take() {
+        return MTP.emit(b, shares, attention, |b, h| mlp(b, h, config.layers - 1));
+    }
     let x = b.embed()?;
     let x = b.layers(x, |b, h, _| attention(b, h), mlp)?;
 

@@ -5,7 +5,7 @@ use tokmill_program::{Program, Rope, TokenId, Value, Weight};
 
 use crate::config::{Config, TensorNames};
 use crate::files::Json;
-use crate::layers::{Builder, Emitter};
+use crate::layers::{Builder, Emitter, MtpNames};
 use crate::tensors::Tensors;
 
 pub struct Family {
@@ -19,6 +19,8 @@ pub struct Family {
     pub tensors: TensorNames,
     /// The token whose row a second table gives where a vector stands in for a token.
     pub placeholder: fn(&Config) -> Result<TokenId>,
+    /// If its checkpoints may have an MTP layer. `build` then obeys [`Builder::mtp_shares`].
+    pub mtp: Option<MtpNames>,
     /// Emits the whole forward pass, and returns the logits.
     pub build: fn(&Config, &mut Builder) -> Result<Value>,
 }
@@ -29,7 +31,15 @@ impl Family {
         defaults: fn() -> serde_json::Value,
         build: fn(&Config, &mut Builder) -> Result<Value>,
     ) -> Self {
-        Self { name, defaults, respell: |_| Ok(()), tensors: TensorNames::USUAL, placeholder: |_| Ok(0), build }
+        Self {
+            name,
+            defaults,
+            respell: |_| Ok(()),
+            tensors: TensorNames::USUAL,
+            placeholder: |_| Ok(0),
+            mtp: None,
+            build,
+        }
     }
 }
 

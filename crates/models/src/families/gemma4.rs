@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use tokmill_program::{Attention, Kv, Op, Slice, TokenId, Value, Weight};
+use tokmill_program::{Attention, Kv, Op, TokenId, Value, Weight};
 
 use super::family::{Family, Multimodal, nested_text_config};
 use super::gemma4_vision;
@@ -99,6 +99,23 @@ fn placeholder(config: &Config) -> Result<TokenId> {
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let json = &config.json;
     json.expect("use_bidirectional_attention", "vision")?;
+    let x = b.embed()?;
+    let x = b.scale(x, (config.hidden as f64).sqrt());
+    let inputs = per_layer_inputs(config, b, x)?;
+    let x = layers(config, b, x, inputs, HashMap::new())?;
+    let logits = b.logits(x)?;
+    Ok(json.optional_positive("final_logit_softcapping")?.map_or(logits, |cap| b.soft_cap(logits, cap)))
+}
+
+/// `caches` has what a layer that shares keys and values reads, by whether it slides. Each that stores them takes that place.
+pub fn layers(
+    config: &Config,
+    b: &mut Builder,
+    x: Value,
+    inputs: Option<Value>,
+    mut caches: HashMap<bool, Kv>,
+) -> Result<Value> {
+    let json = &config.json;
     let kinds = [("full_attention", false), ("sliding_attention", true)];
     let slides = layer_kinds(config, "layer_types", &kinds, |layer| (layer + 1) % 6 != 0)?;
     let first_sharing = config.layers.saturating_sub(json.get("num_kv_shared_layers")?.unwrap_or(0));
@@ -106,13 +123,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
         json.flag("enable_moe_block")?.then(|| Moe::new(config, "moe_intermediate_size", true)).transpose()?;
     moe.iter_mut().for_each(|moe| moe.scales = Some("router.per_expert_scale"));
     let is_doubled = json.flag("use_double_wide_mlp")?;
-    // The last attention so far of each kind that has stored keys and values.
-    let mut caches = HashMap::new();
-
-    let x = b.embed()?;
-    let x = b.scale(x, (config.hidden as f64).sqrt());
-    let inputs = per_layer_inputs(config, b, x)?;
-    let x = b.each_layer(x, |b, x, layer| {
+    b.each_layer(x, |b, x, layer| {
         // transformers makes the last layer full, whatever the list says.
         let (slides, shares) = (slides(layer) && layer + 1 < config.layers, layer >= first_sharing);
         let x = b.residual(x, "input_layernorm", |b, h| {
@@ -125,7 +136,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
                 })
             });
             let mixed = attention(config, b, h, slides, shared.transpose()?)?;
-            caches.extend((!shares).then_some((slides, mixed)));
+            caches.extend((!shares).then_some((slides, Kv::Shared { attention: mixed })));
             let branch = b.linear(mixed, "self_attn.o_proj", config.hidden, json.flag("attention_bias")?)?;
             b.norm(branch, "post_attention_layernorm", config.hidden)
         })?;
@@ -142,13 +153,11 @@ fn build(config: &Config, b: &mut Builder) -> Result<Value> {
         }
         let factor = b.constant("layer_scalar")?;
         Ok(b.scale(x, factor.into()))
-    })?;
-    let logits = b.logits(x)?;
-    Ok(json.optional_positive("final_logit_softcapping")?.map_or(logits, |cap| b.soft_cap(logits, cap)))
+    })
 }
 
-/// Up to the attention op. `shared` is the one whose keys and values it reads, if it has none of its own.
-fn attention(config: &Config, b: &mut Builder, x: Value, slides: bool, shared: Option<Value>) -> Result<Value> {
+/// Up to the attention op. `shared` is the keys and values that it reads, if it has none of its own.
+fn attention(config: &Config, b: &mut Builder, x: Value, slides: bool, shared: Option<Kv>) -> Result<Value> {
     let json = &config.json;
     let window = slides.then(|| json.size("sliding_window")).transpose()?;
     let (shape, rope) =
@@ -160,10 +169,10 @@ fn attention(config: &Config, b: &mut Builder, x: Value, slides: bool, shared: O
     let q = b.linear(x, "self_attn.q_proj", heads * head_dim, bias)?;
     let q = b.norm(q, "self_attn.q_norm", head_dim)?;
     let q = b.rope(q, rope);
-    if let Some(attention) = shared {
+    if let Some(kv) = shared {
         // The published checkpoints have these all the same.
         ["k_proj", "v_proj", "k_norm"].iter().for_each(|name| b.pass_over(&format!("self_attn.{name}")));
-        return Ok(b.push(Op::Attention { q, kv: Kv::Shared { attention }, shape, sinks: None }));
+        return Ok(b.push(Op::Attention { q, kv, shape, sinks: None }));
     }
     let k = b.linear(x, "self_attn.k_proj", kv_heads * head_dim, bias)?;
     let has_values = slides || !json.flag("attention_k_eq_v")?;
@@ -211,8 +220,7 @@ fn per_layer_inputs(config: &Config, b: &mut Builder, embedding: Value) -> Resul
 fn add_layer_input(b: &mut Builder, x: Value, inputs: Value, layer: usize) -> Result<Value> {
     let Config { hidden, layers, activation, .. } = *b.config;
     let width = b.program.width(inputs) / layers;
-    let slices = vec![Slice { x: inputs, channels: layer * width..(layer + 1) * width }];
-    let own = b.push(Op::Concat { slices, heads: 1 });
+    let own = b.channels(inputs, layer * width..(layer + 1) * width);
     let gate = b.linear(x, "per_layer_input_gate", width, false)?;
     let gate = b.activate(gate, activation);
     let gated = b.push(Op::Mul { a: gate, b: own });

@@ -9,7 +9,7 @@ use super::family::Family;
 use crate::config::Config;
 use crate::layers::{Builder, SelfAttention};
 
-pub const FAMILY: Family = Family::new("glm4_moe", defaults, build);
+pub const FAMILY: Family = Family { mtp: deepseek_v3::FAMILY.mtp, ..Family::new("glm4_moe", defaults, build) };
 
 fn defaults() -> serde_json::Value {
     json!({

@@ -5,7 +5,7 @@ mod deepseek_v3;
 mod family;
 mod gemma3;
 mod gemma3_vision;
-mod gemma4;
+pub mod gemma4;
 mod gemma4_vision;
 mod glm4_moe;
 mod glm4_moe_lite;

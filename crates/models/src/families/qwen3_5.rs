@@ -8,21 +8,32 @@ use super::family::{Family, Multimodal, nested_text_config};
 use super::{qwen_vision, qwen3};
 use crate::config::Config;
 use crate::files::Json;
-use crate::layers::{Builder, DeltaNet, GatedMlp, Projections, SelfAttention};
+use crate::layers::{Builder, DeltaNet, GatedMlp, MtpNames, Projections, SelfAttention};
 
-pub const FAMILY: Family = Family::new(
-    "qwen3_5_text",
-    || {
-        json!({
-            "layer_types": null, "full_attention_interval": 4,
-            "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
-        })
-    },
-    |config, b| hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h)),
-);
+pub const FAMILY: Family = Family { mtp: Some(MTP), ..Family::new("qwen3_5_text", defaults, build) };
+
+const MTP: MtpNames = MtpNames {
+    scope: |_, _| "mtp.".into(),
+    embedding_norm: "pre_fc_norm_embedding",
+    state_norm: "pre_fc_norm_hidden",
+    join: "fc",
+    layer: "layers.0.",
+    norm: "norm",
+};
 
 pub const MULTIMODAL: Multimodal =
     Multimodal { name: "qwen3_5", text_config, tensors: qwen_vision::TENSORS, vision: Some(qwen_vision::VISION) };
+
+fn defaults() -> serde_json::Value {
+    json!({
+        "layer_types": null, "full_attention_interval": 4,
+        "head_dim": 256, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
+    })
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Value> {
+    hybrid(config, b, Projections::Separate, |b, h, _| GatedMlp::PLAIN.emit(b, h))
+}
 
 fn text_config(whole: Json) -> Result<Json> {
     let mut text = nested_text_config(&whole, false)?;
@@ -55,6 +66,9 @@ pub fn hybrid(
         }
     };
     b.adds_one_to_gains = true;
+    if let Some(shares) = b.mtp_shares.take() {
+        return MTP.emit(b, shares, |b, h| attention.emit(b, h), |b, h| mlp(b, h, config.layers - 1));
+    }
 
     let x = b.embed()?;
     let x = b.layers(x, mixer, mlp)?;

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::layers::moe::{Moe, add_shared_expert};
 use crate::layers::{Builder, Projections};
 
-pub const FAMILY: Family = Family::new("qwen3_5_moe_text", qwen3_5::FAMILY.defaults, build);
+pub const FAMILY: Family = Family { name: "qwen3_5_moe_text", build, ..qwen3_5::FAMILY };
 
 pub const MULTIMODAL: Multimodal = Multimodal { name: "qwen3_5_moe", ..qwen3_5::MULTIMODAL };
 

@@ -9,7 +9,7 @@ use crate::config::Config;
 use crate::layers::moe::{Moe, add_shared_expert};
 use crate::layers::{Builder, GatedMlp, Projections};
 
-pub const FAMILY: Family = Family::new("qwen3_next", qwen3_5::FAMILY.defaults, build);
+pub const FAMILY: Family = Family { name: "qwen3_next", build, ..qwen3_5::FAMILY };
 
 fn build(config: &Config, b: &mut Builder) -> Result<Value> {
     let moe = Moe::new(config, "moe_intermediate_size", config.json.get("norm_topk_prob")?.unwrap_or(true))?;

@@ -64,6 +64,8 @@ const PARALLEL_DOWNLOADS: usize = 4;
 pub struct Usage {
     pub overrides: ConfigOverrides,
     pub conversion: Conversion,
+    /// It may be a draft head, which only its target can judge.
+    pub drafts: bool,
 }
 
 /// The folder, GGUF file or voice of a model: `model` itself if it is one, or else its place in the cache, downloaded as
@@ -258,6 +260,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -
     get_all(in_modules("config.json"))?;
     // A model that cannot be served is refused before its weights are fetched.
     match Kind::of(&folder, &usage.overrides, usage.conversion) {
+        _ if usage.drafts && crate::is_head(&folder) => {}
         Ok(Kind::Pooling) => drop(Pooling::new(&folder, &usage.overrides, usage.conversion)?),
         _ => drop(Architecture::read(&folder, &usage.overrides)?),
     }

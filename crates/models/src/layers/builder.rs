@@ -40,6 +40,10 @@ pub struct Builder<'a> {
     pub hidden_states: Option<Value>,
     /// Set by a family whose config makes attention see both ways. Its ops stay causal until they become an encoder's.
     pub attends_both_ways: bool,
+    /// The residual stream as it enters each layer, and as it leaves the last.
+    pub streams: Vec<Value>,
+    /// Set to the decoder's embedding and output head, it has a family emit its MTP layer in place of the decoder.
+    pub mtp_shares: Option<[Weight; 2]>,
     /// Found with the embedding, which it may be.
     head: Option<Weight>,
     is_tied: bool,
@@ -59,6 +63,8 @@ impl<'a> Builder<'a> {
             wanted_logits: Logits::All,
             hidden_states: None,
             attends_both_ways: false,
+            streams: Vec::new(),
+            mtp_shares: None,
             head: None,
             is_tied: false,
         }
@@ -164,11 +170,13 @@ impl<'a> Builder<'a> {
     ) -> Result<Value> {
         for index in 0..self.config.layers {
             self.scope = format!("{}layers.{index}.", self.root);
+            self.streams.push(x);
             x = layer(self, x, index)?;
             if index < self.config.deepstack_layers {
                 x = self.push(Op::AddEmbedding { x, part: index + 1 });
             }
         }
+        self.streams.push(x);
         self.scope.clear();
         Ok(x)
     }

@@ -1,9 +1,10 @@
 //! Emits a program's ops, and checks the shape of each tensor that they name.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Activation, Affine, Attention, Format, Op, Program, Value, Weight, Window};
+use tokmill_program::{Activation, Affine, Attention, Format, Op, Program, Slice, Value, Weight, Window};
 
 use super::targets::{Part, Role, Target};
 use crate::tensors::{Tensors, select_channels};
@@ -67,6 +68,10 @@ impl<'a> Emitter<'a> {
 
     pub fn weight(&self, name: &str, shape: &[usize]) -> Result<Weight> {
         self.tensors.weight(&format!("{}{name}", self.scope), shape)
+    }
+
+    pub fn integers(&self, name: &str, len: usize) -> Result<Vec<i64>> {
+        self.tensors.integers(&format!("{}{name}", self.scope), len)
     }
 
     /// Lets the checkpoint have tensors of this module, which no answer depends on.
@@ -152,6 +157,16 @@ impl<'a> Emitter<'a> {
         });
         self.add_target(&format!("{name}.weight"), [rows, weight.cols], Role::Linear, parts);
         Ok(results)
+    }
+
+    /// Each row of the result is those rows, end to end.
+    pub fn side_by_side(&mut self, parts: &[Value]) -> Value {
+        let slices = parts.iter().map(|&x| Slice { x, channels: 0..self.program.width(x) }).collect();
+        self.push(Op::Concat { slices, heads: 1 })
+    }
+
+    pub fn channels(&mut self, x: Value, channels: Range<usize>) -> Value {
+        self.push(Op::Concat { slices: vec![Slice { x, channels }], heads: 1 })
     }
 
     /// `cap * tanh(x / cap)`.

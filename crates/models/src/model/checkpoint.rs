@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rayon::prelude::*;
-use tokmill_program::{ExpertActivation, Format, Op, Program, Weight};
+use tokmill_program::{ExpertActivation, Format, Head, Op, Program, Value, Weight};
 
 use crate::adapter::BaseModel;
 use crate::families::Architecture;
 use crate::files::{self, FileStamp};
 use crate::gguf;
+use crate::heads::{self, HeadMethod, TargetModel};
 use crate::layers::{Builder, Target};
 use crate::tensors::Tensors;
 
@@ -27,6 +28,9 @@ pub struct Checkpoint {
     outline: Vec<(String, String)>,
     constants: Vec<(String, f32)>,
     targets: Arc<[Target]>,
+    /// The residual stream at each layer, which a draft head may read.
+    streams: Vec<Value>,
+    has_mtp: bool,
     /// The head and the embedding are one weight.
     is_tied: bool,
     files: Vec<FileStamp>,
@@ -49,11 +53,13 @@ impl Checkpoint {
         let is_tied = builder.is_tied();
         let constants = std::mem::take(&mut builder.constants);
         let targets = std::mem::take(&mut builder.targets).into();
+        let streams = std::mem::take(&mut builder.streams);
+        let has_mtp = heads::has_mtp(&architecture, &builder);
         let program = builder.finish();
         tensors.check(|name| config.tensors.is_outside_decoder(name))?;
         let earlier_files = served.into_iter().flat_map(Self::known_files).take(REMEMBERED_FILES).cloned().collect();
         let first = Self::of_program(path, architecture, &program, tensors.files);
-        Ok((Self { constants, targets, is_tied, earlier_files, ..first }, program))
+        Ok((Self { constants, targets, streams, has_mtp, is_tied, earlier_files, ..first }, program))
     }
 
     /// Of a program that has been built from `files`.
@@ -70,6 +76,8 @@ impl Checkpoint {
             outline,
             constants: Vec::new(),
             targets: Arc::default(),
+            streams: Vec::new(),
+            has_mtp: false,
             is_tied: false,
             files,
             earlier_files: Vec::new(),
@@ -108,6 +116,26 @@ impl Checkpoint {
     /// What reads adapters for `program`, which came with this.
     pub fn base_model(&self, program: &Program) -> BaseModel {
         BaseModel::new(&self.architecture.config.tensors, &self.targets, program)
+    }
+
+    pub fn has_mtp(&self) -> bool {
+        self.has_mtp
+    }
+
+    /// Its own draft head, for `program`, which came with this.
+    pub fn mtp(&self, program: &Program) -> Result<Head> {
+        ensure!(!self.path.is_file(), "an MTP layer is read from safetensors, and not from a GGUF file");
+        let tensors = Tensors::open(&self.path, self.architecture.config.quantization.as_ref())?;
+        heads::read_mtp(&self.architecture, &tensors, &self.target_model(program))
+    }
+
+    /// The same for the head in a folder. It must be of `method`, if that is given.
+    pub fn head(&self, program: &Program, folder: &Path, method: Option<HeadMethod>) -> Result<Head> {
+        heads::read(folder, method, &self.target_model(program))
+    }
+
+    fn target_model<'a>(&'a self, program: &'a Program) -> TargetModel<'a> {
+        TargetModel { config: &self.architecture.config, program, streams: &self.streams }
     }
 
     /// Other weights for the same model. A folder of them needs no `config.json`.

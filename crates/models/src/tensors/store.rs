@@ -245,6 +245,19 @@ impl Tensors {
         Ok(value.clamp(bf16::MIN.into(), bf16::MAX.into()))
     }
 
+    /// A vector of indices.
+    pub fn integers(&self, name: &str, len: usize) -> Result<Vec<i64>> {
+        let tensor = self.take(name, &[len])?;
+        tensor.is_unpacked.set(true);
+        match tensor.dtype() {
+            Dtype::I64 => Ok(tensor.data().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()),
+            Dtype::I32 => {
+                Ok(tensor.data().as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).collect())
+            }
+            other => bail!("the tensor {name} in {} is {other}, but must be I64 or I32", tensor.file),
+        }
+    }
+
     fn take(&self, name: &str, shape: &[usize]) -> Result<&Tensor> {
         let tensor = self.by_name.get(name).with_context(|| format!("the tensor {name} is missing"))?;
         // llama.cpp's converter drops axes of one.

@@ -67,7 +67,7 @@ pub fn keys_and_values<'a>(kv: Kv, shape: &Attention, values: &'a [Matrix]) -> V
     match kv {
         Kv::Pair { k, v } => values[k.0].iter().zip(&values[v.0]).map(|(k, v)| [&k[..], v]).collect(),
         Kv::Latent { k } => values[k.0].iter().map(|k| [&k[..], &k[..shape.value_dim]]).collect(),
-        Kv::Shared { .. } => Vec::new(),
+        Kv::Shared { .. } | Kv::Target { .. } => Vec::new(),
     }
 }
 

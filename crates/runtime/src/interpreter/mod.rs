@@ -1,6 +1,7 @@
 //! The f32 interpreter as a platform, with rows and a KV pool: the oracle that every other one is tested against.
 
 mod adapters;
+mod head;
 mod states;
 
 use std::borrow::Cow;
@@ -11,11 +12,13 @@ use anyhow::{Context, Result};
 use half::bf16;
 use tokmill_program::interpreter::{Matrix, attend, encode, keys_and_values, rotate, row_by_row};
 use tokmill_program::{
-    Adapter, Attention, Caches, Extent, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight,
+    Adapter, Attention, Caches, Extent, Head, Kv, LayerCache, Op, PAGE_TOKENS, Program, TokenId, Value, Weight,
 };
 
 use self::adapters::Adapters;
+use self::head::{HeadMachines, Machines};
 use self::states::{States, state_pages};
+use crate::head::{HeadCompute, Keys};
 use crate::sparse::{Selector, Sparsity, Store, position_among};
 use crate::{
     AdapterSlot, Batching, Compute, Device, Encoder, Feature, Fusion, Host, Mask, Moves, Options, PageId, Pick,
@@ -46,24 +49,17 @@ impl Platform for Interpreter {
         let groups = options.caches(program).groups.len();
         let one_row = groups * options.context.div_ceil(PAGE_TOKENS) + state_pages(program).working;
         let pages = options.pages.unwrap_or(options.batching.rows * one_row);
-        let machine = |(program, options): (&Program, Options)| Machine {
-            routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
-            program: program.clone(),
-            caches: options.caches(program),
-            vocab: options.vocab,
-            takes_embeddings: options.embeddings,
-            placeholder: options.placeholder,
-            kv: HashMap::new(),
-            states: States::default(),
-            sparsity: options.sparsity,
-            selector: Selector::default(),
-            adapters: options.adapters.map(|_| Adapters::default()),
-            logits: Vec::new(),
+        let machine = |(program, options): (&Program, Options)| Machine::new(program, &options, pages);
+        let machines = Machines {
+            by_role: options.programs(program).into_iter().map(machine).collect(),
+            head: options.head().map(|head| HeadMachines::new(head, options.of_drafter())),
         };
         Ok(Box::new(Interpreting {
             pages,
-            host: Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups),
-            machines: options.programs(program).into_iter().map(machine).collect(),
+            host: Host::new(options.batching.rows, options.drafter.as_ref())
+                .with_groups(groups)
+                .with_head(options, pages),
+            machines,
             drafts: Vec::new(),
             done: VecDeque::new(),
             slots: None,
@@ -99,10 +95,17 @@ impl Encoder for Encoding {
 struct Interpreting {
     pages: usize,
     host: Host,
-    machines: Vec<Machine>,
+    machines: Machines,
     drafts: Vec<Vec<TokenId>>,
     done: VecDeque<StepOutput>,
     slots: Option<Arc<PlainSlots>>,
+}
+
+impl Interpreting {
+    fn visit_page(&mut self, page: PageId, mut visit: impl FnMut(&mut [u8])) {
+        self.machines.target().each_part(page, self.pages, &mut visit);
+        self.host.visit_page(page, visit);
+    }
 }
 
 impl Runner for Interpreting {
@@ -111,7 +114,7 @@ impl Runner for Interpreting {
     }
 
     fn forward(&mut self, step: Step) -> Result<()> {
-        self.machines[Role::Target as usize].selector.begin(&step);
+        self.machines.target().selector.begin(&step);
         self.drafts = self.host.draft(step, &mut self.machines)?;
         self.host.forward(&mut self.machines)
     }
@@ -130,24 +133,24 @@ impl Runner for Interpreting {
     }
 
     fn add_slots(&mut self, bytes: usize) -> Result<Arc<dyn Slots>> {
-        let machine = &mut self.machines[Role::Target as usize];
-        Ok(self.slots.insert(PlainSlots::new(bytes, |page, visit| machine.each_part(page, self.pages, visit))).clone())
+        let slots = PlainSlots::new(bytes, |page, visit| self.visit_page(page, visit));
+        Ok(self.slots.insert(slots).clone())
     }
 
     fn start_moves(&mut self, moves: Moves) -> Result<()> {
-        let (machine, slots) = (&mut self.machines[Role::Target as usize], self.slots.as_ref().context("no slots")?);
-        slots.run(&moves, |page, visit| machine.each_part(page, self.pages, visit));
+        self.slots.clone().context("no slots")?.run(&moves, |page, visit| self.visit_page(page, visit));
         Ok(())
     }
 
     fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
-        let Machine { adapters, program, .. } = &mut self.machines[Role::Target as usize];
+        let Machine { adapters, program, .. } = self.machines.target();
         adapters.as_mut().context("no slots for adapters")?.load(slot, &adapter, program);
         Ok(())
     }
 
     fn sleep(&mut self, park: bool) -> Result<()> {
-        for machine in &mut self.machines {
+        self.host.sleep();
+        for machine in self.machines.all() {
             machine.kv.clear();
             machine.states = States::default();
             machine.adapters.iter_mut().for_each(|adapters| *adapters = Adapters::default());
@@ -156,7 +159,12 @@ impl Runner for Interpreting {
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<()> {
-        self.machines[Role::Target as usize].program = program.clone();
+        self.machines.target().program = program.clone();
+        Ok(())
+    }
+
+    fn load_head(&mut self, head: &Head, _: &Program) -> Result<()> {
+        self.machines.head.as_mut().context("there is no head")?.load(head);
         Ok(())
     }
 }
@@ -174,36 +182,25 @@ struct Machine {
     selector: Selector,
     routes: Option<Routes>,
     adapters: Option<Adapters>,
-    logits: Matrix,
+    /// Each op's result in the latest pass.
+    values: Vec<Matrix>,
 }
 
-impl Compute for Vec<Machine> {
+impl Compute for Machines {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
-        let (machine, mut values) = (&mut self[role as usize], Vec::new());
-        let (len, text_start) = (machine.program.source_len(), machine.program.text_start());
-        let source: Vec<_> = spans.iter().flat_map(|span| span.in_source(len).map(|at| (span.row, at))).collect();
-        let spans = &spans.iter().filter_map(|span| span.in_text(text_start)).collect::<Vec<_>>();
-        let places: Vec<_> = spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect();
-        for index in 0..machine.program.ops().len() {
-            values.push(machine.evaluate(index, &values, Batch { rows, spans, places: &places, source: &source }));
-        }
-        let layers = machine.program.ops().iter().zip(&values).filter(|(op, _)| matches!(op, Op::Route { .. }));
-        if let Some(routes) = &mut machine.routes {
-            for (layer, (_, tokens)) in layers.enumerate() {
-                places
-                    .iter()
-                    .zip(tokens)
-                    .for_each(|(&(row, at), route)| routes.record(rows[row].slot(at), layer, route));
-            }
-        }
-        machine.logits = values.pop().expect("a program has ops");
+        self.by_role[role as usize].run(rows, spans, Given::default());
         Ok(())
     }
 
+    fn head(&mut self) -> Option<&mut dyn HeadCompute> {
+        Some(self)
+    }
+
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], masks: &[Mask]) -> Result<Vec<Pick>> {
-        let Machine { logits, vocab, selector, routes, .. } = &mut self[role as usize];
+        let Machine { values, vocab, selector, routes, .. } = &mut self.by_role[role as usize];
+        let logits = values.last().context("there has been no forward pass")?;
         let pick = |((row, position), logits): (_, &Vec<f32>)| rows.pick(row, position, &logits[..*vocab], masks);
-        let mut picks: Vec<_> = Rows::picks(spans).zip(&*logits).map(pick).collect();
+        let mut picks: Vec<_> = Rows::picks(spans).zip(logits).map(pick).collect();
         selector.report(spans, &mut picks);
         routes.iter().for_each(|routes| routes.report(rows, spans, &mut picks));
         Ok(picks)
@@ -218,9 +215,55 @@ struct Batch<'a> {
     places: &'a [(Row, usize)],
     /// The same for the rows of [`Op::Source`].
     source: &'a [(Row, usize)],
+    given: Given<'a>,
+}
+
+/// What a pass of a head has beyond others.
+#[derive(Clone, Copy, Default)]
+struct Given<'a> {
+    inputs: &'a [Matrix],
+    keys: Keys,
+    target: Option<&'a Machine>,
 }
 
 impl Machine {
+    fn new(program: &Program, options: &Options, pages: usize) -> Self {
+        Self {
+            routes: options.routing(program).map(|routing| Routes::new(routing, pages)),
+            program: program.clone(),
+            caches: options.caches(program),
+            vocab: options.vocab,
+            takes_embeddings: options.embeddings,
+            placeholder: options.placeholder,
+            kv: HashMap::new(),
+            states: States::default(),
+            sparsity: options.sparsity.clone(),
+            selector: Selector::default(),
+            adapters: options.adapters.map(|_| Adapters::default()),
+            values: Vec::new(),
+        }
+    }
+
+    fn run(&mut self, rows: &Rows, spans: &[Span], given: Given) {
+        let (len, text_start) = (self.program.source_len(), self.program.text_start());
+        let source = &spans.iter().flat_map(|span| span.in_source(len).map(|at| (span.row, at))).collect::<Vec<_>>();
+        let spans = &spans.iter().filter_map(|span| span.in_text(text_start)).collect::<Vec<_>>();
+        let places = &spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect::<Vec<_>>();
+        let mut values = Vec::new();
+        for index in 0..self.program.ops().len() {
+            values.push(self.evaluate(index, &values, Batch { rows, spans, places, source, given }));
+        }
+        let layers = self.program.ops().iter().zip(&values).filter(|(op, _)| matches!(op, Op::Route { .. }));
+        if let Some(routes) = &mut self.routes {
+            for (layer, (_, tokens)) in layers.enumerate() {
+                for (&(row, at), route) in places.iter().zip(tokens) {
+                    routes.record(rows[row].slot(at), layer, route);
+                }
+            }
+        }
+        self.values = values;
+    }
+
     /// Visits all that a page holds, in a pool of `pages`.
     fn each_part(&mut self, page: PageId, pages: usize, mut visit: impl FnMut(&mut [u8])) {
         for (part, shape) in self.caches.parts.iter().enumerate() {
@@ -239,7 +282,7 @@ impl Machine {
     }
 
     fn evaluate(&mut self, index: usize, values: &[Matrix], batch: Batch) -> Matrix {
-        let Batch { rows, spans, places, source } = batch;
+        let Batch { rows, spans, places, source, .. } = batch;
         let part =
             |part, &(row, at): &(Row, usize)| rows[row].embedding_part(part, at).filter(|_| self.takes_embeddings);
         let given = |place| part(0, place).map(Vec::from);
@@ -274,6 +317,10 @@ impl Machine {
                 };
                 values[x.0].iter().zip(places).map(rotated).collect()
             }
+            Op::Input { .. } => {
+                let earlier = self.program.ops()[..index].iter().filter(|op| matches!(op, Op::Input { .. }));
+                batch.given.inputs[earlier.count()].clone()
+            }
             Op::Source { .. } => source.iter().map(|place| given(place).expect("a row has its source")).collect(),
             Op::Attention { q, kv, shape, sinks } => {
                 let layer = self.program.ops()[..index].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
@@ -282,7 +329,7 @@ impl Machine {
                 for (both, &(row, at)) in keys_and_values(*kv, shape, values).into_iter().zip(stored) {
                     self.kv.insert((part, rows[row].tables.slot(group, at)), both.map(Vec::from));
                 }
-                self.attend(layer, *shape, sinks.clone(), &values[q.0], batch)
+                self.attend(layer, *kv, *shape, sinks.clone(), &values[q.0], batch)
             }
             op if op.state_len().is_some() => self.states.evaluate(Value(index), op, values, rows, spans),
             Op::Select { x } => {
@@ -308,13 +355,17 @@ impl Machine {
     fn attend(
         &mut self,
         layer: usize,
+        kv: Kv,
         shape: Attention,
         sinks: Option<Weight>,
         q: &Matrix,
-        Batch { rows, spans, places, .. }: Batch,
+        Batch { rows, spans, places, given, .. }: Batch,
     ) -> Matrix {
-        let LayerCache { group, part } = self.caches.layers[layer];
-        let store = Layer { kv: &self.kv, part, widths: [shape.head_dim, shape.value_dim], sparsity: &self.sparsity };
+        let (stored, LayerCache { group, part }) = match (kv, given.target) {
+            (Kv::Target { layer }, Some(target)) => (&target.kv, target.caches.layers[layer]),
+            _ => (&self.kv, self.caches.layers[layer]),
+        };
+        let store = Layer { kv: stored, part, widths: [shape.head_dim, shape.value_dim], sparsity: &self.sparsity };
         let mut tasks = Vec::new();
         if self.sparsity.applies_to(layer, &shape) {
             tasks = self.selector.tasks(layer, group, shape.kv_heads, rows, spans);
@@ -327,15 +378,16 @@ impl Machine {
         let is_bidirectional = self.takes_embeddings && shape.bidirectional_embeddings;
         for (token, &(row, position)) in places.iter().enumerate() {
             let ahead = if is_bidirectional { rows[row].bidirectional_end(position) - position - 1 } else { 0 };
+            let end = spans.iter().find(|span| span.row == row).map_or(0, Span::end);
             for (kv_head, queries) in q[token].chunks(q[token].len() / shape.kv_heads).enumerate() {
                 let (pages, position) = match selections.get(&(token, kv_head)) {
                     Some(kept) => (&kept[..], position_among(kept.len(), position)),
                     None => (&rows[row].tables[group], position),
                 };
                 let at = |at: usize| {
-                    self.kv[&(part, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
+                    stored[&(part, (pages[at / PAGE_TOKENS], at % PAGE_TOKENS))].each_ref().map(Vec::as_slice)
                 };
-                let keys = shape.sees(position - first, len);
+                let keys = given.keys.of(shape.sees(position - first, len), end);
                 let seen: Vec<_> = (keys.start..keys.end + ahead).map(|key| at(first + key)).collect();
                 out[token].extend(attend(queries, kv_head, &seen, &shape, sinks.as_ref()));
             }

@@ -1,7 +1,7 @@
 //! Takes a step's results: tokens, the verdicts on drafts, and NaNs.
 
 use tokmill_program::PAGE_TOKENS;
-use tokmill_runtime::{Pick, Verdict};
+use tokmill_runtime::{Draft, Pick, Verdict};
 
 use super::events::{End, Event};
 use super::{Scheduler, SpanInFlight};
@@ -39,10 +39,10 @@ impl Scheduler {
         }
     }
 
-    fn settle_drafts(&mut self, id: SequenceId, planned: usize, verdict: Verdict) {
+    fn settle_drafts(&mut self, id: SequenceId, planned: Draft, verdict: Verdict) {
         let (Some(run), Some(speculation)) = (self.running.get_mut(&id), self.speculation) else { return };
-        run.settle_drafts(planned, verdict.accepted);
-        run.sequence.acceptance_rate = speculation.next_rate(run.sequence.acceptance_rate, verdict);
+        run.settle_drafts(planned.tokens, verdict.accepted);
+        run.sequence.acceptance = speculation.next_rates(run.sequence.acceptance, planned, verdict);
         if verdict.drafted > 0 {
             self.events.push((id, Event::Verified { drafted: verdict.drafted, accepted: verdict.accepted }));
         }

@@ -19,7 +19,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use tokmill_program::CacheKind;
-use tokmill_runtime::{Batching, Cost, PageId, Row, StatePages};
+use tokmill_runtime::{Batching, Cost, Draft, PageId, Row, StatePages};
 
 use crate::cache::{CacheChange, CacheGroups, HostTier, Pool, ScoreCache};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
@@ -36,7 +36,7 @@ struct SpanInFlight {
     owner: Option<SequenceId>,
     picks: usize,
     /// Present if it has a verdict.
-    drafts: Option<usize>,
+    drafts: Option<Draft>,
 }
 
 /// A waiting sequence that did not fit. It is not looked up again until pages are released.
@@ -159,8 +159,7 @@ impl Scheduler {
 
     /// Queues one choice of a job. An id is used once.
     pub fn submit(&mut self, id: SequenceId, job: Arc<Job>) {
-        let acceptance_rate = self.speculation.map_or(0.0, |speculation| speculation.initial_rate());
-        let sequence = Sequence::new(job, id.choice, acceptance_rate);
+        let sequence = Sequence::new(job, id.choice);
         self.adapters.note(id, &sequence);
         if sequence.next_pick == sequence.job.max_len() {
             self.events.push((id, Event::Ended(End::LengthCapped)));

@@ -8,7 +8,6 @@ use super::events::Event;
 use super::line::Line;
 use super::{Scheduler, SpanInFlight};
 use crate::sequence::{Budget, Running, SequenceId};
-use crate::speculation::Candidate;
 
 /// A step, and whose spans it holds.
 #[derive(Debug, Default)]
@@ -57,7 +56,7 @@ impl Scheduler {
         let spans = plan.owners.iter().zip(&plan.step.spans).map(|(&id, span)| SpanInFlight {
             owner: Some(id),
             picks: span.picks,
-            drafts: span.draft.map(|draft| draft.tokens),
+            drafts: span.draft,
         });
         self.in_flight.push_back(spans.collect());
         Some(plan)
@@ -147,21 +146,22 @@ impl Scheduler {
     /// Spends what is left of a step's budget on drafts.
     fn add_drafts(&mut self, plan: &mut Plan, budget: &mut Budget) {
         let Some(speculation) = self.speculation else { return };
-        let uses_model = speculation.model.is_some();
+        let planned_tokens = self.batching.step_tokens - budget.tokens;
+        let load = [plan.step.spans.iter().filter(|span| span.len == 1).count(), planned_tokens];
         let mut decodes = Vec::new();
         let mut candidates = Vec::new();
         for (id, span) in plan.owners.iter().zip(&mut plan.step.spans).filter(|(_, span)| span.len == 1) {
             let Some(run) = self.running.get_mut(id).filter(|run| run.may_draft()) else { continue };
-            let is_worthwhile = !uses_model || speculation.repays(run.draft_lag(&self.pool), run.remaining());
-            let most = if is_worthwhile { run.remaining() } else { 0 };
-            candidates.push(Candidate { rate: run.sequence.acceptance_rate, most });
+            let is_ready = speculation.learned_source().is_some_and(|source| {
+                run.may_use(source) && speculation.repays(run.draft_lag(source, &self.pool), run.remaining())
+            });
+            candidates.push(speculation.candidate(run.sequence.acceptance, run.remaining(), is_ready, load));
             decodes.push((id, span));
         }
-        let planned_tokens = self.batching.step_tokens - budget.tokens;
         let lengths = speculation.lengths(&candidates, planned_tokens, budget.tokens.min(budget.picks));
-        for ((id, span), wanted) in decodes.into_iter().zip(lengths) {
+        for (((id, span), candidate), wanted) in decodes.into_iter().zip(candidates).zip(lengths) {
             let run = self.running.get_mut(id).expect("a span's owner runs");
-            run.draft(span, wanted, uses_model, budget, &mut self.pool);
+            run.draft(span, wanted, candidate.source, budget, &mut self.pool);
         }
     }
 }

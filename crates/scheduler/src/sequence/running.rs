@@ -10,13 +10,14 @@ use super::page_tables::PageTables;
 use super::recurrence::Recurrence;
 use super::state::Sequence;
 use crate::cache::{CacheGroups, Hit, MissingPage, PageKey, Parking, Place, Pool, ResumePoints};
+use crate::speculation::Source;
 
 /// What a step still has room for.
 pub(crate) struct Budget {
     pub tokens: usize,
     /// Positions that pick, or that select their pages.
     pub picks: usize,
-    /// Tokens in a draft model's first pass.
+    /// Tokens in the first pass of a draft model or a head.
     pub catch_up: usize,
 }
 
@@ -40,7 +41,7 @@ pub(crate) struct Running {
     keeps_embeddings_whole: bool,
     /// Positions whose KV is there for any step planned from now on, if the drafts in flight are all accepted.
     computed: usize,
-    /// The same for a draft model.
+    /// The same for a draft model or a head.
     draft_computed: usize,
     /// The position that it resumed at.
     first_computed: usize,
@@ -49,7 +50,7 @@ pub(crate) struct Running {
     mapped: usize,
     /// Pages that came from the cache or were offered to it.
     published: usize,
-    /// Pages that are marked as holding a draft model's KV.
+    /// Pages that are marked as holding their KV.
     draft_marked: usize,
 }
 
@@ -361,27 +362,35 @@ impl Running {
             && sparse.is_none_or(|sparse| !sparse.stateful && !sparse.report)
     }
 
-    /// A draft model keeps its KV in the first group, which is then a full one.
+    /// A head runs before the step's forward pass. So it sits out a sequence's first span, whose cached pages that very
+    /// pass may be filling.
+    pub fn may_use(&self, source: Source) -> bool {
+        !matches!(source, Source::Head { .. }) || self.computed - 1 > self.first_computed
+    }
+
+    /// A drafter keeps its KV in the first group, which is then a full one.
     fn draft_page(&self, index: usize) -> PageId {
         self.tables.get(Place { group: 0, index }).expect("a full group holds all its pages")
     }
 
-    /// How many positions before that span lack a draft model's KV. Pages that came from the cache may have it.
-    pub fn draft_lag(&mut self, pool: &Pool) -> usize {
+    /// How many positions before that span lack the KV of a draft model or a head. Pages that came from the cache may have it.
+    pub fn draft_lag(&mut self, source: Source, pool: &Pool) -> usize {
         let whole_pages = (self.computed - 1 - self.drafts_in_flight) / PAGE_TOKENS;
         while self.draft_marked < whole_pages && pool.is_drafted(self.draft_page(self.draft_marked)) {
             self.draft_marked += 1;
         }
-        self.draft_computed = self.draft_computed.max(self.draft_marked * PAGE_TOKENS + self.drafts_in_flight);
+        let own_drafts = if source == Source::Model { self.drafts_in_flight } else { 0 };
+        self.draft_computed = self.draft_computed.max(self.draft_marked * PAGE_TOKENS + own_drafts);
         self.computed - 1 - self.draft_computed
     }
 
     /// Adds up to `wanted` drafts to that span. No one is preempted for their pages.
-    pub fn draft(&mut self, span: &mut Span, wanted: usize, uses_model: bool, budget: &mut Budget, pool: &mut Pool) {
+    pub fn draft(&mut self, span: &mut Span, wanted: usize, source: Source, budget: &mut Budget, pool: &mut Pool) {
         let tokens = self.cover(self.computed + wanted, pool) - self.computed;
-        let mut draft = Draft { tokens, ..Draft::default() };
-        if uses_model && tokens > 0 {
-            self.catch_up(&mut draft, budget, pool);
+        let by_head = tokens > 0 && matches!(source, Source::Head { .. });
+        let mut draft = Draft { tokens, by_head, ..Draft::default() };
+        if tokens > 0 && matches!(source, Source::Model | Source::Head { has_cache: true }) {
+            self.catch_up(&mut draft, source, budget, pool);
         }
         self.computed += draft.tokens;
         self.drafts_in_flight += draft.tokens;
@@ -391,20 +400,23 @@ impl Running {
         span.new_pages.extend(self.map());
     }
 
-    /// A draft model first computes the positions that it lacks, and drafts only if the budget covers them all.
-    fn catch_up(&mut self, draft: &mut Draft, budget: &mut Budget, pool: &mut Pool) {
-        draft.behind = self.draft_lag(pool);
+    /// A draft model or a head first computes the positions that it lacks, and drafts only if the budget covers them all.
+    fn catch_up(&mut self, draft: &mut Draft, source: Source, budget: &mut Budget, pool: &mut Pool) {
+        draft.behind = self.draft_lag(source, pool);
         draft.catch_up = draft.behind.min(budget.catch_up);
         if draft.behind >= budget.catch_up {
             draft.tokens = 0;
         }
         budget.catch_up -= draft.catch_up + draft.tokens.min(1);
         self.draft_computed += draft.catch_up;
-        for index in self.draft_marked..(self.draft_computed - self.drafts_in_flight) / PAGE_TOKENS {
+        for index in self.draft_marked..self.draft_computed.saturating_sub(self.drafts_in_flight) / PAGE_TOKENS {
             pool.mark_drafted(self.draft_page(index));
         }
-        // The model does not compute its last draft, which may be accepted.
-        self.draft_computed += draft.tokens;
+        // A model does not compute its last draft, which may be accepted. A head computes them all again, from the
+        // target's states.
+        if source == Source::Model {
+            self.draft_computed += draft.tokens;
+        }
     }
 
     /// Learns how many of a span's drafts were accepted.

@@ -8,6 +8,7 @@ use tokmill_runtime::{Admission, Row, Sampling};
 use super::job::Job;
 use super::scoring::Scores;
 use crate::cache::{CacheChange, PageKey, Place};
+use crate::speculation::Rates;
 
 /// Names a sequence and ranks it: the lowest is admitted first and preempted last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,7 +31,7 @@ pub(crate) struct Sequence {
     pub(super) scores: Scores,
     pub sparse_from: usize,
     /// How often its drafts have been accepted of late.
-    pub acceptance_rate: f32,
+    pub acceptance: Rates,
     pub was_admitted: bool,
     /// Cleared after a NaN, so that a second one is surely the sequence's own.
     pub may_use_cache: bool,
@@ -43,7 +44,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(job: Arc<Job>, choice: usize, acceptance_rate: f32) -> Self {
+    pub fn new(job: Arc<Job>, choice: usize) -> Self {
         let mut sequence = Self {
             job: job.clone(),
             generated: Vec::new(),
@@ -51,7 +52,7 @@ impl Sequence {
             next_pick: if job.score_prompt && choice == 0 { 1 } else { job.prompt_len() },
             scores: Scores::default(),
             sparse_from: job.sparse_from(),
-            acceptance_rate,
+            acceptance: Rates::default(),
             was_admitted: false,
             may_use_cache: true,
             used_cache: false,

@@ -24,11 +24,8 @@ fn start(
     drafter: Option<(Drafter, usize)>,
 ) -> (Scheduler, device::Device) {
     let cost = |common| Cost { common, experts: 0.0, routed: 0.0, break_even: 1000.0 };
-    let speculation = drafter.as_ref().map(|(drafter, most)| Speculation {
-        most: *most,
-        target: cost(1.0),
-        model: drafter.model().map(|_| cost(0.01)),
-    });
+    let speculation =
+        drafter.as_ref().map(|(drafter, most)| Speculation::new(*most, cost(1.0), drafter, |_| cost(0.01)));
     let device = device::Device::new(batching, shape, pages, drafter.as_ref().map(|(drafter, _)| drafter));
     let scheduler = Scheduler::new(batching, pages, speculation).with_groups(&shape.groups).with_state(shape.state());
     let scheduler = scheduler.with_whole_embeddings(shape.whole_embeddings);

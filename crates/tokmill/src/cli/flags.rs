@@ -105,7 +105,7 @@ struct EngineFlags {
     /// Host memory for pages that leave the prefix cache, in GiB
     #[arg(long, value_name = "GIB", default_value = "0", value_parser = gibibytes)]
     kv_offloading_size: usize,
-    /// Where drafts come from: {"method": "ngram"} or {"model": NAME}; {"num_speculative_tokens": 0} makes none
+    /// Where drafts come from: {"method": "ngram"}, {"method": "mtp"} or {"model": NAME}; {"num_speculative_tokens": 0} makes none
     #[arg(long, value_name = "JSON", value_parser = Speculative::parse)]
     speculative_config: Option<Speculative>,
     /// The order in which waiting requests run

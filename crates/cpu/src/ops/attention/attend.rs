@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use tokmill_program::{Attention, PAGE_TOKENS};
+use tokmill_runtime::head::Keys;
 use tokmill_runtime::sparse::position_among;
 use tokmill_runtime::{PageId, RowState};
 
@@ -58,6 +59,8 @@ struct Group<'a> {
     /// The row of the step, and the position, of its first token. A sparse token's position is among its kept pages.
     first_row: usize,
     first_position: usize,
+    /// Where its span ends.
+    end: usize,
     keys: usize,
     bidirectional: Option<&'a RowState>,
 }
@@ -67,6 +70,7 @@ pub struct Attend<'a> {
     pub shape: &'a Attention,
     /// For each head. It joins the sum of weights once, after the last block.
     pub sinks: Option<&'a [f32]>,
+    pub visible: Keys,
     pub layout: &'a KvLayout,
     pub pages: &'a [u8],
     /// The pages that a token of the step and a KV head keep, if they are sparse.
@@ -129,6 +133,7 @@ impl<'a> Attend<'a> {
         let mut first_row = 0;
         let is_dense = |token: &(usize, usize)| !self.selections.contains_key(&(token.0, 0));
         for span in spans {
+            let end = span.positions.end;
             let tokens: Vec<_> = (first_row..).zip(span.positions).collect();
             for run in tokens.chunk_by(|a, b| is_dense(a) && is_dense(b)) {
                 let (first_row, position) = run[0];
@@ -146,6 +151,7 @@ impl<'a> Attend<'a> {
                             queries,
                             first_row,
                             first_position,
+                            end,
                             keys: span.keys,
                             bidirectional,
                         });
@@ -168,7 +174,7 @@ impl<'a> Attend<'a> {
     /// The positions that a query sees.
     fn seen(&self, group: &Group, query: usize) -> Range<usize> {
         let position = group.first_position + query / self.heads_per_kv();
-        let seen = self.shape.sees(position, group.keys);
+        let seen = self.visible.of(self.shape.sees(position, group.keys), group.end);
         seen.start..group.bidirectional.map_or(seen.end, |row| row.bidirectional_end(position))
     }
 

@@ -15,6 +15,7 @@ impl<'p> Rules<'p> {
             Kv::Pair { .. } => shape.head_dim / 2,
             // Its channels are also values, so they keep their order.
             Kv::Latent { .. } => 0,
+            Kv::Target { .. } => unreachable!("draft heads are refused"),
             Kv::Shared { attention } => match self.node(attention) {
                 Node::Attention(owner) => owner.pairs,
                 _ => unreachable!("attention shares with attention"),

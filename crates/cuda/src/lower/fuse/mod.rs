@@ -256,6 +256,7 @@ impl<'p> Rules<'p> {
                 let mut inputs = match kv {
                     Kv::Pair { k, v } => vec![q, k, v],
                     Kv::Latent { k } | Kv::Shared { attention: k } => vec![q, k],
+                    Kv::Target { .. } => vec![q],
                 };
                 inputs.extend(leads.into_iter().flatten());
                 if let Some(Rotation::Given(cos_sin)) = rotation {

@@ -1,0 +1,110 @@
+//! DFlash: Qwen3 layers that fill in a block of masks in one pass. The keys and values of earlier positions come from the
+//! target's streams. DSpark adds to each draft's logits a bias by the token before it.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+use tokmill_program::{Attention, BlockShape, Drafting, Head, Op, Program, Value};
+
+use super::kind::HeadMethod;
+use super::target::TargetModel;
+use crate::config::{Config, TensorNames};
+use crate::files::Json;
+use crate::layers::{Builder, GatedMlp, SelfAttention};
+use crate::tensors::Tensors;
+
+pub fn read(folder: &Path, json: Json, method: HeadMethod, target: &TargetModel) -> Result<Head> {
+    refuse_variants(folder, &json)?;
+    let config = Config::new(json, &json!({"is_causal": false, "rope_theta": 1e6}), TensorNames::USUAL)?;
+    target.check(&config)?;
+    let (taps, shape) = (taps(&config.json, target)?, block_shape(&config, method)?);
+    let tensors = Tensors::open(folder, config.quantization.as_ref())?;
+    let builder = || {
+        let mut b = Builder::new(&config, &tensors);
+        b.root = "";
+        b
+    };
+
+    let mut b = builder();
+    let inputs: Vec<Value> = taps.iter().map(|_| b.push(Op::Input { width: target.config.hidden })).collect();
+    let x = b.side_by_side(&inputs);
+    let x = b.linear(x, "fc", config.hidden, false)?;
+    b.norm(x, "hidden_norm", config.hidden)?;
+    let projection = b.finish();
+
+    let attention = SelfAttention { qk_norm: true, ..SelfAttention::with_optional_bias(&config)? };
+    let mut b = builder();
+    let x = target.embed(&mut b)?;
+    let x = b.layers(x, |b, h, _| attention.emit(b, h), |b, h, _| GatedMlp::PLAIN.emit(b, h))?;
+    let x = b.push(Op::Select { x });
+    let x = b.norm(x, "norm", config.hidden)?;
+    let vocabulary = target.logits(&mut b, x)?;
+    let decoder = b.finish();
+
+    let (context, kv) = context(builder(), attention)?;
+    let logits = decoder.width(decoder.output());
+    let bias = (method == HeadMethod::DSpark).then(|| markov_bias(builder(), logits)).transpose()?;
+    // The scheduler measures acceptance itself, and training alone reads the others.
+    tensors.check(|name| name.starts_with("confidence_head.") || name == "t2d" || name.starts_with("verifier_"))?;
+    Ok(Head { taps, projection, decoder, drafting: Drafting::Block { shape, context, kv, bias }, vocabulary })
+}
+
+fn refuse_variants(folder: &Path, json: &Json) -> Result<()> {
+    let usual = json!({
+        "is_causal": false, "causal": false, "use_swa": false, "attention_sink_bias": false,
+        "add_swa_attention_sink_bias": false, "attention_value_scale": 1, "is_neox_style": true,
+        "use_aux_hidden_state": true, "markov_head_type": "vanilla",
+    });
+    let mut others = json.departures(&usual);
+    let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
+    let other_kind = kinds.iter().find(|kind| *kind != "full_attention");
+    others.extend(other_kind.map(|kind| format!("{} has `{kind}`", json.name("layer_types"))));
+    others.extend(folder.join("mask_embedding.pt").exists().then(|| "it has a mask_embedding.pt".into()));
+    ensure!(others.is_empty(), "{}, which is not supported", others.join(", and "));
+    Ok(())
+}
+
+/// The `speculators` library names the layers that they enter, and the authors those that they leave.
+fn taps(json: &Json, target: &TargetModel) -> Result<Vec<Value>> {
+    let key = "aux_hidden_state_layer_ids";
+    if let Some(layers) = json.get::<Vec<usize>>(key)? {
+        return target.entering(&layers, &json.name(key));
+    }
+    let key = "target_layer_ids";
+    let left: Vec<u32> = json.require(key)?;
+    target.entering(&left.iter().map(|&layer| layer as usize + 1).collect::<Vec<_>>(), &json.name(key))
+}
+
+fn block_shape(config: &Config, method: HeadMethod) -> Result<BlockShape> {
+    let Config { ref json, vocab, .. } = *config;
+    let predicts_next = json.get("sample_from_anchor")?.unwrap_or(method == HeadMethod::DSpark);
+    let shape = BlockShape { mask: json.require("mask_token_id")?, size: json.size("block_size")?, predicts_next };
+    let BlockShape { mask, size, .. } = shape;
+    ensure!((mask as usize) < vocab, "{} is {mask}, but there are {vocab} tokens", json.name("mask_token_id"));
+    ensure!(shape.most_drafts() > 0, "{} is {size}, which leaves no room for a draft", json.name("block_size"));
+    Ok(shape)
+}
+
+fn context(mut b: Builder, attention: SelfAttention) -> Result<(Program, Vec<[Value; 2]>)> {
+    let config = b.config;
+    let Attention { kv_heads, head_dim, .. } = attention.shape;
+    let state = b.push(Op::Input { width: config.hidden });
+    let mut kv = Vec::new();
+    b.each_layer(state, |b, state, _| {
+        let k = b.linear(state, "self_attn.k_proj", kv_heads * head_dim, attention.qkv_bias)?;
+        let k = b.norm(k, "self_attn.k_norm", head_dim)?;
+        let k = b.rope(k, &config.rope);
+        kv.push([k, b.linear(state, "self_attn.v_proj", kv_heads * head_dim, attention.qkv_bias)?]);
+        Ok(state)
+    })?;
+    Ok((b.finish(), kv))
+}
+
+fn markov_bias(mut b: Builder, logits: usize) -> Result<Program> {
+    let table = b.weight("markov_head.markov_w1.weight", &[b.config.vocab, b.config.json.size("markov_rank")?])?;
+    let x = b.push(Op::Embed { table });
+    let x = b.push(Op::Select { x });
+    b.linear(x, "markov_head.markov_w2", logits, false)?;
+    Ok(b.finish())
+}
