@@ -8,6 +8,7 @@ use crate::checks::drafts::Source;
 use crate::checks::sampling::Setting::*;
 use crate::checks::*;
 use crate::programs::encoders::{clamped_tower, denoiser, embedder, picture, speech, vision_tower};
+use crate::programs::heads::HeadKind;
 use crate::programs::model::Model;
 use crate::programs::shapes::*;
 use crate::programs::weights::Storage::*;
@@ -152,6 +153,9 @@ checks! { $
     drafts_lookup: drafts::same_bits(SMALL_128.layers(1), Source::Lookup, 2025),
     drafts_lookup_dense: drafts::same_bits(SMALL.layers(1), Source::DenseLookup, 240),
     drafts_lookup_beside_a_window: drafts::same_bits(QWEN2.window(37), Source::Lookup, 360),
+    drafts_head_chain: drafts::of_a_head(SMALL.layers(1), HeadKind::Chain),
+    drafts_head_block: drafts::of_a_head(SMALL.layers(1), HeadKind::Block),
+    drafts_head_on_target_cache: drafts::of_a_head(SMALL.layers(1).window(19), HeadKind::ChainOnTargetCache),
     drafts_twin: drafts::same_bits(SMALL, Source::Twin, 1250),
     drafts_stranger: drafts::same_bits(MOE_8.layers(1), Source::Stranger(&SMALL), 360),
 

@@ -31,11 +31,13 @@ pub struct Tiny {
     pub context: usize,
     /// A Qwen3.5, whose layers are a DeltaNet and gated attention in turn.
     pub is_recurrent: bool,
+    /// That Qwen3.5 has an MTP layer.
+    pub has_mtp: bool,
 }
 
 impl Default for Tiny {
     fn default() -> Self {
-        Self { seed: 0, vocab: 320, layers: 2, context: 512, is_recurrent: false }
+        Self { seed: 0, vocab: 320, layers: 2, context: 512, is_recurrent: false, has_mtp: false }
     }
 }
 
@@ -109,7 +111,21 @@ impl Tiny {
         if self.is_recurrent {
             self.make_recurrent(&mut tensors);
         }
+        if self.has_mtp {
+            self.add_mtp(&mut tensors);
+        }
         tensors
+    }
+
+    /// Its layer is a copy of the first one with attention.
+    fn add_mtp(&self, tensors: &mut BTreeMap<String, Stored>) {
+        for (name, tensor) in tensors.clone() {
+            tensors.extend(name.strip_prefix("model.layers.1.").map(|name| (format!("mtp.layers.0.{name}"), tensor)));
+        }
+        for name in ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"] {
+            tensors.insert(format!("mtp.{name}.weight"), tensors["model.norm.weight"].clone());
+        }
+        tensors.insert("mtp.fc.weight".into(), random(self.seed, &[HIDDEN, 2 * HIDDEN]));
     }
 
     /// Replaces the attention of a Llama's layers.

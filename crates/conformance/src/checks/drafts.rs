@@ -9,18 +9,21 @@ use tokmill_runtime::Verdict;
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::sparse::{Budget, Sparse, Sparsity};
-use tokmill_runtime::{Cost, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput};
+use tokmill_runtime::{Cost, Interpreter, Mask, Options, Pick, Platform, Runner, Sampling, StepOutput};
 use tokmill_scheduler::{Event, Job, Plan, Prompt, Scheduler, SequenceId, Speculation};
 
 use crate::checks::sparse::policies;
 use crate::driver::scoring::reporting;
 use crate::driver::{compile, with_states};
+use crate::programs::heads::{HeadKind, random_head};
 use crate::programs::model::{Model, VOCAB};
 use crate::programs::texts::texts;
 
 const LOOKUP: Lookup = Lookup::new(2, 5);
 const REQUESTS: usize = 12;
 const REPLY: usize = 50;
+/// The share of a head's runs of drafts that must be the interpreter's. Rounding flips a few.
+const AGREEMENT: f32 = 0.9;
 
 #[derive(Clone, Copy)]
 pub enum Source {
@@ -75,6 +78,8 @@ struct Reply {
     picks: Vec<Pick>,
     drafted: usize,
     accepted: usize,
+    /// A head's drafts, by the tokens before them.
+    of_head: BTreeMap<Vec<TokenId>, Vec<TokenId>>,
 }
 
 /// The engine's step loop.
@@ -107,7 +112,7 @@ impl Run {
         let scheduler = Scheduler::new(options.batching, runner.pages(), speculation)
             .with_groups(&groups)
             .with_state(options.state);
-        let looks_up = matches!(options.drafter, Some(Drafter::Lookup(_)));
+        let looks_up = options.drafter.as_ref().and_then(Drafter::lookup).is_some();
         let mut run = Self { runner, scheduler, looks_up, replies: BTreeMap::new() };
         for (request, job) in (0..).zip(jobs(prefix, has_policies)) {
             let id = SequenceId { priority: 0, request, choice: 0 };
@@ -141,11 +146,16 @@ impl Run {
     fn sample(&mut self, plan: &Plan) -> Result<()> {
         let mut masks = Vec::new();
         for ((id, span), drafts) in plan.owners.iter().zip(&plan.step.spans).zip(self.runner.drafts()?) {
-            let known = &self.replies[id].tokens;
-            let expected = if self.looks_up { LOOKUP.guess(known, span.drafts()) } else { drafts.clone() };
+            let Reply { tokens: known, of_head, .. } = self.replies.get_mut(id).context("an unknown request")?;
+            let by_head = span.draft.is_some_and(|draft| draft.by_head);
+            if by_head {
+                ensure!(drafts.len() == span.drafts(), "{span:?} of {id:?} has the drafts {drafts:?}");
+                of_head.insert(known.clone(), drafts.clone());
+            }
+            let expected = if self.looks_up && !by_head { LOOKUP.guess(known, span.drafts()) } else { drafts.clone() };
             ensure!(drafts == expected, "{span:?} of {id:?} has the drafts {drafts:?}, and not {expected:?}");
             if is_masked(id.request as usize) && span.picks > 0 {
-                let allowed = (0..=drafts.len().min(3)).map(|count| mask(&[known, &drafts[..count]].concat()));
+                let allowed = (0..=drafts.len().min(3)).map(|count| mask(&[&known[..], &drafts[..count]].concat()));
                 masks.push(Mask::new(span.row, allowed.collect()));
             }
         }
@@ -192,12 +202,31 @@ pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: 
     let has_policies = !matches!(source, Source::DenseLookup);
     let [plain, drafted] =
         [None, Some(drafter)].map(|drafter| Run::replies(platform, &model, prefix, has_policies, drafter));
-    let plain = plain?;
-    let replies = drafted?;
-    for (request, (expected, got)) in plain.iter().zip(&replies).enumerate() {
+    compare(&plain?, &drafted?, matches!(source, Source::Twin))
+}
+
+/// A head changes no bit, whether it or the lookup drafts, and its drafts are the interpreter's.
+pub fn of_a_head(platform: &dyn Platform, model: Model, kind: HeadKind) -> Result<String> {
+    let drafter = Drafter::Head(Box::new(random_head(&model.program(), kind)), LOOKUP);
+    let run = |platform, drafter| Run::replies(platform, &model, 36, false, drafter);
+    let replies = run(platform, Some(drafter.clone()))?;
+    let measured = compare(&run(platform, None)?, &replies, false)?;
+    let mut agreements = Vec::new();
+    for (own, expected) in replies.iter().zip(run(&Interpreter, Some(drafter))?) {
+        let both = own.of_head.iter().filter_map(|(known, own)| Some((own, expected.of_head.get(known)?)));
+        agreements.extend(both.filter(|(own, expected)| own.len() == expected.len()).map(|(own, it)| own == it));
+    }
+    let (equal, count) = (agreements.iter().filter(|&&is_equal| is_equal).count(), agreements.len());
+    let agreed = format!("{equal} of {count} runs of the head's drafts are the interpreter's");
+    ensure!(count >= REPLY && equal as f32 >= AGREEMENT * count as f32, "only {agreed}");
+    Ok(format!("{measured}; {agreed}"))
+}
+
+fn compare(plain: &[Reply], replies: &[Reply], is_twin: bool) -> Result<String> {
+    for (request, (expected, got)) in plain.iter().zip(replies).enumerate() {
         let first = got.picks.iter().zip(&expected.picks).enumerate().find(|(_, (got, expected))| got != expected);
         ensure!(got.picks.len() == REPLY && first.is_none(), "drafts changed request {request}: {first:?}");
-        let is_foolproof = matches!(source, Source::Twin) && !is_masked(request) && !is_sparse(request);
+        let is_foolproof = is_twin && !is_masked(request) && !is_sparse(request);
         let Reply { drafted, accepted, .. } = *got;
         let is_right = !is_foolproof || accepted == drafted && accepted > REPLY / 2;
         ensure!(is_right, "request {request} accepted {accepted} of {drafted} drafts from its own model");

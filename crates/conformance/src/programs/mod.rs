@@ -3,6 +3,7 @@
 pub mod adapters;
 pub mod edit;
 pub mod encoders;
+pub mod heads;
 pub mod layers;
 pub mod lookup;
 pub mod model;

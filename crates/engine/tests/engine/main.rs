@@ -6,6 +6,7 @@ mod drafts;
 mod faults;
 mod guides;
 mod harness;
+mod heads;
 mod limits;
 mod logprobs;
 mod offload;

@@ -37,6 +37,8 @@ pub struct Controls {
     mode: Mode,
     pub dropped: bool,
     pub lacks: Vec<Feature>,
+    /// The tokens that each span with a head's drafts has drawn.
+    pub head_runs: Vec<Vec<TokenId>>,
 }
 
 #[derive(Clone, Default)]
@@ -128,7 +130,11 @@ impl Runner for Rigged {
         let (mut picks, mut verdicts) = (output.picks.iter_mut(), output.verdicts.iter());
         for (span, nan) in self.spans.pop_front().unwrap() {
             let count = span.draft.map_or(span.picks, |_| 1 + verdicts.next().unwrap().accepted);
-            picks.by_ref().take(count).for_each(|pick| pick.corrupted |= nan);
+            let mut own: Vec<_> = picks.by_ref().take(count).collect();
+            own.iter_mut().for_each(|pick| pick.corrupted |= nan);
+            if span.draft.is_some_and(|draft| draft.by_head) {
+                self.rig.controls().head_runs.push(own.iter().map(|pick| pick.token).collect());
+            }
         }
         if let Some(start) = self.profiled.map(|since| since.elapsed()) {
             output.kernels =

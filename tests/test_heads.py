@@ -1,0 +1,245 @@
+"""Draft heads: their logits against PyTorch, and replies with them against replies without. Needs no network."""
+
+import ast
+import contextlib
+import functools
+import json
+import re
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import accuracy
+import checkpoints
+import draft_heads
+import packed_files
+from conftest import refusal
+
+# Of a draft's 20 best logprobs. Its states are kept in bf16 and its output head in 8 bits, which alone moves them by
+# about 0.007. Each head's median is also held to that of its neighbours' logits, which are over 0.5 away.
+MEAN_ERROR = 0.03
+IDS = accuracy.random_ids(checkpoints.VOCAB - 1, 200)
+# The shared noise outweighs the logits at this temperature, so even a random head is often right.
+HOT = {"temperature": 8, "seed": 1, "max_tokens": 40, "logprobs": 20, "ignore_eos": True, "return_token_ids": True}
+NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
+ONE_OF_EACH = ["mtp-qwen3.5", "eagle3", "dspark", "assistant"]
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    return functools.cache(lambda kind: draft_heads.KINDS[kind](tmp_path_factory.mktemp(kind)))
+
+
+@pytest.fixture
+def drafting(serve, platform):
+    """A server whose lookup finds nothing, and whose log has each of the head's drafts."""
+    if platform != "cpu":
+        pytest.skip(f"the {platform} platform does not support draft heads")
+
+    @contextlib.contextmanager
+    def drafting(head, *flags, target=None):
+        config = json.dumps(head.config | {"prompt_lookup_min": 64})
+        logs = ["--log-level", "trace", "--log-format", "json"]
+        with serve(target or head.target, "--speculative-config", config, *logs, *flags) as server:
+            yield server
+
+    return drafting
+
+
+def complete(server, prompt, **changes):
+    return server.post("/v1/completions", prompt=prompt, **HOT | changes)
+
+
+def answer(server, prompt, **changes):
+    return [(it["token_ids"], it["logprobs"]) for it in complete(server, prompt, **changes)["choices"]]
+
+
+def logged_drafts(server):
+    """All so far. The log is written a moment after the reply."""
+    deadline = time.monotonic() + 10
+    while True:
+        lines = re.findall(r"^(.*the head drafted.*)\n", server.log.read_text(), re.MULTILINE)
+        if len(lines) == server.metric("spec_decode_num_draft_tokens_total"):
+            return [json.loads(line) for line in lines]
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def drafts_of(server, prompt, **changes):
+    """The reply, and for each step the newest token's position and its drafts, each with its best logprobs."""
+    before = len(logged_drafts(server))
+    reply = complete(server, prompt, **changes)
+    steps = {}
+    for line in logged_drafts(server)[before:]:
+        top = dict(ast.literal_eval(line["top"]))
+        steps.setdefault(line["position"] - line["draft"] - 1, []).append((line["token"], top))
+    return reply, steps
+
+
+def cached_tokens(reply):
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@torch.no_grad()
+def errors(head, model, prompt, reply, steps):
+    """Each draft's mean error."""
+    tokens = prompt + reply["choices"][0]["token_ids"]
+    extra = {"return_shared_kv_states": True} if model.config.model_type == "gemma4_text" else {}
+    outputs = model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False, **extra)
+    for newest, drafts in steps.items():
+        logits = head.reference(outputs, tokens[: newest + 1], [token for token, _ in drafts])
+        for (_, top), expected in zip(drafts, logits.log_softmax(-1), strict=True):
+            yield (expected[list(top)] - torch.tensor(list(top.values()))).abs().mean().item()
+
+
+@pytest.mark.parametrize("kind", draft_heads.KINDS)
+def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them(drafting, head, kind):
+    head = head(kind)
+    model = draft_heads.load(head.target)
+    # They part where a page begins, so the last position of the shared pages is followed by other tokens.
+    first, second, third = (IDS[:32] + IDS[start : start + 7] for start in (32, 50, 70))
+    with drafting(head) as server:
+        runs = [(prompt, *drafts_of(server, prompt, max_tokens=24)) for prompt in (IDS[100:101], first)]
+        complete(server, second, max_tokens=4)
+        warm, warm_steps = drafts_of(server, third, max_tokens=24)
+        cold, cold_steps = drafts_of(server, third, max_tokens=24, cache_salt="cold")
+        accepted = server.metric("spec_decode_num_accepted_tokens_total")
+        assert 20 < accepted < server.metric("spec_decode_num_draft_tokens_total")
+    assert (cached_tokens(warm), cached_tokens(cold)) == (32, 0) and warm_steps == cold_steps
+    runs.append((third, warm, warm_steps))
+    assert all(max(map(len, steps.values())) > 1 for *_, steps in runs)
+    found = [error for run in runs for error in errors(head, model, *run)]
+    print(f"{kind}: {len(found)} drafts, mean error {sum(found) / len(found):.4f}, worst {max(found):.4f}")
+    assert max(found) < MEAN_ERROR
+
+
+REQUESTS = [
+    {"temperature": 0, "logit_bias": {"5": 30, "6": 30}},
+    {"temperature": 1, "top_k": 4, "logit_bias": {"5": 30, "6": 30}, "frequency_penalty": 0.05},
+    {"n": 6, "top_p": 0.95, "max_tokens": 70},
+    {"structured_outputs": {"regex": "[a-c]{9,20}x[0-9]{5}"}, "ignore_eos": False},
+]
+
+
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_a_head_changes_no_bit_of_a_reply_in_small_steps_and_a_small_pool(serve, drafting, head, kind):
+    head = head(kind)
+    with serve(head.target, *NO_DRAFTS) as plain:
+        expected = [answer(plain, IDS[:75], **changes) for changes in REQUESTS]
+    limits = ["--max-num-batched-tokens", 24, "--max-num-seqs", 6, "--num-gpu-blocks-override", 20]
+    with drafting(head, *limits, "--max-model-len", 160) as server:
+        for changes, wanted in zip(REQUESTS, expected, strict=True):
+            before = server.metric("spec_decode_num_draft_tokens_total")
+            assert answer(server, IDS[:75], **changes) == wanted
+            assert server.metric("spec_decode_num_draft_tokens_total") > before
+
+
+def test_pages_bring_their_states_back_from_the_host(drafting, head):
+    flags = ["--num-gpu-blocks-override", 10, "--max-model-len", 128, "--kv-offloading-size", 0.01]
+    with drafting(head("eagle3"), *flags) as server:
+        _, expected = drafts_of(server, IDS[:70])
+        for salt in "ab":
+            complete(server, IDS[100:], cache_salt=salt, max_tokens=20)
+        reply, steps = drafts_of(server, IDS[:70])
+        assert cached_tokens(reply) == 64 and steps == expected
+        assert server.metric("external_prefix_cache_hits_total") == 64
+
+
+def with_tensors(source, folder, change):
+    """`change` gives a tensor's new values, or None to leave it out."""
+    changed = {name: change(name, values) for name, values in load_file(source / "model.safetensors").items()}
+    return checkpoints.edit(source, folder, tensors={name: it for name, it in changed.items() if it is not None})
+
+
+def trained(_, values):
+    return (values * (1 + torch.randn(values.shape) / 5)).to(values.dtype)
+
+
+@pytest.mark.parametrize("kind", ["mtp-qwen3.5", "dspark"])
+def test_a_head_sleeps_and_follows_new_weights(drafting, head, tmp_path, kind):
+    head = head(kind)
+    new = with_tensors(head.target, tmp_path / "new", trained)
+
+    def observe(server):
+        reply, steps = drafts_of(server, IDS[:40])
+        assert steps
+        return reply["choices"], steps
+
+    with drafting(head, target=new) as fresh:
+        expected = observe(fresh)
+    with drafting(head, "--enable-sleep-mode") as server:
+        assert observe(server) != expected
+        server.post("/update_weights_from_disk", model_path=str(new))
+        assert observe(server) == expected
+        for level in (1, 2):
+            server.post(f"/sleep?level={level}")
+            server.post("/wake_up")
+            assert observe(server) == expected
+        # transformers saves no MTP layer, and trainers write the next weights over the last.
+        bare = with_tensors(new, tmp_path / "bare", lambda name, values: None if "mtp." in name else values)
+        (new / "model.safetensors").write_bytes(b"")
+        server.post("/update_weights_from_disk", model_path=str(bare))
+        assert observe(server) == expected
+
+
+@pytest.mark.parametrize("is_head_packed", [False, True])
+def test_a_low_bit_checkpoint_drafts_with_its_head_in_either_form(serve, drafting, head, tmp_path, is_head_packed):
+    head = head("mtp-glm")
+    config, pack = packed_files.gptq(group_size=32)
+
+    def packer_of(name):
+        is_of_head = f"layers.{draft_heads.LAYERS}." in name
+        return pack if name.endswith("_proj.weight") and (is_head_packed or not is_of_head) else None
+
+    packed, _ = packed_files.quantize(head.target, tmp_path, config, packer_of)
+    with serve(packed, *NO_DRAFTS) as plain, drafting(head, target=packed) as server:
+        assert answer(server, IDS[:40]) == answer(plain, IDS[:40])
+        assert len(logged_drafts(server)) > 10
+
+
+def test_an_own_head_is_used_unless_the_lookup_is_asked_for_or_it_is_broken(serve, drafting, head, tmp_path):
+    target = head("mtp-qwen3.5").target
+    broken = with_tensors(target, tmp_path / "broken", lambda name, values: None if "mtp.fc" in name else values)
+    cases = [(target, "{}", True), (target, '{"method": "ngram"}', False), (broken, "{}", False)]
+    for folder, config, is_used in cases:
+        with serve(folder, "--speculative-config", config) as server:
+            complete(server, IDS[:20])
+            assert (server.metric("spec_decode_num_accepted_tokens_total") > 5) == is_used
+    assert "MTP layer is left unused: the tensor mtp.fc.weight is missing" in server.log.read_text()
+    assert "mtp.fc.weight is missing" in refusal(broken, "--speculative-config", '{"method": "qwen3_5_mtp"}')
+
+
+def test_asking_for_an_mtp_layer_that_is_not_there_is_an_error(head):
+    asking = ["--speculative-config", '{"method": "mtp"}']
+    assert "no MTP layer: the tensor mtp.pre_fc_norm_embedding" in refusal(
+        head("mtp-qwen3.5").target.parent / "source", *asking
+    )
+    assert "no MTP layer is read for the family qwen3" in refusal(head("eagle3").target, *asking)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("eagle3", {"hidden_size": 128}, "hidden_size is 128, but the model's is 64"),
+        ("eagle3", {"vocab_size": 600}, "vocab_size is 600, but the model's is 512"),
+        ("eagle3", {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}}, "a layer past the model's 8"),
+        ("eagle3", {"eagle_aux_hidden_state_layer_ids": [1, 2]}, "fc.weight in model.safetensors has shape [64, 192]"),
+        ("eagle3", {"architectures": ["DFlashDraftModel"]}, "its method is dflash, but eagle3 was asked for"),
+        ("dflash", {"num_target_layers": 36}, "num_target_layers is 36, but the model's is 8"),
+        ("dflash", {"architectures": ["DFlash2DraftModel"]}, "architectures is `DFlash2DraftModel`"),
+        ("dflash", {"layer_types": ["sliding_attention"] * 2}, "layer_types has `sliding_attention`"),
+        ("dspark", {"mask_token_id": 512}, "mask_token_id is 512, but there are 512 tokens"),
+        ("assistant", {"backbone_hidden_size": 96}, "backbone_hidden_size is 96, but the model's is 64"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused_by_name(head, tmp_path, kind, changes, message):
+    head = head(kind)
+    folder = checkpoints.edit(head.config["model"], tmp_path / "head", changes)
+    assert message in refusal(head.target, "--speculative-config", json.dumps(head.config | {"model": str(folder)}))
+
+
+def test_an_assistant_needs_a_model_with_its_kinds_of_layers(head):
+    config = json.dumps(head("assistant").config)
+    assert "no layer of its kind" in refusal(head("eagle3").target, "--speculative-config", config)
