@@ -1,11 +1,8 @@
 """Draft heads: their logits against PyTorch, and replies with them against replies without. Needs no network."""
 
-import ast
 import contextlib
 import functools
 import json
-import re
-import time
 
 import pytest
 import torch
@@ -17,8 +14,7 @@ import draft_heads
 import packed_files
 from conftest import refusal
 
-# Of a draft's 20 best logprobs. Its states are kept in bf16 and its output head in 8 bits, which alone moves them by
-# about 0.007. Each head's median is also held to that of its neighbours' logits, which are over 0.5 away.
+# Over a draft's 20 best logprobs. States are kept in bf16 and the output head in 8 bits, which moves them by about 0.01.
 MEAN_ERROR = 0.03
 IDS = accuracy.random_ids(checkpoints.VOCAB - 1, 200)
 # The shared noise outweighs the logits at this temperature, so even a random head is often right.
@@ -33,16 +29,18 @@ def head(tmp_path_factory):
 
 
 @pytest.fixture
-def drafting(serve, platform):
-    """A server whose lookup finds nothing, and whose log has each of the head's drafts."""
+def drafting(serve, platform, tmp_path_factory):
+    """A server whose lookup finds nothing, and which records each of the head's drafts."""
     if platform != "cpu":
         pytest.skip(f"the {platform} platform does not support draft heads")
 
     @contextlib.contextmanager
     def drafting(head, *flags, target=None):
         config = json.dumps(head.config | {"prompt_lookup_min": 64})
-        logs = ["--log-level", "trace", "--log-format", "json"]
-        with serve(target or head.target, "--speculative-config", config, *logs, *flags) as server:
+        record = tmp_path_factory.mktemp("drafts") / "record"
+        environment = {"TOKMILL_DRAFTS_FILE": str(record)}
+        with serve(target or head.target, "--speculative-config", config, *flags, environment=environment) as server:
+            server.drafts = lambda: [json.loads(line) for line in record.read_text().splitlines()]
             yield server
 
     return drafting
@@ -56,25 +54,13 @@ def answer(server, prompt, **changes):
     return [(it["token_ids"], it["logprobs"]) for it in complete(server, prompt, **changes)["choices"]]
 
 
-def logged_drafts(server):
-    """All so far. The log is written a moment after the reply."""
-    deadline = time.monotonic() + 10
-    while True:
-        lines = re.findall(r"^(.*the head drafted.*)\n", server.log.read_text(), re.MULTILINE)
-        if len(lines) == server.metric("spec_decode_num_draft_tokens_total"):
-            return [json.loads(line) for line in lines]
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def drafts_of(server, prompt, **changes):
     """The reply, and for each step the newest token's position and its drafts, each with its best logprobs."""
-    before = len(logged_drafts(server))
+    before = len(server.drafts())
     reply = complete(server, prompt, **changes)
     steps = {}
-    for line in logged_drafts(server)[before:]:
-        top = dict(ast.literal_eval(line["top"]))
-        steps.setdefault(line["position"] - line["draft"] - 1, []).append((line["token"], top))
+    for line in server.drafts()[before:]:
+        steps.setdefault(line["position"] - line["draft"] - 1, []).append((line["token"], dict(line["top"])))
     return reply, steps
 
 
@@ -106,7 +92,7 @@ def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them
         warm, warm_steps = drafts_of(server, third, max_tokens=24)
         cold, cold_steps = drafts_of(server, third, max_tokens=24, cache_salt="cold")
         accepted = server.metric("spec_decode_num_accepted_tokens_total")
-        assert 20 < accepted < server.metric("spec_decode_num_draft_tokens_total")
+        assert 20 < accepted < server.metric("spec_decode_num_draft_tokens_total") == len(server.drafts())
     assert (cached_tokens(warm), cached_tokens(cold)) == (32, 0) and warm_steps == cold_steps
     runs.append((third, warm, warm_steps))
     assert all(max(map(len, steps.values())) > 1 for *_, steps in runs)
@@ -144,7 +130,7 @@ def test_pages_bring_their_states_back_from_the_host(drafting, head):
             complete(server, IDS[100:], cache_salt=salt, max_tokens=20)
         reply, steps = drafts_of(server, IDS[:70])
         assert cached_tokens(reply) == 64 and steps == expected
-        assert server.metric("external_prefix_cache_hits_total") == 64
+        assert server.metric("kv_pages_loaded_total") == 4
 
 
 def with_tensors(source, folder, change):
@@ -165,7 +151,7 @@ def test_a_head_sleeps_and_follows_new_weights(drafting, head, tmp_path, kind):
     def observe(server):
         reply, steps = drafts_of(server, IDS[:40])
         assert steps
-        return reply["choices"], steps
+        return reply["choices"][0]["logprobs"], steps
 
     with drafting(head, target=new) as fresh:
         expected = observe(fresh)
@@ -196,7 +182,7 @@ def test_a_low_bit_checkpoint_drafts_with_its_head_in_either_form(serve, draftin
     packed, _ = packed_files.quantize(head.target, tmp_path, config, packer_of)
     with serve(packed, *NO_DRAFTS) as plain, drafting(head, target=packed) as server:
         assert answer(server, IDS[:40]) == answer(plain, IDS[:40])
-        assert len(logged_drafts(server)) > 10
+        assert len(server.drafts()) > 10
 
 
 def test_an_own_head_is_used_unless_the_lookup_is_asked_for_or_it_is_broken(serve, drafting, head, tmp_path):

@@ -150,7 +150,7 @@ impl Platform for CpuWith {
         let pages = budget.pages(options)?;
         let decoders = lowered.load(pages, self.workers()?)?;
         let host =
-            Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups).with_head(options, pages);
+            Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups).with_head(options, pages)?;
         Ok(Box::new(CpuRunner::start(host, decoders, pages)?))
     }
 

@@ -49,8 +49,8 @@ impl Host {
     }
 
     /// For a platform with [`Feature::DraftHead`](crate::Feature::DraftHead): keeps the states of any head, for a pool of `pages`.
-    pub fn with_head(self, options: &Options, pages: usize) -> Self {
-        Self { head: options.head().map(|head| HeadDrafter::new(head, options.vocab, pages)), ..self }
+    pub fn with_head(self, options: &Options, pages: usize) -> Result<Self> {
+        Ok(Self { head: options.head().map(|head| HeadDrafter::new(head, options.vocab, pages)).transpose()?, ..self })
     }
 
     /// Visits those states of a page, which move with it.

@@ -11,11 +11,12 @@
 
 pub use anyhow;
 pub use tokmill_program::{
-    Activation, Adapter, Affine, Attention, Axis, BlockScales, CacheKind, Caches, DeltaRule, DeltaShape, Expert,
-    ExpertActivation, ExpertGroups, Factor, Format, Kv, LayerCache, LowRank, Op, PAGE_TOKENS, Program, Quant,
-    Reduction, Rope, Router, Scoring, Site, Slice, TokenId, Value, Weight,
+    Activation, Adapter, Affine, Attention, Axis, BlockScales, BlockShape, CacheKind, Caches, DeltaRule, DeltaShape,
+    Drafting, Expert, ExpertActivation, ExpertGroups, Factor, Format, Head, HeadPart, Kv, LayerCache, LowRank, Op,
+    PAGE_TOKENS, Program, Quant, Reduction, Rope, Router, Scoring, Site, Slice, TokenId, Value, Vocabulary, Weight,
 };
 pub use tokmill_runtime::drafts::{Drafter, Lookup};
+pub use tokmill_runtime::head::{HeadCompute, HeadPass, Keys};
 pub use tokmill_runtime::{
     AdapterLimits, AdapterSlot, Admission, Batching, Compute, Device, Draft, Feature, Fusion, Host, Logprobs,
     MAX_BIASES, MAX_TOP_LOGPROBS, Mask, Options, PageId, PageTables, Pick, Platform, Precision, Role, Row, RowState,

@@ -9,6 +9,7 @@ use tokmill_program::interpreter::{Matrix, best_first};
 use tokmill_program::{BlockShape, Drafting, Head, HeadPart, TokenId, Vocabulary};
 
 use super::pass::{HeadCompute, HeadPass, Keys};
+use super::record::Record;
 use super::states::HeadStates;
 use crate::{Row, Rows, Span};
 
@@ -23,18 +24,20 @@ pub(crate) struct HeadDrafter {
     reads_target_cache: bool,
     vocabulary: Vocabulary,
     vocab: usize,
+    record: Record,
 }
 
 impl HeadDrafter {
-    pub fn new(head: &Head, vocab: usize, pages: usize) -> Self {
-        Self {
+    pub fn new(head: &Head, vocab: usize, pages: usize) -> Result<Self> {
+        Ok(Self {
             states: HeadStates::new(head, pages),
             block: head.block(),
             has_bias: matches!(head.drafting, Drafting::Block { bias: Some(_), .. }),
             reads_target_cache: head.reads_target_cache(),
             vocabulary: head.vocabulary.clone(),
             vocab,
-        }
+            record: Record::open()?,
+        })
     }
 
     /// Keeps the state of each token of the target's latest forward pass.
@@ -153,10 +156,7 @@ impl HeadDrafter {
     fn draw(&self, rows: &mut Rows, row: Row, logits: &[f32], cluster_scores: Option<&[f32]>) {
         let position = rows[row].tokens.len();
         let pick = rows.pick(row, position, &self.by_token(logits, cluster_scores), &[]);
-        if let Some(logprobs) = &pick.logprobs {
-            let (draft, token, top) = (rows[row].drafts, pick.token, &logprobs.top);
-            tracing::trace!(row = row.0, position, draft, token, ?top, "the head drafted");
-        }
+        self.record.add(position, rows[row].drafts, &pick);
         rows.push_draft(row, pick.token);
     }
 

@@ -2,6 +2,7 @@
 
 mod drafter;
 mod pass;
+mod record;
 mod states;
 
 pub(crate) use drafter::HeadDrafter;

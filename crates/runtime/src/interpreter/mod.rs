@@ -58,7 +58,7 @@ impl Platform for Interpreter {
             pages,
             host: Host::new(options.batching.rows, options.drafter.as_ref())
                 .with_groups(groups)
-                .with_head(options, pages),
+                .with_head(options, pages)?,
             machines,
             drafts: Vec::new(),
             done: VecDeque::new(),

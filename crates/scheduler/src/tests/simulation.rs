@@ -11,7 +11,7 @@ use tokmill_runtime::sparse::{Budget, Sparse};
 use tokmill_runtime::{Batching, Embedding, Pick, Span, StepOutput};
 
 use super::adapters::{DeviceSlots, adapter};
-use super::device::{Device, Shape, VOCAB, solo};
+use super::device::{Device, Shape, VOCAB, head, solo};
 use super::transfers::Transfers;
 use super::{job, scored_picks, start};
 use crate::{CacheChange, CacheGroups, End, Event, Job, Plan, Prompt, Scheduler, SequenceId};
@@ -37,7 +37,7 @@ pub enum Bug {
     ForgottenState,
     /// Drafts are accepted unchecked.
     UncheckedDraft,
-    /// A draft model does not compute the positions that it lacks.
+    /// A draft model or a head does not compute the positions that it lacks.
     SkippedCatchUp,
     /// A step does not wait for the save of a page that it overwrites.
     IgnoredUrgency,
@@ -147,9 +147,10 @@ impl Simulation {
         // A state takes as much as the KV of a short sequence.
         let scale = kinds.len() + usize::from(shape.is_recurrent);
         let pages = 3 * scale + below(3, 8 + 6 * scale);
-        let drafters = [Drafter::Lookup(Lookup::new(1, 2)), Drafter::Model(Program::default())];
+        let learned = [Drafter::Model(Program::default()), head::drafter(false), head::drafter(true)];
+        let drafters = [Drafter::Lookup(Lookup::new(1, 2)), learned[below(28, 3)].clone()];
         let drafter = drafters.get(below(6, 4).min(below(7, 4))).map(|drafter| (drafter.clone(), 1 + below(8, 20)));
-        let drafter = drafter.filter(|(drafter, _)| kinds[0] == Full || drafter.model().is_none());
+        let drafter = drafter.filter(|(drafter, _)| kinds[0] == Full || matches!(drafter, Drafter::Lookup(_)));
         let (mut scheduler, mut device) = start(Batching::new(rows, picks, step_tokens), &shape, pages, drafter);
         if bug == Some(Bug::EarlyGiveBack) {
             scheduler = scheduler.with_groups(&[Full, Window(17), Window(17)]);
@@ -350,6 +351,9 @@ impl Simulation {
             if embeddings.iter().any(|it| it.positions.start < span.start && span.start < it.positions.end) {
                 self.see("hit inside an embedding");
             }
+            if span.draft.is_some_and(|draft| draft.by_head) {
+                self.see("draft of a head");
+            }
             match self.bug {
                 Some(Bug::SwappedPages) => span.new_pages.reverse(),
                 Some(Bug::SkippedToken) if span.start > 0 && span.len > span.picks.max(1) => {
@@ -503,7 +507,7 @@ impl Simulation {
             self.maybe_pace(&owners);
             self.maybe_suspend();
             if self.device.models.draft_misled {
-                return Err("draft: the draft model read KV that is not its row's".into());
+                return Err("draft: the draft model or the head read KV that is not its row's".into());
             }
             if self.open().next().is_none() && self.transfers.is_quiet() && self.in_flight.is_empty() {
                 if self.scheduler.usage() > 0.0
@@ -556,6 +560,7 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         "late mask",
         "suspension",
         "adapter load",
+        "draft of a head",
     ];
     let drafts = ["accepted draft", "partly accepted draft", "rejected draft", "cancelled draft", "preempted draft"];
     let moves =

@@ -4,14 +4,18 @@
 //!
 //! A recurrent one also reads a state that every token has changed. It keeps that in pages, as a platform does.
 
+pub mod head;
+
 use std::ops::Range;
 
 use anyhow::Result;
+use tokmill_program::interpreter::Matrix;
 use tokmill_program::{CacheKind, PAGE_TOKENS, TokenId};
 use tokmill_runtime::drafts::Drafter;
+use tokmill_runtime::head::HeadCompute;
 use tokmill_runtime::sampler::noise_key;
 use tokmill_runtime::{
-    Batching, Compute, Host, Logprobs, Mask, PageId, Pick, Role, Row, RowState, Rows, Span, StatePages, Step,
+    Batching, Compute, Host, Logprobs, Mask, Options, PageId, Pick, Role, Row, RowState, Rows, Span, StatePages, Step,
     StepOutput,
 };
 
@@ -211,6 +215,8 @@ pub struct Models {
     /// For each role, two layers: the first holds tokens, and the second what attending to the first gave.
     kv: [[Vec<Number>; 2]; 2],
     states: Vec<u64>,
+    /// A head's state for each token of the target's latest pass.
+    tapped: Matrix,
     faulty: Option<Row>,
     /// The positions that the draft model has computed.
     pub draft_work: usize,
@@ -230,12 +236,15 @@ impl Device {
             recurrent: vec![(0, Vec::new()); batching.rows],
             kv,
             states,
+            tapped: Vec::new(),
             faulty: None,
             draft_work: 0,
             draft_misled: false,
             gullible: false,
         };
-        Self { host: Host::new(batching.rows, drafter).with_groups(shape.groups.len()), models }
+        let options = Options { drafter: drafter.cloned(), ..Options::new(batching, usize::MAX, VOCAB as usize) };
+        let host = Host::new(batching.rows, drafter).with_groups(shape.groups.len());
+        Self { host: host.with_head(&options, pages).unwrap(), models }
     }
 
     pub fn read(&self, page: PageId) -> Contents {
@@ -245,10 +254,14 @@ impl Device {
     pub fn write(&mut self, page: PageId, contents: Contents) {
         let layers = self.models.kv[Role::Target as usize].iter_mut();
         layers.zip(contents).for_each(|(layer, values)| layer.as_chunks_mut().0[page.0 as usize] = values);
+        let states = contents[0].into_iter().flat_map(head::state);
+        let in_bf16: Vec<u8> = states.flat_map(|value| ((value.to_bits() >> 16) as u16).to_le_bytes()).collect();
+        self.host.visit_page(page, |bytes| bytes.copy_from_slice(&in_bf16));
     }
 
     /// Loses every page.
     pub fn sleep(&mut self) {
+        self.host.sleep();
         self.models.kv.iter_mut().flatten().for_each(|layer| layer.fill(Some(0)));
     }
 
@@ -358,6 +371,8 @@ impl Compute for Models {
                 }
             }
         }
+        let slots = spans.iter().flat_map(|span| (span.start..span.end()).map(|at| slot(&rows[span.row], 0, at)));
+        self.tapped = slots.map(|slot| head::state(first[slot])).collect();
         for span in spans {
             let row = &rows[span.row];
             let positions = span.start..span.end();
@@ -375,6 +390,10 @@ impl Compute for Models {
             }
         }
         Ok(())
+    }
+
+    fn head(&mut self) -> Option<&mut dyn HeadCompute> {
+        Some(self)
     }
 
     fn picks(&mut self, role: Role, rows: &Rows, spans: &[Span], _: &[Mask]) -> Result<Vec<Pick>> {
