@@ -59,7 +59,7 @@ impl<'a> Batch<'a> {
     }
 
     /// It is `None` unless the pass is a draft head's.
-    pub fn given(&self) -> Option<Given<'a>> {
+    pub fn given(&self) -> Option<&'a Given<'a>> {
         if let Self::Step(step) = self { step.given } else { None }
     }
 
@@ -111,7 +111,6 @@ impl DecoderShape {
 }
 
 /// What a pass of a draft head has beyond others.
-#[derive(Clone, Copy)]
 pub struct Given<'a> {
     pub inputs: &'a [Matrix],
     pub keys: Keys,
@@ -141,7 +140,7 @@ pub struct StepBatch<'a> {
     /// Whether vectors may stand in for tokens. A draft model sees the tokens.
     pub takes_embeddings: bool,
     pub placeholder: TokenId,
-    given: Option<Given<'a>>,
+    given: Option<&'a Given<'a>>,
 }
 
 impl<'a> StepBatch<'a> {
@@ -169,7 +168,7 @@ impl<'a> StepBatch<'a> {
         }
     }
 
-    pub fn with_given(self, given: Given<'a>) -> Self {
+    pub fn with_given(self, given: &'a Given<'a>) -> Self {
         Self { given: Some(given), ..self }
     }
 

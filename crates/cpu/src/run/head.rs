@@ -86,7 +86,7 @@ impl LoadedHead {
         let HeadPass { part: kind, rows, spans, inputs, keys } = pass;
         let shape = self.part(kind).0.shape;
         let given = Given { inputs, keys, target: target.lend() };
-        let batch = Batch::Step(StepBatch::new(shape, rows, spans, &self.options).with_given(given));
+        let batch = Batch::Step(StepBatch::new(shape, rows, spans, &self.options).with_given(&given));
         let (part, machine) = self.part(kind);
         machine.run(workers, &batch, profiler, Some("draft"));
         let outputs: Vec<Rows> =

@@ -14,6 +14,9 @@ use crate::files::Json;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 use crate::tensors::Tensors;
 
+/// A pickle that replaces the mask's embedding.
+pub const MASK_FILE: &str = "mask_embedding.pt";
+
 pub fn read(folder: &Path, json: Json, method: HeadMethod, target: &TargetModel) -> Result<Head> {
     refuse_variants(folder, &json)?;
     let config = Config::new(json, &json!({"is_causal": false, "rope_theta": 1e6}), TensorNames::USUAL)?;
@@ -60,7 +63,7 @@ fn refuse_variants(folder: &Path, json: &Json) -> Result<()> {
     let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
     let other_kind = kinds.iter().find(|kind| *kind != "full_attention");
     others.extend(other_kind.map(|kind| format!("{} has `{kind}`", json.name("layer_types"))));
-    others.extend(folder.join("mask_embedding.pt").exists().then(|| "it has a mask_embedding.pt".into()));
+    others.extend(folder.join(MASK_FILE).exists().then(|| format!("it has a {MASK_FILE}")));
     ensure!(others.is_empty(), "{}, which is not supported", others.join(", and "));
     Ok(())
 }

@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use tokmill_program::Head;
 
+pub(crate) use self::dflash::MASK_FILE;
 pub use self::kind::{HeadMethod, is_head};
 pub(crate) use self::mtp::{has_mtp, read_mtp};
 pub(crate) use self::target::TargetModel;

@@ -34,6 +34,7 @@ use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module
 use crate::config::quantization::MODELOPT_FILE;
 use crate::families::{Architecture, z_image};
 use crate::files::folder::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WeightFiles};
+use crate::heads::{MASK_FILE, is_head};
 use crate::model::parts::{Conversion, Kind, Pooling, is_voice};
 use crate::tensors::refuse_missing_scales;
 use crate::{ConfigOverrides, gguf};
@@ -260,7 +261,7 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -
     get_all(in_modules("config.json"))?;
     // A model that cannot be served is refused before its weights are fetched.
     match Kind::of(&folder, &usage.overrides, usage.conversion) {
-        _ if usage.drafts && crate::is_head(&folder) => {}
+        _ if usage.drafts && is_head(&folder) => get_all([MASK_FILE].into_iter().filter(listed).collect())?,
         Ok(Kind::Pooling) => drop(Pooling::new(&folder, &usage.overrides, usage.conversion)?),
         _ => drop(Architecture::read(&folder, &usage.overrides)?),
     }

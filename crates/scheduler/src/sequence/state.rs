@@ -187,7 +187,7 @@ mod tests {
     fn pages(embedding: Option<(usize, u8)>) -> [(PageKey, bool); 4] {
         let embedding = embedding.map(|(at, digest)| Embedding::new(at..at + 2, Arc::default(), [digest; 32]));
         let prompt = Prompt::with_embeddings([7; 40].into(), &[], embedding.into_iter().collect());
-        let mut sequence = Sequence::new(Job::new(prompt, 99, Sampling::default()).into(), 0, 0.0);
+        let mut sequence = Sequence::new(Job::new(prompt, 99, Sampling::default()).into(), 0);
         (0..24).for_each(|_| sequence.push(7));
         let places = [0, 1, 2, 3].map(|index| Place { group: 0, index });
         places.map(|place| (sequence.key(place), sequence.stored_event(place).is_some()))

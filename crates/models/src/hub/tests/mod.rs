@@ -314,6 +314,16 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn a_draft_head_is_fetched_only_to_draft() {
+    let hub = Hub::start();
+    let config = br#"{"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}"#;
+    hub.change(|state| *state.files.get_mut("config.json").unwrap() = config.into());
+    assert_mentions(&hub.error(&[]), &["DFlashDraftModel"]);
+    let usage = Usage { conversion: Conversion::Generate, drafts: true, ..Usage::default() };
+    assert!(hub.get_for(&usage, None, "main", &[]).unwrap().join(WEIGHTS).exists());
+}
+
+#[test]
 fn a_model_is_judged_as_it_will_be_read() {
     let hub = Hub::start();
     let unknown_module = br#"[{"path": "", "type": "sentence_transformers.models.CNN"}]"#;
