@@ -64,6 +64,10 @@ pub fn complete(command: &Command, subcommand: &Command, argument: OsString) -> 
     let Some(text) = argument.to_str().and_then(|text| text.strip_prefix("--")) else { return argument };
     let (start, rest) = text.split_at(text.find(['=', '.']).unwrap_or(text.len()));
     let args = || subcommand.get_arguments().chain(command.get_arguments());
+    // The opposite of one of our own switches is a whole name, though no flag has it.
+    if start.strip_prefix("no-").is_some_and(|switch| lacks_opposite(command, switch)) {
+        return argument;
+    }
     let aliases = args().filter_map(Arg::get_all_aliases).flatten();
     let names = args().filter_map(Arg::get_long).chain(aliases).chain(["help"]);
     match names.filter(|name| name.starts_with(start)).collect::<Vec<_>>()[..] {
