@@ -208,7 +208,9 @@ def eagle3(folder, is_of_speculators):
             x = torch.cat([norm(part, all_[f"fc_norm.{tap}.weight"]) for tap, part in enumerate(parts)], -1)
         return chain(tokens, drafts, x @ all_["fc.weight"].T, step)
 
-    return Head(target, {"model": str(folder / "head")} | ({} if is_of_speculators else {"method": "eagle3"}), reference)
+    return Head(
+        target, {"model": str(folder / "head")} | ({} if is_of_speculators else {"method": "eagle3"}), reference
+    )
 
 
 def block(folder, method):

@@ -14,7 +14,7 @@ import draft_heads
 import packed_files
 from conftest import refusal
 
-# Over a draft's 20 best logprobs. States are kept in bf16 and the output head in 8 bits, which moves them by about 0.01.
+# Over a draft's 20 best logprobs. States in bf16 and an output head in 8 bits move them by about 0.01.
 MEAN_ERROR = 0.03
 IDS = accuracy.random_ids(checkpoints.VOCAB - 1, 200)
 # The shared noise outweighs the logits at this temperature, so even a random head is often right.
