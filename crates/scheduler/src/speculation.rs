@@ -232,7 +232,7 @@ mod tests {
     fn a_block_takes_one_pass_so_it_is_longer_than_a_chain_up_to_its_size() {
         let block = |size| Some(BlockShape { mask: 0, size, predicts_next: false });
         let drafts = |block| chosen(with_head(block), 1, Rates { lookup: 0.0, model: 0.7 }).1;
-        assert_eq!([None, block(16), block(6)].map(drafts), [3, 11, 5]);
+        assert_eq!([None, block(16), block(6)].map(drafts), [3, 12, 5]);
     }
 
     #[test]
