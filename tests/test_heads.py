@@ -23,6 +23,15 @@ NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
 ONE_OF_EACH = ["mtp-qwen3.5", "eagle3", "dspark", "assistant"]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """On tensors this small, PyTorch's threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     return functools.cache(lambda kind: draft_heads.KINDS[kind](tmp_path_factory.mktemp(kind)))

@@ -318,8 +318,9 @@ fn a_draft_head_is_fetched_only_to_draft() {
     let hub = Hub::start();
     let config = br#"{"model_type": "qwen3", "architectures": ["DFlashDraftModel"]}"#;
     hub.change(|state| *state.files.get_mut("config.json").unwrap() = config.into());
-    assert_mentions(&hub.error(&[]), &["DFlashDraftModel"]);
-    let usage = Usage { conversion: Conversion::Generate, drafts: true, ..Usage::default() };
+    let mut usage = Usage { conversion: Conversion::Generate, ..Usage::default() };
+    assert_mentions(&format!("{:#}", hub.get_for(&usage, None, "main", &[]).unwrap_err()), &["DFlashDraftModel"]);
+    usage.drafts = true;
     assert!(hub.get_for(&usage, None, "main", &[]).unwrap().join(WEIGHTS).exists());
 }
 
