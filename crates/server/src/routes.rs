@@ -12,7 +12,7 @@ use tokmill_frontend::shorten;
 
 use crate::dialects::responses::history;
 use crate::dialects::{generate, tokenize};
-use crate::http::auth::{require_key, require_key_or_this_machine};
+use crate::http::auth::{report, require_key, require_key_or_this_machine};
 use crate::http::error::{ApiError, Result};
 use crate::http::origins::refuse_foreign;
 use crate::http::respond;
@@ -31,7 +31,9 @@ pub fn router(server: Arc<Server>) -> Router {
     if server.has_sleep_mode() {
         controls = controls.merge(control::routes());
     }
-    let wrong_method = async |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED);
+    let wrong_method = |request| no_route(request, StatusCode::METHOD_NOT_ALLOWED);
+    // The page's files are outside the layer that prints errors.
+    let page = web::routes().method_not_allowed_fallback(async move |request| report(&wrong_method(request), "/"));
     Router::new()
         .route("/v1/chat/completions", post(generate::chat))
         .route("/v1/completions", post(generate::completion))
@@ -66,12 +68,12 @@ pub fn router(server: Arc<Server>) -> Router {
         .route("/openapi.json", get(async |State(server): Shared| respond::json(&openapi::document(&server))))
         .merge(controls.route_layer(middleware::from_fn_with_state(server.keys.clone(), require_key_or_this_machine)))
         .fallback(async |request| no_route(request, StatusCode::NOT_FOUND))
-        .method_not_allowed_fallback(wrong_method)
+        .method_not_allowed_fallback(async move |request| wrong_method(request))
         .layer(middleware::from_fn_with_state(server.keys.clone(), require_key))
         .layer(server.origins.cors())
         .layer(middleware::from_fn_with_state(server.origins.clone(), refuse_foreign))
         .with_state(server)
-        .merge(web::routes().method_not_allowed_fallback(wrong_method))
+        .merge(page)
 }
 
 fn no_route(request: Request, status: StatusCode) -> ApiError {

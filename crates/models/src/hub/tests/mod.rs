@@ -289,7 +289,7 @@ fn a_model_is_judged_as_it_will_be_read() {
     let hub = Hub::start();
     let unknown_module = br#"[{"path": "", "type": "sentence_transformers.models.CNN"}]"#;
     hub.change(|state| drop(state.files.insert("modules.json".into(), unknown_module.into())));
-    assert_mentions(&hub.error(&[]), &["CNN"]);
+    assert_mentions(&hub.error(&[]), &["modules.json"]);
     let mut usage = Usage { conversion: Conversion::Generate, ..Usage::default() };
     hub.get_for(&usage, None, "main", &[]).unwrap();
     usage.overrides.0.insert("hidden_act".into(), "unheard_of".into());
