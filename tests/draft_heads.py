@@ -35,6 +35,8 @@ TARGETS = {
     "qwen3": {"head_dim": HEAD_DIM},
     "qwen3_5_text": QWEN,
     "qwen3_5_moe_text": QWEN_MOE,
+    "qwen3_next": QWEN_MOE,
+    "deepseek_v3": LATENT | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1},
     "glm4_moe": GLM | {"head_dim": HEAD_DIM, "use_qk_norm": True},
     "glm4_moe_lite": LATENT,
     "gemma4_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"] * 4, "num_kv_shared_layers": 2},
@@ -283,6 +285,8 @@ def assistant(folder, has_clusters):
 KINDS = {
     "mtp-qwen3.5": lambda folder: mtp(folder, "qwen3_5_text"),
     "mtp-qwen3.5-moe": lambda folder: mtp(folder, "qwen3_5_moe_text"),
+    "mtp-qwen3-next": lambda folder: mtp(folder, "qwen3_next"),
+    "mtp-deepseek": lambda folder: mtp(folder, "deepseek_v3"),
     "mtp-glm": lambda folder: mtp(folder, "glm4_moe"),
     "mtp-glm-lite": lambda folder: mtp(folder, "glm4_moe_lite"),
     "eagle3": lambda folder: eagle3(folder, is_of_speculators=False),

@@ -23,15 +23,6 @@ NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
 ONE_OF_EACH = ["mtp-qwen3.5", "eagle3", "dspark", "assistant"]
 
 
-@pytest.fixture(scope="module", autouse=True)
-def one_thread():
-    """On tensors this small, PyTorch's threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
-
-
 @pytest.fixture(scope="module")
 def head(tmp_path_factory):
     return functools.cache(lambda kind: draft_heads.KINDS[kind](tmp_path_factory.mktemp(kind)))
@@ -133,12 +124,12 @@ def test_a_head_changes_no_bit_of_a_reply_in_small_steps_and_a_small_pool(serve,
 
 def test_pages_bring_their_states_back_from_the_host(drafting, head):
     flags = ["--num-gpu-blocks-override", 10, "--max-model-len", 128, "--kv-offloading-size", 0.01]
-    with drafting(head("eagle3"), *flags) as server:
+    with drafting(head("eagle3"), *flags, "--quantization", "int8", "--kv-cache-dtype", "fp8") as server:
         _, expected = drafts_of(server, IDS[:70])
         for salt in "ab":
             complete(server, IDS[100:], cache_salt=salt, max_tokens=20)
         reply, steps = drafts_of(server, IDS[:70])
-        assert cached_tokens(reply) == 64 and steps == expected
+        assert cached_tokens(reply) == 64 and len(steps) > 5 and steps == expected
         assert server.metric("kv_pages_loaded_total") == 4
 
 
