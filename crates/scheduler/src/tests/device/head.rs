@@ -29,7 +29,7 @@ pub fn state(first_layer: Number) -> Vec<f32> {
 }
 
 fn key(state: &[f32], token: u32) -> Number {
-    state.iter().fold(Some(token.into()), |key, &value| fold(key, Some(value as u64)))
+    state.iter().try_fold(token.into(), |key, &value| fold(Some(key), Some(value as u64)))
 }
 
 impl Models {
