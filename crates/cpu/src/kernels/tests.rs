@@ -1,4 +1,4 @@
-//! The matmuls of quantised weights and of integers, on every path that this processor has.
+//! The quantised matmul, on every path that this processor has.
 
 use std::array::from_fn;
 
@@ -8,15 +8,13 @@ use tokmill_conformance::weights::GROUPED;
 use tokmill_program::Quant;
 use tokmill_program::quant::{Block, Number, RUN, Scheme, Zero};
 
-use super::float_matmul::FloatMatmul;
 use super::paths::Kernels;
 use super::quant_matmul::{QuantMatmul, Sums};
 use super::vector::BAND;
 use crate::layout::blocks::BlockLayout;
-use crate::layout::element::{Element, SCALES_BYTES};
 use crate::layout::matrix::LANES;
 use crate::layout::packed::{PLANES, STRIP};
-use crate::layout::rounded::{Run, in_integers, in_runs};
+use crate::layout::rounded::{Run, in_runs};
 
 const INPUTS: usize = 512;
 
@@ -108,54 +106,6 @@ fn whole_bands_have_the_bits_of_any_other_number_of_rows() {
         let [bands, more] = [2 * BAND, 2 * BAND + 1].map(|rows| matmul(kernels, scheme, rows));
         for (row, (a, b)) in bands.iter().zip(more).enumerate() {
             assert_eq!(a.map(f32::to_bits), b.map(f32::to_bits), "{scheme:?} {kernels:?} {row}");
-        }
-    }
-}
-
-/// The first kind has the largest codes, and the second the largest dot product with itself.
-fn integers(kind: usize, len: usize) -> Vec<i16> {
-    let value = |at: usize| match kind {
-        0 => f32::from(at.is_multiple_of(len / 4 * 2)),
-        1 => -1.0,
-        _ => ((at + kind).pow(2) % 97) as f32 - 48.0,
-    };
-    let mut codes = vec![0; len];
-    in_integers(&Vec::from_iter((0..len).map(value)), &mut codes);
-    codes
-}
-
-#[test]
-fn the_sums_of_integers_are_exact() {
-    const SCALE: f32 = 0.25;
-    let paths = Kernels::available().into_iter().filter(|path| path.has_integer_pairs());
-    for (kernels, depth) in paths.flat_map(|path| [2, 7, 192].map(|depth| (path, depth))) {
-        let vectors: [_; LANES] = from_fn(|kind| integers(kind, 2 * depth));
-        let pair = |kind: usize, k: usize| bytemuck::cast([vectors[kind][2 * k], vectors[kind][2 * k + 1]]);
-        let x: Vec<f32> = (0..LANES * depth).map(|at| pair(at / depth, at % depth)).collect();
-        let weights = (0..depth * LANES).map(|at| pair(at % LANES, at / LANES));
-        let panel: Vec<f32> = [SCALE; LANES].into_iter().chain(weights).collect();
-        for rows in 1..=9 {
-            let mut out = vec![1.0; rows * LANES];
-            let matmul = FloatMatmul {
-                x: x.as_ptr(),
-                rows: &Vec::from_iter((0..rows).map(|row| row * depth)),
-                weights: panel.as_ptr().cast(),
-                element: Element::IntegerPair,
-                panels: &[0],
-                pieces: &[SCALES_BYTES],
-                depth,
-                scaled: true,
-                out: out.as_mut_ptr(),
-                out_stride: LANES,
-                accumulate: true,
-            };
-            // SAFETY: `x`, `panel` and `out` have just those sizes.
-            unsafe { kernels.float_matmul(&matmul) };
-            for (at, &got) in out.iter().enumerate() {
-                let terms = vectors[at / LANES].iter().zip(&vectors[at % LANES]);
-                let sum: i64 = terms.map(|(&x, &weight)| i64::from(x) * i64::from(weight)).sum();
-                assert_eq!(got, (sum as f32).mul_add(SCALE, 1.0), "{kernels:?}, {rows} rows of {depth}, at {at}");
-            }
         }
     }
 }
