@@ -8,6 +8,8 @@ import sys
 
 from playwright.sync_api import expect
 
+import lora_files
+
 from .tab import ENDLESS, saying, text_of
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
@@ -59,11 +61,20 @@ def test_the_speed_leaves_out_the_tokens_that_came_first(tab):
     assert figures == ["10 tokens/s", "30 tokens", "first in 500 ms", "0 of 9 cached"]
 
 
-def test_every_listed_model_is_offered_and_an_example_adds_to_the_draft(tab):
-    tab.page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "tiny"}, {"id": "adapter"}]}))
+def test_an_adapter_can_be_chosen(visit, serve_tiny, model, tmp_path):
+    adapter = lora_files.write(model, tmp_path, target_modules=["down_proj"])
+    with serve_tiny("--lora-modules", f"tuned={adapter}") as server:
+        tab = visit(server.url)
+        choice = tab.page.get_by_role("combobox", name="Model")
+        expect(choice.locator("option")).to_have_text(["tiny", "other", "tuned"])
+        choice.select_option("tuned")
+        expect(text_of(tab.ask("Hi", "Hello."))).to_have_text("Hello.")
+        assert tab.sent[0]["model"] == "tuned"
+
+
+def test_an_example_adds_to_the_draft(tab):
     tab.box.fill("Briefly:")
     tab.page.reload()
-    expect(tab.page.get_by_role("combobox", name="Model").locator("option")).to_have_text(["tiny", "other", "adapter"])
     tab.button("Explain how a windmill works").click()
     expect(tab.box).to_have_value("Briefly: Explain how a windmill works")
 
