@@ -79,7 +79,8 @@ def test_an_adapter_is_a_model_in_the_list_and_in_every_dialect(server, adapters
         replies = [server.post(route, model=name, temperature=0, **body) for name in ["tiny", "a", "b"]]
         assert [reply["model"] for reply in replies] == ["tiny", "a", "b"]
         assert len({re.sub(r'"id": "\w+"', "", json.dumps(reply[text])) for reply in replies}) == 3
-    assert call(server, "/v1/completions", model="c", prompt="Hello")[0] == 404
+    status, text = call(server, "/v1/completions", model="c", prompt="Hello")
+    assert status == 404 and "the adapters that /v1/models lists" in text
     assert call(server, "/v1/completions", lora_path="a", prompt="Hello")[0] == 400
 
 
@@ -135,8 +136,9 @@ def test_a_name_can_be_loaded_replaced_and_unloaded_and_never_reads_its_old_page
     assert said(server, name, **prompt) == said(server, "b", **prompt, cache_salt="cold")
     assert [call(server, "/v1/unload_lora_adapter", lora_name=name)[0] for _ in range(2)] == [200, 404]
     assert call(server, "/v1/completions", model=name, **REQUEST)[0] == 404
-    for taken in ["tiny", "", "a,b", "two\nlines"]:
-        status, text = load(server, taken, folder)
+    # A name is judged before its path, which may be a download.
+    for taken in ["tiny", "a", "", "a,b", "two\nlines"]:
+        status, text = load(server, taken, tmp_path / "absent")
         assert (status, json.loads(text)["error"]["param"]) == (400, "lora_name")
 
 
@@ -226,6 +228,26 @@ def test_an_adapter_that_is_served_by_itself_answers_every_request_with_its_own_
         assert (reply["model"], reply["usage"]["prompt_tokens"]) == (str(folder), 2)
     lost = lora_files.edit(adapters[0], tmp_path / "lost", {"base_model_name_or_path": str(tmp_path / "gone")})
     assert "base_model_name_or_path" in refusal(lost)
+
+
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapters_template_counts_without_a_tokenizer_beside_it(adapters, tmp_path, file):
+    folder = shutil.copytree(adapters[0], tmp_path / "tuned")
+    body = {"messages": [{"role": "user", "content": "ab"}], "max_tokens": 1}
+    line = {"custom_id": "one", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    (tmp_path / "in").write_text(json.dumps(line))
+    flags = ["-i", "in", "-o", "out", "--platform", "cpu", "--num-gpu-blocks-override", "512"]
+    for template, tokens in [("{{ messages[0].content }}", 2), ("{{ messages[0].content }}?", 3)]:
+        (folder / file).write_text(json.dumps({"chat_template": template}) if file.endswith("json") else template)
+        subprocess.run([BINARY, "run-batch", folder, *flags], cwd=tmp_path, capture_output=True, check=True)
+        assert json.loads((tmp_path / "out").read_text())["response"]["body"]["usage"]["prompt_tokens"] == tokens
+
+
+@pytest.mark.parametrize("command", [["chat"], ["sparse", "eval"]])
+def test_a_command_that_names_no_model_in_its_requests_refuses_named_adapters(model, adapters, command):
+    line = [BINARY, *command, model, "--platform", "cpu", "--lora-modules", f"a={adapters[0]}"]
+    result = subprocess.run(line, input="", capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "give the adapter as MODEL" in result.stderr
 
 
 def test_a_batch_keeps_an_adapters_answers_until_its_files_change(server, model, adapters, tmp_path):

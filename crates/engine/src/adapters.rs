@@ -49,6 +49,14 @@ impl State {
         self.entries.iter().find(|entry| entry.source.name == name)
     }
 
+    fn check_free(&self, name: &str, may_replace: bool) -> Result<(), Error> {
+        if may_replace || self.find(name).is_none() {
+            return Ok(());
+        }
+        let message = format!("the adapter {name:?} has already been loaded; unload it, or set load_inplace");
+        Err(Error::invalid("lora_name", message))
+    }
+
     fn add(&mut self, source: AdapterSource, weights: Adapter, capacity: usize) {
         self.last_id += 1;
         let (id, digest, weights) = (self.last_id, weights.digest, Arc::new(weights));
@@ -113,20 +121,18 @@ impl Adapters {
         lock(&self.state).find(name).is_some()
     }
 
+    /// Whether an adapter may be loaded under this name. It can be asked before any download.
+    pub fn check_new_name(&self, name: &str, may_replace: bool) -> Result<(), Error> {
+        check_name(name)?;
+        lock(&self.state).check_free(name, may_replace)
+    }
+
     /// Reads an adapter, and then gives it its name. If that fails, an adapter that it was to replace stays.
     pub fn load(&self, source: AdapterSource, may_replace: bool) -> Result<(), Error> {
-        let check_free = |state: &State| match state.find(&source.name) {
-            Some(_) if !may_replace => Err(Error::invalid(
-                "lora_name",
-                format!("the adapter {:?} has already been loaded; unload it, or set load_inplace", source.name),
-            )),
-            _ => Ok(()),
-        };
-        check_name(&source.name)?;
-        check_free(&lock(&self.state))?;
+        self.check_new_name(&source.name, may_replace)?;
         let weights = self.read(&source).map_err(|error| Error::invalid("lora_path", format!("{error:#}")))?;
         let mut state = lock(&self.state);
-        check_free(&state)?;
+        state.check_free(&source.name, may_replace)?;
         state.remove(&source.name);
         state.add(source, weights, self.capacity);
         Ok(())

@@ -33,5 +33,5 @@ mod tests;
 pub use adapter::{AdapterConfig, BaseModel, is_adapter};
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
-pub use hub::{HubOptions, Usage, https_config, resolve, resolve_adapter, resolve_tokenizer};
+pub use hub::{HubOptions, Usage, has_tokenizer, https_config, resolve, resolve_adapter, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

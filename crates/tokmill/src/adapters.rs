@@ -1,8 +1,9 @@
-//! Finds the files of a model's adapters, and the base model of an adapter that is served by itself.
+//! Finds the files of a model's adapters, and the base model and chat template of an adapter that is served by itself.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use tokmill_engine::{AdapterSource, LoraConfig};
 use tokmill_frontend::ModelConfig;
 use tokmill_models::{AdapterConfig, HubOptions, Usage};
@@ -37,6 +38,23 @@ impl LoraSetup {
         let default = own.map(|path| AdapterSource { name: served.name().into(), root: served.model.clone(), path });
         Ok(Some(LoraConfig { modules, default, ..self.config }))
     }
+}
+
+/// The text of the chat template in an adapter's folder that has no tokenizer.
+pub fn lone_template(adapter: &Path) -> Result<Option<String>> {
+    let [own, settings] = ["chat_template.jinja", "tokenizer_config.json"].map(|file| adapter.join(file));
+    if own.exists() {
+        return tokmill_text::read_text(&own).map(Some);
+    }
+    if !settings.exists() {
+        return Ok(None);
+    }
+    #[derive(Deserialize)]
+    struct Settings {
+        chat_template: Option<String>,
+    }
+    let read = serde_json::from_str(&tokmill_text::read_text(&settings)?).map(|it: Settings| it.chat_template);
+    read.with_context(|| format!("cannot take one chat template from {}; give --chat-template", settings.display()))
 }
 
 /// The files of the model that an adapter was trained on.

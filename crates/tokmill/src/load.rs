@@ -14,7 +14,7 @@ use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, Served, Server};
 use tokmill_stages::{Conversion, Kind, ModelSpec, Settings, Stages};
 
-use crate::adapters::{LoraSetup, find_base};
+use crate::adapters::{LoraSetup, find_base, lone_template};
 use crate::platform::{self, PLATFORMS};
 
 /// Of one model.
@@ -76,8 +76,13 @@ impl Setup {
             path.display()
         );
         // Trainers save the tokenizer and the chat template that they used.
-        let trained_with = own_adapter.clone().filter(|folder| folder.join("tokenizer.json").exists());
-        self.engine.tokenizer = self.engine.tokenizer.or(trained_with);
+        if let Some(folder) = own_adapter.as_ref().filter(|_| self.tokenizer.is_none()) {
+            if tokmill_models::has_tokenizer(folder) {
+                self.engine.tokenizer = Some(folder.clone());
+            } else if self.served.chat_template.is_none() {
+                self.served.chat_template = lone_template(folder)?;
+            }
+        }
         self.engine.lora = self.lora.find(&self.served, own_adapter, &self.hub)?;
         if let Some(Repository { name, revision }) = self.tokenizer {
             // The model's own repository is read at the model's revision, unless another is named.
@@ -136,6 +141,10 @@ impl Setup {
 
     /// A text model without its vision encoder, whose engine is therefore never parked.
     pub fn load(mut self) -> Result<Arc<Frontend>> {
+        ensure!(
+            self.lora.modules.is_empty(),
+            "only `serve` and `run-batch` can choose among --lora-modules; give the adapter as MODEL"
+        );
         self.served.max_images = Some(0);
         let Found { path, platform, engine, served, .. } = self.find()?.for_text()?;
         let finish = Frontend::load(engine.tokenizer.as_ref().unwrap_or(&path), served, &[])?;

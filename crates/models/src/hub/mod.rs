@@ -28,7 +28,7 @@ pub use self::https::https_config;
 use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
 use self::settings::{Settings, is_plain};
-pub use self::tokenizer::resolve_tokenizer;
+pub use self::tokenizer::{has_tokenizer, resolve_tokenizer};
 use crate::adapter::AdapterConfig;
 use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module_folders};
 use crate::config::quantization::MODELOPT_FILE;

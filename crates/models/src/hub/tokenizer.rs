@@ -10,6 +10,12 @@ use super::requests::Patience;
 use super::settings::{HubOptions, Settings, is_plain};
 use super::{SMALL_FILES, TOKENIZER_SOURCES};
 
+/// Whether a folder has a vocabulary, in any of the forms that are read.
+pub fn has_tokenizer(folder: &Path) -> bool {
+    let vocabularies = TOKENIZER_SOURCES.into_iter().filter(|file| *file != "added_tokens.json");
+    vocabularies.chain(["tokenizer.json"]).any(|file| folder.join(file).exists())
+}
+
 /// `name` itself if it is on this machine, or else its folder in the cache. No weights are downloaded.
 pub fn resolve_tokenizer(name: &str, options: &HubOptions) -> Result<PathBuf> {
     if Path::new(name).exists() {

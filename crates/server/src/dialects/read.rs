@@ -9,7 +9,7 @@ use super::unsupported;
 use crate::http::error::{Result, require};
 use crate::http::json;
 use crate::http::upload::Upload;
-use crate::state::check_name;
+use crate::state::check_name_or_adapter;
 
 /// The query, what else `translate` found, and the worker that is to go on with the query.
 pub async fn query<T: Send + 'static>(
@@ -27,8 +27,7 @@ pub async fn query<T: Send + 'static>(
 pub fn fields(frontend: &Frontend, upload: &Upload) -> Result<Fields> {
     let members = json::members(upload.body())?;
     let fields: Fields = json::parse(upload.body())?;
-    let is_adapter = |name: &&str| frontend.engine().adapters().is_some_and(|adapters| adapters.has(name));
-    check_name(frontend.config(), fields.model.as_deref().filter(|name| !is_adapter(name)))?;
+    check_name_or_adapter(frontend, fields.model.as_deref())?;
     unsupported::check(&members)?;
     Ok(Fields { tenant: upload.tenant, ..fields })
 }

@@ -49,10 +49,12 @@ fn adapters(server: &Server) -> &Adapters {
 
 fn load(server: &Server, Load { lora_name: name, lora_path, load_inplace }: Load, hub: &HubOptions) -> Result<String> {
     require!(!server.has_model(&name), "lora_name", "{name:?} is the name of a model; give the adapter another");
+    let may_replace = load_inplace == Some(true);
+    adapters(server).check_new_name(&name, may_replace)?;
     let bytes = lora_path.len();
     require!((1..=PATH_BYTES).contains(&bytes), "lora_path", "lora_path has {bytes} bytes; give 1 to {PATH_BYTES}");
     let path = resolve_adapter(&lora_path, hub).map_err(|error| ApiError::invalid("lora_path", error))?;
-    adapters(server).load(AdapterSource { name: name.clone(), root: lora_path, path }, load_inplace == Some(true))?;
+    adapters(server).load(AdapterSource { name: name.clone(), root: lora_path, path }, may_replace)?;
     tracing::info!("loaded the adapter {name:?}");
     Ok(format!("Success: LoRA adapter '{name}' added successfully."))
 }

@@ -14,7 +14,7 @@ use tokmill_frontend::{Frontend, unix_time};
 use tokmill_models::HubOptions;
 use tokmill_stages::Stages;
 
-pub use self::models::{Purpose, Served, Task, check_name};
+pub use self::models::{Purpose, Served, Task, check_name, check_name_or_adapter};
 pub use self::store::{Store, Stored, Stores};
 use crate::http::auth::{self, Keys};
 use crate::http::error::{ApiError, Result};

@@ -20,6 +20,14 @@ pub fn check_name(config: &ModelConfig, asked: Option<&str>) -> Result<()> {
     }
 }
 
+/// The same for a text route, whose `model` may also be an adapter.
+pub fn check_name_or_adapter(frontend: &Frontend, asked: Option<&str>) -> Result<()> {
+    let config = frontend.config();
+    let Some(adapters) = frontend.engine().adapters() else { return check_name(config, asked) };
+    let Some(asked) = asked.filter(|asked| !config.is_called(asked) && !adapters.has(asked)) else { return Ok(()) };
+    Err(unknown(asked, &format!("This server has `{}`, and the adapters that /v1/models lists.", config.name())))
+}
+
 fn unknown(asked: &str, known: &str) -> ApiError {
     let message = format!("The model `{}` does not exist. {known}", shorten(asked));
     ApiError { status: StatusCode::NOT_FOUND, ..ApiError::invalid("model", message) }

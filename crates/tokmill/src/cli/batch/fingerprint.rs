@@ -65,7 +65,9 @@ impl FileHasher {
         for (name, folder) in named {
             let mut hasher = blake3::Hasher::new();
             hasher.update(digests.weights.as_bytes()).update(blake3::hash(name.as_bytes()).as_bytes());
-            self.add_folder(&mut hasher, folder, |file| file.starts_with("adapter_"))?;
+            // One that is served by itself may bring the chat template.
+            let counts = |file: &str| file.starts_with("adapter_") || name.is_empty() && holds_settings(file);
+            self.add_folder(&mut hasher, folder, counts)?;
             digests.weights = short(&hasher);
         }
         Ok(())
@@ -80,7 +82,7 @@ impl FileHasher {
     }
 
     /// Adds nothing if `path` is a file.
-    fn add_folder(&mut self, hasher: &mut blake3::Hasher, path: &Path, counts: fn(&str) -> bool) -> Result<()> {
+    fn add_folder(&mut self, hasher: &mut blake3::Hasher, path: &Path, counts: impl Fn(&str) -> bool) -> Result<()> {
         let names = self.names_in(path).with_context(|| format!("cannot read {}", path.display()))?;
         for name in names.iter().filter(|name| counts(name)) {
             hasher.update(name.as_bytes());
