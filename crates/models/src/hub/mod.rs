@@ -206,11 +206,13 @@ fn download(client: &Client, cache: &Cache, listing: &Listing, wanted: Wanted) -
         get_all(vec![ADAPTER_CONFIG])?;
         // One that cannot be applied is refused before its weights are fetched.
         AdapterConfig::read(&folder)?;
+        // Any copy in the cache may later be served by itself, which takes its tokenizer and template.
+        get_small_files()?;
         get_all(vec![ADAPTER_WEIGHTS]).map(|()| folder.clone())
     };
     let Wanted::Model(tag, usage) = wanted else { return get_adapter() };
     if tag.is_none() && folder::has_only_adapter(files) && !gguf_choice::has_only_gguf(files) {
-        return get_adapter().and_then(|folder| get_small_files().map(|()| folder));
+        return get_adapter();
     }
     if let Some(voice) = voices::choose(files, tag)? {
         ensure!(voice.split('/').all(is_plain), "{voice:?} is not a plain name; download that file, and name it");

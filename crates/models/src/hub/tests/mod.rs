@@ -292,9 +292,10 @@ fn an_adapter_is_fetched_unless_it_cannot_be_applied_and_a_model_is_not_taken_fo
         hub
     };
     let hub = with_config(r#"{"peft_type": "LORA"}"#);
-    assert_eq!(folder::list(&as_adapter(&hub).unwrap()).unwrap(), [ADAPTER_CONFIG, ADAPTER_WEIGHTS]);
+    let fetched = as_adapter(&hub).unwrap();
+    assert_eq!(folder::list(&fetched).unwrap(), [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "tokenizer.json"]);
+    assert_eq!(hub.get("main", &[("HF_HUB_OFFLINE", "1")]).unwrap(), fetched);
     hub.assert_gives("tokenizer.json");
-    assert!(hub.get("main", &[("HF_HUB_OFFLINE", "1")]).unwrap().join(ADAPTER_WEIGHTS).exists());
 
     let dora = with_config(r#"{"peft_type": "LORA", "use_dora": true}"#);
     assert_mentions(&dora.error(&[]), &["use_dora"]);
