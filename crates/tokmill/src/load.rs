@@ -103,10 +103,9 @@ impl Setup {
                 writeln!(std::io::stderr(), "tokmill: {warning}").ok();
             }
         })?;
-        if matches!(self.engine.speculative.method, Some(Method::Head(_))) {
-            Feature::DraftHead.require(platform)?;
-        }
-        if let Some(Repository { name, revision }) = self.draft_model {
+        let is_head = matches!(self.engine.speculative.method, Some(Method::Head(_)));
+        let is_used = !is_head || Feature::DraftHead.require(platform).is_ok();
+        if let Some(Repository { name, revision }) = self.draft_model.filter(|_| is_used) {
             let usage = Usage { conversion: Conversion::Generate, drafts: true, ..Usage::default() };
             let path = tokmill_models::resolve(&name, &HubOptions { revision, ..self.hub }, &usage);
             self.engine.speculative.model = Some(path.context("the draft model cannot be used")?);

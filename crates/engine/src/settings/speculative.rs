@@ -58,6 +58,11 @@ impl SpeculativeConfig {
         }
         let head = match (self.method, &self.model) {
             (Some(Method::Lookup), _) => None,
+            // Drafts change no reply, so a command line of vLLM's still starts.
+            (Some(Method::Head(_)), _) if Feature::DraftHead.require(platform).is_err() => {
+                tracing::warn!("the {} platform has no draft heads, so ngram drafts instead", platform.name());
+                None
+            }
             (None, None) => own_head(target, platform),
             (None, Some(path)) if !tokmill_models::is_head(path) => {
                 return load(path, tokenizer, vocab).map(Some).context("the draft model cannot be used");

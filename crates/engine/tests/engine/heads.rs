@@ -24,17 +24,16 @@ fn hot(max_tokens: usize) -> Request {
 }
 
 #[test]
-fn a_platform_without_heads_leaves_an_own_one_unused_and_refuses_one_that_is_asked_for() {
-    let replies = [&[][..], &[Feature::DraftHead]].map(|lacks| {
-        let (engine, rig) = serve(lacks, SpeculativeConfig::default()).unwrap();
+fn a_platform_without_heads_gives_the_same_reply_whether_or_not_one_is_asked_for() {
+    let asked = SpeculativeConfig { method: Some(Method::Head(HeadMethod::Mtp)), ..SpeculativeConfig::default() };
+    let (unasked, no_heads) = (SpeculativeConfig::default, &[Feature::DraftHead][..]);
+    let replies = [(&[][..], unasked()), (no_heads, unasked()), (no_heads, asked)].map(|(lacks, config)| {
+        let (engine, rig) = serve(lacks, config).unwrap();
         let reply = first(&engine, hot(12));
         assert_eq!(rig.controls().head_runs.is_empty(), !lacks.is_empty());
         reply
     });
-    assert_eq!(replies[0], replies[1]);
-    let asked = SpeculativeConfig { method: Some(Method::Head(HeadMethod::Mtp)), ..SpeculativeConfig::default() };
-    let refusal = serve(&[Feature::DraftHead], asked).err().unwrap().to_string();
-    assert!(refusal.contains("the rig platform does not support draft heads"), "{refusal}");
+    assert!(replies.iter().all(|reply| *reply == replies[0]));
 }
 
 #[test]
