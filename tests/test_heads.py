@@ -3,16 +3,23 @@
 import contextlib
 import functools
 import json
+import re
+import subprocess
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 import accuracy
 import checkpoints
 import draft_heads
+import lora_files
+import media_checkpoints
 import packed_files
-from conftest import refusal
+import test_qwen_vision
+from conftest import BINARY, refusal
+from pictures import ask
 
 # Over a draft's 20 best logprobs. States in bf16 and an output head in 8 bits move them by about 0.01.
 MEAN_ERROR = 0.03
@@ -122,6 +129,33 @@ def test_a_head_changes_no_bit_of_a_reply_in_small_steps_and_a_small_pool(serve,
             assert server.metric("spec_decode_num_draft_tokens_total") > before
 
 
+def test_an_own_head_changes_no_bit_with_pictures_or_an_adapter(serve, drafting, tmp_path):
+    source = media_checkpoints.qwen_vision(tmp_path / "source", "qwen3_5", *test_qwen_vision.MODELS["qwen3_5"])
+    tensors = load_file(source / "model.safetensors")
+    layer = {name.partition("language_model.layers.1.")[2]: it.clone() for name, it in tensors.items()}
+    own = {f"layers.0.{name}": values for name, values in layer.items() if name}
+    shapes = {"pre_fc_norm_embedding": 128, "pre_fc_norm_hidden": 128, "norm": 128, "fc": (128, 256)}
+    own |= draft_heads.random_tensors({f"{name}.weight": shape for name, shape in shapes.items()})
+    target = checkpoints.edit(source, tmp_path / "target", tensors=tensors | {f"mtp.{it}": own[it] for it in own})
+    modules = ["q_proj", "down_proj", "lm_head"]
+    adapter = lora_files.write(source, tmp_path / "tuned", loader=AutoModelForImageTextToText, target_modules=modules)
+    flags = ["--lora-modules", f"tuned={adapter}"]
+
+    def reply(server, model):
+        fields = test_qwen_vision.SAMPLED | {"temperature": 8, "max_tokens": 30}
+        return ask(server, test_qwen_vision.PARTS, model=model, **fields)["choices"]
+
+    head = draft_heads.Head(target, {}, None)
+    with serve(target, *NO_DRAFTS, *flags) as plain, drafting(head, *flags, "--max-num-batched-tokens", 23) as server:
+        expected = {model: reply(plain, model) for model in (plain.model, "tuned")}
+        assert expected["tuned"] != expected[plain.model]
+        # The second time, the pages come from the cache.
+        for model, wanted in [*expected.items()] * 2:
+            before = server.metric("spec_decode_num_accepted_tokens_total")
+            assert reply(server, model) == wanted
+            assert server.metric("spec_decode_num_accepted_tokens_total") > before
+
+
 def test_pages_bring_their_states_back_from_the_host(drafting, head):
     flags = ["--num-gpu-blocks-override", 10, "--max-model-len", 128, "--kv-offloading-size", 0.01]
     with drafting(head("eagle3"), *flags, "--quantization", "int8", "--kv-cache-dtype", "fp8") as server:
@@ -166,8 +200,12 @@ def test_a_head_sleeps_and_follows_new_weights(drafting, head, tmp_path, kind):
         # transformers saves no MTP layer, and trainers write the next weights over the last.
         bare = with_tensors(new, tmp_path / "bare", lambda name, values: None if "mtp." in name else values)
         (new / "model.safetensors").write_bytes(b"")
-        server.post("/update_weights_from_disk", model_path=str(bare))
-        assert observe(server) == expected
+        marker = {"mtp.pre_fc_norm_embedding.weight": torch.ones(draft_heads.HIDDEN)}
+        broken = checkpoints.edit(bare, tmp_path / "broken", tensors=load_file(bare / "model.safetensors") | marker)
+        for folder in (bare, broken):
+            server.post("/update_weights_from_disk", model_path=str(folder))
+            assert observe(server) == expected
+        assert ("new MTP layer is left unused" in server.log.read_text()) == (kind == "mtp-qwen3.5")
 
 
 @pytest.mark.parametrize("is_head_packed", [False, True])
@@ -195,6 +233,30 @@ def test_an_own_head_is_used_unless_the_lookup_is_asked_for_or_it_is_broken(serv
             assert (server.metric("spec_decode_num_accepted_tokens_total") > 5) == is_used
     assert "MTP layer is left unused: the tensor mtp.fc.weight is missing" in server.log.read_text()
     assert "mtp.fc.weight is missing" in refusal(broken, "--speculative-config", '{"method": "qwen3_5_mtp"}')
+
+
+def test_an_own_head_neither_stops_the_start_nor_shortens_the_context(head, tmp_path):
+    target = checkpoints.edit(head("mtp-glm").target, tmp_path / "long", {"max_position_embeddings": 2**30})
+
+    def start(*flags):
+        """The context and the pool's pages that a small share of memory gives, and whether the head is left unused."""
+        command = [BINARY, "serve", target, "--port", 0, "--platform", "cpu", "--gpu-memory-utilization", 0.02, *flags]
+        with subprocess.Popen(map(str, command), stderr=subprocess.PIPE, text=True) as process:
+            log = ""
+            while "listening on" not in log and (line := process.stderr.readline()):
+                log += line
+            process.kill()
+        sizes = re.search(r"max_model_len=(\d+).* kv_pages=(\d+)", log)
+        assert sizes, log
+        return (int(sizes[1]), int(sizes[2])), "MTP layer is left unused: it does not fit" in log
+
+    (context, pages), _ = start("--speculative-config", '{"method": "ngram"}')
+    assert start() == ((context, pages), True)
+    assert start("--max-model-len", context - 64) == ((context - 64, pages - 4), True)
+    assert start("--num-gpu-blocks-override", pages) == ((context, pages), True)
+    assert not start("--max-model-len", context // 2)[1]
+    (shorter, _), is_unused = start("--speculative-config", '{"method": "mtp"}')
+    assert shorter < context and not is_unused
 
 
 def test_asking_for_an_mtp_layer_that_is_not_there_is_an_error(head):

@@ -40,6 +40,6 @@ pub(crate) fn fixed(
         ("list of cache groups", format!("{:?}", options.caches(program).groups)),
         ("set of sparse policies", blake3::hash(fields.as_bytes()).to_hex()[..16].into()),
         ("record of experts", options.routing(program).is_some().to_string()),
-        ("width of a draft head's states", options.head().map_or(0, Head::state_width).to_string()),
+        ("draft head's state width", options.head().map_or(0, Head::state_width).to_string()),
     ]
 }

@@ -7,6 +7,7 @@ use std::thread;
 use anyhow::{Result, anyhow};
 use tokmill_models::Model;
 use tokmill_program::TokenId;
+use tokmill_runtime::drafts::Drafter;
 use tokmill_runtime::{Device, Options, Platform, Unavailable};
 use tokmill_scheduler::CacheGroups;
 use tokmill_text::Tokenizer;
@@ -77,12 +78,39 @@ impl Prepared {
         self.options.context
     }
 
-    /// What it takes with the smallest pool that will do.
+    /// What it takes with the smallest pool that will do, and no head that was not asked for.
     pub fn least_bytes(&self, platform: &dyn Platform) -> Result<u64> {
         let context = self.config.max_model_len.unwrap_or(self.options.context.min(LEAST_CONTEXT));
-        let pages =
-            self.options.pages.unwrap_or(self.cache_groups().pages_for(context) + self.options.state.snapshot + 1);
-        platform.runner_bytes(&self.model.program, &self.options, pages)
+        let plain = self.without_unasked_head();
+        platform.runner_bytes(&self.model.program, plain.as_ref().unwrap_or(&self.options), self.pages_for(context))
+    }
+
+    fn pages_for(&self, context: usize) -> usize {
+        self.options.pages.unwrap_or(self.cache_groups().pages_for(context) + self.options.state.snapshot + 1)
+    }
+
+    /// `None` if there is no such head.
+    fn without_unasked_head(&self) -> Option<Options> {
+        let Some(Drafter::Head(_, lookup)) = self.options.drafter else { return None };
+        let plain = || Options { drafter: Some(Drafter::Lookup(lookup)), ..self.options.clone() };
+        self.config.speculative.is_unnamed().then(plain)
+    }
+
+    /// A head that was not asked for may neither stop the start nor shorten the context.
+    pub(super) fn fit_head(&mut self, platform: &dyn Platform) -> Result<()> {
+        let Some(plain) = self.without_unasked_head().filter(|_| self.device.total_memory > 0) else { return Ok(()) };
+        let needed = platform.runner_bytes(&self.model.program, &self.options, self.pages_for(self.options.context))?;
+        // A pool of a set size was allowed only its least bytes.
+        let share = if self.options.pages.is_some() { self.config.memory_share } else { self.options.memory_share };
+        if needed > (self.device.total_memory as f64 * share) as u64 {
+            let flag = if self.options.pages.is_some() { "--num-gpu-blocks-override" } else { "--max-model-len" };
+            tracing::warn!(
+                "the checkpoint's MTP layer is left unused: it does not fit beside the KV cache; lower {flag}, or \
+                 raise --gpu-memory-utilization"
+            );
+            self.options = plain;
+        }
+        Ok(())
     }
 
     fn cache_groups(&self) -> CacheGroups {

@@ -28,7 +28,8 @@ impl Engine {
         Self::compile(Prepared::new(path, platform, config)?, platform)
     }
 
-    pub fn compile(prepared: Prepared, platform: &dyn Platform) -> Result<Self> {
+    pub fn compile(mut prepared: Prepared, platform: &dyn Platform) -> Result<Self> {
+        prepared.fit_head(platform)?;
         let mut runner = platform.compile(&prepared.model.program, &prepared.options)?;
         let info = prepared.info(runner.pages())?;
         let Prepared { model, tokenizer, device, options, config, adapters, companion } = prepared;

@@ -81,6 +81,11 @@ impl SpeculativeConfig {
         }
     }
 
+    /// Whether it names no drafter, so that a head is there only by default.
+    pub(crate) fn is_unnamed(&self) -> bool {
+        self.method.is_none() && self.model.is_none()
+    }
+
     /// Whether a head of this config is the checkpoint's own, which new weights may replace.
     pub(crate) fn is_own_head(&self, target: &Model) -> bool {
         self.model.as_deref().is_none_or(|folder| folder == target.checkpoint.path())

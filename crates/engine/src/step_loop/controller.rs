@@ -29,7 +29,7 @@ pub(crate) struct Controller {
 struct NewWeights {
     checkpoint: Checkpoint,
     program: Program,
-    /// transformers saves no MTP layer, and then the served one stays.
+    /// transformers saves no MTP layer, and then the served one stays. So it does if the new one cannot be read.
     head: Option<Head>,
     load_companion: Option<LoadWeights>,
 }
@@ -125,7 +125,10 @@ impl Controller {
         let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
         let (checkpoint, program) = self.checkpoint.successor(folder)?;
         runner.check_weights(&program)?;
-        let head = (self.has_own_head && checkpoint.has_mtp()).then(|| checkpoint.mtp(&program)).transpose()?;
+        let head = (self.has_own_head && checkpoint.has_mtp()).then(|| checkpoint.mtp(&program));
+        // No reply depends on it, so it is no reason to refuse the weights.
+        let warn = |error: &anyhow::Error| tracing::warn!("the new MTP layer is left unused: {error:#}");
+        let head = head.and_then(|head| head.inspect_err(warn).ok());
         Ok(NewWeights { checkpoint, program, head, load_companion })
     }
 
