@@ -142,7 +142,7 @@ def test_everything_is_reached_by_keyboard(tab):
     for key, mark in itertools.product(["Enter", "Escape"], [{"isComposing": True}, {"keyCode": 229}]):
         event = "(box, fields) => box.dispatchEvent(new KeyboardEvent('keydown', fields))"
         assert tab.box.evaluate(event, {"key": key, "bubbles": True, "cancelable": True} | mark)
-    expect(tab.replies).to_contain_text([text_of(tab.replies).inner_text() + " mill" * 20])
+    expect(tab.replies).to_contain_text(["mill " * (text_of(tab.replies).inner_text().count("mill") + 20)])
     keyboard.press("Escape")
     expect(tab.replies).to_contain_text(["Stopped"])
     assert tab.sent[0]["messages"] == [{"role": "user", "content": "a\nb"}]
