@@ -1,5 +1,6 @@
 mod adapters;
 mod bench;
+mod bugs;
 mod device;
 mod fairness;
 mod recurrent;

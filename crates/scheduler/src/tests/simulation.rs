@@ -11,6 +11,7 @@ use tokmill_runtime::sparse::{Budget, Sparse};
 use tokmill_runtime::{Batching, Embedding, Pick, Span, StepOutput};
 
 use super::adapters::{DeviceSlots, adapter};
+use super::bugs::Bug;
 use super::device::{Device, Shape, VOCAB, head, solo};
 use super::transfers::Transfers;
 use super::{job, scored_picks, start};
@@ -19,49 +20,6 @@ use crate::{CacheChange, CacheGroups, End, Event, Job, Plan, Prompt, Scheduler, 
 const REQUESTS: u64 = 24;
 /// Far more than any healthy run takes.
 const MAX_TURNS: usize = 20_000;
-
-/// Faults that the simulation must notice.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Bug {
-    /// A row gets its pages in the wrong order.
-    SwappedPages,
-    /// A chunk's first position is taken for computed.
-    SkippedToken,
-    /// Tenants share a cache.
-    IgnoredSalt,
-    /// A cancel never arrives.
-    LostCancel,
-    /// A submission never arrives.
-    LostRequest,
-    /// A policy with state is taken for one without, so cached pages spare it a replay.
-    ForgottenState,
-    /// Drafts are accepted unchecked.
-    UncheckedDraft,
-    /// A draft model or a head does not compute the positions that it lacks.
-    SkippedCatchUp,
-    /// A step does not wait for the save of a page that it overwrites.
-    IgnoredUrgency,
-    /// A transfer that broke off is taken for whole.
-    OverstatedFetch,
-    /// A loan is never repaid.
-    KeptLoan,
-    /// A window's oldest page is given back when one query still reads one key of it.
-    EarlyGiveBack,
-    /// A hit is taken although the oldest page of its window is gone.
-    IncompleteWindow,
-    /// A hit gives one sliding group the pages of another.
-    MixedGroups,
-    /// Two rows have one recurrent state.
-    SharedState,
-    /// A row resumes from whatever its own pages held before.
-    StaleState,
-    /// A snapshot is taken a page too early.
-    MisplacedSnapshot,
-    /// A snapshot is cached and never written.
-    UnwrittenSnapshot,
-    /// A row has another slot than its adapter's.
-    WrongAdapter,
-}
 
 /// A third of the runs each have one full group, windows, and a recurrent state.
 fn shape(bug: Option<Bug>, below: impl Fn(usize, usize) -> usize) -> Shape {
@@ -134,7 +92,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    fn new(seed: u64, bug: Option<Bug>) -> Self {
+    pub fn new(seed: u64, bug: Option<Bug>) -> Self {
         let below = |draw, bound| noise_key(!seed, draw) as usize % bound;
         let rows = 1 + below(0, 6);
         let (picks, step_tokens) = (rows + below(4, 2) * below(5, 24), rows + below(1, [3, 20, 150][below(2, 3)]));
@@ -467,7 +425,7 @@ impl Simulation {
         }
     }
 
-    fn run(&mut self) -> Result<(), String> {
+    pub fn run(&mut self) -> Result<(), String> {
         let (mut submitted, pace) = (0, 1 + self.below(30));
         for _ in 0..MAX_TURNS {
             while submitted < REQUESTS && self.below(pace + 1) == 0 {
@@ -572,35 +530,5 @@ fn every_request_equals_its_solo_run_with_no_leak_and_no_stall() {
         for kind in ["plain", "sliding", "recurrent"] {
             assert!(seen.get(&(what, kind)) > Some(&20), "the runs hardly reach `{what}`: {seen:?}");
         }
-    }
-}
-
-#[test]
-fn planted_bugs_are_caught() {
-    for (bug, symptom) in [
-        (Bug::SwappedPages, "output"),
-        (Bug::SkippedToken, "output"),
-        (Bug::IgnoredSalt, "output"),
-        (Bug::ForgottenState, "output"),
-        (Bug::UncheckedDraft, "output"),
-        (Bug::SkippedCatchUp, "draft"),
-        (Bug::IgnoredUrgency, "output"),
-        (Bug::OverstatedFetch, "output"),
-        (Bug::EarlyGiveBack, "output"),
-        (Bug::IncompleteWindow, "output"),
-        (Bug::MixedGroups, "output"),
-        (Bug::SharedState, "output"),
-        (Bug::StaleState, "output"),
-        (Bug::MisplacedSnapshot, "output"),
-        (Bug::UnwrittenSnapshot, "output"),
-        (Bug::WrongAdapter, "adapter"),
-        (Bug::KeptLoan, "leak"),
-        (Bug::LostCancel, "leak"),
-        (Bug::LostRequest, "stall"),
-    ] {
-        let caught = |seed| Simulation::new(seed, Some(bug)).run().is_err_and(|error| error.starts_with(symptom));
-        // Few runs overwrite a page while it is being saved.
-        let seeds = if bug == Bug::IgnoredUrgency { 100 } else { 40 };
-        assert!((0..seeds).any(caught), "{bug:?} went unnoticed");
     }
 }

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::{Moves, Slot};
 
+use super::bugs::Bug;
 use super::device::{Contents, dense_page};
-use super::simulation::{Bug, Simulation};
+use super::simulation::Simulation;
 use crate::{Job, Scheduler, SequenceId, TransferTask};
 
 #[derive(Default)]
