@@ -5,6 +5,7 @@ use std::ops::Index;
 use crate::caches::PAGE_TOKENS;
 use crate::experts::Expert;
 use crate::op::{Attention, Kv, Op, Slice, Value};
+use crate::weight::Weight;
 
 /// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
 /// [`Op::Input`]s instead, and keeps nothing. Only a [draft head](crate::Head)'s decoder has both.
@@ -168,6 +169,11 @@ impl Program {
         self.ops.truncate(value.0 + 1);
         self.widths.truncate(value.0 + 1);
         self.origins.truncate(value.0 + 1);
+    }
+
+    /// A decoder's embedding, which is that of its first [`Op::Embed`].
+    pub fn table(&self) -> Option<&Weight> {
+        self.ops.iter().find_map(|op| if let Op::Embed { table } = op { Some(table) } else { None })
     }
 
     /// The ops that every token of a decoder's pass goes through.

@@ -61,6 +61,11 @@ impl Rows {
         tokens.swap(position, last);
     }
 
+    /// The row and the position of each token of some spans.
+    pub(crate) fn places(spans: &[Span]) -> impl Iterator<Item = (Row, usize)> {
+        spans.iter().flat_map(|span| (span.start..span.end()).map(|position| (span.row, position)))
+    }
+
     /// The row of each pick of a step, and the position of the token that it picks.
     pub fn picks(spans: &[Span]) -> impl Iterator<Item = (Row, usize)> {
         spans.iter().flat_map(|span| (span.end() - span.picks..span.end()).map(|position| (span.row, position + 1)))

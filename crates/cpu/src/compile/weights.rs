@@ -51,8 +51,7 @@ impl Weights {
     /// For the decoder of a draft head. Its output head is most of what a draft reads, and no reply depends on its rounding.
     pub fn serve_drafts(&mut self, decoder: &Program, target: &Program) {
         self.coarse = matrix_behind(decoder, decoder.output());
-        self.borrowed =
-            target.ops().iter().find_map(|op| if let Op::Embed { table } = op { Some(table.clone()) } else { None });
+        self.borrowed = target.table().cloned();
     }
 
     pub fn is_borrowed(&self, table: &Weight) -> bool {

@@ -42,8 +42,7 @@ impl TargetModel<'_> {
     }
 
     pub fn table(&self) -> Result<Weight> {
-        let table = |op: &Op| if let Op::Embed { table } = op { Some(table.clone()) } else { None };
-        self.program.ops().iter().find_map(table).context("the model has no embedding")
+        self.program.table().cloned().context("the model has no embedding")
     }
 
     /// The matrix behind its logits.

@@ -27,7 +27,7 @@ use self::client::{Client, Listing};
 pub use self::https::https_config;
 use self::requests::{HubFailure, Patience};
 pub use self::settings::HubOptions;
-use self::settings::{Settings, is_plain};
+use self::settings::{Settings, is_plain, is_repo};
 pub use self::tokenizer::{has_tokenizer, resolve_tokenizer};
 use crate::adapter::AdapterConfig;
 use crate::config::modules::{MODEL_FILE, MODULES_FILE, TRANSFORMER_FILES, module_folders};
@@ -89,12 +89,11 @@ pub fn resolve(model: &str, options: &HubOptions, usage: &Usage) -> Result<PathB
         return locate(Path::new(name), tag).with_context(|| format!("cannot use the folder `{name}`"));
     }
     let parts: Vec<_> = name.split('/').collect();
-    let is_repo = parts.len() <= 2 && parts.iter().all(|part| is_plain(part));
     let no_file = || format!("there is no file `{model}`; for one on the hub, write OWNER/REPOSITORY:QUANT");
     let may_be_file = (is_gguf || is_voice(path)) && tag.is_none();
-    ensure!(!may_be_file || is_repo && parts.len() == 2 && !Path::new(parts[0]).is_dir(), no_file());
+    ensure!(!may_be_file || is_repo(name) && parts.len() == 2 && !Path::new(parts[0]).is_dir(), no_file());
     ensure!(
-        is_repo,
+        is_repo(name),
         "there is no folder `{name}`, and it is not a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct"
     );
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
@@ -108,8 +107,7 @@ pub fn resolve_adapter(name: &str, options: &HubOptions) -> Result<PathBuf> {
     if path.is_dir() {
         return Ok(path.into());
     }
-    let is_repo = name.split('/').count() <= 2 && name.split('/').all(is_plain);
-    ensure!(is_repo, "there is no folder `{name}`, and it is not a hub name");
+    ensure!(is_repo(name), "there is no folder `{name}`, and it is not a hub name");
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;
     from_hub(name, Wanted::Adapter, options.revision.as_deref().unwrap_or("main"), &settings)
 }

@@ -73,3 +73,8 @@ pub fn is_plain(name: &str) -> bool {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
     !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
 }
+
+/// Whether it has the form of a name on the hub, with or without an owner.
+pub fn is_repo(name: &str) -> bool {
+    name.split('/').count() <= 2 && name.split('/').all(is_plain)
+}

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use super::cache::Cache;
 use super::client::Client;
 use super::requests::Patience;
-use super::settings::{HubOptions, Settings, is_plain};
+use super::settings::{HubOptions, Settings, is_plain, is_repo};
 use super::{SMALL_FILES, TOKENIZER_SOURCES};
 
 /// Whether a folder has a vocabulary, in any of the forms that are read.
@@ -21,8 +21,7 @@ pub fn resolve_tokenizer(name: &str, options: &HubOptions) -> Result<PathBuf> {
     if Path::new(name).exists() {
         return Ok(name.into());
     }
-    let is_repo = name.split('/').count() <= 2 && name.split('/').all(is_plain);
-    ensure!(is_repo, "there is no folder `{name}`, and it is not a hub name");
+    ensure!(is_repo(name), "there is no folder `{name}`, and it is not a hub name");
     let revision = options.revision.as_deref().unwrap_or("main");
     ensure!(revision.split('/').all(is_plain), "the revision `{revision}` is not a branch, a tag or a commit");
     let settings = Settings::new(options, |name| std::env::var(name).ok())?;

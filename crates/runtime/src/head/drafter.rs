@@ -44,7 +44,7 @@ impl HeadDrafter {
     pub fn keep_states(&mut self, rows: &Rows, spans: &[Span], compute: &mut dyn HeadCompute) -> Result<()> {
         let inputs = &compute.taps();
         let outputs = compute.run(HeadPass { part: HeadPart::Projection, rows, spans, inputs, keys: Keys::Usual })?;
-        for ((row, position), state) in places(spans).zip(&outputs[0]) {
+        for ((row, position), state) in Rows::places(spans).zip(&outputs[0]) {
             self.states.write(rows[row].slot(position), state);
         }
         Ok(())
@@ -65,7 +65,8 @@ impl HeadDrafter {
             part_of(span.row, start.max(1)..end + picks, picks)
         };
         let mut pass: Vec<Span> = spans.iter().filter_map(first_pass).collect();
-        let mut states: Matrix = places(&pass).map(|(row, at)| self.states.read(rows[row].slot(at - 1))).collect();
+        let mut states: Matrix =
+            Rows::places(&pass).map(|(row, at)| self.states.read(rows[row].slot(at - 1))).collect();
         let mut drafting: Vec<&Span> = spans.iter().copied().filter(|span| span.drafts() > 0).collect();
         while !pass.is_empty() {
             let outputs = self.run_chains(rows, &pass, std::mem::take(&mut states), compute)?;
@@ -111,7 +112,7 @@ impl HeadDrafter {
     ) -> Result<()> {
         let context: Vec<Span> = spans.iter().filter_map(|span| part_of(span.row, lacking(span), 0)).collect();
         if !context.is_empty() {
-            let inputs = &[places(&context).map(|(row, at)| self.states.read(rows[row].slot(at))).collect()];
+            let inputs = &[Rows::places(&context).map(|(row, at)| self.states.read(rows[row].slot(at))).collect()];
             compute.run(HeadPass { part: HeadPart::Context, rows, spans: &context, inputs, keys: Keys::Usual })?;
         }
 
@@ -193,8 +194,4 @@ fn part_of(row: Row, positions: Range<usize>, picks: usize) -> Option<Span> {
         picks,
         ..Span::default()
     })
-}
-
-fn places(spans: &[Span]) -> impl Iterator<Item = (Row, usize)> {
-    spans.iter().flat_map(|span| (span.start..span.end()).map(|position| (span.row, position)))
 }

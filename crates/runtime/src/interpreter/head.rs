@@ -8,7 +8,7 @@ use tokmill_program::{Head, HeadPart, LayerCache, Value};
 
 use super::{Given, Machine};
 use crate::head::{HeadCompute, HeadPass};
-use crate::{Options, Role};
+use crate::{Options, Role, Rows};
 
 pub(super) struct Machines {
     pub by_role: Vec<Machine>,
@@ -62,9 +62,8 @@ impl HeadCompute for Machines {
         }
         let (decoder, _) = parts.get_mut(&HeadPart::Decoder).context("the head has no decoder")?;
         for (&LayerCache { group, part }, [keys, values]) in decoder.caches.layers.iter().zip(outputs.as_chunks().0) {
-            let tables = spans.iter().flat_map(|span| (span.start..span.end()).map(|at| (&rows[span.row].tables, at)));
-            for ((tables, at), (key, value)) in tables.zip(keys.iter().zip(values)) {
-                decoder.kv.insert((part, tables.slot(group, at)), [key.clone(), value.clone()]);
+            for ((row, at), (key, value)) in Rows::places(spans).zip(keys.iter().zip(values)) {
+                decoder.kv.insert((part, rows[row].tables.slot(group, at)), [key.clone(), value.clone()]);
             }
         }
         Ok(Vec::new())

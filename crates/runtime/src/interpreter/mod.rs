@@ -248,7 +248,7 @@ impl Machine {
         let (len, text_start) = (self.program.source_len(), self.program.text_start());
         let source = &spans.iter().flat_map(|span| span.in_source(len).map(|at| (span.row, at))).collect::<Vec<_>>();
         let spans = &spans.iter().filter_map(|span| span.in_text(text_start)).collect::<Vec<_>>();
-        let places = &spans.iter().flat_map(|s| (s.start..s.end()).map(|at| (s.row, at))).collect::<Vec<_>>();
+        let places = &Rows::places(spans).collect::<Vec<_>>();
         let mut values = Vec::new();
         for index in 0..self.program.ops().len() {
             values.push(self.evaluate(index, &values, Batch { rows, spans, places, source, given }));
