@@ -43,6 +43,7 @@ pub use check::{Check, Outcome};
 pub use checks::random_programs::{check_random_decoder, check_random_encoder, random_decoders, random_encoders};
 pub use checks::sparse::policies;
 pub use programs::encoders::{encoders, pooling_encoder};
+pub use programs::heads::heads;
 pub use programs::shapes::{decoders, mixed_decoders, picture_decoder, recurrent_decoders, varied_decoders};
 pub use programs::weights;
 pub use suite::CHECKS;

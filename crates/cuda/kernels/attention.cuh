@@ -4,7 +4,7 @@
 // nothing, and then folds the spans from left to right. A block or span in which it sees no key changes no bit. So the
 // result is the same whichever queries share a tile, and whether one thread block folds the spans or `merge` does.
 //
-// Defined per variant: GROUP (query heads per KV head), BIDIRECTIONAL (if members may see ahead), and what pages.cuh needs.
+// Defined per variant: GROUP (query heads per KV head), OWN_WINDOWS (if members may differ from the layer's window), and what pages.cuh needs.
 #pragma once
 #include "pages.cuh"
 
@@ -133,9 +133,7 @@ struct Queries {
             sum[half] = fresh<f32>(from + PART_DIM + lane_id() % 4);
             top[half] = fresh<f32>(from + PART_DIM + 4);
             UNROLL for (u32 group = 0; group < PART_DIM / 16; group++) {
-                float4 v = fresh<float4>(from + 16 * group + lane_id() % 4 * 4);
-                u32 i = 8 * group + 2 * half;
-                out[i] = v.x, out[i + 1] = v.y, out[i + 4] = v.z, out[i + 5] = v.w;
+                set_four_channels(out, group, half, fresh<float4>(from + 16 * group + lane_id() % 4 * 4));
             }
         }
     }
@@ -149,7 +147,7 @@ struct Queries {
 
     template <u32 HALVES, u32 N> DEVICE void weigh_halves(f32 (&scores)[N], u32 first_key, u32 seen_from, u32 seen_to) {
         if (first_key < seen_from || first_key + 2 * N > seen_to) {
-            auto window = [&](u32 half) { return deal.a.window + (BIDIRECTIONAL && live(half) ? deal.member(query(half)).ahead : 0); };
+            auto window = [&](u32 half) { return OWN_WINDOWS && live(half) ? deal.member(query(half)).window : deal.a.window; };
             const u32 windows[2] = {window(0), window(1)};
             UNROLL for (u32 i = 0; i < N; i++) {
                 // A key after the query wraps around to a distance beyond any window.

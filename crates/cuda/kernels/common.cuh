@@ -104,6 +104,16 @@ DEVICE float4 fresh_if(bool wanted, const void* from) {
                  : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "r"((u32)wanted), "l"(from));
     return v;
 }
+DEVICE uint2 fresh_pair_if(bool wanted, const void* from) {
+    uint2 v = {};
+    asm volatile(UNLESS_ZERO("%2") "ld.global.cg.v2.b32 {%0, %1}, [%3]; }" : "+r"(v.x), "+r"(v.y) : "r"((u32)wanted), "l"(from));
+    return v;
+}
+DEVICE uint2 constant_pair_if(bool wanted, const void* from) {
+    uint2 v = {};
+    asm volatile(UNLESS_ZERO("%2") "ld.global.nc.v2.b32 {%0, %1}, [%3]; }" : "+r"(v.x), "+r"(v.y) : "r"((u32)wanted), "l"(from));
+    return v;
+}
 
 DEVICE u32 pack_bf16(f32 low, f32 high) {
     u32 pair;
@@ -223,6 +233,10 @@ DEVICE u32 stored_channel(u32 channel) { return (channel & ~14) | (channel & 2) 
 template <u32 N> DEVICE float4 four_channels(const f32 (&sums)[N], u32 group, u32 half) {
     u32 i = 8 * group + 2 * half;
     return {sums[i], sums[i + 1], sums[i + 4], sums[i + 5]};
+}
+template <u32 N> DEVICE void set_four_channels(f32 (&sums)[N], u32 group, u32 half, float4 v) {
+    u32 i = 8 * group + 2 * half;
+    sums[i] = v.x, sums[i + 1] = v.y, sums[i + 4] = v.z, sums[i + 5] = v.w;
 }
 
 // Copies a row between matrices of planes, with the whole block.

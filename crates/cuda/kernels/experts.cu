@@ -40,12 +40,13 @@ KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
 // A token's row on its way to its experts. Its block makes this early, so that the first reads overlap what follows.
 struct Gathering {
     const GatherArgs& a;
-    u32 token, byte;
+    u32 token, byte, adapter;
     uint4 values;
     u64 squares;
 
     DEVICE Gathering(const GatherArgs& a, u32 token) : a(a), token(token), byte(threadIdx.x * 16), values(read()) {
         squares = a.from.squares ? fresh<u64>(a.from.squares + token) : 0;
+        adapter = a.from_adapters ? fresh<u32>(a.from_adapters + token) : NONE;
     }
 
     DEVICE uint4 read() const { return byte < a.width * 2 ? fresh<uint4>(at(a.from.values, token, byte)) : uint4{}; }
@@ -74,6 +75,7 @@ struct Gathering {
         rows[lane_id()] = choice.row += starts[choice.expert];
         a.queues.choices[token * CHOICES + lane_id()] = choice;
         a.to.squares[choice.row] = squares;
+        if (a.from_adapters) a.to_adapters[choice.row] = adapter;
     }
 
     DEVICE void copy_to(const u32* rows) {

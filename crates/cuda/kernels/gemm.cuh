@@ -1,8 +1,9 @@
 // What becomes of a tile's sums, in the matmuls whose weights are planes.
 //
-// Defined per variant: what tiles.cuh needs, TILE_N (channels), EPILOGUE, ACTIVATION, OPERANDS, BIAS.
+// Defined per variant: what tiles.cuh and adapters.cuh need, TILE_N (channels), EPILOGUE, ACTIVATION, OPERANDS, BIAS.
 #pragma once
 #include "activations.cuh"
+#include "adapters.cuh"
 #include "residual.cuh"
 #include "tiles.cuh"
 
@@ -12,6 +13,9 @@ struct Epilogue {
     // Groups of the residual stream in flight: more hides more latency, and takes 8 registers each.
     static constexpr u32 AHEAD = GROUPS < 4 ? GROUPS : 4;
 
+    // An update has neither of FP8's scales, so those are applied before it is added.
+    static constexpr bool SCALES_EARLY = ADAPTERS && OPERANDS != BF16;
+
     const GemmArgs& a;
     const f32 *scales, *bias;
     u32 row, first_channel, channel;
@@ -19,6 +23,8 @@ struct Epilogue {
     u64 squares[2];
     f32 row_scale[2];
     float4 addends[AHEAD][2];
+    // For adapters. Lane i has the part of group i, or NONE.
+    u32 expert, part, uses[2];
 
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 warp) : a(a) {
         u32 in_tile = warp * 16 + lane_id() / 4;
@@ -32,11 +38,14 @@ struct Epilogue {
             live[half] = in_tile + 8 * half < tile.rows;
             squares[half] = is_normed() && live[half] ? fresh<u64>(a.squares + row + 8 * half) : 0;
             row_scale[half] = OPERANDS != BF16 && live[half] ? fresh<f32>(a.row_scales + row + 8 * half) : 1;
+            uses[half] = ADAPTERS && live[half] ? fresh<u32>(a.shrunk.uses + row + 8 * half) : 0;
         }
+        expert = tile.expert, part = NONE;
         if (u32 line = tile.channel + lane_id() * 16; lane_id() < GROUPS && line < a.channels) {
             if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + line);
             if (OPERANDS == FP8) prefetch(scales + line);
             if (BIAS) prefetch(bias + line);
+            if (ADAPTERS) part = part_of(a.updates, line);
         }
         if (EPILOGUE == ADD_TO_RESIDUAL) {
             UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
@@ -54,15 +63,58 @@ struct Epilogue {
         }
     }
 
-    DEVICE float4 value(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) const {
+    DEVICE float4 scaled(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) const {
         float4 v = four_channels(sums, group, half) * row_scale[half];
-        if (OPERANDS == FP8) v = v * constant<float4>(scales + channel + 16 * group);
+        return OPERANDS == FP8 ? v * constant<float4>(scales + channel + 16 * group) : v;
+    }
+
+    DEVICE float4 value(const f32 (&sums)[TILE_N / 2], u32 group, u32 half) const {
+        float4 v = SCALES_EARLY ? four_channels(sums, group, half) : scaled(sums, group, half);
         return BIAS ? v + constant<float4>(bias + channel + 16 * group) : v;
     }
 
-    DEVICE void finish(const f32 (&sums)[TILE_N / 2]) {
+    // Adds a chunk of one part of an update to the groups that have their bits in `groups`, in the rows that are `wanted`.
+    DEVICE void add_chunk(f32 (&sums)[TILE_N / 2], const Update& update, u32 chunk, u32 part, u32 groups, const bool (&wanted)[2], const f32 (&factors)[2]) const {
+        const u8* shrunk = shrunk_at(a.updates, a.shrunk, chunk, part, row - lane_id() / 4) + own_ranks();
+        const uint2 upper = fresh_pair_if(wanted[0], shrunk), lower = fresh_pair_if(wanted[1], shrunk + 8 * RANK_BYTES);
+        const u32 rows[4] = {upper.x, lower.x, upper.y, lower.y};
+        const u8* b = update.b(chunk, first_channel) + own_ranks();
+        UNROLL for (u32 group = 0; group < GROUPS; group++, b += 16 * RANK_BYTES) {
+            const bool has_part = groups >> group & 1;
+            const uint2 left = constant_pair_if(has_part, b), right = constant_pair_if(has_part, b + 8 * RANK_BYTES);
+            f32 products[8] = {};
+            mma_16x16(products, rows, {left.x, left.y, right.x, right.y});
+            UNROLL for (u32 i = 0; i < 8; i++) {
+                f32& sum = sums[8 * group + i];
+                sum = has_part & wanted[i / 2 % 2] ? fmaf(products[i], factors[i / 2 % 2], sum) : sum;
+            }
+        }
+    }
+
+    // It takes the rows' adapters one after another. A row that has none keeps every bit.
+    DEVICE void add_updates(f32 (&sums)[TILE_N / 2], const f32 (&factors)[2]) {
+        while (const u32 use = __reduce_max_sync(FULL_WARP, max(uses[0], uses[1]))) {
+            const bool wanted[2] = {uses[0] == use, uses[1] == use};
+            UNROLL for (u32 half = 0; half < 2; half++) uses[half] = wanted[half] ? 0 : uses[half];
+            const Update update(a.updates, slot_of(use), expert);
+            for (u32 left = __ballot_sync(FULL_WARP, part != NONE); left;) {
+                const u32 next = __shfl_sync(FULL_WARP, part, __ffs(left) - 1), groups = __ballot_sync(FULL_WARP, part == next);
+                left &= ~groups;
+                ROLLED for (u32 chunk = 0; chunk < chunks_of(use); chunk++) add_chunk(sums, update, chunk, next, groups, wanted, factors);
+            }
+        }
+    }
+
+    DEVICE void finish(f32 (&sums)[TILE_N / 2]) {
+        f32 norms[2] = {1, 1};
         UNROLL for (u32 half = 0; half < 2; half++) {
-            if (is_normed()) row_scale[half] *= inverse_rms(squares[half], a.inverse_width, a.eps);
+            if (is_normed()) row_scale[half] *= norms[half] = inverse_rms(squares[half], a.inverse_width, a.eps);
+        }
+        if constexpr (SCALES_EARLY) {
+            UNROLL for (u32 i = 0; i < 2 * GROUPS; i++) set_four_channels(sums, i / 2, i % 2, scaled(sums, i / 2, i % 2));
+            add_updates(sums, norms);
+        } else if constexpr (ADAPTERS) {
+            add_updates(sums, {1, 1});
         }
         UNROLL for (u32 group = 0; group < GROUPS; group += EPILOGUE == GATED ? 2 : 1) {
             UNROLL for (u32 half = 0; half < 2; half++) store(sums, group, half);

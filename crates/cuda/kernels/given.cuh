@@ -13,7 +13,7 @@ DEVICE u32 rope_position(const Given& given, u32 token, u32 position, const f32*
 }
 
 // The row of an embedding table for a token of the pass.
-DEVICE u32 table_row(const Given& given, const u32* history, u32 context, const Token& place, u32 token) {
-    u32 id = fresh<u32>(history + (u64)place.row * context + place.position);
+DEVICE u32 table_row(const Given& given, const Token* tokens, u32 token) {
+    u32 id = fresh<u32>(&tokens[token].id);
     return stored_channel(has_vectors(given, token) ? given.placeholder : id);
 }

@@ -10,7 +10,10 @@
 // Costs that the sort tells apart, in blocks of keys. Each of the two lists has this many bins, and each bin a thread.
 constexpr u32 COSTS = 512;
 
-DEVICE u32 ahead(const CutArgs& a, u32 token) { return a.given ? a.given[token].ahead : 0; }
+// The keys that a query sees.
+struct Seen {
+    u32 first, end;
+};
 
 struct Tile {
     // Its queries against all the keys that are left to it. Without members, the token does not start a tile.
@@ -23,21 +26,25 @@ struct Tile {
         u32 selects = a.sparse ? at.span.selects : 0, tiled = at.span.len - selects;
         u32 kept = at.offset >= tiled ? kept_pages(a.step.rows, at.span.row, at.position) : 0;
         position = kept ? (kept - 1) * PAGE_TOKENS + at.position % PAGE_TOKENS : at.position - a.skipped;
-        // Queries see all of a source as its last position would.
-        if (a.source) position = a.source - 1;
         grouped = at.span.shared > 0 && a.window == NO_WINDOW && selects == 0;
         item.row = kept ? chosen_table(a.step.rows, at.sparse_index(), a.kv_heads) : at.span.row;
         item.chosen = kept > 0;
         item.first_member = token;
         item.members = at.offset >= tiled ? 1 : at.offset % a.tile_tokens ? 0 : min(a.tile_tokens, tiled - at.offset);
-        u32 end = a.source ? a.source : position + item.members;
-        item.end_key = end + ahead(a, token + max(item.members, 1) - 1);
-        item.seen_from = end - min(end, a.window);
-        item.seen_to = position + 1 + ahead(a, token);
-        u32 first_seen = position + 1 - min(position + 1, a.window);
-        item.first_key = grouped ? at.span.shared : first_seen / BLOCK_KEYS * BLOCK_KEYS;
+        const Seen by_first = seen_by(a, 0), by_last = seen_by(a, max(item.members, 1) - 1);
+        item.end_key = by_last.end, item.seen_from = by_last.first, item.seen_to = by_first.end;
+        item.first_key = grouped ? at.span.shared : by_first.first / BLOCK_KEYS * BLOCK_KEYS;
         item.settled = at.span.settled && !kept ? at.start - a.skipped : 0;
-        first_span = first_seen / SPAN_KEYS, spans = div_ceil(item.end_key, SPAN_KEYS) - first_span;
+        first_span = by_first.first / SPAN_KEYS, spans = div_ceil(item.end_key, SPAN_KEYS) - first_span;
+    }
+
+    DEVICE Seen seen_by(const CutArgs& a, u32 member) const {
+        if (a.source) return {0, a.source};
+        const u32 end = position + member + 1, first = end - min(end, a.window);
+        if (a.keys == AFTER_FIRST) return {max(first, 1), end};
+        if (a.keys == WHOLE_SPAN) return {first, at.start + at.span.len};
+        if (a.keys == EARLIER) return {first, end - 1};
+        return {first, end + (a.given ? a.given[item.first_member + member].ahead : 0)};
     }
 
     template <class F> DEVICE void each_item(bool cut, F f) const {
@@ -88,7 +95,8 @@ KERNEL __launch_bounds__(2 * COSTS) cut(const __grid_constant__ CutArgs a) {
         if (!cut && blocks(tile.item) > too_long) cut = (slot = atomicAdd(&used_slots, wanted)) + wanted <= a.slots;
         u32 merge = cut ? atomicAdd(&merges, members) : 0;
         for (u32 i = 0, token = tile.item.first_member; i < members; i++, token++, slot += tile.spans) {
-            a.lists.members[token] = {tile.position + (a.source ? 0 : i) + ahead(a, token), ahead(a, token), slot - tile.first_span, cut};
+            const Seen seen = tile.seen_by(a, i);
+            a.lists.members[token] = {seen.end - 1, seen.end - seen.first, slot - tile.first_span, cut};
             if (cut) a.lists.merges[merge + i] = {token, slot, tile.spans};
         }
         tile.each_item(cut, [&](const Item& item) { atomicAdd(bins + bin(item), 1); });

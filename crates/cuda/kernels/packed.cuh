@@ -8,10 +8,10 @@
 // HALVES, which are summed apart and added to the stream one after the other. If they are PAIRED, different warps sum
 // them at the same time. That changes no bit, and nor does the shape of a tile.
 //
-// Defined per variant: what tiles.cuh and slab.cuh need, EPILOGUE, ACTIVATION, BIAS, HALVES (1 or 2), PAIRED.
+// Defined per variant: what tiles.cuh, slab.cuh and adapters.cuh need, EPILOGUE, ACTIVATION, BIAS, HALVES (1 or 2), PAIRED.
 #pragma once
 #include "activations.cuh"
-#include "plain.cuh"
+#include "adapters.cuh"
 #include "residual.cuh"
 #include "slab.cuh"
 #include "tiles.cuh"
@@ -67,13 +67,16 @@ template <u32 ROWS> struct Epilogue {
     // A lane has those of every 32nd row.
     u64 squares[(ROWS + 31) / 32];
     float4 addends[AHEAD];
+    // For adapters, with `uses` like `squares`.
+    u32 expert, part, uses[(ROWS + 31) / 32];
 
     DEVICE Epilogue(const GemmArgs& a, const Tile& tile, u32 group)
         : a(a), row(tile.row + lane_id() / 4), rows(tile.rows), channel(tile.channel + 16 * group + lane_id() % 4 * 4),
-          biases(tile.bias(a)) {
+          biases(tile.bias(a)), expert(tile.expert), part(ADAPTERS && EPILOGUE != GATED ? part_of(a.updates, channel) : 0) {
         UNROLL for (u32 first = 0; first < ROWS; first += 32) {
             bool is_wanted = is_normed() && first + lane_id() < rows;
             squares[first / 32] = is_wanted ? fresh<u64>(a.squares + tile.row + first + lane_id()) : 0;
+            uses[first / 32] = ADAPTERS && first + lane_id() < rows ? fresh<u32>(a.shrunk.uses + tile.row + first + lane_id()) : 0;
         }
         if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + channel);
         if (BIAS) prefetch(biases + channel);
@@ -115,8 +118,44 @@ template <u32 ROWS> struct Epilogue {
         UNROLL for (f32& sum : sums) sum = 0;
     }
 
+    // Adds a chunk of an update to the rows that have their bits in `wanted`. A gated weight has two parts in each group:
+    // the gates are its upper rows.
+    DEVICE void add_chunk(f32* sums, const Update& update, u32 chunk, const u32 (&wanted)[(ROWS + 31) / 32]) const {
+        const u8* b = update.b(chunk, channel / 16 * 16) + own_ranks();
+        const uint2 upper = constant<uint2>(b), lower = constant<uint2>(b + 8 * RANK_BYTES);
+        const u32 channels[4] = {upper.x, lower.x, upper.y, lower.y};
+        UNROLL for (u32 side = 0; side < (EPILOGUE == GATED ? 2 : 1); side++) {
+            const u8* shrunk = shrunk_at(a.updates, a.shrunk, chunk, part + side, row - lane_id() / 4) + own_ranks();
+            UNROLL for (u32 octet = 0; octet < OCTETS; octet++, shrunk += 8 * RANK_BYTES) {
+                const u32 own = wanted[octet / 4] >> octet % 4 * 8;
+                const uint2 ranks = fresh_pair_if(own >> lane_id() / 4 & 1, shrunk);
+                f32 products[4] = {};
+                mma_16x8(products, channels, &ranks.x);
+                UNROLL for (u32 i = 0; i < 4; i++) {
+                    const bool is_wanted = (EPILOGUE != GATED || i / 2 == side) & own >> (lane_id() % 4 * 2 + i % 2) & 1;
+                    sums[4 * octet + i] = is_wanted ? fmaf(products[i], 1 / SHRUNK, sums[4 * octet + i]) : sums[4 * octet + i];
+                }
+            }
+        }
+    }
+
+    // It takes the rows' adapters one after another. A row that has none keeps every bit.
+    DEVICE void add_updates(f32* sums) {
+        while (true) {
+            u32 use = 0, wanted[(ROWS + 31) / 32];
+            UNROLL for (u32 own : uses) use = max(use, own);
+            if ((use = __reduce_max_sync(FULL_WARP, use)) == 0) return;
+            UNROLL for (u32 i = 0; i < (ROWS + 31) / 32; i++) {
+                wanted[i] = __ballot_sync(FULL_WARP, uses[i] == use);
+                uses[i] = uses[i] == use ? 0 : uses[i];
+            }
+            ROLLED for (u32 chunk = 0; chunk < chunks_of(use); chunk++) add_chunk(sums, Update(a.updates, slot_of(use), expert), chunk, wanted);
+        }
+    }
+
     // `first_half` is for paired halves alone.
-    DEVICE void finish(const f32* sums, const f32* first_half = nullptr) {
+    DEVICE void finish(f32* sums, const f32* first_half = nullptr) {
+        if constexpr (ADAPTERS) add_updates(sums);
         if (!LOADS_EARLY) start_loads();
         const float4 bias = BIAS ? constant<float4>(biases + channel) : float4{};
         f32 scales;

@@ -148,7 +148,7 @@ template <u32 N> DEVICE void sum_half(const Block& b, Ring& ring, const Stages& 
 }
 
 // The second block of a pair has room for the first one's sums after its ring.
-DEVICE void finish_pair(const Block& b, Epilogue<TILE_M>& epilogue, u32 groups, const f32 (&sums)[TILE_M / 2]) {
+DEVICE void finish_pair(const Block& b, Epilogue<TILE_M>& epilogue, u32 groups, f32 (&sums)[TILE_M / 2]) {
     const u32 room = w_offset(b, b.a.stages, 0) + (threadIdx.x / 32 * TILE_M / 8 * 32 + lane_id()) * sizeof(float4);
     constexpr u32 APART = 32 * sizeof(float4);
     if (blockIdx.x % 2 == 0) {

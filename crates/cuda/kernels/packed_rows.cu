@@ -8,8 +8,7 @@ KERNEL __launch_bounds__(256) unpack_rows(const __grid_constant__ UnpackRowsArgs
     start_next_kernel();
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
-    const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
-    u32 row = table_row(a.given, a.history, a.context, place, token);
+    u32 row = table_row(a.given, a.tokens, token);
     for (u32 plane = threadIdx.x / 32 * SLAB_PLANES; plane < a.planes; plane += blockDim.x / 32 * SLAB_PLANES) {
         const Unpacker slab(slab_at(a.table, a.planes, 0, row, plane));
         UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {

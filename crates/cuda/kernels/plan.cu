@@ -20,17 +20,21 @@ KERNEL __launch_bounds__(256) place(const __grid_constant__ PlaceArgs a) {
     if (token >= a.step.counts->tokens) return;
     const RowTables& rows = a.step.rows;
     const Located at(a.step, token);
-    u32 row = at.span.row;
+    const HeadSpan& of_head = at.span.of_head;
+    const u32 row = at.span.row, next = at.position + of_head.ahead + 1;
+    const u32 id = of_head.mask != NONE && at.offset > 0 ? of_head.mask : rows.history[(u64)row * rows.context + next - 1];
+    const Settings& s = rows.settings[row];
     for (u32 group = 0; group < a.groups; group++) {
         const u32* table = rows.pages + ((u64)group * rows.group_tables + row) * rows.table_stride;
         u32 slot = table[at.position / PAGE_TOKENS] * PAGE_TOKENS + at.position % PAGE_TOKENS;
-        a.tokens[group * a.group_stride + token] = {row, at.position, slot};
+        a.tokens[group * a.group_stride + token] = {row, at.position, slot, id};
     }
     if (a.filled && (at.position + 1) % PAGE_TOKENS == 0) a.filled[atomicAdd(&a.step.counts->filled, 1)] = token;
+    if (a.token_adapters) a.token_adapters[token] = s.adapter;
 
-    u32 pick = at.offset - (at.span.len - at.span.picks), next = at.position + 1;
+    u32 pick = at.offset + at.excess - (at.span.len - at.span.picks);
     if (pick >= at.span.picks) return;
-    const Settings& s = rows.settings[row];
+    if (a.draw_adapters) a.draw_adapters[at.span.first_draw + pick] = s.adapter;
     Draw draw = {token, row, next, next < rows.lengths[row]};
     draw.suppressed = next < s.suppress_until ? s.suppressed : 0;
     draw.guess = at.span.first_guess + pick;

@@ -1,4 +1,5 @@
 // Kernels that move whole rows, one block to a row.
+#include "adapters.cuh"
 #include "fp8.cuh"
 #include "given.cuh"
 #include "residual.cuh"
@@ -16,26 +17,28 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     start_next_kernel();
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
-    const Token place = {fresh<u32>(&a.tokens[token].row), fresh<u32>(&a.tokens[token].position)};
-    u32 row = a.history ? table_row(a.given, a.history, a.context, place, token) : token;
+    const u32 position = fresh<u32>(&a.tokens[token].position) - a.text_start, row = table_row(a.given, a.tokens, token);
+    const u32 adapter = a.updates.first ? fresh<u32>(a.adapters + token) : NONE;
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
         a.squares[(u64)norm * a.residual.normed.rows + token] = 0;
     }
     for (u32 pair = threadIdx.x; pair < a.pairs; pair += blockDim.x) {
         f32 sin, cos;
         f32 scale = a.rope_scales[pair];
-        u32 position = rope_position(a.given, token, place.position - a.text_start, a.axes, pair);
-        sincosf(position * a.frequencies[pair], &sin, &cos);
+        sincosf(rope_position(a.given, token, position, a.axes, pair) * a.frequencies[pair], &sin, &cos);
         a.cos_sin[token * 2 * a.pairs + pair] = cos * scale;
         a.cos_sin[token * 2 * a.pairs + a.pairs + pair] = sin * scale;
     }
     __syncthreads();
     bool is_given = a.takes_vectors && has_vectors(a.given, token);
+    const Update update(a.updates, adapter, 0);
+    const bool is_updated = adapter != NONE && !is_given && update.chunks() > 0;
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
         float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
-                                : unpack_bf16(fresh<uint2>(at(a.table, row, channel * 2)));
+                                : unpack_bf16(fresh<uint2>(at(a.table, a.is_unpacked ? token : row, channel * 2)));
+        if (is_updated) value = value + row_update(update, row, channel);
         if (!a.positions) return value * a.factor;
-        const f32* learned = a.positions + (u64)(place.position - a.text_start) * a.unpadded;
+        const f32* learned = a.positions + (u64)position * a.unpadded;
         return value * a.factor + fresh_four(learned, channel, a.unpadded);
     });
 }

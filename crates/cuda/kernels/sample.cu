@@ -91,7 +91,7 @@ KERNEL __launch_bounds__(SCAN_RUNS * 32) scan(const __grid_constant__ SampleArgs
     const Settings s = a.rows.settings[draw.row];
     u32 run = blockIdx.x * SCAN_RUNS + threadIdx.x / 32;
     await_inputs(a.stamp);
-    if (a.picked && !draw.given && run == 0) a.rows.lengths[draw.row] = NONE;
+    if (!a.are_drafts && !draw.given && run == 0) a.rows.lengths[draw.row] = NONE;
 
     f32 scores[EACH];
     load_run(scores, a.logits + (u64)blockIdx.y * a.stride, run, a.vocab);
@@ -255,7 +255,7 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
     const Settings s = a.rows.settings[draw.row];
     u32 runs = div_ceil(a.vocab, RUN_LOGITS);
     u32* in_history = a.rows.history + (u64)draw.row * a.rows.context + draw.position;
-    u32 guess = threadIdx.x == 0 && !draw.given && !draw.last ? a.guesses[draw.guess] : NONE;
+    u32 guess = threadIdx.x == 0 && !a.are_drafts && !draw.given && !draw.last ? a.guesses[draw.guess] : NONE;
     await_inputs(a.stamp);
 
     float4 run = {-INFINITY, -INFINITY};
@@ -280,15 +280,14 @@ KERNEL __launch_bounds__(1024) pick(const __grid_constant__ SampleArgs a) {
         u64 own = run.y > -INFINITY ? entry(field.tempered(run.y) + run.z, __float_as_uint(run.w)) : 0;
         token = entry_token(across_block(own, Max()));
     }
-    if (!a.picked) {
-        if (threadIdx.x == 0) *in_history = a.guesses[draw.guess] = token;
-        return;
-    }
-    Picked& out = a.picked[blockIdx.x];
     if (threadIdx.x == 0) {
-        *in_history = out.token = token, out.corrupted = corrupted;
-        if (!draw.given && (corrupted || token != guess)) atomicMin(a.rows.lengths + draw.row, draw.position + 1);
+        *in_history = token;
+        if (a.are_drafts) a.guesses[draw.guess] = token;
+        else if (!draw.given && (corrupted || token != guess)) atomicMin(a.rows.lengths + draw.row, draw.position + 1);
     }
+    if (!a.picked) return;
+    Picked& out = a.picked[a.are_drafts ? draw.guess : blockIdx.x];
+    if (threadIdx.x == 0) out.position = draw.position, out.token = token, out.corrupted = corrupted;
     if (!corrupted && s.logprobs != NONE) report(s.processed && !draw.given ? field : raw, token, s.logprobs, out);
     stamp_time(a.stamp + 1);
 }

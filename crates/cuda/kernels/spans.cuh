@@ -8,6 +8,8 @@ struct Located {
     RowSpan span;
     // Of its span, and then its own place in that.
     u32 index = 0, start, offset, position;
+    // How far its span could not move back.
+    u32 excess;
 
     DEVICE Located(const StepPlan& step, u32 token) {
         u32 spans = step.counts->spans;
@@ -15,7 +17,9 @@ struct Located {
             if (index + stride < spans && step.spans[index + stride].first_token <= token) index += stride;
         }
         span = step.spans[index];
-        start = span.start - (span.newest - min(span.newest, step.rows.lengths[span.row] - 1));
+        const u32 back = span.newest - min(span.newest, step.rows.lengths[span.row] - 1);
+        excess = back - min(back, span.start - span.of_head.least_start);
+        start = span.start - back + excess;
         offset = token - span.first_token, position = start + offset;
     }
 

@@ -4,24 +4,25 @@ use std::collections::BTreeSet;
 
 use tokmill_conformance::weights::packed_weights;
 use tokmill_conformance::{
-    encoders, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
+    encoders, heads, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
     recurrent_decoders, varied_decoders,
 };
 use tokmill_program::{Extent, Grid, Program};
+use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sparse::Sparsity;
-use tokmill_runtime::{Batching, Fusion, Options, Platform, Precision};
+use tokmill_runtime::{AdapterLimits, Batching, Fusion, Options, Platform, Precision};
 
 use crate::Cuda;
 use crate::abi::*;
 use crate::driver::{kernels, parallel};
-use crate::launch::{EncoderLayout, Layout, Size};
+use crate::launch::{Addresses, DraftHead, EncoderLayout, Layout, Size};
 use crate::lower::SlabFormat;
 
 /// With as little shared memory as any card has.
 const PLAIN: Target = Target { capability: 80, hopper: false, shared_bytes: 99 << 10, ..Target::H100 };
 /// No address is null.
 const START: u64 = 1 << 20;
-const STARTS: [u64; 4] = [START; 4];
+const STARTS: Addresses = Addresses::UNPLACED;
 
 /// Each with an activation.
 const EPILOGUES: [(u32, u32); 6] =
@@ -29,7 +30,15 @@ const EPILOGUES: [(u32, u32); 6] =
 
 fn decoder_launches(program: &Program, options: &Options, target: Target) -> Vec<Launch> {
     let layout = Layout::new(program, options, target, STARTS, 1).unwrap();
-    layout.decoders[0].every_launch().collect()
+    layout.decoders[0].every_launch().chain(layout.head.iter().flat_map(DraftHead::every_launch)).collect()
+}
+
+/// With adapters, and with each kind of head.
+fn with_extras(program: &Program, options: &Options) -> Vec<Options> {
+    let with_head =
+        |head| Options { drafter: Some(Drafter::Head(Box::new(head), Lookup::new(2, 5))), ..options.clone() };
+    let with_adapters = Options { adapters: Some(AdapterLimits { slots: 2, rank: 20 }), ..options.clone() };
+    heads(program).map(with_head).into_iter().chain([with_adapters]).collect()
 }
 
 fn encoder_launches(program: &Program, largest: &Extent, fusion: Fusion, target: Target) -> Vec<Launch> {
@@ -53,6 +62,24 @@ fn random_programs_lower_and_rules_only_save_launches() {
         unfused += encoder_launches(&program, &largest, Fusion::Off, PLAIN).len();
     }
     assert!(0 < fused && fused < unfused, "{fused} launches with fusion, {unfused} without");
+}
+
+/// Another fusion would round in another way.
+#[test]
+fn heads_and_adapters_change_no_matmul_of_their_target() {
+    let options = Options::new(Batching::new(8, 8, 8), 4096, 1000);
+    for program in [varied_decoders(), recurrent_decoders()].concat().iter().filter(|it| it.attentions().count() > 0) {
+        let matmuls = |options: &Options| {
+            let layout = Layout::new(program, options, Target::H100, STARTS, 1).unwrap();
+            let mut launches = layout.decoders[0].forward(Size::with_everything(8));
+            launches.retain(|launch| launch.entry == "gemm");
+            launches.iter().map(|launch| launch.to_string().replace(" ADAPTERS=1", "")).collect::<Vec<_>>()
+        };
+        let expected = matmuls(&options);
+        for extended in with_extras(program, &options) {
+            assert_eq!(matmuls(&extended)[..expected.len()], expected);
+        }
+    }
 }
 
 #[test]
@@ -115,7 +142,7 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
             variants.push(Variant::with(file, constants));
         }
     }
-    variants
+    with_adapters_in_turn(variants)
 }
 
 /// Each format once, while the epilogues and the heights of tiles take turns.
@@ -143,6 +170,14 @@ fn packed_variants(target: Target) -> Vec<Variant> {
         ]);
         variants.push(Variant::with(if target.hopper { "packed_hopper.cu" } else { "packed_plain.cu" }, constants));
     }
+    with_adapters_in_turn(variants)
+}
+
+/// Epilogues, heights and operands take turns of other lengths, so each of them comes with and without.
+fn with_adapters_in_turn(mut variants: Vec<Variant>) -> Vec<Variant> {
+    for (_, variant) in variants.iter_mut().enumerate().filter(|(index, _)| index % 7 < 3) {
+        variant.constants.push(("ADAPTERS", 1));
+    }
     variants
 }
 
@@ -163,6 +198,10 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
     for program in recurrent_decoders().iter().take(2).chain(&mixed_decoders()) {
         let options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
         launches.extend(decoder_launches(program, &options, target));
+    }
+    let program = &mixed_decoders()[0];
+    for options in with_extras(program, &Options::new(Batching::new(1, 1, 512), 4096, 1000)) {
+        launches.extend(decoder_launches(program, &options, target).into_iter().filter(|it| it.entry != "rowwise"));
     }
     let with_embeddings = Options { embeddings: true, ..Options::new(Batching::new(1, 1, 1), 4096, 1000) };
     for fusion in [Fusion::On, Fusion::Off] {

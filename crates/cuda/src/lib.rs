@@ -23,7 +23,7 @@ use tokmill_runtime::{
 use crate::abi::{Ptr, Target};
 use crate::driver::Nvrtc;
 use crate::driver::device::{gpu, has_nvidia_card, target};
-use crate::launch::{EncoderLayout, Layout, Size, bucket};
+use crate::launch::{Addresses, EncoderLayout, Layout, Size, bucket};
 use crate::run::CudaEncoder;
 
 /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves visible.
@@ -33,8 +33,7 @@ pub struct Cuda;
 ///
 /// The step has `tokens` tokens in `picks` requests, each of which has a long context and samples one token.
 pub fn launch_list(program: &Program, options: &Options, tokens: usize, picks: usize) -> Result<String> {
-    // No address is null.
-    let layout = Layout::new(program, options, Target::H100, [1 << 20; 4], 1)?;
+    let layout = Layout::new(program, options, Target::H100, Addresses::UNPLACED, 1)?;
     let decoder = &layout.decoders[0];
     let forward = decoder.forward(Size::with_everything(bucket(tokens)));
     let logits = decoder.logits(bucket(tokens), picks);
@@ -58,9 +57,6 @@ impl Platform for Cuda {
 
     fn features(&self) -> Vec<Feature> {
         Feature::all()
-            .into_iter()
-            .filter(|feature| ![Feature::Adapters, Feature::DraftHead].contains(feature))
-            .collect()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -112,13 +108,13 @@ impl Platform for Cuda {
     }
 
     fn state_pages(&self, program: &Program, options: &Options) -> Result<StatePages> {
-        let layout = Layout::new(program, options, target(gpu()?)?, [0; 4], 1)?;
+        let layout = Layout::new(program, options, target(gpu()?)?, Addresses::UNPLACED, 1)?;
         Ok(layout.decoders[0].states.as_ref().map_or(StatePages::default(), |states| states.pages))
     }
 
     fn runner_bytes(&self, program: &Program, options: &Options, pages: usize) -> Result<u64> {
-        let run::Sizes { weights, scratch, page, .. } = run::Sizes::of(target(gpu()?)?, program, options)?;
-        Ok(weights + scratch + pages as u64 * page)
+        let sizes = run::Sizes::of(target(gpu()?)?, program, options)?;
+        Ok(sizes.fixed() + pages as u64 * sizes.page)
     }
 
     fn encoder_bytes(&self, program: &Program, largest: &Extent) -> Result<u64> {

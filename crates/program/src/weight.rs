@@ -122,6 +122,12 @@ impl Weight {
     }
 
     /// The stored bytes, at no particular alignment.
+    /// Whether the two are one weight, and not merely equal.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let shape = |weight: &Self| (weight.rows, weight.cols);
+        std::ptr::eq(self.bytes(), other.bytes()) && shape(self) == shape(other) && self.format == other.format
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &(*self.storage).as_ref()[self.range.clone()]
     }

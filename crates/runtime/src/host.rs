@@ -75,12 +75,12 @@ impl Host {
         *guesses = vec![Vec::new(); spans.len()];
         if let Some(lookup) = self.lookup {
             for (span, guesses) in spans.iter().zip(&mut *guesses).filter(|(span, _)| span.draft.is_some()) {
-                let drafts = if is_of_head(span) { 0 } else { span.drafts() };
+                let drafts = if span.is_of_head() { 0 } else { span.drafts() };
                 *guesses = lookup.guess(&rows[span.row].tokens, drafts.max(1));
                 guesses.iter().take(drafts).for_each(|&token| rows.push_draft(span.row, token));
             }
             if let Some(head) = head {
-                let own: Vec<&Span> = spans.iter().filter(|span| is_of_head(span)).collect();
+                let own: Vec<&Span> = spans.iter().filter(|span| span.is_of_head()).collect();
                 head.draft(rows, &own, compute.head().context(NO_HEAD)?)?;
             }
         } else {
@@ -115,17 +115,13 @@ impl Host {
             let masks = masks.iter().find(|mask| mask.row == span.row).map(|mask| mask.allowed.len());
             let first = output.picks.len();
             let row = &self.rows[span.row];
-            let drafts = if is_of_head(span) { &row.tokens[row.known()..] } else { guesses };
+            let drafts = if span.is_of_head() { &row.tokens[row.known()..] } else { guesses };
             output.add_span(all.by_ref().take(span.picks).collect(), span.draft, drafts, masks);
-            if let Some(verdict) = output.verdicts.last_mut().filter(|_| is_of_head(span)) {
+            if let Some(verdict) = output.verdicts.last_mut().filter(|_| span.is_of_head()) {
                 verdict.foreseen = guesses.first() == Some(&output.picks[first].token);
             }
             self.rows.finish(span, &output.picks[first..]);
         }
         Ok(output)
     }
-}
-
-fn is_of_head(span: &Span) -> bool {
-    span.draft.is_some_and(|draft| draft.by_head)
 }

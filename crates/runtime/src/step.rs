@@ -104,6 +104,16 @@ impl Span {
         self.draft.map_or(0, |draft| draft.tokens)
     }
 
+    pub fn is_of_head(&self) -> bool {
+        self.draft.is_some_and(|draft| draft.by_head)
+    }
+
+    /// The positions before it that a head catches up on. If it has moved back, so have they, as far as there are any.
+    pub fn lacking(&self) -> Range<usize> {
+        let draft = self.draft.unwrap_or_default();
+        self.start.saturating_sub(draft.behind)..(self.start + draft.catch_up).saturating_sub(draft.behind)
+    }
+
     pub fn end(&self) -> usize {
         self.start + self.len
     }

@@ -206,9 +206,9 @@ pub fn same_bits(platform: &dyn Platform, model: Model, source: Source, prefix: 
 }
 
 /// A head changes no bit, whether it or the lookup drafts, and its drafts are the interpreter's.
-pub fn of_a_head(platform: &dyn Platform, model: Model, kind: HeadKind) -> Result<String> {
+pub fn of_a_head(platform: &dyn Platform, model: Model, kind: HeadKind, prefix: usize) -> Result<String> {
     let drafter = Drafter::Head(Box::new(random_head(&model.program(), kind)), LOOKUP);
-    let run = |platform, drafter| Run::replies(platform, &model, 36, false, drafter);
+    let run = |platform, drafter| Run::replies(platform, &model, prefix, false, drafter);
     let replies = run(platform, Some(drafter.clone()))?;
     let measured = compare(&run(platform, None)?, &replies, false)?;
     let mut agreements = Vec::new();

@@ -22,6 +22,11 @@ pub enum HeadKind {
     Block,
 }
 
+/// One of each kind, for tests that need no device.
+pub fn heads(target: &Program) -> [Head; 3] {
+    [HeadKind::Chain, HeadKind::ChainOnTargetCache, HeadKind::Block].map(|kind| random_head(target, kind))
+}
+
 /// It reads the target's embedding, and the stream after its last layer.
 pub fn random_head(target: &Program, kind: HeadKind) -> Head {
     let embed = target.first(|op| matches!(op, Op::Embed { .. })).expect("a decoder embeds");

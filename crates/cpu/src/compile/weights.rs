@@ -55,13 +55,13 @@ impl Weights {
     }
 
     pub fn is_borrowed(&self, table: &Weight) -> bool {
-        self.borrowed.as_ref().is_some_and(|borrowed| is_same(borrowed, table))
+        self.borrowed.as_ref().is_some_and(|borrowed| borrowed.is_same(table))
     }
 
     pub fn place(&mut self, weight: &Weight) -> Packed {
         let address = weight.bytes().as_ptr().addr();
         if let Some(&index) = self.placed.get(&address)
-            && is_same(&self.matrices[index].0, weight)
+            && self.matrices[index].0.is_same(weight)
         {
             return self.matrices[index].1;
         }
@@ -74,9 +74,9 @@ impl Weights {
 
     /// A weight that is stored quantised stays as it is.
     fn panel(&self, weight: &Weight) -> Panel {
-        let is_exempt = self.exempt.iter().any(|exempt| is_same(exempt, weight));
+        let is_exempt = self.exempt.iter().any(|exempt| exempt.is_same(weight));
         let precision = match &self.coarse {
-            Some(coarse) if is_same(coarse, weight) => Precision::Int8,
+            Some(coarse) if coarse.is_same(weight) => Precision::Int8,
             _ if is_exempt => Precision::Auto,
             _ => self.precision,
         };
@@ -126,17 +126,13 @@ fn copy(threads: &mut ThreadPool, weight: &Weight, packed: &Packed, matrix: &mut
     }
 }
 
-fn is_same(a: &Weight, b: &Weight) -> bool {
-    std::ptr::eq(a.bytes(), b.bytes()) && (a.rows, a.cols) == (b.rows, b.cols) && a.format == b.format
-}
-
 /// The weights that are not rounded to a lower precision.
 ///
 /// Rounding changes decisions directly in the matrix behind each choice of experts, and in FP8, which is the coarser, in
 /// the one behind the logits. A table is not multiplied, so rounding it would gain no speed, unless it is also a head.
 fn exempt_from(precision: Precision, program: &Program) -> Vec<Weight> {
     let is_multiplied = |table: &Weight| {
-        program.ops().iter().any(|op| matches!(op, Op::Linear { weight, .. } if is_same(weight, table)))
+        program.ops().iter().any(|op| matches!(op, Op::Linear { weight, .. } if weight.is_same(table)))
     };
     let mut exempt = Vec::new();
     for op in program.ops() {

@@ -21,6 +21,7 @@ macro_rules! sources {
 static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     let written = sources![
         "activations.cuh",
+        "adapters.cuh",
         "attention.cuh",
         "attention_hopper.cu",
         "attention_plain.cu",
@@ -35,6 +36,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "gemm_hopper.cu",
         "gemm_plain.cu",
         "group_norm.cu",
+        "head.cu",
         "hopper.cuh",
         "items.cu",
         "lookup.cu",
@@ -57,6 +59,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "rows.cu",
         "rowwise.cu",
         "sample.cu",
+        "shrink.cu",
         "slab.cuh",
         "spans.cuh",
         "sparse.cu",

@@ -38,6 +38,7 @@ impl Size {
 /// A decoder at its addresses.
 pub struct Decoder {
     pub plan: Plan,
+    pub projection: Option<Projection>,
     pub scratch: Scratch,
     pub sparse: Option<SparseLayers>,
     pub states: Option<States>,
@@ -51,23 +52,32 @@ pub struct Decoder {
     pub text_start: usize,
 }
 
-/// One phase of a step.
-struct StepBatch<'a> {
+/// What ends the forward pass of a draft head's target: it turns the taps into states, and keeps those.
+pub struct Projection {
+    pub plan: Plan,
+    pub states: HeadStates,
+}
+
+/// The rows of a pass, for a plan that runs on a decoder's scratch.
+pub struct StepBatch<'a> {
     decoder: &'a Decoder,
+    /// That plan's.
+    phases: &'a [Phase],
     /// Both are buckets. The rows of a source count as tokens.
     size: Size,
     picks: usize,
-    first_stamp: Ptr<u64>,
+    /// Without it, all launches note their times in one place.
+    first_stamp: Option<usize>,
     tilings: HashMap<MatmulShape, Tiling>,
 }
 
 impl Batch for StepBatch<'_> {
     fn rows(&self, origin: Value) -> usize {
-        if self.decoder.plan.phases[origin.0] == Phase::Picks { self.picks } else { self.size.tokens }
+        if self.phases[origin.0] == Phase::Picks { self.picks } else { self.size.tokens }
     }
 
     fn live(&mut self, origin: Value) -> Ptr<u32> {
-        let is_picks = self.decoder.plan.phases[origin.0] == Phase::Picks;
+        let is_picks = self.phases[origin.0] == Phase::Picks;
         self.decoder.scratch.step.counts.word(if is_picks {
             offset_of!(Counts, picks)
         } else {
@@ -76,9 +86,9 @@ impl Batch for StepBatch<'_> {
     }
 
     fn describe_rows(&mut self, origin: Value) -> RowwiseArgs {
-        let Decoder { plan, scratch, text_start, .. } = self.decoder;
+        let Decoder { scratch, text_start, .. } = self.decoder;
         let unknown = RowwiseArgs::default();
-        match plan.phases[origin.0] {
+        match self.phases[origin.0] {
             Phase::Source => unknown,
             Phase::Tokens => RowwiseArgs {
                 tokens: scratch.places(0),
@@ -90,19 +100,30 @@ impl Batch for StepBatch<'_> {
         }
     }
 
+    fn adapters(&self, origin: Value) -> Ptr<u32> {
+        let scratch = &self.decoder.scratch;
+        if self.phases[origin.0] == Phase::Picks { scratch.pick_adapters } else { scratch.token_adapters }
+    }
+
     fn tiling(&mut self, shape: &MatmulShape, _: bool) -> Tiling {
         *self.tilings.entry(*shape).or_insert_with(|| shape.best_tiling(self.decoder.plan.target))
     }
 
     fn stamp(&self, launch: usize) -> Ptr<u64> {
-        self.first_stamp.at(launch)
+        self.decoder.scratch.stamps.at(self.first_stamp.map_or(0, |first| first + launch))
     }
 }
 
 impl Decoder {
     fn pass(&self, size: Size, picks: usize, first_stamp: usize) -> Pass<'_, StepBatch<'_>> {
-        let first_stamp = self.scratch.stamps.at(first_stamp);
-        Pass::new(&self.plan, StepBatch { decoder: self, size, picks, first_stamp, tilings: HashMap::new() })
+        let mut pass = self.untimed_pass(&self.plan, size, picks);
+        pass.batch.first_stamp = Some(first_stamp);
+        pass
+    }
+
+    pub(super) fn untimed_pass<'a>(&'a self, plan: &'a Plan, size: Size, picks: usize) -> Pass<'a, StepBatch<'a>> {
+        let (phases, tilings) = (&plan.phases, HashMap::new());
+        Pass::new(plan, StepBatch { decoder: self, phases, size, picks, first_stamp: None, tilings })
     }
 
     pub fn look_up(&self, Lookup { shortest, longest }: Lookup, spans: usize, guesses: Ptr<u32>) -> Launch {
@@ -120,10 +141,14 @@ impl Decoder {
     /// From the step's spans to the last op that every token meets.
     pub fn forward(&self, size: Size) -> Vec<Launch> {
         let mut pass = self.pass(size, 0, 0);
+        pass.place();
         pass.divide_work();
         pass.phase(Phase::Tokens);
         if let Some(sparse) = self.sparse.as_ref().filter(|_| size.summarize == Summarize::AtTheEnd) {
             pass.push(sparse.summarize(None, size.tokens, &self.scratch, pass.stamp()));
+        }
+        if let Some(projection) = &self.projection {
+            pass.project(projection);
         }
         assert!(pass.launches.len() <= self.scratch.head_stamp);
         pass.launches
@@ -197,11 +222,11 @@ impl Decoder {
     }
 }
 
-impl Pass<'_, StepBatch<'_>> {
-    /// The kernels that work out, from the spans, what the others read.
-    fn divide_work(&mut self) {
+impl<'a> Pass<'a, StepBatch<'a>> {
+    /// Works out each token's position and each draw from the spans.
+    pub(super) fn place(&mut self) {
         let StepBatch { decoder, size, .. } = self.batch;
-        let Decoder { plan, scratch, sparse, .. } = decoder;
+        let Decoder { scratch, sparse, .. } = decoder;
         let args = PlaceArgs {
             stamp: self.stamp(),
             step: scratch.step,
@@ -210,8 +235,16 @@ impl Pass<'_, StepBatch<'_>> {
             group_stride: scratch.tokens as u32,
             draws: scratch.sampler.draws,
             filled: sparse.as_ref().map_or(Ptr::default(), |sparse| sparse.filled),
+            token_adapters: scratch.token_adapters,
+            draw_adapters: scratch.pick_adapters,
         };
         self.push(Launch::new(Variant::of("plan.cu"), "place", size.tokens.div_ceil(256), 256, args));
+    }
+
+    /// The same for the work of attention and of recurrent layers.
+    pub(super) fn divide_work(&mut self) {
+        let StepBatch { decoder, size, .. } = self.batch;
+        let Decoder { plan, scratch, sparse, .. } = decoder;
         if let Some(sparse) = sparse.as_ref().filter(|_| size.selects) {
             self.push(sparse.budget(scratch, self.stamp()));
         }
@@ -230,6 +263,7 @@ impl Pass<'_, StepBatch<'_>> {
                 skipped: decoder.skipped(shape),
                 source: if shape.causal { 0 } else { decoder.source_len as u32 },
                 given: if shape.bidirectional_embeddings { scratch.given.tokens } else { Ptr::default() },
+                keys: plan.keys as u32,
                 tile_tokens: layout.tile_tokens(),
                 group: layout.group as u32,
                 tile_queries: layout.tile_queries() as u32,
@@ -242,11 +276,24 @@ impl Pass<'_, StepBatch<'_>> {
         }
     }
 
-    fn phase(&mut self, phase: Phase) {
+    fn project(&mut self, Projection { plan, states }: &'a Projection) {
+        (self.plan, self.batch.phases) = (plan, &plan.phases);
+        self.phase(Phase::Tokens);
+        let args = KeepStatesArgs {
+            stamp: self.stamp(),
+            live: self.batch.live(plan[plan.output].rows.origin),
+            tokens: self.batch.decoder.scratch.places(0),
+            from: plan[plan.output].plain_rows(),
+            to: *states,
+        };
+        self.push(Launch::new(Variant::of("head.cu"), "keep_states", self.batch.size.tokens, 1024, args));
+    }
+
+    pub(super) fn phase(&mut self, phase: Phase) {
         let decoder = self.batch.decoder;
         let scratch = &decoder.scratch;
         let states = || decoder.states.as_ref().expect("a recurrent step has a state");
-        for (index, step) in decoder.plan.steps_of(phase).enumerate() {
+        for (index, step) in self.plan.steps_of(phase).enumerate() {
             match step {
                 Step::Rowwise(chain) => self.rowwise(chain),
                 Step::Matmul(matmul) => self.matmul(matmul),
@@ -280,15 +327,15 @@ impl Pass<'_, StepBatch<'_>> {
 
     /// Every token's first step is one of these, and that one runs the plan's prologue.
     fn embed(&mut self, step: &Embed, is_first: bool) {
-        let Decoder { plan, scratch, text_start, .. } = self.batch.decoder;
+        let (plan, Decoder { scratch, text_start, .. }) = (self.plan, self.batch.decoder);
         let width = step.table.inputs;
         let mut args = EmbedArgs {
             stamp: self.stamp(),
             live: self.batch.live(plan[step.output.values].rows.origin),
             tokens: scratch.places(0),
-            history: scratch.step.rows.history,
-            context: scratch.step.rows.context,
             table: step.table.values,
+            updates: step.table.updates,
+            adapters: scratch.token_adapters,
             width: width.next_multiple_of(PLANE_CHANNELS) as u32,
             factor: step.factor,
             residual: self.residual(step.output),
@@ -300,12 +347,12 @@ impl Pass<'_, StepBatch<'_>> {
             ..EmbedArgs::default()
         };
         if let (Some(rows), Operands::Packed(format)) = (step.unpacked, step.table.operands) {
-            let EmbedArgs { stamp, live, tokens, history, context, given, table, .. } = args;
+            let EmbedArgs { stamp, live, tokens, given, table, .. } = args;
             let (planes, to) = (step.table.planes() as u32, self.planes(rows));
-            let unpack = UnpackRowsArgs { stamp, live, tokens, history, context, given, table, planes, to };
+            let unpack = UnpackRowsArgs { stamp, live, tokens, given, table, planes, to };
             let variant = Variant::with("packed_rows.cu", format.constants());
             self.push(Launch::new(variant, "unpack_rows", self.batch.size.tokens, 256, unpack));
-            args = EmbedArgs { stamp: self.stamp(), history: Ptr::default(), table: to, ..args };
+            args = EmbedArgs { stamp: self.stamp(), is_unpacked: true.into(), table: to, ..args };
         }
         if is_first {
             let prologue = &plan.prologue;

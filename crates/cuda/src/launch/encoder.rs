@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 use tokmill_program::{Attention, Extent, Program, Value};
-use tokmill_runtime::{Fusion, Precision};
+use tokmill_runtime::Fusion;
 
 use super::experts::RouteRecord;
 use super::pass::{Batch, Pass};
@@ -50,16 +50,8 @@ impl EncoderLayout {
         // A head's matmul writes whole planes of channels.
         let output_multiple = if program.is_pooled(program.output()) { PLANE_CHANNELS } else { 1 };
         let settings = Settings {
-            target,
-            fusion,
-            weights: Precision::Auto,
-            lossless_weights: false,
-            kv: Precision::Auto,
-            is_sparse: false,
-            drafts: 0,
-            rows: &|origin| largest.rows(origin),
             output_stride: program.width(program.output()).next_multiple_of(output_multiple),
-            kind: Kind::Encoder(largest.items()),
+            ..Settings::new(target, fusion, Kind::Encoder(largest.items()), Box::new(|origin| largest.rows(origin)))
         };
         let plan = Plan::new(program, &settings, &mut weights, &mut scratch, &mut transfers)?;
         // The kernels reach a row of a plane by 32 bits.
@@ -173,6 +165,10 @@ impl Batch for Items<'_> {
         RowwiseArgs { starts: self.starts(origin), ..RowwiseArgs::default() }
     }
 
+    fn adapters(&self, _: Value) -> Ptr<u32> {
+        Ptr::default()
+    }
+
     fn tiling(&mut self, shape: &MatmulShape, has_bias: bool) -> Tiling {
         let target = self.layout.plan.target;
         *self.tilings.entry((*shape, has_bias)).or_insert_with(|| shape.best_of(allowed_tilings(shape, target), target))
@@ -252,11 +248,7 @@ impl Items<'_> {
                 items.extend((0..layout.items(whole.members)).map(item));
             }
             // A query takes the place of the last key that it sees.
-            let member = |position: u32| {
-                let last = end(position) - 1;
-                let ahead = if shape.has_two_way_window() { last - position } else { 0 };
-                Member { position: last, ahead, ..Member::default() }
-            };
+            let member = |at: u32| Member { position: end(at) - 1, window: end(at) - start(at), ..Member::default() };
             members.extend((0..len).map(member));
             pages += key_count.div_ceil(PAGE_TOKENS);
         }

@@ -54,8 +54,6 @@ impl<B: Batch> Pass<'_, B> {
         let variant = variant(step);
         let queues = Queues { lengths: plan.queue_lengths, choices: plan[step.choices].ptr() };
         let counts = plan[step.counts].ptr();
-        let queued =
-            Queued { tiles: plan[step.tiles].ptr(), tile_count: counts, row_count: counts.at(1), are_new: true };
         let width = plan[step.results].width.next_multiple_of(PLANE_CHANNELS) as u32;
 
         let route = RouteArgs {
@@ -76,14 +74,26 @@ impl<B: Batch> Pass<'_, B> {
             let ExpertStep::Matmul(Matmul { matrix, .. }, _) = part else { return None };
             Some(MatmulShape::new(matrix, STORE_BF16, tokens, Some(step.routing)).routed_tile_m(plan.target))
         };
+        let tile_rows = step.mlp.iter().filter_map(tile_m).min().expect("experts have matmuls");
+        let choices = tokens * step.routing.top_k;
+        let queued = Queued {
+            tiles: plan[step.tiles].ptr(),
+            tile_count: counts,
+            row_count: counts.at(1),
+            most_tiles: choices.min(step.routing.experts + choices / tile_rows as usize),
+            adapters: step.adapters.map_or(Ptr::default(), |adapters| plan[adapters].ptr()),
+            are_new: true,
+        };
         let gather = GatherArgs {
             stamp: self.stamp(),
             live,
             queues,
             from: self.normed(step.input),
             to: Normed { values: self.planes(step.gathered), squares: plan[step.squares].ptr() },
+            from_adapters: self.batch.adapters(origin),
+            to_adapters: queued.adapters,
             width,
-            tile_rows: step.mlp.iter().filter_map(tile_m).min().expect("experts have matmuls"),
+            tile_rows,
             tiles: queued.tiles,
             tile_count: queued.tile_count,
             row_count: queued.row_count,

@@ -6,12 +6,21 @@ use crate::abi::*;
 use crate::lower::steps::{Matmul, MatmulOutput};
 use crate::lower::{Matrix, PLANE_CHANNELS};
 
+/// Low tiles of `shrink` keep more multiprocessors at work, and high ones read the factors less often.
+const MOST_ROWS_IN_LOW_TILES: usize = 256;
+/// The blocks that share the adapters in a tile of `shrink`. With more, most of them would find nothing to do.
+const MOST_SHARERS: usize = 4;
+
 /// The tiles that `gather` has cut the experts' queues into: the list, its length, and the rows that it spans.
 #[derive(Clone, Copy)]
 pub struct Queued {
     pub tiles: Ptr<ExpertTile>,
     pub tile_count: Ptr<u32>,
     pub row_count: Ptr<u32>,
+    /// There are no more than this many.
+    pub most_tiles: usize,
+    /// Each row's adapter slot, or null.
+    pub adapters: Ptr<u32>,
     /// No matmul has waited for them yet.
     pub are_new: bool,
 }
@@ -36,6 +45,11 @@ impl<B: Batch> Pass<'_, B> {
             eps: step.input.norm.map_or(0.0, |norm| norm.eps),
             ..GemmArgs::default()
         };
+        if let Some([values, uses]) = step.shrunk {
+            args.updates = matrix.updates;
+            args.shrunk = Shrunk { values: plan[values].ptr(), rows: self.rows(values) as u32, uses: plan[uses].ptr() };
+            self.shrink(step, queued, &args);
+        }
         if let Some([to, scales]) = step.quantized {
             (args.x, args.row_scales) = (self.planes(to), plan[scales].ptr());
             let width = matrix.inputs.next_multiple_of(8) as u32;
@@ -77,6 +91,28 @@ impl<B: Batch> Pass<'_, B> {
         };
         let shape = MatmulShape::new(matrix, epilogue, self.batch.rows(rows.origin), rows.routing);
         self.gemm(step.name, matrix, MatmulShape { activation: function, ..shape }, args);
+    }
+
+    fn shrink(&mut self, step: &Matmul, queued: Option<Queued>, of_matmul: &GemmArgs) {
+        let GemmArgs { live, expert_tiles, x, updates, shrunk, .. } = *of_matmul;
+        let origin = self.plan[step.input.planes].rows.origin;
+        let rows = self.batch.rows(origin);
+        let octets = if rows <= MOST_ROWS_IN_LOW_TILES { 1 } else { 4 };
+        let sharers = rows.min(MOST_SHARERS);
+        let args = ShrinkArgs {
+            stamp: self.stamp(),
+            live,
+            expert_tiles,
+            x,
+            has_heads: (step.matrix.head_channels > 0).into(),
+            slots: queued.map_or(self.batch.adapters(origin), |queued| queued.adapters),
+            sharers: sharers as u32,
+            updates,
+            to: shrunk,
+        };
+        let tiles = queued.map_or(rows.div_ceil(8 * octets as usize), |queued| queued.most_tiles);
+        let launch = Launch::new(Variant::with("shrink.cu", vec![("OCTETS", octets)]), "shrink", 0, 512, args);
+        self.push(Launch { grid: [(tiles * sharers) as u32, updates.parts * updates.chunks], ..launch });
     }
 
     fn quantize(&mut self, rows: usize, args: QuantizeArgs) {

@@ -3,6 +3,7 @@
 mod decoder;
 mod encoder;
 mod experts;
+mod head;
 mod layout;
 mod matmul;
 mod pass;
@@ -13,7 +14,8 @@ mod tiling;
 
 pub use decoder::{Decoder, Size};
 pub use encoder::EncoderLayout;
-pub use layout::Layout;
+pub use head::DraftHead;
+pub use layout::{Addresses, Layout};
 pub use recurrent::{CLEARED_PAGES, States};
 pub use scratch::{Scratch, bucket};
 pub use sparse::Summarize;

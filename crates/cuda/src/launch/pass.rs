@@ -18,6 +18,9 @@ pub trait Batch {
     /// The arguments that tell a row-wise kernel what its rows are.
     fn describe_rows(&mut self, origin: Value) -> RowwiseArgs;
 
+    /// Each row's adapter slot. It is null unless there are adapters.
+    fn adapters(&self, origin: Value) -> Ptr<u32>;
+
     fn tiling(&mut self, shape: &MatmulShape, has_bias: bool) -> Tiling;
 
     /// Where the launch with this index notes the time.

@@ -62,6 +62,9 @@ pub struct Scratch {
     pub picks: usize,
     /// `[cache group][token]`.
     places: Ptr<Token>,
+    /// The adapter slot of each token, and of each pick. Both are null unless there are adapters.
+    pub token_adapters: Ptr<u32>,
+    pub pick_adapters: Ptr<u32>,
     /// One for each distinct shape of attention, and one more for the sparse layers.
     pub worklists: Vec<Worklist>,
     pub slots: usize,
@@ -84,6 +87,10 @@ pub struct Needs {
     pub sparse_shape: Option<Attention>,
     pub embedding_width: usize,
     pub embedding_parts: usize,
+    /// Those that follow the plan's in the forward pass.
+    pub projection_steps: usize,
+    /// Another's, whose memory it shares. That is idle while a head drafts.
+    pub sampler: Option<SampleArgs>,
 }
 
 impl Scratch {
@@ -128,10 +135,14 @@ impl Scratch {
             let parts = |step: &Step| if let Step::Experts(experts) = step { 1 + experts.mlp.len() } else { 1 };
             STAMPS_PER_STEP * plan.steps_of(phase).map(parts).sum::<usize>()
         };
-        let head_stamp = STAMPS_PER_STEP + worklists.len() + stamps(Phase::Source) + stamps(Phase::Tokens);
+        let others = STAMPS_PER_STEP * (1 + needs.projection_steps) + worklists.len();
+        let head_stamp = others + stamps(Phase::Source) + stamps(Phase::Tokens);
         let sample_stamp = head_stamp + stamps(Phase::Picks);
         let stamp_count = sample_stamp + STAMPS_PER_STEP;
+        let mut adapters = |count| options.adapters.map_or(Ptr::default(), |_| arena.take(count));
         Self {
+            token_adapters: adapters(tokens),
+            pick_adapters: adapters(bucket(picks)),
             step: StepPlan { rows: needs.tables, counts: arena.take(1), spans: arena.take(rows) },
             tokens,
             picks,
@@ -145,7 +156,7 @@ impl Scratch {
             stamp_count,
             given,
             embedding_parts: needs.embedding_parts,
-            sampler: sampler(plan, options, needs.tables, arena),
+            sampler: needs.sampler.unwrap_or_else(|| sampler(plan, options, needs.tables, arena)),
         }
     }
 

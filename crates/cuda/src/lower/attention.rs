@@ -60,7 +60,7 @@ impl Attentions {
         let keys_and_values = stored.map(|both| both.map(|input| b.in_form(input, Form::Planes)));
         let mut leads = [0, 1].map(|input| heads.leads.map(|both| b.in_form(both[input], Form::Planes)));
         let order = KeyOrder { lead: heads.leads.map_or(0, |[_, k]| b.program.width(k)), pairs: heads.pairs };
-        let layout = HeadLayout::new(&shape, b.settings.kv, b.settings.target);
+        let layout = HeadLayout::new(&shape, b.settings.keys(), b.settings.kv, b.settings.target);
         // The wide kernel reads whole planes where they are. Sparse attention needs its queries in one place.
         let may_stay = layout.kernel == AttentionKernel::Wide && order.lead.is_multiple_of(PLANE_CHANNELS);
         let q_lead = leads[0].take_if(|_| may_stay && heads.gains[0].is_none() && !b.settings.is_sparse);
@@ -73,9 +73,10 @@ impl Attentions {
         let sinks = heads.sinks.map_or(Ptr::default(), |sinks| b.placer.vector(as_powers_of_2(sinks)));
         let layer = b.program.ops()[..value.0].iter().filter(|op| matches!(op, Op::Attention { .. })).count();
         let keys = b.rows_of(stored.map_or(value, |[k, _]| k));
-        let cache = match b.settings.kind {
-            Kind::Decoder(caches) => caches.layers[layer],
-            Kind::Encoder(items) => self.encoder_cache(&shape, b.most_rows(keys) / PAGE_TOKENS + items),
+        let cache = match (b.settings.kind, heads.kv) {
+            (_, Kv::Target { layer }) => b.settings.target_layers()[layer].cache,
+            (Kind::Decoder(caches), _) => caches.layers[layer],
+            (Kind::Encoder(items), _) => self.encoder_cache(&shape, b.most_rows(keys) / PAGE_TOKENS + items),
         };
 
         let rows = b.rows_of(value);

@@ -2,7 +2,7 @@
 
 use tokmill_program::Value;
 
-use crate::abi::{LINE, Planes, Ptr};
+use crate::abi::{LINE, PlainRows, Planes, Ptr};
 
 /// An index into a plan's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +78,10 @@ pub struct Buffer {
 impl Buffer {
     pub fn ptr<T>(&self) -> Ptr<T> {
         Ptr::new(self.address)
+    }
+
+    pub fn plain_rows(&self) -> PlainRows {
+        PlainRows { values: self.ptr(), stride: self.width as u32 }
     }
 
     /// Packed for this many rows, so that a small step touches little memory.

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 
-use tokmill_program::{Caches, Program, Value};
-use tokmill_runtime::{Fusion, Precision};
+use tokmill_program::{Caches, Program, Value, Weight};
+use tokmill_runtime::head::Keys;
+use tokmill_runtime::{AdapterLimits, Fusion, Precision};
 
 use super::buffer::{Buffer, BufferId, Form, Rows};
 use super::chain::{Chain, Source};
-use super::matrices::Placer;
+use super::matrices::{Matrix, Placer};
 use super::parts::PLANE_CHANNELS;
-use super::steps::{MatmulInput, Step};
+use super::steps::{Attend, MatmulInput, Step};
 use crate::abi::Target;
 
 /// What a program is lowered for.
@@ -23,10 +24,51 @@ pub struct Settings<'a> {
     /// The most draft tokens in a span.
     pub drafts: usize,
     /// The most rows that the values of an origin have.
-    pub rows: &'a dyn Fn(Value) -> usize,
+    pub rows: Box<dyn Fn(Value) -> usize + 'a>,
     /// The distance between the output's rows.
     pub output_stride: usize,
     pub kind: Kind<'a>,
+    pub adapters: Option<AdapterLimits>,
+    /// Values that get a copy which outlasts the pass. That changes no fusion, so each must be one that a node yields.
+    pub copies: Vec<(Value, Form)>,
+    pub of_head: Option<OfHead<'a>>,
+}
+
+impl<'a> Settings<'a> {
+    /// The output's stride is yet to be set.
+    pub fn new(target: Target, fusion: Fusion, kind: Kind<'a>, rows: Box<dyn Fn(Value) -> usize + 'a>) -> Self {
+        Self {
+            target,
+            fusion,
+            weights: Precision::Auto,
+            lossless_weights: false,
+            kv: Precision::Auto,
+            is_sparse: false,
+            drafts: 0,
+            rows,
+            output_stride: 0,
+            kind,
+            adapters: None,
+            copies: Vec::new(),
+            of_head: None,
+        }
+    }
+
+    pub fn keys(&self) -> Keys {
+        self.of_head.as_ref().map_or(Keys::Usual, |of_head| of_head.keys)
+    }
+
+    pub fn target_layers(&self) -> &[Attend] {
+        self.of_head.as_ref().map_or(&[], |of_head| &of_head.layers)
+    }
+}
+
+/// What the decoder of a draft head is lowered for.
+pub struct OfHead<'a> {
+    pub keys: Keys,
+    /// The target's embedding and attention, which it may read.
+    pub table: Option<(&'a Weight, Matrix)>,
+    pub layers: Vec<Attend>,
 }
 
 #[derive(Clone, Copy)]

@@ -86,6 +86,7 @@ impl Matmuls {
             tiles: b.table::<ExpertTile>(queues),
             counts: b.buffer_of(Form::Plain, queues, 2, 1),
             squares,
+            adapters: b.settings.adapters.map(|_| b.table::<u32>(queues)),
             gathered: gathered.planes,
             mlp,
             results,

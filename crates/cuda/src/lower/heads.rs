@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::Precision;
+use tokmill_runtime::head::Keys;
 
 use crate::abi::{Target, WIDE_TILE};
 
@@ -32,13 +33,14 @@ pub struct HeadLayout {
     /// Query heads for each KV head.
     pub group: usize,
     pub is_latent: bool,
-    pub is_bidirectional: bool,
+    /// Some queries see more or fewer keys than the window says.
+    pub has_own_windows: bool,
     pub is_fp8: bool,
     pub kernel: AttentionKernel,
 }
 
 impl HeadLayout {
-    pub fn new(shape: &Attention, kv: Precision, target: Target) -> Self {
+    pub fn new(shape: &Attention, keys: Keys, kv: Precision, target: Target) -> Self {
         let is_fp8 = kv == Precision::Fp8;
         let is_wide = shape.head_dim > WIDEST_NARROW_KEY || shape.is_latent;
         let kernel = match (target.hopper, is_wide) {
@@ -57,7 +59,7 @@ impl HeadLayout {
             kv_heads: shape.kv_heads,
             group: shape.heads / shape.kv_heads,
             is_latent: shape.is_latent,
-            is_bidirectional: shape.bidirectional_embeddings || shape.has_two_way_window(),
+            has_own_windows: shape.bidirectional_embeddings || shape.has_two_way_window() || keys != Keys::Usual,
             is_fp8,
             kernel,
         }
@@ -143,7 +145,7 @@ impl HeadLayout {
             ("GROUP", self.group as u32),
             ("KV_FP8", self.is_fp8.into()),
             ("LATENT", self.is_latent.into()),
-            ("BIDIRECTIONAL", self.is_bidirectional.into()),
+            ("OWN_WINDOWS", self.has_own_windows.into()),
             ("WIDE", (self.kernel == AttentionKernel::Wide).into()),
         ]
     }

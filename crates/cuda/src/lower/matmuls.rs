@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokmill_program::{Op, Value};
+use tokmill_program::{Op, Value, Weight};
 
 use super::buffer::{BufferId, Form};
 use super::builder::Builder;
@@ -11,7 +11,7 @@ use super::matrices::{Matrix, Operands};
 use super::node::{Addend, Epilogue, Lookup};
 use super::parts::{Linear, Parts, alone, stacked};
 use super::steps::{Conv, Embed, FoldedNorm, Matmul, MatmulInput, MatmulOutput, ResidualOutput, Squares, Step};
-use crate::abi::Ptr;
+use crate::abi::{CHUNK_RANKS, Ptr, Updates};
 
 /// The places of a window that are gathered and multiplied at a time: two tiles for each multiprocessor of an H100.
 pub const WINDOW_BAND: usize = 2 * 132 * 128;
@@ -43,10 +43,7 @@ impl Matmuls {
 
     pub fn embed(&mut self, b: &mut Builder, value: Value, Lookup { op, factor, positions, norm }: Lookup) {
         let Op::Embed { table } = &b.program[op] else { unreachable!("the node is of an embedding") };
-        let copies = vec![alone(Linear::unbiased(table))];
-        // Only a matmul can put reordered channels back.
-        let place = || if table.format.order().is_some() { b.placer.bf16(copies) } else { b.placer.as_stored(copies) };
-        let table = *self.tables.entry(table.name.clone()).or_insert_with(place);
+        let table = self.table(b, table);
         let positions = positions.map_or(Ptr::default(), |positions| b.placer.table(positions));
         let is_packed = matches!(table.operands, Operands::Packed(_));
         let unpacked = is_packed.then(|| b.buffer(Form::Planes, b.rows_of(value), table.inputs));
@@ -54,6 +51,19 @@ impl Matmuls {
         let output = self.residual_output(b, values, norm);
         let takes_vectors = b.program.origin(op) == op;
         b.push(value, Step::Embed(Embed { table, takes_vectors, unpacked, factor, positions, output }));
+    }
+
+    fn table(&mut self, b: &mut Builder, table: &Weight) -> Matrix {
+        let copies = vec![alone(Linear::unbiased(table))];
+        let of_target = b.settings.of_head.as_ref().and_then(|of_head| of_head.table);
+        let of_target = of_target.filter(|(weight, _)| weight.is_same(table)).map(|(_, matrix)| matrix);
+        if let Some(placed) = of_target.or(self.tables.get(&table.name).copied()) {
+            return b.placer.again(placed, &copies);
+        }
+        // Only a matmul can put reordered channels back.
+        let matrix = if table.format.order().is_some() { b.placer.bf16(copies) } else { b.placer.as_stored(copies) };
+        self.tables.insert(table.name.clone(), matrix);
+        matrix
     }
 
     /// `in_place` is as in [`Residual`], if the epilogue adds to one.
@@ -74,7 +84,13 @@ impl Matmuls {
                 let is_selected = matches!(b.program[b.program.origin(value)], Op::Select { .. });
                 name = if is_selected || b.program.is_pooled(value) { "head" } else { "router" };
                 let tied = self.tables.get(&linear.weight.name).filter(|_| linear.bias.is_none()).copied();
-                let matrix = tied.unwrap_or_else(|| b.placer.as_stored(vec![alone(linear)]));
+                let copies = vec![alone(linear)];
+                let matrix = match tied {
+                    // This is most of what a draft reads, and no reply depends on its rounding.
+                    _ if b.settings.of_head.is_some() && value == b.program.output() => b.placer.coarse(copies),
+                    Some(table) => b.placer.again(table, &copies),
+                    None => b.placer.as_stored(copies),
+                };
                 let to = b.padded_result(value, Form::Plain, matrix.channels());
                 (matrix, MatmulOutput::Plain { to, factor })
             }
@@ -125,7 +141,10 @@ impl Builder<'_> {
             .is_fp8()
             .then(|| [self.buffer(Form::Planes, rows, matrix.inputs.div_ceil(2)), self.table::<f32>(rows)]);
         let reordered = (!matrix.order.is_null()).then(|| self.buffer(Form::Planes, rows, matrix.inputs));
-        Matmul { name, input, quantized, reordered, matrix, output }
+        let Updates { chunks, parts, .. } = matrix.updates;
+        let words = (chunks * parts * CHUNK_RANKS / 2) as usize;
+        let shrunk = matrix.updates.exist().then(|| [self.buffer(Form::Plain, rows, words), self.table::<u32>(rows)]);
+        Matmul { name, input, quantized, reordered, shrunk, matrix, output }
     }
 
     /// Several `Linear`s of one input as one matmul.

@@ -6,7 +6,10 @@ use tokmill_runtime::Precision;
 use super::arena::Arena;
 use super::parts::{Linear, PLANE_CHANNELS, Parts, Placement};
 use super::slab::{SLAB_CHANNELS, SlabFormat};
-use crate::abi::{LINE, Planes, Ptr, Target};
+use super::updates::AdapterSlots;
+use crate::abi::{LINE, Planes, Ptr, Target, Updates};
+
+const INT8: SlabFormat = SlabFormat::low_bit(Quant::Q8_0.scheme());
 
 /// What a matmul multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,12 +50,23 @@ pub struct Matrix {
     pub order: Ptr<f32>,
     /// Its values are in host memory.
     pub is_offloaded: bool,
+    pub updates: Updates,
 }
 
 impl Matrix {
     pub fn new(values: Planes, inputs: usize, operands: Operands) -> Self {
         let none = Ptr::default();
-        Self { values, inputs, head_channels: 0, operands, scales: none, bias: none, order: none, is_offloaded: false }
+        Self {
+            values,
+            inputs,
+            head_channels: 0,
+            operands,
+            scales: none,
+            bias: none,
+            order: none,
+            is_offloaded: false,
+            updates: Updates::default(),
+        }
     }
 
     pub fn channels(&self) -> usize {
@@ -133,6 +147,7 @@ pub struct Placer<'a> {
     pub transfers: &'a mut Transfers,
     /// All that it has placed.
     pub matrices: Vec<Matrix>,
+    pub adapters: Option<AdapterSlots<'a>>,
 }
 
 fn weights<'p>(copies: &[Parts<'p>]) -> impl Iterator<Item = &'p Weight> {
@@ -161,7 +176,18 @@ impl Placer<'_> {
         self.matrix(copies, operands)
     }
 
-    /// The same with a head for each part. Inputs are reordered only as whole rows, so heads in another order are bf16.
+    /// As `as_stored`, but floats become 8-bit integers.
+    pub fn coarse(&mut self, copies: Vec<Parts>) -> Matrix {
+        let format = packing(&copies).unwrap_or(INT8);
+        self.matrix(copies, Operands::Packed(format))
+    }
+
+    /// A matrix that has been placed, for another op that has the same weight. Adapters update the two apart.
+    pub fn again(&mut self, matrix: Matrix, copies: &[Parts]) -> Matrix {
+        Matrix { updates: self.updates(&matrix, copies), ..matrix }
+    }
+
+    /// As `as_stored`, with a head for each part. Inputs are reordered only as whole rows, so heads in another order are bf16.
     pub fn heads(&mut self, parts: Parts) -> Matrix {
         let heads = parts.len();
         let is_reordered = parts.iter().any(|(part, _)| part.weight.format.order().is_some());
@@ -184,7 +210,7 @@ impl Placer<'_> {
                 (Some(format), _) => Operands::Packed(format),
                 (None, Precision::Fp8) if self.target.hopper => Operands::Fp8,
                 (None, Precision::Fp8) => Operands::Packed(SlabFormat::FP8),
-                (None, Precision::Int8) => Operands::Packed(SlabFormat::low_bit(Quant::Q8_0.scheme())),
+                (None, Precision::Int8) => Operands::Packed(INT8),
                 (None, Precision::Auto) => self.floats(&copies),
             }
         };
@@ -220,6 +246,7 @@ impl Placer<'_> {
         if matches!(operands, Operands::Packed(_)) && weights(&copies).any(|weight| weight.format.order().is_some()) {
             matrix.order = self.vector(copies.iter().flat_map(|parts| padded_order(parts[0].0.weight)).collect());
         }
+        matrix.updates = self.updates(&matrix, &copies);
         for (copy, parts) in copies.into_iter().enumerate() {
             let to = Planes { data: matrix.values.data.at(copy * matrix.bytes()), ..values };
             let conversion = match operands {
@@ -233,6 +260,18 @@ impl Placer<'_> {
         }
         self.matrices.push(matrix);
         matrix
+    }
+
+    fn updates(&mut self, matrix: &Matrix, copies: &[Parts]) -> Updates {
+        let mut sizes = Updates {
+            inputs: matrix.inputs.next_multiple_of(PLANE_CHANNELS) as u32,
+            channels: matrix.channels() as u32,
+            ..Updates::default()
+        };
+        if self.adapters.is_some() && copies[0].len() > 1 {
+            sizes.part_of_group = self.vector(parts_of_groups(&copies[0], matrix));
+        }
+        self.adapters.as_mut().map_or(Updates::default(), |slots| slots.take(copies, matrix.operands.turn(), sizes))
     }
 }
 
@@ -253,6 +292,17 @@ fn biases(parts: &Parts, matrix: &Matrix) -> Vec<f32> {
     for (part, placement) in parts {
         let values = part.bias.into_iter().flat_map(|bias| bias.row(0));
         values.enumerate().for_each(|(row, value)| all[placement.channel(row, matrix.operands.turn())] = value);
+    }
+    all
+}
+
+/// The part of each 16 channels. Where a gate and its up share those, the kernel tells them apart by itself.
+fn parts_of_groups(parts: &Parts, matrix: &Matrix) -> Vec<f32> {
+    let mut all = vec![0.0; matrix.channels() / 16];
+    for (index, (part, placement)) in parts.iter().enumerate() {
+        for row in (0..part.weight.rows).step_by(16) {
+            all[placement.channel(row, matrix.operands.turn()) / 16] = index as f32;
+        }
     }
     all
 }

@@ -2,10 +2,11 @@
 
 use std::ops::Index;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokmill_program::{Attention, Op, Program, Value};
 use tokmill_runtime::Precision;
 use tokmill_runtime::buffers::{self, Need};
+use tokmill_runtime::head::Keys;
 
 use super::arena::Arena;
 use super::attention::{Attentions, is_by_matmuls};
@@ -18,6 +19,7 @@ use super::matrices::{Matrix, Placer, Transfers, WeightMemory};
 use super::node::{Addend, Epilogue, Node};
 use super::recurrent::StateBytes;
 use super::steps::{Attend, Step};
+use super::updates::{AdapterSlots, UpdatedMatrix};
 use crate::abi::{Ptr, Target};
 
 /// A decoder's step runs its ops in three phases, by the rows that they have. An encoder has only the second.
@@ -42,14 +44,17 @@ pub struct Prologue {
 pub struct Plan {
     pub target: Target,
     pub kv: Precision,
+    pub keys: Keys,
     /// In order of their phases.
     pub steps: Vec<(Phase, Step)>,
     /// The phase of each value.
     pub phases: Vec<Phase>,
     pub buffers: Vec<Buffer>,
-    /// What the host writes: an encoder's inputs, or a decoder's source.
+    /// What is written before it runs: the inputs of an encoder or of a draft head, or a decoder's source.
     pub inputs: Vec<BufferId>,
     pub output: BufferId,
+    /// See [`Settings::copies`].
+    pub copies: Vec<BufferId>,
     pub prologue: Prologue,
     pub state: StateBytes,
     /// The length of each expert's queue. They are zero between layers.
@@ -58,6 +63,7 @@ pub struct Plan {
     pub encoder_parts: Vec<(Attention, usize)>,
     /// Other weights fit the plan if they are placed like these.
     pub matrices: Vec<Matrix>,
+    pub updated: Vec<UpdatedMatrix>,
 }
 
 impl Index<BufferId> for Plan {
@@ -85,12 +91,13 @@ impl Plan {
             lossless_weights,
             transfers,
             matrices: Vec::new(),
+            adapters: settings.adapters.map(|limits| AdapterSlots::new(program, limits, scratch)),
         };
         let mut builder = Builder::new(program, settings, placer);
         let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
         let mut lowering = Lowering { builder, matmuls, attentions, state: StateBytes::default() };
 
-        let rules = Rules::new(program, settings.fusion);
+        let rules = Rules::new(program, settings.fusion, settings.target_layers());
         let nodes = schedule(program, &rules, settings.kind);
         let phases: Vec<Phase> = program.values().map(|value| phase(program, value)).collect();
         // A read in a later phase comes after all those of the value's own.
@@ -101,17 +108,22 @@ impl Plan {
             }
         }
         let mut is_stacked = vec![false; phases.len()];
+        let mut copies = vec![None; settings.copies.len()];
         for (index, (value, node)) in nodes.iter().enumerate() {
             if is_stacked[value.0] {
-                continue;
-            }
-            if let Some(linears) = rules.projections(&nodes[index..]) {
+                // An earlier matmul has computed it.
+            } else if let Some(linears) = rules.projections(&nodes[index..]) {
                 linears.iter().for_each(|(value, _)| is_stacked[value.0] = true);
                 lowering.builder.projections(program[*value].inputs()[0], &linears);
             } else {
                 lowering.lower(*value, node, |input| last_reader[input.0].1 == index)?;
             }
+            for (copy, &(_, form)) in copies.iter_mut().zip(&settings.copies).filter(|(_, wanted)| wanted.0 == *value) {
+                *copy = Some(lowering.builder.copy(*value, form));
+            }
         }
+        let copies: Option<Vec<_>> = copies.into_iter().collect();
+        let copies = copies.context("the draft head reads a value that the cuda platform does not keep")?;
 
         let Lowering { mut builder, matmuls, attentions, state } = lowering;
         let output = builder.in_form(program.output(), Form::Plain);
@@ -127,20 +139,30 @@ impl Plan {
             axes: builder.axes(&Vec::from_iter(attentions.ropes.iter().map(|rope| &**rope))),
         };
         let mut steps: Vec<_> = builder.steps.into_iter().map(|(origin, step)| (phases[origin.0], step)).collect();
+        // The first `embed` prepares for all other steps, of which a draft head may have had some before it.
+        if let Some(first) = steps.iter().position(|(_, step)| matches!(step, Step::Embed(_))) {
+            steps[..=first].rotate_right(1);
+        }
         steps.sort_by_key(|(phase, _)| *phase);
+        let Placer { matrices, adapters, .. } = builder.placer;
+        let updated = adapters.map_or(Vec::new(), |slots| slots.matrices);
+        let buffers = builder.buffers;
         let mut plan = Self {
             target,
             kv,
+            keys: settings.keys(),
             steps,
             phases,
-            buffers: builder.buffers,
+            buffers,
             inputs,
             output,
+            copies,
             prologue,
             state,
             queue_lengths: scratch.take(matmuls.experts),
             encoder_parts: attentions.encoder_parts,
-            matrices: builder.placer.matrices,
+            matrices,
+            updated,
         };
         plan.place_buffers(scratch);
         Ok(plan)
@@ -156,10 +178,12 @@ impl Plan {
         for (index, (_, step)) in self.steps.iter().enumerate() {
             step.buffers().into_iter().for_each(|buffer| touch(buffer, index));
         }
-        for &buffer in self.inputs.iter().chain([&self.prologue.squares, &self.prologue.cos_sin]) {
+        for &buffer in self.inputs.iter().chain(&self.copies).chain([&self.prologue.squares, &self.prologue.cos_sin]) {
             touch(buffer, 0);
         }
-        touch(self.output, self.steps.len());
+        for &buffer in self.copies.iter().chain([&self.output]) {
+            touch(buffer, self.steps.len());
+        }
         let need =
             |(buffer, (first, last)): (&Buffer, (usize, usize))| Need { bytes: buffer.bytes, life: first..=last };
         let placement = buffers::place(&self.buffers.iter().zip(lives).map(need).collect::<Vec<_>>(), Arena::ALIGNMENT);
@@ -174,7 +198,13 @@ impl Plan {
     }
 
     pub fn head_layout(&self, shape: &Attention) -> HeadLayout {
-        HeadLayout::new(shape, self.kv, self.target)
+        HeadLayout::new(shape, self.keys, self.kv, self.target)
+    }
+
+    /// A decoder's embedding.
+    pub fn table(&self) -> Option<Matrix> {
+        let table = |step: &Step| if let Step::Embed(it) = step { it.takes_vectors.then_some(it.table) } else { None };
+        self.steps_of(Phase::Tokens).find_map(table)
     }
 
     /// In the order of their layers.

@@ -80,6 +80,8 @@ pub struct Matmul {
     pub quantized: Option<[BufferId; 2]>,
     /// If the matrix has its inputs in another order: the input in that order.
     pub reordered: Option<BufferId>,
+    /// If the matrix has updates: the values and the uses of [`crate::abi::Shrunk`].
+    pub shrunk: Option<[BufferId; 2]>,
     pub matrix: Matrix,
     pub output: MatmulOutput,
 }
@@ -130,6 +132,8 @@ pub struct Experts {
     pub counts: BufferId,
     /// Where `gather` puts each row's squares.
     pub squares: BufferId,
+    /// And its adapter, if there are any.
+    pub adapters: Option<BufferId>,
     pub gathered: BufferId,
     pub mlp: Vec<ExpertStep>,
     pub results: BufferId,
@@ -291,7 +295,8 @@ impl Matmul {
             MatmulOutput::Planes { to, .. } | MatmulOutput::Plain { to, .. } => vec![to],
             MatmulOutput::AddTo { residual, .. } => residual.buffers(),
         };
-        [written, self.input.buffers(), self.quantized.into_iter().flatten().chain(self.reordered).collect()].concat()
+        let prepared = self.quantized.into_iter().chain(self.shrunk).flatten().chain(self.reordered);
+        [written, self.input.buffers(), prepared.collect()].concat()
     }
 }
 
@@ -318,7 +323,7 @@ impl Step {
             Self::Experts(it) => {
                 let own = vec![it.logits, it.choices, it.tiles, it.counts, it.squares];
                 let mlp = it.mlp.iter().flat_map(ExpertStep::buffers).collect();
-                [it.output.buffers(), it.input.buffers(), own, mlp].concat()
+                [it.output.buffers(), it.input.buffers(), own, Vec::from_iter(it.adapters), mlp].concat()
             }
             Self::Rotate(it) => {
                 let optional = it.leads.into_iter().chain([it.cos_sin.map(|it| it.buffer)]).flatten();

@@ -22,13 +22,11 @@ fn unpacked(weight: &Weight, format: SlabFormat) -> Vec<Vec<f32>> {
     let parts = vec![(weight.clone(), Placement::From(0))];
     let _wide_bits = load(gpu, target, &[Transfer { parts, to: table, conversion: Conversion::Pack(format) }]).unwrap();
 
-    // Token n is the id n, and the id after the last is their count.
-    let (tokens, history, planes) = (Ptr::new(part(2)), Ptr::new(part(3)), weight.cols.div_ceil(64));
-    let places = (0..ROWS as u32).map(|position| Token { position, ..Token::default() });
-    stream.upload(tokens, &Vec::from_iter(places)).unwrap();
-    stream.upload(history, &Vec::from_iter(0..=ROWS as u32)).unwrap();
-    let (stamp, live) = (Ptr::new(part(4)), history.at(ROWS));
-    let args = UnpackRowsArgs { stamp, live, tokens, history, table, planes: planes as u32, to, ..Default::default() };
+    let (tokens, live, stamp) = (Ptr::new(part(2)), Ptr::new(part(3)), Ptr::new(part(4)));
+    let planes = weight.cols.div_ceil(64);
+    stream.upload(tokens, &Vec::from_iter((0..ROWS as u32).map(|id| Token { id, ..Token::default() }))).unwrap();
+    stream.upload(live, &[ROWS as u32]).unwrap();
+    let args = UnpackRowsArgs { stamp, live, tokens, table, planes: planes as u32, to, ..Default::default() };
     let launch = || Launch::new(Variant::with("packed_rows.cu", format.constants()), "unpack_rows", ROWS, 256, args);
     let kernels = Kernels::load(gpu, target, [launch()]).unwrap();
     kernels.run(&stream, &[launch()]).unwrap();

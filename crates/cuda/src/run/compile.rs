@@ -10,7 +10,7 @@ use super::runner::CudaRunner;
 use super::{patches, routes};
 use crate::abi::{PatchArgs, ReadRoutesArgs, Target};
 use crate::driver::{Gpu, Stream};
-use crate::launch::{Decoder, Layout};
+use crate::launch::{Addresses, Decoder, DraftHead, Layout};
 use crate::lower::Arena;
 use crate::memory::{Offloaded, Residence, load_with_kernels};
 
@@ -21,6 +21,7 @@ const DRIVER_RESERVE: u64 = 512 << 20;
 pub struct Sizes {
     /// On the device.
     pub weights: u64,
+    pub head: Option<u64>,
     pub offloaded: Option<u64>,
     pub scratch: u64,
     pub page: u64,
@@ -28,23 +29,33 @@ pub struct Sizes {
 
 impl Sizes {
     pub fn of(target: Target, program: &Program, options: &Options) -> Result<Self> {
-        // No address is null, and this many pages need no padding anywhere.
-        const START: u64 = Arena::ALIGNMENT as u64;
-        let layout = Layout::new(program, options, target, [START; 4], 1024)?;
-        let [weights, scratch, pool] = layout.ends.map(|end| end - START);
-        let offloaded = layout.offloaded_end.map(|end| end - START);
-        Ok(Self { weights, offloaded, scratch, page: (pool - Arena::OVERHANG) / 1024 })
+        // This many pages need no padding anywhere.
+        let starts = Addresses::UNPLACED;
+        let ends = Layout::new(program, options, target, starts, 1024)?.ends;
+        Ok(Self {
+            weights: ends.weights - starts.weights,
+            head: options.head().map(|_| ends.head - starts.head),
+            offloaded: (options.offloaded_bytes > 0).then(|| ends.offloaded - starts.offloaded),
+            scratch: ends.scratch - starts.scratch,
+            page: (ends.pool - starts.pool - Arena::OVERHANG) / 1024,
+        })
+    }
+
+    /// All on the device but the pool.
+    pub fn fixed(&self) -> u64 {
+        self.weights + self.head.unwrap_or(0) + self.scratch
     }
 }
 
 pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
-    let Sizes { weights: weight_bytes, offloaded, scratch: scratch_bytes, page } = Sizes::of(target, program, options)?;
+    let sizes = Sizes::of(target, program, options)?;
+    let Sizes { weights: weight_bytes, head, offloaded, scratch: scratch_bytes, page } = sizes;
     let (free, total) = gpu.memory()?;
     let reserve = if options.pages.is_some() { 0 } else { DRIVER_RESERVE };
     let budget = PoolBudget {
         memory: Some((total, free.saturating_sub(reserve))),
         is_shared: false,
-        fixed_bytes: weight_bytes + scratch_bytes,
+        fixed_bytes: sizes.fixed(),
         page_bytes: page,
         // Slots are 32 bits wide.
         most_pages: 1 << 28,
@@ -54,16 +65,19 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let pages = budget.pages(options)?;
     let pool_bytes = pages as u64 * page;
     let stream = Stream::new(gpu)?;
-    let [weights, scratch, kv] = [weight_bytes, scratch_bytes, pool_bytes].map(gib);
-    let mut memory = Residence::new(&stream, [weight_bytes, scratch_bytes, pool_bytes + Arena::OVERHANG])
+    let [weights, scratch, kv] = [weight_bytes + head.unwrap_or(0), scratch_bytes, pool_bytes].map(gib);
+    let mut memory = Residence::new(&stream, [weight_bytes, scratch_bytes, pool_bytes + Arena::OVERHANG], head)
         .with_context(|| format!("the weights take {weights}, scratch {scratch} and KV {kv}; {}", budget.remedy))?;
     tracing::info!("device memory: weights {weights}, scratch {scratch}, KV {kv}");
 
     let offloaded = offloaded.map(|bytes| Offloaded::new(&stream, bytes)).transpose()?;
 
-    let layout = Layout::new(program, options, target, memory.addresses_with(offloaded.as_ref()), pages)?;
+    let mut layout = Layout::new(program, options, target, memory.addresses_with(offloaded.as_ref()), pages)?;
+    layout.transfers.matrices.append(&mut layout.head_transfers.matrices);
+    layout.transfers.vectors.append(&mut layout.head_transfers.vectors);
     let between_passes = [patches::launch(0, PatchArgs::default()), routes::launch(0, ReadRoutesArgs::default())];
-    let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(between_passes);
+    let of_head = layout.head.iter().flat_map(DraftHead::every_launch);
+    let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(of_head).chain(between_passes);
     let (wide_bits, kernels) = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
     memory.keep(wide_bits);
     CudaRunner::new(stream, kernels, layout, (memory, offloaded), (program, options))

@@ -37,7 +37,7 @@ impl CudaEncoder {
     pub fn new(gpu: &Arc<Gpu>, target: Target, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Self> {
         let lay_out = |starts| EncoderLayout::new(program, largest, fusion, target, starts);
         let stream = Stream::new(gpu)?;
-        let mut memory = Residence::new(&stream, lay_out([0; 3])?.0.ends)?;
+        let mut memory = Residence::new(&stream, lay_out([0; 3])?.0.ends, None)?;
         let (layout, transfers) = lay_out(memory.addresses())?;
         let (wide_bits, kernels) = load_with_kernels(gpu, target, &transfers.matrices, layout.every_launch(largest))?;
         memory.keep(wide_bits);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokmill_program::TokenId;
+use tokmill_runtime::head::Record;
 use tokmill_runtime::{Draft, Logprobs, Mask, Pick, Row, Span, StepOutput};
 
 use super::logits::LogitReports;
@@ -33,6 +34,8 @@ pub struct Flight {
     pub picked: Pinned<Picked>,
     /// For each draw, what the drafter expects of it, or NONE.
     pub guesses: Pinned<u32>,
+    /// The same as picks, if a head's drafts are recorded.
+    pub drafts_picked: Option<Pinned<Picked>>,
     pub reports: Reports,
     pub routes: RouteReports,
     pub logits: LogitReports,
@@ -44,12 +47,13 @@ pub struct Flight {
 }
 
 impl Flight {
-    pub fn new(gpu: &Arc<Gpu>, scratch: &Scratch) -> Result<Self> {
+    pub fn new(gpu: &Arc<Gpu>, scratch: &Scratch, record: &Record) -> Result<Self> {
         Ok(Self {
             spans: Vec::new(),
             picks: 0,
             picked: Pinned::new(gpu, scratch.picks)?,
             guesses: Pinned::new(gpu, scratch.picks)?,
+            drafts_picked: record.is_kept().then(|| Pinned::new(gpu, scratch.picks)).transpose()?,
             reports: Reports::default(),
             routes: RouteReports::default(),
             logits: LogitReports::default(),
@@ -105,7 +109,7 @@ impl Flight {
     }
 
     /// Waits for the step. The output lacks its kernels.
-    pub fn output(&self) -> Result<StepOutput> {
+    pub fn output(&self, record: &Record) -> Result<StepOutput> {
         self.done.wait()?;
         let mut wants_logprobs = vec![false; self.picks];
         self.spans.iter().for_each(|span| wants_logprobs[span.draws.clone()].fill(span.wants_logprobs));
@@ -116,9 +120,23 @@ impl Flight {
         let mut output = StepOutput::default();
         for span in &self.spans {
             let own = picks[span.draws.clone()].iter_mut().map(std::mem::take).collect();
+            let first = output.picks.len();
             output.add_span(own, span.draft, &self.guesses(span), span.masks);
+            if let Some(verdict) = output.verdicts.last_mut().filter(|_| span.draft.is_some_and(|draft| draft.by_head))
+            {
+                let of_lookup = self.guesses.read(span.draws.end - 1..span.draws.end);
+                verdict.foreseen = of_lookup == [output.picks[first].token];
+                self.record(span, record);
+            }
         }
         Ok(output)
+    }
+
+    fn record(&self, span: &Awaited, record: &Record) {
+        let drafts = self.drafts_picked.iter().flat_map(|picked| picked.read(span.draws.start..span.draws.end - 1));
+        for (earlier, picked) in drafts.enumerate() {
+            record.add(picked.position as usize, earlier, &pick((&picked, span.wants_logprobs)));
+        }
     }
 }
 

@@ -4,6 +4,7 @@ mod compile;
 mod embeddings;
 mod encoder;
 mod flight;
+mod head;
 mod logits;
 mod patches;
 mod prefixes;

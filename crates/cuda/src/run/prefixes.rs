@@ -14,14 +14,16 @@ pub struct Reader<'a> {
     pub span: RowSpan,
     /// Where it starts if no draft in flight is accepted.
     pub lowest: u32,
+    pub adapter: Option<u32>,
     pub pages: &'a [PageId],
 }
 
 /// Sorts the readers so that each group's are neighbours, and marks them. Returns how many of `slots` they take.
 pub fn form(readers: &mut [Reader], tile_tokens: u32, slots: u32) -> u32 {
     let is_long = |reader: &Reader| reader.span.len > tile_tokens / 2;
-    // A sparse layer leaves out the groups of sparse rows, so the two kinds stay apart.
-    readers.sort_by_key(|reader| (is_long(reader), reader.span.selects > 0, reader.pages));
+    // A sparse layer leaves out the groups of sparse rows, so the two kinds stay apart. Rows with different adapters
+    // share no page, and a matmul takes the adapters of neighbouring rows one after another.
+    readers.sort_by_key(|reader| (is_long(reader), reader.span.selects > 0, reader.adapter, reader.pages));
     let short = readers.partition_point(|reader| !is_long(reader));
     let common: Vec<usize> = readers[..short].windows(2).map(|pair| shared_blocks(&pair[0], &pair[1])).collect();
     let slots_of = |RowSpan { start, len, .. }| len * (start + len).div_ceil(SPAN_KEYS);
@@ -85,7 +87,7 @@ mod tests {
         let mut readers = Vec::new();
         for ((.., positions), pages) in rows.iter().zip(&tables) {
             let span = RowSpan { start: positions.start, len: positions.len() as u32, ..RowSpan::default() };
-            readers.push(Reader { span, lowest: span.start, pages });
+            readers.push(Reader { span, lowest: span.start, adapter: None, pages });
         }
         assert!(form(&mut readers, 32, slots) <= slots);
         readers.iter().map(|reader| (reader.span.shared, reader.span.group_tokens)).collect()

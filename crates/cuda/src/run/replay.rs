@@ -15,16 +15,16 @@ pub type Names = Vec<(&'static str, usize)>;
 
 pub struct Replays {
     pub decoder: Decoder,
-    forwards: HashMap<Size, (Graph, Names)>,
+    forwards: Graphs<Size>,
     /// The launches that make logits, by the bucket of tokens and that of picks.
     heads: HashMap<(usize, usize), Vec<Launch>>,
     /// By the number of picks and where they go.
-    samples: HashMap<(usize, u64), (Graph, Names)>,
+    samples: Graphs<(usize, u64)>,
 }
 
 impl Replays {
     pub fn new(decoder: Decoder) -> Self {
-        Self { decoder, forwards: HashMap::new(), heads: HashMap::new(), samples: HashMap::new() }
+        Self { decoder, forwards: Graphs::default(), heads: HashMap::new(), samples: Graphs::default() }
     }
 
     /// `timed` gets the kernels' names, if it is there.
@@ -35,7 +35,7 @@ impl Replays {
         on: (&Stream, &Kernels),
         mut timed: Option<&mut Names>,
     ) -> Result<()> {
-        let names = replay(&mut self.forwards, size, on, 0, || self.decoder.forward(size))?;
+        let names = self.forwards.replay(size, on, 0, || self.decoder.forward(size))?;
         timed.iter_mut().for_each(|timed| timed.extend(names));
         if picks > 0 {
             let head = self
@@ -48,7 +48,7 @@ impl Replays {
         Ok(())
     }
 
-    /// Without `picked`, the draws are drafts.
+    /// A draft model has no `picked`.
     pub fn sample(
         &mut self,
         picks: usize,
@@ -57,7 +57,7 @@ impl Replays {
         on: (&Stream, &Kernels),
     ) -> Result<&Names> {
         let launches = || self.decoder.sample(picks, guesses, picked);
-        replay(&mut self.samples, (picks, guesses.0), on, self.decoder.scratch.sample_stamp, launches)
+        self.samples.replay((picks, guesses.0), on, self.decoder.scratch.sample_stamp, launches)
     }
 }
 
@@ -65,19 +65,30 @@ fn names_from(launches: &[Launch], first_stamp: usize) -> Names {
     launches.iter().map(|launch| launch.name).zip(first_stamp..).collect()
 }
 
-fn replay<'a, K: Eq + Hash>(
-    graphs: &'a mut HashMap<K, (Graph, Names)>,
-    key: K,
-    (stream, kernels): (&Stream, &Kernels),
-    first_stamp: usize,
-    launches: impl FnOnce() -> Vec<Launch>,
-) -> Result<&'a Names> {
-    let (graph, names) = match graphs.entry(key) {
-        Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(new) => {
-            let launches = launches();
-            new.insert((stream.capture(|| kernels.run(stream, &launches))?, names_from(&launches, first_stamp)))
-        }
-    };
-    stream.replay(graph).map(|()| &*names)
+/// Graphs that are captured when their keys first occur.
+pub struct Graphs<K>(HashMap<K, (Graph, Names)>);
+
+impl<K> Default for Graphs<K> {
+    fn default() -> Self {
+        Self(HashMap::new())
+    }
+}
+
+impl<K: Eq + Hash> Graphs<K> {
+    pub fn replay(
+        &mut self,
+        key: K,
+        (stream, kernels): (&Stream, &Kernels),
+        first_stamp: usize,
+        launches: impl FnOnce() -> Vec<Launch>,
+    ) -> Result<&Names> {
+        let (graph, names) = match self.0.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let launches = launches();
+                new.insert((stream.capture(|| kernels.run(stream, &launches))?, names_from(&launches, first_stamp)))
+            }
+        };
+        stream.replay(graph).map(|()| &*names)
+    }
 }

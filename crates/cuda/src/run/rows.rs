@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokmill_program::PAGE_TOKENS;
 use tokmill_runtime::sparse::Sparse;
-use tokmill_runtime::{Admission, Coordinates, Embedding, MAX_BIASES, Options, PageTables, Span};
+use tokmill_runtime::{AdapterSlot, Admission, Coordinates, Embedding, MAX_BIASES, Options, PageTables, Span};
 
 use super::patches::Writer;
 use crate::abi::{Bias, NONE, RowTables, Settings};
@@ -17,6 +17,9 @@ pub struct HostRow {
     /// Those that later spans need.
     pub embeddings: Vec<Embedding>,
     pub coordinates: Coordinates,
+    pub adapter: Option<AdapterSlot>,
+    /// Its draws depend on its earlier tokens.
+    pub is_penalised: bool,
     pub wants_logprobs: bool,
     pub wants_experts: bool,
     pub wants_logits: bool,
@@ -47,6 +50,7 @@ impl HostRow {
             pooled_from: sampling.pooled_from.unwrap_or(NONE),
             logprobs: sampling.logprobs.map_or(NONE, |count| count as u32),
             processed: sampling.processed_logprobs.into(),
+            adapter: new.adapter.map_or(NONE, |slot| slot.0),
             ..Settings::default()
         };
         if let Some(sparse) = &sampling.sparse {
@@ -68,6 +72,8 @@ impl HostRow {
             sparse,
             coordinates: Coordinates::new(&new.embeddings),
             embeddings: new.embeddings,
+            adapter: new.adapter,
+            is_penalised: [settings.repetition, settings.presence, settings.frequency] != [1.0, 0.0, 0.0],
             wants_logprobs,
             wants_experts: sampling.experts,
             wants_logits: sampling.logits,

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Program, TokenId};
+use tokmill_program::{Adapter, Head, Program, TokenId};
 use tokmill_runtime::drafts::{self, Drafter, Lookup};
-use tokmill_runtime::{KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
+use tokmill_runtime::head::Record;
+use tokmill_runtime::{AdapterSlot, KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
 
 use super::flight::Flight;
+use super::head::HeadRunner;
 use super::patches::Patches;
 use super::replay::Replays;
 use super::rows::HostRow;
@@ -17,12 +19,14 @@ use super::{embeddings, states};
 use crate::abi::Ptr;
 use crate::driver::{Kernels, Stream};
 use crate::launch::{Layout, bucket};
-use crate::memory::{Mover, Offloaded, Residence, load};
+use crate::memory::{AdapterLoader, Mover, Offloaded, Residence, load};
 
 pub struct CudaRunner {
     stream: Stream,
     target: Replays,
     draft: Option<Replays>,
+    head: Option<HeadRunner>,
+    record: Record,
     lookup: Option<Lookup>,
     /// The target's own.
     options: Options,
@@ -35,6 +39,7 @@ pub struct CudaRunner {
     finished: usize,
     profile: Profile,
     mover: Option<Mover>,
+    adapters: Option<AdapterLoader>,
     memory: Residence,
     offloaded: Option<Offloaded>,
 }
@@ -57,13 +62,18 @@ impl CudaRunner {
     ) -> Result<Self> {
         let mut programs = layout.decoders.into_iter().map(Replays::new);
         let (gpu, target) = (stream.gpu(), programs.next().expect("there is a target"));
-        let flight = || anyhow::Ok((Flight::new(gpu, &target.decoder.scratch)?, Patches::new(gpu)?));
+        let record = if layout.head.is_some() { Record::open()? } else { Record::default() };
+        let flight = || anyhow::Ok((Flight::new(gpu, &target.decoder.scratch, &record)?, Patches::new(gpu)?));
         let flights = [flight()?, flight()?];
+        let adapters =
+            options.adapters.map(|_| AdapterLoader::new(gpu, target.decoder.plan.updated.clone())).transpose()?;
         let mut runner = Self {
             stream,
             target,
             draft: programs.next(),
-            lookup: if let Some(Drafter::Lookup(lookup)) = options.drafter { Some(lookup) } else { None },
+            head: layout.head.map(HeadRunner::new),
+            record,
+            lookup: options.drafter.as_ref().and_then(Drafter::lookup),
             options: options.programs(program).swap_remove(Role::Target as usize).1,
             pages: layout.pages,
             kernels,
@@ -73,6 +83,7 @@ impl CudaRunner {
             finished: 0,
             profile: Profile::default(),
             mover: None,
+            adapters,
             memory,
             offloaded,
         };
@@ -93,12 +104,16 @@ impl CudaRunner {
     }
 
     /// The layout of other weights, if the captured graphs fit it.
-    fn same_layout(&self, program: &Program) -> Result<Layout> {
+    fn same_layout(&self, program: &Program, head: Option<&Head>) -> Result<Layout> {
         let plan = &self.target.decoder.plan;
+        let drafter = head.zip(self.lookup).map(|(head, lookup)| Drafter::Head(Box::new(head.clone()), lookup));
         let starts = self.memory.addresses_with(self.offloaded.as_ref());
-        let layout = Layout::new(program, &self.options, plan.target, starts, self.pages)?;
+        let layout =
+            Layout::new(program, &Options { drafter, ..self.options.clone() }, plan.target, starts, self.pages)?;
         let remedy = "save them as the served ones were: quantised in the same way, or not at all";
         ensure!(layout.decoders[0].plan.matrices == plan.matrices, "the weights are stored in another way; {remedy}");
+        let fits = layout.head.iter().zip(&self.head).all(|(new, old)| new.matrices().eq(old.head.matrices()));
+        ensure!(fits, "the draft head's weights are stored in another way; {remedy}");
         Ok(layout)
     }
 }
@@ -145,17 +160,13 @@ impl Runner for CudaRunner {
 
         // The target's spans go first: they are checked against the limits, which then hold for the guesses too.
         let first_guess = |index: usize| flight.spans[index].draws.start;
-        let parts =
-            spans.iter().enumerate().map(|(at, span)| Part { span, served: span, first_guess: first_guess(at) });
-        let written = spans::write(parts, (Role::Target, &target.decoder), rows, gpu, &mut writer)?;
+        let parts: Vec<_> = spans.iter().enumerate().map(|(at, span)| Part::of(span, first_guess(at))).collect();
+        let written = spans::write(&parts, (Role::Target, &target.decoder), rows, gpu, &mut writer)?;
         if let Some(draft) = &mut self.draft {
             for (number, pass) in drafts::passes(&spans).enumerate() {
-                let parts = pass.iter().map(|(at, span)| Part {
-                    span,
-                    served: &spans[*at],
-                    first_guess: first_guess(*at) + number,
-                });
-                let pass = spans::write(parts, (Role::Draft, &draft.decoder), rows, gpu, &mut writer)?;
+                let part = |(at, span)| Part { span, ..Part::of(&spans[at], first_guess(at) + number) };
+                let parts: Vec<_> = pass.into_iter().map(part).collect();
+                let pass = spans::write(&parts, (Role::Draft, &draft.decoder), rows, gpu, &mut writer)?;
                 draft.forward(pass.size, pass.picks, on, None)?;
                 if pass.picks > 0 {
                     draft.sample(pass.picks, flight.guesses.ptr(), Ptr::default(), on)?;
@@ -165,6 +176,9 @@ impl Runner for CudaRunner {
             && spans.iter().any(|span| span.draft.is_some())
         {
             kernels.run(stream, &[target.decoder.look_up(lookup, spans.len(), flight.guesses.ptr())])?;
+        }
+        if let Some(head) = &mut self.head {
+            head.draft(&spans, rows, flight, &mut writer, on)?;
         }
         if shows_drafts {
             stream.record(&flight.drafted)?;
@@ -204,7 +218,7 @@ impl Runner for CudaRunner {
         ensure!(self.finished < self.started, "no step is in flight");
         let (flight, _) = &self.flights[self.finished % 2];
         self.stream.gpu().bind()?;
-        let output = flight.output()?;
+        let output = flight.output(&self.record)?;
         self.finished += 1;
         // A kernel's time runs from when its inputs were ready to when those of the next one were.
         let stamps = flight.stamps.read(0..flight.timed.last().map_or(0, |last| last.1 + 1));
@@ -238,6 +252,17 @@ impl Runner for CudaRunner {
         self.mover.as_mut().context("there are no slots")?.has_moved()
     }
 
+    fn start_adapter_load(&mut self, slot: AdapterSlot, adapter: Arc<Adapter>) -> Result<()> {
+        let slots = self.options.adapters.map_or(0, |limits| limits.slots);
+        let loader = self.adapters.as_ref().filter(|_| (slot.0 as usize) < slots);
+        self.stream.gpu().bind()?;
+        loader.with_context(|| format!("there is no {slot:?}"))?.start(slot, adapter, &self.stream)
+    }
+
+    fn has_loaded_adapter(&mut self) -> Result<bool> {
+        self.adapters.as_ref().context("there are no slots for adapters")?.has_loaded()
+    }
+
     fn sleep(&mut self, park: bool) -> Result<()> {
         self.stream.gpu().bind()?;
         self.memory.sleep(park, &self.stream)
@@ -250,15 +275,25 @@ impl Runner for CudaRunner {
     }
 
     fn check_weights(&mut self, program: &Program) -> Result<()> {
-        self.same_layout(program).map(drop)
+        self.same_layout(program, None).map(drop)
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<()> {
-        let Layout { transfers, .. } = self.same_layout(program)?;
+        let Layout { transfers, .. } = self.same_layout(program, None)?;
         self.stream.gpu().bind()?;
         self.memory.weights_changed();
         self.memory.keep(load(self.stream.gpu(), self.target.decoder.plan.target, &transfers.matrices)?);
         self.write_constants(&transfers.vectors, false)
+    }
+
+    fn load_head(&mut self, head: &Head, target: &Program) -> Result<()> {
+        ensure!(self.head.is_some(), "there is no draft head");
+        let Layout { head_transfers, .. } = self.same_layout(target, Some(head))?;
+        self.stream.gpu().bind()?;
+        self.memory.head_changed();
+        // A head has no lossless weights.
+        drop(load(self.stream.gpu(), self.target.decoder.plan.target, &head_transfers.matrices)?);
+        self.write_constants(&head_transfers.vectors, false)
     }
 
     fn memory_in_use(&mut self) -> u64 {

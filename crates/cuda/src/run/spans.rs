@@ -11,16 +11,27 @@ use super::patches::Writer;
 use super::prefixes::{self, Reader};
 use super::reports::Reports;
 use super::rows::HostRow;
-use crate::abi::{Counts, NEVER_CUT_KEYS, PAGE_TOKENS, RowSpan, SPAN_KEYS};
+use crate::abi::{Counts, DRAFTS, GUESSES_ASIDE, HeadSpan, NEVER_CUT_KEYS, NONE, PAGE_TOKENS, RowSpan, SPAN_KEYS};
 use crate::driver::Gpu;
 use crate::launch::{Decoder, Size, Summarize, bucket};
 
 /// A span of a pass, and the step's span that it serves. In the target's pass, they are the same.
 pub struct Part<'a> {
-    pub span: &'a Span,
+    pub span: Span,
     pub served: &'a Span,
     /// The draw of the step that its first pick guesses, or is.
     pub first_guess: usize,
+    pub of_head: HeadSpan,
+}
+
+pub const NOT_OF_HEAD: HeadSpan = HeadSpan { least_start: 0, ahead: 0, mask: NONE, from_pick: NONE };
+
+impl<'a> Part<'a> {
+    /// A span of the step itself.
+    pub fn of(served: &'a Span, first_guess: usize) -> Self {
+        let span = Span { new_pages: Vec::new(), snapshots: Vec::new(), ..*served };
+        Self { span, served, first_guess, of_head: NOT_OF_HEAD }
+    }
 }
 
 pub struct Written {
@@ -29,15 +40,15 @@ pub struct Written {
     pub reports: Reports,
 }
 
-pub fn write<'a>(
-    parts: impl Iterator<Item = Part<'a>>,
+pub fn write(
+    parts: &[Part],
     (role, decoder): (Role, &Decoder),
     rows: &[HostRow],
     gpu: &Arc<Gpu>,
     writer: &mut Writer,
 ) -> Result<Written> {
     let (scratch, mut counts, mut readers) = (&decoder.scratch, Counts::default(), Vec::new());
-    for Part { span, served, first_guess } in parts {
+    for &Part { ref span, served, first_guess, of_head } in parts {
         let row = &rows[span.row.0 as usize];
         let lowest = span.start.saturating_sub(row.unsure.unwrap_or(0));
         let mut generated = (lowest.max(row.prompt_len)..span.end()).filter(|_| decoder.sparse.is_some());
@@ -50,14 +61,16 @@ pub fn write<'a>(
             picks: span.picks as u32,
             first_draw: counts.picks,
             first_guess: first_guess as u32,
-            guesses: span.draft.is_some().into(),
-            // A new row may read pages that another span of the pass fills. So may any row of a draft model.
+            lookup: span.draft.map_or(0, |draft| if draft.by_head { GUESSES_ASIDE } else { DRAFTS }),
+            // A new row may read pages that another span of the pass fills. So may any row of a drafter.
             settled: (role == Role::Target && row.unsure.is_some()).into(),
             selects: first_sparse.map_or(0, |first| span.len.min(span.end() - first) as u32),
+            of_head,
             ..RowSpan::default()
         };
         counts.picks += span.picks;
-        readers.push(Reader { span, lowest: lowest as u32, pages: &row.tables[0] });
+        let adapter = row.adapter.map(|slot| slot.0);
+        readers.push(Reader { span, lowest: lowest as u32, adapter, pages: &row.tables[0] });
     }
     if let Some(tile_tokens) = decoder.sharing_tile_tokens() {
         counts.group_slots = prefixes::form(&mut readers, tile_tokens, scratch.slots as u32);

@@ -60,7 +60,7 @@ impl HeadDrafter {
 
     fn draft_chains(&self, rows: &mut Rows, spans: &[&Span], compute: &mut dyn HeadCompute) -> Result<()> {
         let first_pass = |span: &&Span| {
-            let Range { start, end } = if self.reads_target_cache { span.start..span.start } else { lacking(span) };
+            let Range { start, end } = if self.reads_target_cache { span.start..span.start } else { span.lacking() };
             let picks = span.drafts().min(1);
             part_of(span.row, start.max(1)..end + picks, picks)
         };
@@ -110,7 +110,7 @@ impl HeadDrafter {
         spans: &[&Span],
         compute: &mut dyn HeadCompute,
     ) -> Result<()> {
-        let context: Vec<Span> = spans.iter().filter_map(|span| part_of(span.row, lacking(span), 0)).collect();
+        let context: Vec<Span> = spans.iter().filter_map(|span| part_of(span.row, span.lacking(), 0)).collect();
         if !context.is_empty() {
             let inputs = &[Rows::places(&context).map(|(row, at)| self.states.read(rows[row].slot(at))).collect()];
             compute.run(HeadPass { part: HeadPart::Context, rows, spans: &context, inputs, keys: Keys::Usual })?;
@@ -178,12 +178,6 @@ impl HeadDrafter {
         }
         all
     }
-}
-
-/// The positions before a span that the head catches up on. If the span has moved back, so have they, as far as there are any.
-fn lacking(span: &Span) -> Range<usize> {
-    let draft = span.draft.unwrap_or_default();
-    span.start.saturating_sub(draft.behind)..(span.start + draft.catch_up).saturating_sub(draft.behind)
 }
 
 fn part_of(row: Row, positions: Range<usize>, picks: usize) -> Option<Span> {

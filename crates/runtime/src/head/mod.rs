@@ -7,4 +7,5 @@ mod states;
 
 pub(crate) use drafter::HeadDrafter;
 pub use pass::{HeadCompute, HeadPass, Keys};
+pub use record::Record;
 pub use states::HeadStates;

@@ -11,13 +11,18 @@ use crate::Pick;
 const VARIABLE: &str = "TOKMILL_DRAFTS_FILE";
 
 /// It does nothing unless the environment names a file.
-pub(super) struct Record(Option<File>);
+#[derive(Default)]
+pub struct Record(Option<File>);
 
 impl Record {
     pub fn open() -> Result<Self> {
         let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) else { return Ok(Self(None)) };
         let file = File::options().create(true).append(true).open(&path);
         Ok(Self(Some(file.with_context(|| format!("cannot write to {}, which {VARIABLE} names", path.display()))?)))
+    }
+
+    pub fn is_kept(&self) -> bool {
+        self.0.is_some()
     }
 
     /// Adds a line of JSON for the draft at `position`, which follows `earlier` others of its step.

@@ -1,5 +1,7 @@
 //! Attention, and the kernels that prepare its heads and its work.
 
+use tokmill_runtime::head::Keys;
+
 use super::*;
 
 shared! {
@@ -23,6 +25,11 @@ shared! {
     const SHARED_TOTAL_DIM = 128;
     /// Floats after a partial result's values.
     const PARTIAL_EXTRA = 8;
+
+    // The keys that the queries of a draft head see, if not the usual ones.
+    const AFTER_FIRST = Keys::AfterFirst as u32;
+    const WHOLE_SPAN = Keys::WholeSpan as u32;
+    const EARLIER = Keys::Earlier as u32;
     ---
     /// One part of the pool's pages: `[page][kv head]`, each as `pages.cuh` lays it out.
     struct Kv { data: Ptr<u8>, heads: u32 }
@@ -88,9 +95,9 @@ shared! {
 
     /// A token of the step, as attention sees it.
     struct Member {
-        /// That of the last key that it sees, which is `ahead` of its own.
+        /// That of the last key that it sees, and how many it sees.
         position: u32,
-        ahead: u32,
+        window: u32,
         /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
         first_slot: u32,
         cut: u32,
@@ -113,6 +120,7 @@ shared! {
         source: u32,
         /// If present, tokens see the later ones of their embeddings.
         given: Ptr<GivenToken>,
+        keys: u32,
         tile_tokens: u32,
         /// The queries that a token has for each KV head, and the most in an item.
         group: u32,

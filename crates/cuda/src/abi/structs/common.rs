@@ -36,6 +36,8 @@ shared! {
         position: u32,
         /// Page times page size, plus the place in the page.
         slot: u32,
+        /// What it embeds.
+        id: u32,
     }
 
     /// Whether vectors stand in for a token, and how far each of its coordinates in an M-RoPE is behind its position.

@@ -42,6 +42,9 @@ shared! {
         queues: Queues,
         from: Normed,
         to: Normed,
+        /// If present, the adapter slots of those rows.
+        from_adapters: Ptr<u32>,
+        to_adapters: Ptr<u32>,
         width: u32,
         tile_rows: u32,
         tiles: Ptr<ExpertTile>,

@@ -74,6 +74,21 @@ shared! {
         orders: Ptr<f32>,
     }
 
+    struct ShrinkArgs {
+        stamp: Ptr<u64>,
+        /// As for the matmul.
+        live: Ptr<u32>,
+        expert_tiles: Ptr<ExpertTile>,
+        x: Planes,
+        /// Each part has inputs of its own.
+        has_heads: u32,
+        /// Each row's adapter, or NONE.
+        slots: Ptr<u32>,
+        sharers: u32,
+        updates: Updates,
+        to: Shrunk,
+    }
+
     struct GemmArgs {
         stamp: Ptr<u64>,
         /// Rows of `x`, or entries of `expert_tiles` if there are any.
@@ -119,5 +134,7 @@ shared! {
         /// The kernel before it writes `expert_tiles`.
         awaits_tiles: u32,
         clamp: Clamp,
+        updates: Updates,
+        shrunk: Shrunk,
     }
 }

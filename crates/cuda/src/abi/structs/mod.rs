@@ -1,9 +1,11 @@
 //! The constants and structs that host and kernels share. `abi.cuh` is generated from them, so the two cannot drift.
 
+mod adapters;
 mod attention;
 mod common;
 mod encoder;
 mod experts;
+mod head;
 mod matmul;
 mod recurrent;
 mod rows;
@@ -13,10 +15,12 @@ mod step;
 
 use std::marker::PhantomData;
 
+pub use self::adapters::*;
 pub use self::attention::*;
 pub use self::common::*;
 pub use self::encoder::*;
 pub use self::experts::*;
+pub use self::head::*;
 pub use self::matmul::*;
 pub use self::recurrent::*;
 pub use self::rows::*;
@@ -30,6 +34,7 @@ use super::shared::{Shared, declare, shared};
 pub fn header() -> String {
     let parts = [
         common::HEADER,
+        adapters::HEADER,
         step::HEADER,
         rows::HEADER,
         matmul::HEADER,
@@ -38,6 +43,7 @@ pub fn header() -> String {
         recurrent::HEADER,
         experts::HEADER,
         sampling::HEADER,
+        head::HEADER,
         encoder::HEADER,
     ];
     parts.map(|part| part()).concat()

@@ -29,10 +29,12 @@ shared! {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
         tokens: Ptr<Token>,
-        /// If absent, `table` has a row for each token of the step.
-        history: Ptr<u32>,
-        context: u32,
         table: Planes,
+        /// The table has a row for each token of the step.
+        is_unpacked: u32,
+        /// If the table has updates, each token's adapter.
+        updates: Updates,
+        adapters: Ptr<u32>,
         width: u32,
         factor: f32,
         residual: Residual,
@@ -58,8 +60,6 @@ shared! {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
         tokens: Ptr<Token>,
-        history: Ptr<u32>,
-        context: u32,
         given: Given,
         table: Planes,
         planes: u32,

@@ -12,6 +12,7 @@ shared! {
 
     struct Alternative { token: u32, logprob: f32 }
     struct Picked {
+        position: u32,
         token: u32,
         corrupted: u32,
         logprob: f32,
@@ -34,7 +35,8 @@ shared! {
         scores: Ptr<f32>,
         runs: Ptr<Run>,
         guesses: Ptr<u32>,
-        /// Absent for a draft model, whose draws are the guesses.
+        /// The draws are a drafter's, and become the guesses. `picked` is then absent, or in the order of those.
+        are_drafts: u32,
         picked: Ptr<Picked>,
     }
 }

@@ -5,8 +5,13 @@ use super::*;
 shared! {
     const MAX_BIASES = tokmill_runtime::MAX_BIASES as u32;
     const LOOKUP_REACH = tokmill_runtime::drafts::Lookup::REACH as u32;
+
+    // What the lookup does for a span, where 0 is nothing.
+    const DRAFTS = 1;
+    /// A head drafts. The lookup's guess of the first token takes the place of the span's last guess, which has no draft.
+    const GUESSES_ASIDE = 2;
     ---
-    /// A row's sampling. A temperature of 0 is greedy; `pooled_from` and `logprobs` may be NONE.
+    /// A row's sampling. A temperature of 0 is greedy; `pooled_from`, `logprobs` and `adapter` may be NONE.
     struct Settings {
         seed: u64,
         temperature: f32,
@@ -27,10 +32,11 @@ shared! {
         stateful: u32,
         first_pages: u32,
         last_pages: u32,
+        adapter: u32,
     }
     struct Bias { token: u32, value: f32 }
 
-    /// What running requests own. A target and its draft model share it.
+    /// What running requests own. A target and its drafter share it.
     struct RowTables {
         count: u32,
         context: u32,
@@ -49,6 +55,18 @@ shared! {
         budgets: Ptr<u32>,
     }
 
+    /// What only the spans of a draft head's passes have.
+    struct HeadSpan {
+        /// It moves back no further than this. Its picks do, and the tokens after them are then computed in vain.
+        least_start: u32,
+        /// Its tokens and draws are those of this many positions later.
+        ahead: u32,
+        /// Unless it is NONE, all its tokens but the first are this one.
+        mask: u32,
+        /// Unless it is NONE, the pick of the decoder's latest pass that it goes on from.
+        from_pick: u32,
+    }
+
     struct RowSpan {
         row: u32,
         /// As the host planned it. It moves back by as much as `newest` lies past the row's newest token.
@@ -59,8 +77,7 @@ shared! {
         first_token: u32,
         first_draw: u32,
         first_guess: u32,
-        /// A lookup guesses what follows its first token.
-        guesses: u32,
+        lookup: u32,
         /// The keys before it were stored by earlier passes.
         settled: u32,
         /// How many of its last tokens may be sparse, and the first of them among all such tokens.
@@ -73,6 +90,7 @@ shared! {
         /// If present, room for a report of each token that may be sparse.
         report_words: u32,
         report: Ptr<u32>,
+        of_head: HeadSpan,
     }
 
     /// The sizes of a pass. The device counts the last two: runs of pages to measure, and pages that fill.
@@ -105,6 +123,9 @@ shared! {
         draws: Ptr<Draw>,
         /// If present, the tokens that fill a page go here.
         filled: Ptr<u32>,
+        /// If present, the adapter slot of each token and of each draw.
+        token_adapters: Ptr<u32>,
+        draw_adapters: Ptr<u32>,
     }
 
     struct Patch { to: Ptr<u32>, from: u32, words: u32 }

@@ -153,6 +153,7 @@ impl Tiling {
             _ => planes::launch(self, shape, target, args),
         };
         launch.name = name;
+        launch.variant.constants.extend(args.updates.exist().then_some(("ADAPTERS", 1)));
         launch
     }
 }

@@ -15,7 +15,7 @@ impl<'p> Rules<'p> {
             Kv::Pair { .. } => shape.head_dim / 2,
             // Its channels are also values, so they keep their order.
             Kv::Latent { .. } => 0,
-            Kv::Target { .. } => unreachable!("draft heads are refused"),
+            Kv::Target { layer } => self.target_layers[layer].order.pairs,
             Kv::Shared { attention } => match self.node(attention) {
                 Node::Attention(owner) => owner.pairs,
                 _ => unreachable!("attention shares with attention"),
@@ -57,7 +57,9 @@ impl<'p> Rules<'p> {
 
     /// Attention to another's keys, with the norm and the rope of its queries.
     pub(super) fn shared_attention(&self, value: Value) -> Option<Node<'p>> {
-        let Op::Attention { mut q, kv: Kv::Shared { .. }, shape, .. } = self.program[value] else { return None };
+        let Op::Attention { mut q, kv: Kv::Shared { .. } | Kv::Target { .. }, shape, .. } = self.program[value] else {
+            return None;
+        };
         let mut heads = self.bare_heads(value);
         if let Some((inner, rotation, _)) = self.rotation(q, shape.head_dim).filter(|it| it.2 == heads.pairs) {
             (q, heads.rotation) = (inner, Some(rotation));

@@ -13,6 +13,7 @@ pub use self::experts::MOST_CHOICES;
 use super::activation::OutputActivation;
 use super::node::{Addend, Epilogue, Heads, Lookup, Mixture, Node, Rotation};
 use super::parts::{GateAndUp, Linear, pack_alike};
+use super::steps::Attend;
 
 /// More channels in one matmul of projections would keep many results waiting for their readers.
 const MOST_STACKED: usize = 32768;
@@ -21,11 +22,13 @@ pub struct Rules<'p> {
     program: &'p Program,
     users: Vec<Vec<Value>>,
     fusion: Fusion,
+    /// Those that a draft head may read.
+    target_layers: &'p [Attend],
 }
 
 impl<'p> Rules<'p> {
-    pub fn new(program: &'p Program, fusion: Fusion) -> Self {
-        Self { program, users: program.users(), fusion }
+    pub fn new(program: &'p Program, fusion: Fusion, target_layers: &'p [Attend]) -> Self {
+        Self { program, users: program.users(), fusion, target_layers }
     }
 
     pub fn is_unused(&self, value: Value) -> bool {
