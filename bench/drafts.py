@@ -2,6 +2,7 @@
 """Measure speculative decoding on real text: the same requests with and without drafts, in alternating runs.
 
 It fails if any token or logprob differs.  Speeds count whole requests, prompts included.
+The time that a draft adds, in plain steps, is the share of drafts that must be accepted to break even.
 
     drafts.py HuggingFaceTB/SmolLM2-360M-Instruct edit quote prose crowd
     drafts.py HuggingFaceTB/SmolLM2-1.7B-Instruct prose code --config '{"model": "HuggingFaceTB/SmolLM2-135M-Instruct"}'
@@ -15,6 +16,7 @@ import time
 import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -47,48 +49,71 @@ TOPICS = [
     "the moon",
 ]
 FORMS = ["a short story", "a diary entry", "a letter", "an essay", "a speech", "a fable", "a news report", "a review"]
-# Each task's prompts, the most tokens in a reply, and whether the prompts are sent together.
+JOBS = [
+    "merges two sorted lists",
+    "tests for a prime",
+    "turns a Roman numeral into an integer, with subtraction",
+    "tells whether a text is a palindrome",
+    "checks a text for balanced brackets",
+    "converts Celsius to Fahrenheit",
+    "counts a sentence's vowels",
+    "applies a Caesar cipher",
+]
+ESSAYS = [f"Write {form} about {topic}." for form, topic in zip(FORMS, TOPICS, strict=True)]
+PROGRAMS = [f"Write a Python function that {job}." for job in JOBS]
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: list[str]
+    max_tokens: int
+    is_sent_together: bool = False
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
 TASKS = {
-    "edit": (
+    "edit": Task(
         [
             f"```python\n{FUNCTION}```\n\n{change} Reply with the whole function."
             for change in ["Rename `items` to `basket`.", "Round to 4 digits in place of 2.", "Add type hints."]
         ],
         130,
-        False,
     ),
-    "quote": ([f"Repeat this text exactly:\n\n{CLAUSE}"], 80, False),
-    "code": (
-        [f"Write a Python function that {job}." for job in ["merges two sorted lists", "tests for a prime"]],
-        100,
-        False,
+    "quote": Task([f"Repeat this text exactly:\n\n{CLAUSE}"], 80),
+    "code": Task(PROGRAMS[:2], 100),
+    "prose": Task(ESSAYS[:3], 130),
+    "programs": Task(PROGRAMS, 130),
+    "essays": Task(ESSAYS, 130),
+    "crowd": Task([f"Write {form} about {topic}." for form in FORMS for topic in TOPICS], 48, is_sent_together=True),
+    # The shared noise chooses between two tokens, so even a head with random weights is mostly right. Only its costs
+    # mean anything.
+    "coin": Task(
+        ["Toss a coin."], 512, fields={"temperature": 6, "logit_bias": {"64": 100, "65": 100}, "ignore_eos": True}
     ),
-    "prose": ([f"Write {form} about {topic}." for form, topic in zip(FORMS[:3], TOPICS, strict=False)], 130, False),
-    "crowd": ([f"Write {form} about {topic}." for form in FORMS for topic in TOPICS], 48, True),
 }
 
 
 def counters(url: str) -> list[float]:
-    """Draft tokens, and accepted ones."""
+    """Steps with drafts, draft tokens, and accepted ones."""
     lines = urllib.request.urlopen(f"{url}/metrics").read().decode().splitlines()
-    names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+    names = [f"vllm:spec_decode_num_{kind}_total" for kind in ("drafts", "draft_tokens", "accepted_tokens")]
     return [float(line.split()[-1]) for name in names for line in lines if line.startswith(name)]
 
 
-def attempt(url: str, task: str, args: argparse.Namespace) -> tuple[float, list[Any]]:
+def attempt(url: str, task: Task, args: argparse.Namespace) -> tuple[float, list[Any]]:
     """Tokens a second, and every token with its logprob."""
-    prompts, max_tokens, together = TASKS[task]
 
     def ask(prompt: str) -> Any:
-        body = {"model": args.model, "messages": [{"role": "user", "content": prompt}], "max_tokens": max_tokens}
+        body = {"model": args.model, "messages": [{"role": "user", "content": prompt}], "max_tokens": task.max_tokens}
         body |= {"temperature": args.temperature, "seed": 1, "logprobs": True, "cache_salt": uuid.uuid4().hex}
+        body |= task.fields
         headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
         return json.load(urllib.request.urlopen(request))["choices"][0]["logprobs"]["content"]
 
     start = time.monotonic()
-    with ThreadPoolExecutor(len(prompts) if together else 1) as pool:
-        replies = list(pool.map(ask, prompts))
+    with ThreadPoolExecutor(len(task.prompts) if task.is_sent_together else 1) as pool:
+        replies = list(pool.map(ask, task.prompts))
     return sum(map(len, replies)) / (time.monotonic() - start), replies
 
 
@@ -110,17 +135,23 @@ def main() -> None:
         # A shared machine drifts, and two processes differ, so each run has a new one.
         for side in alternating(args.runs):
             with serving(sides[side]) as url:
-                speed, reply = attempt(url, task, args)
+                speed, reply = attempt(url, TASKS[task], args)
                 speeds[side].append(speed)
                 replies.append(reply)
                 if side:
-                    drafted, accepted = counters(url)
+                    steps, drafted, accepted = counters(url)
         if any(reply != replies[0] for reply in replies):
             sys.exit(f"{task}: the replies differ")
         ratios = sorted(on / off for off, on in zip(*speeds, strict=True))
         print(f"{task}: {median(speeds[0]):.1f} tok/s plain, {median(speeds[1]):.1f} with drafts,", end=" ")
         print(f"{median(ratios):.3f} times ({ratios[0]:.2f} to {ratios[-1]:.2f});", end=" ")
-        print(f"{accepted:.0f} of {drafted:.0f} drafts accepted in {sum(map(len, replies[0]))} tokens", flush=True)
+        tokens = sum(map(len, replies[0]))
+        print(f"{accepted:.0f} of {drafted:.0f} drafts accepted in {tokens} tokens", flush=True)
+        if drafted and not TASKS[task].is_sent_together:
+            # In plain steps: the run's time, less one for each step that it took.
+            extra = tokens / median(ratios) - (tokens - accepted)
+            print(f"  a step with {drafted / steps:.1f} drafts costs {1 + extra / steps:.2f} plain steps;", end=" ")
+            print(f"{accepted / drafted:.0%} are accepted, and {extra / drafted:.0%} would break even", flush=True)
 
 
 if __name__ == "__main__":

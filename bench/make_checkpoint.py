@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 VOCAB = 151_936
 SHARD_BYTES = 1 << 30  # each shard has its own writing thread
 BUFFER_BYTES = 16 << 20
+DTYPES = {torch.bfloat16: "BF16", torch.bool: "BOOL", torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64"}
 COMMON: dict[str, Any] = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -148,7 +149,7 @@ def write_shard(shard: dict[str, torch.Tensor], path: Path) -> None:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in shard.items():
-        dtype = {torch.bfloat16: "BF16", torch.uint8: "U8", torch.int32: "I32", torch.int64: "I64"}[tensor.dtype]
+        dtype = DTYPES[tensor.dtype]
         header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [end, end + tensor.nbytes]}
         end += tensor.nbytes
     text = json.dumps(header).encode()

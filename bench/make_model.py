@@ -30,7 +30,18 @@ def tensor_shapes(config: dict[str, Any]) -> dict[str, torch.Size]:
         del shapes["lm_head.weight"]
     if config["model_type"] == "glm4_moe_lite":
         return dict(part for item in shapes.items() for part in unstacked(*item))
-    return shapes
+    text = config.get("text_config", config)
+    return shapes | mtp_shapes(text, shapes) if text.get("mtp_num_hidden_layers") else shapes
+
+
+def mtp_shapes(config: dict[str, Any], shapes: dict[str, torch.Size]) -> dict[str, torch.Size]:
+    """Qwen3.5's MTP layer, which transformers leaves out. It is like the model's layers of full attention."""
+    layer = f".layers.{config['layer_types'].index('full_attention')}."
+    own = {f"mtp.layers.0.{name.partition(layer)[2]}": shape for name, shape in shapes.items() if layer in name}
+    hidden = config["hidden_size"]
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        own[f"mtp.{norm}.weight"] = torch.Size([hidden])
+    return own | {"mtp.fc.weight": torch.Size([hidden, 2 * hidden])}
 
 
 def unstacked(name: str, shape: torch.Size) -> Iterator[tuple[str, torch.Size]]:
