@@ -8,6 +8,10 @@
 #pragma once
 #include "pages.cuh"
 
+#ifndef CLUSTERED
+#define CLUSTERED 0
+#endif
+
 // The largest score before any key. It is finite, so that differences from it are never NaN.
 constexpr f32 NO_SCORE = -1e30f;
 
@@ -15,6 +19,23 @@ DEVICE f32 power_of_2(f32 exponent) {
     f32 power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
     return power;
+}
+
+// The largest of a query's scores in a block, of which this thread has N, and three more threads the others.
+template <u32 N, class Score> DEVICE f32 largest_score(Score score) {
+    f32 largest[2] = {-INFINITY, -INFINITY};
+    UNROLL for (u32 i = 0; i < N; i++) largest[i % 2] = fmaxf(largest[i % 2], score(i));
+    return across_lanes<4>(fmaxf(largest[0], largest[1]), Max());
+}
+
+// Replaces those N with their weights, and returns the sum of these.
+template <u32 N, class Score> DEVICE f32 turn_into_weights(Score score, f32 scale_log2, f32 top) {
+    f32 part[2] = {};
+    UNROLL for (u32 i = 0; i < N; i++) {
+        score(i) = power_of_2(fmaf(score(i), scale_log2, -top));
+        part[i % 2] = i < 2 ? score(i) : part[i % 2] + score(i);
+    }
+    return part[0] + part[1];
 }
 
 // A span's unnormalised result for one query: PART_DIM values, four parts of the sum of weights, and the largest score.
@@ -65,6 +86,8 @@ struct Total {
 struct Deal {
     // In the wide kernel, each warpgroup has one part of the values, and sets `part` itself.
     static constexpr u32 DEALT_PARTS = WIDE ? 1 : PARTS;
+    // Unless it is 0, a tile's queries make several items of this many.
+    static constexpr u32 ITEM_QUERIES = WIDE ? WIDE_TILE : CLUSTERED ? CLUSTER_QUERIES : 0;
 
     const AttentionArgs& a;
     u32 rounds, round = 0, kv_head, part;
@@ -75,20 +98,26 @@ struct Deal {
         rounds = count / gridDim.x + (dealt(count / gridDim.x) < count);
     }
 
+    // Just the work with this index.
+    DEVICE Deal(const AttentionArgs& a, u32 index) : a(a) { take(index); }
+
     DEVICE static u32 dealt(u32 round) {
         return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
     }
 
-    DEVICE bool next() {
-        u32 index = dealt(blockIdx.x % 2 ? rounds - 1 - round : round);
+    DEVICE void take(u32 index) {
         item = a.items + index / DEALT_PARTS / a.kv.heads;
         kv_head = index / DEALT_PARTS % a.kv.heads;
         part = index % DEALT_PARTS;
+    }
+
+    DEVICE bool next() {
+        take(dealt(blockIdx.x % 2 ? rounds - 1 - round : round));
         return round++ < rounds;
     }
 
-    DEVICE u32 first_query() const { return WIDE ? item->first_query : 0; }
-    DEVICE u32 queries() const { return WIDE ? min(item->members * GROUP - first_query(), WIDE_TILE) : item->members * GROUP; }
+    DEVICE u32 first_query() const { return ITEM_QUERIES ? item->first_query : 0; }
+    DEVICE u32 queries() const { return ITEM_QUERIES ? min(item->members * GROUP - first_query(), ITEM_QUERIES) : item->members * GROUP; }
     DEVICE u32 token(u32 query) const { return item->first_member + (first_query() + query) / GROUP; }
     DEVICE const Member& member(u32 query) const { return a.members[token(query)]; }
     DEVICE u32 head(u32 query) const { return kv_head * GROUP + (first_query() + query) % GROUP; }
@@ -156,18 +185,10 @@ struct Queries {
             }
         }
         UNROLL for (u32 half = 0; half < HALVES; half++) {
-            f32 largest[2] = {-INFINITY, -INFINITY}, part[2] = {};
-            UNROLL for (u32 i = 0; i < N / 2; i++) {
-                largest[i % 2] = fmaxf(largest[i % 2], scores[i / 2 * 4 + 2 * half + i % 2]);
-            }
-            f32 new_top = fmaxf(top[half], across_lanes<4>(fmaxf(largest[0], largest[1]), Max()) * deal.a.scale_log2);
+            auto score = [&](u32 i) -> f32& { return scores[i / 2 * 4 + 2 * half + i % 2]; };
+            f32 new_top = fmaxf(top[half], largest_score<N / 2>(score) * deal.a.scale_log2);
             move_top(half, new_top);
-            UNROLL for (u32 i = 0; i < N / 2; i++) {
-                f32& score = scores[i / 2 * 4 + 2 * half + i % 2];
-                score = power_of_2(fmaf(score, deal.a.scale_log2, -new_top));
-                part[i % 2] = i < 2 ? score : part[i % 2] + score;
-            }
-            sum[half] = fmaf(sum[half], shrink[half], part[0] + part[1]);
+            sum[half] = fmaf(sum[half], shrink[half], turn_into_weights<N / 2>(score, deal.a.scale_log2, new_top));
         }
     }
 

@@ -86,7 +86,7 @@ KERNEL __launch_bounds__(2 * COSTS) cut(const __grid_constant__ CutArgs a) {
     u64 own = 0;
     each_tile([&](const Tile& tile) { tile.each_item(false, [&](const Item& item) { own += blocks(item); }); });
     u64 fair_share = across_block(own, Sum()) * a.kv_heads / a.multiprocessors;
-    u64 too_long = a.may_cut ? max(fair_share / 2, (u64)NEVER_CUT_KEYS / BLOCK_KEYS) : ~0ull;
+    u64 too_long = !a.may_cut ? ~0ull : a.is_clustered ? SPAN_KEYS / BLOCK_KEYS : max(fair_share / 2, (u64)NEVER_CUT_KEYS / BLOCK_KEYS);
 
     each_tile([&](const Tile& tile) {
         u32 slot = tile.at.span.first_slot, members = tile.item.members, wanted = members * tile.spans;

@@ -23,6 +23,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "activations.cuh",
         "adapters.cuh",
         "attention.cuh",
+        "attention_cluster.cu",
         "attention_hopper.cu",
         "attention_plain.cu",
         "attention_wide.cu",

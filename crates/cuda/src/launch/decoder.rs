@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use tokmill_program::{Attention, Caches, Value};
 use tokmill_runtime::drafts::Lookup;
 
+use super::clusters::{Clusters, MOST_CLUSTERED_TOKENS};
 use super::experts::RouteRecord;
 use super::pass::{Batch, Pass, window};
 use super::recurrent::States;
@@ -26,12 +27,20 @@ pub struct Size {
     /// Whether any token may be sparse.
     pub selects: bool,
     pub summarize: Summarize,
+    /// Unless it is 0, the layers that can do so attend in clusters, and have no more items than this.
+    pub clustered_items: usize,
 }
 
 impl Size {
-    /// A pass that has every kind of kernel.
+    /// Passes that have every kind of kernel between them.
+    pub fn each_kind(tokens: usize) -> impl Iterator<Item = Self> {
+        let clustered = Self { tokens, clustered_items: 1, ..Self::default() };
+        [Self::with_everything(tokens)].into_iter().chain((tokens <= MOST_CLUSTERED_TOKENS).then_some(clustered))
+    }
+
+    /// A pass that has every kind but the clustered attention.
     pub fn with_everything(tokens: usize) -> Self {
-        Self { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd }
+        Self { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd, clustered_items: 0 }
     }
 }
 
@@ -173,7 +182,7 @@ impl Decoder {
     /// One launch or more of every kernel that the above may need.
     pub fn every_launch(&self) -> impl Iterator<Item = Launch> {
         let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
-        let forward = |tokens| self.forward(Size::with_everything(tokens)).into_iter().chain(self.sources(tokens));
+        let forward = |tokens| Size::each_kind(tokens).flat_map(|size| self.forward(size)).chain(self.sources(tokens));
         let logits = buckets(self.scratch.picks).flat_map(|picks| self.logits(picks, picks));
         let sample = self.sample(1, Ptr::default(), Ptr::default());
         let look_up = self.look_up(Lookup::new(1, 1), 1, Ptr::default());
@@ -190,6 +199,16 @@ impl Decoder {
         let shapes = self.scratch.worklists.iter().map(|worklist| worklist.shape);
         let sharing = shapes.filter(|shape| shape.window.is_none() && self.source_len == 0);
         sharing.map(|shape| self.plan.head_layout(&shape).tile_tokens()).min()
+    }
+
+    /// See [`Size::clustered_items`]. Each span is its tokens, and the most keys that they see.
+    pub fn clustered_items(&self, spans: &[[u32; 2]]) -> usize {
+        let layouts = self.scratch.worklists.iter().map(|worklist| self.plan.head_layout(&worklist.shape));
+        Clusters::items(layouts, spans, self.plan.target)
+    }
+
+    fn clusters(&self, shape: &Attention, size: Size) -> Option<Clusters> {
+        Clusters::new(self.plan.head_layout(shape), size.clustered_items, size.tokens)
     }
 
     /// The positions at the start of a row that an attention leaves out.
@@ -218,7 +237,8 @@ impl Decoder {
     /// Whether a pass merges the spans of layers of this shape. A tile within a short window is never cut.
     fn merges(&self, shape: &Attention, size: Size) -> bool {
         let reach = self.plan.head_layout(shape).tile_tokens() + BLOCK_KEYS;
-        size.merges && window(shape) + reach > NEVER_CUT_KEYS
+        let never_cut = if self.clusters(shape, size).is_some() { SPAN_KEYS } else { NEVER_CUT_KEYS };
+        size.merges && window(shape) + reach > never_cut
     }
 }
 
@@ -253,7 +273,8 @@ impl<'a> Pass<'a, StepBatch<'a>> {
         }
         for worklist in scratch.worklists.iter().filter(|worklist| size.selects || !worklist.sparse) {
             let shape = &worklist.shape;
-            let layout = plan.head_layout(shape);
+            let clusters = decoder.clusters(shape, size);
+            let layout = clusters.map_or(plan.head_layout(shape), |clusters| clusters.layout);
             let args = CutArgs {
                 stamp: self.stamp(),
                 step: scratch.step,
@@ -271,6 +292,7 @@ impl<'a> Pass<'a, StepBatch<'a>> {
                 multiprocessors: plan.target.multiprocessors.div_ceil(layout.item_blocks() as u32),
                 may_cut: decoder.merges(shape, size).into(),
                 slots: scratch.slots as u32,
+                is_clustered: clusters.is_some().into(),
             };
             self.push(Launch::new(Variant::of("items.cu"), "cut", 1, 1024, args));
         }
@@ -293,7 +315,15 @@ impl<'a> Pass<'a, StepBatch<'a>> {
         let decoder = self.batch.decoder;
         let scratch = &decoder.scratch;
         let states = || decoder.states.as_ref().expect("a recurrent step has a state");
-        for (index, step) in self.plan.steps_of(phase).enumerate() {
+        let steps: Vec<&Step> = self.plan.steps_of(phase).collect();
+        for (index, &step) in steps.iter().enumerate() {
+            // The steps before an attention's `Rotate` and after the attention itself make room for its clusters.
+            let beside = [index.checked_sub(1), Some(index + 2)].into_iter().filter_map(|other| steps.get(other?));
+            let clusters = beside.filter_map(|other| match other {
+                Step::Attend(attend) => decoder.clusters(&attend.shape, self.batch.size),
+                _ => None,
+            });
+            self.spared_bytes = clusters.map(|clusters| clusters.spared_bytes(self.plan.target)).fold(0, u32::max);
             match step {
                 Step::Rowwise(chain) => self.rowwise(chain),
                 Step::Matmul(matmul) => self.matmul(matmul),
@@ -391,7 +421,7 @@ impl<'a> Pass<'a, StepBatch<'a>> {
                 heads: self.heads(step, scratch.partials),
                 ..AttentionArgs::default()
             };
-            self.attention(step, args);
+            self.attention(step, args, decoder.clusters(shape, size));
         }
         if decoder.merges(shape, size) {
             let layout = plan.head_layout(shape);

@@ -95,7 +95,7 @@ impl EncoderLayout {
                 Step::Attend(attend) => {
                     let work = pass.batch.worklist(self.plan[attend.out].rows.origin, attend.keys, attend.shape);
                     let heads = pass.heads(attend, Ptr::default());
-                    pass.attention(attend, AttentionArgs { kv: self.kv[attend.cache.part], heads, ..work });
+                    pass.attention(attend, AttentionArgs { kv: self.kv[attend.cache.part], heads, ..work }, None);
                 }
                 Step::Conv(conv) => pass.conv(conv),
                 Step::WideAttention(attention) => pass.wide_attention(attention),

@@ -117,12 +117,11 @@ impl DraftHead {
     /// One launch or more of every kernel that the above may need.
     pub fn every_launch(&self) -> impl Iterator<Item = Launch> {
         let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
-        let of_tokens = |tokens| [self.context(tokens), self.decode(Size::with_everything(tokens), 0)];
-        let of_picks = |picks| {
-            [self.decode(Size::with_everything(picks), picks), self.draw(picks, Ptr::default(), Ptr::default())]
-        };
+        let decode = |tokens, picks| Size::each_kind(tokens).flat_map(move |size| self.decode(size, picks));
+        let of_tokens = move |tokens| decode(tokens, 0).chain(self.context(tokens));
+        let of_picks = move |picks| decode(picks, picks).chain(self.draw(picks, Ptr::default(), Ptr::default()));
         let scratch = &self.decoder.scratch;
-        buckets(scratch.tokens).map(of_tokens).chain(buckets(scratch.picks).map(of_picks)).flatten().flatten()
+        buckets(scratch.tokens).flat_map(of_tokens).chain(buckets(scratch.picks).flat_map(of_picks))
     }
 
     /// Fills the input of a pass's plan.

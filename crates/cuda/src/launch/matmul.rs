@@ -138,6 +138,7 @@ impl<B: Batch> Pass<'_, B> {
             ..args
         };
         let tiling = self.batch.tiling(&shape, !matrix.bias.is_null());
-        self.push(tiling.launch(name, &shape, self.plan.target, args));
+        let target = Target { shared_bytes: self.plan.target.shared_bytes - self.spared_bytes, ..self.plan.target };
+        self.push(tiling.launch(name, &shape, target, args));
     }
 }

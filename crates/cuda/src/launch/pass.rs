@@ -2,6 +2,7 @@
 
 use tokmill_program::{Attention, Value};
 
+use super::clusters::Clusters;
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{self, MatmulInput, ResidualOutput, Rotate};
@@ -31,6 +32,8 @@ pub struct Pass<'a, B> {
     pub plan: &'a Plan,
     pub batch: B,
     pub launches: Vec<Launch>,
+    /// The shared memory that a matmul leaves to a kernel that runs beside it.
+    pub spared_bytes: u32,
 }
 
 /// As the kernels take it: a key is seen if it is fewer than this many positions before the query.
@@ -40,7 +43,7 @@ pub fn window(shape: &Attention) -> u32 {
 
 impl<'a, B: Batch> Pass<'a, B> {
     pub fn new(plan: &'a Plan, batch: B) -> Self {
-        Self { plan, batch, launches: Vec::new() }
+        Self { plan, batch, launches: Vec::new(), spared_bytes: 0 }
     }
 
     /// That of the next launch.
@@ -144,7 +147,7 @@ impl<'a, B: Batch> Pass<'a, B> {
     }
 
     /// `args` has the work, the pages, and where the results go.
-    pub fn attention(&mut self, step: &steps::Attend, args: AttentionArgs) {
+    pub fn attention(&mut self, step: &steps::Attend, args: AttentionArgs, clusters: Option<Clusters>) {
         let (plan, shape) = (self.plan, &step.shape);
         let args = AttentionArgs {
             stamp: self.stamp(),
@@ -154,7 +157,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             window: window(shape),
             ..args
         };
-        let layout = plan.head_layout(shape);
+        let layout = clusters.map_or(plan.head_layout(shape), |clusters| clusters.layout);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
         let mut constants = layout.constants();
         let (file, threads, shared_bytes) = match layout.kernel {
@@ -175,6 +178,7 @@ impl<'a, B: Batch> Pass<'a, B> {
                 constants.extend([("PIECE_DIM", piece_dim), ("SLOTS", slots), ("Q_LEAD", lead)]);
                 ("attention_wide.cu", 512, others + slots * slot)
             }
+            AttentionKernel::Clustered => ("attention_cluster.cu", 256, clusters.map_or(0, |it| it.score_bytes)),
             AttentionKernel::Plain => {
                 let keys = if layout.key_dim > WIDEST_NARROW_KEY { 32 } else { 64 };
                 // Two stages as they are stored, and one to widen FP8 into.
@@ -184,8 +188,9 @@ impl<'a, B: Batch> Pass<'a, B> {
             }
         };
         let variant = Variant::with(file, constants);
-        let launch = Launch::new(variant, "attention", plan.target.multiprocessors as usize, threads, args);
-        self.push(Launch { shared_bytes, ..launch });
+        let everywhere = (plan.target.multiprocessors as usize, 1);
+        let (blocks, cluster) = clusters.map_or(everywhere, |it| (it.count * CLUSTER_BLOCKS as usize, CLUSTER_BLOCKS));
+        self.push(Launch { shared_bytes, cluster, ..Launch::new(variant, "attention", blocks, threads, args) });
     }
 
     /// Where attention's results go.

@@ -3,6 +3,7 @@
 use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::{Batching, MAX_BIASES, Options};
 
+use super::clusters::most_clusters;
 use crate::abi::{Given, ItemLists, PARTIAL_EXTRA, Ptr, RUN_LOGITS, RowTables, SPAN_KEYS, SampleArgs, StepPlan, Token};
 use crate::lower::steps::Step;
 use crate::lower::{Arena, Phase, Plan};
@@ -106,7 +107,7 @@ impl Scratch {
                 let lists = ItemLists {
                     counts: arena.take(1),
                     items: [
-                        arena.take((tokens + slots) * layout.items(1)),
+                        arena.take(((tokens + slots) * layout.items(1)).max(most_clusters(plan.target))),
                         arena.take(rows * layout.items(layout.tile_tokens())),
                     ],
                     members: arena.take(tokens),

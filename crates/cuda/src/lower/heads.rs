@@ -5,9 +5,9 @@ use tokmill_program::{Attention, PAGE_TOKENS};
 use tokmill_runtime::Precision;
 use tokmill_runtime::head::Keys;
 
-use crate::abi::{Target, WIDE_TILE};
+use crate::abi::{CLUSTER_QUERIES, Target, WIDE_TILE};
 
-/// The queries in a tile of attention, in all but the wide kernel.
+/// The queries in a tile of attention, in all but the wide and the clustered kernel.
 const TILE_QUERIES: usize = 128;
 const WIDEST_KEY: usize = 576;
 const WIDEST_VALUE: usize = 512;
@@ -21,6 +21,8 @@ pub enum AttentionKernel {
     Hopper,
     /// Hopper's other one, for wide or latent keys in bf16.
     Wide,
+    /// The first one's stand-in for a step of few tokens. See [`HeadLayout::clustered`].
+    Clustered,
     Plain,
 }
 
@@ -65,6 +67,12 @@ impl HeadLayout {
         }
     }
 
+    /// The same pages and bits with a cluster of blocks to each item, if there is such a kernel for these heads.
+    pub fn clustered(self) -> Option<Self> {
+        let fits = self.kernel == AttentionKernel::Hopper && !self.is_fp8 && self.key_dim.max(self.value_dim) <= 128;
+        fits.then_some(Self { kernel: AttentionKernel::Clustered, ..self })
+    }
+
     /// Refuses what the kernels cannot compute.
     pub fn check(shape: &Attention) -> Result<()> {
         for (what, width, most) in [("keys", shape.head_dim, WIDEST_KEY), ("values", shape.value_dim, WIDEST_VALUE)] {
@@ -82,7 +90,7 @@ impl HeadLayout {
     /// have room for 256 beside wide keys, of which they score fewer at a time.
     pub fn part_dim(&self) -> usize {
         match self.kernel {
-            AttentionKernel::Hopper => self.value_dim.min(self.key_dim.max(128)),
+            AttentionKernel::Hopper | AttentionKernel::Clustered => self.value_dim.min(self.key_dim.max(128)),
             AttentionKernel::Wide => self.value_dim / 2,
             AttentionKernel::Plain => self.value_dim.min(128),
         }
@@ -107,10 +115,14 @@ impl HeadLayout {
 
     /// The most queries in an item.
     pub fn tile_queries(&self) -> usize {
-        if self.kernel == AttentionKernel::Wide { WIDE_TILE as usize } else { TILE_QUERIES }
+        match self.kernel {
+            AttentionKernel::Wide => WIDE_TILE as usize,
+            AttentionKernel::Clustered => CLUSTER_QUERIES as usize,
+            AttentionKernel::Hopper | AttentionKernel::Plain => TILE_QUERIES,
+        }
     }
 
-    /// The most tokens in a tile. In the wide kernel, their queries may make several items.
+    /// The most tokens in a tile. Their queries may make several items.
     pub fn tile_tokens(&self) -> u32 {
         let least = if self.kernel == AttentionKernel::Wide { WIDE_TILE_TOKENS } else { 1 };
         (self.tile_queries() / self.group).max(least) as u32

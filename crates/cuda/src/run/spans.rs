@@ -62,8 +62,8 @@ pub fn write(
             first_draw: counts.picks,
             first_guess: first_guess as u32,
             lookup: span.draft.map_or(0, |draft| if draft.by_head { GUESSES_ASIDE } else { DRAFTS }),
-            // A new row may read pages that another span of the pass fills. So may any row of a drafter.
-            settled: (role == Role::Target && row.unsure.is_some()).into(),
+            // A new row may read pages that another span of the pass fills. So may any row in a drafter's first pass.
+            settled: (role == Role::Target && row.unsure.is_some() || of_head.from_pick != NONE).into(),
             selects: first_sparse.map_or(0, |first| span.len.min(span.end() - first) as u32),
             of_head,
             ..RowSpan::default()
@@ -92,22 +92,27 @@ pub fn write(
         embeddings::write(&spans, rows, scratch, writer)?;
     }
     writer.apply()?;
-    Ok(Written { size: size(&readers, counts, decoder.sparse.is_some()), picks: counts.picks as usize, reports })
+    Ok(Written { size: size(&readers, counts, decoder), picks: counts.picks as usize, reports })
 }
 
-fn size(readers: &[Reader], counts: Counts, is_sparse: bool) -> Size {
+fn size(readers: &[Reader], counts: Counts, decoder: &Decoder) -> Size {
     let any = |test: fn(&RowSpan, u32) -> bool| readers.iter().any(|reader| test(&reader.span, reader.lowest));
     let may_fill = any(|span, lowest| (span.start + span.len) / PAGE_TOKENS > lowest / PAGE_TOKENS);
     let may_score_new_page = any(|span, lowest| {
         let crosses = span.len > 1 && (span.start + span.len - 1) / PAGE_TOKENS > lowest / PAGE_TOKENS;
         span.selects > 0 && (span.settled == 0 || crosses)
     });
+    let may_cluster = counts.sparse == 0 && !any(|span, _| span.shared > 0);
+    let extents: Vec<_> = readers.iter().map(|Reader { span, .. }| [span.len, span.start + span.len]).collect();
+    let clustered_items = if may_cluster { decoder.clustered_items(&extents) } else { 0 };
+    let never_cut = if clustered_items > 0 { SPAN_KEYS } else { NEVER_CUT_KEYS };
     Size {
+        clustered_items,
         tokens: bucket(counts.tokens as usize),
         resumes: any(|span, _| !span.shared.is_multiple_of(SPAN_KEYS)),
-        merges: any(|span, _| span.shared > 0 || span.start + span.len > NEVER_CUT_KEYS),
+        merges: any(|span, _| span.shared > 0) || extents.iter().any(|&[_, end]| end > never_cut),
         selects: counts.sparse > 0,
-        summarize: match (is_sparse && may_fill, may_score_new_page) {
+        summarize: match (decoder.sparse.is_some() && may_fill, may_score_new_page) {
             (false, _) => Summarize::Never,
             (true, false) => Summarize::AtTheEnd,
             (true, true) => Summarize::InEachLayer,

@@ -13,6 +13,9 @@ shared! {
     const HANDOVER_BYTES = WIDE_TILE * WIDE_TILE * 2 + 128 * 16;
     /// The most channels of its queries that fit that warpgroup's registers.
     const HELD_QUERY_DIM = 384;
+    /// The thread blocks that share an item in Hopper's kernel for few tokens, and the most queries in one.
+    const CLUSTER_BLOCKS = 8;
+    const CLUSTER_QUERIES = 8;
     /// Attention items start at multiples of this.
     const BLOCK_KEYS = 128;
     /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
@@ -130,6 +133,8 @@ shared! {
         /// The pass has a `merge`, and room for this many partial results.
         may_cut: u32,
         slots: u32,
+        /// No item may have more keys than a span.
+        is_clustered: u32,
     }
 
     struct AttentionArgs {
