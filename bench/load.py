@@ -25,6 +25,7 @@ import aiohttp
 
 CLIENTS_PER_PROCESS = 32
 TOKEN_IDS = range(1000, 30_000)
+ADAPTERS = [f"adapter{index}" for index in range(8)]
 FIELDS = {
     "id": {"type": "integer", "minimum": 0, "maximum": 999},
     "name": {"type": "string", "maxLength": 24},
@@ -42,6 +43,7 @@ class Workload:
     output: int
     shared_prefix: int = 0
     ragged: bool = False  # each length is between a quarter of the stated one and four times it
+    adapters: int = 0  # the clients take turns among this many of ADAPTERS
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -61,6 +63,8 @@ WORKLOADS = {
     "agents": Workload(clients=64, rounds=2, prompt=128, output=256, shared_prefix=8192),
     "prefill": Workload(clients=1, rounds=5, prompt=8192, output=1),
     "long": Workload(clients=8, rounds=1, prompt=32_000, output=512),
+    "lora-single": Workload(clients=1, rounds=3, prompt=128, output=512, adapters=1),
+    "lora64": Workload(clients=64, rounds=3, prompt=1024, output=256, adapters=8),
     "cpu-single": Workload(clients=1, rounds=3, prompt=32, output=128),
     "cpu-batch8": Workload(clients=8, rounds=1, prompt=128, output=128),
     "cpu-prefill": Workload(clients=1, rounds=3, prompt=1024, output=1),
@@ -104,7 +108,7 @@ def run_clients(url: str, model: str, load: Workload, seed: str, clients: range,
 
         bodies = [
             {
-                "model": model,
+                "model": ADAPTERS[index % load.adapters] if load.adapters else model,
                 "prompt": prefix + rng.choices(TOKEN_IDS, k=length(load.prompt)),
                 "max_tokens": length(load.output),
                 "temperature": 1.0,

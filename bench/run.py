@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Start tokmill on each given shape, run its workloads, and print each figure beside its target.
 
-A run is SHAPE[+fp8|+sparse][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
+A run is SHAPE[+fp8|+sparse|+lora][:WORKLOAD,...]; with no workloads, it has all that targets.tsv lists for it.
 A GGUF file in the models' folder can stand for SHAPE.  Missing checkpoints are made first.
 A failed workload does not stop the rest.
 
@@ -35,6 +35,7 @@ TARGETS = list(csv.DictReader((BENCH / "targets.tsv").read_text().splitlines(), 
 MODES = {
     "": ("", ["-", "grammar"]),
     "fp8": ("--quantization fp8", ["fp8"]),
+    "lora": (f"--max-loras {len(load.ADAPTERS)}", ["lora"]),
     "sparse": (
         "--sparse-policy quest --sparse-top-k 125 --sparse-first 1 --sparse-last 2 --sparse-dense-layers 0,1",
         ["sparse"],
@@ -81,7 +82,7 @@ def parse_run(text: str) -> Run:
     name, _, listed = text.partition(":")
     shape, _, mode = name.partition("+")
     if mode not in MODES:
-        raise argparse.ArgumentTypeError(f"unknown mode {mode!r}; the modes are fp8 and sparse")
+        raise argparse.ArgumentTypeError(f"unknown mode {mode!r}; the modes are fp8, sparse and lora")
     flags, modes = MODES[mode]
     targets = [row for row in TARGETS if row["shape"] == shape and row["mode"] in modes]
     workloads = listed.split(",") if listed else list(dict.fromkeys(row["workload"] for row in targets))
@@ -116,6 +117,14 @@ def make_checkpoints(shapes: set[str], folder: Path) -> None:
     for shape, maker in zip(missing, makers, strict=True):
         outcome = "could not make" if maker.wait() else "made"
         print(f"{outcome} {folder / shape} after {time.monotonic() - start:.1f} s", flush=True)
+
+
+def adapter_flags(model: Path) -> list[str]:
+    """Those that serve a model's adapters, which are made if they are missing."""
+    folder = model.with_name(f"{model.name}-adapters")
+    if not (folder / load.ADAPTERS[-1] / "adapter_config.json").exists():
+        subprocess.run([sys.executable, BENCH / "make_adapters.py", model, folder], check=True)
+    return ["--lora-modules", *(f"{name}={folder / name}" for name in load.ADAPTERS)]
 
 
 def free_port() -> int:
@@ -201,6 +210,8 @@ def serve(run: Run, pending: list[str], args: argparse.Namespace) -> bool:
     """Starts a server, and takes workloads from `pending` until one fails. One that cannot start takes them all."""
     port = free_port()
     command = [args.binary, "serve", str(args.models / run.shape), "--port", str(port), *run.flags, *args.flags]
+    if run.name.endswith("+lora"):
+        command += adapter_flags(args.models / run.shape)
     stage, start = "start-up", time.monotonic()
     with open(args.log, "a+") if args.log else tempfile.TemporaryFile("a+") as log:
         try:

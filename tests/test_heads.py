@@ -38,7 +38,7 @@ def head(tmp_path_factory):
 @pytest.fixture
 def drafting(serve, platform, tmp_path_factory):
     """A server whose lookup finds nothing, and which records each of the head's drafts."""
-    if platform != "cpu":
+    if platform == "wgpu":
         pytest.skip(f"the {platform} platform does not support draft heads")
 
     @contextlib.contextmanager

@@ -40,7 +40,11 @@ impl Clusters {
         }
         let bucket = items.next_power_of_two();
         let tokens: u32 = spans.iter().map(|[tokens, _]| tokens).sum();
-        if items > 0 && tokens as usize <= MOST_CLUSTERED_TOKENS && bucket * kv_heads <= most_clusters(target) { bucket } else { 0 }
+        if items > 0 && tokens as usize <= MOST_CLUSTERED_TOKENS && bucket * kv_heads <= most_clusters(target) {
+            bucket
+        } else {
+            0
+        }
     }
 
     /// For a pass with that bucket, and with up to so many tokens.

@@ -182,7 +182,8 @@ impl Decoder {
     /// One launch or more of every kernel that the above may need.
     pub fn every_launch(&self) -> impl Iterator<Item = Launch> {
         let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
-        let forward = |tokens| Size::each_kind(tokens).flat_map(|size| self.forward(size)).chain(self.sources(tokens));
+        let forward =
+            move |tokens| Size::each_kind(tokens).flat_map(move |size| self.forward(size)).chain(self.sources(tokens));
         let logits = buckets(self.scratch.picks).flat_map(|picks| self.logits(picks, picks));
         let sample = self.sample(1, Ptr::default(), Ptr::default());
         let look_up = self.look_up(Lookup::new(1, 1), 1, Ptr::default());

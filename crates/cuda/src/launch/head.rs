@@ -117,7 +117,7 @@ impl DraftHead {
     /// One launch or more of every kernel that the above may need.
     pub fn every_launch(&self) -> impl Iterator<Item = Launch> {
         let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
-        let decode = |tokens, picks| Size::each_kind(tokens).flat_map(move |size| self.decode(size, picks));
+        let decode = move |tokens, picks| Size::each_kind(tokens).flat_map(move |size| self.decode(size, picks));
         let of_tokens = move |tokens| decode(tokens, 0).chain(self.context(tokens));
         let of_picks = move |picks| decode(picks, picks).chain(self.draw(picks, Ptr::default(), Ptr::default()));
         let scratch = &self.decoder.scratch;
