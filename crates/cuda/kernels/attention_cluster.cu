@@ -116,9 +116,14 @@ KERNEL __launch_bounds__(WARPS * 32, 2) attention(const __grid_constant__ Attent
     __shared__ u64 barriers[WARPS];
     __shared__ f32 tops[WARPS][CLUSTER_QUERIES];
     __shared__ Fold handed[32];
+    // It is read again at the very end, when there is no time to wait for L2.
+    __shared__ Item item;
     start_next_kernel();
     if (blockIdx.x / CLUSTER_BLOCKS >= constant<u32>(a.item_count) * a.kv.heads) return;
-    const Deal deal(a, blockIdx.x / CLUSTER_BLOCKS);
+    Deal deal(a, blockIdx.x / CLUSTER_BLOCKS);
+    if (threadIdx.x == 0) item = *deal.item;
+    __syncthreads();
+    deal.item = &item;
     const u32 warp = warp_id(), barrier = shared_address(barriers + warp), lanes = 4 * deal.queries();
     const bool live = lane_id() < lanes;
     const u32 query = live ? lane_id() / 4 : 0;

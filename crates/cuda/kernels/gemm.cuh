@@ -12,7 +12,10 @@ struct Epilogue {
     static constexpr u32 GROUPS = TILE_N / 16;
     // Groups of the residual stream in flight: more hides more latency, and takes 8 registers each.
     static constexpr u32 AHEAD = GROUPS < 4 ? GROUPS : 4;
-
+    // The same for the groups of an update.
+    static constexpr u32 UPDATED_AT_ONCE = 4;
+    // The groups of a gated weight take turns between two parts of an update, which are added together.
+    static constexpr u32 SIDES = EPILOGUE == GATED ? 2 : 1;
     // An update has neither of FP8's scales, so those are applied before it is added.
     static constexpr bool SCALES_EARLY = ADAPTERS && OPERANDS != BF16;
 
@@ -45,7 +48,7 @@ struct Epilogue {
             if (EPILOGUE == ADD_TO_RESIDUAL) prefetch(a.residual.gain + line);
             if (OPERANDS == FP8) prefetch(scales + line);
             if (BIAS) prefetch(bias + line);
-            if (ADAPTERS) part = part_of(a.updates, line);
+            if (ADAPTERS) part = EPILOGUE == GATED ? 0 : part_of(a.updates, line);
         }
         if (EPILOGUE == ADD_TO_RESIDUAL) {
             UNROLL for (u32 group = 0; group < AHEAD; group++) load_residual(group);
@@ -75,34 +78,58 @@ struct Epilogue {
 
     // Adds a chunk of one part of an update to the groups that have their bits in `groups`, in the rows that are `wanted`.
     DEVICE void add_chunk(f32 (&sums)[TILE_N / 2], const Update& update, u32 chunk, u32 part, u32 groups, const bool (&wanted)[2], const f32 (&factors)[2]) const {
-        const u8* shrunk = shrunk_at(a.updates, a.shrunk, chunk, part, row - lane_id() / 4) + own_ranks();
-        const uint2 upper = fresh_pair_if(wanted[0], shrunk), lower = fresh_pair_if(wanted[1], shrunk + 8 * RANK_BYTES);
-        const u32 rows[4] = {upper.x, lower.x, upper.y, lower.y};
+        u32 rows[SIDES][4];
+        UNROLL for (u32 side = 0; side < SIDES; side++) {
+            const u8* shrunk = shrunk_at(a.updates, a.shrunk, chunk, part + side, row - lane_id() / 4) + own_ranks();
+            const uint2 upper = fresh_pair_if(wanted[0], shrunk), lower = fresh_pair_if(wanted[1], shrunk + 8 * RANK_BYTES);
+            rows[side][0] = upper.x, rows[side][1] = lower.x, rows[side][2] = upper.y, rows[side][3] = lower.y;
+        }
         const u8* b = update.b(chunk, first_channel) + own_ranks();
-        UNROLL for (u32 group = 0; group < GROUPS; group++, b += 16 * RANK_BYTES) {
-            const bool has_part = groups >> group & 1;
-            const uint2 left = constant_pair_if(has_part, b), right = constant_pair_if(has_part, b + 8 * RANK_BYTES);
-            f32 products[8] = {};
-            mma_16x16(products, rows, {left.x, left.y, right.x, right.y});
-            UNROLL for (u32 i = 0; i < 8; i++) {
-                f32& sum = sums[8 * group + i];
-                sum = has_part & wanted[i / 2 % 2] ? fmaf(products[i], factors[i / 2 % 2], sum) : sum;
+        UNROLL for (u32 first = 0; first < GROUPS; first += UPDATED_AT_ONCE) {
+            // This branch also keeps the assembler from starting all the loads at once.
+            if ((groups >> first & (1 << UPDATED_AT_ONCE) - 1) == 0) continue;
+            UNROLL for (u32 group = first; group < min(first + UPDATED_AT_ONCE, GROUPS); group++) {
+                const bool has_part = groups >> group & 1;
+                const uint2 left = constant_pair_if(has_part, b + 16 * group * RANK_BYTES);
+                const uint2 right = constant_pair_if(has_part, b + (16 * group + 8) * RANK_BYTES);
+                f32 products[8] = {};
+                mma_16x16(products, rows[group % SIDES], {left.x, left.y, right.x, right.y});
+                UNROLL for (u32 i = 0; i < 8; i++) {
+                    f32& sum = sums[8 * group + i];
+                    sum = has_part & wanted[i / 2 % 2] ? fmaf(products[i], factors[i / 2 % 2], sum) : sum;
+                }
             }
         }
     }
 
-    // It takes the rows' adapters one after another. A row that has none keeps every bit.
-    DEVICE void add_updates(f32 (&sums)[TILE_N / 2], const f32 (&factors)[2]) {
-        while (const u32 use = __reduce_max_sync(FULL_WARP, max(uses[0], uses[1]))) {
-            const bool wanted[2] = {uses[0] == use, uses[1] == use};
-            UNROLL for (u32 half = 0; half < 2; half++) uses[half] = wanted[half] ? 0 : uses[half];
-            const Update update(a.updates, slot_of(use), expert);
+    // Visits the updates that the warp's rows have, each with its chunks and with whether this thread's rows have it.
+    template <class Visit> DEVICE void each_update(Visit visit) const {
+        u32 left[2] = {uses[0], uses[1]};
+        while (const u32 use = __reduce_max_sync(FULL_WARP, max(left[0], left[1]))) {
+            const bool wanted[2] = {left[0] == use, left[1] == use};
+            UNROLL for (u32 half = 0; half < 2; half++) left[half] = wanted[half] ? 0 : left[half];
+            visit(Update(a.updates, slot_of(use), expert), chunks_of(use), wanted);
+        }
+    }
+
+    // For the middle of the sums. By then it has its rows' uses, and what it fetches stays in L1 until the end.
+    DEVICE void prefetch_updates() const {
+        each_update([&](const Update& update, u32, const bool (&)[2]) {
+            const u8* b = update.b(0, first_channel);
+            const u32 bytes = min(TILE_N, a.channels - min(first_channel, a.channels)) * RANK_BYTES;
+            for (u32 byte = lane_id() * LINE; byte < bytes; byte += 32 * LINE) prefetch(b + byte);
+        });
+    }
+
+    // A row that has no adapter keeps every bit.
+    DEVICE void add_updates(f32 (&sums)[TILE_N / 2], const f32 (&factors)[2]) const {
+        each_update([&](const Update& update, u32 chunks, const bool (&wanted)[2]) {
             for (u32 left = __ballot_sync(FULL_WARP, part != NONE); left;) {
                 const u32 next = __shfl_sync(FULL_WARP, part, __ffs(left) - 1), groups = __ballot_sync(FULL_WARP, part == next);
                 left &= ~groups;
-                ROLLED for (u32 chunk = 0; chunk < chunks_of(use); chunk++) add_chunk(sums, update, chunk, next, groups, wanted, factors);
+                ROLLED for (u32 chunk = 0; chunk < chunks; chunk++) add_chunk(sums, update, chunk, next, groups, wanted, factors);
             }
-        }
+        });
     }
 
     DEVICE void finish(f32 (&sums)[TILE_N / 2]) {

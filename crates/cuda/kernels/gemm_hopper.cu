@@ -95,7 +95,7 @@ DEVICE void multiply_plane(f32 (&sums)[TILE_N / 2], u64 x, u64 w, bool accumulat
     }
 }
 
-DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE_N / 2]) {
+DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, const Epilogue& epilogue, f32 (&sums)[TILE_N / 2]) {
     const GemmArgs& a = b.a;
     u32 previous = 0;
     pin(sums);
@@ -111,6 +111,7 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, f32 (&sums)[TILE
         } while (++next < end);
         wgmma_wait<1>();
         if (plane > 0) release(b, previous);
+        if (ADAPTERS && a.planes / 2 - plane < a.depth) epilogue.prefetch_updates();
         previous = ring.stage;
     }
     wgmma_wait<0>();
@@ -154,7 +155,7 @@ DEVICE void multiply(const Block& b, u32 warp) {
             Epilogue epilogue(a, tile, warp);
             f32 sums[TILE_N / 2] = {};
             if constexpr (OPERANDS == FP8_BLOCKS) sum_scaled_tile(b, ring, first_row, tile, sums);
-            else sum_tile(b, ring, first_row, sums);
+            else sum_tile(b, ring, first_row, epilogue, sums);
             epilogue.finish(sums);
         } else {
             skip_planes(b, ring, a.planes);

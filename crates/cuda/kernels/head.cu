@@ -60,8 +60,8 @@ KERNEL __launch_bounds__(1024) spread(const __grid_constant__ SpreadArgs a) {
     UNROLL for (u32 i = 0; i < SPREAD_LOGITS; i += 1024) {
         const u32 token = blockIdx.x * SPREAD_LOGITS + i + threadIdx.x;
         if (token >= a.vocab) continue;
-        int index = a.indices ? (int)constant<f32>(a.indices + token) : token;
-        if (a.clusters && index >= 0) index = sortable(scores[index]) >= least ? token : -1;
+        int index = a.indices ? (int)constant<f32>(a.indices + token) : (int)token;
+        if (a.clusters && index >= 0) index = sortable(scores[index]) >= least ? (int)token : -1;
         f32 logit = index < 0 ? ABSENT : fresh<f32>(row_of(a.from, pick) + index);
         if (a.bias.values && index >= 0) logit += fresh<f32>(row_of(a.bias, blockIdx.y) + index);
         row_of(a.to, blockIdx.y)[token] = logit;

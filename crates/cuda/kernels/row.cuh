@@ -78,6 +78,13 @@ template <Form FORM> DEVICE Row load(const Operand& from, u32 index) {
     return gather<FORM, IN_VECTORS<FORM>>(from, index, [](u32 i) { return exists(i); }, [](u32 i) { return in_row(i); });
 }
 
+// For a weight. With few rows, each load from memory would make the whole kernel wait.
+template <Form FORM> DEVICE void prefetch_row(const Operand& from, u32 index) {
+    UNROLL for (u32 i = 0; i < EACH; i += 8) {
+        if (exists(i)) prefetch(address<FORM>(from, index, in_row(i)));
+    }
+}
+
 // Each HEAD channels get LEN at AT, from those at FROM in a head of FROM_HEAD channels. The others are zero.
 template <Form FORM, u32 HEAD, u32 AT, u32 LEN, u32 FROM_HEAD, u32 FROM> DEVICE Row load_slice(const Operand& from, u32 index) {
     constexpr bool VECTORS = IS_ALIGNED && (HEAD | AT | LEN | FROM_HEAD | FROM) % 8 == 0;

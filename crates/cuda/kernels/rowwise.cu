@@ -1,5 +1,5 @@
-// Some ops that each take a row by itself, in one pass over memory. src/lower/rowwise.rs writes the body, and row.cuh
-// has the threads' shares and the order of their sums.
+// Some ops that each take a row by itself, in one pass over memory. src/lower/rowwise.rs writes the body, which starts by
+// awaiting its inputs, and row.cuh has the threads' shares and the order of their sums.
 #include "activations.cuh"
 #include "given.cuh"
 #include "row.cuh"
@@ -118,6 +118,5 @@ KERNEL __launch_bounds__(256) rowwise(const __grid_constant__ RowwiseArgs a) {
                                           : a.tokens ? a.tokens[row].position - a.text_start
                                                      : 0;
     [[maybe_unused]] const u32 selected = a.draws ? a.draws[row].token : 0;
-    await_inputs(a.stamp);
 #include "generated.cuh"
 }

@@ -16,7 +16,7 @@ KERNEL __launch_bounds__(256) resume(const __grid_constant__ ResumeArgs a) {
         u32* restore = tables + a.working_pages;
         StateSpan& span = a.spans[at.index];
         u32 first = row.is_new ? at.start : row.position;
-        u32 kept_from = (at.start + (at.span.guesses ? 1 : at.span.len)) / PAGE_TOKENS * PAGE_TOKENS;
+        u32 kept_from = (at.start + (at.span.lookup ? 1 : at.span.len)) / PAGE_TOKENS * PAGE_TOKENS;
         span.first_token = token, span.start = at.start, span.end = at.start + at.span.len;
         span.first = first, span.kept_from = kept_from, span.queue_head = row.queue_head, span.is_new = row.is_new;
         span.from = first == 0 ? nullptr : row.is_new ? restore : tables;

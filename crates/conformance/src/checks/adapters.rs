@@ -101,7 +101,7 @@ pub fn same_bits(platform: &dyn Platform, model: Model) -> Result<String> {
         ([0, 1, 0], 4, &[1, 17, 2][..]),
         ([1, 0, 1], 9, &[30, 1]),
         ([0, 0, 1], 5, &[1, 1, 60]),
-        ([1, 1, 0], 7, &[TEXT_TOKENS, 3, TEXT_TOKENS]),
+        ([1, 1, 0], 5, &[TEXT_TOKENS, 3, TEXT_TOKENS, TEXT_TOKENS, TEXT_TOKENS]),
     ] {
         for (slot, index) in (0..).zip(held) {
             driver.load_adapter(AdapterSlot(slot), &adapters[index])?;

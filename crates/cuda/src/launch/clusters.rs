@@ -9,10 +9,6 @@ const OWN_SHARED_BYTES: u32 = 2 << 10;
 /// A step with more has enough work for all multiprocessors.
 pub const MOST_CLUSTERED_TOKENS: usize = 16;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |it| it.parse().unwrap())
-}
-
 /// One layer's clusters in one pass.
 #[derive(Clone, Copy)]
 pub struct Clusters {
@@ -22,9 +18,9 @@ pub struct Clusters {
     pub score_bytes: u32,
 }
 
-/// A multiprocessor has registers for two of their blocks. More would wait for each other, and gain nothing.
+/// With two of their blocks on a multiprocessor, the usual kernel is faster.
 pub fn most_clusters(target: Target) -> usize {
-    knob("K_BLOCKS", 2) * (target.multiprocessors / CLUSTER_BLOCKS) as usize
+    (target.multiprocessors / CLUSTER_BLOCKS) as usize
 }
 
 impl Clusters {
@@ -55,10 +51,8 @@ impl Clusters {
         Some(Self { layout, count: items * layout.kv_heads, score_bytes })
     }
 
-    /// What a matmul leaves of a multiprocessor's shared memory so that one of their blocks fits beside it. If they are
-    /// too many for that, it leaves none.
-    pub fn spared_bytes(&self, target: Target) -> u32 {
-        let fit = self.count as u32 * CLUSTER_BLOCKS <= target.multiprocessors && knob("K_SPARE", 1) > 0;
-        if fit { self.score_bytes + OWN_SHARED_BYTES + BARRIER_BYTES } else { 0 }
+    /// What a matmul leaves of a multiprocessor's shared memory so that one of their blocks fits beside it.
+    pub fn spared_bytes(&self) -> u32 {
+        self.score_bytes + OWN_SHARED_BYTES + BARRIER_BYTES
     }
 }

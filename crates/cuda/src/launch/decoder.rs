@@ -324,7 +324,7 @@ impl<'a> Pass<'a, StepBatch<'a>> {
                 Step::Attend(attend) => decoder.clusters(&attend.shape, self.batch.size),
                 _ => None,
             });
-            self.spared_bytes = clusters.map(|clusters| clusters.spared_bytes(self.plan.target)).fold(0, u32::max);
+            self.spared_bytes = clusters.map(|clusters| clusters.spared_bytes()).fold(0, u32::max);
             match step {
                 Step::Rowwise(chain) => self.rowwise(chain),
                 Step::Matmul(matmul) => self.matmul(matmul),

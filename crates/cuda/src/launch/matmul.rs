@@ -8,8 +8,10 @@ use crate::lower::{Matrix, PLANE_CHANNELS};
 
 /// Low tiles of `shrink` keep more multiprocessors at work, and high ones read the factors less often.
 const MOST_ROWS_IN_LOW_TILES: usize = 256;
-/// The blocks that share the adapters in a tile of `shrink`. With more, most of them would find nothing to do.
-const MOST_SHARERS: usize = 4;
+/// The shared memory of a block with a low tile. The matmuls leave it that, so that it can start beside them.
+const LOW_TILE_BYTES: u32 = 11 << 10;
+/// While `shrink` has fewer blocks than this for each multiprocessor, more of them share the adapters in a tile.
+const SHRINK_BLOCKS: usize = 2;
 
 /// The tiles that `gather` has cut the experts' queues into: the list, its length, and the rows that it spans.
 #[derive(Clone, Copy)]
@@ -97,8 +99,14 @@ impl<B: Batch> Pass<'_, B> {
         let GemmArgs { live, expert_tiles, x, updates, shrunk, .. } = *of_matmul;
         let origin = self.plan[step.input.planes].rows.origin;
         let rows = self.batch.rows(origin);
-        let octets = if rows <= MOST_ROWS_IN_LOW_TILES { 1 } else { 4 };
-        let sharers = rows.min(MOST_SHARERS);
+        let tile_rows = if rows <= MOST_ROWS_IN_LOW_TILES { 8 } else { 32 };
+        let tiles = queued.map_or(rows.div_ceil(tile_rows), |queued| queued.most_tiles);
+        let Target { hopper, multiprocessors, .. } = self.plan.target;
+        // Experts have tiles enough to keep the card busy. This changes the bits, so it may not depend on the rows.
+        let team = if hopper && queued.is_none() { CLUSTER_BLOCKS } else { 1 };
+        let pieces = updates.parts * updates.chunks;
+        let room = SHRINK_BLOCKS * multiprocessors as usize / (tiles * (team * pieces) as usize).max(1);
+        let sharers = room.min(rows).clamp(1, tile_rows);
         let args = ShrinkArgs {
             stamp: self.stamp(),
             live,
@@ -110,9 +118,9 @@ impl<B: Batch> Pass<'_, B> {
             updates,
             to: shrunk,
         };
-        let tiles = queued.map_or(rows.div_ceil(8 * octets as usize), |queued| queued.most_tiles);
-        let launch = Launch::new(Variant::with("shrink.cu", vec![("OCTETS", octets)]), "shrink", 0, 512, args);
-        self.push(Launch { grid: [(tiles * sharers) as u32, updates.parts * updates.chunks], ..launch });
+        let variant = Variant::with("shrink.cu", vec![("OCTETS", tile_rows as u32 / 8), ("BLOCKS", team)]);
+        let grid = [(tiles * sharers) as u32 * team, pieces];
+        self.push(Launch { grid, cluster: team, ..Launch::new(variant, "shrink", 0, 256, args) });
     }
 
     fn quantize(&mut self, rows: usize, args: QuantizeArgs) {
@@ -138,7 +146,9 @@ impl<B: Batch> Pass<'_, B> {
             ..args
         };
         let tiling = self.batch.tiling(&shape, !matrix.bias.is_null());
-        let target = Target { shared_bytes: self.plan.target.shared_bytes - self.spared_bytes, ..self.plan.target };
+        let mut target = self.plan.target;
+        let has_low_tiles = args.updates.exist() && target.hopper && shape.rows as usize <= MOST_ROWS_IN_LOW_TILES;
+        target.shared_bytes -= self.spared_bytes + if has_low_tiles { LOW_TILE_BYTES } else { 0 };
         self.push(tiling.launch(name, &shape, target, args));
     }
 }

@@ -99,7 +99,9 @@ impl<'a, B: Batch> Pass<'a, B> {
                 Source::Table(planes) => Operand { planes, ..Operand::default() },
             };
         }
-        self.push(Launch::new(chain.variant(), "rowwise", runs.blocks(self.batch.rows(chain.origin)), 256, args));
+        let blocks = runs.blocks(self.batch.rows(chain.origin));
+        args.prefetches = (blocks <= self.plan.target.multiprocessors as usize).into();
+        self.push(Launch::new(chain.variant(), "rowwise", blocks, 256, args));
     }
 
     /// `tokens` has the slots in `kv` of the step's keys.

@@ -66,6 +66,8 @@ pub struct Chain {
     variables: HashMap<Value, String>,
     ops: usize,
     stores: usize,
+    /// Those before it awaits its inputs, and those after.
+    early_lines: Vec<String>,
     lines: Vec<String>,
 }
 
@@ -79,6 +81,7 @@ impl Chain {
             variables: HashMap::new(),
             ops: 0,
             stores: 0,
+            early_lines: Vec::new(),
             lines: Vec::new(),
         }
     }
@@ -107,6 +110,9 @@ impl Chain {
     /// Reads row `index` of an operand whose form has this name in `row.cuh`. Returns its variable.
     pub fn load(&mut self, source: Source, form: &str, index: &str) -> String {
         let operand = self.operand(source);
+        if let Source::Weight(_) = source {
+            self.early_lines.push(format!("if (a.prefetches) prefetch_row<{form}>({operand}, {index});"));
+        }
         self.assign(format!("load<{form}>({operand}, {index})"))
     }
 
@@ -139,7 +145,8 @@ impl Chain {
     }
 
     pub fn variant(&self) -> Variant {
-        Variant { generated: self.lines.join("\n").into(), ..Variant::with("rowwise.cu", self.runs().constants()) }
+        let body = format!("{}\nawait_inputs(a.stamp);\n{}", self.early_lines.join("\n"), self.lines.join("\n"));
+        Variant { generated: body.into(), ..Variant::with("rowwise.cu", self.runs().constants()) }
     }
 
     fn assign(&mut self, expression: String) -> String {

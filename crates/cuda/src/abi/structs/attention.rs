@@ -13,8 +13,7 @@ shared! {
     const HANDOVER_BYTES = WIDE_TILE * WIDE_TILE * 2 + 128 * 16;
     /// The most channels of its queries that fit that warpgroup's registers.
     const HELD_QUERY_DIM = 384;
-    /// The thread blocks that share an item in Hopper's kernel for few tokens, and the most queries in one.
-    const CLUSTER_BLOCKS = 8;
+    /// The most queries in an item of Hopper's kernel for few tokens.
     const CLUSTER_QUERIES = 8;
     /// Attention items start at multiples of this.
     const BLOCK_KEYS = 128;

@@ -9,6 +9,8 @@ shared! {
     const LINE = 128;
     /// The start of shared memory that holds a kernel's barriers, and keeps its tiles aligned.
     const BARRIER_BYTES = 1024;
+    /// The most blocks in a cluster on Hopper.
+    const CLUSTER_BLOCKS = 8;
     /// The blocks that a small kernel gains to prefetch for a later one, the bytes of one request, and those of all.
     /// One multiprocessor would take too long over them, and more bytes would push each other out of L2.
     const PREFETCH_BLOCKS = 64;

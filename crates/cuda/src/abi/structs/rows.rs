@@ -82,6 +82,8 @@ shared! {
         draws: Ptr<Draw>,
         text_start: u32,
         given: Given,
+        /// It fetches its weights while it awaits its inputs.
+        prefetches: u32,
         operands: [Operand; CHAIN_OPERANDS as usize],
     }
 }

@@ -77,6 +77,7 @@ shared! {
         first_token: u32,
         first_draw: u32,
         first_guess: u32,
+        /// It is 0 unless the span has a `Draft`.
         lookup: u32,
         /// The keys before it were stored by earlier passes.
         settled: u32,
