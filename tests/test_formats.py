@@ -49,7 +49,8 @@ def pair(request, serve, tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": source}))
-    with serve(folder) as server:
+    # gpt-oss's own gives way to ours, unless it is asked for.
+    with serve(folder, *["--chat-template", source] if request.param == "gptoss" else []) as server:
         yield request.param, server, AutoTokenizer.from_pretrained(folder)
 
 

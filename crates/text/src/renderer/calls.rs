@@ -1,6 +1,6 @@
 //! Rearranges a conversation's earlier calls so that its template can print them in its own form.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 
 use serde_json::{Value, json};
@@ -51,6 +51,28 @@ pub fn one_per_message(messages: &mut Vec<Value>) {
             message["tool_calls"] = vec![call].into();
             messages.push(message);
             messages.extend(results);
+        }
+    }
+}
+
+/// Names each result after its call: the one with its id, or else the one in its place among the latest calls.
+pub fn name_results(messages: &mut [Value]) {
+    // No name stands for an id that two calls of one message have.
+    let mut by_id: HashMap<String, Option<Value>> = HashMap::new();
+    let mut unanswered = VecDeque::new();
+    for message in messages {
+        if let Some(calls) = message["tool_calls"].as_array() {
+            unanswered = calls.iter().map(|call| call.get("function").unwrap_or(call)["name"].clone()).collect();
+            let mut own = HashMap::new();
+            for (call, name) in calls.iter().zip(&unanswered) {
+                own.entry(call["id"].to_string()).and_modify(|name| *name = None).or_insert(Some(name.clone()));
+            }
+            by_id.extend(own);
+        } else if message["role"] == "tool" {
+            let in_place = unanswered.pop_front().filter(|_| message["name"].is_null());
+            if let Some(name) = by_id.get(&message["tool_call_id"].to_string()).cloned().flatten().or(in_place) {
+                message["name"] = name;
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ pub struct Markers {
     /// What gets a guard in a client's text: the signs at the ends of markers, and whole markers that have none.
     edges: AhoCorasick,
     /// What gets a guard in the assistant's own text: the markers of pictures, which only a picture may bring.
-    pictures: AhoCorasick,
+    in_replies: AhoCorasick,
     /// Markers without their brackets. A template may put brackets around a string, as around a schema's keys.
     insides: HashSet<String>,
 }
@@ -69,11 +69,16 @@ impl Markers {
             texts: AhoCorasick::new(texts())?,
             ids: markers.iter().map(|&(id, _)| id).collect(),
             edges: AhoCorasick::new(edges)?,
-            pictures: AhoCorasick::new(
+            in_replies: AhoCorasick::new(
                 texts().filter(|text| with_picture.contains(text) && !without_picture.contains(text)),
             )?,
             insides: insides.map(String::from).collect(),
         })
+    }
+
+    /// For a format in which no marker belongs inside the assistant's text.
+    pub fn guard_replies_too(&mut self) {
+        self.in_replies = self.edges.clone();
     }
 
     /// Puts guards into every string of a normalized conversation, except what the assistant itself said. Returns
@@ -85,7 +90,7 @@ impl Markers {
             for (key, member) in message.as_object_mut().into_iter().flatten() {
                 let is_said = key == "content" || REASONING_KEYS.contains(&key.as_str());
                 match member {
-                    _ if is_assistant && is_said => pass.texts(member, &self.pictures),
+                    _ if is_assistant && is_said => pass.texts(member, &self.in_replies),
                     // A template may make a role's marker from its name, and looks at the types of parts.
                     _ if key == "role" => pass.texts(member, &self.edges),
                     Value::Array(parts) if key == "content" => {

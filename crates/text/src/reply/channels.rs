@@ -15,6 +15,8 @@ use crate::formats::{Reasoning, Tool};
 /// A longer one is the text of a message whose header was never closed.
 const MAX_HEADER: usize = 512;
 const ENDS: [&str; 3] = [END, CALL, RETURN];
+/// What a header may call its message.
+const CONTENT_TYPES: [&str; 2] = ["json", "code"];
 /// Where the next message starts. A model may quote a marker, so none counts alone.
 const BOUNDARIES: &[&str] = &[
     "<|end|><|start|>",
@@ -218,8 +220,11 @@ fn text_in(header: &str) -> &str {
 
 /// Whether this is only the start of a header that is in order.
 fn is_cut_short(header: &str) -> bool {
-    let rest = text_in(header).trim_start();
-    let is_address = |word: &str| word.starts_with("to=") && !word.contains(char::is_whitespace);
-    let words = [ROLE, REASONING, COMMENTARY, ANSWER, "json", "to="];
-    is_address(rest.trim_end()) || header.contains("<|") && words.iter().any(|word| word.starts_with(rest))
+    let rest = text_in(header).trim();
+    let begins = |part: &str, words: &[&str]| words.iter().any(|word| word.starts_with(part));
+    if let Some(address) = rest.strip_prefix("to=") {
+        return address.split_once(char::is_whitespace).is_none_or(|(_, kind)| begins(kind, &CONTENT_TYPES));
+    }
+    let is_in_word = begins(rest, &[ROLE, REASONING, COMMENTARY, ANSWER, "to="]) || begins(rest, &CONTENT_TYPES);
+    begins(header, &[" to="]) || header.contains("<|") && is_in_word
 }

@@ -40,6 +40,14 @@ impl Chat {
     /// Checks the conversation, and gives each message one spelling. It has a role and no null member. Its content,
     /// if any, is a string or a list of `text` and `image` parts. Its calls' arguments are parsed.
     pub(crate) fn normalized(&self) -> Result<Self> {
+        let mut chat = self.normalized_but_for_arguments()?;
+        let calls = chat.messages.iter_mut().filter_map(|message| message.get_mut("tool_calls")?.as_array_mut());
+        calls.flatten().for_each(parse_arguments);
+        Ok(chat)
+    }
+
+    /// The same, with arguments as the client spelled them.
+    pub(crate) fn normalized_but_for_arguments(&self) -> Result<Self> {
         ensure!(!self.messages.is_empty(), "messages is empty; give at least one");
         if let Some(key) = ["chat_template", "messages", "tools"].iter().find(|key| self.kwargs.contains_key(**key)) {
             bail!("chat_template_kwargs cannot set {key}");
@@ -84,9 +92,7 @@ fn normalize(message: &mut Value) -> Result<()> {
     if let Some(reasoning) = REASONING_KEYS.iter().find_map(|&key| fields.get(key)).cloned() {
         fields.extend(REASONING_KEYS[..2].iter().map(|&key| (key.to_owned(), reasoning.clone())));
     }
-    if let Some(calls) = fields.get_mut("tool_calls") {
-        calls.as_array_mut().context("tool_calls must be a list")?.iter_mut().for_each(parse_arguments);
-    }
+    ensure!(fields.get("tool_calls").is_none_or(Value::is_array), "tool_calls must be a list");
     Ok(())
 }
 

@@ -18,7 +18,7 @@ use crate::python;
 pub use chat::Chat;
 use dialect::Dialect;
 pub(crate) use dialect::TextPlace;
-use files::{DEFAULT, TOOL_USE};
+use files::{DEFAULT, Source, TOOL_USE};
 use limits::Output;
 
 /// Appended to a final message that is to be continued, to find where it ends. Its last space shows whether the
@@ -35,6 +35,7 @@ pub struct ChatTemplate {
     /// `bos_token` and its like.
     tokens: Map<String, Value>,
     dialect: Dialect,
+    is_replacement: bool,
 }
 
 impl ChatTemplate {
@@ -49,6 +50,16 @@ impl ChatTemplate {
         if sources.is_empty() {
             return Ok(None);
         }
+        let tokens = config.named_tokens().map(|(role, token)| (role.to_owned(), token_text(token).into())).collect();
+        Ok(Some(Self { is_replacement: replacement.is_some(), ..Self::compile(&sources, tokens)? }))
+    }
+
+    /// One of our own, which prints none of a model's named tokens.
+    pub(crate) fn built_in(text: &str) -> Result<Self> {
+        Self::compile(&[Source { name: DEFAULT.into(), text: text.into(), origin: "tokmill".into() }], Map::new())
+    }
+
+    fn compile(sources: &[Source], tokens: Map<String, Value>) -> Result<Self> {
         let mut jinja = jinja::environment()?;
         for source in sources.iter().filter(|source| [DEFAULT, TOOL_USE].contains(&source.name.as_str())) {
             jinja::translate(&jinja, &source.text)
@@ -58,10 +69,9 @@ impl ChatTemplate {
         if jinja.get_template(DEFAULT).is_err() {
             bail!("no chat template in {} is named \"default\"; give one with --chat-template", sources[0].origin);
         }
-        let tokens = config.named_tokens().map(|(role, token)| (role.to_owned(), token_text(token).into())).collect();
-        let mut template = Self { jinja, tokens, dialect: Dialect::default() };
+        let mut template = Self { jinja, tokens, dialect: Dialect::default(), is_replacement: false };
         template.dialect = Dialect::probe(|chat| template.run(chat, None).unwrap_or_default());
-        Ok(Some(template))
+        Ok(template)
     }
 
     /// The text that transformers would give. It may lack messages, and a message may spell the template's markers,
@@ -103,6 +113,11 @@ impl ChatTemplate {
         ["query", "document"]
             .iter()
             .all(|role| self.mentions(&format!("'{role}'")) || self.mentions(&format!("\"{role}\"")))
+    }
+
+    /// Whether a user gave it in place of the model's.
+    pub(crate) fn is_replacement(&self) -> bool {
+        self.is_replacement
     }
 
     pub(crate) fn prints_tools(&self) -> bool {

@@ -1,7 +1,10 @@
 //! Replies in Harmony's channels: their parser, their grammars, their prompts and their ends.
 
 use serde_json::{Value, json};
-use tokmill_text::{Chat, Constraint, Detokenizer, Formats, Plan, TextOptions, ToolChoice, Wanted, end_tokens};
+use tokmill_text::{
+    Chat, ChatRenderer, ChatTemplate, Constraint, Detokenizer, Formats, Plan, TextOptions, ToolChoice, Wanted,
+    end_tokens,
+};
 
 use crate::replies::{check, check_is_content, read, with_tools};
 use crate::{Model, allowed, assert_error, chat, edit, folder, renderer, tokenizer_with};
@@ -74,6 +77,23 @@ fn an_answer_under_a_malformed_header_is_not_lost() {
     assert_eq!(read(&parser, [format!("<|channel|>final {long}")]).content, long);
     for cut in ["<|channel|>", "<|channel|>fin", "<|channel|>commentary to=func", " to=functions.f<|channel|>comm"] {
         check(&parser, &format!("{THOUGHT}{cut}"), "Hm", "", &[]);
+    }
+}
+
+#[test]
+fn a_reply_that_is_cut_inside_a_header_shows_none_of_it() {
+    let parser = plan(&with_tools(), Wanted::default()).parser;
+    for header in [
+        " to=functions.f<|channel|>commentary code",
+        "<|channel|>analysis to=functions.f json",
+        "<|channel|>commentary to=functions.f <|constrain|>json",
+        "<|channel|>final <|constrain|>json",
+    ] {
+        let is_between_tokens = |cut: &&str| cut.matches('<').count() == cut.matches('>').count();
+        for cut in (0..=header.len()).map(|end| &header[..end]).filter(is_between_tokens) {
+            check(&parser, cut, "", "", &[]);
+            check(&parser, &format!("{THOUGHT}{cut}"), "Hm", "", &[]);
+        }
     }
 }
 
@@ -156,6 +176,22 @@ fn parallel_calls_and_text_beside_them_are_printed_in_the_templates_own_form() {
     let chat = Chat { tools: with_tools().tools, kwargs, ..chat(messages) };
     let prompt = renderer(TEMPLATE, &tokenizer_with(&TOKENS, true)).render(&chat).unwrap();
     assert_eq!(prompt.text(), "highfg(Hm\nLooking)[f][f=1]()[g][g=2]");
+}
+
+#[test]
+fn our_template_replaces_only_a_models_own_that_opens_a_chat_as_it_does() {
+    let ours = include_str!("../../src/renderer/harmony.jinja");
+    let published = ours.replace(" to=assistant", " to=ALL");
+    let tuned = published.replace("ChatGPT", "Bot");
+    let result = chat(json!([{"role": "tool", "name": "f", "content": "1"}]));
+    for (own, given, is_ours) in [(&published, false, true), (&published, true, false), (&tuned, false, false)] {
+        let folder = folder();
+        edit(&folder.path().join("tokenizer_config.json"), |config| config["chat_template"] = own[..].into());
+        let template = ChatTemplate::load(folder.path(), given.then_some(own)).unwrap().unwrap();
+        let formats = Formats::new(Some(&template), None, None).unwrap();
+        let renderer = ChatRenderer::new(template, &tokenizer_with(&TOKENS, true), &formats).unwrap();
+        assert_eq!(renderer.render(&result).unwrap().text().contains("functions.f to=assistant"), is_ours);
+    }
 }
 
 #[test]

@@ -3,10 +3,9 @@
 use minijinja::value::Kwargs;
 use minijinja::{Environment, Error, State, Value, filters};
 use minijinja_contrib::filters as contrib;
-use serde_json::Value as Json;
 
 use super::arguments::{Arguments, bind, invalid, optional, with_parameters};
-use super::layout::{check_added, indentation};
+use super::layout::{check_added, indentation, total_depth};
 use super::printing::{string, text};
 use crate::python::{self, JsonStyle};
 
@@ -176,11 +175,4 @@ fn tojson(state: &State, value: &Value, arguments: Arguments) -> Result<String, 
         json.sort_all_objects();
     }
     Ok(style.write(&json))
-}
-
-/// The sum of the depths of a value and of all within it.
-fn total_depth(value: &Json, depth: usize) -> usize {
-    let members = value.as_object().into_iter().flat_map(|members| members.values());
-    let children = value.as_array().into_iter().flatten().chain(members);
-    depth + children.map(|child| total_depth(child, depth + 1)).sum::<usize>()
 }

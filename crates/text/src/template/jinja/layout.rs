@@ -84,3 +84,10 @@ fn wordwrap(value: &Value, arguments: Arguments) -> Result<String, Error> {
     check_added(lines.len() * line_end.len())?;
     Ok(lines.join(line_end))
 }
+
+/// The sum of the depths of a value and of all within it.
+pub fn total_depth(value: &serde_json::Value, depth: usize) -> usize {
+    let members = value.as_object().into_iter().flat_map(|members| members.values());
+    let children = value.as_array().into_iter().flatten().chain(members);
+    depth + children.map(|child| total_depth(child, depth + 1)).sum::<usize>()
+}

@@ -6,6 +6,7 @@ mod layout;
 mod methods;
 mod operators;
 mod printing;
+mod typescript;
 mod wrapping;
 
 use std::fmt::Write;
@@ -30,6 +31,7 @@ pub fn environment() -> Result<Environment<'static>, Error> {
     jinja.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
     jinja.add_function("strftime_now", strftime_now);
     jinja.add_function("joiner", globals::joiner);
+    jinja.add_filter("harmony_functions", typescript::functions);
     filters::install(&mut jinja);
     layout::install(&mut jinja);
     operators::install(&mut jinja);
