@@ -91,10 +91,12 @@ def test_the_rule_catches_one_layer_that_is_left_out(checkpoint, adapter, logpro
             | {"lora_alpha": 2, "alpha_pattern": {"0.self_attn.v_proj": 9, "proj": 99}},
         ),
         ("llama-tied", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("llama-tied", {"target_modules": "(?!.*mlp).*_proj", "exclude_modules": ["k_proj"]}),
+        ("llama-tied", {"target_modules": ["v_proj"], "layers_to_transform": [1], "layers_pattern": "layers"}),
         ("mixtral", {"target_modules": "all-linear"}),
         ("mixtral", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
     ],
-    ids=["patterns", "tied", "all-linear", "one-stack"],
+    ids=["patterns", "tied", "look-ahead", "one-layer", "all-linear", "one-stack"],
 )
 def test_pefts_settings_are_followed(checkpoint, logprobs, tmp_path, name, settings):
     adapter = lora_files.write(checkpoint(name), tmp_path, **settings)
@@ -119,7 +121,8 @@ def test_an_adapter_with_a_module_for_each_expert_gives_the_bits_of_a_stacked_on
                         tensors[f"{old}.experts.{expert}.{name}.lora_B.weight"] = rows[:, expert::3]
         return tensors
 
-    separate = lora_files.edit(adapter("mixtral"), tmp_path / "old", {"target_parameters": None}, unstack)
+    config = {"target_parameters": None, "target_modules": r".*(_proj|gate|w\d|embed_tokens|lm_head)"}
+    separate = lora_files.edit(adapter("mixtral"), tmp_path / "old", config, unstack)
     assert logprobs(checkpoint("mixtral"), separate) == logprobs(checkpoint("mixtral"), adapter("mixtral"))
 
 

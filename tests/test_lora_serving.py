@@ -172,6 +172,9 @@ def test_pages_go_to_another_worker_only_for_the_same_weights(serve, server, mod
             assert decode.metric("kv_pages_fetched_total") == fetched
 
 
+ENDINGS = ["lm_head", "model.embed_tokens", *(f"{name}_proj" for name in ["q", "k", "v", "o", "gate", "up", "down"])]
+
+
 def with_tensor(name, values):
     return lambda tensors: tensors | {name: values}
 
@@ -189,6 +192,13 @@ def renamed(old, new):
         ({"task_type": "SEQ_CLS"}, dict, "task_type"),
         ({"init_lora_weights": "pissa_niter_4"}, dict, "init_lora_weights"),
         ({"rank_pattern": {"(?<=a)b": 4}}, dict, "rank_pattern"),
+        ({"target_modules": ["q_proj"]}, dict, "target_modules in adapter_config.json leaves out lm_head"),
+        ({"target_modules": None}, dict, "target_modules in adapter_config.json leaves out"),
+        ({"target_modules": "all-linear"}, dict, "leaves out lm_head"),
+        ({"target_modules": "(?!.*v_proj).*"}, dict, "leaves out model.layers.0.self_attn.v_proj"),
+        ({"target_modules": "("}, dict, "target_modules"),
+        ({"exclude_modules": ["1.mlp.up_proj"]}, dict, "exclude_modules in adapter_config.json leaves out"),
+        ({"target_modules": ENDINGS, "layers_to_transform": 0}, dict, "leaves out model.layers.1"),
         ({"r": 8}, dict, "rank of 8"),
         ({}, with_tensor("base_model.model.model.norm.weight", torch.ones(256)), "model.norm.weight"),
         ({}, with_tensor(f"{LAYER}.lora_B.bias", torch.ones(256)), "lora_B.bias"),

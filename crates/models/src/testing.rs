@@ -166,7 +166,8 @@ impl Tiny {
 pub fn write_adapter(folder: &Path, seed: u64) -> Result<()> {
     const RANK: usize = 2;
     fs::create_dir_all(folder)?;
-    fs::write(folder.join(ADAPTER_CONFIG), json!({"peft_type": "LORA", "r": RANK, "lora_alpha": 8}).to_string())?;
+    let config = json!({"peft_type": "LORA", "r": RANK, "lora_alpha": 8, "target_modules": ["up_proj"]});
+    fs::write(folder.join(ADAPTER_CONFIG), config.to_string())?;
     let factors = [("A", [RANK, HIDDEN]), ("B", [INNER, RANK])].into_iter().enumerate();
     let tensors = factors.map(|(index, (factor, shape))| {
         let name = format!("base_model.model.model.layers.0.mlp.up_proj.lora_{factor}.weight");

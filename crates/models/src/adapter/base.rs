@@ -49,6 +49,11 @@ impl BaseModel {
         self.roots.iter().find_map(|root| name.strip_prefix(root)).unwrap_or(name)
     }
 
+    /// A module's name under each root.
+    pub(super) fn aliases(&self, module: &str) -> Vec<String> {
+        self.roots.iter().map(|root| format!("{root}{}", self.without_root(module))).collect()
+    }
+
     /// A module's parameters, and its index if it belongs to one expert.
     pub(super) fn parameters(&self, module: &str) -> (&[Target], Option<usize>) {
         let module = self.without_root(module);

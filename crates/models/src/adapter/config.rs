@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde_json::{Value, json};
 
+use super::selection::{Selection, has_ending};
 use crate::files::Json;
 use crate::files::folder::ADAPTER_CONFIG;
 
@@ -32,6 +33,7 @@ pub struct AdapterConfig {
     /// A hub name or a folder, and its revision.
     pub base_model: Option<String>,
     pub base_revision: Option<String>,
+    pub(super) selection: Selection,
     rank: Patterns<usize>,
     alpha: Patterns<f64>,
     is_rank_stabilized: bool,
@@ -86,6 +88,7 @@ impl AdapterConfig {
         Ok(Self {
             base_model: json.get("base_model_name_or_path")?.filter(|name: &String| !name.is_empty()),
             base_revision: json.get("revision")?,
+            selection: Selection::read(&json)?,
             rank: Patterns::read(&json, ["r", "rank_pattern"], Json::size)?,
             alpha: Patterns::read(&json, ["lora_alpha", "alpha_pattern"], Json::require)?,
             is_rank_stabilized: json.flag("use_rslora")?,
@@ -101,7 +104,6 @@ impl AdapterConfig {
     }
 
     pub fn targets_parameter(&self, name: &str) -> bool {
-        let matches = |end: &String| name.strip_suffix(end).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        self.target_parameters.iter().any(matches)
+        self.target_parameters.iter().any(|ending| has_ending(name, ending))
     }
 }

@@ -7,6 +7,7 @@ use tokmill_program::Weight;
 
 use super::base::BaseModel;
 use super::config::AdapterConfig;
+use crate::files::folder::ADAPTER_CONFIG;
 use crate::layers::{Role, Target};
 use crate::tensors::Tensors;
 
@@ -81,7 +82,8 @@ fn update<'a>(
     let full_name = |target: &Target| format!("{module}.{}", target.name.rsplit('.').next().unwrap_or_default());
     let mut targeted: Vec<_> = parameters.iter().map(|target| (target, full_name(target))).collect();
     targeted.retain(|(_, name)| config.targets_parameter(name));
-    if targeted.is_empty() {
+    let is_of_module = targeted.is_empty();
+    if is_of_module {
         let weight = parameters.iter().find(|target| target.name.ends_with(".weight"));
         targeted.extend(weight.map(|target| (target, module.into())));
     }
@@ -94,6 +96,14 @@ fn update<'a>(
         );
     };
     ensure!((target.role == Role::Table) == (ends == TABLE), "{module} is another kind of layer in the served model");
+    if is_of_module && let Some(key) = config.selection.left_out_by(module, &base.aliases(module), target.role)? {
+        ensure!(
+            is_zero(tensors, &name_of_b),
+            "{key} in {ADAPTER_CONFIG} leaves out {module}, so PEFT would ignore this tensor; correct that key, or \
+             remove the tensor"
+        );
+        return Ok(None);
+    }
 
     let count = if let Role::Experts { count, .. } = target.role { count } else { 1 };
     ensure!(expert.is_none_or(|expert| expert < count), "the served model has {count} experts");

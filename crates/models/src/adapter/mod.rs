@@ -3,6 +3,7 @@
 mod base;
 mod config;
 mod layers;
+mod selection;
 
 use std::collections::BTreeMap;
 use std::path::Path;
