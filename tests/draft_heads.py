@@ -141,7 +141,7 @@ def layer_of(tensors, scope):
     return {name.split(".")[-2]: values for name, values in own.items()}
 
 
-def attention(w, queries, context, is_causal):
+def attention(w, queries, context, is_causal, window=None):
     """The queries are at the last positions of the context."""
 
     def heads(x, name):
@@ -155,7 +155,9 @@ def attention(w, queries, context, is_causal):
         return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1)
 
     q, k, v = rotate(heads(queries, "q")), rotate(heads(context, "k")), heads(context, "v")
-    mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=True)
+    seen = torch.ones(len(queries), len(context), dtype=torch.bool)
+    seen = seen.tril().triu(1 - (window or len(context))) if is_causal else seen
+    mixed = functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
     return mixed.transpose(0, 1).flatten(1) @ w["o_proj"].T
 
 
@@ -178,13 +180,14 @@ def spread(logits, tensors):
     return full
 
 
-def eagle3(folder, is_of_speculators):
+def eagle3(folder, is_of_speculators, window=None):
     """Its authors' layout, or that of the `speculators` library with each of its options."""
     target = write_target(folder / "target", "qwen3")
     scope, taps = ("layers.0.", [1, 3, 7]) if is_of_speculators else ("midlayer.", [2, LAYERS // 2, LAYERS - 3])
     shapes = layer_shapes(scope, 2 * HIDDEN, is_of_speculators) | {f"{scope}hidden_norm.weight": HIDDEN}
     shapes |= {"fc.weight": (HIDDEN, 3 * HIDDEN), "norm.weight": HIDDEN, "lm_head.weight": (448, HIDDEN)}
     config = LAYER | {"model_type": "llama", "num_hidden_layers": 1}
+    config |= {"sliding_window": window, "layer_types": ["sliding_attention"]} if window else {}
     if is_of_speculators:
         shapes |= {"embed_tokens.weight": (VOCAB, HIDDEN), "input_norm.weight": 3 * HIDDEN}
         shapes |= {f"fc_norm.{tap}.weight": HIDDEN for tap in range(3)}
@@ -199,7 +202,7 @@ def eagle3(folder, is_of_speculators):
     def step(ids, states):
         normed = norm(states, w["hidden_norm"])
         both = torch.cat([norm(table[ids], w["input_layernorm"]), normed], -1)
-        x = add_mlp(w, (normed if is_of_speculators else states) + attention(w, both, both, is_causal=True))[-1]
+        x = add_mlp(w, (normed if is_of_speculators else states) + attention(w, both, both, True, window))[-1]
         output = norm(x, all_["norm.weight"])
         return spread(output @ all_["lm_head.weight"].T, all_), output if is_of_speculators else x
 
@@ -291,6 +294,7 @@ KINDS = {
     "mtp-glm-lite": lambda folder: mtp(folder, "glm4_moe_lite"),
     "eagle3": lambda folder: eagle3(folder, is_of_speculators=False),
     "eagle3-speculators": lambda folder: eagle3(folder, is_of_speculators=True),
+    "eagle3-sliding": lambda folder: eagle3(folder, is_of_speculators=True, window=WINDOW),
     "dflash": lambda folder: block(folder, "dflash"),
     "dspark": lambda folder: block(folder, "dspark"),
     "assistant": lambda folder: assistant(folder, has_clusters=False),

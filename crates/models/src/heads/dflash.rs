@@ -21,8 +21,10 @@ pub fn read(folder: &Path, json: Json, method: HeadMethod, target: &TargetModel)
     refuse_variants(folder, &json)?;
     let config = Config::new(json, &json!({"is_causal": false, "rope_theta": 1e6}), TensorNames::USUAL)?;
     target.check(&config)?;
-    let (taps, shape) = (taps(&config.json, target)?, block_shape(&config, method)?);
+    let shape = block_shape(&config, method)?;
     let tensors = Tensors::open(folder, config.quantization.as_ref())?;
+    let usual = usual_layers(config.layers.min(target.config.layers), target.config.layers);
+    let taps = target.taps(&config.json, usual.into_iter().map(|layer| layer + 1).collect())?;
     let builder = || {
         let mut b = Builder::new(&config, &tensors);
         b.root = "";
@@ -47,7 +49,8 @@ pub fn read(folder: &Path, json: Json, method: HeadMethod, target: &TargetModel)
 
     let (context, kv) = context(builder(), attention)?;
     let logits = decoder.width(decoder.output());
-    let bias = (method == HeadMethod::DSpark).then(|| markov_bias(builder(), logits)).transpose()?;
+    let is_biased = method == HeadMethod::DSpark && has_bias(&config.json)?;
+    let bias = is_biased.then(|| markov_bias(builder(), logits)).transpose()?;
     // The scheduler measures acceptance itself, and training alone reads the others.
     tensors.check(|name| name.starts_with("confidence_head.") || name == "t2d" || name.starts_with("verifier_"))?;
     Ok(Head { taps, projection, decoder, drafting: Drafting::Block { shape, context, kv, bias }, vocabulary })
@@ -57,7 +60,7 @@ fn refuse_variants(folder: &Path, json: &Json) -> Result<()> {
     let usual = json!({
         "is_causal": false, "causal": false, "use_swa": false, "attention_sink_bias": false,
         "add_swa_attention_sink_bias": false, "attention_value_scale": 1, "is_neox_style": true,
-        "use_aux_hidden_state": true, "markov_head_type": "vanilla",
+        "use_aux_hidden_state": true, "markov_head_type": "vanilla", "input_embedding_scale": 1, "output_multiplier": 1,
     });
     let mut others = json.departures(&usual);
     let kinds: Vec<String> = json.get("layer_types")?.unwrap_or_default();
@@ -68,20 +71,22 @@ fn refuse_variants(folder: &Path, json: &Json) -> Result<()> {
     Ok(())
 }
 
-/// The `speculators` library names the layers that they enter, and the authors those that they leave.
-fn taps(json: &Json, target: &TargetModel) -> Result<Vec<Value>> {
-    let key = "aux_hidden_state_layer_ids";
-    if let Some(layers) = json.get::<Vec<usize>>(key)? {
-        return target.entering(&layers, &json.name(key));
-    }
-    let key = "target_layer_ids";
-    let left: Vec<u32> = json.require(key)?;
-    target.entering(&left.iter().map(|&layer| layer as usize + 1).collect::<Vec<_>>(), &json.name(key))
+/// Of a DSpark head.
+pub fn has_bias(json: &Json) -> Result<bool> {
+    Ok(json.get("markov_rank")? != Some(0))
+}
+
+/// The layers whose outputs a head of `own` layers reads, unless its config names them.
+fn usual_layers(own: usize, of_target: usize) -> Vec<i64> {
+    let (span, gaps) = (of_target as f64 - 4.0, own as f64 - 1.0);
+    let spread = |index: usize| (1.0 + index as f64 * span / gaps).round_ties_even() as i64;
+    if own == 1 { vec![of_target as i64 / 2] } else { (0..own).map(spread).collect() }
 }
 
 fn block_shape(config: &Config, method: HeadMethod) -> Result<BlockShape> {
     let Config { ref json, vocab, .. } = *config;
-    let predicts_next = json.get("sample_from_anchor")?.unwrap_or(method == HeadMethod::DSpark);
+    let usual = method == HeadMethod::DSpark && !json.flag("dspark_bonus_anchor")?;
+    let predicts_next = json.get("sample_from_anchor")?.unwrap_or(usual);
     let shape = BlockShape { mask: json.require("mask_token_id")?, size: json.size("block_size")?, predicts_next };
     let BlockShape { mask, size, .. } = shape;
     ensure!((mask as usize) < vocab, "{} is {mask}, but there are {vocab} tokens", json.name("mask_token_id"));
@@ -110,4 +115,16 @@ fn markov_bias(mut b: Builder, logits: usize) -> Result<Program> {
     let x = b.push(Op::Select { x });
     b.linear(x, "markov_head.markov_w2", logits, false)?;
     Ok(b.finish())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_usual_layers_are_those_of_dflashs_authors() {
+        assert_eq!(usual_layers(5, 36), [1, 9, 17, 25, 33]);
+        assert_eq!(usual_layers(5, 30), [1, 8, 14, 20, 27]);
+        assert_eq!(usual_layers(1, 36), [18]);
+    }
 }

@@ -7,22 +7,17 @@ use serde_json::json;
 use tokmill_program::{Drafting, Head, Op, Program, Value};
 
 use super::target::TargetModel;
-use crate::config::{Config, TensorNames};
+use crate::config::{Config, TensorNames, Windows};
 use crate::files::Json;
 use crate::layers::{Builder, GatedMlp, SelfAttention};
 use crate::tensors::Tensors;
 
-const LAYERS_KEY: &str = "eagle_aux_hidden_state_layer_ids";
-
 pub fn read(folder: &Path, json: Json, target: &TargetModel) -> Result<Head> {
     json.expect("use_aux_hidden_state", true)?;
-    let config = Config::new(json, &json!({}), TensorNames::USUAL)?;
+    let config = Config::new(json, &json!({"sliding_window": null, "layer_types": null}), TensorNames::USUAL)?;
     target.check(&config)?;
-    let count = target.config.layers;
-    let taps = match config.json.get::<Vec<usize>>(LAYERS_KEY)? {
-        Some(layers) => target.entering(&layers, &config.json.name(LAYERS_KEY))?,
-        None => target.entering(&[2, count / 2, count.wrapping_sub(3)], "EAGLE-3's usual choice of layers")?,
-    };
+    let count = target.config.layers as i64;
+    let taps = target.taps(&config.json, vec![2, count / 2, count - 3])?;
     let tensors = Tensors::open(folder, config.quantization.as_ref())?;
     let projection = projection(&mut Builder::new(&config, &tensors), taps.len(), target.config.hidden)?;
 
@@ -61,12 +56,16 @@ fn layers(b: &mut Builder, embedding: Value) -> Result<Value> {
     let config = b.config;
     let mlp = GatedMlp::with_optional_bias(config)?;
     let mut x = b.push(Op::Input { width: config.hidden });
-    for layer in 0..config.layers {
-        b.scope.clear();
-        let is_middle = layer == 0 && b.has("midlayer.hidden_norm.weight");
-        b.scope = if is_middle { "midlayer.".into() } else { format!("layers.{layer}.") };
+    let has_middle = b.has("midlayer.hidden_norm.weight");
+    // Its authors' heads have that one layer, though a config may have kept the target's count.
+    let count = if has_middle && !b.has("layers.1.input_layernorm.weight") { 1 } else { config.layers };
+    // Such a config may have kept the target's window too, so only `layer_types` makes a layer slide.
+    let windows = Windows::of_layers(&config.json, count, config.json.optional_size("sliding_window")?, |_| false)?;
+    for layer in 0..count {
+        b.scope = if layer == 0 && has_middle { "midlayer.".into() } else { format!("layers.{layer}.") };
         let qk_norm = b.has("self_attn.q_norm.weight");
-        let attention = SelfAttention { qk_norm, ..SelfAttention::with_optional_bias(config)? };
+        let attention =
+            SelfAttention { qk_norm, ..SelfAttention::with_optional_bias(config)? }.window(windows.of(layer));
         if layer == 0 {
             let embedding = b.norm(embedding, "input_layernorm", config.hidden)?;
             let state = b.norm(x, "hidden_norm", config.hidden)?;

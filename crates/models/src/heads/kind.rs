@@ -25,15 +25,17 @@ const NAMES: [(&str, HeadMethod); 4] = [
     ("dspark", HeadMethod::DSpark),
 ];
 
-const CLASSES: [(&str, HeadMethod); 9] = [
+const CLASSES: [(&str, HeadMethod); 11] = [
     ("Gemma4AssistantForCausalLM", HeadMethod::Mtp),
     ("LlamaForCausalLMEagle3", HeadMethod::Eagle3),
     ("Eagle3LlamaForCausalLM", HeadMethod::Eagle3),
     ("Eagle3Qwen3ForCausalLM", HeadMethod::Eagle3),
     ("Eagle3Qwen3vlForCausalLM", HeadMethod::Eagle3),
     ("Eagle3Qwen2_5vlForCausalLM", HeadMethod::Eagle3),
+    ("Qwen3Eagle3Model", HeadMethod::Eagle3),
     ("DFlashDraftModel", HeadMethod::DFlash),
     ("Qwen3DSparkModel", HeadMethod::DSpark),
+    ("DSparkDraftModel", HeadMethod::DSpark),
     ("Qwen3OmniDSparkModel", HeadMethod::DSpark),
 ];
 
@@ -89,7 +91,6 @@ pub(super) fn flatten(mut json: Json) -> Result<Json> {
         // That library's defaults.
         json.set_default("norm_before_residual", true);
         json.set_default("sample_from_anchor", false);
-        json.set_default("causal", json.get("sliding_window_non_causal")? == Some(false));
     }
     for key in ["transformer_layer_config", "eagle_config", "dflash_config"] {
         let nested = json.get::<serde_json::Map<String, Value>>(key)?.unwrap_or_default();

@@ -23,6 +23,8 @@ pub(crate) fn read(folder: &Path, asked: Option<HeadMethod>, target: &TargetMode
     ensure!(folder.is_dir(), "it is a file, and heads are read from a folder with config.json and safetensors");
     let json = Json::read(&folder.join("config.json"))?;
     let method = match (HeadMethod::of(&json)?, asked) {
+        // DSpark's authors publish their DFlash heads as DSpark without its bias.
+        (Some(HeadMethod::DSpark), Some(HeadMethod::DFlash)) if !dflash::has_bias(&json)? => HeadMethod::DSpark,
         (Some(own), Some(asked)) if own != asked => bail!("its method is {own}, but {asked} was asked for"),
         (own, asked) => own.or(asked).context("config.json is not that of a head")?,
     };

@@ -9,6 +9,15 @@ use crate::layers::Builder;
 
 const REMEDY: &str = "choose a head that was trained for this model";
 
+/// Where configs name the layers that a head reads. The number is 1 if it reads what leaves them, and 0 if what enters.
+const TAP_KEYS: [(&str, i64); 5] = [
+    ("eagle_aux_hidden_state_layer_ids", 0),
+    ("aux_hidden_state_layer_ids", 0),
+    ("dspark_target_layer_ids", 1),
+    ("target_layer_ids", 1),
+    ("layer_ids", 0),
+];
+
 pub struct TargetModel<'a> {
     pub config: &'a Config,
     pub program: &'a Program,
@@ -32,13 +41,19 @@ impl TargetModel<'_> {
         self.expect(&head.json, "num_target_layers", self.config.layers)
     }
 
-    /// The streams that enter these layers. `key` is where the head's config names them.
-    pub fn entering(&self, layers: &[usize], key: &str) -> Result<Vec<Value>> {
-        ensure!(!layers.is_empty(), "{key} is empty");
-        let count = self.config.layers;
-        let stream = |&layer: &usize| self.streams.get(layer).copied();
-        let streams: Option<Vec<_>> = layers.iter().map(stream).collect();
-        streams.with_context(|| format!("{key} names a layer past the model's {count}; {REMEDY}"))
+    /// The streams that a head's config names, or else those that enter the `usual` layers.
+    pub fn taps(&self, json: &Json, usual: Vec<i64>) -> Result<Vec<Value>> {
+        let mut named = (usual, "the usual choice of layers".to_owned());
+        for (key, offset) in TAP_KEYS {
+            if let Some(layers) = json.get::<Vec<i32>>(key)?.filter(|layers| !layers.is_empty()) {
+                named = (layers.into_iter().map(|layer| i64::from(layer) + offset).collect(), json.name(key));
+                break;
+            }
+        }
+        let (layers, source) = named;
+        let stream = |layer: i64| self.streams.get(usize::try_from(layer).ok()?).copied();
+        let streams: Option<Vec<_>> = layers.into_iter().map(stream).collect();
+        streams.with_context(|| format!("{source} names a layer past the model's {}; {REMEDY}", self.config.layers))
     }
 
     pub fn table(&self) -> Result<Weight> {
