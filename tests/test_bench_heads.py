@@ -15,7 +15,7 @@ from head_data import Target
 from test_heads import IDS, drafts_of, errors
 from train_head import Eagle3
 
-drafting = test_heads.drafting
+drafting, in_f32 = test_heads.drafting, test_heads.in_f32
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash", "mtp"])
@@ -43,6 +43,7 @@ def test_a_head_with_random_weights_drafts(drafting, tmp_path, monkeypatch, meth
         assert drafts_of(server, IDS[:8], max_tokens=12)[1]
 
 
+@pytest.mark.usefixtures("in_f32")
 def test_a_head_is_trained_with_the_arithmetic_that_it_is_served_with(drafting, tmp_path):
     target = draft_heads.write_target(tmp_path / "target", "qwen3")
     model = Target(str(target), torch.device("cpu"))

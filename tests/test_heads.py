@@ -53,6 +53,12 @@ def drafting(serve, platform, tmp_path_factory):
     return drafting
 
 
+@pytest.fixture
+def in_f32(monkeypatch):
+    """For `MEAN_ERROR`. A processor with bf16 instructions would otherwise round the inputs of each product too."""
+    monkeypatch.setenv("TOKMILL_CPU_KERNELS", "portable")
+
+
 def complete(server, prompt, **changes):
     return server.post("/v1/completions", prompt=prompt, **HOT | changes)
 
@@ -87,6 +93,7 @@ def errors(head, model, prompt, reply, steps):
             yield (expected[list(top)] - torch.tensor(list(top.values()))).abs().mean().item()
 
 
+@pytest.mark.usefixtures("in_f32")
 @pytest.mark.parametrize("kind", draft_heads.KINDS)
 def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them(drafting, head, kind):
     head = head(kind)
