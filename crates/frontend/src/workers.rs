@@ -25,7 +25,7 @@ const PRIORITY: u8 = 22;
 /// They share out the machine, so a process has one of each.
 static MEDIUM: LazyLock<Pool> = LazyLock::new(|| Pool::new("medium", (cores() / 4).clamp(1, 4)));
 static LONG: LazyLock<Pool> = LazyLock::new(|| Pool::new("long", (cores() / 16).clamp(1, 2)));
-static ALL_CORES: LazyLock<Pool> = LazyLock::new(|| Pool::new("tokenizer", cores()));
+static ALL_CORES: LazyLock<Pool> = LazyLock::new(|| Pool::new("text", cores()));
 static DECODERS: LazyLock<Semaphore> = LazyLock::new(|| Semaphore::new(cores().min(limits::DECODERS)));
 
 fn cores() -> usize {
@@ -109,6 +109,11 @@ pub(crate) fn map_texts<I: Send, T: Send>(
     ALL_CORES.threads.install(all).into_iter().collect()
 }
 
+/// Blocks while the parts of one reply are printed on all cores.
+pub fn map_parts<I: Send, T: Send>(parts: Vec<I>, print: impl Fn(I) -> T + Sync) -> Vec<T> {
+    ALL_CORES.threads.install(|| parts.into_par_iter().map(&print).collect())
+}
+
 /// Runs work that expands a client's file, a few files at a time. A hang-up does not free its place early.
 pub async fn decode<T, E>(work: impl FnOnce() -> Result<T, E> + Send + 'static) -> Result<T, E>
 where
@@ -121,6 +126,11 @@ where
         work()
     })
     .await
+}
+
+/// Runs work that takes less time than another thread takes to wake.
+pub fn in_place<T, E: From<Error>>(work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+    catch_panic(|| Ok(work())).map_err(internal)?
 }
 
 /// Runs work whose time grows with a client's input where it cannot hold up other clients' streams.

@@ -170,6 +170,11 @@ impl Reply {
         self.memory.grow_to(self.size.bytes()).await;
     }
 
+    /// An estimate of what its logprobs and printed prompts take, as numbers and as text.
+    pub fn counted_bytes(&self) -> usize {
+        self.size.bytes()
+    }
+
     /// Whoever prints the reply keeps this until the text has been sent.
     pub fn memory(&self) -> Reservation {
         self.memory.clone()

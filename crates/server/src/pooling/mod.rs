@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use tokmill_engine::memory::{Reservation, SHARED};
 use tokmill_frontend::pooling::{PoolingFields, PoolingFrontend, PoolingQuery, Vectors};
 use tokmill_frontend::unix_time;
-use tokmill_frontend::workers::Worker;
+use tokmill_frontend::workers::{self, Worker};
 
 use crate::http::error::Result;
 use crate::http::upload::Upload;
@@ -29,6 +29,8 @@ use crate::state::{Purpose, Server};
 const PRINTED_BYTES: usize = 16;
 /// So few numbers are printed sooner than another thread wakes.
 const FEW_VALUES: usize = 4096;
+/// And so few bytes are parsed and tokenized sooner.
+const FEW_BYTES: usize = 512;
 
 const UNSUPPORTED: [Unsupported; 11] = [
     ("embed_dtype", &["float32"], "convert the numbers yourself"),
@@ -98,7 +100,8 @@ pub async fn answer(server: Arc<Server>, route: &'static Route, upload: Upload) 
         let next = if bytes <= sent_bytes { Break(prepare()?) } else { Continue((bytes, prepare)) };
         Result::<_>::Ok((next, model, print))
     };
-    let (next, model, print) = Worker::acquire(sent_bytes).await.run(read).await?;
+    let read = if sent_bytes <= FEW_BYTES { workers::in_place(read) } else { blocking::parse(sent_bytes, read).await };
+    let (next, model, print) = read?;
     let prepared = match next {
         Break(prepared) => prepared,
         Continue((bytes, prepare)) => Worker::acquire(bytes).await.run(prepare).await?,

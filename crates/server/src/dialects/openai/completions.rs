@@ -1,11 +1,13 @@
 //! `/v1/completions`.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::to_raw_value;
 use tokmill_engine::TokenId;
-use tokmill_frontend::{Fields, Input, Kind, Output, Prompt, Query, Reply, number};
+use tokmill_frontend::{Fields, Input, Kind, Output, Prompt, Query, Reply, number, workers};
 use utoipa::ToSchema;
 
 use super::logprobs::{CompletionLogprobs, scored_prompt};
@@ -19,6 +21,9 @@ use crate::limits;
 
 const NAMES: Names = Names { prefix: "cmpl-", whole: "text_completion", chunk: "text_completion" };
 const DEFAULT_MAX_TOKENS: usize = 16;
+/// The sizes of a reply whose choices are printed on all cores. A smaller one is printed sooner than they wake, and for a
+/// larger one the copy would take too much memory.
+const PRINTED_SIDE_BY_SIDE: Range<usize> = 256 << 10..8 << 20;
 
 #[derive(Deserialize, ToSchema)]
 pub struct CompletionRequest {
@@ -74,7 +79,7 @@ struct Choice<'a, P> {
 }
 
 impl Completion {
-    fn choice<'a>(&mut self, reply: &'a Reply, output: &'a Output) -> impl Serialize + use<'a> {
+    fn choice<'a>(&mut self, reply: &'a Reply, output: &'a Output) -> impl Serialize + Send + use<'a> {
         let (extras, generation) = (self.extras, reply.generation(output.choice));
         let echo = self.echo.as_ref().filter(|_| output.first).map(|texts| &texts[reply.prompt_index(output.choice)]);
         let mut text = output.text_of(&Kind::Text);
@@ -119,6 +124,10 @@ impl Writer for Completion {
 
     fn whole(&mut self, reply: &Reply, choices: Vec<Output>, out: &mut Vec<u8>) {
         let choices: Vec<_> = choices.iter().map(|output| self.choice(reply, output)).collect();
+        if choices.len() > 1 && PRINTED_SIDE_BY_SIDE.contains(&reply.counted_bytes()) {
+            let print = |choice| to_raw_value(&choice).expect("a choice has only string and integer keys");
+            return NAMES.whole(reply, Choices { choices: workers::map_parts(choices, print) }, out);
+        }
         NAMES.whole(reply, Choices { choices }, out);
     }
 }
