@@ -1,12 +1,14 @@
 //! The platform: what this processor offers, and how a program is compiled for it.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow};
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::{
-    Batching, Device, Encoder, Feature, Fusion, Host, Options, Platform, PoolBudget, Runner, StatePages, Unavailable,
+    Batching, Device, Encoder, Feature, Fusion, Host, Options, Peers, Platform, PoolBudget, Runner, StatePages,
+    Unavailable,
 };
 
 use crate::host::memory::total_and_free;
@@ -33,7 +35,7 @@ impl Platform for Cpu {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all()
+        [Feature::all(), vec![Feature::Ranks]].concat()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -42,6 +44,10 @@ impl Platform for Cpu {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         Self::chosen()?.compile(program, options)
+    }
+
+    fn compile_shard(&self, shard: &Program, options: &Options, peers: Arc<dyn Peers>) -> Result<Box<dyn Runner>> {
+        Self::chosen()?.compile_shard(shard, options, peers)
     }
 
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {
@@ -93,10 +99,31 @@ impl CpuWith {
         Ok(Self { kernels: kernels.unwrap_or(paths[0]), threads })
     }
 
+    fn runner(&self, program: &Program, options: &Options, peers: Option<Arc<dyn Peers>>) -> Result<Box<dyn Runner>> {
+        let lowered = LoweredDecoders::new(program, options, self.kernels);
+        let groups = options.caches(program).groups.len();
+        let (total_memory, _) = total_and_free();
+        let budget = PoolBudget {
+            // The pool takes memory only as it fills, so what is free at the start does not limit it.
+            memory: Some((total_memory, total_memory)),
+            is_shared: true,
+            fixed_bytes: lowered.fixed_bytes(),
+            page_bytes: lowered.page_bytes(),
+            most_pages: u32::MAX as usize,
+            groups,
+            remedy: "add --quantization int8 if its weights are not quantised, or serve a smaller model",
+        };
+        let pages = budget.pages(options)?;
+        let decoders = lowered.load(pages, Workers { peers, ..self.workers()? })?;
+        let host =
+            Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups).with_head(options, pages)?;
+        Ok(Box::new(CpuRunner::start(host, decoders, pages)?))
+    }
+
     fn workers(&self) -> Result<Workers> {
         let count = self.threads.get();
         let threads = ThreadPool::new(count).with_context(|| format!("cannot start {count} threads"))?;
-        Ok(Workers { threads, kernels: self.kernels, rounded: Default::default() })
+        Ok(Workers { threads, kernels: self.kernels, rounded: Default::default(), peers: None })
     }
 }
 
@@ -134,24 +161,11 @@ impl Platform for CpuWith {
     }
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
-        let lowered = LoweredDecoders::new(program, options, self.kernels);
-        let groups = options.caches(program).groups.len();
-        let (total_memory, _) = total_and_free();
-        let budget = PoolBudget {
-            // The pool takes memory only as it fills, so what is free at the start does not limit it.
-            memory: Some((total_memory, total_memory)),
-            is_shared: true,
-            fixed_bytes: lowered.fixed_bytes(),
-            page_bytes: lowered.page_bytes(),
-            most_pages: u32::MAX as usize,
-            groups,
-            remedy: "add --quantization int8 if its weights are not quantised, or serve a smaller model",
-        };
-        let pages = budget.pages(options)?;
-        let decoders = lowered.load(pages, self.workers()?)?;
-        let host =
-            Host::new(options.batching.rows, options.drafter.as_ref()).with_groups(groups).with_head(options, pages)?;
-        Ok(Box::new(CpuRunner::start(host, decoders, pages)?))
+        self.runner(program, options, None)
+    }
+
+    fn compile_shard(&self, shard: &Program, options: &Options, peers: Arc<dyn Peers>) -> Result<Box<dyn Runner>> {
+        self.runner(shard, options, Some(peers))
     }
 
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {

@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::connection::Secret;
+
 const SECRET_VARIABLE: &str = "TOKMILL_KV_SECRET";
-const SHORTEST_SECRET: usize = 16;
 
 #[derive(Clone, Deserialize)]
 #[serde(default, expecting = r#"a JSON object such as {"enable_kv_cache_events": true}"#)]
@@ -86,7 +87,7 @@ pub(crate) struct Settings {
     pub address: Option<(String, u16)>,
     /// Whom it may ask for pages, each as `host:port`.
     pub peers: Vec<String>,
-    pub key: [u8; 32],
+    pub secret: Secret,
     pub lease: Duration,
     pub timeout: Duration,
 }
@@ -105,13 +106,7 @@ impl TransferConfig {
     pub(crate) fn settings(&self) -> Result<Settings> {
         let Extra { peers, lease_seconds, timeout_seconds, others } = &self.kv_connector_extra_config;
         [&self.others, others].into_iter().for_each(|keys| notice(keys, "--kv-transfer-config"));
-        let secret = std::env::var(SECRET_VARIABLE).unwrap_or_default();
-        // A secret that was read from a file often ends with a newline.
-        let secret = secret.trim();
-        ensure!(
-            secret.len() >= SHORTEST_SECRET,
-            "--kv-transfer-config needs {SECRET_VARIABLE}: the same {SHORTEST_SECRET} or more characters on every worker"
-        );
+        let secret = Secret::read(SECRET_VARIABLE, "--kv-transfer-config")?;
         ensure!(
             self.kv_role != Role::Consumer || !peers.is_empty(),
             r#"a kv_consumer needs its producers: add "kv_connector_extra_config": {{"peers": ["HOST:PORT"]}}"#
@@ -129,7 +124,7 @@ impl TransferConfig {
         Ok(Settings {
             address: (self.kv_role != Role::Consumer).then(|| self.address()),
             peers: if self.kv_role == Role::Producer { Vec::new() } else { peers.clone() },
-            key: blake3::derive_key("tokmill page transfers", secret.as_bytes()),
+            secret,
             lease: seconds("lease_seconds", *lease_seconds, 60.0)?,
             timeout: seconds("timeout_seconds", *timeout_seconds, 10.0)?,
         })

@@ -35,6 +35,7 @@ mod tests;
 pub use adapter::{AdapterConfig, BaseModel, is_adapter};
 pub use config::ConfigOverrides;
 pub use config::generation::Generation;
+pub use files::map_file;
 pub use heads::{HeadMethod, is_head};
 pub use hub::{HubOptions, Usage, has_tokenizer, https_config, resolve, resolve_adapter, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};

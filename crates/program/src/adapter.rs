@@ -7,11 +7,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use half::bf16;
+use serde::{Deserialize, Serialize};
 
 use crate::{Op, Value, Weight};
 
 /// One matrix of a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Site {
     pub op: Value,
     /// Its index in [`Op::matrices`].
@@ -19,9 +20,10 @@ pub struct Site {
 }
 
 /// One of an update's two factors: a vector for each unit of rank, one after another.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Factor {
     len: usize,
+    #[serde(with = "crate::raw")]
     values: Arc<Vec<bf16>>,
 }
 
@@ -61,7 +63,7 @@ impl Factor {
 
 /// Makes a matrix `W` into `W + scale * B A`. So a linear layer adds `scale * B (A x)` to its result, and a table adds
 /// `scale * B[token] A` to its row.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct LowRank {
     /// The rows of `A`, each with a value for each of the matrix's columns.
     pub a: Factor,
@@ -93,6 +95,7 @@ impl LowRank {
 }
 
 /// It owns its values, and so outlives its files.
+#[derive(Serialize, Deserialize)]
 pub struct Adapter {
     pub updates: BTreeMap<Site, LowRank>,
     /// A cryptographic hash of those.
@@ -131,7 +134,9 @@ impl Op {
         match self {
             Op::Embed { table: weight } | Op::Linear { weight, .. } => vec![weight],
             Op::HeadLinear { matrices, .. } => matrices.iter().collect(),
-            Op::Experts { experts, .. } => experts.iter().flat_map(|expert| expert.matrices()).collect(),
+            Op::Experts { experts, .. } | Op::ShardedExperts { experts, .. } => {
+                experts.iter().flat_map(|expert| expert.matrices()).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -140,7 +145,7 @@ impl Op {
         match self {
             Op::Embed { table: weight } | Op::Linear { weight, .. } => vec![weight],
             Op::HeadLinear { matrices, .. } => matrices.iter_mut().collect(),
-            Op::Experts { experts, .. } => {
+            Op::Experts { experts, .. } | Op::ShardedExperts { experts, .. } => {
                 experts.iter_mut().flat_map(|it| it.gate.iter_mut().chain([&mut it.up, &mut it.down])).collect()
             }
             _ => Vec::new(),

@@ -1,9 +1,11 @@
 //! What the ops of a mixture of experts are made of.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Activation, Weight};
 
 /// `down(activation(gate(x), up(x)))`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Expert {
     /// It has one unless the activation is [`ExpertActivation::Ungated`].
     pub gate: Option<Weight>,
@@ -29,7 +31,7 @@ impl Expert {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ExpertActivation {
     /// `function(gate) * up`.
     Gated(Activation),
@@ -49,7 +51,7 @@ impl ExpertActivation {
 }
 
 /// How a route differs from the best of a softmax, which is the default. The weights have a value for each expert.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Router {
     pub scoring: Scoring,
     /// Added to the scores to choose by, but not to the shares.
@@ -60,7 +62,7 @@ pub struct Router {
 }
 
 /// From logits to scores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scoring {
     #[default]
     Softmax,
@@ -69,7 +71,7 @@ pub enum Scoring {
 
 /// The experts are `count` equal groups of neighbours. A token chooses within the `kept` groups whose best two biased scores
 /// have the largest sums. Ties go to the lower group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ExpertGroups {
     pub count: usize,
     pub kept: usize,

@@ -1,7 +1,9 @@
 //! Rows that lie on a grid, and the windows that convolutions slide over it.
 
+use serde::{Deserialize, Serialize};
+
 /// Rows in row-major order. A sequence has a height of 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Grid {
     pub height: usize,
     pub width: usize,
@@ -18,7 +20,7 @@ impl Grid {
 }
 
 /// Each pair is for the height, then the width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Window {
     pub size: [usize; 2],
     pub stride: [usize; 2],

@@ -5,9 +5,11 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Program, TokenId, Value};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Head {
     /// The target's values that it reads. They have a row for each token.
     pub taps: Vec<Value>,
@@ -20,7 +22,7 @@ pub struct Head {
 }
 
 /// The tokens that a head may draft.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Vocabulary {
     All,
     /// The token of each logit.
@@ -34,7 +36,7 @@ pub enum Vocabulary {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Drafting {
     /// A pass for each draft, as in MTP and EAGLE-3. At a position, the decoder embeds the token there, and its `Op::Input` is
     /// the state of the position before. So a page of its cache depends on no later token, and position 0 has no key.
@@ -59,7 +61,7 @@ pub enum Drafting {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlockShape {
     pub mask: TokenId,
     /// The most positions in a block.
@@ -116,6 +118,17 @@ impl Head {
 
     pub fn programs(&self) -> impl Iterator<Item = &Program> {
         self.parts().into_iter().map(|(_, program, _)| program)
+    }
+
+    /// In the same order.
+    pub fn programs_mut(&mut self) -> Vec<&mut Program> {
+        let mut programs = vec![&mut self.projection];
+        if let Drafting::Block { context, bias, .. } = &mut self.drafting {
+            programs.push(context);
+            programs.extend(bias);
+        }
+        programs.push(&mut self.decoder);
+        programs
     }
 
     pub fn state_width(&self) -> usize {

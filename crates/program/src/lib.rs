@@ -13,8 +13,10 @@ pub mod interpreter;
 mod op;
 mod program;
 pub mod quant;
+pub mod raw;
 mod reduction;
 mod rope;
+pub mod shard;
 pub mod sparse;
 mod weight;
 
@@ -30,6 +32,6 @@ pub use program::Program;
 pub use quant::Quant;
 pub use reduction::Reduction;
 pub use rope::{Axis, Rope};
-pub use weight::{BlockScales, Format, Storage, Weight};
+pub use weight::{BlockScales, Format, Storage, Weight, gcd};
 
 pub type TokenId = u32;

@@ -3,17 +3,23 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+use crate::shard::{Cut, Spread};
 use crate::{Expert, ExpertActivation, Reduction, Rope, Router, Weight, Window};
 
 /// The result of an op: its index in the program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Value(pub usize);
 
 /// [`Program::push`](crate::Program::push) says where each may stand.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     /// Each token's row of `table`. If a vector stands in for the token, a program's first `Embed` gives that vector, and any
     /// other the row of the runner's *placeholder* token.
+    ///
+    /// In a shard, `table` has only [some tokens](crate::shard::Shard::tokens), and any other gets -0. So does a vector,
+    /// on all ranks but the first.
     Embed {
         table: Weight,
     },
@@ -198,17 +204,35 @@ pub enum Op {
         x: Value,
         reduction: Reduction,
     },
+
+    /// In a [shard](crate::shard): the whole value, of which each rank has its piece of `cut` in `x`.
+    AllGather {
+        x: Value,
+        cut: Cut,
+    },
+    /// In a shard: the sum of every rank's `x`. Each term but one is -0, so the sum is exact in any order.
+    AllReduce {
+        x: Value,
+    },
+    /// In a shard: this rank's part of an `Experts`. The ranks exchange values in the middle of it, as `spread` says.
+    ShardedExperts {
+        x: Value,
+        route: Value,
+        experts: Vec<Expert>,
+        activation: ExpertActivation,
+        spread: Spread,
+    },
 }
 
 /// Some channels of each head of a value.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Slice {
     pub x: Value,
     pub channels: Range<usize>,
 }
 
 /// An attention's keys and values.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Kv {
     Pair {
         k: Value,
@@ -230,14 +254,14 @@ pub enum Kv {
 }
 
 /// `(x - mean) / sqrt(variance + eps) * gain + bias`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Affine {
     pub gain: Weight,
     pub bias: Weight,
     pub eps: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activation {
     Gelu,
     /// GELU's approximation by `tanh`.
@@ -249,7 +273,7 @@ pub enum Activation {
     Tanh,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attention {
     pub heads: usize,
     pub kv_heads: usize,
@@ -309,7 +333,7 @@ impl Attention {
 /// S = S + k * (sigmoid(strength) * (v - S^T k))^T
 /// result = S^T q
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DeltaRule {
     pub shape: DeltaShape,
     /// Both have a value for each value head.
@@ -317,7 +341,7 @@ pub struct DeltaRule {
     pub decay_bias: Weight,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeltaShape {
     pub key_heads: usize,
     pub value_heads: usize,
@@ -397,6 +421,9 @@ impl Op {
             Op::Conv { .. } => "conv",
             Op::Gather { .. } => "gather",
             Op::Pool { .. } => "pool",
+            Op::AllGather { .. } => "all gather",
+            Op::AllReduce { .. } => "all reduce",
+            Op::ShardedExperts { .. } => "sharded experts",
         }
     }
 
@@ -410,12 +437,40 @@ impl Op {
             }
             Op::Mamba { rule, skip, .. } => vec![&rule.rate, &rule.decay_bias, skip],
             Op::GatedDelta { rule, .. } => vec![&rule.rate, &rule.decay_bias],
-            Op::Experts { experts, .. } => experts.iter().flat_map(|it| it.matrices().chain(&it.biases)).collect(),
+            Op::Experts { experts, .. } | Op::ShardedExperts { experts, .. } => {
+                experts.iter().flat_map(|it| it.matrices().chain(&it.biases)).collect()
+            }
             Op::HeadLinear { matrices, .. } => matrices.iter().collect(),
             Op::Clamp { bounds, .. } => vec![bounds],
             Op::Route { router, .. } => router.bias.iter().chain(&router.scales).collect(),
             Op::Attention { sinks, .. } => sinks.iter().collect(),
             _ => Vec::new(),
+        }
+    }
+
+    /// The same, to replace them with others of their shapes.
+    pub fn weights_mut(&mut self) -> Vec<&mut Weight> {
+        match self {
+            Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
+            Op::Gather { table, .. } => vec![table],
+            Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
+            Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
+                [weight].into_iter().chain(bias).collect()
+            }
+            Op::Mamba { rule, skip, .. } => vec![&mut rule.rate, &mut rule.decay_bias, skip],
+            Op::GatedDelta { rule, .. } => vec![&mut rule.rate, &mut rule.decay_bias],
+            Op::Experts { experts, .. } | Op::ShardedExperts { experts, .. } => experts
+                .iter_mut()
+                .flat_map(|it| it.gate.iter_mut().chain([&mut it.up, &mut it.down]).chain(&mut it.biases))
+                .collect(),
+            Op::HeadLinear { matrices, .. } => matrices.iter_mut().collect(),
+            Op::Clamp { bounds, .. } => vec![bounds],
+            Op::Route { router, .. } => router.bias.iter_mut().chain(&mut router.scales).collect(),
+            Op::Attention { sinks, .. } => sinks.iter_mut().collect(),
+            other => {
+                assert!(other.weights().is_empty(), "{} has weights", other.name());
+                Vec::new()
+            }
         }
     }
 
@@ -439,6 +494,8 @@ impl Op {
             Op::ScaleRows { x, by } => vec![x, by],
             Op::Gather { ids, .. } => vec![ids],
             Op::Pool { ranges, x, .. } => vec![ranges, x],
+            Op::AllGather { x, .. } | Op::AllReduce { x } => vec![x],
+            Op::ShardedExperts { x, route, .. } => vec![x, route],
         }
     }
 
@@ -463,6 +520,8 @@ impl Op {
             Op::ScaleRows { x, by } => vec![x, by],
             Op::Gather { ids, .. } => vec![ids],
             Op::Pool { ranges, x, .. } => vec![ranges, x],
+            Op::AllGather { x, .. } | Op::AllReduce { x } => vec![x],
+            Op::ShardedExperts { x, route, .. } => vec![x, route],
         }
     }
 

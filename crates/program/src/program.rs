@@ -1,19 +1,24 @@
 //! A model as a flat list of ops.
 
 use std::ops::Index;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 
 use crate::caches::PAGE_TOKENS;
 use crate::experts::Expert;
 use crate::op::{Attention, Kv, Op, Slice, Value};
+use crate::shard::{Shard, Spread};
 use crate::weight::Weight;
 
 /// Ops in execution order. A *decoder* has an [`Op::Embed`], and keeps KV from step to step. An *encoder* has
 /// [`Op::Input`]s instead, and keeps nothing. Only a [draft head](crate::Head)'s decoder has both.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Program {
     ops: Vec<Op>,
     widths: Vec<usize>,
     origins: Vec<Value>,
+    pub(crate) shard: Option<Arc<Shard>>,
 }
 
 impl Program {
@@ -129,6 +134,13 @@ impl Program {
             Op::Conv { x, weight, window, .. } => (weight.rows, of(x) * window.taps() == weight.cols),
             Op::Gather { ids, channel, table } => (table.cols, *channel < of(ids)),
             Op::Pool { ranges, x, .. } => (of(x), of(ranges) == 2),
+            Op::AllGather { x, cut } => (cut.width(), (0..cut.ranks()).any(|rank| cut.len(rank) == of(x))),
+            Op::AllReduce { x } => (of(x), true),
+            Op::ShardedExperts { x, experts, spread, .. } => {
+                let Expert { up, down, .. } = &experts[0];
+                let inner = if let Spread::Channels(inner) = spread { inner.width() } else { up.rows };
+                (down.rows, up.cols == of(x) && down.cols == inner)
+            }
         }
     }
 
@@ -136,7 +148,7 @@ impl Program {
         let inputs = op.inputs();
         let is_route = |value: &Value| matches!(self[*value], Op::Route { .. });
         let reads_routes_rightly = match op {
-            Op::Experts { x, route, .. } => !is_route(x) && is_route(route),
+            Op::Experts { x, route, .. } | Op::ShardedExperts { x, route, .. } => !is_route(x) && is_route(route),
             _ => !inputs.iter().any(is_route),
         };
         let is_encoder = matches!(self.ops.first(), Some(Op::Input { .. }));
@@ -185,6 +197,23 @@ impl Program {
 
     pub fn ops(&self) -> &[Op] {
         &self.ops
+    }
+
+    /// Those of each op in turn, to replace them with others of their shapes.
+    pub fn weights_mut(&mut self) -> impl Iterator<Item = &mut Weight> {
+        self.ops.iter_mut().flat_map(Op::weights_mut)
+    }
+
+    /// The same ops, with only the [outline](Weight::outline) of each weight.
+    pub fn outline(&self) -> Self {
+        let mut outline = self.clone();
+        outline.weights_mut().for_each(|weight| *weight = weight.outline());
+        outline
+    }
+
+    /// What it is part of, if it is one rank's share of a program.
+    pub fn shard(&self) -> Option<&Shard> {
+        self.shard.as_deref()
     }
 
     /// Each op's result, in order.

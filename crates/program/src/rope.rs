@@ -1,7 +1,9 @@
 //! Rotary position embeddings.
 
+use serde::{Deserialize, Serialize};
+
 /// Channel `i` of a head pairs with channel `i + frequencies.len()`. A partial rope leaves the channels after those as they are.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
     /// Radians per position, for each pair.
     pub frequencies: Vec<f32>,
@@ -13,7 +15,7 @@ pub struct Rope {
 }
 
 /// One of a token's three coordinates. They all equal its position, unless a picture has come before.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Axis {
     Time,
     Row,

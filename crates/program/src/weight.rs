@@ -1,6 +1,7 @@
 //! A checkpoint tensor as stored: a matrix that borrows its bytes. A vector is a matrix of one row.
 
 mod finite;
+mod rows;
 
 use std::fmt;
 use std::ops::Range;
@@ -8,11 +9,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
+use self::rows::Excerpt;
+pub use self::rows::gcd;
 use crate::fp8::fp8_to_f32;
 use crate::quant::{Block, Groups, Packing, Quant, Scheme, restore_order};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Format {
     F32,
     F16,
@@ -27,7 +31,7 @@ pub enum Format {
 
 /// One scale for each block of `rows` by `cols` values, row-major; the last blocks may be partial.
 /// Per-tensor and per-channel scales are blocks as large as the tensor, or as one of its rows.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BlockScales {
     pub rows: usize,
     pub cols: usize,
@@ -78,6 +82,11 @@ pub trait Storage: AsRef<[u8]> + Send + Sync {
     /// A hint that these bytes will not be read again soon. They keep their values.
     fn evict(&self, _range: Range<usize>) {}
 
+    /// The file that it maps, from its start.
+    fn file(&self) -> Option<&Path> {
+        None
+    }
+
     /// Its file, if that has been written to or has failed to be read. Whatever was read of it is then of no use.
     fn changed_file(&self) -> Option<&Path> {
         None
@@ -86,15 +95,23 @@ pub trait Storage: AsRef<[u8]> + Send + Sync {
 
 impl Storage for Vec<u8> {}
 
-#[derive(Clone)]
+fn no_storage() -> Arc<dyn Storage> {
+    Arc::new(Vec::new())
+}
+
+/// It is serialised without its storage: see [`Weight::attach`].
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Weight {
     /// Unique to the values: tied weights have one name.
     pub name: Arc<str>,
     pub rows: usize,
     pub cols: usize,
     pub format: Format,
+    #[serde(skip, default = "no_storage")]
     storage: Arc<dyn Storage>,
     range: Range<usize>,
+    /// With this, it is only some of the bytes in `range`.
+    excerpt: Option<Arc<Excerpt>>,
 }
 
 impl Weight {
@@ -102,7 +119,7 @@ impl Weight {
     pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
         let range = offset..offset + rows * format.bytes(cols);
         assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");
-        Self { name: name.into(), rows, cols, format, storage, range }
+        Self { name: name.into(), rows, cols, format, storage, range, excerpt: None }
     }
 
     /// A matrix that is worked out, not read.
@@ -121,9 +138,29 @@ impl Weight {
         Self::new(&self.name, [self.rows, self.cols], self.format.clone(), Arc::new(self.bytes().to_vec()), 0)
     }
 
+    /// Its name, shape and kind of format, with no values and no scales.
+    pub fn outline(&self) -> Self {
+        let format = match &self.format {
+            Format::Fp8(scales) => Format::Fp8(BlockScales::new([scales.rows, scales.cols], Arc::default())),
+            Format::Groups(groups) => {
+                Format::Groups(Arc::new(Groups { packing: groups.packing, ..groups.of_rows(self.rows, &[]) }))
+            }
+            other => other.clone(),
+        };
+        Self { name: self.name.clone(), format, storage: no_storage(), range: 0..0, excerpt: None, ..*self }
+    }
+
+    /// Gives one that has been deserialised a storage like the one that it had. False if that is too short.
+    #[must_use]
+    pub fn attach(&mut self, storage: Arc<dyn Storage>) -> bool {
+        self.storage = storage;
+        self.range.end <= (*self.storage).as_ref().len()
+    }
+
     /// The stored bytes, at no particular alignment.
     pub fn bytes(&self) -> &[u8] {
-        &(*self.storage).as_ref()[self.range.clone()]
+        let stored = &(*self.storage).as_ref()[self.range.clone()];
+        self.excerpt.as_ref().map_or(stored, |excerpt| excerpt.of(stored, || self.evict()))
     }
 
     pub fn storage(&self) -> &Arc<dyn Storage> {
@@ -138,7 +175,7 @@ impl Weight {
     /// The same for some of its rows. Rows that do not lie together all go with the last.
     pub fn evict_rows(&self, rows: Range<usize>) {
         let stride = self.format.bytes(self.cols);
-        if self.format.is_row_major() {
+        if self.format.is_row_major() && self.excerpt.is_none() {
             self.storage.evict(self.range.start + rows.start * stride..self.range.start + rows.end * stride);
         } else if rows.end == self.rows {
             self.evict();

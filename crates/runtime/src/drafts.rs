@@ -2,6 +2,7 @@
 //!
 //! A draft token is accepted exactly when it is the token drawn at its position, so no drafter can change a reply.
 
+use serde::{Deserialize, Serialize};
 use tokmill_program::{Head, Program, TokenId};
 
 use crate::{Draft, Pick, Span, StepOutput, Verdict};
@@ -11,7 +12,7 @@ pub const MAX_DRAFTS: usize = 32;
 /// The most that [`Lookup::longest`] can be.
 pub const MAX_LOOKUP: usize = 64;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Drafter {
     Lookup(Lookup),
     /// A model with the same tokens. It draws with the row's settings and noise, and has layers of its own in each page of
@@ -37,7 +38,7 @@ impl Drafter {
 }
 
 /// Finds where a row's last tokens occurred before, and drafts what followed them there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lookup {
     /// Fewer matching tokens than this are no match.
     pub shortest: usize,

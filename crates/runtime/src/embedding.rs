@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tokmill_program::Grid;
 
 /// Vectors that stand in for a run of a prompt's tokens: what an encoder made of a picture, or of speech.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Embedding {
     pub positions: Range<usize>,
     /// How those tokens lie in their picture.
@@ -14,6 +15,7 @@ pub struct Embedding {
     /// The program's [`embedding_parts`](tokmill_program::Program::embedding_parts).
     pub parts: usize,
     /// `[part][token][channel]`.
+    #[serde(with = "tokmill_program::raw")]
     pub values: Arc<Vec<f32>>,
     /// A hash of all that decides the values.
     pub digest: [u8; 32],

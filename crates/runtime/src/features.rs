@@ -83,9 +83,12 @@ pub enum Feature {
     Pooling,
     /// `Options::adapters`.
     Adapters,
+    /// `Platform::compile_shard`.
+    Ranks,
 }
 
 impl Feature {
+    /// All that one device can have, which leaves out [`Self::Ranks`].
     pub fn all() -> Vec<Self> {
         use Feature::*;
         vec![
@@ -176,6 +179,7 @@ impl fmt::Display for Feature {
             Self::Encoders => "encoders (models that take pictures or speech, or make pictures)",
             Self::Pooling => "pooling models (embedders, rerankers and classifiers)",
             Self::Adapters => "LoRA adapters (--enable-lora)",
+            Self::Ranks => "a model that is spread over several devices (--tensor-parallel-size above 1)",
         })
     }
 }

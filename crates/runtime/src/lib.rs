@@ -38,7 +38,7 @@ pub use host::{Compute, Host, Role};
 pub use interpreter::Interpreter;
 pub use moves::{Moves, PlainSlots, Slot, Slots};
 pub use options::{Batching, Fusion, Options, Precision};
-pub use platform::{Device, Parts, Platform, Runner, Unavailable, require_encoder};
+pub use platform::{Device, Parts, Peers, Platform, Runner, Unavailable, require_encoder};
 pub use pool::{PoolBudget, gib};
 pub use routes::Routes;
 pub use routing::Routing;

@@ -2,14 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 use crate::PageId;
 
 /// Room for one page of the target's, with all its parts and fields, in a layout of the platform's own.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Slot(pub u32);
 
 /// A batch starts once the steps and batches before it have ended.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Moves {
     /// To the host. These go first.
     pub saves: Vec<(PageId, Slot)>,

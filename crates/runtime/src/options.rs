@@ -1,5 +1,6 @@
 //! What a program is compiled for.
 
+use serde::{Deserialize, Serialize};
 use tokmill_program::{
     Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Head, Kv, Op, Program, TokenId,
 };
@@ -9,7 +10,7 @@ use crate::sparse::Sparsity;
 use crate::{AdapterLimits, Feature, Routing, StatePages};
 
 /// The limits of one step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Batching {
     /// Requests that run at once.
     pub rows: usize,
@@ -26,7 +27,7 @@ impl Batching {
 }
 
 /// How weights or KV are to be kept on the device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Precision {
     /// The checkpoint's own for weights, and the platform's choice for KV.
     #[default]
@@ -37,7 +38,7 @@ pub enum Precision {
 }
 
 /// Whether a platform may compute several ops in one kernel. The results agree up to rounding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fusion {
     #[default]
     On,
@@ -45,7 +46,7 @@ pub enum Fusion {
     Off,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     pub batching: Batching,
     /// The most tokens that a row holds, the last drawn one included.
@@ -125,7 +126,15 @@ impl Options {
     ///
     /// A drafter's layers and states, and the record of experts lie in the pages of the first group, which must then be full.
     /// If no layer is, if positions are counted from after a source, or if pages also hold states, no page is given back.
+    /// A shard has the groups of its whole program, and its own heads in their parts.
     pub fn caches(&self, program: &Program) -> Caches {
+        if let Some(shard) = program.shard() {
+            let mut caches = self.caches(&shard.whole);
+            for (shape, layer) in program.attentions().zip(&caches.layers) {
+                caches.parts[layer.part] = shape;
+            }
+            return caches;
+        }
         let owners = program.cache_owners();
         let storing = program.attentions().enumerate().filter(|&(layer, _)| owners[layer] == layer);
         let (storing, shapes): (Vec<_>, Vec<_>) = storing.unzip();
@@ -168,6 +177,14 @@ impl Options {
             programs.push((draft, self.of_drafter()));
         }
         programs
+    }
+
+    pub fn drafter_programs_mut(&mut self) -> Vec<&mut Program> {
+        match &mut self.drafter {
+            Some(Drafter::Model(program)) => vec![program],
+            Some(Drafter::Head(head, _)) => head.programs_mut(),
+            Some(Drafter::Lookup(_)) | None => Vec::new(),
+        }
     }
 
     /// What a platform must have to compile `program` with these options.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
 use tokmill_program::{Adapter, Extent, Head, Op, Program, TokenId};
 
 use crate::{
@@ -35,6 +36,12 @@ pub trait Platform: Send + Sync {
     /// checkpoint's, whose files may then be overwritten: `Weight::detached` makes a copy.
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>>;
 
+    /// The same for one rank's [shard](tokmill_program::shard) of a program, whose drafter is a shard too. All ranks
+    /// compile at once, each in its own process, and then get the same calls in the same order.
+    fn compile_shard(&self, _shard: &Program, _options: &Options, _peers: Arc<dyn Peers>) -> Result<Box<dyn Runner>> {
+        Err(Unsupported { platform: self.name(), feature: Feature::Ranks }.into())
+    }
+
     /// The same for a program without KV, and any batch that `largest` holds.
     fn compile_encoder(&self, _program: &Program, _largest: &Extent, _fusion: Fusion) -> Result<Box<dyn Encoder>> {
         Err(Unsupported { platform: self.name(), feature: Feature::Encoders }.into())
@@ -61,6 +68,13 @@ pub trait Platform: Send + Sync {
     fn uses_host_memory(&self) -> bool {
         false
     }
+}
+
+/// A rank's way to the others, through host memory. A platform may carry its gathers over it, or only what it needs to
+/// set up a faster way, such as an id that the first rank makes.
+pub trait Peers: Send + Sync {
+    /// Every rank calls it in the same order. Returns what each gave, by rank. The lengths may differ.
+    fn all_gather(&self, own: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 }
 
 impl Feature {
@@ -127,7 +141,7 @@ impl Unavailable {
 }
 
 /// Parts of a runner's memory. Scratch goes with the KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Parts {
     pub weights: bool,
     pub kv: bool,
@@ -150,6 +164,9 @@ pub trait Runner: Send {
 
     /// Blocks until the oldest step in flight is done.
     fn wait(&mut self) -> Result<StepOutput>;
+
+    /// `report` is to be called, from any thread, if the runner fails while no call is waiting for it.
+    fn on_failure(&mut self, _report: Box<dyn FnOnce(String) + Send>) {}
 
     /// Whether later steps report [`StepOutput::kernels`].
     fn profile(&mut self, _on: bool) -> Result<()> {

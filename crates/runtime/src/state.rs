@@ -1,12 +1,13 @@
 //! Where a row's recurrent state lies, and what a span does with it.
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 use tokmill_program::PAGE_TOKENS;
 
 use crate::{Admission, MAX_SNAPSHOTS, PageId, Span};
 
 /// How many pages of the pool a recurrent state takes. Both are 0 for a program without one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StatePages {
     pub snapshot: usize,
     /// For a running row: a snapshot, and after it whatever the platform needs to replay the tokens since.

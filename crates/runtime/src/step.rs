@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokmill_program::{PAGE_TOKENS, TokenId};
 
 use crate::adapters::AdapterSlot;
@@ -17,17 +18,17 @@ pub const MAX_BIASES: usize = 1024;
 pub const MAX_SNAPSHOTS: usize = 4;
 
 /// One page of the KV pool: 16 tokens of one group of layers, or a piece of a recurrent state.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PageId(pub u32);
 
 /// The device state that a running request owns: its tokens, page tables and sampling settings.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Row(pub u32);
 
 /// Steps take effect in the order submitted, so a later step may reuse a row or a page while an earlier one is in
 /// flight. Within a layer, every span stores its KV before any span attends, so a span may read a page that another
 /// span of the same step fills.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Step {
     pub admissions: Vec<Admission>,
     /// At least one, and at most one for each row.
@@ -37,7 +38,7 @@ pub struct Step {
 }
 
 /// Gives a row to a request, with empty page tables. The same step holds the row's first span.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Admission {
     pub row: Row,
     /// The prompt, then whatever was generated before a preemption.
@@ -57,7 +58,7 @@ pub struct Admission {
 }
 
 /// The state of all recurrent ops once they have taken the tokens before `position`, which is a multiple of 16.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub position: usize,
     /// [`StatePages::snapshot`](crate::StatePages::snapshot) of them.
@@ -71,7 +72,7 @@ pub struct Snapshot {
 ///
 /// If [`Options::keeps_embeddings_whole`](crate::Options::keeps_embeddings_whole), no span ends inside an embedding. One may
 /// start inside it, on pages that another row computed.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Span {
     pub row: Row,
     pub start: usize,
@@ -122,7 +123,7 @@ impl Span {
 }
 
 /// The drafter's part in a span that starts with its row's newest token.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Draft {
     /// The span's last positions hold this many draft tokens, or fewer if the drafter has no more.
     pub tokens: usize,
@@ -135,7 +136,7 @@ pub struct Draft {
 }
 
 /// What became of a span's [`Draft`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub drafted: usize,
     /// The span has one pick more than this.
@@ -146,7 +147,7 @@ pub struct Verdict {
 }
 
 /// How a row's tokens are drawn. [`Rows::pick`](crate::Rows::pick) is the definition, which a device's sampler follows.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub seed: u64,
     /// 0 is greedy.
@@ -202,7 +203,7 @@ impl Default for Sampling {
 }
 
 /// The tokens that a row may draw in one step.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mask {
     pub row: Row,
     /// For its next token, and then for the token after each draft. Nothing is drawn past the last of these.
@@ -228,7 +229,7 @@ pub struct StepOutput {
 }
 
 /// One token, drawn or scored.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pick {
     pub token: TokenId,
     /// Present if the row's sampling asks for them.
@@ -241,7 +242,7 @@ pub struct Pick {
     pub logits: Vec<f32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Logprobs {
     pub logprob: f32,
     /// One more than the number of likelier tokens.

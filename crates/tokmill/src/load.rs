@@ -10,6 +10,8 @@ use tokmill_engine::{Engine, Method};
 use tokmill_frontend::pooling::PoolingFrontend;
 use tokmill_frontend::{Frontend, ModelConfig};
 use tokmill_models::{HubOptions, Usage};
+use tokmill_program::shard::Split;
+use tokmill_ranks::{Layout, Ranks, launch_copies};
 use tokmill_runtime::{Feature, Platform};
 use tokmill_server::{Config, Served, Server};
 use tokmill_stages::{Conversion, Kind, ModelSpec, Settings, Stages};
@@ -20,6 +22,7 @@ use crate::platform::{self, PLATFORMS};
 /// Of one model.
 pub struct Setup {
     pub platform: Option<String>,
+    pub parallel: ParallelSetup,
     pub hub: HubOptions,
     pub tokenizer: Option<Repository>,
     pub draft_model: Option<Repository>,
@@ -28,6 +31,13 @@ pub struct Setup {
     pub processor_overrides: Map<String, Value>,
     pub engine: tokmill_engine::Config,
     pub served: ModelConfig,
+}
+
+#[derive(Clone, Default)]
+pub struct ParallelSetup {
+    pub layout: Layout,
+    /// With these, a copy of this program is a rank.
+    pub rank_arguments: Vec<String>,
 }
 
 /// A folder, a GGUF file, or a name on the hub.
@@ -54,10 +64,35 @@ impl Setup {
         self
     }
 
-    pub fn find(mut self) -> Result<Found> {
+    /// A text model that is to have several devices gets a platform that has them all.
+    pub fn find(self) -> Result<Found> {
+        let ParallelSetup { layout, rank_arguments } = self.parallel.clone();
+        ensure!(layout.nodes.own == 0, "only `tokmill serve` can be a node whose --node-rank is above 0");
+        let mut found = self.find_files()?;
+        if layout.expert_parallel && layout.ranks == 1 {
+            tracing::warn!("--enable-expert-parallel has no effect without a --tensor-parallel-size above 1");
+        }
+        if layout.total() > 1 && found.other_kind().is_none() {
+            found.engine.split = Split { ranks: layout.ranks, expert_parallel: layout.expert_parallel };
+            found.engine.replicas = layout.replicas;
+            let ranks = Ranks::new(found.platform, layout, launch_copies(rank_arguments), found.checkpoints())?;
+            found.platform = Box::leak(Box::new(ranks));
+        }
+        Ok(found)
+    }
+
+    /// Runs this node's ranks for the server on the first node, until that stops.
+    pub fn run_node(self) -> Result<()> {
+        let ParallelSetup { layout, rank_arguments } = self.parallel.clone();
+        let found = self.find_files()?.for_text()?;
+        tokmill_ranks::run_node(&launch_copies(rank_arguments), &layout, found.platform.name(), &found.checkpoints())
+    }
+
+    fn find_files(mut self) -> Result<Found> {
         let named = self.platform.as_deref();
         // A mistake should not wait for a download.
-        platform::choose(PLATFORMS, named, None, drop)?;
+        let chosen = platform::choose(PLATFORMS, named, None, drop)?;
+        self.parallel.layout.check(chosen)?;
         let usage = Usage { overrides: self.engine.hf_overrides.clone(), conversion: self.conversion, drafts: false };
         let mut path = tokmill_models::resolve(&self.served.model, &self.hub, &usage)?;
         let own_adapter = tokmill_models::is_adapter(&path).then(|| path.clone());
@@ -175,6 +210,11 @@ impl Found {
             Served { path: template_path, kind, config: served },
             ModelSpec { path, kind, conversion, processor_overrides, platform, engine },
         )
+    }
+
+    /// The model's, and any drafter's.
+    fn checkpoints(&self) -> Vec<PathBuf> {
+        [&self.path].into_iter().chain(&self.engine.speculative.model).cloned().collect()
     }
 
     /// What it is, unless it is a text model.

@@ -108,6 +108,7 @@ impl Options {
         };
         Setup {
             platform,
+            parallel: Default::default(),
             hub,
             tokenizer: None,
             draft_model,

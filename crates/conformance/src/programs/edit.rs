@@ -8,7 +8,7 @@ use tokmill_program::{Format, Op, Program, Value, Weight};
 pub fn with_weights(program: &Program, replace: impl Fn(&Weight) -> Weight) -> Program {
     let mut changed = Program::default();
     for mut op in program.ops().iter().cloned() {
-        for weight in weights_mut(&mut op) {
+        for weight in op.weights_mut() {
             *weight = replace(weight);
         }
         changed.push(op);
@@ -63,30 +63,5 @@ fn settings(op: &Op) -> String {
         Op::Activate { function, .. } => format!("{function:?}"),
         Op::Conv { window, .. } => format!("{window:?}, {}", weights()),
         _ => weights(),
-    }
-}
-
-fn weights_mut(op: &mut Op) -> Vec<&mut Weight> {
-    match op {
-        Op::Embed { table } | Op::Positions { table, .. } | Op::Norm { gain: table, .. } => vec![table],
-        Op::Gather { table, .. } => vec![table],
-        Op::LayerNorm { affine, .. } | Op::GroupNorm { affine, .. } => vec![&mut affine.gain, &mut affine.bias],
-        Op::Linear { weight, bias, .. } | Op::Conv { weight, bias, .. } | Op::CausalConv { weight, bias, .. } => {
-            [weight].into_iter().chain(bias).collect()
-        }
-        Op::Mamba { rule, skip, .. } => vec![&mut rule.rate, &mut rule.decay_bias, skip],
-        Op::GatedDelta { rule, .. } => vec![&mut rule.rate, &mut rule.decay_bias],
-        Op::Experts { experts, .. } => experts
-            .iter_mut()
-            .flat_map(|it| it.gate.iter_mut().chain([&mut it.up, &mut it.down]).chain(&mut it.biases))
-            .collect(),
-        Op::HeadLinear { matrices, .. } => matrices.iter_mut().collect(),
-        Op::Clamp { bounds, .. } => vec![bounds],
-        Op::Route { router, .. } => router.bias.iter_mut().chain(&mut router.scales).collect(),
-        Op::Attention { sinks, .. } => sinks.iter_mut().collect(),
-        other => {
-            assert!(other.weights().is_empty(), "{} has weights", other.name());
-            Vec::new()
-        }
     }
 }

@@ -4,8 +4,10 @@
 //! equal ropes share their cosines and sines. Nothing else is fused, since on a CPU the other ops are a few percent of a step.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
+use tokmill_program::shard::Spread;
 use tokmill_program::{Expert, ExpertActivation, Kv, Op, Program, Rope, Value, Weight};
 use tokmill_runtime::Fusion;
 
@@ -68,10 +70,14 @@ impl Lowering<'_> {
         let mut inputs: Vec<usize> = op.inputs().iter().map(|input| input.0).collect();
         let mut outputs = vec![value.0];
         let kernel = match op {
-            Op::Embed { table } if self.weights.is_borrowed(table) => Kernel::TargetEmbed,
-            Op::Embed { table } => {
-                Kernel::Embed { table: self.weights.place(table), is_first: self.earlier_alike(value) == 0 }
+            Op::Embed { table } if self.weights.is_borrowed(table) => {
+                Kernel::TargetEmbed { tokens: self.tokens(value) }
             }
+            Op::Embed { table } => Kernel::Embed {
+                table: self.weights.place(table),
+                is_first: self.earlier_alike(value) == 0,
+                tokens: self.tokens(value),
+            },
             Op::AddEmbedding { part, .. } => Kernel::AddEmbedding(*part),
             Op::Source { .. } => Kernel::Source,
             Op::Input { .. } => Kernel::Input(self.earlier_alike(value)),
@@ -112,8 +118,9 @@ impl Lowering<'_> {
                 let route = Route::new(router, self.program.width(*logits), *normalize);
                 Kernel::Route { layer: self.earlier_alike(value), route }
             }
-            Op::Experts { route, experts, activation, .. } => {
-                let experts = self.experts(experts, *activation);
+            Op::Experts { route, experts, activation, .. } | Op::ShardedExperts { route, experts, activation, .. } => {
+                let spread = if let Op::ShardedExperts { spread, .. } = op { Some(spread.clone()) } else { None };
+                let experts = self.experts(experts, *activation, spread);
                 let top_k = self.program.width(*route) / 2;
                 for width in experts.scratch(self.program.width(value)) {
                     outputs.push(self.add_buffer(Buffer { width, rows_each: top_k, ..self.buffers[value.0] }));
@@ -150,6 +157,8 @@ impl Lowering<'_> {
             Op::Join { .. } => Kernel::Join,
             Op::Gather { channel, table, .. } => Kernel::Gather { table: self.weights.place(table), channel: *channel },
             Op::Pool { reduction, .. } => Kernel::Pool(*reduction),
+            Op::AllGather { cut, .. } => Kernel::AllGather(cut.clone()),
+            Op::AllReduce { .. } => Kernel::AllReduce,
         };
         self.instructions.push(Instruction { name: op.name(), kernel, inputs, outputs });
     }
@@ -157,6 +166,11 @@ impl Lowering<'_> {
     /// How many ops of the same kind come before this one.
     fn earlier_alike(&self, value: Value) -> usize {
         self.program.ops()[..value.0].iter().filter(|op| op.name() == self.program[value].name()).count()
+    }
+
+    /// Those that the table of an `Embed` stands for.
+    fn tokens(&self, embed: Value) -> Range<usize> {
+        self.program.shard().map_or(0..usize::MAX, |shard| shard.tokens(embed))
     }
 
     fn recurrent(&self, value: Value, op: Recurrent) -> Kernel {
@@ -179,9 +193,13 @@ impl Lowering<'_> {
         Some(&mut self.instructions[index])
     }
 
-    fn experts(&mut self, experts: &[Expert], activation: ExpertActivation) -> Experts {
+    fn experts(&mut self, experts: &[Expert], activation: ExpertActivation, spread: Option<Spread>) -> Experts {
+        let own = match (&spread, self.program.shard()) {
+            (Some(Spread::Experts(owners)), Some(shard)) => owners.piece(shard.rank)[0].clone(),
+            _ => 0..experts.len(),
+        };
         let place = |expert: &Expert| expert.linears().map(|(weight, bias)| self.linear(weight, bias)).collect();
-        Experts { linears: experts.iter().map(place).collect(), hidden: experts[0].up.rows, activation }
+        Experts { linears: experts.iter().map(place).collect(), own, hidden: experts[0].up.rows, activation, spread }
     }
 
     /// The buffer that has a rope's cosines and sines for the rows of `origin`.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tokmill_program::shard::Cut;
 use tokmill_program::{Attention, Reduction, Rope, Value};
 use tokmill_runtime::buffers::{Need, place};
 
@@ -22,9 +23,13 @@ pub enum Kernel {
     Embed {
         table: Packed,
         is_first: bool,
+        /// Those of the table's rows. In a shard, they are not all.
+        tokens: Range<usize>,
     },
     /// A draft head's, from its target's table.
-    TargetEmbed,
+    TargetEmbed {
+        tokens: Range<usize>,
+    },
     /// With the part of the embedding.
     AddEmbedding(usize),
     Source,
@@ -68,6 +73,8 @@ pub enum Kernel {
         channel: usize,
     },
     Pool(Reduction),
+    AllGather(Cut),
+    AllReduce,
 }
 
 pub struct AttentionLayer {

@@ -158,7 +158,9 @@ fn exempt_from(precision: Precision, program: &Program) -> Vec<Weight> {
 fn matrix_behind(program: &Program, logits: Value) -> Option<Weight> {
     match &program[logits] {
         Op::Linear { weight, .. } => Some(weight.clone()),
-        Op::Scale { x, .. } | Op::Activate { x, .. } | Op::Select { x } => matrix_behind(program, *x),
+        Op::Scale { x, .. } | Op::Activate { x, .. } | Op::Select { x } | Op::AllGather { x, .. } => {
+            matrix_behind(program, *x)
+        }
         _ => None,
     }
 }

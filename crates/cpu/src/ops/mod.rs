@@ -2,6 +2,7 @@
 
 pub mod adapters;
 pub mod attention;
+pub mod collectives;
 pub mod conv;
 pub mod experts;
 pub mod group_norm;

@@ -1,5 +1,9 @@
 //! The threads and the kernel path that ops run on.
 
+use std::sync::Arc;
+
+use tokmill_runtime::Peers;
+
 use crate::host::threads::ThreadPool;
 use crate::kernels::paths::Kernels;
 use crate::layout::matrix::stride;
@@ -12,6 +16,8 @@ pub struct Workers {
     pub threads: ThreadPool,
     pub kernels: Kernels,
     pub rounded: RoundedRows,
+    /// The other ranks, if the program is a shard.
+    pub peers: Option<Arc<dyn Peers>>,
 }
 
 impl Workers {

@@ -145,7 +145,7 @@ impl HeadCompute for Decoders {
 
     fn run(&mut self, pass: HeadPass) -> Result<Vec<Matrix>> {
         let (head, target) = (self.head.as_mut().context("there is no head")?, &self.by_role[Role::Target as usize]);
-        Ok(head.run(pass, &target.machine, &mut self.workers, &mut self.profiler))
+        head.run(pass, &target.machine, &mut self.workers, &mut self.profiler)
     }
 }
 
@@ -153,7 +153,7 @@ impl Compute for Decoders {
     fn forward(&mut self, role: Role, rows: &Rows, spans: &[Span]) -> Result<()> {
         let Decoder { machine, shape, options, adapters } = &mut self.by_role[role as usize];
         let batch = Batch::Step(StepBatch::new(*shape, rows, spans, options).with_adapters(adapters));
-        machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"));
+        machine.run(&mut self.workers, &batch, &mut self.profiler, (role == Role::Draft).then_some("draft"))?;
         self.tokens = batch.step().tokens.len();
         Ok(())
     }

@@ -61,7 +61,7 @@ impl Encoder for CpuEncoder {
         let extent = Tensor::extent(items, &self.largest);
         ensure!(self.largest.holds(&extent), "a batch is past the limits");
         let batch = Batch::Items(ItemBatch { items, extent: &extent, pages: &self.pages });
-        self.machine.run(&mut self.workers, &batch, &mut Profiler::default(), None);
+        self.machine.run(&mut self.workers, &batch, &mut Profiler::default(), None)?;
 
         let output = self.machine.output();
         let items = batch.items().ranges(self.output).into_iter();

@@ -82,22 +82,22 @@ impl LoadedHead {
         target: &Machine,
         workers: &mut Workers,
         profiler: &mut Profiler,
-    ) -> Vec<Rows> {
+    ) -> Result<Vec<Rows>> {
         let HeadPass { part: kind, rows, spans, inputs, keys } = pass;
         let shape = self.part(kind).0.shape;
         let given = Given { inputs, keys, target: target.lend() };
         let batch = Batch::Step(StepBatch::new(shape, rows, spans, &self.options).with_given(&given));
         let (part, machine) = self.part(kind);
-        machine.run(workers, &batch, profiler, Some("draft"));
+        machine.run(workers, &batch, profiler, Some("draft"))?;
         let outputs: Vec<Rows> =
             part.outputs.iter().map(|&value| machine.copy(value, |origin| batch.rows(origin))).collect();
         if kind != HeadPart::Context {
-            return outputs;
+            return Ok(outputs);
         }
         let (_, decoder) = self.part(HeadPart::Decoder);
         for (layer, [keys, values]) in outputs.as_chunks().0.iter().enumerate() {
             decoder.store(workers, layer, batch.step(), keys, values);
         }
-        Vec::new()
+        Ok(Vec::new())
     }
 }

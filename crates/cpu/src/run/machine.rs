@@ -21,6 +21,7 @@ use crate::ops::adapters::{Updates, add_to_table_row};
 use crate::ops::attention::attend::{Attend, SPREAD_VALUES};
 use crate::ops::attention::store::store;
 use crate::ops::attention::summaries::Summaries;
+use crate::ops::collectives::{all_gather, all_reduce};
 use crate::ops::group_norm::group_norm;
 use crate::ops::heads::{concat, head_linear};
 use crate::ops::linear::linears;
@@ -94,17 +95,24 @@ impl Machine {
         Ok(())
     }
 
-    /// `label` stands for every instruction's name in the profile.
-    pub fn run(&mut self, workers: &mut Workers, batch: &Batch, profiler: &mut Profiler, label: Option<&'static str>) {
+    /// `label` stands for every instruction's name in the profile. It fails only if another rank has gone.
+    pub fn run(
+        &mut self,
+        workers: &mut Workers,
+        batch: &Batch,
+        profiler: &mut Profiler,
+        label: Option<&'static str>,
+    ) -> Result<()> {
         let Self { plan, arena, state } = self;
         for instruction in &plan.instructions {
             let operands = Operands::new(plan, instruction, batch, bytemuck::cast_slice_mut(arena));
             // Attention may have keys to store, and no queries.
             if !operands.outputs[0].is_empty() || matches!(instruction.kernel, Kernel::Attention(_)) {
                 let execute = || state.execute(workers, batch, instruction, operands);
-                profiler.time(label.unwrap_or(instruction.name), execute);
+                profiler.time(label.unwrap_or(instruction.name), execute)?;
             }
         }
+        Ok(())
     }
 
     /// The program's result, followed by rows that the latest pass did not have.
@@ -176,7 +184,13 @@ impl<'a> Operands<'a> {
 }
 
 impl State {
-    fn execute(&mut self, workers: &mut Workers, batch: &Batch, instruction: &Instruction, mut operands: Operands) {
+    fn execute(
+        &mut self,
+        workers: &mut Workers,
+        batch: &Batch,
+        instruction: &Instruction,
+        mut operands: Operands,
+    ) -> Result<()> {
         let Operands { ref inputs, ref input_origins, width, origin, .. } = operands;
         let out = &mut *operands.outputs[0];
         let weights = &self.weights[..];
@@ -184,24 +198,32 @@ impl State {
         let updates =
             |output: usize| Updates { adapters: batch.adapters(origin), op: Value(instruction.outputs[output]) };
         match &instruction.kernel {
-            Kernel::Embed { table, is_first } => {
+            Kernel::Embed { table, is_first, tokens } => {
                 let (step, updates) = (batch.step(), updates(0));
                 workers.fill_rows(out, width, |token, out| {
                     let (row, position) = step.tokens[token];
                     let id = match row.embedding(position).filter(|_| step.takes_embeddings) {
-                        Some(given) if *is_first => return out.copy_from_slice(given),
+                        Some(given) if *is_first && tokens.start == 0 => return out.copy_from_slice(given),
+                        Some(_) if *is_first => return out.fill(-0.0),
                         Some(_) => step.placeholder as usize,
                         None => row.tokens[position] as usize,
                     };
-                    table.read_row(weights, id, out);
+                    if !tokens.contains(&id) {
+                        return out.fill(-0.0);
+                    }
+                    table.read_row(weights, id - tokens.start, out);
                     if let Some(update) = updates.of(token, 0) {
-                        add_to_table_row(update, id, out);
+                        add_to_table_row(update, id - tokens.start, out);
                     }
                 });
             }
-            Kernel::TargetEmbed => workers.fill_rows(out, width, |token, out| {
+            Kernel::TargetEmbed { tokens } => workers.fill_rows(out, width, |token, out| {
                 let ((row, position), target) = (batch.step().tokens[token], batch.target());
-                target.table.read_row(target.weights, row.tokens[position] as usize, out);
+                let id = row.tokens[position] as usize;
+                if !tokens.contains(&id) {
+                    return out.fill(-0.0);
+                }
+                target.table.read_row(target.weights, id - tokens.start, out);
             }),
             Kernel::AddEmbedding(part) => {
                 let step = batch.step();
@@ -219,7 +241,8 @@ impl State {
             }),
             Kernel::Input(input) => {
                 if let Some(given) = batch.given() {
-                    return workers.fill_rows(out, width, |row, out| out.copy_from_slice(&given.inputs[*input][row]));
+                    workers.fill_rows(out, width, |row, out| out.copy_from_slice(&given.inputs[*input][row]));
+                    return Ok(());
                 }
                 let places = batch.items().places(origin);
                 workers.fill_rows(out, width, |row, out| {
@@ -278,7 +301,7 @@ impl State {
             }
             Kernel::Experts(experts) => {
                 let buffers = operands.outputs.try_into().expect("an output and its scratch");
-                experts.run(workers, weights, inputs[0], inputs[1], updates(0), buffers);
+                experts.run(workers, weights, inputs[0], inputs[1], updates(0), buffers)?;
             }
             Kernel::GroupNorm { groups, affine } => {
                 for rows in batch.items().ranges(origin) {
@@ -323,7 +346,10 @@ impl State {
                     conv.run(workers, weights, inputs[0].slice(from), grid, &mut self.conv_scratch, out);
                 }
             }
+            Kernel::AllGather(cut) => all_gather(workers, inputs[0], cut, out)?,
+            Kernel::AllReduce => all_reduce(workers, inputs[0], out)?,
         }
+        Ok(())
     }
 
     fn attend(&mut self, workers: &mut Workers, batch: &Batch, attention: &AttentionLayer, mut operands: Operands) {

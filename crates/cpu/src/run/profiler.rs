@@ -12,10 +12,11 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    pub fn time(&mut self, name: &'static str, work: impl FnOnce()) {
+    pub fn time<T>(&mut self, name: &'static str, work: impl FnOnce() -> T) -> T {
         let Some(since) = self.since else { return work() };
         let start = since.elapsed();
-        work();
+        let result = work();
         self.times.push(KernelTime { name, start, duration: since.elapsed() - start });
+        result
     }
 }

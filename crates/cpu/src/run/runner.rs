@@ -9,7 +9,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_program::{Adapter, Head, Program, TokenId};
 use tokmill_runtime::{AdapterSlot, Host, Mask, Moves, PageId, PlainSlots, Runner, Slots, Step, StepOutput};
 
@@ -20,7 +20,6 @@ use crate::host::memory::total_and_free;
 const QUEUE: usize = 16;
 
 const DIED: &str = "the CPU platform's thread panicked; its message is on standard error";
-const SURE: &str = "a pass on the CPU has no way to fail";
 
 /// All that the runner's thread owns.
 struct Owned {
@@ -46,7 +45,7 @@ pub struct CpuRunner {
     commands: SyncSender<Command>,
     outputs: Receiver<StepOutput>,
     drafts: Receiver<Vec<Vec<TokenId>>>,
-    thread: Option<JoinHandle<()>>,
+    thread: Option<JoinHandle<Result<()>>>,
     pages: usize,
     in_flight: usize,
     slots: Option<Arc<PlainSlots>>,
@@ -73,15 +72,24 @@ impl CpuRunner {
         })
     }
 
-    fn send(&self, command: Command) -> Result<()> {
-        self.commands.send(command).ok().context(DIED)
+    /// Why the thread has ended.
+    fn failure(&mut self) -> anyhow::Error {
+        let error = self.thread.take().and_then(|thread| thread.join().ok()?.err());
+        error.unwrap_or_else(|| anyhow!(DIED))
+    }
+
+    fn send(&mut self, command: Command) -> Result<()> {
+        self.commands.send(command).map_err(|_| self.failure())
     }
 
     /// Runs on the decoders' thread, and waits for that.
-    fn change<T: Send + 'static>(&self, change: impl FnOnce(&mut Owned) -> Result<T> + Send + 'static) -> Result<T> {
+    fn change<T: Send + 'static>(
+        &mut self,
+        change: impl FnOnce(&mut Owned) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (reply, outcome) = sync_channel(1);
         self.send(Command::Change(Box::new(move |owned| drop(reply.send(change(owned))))))?;
-        outcome.recv().context(DIED)?
+        outcome.recv().map_err(|_| self.failure())?
     }
 }
 
@@ -91,21 +99,21 @@ fn serve(
     commands: Receiver<Command>,
     outputs: SyncSender<StepOutput>,
     shown_drafts: SyncSender<Vec<Vec<TokenId>>>,
-) {
+) -> Result<()> {
     for command in commands {
         let Owned { host, decoders } = &mut owned;
         match command {
             Command::Forward(step) => {
                 decoders.begin(&step);
                 let shows_drafts = step.shows_drafts;
-                let drafts = host.draft(step, decoders).expect(SURE);
+                let drafts = host.draft(step, decoders)?;
                 if shows_drafts {
                     shown_drafts.send(drafts).expect("the runner is alive");
                 }
-                host.forward(decoders).expect(SURE);
+                host.forward(decoders)?;
             }
             Command::Sample(masks) => {
-                let output = host.sample(&masks, decoders).expect(SURE);
+                let output = host.sample(&masks, decoders)?;
                 let kernels = std::mem::take(&mut decoders.profiler.times);
                 outputs.send(StepOutput { kernels, ..output }).expect("the runner is alive");
             }
@@ -113,6 +121,7 @@ fn serve(
             Command::Stop => break,
         }
     }
+    Ok(())
 }
 
 impl Runner for CpuRunner {
@@ -125,7 +134,7 @@ impl Runner for CpuRunner {
     }
 
     fn drafts(&mut self) -> Result<Vec<Vec<TokenId>>> {
-        self.drafts.recv().context(DIED)
+        self.drafts.recv().map_err(|_| self.failure())
     }
 
     fn sample(&mut self, masks: Vec<Mask>) -> Result<()> {
@@ -136,7 +145,7 @@ impl Runner for CpuRunner {
 
     fn wait(&mut self) -> Result<StepOutput> {
         self.in_flight = self.in_flight.checked_sub(1).context("no step is in flight")?;
-        self.outputs.recv().context(DIED)
+        self.outputs.recv().map_err(|_| self.failure())
     }
 
     fn profile(&mut self, on: bool) -> Result<()> {
@@ -194,7 +203,7 @@ impl Runner for CpuRunner {
 impl Drop for CpuRunner {
     /// Waits for the steps in flight, so that the threads and the memory are gone on return.
     fn drop(&mut self) {
-        // Either fails only if the thread panicked, which it has reported.
+        // Either fails only if the thread has failed, which has been reported.
         let _ = self.send(Command::Stop);
         let _ = self.thread.take().map(JoinHandle::join);
     }

@@ -277,6 +277,9 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             Op::Gather { ids, channel, ref table } => b.gather(value, ids, channel, table),
             Op::Pool { ranges, x, reduction } => b.pool(value, ranges, x, reduction),
+            Op::AllGather { .. } | Op::AllReduce { .. } | Op::ShardedExperts { .. } => {
+                unreachable!("only a platform with ranks gets shards")
+            }
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
             Op::Embed { .. }

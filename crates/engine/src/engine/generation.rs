@@ -78,6 +78,7 @@ impl Choice {
 /// The stream of a request's deltas. Dropping it cancels the request.
 pub struct Generation {
     engine: Engine,
+    replica: usize,
     number: u64,
     /// Gone once the stream has ended. The engine holds it weakly, and so learns that no one reads.
     mailbox: Option<Arc<Mailbox>>,
@@ -108,7 +109,7 @@ pub struct Generation {
 impl Generation {
     pub(crate) fn new(
         engine: Engine,
-        number: u64,
+        (replica, number): (usize, u64),
         mailbox: Arc<Mailbox>,
         prompt: Arc<[TokenId]>,
         request: &Request,
@@ -119,6 +120,7 @@ impl Generation {
         eos.retain(|id| !(request.ignore_eos && request.stop_token_ids.contains(id)));
         Self {
             engine,
+            replica,
             number,
             mailbox: Some(mailbox),
             arrived,
@@ -196,7 +198,7 @@ impl Generation {
                 return Poll::Ready(self.abort_a_choice().map(Ok));
             }
             if mailbox.has_caught_up() {
-                self.engine.0.step_loop.send(Command::Resume { request: self.number });
+                self.engine.step_loop(self.replica).send(Command::Resume { request: self.number });
             }
             match ready!(mailbox.poll_message(cx)) {
                 Ok(Message::Cached(tokens)) => self.usage.cached_tokens = tokens,
@@ -229,7 +231,7 @@ impl Generation {
         self.finish(choice, &Finish::Aborted, Instant::now());
         // The abort's own cancel may have overtaken a submission whose grammar was compiling.
         if self.mailbox.is_none() {
-            self.engine.0.step_loop.send(Command::Cancel { request: self.number });
+            self.engine.step_loop(self.replica).send(Command::Cancel { request: self.number });
         }
         Some(Delta { choice, text, token: None, logprobs: None, finish: Some(Finish::Aborted) })
     }
@@ -256,7 +258,9 @@ impl Generation {
         }
         let finish = match (piece.stop, token.id.filter(|_| token.stopped)) {
             (Some(stop), _) => {
-                self.engine.0.step_loop.send(Command::Finish { request: self.number, choice: token.choice });
+                self.engine
+                    .step_loop(self.replica)
+                    .send(Command::Finish { request: self.number, choice: token.choice });
                 Some(Finish::StopString(stop))
             }
             (None, _) if !token.last => None,
@@ -280,7 +284,7 @@ impl Generation {
         if self.choices.iter().all(Option::is_none) {
             self.mailbox = None;
         }
-        let stats = &mut *lock(&self.engine.0.step_loop.shared.stats);
+        let stats = &mut *lock(&self.engine.step_loop(self.replica).shared.stats);
         match finish {
             Finish::Aborted => return stats.finished_abort += 1,
             Finish::Length => stats.finished_length += 1,
@@ -294,7 +298,7 @@ impl Generation {
 
     fn count_unfinished(&mut self, failed: bool) {
         let unfinished = self.choices.iter_mut().filter_map(Option::take).count() as u64;
-        let stats = &mut *lock(&self.engine.0.step_loop.shared.stats);
+        let stats = &mut *lock(&self.engine.step_loop(self.replica).shared.stats);
         if failed {
             stats.finished_error += unfinished;
         } else {
@@ -308,7 +312,7 @@ impl Drop for Generation {
         // The mailbox goes first: a submission that this cancel overtakes then finds itself abandoned.
         if self.mailbox.take().is_some() {
             self.count_unfinished(false);
-            self.engine.0.step_loop.send(Command::Cancel { request: self.number });
+            self.engine.step_loop(self.replica).send(Command::Cancel { request: self.number });
         }
     }
 }

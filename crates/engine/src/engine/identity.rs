@@ -29,12 +29,14 @@ pub(crate) fn fixed(
     device: &Device,
     options: &Options,
     program: &Program,
+    ranks: usize,
 ) -> Vec<(&'static str, String)> {
     let policies = options.sparsity.policies.iter().map(|policy| (policy.graph.nodes(), &policy.fields));
     let fields = format!("{:?}", (policies.collect::<Vec<_>>(), options.sparsity.layers(program)));
     vec![
         ("release", env!("CARGO_PKG_VERSION").into()),
         ("kernel path", format!("{} {}", platform.name(), device.kernels)),
+        ("number of ranks", ranks.to_string()),
         ("quantization", format!("{:?}", options.weights)),
         ("KV type", format!("{:?}", options.kv)),
         ("list of cache groups", format!("{:?}", options.caches(program).groups)),

@@ -1,9 +1,11 @@
 //! What front ends hold: an [`Engine`] to start and submit to, and a [`Generation`] to read.
 
+mod affinity;
 mod generation;
 mod handle;
 mod identity;
 mod prepared;
+mod replicas;
 mod start;
 mod submit;
 

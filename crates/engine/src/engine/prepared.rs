@@ -129,6 +129,7 @@ impl Prepared {
         eos.retain(|&id| (id as usize) < vocab);
         Ok(Info {
             device: device.description.clone(),
+            replicas: config.replicas,
             max_model_len: config.fit_context(options.context, &groups, pages)?,
             max_num_seqs: options.batching.rows,
             max_num_batched_tokens: options.batching.step_tokens,

@@ -2,6 +2,7 @@
 
 use std::mem::take;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use tokmill_program::TokenId;
@@ -13,6 +14,7 @@ use tokmill_text::Detokenizer;
 
 use super::generation::Generation;
 use super::handle::{Engine, Inner};
+use super::replicas::Replica;
 use crate::error::Error;
 use crate::guided::Guide;
 use crate::memory::SHARED;
@@ -32,7 +34,7 @@ impl Engine {
     /// [`Self::submit`] with each of `prompts` in place of the request's own. They share what is built from its other
     /// fields, such as the compiled grammar, so a large field costs its memory once.
     pub fn submit_all(&self, request: Request, prompts: Vec<Prompt>) -> Result<Vec<Generation>, Error> {
-        let Inner { step_loop, config, info, tokenizer, peering, .. } = &*self.0;
+        let Inner { replicas, requests, config, info, tokenizer, .. } = &*self.0;
         let arrived = Instant::now();
         request.check_all(prompts.iter().map(|prompt| &prompt.tokens[..]), info)?;
         let sparse = config.sparse.resolve(&self.0.sparsity, &request.attend)?;
@@ -42,14 +44,16 @@ impl Engine {
         let max_unread_bytes = config.max_unread_bytes / prompts.len().max(1);
         let max_open = info.max_num_seqs.saturating_add(config.max_waiting);
 
-        let mut submissions = Vec::new();
+        let mut submissions: Vec<Vec<Submission>> = replicas.iter().map(|_| Vec::new()).collect();
         let mut generations = Vec::new();
         for Prompt { tokens, prefill } in prompts {
             let mailbox = Arc::new(Mailbox::new(max_unread_bytes, &SHARED));
-            let ticket = step_loop.shared.open(request.id.clone(), &mailbox, request.n, max_open)?;
-            let number = ticket.number;
+            let number = requests.fetch_add(1, Relaxed) + 1;
             let tokens = Arc::<[_]>::from(tokens);
             let mut job = self.job(&request, number, &tokens, &salt, sparse.clone());
+            let replica = replicas.choose(&job.prompt)?;
+            let Replica { step_loop, peering } = &replicas[replica];
+            let ticket = step_loop.shared.open(number, request.id.clone(), &mailbox, request.n, max_open)?;
             let mut source = None;
             let mut lease = None;
             match (prefill, peering) {
@@ -59,7 +63,7 @@ impl Engine {
             }
             job.lends = lease.is_some();
             job.is_remote = source.is_some();
-            submissions.push(Submission {
+            submissions[replica].push(Submission {
                 source,
                 ticket,
                 hold: request.hold.clone(),
@@ -71,12 +75,21 @@ impl Engine {
                 guides: guide.clone().map_or(Vec::new(), |guide| vec![guide; request.n]),
                 arrived,
             });
-            let mut generation =
-                Generation::new(self.clone(), number, mailbox, tokens, &request, detokenizer.clone(), arrived);
+            let mut generation = Generation::new(
+                self.clone(),
+                (replica, number),
+                mailbox,
+                tokens,
+                &request,
+                detokenizer.clone(),
+                arrived,
+            );
             generation.lease = lease;
             generations.push(generation);
         }
-        step_loop.submit(submissions, request.grammar);
+        for (replica, own) in replicas.iter().zip(submissions).filter(|(_, own)| !own.is_empty()) {
+            replica.step_loop.submit(own, request.grammar.clone());
+        }
         Ok(generations)
     }
 

@@ -250,6 +250,7 @@ mod tests {
     fn embeddings_get_memory_for_the_tokens_that_the_engine_holds_up_to_a_limit() {
         let budget = |pages, token_bytes| {
             let info = Info {
+                replicas: 1,
                 device: String::new(),
                 max_model_len: 8192,
                 max_num_seqs: 1,

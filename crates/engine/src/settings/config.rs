@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tokmill_models::{Generation as SamplingDefaults, Model};
+use tokmill_program::shard::Split;
 use tokmill_program::{Op, Program, TokenId};
 use tokmill_runtime::{Batching, Device, Feature, Options, Platform, Precision, Routing, Runner, Slots};
 use tokmill_scheduler::{CacheChange, CacheGroups, Scheduler};
@@ -75,6 +76,10 @@ pub struct Config {
     pub max_unread_bytes: usize,
     /// The engine is dead when a step takes this long.
     pub step_deadline: Duration,
+    /// How the platform spreads a runner over devices.
+    pub split: Split,
+    /// The runners to compile, each with a scheduler and a cache of its own. The limits here are those of each.
+    pub replicas: usize,
 }
 
 impl Default for Config {
@@ -108,6 +113,8 @@ impl Default for Config {
             max_waiting: 8192,
             max_unread_bytes: 64 << 20,
             step_deadline: Duration::from_secs(300),
+            split: Split { ranks: 1, expert_parallel: false },
+            replicas: 1,
         }
     }
 }
@@ -116,6 +123,8 @@ impl Default for Config {
 #[derive(Clone, Debug)]
 pub struct Info {
     pub device: String,
+    /// The limits below are those of each.
+    pub replicas: usize,
     pub max_model_len: usize,
     pub max_num_seqs: usize,
     pub max_num_batched_tokens: usize,
@@ -162,6 +171,11 @@ impl Config {
             ensure!(value > 0, "{flag} is 0; it must be at least 1");
             ensure!(value <= most, "{flag} is {value}; it must be at most {most}");
         }
+        self.split.check(&model.program)?;
+        ensure!(
+            self.replicas == 1 || self.cache_watcher.is_none(),
+            "--kv-events-config describes one cache, and --data-parallel-size makes several; run a server for each replica"
+        );
         let Self { memory_share, weights, kv, .. } = *self;
         ensure!(
             memory_share > 0.0 && memory_share <= 1.0,

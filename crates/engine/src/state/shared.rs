@@ -24,7 +24,6 @@ pub(crate) struct State {
     pub is_asleep: bool,
     /// Each open request's id and mailbox, which lives as long as its reader.
     pub open: HashMap<u64, (String, Weak<Mailbox>)>,
-    opened: u64,
 }
 
 #[derive(Default)]
@@ -47,26 +46,26 @@ impl Shared {
     /// Opens a request, unless `limit` are open already, or [`CHOICES_PER_REQUEST`] times as many choices.
     pub fn open(
         self: &Arc<Self>,
+        number: u64,
         id: String,
         mailbox: &Arc<Mailbox>,
         choices: usize,
         limit: usize,
     ) -> Result<Ticket, Error> {
-        let mut number = Err(Error::Overloaded);
+        let mut outcome = Err(Error::Overloaded);
         self.state.send_if_modified(|state| {
             if let Some(refusal) = &state.refusal {
-                number = Err(refusal.clone());
+                outcome = Err(refusal.clone());
             } else if state.is_asleep {
-                number = Err(Error::Asleep);
+                outcome = Err(Error::Asleep);
             } else if state.open.len() < limit && self.choices.load(Relaxed) / CHOICES_PER_REQUEST < limit {
                 self.choices.fetch_add(choices, Relaxed);
-                state.opened += 1;
-                state.open.insert(state.opened, (id, Arc::downgrade(mailbox)));
-                number = Ok(state.opened);
+                state.open.insert(number, (id, Arc::downgrade(mailbox)));
+                outcome = Ok(());
             }
             false
         });
-        Ok(Ticket { number: number?, mailbox: Arc::downgrade(mailbox), choices, shared: self.clone() })
+        outcome.map(|()| Ticket { number, mailbox: Arc::downgrade(mailbox), choices, shared: self.clone() })
     }
 
     /// Refuses new requests. Death is final, and outranks any other reason.
@@ -108,8 +107,18 @@ impl Shared {
 
     pub fn die(&self, cause: String) {
         let error = Error::Dead(cause);
-        tracing::error!("{error}");
+        // A runner may report its failure, and also return it.
+        if self.health().as_ref() != Err(&error) {
+            tracing::error!("{error}");
+        }
         self.fail_all(error);
+    }
+
+    /// Resolves once it has died, and all open requests have been failed.
+    pub async fn dead(&self) -> Error {
+        let mut state = self.state.subscribe();
+        state.wait_for(|state| matches!(state.refusal, Some(Error::Dead(_))) && state.open.is_empty()).await.ok();
+        self.health().expect_err("death is final")
     }
 
     /// Declares the engine dead if a step outlasts `deadline`. Returns then, or when the step loop drops `alive`.

@@ -79,6 +79,48 @@ impl Default for Stats {
     }
 }
 
+impl Stats {
+    /// The sum of each figure, for two replicas.
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            running: self.running + other.running,
+            waiting: self.waiting + other.waiting,
+            kv_usage: self.kv_usage + other.kv_usage,
+            prompt_tokens: self.prompt_tokens + other.prompt_tokens,
+            generation_tokens: self.generation_tokens + other.generation_tokens,
+            prefix_queries: self.prefix_queries + other.prefix_queries,
+            prefix_hits: self.prefix_hits + other.prefix_hits,
+            preemptions: self.preemptions + other.preemptions,
+            traffic: Traffic {
+                saved: self.traffic.saved + other.traffic.saved,
+                loaded: self.traffic.loaded + other.traffic.loaded,
+                fetched: self.traffic.fetched + other.traffic.fetched,
+                lent: self.traffic.lent + other.traffic.lent,
+            },
+            adapters: AdapterNames {
+                running: &self.adapters.running | &other.adapters.running,
+                waiting: &self.adapters.waiting | &other.adapters.waiting,
+            },
+            leases: self.leases + other.leases,
+            drafts: self.drafts + other.drafts,
+            draft_tokens: self.draft_tokens + other.draft_tokens,
+            accepted_tokens: self.accepted_tokens + other.accepted_tokens,
+            finished_stop: self.finished_stop + other.finished_stop,
+            finished_length: self.finished_length + other.finished_length,
+            finished_abort: self.finished_abort + other.finished_abort,
+            finished_error: self.finished_error + other.finished_error,
+            time_to_first_token: self.time_to_first_token.plus(&other.time_to_first_token),
+            inter_token_latency: self.inter_token_latency.plus(&other.inter_token_latency),
+            e2e_latency: self.e2e_latency.plus(&other.e2e_latency),
+            queue_time: self.queue_time.plus(&other.queue_time),
+            prefill_time: self.prefill_time.plus(&other.prefill_time),
+            decode_time: self.decode_time.plus(&other.decode_time),
+            request_prompt_tokens: self.request_prompt_tokens.plus(&other.request_prompt_tokens),
+            request_generation_tokens: self.request_generation_tokens.plus(&other.request_generation_tokens),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Histogram {
     pub sum: f64,
@@ -95,6 +137,12 @@ impl Histogram {
     pub(crate) fn observe(&mut self, value: f64) {
         self.sum += value;
         self.counts[self.bounds.partition_point(|&bound| bound < value)] += 1;
+    }
+
+    fn plus(mut self, other: &Self) -> Self {
+        self.sum += other.sum;
+        self.counts.iter_mut().zip(&other.counts).for_each(|(count, more)| *count += more);
+        self
     }
 
     pub fn count(&self) -> u64 {

@@ -10,8 +10,9 @@ use std::time::Instant;
 use anyhow::{Result, anyhow, ensure};
 use tokmill_engine::Fetch;
 
-use super::connection::{Connection, Greeting};
+use super::messages::{Answer, Greeting};
 use super::worker::Worker;
+use crate::connection::{Connection, Receiver as FrameReceiver};
 
 pub(super) struct Consumer {
     worker: Arc<Worker>,
@@ -37,8 +38,8 @@ impl Consumer {
         let is_needed = first.is_some();
         let identity = self.worker.identity().parts().into_iter().map(|(name, value)| (name.into(), value)).collect();
         let pulled = self.find(producer).and_then(|mut connection| {
-            connection.send_message(&Greeting { lease, prompt, identity })?;
-            connection.receive_answer()?;
+            connection.sender.send_message(&Greeting { lease, prompt, identity })?;
+            receive_answer(&mut connection.receiver)?;
             let mut pages = 0;
             let mut took = began.elapsed();
             for fetch in first.into_iter().chain(fetches) {
@@ -65,11 +66,11 @@ impl Consumer {
     fn fetch(&self, mut fetch: Fetch, connection: &mut Connection) -> Result<()> {
         let mut buffer = vec![0; self.worker.identity().page_bytes];
         while !fetch.pages.is_empty() {
-            connection.send_message(&fetch.pages)?;
-            let count = connection.receive_answer()?;
+            connection.sender.send_message(&fetch.pages)?;
+            let count = receive_answer(&mut connection.receiver)?;
             ensure!((1..=fetch.pages.len()).contains(&count), "the peer offered {count} pages");
             for _ in 0..count {
-                ensure!(connection.receive(&mut buffer)?.len() == buffer.len(), "the peer sent a short page");
+                ensure!(connection.receiver.receive_into(&mut buffer)? == buffer.len(), "the peer sent a short page");
                 fetch.push(&buffer);
             }
         }
@@ -106,9 +107,14 @@ impl Consumer {
 
     fn call(&self, address: SocketAddr) -> Result<(String, Connection)> {
         let stream = TcpStream::connect_timeout(&address, self.worker.settings.timeout)?;
-        let mut connection = Connection::open(stream, &self.worker.settings.key, false, self.worker.settings.timeout)?;
-        let id: String = connection.receive_message()?;
+        let mut connection =
+            Connection::open(stream, &self.worker.settings.secret, false, self.worker.settings.timeout)?;
+        let id: String = connection.receiver.receive_message()?;
         self.known.lock().expect("no holder panics").insert(address, id.clone());
         Ok((id, connection))
     }
+}
+
+fn receive_answer(receiver: &mut FrameReceiver) -> Result<usize> {
+    receiver.receive_message::<Answer>()?.map_err(|why| anyhow!("the peer refused: {why}"))
 }

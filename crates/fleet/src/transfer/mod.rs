@@ -1,10 +1,10 @@
 //! KV transfers between workers.
 //!
 //! `peers` is what the server sees. Below it, `producer` is the prefill worker's part and `consumer` the decode
-//! worker's. Both use `worker`, which is what they have in common, and talk over a `connection`.
+//! worker's. Both use `worker`, which is what they have in common, and exchange `messages`.
 
-mod connection;
 mod consumer;
+mod messages;
 mod peers;
 mod producer;
 mod worker;

@@ -122,6 +122,7 @@ mod tests {
     use tokmill_runtime::Interpreter;
 
     use super::*;
+    use crate::connection::Secret;
 
     /// A model with a full layer and a sliding one.
     fn write_model(folder: &Path) {
@@ -138,7 +139,8 @@ mod tests {
     fn start(folder: &Path, peers: Vec<String>, key: u8) -> (Engine, Arc<Peers>, Vec<String>) {
         let address = peers.is_empty().then(|| ("127.0.0.1".into(), 0));
         let minute = Duration::from_secs(60);
-        let settings = Settings { address, peers, key: [key; 32], lease: minute, timeout: minute };
+        let secret = Secret { key: [key; 32], name: "secret".into() };
+        let settings = Settings { address, peers, secret, lease: minute, timeout: minute };
         let peers = Peers::with_settings(settings).unwrap();
         let listening = peers.listener.lock().unwrap().iter().map(|it| it.local_addr().unwrap().to_string()).collect();
         // Room for a few pages, so that a transfer takes several rounds.

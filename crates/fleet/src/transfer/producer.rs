@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::Lease;
 
-use super::connection::{Answer, Connection, Greeting};
+use super::messages::{Answer, Greeting};
 use super::worker::{Worker, random_name};
+use crate::connection::Connection;
 
 /// How often leases are checked for their age.
 const TICK: Duration = Duration::from_millis(250);
@@ -77,13 +78,14 @@ impl Producer {
     }
 
     fn serve(&self, stream: TcpStream) -> Result<()> {
-        let mut connection = Connection::open(stream, &self.worker.settings.key, true, self.worker.settings.timeout)?;
-        connection.send_message(&self.worker.id)?;
+        let mut connection =
+            Connection::open(stream, &self.worker.settings.secret, true, self.worker.settings.timeout)?;
+        connection.sender.send_message(&self.worker.id)?;
         // A consumer that was looking for another worker hangs up here.
-        let Ok(greeting) = connection.receive_message() else { return Ok(()) };
+        let Ok(greeting) = connection.receiver.receive_message() else { return Ok(()) };
         let lent = self.claim(&greeting).and_then(|lease| self.lend(&lease, &mut connection));
         if let Err(error) = &lent {
-            connection.send_message(&Answer::Err(format!("{error:#}"))).ok();
+            connection.sender.send_message(&Answer::Err(format!("{error:#}"))).ok();
         }
         lent
     }
@@ -101,17 +103,17 @@ impl Producer {
     }
 
     fn lend(&self, lease: &Lease, connection: &mut Connection) -> Result<()> {
-        connection.send_message(&Answer::Ok(0))?;
+        connection.sender.send_message(&Answer::Ok(0))?;
         let mut page = vec![0; self.worker.identity().page_bytes];
         // The consumer hangs up when it has what it needs.
-        while let Ok(pages) = connection.receive_message::<Range<usize>>() {
+        while let Ok(pages) = connection.receiver.receive_message::<Range<usize>>() {
             let loan = lease
                 .borrow(pages, self.worker.settings.timeout)
                 .ok_or_else(|| anyhow!("it no longer has the pages"))?;
-            connection.send_message(&Answer::Ok(loan.pages()))?;
+            connection.sender.send_message(&Answer::Ok(loan.pages()))?;
             for index in 0..loan.pages() {
                 loan.read(index, &mut page);
-                connection.send(&page)?;
+                connection.sender.send(&page)?;
             }
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use tokmill_engine::Identity;
 
-use super::connection::random_bytes;
 use crate::config::Settings;
+use crate::connection::random_bytes;
 
 /// Each transfer has a thread. Past this many, a worker computes prompts itself and turns consumers away.
 const MAX_THREADS: usize = 1024;

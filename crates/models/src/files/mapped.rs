@@ -7,6 +7,7 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::bail;
@@ -55,6 +56,12 @@ impl Mapped {
     }
 }
 
+/// For weights whose place in the file another process has found.
+pub fn map_file(path: &Path) -> io::Result<Arc<dyn Storage>> {
+    let file = File::open(path)?;
+    Ok(Arc::new(Mapped::new(&file, FileStamp::new(path.into(), &file.metadata()?)?)?))
+}
+
 /// For whoever has finished reading from these.
 pub fn check_unchanged<'a>(storages: impl IntoIterator<Item = &'a dyn Storage>) -> anyhow::Result<()> {
     let mut seen = HashSet::new();
@@ -82,6 +89,10 @@ impl AsRef<[u8]> for Mapped {
 }
 
 impl Storage for Mapped {
+    fn file(&self) -> Option<&Path> {
+        Some(&self.stamp.path)
+    }
+
     fn changed_file(&self) -> Option<&Path> {
         #[cfg(unix)]
         if self.guard.has_faulted() {

@@ -7,4 +7,4 @@ mod json;
 mod mapped;
 
 pub use json::{Json, json_list};
-pub use mapped::{FileStamp, Mapped, check_unchanged};
+pub use mapped::{FileStamp, Mapped, check_unchanged, map_file};

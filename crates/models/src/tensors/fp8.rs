@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result};
-use tokmill_program::BlockScales;
+use tokmill_program::{BlockScales, gcd};
 
 /// What follows a tensor's name in the name of its scales. Despite `_inv`, both multiply the stored values.
 pub const SCALE_SUFFIXES: [&str; 2] = ["_scale", "_scale_inv"];
@@ -44,8 +44,4 @@ impl Scales {
         let values = lines.flat_map(|line| &self.values[line * across..][..across]).copied().collect();
         BlockScales::new([step, cols], values)
     }
-}
-
-pub fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
 }

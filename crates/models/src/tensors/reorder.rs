@@ -6,8 +6,6 @@ use half::bf16;
 use rayon::prelude::*;
 use tokmill_program::{BlockScales, Format, Weight};
 
-use super::fp8::gcd;
-
 /// These rows of a matrix, or these values of a vector. `name` must be the copy's own if the original is used too.
 pub fn select_channels(weight: &Weight, name: &str, channels: &[usize]) -> Weight {
     if weight.rows == 1 {
@@ -25,7 +23,7 @@ pub fn select_channels(weight: &Weight, name: &str, channels: &[usize]) -> Weigh
     });
     weight.evict();
     let format = match &weight.format {
-        Format::Fp8(scales) => Format::Fp8(select_scales(scales, weight.cols, channels)),
+        Format::Fp8(scales) => Format::Fp8(scales.of_rows(weight.cols, channels)),
         Format::Groups(groups) => Format::Groups(Arc::new(groups.of_rows(weight.rows, channels))),
         other => other.clone(),
     };
@@ -75,15 +73,6 @@ fn transpose<const BYTES: usize>(matrix: &[u8], cols: usize) -> Vec<u8> {
     let mut transposed = Vec::with_capacity(values.len());
     (0..cols).for_each(|col| transposed.extend(values[col..].iter().step_by(cols).copied()));
     transposed.into_flattened()
-}
-
-/// In the tallest blocks whose rows all come from one block of the original.
-fn select_scales(scales: &BlockScales, cols: usize, rows: &[usize]) -> BlockScales {
-    let changes = (1..rows.len()).filter(|&at| rows[at] / scales.rows != rows[at - 1] / scales.rows);
-    let height = changes.fold(scales.rows, gcd);
-    let across = cols.div_ceil(scales.cols);
-    let lines = rows.iter().step_by(height).map(|row| &scales.values[row / scales.rows * across..][..across]);
-    BlockScales::new([height, scales.cols], lines.flatten().copied().collect())
 }
 
 /// A copy of a projection or a vector whose heads have the channels that rotate together side by side, with those half a

@@ -1,6 +1,7 @@
 //! The block formats of GGUF files, in which each block's scales lie beside its codes.
 
 use half::f16;
+use serde::{Deserialize, Serialize};
 
 use super::block::Block;
 use super::codebooks::{IQ3_S, IQ3_XXS};
@@ -9,7 +10,7 @@ use super::scheme::{Codes, Factors, MAX_BLOCK, Number, RUN, Scheme, Zero};
 /// The sign bit of an f16.
 const NEGATIVE: u16 = 0x8000;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Quant {
     Q8_0,
     Q4_0,

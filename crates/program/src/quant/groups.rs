@@ -2,26 +2,31 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::block::Block;
 use super::scheme::{Scheme, Zero};
 
 /// All of a weight but its codes, which are of 4 or 8 bits. A row has a multiple of 8 of those.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Groups {
     pub scheme: Scheme,
     pub packing: Packing,
     /// For each block of each row in turn, in the scheme's type.
+    #[serde(with = "serde_bytes")]
     pub scales: Vec<u8>,
     /// Likewise, if the scheme has zero points. It may not have offsets.
+    #[serde(with = "serde_bytes")]
     pub zero_points: Vec<u8>,
     /// For each group of each row in turn, if the scheme has factors.
+    #[serde(with = "serde_bytes")]
     pub factors: Vec<u8>,
     /// The columns in the order in which blocks hold them, where those that share a scale are not neighbours.
     pub order: Option<Vec<u32>>,
 }
 
 /// Where the code of each row and column lies. Codes fill little-endian words of 32 bits, the first lowest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Packing {
     /// Row after row.
     Rows,

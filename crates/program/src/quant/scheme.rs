@@ -1,6 +1,7 @@
 //! What the codes of a low-bit weight stand for.
 
 use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
 use super::codebooks::{IQ3_S, IQ3_XXS};
 use crate::fp8::fp8_to_f32;
@@ -14,7 +15,7 @@ pub const MAX_BLOCK: usize = 8 * RUN;
 ///
 /// A row is cut into blocks, each with a scale, and a block may be cut into groups, each with a factor. A level is what
 /// a code stands for, less the [zero point](Zero).
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Scheme {
     pub codes: Codes,
     /// The values in a block: a power of two from [`RUN`] to [`MAX_BLOCK`]. A row's last block may be partial.
@@ -24,7 +25,7 @@ pub struct Scheme {
     pub factors: Option<Factors>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Codes {
     /// Unsigned integers of so many bits, from 2 to 8.
     Int(u8),
@@ -35,7 +36,7 @@ pub enum Codes {
     Iq3Xxs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Zero {
     /// The middle code of integers stands for 0. Levels from a table are signed as they are.
     Symmetric,
@@ -45,7 +46,7 @@ pub enum Zero {
     Offset,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Factors {
     /// The values in a group: a run, or half of one.
     pub group: usize,
@@ -58,7 +59,7 @@ pub struct Factors {
 }
 
 /// The type of a scale or a factor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Number {
     F32,
     F16,

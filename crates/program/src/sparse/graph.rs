@@ -3,6 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::PAGE_TOKENS;
 
@@ -11,7 +12,7 @@ const MOST_NODES: usize = 512;
 const MOST_VALUES: usize = 1 << 18;
 
 /// In the order of memory: channels are adjacent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Axis {
     Page,
     Head,
@@ -28,7 +29,7 @@ impl Axis {
 }
 
 /// The size of each axis, or 0 for one that a value lacks. The page count changes from step to step, and stands as 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Shape([usize; 4]);
 
 impl Shape {
@@ -74,10 +75,10 @@ impl fmt::Display for Shape {
 }
 
 /// A node's index in its graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Expr(pub usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unary {
     Exp,
     Log,
@@ -86,7 +87,7 @@ pub enum Unary {
 }
 
 /// Comparisons give 1 or 0. `Max` and `Min` pass over NaN.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Binary {
     Add,
     Subtract,
@@ -98,7 +99,7 @@ pub enum Binary {
     Equal,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Node {
     /// Of the page being summarised.
     Keys,
@@ -140,7 +141,7 @@ impl Node {
 }
 
 /// Nodes in an order of evaluation, no two alike. Its methods check shapes, and their errors are for a script's author.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Graph {
     nodes: Vec<(Node, Shape)>,
 }

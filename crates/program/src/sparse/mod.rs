@@ -5,10 +5,12 @@ mod graph;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 pub use graph::{Axis, Binary, Expr, Graph, Node, Shape, Unary};
 
 /// How to score the pages of one request and one KV head, for one shape of attention.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Policy {
     pub name: String,
     pub graph: Graph,
@@ -22,7 +24,7 @@ pub struct Policy {
 }
 
 /// A number that a request keeps for each page. It changes in the steps that score the page.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct State {
     pub initial: f32,
     pub next: Expr,

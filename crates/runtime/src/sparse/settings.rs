@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use tokmill_program::sparse::Policy;
 use tokmill_program::{Attention, PAGE_TOKENS, Program};
 
 /// The policies that a runner has. Every full page is summarised for all of them, so any request can share it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sparsity {
     pub policies: Vec<Policy>,
     /// Counted over the program's attention ops.
@@ -30,7 +31,7 @@ impl Sparsity {
 }
 
 /// One request's use of a policy.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sparse {
     /// An index into [`Sparsity::policies`].
     pub policy: usize,
@@ -44,7 +45,7 @@ pub struct Sparse {
     pub report: bool,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Budget {
     /// `top_k` beside the first and last pages, or this share of all pages if that is more.
     Formula { top_k: usize, ratio: f64 },
@@ -82,13 +83,13 @@ pub fn position_among(kept: usize, position: usize) -> usize {
 }
 
 /// What a sparse position read.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Kept {
     /// For each sparse layer, then each of its KV heads.
     pub heads: Vec<KeptByHead>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KeptByHead {
     /// Places in the row's page table.
     pub pages: Vec<u32>,

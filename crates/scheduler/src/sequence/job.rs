@@ -102,6 +102,11 @@ impl Prompt {
         &self.tokens
     }
 
+    /// What routers know each of its whole pages by.
+    pub fn page_hashes(&self) -> Vec<u64> {
+        self.keys.iter().map(PageKey::short).collect()
+    }
+
     /// What the key of the page after its whole ones follows from.
     pub(crate) fn last_key(&self) -> PageKey {
         self.keys.last().copied().unwrap_or(self.salt)

@@ -12,6 +12,7 @@ use tokmill_models::{ConfigOverrides, HubOptions};
 use tokmill_stages::{Conversion, Kind};
 
 use super::lora::LoraFlags;
+use super::parallel::ParallelFlags;
 use super::sparse::SparseFlags;
 use super::speculative::Speculative;
 use crate::load::{Repository, Setup};
@@ -55,6 +56,8 @@ pub struct ModelFlags {
 
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    parallel: ParallelFlags,
     #[command(flatten)]
     sparse: SparseFlags,
     #[command(flatten)]
@@ -319,7 +322,8 @@ impl ModelFlags {
             (ConvertFlag::Auto, RunnerFlag::Auto) => Conversion::Auto,
         };
         let lora = self.lora.setup();
-        Setup { platform, hub, tokenizer, draft_model, lora, conversion, processor_overrides, engine, served }
+        let parallel = self.parallel.setup();
+        Setup { platform, parallel, hub, tokenizer, draft_model, lora, conversion, processor_overrides, engine, served }
     }
 }
 

@@ -25,6 +25,8 @@ const LAST_LINES: usize = 16;
 /// Unset if lines are written directly.
 static QUEUE: OnceLock<Queue> = OnceLock::new();
 
+static SETTINGS: OnceLock<(Format, Level)> = OnceLock::new();
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Format {
     Text,
@@ -42,6 +44,7 @@ pub fn level(name: &str) -> Result<Level, tracing::metadata::ParseLevelError> {
 
 /// Sends `tracing`'s events to standard error. With `never_block`, no thread ever waits for its reader.
 pub fn init(format: Format, level: Level, never_block: bool) -> FlushOnDrop {
+    SETTINGS.get_or_init(|| (format, level));
     let subscriber = tracing_subscriber::fmt().with_max_level(level).with_target(false).log_internal_errors(false);
     let subscriber = subscriber.with_writer(|| EventWriter);
     match format {
@@ -60,6 +63,13 @@ pub fn init(format: Format, level: Level, never_block: bool) -> FlushOnDrop {
         }));
     }
     FlushOnDrop
+}
+
+/// The flags with which a child process logs as this one does.
+pub fn flags() -> Vec<String> {
+    let Some((format, level)) = SETTINGS.get() else { return Vec::new() };
+    let format = if *format == Format::Json { "json" } else { "text" };
+    vec![format!("--log-format={format}"), format!("--log-level={level}")]
 }
 
 /// Calls [`flush`] when `main` returns or panics.

@@ -6,6 +6,7 @@ mod doctor;
 mod flags;
 mod log;
 mod lora;
+mod parallel;
 mod pipeline;
 mod serve;
 mod signals;
@@ -45,6 +46,9 @@ enum Command {
     Sparse(sparse::Sparse),
     /// List the platforms and devices found, and what each missing one needs
     Doctor,
+    /// One device of a model that has several; the other commands start it
+    #[command(hide = true)]
+    Rank,
 }
 
 #[derive(Args)]
@@ -60,7 +64,7 @@ struct Logs {
 
 /// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
 /// It reads the process's arguments and sets up its logs, so call it once, from `main`. It also starts copies of the program
-/// to try grammars in, so what `main` does before it should be quick.
+/// to try grammars in and to drive devices, so what `main` does before it should be quick.
 pub fn main() -> ExitCode {
     if let Some(status) = tokmill_text::host_grammar_trials() {
         return status;
@@ -73,7 +77,7 @@ pub fn main() -> ExitCode {
 
     let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN };
     let never_block = match command {
-        Command::Serve(_) => true,
+        Command::Serve(_) | Command::Rank => true,
         // In a terminal, its lines must keep in step with its progress bar.
         Command::RunBatch(_) => !std::io::stderr().is_terminal(),
         _ => false,
@@ -87,6 +91,7 @@ pub fn main() -> ExitCode {
         Command::RunBatch(batch) => batch.run(matches.subcommand_matches("run-batch").expect("it is the command")),
         Command::Sparse(sparse) => sparse.run(),
         Command::Doctor => doctor::run(),
+        Command::Rank => parallel::run_rank(),
     });
     match (result, logs.log_format) {
         (Ok(()), _) => return ExitCode::SUCCESS,

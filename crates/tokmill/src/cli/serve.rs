@@ -68,6 +68,11 @@ pub struct Serve {
     /// Compute prompts for other workers, or take theirs: {"kv_role": "kv_producer"}; needs TOKMILL_KV_SECRET
     #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<TransferConfig>(text))]
     kv_transfer_config: Option<TransferConfig>,
+    /// Listen on no port. A node whose --node-rank is above 0 never does, and no other can do without
+    #[arg(long, overrides_with = "no_headless")]
+    headless: bool,
+    #[arg(long, hide = true)]
+    no_headless: bool,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
@@ -77,10 +82,14 @@ pub struct Serve {
 impl Serve {
     pub fn run(self, line: &ArgMatches) -> Result<()> {
         let (started, mut config) = (Instant::now(), self.config()?);
-        let stages = match &self.pipeline {
+        let mut stages = match &self.pipeline {
             Some(file) => pipeline::read(file, line)?,
             None => vec![Stage::alone(self.model, line)],
         };
+        if let Some(index) = stages.iter().position(|stage| stage.setup.parallel.layout.nodes.own > 0) {
+            return stages.swap_remove(index).setup.run_node();
+        }
+        ensure!(!self.headless, "--headless needs a --node-rank above 0: the first node has the server");
         let with_lora = stages.iter().map(|stage| &stage.setup).find(|setup| setup.lora.is_enabled);
         ensure!(
             with_lora.is_some() || !self.allow_runtime_lora_updating,

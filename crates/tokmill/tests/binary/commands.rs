@@ -58,7 +58,13 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     let (scratch, taken) = (Scratch::new(), TcpListener::bind("127.0.0.1:0").unwrap());
     let port = format!("--port {}", taken.local_addr().unwrap().port());
     for (flags, cause) in [
-        ("--tensor-parallel-size 2", "--tensor-parallel-size 2"),
+        ("--tensor-parallel-size 3", "2 attention heads and 1 KV heads; the sizes that do are 1, 2"),
+        ("--tensor-parallel-size 0", "--tensor-parallel-size is 0"),
+        ("--pipeline-parallel-size 2", "--pipeline-parallel-size 2"),
+        ("-tp 2 --nnodes 3", "--nnodes is 3, which does not divide the 2 ranks"),
+        ("-tp 2 --nnodes 2", "TOKMILL_NODE_SECRET"),
+        ("-tp 2 --node-rank 1", "--node-rank is 1"),
+        ("--headless", "--headless needs"),
         ("--dtype float32", "--dtype float32"),
         ("--default-mm-loras {}", "--default-mm-loras"),
         ("--enable-lora --max-loras 0", "--max-loras is 0"),

@@ -9,6 +9,8 @@ use wgpu::{Adapter, Backend, Backends, DeviceType, Instance, InstanceDescriptor,
 use crate::kernels::{ARGS_BYTES, MAX_BUFFERS, MAX_THREADS, MAX_WORKGROUP_BYTES};
 
 const NAME_VARIABLE: &str = "WGPU_ADAPTER_NAME";
+/// Which of several equally good devices, from 0. Each replica gets its own.
+const INDEX_VARIABLE: &str = "TOKMILL_DEVICE";
 
 /// Starting the drivers takes a good part of a second, so the process does it once.
 pub fn get() -> Result<&'static Adapter, Unavailable> {
@@ -55,9 +57,17 @@ fn choose() -> Result<Adapter, Unavailable> {
         // Only Vulkan says how much memory there is.
         (is_software(adapter), info.device_type != DeviceType::DiscreteGpu, info.backend != Backend::Vulkan)
     };
-    let adapter = named.min_by_key(rank).ok_or_else(|| {
+    let mut named: Vec<Adapter> = named.collect();
+    let best = named.iter().map(rank).min().ok_or_else(|| {
         let remedy = format!("unset it, or set it to a part of one of: {}", names.join(", "));
         Unavailable::new(format!("{NAME_VARIABLE} is {wanted:?}, which no device is called"), remedy, true)
+    })?;
+    named.retain(|adapter| rank(adapter) == best);
+    let index = env::var(INDEX_VARIABLE).unwrap_or("0".into());
+    let adapter = index.parse().ok().and_then(|index: usize| named.get(index).cloned()).ok_or_else(|| {
+        let reason =
+            format!("there is no device {index} ({INDEX_VARIABLE}) among the {} of the best kind", named.len());
+        Unavailable::new(reason, "lower that, or --data-parallel-size", true)
     })?;
 
     let limits = adapter.limits();

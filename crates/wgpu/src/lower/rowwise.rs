@@ -147,6 +147,9 @@ impl Builder<'_> {
             | Op::Clamp { .. }
             | Op::Gather { .. }
             | Op::Pool { .. }
+            | Op::AllGather { .. }
+            | Op::AllReduce { .. }
+            | Op::ShardedExperts { .. }
             | Op::Route { .. }
             | Op::Input { .. }
             | Op::Source { .. }

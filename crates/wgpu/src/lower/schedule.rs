@@ -146,6 +146,9 @@ fn unfused<'p>(graph: &Graph<'p>, value: Value) -> Result<Node<'p>> {
         | Op::Clamp { .. }
         | Op::Gather { .. }
         | Op::Pool { .. }
+        | Op::AllGather { .. }
+        | Op::AllReduce { .. }
+        | Op::ShardedExperts { .. }
         | Op::AddEmbedding { .. }
         | Op::CausalConv { .. }
         | Op::GatedDelta { .. } => {

@@ -70,7 +70,7 @@ pub fn project(workers: &mut Workers, memory: &[u8], projections: &[Projection])
         }
     }
     round(workers, memory, &mut blocks);
-    let Workers { threads, kernels, rounded } = workers;
+    let Workers { threads, kernels, rounded, .. } = workers;
     threads.run(tasks, &|task| {
         let block = &blocks[blocks.partition_point(|block| block.first_task <= task) - 1];
         // SAFETY: no other task has both these rows and this strip.

@@ -40,7 +40,7 @@ pub fn round(workers: &mut Workers, memory: &[u8], blocks: &mut [RowBlock]) {
             |row, out| out[x.width / 2] = in_integers(x.row(row), bytemuck::cast_slice_mut(out)),
         );
     }
-    let Workers { threads, kernels, rounded } = workers;
+    let Workers { threads, kernels, rounded, .. } = workers;
     cut_runs(
         threads,
         *kernels,

@@ -11,11 +11,11 @@
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use safetensors::Dtype;
+use tokmill_program::gcd;
 use tokmill_program::quant::{Codes, Groups, MAX_BLOCK, Packing, Scheme, Zero};
 
 use super::parts::{Parts, module};
 use crate::config::quantization::Integers;
-use crate::tensors::fp8::gcd;
 
 const FLOATS: [Dtype; 3] = [Dtype::F16, Dtype::BF16, Dtype::F32];
 

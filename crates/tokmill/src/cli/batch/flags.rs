@@ -17,7 +17,7 @@ use crate::cli::flags::count;
 use crate::load::Found;
 
 /// The flags whose own values change no answer, by their ids.
-const NEUTRAL: [&str; 30] = [
+const NEUTRAL: [&str; 39] = [
     "input_file",
     "output_file",
     // These choose the model's files, which are hashed.
@@ -53,6 +53,15 @@ const NEUTRAL: [&str; 30] = [
     "scheduling_policy",
     "max_loras",
     "max_cpu_loras",
+    "tensor_parallel_size",
+    "enable_expert_parallel",
+    "no_enable_expert_parallel",
+    "data_parallel_size",
+    "nnodes",
+    "node_rank",
+    "master_addr",
+    "master_port",
+    "distributed_timeout_seconds",
 ];
 
 /// Of the flags that `definition` has and `matches` sets, and of the arithmetic that the platform uses.

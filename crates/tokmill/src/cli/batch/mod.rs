@@ -70,9 +70,10 @@ impl RunBatch {
         hasher.check_unchanged()?;
         let (context, rows) = match server.stages().poolers.first() {
             Some(pooler) => (pooler.max_tokens, pooler.max_sequences()),
-            None => {
-                server.text().map(|text| text.engine().info()).map(|info| (info.max_model_len, info.max_num_seqs))?
-            }
+            None => server
+                .text()
+                .map(|text| text.engine().info())
+                .map(|info| (info.max_model_len, info.replicas * info.max_num_seqs))?,
         };
         let fingerprint = Fingerprint { weights: files.weights, settings: files.settings, flags, context };
 

@@ -24,7 +24,7 @@ pub fn flags() -> impl Iterator<Item = (&'static str, Takes, &'static str)> {
     GROUPS.iter().flat_map(|&(takes, why, names)| names.split_whitespace().map(move |name| (name, takes, why)))
 }
 
-const ONE_DEVICE: &str = "a server uses one device; run one for each GPU behind a router";
+const PARALLEL: &str = "a model is spread in one way, by --tensor-parallel-size, --data-parallel-size and --nnodes";
 const KERNELS: &str = "the platform chooses its own kernels and graphs";
 const LOGS: &str = "--log-level decides what is logged, and never with a request's text";
 const ADAPTERS: &str = "give the adapter in --lora-modules, and name it in requests";
@@ -34,7 +34,7 @@ const KV_CACHE: &str =
     "the KV cache has pages of 16 tokens; --gpu-memory-utilization and --kv-offloading-size set its size";
 const WEIGHTS: &str = "weights are loaded, kept and put to sleep in one way";
 const MEDIA: &str = "pictures and sounds are prepared and cached in one way";
-const ADAPTER_TUNING: &str = "all of an adapter's tensors are applied, in bf16 and on one device";
+const ADAPTER_TUNING: &str = "all of an adapter's tensors are applied, in bf16";
 const METRICS: &str = "a server's statistics go to /metrics, which has a fixed list";
 const NOT_SERVED: &str = "it is for models or routes that are not served";
 const PROXY: &str = "put a reverse proxy in front";
@@ -42,13 +42,13 @@ const PROXY: &str = "put a reverse proxy in front";
 /// What the flags take, why, and their names.
 #[rustfmt::skip]
 const GROUPS: &[(Takes, &str, &str)] = &[
-    (Switch, ONE_DEVICE,
-     "enable-expert-parallel disable-custom-all-reduce dcp-q-replicate enable-hc-sp enable-batch-sharded-sampling
+    (Switch, PARALLEL,
+     "disable-custom-all-reduce dcp-q-replicate enable-hc-sp enable-batch-sharded-sampling
       enable-ep-weight-filter enable-dbo enable-shm-tensor-arena enable-elastic-ep
       disable-nccl-for-dp-synchronization enable-eplb ray-workers-use-nsight enable-fault-tolerance
       enable-nccl-comm-suspend aggregate-engine-logging enable-prefill-hold"),
-    (Value, ONE_DEVICE,
-     "distributed-executor-backend master-addr master-port distributed-timeout-seconds
+    (Value, PARALLEL,
+     "distributed-executor-backend
       cpu-distributed-timeout-seconds dcp-comm-backend dcp-kv-cache-interleave-size cp-kv-cache-interleave-size
       data-parallel-address data-parallel-rpc-port data-parallel-backend
       data-parallel-coordinator-startup-timeout-seconds data-parallel-supervisor-port dp-supervisor-probe-interval-s
@@ -132,10 +132,9 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Switch, NOT_SERVED, "cohere-is-reasoning-model enable-flash-late-interaction"),
     (Value, NOT_SERVED, "cohere-format"),
     (Value, "a batch reads and writes local files, and listens on no port", "host port url output-tmp-dir"),
-    (Only(&["1"]), ONE_DEVICE,
-     "tensor-parallel-size pipeline-parallel-size data-parallel-size data-parallel-size-local
-      decode-context-parallel-size prefill-context-parallel-size nnodes"),
-    (Only(&["0"]), ONE_DEVICE, "node-rank data-parallel-rank data-parallel-start-rank"),
+    (Only(&["1"]), PARALLEL,
+     "pipeline-parallel-size data-parallel-size-local decode-context-parallel-size prefill-context-parallel-size"),
+    (Only(&["0"]), PARALLEL, "data-parallel-rank data-parallel-start-rank"),
     (Only(&["auto", "bfloat16", "half", "float16"]), "each platform has its own fixed arithmetic", "dtype"),
     (Only(&["auto", "hf", "mistral", "safetensors", "gguf", "fastsafetensors", "runai_streamer", "instanttensor"]),
      "the format is told from the files", "load-format"),
@@ -154,9 +153,9 @@ const GROUPS: &[(Takes, &str, &str)] = &[
     (Only(&["auto"]), NO_PYTHON, "worker-cls"),
     (Only(&["[\"*\"]"]), "an allowed origin may use any method and header", "allowed-methods allowed-headers"),
     (Refused, ADAPTERS, "default-mm-loras"),
-    (RefusedSwitch, ONE_DEVICE,
+    (RefusedSwitch, PARALLEL,
      "headless data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb"),
-    (Refused, ONE_DEVICE, "headless-client-handshake-address"),
+    (Refused, PARALLEL, "headless-client-handshake-address"),
     (Refused, "choose the device with CUDA_VISIBLE_DEVICES", "device-ids"),
     (Refused, NO_PYTHON,
      "logits-processors io-processor-plugin reasoning-parser-plugin tool-parser-plugin middleware scheduler-cls
