@@ -32,7 +32,15 @@ def complete(url: str, prompt: list[int], **more: Any) -> tuple[float, Any]:
     return time.monotonic() - start, reply
 
 
-def report(computed: list[tuple[float, Any]], moved: list[tuple[float, Any]], token_bytes: int) -> None:
+def cpu_seconds() -> float:
+    """What this program's children, the servers, have used so far."""
+    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    fields = [Path(f"/proc/{child}/stat").read_text().rpartition(") ")[2].split() for child in children]
+    return sum(int(own[11]) + int(own[12]) for own in fields) / os.sysconf("SC_CLK_TCK")
+
+
+def report(computed: list[tuple[float, Any]], moved: list[tuple[float, Any]], token_bytes: int) -> float:
+    """Returns the GB of one prompt."""
     if [reply["choices"] for _, reply in computed] != [reply["choices"] for _, reply in moved]:
         sys.exit("a reply changed")
     cached = min(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for _, reply in moved)
@@ -40,6 +48,7 @@ def report(computed: list[tuple[float, Any]], moved: list[tuple[float, Any]], to
     gb = cached * token_bytes / 1e9
     print(f"computed: {slow * 1e3:.1f} ms; moved: {fast * 1e3:.1f} ms, {slow / fast:.2f} times sooner")
     print(f"{cached} tokens, {gb:.2f} GB, at {gb / fast:.1f} GB/s over the whole request")
+    return gb
 
 
 def host(command: list[str], prompts: list[list[int]], token_bytes: int) -> None:
@@ -61,12 +70,15 @@ def peer(command: list[str], prompts: list[list[int]], token_bytes: int) -> None
         pool = ["--num-gpu-blocks-override", str(4 * len(prompts[0]) // PAGE_TOKENS)]
         return [*command, *pool, "--kv-transfer-config", json.dumps(config)]
 
-    computed, moved = [], []
+    computed, moved, used = [], [], []
     with serving(worker("kv_producer")) as prefill, serving(worker("kv_consumer")) as decode:
         for prompt in prompts:
             computed.append(complete(prefill, prompt, kv_transfer_params={"do_remote_decode": True}))
+            before = cpu_seconds()
             moved.append(complete(decode, prompt, kv_transfer_params=computed[-1][1]["kv_transfer_params"]))
-    report(computed, moved, token_bytes)
+            used.append(cpu_seconds() - before)
+    gb = report(computed, moved, token_bytes)
+    print(f"{statistics.median(used) / gb:.2f} CPU seconds for each GB, in both workers together")
 
 
 def main() -> None:

@@ -181,6 +181,20 @@ def transfer_params(prefill, **changes):
     return prefill.post("/v1/completions", **body)["kv_transfer_params"]
 
 
+def test_a_large_transfer_takes_several_streams_and_several_rounds(worker, tmp_path):
+    # 128 KiB a page, so half of the buffer holds enough for two streams, and three quarters of the prompt.
+    wide, port = checkpoints.write(tmp_path, "llama", {"head_dim": 256, "num_key_value_heads": 4}), free_port()
+    long = {"prompt": "0123456789" * 160 + "and so"}
+    with (
+        worker(transfers("kv_producer", port, 2e7), wide) as prefill,
+        worker(transfers("kv_consumer", port, 2e7), wide) as decode,
+    ):
+        params = transfer_params(prefill, **long)
+        reply = decode.post("/v1/completions", **PROMPT | long, kv_transfer_params=params)
+        assert said(reply) == said(prefill.post("/v1/completions", **PROMPT | long)) and cached(reply) == 1600
+        eventually(lambda: holds_nothing(prefill))
+
+
 @pytest.mark.parametrize("fault", ["stall", "hang up", "flip"])
 def test_after_a_broken_transfer_the_rest_is_computed_here(worker, single, fault):
     port = free_port()

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Sender, SyncSender, sync_channel};
 use std::time::Duration;
 
@@ -45,23 +46,27 @@ impl Link {
 
 /// Room for some pages of a prompt. If it is dropped before it is full, the engine computes the rest of the prompt.
 pub struct Fetch {
-    /// The pages that are still to come, by the numbers that [`Lease::borrow`] takes.
+    /// By the numbers that [`Lease::borrow`] takes.
     pub pages: Range<usize>,
-    slots: Vec<Slot>,
+    /// For each, and whether it has been written.
+    slots: Vec<(Slot, AtomicBool)>,
     ticket: u64,
     link: Link,
 }
 
 impl Fetch {
-    pub fn push(&mut self, page: &[u8]) {
-        self.link.slots.write(self.slots[self.slots.len() - self.pages.len()], page);
-        self.pages.start += 1;
+    /// In any order, and from any thread. Only the pages before the first gap count.
+    pub fn write(&self, number: usize, page: &[u8]) {
+        let (slot, is_written) = &self.slots[number - self.pages.start];
+        self.link.slots.write(*slot, page);
+        is_written.store(true, Relaxed);
     }
 }
 
 impl Drop for Fetch {
     fn drop(&mut self) {
-        self.link.send(Transfer::Fetched { ticket: self.ticket, pages: self.slots.len() - self.pages.len() });
+        let pages = self.slots.iter().take_while(|(_, is_written)| is_written.load(Relaxed)).count();
+        self.link.send(Transfer::Fetched { ticket: self.ticket, pages });
     }
 }
 
@@ -135,6 +140,7 @@ impl Transfers {
         let link = self.link.clone();
         match task {
             TransferTask::Fetch { ticket, request, first, slots } => {
+                let slots: Vec<_> = slots.into_iter().map(|slot| (slot, AtomicBool::new(false))).collect();
                 let fetch = Fetch { pages: first..first + slots.len(), slots, ticket, link };
                 if let Some(source) = source(request) {
                     source.send(fetch).ok();

@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
@@ -12,7 +14,12 @@ use tokmill_engine::Fetch;
 
 use super::messages::{Answer, Greeting};
 use super::worker::Worker;
-use crate::connection::{Connection, Receiver as FrameReceiver};
+use crate::connection::Connection;
+
+/// One TCP stream keeps one core busy at each end, and no more. So a large transfer has up to this many, its *lanes*.
+const MAX_LANES: usize = 8;
+/// The least that is worth opening another for.
+const LANE_BYTES: usize = 4 << 20;
 
 pub(super) struct Consumer {
     worker: Arc<Worker>,
@@ -37,14 +44,17 @@ impl Consumer {
         let began = Instant::now();
         let is_needed = first.is_some();
         let identity = self.worker.identity().parts().into_iter().map(|(name, value)| (name.into(), value)).collect();
-        let pulled = self.find(producer).and_then(|mut connection| {
-            connection.sender.send_message(&Greeting { lease, prompt, identity })?;
-            receive_answer(&mut connection.receiver)?;
+        let greeting = Greeting { lease, prompt, identity };
+        let pulled = self.find(producer).and_then(|(address, connection)| {
+            let mut lanes = vec![greet(connection, &greeting)?];
             let mut pages = 0;
             let mut took = began.elapsed();
             for fetch in first.into_iter().chain(fetches) {
+                let wanted = self.lanes_for(fetch.pages.len()).saturating_sub(lanes.len());
+                let another = |_| self.call(address).and_then(|(_, connection)| greet(connection, &greeting)).ok();
+                lanes.extend((0..wanted).map_while(another));
                 pages += fetch.pages.len();
-                self.fetch(fetch, &mut connection)?;
+                self.fetch(fetch, &mut lanes)?;
                 took = began.elapsed();
             }
             Ok((pages, took))
@@ -63,22 +73,41 @@ impl Consumer {
         }
     }
 
-    fn fetch(&self, mut fetch: Fetch, connection: &mut Connection) -> Result<()> {
+    fn lanes_for(&self, pages: usize) -> usize {
+        (pages * self.worker.identity().page_bytes / LANE_BYTES).clamp(1, MAX_LANES.min(pages))
+    }
+
+    /// Each lane brings one run of the pages, on a thread of its own.
+    fn fetch(&self, fetch: Fetch, lanes: &mut [Connection]) -> Result<()> {
+        let count = lanes.len();
+        let start = |lane: usize| fetch.pages.start + lane * fetch.pages.len() / count;
+        thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (index, lane) in lanes.iter_mut().enumerate() {
+                let (fetch, run) = (&fetch, start(index)..start(index + 1));
+                let builder = thread::Builder::new().name("kv-lane".into());
+                threads.push(builder.spawn_scoped(scope, move || self.fetch_run(fetch, run, lane))?);
+            }
+            threads.into_iter().try_for_each(|thread| thread.join().expect("no lane panics"))
+        })
+    }
+
+    fn fetch_run(&self, fetch: &Fetch, mut pages: Range<usize>, lane: &mut Connection) -> Result<()> {
         let mut buffer = vec![0; self.worker.identity().page_bytes];
-        while !fetch.pages.is_empty() {
-            connection.sender.send_message(&fetch.pages)?;
-            let count = receive_answer(&mut connection.receiver)?;
-            ensure!((1..=fetch.pages.len()).contains(&count), "the peer offered {count} pages");
-            for _ in 0..count {
-                ensure!(connection.receiver.receive_into(&mut buffer)? == buffer.len(), "the peer sent a short page");
-                fetch.push(&buffer);
+        while !pages.is_empty() {
+            lane.sender.send_message(&pages)?;
+            let count = receive_answer(lane)?;
+            ensure!((1..=pages.len()).contains(&count), "the peer offered {count} pages");
+            for number in pages.by_ref().take(count) {
+                ensure!(lane.receiver.receive_into(&mut buffer)? == buffer.len(), "the peer sent a short page");
+                fetch.write(number, &buffer);
             }
         }
         Ok(())
     }
 
     /// Calls the address where that worker was last met, or else all of them at once. A name may have many.
-    fn find(self: &Arc<Self>, producer: &str) -> Result<Connection> {
+    fn find(self: &Arc<Self>, producer: &str) -> Result<(SocketAddr, Connection)> {
         let mut errors = Vec::new();
         let resolve =
             |peer: &String| peer.to_socket_addrs().map_err(|error| errors.push(format!("{peer}: {error}"))).ok();
@@ -97,7 +126,7 @@ impl Consumer {
         drop(answer);
         for (address, called) in answers {
             match called {
-                Ok((id, connection)) if id == producer => return Ok(connection),
+                Ok((id, connection)) if id == producer => return Ok((address, connection)),
                 Ok(_) => errors.push(format!("{address} is another worker")),
                 Err(error) => errors.push(format!("{address}: {error:#}")),
             }
@@ -115,6 +144,11 @@ impl Consumer {
     }
 }
 
-fn receive_answer(receiver: &mut FrameReceiver) -> Result<usize> {
-    receiver.receive_message::<Answer>()?.map_err(|why| anyhow!("the peer refused: {why}"))
+fn greet(mut connection: Connection, greeting: &Greeting) -> Result<Connection> {
+    connection.sender.send_message(greeting)?;
+    receive_answer(&mut connection).map(|_| connection)
+}
+
+fn receive_answer(connection: &mut Connection) -> Result<usize> {
+    connection.receiver.receive_message::<Answer>()?.map_err(|why| anyhow!("the peer refused: {why}"))
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,8 +16,11 @@ use crate::connection::Connection;
 /// How often leases are checked for their age.
 const TICK: Duration = Duration::from_millis(250);
 
+/// A lease serves the connections of one consumer, and ends with the last of them.
 struct Granted {
-    lease: Lease,
+    /// Until the first connection takes it.
+    unclaimed: Option<Arc<Lease>>,
+    lease: Weak<Lease>,
     /// A hash of the prompt and its salt.
     prompt: String,
     expires: Instant,
@@ -46,7 +49,9 @@ impl Producer {
     pub fn grant(&self, lease: Lease, prompt: String) -> String {
         let name = random_name();
         let expires = Instant::now() + self.worker.settings.lease;
-        self.leases().insert(name.clone(), Granted { lease, prompt, expires });
+        let lease = Arc::new(lease);
+        let granted = Granted { lease: Arc::downgrade(&lease), unclaimed: Some(lease), prompt, expires };
+        self.leases().insert(name.clone(), granted);
         name
     }
 
@@ -90,10 +95,13 @@ impl Producer {
         lent
     }
 
-    /// A lease serves one connection, and ends with it.
-    fn claim(&self, greeting: &Greeting) -> Result<Lease> {
-        let Granted { lease, prompt, .. } =
-            self.leases().remove(&greeting.lease).context("the lease has expired or been used")?;
+    fn claim(&self, greeting: &Greeting) -> Result<Arc<Lease>> {
+        let take = |granted: &mut Granted| {
+            let lease = granted.unclaimed.take().or_else(|| granted.lease.upgrade());
+            lease.map(|lease| (lease, granted.prompt.clone()))
+        };
+        let claimed = self.leases().get_mut(&greeting.lease).and_then(take);
+        let (lease, prompt) = claimed.context("the lease has expired or been used")?;
         for (name, own) in self.worker.identity().parts() {
             let theirs = greeting.identity.iter().find(|(other, _)| *other == name).map_or("", |(_, value)| value);
             ensure!(theirs == own, "its {name} is {own:?}, and the borrower's {theirs:?}");

@@ -7,7 +7,7 @@ use tokmill_engine::Identity;
 use crate::config::Settings;
 use crate::connection::random_bytes;
 
-/// Each transfer has a thread. Past this many, a worker computes prompts itself and turns consumers away.
+/// Each transfer has a thread, and on a producer each of its lanes. Past this many, a worker computes prompts itself and turns consumers away.
 const MAX_THREADS: usize = 1024;
 
 pub(super) struct Worker {

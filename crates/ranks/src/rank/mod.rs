@@ -43,13 +43,14 @@ pub fn run_rank(platform: &'static dyn Platform, assignment: Assignment) -> Resu
     let outbox = Outbox::new(sender, move || Reply::Heartbeat(counted.gathers.load(Relaxed)))?;
 
     let (orders, inbox) = channel();
-    let worker = Worker::new(platform, assignment, outbox.clone(), shared.clone());
+    let mut worker = Worker::new(platform, assignment, outbox.clone(), shared.clone());
     let (last_word, failed) = (outbox.clone(), shared.clone());
     thread::Builder::new().name("rank".into()).spawn(move || {
         let outcome = catch_unwind(AssertUnwindSafe(|| worker.run(&listener, &inbox)));
         if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
-            // The server hangs up on all its ranks, which ends this one too.
             last_word.send(&Reply::Failed(failed.failure.get_or_init(|| format!("{error:#}")).clone())).ok();
+            // Its links stay open until the server hangs up, so that no other rank takes it for the one that is lost.
+            inbox.iter().for_each(drop);
         }
     })?;
 

@@ -32,7 +32,7 @@ impl Worker {
     }
 
     /// An error ends the rank.
-    pub fn run(mut self, listener: &TcpListener, orders: &Receiver<Order>) -> Result<()> {
+    pub fn run(&mut self, listener: &TcpListener, orders: &Receiver<Order>) -> Result<()> {
         for order in orders {
             let answer = match order {
                 Order::Meet(addresses) => {

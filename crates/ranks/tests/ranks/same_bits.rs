@@ -174,11 +174,10 @@ fn random_programs_give_one_devices_bits_on_a_count_that_divides_little() {
     pass(&[("random_decoders_2", 3), ("random_decoders_11", 2)], false);
 }
 
-/// These take minutes. Run them after a change to the rewrite.
-mod on_four_ranks {
-    tokmill_conformance::tests!(@each [ignore = "slow"] super::beside_one(4, false));
-}
-
-mod on_three_ranks_with_whole_experts {
-    tokmill_conformance::tests!(@each [ignore = "slow"] super::beside_one(3, true));
+#[test]
+#[ignore = "it takes minutes; run it after a change to the rewrite"]
+fn every_check_gives_one_devices_bits() {
+    for (index, check) in tokmill_conformance::CHECKS.iter().enumerate() {
+        check.assert(&beside_one([2, 3, 4, 8][index % 4], index % 3 == 0));
+    }
 }
