@@ -21,7 +21,9 @@ macro_rules! sources {
 static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
     let written = sources![
         "activations.cuh",
+        "adapters.cuh",
         "attention.cuh",
+        "attention_cluster.cu",
         "attention_hopper.cu",
         "attention_plain.cu",
         "attention_wide.cu",
@@ -35,6 +37,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "gemm_hopper.cu",
         "gemm_plain.cu",
         "group_norm.cu",
+        "head.cu",
         "hopper.cuh",
         "items.cu",
         "lookup.cu",
@@ -57,6 +60,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "rows.cu",
         "rowwise.cu",
         "sample.cu",
+        "shrink.cu",
         "slab.cuh",
         "spans.cuh",
         "sparse.cu",

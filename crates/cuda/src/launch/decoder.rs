@@ -6,6 +6,7 @@ use std::mem::offset_of;
 use tokmill_program::{Attention, Caches, Value};
 use tokmill_runtime::drafts::Lookup;
 
+use super::clusters::{Clusters, MOST_CLUSTERED_TOKENS};
 use super::experts::RouteRecord;
 use super::pass::{Batch, Pass, window};
 use super::recurrent::States;
@@ -26,18 +27,27 @@ pub struct Size {
     /// Whether any token may be sparse.
     pub selects: bool,
     pub summarize: Summarize,
+    /// Unless it is 0, the layers that can do so attend in clusters, and have no more items than this.
+    pub clustered_items: usize,
 }
 
 impl Size {
-    /// A pass that has every kind of kernel.
+    /// Passes that have every kind of kernel between them.
+    pub fn each_kind(tokens: usize) -> impl Iterator<Item = Self> {
+        let clustered = Self { tokens, clustered_items: 1, ..Self::default() };
+        [Self::with_everything(tokens)].into_iter().chain((tokens <= MOST_CLUSTERED_TOKENS).then_some(clustered))
+    }
+
+    /// A pass that has every kind but the clustered attention.
     pub fn with_everything(tokens: usize) -> Self {
-        Self { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd }
+        Self { tokens, resumes: false, merges: true, selects: true, summarize: Summarize::AtTheEnd, clustered_items: 0 }
     }
 }
 
 /// A decoder at its addresses.
 pub struct Decoder {
     pub plan: Plan,
+    pub projection: Option<Projection>,
     pub scratch: Scratch,
     pub sparse: Option<SparseLayers>,
     pub states: Option<States>,
@@ -51,23 +61,32 @@ pub struct Decoder {
     pub text_start: usize,
 }
 
-/// One phase of a step.
-struct StepBatch<'a> {
+/// What ends the forward pass of a draft head's target: it turns the taps into states, and keeps those.
+pub struct Projection {
+    pub plan: Plan,
+    pub states: HeadStates,
+}
+
+/// The rows of a pass, for a plan that runs on a decoder's scratch.
+pub struct StepBatch<'a> {
     decoder: &'a Decoder,
+    /// That plan's.
+    phases: &'a [Phase],
     /// Both are buckets. The rows of a source count as tokens.
     size: Size,
     picks: usize,
-    first_stamp: Ptr<u64>,
+    /// Without it, all launches note their times in one place.
+    first_stamp: Option<usize>,
     tilings: HashMap<MatmulShape, Tiling>,
 }
 
 impl Batch for StepBatch<'_> {
     fn rows(&self, origin: Value) -> usize {
-        if self.decoder.plan.phases[origin.0] == Phase::Picks { self.picks } else { self.size.tokens }
+        if self.phases[origin.0] == Phase::Picks { self.picks } else { self.size.tokens }
     }
 
     fn live(&mut self, origin: Value) -> Ptr<u32> {
-        let is_picks = self.decoder.plan.phases[origin.0] == Phase::Picks;
+        let is_picks = self.phases[origin.0] == Phase::Picks;
         self.decoder.scratch.step.counts.word(if is_picks {
             offset_of!(Counts, picks)
         } else {
@@ -76,9 +95,9 @@ impl Batch for StepBatch<'_> {
     }
 
     fn describe_rows(&mut self, origin: Value) -> RowwiseArgs {
-        let Decoder { plan, scratch, text_start, .. } = self.decoder;
+        let Decoder { scratch, text_start, .. } = self.decoder;
         let unknown = RowwiseArgs::default();
-        match plan.phases[origin.0] {
+        match self.phases[origin.0] {
             Phase::Source => unknown,
             Phase::Tokens => RowwiseArgs {
                 tokens: scratch.places(0),
@@ -90,19 +109,30 @@ impl Batch for StepBatch<'_> {
         }
     }
 
+    fn adapters(&self, origin: Value) -> Ptr<u32> {
+        let scratch = &self.decoder.scratch;
+        if self.phases[origin.0] == Phase::Picks { scratch.pick_adapters } else { scratch.token_adapters }
+    }
+
     fn tiling(&mut self, shape: &MatmulShape, _: bool) -> Tiling {
         *self.tilings.entry(*shape).or_insert_with(|| shape.best_tiling(self.decoder.plan.target))
     }
 
     fn stamp(&self, launch: usize) -> Ptr<u64> {
-        self.first_stamp.at(launch)
+        self.decoder.scratch.stamps.at(self.first_stamp.map_or(0, |first| first + launch))
     }
 }
 
 impl Decoder {
     fn pass(&self, size: Size, picks: usize, first_stamp: usize) -> Pass<'_, StepBatch<'_>> {
-        let first_stamp = self.scratch.stamps.at(first_stamp);
-        Pass::new(&self.plan, StepBatch { decoder: self, size, picks, first_stamp, tilings: HashMap::new() })
+        let mut pass = self.untimed_pass(&self.plan, size, picks);
+        pass.batch.first_stamp = Some(first_stamp);
+        pass
+    }
+
+    pub(super) fn untimed_pass<'a>(&'a self, plan: &'a Plan, size: Size, picks: usize) -> Pass<'a, StepBatch<'a>> {
+        let (phases, tilings) = (&plan.phases, HashMap::new());
+        Pass::new(plan, StepBatch { decoder: self, phases, size, picks, first_stamp: None, tilings })
     }
 
     pub fn look_up(&self, Lookup { shortest, longest }: Lookup, spans: usize, guesses: Ptr<u32>) -> Launch {
@@ -120,10 +150,14 @@ impl Decoder {
     /// From the step's spans to the last op that every token meets.
     pub fn forward(&self, size: Size) -> Vec<Launch> {
         let mut pass = self.pass(size, 0, 0);
+        pass.place();
         pass.divide_work();
         pass.phase(Phase::Tokens);
         if let Some(sparse) = self.sparse.as_ref().filter(|_| size.summarize == Summarize::AtTheEnd) {
             pass.push(sparse.summarize(None, size.tokens, &self.scratch, pass.stamp()));
+        }
+        if let Some(projection) = &self.projection {
+            pass.project(projection);
         }
         assert!(pass.launches.len() <= self.scratch.head_stamp);
         pass.launches
@@ -148,7 +182,8 @@ impl Decoder {
     /// One launch or more of every kernel that the above may need.
     pub fn every_launch(&self) -> impl Iterator<Item = Launch> {
         let buckets = |most: usize| (1..=most).map(bucket).collect::<BTreeSet<_>>().into_iter();
-        let forward = |tokens| self.forward(Size::with_everything(tokens)).into_iter().chain(self.sources(tokens));
+        let forward =
+            move |tokens| Size::each_kind(tokens).flat_map(move |size| self.forward(size)).chain(self.sources(tokens));
         let logits = buckets(self.scratch.picks).flat_map(|picks| self.logits(picks, picks));
         let sample = self.sample(1, Ptr::default(), Ptr::default());
         let look_up = self.look_up(Lookup::new(1, 1), 1, Ptr::default());
@@ -165,6 +200,16 @@ impl Decoder {
         let shapes = self.scratch.worklists.iter().map(|worklist| worklist.shape);
         let sharing = shapes.filter(|shape| shape.window.is_none() && self.source_len == 0);
         sharing.map(|shape| self.plan.head_layout(&shape).tile_tokens()).min()
+    }
+
+    /// See [`Size::clustered_items`]. Each span is its tokens, and the most keys that they see.
+    pub fn clustered_items(&self, spans: &[[u32; 2]]) -> usize {
+        let layouts = self.scratch.worklists.iter().map(|worklist| self.plan.head_layout(&worklist.shape));
+        Clusters::items(layouts, spans, self.plan.target)
+    }
+
+    fn clusters(&self, shape: &Attention, size: Size) -> Option<Clusters> {
+        Clusters::new(self.plan.head_layout(shape), size.clustered_items, size.tokens)
     }
 
     /// The positions at the start of a row that an attention leaves out.
@@ -193,15 +238,16 @@ impl Decoder {
     /// Whether a pass merges the spans of layers of this shape. A tile within a short window is never cut.
     fn merges(&self, shape: &Attention, size: Size) -> bool {
         let reach = self.plan.head_layout(shape).tile_tokens() + BLOCK_KEYS;
-        size.merges && window(shape) + reach > NEVER_CUT_KEYS
+        let never_cut = if self.clusters(shape, size).is_some() { SPAN_KEYS } else { NEVER_CUT_KEYS };
+        size.merges && window(shape) + reach > never_cut
     }
 }
 
-impl Pass<'_, StepBatch<'_>> {
-    /// The kernels that work out, from the spans, what the others read.
-    fn divide_work(&mut self) {
+impl<'a> Pass<'a, StepBatch<'a>> {
+    /// Works out each token's position and each draw from the spans.
+    pub(super) fn place(&mut self) {
         let StepBatch { decoder, size, .. } = self.batch;
-        let Decoder { plan, scratch, sparse, .. } = decoder;
+        let Decoder { scratch, sparse, .. } = decoder;
         let args = PlaceArgs {
             stamp: self.stamp(),
             step: scratch.step,
@@ -210,8 +256,16 @@ impl Pass<'_, StepBatch<'_>> {
             group_stride: scratch.tokens as u32,
             draws: scratch.sampler.draws,
             filled: sparse.as_ref().map_or(Ptr::default(), |sparse| sparse.filled),
+            token_adapters: scratch.token_adapters,
+            draw_adapters: scratch.pick_adapters,
         };
         self.push(Launch::new(Variant::of("plan.cu"), "place", size.tokens.div_ceil(256), 256, args));
+    }
+
+    /// The same for the work of attention and of recurrent layers.
+    pub(super) fn divide_work(&mut self) {
+        let StepBatch { decoder, size, .. } = self.batch;
+        let Decoder { plan, scratch, sparse, .. } = decoder;
         if let Some(sparse) = sparse.as_ref().filter(|_| size.selects) {
             self.push(sparse.budget(scratch, self.stamp()));
         }
@@ -220,7 +274,8 @@ impl Pass<'_, StepBatch<'_>> {
         }
         for worklist in scratch.worklists.iter().filter(|worklist| size.selects || !worklist.sparse) {
             let shape = &worklist.shape;
-            let layout = plan.head_layout(shape);
+            let clusters = decoder.clusters(shape, size);
+            let layout = clusters.map_or(plan.head_layout(shape), |clusters| clusters.layout);
             let args = CutArgs {
                 stamp: self.stamp(),
                 step: scratch.step,
@@ -230,6 +285,7 @@ impl Pass<'_, StepBatch<'_>> {
                 skipped: decoder.skipped(shape),
                 source: if shape.causal { 0 } else { decoder.source_len as u32 },
                 given: if shape.bidirectional_embeddings { scratch.given.tokens } else { Ptr::default() },
+                keys: plan.keys as u32,
                 tile_tokens: layout.tile_tokens(),
                 group: layout.group as u32,
                 tile_queries: layout.tile_queries() as u32,
@@ -237,16 +293,38 @@ impl Pass<'_, StepBatch<'_>> {
                 multiprocessors: plan.target.multiprocessors.div_ceil(layout.item_blocks() as u32),
                 may_cut: decoder.merges(shape, size).into(),
                 slots: scratch.slots as u32,
+                is_clustered: clusters.is_some().into(),
             };
             self.push(Launch::new(Variant::of("items.cu"), "cut", 1, 1024, args));
         }
     }
 
-    fn phase(&mut self, phase: Phase) {
+    fn project(&mut self, Projection { plan, states }: &'a Projection) {
+        (self.plan, self.batch.phases) = (plan, &plan.phases);
+        self.phase(Phase::Tokens);
+        let args = KeepStatesArgs {
+            stamp: self.stamp(),
+            live: self.batch.live(plan[plan.output].rows.origin),
+            tokens: self.batch.decoder.scratch.places(0),
+            from: plan[plan.output].plain_rows(),
+            to: *states,
+        };
+        self.push(Launch::new(Variant::of("head.cu"), "keep_states", self.batch.size.tokens, 1024, args));
+    }
+
+    pub(super) fn phase(&mut self, phase: Phase) {
         let decoder = self.batch.decoder;
         let scratch = &decoder.scratch;
         let states = || decoder.states.as_ref().expect("a recurrent step has a state");
-        for (index, step) in decoder.plan.steps_of(phase).enumerate() {
+        let steps: Vec<&Step> = self.plan.steps_of(phase).collect();
+        for (index, &step) in steps.iter().enumerate() {
+            // The steps before an attention's `Rotate` and after the attention itself make room for its clusters.
+            let beside = [index.checked_sub(1), Some(index + 2)].into_iter().filter_map(|other| steps.get(other?));
+            let clusters = beside.filter_map(|other| match other {
+                Step::Attend(attend) => decoder.clusters(&attend.shape, self.batch.size),
+                _ => None,
+            });
+            self.spared_bytes = clusters.map(|clusters| clusters.spared_bytes(self.plan.target)).fold(0, u32::max);
             match step {
                 Step::Rowwise(chain) => self.rowwise(chain),
                 Step::Matmul(matmul) => self.matmul(matmul),
@@ -280,15 +358,15 @@ impl Pass<'_, StepBatch<'_>> {
 
     /// Every token's first step is one of these, and that one runs the plan's prologue.
     fn embed(&mut self, step: &Embed, is_first: bool) {
-        let Decoder { plan, scratch, text_start, .. } = self.batch.decoder;
+        let (plan, Decoder { scratch, text_start, .. }) = (self.plan, self.batch.decoder);
         let width = step.table.inputs;
         let mut args = EmbedArgs {
             stamp: self.stamp(),
             live: self.batch.live(plan[step.output.values].rows.origin),
             tokens: scratch.places(0),
-            history: scratch.step.rows.history,
-            context: scratch.step.rows.context,
             table: step.table.values,
+            updates: step.table.updates,
+            adapters: scratch.token_adapters,
             width: width.next_multiple_of(PLANE_CHANNELS) as u32,
             factor: step.factor,
             residual: self.residual(step.output),
@@ -300,12 +378,12 @@ impl Pass<'_, StepBatch<'_>> {
             ..EmbedArgs::default()
         };
         if let (Some(rows), Operands::Packed(format)) = (step.unpacked, step.table.operands) {
-            let EmbedArgs { stamp, live, tokens, history, context, given, table, .. } = args;
+            let EmbedArgs { stamp, live, tokens, given, table, .. } = args;
             let (planes, to) = (step.table.planes() as u32, self.planes(rows));
-            let unpack = UnpackRowsArgs { stamp, live, tokens, history, context, given, table, planes, to };
+            let unpack = UnpackRowsArgs { stamp, live, tokens, given, table, planes, to };
             let variant = Variant::with("packed_rows.cu", format.constants());
             self.push(Launch::new(variant, "unpack_rows", self.batch.size.tokens, 256, unpack));
-            args = EmbedArgs { stamp: self.stamp(), history: Ptr::default(), table: to, ..args };
+            args = EmbedArgs { stamp: self.stamp(), is_unpacked: true.into(), table: to, ..args };
         }
         if is_first {
             let prologue = &plan.prologue;
@@ -344,7 +422,7 @@ impl Pass<'_, StepBatch<'_>> {
                 heads: self.heads(step, scratch.partials),
                 ..AttentionArgs::default()
             };
-            self.attention(step, args);
+            self.attention(step, args, decoder.clusters(shape, size));
         }
         if decoder.merges(shape, size) {
             let layout = plan.head_layout(shape);

@@ -1,5 +1,7 @@
 //! Attention, and the kernels that prepare its heads and its work.
 
+use tokmill_runtime::head::Keys;
+
 use super::*;
 
 shared! {
@@ -11,6 +13,9 @@ shared! {
     const HANDOVER_BYTES = WIDE_TILE * WIDE_TILE * 2 + 128 * 16;
     /// The most channels of its queries that fit that warpgroup's registers.
     const HELD_QUERY_DIM = 384;
+    /// The thread blocks that share an item in Hopper's kernel for few tokens, and the most queries in one.
+    const CLUSTER_BLOCKS = 8;
+    const CLUSTER_QUERIES = 8;
     /// Attention items start at multiples of this.
     const BLOCK_KEYS = 128;
     /// Shorter spans spread a long context over more multiprocessors; longer ones fold less often. Changes the bits.
@@ -23,6 +28,11 @@ shared! {
     const SHARED_TOTAL_DIM = 128;
     /// Floats after a partial result's values.
     const PARTIAL_EXTRA = 8;
+
+    // The keys that the queries of a draft head see, if not the usual ones.
+    const AFTER_FIRST = Keys::AfterFirst as u32;
+    const WHOLE_SPAN = Keys::WholeSpan as u32;
+    const EARLIER = Keys::Earlier as u32;
     ---
     /// One part of the pool's pages: `[page][kv head]`, each as `pages.cuh` lays it out.
     struct Kv { data: Ptr<u8>, heads: u32 }
@@ -88,9 +98,9 @@ shared! {
 
     /// A token of the step, as attention sees it.
     struct Member {
-        /// That of the last key that it sees, which is `ahead` of its own.
+        /// That of the last key that it sees, and how many it sees.
         position: u32,
-        ahead: u32,
+        window: u32,
         /// The slot of the partial result for span 0, wrapping if a window leaves that span out.
         first_slot: u32,
         cut: u32,
@@ -113,6 +123,7 @@ shared! {
         source: u32,
         /// If present, tokens see the later ones of their embeddings.
         given: Ptr<GivenToken>,
+        keys: u32,
         tile_tokens: u32,
         /// The queries that a token has for each KV head, and the most in an item.
         group: u32,
@@ -122,6 +133,8 @@ shared! {
         /// The pass has a `merge`, and room for this many partial results.
         may_cut: u32,
         slots: u32,
+        /// No item may have more keys than a span.
+        is_clustered: u32,
     }
 
     struct AttentionArgs {
