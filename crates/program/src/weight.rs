@@ -157,13 +157,15 @@ impl Weight {
         self.range.end <= (*self.storage).as_ref().len()
     }
 
-    /// The stored bytes, at no particular alignment.
-    /// Whether the two are one weight, and not merely equal.
+    /// Whether the two are one weight, and not merely equal. Outlines have only their names to tell by.
     pub fn is_same(&self, other: &Self) -> bool {
         let shape = |weight: &Self| (weight.rows, weight.cols);
-        std::ptr::eq(self.bytes(), other.bytes()) && shape(self) == shape(other) && self.format == other.format
+        let is_one =
+            if self.range.is_empty() { self.name == other.name } else { std::ptr::eq(self.bytes(), other.bytes()) };
+        is_one && shape(self) == shape(other) && self.format == other.format
     }
 
+    /// The stored bytes, at no particular alignment.
     pub fn bytes(&self) -> &[u8] {
         let stored = &(*self.storage).as_ref()[self.range.clone()];
         self.excerpt.as_ref().map_or(stored, |excerpt| excerpt.of(stored, || self.evict()))

@@ -66,16 +66,16 @@ impl Engine {
         if !self.0.config.sleep_mode {
             return Err(Error::invalid("enable_sleep_mode", "the model was loaded without enable_sleep_mode"));
         }
-        self.0.replicas.change(&control)
+        self.0.replicas.change(control)
     }
 
     /// Makes room on the device for another stage, once the open requests have ended. The cache is lost.
     pub fn park(&self) -> Result<(), Error> {
-        self.0.replicas.change(&Control::Sleep { in_flight: Some(InFlight::Wait), park_weights: true }).map(drop)
+        self.0.replicas.change(Control::Sleep { in_flight: Some(InFlight::Wait), park_weights: true }).map(drop)
     }
 
     pub fn wake(&self) -> Result<(), Error> {
-        self.0.replicas.change(&Control::Wake(Parts { weights: true, kv: true })).map(drop)
+        self.0.replicas.change(Control::Wake(Parts { weights: true, kv: true })).map(drop)
     }
 
     pub(super) fn step_loop(&self, replica: usize) -> &StepLoopHandle {

@@ -61,8 +61,14 @@ impl Replicas {
     }
 
     /// Blocks until all have made the change, or have failed to.
-    pub fn change(&self, control: &Control) -> Result<Status, Error> {
+    pub fn change(&self, mut control: Control) -> Result<Status, Error> {
         self.health()?;
+        // After an update that reached only some, each one's own count would give these weights another version.
+        if let Control::Update { version: version @ None, .. } = &mut control {
+            let counts: Vec<u64> = self.shared().map(|shared| lock(&shared.status).updates).collect();
+            let most = counts.iter().max().filter(|most| counts.iter().any(|count| count != *most));
+            *version = most.map(|most| (most + 1).to_string());
+        }
         let send = |replica: &Replica| {
             let (answer, outcome) = mpsc::sync_channel(1);
             replica.step_loop.send(Command::Control(control.clone(), answer));

@@ -11,6 +11,7 @@ mod limits;
 mod logprobs;
 mod offload;
 mod recurrent;
+mod replicas;
 mod rig;
 mod scheduling;
 mod slow_masks;

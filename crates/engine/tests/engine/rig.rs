@@ -37,6 +37,8 @@ pub struct Controls {
     mode: Mode,
     pub dropped: bool,
     pub lacks: Vec<Feature>,
+    /// The next runner to check new weights refuses them.
+    pub refuses_weights: bool,
     /// The tokens that each span with a head's drafts has drawn.
     pub head_runs: Vec<Vec<TokenId>>,
 }
@@ -157,6 +159,11 @@ impl Runner for Rigged {
 
     fn sleep(&mut self, park: bool) -> Result<()> {
         self.inner.sleep(park)
+    }
+
+    fn check_weights(&mut self, _: &Program) -> Result<()> {
+        anyhow::ensure!(!std::mem::take(&mut self.rig.controls().refuses_weights), "its files are missing");
+        Ok(())
     }
 
     fn load_weights(&mut self, program: &Program) -> Result<()> {
