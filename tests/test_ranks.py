@@ -186,7 +186,9 @@ def test_replicas_share_the_load_keep_a_conversation_and_take_controls_together(
     with serve(folder, "-dp", 3, "-tp", 2, "--enable-sleep-mode") as server, ThreadPoolExecutor(12) as pool:
         for first in range(5):
             complete(server, IDS[first : first + 64])
-        assert [cached(complete(server, IDS[first : first + 90])) for first in (3, 3, 1, 4, 0, 2)] == [64, 80] + [64] * 4
+        assert [cached(complete(server, IDS[first : first + 90])) for first in (3, 3, 1, 4, 0, 2)] == [64, 80] + [
+            64
+        ] * 4
         assert server.metric("request_success_total") == 11
         unseeded = [said(server, IDS[:5], seed=None)[0]["token_ids"] for _ in range(3)]
         assert len(set(map(tuple, unseeded))) == 3
@@ -219,7 +221,9 @@ def assert_all_end_naming(server, rank):
     ("fault", "is_streaming", "flag"),
     [(signal.SIGKILL, False, "-dp"), (signal.SIGKILL, True, "-tp"), (signal.SIGSTOP, True, "-tp")],
 )
-def test_a_rank_that_dies_or_hangs_fails_the_open_requests_and_ends_every_process(serve, model, fault, is_streaming, flag):
+def test_a_rank_that_dies_or_hangs_fails_the_open_requests_and_ends_every_process(
+    serve, model, fault, is_streaming, flag
+):
     timeout = 3 if fault == signal.SIGSTOP else 600
     with serve(model("dense"), flag, 4, "--distributed-timeout-seconds", timeout) as server:
         reply = stream(server) if is_streaming else None
@@ -294,7 +298,10 @@ def test_nodes_that_differ_in_one_weight_or_in_their_flags_refuse_each_other(nod
     tensors = load_file(model("dense") / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"][-1, 100] += torch.tensor(1)
     edited = checkpoints.edit(model("dense"), tmp_path / "edited", tensors=tensors)
-    for arguments, cause in [([edited], "weights differ.*layers.1.mlp.up_proj"), ([model("dense"), "-dp", 2], "layout")]:
+    for arguments, cause in [
+        ([edited], "weights differ.*layers.1.mlp.up_proj"),
+        ([model("dense"), "-dp", 2], "layout"),
+    ]:
         nodes = node(0, model("dense")), node(1, *arguments)
         assert [each.wait(30) for each in nodes] == [1, 1]
         assert re.search(cause, nodes[0].log.read_text()), nodes[0].log.read_text()
