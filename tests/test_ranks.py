@@ -20,8 +20,11 @@ import checkpoints
 import draft_heads
 import gguf_files
 import lora_files
+import media_checkpoints
 import packed_files
+import pictures
 import test_families as families
+import test_qwen_vision
 from conftest import BINARY, Server
 from fleet import SECRET, eventually, transfers
 from run import free_port
@@ -162,6 +165,15 @@ def test_adapters_sparse_attention_the_host_tier_sleep_and_new_weights_change_no
             runs.append(script(server))
     assert runs[1] == runs[0] and runs[2] == runs[0]
     assert runs[0][0] != runs[0][1] and runs[0][-1] != runs[0][-3]
+
+
+def test_a_picture_reaches_every_rank(serve, tmp_path):
+    folder = media_checkpoints.qwen_vision(tmp_path, "qwen3_vl", *test_qwen_vision.MODELS["qwen3_vl"], 0)
+    replies = []
+    for size in (1, 2):
+        with serve(folder, "-tp", size) as server:
+            replies.append(pictures.logprobs(pictures.ask(server, ["Is", pictures.png(70, 90), "red?"])))
+    assert replies[0] == replies[1]
 
 
 def test_pages_go_between_workers_of_as_many_ranks_and_no_others(serve, alone, model):

@@ -109,13 +109,13 @@ pub fn transfer(
 
     let (source, fetches) = std::sync::mpsc::channel();
     let generation = consumer.submit(Request { prefill: Prefill::Elsewhere(source), ..request }).unwrap();
-    let mut fetch = fetches.recv().unwrap();
+    let fetch = fetches.recv().unwrap();
     assert_eq!(fetch.pages, 0..needed);
     let loan = lease.borrow(0..carried, Duration::from_secs(60)).unwrap();
     let mut page = vec![0; producer.identity().unwrap().page_bytes];
     for index in 0..carried {
         loan.read(index, &mut page);
-        fetch.push(&page);
+        fetch.write(index, &page);
     }
     drop((fetch, loan, lease));
     (produced, read(generation).unwrap())
