@@ -3,20 +3,24 @@
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use tokmill_engine::Lease;
 
-use super::connection::{Answer, Connection, Greeting};
+use super::messages::{Answer, Greeting};
 use super::worker::{Worker, random_name};
+use crate::connection::Connection;
 
 /// How often leases are checked for their age.
 const TICK: Duration = Duration::from_millis(250);
 
+/// A lease serves the connections of one consumer, and ends with the last of them.
 struct Granted {
-    lease: Lease,
+    /// Until the first connection takes it.
+    unclaimed: Option<Arc<Lease>>,
+    lease: Weak<Lease>,
     /// A hash of the prompt and its salt.
     prompt: String,
     expires: Instant,
@@ -45,7 +49,9 @@ impl Producer {
     pub fn grant(&self, lease: Lease, prompt: String) -> String {
         let name = random_name();
         let expires = Instant::now() + self.worker.settings.lease;
-        self.leases().insert(name.clone(), Granted { lease, prompt, expires });
+        let lease = Arc::new(lease);
+        let granted = Granted { lease: Arc::downgrade(&lease), unclaimed: Some(lease), prompt, expires };
+        self.leases().insert(name.clone(), granted);
         name
     }
 
@@ -77,21 +83,25 @@ impl Producer {
     }
 
     fn serve(&self, stream: TcpStream) -> Result<()> {
-        let mut connection = Connection::open(stream, &self.worker.settings.key, true, self.worker.settings.timeout)?;
-        connection.send_message(&self.worker.id)?;
+        let mut connection =
+            Connection::open(stream, &self.worker.settings.secret, true, self.worker.settings.timeout)?;
+        connection.sender.send_message(&self.worker.id)?;
         // A consumer that was looking for another worker hangs up here.
-        let Ok(greeting) = connection.receive_message() else { return Ok(()) };
+        let Ok(greeting) = connection.receiver.receive_message() else { return Ok(()) };
         let lent = self.claim(&greeting).and_then(|lease| self.lend(&lease, &mut connection));
         if let Err(error) = &lent {
-            connection.send_message(&Answer::Err(format!("{error:#}"))).ok();
+            connection.sender.send_message(&Answer::Err(format!("{error:#}"))).ok();
         }
         lent
     }
 
-    /// A lease serves one connection, and ends with it.
-    fn claim(&self, greeting: &Greeting) -> Result<Lease> {
-        let Granted { lease, prompt, .. } =
-            self.leases().remove(&greeting.lease).context("the lease has expired or been used")?;
+    fn claim(&self, greeting: &Greeting) -> Result<Arc<Lease>> {
+        let take = |granted: &mut Granted| {
+            let lease = granted.unclaimed.take().or_else(|| granted.lease.upgrade());
+            lease.map(|lease| (lease, granted.prompt.clone()))
+        };
+        let claimed = self.leases().get_mut(&greeting.lease).and_then(take);
+        let (lease, prompt) = claimed.context("the lease has expired or been used")?;
         for (name, own) in self.worker.identity().parts() {
             let theirs = greeting.identity.iter().find(|(other, _)| *other == name).map_or("", |(_, value)| value);
             ensure!(theirs == own, "its {name} is {own:?}, and the borrower's {theirs:?}");
@@ -101,17 +111,17 @@ impl Producer {
     }
 
     fn lend(&self, lease: &Lease, connection: &mut Connection) -> Result<()> {
-        connection.send_message(&Answer::Ok(0))?;
+        connection.sender.send_message(&Answer::Ok(0))?;
         let mut page = vec![0; self.worker.identity().page_bytes];
         // The consumer hangs up when it has what it needs.
-        while let Ok(pages) = connection.receive_message::<Range<usize>>() {
+        while let Ok(pages) = connection.receiver.receive_message::<Range<usize>>() {
             let loan = lease
                 .borrow(pages, self.worker.settings.timeout)
                 .ok_or_else(|| anyhow!("it no longer has the pages"))?;
-            connection.send_message(&Answer::Ok(loan.pages()))?;
+            connection.sender.send_message(&Answer::Ok(loan.pages()))?;
             for index in 0..loan.pages() {
                 loan.read(index, &mut page);
-                connection.send(&page)?;
+                connection.sender.send(&page)?;
             }
         }
         Ok(())
