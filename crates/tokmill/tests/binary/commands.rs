@@ -65,6 +65,10 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("-tp 2 --nnodes 2", "TOKMILL_NODE_SECRET"),
         ("-tp 2 --node-rank 1", "--node-rank is 1"),
         ("--headless", "--headless needs"),
+        (
+            r#"-dp 2 --kv-events-config {"enable_kv_cache_events":true,"endpoint":"tcp://127.0.0.1:0"}"#,
+            "--data-parallel-size makes several",
+        ),
         ("--dtype float32", "--dtype float32"),
         ("--default-mm-loras {}", "--default-mm-loras"),
         ("--enable-lora --max-loras 0", "--max-loras is 0"),
