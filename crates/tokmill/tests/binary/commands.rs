@@ -50,7 +50,7 @@ fn a_vllm_command_line_serves_with_notices() {
     let models = client.get("/v1/models").json();
     assert_eq!((&models["data"][1]["id"], &models["data"][1]["max_model_len"]), (&json!("b"), &json!(250)));
     assert!(client.get("/metrics").text.contains(r#"block_size="16",num_gpu_blocks="20""#));
-    assert_eq!(scratch.read("stderr").matches("has no effect").count(), 8);
+    assert_eq!(scratch.read("stderr").matches("has no effect").count(), 7);
 }
 
 #[test]
