@@ -21,7 +21,7 @@ SPREAD = 0.02
 
 
 def projections(model: Path) -> dict[str, list[int]]:
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in sorted(model.glob("*.safetensors")):
         with safe_open(path, "pt") as tensors:
             names = [name for name in tensors.keys() if name.split(".")[-2] in MODULES]  # noqa: SIM118
