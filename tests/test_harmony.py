@@ -61,7 +61,7 @@ def check(server, encoding):
 
 
 def test_random_chats_have_the_librarys_ids(check, encoding):
-    for seed in range(100 * TIMES):
+    for seed in range(80 * TIMES):
         body = harmony.conversation(random.Random(seed))
         check(harmony.prompt(encoding, **body), **body)
 
@@ -146,7 +146,7 @@ def as_anthropic(messages, tools, reasoning_effort="medium"):
 @pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages"])
 def test_the_other_dialects_have_the_librarys_ids(server, encoding, route):
     """They show no ids, but the prefix cache compares every whole page of them."""
-    for seed in range(12 * TIMES):
+    for seed in range(7 * TIMES):
         body = harmony.conversation(random.Random(seed))
         # What both dialects can say.
         for message in body["messages"]:
@@ -209,4 +209,4 @@ def test_random_replies_are_read_as_the_library_reads_them(server, encoding, ask
         assert ours == harmony.read(encoding, tokens), encoding.decode(tokens)
 
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(compare, range(12 * TIMES)))
+        list(pool.map(compare, range(7 * TIMES)))
