@@ -50,6 +50,30 @@ NODE_SECRET = {"TOKMILL_NODE_SECRET": "a secret that nodes share"}
 
 
 @pytest.fixture(scope="module")
+def serve(serve, platform):
+    """On CUDA, the ranks share one card. NCCL allows that only between hosts, so each rank is a node with a host id."""
+
+    @contextlib.contextmanager
+    def on_one_card(folder, *flags, environment=None):
+        size = flags[flags.index("-tp") + 1] if "-tp" in flags else 1
+        if size == 1:
+            with serve(folder, *flags, environment=environment) as server:
+                yield server
+            return
+        shared = {"CUDA_VISIBLE_DEVICES": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} | NODE_SECRET
+        of_node = lambda number: shared | {"NCCL_HOSTID": f"node-{number}"} | (environment or {})  # noqa: E731
+        flags = [*flags, "--nnodes", size, "--master-port", free_port()]
+        with contextlib.ExitStack() as others:
+            for number in range(1, size):
+                command = [BINARY, "serve", folder, "--platform", platform, *flags, "--node-rank", number]
+                others.callback(subprocess.Popen(map(str, command), env=os.environ | of_node(number)).kill)
+            with serve(folder, *flags, environment=of_node(0)) as server:
+                yield server
+
+    return on_one_card if platform == "cuda" else serve
+
+
+@pytest.fixture(scope="module")
 def model(tmp_path_factory):
     @functools.cache
     def model(name):

@@ -45,5 +45,5 @@ pub use checks::sparse::policies;
 pub use programs::encoders::{encoders, pooling_encoder};
 pub use programs::heads::heads;
 pub use programs::shapes::{decoders, mixed_decoders, picture_decoder, recurrent_decoders, varied_decoders};
-pub use programs::weights;
+pub use programs::{large, weights};
 pub use suite::CHECKS;

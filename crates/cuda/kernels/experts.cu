@@ -1,6 +1,7 @@
 // The kernels around the experts' two matmuls: `route` and `gather` or else `dispatch` before them, `combine` after.
 //
-// A token's place among an expert's rows depends on timing, but no row's result depends on its place.
+// A token's place among an expert's rows depends on timing, but no row's result depends on its place. Ranks must agree on
+// the places, so in a shard `order` follows `route`.
 // Defined per variant: what routing.cuh needs, ACTIVATION, and SHARED, which is 1 if every token also goes to one more
 // expert. If that one has a gate, its logit starts the plane after the others'.
 #include "residual.cuh"
@@ -35,6 +36,19 @@ KERNEL __launch_bounds__(128) route(const __grid_constant__ RouteArgs a) {
     Choice choice = route_token(router, token, [&](u32 expert) { return atomicAdd(a.queues.lengths + expert, 1); });
     if (lane_id() < CHOICES) a.queues.choices[token * CHOICES + lane_id()] = choice;
     record(a, token, choice.expert);
+}
+
+// Gives the tokens in a queue the places that `dispatch` would, a block to a queue.
+KERNEL __launch_bounds__(1024) order(const __grid_constant__ OrderArgs a) {
+    start_next_kernel();
+    const u32 count = constant<u32>(a.live) * CHOICES;
+    await_inputs(a.stamp);
+    for (u32 first = 0, taken = 0, more; first < count; first += blockDim.x, taken += more) {
+        Choice* choice = a.queues.choices + first + threadIdx.x;
+        const bool is_own = first + threadIdx.x < count && fresh<u32>(&choice->expert) == blockIdx.x;
+        const u32 place = taken + sum_before(is_own, more);
+        if (is_own) choice->row = place;
+    }
 }
 
 // A token's row on its way to its experts. Its block makes this early, so that the first reads overlap what follows.
@@ -132,7 +146,7 @@ KERNEL __launch_bounds__(32 * FEW_TOKENS) dispatch(const __grid_constant__ Dispa
     gathering.copy_to(rows);
 }
 
-// Where experts differ in their formats, each format has its own matmul. This lists the tiles of one, with one warp.
+// A matmul may have only some experts: those of one format, or those of this rank. This lists their tiles, with one warp.
 KERNEL __launch_bounds__(32) choose_tiles(const __grid_constant__ ChooseTilesArgs a) {
     await_inputs(a.stamp);
     u32 all = fresh<u32>(a.from_count), count = 0;
@@ -174,7 +188,9 @@ KERNEL __launch_bounds__(256) combine(const __grid_constant__ CombineArgs a) {
     uint2 results[CHOICES];
     UNROLL for (u32 rank = 0; rank < CHOICES; rank++) {
         const u32 row = __shfl_sync(FULL_WARP, own_row, rank);
-        results[rank] = exists ? fresh<uint2>(at(a.from, row, channel * 2)) : uint2{};
+        const bool is_apart = SHARED && rank == TOP_K && a.shared.data;
+        const u8* from = is_apart ? at(a.shared, token, channel * 2) : at(a.from, row, (a.first + channel) * 2);
+        results[rank] = channel < a.channels ? fresh<uint2>(from) : uint2{};
     }
     float4 sum = {};
     UNROLL for (u32 rank = 0; rank < CHOICES; rank++) sum = fma4(unpack_bf16(results[rank]), __shfl_sync(FULL_WARP, own_share, rank), sum);

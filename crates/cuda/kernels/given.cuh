@@ -12,8 +12,9 @@ DEVICE u32 rope_position(const Given& given, u32 token, u32 position, const f32*
     return axis < 3 ? position - fresh<u32>(&given.tokens[token].lags[axis]) : position;
 }
 
-// The row of an embedding table for a token of the pass.
-DEVICE u32 table_row(const Given& given, const Token* tokens, u32 token) {
+// The row of an embedding table for a token of the pass, or NONE if another rank has it.
+DEVICE u32 table_row(const Given& given, const Token* tokens, u32 token, TokenRange range) {
     u32 id = fresh<u32>(&tokens[token].id);
-    return stored_channel(has_vectors(given, token) ? given.placeholder : id);
+    u32 index = (has_vectors(given, token) ? given.placeholder : id) - range.first;
+    return index < range.count ? stored_channel(index) : NONE;
 }

@@ -8,7 +8,8 @@ KERNEL __launch_bounds__(256) unpack_rows(const __grid_constant__ UnpackRowsArgs
     start_next_kernel();
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
-    u32 row = table_row(a.given, a.tokens, token);
+    u32 row = table_row(a.given, a.tokens, token, a.range);
+    if (row == NONE) return;
     for (u32 plane = threadIdx.x / 32 * SLAB_PLANES; plane < a.planes; plane += blockDim.x / 32 * SLAB_PLANES) {
         const Unpacker slab(slab_at(a.table, a.planes, 0, row, plane));
         UNROLL for (u32 run = 0; run < SLAB_RUNS; run++) {

@@ -17,7 +17,7 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     start_next_kernel();
     u32 token = blockIdx.x;
     if (token >= *a.live) return;
-    const u32 position = fresh<u32>(&a.tokens[token].position) - a.text_start, row = table_row(a.given, a.tokens, token);
+    const u32 position = fresh<u32>(&a.tokens[token].position) - a.text_start, row = table_row(a.given, a.tokens, token, a.range);
     const u32 adapter = a.updates.first ? fresh<u32>(a.adapters + token) : NONE;
     for (u32 norm = threadIdx.x; norm < a.norms; norm += blockDim.x) {
         a.squares[(u64)norm * a.residual.normed.rows + token] = 0;
@@ -32,10 +32,12 @@ KERNEL __launch_bounds__(256) embed(const __grid_constant__ EmbedArgs a) {
     __syncthreads();
     bool is_given = a.takes_vectors && has_vectors(a.given, token);
     const Update update(a.updates, adapter, 0);
-    const bool is_updated = adapter != NONE && !is_given && update.chunks() > 0;
+    const bool is_updated = adapter != NONE && row != NONE && !is_given && update.chunks() > 0;
     write_residual_row(a.residual, token, a.width, [&](u32 channel) {
-        float4 value = is_given ? fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded)
-                                : unpack_bf16(fresh<uint2>(at(a.table, a.is_unpacked ? token : row, channel * 2)));
+        float4 value = {};
+        if (is_given) value = fresh_four(a.given.values + (u64)token * a.unpadded, channel, a.unpadded);
+        else if (a.is_looked_up) value = fresh<float4>(residual_at(a.residual, token, channel));
+        else if (row != NONE) value = unpack_bf16(fresh<uint2>(at(a.table, a.is_unpacked ? token : row, channel * 2)));
         if (is_updated) value = value + row_update(update, row, channel);
         if (!a.positions) return value * a.factor;
         const f32* learned = a.positions + (u64)position * a.unpadded;

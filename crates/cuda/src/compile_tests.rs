@@ -7,6 +7,7 @@ use tokmill_conformance::{
     encoders, heads, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
     recurrent_decoders, varied_decoders,
 };
+use tokmill_program::shard::Split;
 use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sparse::Sparsity;
@@ -39,6 +40,16 @@ fn with_extras(program: &Program, options: &Options) -> Vec<Options> {
         |head| Options { drafter: Some(Drafter::Head(Box::new(head), Lookup::new(2, 5))), ..options.clone() };
     let with_adapters = Options { adapters: Some(AdapterLimits { slots: 2, rank: 20 }), ..options.clone() };
     heads(program).map(with_head).into_iter().chain([with_adapters]).collect()
+}
+
+/// One rank's program and options.
+fn shard(split: Split, rank: usize, program: &Program, options: &Options) -> (Program, Options) {
+    let shard = split.shard(rank, program, &[], options.head().map_or(&[], |head| &head.taps));
+    let mut options = options.clone();
+    if let Some(Drafter::Head(head, _)) = &mut options.drafter {
+        **head = split.shard_head(head, &shard);
+    }
+    (shard, options)
 }
 
 fn encoder_launches(program: &Program, largest: &Extent, fusion: Fusion, target: Target) -> Vec<Launch> {
@@ -80,6 +91,29 @@ fn heads_and_adapters_change_no_matmul_of_their_target() {
             assert_eq!(matmuls(&extended)[..expected.len()], expected);
         }
     }
+}
+
+/// NCCL would wait for ever if they differed.
+#[test]
+fn all_ranks_of_a_program_start_the_same_exchanges() {
+    let plain = Options::new(Batching::new(2, 2, 8), 4096, 1000);
+    let splits = [(2, false), (4, true), (8, false)].map(|(ranks, expert_parallel)| Split { ranks, expert_parallel });
+    let mut checked = 0;
+    for program in [varied_decoders(), recurrent_decoders(), mixed_decoders()].concat() {
+        let extras = if program.attentions().count() > 0 { with_extras(&program, &plain) } else { Vec::new() };
+        for split in splits.into_iter().filter(|split| split.check(&program).is_ok()) {
+            for options in extras.iter().chain([&plain]) {
+                let [first, last] = [0, split.ranks - 1].map(|rank| {
+                    let (shard, options) = shard(split, rank, &program, options);
+                    let launches = decoder_launches(&shard, &options, Target::H100);
+                    Vec::from_iter(launches.iter().filter(|it| it.collectives().is_some()).map(Launch::to_string))
+                });
+                assert!(first == last && !first.is_empty(), "{split:?}: {first:?} and {last:?}");
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked > 30, "{checked}");
 }
 
 #[test]
@@ -202,6 +236,11 @@ fn other_variants(target: Target) -> BTreeSet<Variant> {
     let program = &mixed_decoders()[0];
     for options in with_extras(program, &Options::new(Batching::new(1, 1, 512), 4096, 1000)) {
         launches.extend(decoder_launches(program, &options, target).into_iter().filter(|it| it.entry != "rowwise"));
+    }
+    for expert_parallel in [false, true] {
+        let (split, options) = (Split { ranks: 2, expert_parallel }, Options::new(Batching::new(1, 1, 1), 4096, 1000));
+        let (shard, options) = shard(split, 1, program, &options);
+        launches.extend(decoder_launches(&shard, &options, target).into_iter().filter(|it| it.collectives().is_none()));
     }
     let with_embeddings = Options { embeddings: true, ..Options::new(Batching::new(1, 1, 1), 4096, 1000) };
     for fusion in [Fusion::On, Fusion::Off] {

@@ -14,15 +14,17 @@ mod lower;
 mod memory;
 mod run;
 
-use anyhow::{Result, anyhow};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow};
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::{
-    Batching, Cost, Device, Encoder, Feature, Fusion, Options, Platform, Runner, StatePages, Unavailable,
+    Batching, Cost, Device, Encoder, Feature, Fusion, Options, Peers, Platform, Runner, StatePages, Unavailable,
 };
 
-use crate::abi::{Ptr, Target};
-use crate::driver::Nvrtc;
+use crate::abi::{Collective, Ptr, Target};
 use crate::driver::device::{gpu, has_nvidia_card, target};
+use crate::driver::{Collectives, Communicator, Nvrtc, Stream};
 use crate::launch::{Addresses, EncoderLayout, Layout, Size, bucket};
 use crate::run::CudaEncoder;
 
@@ -47,6 +49,18 @@ pub fn encoder_launch_list(program: &Program, batch: &Extent) -> Result<String> 
     Ok(layout.pass(batch).launches.iter().map(|launch| format!("{launch}\n")).collect())
 }
 
+/// A shard that exchanges nothing with the other ranks. Its results mean nothing, but one card can time its kernels.
+pub fn compile_lone_shard(shard: &Program, options: &Options) -> Result<Box<dyn Runner>> {
+    struct Alone;
+    impl Collectives for Alone {
+        fn start(&self, _: &[Collective], _: &Stream) -> Result<()> {
+            Ok(())
+        }
+    }
+    let gpu = gpu()?;
+    Ok(Box::new(run::compile(gpu, target(gpu)?, shard, options, Some(Box::new(Alone)))?))
+}
+
 /// The multiplications in a step of about 50 ms on an H100.
 const STEP_MULTIPLICATIONS: f32 = 1.8e13;
 
@@ -56,7 +70,7 @@ impl Platform for Cuda {
     }
 
     fn features(&self) -> Vec<Feature> {
-        Feature::all()
+        [Feature::all(), vec![Feature::Ranks]].concat()
     }
 
     fn probe(&self) -> Result<Device, Unavailable> {
@@ -99,7 +113,13 @@ impl Platform for Cuda {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let gpu = gpu()?;
-        Ok(Box::new(run::compile(gpu, target(gpu)?, program, options)?))
+        Ok(Box::new(run::compile(gpu, target(gpu)?, program, options, None)?))
+    }
+
+    fn compile_shard(&self, shard: &Program, options: &Options, peers: Arc<dyn Peers>) -> Result<Box<dyn Runner>> {
+        let (gpu, rank) = (gpu()?, shard.shard().context("the program is no shard")?.rank);
+        let communicator = Box::new(Communicator::new(gpu, rank, &*peers)?);
+        Ok(Box::new(run::compile(gpu, target(gpu)?, shard, options, Some(communicator))?))
     }
 
     fn compile_encoder(&self, program: &Program, largest: &Extent, fusion: Fusion) -> Result<Box<dyn Encoder>> {

@@ -56,6 +56,10 @@ fn device_variables(assignment: &Assignment) -> Result<Vec<(&'static str, String
     let local = assignment.layout.local();
     let index = assignment.number - local.start;
     let mut variables = vec![("TOKMILL_DEVICE", index.to_string())];
+    if assignment.platform == "cuda" {
+        // NCCL would tie a graph to the memory behind its buffers, which a sleep replaces.
+        variables.push(("NCCL_GRAPH_REGISTER", "0".into()));
+    }
     match (assignment.platform.as_str(), env::var(CUDA_DEVICES)) {
         ("cuda", Ok(listed)) => {
             let too_few = || format!("this node has {} ranks, but {CUDA_DEVICES} is {listed:?}", local.len());

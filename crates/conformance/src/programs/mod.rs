@@ -4,6 +4,7 @@ pub mod adapters;
 pub mod edit;
 pub mod encoders;
 pub mod heads;
+pub mod large;
 pub mod layers;
 pub mod lookup;
 pub mod model;

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use super::collective::Collective;
 use super::shared::Shared;
 
 /// The card that kernels are built for.
@@ -52,13 +53,17 @@ pub struct Launch {
     pub cluster: u32,
     /// It starts only when all before it have ended, since it reads what they wrote ahead of `await_inputs`.
     pub waits: bool,
-    /// The kernel's one parameter: its struct from `abi`.
+    /// The kernel's one parameter: its struct from `abi`. An exchange between ranks has its collectives here instead.
     pub args: Box<dyn Any + Send>,
 }
 
 impl fmt::Display for Launch {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { name, variant, entry, grid: [across, down], threads, shared_bytes, cluster, .. } = self;
+        if let Some(collectives) = self.collectives() {
+            write!(f, "{name:<12}")?;
+            return collectives.iter().try_for_each(|collective| write!(f, " {collective}"));
+        }
         write!(f, "{name:<12} {}:{entry} grid={across}x{down} threads={threads}", variant.file)?;
         if *shared_bytes > 0 {
             write!(f, " shared={shared_bytes}")?;
@@ -84,5 +89,14 @@ impl Launch {
             waits: false,
             args: Box::new(args),
         }
+    }
+
+    /// It starts these together, and no kernel of ours.
+    pub fn exchange(collectives: Vec<Collective>) -> Self {
+        Self { args: Box::new(collectives), ..Self::new(Variant::of(""), "exchange", 1, 0, 0u32) }
+    }
+
+    pub fn collectives(&self) -> Option<&[Collective]> {
+        self.args.downcast_ref::<Vec<Collective>>().map(Vec::as_slice)
     }
 }

@@ -327,6 +327,11 @@ impl Stream {
         Ok(Self { handle, gpu: gpu.clone() })
     }
 
+    /// For another library to put work on it.
+    pub(super) fn handle(&self) -> *mut c_void {
+        self.handle.cast()
+    }
+
     pub fn gpu(&self) -> &Arc<Gpu> {
         &self.gpu
     }

@@ -9,6 +9,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 
 use super::api::{Function, Gpu, Module, Stream};
+use super::nccl::Collectives;
 use super::nvrtc::Nvrtc;
 use super::{parallel, tables, wgmma};
 use crate::abi;
@@ -29,6 +30,7 @@ static SOURCES: LazyLock<Vec<(&str, String)>> = LazyLock::new(|| {
         "attention_wide.cu",
         "causal_conv.cu",
         "common.cuh",
+        "exchange.cu",
         "experts.cu",
         "fp8.cuh",
         "gated_delta.cu",
@@ -128,7 +130,7 @@ fn store(path: &Path, code: &[u8]) -> Result<()> {
 /// The entry points that some launches use, each with the most shared memory that any of them asks for.
 fn needed(launches: impl IntoIterator<Item = Launch>) -> Vec<(Variant, BTreeMap<&'static str, u32>)> {
     let mut needed = BTreeMap::<Variant, BTreeMap<&str, u32>>::new();
-    for launch in launches {
+    for launch in launches.into_iter().filter(|launch| launch.collectives().is_none()) {
         let shared_bytes = needed.entry(launch.variant).or_default().entry(launch.entry).or_default();
         *shared_bytes = launch.shared_bytes.max(*shared_bytes);
     }
@@ -139,6 +141,8 @@ pub struct Kernels {
     target: Target,
     functions: HashMap<Variant, HashMap<&'static str, Function>>,
     _modules: Vec<Module>,
+    /// Those of a rank.
+    pub collectives: Option<Box<dyn Collectives>>,
 }
 
 impl Kernels {
@@ -150,7 +154,7 @@ impl Kernels {
         };
         let (functions, _modules) =
             parallel::map(&needed(launches), usize::MAX, || gpu.bind(), load)?.into_iter().unzip();
-        Ok(Self { target, functions, _modules })
+        Ok(Self { target, functions, _modules, collectives: None })
     }
 
     pub fn function(&self, launch: &Launch) -> Function {
@@ -159,8 +163,17 @@ impl Kernels {
 
     /// The first launch waits for all earlier work, so each of them can read the step's plan as soon as it starts.
     pub fn run(&self, stream: &Stream, launches: &[Launch]) -> Result<()> {
-        for (index, launch) in launches.iter().enumerate() {
-            stream.launch(self.function(launch), launch, self.target.hopper && index > 0 && !launch.waits)?;
+        let mut follows_kernel = false;
+        for launch in launches {
+            match launch.collectives() {
+                Some(all) => self.collectives.as_ref().context("a shard has no peers")?.start(all, stream)?,
+                None => stream.launch(
+                    self.function(launch),
+                    launch,
+                    self.target.hopper && follows_kernel && !launch.waits,
+                )?,
+            }
+            follows_kernel = launch.collectives().is_none();
         }
         Ok(())
     }

@@ -1,15 +1,15 @@
 //! NVIDIA's run-time compiler, loaded from wherever the user has it.
 
-use std::env;
 use std::ffi::{CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use libloading::Library;
 
-const FILE: &str = "libnvrtc.so.13";
+use super::search::{Search, open};
+
+const SEARCH: Search = Search { variable: "TOKMILL_NVRTC", package: "nvidia/cu13/lib", file: "libnvrtc.so.13" };
 
 type Handle = *mut c_void;
 type Strings = *const *const c_char;
@@ -28,24 +28,6 @@ macro_rules! call {
     };
 }
 
-/// `TOKMILL_NVRTC` alone if it is set. Otherwise the `nvidia-cuda-nvrtc` package of the Python environment that holds
-/// this executable or is active, the system's library path, and the toolkit's usual folder.
-fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = env::var_os("TOKMILL_NVRTC") {
-        return vec![path.into()];
-    }
-    let own = env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.to_owned()));
-    let environments = own.into_iter().chain(env::var_os("VIRTUAL_ENV").map(PathBuf::from));
-    let pythons = environments.filter_map(|root| root.join("lib").read_dir().ok()).flatten().flatten();
-    // Debian's own Python has the second.
-    let packages = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.path().join(name)));
-    let packaged = packages.map(|packages| packages.join("nvidia/cu13/lib").join(FILE));
-    packaged
-        .filter(|path| path.exists())
-        .chain([FILE.into(), PathBuf::from("/usr/local/cuda/lib64").join(FILE)])
-        .collect()
-}
-
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
@@ -53,12 +35,7 @@ impl Nvrtc {
     }
 
     fn load() -> Result<Self> {
-        // SAFETY: loading NVRTC's libraries has no preconditions.
-        let open = |path: &Path| unsafe { Library::new(path) }.ok();
-        let candidates = candidates();
-        let Some((library, path)) = candidates.iter().find_map(|path| Some((open(path)?, path))) else {
-            bail!("NVIDIA's run-time compiler could not be loaded from {candidates:?}");
-        };
+        let (library, path) = SEARCH.open().map_err(|error| anyhow!("NVIDIA's run-time compiler {error}"))?;
         let mut version = (0, 0);
         call!(library, "nvrtcVersion", &mut version.0 => *mut c_int, &mut version.1 => *mut c_int);
         // NVRTC asks for this by name, which finds the copy beside it only if that is already loaded.

@@ -337,6 +337,8 @@ impl<'a> Pass<'a, StepBatch<'a>> {
                 Step::CausalConv(conv) => self.causal_conv(conv, states()),
                 Step::GatedDelta(delta) => self.gated_delta(delta, states()),
                 Step::Embed(embed) => self.embed(embed, index == 0),
+                Step::Gather(gather) => self.gather(gather),
+                &Step::AllReduce(buffer) => self.all_reduce(buffer),
                 &Step::Select { from, to } => {
                     let rows = self.plan[to.planes].rows;
                     let args = SelectArgs {
@@ -365,6 +367,8 @@ impl<'a> Pass<'a, StepBatch<'a>> {
             live: self.batch.live(plan[step.output.values].rows.origin),
             tokens: scratch.places(0),
             table: step.table.values,
+            range: TokenRange { first: step.tokens.start as u32, count: step.tokens.len() as u32 },
+            is_looked_up: step.is_looked_up.into(),
             updates: step.table.updates,
             adapters: scratch.token_adapters,
             width: width.next_multiple_of(PLANE_CHANNELS) as u32,
@@ -378,9 +382,9 @@ impl<'a> Pass<'a, StepBatch<'a>> {
             ..EmbedArgs::default()
         };
         if let (Some(rows), Operands::Packed(format)) = (step.unpacked, step.table.operands) {
-            let EmbedArgs { stamp, live, tokens, given, table, .. } = args;
+            let EmbedArgs { stamp, live, tokens, given, table, range, .. } = args;
             let (planes, to) = (step.table.planes() as u32, self.planes(rows));
-            let unpack = UnpackRowsArgs { stamp, live, tokens, given, table, planes, to };
+            let unpack = UnpackRowsArgs { stamp, live, tokens, given, table, range, planes, to };
             let variant = Variant::with("packed_rows.cu", format.constants());
             self.push(Launch::new(variant, "unpack_rows", self.batch.size.tokens, 256, unpack));
             args = EmbedArgs { stamp: self.stamp(), is_unpacked: true.into(), table: to, ..args };

@@ -100,7 +100,12 @@ impl EncoderLayout {
                 Step::Conv(conv) => pass.conv(conv),
                 Step::WideAttention(attention) => pass.wide_attention(attention),
                 Step::GroupStatistics(statistics) => pass.group_statistics(statistics),
-                Step::Embed(_) | Step::CausalConv(_) | Step::GatedDelta(_) | Step::Select { .. } => {
+                Step::Embed(_)
+                | Step::CausalConv(_)
+                | Step::GatedDelta(_)
+                | Step::Select { .. }
+                | Step::Gather(_)
+                | Step::AllReduce(_) => {
                     unreachable!("only decoders have this step")
                 }
             }

@@ -6,8 +6,8 @@ use super::matmul::Queued;
 use super::pass::{Batch, Pass};
 use super::tiling::MatmulShape;
 use crate::abi::*;
-use crate::lower::PLANE_CHANNELS;
 use crate::lower::steps::{ExpertStep, Experts, Matmul};
+use crate::lower::{BufferId, PLANE_CHANNELS};
 
 /// Where a layer records its tokens' experts.
 #[derive(Clone, Copy, Default)]
@@ -24,7 +24,7 @@ fn variant(step: &Experts) -> Variant {
     let groups = step.router.groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
     let of_gates = |part: &ExpertStep| match part {
         ExpertStep::ApplyGates { activation, .. } => Some(activation.function as usize),
-        ExpertStep::Matmul(..) => None,
+        _ => None,
     };
     let constants = [
         ("EXPERTS", step.routing.experts - shared),
@@ -54,7 +54,7 @@ impl<B: Batch> Pass<'_, B> {
         let variant = variant(step);
         let queues = Queues { lengths: plan.queue_lengths, choices: plan[step.choices].ptr() };
         let counts = plan[step.counts].ptr();
-        let width = plan[step.results].width.next_multiple_of(PLANE_CHANNELS) as u32;
+        let padded = |buffer: BufferId| plan[buffer].width.next_multiple_of(PLANE_CHANNELS) as u32;
 
         let route = RouteArgs {
             stamp: self.stamp(),
@@ -92,7 +92,7 @@ impl<B: Batch> Pass<'_, B> {
             to: Normed { values: self.planes(step.gathered), squares: plan[step.squares].ptr() },
             from_adapters: self.batch.adapters(origin),
             to_adapters: queued.adapters,
-            width,
+            width: padded(step.gathered),
             tile_rows,
             tiles: queued.tiles,
             tile_count: queued.tile_count,
@@ -105,6 +105,10 @@ impl<B: Batch> Pass<'_, B> {
             self.push(Launch::new(variant.clone(), "dispatch", blocks, 32 * FEW_TOKENS, args));
         } else {
             self.push(Launch::new(variant.clone(), "route", tokens.div_ceil(4), 128, route));
+            if step.is_ordered {
+                let args = OrderArgs { stamp: self.stamp(), live, queues };
+                self.push(Launch::new(variant.clone(), "order", step.routing.experts, 1024, args));
+            }
             self.push(Launch::new(
                 variant.clone(),
                 "gather",
@@ -116,11 +120,15 @@ impl<B: Batch> Pass<'_, B> {
         for (index, part) in step.mlp.iter().enumerate() {
             self.expert_step(part, Queued { are_new: index == 0, ..queued }, &variant);
         }
+        let width = padded(step.output.values);
         let args = CombineArgs {
             stamp: self.stamp(),
             live,
             queues,
             from: self.planes(step.results),
+            first: step.first_channel as u32,
+            channels: plan[step.output.values].width as u32,
+            shared: step.shared_results.map_or(Planes::default(), |shared| self.planes(shared)),
             width,
             factor: step.factor,
             adds: step.adds.into(),
@@ -152,6 +160,9 @@ impl<B: Batch> Pass<'_, B> {
                     launch.waits = true;
                 }
             }
+            ExpertStep::Gather(ref gather) => self.gather(gather),
+            ExpertStep::Clear(results) => self.clear(results),
+            ExpertStep::AllReduce(results) => self.all_reduce(results),
             ExpertStep::ApplyGates { gates, ups, activation } => {
                 let width = plan[gates].width.next_multiple_of(PLANE_CHANNELS) as u32;
                 let args = ApplyGatesArgs {

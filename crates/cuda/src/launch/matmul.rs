@@ -103,7 +103,7 @@ impl<B: Batch> Pass<'_, B> {
         let tiles = queued.map_or(rows.div_ceil(tile_rows), |queued| queued.most_tiles);
         let Target { hopper, multiprocessors, .. } = self.plan.target;
         // Experts have tiles enough to keep the card busy. This changes the bits, so it may not depend on the rows.
-        let team = if hopper && queued.is_none() { CLUSTER_BLOCKS } else { 1 };
+        let team = if hopper && !step.is_of_expert { CLUSTER_BLOCKS } else { 1 };
         let pieces = updates.parts * updates.chunks;
         let room = SHRINK_BLOCKS * multiprocessors as usize / (tiles * (team * pieces) as usize).max(1);
         let sharers = room.min(rows).clamp(1, tile_rows);

@@ -3,6 +3,7 @@
 mod clusters;
 mod decoder;
 mod encoder;
+mod exchanges;
 mod experts;
 mod head;
 mod layout;

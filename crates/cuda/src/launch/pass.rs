@@ -68,9 +68,14 @@ impl<'a, B: Batch> Pass<'a, B> {
 
     pub fn normed(&self, input: MatmulInput) -> Normed {
         let values = self.planes(input.planes);
-        let squares =
-            |squares: steps::Squares| self.plan[squares.buffer].ptr().at(squares.index * values.rows as usize);
-        Normed { values, squares: input.norm.map_or(Ptr::default(), |norm| squares(norm.squares)) }
+        Normed {
+            values,
+            squares: input.norm.map_or(Ptr::default(), |norm| self.squares(norm.squares, values.rows as usize)),
+        }
+    }
+
+    pub fn squares(&self, squares: steps::Squares, rows: usize) -> Ptr<u64> {
+        self.plan[squares.buffer].ptr().at(squares.index * rows.next_multiple_of(8))
     }
 
     pub fn residual(&self, output: ResidualOutput) -> Residual {

@@ -29,6 +29,10 @@ impl Form {
         }
     }
 
+    pub fn channel_bytes(self) -> usize {
+        if self == Self::Planes { size_of::<u16>() } else { size_of::<f32>() }
+    }
+
     pub fn bytes(self, rows: usize, width: usize) -> usize {
         let planes = rows.next_multiple_of(8) * (2 * width).next_multiple_of(LINE as usize);
         match self {

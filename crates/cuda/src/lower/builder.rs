@@ -8,6 +8,7 @@ use tokmill_runtime::{AdapterLimits, Fusion, Precision};
 
 use super::buffer::{Buffer, BufferId, Form, Rows};
 use super::chain::{Chain, Source};
+use super::gathers::padded_piece;
 use super::matrices::{Matrix, Placer};
 use super::parts::PLANE_CHANNELS;
 use super::steps::{Attend, MatmulInput, Step};
@@ -29,7 +30,7 @@ pub struct Settings<'a> {
     pub output_stride: usize,
     pub kind: Kind<'a>,
     pub adapters: Option<AdapterLimits>,
-    /// Values that get a copy which outlasts the pass. That changes no fusion, so each must be one that a node yields.
+    /// Values that get a copy which outlasts the pass. That changes no fusion, except in a head's decoder.
     pub copies: Vec<(Value, Form)>,
     pub of_head: Option<OfHead<'a>>,
 }
@@ -111,6 +112,12 @@ impl<'a> Builder<'a> {
         self.steps.push((self.program.origin(value), step));
     }
 
+    /// Whether a value is the program's output, or this rank's piece of that.
+    pub fn is_output(&self, value: Value) -> bool {
+        let whole = |value: Value| self.program.shard().map_or(value, |shard| shard.parts[value.0].of);
+        whole(value) == whole(self.program.output())
+    }
+
     pub fn rows_of(&self, value: Value) -> Rows {
         Rows { origin: self.program.origin(value), routing: None }
     }
@@ -142,6 +149,8 @@ impl<'a> Builder<'a> {
     /// The same, with rows of `width` at least.
     pub fn padded_result(&mut self, value: Value, form: Form, width: usize) -> BufferId {
         let is_output = value == self.program.output() && form == Form::Plain;
+        // All ranks lay out their pieces alike, to gather them.
+        let width = self.cut_of(value).filter(|_| form == Form::Plain).map_or(width, padded_piece);
         let buffer =
             self.buffer(form, self.rows_of(value), if is_output { self.settings.output_stride } else { width });
         self.hold(value, buffer);
@@ -179,12 +188,17 @@ impl<'a> Builder<'a> {
         buffer
     }
 
-    /// A computed value, in the most precise form that takes no step of its own.
+    /// A computed value, in its precise form.
     pub fn as_stored(&mut self, value: Value) -> (BufferId, Form) {
+        let form = self.precise_form(value);
+        (self.in_form(value, form), form)
+    }
+
+    /// The most precise form of a computed value that takes no step of its own.
+    pub fn precise_form(&self, value: Value) -> Form {
         let has = |form: &Form| self.stored.contains_key(&(value, *form));
         let unstored = if self.chained.contains_key(&value) { Form::Plain } else { Form::Planes };
-        let form = [Form::Plain, Form::Residual].into_iter().find(has).unwrap_or(unstored);
-        (self.in_form(value, form), form)
+        [Form::Plain, Form::Residual].into_iter().find(has).unwrap_or(unstored)
     }
 
     pub fn matmul_input(&mut self, value: Value) -> MatmulInput {

@@ -43,14 +43,23 @@ impl Matmuls {
 
     pub fn embed(&mut self, b: &mut Builder, value: Value, Lookup { op, factor, positions, norm }: Lookup) {
         let Op::Embed { table } = &b.program[op] else { unreachable!("the node is of an embedding") };
+        let tokens = b.program.shard().map_or(0..table.rows, |shard| shard.tokens(op));
         let table = self.table(b, table);
         let positions = positions.map_or(Ptr::default(), |positions| b.placer.table(positions));
         let is_packed = matches!(table.operands, Operands::Packed(_));
         let unpacked = is_packed.then(|| b.buffer(Form::Planes, b.rows_of(value), table.inputs));
         let values = b.result(value, Form::Residual);
-        let output = self.residual_output(b, values, norm);
+        let output = self.residual_output(b, value, values, norm);
         let takes_vectors = b.program.origin(op) == op;
-        b.push(value, Step::Embed(Embed { table, takes_vectors, unpacked, factor, positions, output }));
+        let mut step = Embed { table, tokens, is_looked_up: false, takes_vectors, unpacked, factor, positions, output };
+        if b.program.shard().is_some() {
+            let (tokens, output) = (step.tokens.clone(), ResidualOutput { values, norm: None });
+            let bare = Embed { tokens, takes_vectors: false, factor: 1.0, positions: Ptr::default(), output, ..step };
+            b.push(value, Step::Embed(bare));
+            b.push(value, Step::AllReduce(values));
+            (step.is_looked_up, step.unpacked, step.table.updates) = (true, None, Updates::default());
+        }
+        b.push(value, Step::Embed(step));
     }
 
     fn table(&mut self, b: &mut Builder, table: &Weight) -> Matrix {
@@ -87,7 +96,7 @@ impl Matmuls {
                 let copies = vec![alone(linear)];
                 let matrix = match tied {
                     // This is most of what a draft reads, and no reply depends on its rounding.
-                    _ if b.settings.of_head.is_some() && value == b.program.output() => b.placer.coarse(copies),
+                    _ if b.settings.of_head.is_some() && b.is_output(value) => b.placer.coarse(copies),
                     Some(table) => b.placer.again(table, &copies),
                     None => b.placer.as_stored(copies),
                 };
@@ -107,12 +116,21 @@ impl Matmuls {
     pub fn add_to(&mut self, b: &mut Builder, value: Value, Residual { addend, in_place }: Residual) -> ResidualOutput {
         let values = if in_place { b.in_form(addend.to, Form::Residual) } else { b.copy(addend.to, Form::Residual) };
         b.hold(value, values);
-        self.residual_output(b, values, addend.norm)
+        self.residual_output(b, value, values, addend.norm)
     }
 
-    fn residual_output(&mut self, b: &mut Builder, values: BufferId, norm: Option<Value>) -> ResidualOutput {
+    fn residual_output(
+        &mut self,
+        b: &mut Builder,
+        value: Value,
+        values: BufferId,
+        norm: Option<Value>,
+    ) -> ResidualOutput {
         let Some(norm) = norm else { return ResidualOutput { values, norm: None } };
         let Op::Norm { gain, eps, .. } = &b.program[norm] else { unreachable!("only a norm is folded") };
+        let piece =
+            b.program.shard().zip(b.cut_of(value)).map(|(shard, cut)| gain.select_values(cut.piece(shard.rank)));
+        let gain = piece.as_ref().unwrap_or(gain);
         let rows = b.buffers[values.0].rows;
         let squares = Squares { buffer: self.squares, index: self.norms };
         self.norms += 1;
@@ -144,7 +162,7 @@ impl Builder<'_> {
         let Updates { chunks, parts, .. } = matrix.updates;
         let words = (chunks * parts * CHUNK_RANKS / 2) as usize;
         let shrunk = matrix.updates.exist().then(|| [self.buffer(Form::Plain, rows, words), self.table::<u32>(rows)]);
-        Matmul { name, input, quantized, reordered, shrunk, matrix, output }
+        Matmul { name, input, quantized, reordered, shrunk, matrix, is_of_expert: false, output }
     }
 
     /// Several `Linear`s of one input as one matmul.
@@ -165,7 +183,7 @@ impl Builder<'_> {
         let from = self.folded[&norm];
         let rows = self.rows_of(norm);
         let squares = Squares { buffer: self.table::<u64>(rows), index: 0 };
-        let planes = self.buffer(Form::Planes, rows, self.program.width(norm));
+        let planes = self.buffer(Form::Planes, rows, self.buffers[from.planes.0].width);
         let to = MatmulInput { planes, norm: from.norm.map(|norm| FoldedNorm { squares, ..norm }) };
         self.folded.insert(norm, to);
         self.push(norm, Step::Select { from, to });

@@ -1,7 +1,7 @@
 //! From a program to a plan. None of this needs a device.
 //!
 //! `fuse` groups ops into nodes by small rules. `plan` takes the nodes in order, and has `matmuls`, `experts`,
-//! `head_linear`, `attention`, `recurrent` and `rowwise` turn each into `steps` over buffers, which `builder` keeps track of.
+//! `head_linear`, `attention`, `recurrent`, `rowwise` and `gathers` turn each into `steps` over buffers, which `builder` keeps track of.
 
 mod activation;
 mod arena;
@@ -10,8 +10,10 @@ mod buffer;
 mod builder;
 mod centre;
 mod chain;
+mod expert_mlps;
 mod experts;
 mod fuse;
+mod gathers;
 mod head_linear;
 mod heads;
 mod low_bit;

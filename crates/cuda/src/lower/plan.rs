@@ -2,7 +2,8 @@
 
 use std::ops::Index;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use tokmill_program::shard::Shard;
 use tokmill_program::{Attention, Op, Program, Value};
 use tokmill_runtime::Precision;
 use tokmill_runtime::buffers::{self, Need};
@@ -12,7 +13,7 @@ use super::arena::Arena;
 use super::attention::{Attentions, is_by_matmuls};
 use super::buffer::{Buffer, BufferId, Form};
 use super::builder::{Builder, Kind, Settings};
-use super::fuse::Rules;
+use super::fuse::{Rules, ShardRules};
 use super::heads::HeadLayout;
 use super::matmuls::{Matmuls, Residual};
 use super::matrices::{Matrix, Placer, Transfers, WeightMemory};
@@ -97,8 +98,8 @@ impl Plan {
         let (matmuls, attentions) = (Matmuls::new(&mut builder), Attentions::new(&mut builder));
         let mut lowering = Lowering { builder, matmuls, attentions, state: StateBytes::default() };
 
-        let rules = Rules::new(program, settings.fusion, settings.target_layers());
-        let nodes = schedule(program, &rules, settings.kind);
+        let rules = rules_for(program, settings, |value| value);
+        let nodes = schedule(program, &rules, settings)?;
         let phases: Vec<Phase> = program.values().map(|value| phase(program, value)).collect();
         // A read in a later phase comes after all those of the value's own.
         let mut last_reader = vec![(Phase::Source, 0); phases.len()];
@@ -116,14 +117,13 @@ impl Plan {
                 linears.iter().for_each(|(value, _)| is_stacked[value.0] = true);
                 lowering.builder.projections(program[*value].inputs()[0], &linears);
             } else {
-                lowering.lower(*value, node, |input| last_reader[input.0].1 == index)?;
+                lowering.lower(*value, node, rules.users(*value), |input| last_reader[input.0].1 == index)?;
             }
             for (copy, &(_, form)) in copies.iter_mut().zip(&settings.copies).filter(|(_, wanted)| wanted.0 == *value) {
                 *copy = Some(lowering.builder.copy(*value, form));
             }
         }
-        let copies: Option<Vec<_>> = copies.into_iter().collect();
-        let copies = copies.context("the draft head reads a value that the cuda platform does not keep")?;
+        let copies = copies.into_iter().map(|copy| copy.expect("each has a node")).collect();
 
         let Lowering { mut builder, matmuls, attentions, state } = lowering;
         let output = builder.in_form(program.output(), Form::Plain);
@@ -224,14 +224,30 @@ pub fn phase(program: &Program, value: Value) -> Phase {
     }
 }
 
-/// Every node that an unused value needs, the output among them, each right after its inputs. That keeps row-wise ops
-/// together, and values short-lived.
-fn schedule<'p>(program: &Program, rules: &Rules<'p>, kind: Kind) -> Vec<(Value, Node<'p>)> {
+/// `in_program` gives the value of `program` that stands for a copied one.
+fn rules_for<'p>(program: &'p Program, settings: &'p Settings, in_program: impl Fn(Value) -> Value) -> Rules<'p> {
+    // No reply depends on how a head is fused.
+    let pinned = settings.copies.iter().filter(|_| settings.of_head.is_some()).map(|&(value, _)| in_program(value));
+    Rules::new(program, settings.fusion, settings.target_layers(), pinned.collect())
+}
+
+/// Every node that an unused or a copied value needs, the output among them, each right after its inputs. That keeps row-wise
+/// ops together, and values short-lived.
+fn schedule<'p>(program: &'p Program, rules: &Rules<'p>, settings: &'p Settings) -> Result<Vec<(Value, Node<'p>)>> {
+    let of_shard = |shard: &'p Shard| {
+        ShardRules::new(program, shard, rules_for(&shard.whole, settings, |value| shard.parts[value.0].of))
+    };
+    let of_shard = program.shard().map(of_shard).transpose()?;
+    let is_wanted = |&value: &Value| rules.is_unused(value) || settings.copies.iter().any(|copy| copy.0 == value);
     let mut nodes = Vec::new();
     let mut is_done = vec![false; program.ops().len()];
-    let mut wanted: Vec<Value> = program.values().rev().filter(|&value| rules.is_unused(value)).collect();
+    let mut wanted: Vec<Value> = program.values().rev().filter(is_wanted).collect();
     while let Some(&value) = wanted.last() {
-        let node = if is_by_matmuls(program, value, kind) { rules.unfused(value) } else { rules.node(value) };
+        let node = match &of_shard {
+            Some(rules) => rules.node(value)?,
+            None if is_by_matmuls(program, value, settings.kind) => rules.unfused(value),
+            None => rules.node(value),
+        };
         match rules.inputs(value, &node).into_iter().find(|input| !is_done[input.0]) {
             Some(input) => wanted.push(input),
             None => {
@@ -241,7 +257,7 @@ fn schedule<'p>(program: &Program, rules: &Rules<'p>, kind: Kind) -> Vec<(Value,
             }
         }
     }
-    nodes
+    Ok(nodes)
 }
 
 struct Lowering<'a> {
@@ -253,11 +269,17 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     /// `is_last_read` tells whether no later node reads an input.
-    fn lower(&mut self, value: Value, node: &Node, is_last_read: impl Fn(Value) -> bool) -> Result<()> {
+    fn lower(
+        &mut self,
+        value: Value,
+        node: &Node,
+        users: &[Value],
+        is_last_read: impl Fn(Value) -> bool,
+    ) -> Result<()> {
         let b = &mut self.builder;
         let residual = |addend: Addend| Residual { addend, in_place: is_last_read(addend.to) };
         match *node {
-            Node::Alone => return self.lower_op(value),
+            Node::Alone => return self.lower_op(value, users),
             Node::Embed(lookup) => self.matmuls.embed(b, value, lookup),
             Node::Matmul { x, ref epilogue } => {
                 let in_place = matches!(*epilogue, Epilogue::Residual(_, addend) if is_last_read(addend.to));
@@ -266,13 +288,17 @@ impl Lowering<'_> {
             Node::Experts { mixture, addend } => self.matmuls.experts(b, value, mixture, addend.map(residual))?,
             Node::Attention(ref heads) => self.attentions.lower(b, value, heads)?,
             Node::CausalConv { x, taps, activation } => self.state.causal_conv(b, value, x, taps, activation)?,
-            Node::FoldedNorm { selects: true, .. } => b.select_folded(value),
-            Node::FoldedNorm { selects: false, .. } => {}
+            Node::FoldedNorm { x, selects } => {
+                if selects {
+                    b.select_folded(value);
+                }
+                b.gather_folded(value, x);
+            }
         }
         Ok(())
     }
 
-    fn lower_op(&mut self, value: Value) -> Result<()> {
+    fn lower_op(&mut self, value: Value, users: &[Value]) -> Result<()> {
         let b = &mut self.builder;
         match b.program[value] {
             Op::Input { .. } | Op::Source { .. } => _ = b.result(value, Form::Plain),
@@ -307,15 +333,15 @@ impl Lowering<'_> {
             Op::Conv { .. } => b.conv(value),
             Op::Gather { ids, channel, ref table } => b.gather(value, ids, channel, table),
             Op::Pool { ranges, x, reduction } => b.pool(value, ranges, x, reduction),
-            Op::AllGather { .. } | Op::AllReduce { .. } | Op::ShardedExperts { .. } => {
-                unreachable!("only a platform with ranks gets shards")
-            }
+            Op::AllGather { x, ref cut } => b.all_gather(value, x, cut, users),
             // Experts route for themselves, so this is a route that nothing follows.
             Op::Route { .. } => {}
             Op::Embed { .. }
             | Op::Linear { .. }
             | Op::Attention { .. }
+            | Op::AllReduce { .. }
             | Op::Experts { .. }
+            | Op::ShardedExperts { .. }
             | Op::CausalConv { .. } => {
                 unreachable!("these have nodes of their own")
             }

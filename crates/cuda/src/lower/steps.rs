@@ -1,5 +1,7 @@
 //! What a program is lowered to: steps over buffers. Each becomes a few launches once the size of a batch is known.
 
+use std::ops::Range;
+
 use tokmill_program::{Attention, DeltaShape, ExpertGroups, LayerCache, Scoring, Value, Window};
 
 use super::activation::OutputActivation;
@@ -23,6 +25,10 @@ pub enum Step {
         from: MatmulInput,
         to: MatmulInput,
     },
+    // Shards alone have these two.
+    Gather(Gather),
+    /// Sums a buffer over the ranks.
+    AllReduce(BufferId),
     // Encoders alone have the rest.
     Conv(Conv),
     WideAttention(WideAttention),
@@ -57,6 +63,29 @@ pub struct ResidualOutput {
     pub norm: Option<(MatmulInput, Ptr<f32>)>,
 }
 
+/// Gives every rank the whole of a value of which each has a piece.
+#[derive(Clone, Copy)]
+pub struct Gather {
+    pub from: BufferId,
+    pub to: BufferId,
+    /// The channels that each rank sends.
+    pub piece: usize,
+    /// Unless the pieces arrive where they belong.
+    pub join: Option<Join>,
+    /// Those of a folded norm, which are summed over the ranks meanwhile.
+    pub squares: Option<Squares>,
+}
+
+/// See [`crate::abi::JoinArgs`].
+#[derive(Clone, Copy)]
+pub struct Join {
+    pub pieces: BufferId,
+    /// The channels that are moved together, and how many such units a row has.
+    pub unit: usize,
+    pub units: usize,
+    pub sources: Ptr<f32>,
+}
+
 /// What becomes of a matmul's sums.
 #[derive(Clone, Copy)]
 pub enum MatmulOutput {
@@ -83,16 +112,27 @@ pub struct Matmul {
     /// If the matrix has updates: the values and the uses of [`crate::abi::Shrunk`].
     pub shrunk: Option<[BufferId; 2]>,
     pub matrix: Matrix,
+    /// It is an expert's, even if its rows are the tokens'.
+    pub is_of_expert: bool,
     pub output: MatmulOutput,
 }
 
 /// A part of the experts' MLP.
 #[expect(clippy::large_enum_variant, reason = "nearly all are matmuls")]
 pub enum ExpertStep {
-    /// For all experts, or for those of one format.
+    /// For all experts, or for those of one format or of this rank.
     Matmul(Matmul, Option<SomeExperts>),
     /// Replaces the gates with their activations times the ups, where no one matmul could compute both.
-    ApplyGates { gates: BufferId, ups: BufferId, activation: OutputActivation },
+    ApplyGates {
+        gates: BufferId,
+        ups: BufferId,
+        activation: OutputActivation,
+    },
+    /// Where each rank has a piece of every expert: the activations.
+    Gather(Gather),
+    /// Where each rank has some experts whole: the results are cleared first, and summed over the ranks last.
+    Clear(BufferId),
+    AllReduce(BufferId),
 }
 
 #[derive(Clone, Copy)]
@@ -137,6 +177,12 @@ pub struct Experts {
     pub gathered: BufferId,
     pub mlp: Vec<ExpertStep>,
     pub results: BufferId,
+    /// The output has the results' channels from this one on.
+    pub first_channel: usize,
+    /// The shared expert's result for each token, if that has run by itself.
+    pub shared_results: Option<BufferId>,
+    /// The tokens in a queue are in order, so all ranks have them in the same rows.
+    pub is_ordered: bool,
     pub factor: f32,
     /// The sum is added to what the output holds.
     pub adds: bool,
@@ -201,6 +247,10 @@ pub struct Attend {
 
 pub struct Embed {
     pub table: Matrix,
+    /// Those that the table has rows for.
+    pub tokens: Range<usize>,
+    /// The ranks have put the tokens' rows in the output already, and it only finishes them.
+    pub is_looked_up: bool,
     /// It gives the vectors that stand in for tokens. Other tables have a placeholder's row there.
     pub takes_vectors: bool,
     /// If the table is packed: the tokens' rows of it.
@@ -289,6 +339,13 @@ impl ResidualOutput {
     }
 }
 
+impl Gather {
+    fn buffers(&self) -> Vec<BufferId> {
+        let optional = [self.join.map(|join| join.pieces), self.squares.map(|squares| squares.buffer)];
+        optional.into_iter().flatten().chain([self.from, self.to]).collect()
+    }
+}
+
 impl Matmul {
     fn buffers(&self) -> Vec<BufferId> {
         let written = match self.output {
@@ -307,6 +364,8 @@ impl ExpertStep {
                 matmul.buffers().into_iter().chain(some.iter().flat_map(|it| [it.tiles, it.tile_count])).collect()
             }
             Self::ApplyGates { gates, ups, .. } => vec![*gates, *ups],
+            Self::Gather(gather) => gather.buffers(),
+            Self::Clear(buffer) | Self::AllReduce(buffer) => vec![*buffer],
         }
     }
 }
@@ -323,7 +382,14 @@ impl Step {
             Self::Experts(it) => {
                 let own = vec![it.logits, it.choices, it.tiles, it.counts, it.squares];
                 let mlp = it.mlp.iter().flat_map(ExpertStep::buffers).collect();
-                [it.output.buffers(), it.input.buffers(), own, Vec::from_iter(it.adapters), mlp].concat()
+                [
+                    it.output.buffers(),
+                    it.input.buffers(),
+                    own,
+                    it.adapters.into_iter().chain(it.shared_results).collect(),
+                    mlp,
+                ]
+                .concat()
             }
             Self::Rotate(it) => {
                 let optional = it.leads.into_iter().chain([it.cos_sin.map(|it| it.buffer)]).flatten();
@@ -335,6 +401,8 @@ impl Step {
             Self::GatedDelta(it) => [&[it.out], &it.inputs[..]].concat(),
             Self::Embed(it) => it.output.buffers().into_iter().chain(it.unpacked).collect(),
             Self::Select { from, to } => [to.buffers(), from.buffers()].concat(),
+            Self::Gather(gather) => gather.buffers(),
+            Self::AllReduce(buffer) => vec![*buffer],
             Self::Conv(it) => vec![it.out, it.x, it.gathered],
             Self::WideAttention(it) => [&[it.out, it.scores, it.shares], &it.qkv[..], &it.weights].concat(),
             Self::GroupStatistics(it) => vec![it.x, it.sums, it.slopes, it.shifts],

@@ -5,7 +5,7 @@ use tokmill_program::Weight;
 use tokmill_program::quant::{Number, Zero, restore_order};
 
 use super::load;
-use crate::abi::{LINE, Launch, Planes, Ptr, Token, UnpackRowsArgs, Variant};
+use crate::abi::{LINE, Launch, Planes, Ptr, Token, TokenRange, UnpackRowsArgs, Variant};
 use crate::driver::{Allocation, Kernels, Stream, device, parallel};
 use crate::lower::{Conversion, LowBitFormat, Placement, SlabFormat, Transfer};
 
@@ -26,7 +26,8 @@ fn unpacked(weight: &Weight, format: SlabFormat) -> Vec<Vec<f32>> {
     let planes = weight.cols.div_ceil(64);
     stream.upload(tokens, &Vec::from_iter((0..ROWS as u32).map(|id| Token { id, ..Token::default() }))).unwrap();
     stream.upload(live, &[ROWS as u32]).unwrap();
-    let args = UnpackRowsArgs { stamp, live, tokens, table, planes: planes as u32, to, ..Default::default() };
+    let range = TokenRange { first: 0, count: ROWS as u32 };
+    let args = UnpackRowsArgs { stamp, live, tokens, table, range, planes: planes as u32, to, ..Default::default() };
     let launch = || Launch::new(Variant::with("packed_rows.cu", format.constants()), "unpack_rows", ROWS, 256, args);
     let kernels = Kernels::load(gpu, target, [launch()]).unwrap();
     kernels.run(&stream, &[launch()]).unwrap();

@@ -9,7 +9,7 @@ use tokmill_runtime::{Options, PoolBudget, gib};
 use super::runner::CudaRunner;
 use super::{patches, routes};
 use crate::abi::{PatchArgs, ReadRoutesArgs, Target};
-use crate::driver::{Gpu, Stream};
+use crate::driver::{Collectives, Gpu, Stream};
 use crate::launch::{Addresses, Decoder, DraftHead, Layout};
 use crate::lower::Arena;
 use crate::memory::{Offloaded, Residence, load_with_kernels};
@@ -47,7 +47,14 @@ impl Sizes {
     }
 }
 
-pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Options) -> Result<CudaRunner> {
+/// A shard needs `collectives`.
+pub fn compile(
+    gpu: &Arc<Gpu>,
+    target: Target,
+    program: &Program,
+    options: &Options,
+    collectives: Option<Box<dyn Collectives>>,
+) -> Result<CudaRunner> {
     let sizes = Sizes::of(target, program, options)?;
     let Sizes { weights: weight_bytes, head, offloaded, scratch: scratch_bytes, page } = sizes;
     let (free, total) = gpu.memory()?;
@@ -78,7 +85,8 @@ pub fn compile(gpu: &Arc<Gpu>, target: Target, program: &Program, options: &Opti
     let between_passes = [patches::launch(0, PatchArgs::default()), routes::launch(0, ReadRoutesArgs::default())];
     let of_head = layout.head.iter().flat_map(DraftHead::every_launch);
     let launches = layout.decoders.iter().flat_map(Decoder::every_launch).chain(of_head).chain(between_passes);
-    let (wide_bits, kernels) = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
+    let (wide_bits, mut kernels) = load_with_kernels(gpu, target, &layout.transfers.matrices, launches)?;
     memory.keep(wide_bits);
+    kernels.collectives = collectives;
     CudaRunner::new(stream, kernels, layout, (memory, offloaded), (program, options))
 }

@@ -62,7 +62,9 @@ impl Replays {
 }
 
 fn names_from(launches: &[Launch], first_stamp: usize) -> Names {
-    launches.iter().map(|launch| launch.name).zip(first_stamp..).collect()
+    // An exchange notes no time, so it counts with the kernel before it.
+    let kernels = launches.iter().zip(first_stamp..).filter(|(launch, _)| launch.collectives().is_none());
+    kernels.map(|(launch, stamp)| (launch.name, stamp)).collect()
 }
 
 /// Graphs that are captured when their keys first occur.

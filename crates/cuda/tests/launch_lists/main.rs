@@ -9,6 +9,8 @@ mod qwen;
 
 use std::sync::LazyLock;
 
+use tokmill_conformance::large;
+use tokmill_program::shard::Split;
 use tokmill_program::{Extent, Grid, Program};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{Batching, Options, Precision};
@@ -89,6 +91,16 @@ fn glm4_7_flash() {
 #[test]
 fn gemma4_moe() {
     insta::assert_snapshot!(short_launch_lists(&others::gemma4()));
+}
+
+#[test]
+fn shards() {
+    let [dense, mixture] = large::shapes().map(|shape| large::program(&shape, 2));
+    let lists = [(&dense, false), (&mixture, false), (&mixture, true)].map(|(whole, expert_parallel)| {
+        let shard = Split { ranks: 8, expert_parallel }.shard(0, whole, &[], &[]);
+        step(&shard, &Options::new(Batching::new(512, 512, 2048), 40_960, 49_155), (1, 1))
+    });
+    insta::assert_snapshot!(lists.join("\n"));
 }
 
 /// A pass over so many texts of one length.

@@ -42,6 +42,15 @@ impl Cut {
         Self::new(width, ranks, |rank| Some(rank * width / ranks..(rank + 1) * width / ranks))
     }
 
+    /// That of a product's outputs. It keeps each four together if it can, since a device may round their squares together.
+    pub fn of_channels(width: usize, ranks: usize) -> Self {
+        let fours = Self::even(width.div_ceil(4), ranks);
+        if fours.is_whole() {
+            return Self::even(width, ranks);
+        }
+        Self::new(width, ranks, |rank| fours.piece(rank).iter().map(|run| 4 * run.start..width.min(4 * run.end)))
+    }
+
     /// That of values that lie end to end.
     pub fn join(cuts: &[Self]) -> Self {
         let start = |index: usize| cuts[..index].iter().map(Self::width).sum::<usize>();

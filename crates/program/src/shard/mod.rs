@@ -78,7 +78,7 @@ impl Shard {
     /// The tokens whose rows the table of one of its [`Op::Embed`]s has.
     pub fn tokens(&self, embed: Value) -> Range<usize> {
         let table = self.whole[self.parts[embed.0].of].weights()[0];
-        Cut::even(table.rows, self.ranks).piece(self.rank)[0].clone()
+        Cut::of_channels(table.rows, self.ranks).piece(self.rank)[0].clone()
     }
 
     /// The value that is all of one that was kept.

@@ -69,7 +69,7 @@ impl Rewriter<'_> {
         match &mut op {
             Op::Embed { table } => {
                 // By tokens, so that a table which is also the output head is held once.
-                let cut = Cut::even(table.rows, ranks);
+                let cut = Cut::of_channels(table.rows, ranks);
                 assert!(!cut.is_whole() || ranks == 1, "a table has a row for each rank");
                 *table = table.select_rows(cut.piece(self.rank));
                 let x = self.push(op, value, self.all_of(value));
@@ -168,7 +168,7 @@ impl Rewriter<'_> {
             *experts = experts[owners.piece(self.rank)[0].clone()].to_vec();
             return (Spread::Experts(owners), self.all_of(value));
         }
-        let inner = Cut::even(experts[0].up.rows, ranks);
+        let inner = Cut::of_channels(experts[0].up.rows, ranks);
         let outer = self.cut_of_product(value);
         for Expert { gate, up, down, biases } in experts {
             let mut biases = biases.iter_mut();
@@ -181,7 +181,7 @@ impl Rewriter<'_> {
     }
 
     fn cut_of_product(&self, value: Value) -> Cut {
-        self.hints[value.0].clone().unwrap_or_else(|| Cut::even(self.whole.width(value), self.split.ranks))
+        self.hints[value.0].clone().unwrap_or_else(|| Cut::of_channels(self.whole.width(value), self.split.ranks))
     }
 
     fn keep_outputs(&self, cut: &Cut, matrix: &mut Weight, bias: Option<&mut Weight>) {

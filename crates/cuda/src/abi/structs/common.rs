@@ -42,6 +42,9 @@ shared! {
         id: u32,
     }
 
+    /// The tokens that a table has rows for.
+    struct TokenRange { first: u32, count: u32 }
+
     /// Whether vectors stand in for a token, and how far each of its coordinates in an M-RoPE is behind its position.
     /// `ahead` counts the later tokens of its embedding.
     struct GivenToken { has_vectors: u32, ahead: u32, lags: [u32; 3] }

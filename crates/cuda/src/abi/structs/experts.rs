@@ -52,6 +52,8 @@ shared! {
         row_count: Ptr<u32>,
     }
 
+    struct OrderArgs { stamp: Ptr<u64>, live: Ptr<u32>, queues: Queues }
+
     /// If there are `shared_bytes`, its last PREFETCH_BLOCKS bring that much of a shared expert to L2.
     struct DispatchArgs { route: RouteArgs, gather: GatherArgs, shared: Ptr<u8>, shared_bytes: u32 }
 
@@ -70,7 +72,12 @@ shared! {
         stamp: Ptr<u64>,
         live: Ptr<u32>,
         queues: Queues,
+        /// It sums `channels` of these, from the `first` on, and pads them to `width`.
         from: Planes,
+        first: u32,
+        channels: u32,
+        /// If present, it has the shared expert's result for each token, and `from` has not.
+        shared: Planes,
         width: u32,
         factor: f32,
         /// The sum is added to what `residual` holds.

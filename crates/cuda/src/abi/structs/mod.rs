@@ -4,6 +4,7 @@ mod adapters;
 mod attention;
 mod common;
 mod encoder;
+mod exchange;
 mod experts;
 mod head;
 mod matmul;
@@ -19,6 +20,7 @@ pub use self::adapters::*;
 pub use self::attention::*;
 pub use self::common::*;
 pub use self::encoder::*;
+pub use self::exchange::*;
 pub use self::experts::*;
 pub use self::head::*;
 pub use self::matmul::*;
@@ -44,6 +46,7 @@ pub fn header() -> String {
         experts::HEADER,
         sampling::HEADER,
         head::HEADER,
+        exchange::HEADER,
         encoder::HEADER,
     ];
     parts.map(|part| part()).concat()

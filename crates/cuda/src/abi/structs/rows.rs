@@ -30,8 +30,12 @@ shared! {
         live: Ptr<u32>,
         tokens: Ptr<Token>,
         table: Planes,
+        /// Other tokens get zeros.
+        range: TokenRange,
         /// The table has a row for each token of the step.
         is_unpacked: u32,
+        /// The rows are in `residual` already, and no table is read.
+        is_looked_up: u32,
         /// If the table has updates, each token's adapter.
         updates: Updates,
         adapters: Ptr<u32>,
@@ -62,6 +66,7 @@ shared! {
         tokens: Ptr<Token>,
         given: Given,
         table: Planes,
+        range: TokenRange,
         planes: u32,
         to: Planes,
     }

@@ -1,7 +1,7 @@
 //! Gives a draft head's programs their addresses.
 
 use anyhow::Result;
-use tokmill_program::{Caches, Drafting, Head, Op, PAGE_TOKENS, Program, Value, Vocabulary};
+use tokmill_program::{Caches, Drafting, Head, PAGE_TOKENS, Program, Value, Vocabulary};
 use tokmill_runtime::Options;
 use tokmill_runtime::head::Keys;
 
@@ -23,15 +23,6 @@ impl HeadStates {
 /// `options` are the target's.
 fn own_options(options: &Options) -> Options {
     Options { weights: options.weights, ..options.of_drafter() }
-}
-
-/// A decoder with one more reader of its state, which no fusion can then do away with. Returns that reader too.
-fn with_state_read(decoder: &Program, state: Value) -> (Program, Value) {
-    let (mut program, logits) = (decoder.clone(), decoder.output());
-    program.end_at(Value(logits.0 - 1));
-    let read = program.push(Op::Scale { x: state, factor: 1.0 });
-    program.push(decoder[logits].clone());
-    (program, read)
 }
 
 impl Ranges {
@@ -64,21 +55,20 @@ impl Ranges {
     fn head_decoder(&mut self, head: &Head, target: (&Program, &Decoder), options: &Options) -> Result<Decoder> {
         let (of_target, target) = target;
         let reads_target = head.reads_target_cache();
-        let (program, mut copies, keys) = match head.drafting {
-            Drafting::Chain { state } => {
-                let (program, state) = with_state_read(&head.decoder, state);
-                (program, vec![(state, Form::Plain)], if reads_target { Keys::Earlier } else { Keys::AfterFirst })
-            }
-            Drafting::Block { .. } => (head.decoder.clone(), Vec::new(), Keys::WholeSpan),
+        let program = &head.decoder;
+        let (mut copies, keys) = match head.drafting {
+            Drafting::Chain { state } if reads_target => (vec![(state, Form::Plain)], Keys::Earlier),
+            Drafting::Chain { state } => (vec![(state, Form::Plain)], Keys::AfterFirst),
+            Drafting::Block { .. } => (Vec::new(), Keys::WholeSpan),
         };
         if let Vocabulary::Clusters { scores, .. } = head.vocabulary {
             copies.push((scores, Form::Plain));
         }
-        let caches = if reads_target { target.caches.clone() } else { options.caches(&program) };
+        let caches = if reads_target { target.caches.clone() } else { options.caches(program) };
         let of_head =
             OfHead { keys, table: of_target.table().zip(target.plan.table()), layers: target.plan.attentions() };
-        let own = Settings { copies, of_head: Some(of_head), ..settings(&program, options, &caches, self.target) };
-        let plan = self.head_plan(&program, own)?;
+        let own = Settings { copies, of_head: Some(of_head), ..settings(program, options, &caches, self.target) };
+        let plan = self.head_plan(program, own)?;
 
         let needs = Needs {
             tables: target.scratch.step.rows,

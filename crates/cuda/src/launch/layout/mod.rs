@@ -2,10 +2,8 @@
 
 mod head;
 
-use std::borrow::Cow;
-
 use anyhow::{Result, ensure};
-use tokmill_program::{Caches, Head, PAGE_TOKENS, Program};
+use tokmill_program::{Caches, Head, Op, PAGE_TOKENS, Program};
 use tokmill_runtime::{Options, Role};
 
 use super::decoder::Decoder;
@@ -52,6 +50,12 @@ fn check(program: &Program, options: &Options) -> Result<()> {
     ensure!(phase(program, program.output()) == Phase::Picks, "a decoder's logits must be of the selected tokens");
     let (vocab, most) = (options.vocab, 1024 * RUN_LOGITS as usize);
     ensure!(vocab <= most, "the vocabulary has {vocab} tokens; the cuda platform takes up to {most}");
+    // Neither an adapter nor the other ranks would follow the centring of weights.
+    let has_layer_norms = program.first(|op| matches!(op, Op::LayerNorm { .. })).is_some();
+    ensure!(
+        !has_layer_norms && program.source_len() == 0 || options.adapters.is_none() && program.shard().is_none(),
+        "on the cuda platform, a model with layer norms or cross attention takes no adapters, and only one rank"
+    );
     Ok(())
 }
 
@@ -72,13 +76,7 @@ impl Layout {
             let mut decoders = Vec::new();
             for ((program, own), role) in options.programs(program).into_iter().zip([Role::Target, Role::Draft]) {
                 check(program, &own)?;
-                let centred = centre(program, &own);
-                let is_as_given = matches!(centred, Cow::Borrowed(_)) && program.source_len() == 0;
-                ensure!(
-                    is_as_given || own.adapters.is_none(),
-                    "the cuda platform takes no adapters for a model with layer norms or cross attention"
-                );
-                decoders.push(ranges.decoder(&centred, &own, role, options.head())?);
+                decoders.push(ranges.decoder(&centre(program, &own), &own, role, options.head())?);
             }
             anyhow::Ok((ranges, decoders))
         };

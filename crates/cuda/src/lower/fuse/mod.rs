@@ -5,11 +5,13 @@
 
 mod attention;
 mod experts;
+mod shard;
 
 use tokmill_program::{Activation, Format, Kv, Op, Program, Value, Weight};
 use tokmill_runtime::Fusion;
 
 pub use self::experts::MOST_CHOICES;
+pub use self::shard::ShardRules;
 use super::activation::OutputActivation;
 use super::node::{Addend, Epilogue, Heads, Lookup, Mixture, Node, Rotation};
 use super::parts::{GateAndUp, Linear, pack_alike};
@@ -24,11 +26,17 @@ pub struct Rules<'p> {
     fusion: Fusion,
     /// Those that a draft head may read.
     target_layers: &'p [Attend],
+    /// Values that are read after the pass, and so may lie inside no node.
+    pinned: Vec<Value>,
 }
 
 impl<'p> Rules<'p> {
-    pub fn new(program: &'p Program, fusion: Fusion, target_layers: &'p [Attend]) -> Self {
-        Self { program, users: program.users(), fusion, target_layers }
+    pub fn new(program: &'p Program, fusion: Fusion, target_layers: &'p [Attend], pinned: Vec<Value>) -> Self {
+        Self { program, users: program.users(), fusion, target_layers, pinned }
+    }
+
+    pub fn users(&self, value: Value) -> &[Value] {
+        &self.users[value.0]
     }
 
     pub fn is_unused(&self, value: Value) -> bool {
@@ -206,7 +214,7 @@ impl<'p> Rules<'p> {
 
     /// The value, if one op alone reads it, and once.
     fn private(&self, value: Value) -> Option<Value> {
-        (self.users[value.0].len() == 1).then_some(value)
+        (self.users[value.0].len() == 1 && !self.pinned.contains(&value)).then_some(value)
     }
 
     /// A private `Linear`, with its input.
@@ -219,7 +227,7 @@ impl<'p> Rules<'p> {
     fn norm_to_fold(&self, value: Value) -> Option<Value> {
         let feeds_matmuls = |norm: Value| {
             let is_matmul = |user: &Value| matches!(self.program[*user], Op::Linear { .. } | Op::Experts { .. });
-            !self.is_unused(norm) && self.users[norm.0].iter().all(is_matmul)
+            !self.is_unused(norm) && !self.pinned.contains(&norm) && self.users[norm.0].iter().all(is_matmul)
         };
         let as_norm = |user: &Value| {
             let user = match self.program[*user] {
@@ -250,7 +258,7 @@ impl<'p> Rules<'p> {
             Node::Matmul { x, epilogue: Epilogue::Residual(_, addend) } => vec![addend.to, x],
             Node::Matmul { x, .. } | Node::CausalConv { x, .. } | Node::FoldedNorm { x, .. } => vec![x],
             Node::Experts { mixture: Mixture { op, shared }, addend } => {
-                let Op::Experts { x, route, .. } = self.program[op] else { unreachable!("the node is of experts") };
+                let [x, route] = self.program[op].inputs()[..] else { unreachable!("the node is of experts") };
                 let logits =
                     self.program[route].inputs().into_iter().filter(|_| shared.is_none_or(|it| it.routers.is_none()));
                 addend.map(|addend| addend.to).into_iter().chain([x]).chain(logits).collect()
