@@ -13,7 +13,7 @@ import re
 import subprocess
 import time
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -49,6 +49,8 @@ class Server:
     model: str
     process: subprocess.Popen | None
     log: Path
+    # Of its other nodes.
+    other_logs: list[Path] = field(default_factory=list)
 
     @property
     def url(self):

@@ -82,20 +82,26 @@ def cached_tokens(reply):
 
 
 @torch.no_grad()
-def errors(head, model, prompt, reply, steps):
-    """Each draft's mean error."""
+def expected_logprobs(head, model, prompt, reply, steps):
+    """The reference's, for each draft's best tokens."""
     tokens = prompt + reply["choices"][0]["token_ids"]
     extra = {"return_shared_kv_states": True} if model.config.model_type == "gemma4_text" else {}
     outputs = model(torch.tensor([tokens]), output_hidden_states=True, use_cache=False, **extra)
     for newest, drafts in steps.items():
         logits = head.reference(outputs, tokens[: newest + 1], [token for token, _ in drafts])
-        for (_, top), expected in zip(drafts, logits.log_softmax(-1), strict=True):
-            yield (expected[list(top)] - torch.tensor(list(top.values()))).abs().mean().item()
+        for (_, top), expected in zip(drafts, logits.float().log_softmax(-1), strict=True):
+            yield expected[list(top)]
+
+
+def errors(logprobs, exact):
+    """Of each draft's mean error, the mean and the largest."""
+    means = [(own - expected).abs().mean().item() for own, expected in zip(logprobs, exact, strict=True)]
+    return accuracy.Errors.between(means, [0] * len(means))
 
 
 @pytest.mark.usefixtures("in_f32")
 @pytest.mark.parametrize("kind", draft_heads.KINDS)
-def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them(drafting, head, kind):
+def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them(drafting, head, platform, kind):
     head = head(kind)
     model = draft_heads.load(head.target)
     # They part where a page begins, so the last position of the shared pages is followed by other tokens.
@@ -105,14 +111,26 @@ def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them
         complete(server, second, max_tokens=4)
         warm, warm_steps = drafts_of(server, third, max_tokens=24)
         cold, cold_steps = drafts_of(server, third, max_tokens=24, cache_salt="cold")
+        # Without the noise, a random head is wrong.
+        complete(server, second, max_tokens=8, temperature=0)
         accepted = server.metric("spec_decode_num_accepted_tokens_total")
         assert 20 < accepted < server.metric("spec_decode_num_draft_tokens_total") == len(server.drafts())
     assert (cached_tokens(warm), cached_tokens(cold)) == (32, 0) and warm_steps == cold_steps
     runs.append((third, warm, warm_steps))
     assert all(max(map(len, steps.values())) > 1 for *_, steps in runs)
-    found = [error for run in runs for error in errors(head, model, *run)]
-    print(f"{kind}: {len(found)} drafts, mean error {sum(found) / len(found):.4f}, worst {max(found):.4f}")
-    assert max(found) < MEAN_ERROR
+    reference = lambda: [logprobs for run in runs for logprobs in expected_logprobs(head, model, *run)]  # noqa: E731
+    served = [torch.tensor([*top.values()]) for *_, steps in runs for drafts in steps.values() for _, top in drafts]
+    exact = reference()
+    found = errors(served, exact)
+    if platform == "cpu":
+        print(kind, found)
+        assert found.largest < MEAN_ERROR
+        return
+    # A card's products take bf16, so there the yardstick is the reference with such products.
+    with torch.autocast("cpu", torch.bfloat16):
+        comparison = accuracy.Comparison(found, errors(reference(), exact))
+    print(kind, comparison)
+    assert comparison.passes
 
 
 REQUESTS = [

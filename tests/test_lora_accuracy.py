@@ -126,12 +126,7 @@ def test_an_adapter_with_a_module_for_each_expert_gives_the_bits_of_a_stacked_on
     assert logprobs(checkpoint("mixtral"), separate) == logprobs(checkpoint("mixtral"), adapter("mixtral"))
 
 
-def test_an_adapter_over_fp8_weights_matches_peft(checkpoint, adapter, logprobs, tmp_path):
-    stored, twin = checkpoints.quantize(checkpoint("llama-tied"), tmp_path, *test_families.FP8_LAYOUTS["fp8-block"])
-    assert compare(logprobs(stored, adapter("llama-tied")), twin, adapter("llama-tied")).passes
-
-
-class BlockInputsOfBase(BlockInputs):
+class OfBaseAlone:
     """PEFT keeps an adapter in f32, and the inputs of its products are not rounded."""
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -140,17 +135,37 @@ class BlockInputsOfBase(BlockInputs):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+class BlockInputsOfBase(OfBaseAlone, BlockInputs):
+    pass
+
+
+class Fp8InputsOfBase(OfBaseAlone, test_families.Fp8Inputs):
+    pass
+
+
+def compare_rounded(served, model, adapter, rounding):
+    """The yardstick in bf16 runs under `rounding`."""
+    exact = accuracy.transformers_logprobs(model, IDS, torch.float32, adapter)
+    with rounding:
+        rounded = accuracy.transformers_logprobs(model, IDS, torch.bfloat16, adapter)
+    comparison = accuracy.Comparison(*(accuracy.Errors.between(own, exact) for own in (served, rounded)))
+    print(comparison)
+    return comparison
+
+
+def test_an_adapter_over_fp8_weights_matches_peft(checkpoint, adapter, logprobs, platform, tmp_path):
+    stored, twin = checkpoints.quantize(checkpoint("llama-tied"), tmp_path, *test_families.FP8_LAYOUTS["fp8-block"])
+    # Tensor cores take both operands in FP8, so the yardstick must round them too.
+    rounding = Fp8InputsOfBase(twin) if platform == "cuda" else contextlib.nullcontext()
+    assert compare_rounded(logprobs(stored, adapter("llama-tied")), twin, adapter("llama-tied"), rounding).passes
+
+
 def test_an_adapter_over_4_bit_weights_matches_peft(checkpoint, adapter, logprobs, platform, tmp_path):
     config, pack = packed_files.LAYOUTS["awq"]
     packed, twin = packed_files.quantize(checkpoint("llama-tied"), tmp_path, config, lambda it: "proj" in it and pack)
-    exact = accuracy.transformers_logprobs(twin, IDS, torch.float32, adapter("llama-tied"))
     # The CPU's integer products take both operands in blocks, so the yardstick must round them too.
-    with BlockInputsOfBase(unrounded=[checkpoints.VOCAB]) if platform == "cpu" else contextlib.nullcontext():
-        rounded = accuracy.transformers_logprobs(twin, IDS, torch.bfloat16, adapter("llama-tied"))
-    served = logprobs(packed, adapter("llama-tied"))
-    comparison = accuracy.Comparison(*(accuracy.Errors.between(own, exact) for own in (served, rounded)))
-    print(comparison)
-    assert comparison.passes
+    rounding = BlockInputsOfBase(unrounded=[checkpoints.VOCAB]) if platform == "cpu" else contextlib.nullcontext()
+    assert compare_rounded(logprobs(packed, adapter("llama-tied")), twin, adapter("llama-tied"), rounding).passes
 
 
 @pytest.mark.parametrize("name", ["llama-tied", "deepseek"])

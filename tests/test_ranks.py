@@ -50,11 +50,13 @@ NODE_SECRET = {"TOKMILL_NODE_SECRET": "a secret that nodes share"}
 
 
 @pytest.fixture(scope="module")
-def serve(serve, platform):
+def serve(serve, platform, tmp_path_factory):
     """On CUDA, the ranks share one card. NCCL allows that only between hosts, so each rank is a node with a host id."""
 
     @contextlib.contextmanager
     def on_one_card(folder, *flags, environment=None):
+        if "-dp" in flags:
+            pytest.skip("replicas need a card each")
         size = flags[flags.index("-tp") + 1] if "-tp" in flags else 1
         if size == 1:
             with serve(folder, *flags, environment=environment) as server:
@@ -63,11 +65,14 @@ def serve(serve, platform):
         shared = {"CUDA_VISIBLE_DEVICES": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"} | NODE_SECRET
         of_node = lambda number: shared | {"NCCL_HOSTID": f"node-{number}"} | (environment or {})  # noqa: E731
         flags = [*flags, "--nnodes", size, "--master-port", free_port()]
+        logs = tmp_path_factory.mktemp("nodes")
         with contextlib.ExitStack() as others:
             for number in range(1, size):
                 command = [BINARY, "serve", folder, "--platform", platform, *flags, "--node-rank", number]
-                others.callback(subprocess.Popen(map(str, command), env=os.environ | of_node(number)).kill)
+                log = others.enter_context((logs / str(number)).open("w"))
+                others.callback(subprocess.Popen(map(str, command), stderr=log, env=os.environ | of_node(number)).kill)
             with serve(folder, *flags, environment=of_node(0)) as server:
+                server.other_logs = sorted(logs.iterdir())
                 yield server
 
     return on_one_card if platform == "cuda" else serve
@@ -127,6 +132,10 @@ def ranks_of(log):
     return [int(pid) for pid in re.findall(r"started rank.* pid=(\d+)", log.read_text())]
 
 
+def all_ranks_of(server):
+    return [pid for log in [server.log, *server.other_logs] for pid in ranks_of(log)]
+
+
 def is_running(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -156,8 +165,9 @@ def test_a_draft_head_drafts_what_it_does_on_one_device(serve, tmp_path, kind):
     runs = []
     for size in (1, 2):
         record = tmp_path / f"drafts-{size}"
-        environment = {"TOKMILL_DRAFTS_FILE": str(record)}
-        with serve(head.target, "--speculative-config", config, "-tp", size, environment=environment) as server:
+        flags = ["--speculative-config", config, "-tp", size, "--enable-sleep-mode"]
+        with serve(head.target, *flags, environment={"TOKMILL_DRAFTS_FILE": str(record)}) as server:
+            server.post("/update_weights_from_disk", model_path=str(head.target))
             runs.append((said(server, temperature=8, max_tokens=20), record.read_text()))
     assert runs[0] == runs[1] and runs[0][1]
 
@@ -251,6 +261,7 @@ def assert_all_end_naming(server, rank):
     server.process = None
     assert re.search(rf"^error: .*rank {rank}\b", server.log.read_text(), re.MULTILINE), server.log.read_text()
     assert not any(map(is_running, ranks_of(server.log)))
+    eventually(lambda: not any(map(is_running, all_ranks_of(server))))
 
 
 @pytest.mark.parametrize(
@@ -263,7 +274,7 @@ def test_a_rank_that_dies_or_hangs_fails_the_open_requests_and_ends_every_proces
     timeout = 3 if fault == signal.SIGSTOP else 600
     with serve(model("dense"), flag, 4, "--distributed-timeout-seconds", timeout) as server:
         reply = stream(server) if is_streaming else None
-        os.kill(ranks_of(server.log)[2], fault)
+        os.kill(all_ranks_of(server)[2], fault)
         if reply:
             assert "rank 2" in reply.read().decode()
         assert_all_end_naming(server, 2)
@@ -280,11 +291,11 @@ def test_ranks_end_with_their_server_but_outlast_its_ctrl_c(serve, model):
 
 @pytest.fixture
 def node(tmp_path):
-    """Starts a node of a model that has four ranks on two. It has a `log`."""
+    """Starts a node of a model that is spread over two. It has a `log`."""
     port, started = free_port(), []
 
-    def node(number, folder, *flags, environment=NODE_SECRET):
-        command = [BINARY, "serve", folder, "--platform", "cpu", "--port", 0, "--max-model-len", 256, "-tp", 4]
+    def node(number, folder, *flags, ranks=4, environment=NODE_SECRET):
+        command = [BINARY, "serve", folder, "--platform", "cpu", "--port", 0, "--max-model-len", 256, "-tp", ranks]
         command += ["--nnodes", 2, "--node-rank", number, "--master-addr", "127.0.0.1", "--master-port", port, *flags]
         log = tmp_path / f"node-{len(started)}.log"
         with log.open("w") as output:
@@ -320,6 +331,14 @@ def test_a_node_that_is_lost_ends_the_server(node, model):
     second.kill()
     assert_all_end_naming(server, r"[23] \(on node 1")
     eventually(lambda: not any(map(is_running, ranks_of(second.log))))
+
+
+def test_a_node_kills_its_only_rank_if_that_is_frozen(node, model):
+    first, second = (node(number, model("dense"), "--distributed-timeout-seconds", 3, ranks=2) for number in (0, 1))
+    server = server_of(first, model("dense"))
+    os.kill(*ranks_of(second.log), signal.SIGSTOP)
+    assert_all_end_naming(server, 1)
+    assert second.wait(30) == 1 and not any(map(is_running, ranks_of(second.log)))
 
 
 def test_a_rank_that_ends_during_the_start_ends_it(node, model):

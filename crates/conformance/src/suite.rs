@@ -278,6 +278,8 @@ checks! { $
     accuracy_adapters_gpt_oss: adapters::accuracy(GPT_OSS.layers(1)),
     accuracy_adapters_deepseek: adapters::accuracy(DEEPSEEK.layers(1)),
     state_accuracy_adapters_nemotron: adapters::accuracy(NEMOTRON.layers(1)),
+    accuracy_adapters_long_sums: adapters::accuracy(Model { layers: 1, mlp: 8400, ..SMALL }),
+    same_bits_adapters_long_sums: adapters::same_bits(Model { layers: 1, mlp: 8400, ..SMALL }),
     same_bits_adapters: adapters::same_bits(SMALL),
     same_bits_adapters_4_bits: adapters::same_bits(SMALL_256.layers(1).stored(GPTQ_DESC_ACT)),
     same_bits_adapters_deepseek: adapters::same_bits(DEEPSEEK.layers(1)),

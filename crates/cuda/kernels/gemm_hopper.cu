@@ -4,8 +4,14 @@
 // operands into a ring of stages; each warpgroup multiplies 64 rows. The blocks of a cluster each fetch a part of the
 // operand that they share, and multicast it. Every sum runs over K from left to right in one accumulator, never split,
 // so the tile shape cannot change a bit.
+//
+// Defined for some variants: PLANES_AT_ONCE, which go to the tensor cores between one fence and the next.
 #include "gemm.cuh"
 #include "ring.cuh"
+
+#ifndef PLANES_AT_ONCE
+#define PLANES_AT_ONCE 1
+#endif
 
 constexpr u32 MULTIPLIERS = TILE_M / 16;  // warps
 // Wide tiles need the registers of a whole loading warpgroup.
@@ -103,12 +109,18 @@ DEVICE void sum_tile(const Block& b, Ring& ring, u32 first_row, const Epilogue& 
         u64 x = operand(b.x(ring.stage) + first_row * LINE, 8 * LINE), w = operand(w_stage(b, ring.stage), 8 * LINE);
         u32 next = plane, end = plane + b.depth_at(plane);
         barrier_wait(b.full(ring.stage), ring.parity);
-        ROLLED do {
+        auto multiply_planes = [&](u32 count) {
             wgmma_fence();
-            multiply_plane(sums, x, w, next > 0);
+            UNROLL for (u32 i = 0; i < count; i++, next++, x += a.x_rows * LINE / 16, w += W_BYTES / 16) multiply_plane(sums, x, w, next > 0);
             wgmma_commit();
-            x += a.x_rows * LINE / 16, w += W_BYTES / 16;
-        } while (++next < end);
+        };
+        if constexpr (PLANES_AT_ONCE > 1) {
+            ROLLED while (next + PLANES_AT_ONCE <= end) multiply_planes(PLANES_AT_ONCE);
+            ROLLED while (next < end) multiply_planes(1);
+        } else {
+            ROLLED do multiply_planes(1);
+            while (next < end);
+        }
         wgmma_wait<1>();
         if (plane > 0) release(b, previous);
         if (ADAPTERS && a.planes / 2 - plane < a.depth) epilogue.prefetch_updates();

@@ -1,5 +1,5 @@
-// Some ops that each take a row by itself, in one pass over memory. src/lower/rowwise.rs writes the body, which starts by
-// awaiting its inputs, and row.cuh has the threads' shares and the order of their sums.
+// Some ops that each take a row by itself, in one pass over memory. src/lower/chain.rs writes the body, which prefetches
+// its weights and then awaits its inputs. row.cuh has the threads' shares and the order of their sums.
 #include "activations.cuh"
 #include "given.cuh"
 #include "row.cuh"

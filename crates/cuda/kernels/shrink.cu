@@ -2,7 +2,7 @@
 //
 // A team of BLOCKS blocks, which is a cluster or one block, has a tile of rows and one chunk of ranks of one part. It takes up to
 // 8 * OCTETS rows at a time, and their adapters one after another. `sharers` teams have the same tile, and take its adapters
-// in turn. A block is small enough to wait beside the matmul before it, with its share of A in its registers.
+// in turn. On Hopper, a block of one octet can wait beside the matmul before it, with its share of A in its registers.
 //
 // The team's warps take the planes of the input in turn, and each sums its own from left to right. The warps' sums are then
 // added in order, and after those the blocks'. So a row's result does not depend on the rows beside it.

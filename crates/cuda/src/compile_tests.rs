@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use tokmill_conformance::weights::packed_weights;
 use tokmill_conformance::{
-    encoders, heads, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders, random_encoders,
-    recurrent_decoders, varied_decoders,
+    decoders, encoders, heads, mixed_decoders, picture_decoder, policies, pooling_encoder, random_decoders,
+    random_encoders, recurrent_decoders, varied_decoders,
 };
 use tokmill_program::shard::Split;
-use tokmill_program::{Extent, Grid, Program};
+use tokmill_program::{Extent, Grid, Op, Program};
 use tokmill_runtime::drafts::{Drafter, Lookup};
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_runtime::{AdapterLimits, Batching, Fusion, Options, Platform, Precision};
@@ -44,7 +44,7 @@ fn with_extras(program: &Program, options: &Options) -> Vec<Options> {
 
 /// One rank's program and options.
 fn shard(split: Split, rank: usize, program: &Program, options: &Options) -> (Program, Options) {
-    let shard = split.shard(rank, program, &[], options.head().map_or(&[], |head| &head.taps));
+    let shard = split.shard(rank, program, &[], options.taps());
     let mut options = options.clone();
     if let Some(Drafter::Head(head, _)) = &mut options.drafter {
         **head = split.shard_head(head, &shard);
@@ -117,6 +117,41 @@ fn all_ranks_of_a_program_start_the_same_exchanges() {
 }
 
 #[test]
+fn new_weights_without_a_head_go_where_the_served_ones_are() {
+    let (plain, split) = (Options::new(Batching::new(2, 2, 8), 4096, 1000), Split { ranks: 2, expert_parallel: false });
+    let program = &decoders()[0];
+    for options in with_extras(program, &plain) {
+        let (shard, served) = shard(split, 0, program, &options);
+        let places = |options: &Options| {
+            let layout = Layout::with_taps(&shard, options, served.taps(), Target::H100, STARTS, 1).unwrap();
+            (Vec::from_iter(layout.transfers.vectors.iter().map(|(to, _)| to.0)), layout.ends.weights)
+        };
+        assert_eq!(places(&served), places(&Options { drafter: None, ..served.clone() }));
+    }
+}
+
+#[test]
+fn a_window_of_any_length_loads_the_kernels_of_every_pass() {
+    for window in (800..1400).step_by(50) {
+        let mut program = Program::default();
+        for mut op in decoders()[0].ops().iter().cloned() {
+            if let Op::Attention { shape, .. } = &mut op {
+                shape.window = Some(window);
+            }
+            program.push(op);
+        }
+        let options = Options::new(Batching::new(1, 1, 1), 4096, 1000);
+        let decoder = &Layout::new(&program, &options, Target::H100, STARTS, 1).unwrap().decoders[0];
+        let loaded: BTreeSet<_> = decoder.every_launch().map(|launch| launch.variant).collect();
+        for (merges, clustered_items) in [(false, 0), (true, 0), (false, 1), (true, 2)] {
+            for launch in decoder.forward(Size { tokens: 1, merges, clustered_items, ..Size::default() }) {
+                assert!(loaded.contains(&launch.variant), "a window of {window}: {launch}");
+            }
+        }
+    }
+}
+
+#[test]
 fn an_encoder_loads_the_kernels_of_smaller_batches_too() {
     for (program, largest) in random_encoders(&Cuda.features()).into_iter().chain(encoders()) {
         let (layout, _) = EncoderLayout::new(&program, &largest, Fusion::On, Target::H100, [START; 3]).unwrap();
@@ -176,6 +211,8 @@ fn matmul_variants(target: Target) -> Vec<Variant> {
             variants.push(Variant::with(file, constants));
         }
     }
+    let last = variants.last().unwrap().constants.iter().filter(|(name, _)| *name != "TILE_N");
+    variants.push(Variant::with(file, last.copied().chain([("TILE_N", 16), ("PLANES_AT_ONCE", 12)]).collect()));
     with_adapters_in_turn(variants)
 }
 

@@ -69,7 +69,7 @@ fn exchanges(shard: &Program, options: &Options, rows: usize) -> (usize, usize) 
 }
 
 #[test]
-#[ignore = "needs a GPU with 40 GiB"]
+#[ignore = "needs an idle H100"]
 fn a_shard_of_a_70b_model_reads_its_weights_at_most_of_the_cards_rate() {
     let whole = program(&shapes()[0], LAYERS);
     let options = Options { pages: Some(64 * ROW_PAGES), ..Options::new(Batching::new(64, 64, 512), 4096, 128_256) };
@@ -88,5 +88,5 @@ fn a_shard_of_a_70b_model_reads_its_weights_at_most_of_the_cards_rate() {
             shares.extend((rows == 1).then_some(share));
         }
     }
-    assert!(shares.iter().all(|share| (0.5..1.6).contains(share)), "{shares:?}");
+    assert!(shares[0] >= 0.8 && shares[1] >= 0.6, "{shares:?}");
 }

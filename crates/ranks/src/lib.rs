@@ -11,6 +11,7 @@
 //! | `server` | The platform, its runner, and the watch over the ranks |
 //! | `rank` | What a rank's process does, and its links to the other ranks |
 //! | `processes` | Starts a host's ranks, each on its device |
+//! | `pulse` | How a rank tells the process that started it that it lives |
 //! | `weights` | Tells a rank where its weights lie |
 //! | `messages` | What the server and a rank say to each other |
 //! | `layout` | How many ranks there are, and where |
@@ -18,11 +19,13 @@
 mod layout;
 mod messages;
 mod processes;
+mod pulse;
 mod rank;
 mod server;
 mod weights;
 
 pub use layout::{Assignment, Layout, Nodes};
 pub use processes::{Launch, launch_copies, read_assignment, run_node};
+pub use pulse::with_pulse;
 pub use rank::run_rank;
 pub use server::Ranks;

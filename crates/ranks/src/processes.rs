@@ -11,6 +11,7 @@ use tokmill_fleet::connection::Secret;
 
 use crate::layout::{Assignment, Layout};
 use crate::messages::encode;
+use crate::pulse::Pulse;
 use crate::weights::folder_of;
 
 /// How often a parent asks whether a child has ended.
@@ -19,11 +20,13 @@ pub const POLL: Duration = Duration::from_millis(10);
 /// Starts a rank. One that is a thread, as in tests, has no child.
 pub type Launch = Box<dyn Fn(Assignment) -> Result<Option<Child>> + Send + Sync>;
 
-/// With these arguments, the program must call [`read_assignment`], and then [`run_rank`](crate::run_rank).
+/// With these arguments, the program must call [`read_assignment`], and then [`run_rank`](crate::run_rank) inside
+/// [`with_pulse`](crate::with_pulse).
 pub fn launch_copies(arguments: Vec<String>) -> Launch {
     Box::new(move |assignment| {
         let mut command = Command::new(env::current_exe()?);
         command.args(&arguments).envs(device_variables(&assignment)?).stdin(Stdio::piped());
+        command.stdout(Stdio::piped());
         if !assignment.number.is_multiple_of(assignment.layout.ranks) {
             // It makes the same drafts as the first rank, which records them.
             command.env_remove("TOKMILL_DRAFTS_FILE");
@@ -44,7 +47,12 @@ pub fn read_assignment() -> Result<Assignment> {
         rmp_serde::from_read(io::stdin()).context("a rank is started by `tokmill serve`, and not by hand")?;
     thread::Builder::new().name("parent".into()).spawn(|| {
         io::copy(&mut io::stdin(), &mut io::sink()).ok();
-        std::process::exit(1);
+        // `exit` would run the driver's handlers, which wait for any kernel that waits for a lost rank.
+        #[allow(unsafe_code)]
+        // SAFETY: it takes no pointer, and nothing of a rank has to be written out.
+        unsafe {
+            libc::_exit(1)
+        }
     })?;
     Ok(assignment)
 }
@@ -59,6 +67,8 @@ fn device_variables(assignment: &Assignment) -> Result<Vec<(&'static str, String
     if assignment.platform == "cuda" {
         // NCCL would tie a graph to the memory behind its buffers, which a sleep replaces.
         variables.push(("NCCL_GRAPH_REGISTER", "0".into()));
+        // It would also take memory for each algorithm at its first use, which is after the KV pool has taken the rest.
+        variables.push(("NCCL_RUNTIME_CONNECT", "0".into()));
     }
     match (assignment.platform.as_str(), env::var(CUDA_DEVICES)) {
         ("cuda", Ok(listed)) => {
@@ -77,7 +87,7 @@ fn device_variables(assignment: &Assignment) -> Result<Vec<(&'static str, String
 
 /// The processes of a node's ranks, by name. They are killed when this is dropped.
 #[derive(Default)]
-pub struct Processes(Vec<(String, Child)>);
+pub struct Processes(Vec<(String, Child, Pulse)>);
 
 impl Processes {
     /// `checkpoints` are those of the model and of any drafter.
@@ -99,9 +109,10 @@ impl Processes {
                 secret: secret.clone(),
                 folders: folders.clone(),
             };
-            if let Some(child) = launch(assignment).with_context(|| format!("cannot start {name}"))? {
+            if let Some(mut child) = launch(assignment).with_context(|| format!("cannot start {name}"))? {
                 tracing::info!(pid = child.id(), "started {name}");
-                processes.0.push((name, child));
+                let pulse = child.stdout.take().map(|output| Pulse::watch(output, layout.timeout)).transpose()?;
+                processes.0.push((name, child, pulse.unwrap_or_default()));
             }
         }
         Ok(processes)
@@ -110,9 +121,10 @@ impl Processes {
     /// Whether any is running. It is an error if one has failed.
     pub fn are_running(&mut self) -> Result<bool> {
         let mut is_any_running = false;
-        for (name, child) in &mut self.0 {
+        for (name, child, pulse) in &mut self.0 {
             match child.try_wait()? {
                 Some(status) if !status.success() => bail!("{name} has ended with {status}"),
+                None if pulse.is_overdue() => bail!("{name} hangs"),
                 status => is_any_running |= status.is_none(),
             }
         }
@@ -121,14 +133,14 @@ impl Processes {
 
     pub fn kill(&mut self) {
         // It fails only for one that has ended.
-        self.0.iter_mut().for_each(|(_, child)| drop(child.kill()));
+        self.0.iter_mut().for_each(|(_, child, _)| drop(child.kill()));
     }
 }
 
 impl Drop for Processes {
     fn drop(&mut self) {
         self.kill();
-        self.0.iter_mut().for_each(|(_, child)| drop(child.wait()));
+        self.0.iter_mut().for_each(|(_, child, _)| drop(child.wait()));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tokmill_program::{
-    Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Head, Kv, Op, Program, TokenId,
+    Activation, Attention, CacheKind, Caches, ExpertActivation, Format, Head, Kv, Op, Program, TokenId, Value,
 };
 
 use crate::drafts::{Drafter, MAX_DRAFTS};
@@ -160,6 +160,11 @@ impl Options {
 
     pub fn head(&self) -> Option<&Head> {
         self.drafter.as_ref().and_then(Drafter::head)
+    }
+
+    /// The target's values that a head reads.
+    pub fn taps(&self) -> &[Value] {
+        self.head().map_or(&[], |head| &head.taps)
     }
 
     /// Those of a draft model, or of a head's programs.

@@ -223,7 +223,8 @@ pub trait Runner: Send {
     }
 
     /// Replaces the weights of its head with those of one of the same shapes, after its `target`'s. Without this, a head
-    /// keeps its weights through sleep and through new ones for the target.
+    /// keeps its weights through sleep and through new ones for the target. So it does, with a warning, if the runner
+    /// cannot take the way in which these are stored.
     fn load_head(&mut self, _head: &Head, _target: &Program) -> Result<()> {
         bail!("this platform has no draft heads")
     }

@@ -221,7 +221,7 @@ pub struct Pinned<T> {
     len: usize,
 }
 
-// SAFETY: through a shared reference, the host only reads it.
+// SAFETY: through a shared reference, the host only reads it, unless a caller of `write_shared` vouches for that.
 unsafe impl<T: Sync> Sync for Pinned<T> {}
 
 impl<T: Shared> Pinned<T> {
@@ -242,6 +242,14 @@ impl<T: Shared> Pinned<T> {
 
     /// Stores `values`, of any type, from element `index` on.
     pub fn write<V: Shared>(&mut self, index: usize, values: &[V]) {
+        // SAFETY: the borrow keeps all others out.
+        unsafe { self.write_shared(index, values) }
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may read or write these elements meanwhile.
+    pub unsafe fn write_shared<V: Shared>(&self, index: usize, values: &[V]) {
         assert!(index * size_of::<T>() + size_of_val(values) <= self.len * size_of::<T>());
         // SAFETY: the range is inside the allocation, which no reference points into.
         unsafe {

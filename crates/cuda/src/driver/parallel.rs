@@ -1,4 +1,4 @@
-//! Spreads start-up work over threads.
+//! Spreads the work of compiling and loading over threads.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
@@ -25,7 +25,7 @@ pub fn map<J: Sync, S, T: Send>(
     let threads = thread::available_parallelism()?.get().min(most_threads).min(jobs.len());
     let done = thread::scope(|scope| {
         let threads: Vec<_> = (0..threads).map(|_| scope.spawn(run)).collect();
-        threads.into_iter().map(|thread| thread.join().expect("a start-up thread panicked")).collect::<Result<Vec<_>>>()
+        threads.into_iter().map(|thread| thread.join().expect("a loading thread panicked")).collect::<Result<Vec<_>>>()
     })?;
     let mut done: Vec<_> = done.into_iter().flatten().collect();
     done.sort_by_key(|(index, _)| *index);

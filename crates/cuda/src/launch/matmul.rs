@@ -148,7 +148,9 @@ impl<B: Batch> Pass<'_, B> {
         let tiling = self.batch.tiling(&shape, !matrix.bias.is_null());
         let mut target = self.plan.target;
         let has_low_tiles = args.updates.exist() && target.hopper && shape.rows as usize <= MOST_ROWS_IN_LOW_TILES;
-        target.shared_bytes -= self.spared_bytes + if has_low_tiles { LOW_TILE_BYTES } else { 0 };
+        // The largest tiles take all registers, so no block of `shrink` could wait beside them.
+        let has_registers = tiling.tile_m * tiling.tile_n <= 128 * 128;
+        target.shared_bytes -= self.spared_bytes + if has_low_tiles && has_registers { LOW_TILE_BYTES } else { 0 };
         self.push(tiling.launch(name, &shape, target, args));
     }
 }

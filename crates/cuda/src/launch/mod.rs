@@ -1,5 +1,6 @@
 //! From a plan to lists of launches, which are plain data. None of this needs a device.
 
+mod attention;
 mod clusters;
 mod decoder;
 mod encoder;

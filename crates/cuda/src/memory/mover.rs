@@ -11,14 +11,15 @@ use crate::abi::Ptr;
 use crate::driver::{Event, Pinned, Stream};
 
 struct PinnedSlots {
-    memory: RwLock<Pinned<u8>>,
-    count: usize,
+    memory: Pinned<u8>,
+    /// One for each slot, so that the streams of a transfer write side by side.
+    locks: Vec<RwLock<()>>,
     page_bytes: usize,
 }
 
 impl Slots for PinnedSlots {
     fn count(&self) -> usize {
-        self.count
+        self.locks.len()
     }
 
     fn page_bytes(&self) -> usize {
@@ -26,11 +27,16 @@ impl Slots for PinnedSlots {
     }
 
     fn read(&self, slot: Slot, to: &mut [u8]) {
-        self.memory.read().expect("no copy panics").read_into(slot.0 as usize * self.page_bytes, to);
+        assert!(to.len() <= self.page_bytes);
+        let _lock = self.locks[slot.0 as usize].read().expect("no copy panics");
+        self.memory.read_into(slot.0 as usize * self.page_bytes, to);
     }
 
     fn write(&self, slot: Slot, from: &[u8]) {
-        self.memory.write().expect("no copy panics").write(slot.0 as usize * self.page_bytes, from);
+        assert!(from.len() <= self.page_bytes);
+        let _lock = self.locks[slot.0 as usize].write().expect("no copy panics");
+        // SAFETY: the bytes are within the slot, whose lock is held.
+        unsafe { self.memory.write_shared(slot.0 as usize * self.page_bytes, from) }
     }
 }
 
@@ -49,7 +55,8 @@ impl Mover {
         let (gpu, page_bytes) = (steps.gpu(), arrays.iter().map(|array| array.1).sum::<usize>());
         let (stream, count) = (Stream::new(gpu)?, bytes / page_bytes);
         let memory = Pinned::new(gpu, bytes).context("the host has no room to pin them")?;
-        let (first_slot, slots) = (memory.ptr(), Arc::new(PinnedSlots { memory: memory.into(), count, page_bytes }));
+        let locks = (0..count).map(|_| RwLock::default()).collect();
+        let (first_slot, slots) = (memory.ptr(), Arc::new(PinnedSlots { memory, locks, page_bytes }));
         let (steps_done, batches) = (Event::new(gpu)?, VecDeque::new());
         Ok((Self { stream, arrays, first_slot, slots: slots.clone(), steps_done, batches }, slots))
     }

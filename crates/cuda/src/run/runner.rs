@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tokmill_program::{Adapter, Head, Program, TokenId};
+use tokmill_program::{Adapter, Head, Program, TokenId, Value};
 use tokmill_runtime::drafts::{self, Drafter, Lookup};
 use tokmill_runtime::head::Record;
 use tokmill_runtime::{AdapterSlot, KernelTime, Mask, Moves, Options, Parts, Role, Runner, Slots, Step, StepOutput};
@@ -30,6 +30,7 @@ pub struct CudaRunner {
     lookup: Option<Lookup>,
     /// The target's own.
     options: Options,
+    taps: Vec<Value>,
     pages: usize,
     kernels: Kernels,
     rows: Vec<HostRow>,
@@ -75,6 +76,7 @@ impl CudaRunner {
             record,
             lookup: options.drafter.as_ref().and_then(Drafter::lookup),
             options: options.programs(program).swap_remove(Role::Target as usize).1,
+            taps: options.taps().into(),
             pages: layout.pages,
             kernels,
             rows: vec![HostRow::default(); options.batching.rows],
@@ -108,8 +110,8 @@ impl CudaRunner {
         let plan = &self.target.decoder.plan;
         let drafter = head.zip(self.lookup).map(|(head, lookup)| Drafter::Head(Box::new(head.clone()), lookup));
         let starts = self.memory.addresses_with(self.offloaded.as_ref());
-        let layout =
-            Layout::new(program, &Options { drafter, ..self.options.clone() }, plan.target, starts, self.pages)?;
+        let options = Options { drafter, ..self.options.clone() };
+        let layout = Layout::with_taps(program, &options, &self.taps, plan.target, starts, self.pages)?;
         let remedy = "save them as the served ones were: quantised in the same way, or not at all";
         ensure!(layout.decoders[0].plan.matrices == plan.matrices, "the weights are stored in another way; {remedy}");
         let fits = layout.head.iter().zip(&self.head).all(|(new, old)| new.matrices().eq(old.head.matrices()));
@@ -288,7 +290,11 @@ impl Runner for CudaRunner {
 
     fn load_head(&mut self, head: &Head, target: &Program) -> Result<()> {
         ensure!(self.head.is_some(), "there is no draft head");
-        let Layout { head_transfers, .. } = self.same_layout(target, Some(head))?;
+        // No reply depends on it, and the target's weights are written already.
+        let warn = |error: &anyhow::Error| tracing::warn!("the new draft head is left unused: {error:#}");
+        let Ok(Layout { head_transfers, .. }) = self.same_layout(target, Some(head)).inspect_err(warn) else {
+            return Ok(());
+        };
         self.stream.gpu().bind()?;
         self.memory.head_changed();
         // A head has no lossless weights.

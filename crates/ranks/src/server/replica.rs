@@ -141,7 +141,9 @@ impl Replica {
             if gathers(last) != progress.0 {
                 progress = (gathers(last), Instant::now());
             } else if is_step && self.members.len() > 1 && progress.1.elapsed() > self.timeout {
-                let name = &self.members[last].name;
+                // Ranks that gather on their devices count none, and cannot be told apart.
+                let waited_for = ranks.iter().filter(|&&it| answers[it].is_none() && gathers(it) == gathers(last));
+                let name = waited_for.map(|&rank| &*self.members[rank].name).collect::<Vec<_>>().join(" or ");
                 return Err(self.watch.fail(format!("{name} hangs: it has held a step up for {:?}", self.timeout)));
             }
         }

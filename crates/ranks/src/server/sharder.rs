@@ -18,7 +18,7 @@ impl Sharder {
         Self {
             split: Split { ranks: layout.ranks, expert_parallel: layout.expert_parallel },
             sparse_layers: options.sparsity.layers(program),
-            taps: options.head().map_or(Vec::new(), |head| head.taps.clone()),
+            taps: options.taps().into(),
         }
     }
 

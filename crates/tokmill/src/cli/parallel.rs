@@ -58,5 +58,6 @@ impl ParallelFlags {
 pub fn run_rank() -> Result<()> {
     let assignment = tokmill_ranks::read_assignment()?;
     let platform = PLATFORMS.all().into_iter().find(|platform| platform.name() == assignment.platform);
-    tokmill_ranks::run_rank(platform.context("this program lacks the server's platform")?, assignment)
+    let platform = platform.context("this program lacks the server's platform")?;
+    tokmill_ranks::with_pulse(|| tokmill_ranks::run_rank(platform, assignment))
 }

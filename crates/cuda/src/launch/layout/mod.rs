@@ -3,7 +3,7 @@
 mod head;
 
 use anyhow::{Result, ensure};
-use tokmill_program::{Caches, Head, Op, PAGE_TOKENS, Program};
+use tokmill_program::{Caches, Head, Op, PAGE_TOKENS, Program, Value};
 use tokmill_runtime::{Options, Role};
 
 use super::decoder::Decoder;
@@ -61,6 +61,18 @@ fn check(program: &Program, options: &Options) -> Result<()> {
 
 impl Layout {
     pub fn new(program: &Program, options: &Options, target: Target, starts: Addresses, pages: usize) -> Result<Self> {
+        Self::with_taps(program, options, options.taps(), target, starts, pages)
+    }
+
+    /// The `taps` move a shard's weights, so new weights need those of the served head even if they come without one.
+    pub fn with_taps(
+        program: &Program,
+        options: &Options,
+        taps: &[Value],
+        target: Target,
+        starts: Addresses,
+        pages: usize,
+    ) -> Result<Self> {
         let lay_out = |weights: WeightMemory| {
             let mut ranges = Ranges {
                 target,
@@ -76,7 +88,7 @@ impl Layout {
             let mut decoders = Vec::new();
             for ((program, own), role) in options.programs(program).into_iter().zip([Role::Target, Role::Draft]) {
                 check(program, &own)?;
-                decoders.push(ranges.decoder(&centre(program, &own), &own, role, options.head())?);
+                decoders.push(ranges.decoder(&centre(program, &own), &own, role, taps, options.head())?);
             }
             anyhow::Ok((ranges, decoders))
         };
@@ -134,9 +146,16 @@ fn settings<'a>(program: &'a Program, options: &Options, caches: &'a Caches, tar
 }
 
 impl Ranges {
-    fn decoder(&mut self, program: &Program, options: &Options, role: Role, head: Option<&Head>) -> Result<Decoder> {
+    fn decoder(
+        &mut self,
+        program: &Program,
+        options: &Options,
+        role: Role,
+        taps: &[Value],
+        head: Option<&Head>,
+    ) -> Result<Decoder> {
         let caches = options.caches(program);
-        let copies = head.iter().flat_map(|head| &head.taps).map(|&tap| (tap, Form::Plain)).collect();
+        let copies = taps.iter().map(|&tap| (tap, Form::Plain)).collect();
         let settings = Settings { copies, ..settings(program, options, &caches, self.target) };
         let plan = Plan::new(program, &settings, &mut self.weights, &mut self.scratch, &mut self.transfers)?;
         drop(settings);

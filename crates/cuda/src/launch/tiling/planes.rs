@@ -5,6 +5,9 @@ use crate::abi::*;
 use crate::driver::wgmma::WIDTHS;
 use crate::lower::Operands;
 
+const LONG_CHAIN_PLANES: u32 = 128;
+const LONG_CHAIN_DEPTH: u32 = 12;
+
 pub fn routed_tile_m(shape: &MatmulShape, target: Target) -> u32 {
     if target.hopper && shape.likely_rows > 56 { 128 } else { 64 }
 }
@@ -40,6 +43,14 @@ fn plane_bytes(t: &Tiling, shape: &MatmulShape) -> u32 {
     (x_rows(t, shape) + t.tile_n) * LINE
 }
 
+/// Whether few rows go through a long sum in the narrowest tile, as in a rank's shard. Each barrier then delays the sum.
+fn is_one_long_chain(t: &Tiling, shape: &MatmulShape) -> bool {
+    t.tile_n == 16
+        && x_rows(t, shape) == 8
+        && shape.planes >= LONG_CHAIN_PLANES
+        && shape.operands != Operands::Fp8Blocks
+}
+
 /// Planes in a stage, and stages. Deep stages mean fewer barriers; shallow ones are refilled sooner.
 fn ring(t: &Tiling, shape: &MatmulShape, target: Target) -> (u32, u32) {
     if !target.hopper {
@@ -51,7 +62,8 @@ fn ring(t: &Tiling, shape: &MatmulShape, target: Target) -> (u32, u32) {
     let small = shape.likely_rows <= 16 && shape.weight_bytes() <= (half * target.multiprocessors) as f32;
     let capacity = if small { half } else { target.shared_bytes };
     let fitting = ((capacity - BARRIER_BYTES) / plane_bytes(t, shape)).max(3);
-    let depth = (fitting / 6).clamp(1, 4).min(shape.planes.div_ceil(3));
+    let deepest = if is_one_long_chain(t, shape) { LONG_CHAIN_DEPTH } else { 4 };
+    let depth = (fitting / 6).clamp(1, deepest).min(shape.planes.div_ceil(3));
     let needed = shape.planes.div_ceil(depth) * t.tiles(shape).div_ceil(t.blocks(shape, target));
     (depth, (fitting / depth).min(needed.max(3)).min(32))
 }
@@ -87,7 +99,7 @@ pub fn launch(t: &Tiling, shape: &MatmulShape, target: Target, args: GemmArgs) -
         Operands::Fp8Blocks => FP8_BLOCKS,
         _ => BF16,
     };
-    let constants = vec![
+    let mut constants = vec![
         ("TILE_M", tile_m),
         ("TILE_N", tile_n),
         ("EPILOGUE", shape.epilogue),
@@ -101,6 +113,7 @@ pub fn launch(t: &Tiling, shape: &MatmulShape, target: Target, args: GemmArgs) -
         let launch = Launch::new(variant, "gemm", t.tiles(shape) as usize, 2 * tile_m, args);
         return Launch { shared_bytes: ring_bytes, ..launch };
     }
+    constants.extend(is_one_long_chain(t, shape).then_some(("PLANES_AT_ONCE", LONG_CHAIN_DEPTH)));
     let borrows_registers = tile_m == 128 && tile_n * if operands == FP8_BLOCKS { 2 } else { 1 } > 128;
     let threads = 2 * tile_m + if borrows_registers { 128 } else { 32 };
     // The last stage's warpgroups read a whole tile of x, however few rows it holds.
