@@ -24,6 +24,7 @@ use crate::abi::{Ptr, Target};
 use crate::driver::Nvrtc;
 use crate::driver::device::{gpu, has_nvidia_card, target};
 use crate::launch::{EncoderLayout, Layout, Size, bucket};
+pub use crate::memory::{DeviceBytes, DeviceReader};
 use crate::run::CudaEncoder;
 
 /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves visible.

@@ -38,6 +38,7 @@ pub use settings::{
 };
 pub use state::{Control, Histogram, InFlight, Stats, Status, Weights};
 pub use step_loop::{Companion, LoadWeights, Trace};
+pub use tokmill_models::WeightSource;
 pub use tokmill_program::{PAGE_TOKENS, TokenId};
 pub use tokmill_runtime::{Logprobs, MAX_BIASES, MAX_TOP_LOGPROBS, Parts, Precision, Routing};
 pub use tokmill_scheduler::{CacheChange, NamedAdapter, Traffic};

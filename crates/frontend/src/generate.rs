@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokmill_engine::memory::SHARED;
+use tokmill_engine::memory::{Reservation, SHARED};
 
 use crate::error::{Result, internal};
 use crate::workers::Worker;
@@ -11,9 +11,14 @@ use crate::{Frontend, Input, Query, Reply, attachments};
 impl Frontend {
     /// Resolves once the engine has accepted the query, so whatever is wrong with it is known before a reply begins.
     pub async fn generate(self: Arc<Self>, query: Query, worker: Worker) -> Result<Reply> {
+        let memory = SHARED.for_request(worker.bytes());
+        self.generate_in(memory, query, worker).await
+    }
+
+    /// The same with `memory` as the reply's reservation.
+    pub async fn generate_in(self: Arc<Self>, memory: Reservation, query: Query, worker: Worker) -> Result<Reply> {
         let (query, worker) = self.open_attachments(query, worker).await?;
         let sent_bytes = worker.bytes();
-        let memory = SHARED.for_request(sent_bytes);
         let mut reply = worker.run(move || Reply::start(self, query, sent_bytes, memory)).await?;
         drop(worker);
         reply.accepted().await?;

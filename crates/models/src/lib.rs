@@ -38,3 +38,4 @@ pub use config::generation::Generation;
 pub use heads::{HeadMethod, is_head};
 pub use hub::{HubOptions, Usage, has_tokenizer, https_config, resolve, resolve_adapter, resolve_tokenizer};
 pub use model::{Checkpoint, Model, check_unchanged, load, load_with, parts};
+pub use tensors::{Dtype, LentTensor, WeightSource};

@@ -82,6 +82,21 @@ pub trait Storage: AsRef<[u8]> + Send + Sync {
     fn changed_file(&self) -> Option<&Path> {
         None
     }
+
+    /// Where a CUDA device has the bytes, if they are there. To read them on the host then takes a copy, which the next
+    /// two methods do without.
+    fn device_address(&self) -> Option<u64> {
+        None
+    }
+
+    fn size(&self) -> usize {
+        self.as_ref().len()
+    }
+
+    /// Whether all its bytes, as values of this format, are finite.
+    fn all_finite(&self, format: &Format) -> anyhow::Result<bool> {
+        Ok(format.all_finite(self.as_ref()))
+    }
 }
 
 impl Storage for Vec<u8> {}
@@ -101,7 +116,7 @@ impl Weight {
     /// The matrix whose little-endian values start at `offset` in `storage`.
     pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
         let range = offset..offset + rows * format.bytes(cols);
-        assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");
+        assert!(range.end <= storage.size(), "{name} ends past its storage");
         Self { name: name.into(), rows, cols, format, storage, range }
     }
 
@@ -124,6 +139,11 @@ impl Weight {
     /// The stored bytes, at no particular alignment.
     pub fn bytes(&self) -> &[u8] {
         &(*self.storage).as_ref()[self.range.clone()]
+    }
+
+    /// Where a CUDA device has those bytes, if they are there.
+    pub fn device_address(&self) -> Option<u64> {
+        Some(self.storage.device_address()? + self.range.start as u64)
     }
 
     pub fn storage(&self) -> &Arc<dyn Storage> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tokmill_engine::{Control, Parts};
+use tokmill_engine::{Control, Parts, WeightSource};
 
 use crate::{Error, Model};
 
@@ -69,8 +69,8 @@ impl Model {
     /// Loads other weights for the same model from a safetensors folder or a GGUF file, in any state. Open replies go on
     /// with them. If they do not fit, the old ones stay. The default `version` counts the updates.
     pub fn update_weights(&self, folder: impl AsRef<Path>, version: Option<&str>) -> Result<(), Error> {
-        let (folder, version) = (folder.as_ref().into(), version.map(String::from));
-        self.control(Control::Update { folder, version, in_flight: tokmill_engine::InFlight::Keep })
+        let (source, version) = (WeightSource::Path(folder.as_ref().into()), version.map(String::from));
+        self.control(Control::Update { source, version, in_flight: tokmill_engine::InFlight::Keep })
     }
 
     /// Forgets every cached prefix. A sleep or an update does so too.

@@ -24,6 +24,8 @@ mod load;
 mod model;
 pub mod platform;
 mod pooling;
+#[doc(hidden)]
+pub mod python;
 mod registry;
 mod reply;
 

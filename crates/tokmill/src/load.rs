@@ -168,7 +168,7 @@ impl Setup {
 }
 
 impl Found {
-    fn split(self) -> (Served, ModelSpec<'static>) {
+    pub(crate) fn split(self) -> (Served, ModelSpec<'static>) {
         let Self { path, platform, kind, conversion, processor_overrides, engine, served } = self;
         let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
         (

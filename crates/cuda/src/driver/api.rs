@@ -119,6 +119,12 @@ impl Gpu {
         kind
     }
 
+    /// Waits for what other libraries have put on the legacy default stream. Our own streams do not follow that one.
+    pub fn wait_for_default_stream(&self) -> Result<()> {
+        self.bind()?;
+        call!(cuStreamSynchronize(null_mut()))
+    }
+
     /// Free and total bytes.
     pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
@@ -354,6 +360,12 @@ impl Stream {
         let mut values = vec![0.0; count];
         let copied = call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from.0, 4 * count, self.handle));
         self.wait().and(copied).map(|()| values)
+    }
+
+    /// The same for bytes.
+    pub fn download_into(&self, from: Ptr<u8>, to: &mut [u8]) -> Result<()> {
+        let copied = call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from.0, to.len(), self.handle));
+        self.wait().and(copied)
     }
 
     /// Later work on this stream waits for what the event last recorded.

@@ -1,5 +1,6 @@
 //! Carries weights to the device. Each thread reads a piece of the checkpoint into pinned memory, and copies it over.
 //! Planes are then arranged by a kernel, and slabs are packed before. While one thread waits for the bus, the others read.
+//! Rows that a trainer has on the device already are arranged from where they are.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -51,7 +52,7 @@ enum Piece<'a> {
     Slabs(SlabFormat, Range<usize>),
 }
 
-/// Each with its bytes.
+/// Each with the bytes that it takes over the bus.
 fn pieces(transfer: &Transfer) -> Vec<(Piece<'_>, usize)> {
     let cut = |count: usize, unit: usize, unit_bytes: usize| {
         let most = (PIECE_BYTES / unit_bytes).max(1) * unit;
@@ -65,6 +66,10 @@ fn pieces(transfer: &Transfer) -> Vec<(Piece<'_>, usize)> {
     }
     let mut pieces = Vec::new();
     for part @ (weight, _) in &transfer.parts {
+        if address_on_device(weight, transfer).is_some() {
+            pieces.push((Piece::Rows(part, 0..weight.rows), 0));
+            continue;
+        }
         let row_bytes = if is_expanded(weight, transfer) { 4 * weight.cols } else { weight.format.bytes(weight.cols) };
         pieces.extend(cut(weight.rows, 1, row_bytes).map(|(bytes, rows)| (Piece::Rows(part, rows), bytes)));
     }
@@ -77,7 +82,7 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<Wi
     let function = kernels.function(&launch);
 
     let jobs: Vec<_> = transfers.iter().flat_map(|it| pieces(it).into_iter().map(move |piece| (it, piece))).collect();
-    let largest = jobs.iter().map(|(_, (_, bytes))| *bytes).fold(0, usize::max);
+    let largest = jobs.iter().map(|(_, (_, bytes))| *bytes).fold(1, usize::max);
     let start = || {
         let stream = Stream::new(gpu)?;
         Ok((Pinned::<u8>::new(gpu, largest)?, Allocation::new(gpu, largest)?, stream, Vec::new()))
@@ -98,11 +103,11 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<Wi
                     stream.copy(transfer.to.data.at(offset), pinned.ptr(), *bytes)?;
                 }
                 Piece::Rows((weight, placement), rows) => {
-                    let (format, values) = source(weight, transfer, rows.clone());
+                    let on_device = address_on_device(weight, transfer);
                     let channel = |row| placement.channel(row, Operands::Bf16.turn()) as u32;
                     let args = ArrangeArgs {
-                        from: Ptr::new(landing.address()),
-                        format,
+                        from: Ptr::new(on_device.unwrap_or(landing.address())),
+                        format: source_format(weight, transfer),
                         width: weight.cols as u32,
                         first_row: rows.start as u32,
                         to: transfer.to,
@@ -114,8 +119,10 @@ pub fn load(gpu: &Arc<Gpu>, target: Target, transfers: &[Transfer]) -> Result<Wi
                             Ptr::default()
                         },
                     };
-                    pinned.write(0, &values);
-                    stream.copy(args.from, pinned.ptr(), *bytes)?;
+                    if on_device.is_none() {
+                        pinned.write(0, &source(weight, transfer, rows.clone()));
+                        stream.copy(args.from, pinned.ptr(), *bytes)?;
+                    }
                     stream.launch(function, &arrange(rows.len(), args), false)?;
                 }
             }
@@ -151,17 +158,26 @@ fn is_expanded(weight: &Weight, transfer: &Transfer) -> bool {
         && !matches!(transfer.conversion, Conversion::KeepFp8)
 }
 
-fn source<'a>(weight: &'a Weight, transfer: &Transfer, rows: Range<usize>) -> (u32, Cow<'a, [u8]>) {
-    if is_expanded(weight, transfer) {
-        return (FROM_F32, weight.values(rows).into_iter().flat_map(f32::to_le_bytes).collect());
-    }
-    let format = match weight.format {
+/// `None` if the host has the weight, or must work on it.
+fn address_on_device(weight: &Weight, transfer: &Transfer) -> Option<u64> {
+    weight.device_address().filter(|_| !is_expanded(weight, transfer))
+}
+
+fn source_format(weight: &Weight, transfer: &Transfer) -> u32 {
+    match weight.format {
+        _ if is_expanded(weight, transfer) => FROM_F32,
         Format::Bf16 => FROM_BF16,
         Format::F16 => FROM_F16,
         Format::F32 => FROM_F32,
         Format::Fp8(_) => FROM_FP8,
         _ => unreachable!("other formats are expanded"),
-    };
+    }
+}
+
+fn source<'a>(weight: &'a Weight, transfer: &Transfer, rows: Range<usize>) -> Cow<'a, [u8]> {
+    if is_expanded(weight, transfer) {
+        return weight.values(rows).into_iter().flat_map(f32::to_le_bytes).collect();
+    }
     let row_bytes = weight.format.bytes(weight.cols);
-    (format, weight.bytes()[rows.start * row_bytes..rows.end * row_bytes].into())
+    weight.bytes()[rows.start * row_bytes..rows.end * row_bytes].into()
 }

@@ -1,5 +1,6 @@
 //! Takes the device's memory, fills it with weights, and moves pages to and from the host.
 
+mod lent;
 mod load;
 mod lossless;
 mod low_bit;
@@ -8,6 +9,7 @@ mod residence;
 #[cfg(test)]
 mod tests;
 
+pub use lent::{DeviceBytes, DeviceReader};
 pub use load::{WideBits, load, load_with_kernels};
 pub use mover::Mover;
 pub use residence::{Offloaded, Residence};

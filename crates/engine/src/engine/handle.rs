@@ -75,7 +75,8 @@ impl Engine {
         self.change(Control::Wake(Parts { weights: true, kv: true })).map(drop)
     }
 
-    fn change(&self, control: Control) -> Result<Status, Error> {
+    /// [`Self::control`] without its check. Any engine can pause, resume and clear its cache.
+    pub fn change(&self, control: Control) -> Result<Status, Error> {
         let (answer, outcome) = mpsc::sync_channel(1);
         self.health()?;
         self.0.step_loop.send(Command::Control(control, answer));

@@ -14,6 +14,7 @@ use futures_util::future::select_all;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokmill_program::PAGE_TOKENS;
 
+pub use self::trim::give_back_freed;
 use crate::error::{Error, lock};
 use crate::settings::Info;
 

@@ -28,16 +28,25 @@ pub fn count_freed(bytes: usize) {
     }
 }
 
+/// Gives back now all that can be, as when a model has been dropped.
+#[allow(unsafe_code)]
+pub fn give_back_freed() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: It takes no pointers, locks each arena, and releases only pages that hold no allocation.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 #[allow(unsafe_code)]
 fn trim() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: They take no pointers. The settings are two that `free` itself changes, and a trim locks each arena and
-    // releases only pages that hold no allocation.
+    // SAFETY: They take no pointers. The settings are two that `free` itself changes.
     unsafe {
         // A trim leaves the end of each thread's arena, where glibc would keep up to 64 MiB.
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
         // That setting stops this one from rising by itself, so it is put where it would end.
         libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
-        libc::malloc_trim(0);
     }
+    give_back_freed();
 }

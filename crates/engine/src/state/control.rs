@@ -1,8 +1,8 @@
 //! The engine's states, such as paused and asleep, and the changes between them that a trainer can ask for.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use tokmill_models::WeightSource;
 use tokmill_runtime::Parts;
 
 /// What becomes of the requests that are open.
@@ -32,7 +32,7 @@ pub enum Control {
     Wake(Parts),
     /// Without a version, it is the number of updates so far.
     Update {
-        folder: PathBuf,
+        source: WeightSource,
         version: Option<String>,
         in_flight: InFlight,
     },

@@ -1,9 +1,9 @@
 //! A part of the served model that runs outside the engine, and changes state with it.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use tokmill_models::WeightSource;
 
 /// Such as a vision tower. The step loop calls it between steps, so a trainer sees one model with one state.
 pub trait Companion: Send + Sync {
@@ -13,9 +13,9 @@ pub trait Companion: Send + Sync {
     /// Undoes that.
     fn wake(&self) -> Result<()>;
 
-    /// Checks what a folder or a GGUF file of new weights has for it, and changes nothing yet. It takes no more work
+    /// Checks what new weights have for it, and changes nothing yet. It takes no more work
     /// until the result has been called or dropped.
-    fn read(self: Arc<Self>, path: &Path) -> Result<LoadWeights>;
+    fn read(self: Arc<Self>, source: &WeightSource) -> Result<LoadWeights>;
 }
 
 /// Loads what [`Companion::read`] found, once it is awake.

@@ -1,11 +1,10 @@
 //! Carries out a change of state: a pause, a sleep, a wake-up or new weights.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tokmill_models::Checkpoint;
+use tokmill_models::{Checkpoint, WeightSource};
 use tokmill_program::{Head, Program};
 use tokmill_runtime::{Parts, Runner};
 
@@ -78,9 +77,9 @@ impl Controller {
                     self.reload(runner, tracker).map_err(conflict)?;
                 }
             }
-            Control::Update { folder, version, in_flight } => {
+            Control::Update { source, version, in_flight } => {
                 let refuse = |error| Error::invalid("model_path", format!("{error:#}"));
-                let weights = self.read(&folder, runner).map_err(refuse)?;
+                let weights = self.read(&source, runner).map_err(refuse)?;
                 self.wake(Parts { weights: true, kv: false }, runner).map_err(conflict)?;
                 if in_flight == InFlight::Abort {
                     tracker.abort_all();
@@ -111,7 +110,8 @@ impl Controller {
 
     /// Dropped weights that no update has replaced come from their folder again, which a trainer may have written to.
     fn reload(&mut self, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
-        let read = self.read(self.checkpoint.path(), runner);
+        let source = self.checkpoint.source().context("the weights were dropped, and came from tensors; update them")?;
+        let read = self.read(&source, runner);
         let weights = read.context("the weights were dropped; update them, since their folder is of no use")?;
         let is_new = !weights.checkpoint.has_same_files(&self.checkpoint);
         self.load(weights, runner, tracker)?;
@@ -121,9 +121,12 @@ impl Controller {
         Ok(())
     }
 
-    fn read(&self, folder: &Path, runner: &mut dyn Runner) -> Result<NewWeights> {
-        let load_companion = self.companion.clone().map(|companion| companion.read(folder)).transpose()?;
-        let (checkpoint, program) = self.checkpoint.successor(folder)?;
+    fn read(&self, source: &WeightSource, runner: &mut dyn Runner) -> Result<NewWeights> {
+        let load_companion = self.companion.clone().map(|companion| companion.read(source)).transpose()?;
+        let (checkpoint, program) = match source {
+            WeightSource::Path(path) => self.checkpoint.successor(path)?,
+            WeightSource::Lent(tensors) => self.checkpoint.lent_successor(tensors)?,
+        };
         runner.check_weights(&program)?;
         let head = (self.has_own_head && checkpoint.has_mtp()).then(|| checkpoint.mtp(&program));
         // No reply depends on it, so it is no reason to refuse the weights.

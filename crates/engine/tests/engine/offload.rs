@@ -26,7 +26,8 @@ fn evicted_pages_come_back_by_copy_even_after_a_sleep_but_not_after_new_weights(
     let folder = tempfile::tempdir().unwrap();
     Tiny { layers: 1, seed: 1, ..Tiny::default() }.write(folder.path()).unwrap();
     let in_flight = tokmill_engine::InFlight::Keep;
-    engine.control(Control::Update { folder: folder.path().into(), version: None, in_flight }).unwrap();
+    let source = tokmill_engine::WeightSource::Path(folder.path().into());
+    engine.control(Control::Update { source, version: None, in_flight }).unwrap();
     assert_eq!(run(&engine, about("c")).usage.cached_tokens, 0);
 }
 

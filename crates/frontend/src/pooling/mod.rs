@@ -131,6 +131,11 @@ impl PoolingFrontend {
 }
 
 impl Prepared {
+    /// Those of all its sequences, one after another.
+    pub fn token_ids(&self) -> Vec<TokenId> {
+        self.sequences.iter().flat_map(|sequence| &sequence.ids).copied().collect()
+    }
+
     /// The memory that it takes until its vectors have been made.
     pub fn bytes(&self) -> usize {
         BYTES_PER_TOKEN * self.tokens + size_of::<f32>() * self.values

@@ -48,6 +48,8 @@ pub struct Conversation {
     pub parallel_tool_calls: Option<bool>,
     /// One for each part of type `image`.
     pub images: Option<Images>,
+    /// A raw prompt with the model's marker for each picture. With it, the messages only bring the pictures.
+    pub prompt: Option<String>,
 }
 
 /// To vLLM's clients, -1 means no seed.

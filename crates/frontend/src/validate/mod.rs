@@ -10,7 +10,7 @@ use tokmill_text::{Grammar, ReplyParser, Wanted};
 
 use crate::Frontend;
 use crate::error::{Result, invalid, require};
-use crate::query::{Images, Input, Prompt, Query};
+use crate::query::{Conversation, Images, Input, Prompt, Query};
 
 pub(crate) struct Validated {
     /// All but the prompt.
@@ -28,6 +28,13 @@ impl Frontend {
         let Query { input, mut fields, logprobs } = query;
         let constraint = constraint::take(&mut fields)?;
         let mut request = self.settings(&mut fields, logprobs)?;
+        let (input, images) = match input {
+            Input::Conversation(Conversation { prompt: Some(text), images, .. }) => {
+                let expanded = images.as_ref().map(|images| images.expand(&text)).transpose()?;
+                (Input::Prompts(vec![Prompt::Text(expanded.unwrap_or(text))]), images)
+            }
+            other => (other, None),
+        };
         let (mut prompts, parser, images) = match input {
             Input::Prompts(prompts) => {
                 require!(
@@ -41,7 +48,7 @@ impl Frontend {
                     }
                 }
                 request.grammar = constraint.map(Grammar::from);
-                (self.prompts(prompts, &fields, request.n)?, None, None)
+                (self.prompts(prompts, &fields, request.n)?, None, images)
             }
             Input::Conversation(mut conversation) => {
                 let wanted = Wanted {

@@ -11,6 +11,11 @@ use crate::error::{Result, invalid, require, shorten};
 use crate::query::{Fields, TextOr, seed};
 
 impl Frontend {
+    /// What a query that sets no field gets.
+    pub fn default_settings(&self) -> Result<Request> {
+        self.settings(&mut Fields::default(), None)
+    }
+
     /// A request with all but its prompt and grammar.
     pub(super) fn settings(&self, fields: &mut Fields, logprobs: Option<usize>) -> Result<Request> {
         self.config.sampling_overrides.apply(fields);

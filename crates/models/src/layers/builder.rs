@@ -222,7 +222,9 @@ impl<'a> Builder<'a> {
 }
 
 fn have_same_values(a: &Weight, b: &Weight) -> bool {
-    let has_same_bytes = a.format == b.format && a.bytes() == b.bytes();
+    // A trainer's tied tensors are one, which is not worth copying from its device.
+    let are_one = a.device_address().is_some() && a.device_address() == b.device_address();
+    let has_same_bytes = a.format == b.format && (are_one || a.bytes() == b.bytes());
     let are_same = has_same_bytes || (0..a.rows).into_par_iter().all(|row| a.row(row) == b.row(row));
     a.evict();
     b.evict();

@@ -13,7 +13,7 @@ use crate::files::{self, FileStamp};
 use crate::gguf;
 use crate::heads::{self, HeadMethod, TargetModel};
 use crate::layers::{Builder, Target};
-use crate::tensors::Tensors;
+use crate::tensors::{LentTensor, Tensors, WeightSource};
 
 /// Enough for several saves of the largest models.
 const REMEMBERED_FILES: usize = 1024;
@@ -21,8 +21,9 @@ const REMEMBERED_FILES: usize = 1024;
 /// It maps no file, so its files can be deleted.
 #[derive(Clone)]
 pub struct Checkpoint {
-    /// A folder, or a GGUF file.
+    /// A folder, or a GGUF file. Lent weights keep that of the ones before them.
     path: PathBuf,
+    is_lent: bool,
     architecture: Arc<Architecture>,
     /// Each op's first tensor, and all else about the op but its tensors' names and values.
     outline: Vec<(String, String)>,
@@ -72,6 +73,7 @@ impl Checkpoint {
         let outline = program.ops().iter().map(outline).collect();
         Self {
             path: path.into(),
+            is_lent: false,
             architecture,
             outline,
             constants: Vec::new(),
@@ -90,6 +92,11 @@ impl Checkpoint {
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Where its weights can be read again, unless they were lent.
+    pub fn source(&self) -> Option<WeightSource> {
+        (!self.is_lent).then(|| WeightSource::Path(self.path.clone()))
     }
 
     /// As far as their sizes and times tell.
@@ -157,6 +164,14 @@ impl Checkpoint {
             self.check(&new).map(|()| (new, program))
         };
         read().with_context(|| format!("cannot take the weights in {}", path.display()))
+    }
+
+    /// The same from a trainer's tensors. An MTP layer among them is not read.
+    pub fn lent_successor(&self, lent: &[LentTensor]) -> Result<(Self, Program)> {
+        let tensors = Tensors::of_lent(lent, self.architecture.config.quantization.as_ref())?;
+        let (new, program) = Self::new(&self.path, self.architecture.clone(), tensors, Some(self))?;
+        self.check(&new)?;
+        Ok((Self { is_lent: true, has_mtp: false, ..new }, program))
     }
 
     fn check(&self, new: &Self) -> Result<()> {

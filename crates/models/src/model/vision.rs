@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use crate::config::{TensorNames, processor, quantization};
 use crate::families::{self, Processing, Tower, VisionFamily};
 use crate::files::Json;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, WeightSource};
 
 /// All but the tower's weights.
 pub struct Vision {
@@ -35,18 +35,20 @@ impl Vision {
             processor::settings(folder, "image_processor")?.context("preprocessor_config.json is missing")?;
         processor::apply(&mut settings, overrides);
         let vision = Self { processing: (family.processing)(&config, &settings)?, config, family, names };
-        let tower = vision.tower(folder)?.with_context(|| {
+        let tower = vision.tower(&WeightSource::Path(folder.into()))?.with_context(|| {
             format!("the vision tower ({}) is missing; add --language-model-only", names.encoder.join(", "))
         })?;
         Ok((vision, tower))
     }
 
-    /// The tower that a folder or a GGUF file of weights has for this config, unless it leaves the tower out.
-    pub fn tower(&self, path: &Path) -> Result<Option<Tower>> {
-        if path.is_file() {
-            return Ok(None);
-        }
-        let tensors = Tensors::open(path, quantization::read(&self.config)?.as_ref())?;
+    /// The tower that these weights have for this config, unless they leave the tower out.
+    pub fn tower(&self, source: &WeightSource) -> Result<Option<Tower>> {
+        let quantization = quantization::read(&self.config)?;
+        let tensors = match source {
+            WeightSource::Path(path) if path.is_file() => return Ok(None),
+            WeightSource::Path(folder) => Tensors::open(folder, quantization.as_ref())?,
+            WeightSource::Lent(lent) => Tensors::of_lent(lent, quantization.as_ref())?,
+        };
         if !tensors.has_any(|name| self.names.is_of_encoder(name)) {
             return Ok(None);
         }

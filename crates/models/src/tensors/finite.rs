@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
-use tokmill_program::Format;
+use tokmill_program::{Format, Storage};
 
 /// The values of one read: whole blocks of any format, and few enough to stay in a core's cache.
 const READ_VALUES: usize = 1 << 17;
@@ -19,6 +19,7 @@ const TASK_READS: usize = 64;
 pub struct Stored<'a> {
     pub name: &'a str,
     pub file: &'a str,
+    pub storage: &'a dyn Storage,
     pub bytes: Range<usize>,
     pub format: &'a Format,
 }
@@ -33,6 +34,16 @@ pub fn check(folder: &Path, tensors: &[Stored]) -> Result<()> {
     }
     let failure = tasks.into_par_iter().find_map_first(|(tensor, bytes)| check_part(folder, tensor, bytes).err());
     failure.map_or(Ok(()), Err)
+}
+
+/// The same for tensors that each fill a storage, which looks at them where they are.
+pub fn check_lent(tensors: &[Stored]) -> Result<()> {
+    let check = |Stored { name, file, storage, format, .. }: &Stored| {
+        let is_finite = storage.all_finite(format).with_context(|| format!("cannot read the tensor {name}"))?;
+        ensure!(is_finite, "the tensor {name} in {file} holds NaN or infinity");
+        Ok(())
+    };
+    tensors.par_iter().find_map_first(|tensor| check(tensor).err()).map_or(Ok(()), Err)
 }
 
 fn check_part(folder: &Path, tensor: &Stored, bytes: Range<usize>) -> Result<()> {

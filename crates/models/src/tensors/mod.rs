@@ -4,12 +4,14 @@ mod finite;
 mod fp8;
 mod gguf_layout;
 mod harmless;
+mod lent;
 mod packed;
 mod reorder;
 mod store;
 mod tensor;
 
 pub use gguf_layout::GgufLayout;
+pub use lent::{Dtype, LentTensor, WeightSource};
 pub use packed::refuse_missing_scales;
 pub use reorder::{paired_by_halves, select_channels, transposed, transposed_as_floats};
 pub use store::Tensors;

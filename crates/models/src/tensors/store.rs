@@ -1,4 +1,4 @@
-//! The tensors of a checkpoint's safetensors or GGUF files, mapped into memory and handed out as [`Weight`]s.
+//! The tensors of a checkpoint's mapped safetensors or GGUF files, or those that a trainer lends, handed out as [`Weight`]s.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -9,12 +9,13 @@ use anyhow::{Context, Result, bail, ensure};
 use half::bf16;
 use safetensors::{Dtype, SafeTensors};
 use tokmill_gguf::Part;
-use tokmill_program::{Format, Weight};
+use tokmill_program::{Format, Storage, Weight};
 
 use super::finite::{self, Stored};
 use super::fp8::{SCALE_SUFFIXES, Scales};
 use super::gguf_layout::GgufLayout;
 use super::harmless::{is_harmless, is_neutral};
+use super::lent::{LENDER, LentTensor};
 use super::packed::Packed;
 use super::tensor::Tensor;
 use crate::config::quantization::Quantization;
@@ -25,7 +26,8 @@ use crate::files::{FileStamp, Mapped, check_unchanged};
 const NAMED: usize = 4;
 
 pub struct Tensors {
-    folder: PathBuf,
+    /// Lent tensors have none.
+    folder: Option<PathBuf>,
     by_name: BTreeMap<String, Tensor>,
     quantization: Option<Quantization>,
     gguf: Option<GgufLayout>,
@@ -33,9 +35,9 @@ pub struct Tensors {
 }
 
 impl Tensors {
-    fn new(folder: &Path, quantization: Option<&Quantization>, gguf: Option<GgufLayout>) -> Self {
+    fn new(folder: Option<&Path>, quantization: Option<&Quantization>, gguf: Option<GgufLayout>) -> Self {
         Self {
-            folder: folder.into(),
+            folder: folder.map(PathBuf::from),
             by_name: BTreeMap::new(),
             quantization: quantization.cloned(),
             gguf,
@@ -45,9 +47,9 @@ impl Tensors {
 
     pub fn open(folder: &Path, quantization: Option<&Quantization>) -> Result<Self> {
         let files = WeightFiles::of(folder)?;
-        let mut tensors = Self::new(folder, quantization, None);
+        let mut tensors = Self::new(Some(folder), quantization, None);
         for file in &files.names {
-            tensors.add(file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
+            tensors.add(folder, file.as_str().into()).with_context(|| format!("cannot read {file}"))?;
         }
         if let Some(index) = &files.index {
             tensors.check_index(index)?;
@@ -57,17 +59,18 @@ impl Tensors {
 
     /// Those of one safetensors file.
     pub fn of_file(folder: &Path, file: &str) -> Result<Self> {
-        let mut tensors = Self::new(folder, None, None);
-        tensors.add(file.into()).with_context(|| format!("cannot read {file}"))?;
+        let mut tensors = Self::new(Some(folder), None, None);
+        tensors.add(folder, file.into()).with_context(|| format!("cannot read {file}"))?;
         Ok(tensors)
     }
 
     /// `path` is that of one of the parts.
     pub fn of_gguf(path: &Path, parts: &[Part], layout: GgufLayout) -> Result<Self> {
-        let mut tensors = Self::new(&path.with_file_name(""), None, Some(layout));
+        let folder = &path.with_file_name("");
+        let mut tensors = Self::new(Some(folder), None, Some(layout));
         for part in parts {
             let file: Arc<str> = part.name.as_str().into();
-            let map = tensors.map(&file, &part.file)?;
+            let map = tensors.map(folder, &file, &part.file)?;
             for tokmill_gguf::Tensor { name, shape, format, offset } in &part.header.tensors {
                 let start = *offset as usize;
                 let bytes = start..start + format.bytes(shape.iter().product());
@@ -78,29 +81,36 @@ impl Tensors {
         Ok(tensors)
     }
 
-    fn map(&mut self, file: &str, handle: &File) -> Result<Arc<Mapped>> {
+    pub fn of_lent(lent: &[LentTensor], quantization: Option<&Quantization>) -> Result<Self> {
+        let mut tensors = Self::new(None, quantization, None);
+        let file = LENDER.into();
+        for LentTensor { name, dtype, shape, storage } in lent {
+            let bytes = shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            ensure!(bytes == storage.size(), "the tensor {name} has {} bytes, and needs {bytes}", storage.size());
+            let tensor = Tensor::new(&file, storage, 0..bytes, format_of(*dtype), shape);
+            ensure!(tensors.by_name.insert(name.clone(), tensor).is_none(), "the tensor {name} is given twice");
+        }
+        Ok(tensors)
+    }
+
+    fn map(&mut self, folder: &Path, file: &str, handle: &File) -> Result<Arc<dyn Storage>> {
         // One spelling for each folder. The file may be a link, which several snapshots in the hub's cache share.
-        let path = self.folder.join(".").canonicalize()?.join(file);
+        let path = folder.join(".").canonicalize()?.join(file);
         let stamp = FileStamp::new(path, &handle.metadata()?)?;
         self.files.push(stamp.clone());
         Ok(Arc::new(Mapped::new(handle, stamp)?))
     }
 
-    fn add(&mut self, file: Arc<str>) -> Result<()> {
-        let map = self.map(&file, &File::open(self.folder.join(&*file))?)?;
-        ensure!(!map.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
+    fn add(&mut self, folder: &Path, file: Arc<str>) -> Result<()> {
+        let map = self.map(folder, &file, &File::open(folder.join(&*file))?)?;
+        let contents = (*map).as_ref();
+        ensure!(!contents.starts_with(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`");
         let (header, metadata) =
-            SafeTensors::read_metadata(&map).context("it is damaged or cut short; download or copy it again")?;
+            SafeTensors::read_metadata(contents).context("it is damaged or cut short; download or copy it again")?;
         let start = size_of::<u64>() + header;
         for (name, info) in metadata.tensors() {
-            let format = match info.dtype {
-                Dtype::BF16 => Ok(Format::Bf16),
-                Dtype::F16 => Ok(Format::F16),
-                Dtype::F32 => Ok(Format::F32),
-                other => Err(other),
-            };
             let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
-            let tensor = Tensor::new(&file, &map, bytes, format, &info.shape);
+            let tensor = Tensor::new(&file, &map, bytes, format_of(info.dtype), &info.shape);
             if let Some(other) = self.by_name.insert(name.clone(), tensor) {
                 bail!("the tensor {name} is in {} too, {MIXED}", other.file);
             }
@@ -159,7 +169,7 @@ impl Tensors {
         let mut unread = Vec::new();
         for (name, tensor) in &self.by_name {
             if let Some(format) = tensor.read_as.get() {
-                read.push(Stored { name, file: &tensor.file, bytes: tensor.bytes.clone(), format });
+                read.push(Stored { name, file: &tensor.file, storage: &*tensor.map, bytes: tensor.bytes.clone(), format });
             } else if !(tensor.is_unpacked.get()
                 || is_elsewhere(name)
                 || is_harmless(name)
@@ -179,8 +189,11 @@ impl Tensors {
                  could be another model's"
             );
         }
-        check_unchanged(self.by_name.values().map(|tensor| &*tensor.map as _))?;
-        finite::check(&self.folder, &read)
+        check_unchanged(self.by_name.values().map(|tensor| &*tensor.map))?;
+        match &self.folder {
+            Some(folder) => finite::check(folder, &read),
+            None => finite::check_lent(&read),
+        }
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
@@ -277,5 +290,14 @@ impl Tensors {
         let values = tensor.read(name, shape, tensor.format(name)?, 0).row(0);
         Scales::new(values, &tensor.shape, stack, self.quantization.as_ref().and_then(|scheme| scheme.fp8_block))
             .with_context(|| format!("cannot use the tensor {name} in {}", tensor.file))
+    }
+}
+
+fn format_of(dtype: Dtype) -> Result<Format, Dtype> {
+    match dtype {
+        Dtype::BF16 => Ok(Format::Bf16),
+        Dtype::F16 => Ok(Format::F16),
+        Dtype::F32 => Ok(Format::F32),
+        other => Err(other),
     }
 }

@@ -1,4 +1,4 @@
-//! One tensor of a mapped file.
+//! One tensor of a mapped file, or of those that a trainer lends.
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
@@ -8,11 +8,9 @@ use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 use tokmill_program::{Format, Storage, Weight};
 
-use crate::files::Mapped;
-
 pub struct Tensor {
     pub file: Arc<str>,
-    pub map: Arc<Mapped>,
+    pub map: Arc<dyn Storage>,
     pub bytes: Range<usize>,
     /// Or the type of one that cannot be read by itself.
     pub format: Result<Format, Dtype>,
@@ -26,7 +24,7 @@ pub struct Tensor {
 impl Tensor {
     pub fn new(
         file: &Arc<str>,
-        map: &Arc<Mapped>,
+        map: &Arc<dyn Storage>,
         bytes: Range<usize>,
         format: Result<Format, Dtype>,
         shape: &[usize],
@@ -36,7 +34,7 @@ impl Tensor {
     }
 
     pub fn data(&self) -> &[u8] {
-        &self.map[self.bytes.clone()]
+        &(*self.map).as_ref()[self.bytes.clone()]
     }
 
     pub fn evict(&self) {

@@ -11,6 +11,17 @@ const FP8_NAN: u8 = 0x7f;
 const SAFE_EXPONENT: u8 = 252;
 
 impl Format {
+    /// Of a format of single values: a value is NaN or infinite if it has all these bits.
+    pub fn not_finite_mask(&self) -> Option<u32> {
+        match self {
+            Self::F16 => Some(F16_EXPONENT.into()),
+            Self::Bf16 => Some(BF16_EXPONENT.into()),
+            Self::F32 => Some(F32_EXPONENT),
+            Self::Fp8(_) => Some(FP8_NAN.into()),
+            Self::Blocks(_) | Self::Groups(_) => None,
+        }
+    }
+
     /// Whether these whole values or blocks hold only finite numbers. Scales that are stored apart are not among them.
     pub fn all_finite(&self, bytes: &[u8]) -> bool {
         // Each loop takes a maximum and never leaves early, so that it compiles to vector instructions.

@@ -102,7 +102,7 @@ fn new_weights(given: &Parameters) -> Result<Control> {
     let (bytes, limit) = (version.as_ref().map_or(0, String::len), limits::REQUEST_ID_BYTES);
     require!(bytes <= limit, "weight_version", "weight_version has {bytes} bytes; the limit is {limit}");
     let in_flight = if given.flag("abort_all_requests")? == Some(true) { InFlight::Abort } else { InFlight::Keep };
-    Ok(Control::Update { folder, version, in_flight })
+    Ok(Control::Update { source: tokmill_engine::WeightSource::Path(folder), version, in_flight })
 }
 
 async fn apply(server: Arc<Server>, control: Control) -> Result<Status> {

@@ -1,5 +1,6 @@
 //! Stands in for the trials of a compile on systems other than Linux with glibc, where compiles have no limit.
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -8,7 +9,7 @@ use tokmill_program::TokenId;
 use super::factory::Words;
 use super::spec::Allowance;
 
-pub fn host_grammar_trials() -> Option<ExitCode> {
+pub fn host_grammar_trials(_: &[OsString], _: Option<Vec<OsString>>) -> Option<ExitCode> {
     None
 }
 

@@ -4,12 +4,12 @@
 //! a thread be stopped halfway. A compile that has ended in the child takes about as much here.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, Output, Stdio};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
-use std::{env, fs, io};
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{fs, io};
 
 use anyhow::{Context, Result, bail};
 use llguidance::api::TopLevelGrammar;
@@ -26,14 +26,17 @@ const ARGUMENT: &str = "--try-grammar";
 /// Outcomes are kept, since clients repeat their grammars. Past this many, all are forgotten.
 const KEPT_OUTCOMES: usize = 4096;
 
-/// Whether this program calls [`host_grammar_trials`], so that a copy of it can be the child.
-static IS_HOSTED: AtomicBool = AtomicBool::new(false);
+/// Set if this program calls [`host_grammar_trials`], so that a copy of it can be the child.
+static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
 
 /// Call it at the start of `main`, and exit with the status if it gives one: then this process was started for a trial.
 /// In a program that does not call it, compiles have no limit.
-pub fn host_grammar_trials() -> Option<ExitCode> {
-    if env::args_os().nth(1).is_none_or(|argument| argument != ARGUMENT) {
-        IS_HOSTED.store(true, Relaxed);
+///
+/// `arguments` start with the program's name. Under an interpreter, `launcher` is the command line that starts it.
+pub fn host_grammar_trials(arguments: &[OsString], launcher: Option<Vec<OsString>>) -> Option<ExitCode> {
+    if arguments.get(1).is_none_or(|argument| argument != ARGUMENT) {
+        // This path is the running program even after an upgrade has replaced its file.
+        LAUNCHER.get_or_init(|| launcher.unwrap_or_else(|| vec!["/proc/self/exe".into()]));
         return None;
     }
     Some(if run_child().is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -73,16 +76,14 @@ impl Trials {
 
     /// The bytes that this Lark keeps once compiled, or `None` if its compile does not end within the allowance.
     pub fn run(&self, source: String, allowance: Allowance) -> Result<Option<usize>> {
-        if !IS_HOSTED.load(Relaxed) {
-            return Ok(Some(0));
-        }
+        let Some(launcher) = LAUNCHER.get() else { return Ok(Some(0)) };
         let outcomes = || self.outcomes.lock().unwrap_or_else(PoisonError::into_inner);
         let key = (blake3::hash(source.as_bytes()), allowance);
         if let Some(&outcome) = outcomes().get(&key) {
             return Ok(outcome);
         }
         let (eos, words) = (self.eos.clone(), self.words.clone());
-        let outcome = start_child(&Trial { source, allowance, vocab_size: self.vocab_size, eos, words })
+        let outcome = start_child(launcher, &Trial { source, allowance, vocab_size: self.vocab_size, eos, words })
             .context("cannot try the constraint in a child process")?;
         let mut outcomes = outcomes();
         if outcomes.len() >= KEPT_OUTCOMES {
@@ -93,9 +94,10 @@ impl Trials {
     }
 }
 
-fn start_child(trial: &Trial) -> Result<Option<usize>> {
-    // This path is the running program even after an upgrade has replaced its file.
-    let mut command = Command::new("/proc/self/exe");
+fn start_child(launcher: &[OsString], trial: &Trial) -> Result<Option<usize>> {
+    let (program, arguments) = launcher.split_first().context("the command that starts it is empty")?;
+    let mut command = Command::new(program);
+    command.args(arguments);
     // A backtrace for each error would count against the limit.
     command.arg(ARGUMENT).env("RUST_BACKTRACE", "0").env("RUST_LIB_BACKTRACE", "0");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;

@@ -32,6 +32,7 @@ pub struct Tokenizer {
     cuts: OnceLock<Cuts>,
     bos: Option<TokenId>,
     eos: Option<TokenId>,
+    pad: Option<TokenId>,
     /// What else a GGUF file ends a sequence with.
     other_ends: Vec<TokenId>,
     max_length: Option<usize>,
@@ -69,6 +70,7 @@ impl Tokenizer {
         let id = |role| encoder.token_to_id(config.token(role)?);
         let bos = id("bos_token");
         let eos = id("eos_token");
+        let pad = id("pad_token");
         // Without a limit, transformers writes 10^30.
         let max_length = config.get("model_max_length").and_then(|length| length.as_f64());
         let max_length = max_length.filter(|&length| length >= 1.0).map(|length| length as usize);
@@ -76,7 +78,7 @@ impl Tokenizer {
         let inputs = config.get("model_input_names").and_then(|names| names.as_array());
         let gives_types = inputs.map_or(config.class == Class::Bert, |names| names.contains(&"token_type_ids".into()));
         let (vocabulary, cuts) = (Vocabulary::new(&encoder)?, OnceLock::new());
-        Ok(Self { vocabulary, cuts, bos, eos, other_ends, max_length, truncates_left, gives_types, encoder })
+        Ok(Self { vocabulary, cuts, bos, eos, pad, other_ends, max_length, truncates_left, gives_types, encoder })
     }
 
     /// Makes it put every text in lower case, but for the special tokens in it.
@@ -118,9 +120,22 @@ impl Tokenizer {
         self.encoder.token_to_id(token)
     }
 
+    /// The other way round.
+    pub fn token_name(&self, token: TokenId) -> Option<String> {
+        self.encoder.id_to_token(token)
+    }
+
     /// One more than the largest id. A model may pad its own vocabulary past this.
     pub fn vocab_size(&self) -> usize {
         self.vocabulary.tokens.len()
+    }
+
+    pub fn bos(&self) -> Option<TokenId> {
+        self.bos
+    }
+
+    pub fn pad(&self) -> Option<TokenId> {
+        self.pad
     }
 
     pub fn eos(&self) -> Option<TokenId> {

@@ -4,6 +4,7 @@ mod batch;
 mod chat;
 mod doctor;
 mod flags;
+pub mod keywords;
 mod log;
 mod lora;
 mod pipeline;
@@ -14,6 +15,7 @@ mod speculative;
 mod tls;
 mod vllm;
 
+use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
@@ -62,11 +64,16 @@ struct Logs {
 /// It reads the process's arguments and sets up its logs, so call it once, from `main`. It also starts copies of the program
 /// to try grammars in, so what `main` does before it should be quick.
 pub fn main() -> ExitCode {
-    if let Some(status) = tokmill_text::host_grammar_trials() {
+    run(std::env::args_os().collect(), None)
+}
+
+/// [`main`] with these arguments. Under an interpreter, `launcher` is the command line that starts a copy.
+pub fn run(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCode {
+    if let Some(status) = tokmill_text::host_grammar_trials(&arguments, launcher) {
         return status;
     }
     let mut command = vllm::add_flags(Cli::command());
-    let arguments = vllm::translate(&command, std::env::args_os().collect())
+    let arguments = vllm::translate(&command, arguments)
         .unwrap_or_else(|error| command.error(ErrorKind::InvalidValue, format!("{error:#}")).exit());
     let matches = command.get_matches_from(arguments);
     let Cli { command, logs } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
@@ -104,7 +111,8 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-fn new_runtime() -> std::io::Result<Runtime> {
+/// The threads that serve requests.
+pub fn new_runtime() -> std::io::Result<Runtime> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     // A few threads write all streams; the blocking ones parse, render and tokenize.
     let mut builder = runtime::Builder::new_multi_thread();

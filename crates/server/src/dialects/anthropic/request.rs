@@ -133,7 +133,7 @@ impl MessagesRequest {
                 ChoiceKind::Tool { name } => ToolChoice::Named(name),
             }),
             parallel_tool_calls: serial.map(|serial| !serial),
-            images: None,
+            ..Conversation::default()
         })
     }
 }

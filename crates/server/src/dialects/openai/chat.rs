@@ -95,7 +95,7 @@ pub fn translate(body: &[u8], mut fields: Fields) -> Result<(Query, Box<dyn Writ
         documents: request.documents.unwrap_or_default(),
         tool_choice,
         parallel_tool_calls: request.parallel_tool_calls,
-        images: None,
+        ..Conversation::default()
     };
     Ok((Query { input: Input::Conversation(conversation), fields, logprobs }, Box::new(writer)))
 }

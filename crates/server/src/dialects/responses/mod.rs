@@ -133,7 +133,7 @@ pub fn translate(body: &[u8], mut fields: Fields, history: History) -> Result<(Q
         documents: Vec::new(),
         tool_choice,
         parallel_tool_calls: request.parallel_tool_calls,
-        images: None,
+        ..Conversation::default()
     };
     let settings = json!({
         "instructions": request.instructions,

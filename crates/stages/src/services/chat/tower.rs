@@ -1,6 +1,5 @@
 //! A vision tower as a stage. It sleeps and takes new weights along with its text model.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -9,6 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::sync::RwLock;
 use tokmill_engine::{Companion, Error, LoadWeights};
 use tokmill_media::{Patcher, Picture};
+use tokmill_models::WeightSource;
 use tokmill_models::parts::{self, PatchPositions, Processing, Vision};
 use tokmill_program::{Extent, Grid, Op};
 use tokmill_runtime::Tensor;
@@ -125,9 +125,9 @@ impl Companion for Tower {
     }
 
     /// Weights that leave the tower out keep it as it is.
-    fn read(self: Arc<Self>, path: &Path) -> Result<LoadWeights> {
+    fn read(self: Arc<Self>, source: &WeightSource) -> Result<LoadWeights> {
         let mut state = pollster::block_on(self.state.clone().write_owned());
-        let new = self.vision.tower(path).with_context(|| format!("cannot take the weights in {}", path.display()))?;
+        let new = self.vision.tower(source).with_context(|| format!("cannot take {source}"))?;
         new.iter().try_for_each(|new| lock(&self.stage.encoder).check_weights(&new.program))?;
         Ok(Box::new(move || new.map_or(Ok(()), |new| self.load(new, &mut state))))
     }

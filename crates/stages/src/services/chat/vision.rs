@@ -123,7 +123,7 @@ impl VisionEncoder {
         let Spelling { marker, token, before, after } = &self.spelling;
         let count = prompt.matches(marker).count();
         if count != pictures.len() {
-            let message = format!("the chat template printed {marker} {count} times for {} pictures", pictures.len());
+            let message = format!("the prompt has {marker} {count} times for {} pictures", pictures.len());
             return Err(Error::invalid("messages", message));
         }
         if token != marker && prompt.contains(token) {

@@ -68,14 +68,14 @@ fn parse(yaml: &str) -> Result<Map<String, Value>> {
 }
 
 /// `flag` may have dotted keys after its name.
-fn find<'a>(command: &'a Command, subcommand: &'a Command, flag: &str) -> Option<&'a Arg> {
+pub fn find<'a>(command: &'a Command, subcommand: &'a Command, flag: &str) -> Option<&'a Arg> {
     let name = flag.trim_start_matches('-').split('.').next()?;
     let has_name =
         |arg: &&Arg| arg.get_long() == Some(name) || arg.get_all_aliases().is_some_and(|all| all.contains(&name));
     subcommand.get_arguments().chain(command.get_arguments()).find(has_name)
 }
 
-fn words_of(flag: &str, arg: &Arg, value: Value) -> Result<Vec<String>> {
+pub fn words_of(flag: &str, arg: &Arg, value: Value) -> Result<Vec<String>> {
     let text = |value: Value| if let Value::String(text) = value { text } else { value.to_string() };
     let most_values = arg.get_num_args().map_or(1, |range| range.max_values());
     let is_switch = !arg.get_action().takes_values() || most_values == 0;

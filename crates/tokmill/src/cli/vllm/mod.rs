@@ -10,6 +10,8 @@ use std::ffi::OsString;
 use anyhow::{Result, bail};
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
+pub use self::config_file::{find, words_of};
+pub use self::spelling::{fold, respell};
 use self::table::Takes;
 
 /// The commands that take vLLM's other flags, and `--config`.
@@ -18,14 +20,16 @@ const COMMANDS: [&str; 2] = ["serve", "run-batch"];
 /// Adds the flags to those commands. Where a command has a flag of its own by that name, that one stands.
 pub fn add_flags(mut command: Command) -> Command {
     for name in COMMANDS {
-        command = command.mut_subcommand(name, |subcommand| {
-            let is_own = |name: &str| subcommand.get_arguments().any(|arg| arg.get_long() == Some(name));
-            let foreign = table::flags().filter(|(name, ..)| !is_own(name));
-            let args: Vec<Arg> = foreign.flat_map(|(name, takes, _)| args(name, takes)).collect();
-            subcommand.args(args).arg(config_file::arg())
-        });
+        command = command.mut_subcommand(name, |subcommand| add_foreign_flags(subcommand).arg(config_file::arg()));
     }
     command
+}
+
+pub fn add_foreign_flags(subcommand: Command) -> Command {
+    let is_own = |name: &str| subcommand.get_arguments().any(|arg| arg.get_long() == Some(name));
+    let foreign = table::flags().filter(|(name, ..)| !is_own(name));
+    let args: Vec<Arg> = foreign.flat_map(|(name, takes, _)| args(name, takes)).collect();
+    subcommand.args(args)
 }
 
 /// The process's arguments as `command` can parse them.
