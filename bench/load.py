@@ -134,6 +134,10 @@ def run(url: str, model: str, load: Workload, seed: str) -> list[Timing]:
         return [timing for job in jobs for timing in job.result()]
 
 
+def warm_up(load: Workload) -> Workload:
+    return replace(load, rounds=1, prompt=min(load.prompt, 256), output=8, shared_prefix=0)
+
+
 def summarize(load: Workload, timings: list[Timing]) -> dict[str, float]:
     if max(t.cached for t in timings) > load.shared_prefix + 1:
         raise RuntimeError("the prefix cache answered prompts that should be new")
@@ -165,8 +169,7 @@ def main() -> None:
         model = json.load(reply)["data"][0]["id"]
     for name in args.workloads:
         load = WORKLOADS[name]
-        warm_up = replace(load, rounds=1, prompt=min(load.prompt, 256), output=8, shared_prefix=0)
-        run(url, model, warm_up, f"warm/{name}/{args.seed}")
+        run(url, model, warm_up(load), f"warm/{name}/{args.seed}")
         figures = summarize(load, run(url, model, load, f"{name}/{args.seed}"))
         print(json.dumps({"workload": name} | figures), flush=True)
 

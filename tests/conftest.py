@@ -1,6 +1,6 @@
 """Tests of the real binary, against transformers and through real clients.
 
-    cargo build && pytest                 # everything, on the CPU
+    cargo build --workspace && pytest     # all but the slow ones, on the CPU
     pytest --platform cuda -m "not hub"   # on a GPU, with no network
 
 TOKMILL_BIN names the binary; the default is target/debug/tokmill.

@@ -147,7 +147,8 @@ class TokmillLM(TemplateLM):
         prompts, params, stops = [], [], []
         for context, given in (request.args for request in requests):
             settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
-            settings.pop("do_sample", None)
+            if not settings.pop("do_sample"):
+                settings["temperature"] = 0.0
             until = handle_stop_sequences(list(settings.pop("until", None) or []), self.tokenizer.eos_token)
             tokens = self.tok_encode(context) or [self.prefix_token_id]
             tokens, max_tokens = maybe_truncate(

@@ -19,7 +19,7 @@ class RequestOutputKind(enum.Enum):
 
 @dataclass
 class StructuredOutputsParams:
-    """What a reply must look like. Give one of `json`, `regex`, `choice`, `grammar`, `json_object` and `structural_tag`."""
+    """What a reply must look like. Give one constraint."""
 
     json: str | dict[str, Any] | None = None
     """A JSON Schema."""

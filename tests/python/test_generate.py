@@ -69,7 +69,7 @@ def test_chat_gives_the_servers_bits(llm, server):
     outputs = llm.chat(conversations, SEEDED, **asked)
     for messages, output in zip(conversations, outputs, strict=True):
         fields = {"seed": 1, "logprobs": True, "ignore_eos": True, "max_tokens": 16, "return_token_ids": True}
-        reply = server.post("/v1/chat/completions", messages=messages, **asked | fields)
+        reply = server.post("/v1/chat/completions", messages=messages, tool_choice="none", **asked | fields)
         assert output.prompt_token_ids == reply["prompt_token_ids"]
         assert logprobs(output.outputs[0]) == pictures.logprobs(reply)
     assert outputs[0].prompt == "Hi. [look]user: Hello<|end|>assistant: "

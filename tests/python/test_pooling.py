@@ -29,7 +29,7 @@ def test_an_embedder_gives_the_servers_vectors_and_cosines(serve_pooling, platfo
     # More than the server takes in one request.
     assert embed(["a"] * 2100) == embed("a") * 2100
     with pytest.raises(ValueError, match=r"prompts\[1\]: .*320"):
-        llm.embed(["a", "b" * 400])
+        llm.embed(["a", "b " * 4000])
     with pytest.raises(ValueError, match="is a pooling model"):
         llm.generate("a")
 

@@ -78,7 +78,8 @@ def test_parameters_arrays_strided_tensors_and_a_folder_all_work(tiny, options, 
         llm.update_weights(tiny)
         llm.update_weights(weights)
         assert roll(llm) == expected
-    assert sys.getrefcount(arrays[DOWN]) == references
+    left = sys.getrefcount(arrays[DOWN])
+    assert left == references
     llm.update_weights(arrays, version=70)
     (choice,) = llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs
     assert choice.weight_versions == [WeightVersionSpan("70", 0, 3)] and llm.get_weight_version() == "70"

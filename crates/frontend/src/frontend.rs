@@ -69,6 +69,10 @@ impl Frontend {
         self.renderer.is_some()
     }
 
+    pub fn has_tool_format(&self) -> bool {
+        self.formats.has_tools()
+    }
+
     /// Whether a conversation may hold images or audio.
     pub fn takes_attachments(&self) -> bool {
         self.attachments.are_taken()

@@ -1,4 +1,4 @@
-//! A conversation or prompt in, a parsed reply out. The server, `run-batch`, `tokmill chat` and the Rust API all take
+//! A conversation or prompt in, a parsed reply out. The server, `run-batch`, `tokmill chat`, Rust and Python all take
 //! this one path, which knows nothing of HTTP.
 //!
 //! | Step | Module |

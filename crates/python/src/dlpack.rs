@@ -108,7 +108,9 @@ impl Exported {
         let is_on_device = match (tensor.device_type, tensor.device_id) {
             (CPU | PINNED, _) => false,
             (CUDA, 0) => true,
-            (CUDA, id) => bail!("it is on cuda:{id}, and the engine has the first visible card; move it there or to the CPU"),
+            (CUDA, id) => {
+                bail!("it is on cuda:{id}, and the engine has the first visible card; move it there or to the CPU")
+            }
             (other, _) => bail!("it is on a device of DLPack's type {other}; move it to the CPU"),
         };
         ensure!(values == 0 || !tensor.data.is_null(), "it has no values of its own; gather a sharded tensor first");
@@ -138,7 +140,8 @@ fn tensor_in<'a>(capsule: &'a Bound<PyCapsule>) -> Result<&'a Tensor> {
         // SAFETY: by the protocol, a capsule of this name owns a `DLManagedTensor` for as long as it lives.
         return Ok(unsafe { pointer.cast().as_ref() });
     }
-    let pointer = capsule.pointer_checked(Some(VERSIONED)).ok().context("its capsule is not an unused one of DLPack")?;
+    let pointer =
+        capsule.pointer_checked(Some(VERSIONED)).ok().context("its capsule is not an unused one of DLPack")?;
     // SAFETY: one of this name owns a `DLManagedTensorVersioned`, which starts with its major version.
     let major = unsafe { pointer.cast::<u32>().read() };
     ensure!(major == 1, "it is exported with version {major} of DLPack, and 1 was asked for");

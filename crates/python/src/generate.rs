@@ -10,6 +10,7 @@ use tokmill_engine::memory::SHARED;
 use tokmill_engine::{Error, Finish, Generation, TokenId};
 use tokmill_frontend::workers::Worker;
 use tokmill_frontend::{Conversation, Fields, Frontend, Input, Kind, Output, Prompt, Query, Reply, number};
+use tokmill_text::ToolChoice;
 
 use crate::error::parse;
 use crate::update::{self, Choice, End, Experts, StopReason, Update, candidates};
@@ -28,7 +29,11 @@ enum RequestInput {
     Prompt(String),
     PromptTokenIds(Vec<TokenId>),
     /// With a `prompt`, the messages only bring its pictures.
-    Chat { messages: Vec<Value>, tools: Vec<Value>, prompt: Option<String> },
+    Chat {
+        messages: Vec<Value>,
+        tools: Vec<Value>,
+        prompt: Option<String>,
+    },
 }
 
 /// A request that the engine has accepted.
@@ -46,7 +51,9 @@ impl Running {
             RequestInput::Prompt(text) => Input::Prompts(vec![Prompt::Text(text)]),
             RequestInput::PromptTokenIds(ids) => Input::Prompts(vec![Prompt::Tokens(ids)]),
             RequestInput::Chat { messages, tools, prompt } => {
-                Input::Conversation(Conversation { messages, tools, prompt, ..Conversation::default() })
+                // Calls stay in the text, so tools may be shown to a model whose calls could not be read.
+                let tool_choice = (!frontend.has_tool_format()).then_some(ToolChoice::None);
+                Input::Conversation(Conversation { messages, tools, tool_choice, prompt, ..Conversation::default() })
             }
         };
         // The memory is the calling program's own.

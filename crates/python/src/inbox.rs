@@ -11,9 +11,9 @@ use tokmill_engine::Error;
 use crate::error::of_engine;
 use crate::generate::Running;
 use crate::model::Model;
+use crate::pool;
 use crate::threads::{is_forked, lock, wait_for};
 use crate::update::Update;
-use crate::pool;
 
 /// Python gives each request a key, which is new to this inbox.
 #[pyclass(frozen, module = "tokmill._native")]

@@ -51,7 +51,8 @@ pub fn wait_for<T: Send>(py: Python, mut wait: impl FnMut(Duration) -> Option<T>
 pub fn interruptible<T: Send + 'static>(py: Python, work: impl FnOnce() -> T + Send + 'static) -> PyResult<T> {
     let (sender, result) = mpsc::channel();
     thread::Builder::new().spawn(move || sender.send(work()).ok())?;
-    let wait = move |patience| Some(result.recv_timeout(patience)).filter(|it| !matches!(it, Err(RecvTimeoutError::Timeout)));
+    let wait =
+        move |patience| Some(result.recv_timeout(patience)).filter(|it| !matches!(it, Err(RecvTimeoutError::Timeout)));
     wait_for(py, wait)?.map_err(|_| panicked())
 }
 

@@ -110,7 +110,8 @@ impl Controller {
 
     /// Dropped weights that no update has replaced come from their folder again, which a trainer may have written to.
     fn reload(&mut self, runner: &mut dyn Runner, tracker: &mut RequestTracker) -> Result<()> {
-        let source = self.checkpoint.source().context("the weights were dropped, and came from tensors; update them")?;
+        let source =
+            self.checkpoint.source().context("the weights were dropped, and came from tensors; update them")?;
         let read = self.read(&source, runner);
         let weights = read.context("the weights were dropped; update them, since their folder is of no use")?;
         let is_new = !weights.checkpoint.has_same_files(&self.checkpoint);

@@ -19,7 +19,11 @@ fn sleep(park_weights: bool) -> Control {
 }
 
 fn update(folder: &Path) -> Control {
-    Control::Update { source: tokmill_engine::WeightSource::Path(folder.into()), version: None, in_flight: InFlight::Keep }
+    Control::Update {
+        source: tokmill_engine::WeightSource::Path(folder.into()),
+        version: None,
+        in_flight: InFlight::Keep,
+    }
 }
 
 fn weights(seed: u64) -> tempfile::TempDir {

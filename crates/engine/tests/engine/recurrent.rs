@@ -143,7 +143,11 @@ fn a_snapshot_comes_back_from_the_host_tier_after_a_sleep_but_not_after_new_weig
 
     let weights = checkpoint(1);
     engine
-        .control(Control::Update { source: tokmill_engine::WeightSource::Path(weights.path().into()), version: None, in_flight: InFlight::Keep })
+        .control(Control::Update {
+            source: tokmill_engine::WeightSource::Path(weights.path().into()),
+            version: None,
+            in_flight: InFlight::Keep,
+        })
         .unwrap();
     let updated = run(&engine, requests[0].clone());
     let fresh = run(&serve_weights(1, Config::default()).0, requests[0].clone());

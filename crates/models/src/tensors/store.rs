@@ -169,7 +169,13 @@ impl Tensors {
         let mut unread = Vec::new();
         for (name, tensor) in &self.by_name {
             if let Some(format) = tensor.read_as.get() {
-                read.push(Stored { name, file: &tensor.file, storage: &*tensor.map, bytes: tensor.bytes.clone(), format });
+                read.push(Stored {
+                    name,
+                    file: &tensor.file,
+                    storage: &*tensor.map,
+                    bytes: tensor.bytes.clone(),
+                    format,
+                });
             } else if !(tensor.is_unpacked.get()
                 || is_elsewhere(name)
                 || is_harmless(name)

@@ -51,6 +51,11 @@ impl Formats {
         Ok(Self { tools: Some(&calls::HARMONY), reasoning: Some(&reasoning::HARMONY) })
     }
 
+    /// Whether the model has a known way to write a call.
+    pub fn has_tools(&self) -> bool {
+        self.tools.is_some()
+    }
+
     /// Whether replies are written in [`channels`].
     pub(crate) fn in_channels(&self) -> bool {
         self.reasoning.is_some_and(|format| format.in_channels)
