@@ -33,7 +33,7 @@ LEFT_GIB = 0.5
 PROBE = list(range(1000, 1200))
 SAMPLED: dict[str, Any] = {"seed": 1, "logprobs": 0, "max_tokens": 32, "ignore_eos": True}
 
-failures = []
+failures: list[str] = []
 
 
 def check(claim: str, holds: bool) -> None:
@@ -86,7 +86,7 @@ def busy_stream(device: str) -> Iterator[None]:
         yield
 
 
-def time_updates(llm: LLM, tensors: dict[str, Any], expected: list[float], kind: str) -> None:
+def time_updates(llm: LLM, tensors: dict[str, Any], kind: str) -> None:
     seconds = []
     for _ in range(6):
         start = time.monotonic()
@@ -96,7 +96,6 @@ def time_updates(llm: LLM, tensors: dict[str, Any], expected: list[float], kind:
     print(
         f"update from {size:.1f} GiB of {kind}: first {seconds[0]:.3f} s, then {statistics.median(seconds[1:]):.3f} s"
     )
-    check(f"after an update from {kind}, logprobs are those of a fresh load", probe(llm) == expected)
 
 
 def check_updates(llm: LLM, model: Path, device: str, expected: list[float]) -> None:
@@ -110,7 +109,8 @@ def check_updates(llm: LLM, model: Path, device: str, expected: list[float]) -> 
         torch._foreach_mul_(list(tensors.values()), 2.0)
         llm.update_weights(tensors)
     check("an update waits for the work that writes its tensors", probe(llm) == expected)
-    time_updates(llm, tensors, expected, "the checkpoint's type")
+    time_updates(llm, tensors, "bf16")
+    check("after an update, logprobs are those of a fresh load", probe(llm) == expected)
 
     name = max(tensors, key=lambda name: tensors[name].numel())
     spoilt = tensors[name].clone()
@@ -128,7 +128,10 @@ def check_updates(llm: LLM, model: Path, device: str, expected: list[float]) -> 
     torch.cuda.empty_cache()
     llm.update_weights(tensors)
     llm.wake_up()
-    time_updates(llm, tensors, expected, "f32")
+    time_updates(llm, tensors, "f32")
+    # The CPU has other kernels for weights in f32.
+    if device == "cuda":
+        check("the same values in f32 give the same logprobs", probe(llm) == expected)
 
 
 def main() -> None:

@@ -15,14 +15,11 @@ from tokmill.engine_args import EngineArgs
 from tokmill.inputs import Message, PromptType
 from tokmill.lora.request import LoRARequest
 from tokmill.outputs import (
-    ClassificationOutput,
     ClassificationRequestOutput,
-    EmbeddingOutput,
     EmbeddingRequestOutput,
     PoolingOutput,
     PoolingRequestOutput,
     RequestOutput,
-    ScoringOutput,
     ScoringRequestOutput,
 )
 from tokmill.pooling_params import PoolingParams, PoolingTask
@@ -202,7 +199,7 @@ class LLM:
             tokenization_kwargs=tokenization_kwargs,
             cache_salt=cache_salt,
         )
-        return [EmbeddingRequestOutput(**vars(it) | {"outputs": EmbeddingOutput(it.outputs.data)}) for it in results]
+        return [EmbeddingRequestOutput.from_base(result) for result in results]
 
     def classify(
         self,
@@ -224,10 +221,7 @@ class LLM:
             tokenization_kwargs=tokenization_kwargs,
             cache_salt=cache_salt,
         )
-        return [
-            ClassificationRequestOutput(**vars(it) | {"outputs": ClassificationOutput(it.outputs.data)})
-            for it in results
-        ]
+        return [ClassificationRequestOutput.from_base(result) for result in results]
 
     def score(
         self,
@@ -257,7 +251,7 @@ class LLM:
         results = self._pool(
             "data_2", pairs, lambda pair: Input({"pair": pair}), pooling_params, None, fields, use_tqdm
         )
-        return [ScoringRequestOutput(**vars(it) | {"outputs": ScoringOutput(it.outputs.data[0])}) for it in results]
+        return [ScoringRequestOutput.from_base(result) for result in results]
 
     def _pool(
         self,

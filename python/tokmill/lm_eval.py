@@ -134,7 +134,7 @@ class TokmillLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[tuple[None, list[int], list[int]]]:
             rolling = get_rolling_token_windows(self.tok_encode(text), self.prefix_token_id, self.max_length - 2, 1)
-            return [(None, *make_disjoint_window(window)) for window in rolling]
+            return [(None, context, scored) for context, scored in map(make_disjoint_window, rolling)]
 
         texts = [windows(request.args[0]) for request in requests]
         scores = iter(self._loglikelihood_tokens(list(itertools.chain(*texts)), disable_tqdm))
@@ -147,6 +147,7 @@ class TokmillLM(TemplateLM):
         prompts, params, stops = [], [], []
         for context, given in (request.args for request in requests):
             settings: dict[str, Any] = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+            settings.setdefault("skip_special_tokens", False)
             if not settings.pop("do_sample"):
                 settings["temperature"] = 0.0
             until = handle_stop_sequences(list(settings.pop("until", None) or []), self.tokenizer.eos_token)
@@ -157,7 +158,7 @@ class TokmillLM(TemplateLM):
             # A task's stop strings are for the answer, and must not end the reasoning before it.
             stop = [] if self._think_end_token else [text for text in until if text]
             prompts.append(tokens)
-            params.append(SamplingParams(**{"skip_special_tokens": False} | settings, max_tokens=max_tokens, stop=stop))
+            params.append(SamplingParams(**settings, max_tokens=max_tokens, stop=stop))
             stops.append(until)
         texts = []
         for request, until, output in zip(requests, stops, self._run(prompts, params, disable_tqdm), strict=True):

@@ -109,12 +109,21 @@ class PoolingRequestOutput(Generic[_Output]):
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
-    pass
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> "EmbeddingRequestOutput":
+        outputs = EmbeddingOutput(base.outputs.data)
+        return cls(base.request_id, outputs, base.prompt_token_ids, base.num_cached_tokens, base.finished)
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
-    pass
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> "ClassificationRequestOutput":
+        outputs = ClassificationOutput(base.outputs.data)
+        return cls(base.request_id, outputs, base.prompt_token_ids, base.num_cached_tokens, base.finished)
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
-    pass
+    @classmethod
+    def from_base(cls, base: PoolingRequestOutput[PoolingOutput]) -> "ScoringRequestOutput":
+        outputs = ScoringOutput(base.outputs.data[0])
+        return cls(base.request_id, outputs, base.prompt_token_ids, base.num_cached_tokens, base.finished)

@@ -22,8 +22,9 @@ class Rollout:
     def __init__(self, model: str | os.PathLike[str], *, sleep: bool = False, **kwargs: Any) -> None:
         """With `sleep`, the engine gives the device's memory back while the trainer works. `kwargs` are `LLM`'s."""
         # The share is TRL's own default for an engine beside the trainer.
-        defaults = {"gpu_memory_utilization": 0.3, "logprobs_mode": "processed_logprobs", "enable_sleep_mode": True}
-        self.llm = LLM(model, **defaults | kwargs)
+        kwargs.setdefault("gpu_memory_utilization", 0.3)
+        kwargs.setdefault("logprobs_mode", "processed_logprobs")
+        self.llm = LLM(model, enable_sleep_mode=True, **kwargs)
         self._sleeps = sleep
         self._step = -1
         self._seeds = random.Random()
