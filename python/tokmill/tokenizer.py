@@ -41,6 +41,11 @@ class Tokenizer:
         return Encoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
     @property
+    def vocab_size(self) -> int:
+        """Added tokens count too, which they do not in transformers."""
+        return len(self)
+
+    @property
     def all_special_ids(self) -> list[int]:
         return [token for token in range(len(self)) if self._native.is_special(token)]
 
@@ -48,8 +53,8 @@ class Tokenizer:
         return self._native.encode(text, add_special_tokens)
 
     def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
-        ids = list(token_ids) if isinstance(token_ids, Iterable) else [token_ids]
-        return self._native.decode(ids, skip_special_tokens)
+        ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+        return self._native.decode(list(ids) if isinstance(ids, Iterable) else [ids], skip_special_tokens)
 
     def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]

@@ -17,17 +17,20 @@ from conftest import BINARY
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ROOT / "target/python"
+MODULE = Path(BINARY).resolve().with_name("libtokmill_native.so")
 TEMPLATE = (
     "{{ greeting }}{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
     "{% for message in messages %}{{ message.role }}: {{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
 
+if not MODULE.exists():
+    pytest.skip(f"{MODULE} is missing; run `cargo build --workspace`", allow_module_level=True)
 shutil.rmtree(PACKAGES, ignore_errors=True)
 shutil.copytree(
     ROOT / "python", PACKAGES, copy_function=os.symlink, ignore=shutil.ignore_patterns("__pycache__", "*.so")
 )
-(PACKAGES / "tokmill/_native.abi3.so").symlink_to(Path(BINARY).resolve().with_name("libtokmill_native.so"))
+(PACKAGES / "tokmill/_native.abi3.so").symlink_to(MODULE)
 sys.path.insert(0, str(PACKAGES))
 
 
