@@ -38,7 +38,7 @@ def head(tmp_path_factory):
 @pytest.fixture
 def drafting(serve, platform, tmp_path_factory):
     """A server whose lookup finds nothing, and which records each of the head's drafts."""
-    if platform != "cpu":
+    if platform == "wgpu":
         pytest.skip(f"the {platform} platform does not support draft heads")
 
     @contextlib.contextmanager
@@ -51,6 +51,12 @@ def drafting(serve, platform, tmp_path_factory):
             yield server
 
     return drafting
+
+
+@pytest.fixture
+def in_f32(monkeypatch):
+    """For `MEAN_ERROR`. A processor with bf16 instructions would otherwise round the inputs of each product too."""
+    monkeypatch.setenv("TOKMILL_CPU_KERNELS", "portable")
 
 
 def complete(server, prompt, **changes):
@@ -87,6 +93,7 @@ def errors(head, model, prompt, reply, steps):
             yield (expected[list(top)] - torch.tensor(list(top.values()))).abs().mean().item()
 
 
+@pytest.mark.usefixtures("in_f32")
 @pytest.mark.parametrize("kind", draft_heads.KINDS)
 def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them(drafting, head, kind):
     head = head(kind)

@@ -1,5 +1,6 @@
 //! What the Python module needs of this crate: the command, and loading as `serve` does. It is no part of the Rust API.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -34,11 +35,12 @@ pub enum Reader {
     Pooling(Arc<PoolingFrontend>),
 }
 
-/// `keywords` name the flags of `serve`, `model` among them.
-pub fn load(keywords: Map<String, Value>) -> Result<Loaded> {
+/// `keywords` name the flags of `serve`, `model` among them. `launcher` starts the command, for a model of several ranks.
+pub fn load(keywords: Map<String, Value>, launcher: Vec<OsString>) -> Result<Loaded> {
     let (setup, media_domains) = crate::cli::keywords::parse(keywords)?;
     ensure!(setup.lora.modules.is_empty(), "--lora-modules is for a server; give a LoRARequest with each call");
     let mut setup = setup.in_process();
+    setup.parallel.launcher = launcher;
     // One call may bring any number of prompts.
     setup.engine.max_waiting = usize::MAX;
     let adapters = &mut setup.lora.config;

@@ -2,6 +2,7 @@
 
 use tokmill_program::{Attention, Value};
 
+use super::clusters::Clusters;
 use super::tiling::{MatmulShape, Tiling};
 use crate::abi::*;
 use crate::lower::steps::{self, MatmulInput, ResidualOutput, Rotate};
@@ -18,6 +19,9 @@ pub trait Batch {
     /// The arguments that tell a row-wise kernel what its rows are.
     fn describe_rows(&mut self, origin: Value) -> RowwiseArgs;
 
+    /// Each row's adapter slot. It is null unless there are adapters.
+    fn adapters(&self, origin: Value) -> Ptr<u32>;
+
     fn tiling(&mut self, shape: &MatmulShape, has_bias: bool) -> Tiling;
 
     /// Where the launch with this index notes the time.
@@ -28,6 +32,8 @@ pub struct Pass<'a, B> {
     pub plan: &'a Plan,
     pub batch: B,
     pub launches: Vec<Launch>,
+    /// The shared memory that a matmul leaves to a kernel that runs beside it.
+    pub spared_bytes: u32,
 }
 
 /// As the kernels take it: a key is seen if it is fewer than this many positions before the query.
@@ -37,7 +43,7 @@ pub fn window(shape: &Attention) -> u32 {
 
 impl<'a, B: Batch> Pass<'a, B> {
     pub fn new(plan: &'a Plan, batch: B) -> Self {
-        Self { plan, batch, launches: Vec::new() }
+        Self { plan, batch, launches: Vec::new(), spared_bytes: 0 }
     }
 
     /// That of the next launch.
@@ -93,7 +99,9 @@ impl<'a, B: Batch> Pass<'a, B> {
                 Source::Table(planes) => Operand { planes, ..Operand::default() },
             };
         }
-        self.push(Launch::new(chain.variant(), "rowwise", runs.blocks(self.batch.rows(chain.origin)), 256, args));
+        let blocks = runs.blocks(self.batch.rows(chain.origin));
+        args.prefetches = (blocks <= self.plan.target.multiprocessors as usize).into();
+        self.push(Launch::new(chain.variant(), "rowwise", blocks, 256, args));
     }
 
     /// `tokens` has the slots in `kv` of the step's keys.
@@ -141,7 +149,7 @@ impl<'a, B: Batch> Pass<'a, B> {
     }
 
     /// `args` has the work, the pages, and where the results go.
-    pub fn attention(&mut self, step: &steps::Attend, args: AttentionArgs) {
+    pub fn attention(&mut self, step: &steps::Attend, args: AttentionArgs, clusters: Option<Clusters>) {
         let (plan, shape) = (self.plan, &step.shape);
         let args = AttentionArgs {
             stamp: self.stamp(),
@@ -151,7 +159,7 @@ impl<'a, B: Batch> Pass<'a, B> {
             window: window(shape),
             ..args
         };
-        let layout = plan.head_layout(shape);
+        let layout = clusters.map_or(plan.head_layout(shape), |clusters| clusters.layout);
         let [key_row, value_row] = [layout.key_dim, layout.part_dim()].map(|channels| 2 * channels as u32);
         let mut constants = layout.constants();
         let (file, threads, shared_bytes) = match layout.kernel {
@@ -172,6 +180,7 @@ impl<'a, B: Batch> Pass<'a, B> {
                 constants.extend([("PIECE_DIM", piece_dim), ("SLOTS", slots), ("Q_LEAD", lead)]);
                 ("attention_wide.cu", 512, others + slots * slot)
             }
+            AttentionKernel::Clustered => ("attention_cluster.cu", 256, clusters.map_or(0, |it| it.score_bytes)),
             AttentionKernel::Plain => {
                 let keys = if layout.key_dim > WIDEST_NARROW_KEY { 32 } else { 64 };
                 // Two stages as they are stored, and one to widen FP8 into.
@@ -181,8 +190,9 @@ impl<'a, B: Batch> Pass<'a, B> {
             }
         };
         let variant = Variant::with(file, constants);
-        let launch = Launch::new(variant, "attention", plan.target.multiprocessors as usize, threads, args);
-        self.push(Launch { shared_bytes, ..launch });
+        let everywhere = (plan.target.multiprocessors as usize, 1);
+        let (blocks, cluster) = clusters.map_or(everywhere, |it| (it.count * CLUSTER_BLOCKS as usize, CLUSTER_BLOCKS));
+        self.push(Launch { shared_bytes, cluster, ..Launch::new(variant, "attention", blocks, threads, args) });
     }
 
     /// Where attention's results go.

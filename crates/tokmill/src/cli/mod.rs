@@ -7,6 +7,7 @@ mod flags;
 pub mod keywords;
 mod log;
 mod lora;
+mod parallel;
 mod pipeline;
 mod serve;
 mod signals;
@@ -18,12 +19,16 @@ mod vllm;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::{self, Runtime};
 use tracing::Level;
+
+/// See [`run`].
+static LAUNCHER: OnceLock<Vec<OsString>> = OnceLock::new();
 
 #[derive(Parser)]
 #[command(name = "tokmill", version, about, args_override_self = true)]
@@ -47,6 +52,9 @@ enum Command {
     Sparse(sparse::Sparse),
     /// List the platforms and devices found, and what each missing one needs
     Doctor,
+    /// One device of a model that has several; the other commands start it
+    #[command(hide = true)]
+    Rank,
 }
 
 #[derive(Args)]
@@ -62,13 +70,14 @@ struct Logs {
 
 /// The whole of the `tokmill` command, for a binary that has [registered](crate::platform::register) a platform.
 /// It reads the process's arguments and sets up its logs, so call it once, from `main`. It also starts copies of the program
-/// to try grammars in, so what `main` does before it should be quick.
+/// to try grammars in and to drive devices, so what `main` does before it should be quick.
 pub fn main() -> ExitCode {
     run(std::env::args_os().collect(), None)
 }
 
 /// [`main`] with these arguments. Under an interpreter, `launcher` is the command line that starts a copy.
 pub fn run(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCode {
+    LAUNCHER.get_or_init(|| launcher.clone().unwrap_or_default());
     if let Some(status) = tokmill_text::host_grammar_trials(&arguments, launcher) {
         return status;
     }
@@ -80,7 +89,7 @@ pub fn run(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCod
 
     let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::WARN };
     let never_block = match command {
-        Command::Serve(_) => true,
+        Command::Serve(_) | Command::Rank => true,
         // In a terminal, its lines must keep in step with its progress bar.
         Command::RunBatch(_) => !std::io::stderr().is_terminal(),
         _ => false,
@@ -94,6 +103,7 @@ pub fn run(arguments: Vec<OsString>, launcher: Option<Vec<OsString>>) -> ExitCod
         Command::RunBatch(batch) => batch.run(matches.subcommand_matches("run-batch").expect("it is the command")),
         Command::Sparse(sparse) => sparse.run(),
         Command::Doctor => doctor::run(),
+        Command::Rank => parallel::run_rank(),
     });
     match (result, logs.log_format) {
         (Ok(()), _) => return ExitCode::SUCCESS,
