@@ -1,11 +1,10 @@
 """The `tokmill` command."""
 
-import os
 import signal
 import sys
 
 from tokmill import _native
-from tokmill._nvrtc import use_packaged_nvrtc
+from tokmill._interpreter import launcher, use_packaged_nvrtc
 
 
 def main() -> int:
@@ -13,8 +12,7 @@ def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     use_packaged_nvrtc()
-    launcher = [sys.executable, os.path.abspath(sys.argv[0])]
-    return 0 if _native.run_command(["tokmill", *sys.argv[1:]], launcher) else 1
+    return 0 if _native.run_command(["tokmill", *sys.argv[1:]], launcher()) else 1
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from tokmill import _native, _serialize
-from tokmill._nvrtc import use_packaged_nvrtc
+from tokmill._interpreter import launcher, use_packaged_nvrtc
 from tokmill._prompts import Input
 from tokmill._replies import Reply
 from tokmill.lora.request import LoRARequest
@@ -41,7 +41,7 @@ class Engine:
         if isinstance(keywords.get("hf_token"), bool):
             del keywords["hf_token"]
         use_packaged_nvrtc()
-        self.native = _native.Model(_serialize.dumps({"model": model} | keywords))
+        self.native = _native.Model(_serialize.dumps({"model": model} | keywords), launcher())
         # It also runs when this is dropped, and when the interpreter exits.
         self._finalizer = weakref.finalize(self, self.native.close)
         self.max_model_len = self.native.max_model_len

@@ -6,13 +6,16 @@ import sys
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import checkpoints
 from tokmill import LLM, SamplingParams
 
 from .conftest import ROOT
+from .test_weights import roll
 
 # It would take many minutes.
 ENDLESS = SamplingParams(n=128, max_tokens=None, ignore_eos=True)
@@ -142,6 +145,21 @@ def test_the_command_serves_tries_grammars_in_a_child_and_stops_at_a_signal(serv
         server.process = None
     failed = subprocess.run([sys.executable, "-m", "tokmill", "serve", tmp_path], env=environment, capture_output=True)
     assert failed.returncode == 1 and b"error: " in failed.stderr
+
+
+def test_two_ranks_give_the_bits_of_one_take_tensors_and_end_with_their_model(tiny, llm, options):
+    def children():
+        return {child for file in Path("/proc/self/task").glob("*/children") for child in file.read_text().split()}
+
+    before, expected = children(), roll(llm)
+    tensors = load_file(tiny / "model.safetensors")
+    with LLM(tiny, tensor_parallel_size=2, enable_sleep_mode=True, **options) as split:
+        assert len(children() - before) == 2
+        split.update_weights({name: 2 * tensor for name, tensor in tensors.items()})
+        assert roll(split) != expected
+        split.update_weights(tensors)
+        assert roll(split) == expected
+    assert children() == before
 
 
 def test_the_stubs_describe_the_module(environment, tmp_path):

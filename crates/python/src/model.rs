@@ -1,5 +1,6 @@
 //! A loaded model: its lifetime, its adapters, and the changes of state that a trainer asks for.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -118,13 +119,13 @@ impl Model {
 
 #[pymethods]
 impl Model {
-    /// `keywords` is a JSON object of the flags of `serve`.
+    /// `keywords` is a JSON object of the flags of `serve`. `launcher` is as in `run_command`.
     #[new]
-    fn new(py: Python, keywords: &str) -> PyResult<Self> {
+    fn new(py: Python, keywords: &str, launcher: Vec<OsString>) -> PyResult<Self> {
         claim_process()?;
         log::collect();
         let keywords = parse(keywords).map_err(of_engine)?;
-        let loaded = interruptible(py, move || tokmill::python::load(keywords))?.map_err(of_arguments)?;
+        let loaded = interruptible(py, move || tokmill::python::load(keywords, launcher))?.map_err(of_arguments)?;
         let runtime = tokmill::python::new_runtime()?;
         let preparing = Semaphore::new(ATTACHED_BYTES).into();
         Ok(Self(Mutex::new(Some(Open { runtime, loaded, preparing, other_template: Mutex::default() }.into()))))

@@ -78,7 +78,8 @@ impl Setup {
         if layout.total() > 1 && found.other_kind().is_none() {
             found.engine.split = Split { ranks: layout.ranks, expert_parallel: layout.expert_parallel };
             found.engine.replicas = layout.replicas;
-            let ranks = Ranks::new(found.platform, layout, launch_copies(launcher, rank_arguments), found.checkpoints())?;
+            let ranks =
+                Ranks::new(found.platform, layout, launch_copies(launcher, rank_arguments), found.checkpoints())?;
             found.platform = Box::leak(Box::new(ranks));
         }
         Ok(found)
@@ -88,7 +89,12 @@ impl Setup {
     pub fn run_node(self) -> Result<()> {
         let ParallelSetup { layout, launcher, rank_arguments } = self.parallel.clone();
         let found = self.find_files()?.for_text()?;
-        tokmill_ranks::run_node(&launch_copies(launcher, rank_arguments), &layout, found.platform.name(), &found.checkpoints())
+        tokmill_ranks::run_node(
+            &launch_copies(launcher, rank_arguments),
+            &layout,
+            found.platform.name(),
+            &found.checkpoints(),
+        )
     }
 
     fn find_files(mut self) -> Result<Found> {

@@ -1,0 +1,20 @@
+"""What the native module must be told about the interpreter that it runs in."""
+
+import os
+import sys
+
+
+def use_packaged_nvrtc() -> None:
+    """Points CUDA to NVIDIA's kernel compiler. The `cuda` extra brings it, and so does PyTorch for CUDA 13."""
+    for folder in filter(os.path.isabs, sys.path):
+        library = os.path.join(folder, "nvidia/cu13/lib/libnvrtc.so.13")
+        if os.path.exists(library):
+            os.environ.setdefault("TOKMILL_NVRTC", library)
+            return
+
+
+def launcher() -> list[str]:
+    """The command line that starts `tokmill` in a child, such as a rank. The working folder cannot shadow a module."""
+    folders = list(filter(os.path.isabs, sys.path))
+    script = f"import sys; sys.path[:] = {folders!a}; from tokmill.__main__ import main; sys.exit(main())"
+    return [sys.executable, "-c", script]
