@@ -14,7 +14,12 @@ def use_packaged_nvrtc() -> None:
 
 
 def launcher() -> list[str]:
-    """The command line that starts `tokmill` in a child, such as a rank. The working folder cannot shadow a module."""
-    folders = list(filter(os.path.isabs, sys.path))
-    script = f"import sys; sys.path[:] = {folders!a}; from tokmill.__main__ import main; sys.exit(main())"
-    return [sys.executable, "-c", script]
+    """The command line that starts `tokmill` in a child, such as a rank.
+
+    A server starts one for each new grammar, so it imports the native module and nothing else.
+    """
+    script = (
+        f"import sys; sys.path[:] = [{os.path.dirname(os.path.abspath(__file__))!a}]; import _native; "
+        "sys.exit(not _native.run_command(['tokmill', *sys.argv[1:]], sys.orig_argv[:4]))"
+    )
+    return [sys.executable, "-S", "-c", script]

@@ -22,8 +22,13 @@ fn replicas_with_different_weights_serve_nothing_until_an_update_reaches_all() {
     let (engine, rig) = start(Config { replicas: 2, sleep_mode: true, ..Config::default() });
     let folder = tempfile::tempdir().unwrap();
     Tiny { layers: 1, seed: 1, ..Tiny::default() }.write(folder.path()).unwrap();
-    let update =
-        || engine.control(Control::Update { folder: folder.path().into(), version: None, in_flight: InFlight::Keep });
+    let update = || {
+        engine.control(Control::Update {
+            source: tokmill_engine::WeightSource::Path(folder.path().into()),
+            version: None,
+            in_flight: InFlight::Keep,
+        })
+    };
     let old = first(&engine, ask("a", 8));
 
     rig.controls().refuses_weights = true;
