@@ -25,7 +25,7 @@ def share_of_e(completions: list[str], **_: Any) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
-    parser.add_argument("--steps", type=int, default=20, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=30, help="default: %(default)s")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
