@@ -50,7 +50,7 @@ fn a_vllm_command_line_serves_with_notices() {
     let models = client.get("/v1/models").json();
     assert_eq!((&models["data"][1]["id"], &models["data"][1]["max_model_len"]), (&json!("b"), &json!(250)));
     assert!(client.get("/metrics").text.contains(r#"block_size="16",num_gpu_blocks="20""#));
-    assert_eq!(scratch.read("stderr").matches("has no effect").count(), 8);
+    assert_eq!(scratch.read("stderr").matches("has no effect").count(), 7);
 }
 
 #[test]
@@ -65,6 +65,10 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         ("-tp 2 --nnodes 2", "TOKMILL_NODE_SECRET"),
         ("-tp 2 --node-rank 1", "--node-rank is 1"),
         ("--headless", "--headless needs"),
+        (
+            r#"-dp 2 --kv-events-config {"enable_kv_cache_events":true,"endpoint":"tcp://127.0.0.1:0"}"#,
+            "--data-parallel-size makes several",
+        ),
         ("--dtype float32", "--dtype float32"),
         ("--default-mm-loras {}", "--default-mm-loras"),
         ("--enable-lora --max-loras 0", "--max-loras is 0"),
