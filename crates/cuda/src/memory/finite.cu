@@ -13,7 +13,7 @@ template <class T> __device__ void search(const Args& a) {
     const T mask = (T)a.mask;
     const u64 stride = (u64)gridDim.x * blockDim.x;
     bool found = false;
-    // Without an early exit, a thread has eight loads in flight.
+    // Without an early exit, no load waits for the one before it.
 #pragma unroll 8
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < a.count; i += stride) {
         found |= (values[i] & mask) == mask;
