@@ -26,6 +26,7 @@ use crate::abi::{Collective, Ptr, Target};
 use crate::driver::device::{gpu, has_nvidia_card, target};
 use crate::driver::{Collectives, Communicator, Nvrtc, Stream};
 use crate::launch::{Addresses, EncoderLayout, Layout, Size, bucket};
+pub use crate::memory::{DeviceBytes, DeviceReader};
 use crate::run::CudaEncoder;
 
 /// The first NVIDIA card that `CUDA_VISIBLE_DEVICES` leaves visible.

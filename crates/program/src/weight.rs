@@ -91,6 +91,21 @@ pub trait Storage: AsRef<[u8]> + Send + Sync {
     fn changed_file(&self) -> Option<&Path> {
         None
     }
+
+    /// Where a CUDA device has the bytes, if they are there. To read them on the host then takes a copy, which the next
+    /// two methods do without.
+    fn device_address(&self) -> Option<u64> {
+        None
+    }
+
+    fn size(&self) -> usize {
+        self.as_ref().len()
+    }
+
+    /// Whether all its bytes, as values of this format, are finite.
+    fn all_finite(&self, format: &Format) -> anyhow::Result<bool> {
+        Ok(format.all_finite(self.as_ref()))
+    }
 }
 
 impl Storage for Vec<u8> {}
@@ -118,7 +133,7 @@ impl Weight {
     /// The matrix whose little-endian values start at `offset` in `storage`.
     pub fn new(name: &str, [rows, cols]: [usize; 2], format: Format, storage: Arc<dyn Storage>, offset: usize) -> Self {
         let range = offset..offset + rows * format.bytes(cols);
-        assert!(range.end <= (*storage).as_ref().len(), "{name} ends past its storage");
+        assert!(range.end <= storage.size(), "{name} ends past its storage");
         Self { name: name.into(), rows, cols, format, storage, range, excerpt: None }
     }
 
@@ -160,8 +175,11 @@ impl Weight {
     /// Whether the two are one weight, and not merely equal. Outlines have only their names to tell by.
     pub fn is_same(&self, other: &Self) -> bool {
         let shape = |weight: &Self| (weight.rows, weight.cols);
-        let is_one =
-            if self.range.is_empty() { self.name == other.name } else { std::ptr::eq(self.bytes(), other.bytes()) };
+        let is_one = match (self.device_address(), other.device_address()) {
+            _ if self.range.is_empty() => self.name == other.name,
+            (None, None) => std::ptr::eq(self.bytes(), other.bytes()),
+            (own, others) => own == others,
+        };
         is_one && shape(self) == shape(other) && self.format == other.format
     }
 
@@ -169,6 +187,11 @@ impl Weight {
     pub fn bytes(&self) -> &[u8] {
         let stored = &(*self.storage).as_ref()[self.range.clone()];
         self.excerpt.as_ref().map_or(stored, |excerpt| excerpt.of(stored, || self.evict()))
+    }
+
+    /// Where a CUDA device has those bytes, if they are there.
+    pub fn device_address(&self) -> Option<u64> {
+        Some(self.storage.device_address().filter(|_| self.excerpt.is_none())? + self.range.start as u64)
     }
 
     pub fn storage(&self) -> &Arc<dyn Storage> {

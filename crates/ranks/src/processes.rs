@@ -1,5 +1,6 @@
 //! Starts the ranks of one node, each a copy of this program that sees one device.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -22,9 +23,12 @@ pub type Launch = Box<dyn Fn(Assignment) -> Result<Option<Child>> + Send + Sync>
 
 /// With these arguments, the program must call [`read_assignment`], and then [`run_rank`](crate::run_rank) inside
 /// [`with_pulse`](crate::with_pulse).
-pub fn launch_copies(arguments: Vec<String>) -> Launch {
+/// Under an interpreter, `launcher` is the command line that starts the program. Otherwise it is empty.
+pub fn launch_copies(launcher: Vec<OsString>, arguments: Vec<String>) -> Launch {
     Box::new(move |assignment| {
-        let mut command = Command::new(env::current_exe()?);
+        let program = launcher.first().map_or_else(env::current_exe, |program| Ok(program.into()))?;
+        let mut command = Command::new(program);
+        command.args(launcher.iter().skip(1));
         command.args(&arguments).envs(device_variables(&assignment)?).stdin(Stdio::piped());
         command.stdout(Stdio::piped());
         if !assignment.number.is_multiple_of(assignment.layout.ranks) {

@@ -1,5 +1,6 @@
 //! From models' names to a running server or frontend.
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -36,6 +37,8 @@ pub struct Setup {
 #[derive(Clone, Default)]
 pub struct ParallelSetup {
     pub layout: Layout,
+    /// Empty unless the program runs under an interpreter.
+    pub launcher: Vec<OsString>,
     /// With these, a copy of this program is a rank.
     pub rank_arguments: Vec<String>,
 }
@@ -66,7 +69,7 @@ impl Setup {
 
     /// A text model that is to have several devices gets a platform that has them all.
     pub fn find(self) -> Result<Found> {
-        let ParallelSetup { layout, rank_arguments } = self.parallel.clone();
+        let ParallelSetup { layout, launcher, rank_arguments } = self.parallel.clone();
         ensure!(layout.nodes.own == 0, "only `tokmill serve` can be a node whose --node-rank is above 0");
         let mut found = self.find_files()?;
         if layout.expert_parallel && layout.ranks == 1 {
@@ -75,7 +78,8 @@ impl Setup {
         if layout.total() > 1 && found.other_kind().is_none() {
             found.engine.split = Split { ranks: layout.ranks, expert_parallel: layout.expert_parallel };
             found.engine.replicas = layout.replicas;
-            let ranks = Ranks::new(found.platform, layout, launch_copies(rank_arguments), found.checkpoints())?;
+            let ranks =
+                Ranks::new(found.platform, layout, launch_copies(launcher, rank_arguments), found.checkpoints())?;
             found.platform = Box::leak(Box::new(ranks));
         }
         Ok(found)
@@ -83,9 +87,14 @@ impl Setup {
 
     /// Runs this node's ranks for the server on the first node, until that stops.
     pub fn run_node(self) -> Result<()> {
-        let ParallelSetup { layout, rank_arguments } = self.parallel.clone();
+        let ParallelSetup { layout, launcher, rank_arguments } = self.parallel.clone();
         let found = self.find_files()?.for_text()?;
-        tokmill_ranks::run_node(&launch_copies(rank_arguments), &layout, found.platform.name(), &found.checkpoints())
+        tokmill_ranks::run_node(
+            &launch_copies(launcher, rank_arguments),
+            &layout,
+            found.platform.name(),
+            &found.checkpoints(),
+        )
     }
 
     fn find_files(mut self) -> Result<Found> {
@@ -203,7 +212,7 @@ impl Setup {
 }
 
 impl Found {
-    fn split(self) -> (Served, ModelSpec<'static>) {
+    pub(crate) fn split(self) -> (Served, ModelSpec<'static>) {
         let Self { path, platform, kind, conversion, processor_overrides, engine, served } = self;
         let template_path = engine.tokenizer.clone().unwrap_or_else(|| path.clone());
         (

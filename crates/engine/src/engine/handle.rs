@@ -78,6 +78,11 @@ impl Engine {
         self.0.replicas.change(Control::Wake(Parts { weights: true, kv: true })).map(drop)
     }
 
+    /// [`Self::control`] without its check. Any engine can pause, resume and clear its cache.
+    pub fn change(&self, control: Control) -> Result<Status, Error> {
+        self.0.replicas.change(control)
+    }
+
     pub(super) fn step_loop(&self, replica: usize) -> &StepLoopHandle {
         &self.0.replicas[replica].step_loop
     }

@@ -50,7 +50,8 @@ impl ParallelFlags {
             nodes: Nodes { count: self.nnodes, own: self.node_rank, master: (self.master_addr, self.master_port) },
             timeout: Duration::from_secs(self.distributed_timeout_seconds),
         };
-        ParallelSetup { layout, rank_arguments: [vec!["rank".into()], super::log::flags()].concat() }
+        let launcher = super::LAUNCHER.get().cloned().unwrap_or_default();
+        ParallelSetup { layout, launcher, rank_arguments: [vec!["rank".into()], super::log::flags()].concat() }
     }
 }
 
