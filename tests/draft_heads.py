@@ -175,7 +175,7 @@ def some_tokens(count):
 def spread(logits, tensors):
     if "d2t" not in tensors:
         return logits
-    full = torch.full((*logits.shape[:-1], VOCAB), -torch.inf)
+    full = torch.full((*logits.shape[:-1], VOCAB), -torch.inf, dtype=logits.dtype)
     full[..., torch.arange(logits.shape[-1]) + tensors["d2t"]] = logits
     return full
 
