@@ -360,3 +360,10 @@ def test_nodes_that_differ_in_one_weight_or_in_their_flags_refuse_each_other(nod
         nodes = node(0, model("dense")), node(1, *arguments)
         assert [each.wait(30) for each in nodes] == [1, 1]
         assert re.search(cause, nodes[0].log.read_text()), nodes[0].log.read_text()
+
+
+def test_a_failed_join_ends_the_start_of_every_replica(node, model):
+    nodes = node(0, model("dense"), "-dp", 2, ranks=2), node(1, model("dense"))
+    assert [each.wait(30) for each in nodes] == [1, 1]
+    log = nodes[0].log.read_text()
+    assert "layout" in log and log.count("waiting for the other nodes") == 1, log

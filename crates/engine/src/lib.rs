@@ -14,6 +14,7 @@
 //! | `adapters` | The LoRA adapters that requests may name |
 //! | `settings` | What can be set, and what that comes to for one model on one device |
 //! | `transfer` | Handles on the pages that go to and come from other workers |
+//! | `identity` | All that decides the bytes of a page |
 //! | `state` | What the threads share: open requests, their mailboxes, the status and the statistics |
 //! | [`memory`] | The host memory that requests share |
 
@@ -21,6 +22,7 @@ mod adapters;
 mod engine;
 mod error;
 mod guided;
+mod identity;
 pub mod memory;
 mod request;
 mod settings;
@@ -29,8 +31,9 @@ mod step_loop;
 mod transfer;
 
 pub use adapters::Adapters;
-pub use engine::{Delta, Engine, Finish, Generation, Identity, Prepared, Record, Usage};
+pub use engine::{Delta, Engine, Finish, Generation, Prepared, Record, Usage};
 pub use error::{Error, catch_panic};
+pub use identity::Identity;
 pub use request::{MAX_BAD_WORDS, MAX_CHOICES, MAX_STOP_BYTES, MAX_STOPS, Prompt, Request, Rule, Tenant};
 pub use settings::{
     AdapterSource, Attend, Config, Info, LoraConfig, Method, Policy, SamplingDefaults, SparseConfig, SparseSettings,

@@ -12,6 +12,8 @@ use std::time::Duration;
 use tokmill_runtime::{Slot, Slots};
 use tokmill_scheduler::{Scheduler, TransferTask};
 
+use crate::identity::Identity;
+
 /// Where a request's prompt is computed, and for whom.
 #[derive(Clone, Debug, Default)]
 pub enum Prefill {
@@ -31,11 +33,12 @@ pub(crate) enum Transfer {
     EndLease { request: u64 },
 }
 
-/// A way to the step loop, and to the slots.
+/// A way to one replica's step loop, and to its slots.
 #[derive(Clone)]
 pub(crate) struct Link {
     pub to_step_loop: Arc<dyn Fn(Transfer) + Send + Sync>,
     pub slots: Arc<dyn Slots>,
+    pub identity: Arc<Identity>,
 }
 
 impl Link {
@@ -55,6 +58,11 @@ pub struct Fetch {
 }
 
 impl Fetch {
+    /// That of the replica that wants the pages.
+    pub fn identity(&self) -> &Identity {
+        &self.link.identity
+    }
+
     /// In any order, and from any thread. Only the pages before the first gap count.
     pub fn write(&self, number: usize, page: &[u8]) {
         let (slot, is_written) = &self.slots[number - self.pages.start];
@@ -77,6 +85,11 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// That of the replica that holds the pages.
+    pub fn identity(&self) -> &Identity {
+        &self.link.identity
+    }
+
     /// Blocks until the first of `pages`, or more, can be read. `None` if they are gone, or that takes too long.
     pub fn borrow(&self, pages: Range<usize>, timeout: Duration) -> Option<Loan> {
         let (answer, loan) = sync_channel(1);

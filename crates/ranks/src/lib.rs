@@ -10,12 +10,14 @@
 //! |---|---|
 //! | `server` | The platform, its runner, and the watch over the ranks |
 //! | `rank` | What a rank's process does, and its links to the other ranks |
+//! | `greeter` | Lets in the callers that have the secret |
 //! | `processes` | Starts a host's ranks, each on its device |
 //! | `pulse` | How a rank tells the process that started it that it lives |
 //! | `weights` | Tells a rank where its weights lie |
 //! | `messages` | What the server and a rank say to each other |
 //! | `layout` | How many ranks there are, and where |
 
+mod greeter;
 mod layout;
 mod messages;
 mod processes;

@@ -6,6 +6,8 @@ use std::mem::take;
 /// How many more open choices than the idlest a replica may have, and still get a prompt for the sake of its cache: this
 /// many, and a quarter of the idlest one's. More computes fewer prompts twice; fewer keeps the load more even.
 const SLACK: usize = 4;
+/// The load of a replica that would refuse the prompt. It is chosen only if all are full.
+pub(super) const FULL: usize = usize::MAX;
 
 /// It remembers where prompts went, and not what the caches hold. So a guess may be wrong, which costs only time.
 pub(super) struct Affinity {
@@ -23,14 +25,14 @@ impl Affinity {
         Self { sent: vec![Default::default(); replicas], capacity: pages, turn: 0 }
     }
 
-    /// `pages` are the hashes of the prompt's, and `loads` the open choices of each replica.
+    /// `pages` are the hashes of the prompt's, and `loads` the open choices of each replica, or [`FULL`].
     pub fn choose(&mut self, pages: &[u64], loads: &[usize]) -> usize {
         let least = loads.iter().copied().min().unwrap_or(0);
         let merit = |replica: usize| {
             let has = |page: &&u64| self.sent[replica].iter().any(|set| set.contains(page));
             let known = pages.iter().take_while(has).count();
             // Nearly all prompts share the start of a template, which is not worth a wait.
-            let counts = 2 * known >= pages.len() && loads[replica] <= least + SLACK + least / 4;
+            let counts = 2 * known >= pages.len() && loads[replica] - least <= SLACK + least / 4;
             if counts { known } else { 0 }
         };
         let in_turn = (0..loads.len()).map(|offset| (self.turn + offset) % loads.len());
@@ -62,6 +64,14 @@ mod tests {
         assert_eq!([0, 100, 200].map(|first| affinity.choose(&pages(first..first + 8), &[0; 3])), [0, 1, 2]);
         assert_eq!(affinity.choose(&pages(100..112), &[0, 4, 0]), 1);
         assert_eq!(affinity.choose(&pages(100..114), &[1, 5, 0]), 2);
+    }
+
+    #[test]
+    fn a_full_replica_gets_no_prompt_while_another_has_room() {
+        let mut affinity = Affinity::new(2, 100);
+        assert_eq!(affinity.choose(&pages(0..8), &[0, 0]), 0);
+        assert_eq!(affinity.choose(&pages(0..8), &[FULL, FULL]), 0);
+        assert_eq!(affinity.choose(&pages(0..8), &[FULL, 9]), 1);
     }
 
     #[test]

@@ -12,10 +12,10 @@ use tokmill_runtime::Parts;
 use tokmill_runtime::sparse::Sparsity;
 use tokmill_text::Tokenizer;
 
-use super::identity::Identity;
 use super::replicas::Replicas;
 use crate::adapters::Adapters;
 use crate::error::{Error, lock};
+use crate::identity::Identity;
 use crate::settings::{Config, Info};
 use crate::state::{Control, InFlight, Shared, Stats, Status};
 use crate::step_loop::{Command, StepLoopHandle, Trace};
@@ -46,9 +46,9 @@ impl Engine {
         &self.0.info
     }
 
-    /// `None` unless pages can go to and come from other workers.
+    /// The first replica's: a lease or a fetch has that of its own. `None` unless pages can go to and come from other workers.
     pub fn identity(&self) -> Option<&Identity> {
-        self.0.replicas[0].peering.as_ref().map(|(_, identity)| identity)
+        self.0.replicas[0].peering.as_ref().map(|link| &*link.identity)
     }
 
     /// `None` unless it was started with [`Config::lora`].

@@ -3,7 +3,6 @@
 mod affinity;
 mod generation;
 mod handle;
-mod identity;
 mod prepared;
 mod replicas;
 mod start;
@@ -11,5 +10,4 @@ mod submit;
 
 pub use generation::{Delta, Finish, Generation, Record, Usage};
 pub use handle::Engine;
-pub use identity::Identity;
 pub use prepared::Prepared;

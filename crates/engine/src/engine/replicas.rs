@@ -7,8 +7,7 @@ use std::sync::{Mutex, mpsc};
 
 use tokmill_scheduler::Prompt;
 
-use super::affinity::Affinity;
-use super::identity::Identity;
+use super::affinity::{Affinity, FULL};
 use crate::error::{Error, lock};
 use crate::state::{Control, Shared, Status};
 use crate::step_loop::{Command, StepLoopHandle};
@@ -17,7 +16,7 @@ use crate::transfer::Link;
 pub(super) struct Replica {
     pub step_loop: StepLoopHandle,
     /// Present if pages can go to and come from other workers.
-    pub peering: Option<(Link, Identity)>,
+    pub peering: Option<Link>,
 }
 
 pub(super) struct Replicas {
@@ -39,14 +38,15 @@ impl Replicas {
         self.iter().map(|replica| &*replica.step_loop.shared)
     }
 
-    pub fn choose(&self, prompt: &Prompt) -> Result<usize, Error> {
+    pub fn choose(&self, prompt: &Prompt, max_open: usize) -> Result<usize, Error> {
         if self.len() == 1 {
             return Ok(0);
         }
         if self.have_other_weights.load(Relaxed) {
             return Err(Error::Conflict("only some replicas took the new weights; update them again".into()));
         }
-        let loads: Vec<usize> = self.shared().map(|shared| shared.choices.load(Relaxed)).collect();
+        let load = |shared: &Shared| if shared.is_full(max_open) { FULL } else { shared.choices.load(Relaxed) };
+        let loads: Vec<usize> = self.shared().map(load).collect();
         Ok(lock(&self.affinity).choose(&prompt.page_hashes(), &loads))
     }
 

@@ -13,11 +13,11 @@ use tokmill_scheduler::Scheduler;
 use tokmill_text::GrammarCompiler;
 
 use super::handle::{Engine, Inner};
-use super::identity::{self, Identity};
 use super::prepared::Prepared;
 use super::replicas::{Replica, Replicas};
 use crate::error::catch_panic;
 use crate::guided::Masks;
+use crate::identity::{self, Identity};
 use crate::settings::{Config, Info};
 use crate::state::{Shared, Status};
 use crate::step_loop::{Command, Controller, RequestTracker, StepLoop, StepLoopHandle};
@@ -87,22 +87,20 @@ impl Prepared {
         let slots = config.add_slots(&mut *runner, &mut scheduler)?;
 
         let (commands, inbox) = mpsc::channel();
-        let link = slots.filter(|_| config.transfer_bytes.is_some()).map(|slots| {
-            let commands = commands.clone();
-            // If the step loop is gone, it holds nothing that a transfer could give back.
-            Link { to_step_loop: Arc::new(move |transfer| drop(commands.send(Command::Transfer(transfer)))), slots }
-        });
         let shared = Arc::new(Shared::new(status.clone()));
         let dying = shared.clone();
         runner.on_failure(Box::new(move |cause| dying.die(cause)));
-        let peering = link.clone().map(|link| {
+        let peering = slots.filter(|_| config.transfer_bytes.is_some()).map(|slots| {
             let fixed = identity::fixed(platform, device, options, &model.program, config.split.ranks);
-            let identity = Identity { page_bytes: link.slots.page_bytes(), fixed, shared: shared.clone() };
-            (link, identity)
+            let identity = Arc::new(Identity { page_bytes: slots.page_bytes(), fixed, shared: shared.clone() });
+            let commands = commands.clone();
+            // If the step loop is gone, it holds nothing that a transfer could give back.
+            let to_step_loop = Arc::new(move |transfer| drop(commands.send(Command::Transfer(transfer))));
+            Link { to_step_loop, slots, identity }
         });
 
         let mut tracker = RequestTracker::new(scheduler, Masks::new(info.vocab)?, shared.clone());
-        tracker.transfers = link.map(Transfers::new);
+        tracker.transfers = peering.clone().map(Transfers::new);
         tracker.cache_watcher = config.cache_watcher.clone().map(|watcher| (watcher, 0));
         let has_own_head = options.head().is_some() && config.speculative.is_own_head(model);
         let checkpoint = model.checkpoint.clone();

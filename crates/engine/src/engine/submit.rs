@@ -51,14 +51,14 @@ impl Engine {
             let number = requests.fetch_add(1, Relaxed) + 1;
             let tokens = Arc::<[_]>::from(tokens);
             let mut job = self.job(&request, number, &tokens, &salt, sparse.clone());
-            let replica = replicas.choose(&job.prompt)?;
+            let replica = replicas.choose(&job.prompt, max_open)?;
             let Replica { step_loop, peering } = &replicas[replica];
             let ticket = step_loop.shared.open(number, request.id.clone(), &mailbox, request.n, max_open)?;
             let mut source = None;
             let mut lease = None;
             match (prefill, peering) {
                 (Prefill::Here, _) | (_, None) => {}
-                (Prefill::ForAnother, Some((link, _))) => lease = Some(Lease { request: number, link: link.clone() }),
+                (Prefill::ForAnother, Some(link)) => lease = Some(Lease { request: number, link: link.clone() }),
                 (Prefill::Elsewhere(sender), Some(_)) => source = Some(sender),
             }
             job.lends = lease.is_some();

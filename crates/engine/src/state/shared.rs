@@ -43,6 +43,15 @@ impl Shared {
         Self { status: status.into(), ..Self::default() }
     }
 
+    fn has_room(&self, state: &State, limit: usize) -> bool {
+        state.open.len() < limit && self.choices.load(Relaxed) / CHOICES_PER_REQUEST < limit
+    }
+
+    /// Whether [`Self::open`] would refuse a request for want of room.
+    pub fn is_full(&self, limit: usize) -> bool {
+        !self.has_room(&self.state.borrow(), limit)
+    }
+
     /// Opens a request, unless `limit` are open already, or [`CHOICES_PER_REQUEST`] times as many choices.
     pub fn open(
         self: &Arc<Self>,
@@ -58,7 +67,7 @@ impl Shared {
                 outcome = Err(refusal.clone());
             } else if state.is_asleep {
                 outcome = Err(Error::Asleep);
-            } else if state.open.len() < limit && self.choices.load(Relaxed) / CHOICES_PER_REQUEST < limit {
+            } else if self.has_room(state, limit) {
                 self.choices.fetch_add(choices, Relaxed);
                 state.open.insert(number, (id, Arc::downgrade(mailbox)));
                 outcome = Ok(());

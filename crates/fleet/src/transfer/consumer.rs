@@ -43,7 +43,9 @@ impl Consumer {
         let first = fetches.recv().ok();
         let began = Instant::now();
         let is_needed = first.is_some();
-        let identity = self.worker.identity().parts().into_iter().map(|(name, value)| (name.into(), value)).collect();
+        // Replicas take new weights one by one, so it is the identity of the one that asks which counts.
+        let identity = first.as_ref().map_or(self.worker.identity(), Fetch::identity);
+        let identity = identity.parts().into_iter().map(|(name, value)| (name.into(), value)).collect();
         let greeting = Greeting { lease, prompt, identity };
         let pulled = self.find(producer).and_then(|(address, connection)| {
             let mut lanes = vec![greet(connection, &greeting)?];

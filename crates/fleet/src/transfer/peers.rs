@@ -38,7 +38,8 @@ pub struct Peers {
     listener: Mutex<Option<TcpListener>>,
 }
 
-/// Pages are the same only for the same tokens, tenant and adapter.
+/// Of the tokens, `cache_salt` and adapter. The tenant is left out: it changes no byte of a page, and only the client
+/// that asked for a lease learns its name.
 fn digest(request: &Request) -> String {
     let prompt = serde_json::to_vec(&(&request.prompt, &request.cache_salt)).expect("plain data");
     let adapter = request.adapter.as_ref().map_or(&[][..], |adapter| &adapter.weights.digest);

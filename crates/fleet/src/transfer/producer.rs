@@ -102,7 +102,7 @@ impl Producer {
         };
         let claimed = self.leases().get_mut(&greeting.lease).and_then(take);
         let (lease, prompt) = claimed.context("the lease has expired or been used")?;
-        for (name, own) in self.worker.identity().parts() {
+        for (name, own) in lease.identity().parts() {
             let theirs = greeting.identity.iter().find(|(other, _)| *other == name).map_or("", |(_, value)| value);
             ensure!(theirs == own, "its {name} is {own:?}, and the borrower's {theirs:?}");
         }

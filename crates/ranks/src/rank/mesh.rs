@@ -11,6 +11,7 @@ use tokmill_fleet::connection::{Connection, Sender};
 use tokmill_runtime::Peers;
 
 use super::Shared;
+use crate::greeter::Greeter;
 use crate::layout::Assignment;
 
 pub(super) struct Mesh {
@@ -46,12 +47,9 @@ impl Mesh {
             };
             connections.push((other, call().with_context(|| format!("cannot reach {} at {address}", name(other)))?));
         }
+        let mut greeter = Greeter::new(listener, secret.clone(), layout.timeout, |it| it.receiver.receive_message())?;
         while connections.len() < layout.ranks - 1 {
-            let opened = Connection::open(listener.accept()?.0, secret, true, layout.timeout);
-            match opened.and_then(|mut connection| Ok((connection.receiver.receive_message()?, connection))) {
-                Ok(caller) => connections.push(caller),
-                Err(error) => tracing::warn!("{} turned a caller away: {error:#}", name(rank)),
-            }
+            connections.extend(greeter.poll().map(|(other, connection, _)| (other, connection)));
         }
         connections.sort_by_key(|(other, _)| *other);
         let others = connections.into_iter().map(|(other, connection)| Link::new(name(other), connection));

@@ -1,26 +1,22 @@
 //! Starts this node's ranks, and waits until those of all nodes have called.
 
-use std::io::ErrorKind;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel};
-use std::thread;
+use std::sync::mpsc::channel;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use tokmill_fleet::connection::{Connection, Secret};
+use tokmill_fleet::connection::Secret;
 use tokmill_runtime::Platform;
 
 use super::replica::{Member, Replica};
 use super::watch::Watch;
+use crate::greeter::Greeter;
 use crate::layout::{JOIN_TIMEOUT, Layout};
 use crate::messages::{Answer, Hello, Order, Terms};
-use crate::processes::{Launch, POLL, Processes};
+use crate::processes::{Launch, Processes};
 use crate::weights::{OtherNode, folder_of};
-
-/// A caller that has the secret. The stream is a second handle on its connection.
-type Caller = (Hello, Connection, TcpStream);
 
 pub fn start(
     platform: &dyn Platform,
@@ -57,12 +53,14 @@ impl Joining<'_> {
         let Self { layout, watch, .. } = self;
         let (posts, inboxes): (Vec<_>, Vec<_>) = (0..layout.replicas).map(|_| channel()).unzip();
         let mut joined: Vec<_> = (0..layout.total()).map(|_| None).collect();
-        let (post_caller, callers) = channel();
+        let terms = Terms::new(layout, self.platform.name());
+        let mut greeter = Greeter::new(listener, self.secret.clone(), layout.timeout, move |connection| {
+            connection.sender.send_message(&terms)?;
+            connection.receiver.receive_message::<Hello>()
+        })?;
         let began = Instant::now();
-        listener.set_nonblocking(true)?;
         while let Some(missing) = joined.iter().position(Option::is_none) {
-            self.accept(listener, &post_caller)?;
-            let Ok((hello, connection, stream)) = callers.recv_timeout(POLL) else {
+            let Some((hello, connection, stream)) = greeter.poll() else {
                 watch.check_processes()?;
                 let limit = if layout.local().contains(&missing) { layout.timeout } else { JOIN_TIMEOUT };
                 ensure!(began.elapsed() < limit, "{} has not called within {limit:?}", layout.name(missing));
@@ -91,30 +89,6 @@ impl Joining<'_> {
         // Before the replicas are dropped, which would pass for an orderly stop.
         checked.map_err(|error| watch.fail(format!("{error:#}")))?;
         Ok(replicas)
-    }
-
-    /// Each caller is greeted on a thread of its own, so that one that is no rank holds up nothing.
-    fn accept(&self, listener: &TcpListener, callers: &Sender<Caller>) -> Result<()> {
-        loop {
-            let (stream, address) = match listener.accept() {
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionAborted) => {
-                    return Ok(());
-                }
-                accepted => accepted?,
-            };
-            let terms = Terms::new(&self.layout, self.platform.name());
-            let (secret, timeout, callers) = (self.secret.clone(), self.layout.timeout, callers.clone());
-            let greet = move || {
-                stream.set_nonblocking(false)?;
-                let mut connection = Connection::open(stream.try_clone()?, &secret, true, timeout)?;
-                connection.sender.send_message(&terms)?;
-                anyhow::Ok((connection.receiver.receive_message()?, connection, stream))
-            };
-            thread::Builder::new().name("greeting".into()).spawn(move || match greet() {
-                Ok(caller) => drop(callers.send(caller)),
-                Err(error) => tracing::warn!("{address} called, but is no rank with this secret: {error:#}"),
-            })?;
-        }
     }
 
     /// Other kernels would give other bits.

@@ -19,7 +19,7 @@ mod watch;
 use std::path::PathBuf;
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use tokmill_program::{Extent, Program};
 use tokmill_runtime::{Batching, Device, Encoder, Feature, Fusion, Options, Platform, Runner, StatePages, Unavailable};
 
@@ -35,8 +35,8 @@ pub struct Ranks {
     layout: Layout,
     launch: Launch,
     checkpoints: Vec<PathBuf>,
-    /// All replicas start with the first `compile`.
-    unused: Mutex<Vec<Replica>>,
+    /// All replicas start with the first `compile`. If that fails, the later ones get its error.
+    unused: Mutex<Result<Vec<Replica>, String>>,
 }
 
 impl Ranks {
@@ -48,7 +48,7 @@ impl Ranks {
         checkpoints: Vec<PathBuf>,
     ) -> Result<Self> {
         layout.check(platform)?;
-        Ok(Self { platform, layout, launch, checkpoints, unused: Mutex::default() })
+        Ok(Self { platform, layout, launch, checkpoints, unused: Mutex::new(Ok(Vec::new())) })
     }
 
     fn first_shard(&self, program: &Program, options: &Options) -> (Program, Options) {
@@ -77,10 +77,11 @@ impl Platform for Ranks {
 
     fn compile(&self, program: &Program, options: &Options) -> Result<Box<dyn Runner>> {
         let mut unused = self.unused.lock().expect("no start panics");
-        if unused.is_empty() {
-            *unused = join::start(self.platform, &self.layout, &self.launch, &self.checkpoints)?;
+        if unused.as_ref().is_ok_and(Vec::is_empty) {
+            let started = join::start(self.platform, &self.layout, &self.launch, &self.checkpoints);
+            *unused = started.map_err(|error| format!("{error:#}"));
         }
-        let replica = unused.remove(0);
+        let replica = unused.as_mut().map_err(|error| anyhow!("{error}"))?.remove(0);
         drop(unused);
         Ok(Box::new(RanksRunner::compile(replica, Sharder::new(&self.layout, program, options), program, options)?))
     }
