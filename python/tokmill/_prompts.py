@@ -77,7 +77,9 @@ def tokenization_fields(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     if truncation not in (None, False, True, "longest_first", "do_not_truncate"):
         raise ValueError(f"tokenization_kwargs has truncation={truncation!r}; give True or False")
     if truncation in (True, "longest_first"):
-        fields.setdefault("truncate_prompt_tokens", -1 if max_length is None else max_length)
+        fields["truncate_prompt_tokens"] = -1 if max_length is None else max_length
+    elif max_length is not None:
+        raise ValueError("tokenization_kwargs has max_length without truncation; add truncation=True, or leave it out")
     known = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
     known_of_pairs = ("max_tokens_per_query", "max_tokens_per_doc")
     for name, value in fields.items():

@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ class _Stream:
     request_id: str
     loop: asyncio.AbstractEventLoop
     updates: asyncio.Queue[Update | Exception]
+    is_aborted: bool = False
 
 
 class AsyncLLM:
@@ -87,12 +88,16 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields the reply as `sampling_params.output_kind` says. To cancel the task or close the generator ends it."""
         fields = _prompts.tokenization_fields(tokenization_kwargs) | {"priority": priority}
-        if lora_request is not None:
-            await self.add_lora(lora_request)
-        request = self._engine.text_request(request_id, _prompts.read(prompt), sampling_params, lora_request, fields)
-        kind, reply = RequestOutputKind(sampling_params.output_kind), request.reply
+        given = _prompts.read(prompt)
+        kind: RequestOutputKind
+        reply: _replies.Reply
 
-        def submit(key: int) -> None:
+        async def submit(key: int) -> None:
+            nonlocal kind, reply
+            if lora_request is not None:
+                await self.add_lora(lora_request)
+            request = self._engine.text_request(request_id, given, sampling_params, lora_request, fields)
+            kind, reply = RequestOutputKind(sampling_params.output_kind), request.reply
             self._inbox.generate(key, request.json, streams=kind != RequestOutputKind.FINAL_ONLY, template=None)
 
         async with contextlib.aclosing(self._updates(request_id, submit)) as batches:
@@ -113,16 +118,25 @@ class AsyncLLM:
         """Yields, once, what a pooling model makes of the prompt."""
         fields = _prompts.tokenization_fields(tokenization_kwargs) | {"priority": priority}
         json = self._engine.pooling_request(_prompts.read(prompt), pooling_params, None, fields)
-        async with contextlib.aclosing(self._updates(request_id, lambda key: self._inbox.pool(key, json))) as batches:
+
+        async def submit(key: int) -> None:
+            self._inbox.pool(key, json)
+
+        async with contextlib.aclosing(self._updates(request_id, submit)) as batches:
             async for (update,) in batches:
                 yield _replies.pooled(request_id, update, pooling_params.task)
 
-    async def _updates(self, request_id: str, submit: Callable[[int], None]) -> AsyncGenerator[list[Update], None]:
+    async def _updates(
+        self, request_id: str, submit: Callable[[int], Awaitable[None]]
+    ) -> AsyncGenerator[list[Update], None]:
         """Each time, all that have come. So a slow reader gets fewer and larger pieces."""
         key = next(self._keys)
         stream = self._streams[key] = _Stream(request_id, asyncio.get_running_loop(), asyncio.Queue())
         try:
-            submit(key)
+            await submit(key)
+            # The inbox ignores the abort of a request that it does not have yet.
+            if stream.is_aborted:
+                self._inbox.abort(key)
             updates: list[Update] = []
             while True:
                 update = await stream.updates.get()
@@ -144,6 +158,7 @@ class AsyncLLM:
         chosen = {request_id} if isinstance(request_id, str) else set(request_id)
         for key, stream in self._streams.copy().items():
             if stream.request_id in chosen:
+                stream.is_aborted = True
                 self._inbox.abort(key)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
@@ -172,7 +187,7 @@ class AsyncLLM:
         return True
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort", reset_connector: bool = True) -> None:
-        await asyncio.to_thread(self._engine.sleep, level, mode)
+        await _run_to_end(lambda: self._engine.sleep(level, mode))
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         return await asyncio.to_thread(self._engine.wake_up, tags)
@@ -182,10 +197,23 @@ class AsyncLLM:
 
     async def update_weights(self, weights: Weights, version: str | int | None = None) -> None:
         """Open requests go on with the new weights. Tensors on the card must be ready on its default stream."""
-        await asyncio.to_thread(self._engine.update_weights, weights, version)
+        await _run_to_end(lambda: self._engine.update_weights(weights, version))
 
     async def get_weight_version(self) -> str:
         return self._engine.native.status()["weight_version"]
+
+
+async def _run_to_end(work: Callable[[], None]) -> None:
+    """Runs it on a thread. Nothing can stop that, so a cancellation is raised only once the work has ended."""
+    # Unlike a task, this future is not cancelled when `asyncio.run` ends.
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        raise
 
 
 def _deliver(inbox: _native.Inbox, streams: dict[int, _Stream]) -> None:

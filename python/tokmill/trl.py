@@ -45,6 +45,9 @@ class Rollout:
             torch.cuda.empty_cache()
         model = trainer.accelerator.unwrap_model(trainer.model)
         self.llm.update_weights(checkpoint_tensors(model), version=trainer.state.global_step)
+        if self._sleeps:
+            # An adapter's merged copies have been freed into PyTorch's cache.
+            torch.cuda.empty_cache()
         self.llm.wake_up()
         choices = [result.outputs[0] for result in self.llm.generate(prompt_ids, params, use_tqdm=False)]
         if self._sleeps:

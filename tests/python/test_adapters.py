@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -35,11 +36,19 @@ def gap_to_trainer(model, rollouts):
 
 
 @pytest.mark.parametrize("is_lora", [False, True])
-def test_each_step_of_grpo_samples_from_the_trainers_present_weights(tiny, options, tmp_path, is_lora):
+def test_each_step_of_grpo_samples_from_the_trainers_present_weights(tiny, options, tmp_path, monkeypatch, is_lora):
     rollout, seen = Rollout(tiny, sleep=is_lora, **options), []
+    calls = Mock()
+    for owner, name in ((torch.cuda, "empty_cache"), (rollout.llm, "update_weights"), (rollout.llm, "wake_up")):
+        getattr(calls, name).side_effect = getattr(owner, name)
+        monkeypatch.setattr(owner, name, getattr(calls, name))
 
     def watched(prompts, trainer):
+        calls.reset_mock()
         rollouts = rollout(prompts, trainer)
+        # An engine that wakes needs the memory of the merged copies, which PyTorch would keep in its cache.
+        between = ["empty_cache"] if is_lora else []
+        assert [name for name, *_ in calls.mock_calls] == [*between, "update_weights", *between, "wake_up"]
         seen.append((rollouts, gap_to_trainer(trainer.model, rollouts)))
         return rollouts
 

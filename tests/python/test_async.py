@@ -1,10 +1,14 @@
 """`AsyncLLM` streams what `LLM` returns."""
 
 import asyncio
+import threading
 
 import pytest
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
-from tokmill import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
+from tokmill import AsyncEngineArgs, AsyncLLM, LoRARequest, RequestOutputKind, SamplingParams
 
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True, seed=1)
 
@@ -51,6 +55,57 @@ def test_an_aborted_reply_ends_with_what_it_has(engine):
     first, last = asyncio.run(main())
     assert last.finished and last.outputs[0].finish_reason == "abort"
     assert last.outputs[0].text.startswith(first.outputs[0].text)
+
+
+def test_an_abort_reaches_a_request_whose_adapter_is_being_read(tiny, options, tmp_path):
+    get_peft_model(AutoModelForCausalLM.from_pretrained(tiny), LoraConfig()).save_pretrained(tmp_path)
+
+    async def main():
+        async with AsyncLLM(tiny, enable_lora=True, **options) as engine:
+            stream = engine.generate("a", ENDLESS, "chosen", lora_request=LoRARequest("a", 1, str(tmp_path)))
+            reader = asyncio.create_task(read(stream))
+            # The reader runs up to its first wait, which is for the adapter.
+            await asyncio.sleep(0)
+            await engine.abort("chosen")
+            return (await reader)[-1]
+
+    assert asyncio.run(main()).outputs[0].finish_reason == "abort"
+
+
+async def cancel_twice(call, release):
+    """Whether the call had ended before its work was released."""
+    task = asyncio.create_task(call)
+    for _ in range(2):
+        await asyncio.sleep(0.02)
+        task.cancel()
+    await asyncio.sleep(0.02)
+    has_ended = task.done()
+    release.set()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    return has_ended
+
+
+def test_a_cancelled_update_or_sleep_ends_first(tiny, options, monkeypatch):
+    may_update, may_sleep = threading.Event(), threading.Event()
+
+    def tensors():
+        may_update.wait()
+        yield from load_file(tiny / "model.safetensors").items()
+
+    async def main():
+        async with AsyncLLM(tiny, enable_sleep_mode=True, **options) as engine:
+            assert not await cancel_twice(engine.update_weights(tensors(), version=7), may_update)
+            assert await engine.get_weight_version() == "7"
+            with pytest.raises(ValueError, match="missing"):
+                await engine.update_weights({})
+
+            sleep = engine._engine.sleep
+            monkeypatch.setattr(engine._engine, "sleep", lambda *arguments: may_sleep.wait() and sleep(*arguments))
+            assert not await cancel_twice(engine.sleep(), may_sleep)
+            assert await engine.is_sleeping()
+
+    asyncio.run(main())
 
 
 def test_a_reader_that_leaves_frees_its_row(engine):

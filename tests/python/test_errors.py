@@ -71,6 +71,7 @@ def test_a_bad_sampling_field_is_named(llm, fields, words):
         (lambda llm: llm.generate(["a"], [SamplingParams()] * 2), ValueError, "sampling_params has 2 items for 1"),
         (lambda llm: llm.generate("a", lora_request=LoRARequest("a", 1, "b")), ValueError, "enable_lora=True"),
         (lambda llm: llm.generate("a", tokenization_kwargs={"padding": True}), ValueError, "has padding"),
+        (lambda llm: llm.generate("a", tokenization_kwargs={"max_length": 8}), ValueError, "has max_length"),
         (lambda llm: llm.chat("Hello"), TypeError, "messages must be a list"),
         (lambda llm: llm.chat([{"content": "a"}]), ValueError, "role"),
         (lambda llm: llm.embed("a"), ValueError, 'convert="embed"'),

@@ -89,6 +89,8 @@ def test_every_form_of_a_prompt_gives_the_same_reply(llm):
     assert drawn(llm.generate(forms, SEEDED)) == expected * len(forms)
     assert [drawn(llm.generate(form, SEEDED)) for form in forms] == [expected] * len(forms)
     assert drawn(llm.generate("Oh. Hello", SEEDED, tokenization_kwargs={"truncate_prompt_tokens": 5})) == expected
+    both = {"truncation": True, "max_length": 5, "truncate_prompt_tokens": 7}
+    assert drawn(llm.generate("Oh. Hello", SEEDED, tokenization_kwargs=both)) == expected
     assert llm.generate([], SEEDED) == llm.chat([], SEEDED) == []
 
 
