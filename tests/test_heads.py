@@ -128,7 +128,10 @@ def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them
         return
     # A card's products take bf16, so there the yardstick is the reference with such products.
     with torch.autocast("cpu", torch.bfloat16):
-        comparison = accuracy.Comparison(found, errors(reference(), exact))
+        rounded = reference()
+    # Rounding can choose other clusters, whose tokens then have no logprob.
+    rounded = [own.where(own.isfinite(), expected) for own, expected in zip(rounded, exact, strict=True)]
+    comparison = accuracy.Comparison(found, errors(rounded, exact))
     print(kind, comparison)
     assert comparison.passes
 

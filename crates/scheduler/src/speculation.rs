@@ -12,6 +12,8 @@ const SMOOTHING: f32 = 1.0 / 8.0;
 const INITIAL_RATES: Rates = Rates { lookup: 0.3, model: 0.7 };
 /// An idle draft model or head shows nothing, so each step brings its rate this much closer to the start, until it is tried.
 const FORGETTING: f32 = 1.0 / 128.0;
+/// The weight of each guess in the rate of all sequences together.
+const COMMON_SMOOTHING: f32 = 1.0 / 32.0;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Speculation {
@@ -43,6 +45,33 @@ impl Default for Rates {
     fn default() -> Self {
         INITIAL_RATES
     }
+}
+
+/// The rate of a draft model or a head over all sequences. To try one costs each sequence a pass over its prompt, so
+/// under load they learn from each other that it is not worth that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CommonRate(f32);
+
+impl Default for CommonRate {
+    fn default() -> Self {
+        Self(INITIAL_RATES.model)
+    }
+}
+
+impl CommonRate {
+    /// Once in each step.
+    pub fn forget(&mut self) {
+        self.0 = forgotten(self.0);
+    }
+}
+
+fn forgotten(rate: f32) -> f32 {
+    rate + (INITIAL_RATES.model - rate) * FORGETTING
+}
+
+fn smoothed(rate: f32, smoothing: f32, hits: usize, missed: bool) -> f32 {
+    let after_hits = 1.0 - (1.0 - rate) * (1.0 - smoothing).powi(hits as i32);
+    if missed { after_hits * (1.0 - smoothing) } else { after_hits }
 }
 
 /// Who drafts for a span.
@@ -82,21 +111,36 @@ impl Speculation {
 
     pub(crate) fn next_rates(&self, rates: Rates, draft: Draft, verdict: Verdict) -> Rates {
         let Verdict { drafted, accepted, foreseen } = verdict;
-        let next = |rate: f32, hits: usize, missed: bool| {
-            let after_hits = 1.0 - (1.0 - rate) * (1.0 - SMOOTHING).powi(hits as i32);
-            if missed { after_hits * (1.0 - SMOOTHING) } else { after_hits }
-        };
-        let idle = Rates {
-            lookup: next(rates.lookup, usize::from(foreseen), !foreseen),
-            model: rates.model + (INITIAL_RATES.model - rates.model) * FORGETTING,
-        };
+        let next = |rate, hits, missed| smoothed(rate, SMOOTHING, hits, missed);
+        let idle =
+            Rates { lookup: next(rates.lookup, usize::from(foreseen), !foreseen), model: forgotten(rates.model) };
         if drafted == 0 {
             idle
-        } else if draft.by_head || self.learned_source() == Some(Source::Model) {
+        } else if self.is_learned(draft) {
             Rates { model: next(rates.model, accepted, accepted < drafted), ..idle }
         } else {
             Rates { lookup: next(rates.lookup, accepted, accepted < drafted), ..idle }
         }
+    }
+
+    fn is_learned(&self, draft: Draft) -> bool {
+        draft.by_head || self.learned_source() == Some(Source::Model)
+    }
+
+    pub(crate) fn next_common_rate(&self, common: CommonRate, draft: Draft, verdict: Verdict) -> CommonRate {
+        let Verdict { drafted, accepted, .. } = verdict;
+        let next = CommonRate(smoothed(common.0, COMMON_SMOOTHING, accepted, accepted < drafted));
+        if self.is_learned(draft) { next } else { common }
+    }
+
+    /// Whether a sequence may have a draft model or a head: if that has done well for it, or if at the common rate it
+    /// would make a step of `tokens` faster for all its `decodes`.
+    pub(crate) fn is_promising(&self, rates: Rates, common: CommonRate, [decodes, tokens]: [usize; 2]) -> bool {
+        let time = self.target.of(tokens + decodes) + self.with_round(Passes::default(), decodes).time;
+        let speed = (tokens as f32 + decodes as f32 * common.0) / time;
+        rates.model > INITIAL_RATES.model
+            || common.0 >= INITIAL_RATES.model
+            || speed > tokens as f32 / self.target.of(tokens)
     }
 
     /// Whether a draft model or a head can earn back computing `behind` positions within the `left` that a sequence may draw.
@@ -248,6 +292,23 @@ mod tests {
         }
         let share = time / (4000.0 * speculation.target.of(1)) - 1.0;
         assert!(share > 0.0 && share < 0.03, "{share}");
+    }
+
+    #[test]
+    fn a_crowd_learns_from_a_few_sequences_that_a_head_is_useless() {
+        let speculation = Speculation { model: Some(dense(0.05, 250.0)), ..with_head(None) };
+        let (draft, mut common) = (Draft { tokens: 1, by_head: true, ..Draft::default() }, CommonRate::default());
+        let mut tries = 0;
+        for _ in 0..2000 {
+            common.forget();
+            if speculation.is_promising(Rates::default(), common, [256; 2]) {
+                tries += 1;
+                common = speculation.next_common_rate(common, draft, Verdict { drafted: 1, ..Verdict::default() });
+            }
+        }
+        assert!((20..200).contains(&tries), "{tries}");
+        assert!(speculation.is_promising(Rates::default(), common, [1; 2]), "a lone request risks little");
+        assert!(speculation.is_promising(Rates { lookup: 0.0, model: 0.9 }, CommonRate(0.0), [256; 2]));
     }
 
     #[test]

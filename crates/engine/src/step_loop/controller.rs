@@ -128,6 +128,11 @@ impl Controller {
             WeightSource::Path(path) => self.checkpoint.successor(path)?,
             WeightSource::Lent(tensors) => self.checkpoint.lent_successor(tensors)?,
         };
+        if let WeightSource::Lent(tensors) = source {
+            // Those that loading has copied are in no program, so nothing later would see that their copy failed.
+            let unread = tensors.iter().find(|tensor| tensor.storage.changed_file().is_some());
+            unread.map_or(Ok(()), |tensor| Err(anyhow::anyhow!("the tensor {} could not be read", tensor.name)))?;
+        }
         runner.check_weights(&program)?;
         let head = (self.has_own_head && checkpoint.has_mtp()).then(|| checkpoint.mtp(&program));
         // No reply depends on it, so it is no reason to refuse the weights.

@@ -43,6 +43,7 @@ impl Scheduler {
         let (Some(run), Some(speculation)) = (self.running.get_mut(&id), self.speculation) else { return };
         run.settle_drafts(planned.tokens, verdict.accepted);
         run.sequence.acceptance = speculation.next_rates(run.sequence.acceptance, planned, verdict);
+        self.common_rate = speculation.next_common_rate(self.common_rate, planned, verdict);
         if verdict.drafted > 0 {
             self.events.push((id, Event::Verified { drafted: verdict.drafted, accepted: verdict.accepted }));
         }

@@ -23,7 +23,7 @@ use tokmill_runtime::{Batching, Cost, Draft, PageId, Row, StatePages};
 
 use crate::cache::{CacheChange, CacheGroups, HostTier, Pool, ScoreCache};
 use crate::sequence::{Job, Running, Sequence, SequenceId};
-use crate::speculation::Speculation;
+use crate::speculation::{CommonRate, Speculation};
 pub use adapters::AdapterNames;
 use adapters::AdapterSlots;
 pub use events::{End, Event};
@@ -50,6 +50,7 @@ pub struct Scheduler {
     batching: Batching,
     groups: CacheGroups,
     speculation: Option<Speculation>,
+    common_rate: CommonRate,
     cost: Option<Cost>,
     credit: Credit,
     pool: Pool,
@@ -82,6 +83,7 @@ impl Scheduler {
             batching,
             groups: CacheGroups::new(&[CacheKind::Full], step_tokens),
             speculation,
+            common_rate: CommonRate::default(),
             cost: None,
             credit: Credit::new(step_tokens),
             pool: Pool::new(pages),

@@ -146,6 +146,7 @@ impl Scheduler {
     /// Spends what is left of a step's budget on drafts.
     fn add_drafts(&mut self, plan: &mut Plan, budget: &mut Budget) {
         let Some(speculation) = self.speculation else { return };
+        self.common_rate.forget();
         let planned_tokens = self.batching.step_tokens - budget.tokens;
         let load = [plan.step.spans.iter().filter(|span| span.len == 1).count(), planned_tokens];
         let mut decodes = Vec::new();
@@ -153,7 +154,9 @@ impl Scheduler {
         for (id, span) in plan.owners.iter().zip(&mut plan.step.spans).filter(|(_, span)| span.len == 1) {
             let Some(run) = self.running.get_mut(id).filter(|run| run.may_draft()) else { continue };
             let is_ready = speculation.learned_source().is_some_and(|source| {
-                run.may_use(source) && speculation.repays(run.draft_lag(source, &self.pool), run.remaining())
+                run.may_use(source)
+                    && speculation.is_promising(run.sequence.acceptance, self.common_rate, load)
+                    && speculation.repays(run.draft_lag(source, &self.pool), run.remaining())
             });
             candidates.push(speculation.candidate(run.sequence.acceptance, run.remaining(), is_ready, load));
             decodes.push((id, span));
