@@ -24,6 +24,8 @@ from pictures import ask
 # Over a draft's 20 best logprobs. States in bf16 and an output head in 8 bits move them by about 0.01.
 MEAN_ERROR = 0.03
 IDS = accuracy.random_ids(checkpoints.VOCAB - 1, 200)
+# Noise as large as bf16's rounding moves the Qwen3.5 target's state after this token by 2%, and after some by 30%.
+LONE_TOKEN = IDS[101:102]
 # The shared noise outweighs the logits at this temperature, so even a random head is often right.
 HOT = {"temperature": 8, "seed": 1, "max_tokens": 40, "logprobs": 20, "ignore_eos": True, "return_token_ids": True}
 NO_DRAFTS = ["--speculative-config", '{"num_speculative_tokens": 0}']
@@ -107,7 +109,7 @@ def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them
     # They part where a page begins, so the last position of the shared pages is followed by other tokens.
     first, second, third = (IDS[:32] + IDS[start : start + 7] for start in (32, 50, 70))
     with drafting(head) as server:
-        runs = [(prompt, *drafts_of(server, prompt, max_tokens=24)) for prompt in (IDS[100:101], first)]
+        runs = [(prompt, *drafts_of(server, prompt, max_tokens=24)) for prompt in (LONE_TOKEN, first)]
         complete(server, second, max_tokens=4)
         warm, warm_steps = drafts_of(server, third, max_tokens=24)
         cold, cold_steps = drafts_of(server, third, max_tokens=24, cache_salt="cold")
