@@ -12,7 +12,7 @@ import make_head
 import make_model
 import test_heads
 from head_data import Target
-from test_heads import IDS, drafts_of, errors
+from test_heads import IDS, drafts_of, errors, expected_logprobs, served_logprobs
 from train_head import Eagle3
 
 drafting, in_f32 = test_heads.drafting, test_heads.in_f32
@@ -63,7 +63,8 @@ def test_a_head_is_trained_with_the_arithmetic_that_it_is_served_with(drafting, 
     with drafting(head) as server:
         reply, steps = drafts_of(server, IDS[:20], max_tokens=24)
     assert max(map(len, steps.values())) > 2
-    assert max(errors(head, exact, IDS[:20], reply, steps)) < test_heads.MEAN_ERROR
+    expected = expected_logprobs(head, exact, IDS[:20], reply, steps)
+    assert errors(served_logprobs(steps), expected).largest < test_heads.MEAN_ERROR
     # The replies that it trains on are the model's greedy ones, but for near-ties.
     logits = exact(texts.tokens).logits[:, :-1]
     shortfall = logits.amax(-1) - logits.gather(2, texts.tokens[:, 1:, None])[..., 0]

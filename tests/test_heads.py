@@ -95,6 +95,10 @@ def expected_logprobs(head, model, prompt, reply, steps):
             yield expected[list(top)]
 
 
+def served_logprobs(steps):
+    return [torch.tensor([*top.values()]) for drafts in steps.values() for _, top in drafts]
+
+
 def errors(logprobs, exact):
     """Of each draft's mean error, the mean and the largest."""
     means = [(own - expected).abs().mean().item() for own, expected in zip(logprobs, exact, strict=True)]
@@ -121,19 +125,21 @@ def test_draft_logits_match_the_reference_and_a_cache_hit_changes_no_bit_of_them
     runs.append((third, warm, warm_steps))
     assert all(max(map(len, steps.values())) > 1 for *_, steps in runs)
     reference = lambda: [logprobs for run in runs for logprobs in expected_logprobs(head, model, *run)]  # noqa: E731
-    served = [torch.tensor([*top.values()]) for *_, steps in runs for drafts in steps.values() for _, top in drafts]
+    served = [logprobs for *_, steps in runs for logprobs in served_logprobs(steps)]
     exact = reference()
-    found = errors(served, exact)
     if platform == "cpu":
+        found = errors(served, exact)
         print(kind, found)
         assert found.largest < MEAN_ERROR
         return
     # A card's products take bf16, so there the yardstick is the reference with such products.
     with torch.autocast("cpu", torch.bfloat16):
         rounded = reference()
-    # Rounding can choose other clusters, whose tokens then have no logprob.
-    rounded = [own.where(own.isfinite(), expected) for own, expected in zip(rounded, exact, strict=True)]
-    comparison = accuracy.Comparison(found, errors(rounded, exact))
+    # Rounding can flip a near-tie between two clusters, and one side then has no logprob for some tokens.
+    kept = [each for each in zip(served, rounded, exact, strict=True) if torch.stack(each).isfinite().all()]
+    assert len(kept) > 0.8 * len(exact)
+    served, rounded, exact = zip(*kept, strict=True)
+    comparison = accuracy.Comparison(errors(served, exact), errors(rounded, exact))
     print(kind, comparison)
     assert comparison.passes
 

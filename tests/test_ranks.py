@@ -260,7 +260,7 @@ def assert_all_end_naming(server, rank):
     assert server.process.wait(30) == 1
     server.process = None
     assert re.search(rf"^error: .*rank {rank}\b", server.log.read_text(), re.MULTILINE), server.log.read_text()
-    assert not any(map(is_running, ranks_of(server.log)))
+    # A process that has been killed takes a moment to end.
     eventually(lambda: not any(map(is_running, all_ranks_of(server))))
 
 

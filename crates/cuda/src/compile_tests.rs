@@ -152,6 +152,15 @@ fn a_window_of_any_length_loads_the_kernels_of_every_pass() {
 }
 
 #[test]
+fn a_lone_token_attends_in_clusters_unless_the_weights_are_quantised() {
+    let items = |weights| {
+        let options = Options { weights, ..Options::new(Batching::new(1, 1, 1), 4096, 1000) };
+        Layout::new(&decoders()[0], &options, Target::H100, STARTS, 1).unwrap().decoders[0].clustered_items(&[[1, 30]])
+    };
+    assert_eq!([Precision::Auto, Precision::Fp8, Precision::Int8].map(|it| items(it) > 0), [true, false, false]);
+}
+
+#[test]
 fn an_encoder_loads_the_kernels_of_smaller_batches_too() {
     for (program, largest) in random_encoders(&Cuda.features()).into_iter().chain(encoders()) {
         let (layout, _) = EncoderLayout::new(&program, &largest, Fusion::On, Target::H100, [START; 3]).unwrap();

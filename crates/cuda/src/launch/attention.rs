@@ -10,8 +10,8 @@ use super::pass::{Pass, window};
 use super::scratch::Worklist;
 use super::sparse::Summarize;
 use crate::abi::*;
-use crate::lower::AttentionKernel;
-use crate::lower::steps::{Attend, Rotate};
+use crate::lower::steps::{Attend, Rotate, Step};
+use crate::lower::{AttentionKernel, Operands, Phase, SlabFormat};
 
 impl Decoder {
     /// The most tokens in a tile of any layer that sees all keys, if there is one. Those can share a prefix's pages.
@@ -24,7 +24,14 @@ impl Decoder {
     /// See [`Size::clustered_items`]. Each span is its tokens, and the most keys that they see.
     pub fn clustered_items(&self, spans: &[[u32; 2]]) -> usize {
         let layouts = self.scratch.worklists.iter().map(|worklist| self.plan.head_layout(&worklist.shape));
-        Clusters::items(layouts, spans, self.plan.target)
+        if self.attends_beside_bf16() { Clusters::items(layouts, spans, self.plan.target) } else { 0 }
+    }
+
+    /// Whether the matmul after the first attention has weights in bf16. Clusters have gained only beside those.
+    fn attends_beside_bf16(&self) -> bool {
+        let mut later = self.plan.steps_of(Phase::Tokens).skip_while(|step| !matches!(step, Step::Attend(_)));
+        let operands = later.find_map(|step| if let Step::Matmul(it) = step { Some(it.matrix.operands) } else { None });
+        matches!(operands, None | Some(Operands::Bf16 | Operands::Packed(SlabFormat::Lossless)))
     }
 
     pub(super) fn clusters(&self, shape: &Attention, size: Size) -> Option<Clusters> {
